@@ -1,0 +1,129 @@
+"""Small asyncio tools that every layer above the core shares."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator, Callable, Coroutine, Hashable
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
+from typing import Any, Generic, TypeVar
+
+import anyio
+import anyio.to_thread
+import attrs
+
+T = TypeVar("T")
+
+log = logging.getLogger("aioleader")
+
+
+async def off_loop(function: Callable[..., T], *args: object) -> T:
+    """Run blocking code in a thread that never queues behind the application's own."""
+    return await anyio.to_thread.run_sync(
+        function, *args, abandon_on_cancel=True, limiter=anyio.CapacityLimiter(1)
+    )
+
+
+async def outlast(future: "asyncio.Future[T]") -> T:
+    """Wait for `future` whatever happens. A cancellation is raised once it is done."""
+    cancellation = None
+    with anyio.CancelScope(shield=True):
+        while not future.done():
+            try:
+                await asyncio.wait([future])
+            except asyncio.CancelledError as error:
+                cancellation = error
+    if cancellation is None:
+        return future.result()
+    raise cancellation from (None if future.cancelled() else future.exception())
+
+
+class Tasks:
+    """Background tasks with one owner, who closes them.
+
+    A task group would tie them to the task that opened it, and would die with any one of them
+    when `asyncio.run` cancels every task at exit. A release has to get out even then.
+    """
+
+    def __init__(self) -> None:
+        self._tasks: set[asyncio.Task[Any]] = set()
+
+    def spawn(self, coroutine: Coroutine[Any, Any, T]) -> "asyncio.Task[T]":
+        # Not create_task: under an eager task factory the coroutine would re-enter its caller.
+        task = asyncio.Task(coroutine, name="aioleader")
+        self._tasks.add(task)
+        task.add_done_callback(self._forget)
+        return task
+
+    def _forget(self, task: "asyncio.Task[Any]") -> None:
+        self._tasks.discard(task)
+        if not task.cancelled() and isinstance(error := task.exception(), Exception):
+            log.error("a background task failed", exc_info=error)
+
+    async def close(self, grace: float = 0.0) -> None:
+        """Give the tasks `grace` seconds to finish, then cancel them and wait for their end."""
+        try:
+            if grace and self._tasks:
+                with anyio.CancelScope(shield=True):
+                    await asyncio.wait(self._tasks, timeout=grace)
+        finally:
+            if self._tasks:
+                for task in self._tasks:
+                    task.cancel()
+                await outlast(asyncio.gather(*self._tasks, return_exceptions=True))
+
+
+class Pulse:
+    """Wakes whoever waits for some state to change. It is bound to no event loop."""
+
+    def __init__(self) -> None:
+        self._waiters: list[asyncio.Future[None]] = []
+
+    def fire(self) -> None:
+        for waiter in self._waiters:
+            if not waiter.done():
+                waiter.set_result(None)
+
+    async def wait(self) -> None:
+        waiter = asyncio.get_running_loop().create_future()
+        self._waiters.append(waiter)
+        try:
+            await waiter
+        finally:
+            self._waiters.remove(waiter)
+
+    async def until(self, condition: Callable[[], object]) -> None:
+        while not condition():
+            await self.wait()
+
+
+@attrs.define
+class _Opened(Generic[T]):
+    lock: asyncio.Lock = attrs.Factory(asyncio.Lock)
+    stack: AsyncExitStack = attrs.Factory(AsyncExitStack)
+    value: T | None = None
+    users: int = 0
+
+
+class Shared(Generic[T]):
+    """A resource for each event loop that opens with its first user and closes with its last."""
+
+    def __init__(self, opener: Callable[..., AbstractAsyncContextManager[T]]) -> None:
+        self._opener = opener
+        self._opened: dict[Hashable, _Opened[T]] = {}
+
+    @asynccontextmanager
+    async def use(self, *args: Hashable) -> AsyncIterator[T]:
+        """Share the resource that the opener makes from `args`."""
+        key = (asyncio.get_running_loop(), args)
+        opened = self._opened.setdefault(key, _Opened())
+        opened.users += 1
+        try:
+            async with opened.lock:
+                if opened.value is None:
+                    opened.value = await opened.stack.enter_async_context(self._opener(*args))
+            yield opened.value
+        finally:
+            opened.users -= 1
+            if not opened.users:
+                del self._opened[key]
+                with anyio.CancelScope(shield=True):
+                    await opened.stack.aclose()

@@ -1,0 +1,84 @@
+"""Everything that aioleader raises."""
+
+from enum import StrEnum
+
+
+class AioleaderError(Exception):
+    """The root of every error that aioleader raises."""
+
+
+class ConfigurationError(AioleaderError, ValueError):
+    """An option, a name or a file is wrong. The message says how to mend it."""
+
+
+class UsageError(AioleaderError, RuntimeError):
+    """A call came at a moment when it cannot work."""
+
+
+class BackendError(AioleaderError):
+    """The store of Leases cannot be reached, or refuses this process.
+
+    Attributes:
+        status: The HTTP status of the reply, or `None` where there was none.
+        refused: Whether the store turned the request down, so that someone has to mend a
+            right, a credential or a namespace. Other failures tend to pass by themselves.
+        retry_after: The seconds for which the store asked to be left alone, else 0.
+    """
+
+    def __init__(
+        self,
+        message: str,
+        *,
+        status: int | None = None,
+        refused: bool = False,
+        retry_after: float = 0.0,
+    ) -> None:
+        super().__init__(message)
+        self.status = status
+        self.refused = refused
+        self.retry_after = retry_after
+
+
+class LossReason(StrEnum):
+    """Why a term ended. Later releases may add members."""
+
+    DEADLINE = "deadline"
+    """No renewal was confirmed within `renew_deadline`."""
+    DELETED = "deleted"
+    """The Lease was deleted."""
+    OVERWRITTEN = "overwritten"
+    """Another writer changed the Lease's spec."""
+    RESIGNED = "resigned"
+    """`resign()` was called, or an operator ran `aioleader resign`."""
+    STOPPED = "stopped"
+    """The election was stopped."""
+    JOB_FAILED = "job_failed"
+    """A job raised."""
+    INTERNAL_ERROR = "internal_error"
+    """aioleader itself raised an unexpected error."""
+
+
+EXPLANATIONS = {
+    LossReason.DEADLINE: "no renewal was confirmed before the deadline",
+    LossReason.DELETED: "the Lease was deleted",
+    LossReason.OVERWRITTEN: "another writer changed the Lease",
+    LossReason.RESIGNED: "it was asked to resign",
+    LossReason.STOPPED: "the election was stopped",
+    LossReason.JOB_FAILED: "a job raised",
+    LossReason.INTERNAL_ERROR: "aioleader met an unexpected error",
+}
+
+
+class LeadershipLost(AioleaderError):
+    """The term ended while work was using it.
+
+    Attributes:
+        reason: Why it ended.
+    """
+
+    def __init__(self, reason: LossReason) -> None:
+        super().__init__(reason)
+        self.reason = LossReason(reason)
+
+    def __str__(self) -> str:
+        return f"this process no longer leads: {EXPLANATIONS[self.reason]}"

@@ -1,0 +1,1 @@
+"""Credentials, requests and watches: the one importer of kubernetes_asyncio."""

@@ -1,0 +1,1 @@
+"""The asyncio side of an election: the driver, the term and its work, and the guards."""
