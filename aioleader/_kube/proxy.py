@@ -1,0 +1,46 @@
+"""Which proxy kubectl would use for a server."""
+
+import os
+from contextlib import suppress
+from ipaddress import ip_address, ip_network
+from urllib.parse import urlsplit
+
+from aioleader._core.errors import ConfigurationError
+
+
+def checked(proxy: str, origin: str) -> str:
+    """Return the URL of a proxy that can be used. The error leaves it out, for its password."""
+    with suppress(ValueError):
+        url = urlsplit(proxy := proxy if "://" in proxy else f"http://{proxy}")
+        if url.scheme in ("http", "https") and url.hostname and url.port != 0:
+            return proxy
+    raise ConfigurationError(f"{origin} must be an http:// or https:// proxy; SOCKS does not work")
+
+
+def from_environment(server: str) -> str | None:
+    url = urlsplit(server)
+    host, port = url.hostname or "", url.port or (443 if url.scheme == "https" else 80)
+    variable = f"{url.scheme.upper()}_PROXY"
+    exempt = ["localhost", "127.0.0.0/8", "::1", *_variable("NO_PROXY").lower().split(",")]
+    if not _variable(variable) or any(_covers(entry.strip(), host, port) for entry in exempt):
+        return None
+    return checked(_variable(variable), variable)
+
+
+def _variable(name: str) -> str:
+    return os.environ.get(name) or os.environ.get(name.lower(), "")
+
+
+def _covers(entry: str, host: str, port: int) -> bool:
+    if entry == "*":
+        return True
+    names = [name for name in (entry, entry.removesuffix(f":{port}")) if name]
+    try:
+        address = ip_address(host)
+    except ValueError:
+        # "example.com" covers itself and its subdomains; ".example.com" only the subdomains.
+        return any(host == name or host.endswith("." + name.lstrip("*.")) for name in names)
+    for name in names:
+        with suppress(ValueError):
+            return address in ip_network(name.strip("[]"), strict=False)
+    return False

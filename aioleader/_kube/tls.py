@@ -1,0 +1,106 @@
+"""TLS contexts that trust what kubectl trusts."""
+
+import os
+import re
+import ssl
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+import attrs
+
+from aioleader._core.errors import ConfigurationError
+from aioleader._kube.files import read_text
+
+_CERTIFICATE = re.compile(r"-----BEGIN CERTIFICATE-----[^-]+-----END CERTIFICATE-----")
+
+
+@attrs.frozen
+class Pem:
+    """PEM text, and the file that it is read from, if any."""
+
+    origin: str
+    text: str = attrs.field(default="", repr=False)
+    path: Path | None = None
+
+    @classmethod
+    def at(cls, path: Path) -> "Pem":
+        return cls(str(path), path=path)
+
+    def read(self) -> "Pem":
+        return attrs.evolve(self, text=read_text(self.path)) if self.path else self
+
+
+@attrs.frozen
+class Tls:
+    """What a context is made from. Equal values make contexts that behave alike."""
+
+    authority: Pem | None = None
+    client: tuple[Pem, ...] = ()
+    """The certificate and its key, or one PEM that holds both."""
+    verify: bool = True
+
+    def read(self) -> "Tls":
+        """Return this with the present content of its files. Blocks."""
+        authority = self.authority and self.authority.read()
+        return Tls(authority, tuple(pem.read() for pem in self.client), self.verify)
+
+    def context(self) -> ssl.SSLContext:
+        """Make a context from the text last read. Blocks."""
+        # Not create_default_context: from Python 3.13 it rejects the CAs of older clusters.
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
+        if not self.verify:
+            context.check_hostname = False
+            context.verify_mode = ssl.CERT_NONE
+        elif self.authority:
+            _trust(context, self.authority)
+        else:
+            context.load_default_certs()
+        if self.client:
+            _present(context, self.client)
+        return context
+
+
+def _trust(context: ssl.SSLContext, authority: Pem) -> None:
+    with suppress(ssl.SSLError, TypeError, ValueError):
+        context.load_verify_locations(cadata="\n".join(_CERTIFICATE.findall(authority.text)))
+        return
+    raise ConfigurationError(
+        f"{authority.origin} holds no valid certificate; it needs the cluster's CA as PEM"
+    )
+
+
+def _present(context: ssl.SSLContext, client: tuple[Pem, ...]) -> None:
+    origin = " and ".join(dict.fromkeys(pem.origin for pem in client))
+    try:
+        with _fleeting_file("\n".join(pem.text for pem in client)) as path:
+            # Without a password OpenSSL would ask for one on the terminal.
+            context.load_cert_chain(path, password=b"")
+    except ssl.SSLError:
+        raise ConfigurationError(
+            f"cannot use the client certificate from {origin}; it needs a certificate and "
+            "the unencrypted key that belongs to it, both as PEM"
+        ) from None
+    except OSError as error:
+        raise ConfigurationError(
+            f"cannot load the client certificate from {origin}: {error.strerror}; "
+            "set TMPDIR to a writable directory"
+        ) from None
+
+
+@contextmanager
+def _fleeting_file(text: str) -> Iterator[str]:
+    """Give `text` a path, since `ssl` loads keys from nothing else. On Linux it is on no disk."""
+    with ExitStack() as stack:
+        path = None
+        with suppress(AttributeError, OSError):
+            descriptor = os.memfd_create("aioleader")
+            stack.callback(os.close, descriptor)
+            Path(f"/proc/self/fd/{descriptor}").write_bytes(text.encode())
+            path = f"/proc/self/fd/{descriptor}"
+        if path is None:
+            path = stack.enter_context(tempfile.NamedTemporaryFile()).name
+            Path(path).write_bytes(text.encode())
+        yield path
