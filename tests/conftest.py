@@ -1,0 +1,112 @@
+"""Fixtures and rules for the whole suite."""
+
+import contextlib
+import os
+
+import pytest
+
+from tests.support.binaries import UnavailableError
+from tests.support.cluster import Cluster
+from tests.support.processes import Process
+from tests.support.proxy import Proxy
+
+IN_CI = bool(os.environ.get("CI"))
+
+AMBIENT_VARIABLES = [
+    "AIOLEADER_BACKEND",
+    "KUBERNETES_SERVICE_HOST",
+    "KUBERNETES_SERVICE_PORT",
+    "POD_NAME",
+    "XDG_RUNTIME_DIR",
+    "XDG_STATE_HOME",
+]
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "cluster: uses a real API server (set automatically)")
+
+
+@pytest.hookimpl(tryfirst=True)  # Before `-m` selects.
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if {"cluster", "own_cluster"} & set(item.fixturenames):
+            item.add_marker("cluster")
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_runtest_makereport(item, call):
+    report = yield
+    if call.excinfo and call.excinfo.errisinstance(UnavailableError):
+        report.outcome = "skipped"
+        report.longrepr = (str(item.path), item.location[1] + 1, str(call.excinfo.value))
+    return forbid_skip_in_ci(report)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    return forbid_skip_in_ci((yield))
+
+
+def forbid_skip_in_ci(report):
+    if IN_CI and report.skipped and not hasattr(report, "wasxfail"):
+        report.outcome = "failed"
+        report.longrepr = f"A skip is a failure in CI. {report.longrepr[2]}"
+    return report
+
+
+@pytest.fixture(autouse=True)
+def isolated_environment(monkeypatch, tmp_path_factory):
+    """Keep each test, and what it starts, from the machine's own cluster and files."""
+    home = tmp_path_factory.mktemp("home")
+    monkeypatch.setenv("HOME", str(home))
+    monkeypatch.setenv("KUBECONFIG", str(home / "missing-kubeconfig"))
+    monkeypatch.setenv("AIOLEADER_LOCAL_PATH", str(home / "leases.db"))
+    for name in AMBIENT_VARIABLES:
+        monkeypatch.delenv(name, raising=False)
+
+
+@pytest.fixture(scope="session")
+def cluster():
+    """The cluster that this worker's tests share. Keep to a namespace, and leave it running."""
+    with Cluster() as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def own_cluster():
+    """A cluster for one test, which may restart it or run controllers in it."""
+    with Cluster() as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def namespace(cluster):
+    """The name of a new namespace in `cluster`."""
+    return cluster.namespace()
+
+
+@pytest.fixture
+def kubeconfig(cluster, namespace, tmp_path_factory):
+    """The path of the admin's kubeconfig for `namespace`."""
+    return cluster.kubeconfig(tmp_path_factory.mktemp("kube") / "config", namespace=namespace)
+
+
+@pytest.fixture
+def proxy(cluster):
+    """`proxy()` gives a new `Proxy` to `cluster`."""
+    with contextlib.ExitStack() as proxies:
+        yield lambda: proxies.enter_context(Proxy(cluster.port))
+
+
+@pytest.fixture
+def spawn():
+    """`spawn(command, env=, cwd=)` starts a `Process`. A failing test shows its output."""
+
+    def start(command, **options):
+        process = Process(command, **options)
+        cleanup.callback(lambda: print(process.describe()))
+        cleanup.callback(process.close)
+        return process
+
+    with contextlib.ExitStack() as cleanup:
+        yield start

@@ -1,0 +1,76 @@
+"""The API server's own record of the requests that it answered."""
+
+import datetime
+import json
+
+import attrs
+
+
+@attrs.frozen
+class Request:
+    """A request. `time` is `time.time()` at its arrival; `user` is None after a 401."""
+
+    time: float
+    user: str | None
+    verb: str
+    resource: str | None
+    namespace: str | None
+    name: str | None
+    status: int | None
+    uri: str
+    user_agent: str
+
+
+def policy(ignored_users):
+    """Return an audit policy that records only what an election and its components touch."""
+    resources = [
+        {"group": "coordination.k8s.io", "resources": ["leases"]},
+        {"group": "events.k8s.io", "resources": ["events"]},
+        {"group": "", "resources": ["pods", "nodes", "nodes/status", "events"]},
+    ]
+    return {
+        "apiVersion": "audit.k8s.io/v1",
+        "kind": "Policy",
+        "omitStages": ["RequestReceived"],
+        "rules": [
+            {"level": "None", "users": ["system:apiserver", *ignored_users]},
+            {"level": "Metadata", "resources": resources},
+            {"level": "Metadata", "nonResourceURLs": ["*"]},
+        ],
+    }
+
+
+class AuditLog:
+    """Reads a growing audit log, each line once."""
+
+    def __init__(self, path):
+        self.path = path
+        self._offset = 0
+        self._requests = {}
+
+    def read(self):
+        with self.path.open("rb") as log:
+            log.seek(self._offset)
+            for line in log:
+                if not line.endswith(b"\n"):
+                    break
+                self._offset += len(line)
+                event = json.loads(line)
+                # A watch is logged when it starts and again when it ends.
+                self._requests.setdefault(event["auditID"], _request(event))
+        return list(self._requests.values())
+
+
+def _request(event):
+    target = event.get("objectRef", {})
+    return Request(
+        time=datetime.datetime.fromisoformat(event["requestReceivedTimestamp"]).timestamp(),
+        user=event["user"].get("username"),
+        verb=event["verb"],
+        resource=target.get("resource"),
+        namespace=target.get("namespace"),
+        name=target.get("name"),
+        status=event.get("responseStatus", {}).get("code"),
+        uri=event["requestURI"],
+        user_agent=event.get("userAgent", ""),
+    )

@@ -1,0 +1,98 @@
+"""Finds the Kubernetes programs, and installs the missing ones from conda-forge.
+
+A program comes from KUBEBUILDER_ASSETS, else PATH, else a cache of the user's.
+AIOLEADER_TEST_KUBERNETES=1.29 takes every Kubernetes program from the cache, at that version.
+"""
+
+import asyncio
+import fcntl
+import os
+import platform
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+DEFAULT_VERSION = "1.34"
+
+# Read on import, because tests move HOME.
+CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "aioleader-tests"
+
+_PACKAGES = {
+    "etcd": "etcd",
+    "kube-apiserver": "kubernetes-server",
+    "kube-controller-manager": "kubernetes-server",
+    "kube-scheduler": "kubernetes-server",
+    "kubectl": "kubernetes-client",
+}
+_NO_BUILD = 3  # The installer's exit status.
+
+
+class UnavailableError(Exception):
+    """The program is not on this machine, and conda-forge has no build of it for this platform."""
+
+
+def find(program):
+    """Return the path of etcd, kubectl or a control plane program."""
+    package = _PACKAGES[program]
+    if package == "etcd":
+        return _on_this_machine(program) or _cached(program, package, "3")
+    if forced := os.environ.get("AIOLEADER_TEST_KUBERNETES"):
+        return _cached(program, package, forced)
+    return _on_this_machine(program) or _cached(program, package, DEFAULT_VERSION)
+
+
+def _on_this_machine(program):
+    assets = os.environ.get("KUBEBUILDER_ASSETS", "")
+    found = shutil.which(program, path=assets) or shutil.which(program)
+    return Path(found).absolute() if found else None
+
+
+def _cached(program, package, version):
+    prefix = CACHE / f"{package}-{version}-{platform.machine()}"
+    complete = prefix / ".complete"
+    CACHE.mkdir(parents=True, exist_ok=True)
+    with (CACHE / "lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not complete.exists():
+            shutil.rmtree(prefix, ignore_errors=True)
+            _run_installer(f"{package} {version}.*", prefix, lock)
+            complete.touch()
+    return prefix / "bin" / program
+
+
+def _run_installer(spec, prefix, lock):
+    # Another process, so that rattler's loop and native threads stay out of the tests. It
+    # inherits the lock, which therefore holds even if we are killed while it writes.
+    result = subprocess.run(
+        [sys.executable, "-P", __file__, spec, prefix],
+        env={**os.environ, "RATTLER_CACHE_DIR": str(CACHE / "downloads")},
+        pass_fds=[lock.fileno()],
+        capture_output=True,
+        text=True,
+    )
+    remedy = "Put etcd and the Kubernetes programs in KUBEBUILDER_ASSETS or on PATH."
+    if result.returncode == _NO_BUILD:
+        machine = f"{platform.system()} {platform.machine()}"
+        raise UnavailableError(f"conda-forge has no {spec} for {machine}. {remedy}")
+    if result.returncode:
+        raise RuntimeError(f"Could not install {spec}. {remedy}\n{result.stderr}")
+
+
+async def _install(spec, prefix):
+    import rattler
+    from rattler.exceptions import SolverError
+
+    try:
+        records = await rattler.solve(
+            ["conda-forge"], [spec], virtual_packages=rattler.VirtualPackage.detect()
+        )
+    except SolverError:
+        return _NO_BUILD
+    await rattler.install(records, prefix, show_progress=False)
+    return 0
+
+
+if __name__ == "__main__":
+    # rattler's threads can crash an interpreter that is shutting down.
+    os._exit(asyncio.run(_install(*sys.argv[1:])))
