@@ -204,7 +204,7 @@ class Credentials:
                     self._context = await off_loop(tls.context)
                 self._files, self._tls = files, tls
                 break
-            except ConfigurationError as error:
+            except (ConfigurationError, RuntimeError) as error:  # The second: no thread to be had.
                 problems.add(str(error))
         return problems
 

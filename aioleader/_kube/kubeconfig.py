@@ -101,7 +101,7 @@ def _parse(path: Path) -> Section:
     text, place = read_text(path), ""
     try:
         document = _document(text)
-    except (yaml.YAMLError, ValueError, RecursionError) as error:
+    except Exception as error:  # PyYAML raises many kinds, and most quote the text.
         mark = getattr(error, "problem_mark", None)
         document, place = False, f" (line {mark.line + 1})" if mark else ""
     if not isinstance(document, dict | None):

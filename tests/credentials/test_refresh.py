@@ -1,0 +1,224 @@
+"""When credentials are renewed, on virtual time."""
+
+import asyncio
+import math
+from types import SimpleNamespace
+
+import attrs
+import pytest
+import trustme
+
+from aioleader._core.errors import BackendError, ConfigurationError
+from aioleader._kube import credentials as module
+from aioleader._kube.credentials import Credentials, Issuer, Secret
+from aioleader._kube.tls import Tls
+
+pytestmark = pytest.mark.looptime
+HOUR = 3600
+
+
+def now():
+    return asyncio.get_running_loop().time()
+
+
+@pytest.fixture(autouse=True)
+def wall(monkeypatch):
+    """A wall clock that follows the loop's. Threads would not, so their work runs inline."""
+
+    async def inline(function, *args):
+        return function(*args)
+
+    clock = SimpleNamespace(offset=1e9, time=lambda: now() + clock.offset)
+    monkeypatch.setattr(module, "time", clock)
+    monkeypatch.setattr(module, "off_loop", inline)
+    return clock
+
+
+@attrs.define
+class Cloud:
+    """Issues tokens that spell out their own expiry."""
+
+    wall: SimpleNamespace
+    lifetime: float = 900
+    delay: float = 0.5
+    broken: bool = False
+    runs: int = 0
+
+    async def issue(self):
+        self.runs += 1
+        await asyncio.sleep(self.delay)
+        if self.broken:
+            raise ConfigurationError("log in again")
+        expires = self.wall.time() + self.lifetime
+        return Secret(f"{self.runs} {expires}", expires=expires)
+
+
+@pytest.fixture
+def cloud(wall):
+    return Cloud(wall)
+
+
+@pytest.fixture
+async def credentials(cloud):
+    made = Credentials(Tls(verify=False), issuer=Issuer("the plugin", cloud.issue, costly=True))
+    yield made
+    await made.aclose()
+
+
+def at_once(credentials):
+    """The current grant, which must come without suspending."""
+    with pytest.raises(StopIteration) as done:
+        credentials.current().send(None)
+    return done.value.value
+
+
+async def keep_asking(credentials, seconds, *, reject=False):
+    end = now() + seconds
+    while now() < end:
+        grant = await credentials.current()
+        if reject:
+            credentials.rejected(grant)
+        await asyncio.sleep(2)
+
+
+async def test_expiring_tokens_serve_for_days_with_no_wait(credentials, cloud, wall, monkeypatch):
+    monkeypatch.setattr(module, "REREAD_PERIOD", HOUR)  # Fewer turns of the loop.
+    first = await credentials.current()
+    for _ in range(48 * HOUR // 100):
+        await asyncio.sleep(100)
+        grant = at_once(credentials)
+        assert float(grant.authorization.split()[1]) > wall.time() + 200
+        assert grant.tls is first.tls
+    assert cloud.runs == pytest.approx(48 * HOUR / 600, abs=2)
+
+
+async def test_callers_share_one_run_that_outlives_their_timeouts(credentials, cloud):
+    with pytest.raises(TimeoutError):
+        await asyncio.wait_for(credentials.current(), 0.1)
+    grants = await asyncio.gather(*(credentials.current() for _ in range(50)))
+    assert (len(set(grants)), cloud.runs) == (1, 1)
+
+
+@pytest.mark.parametrize(("lifetime", "most"), [(math.inf, 1), (60, 21), (-HOUR, 21)])
+async def test_endless_short_or_expired_tokens_cause_few_runs(credentials, cloud, lifetime, most):
+    cloud.lifetime = lifetime
+    await keep_asking(credentials, 600)
+    assert 1 <= cloud.runs <= most
+
+
+async def test_a_hung_issuer_delays_nothing_until_the_token_expires(credentials, cloud):
+    first = await credentials.current()
+    cloud.delay = 1e9
+    for _ in range(89):
+        await asyncio.sleep(10)
+        assert at_once(credentials) == first
+    await asyncio.sleep(11)
+    with pytest.raises(BackendError, match="the plugin gave no answer within 30 s"):
+        await credentials.current()
+    cloud.delay = 0
+    await asyncio.sleep(61)
+    assert at_once(credentials) != first
+
+
+async def test_a_failing_issuer_is_backed_off_from_and_reported_once(credentials, cloud, caplog):
+    cloud.broken = True
+    for _ in range(300):
+        with pytest.raises(BackendError, match="log in again") as caught:
+            await credentials.current()
+        await asyncio.sleep(1)
+    assert caught.value.refused
+    assert 10 <= cloud.runs <= 15
+    assert len(caplog.records) == 1
+
+
+async def test_a_rejected_token_is_replaced_for_the_next_request(credentials, cloud):
+    first = await credentials.current()
+    await asyncio.sleep(5)
+    credentials.rejected(first)
+    assert await credentials.current() != first
+    credentials.rejected(first)
+    await asyncio.sleep(60)
+    assert cloud.runs == 2
+
+
+async def test_endless_rejections_cause_few_runs(credentials, cloud):
+    await keep_asking(credentials, 600, reject=True)
+    assert 15 <= cloud.runs <= 25
+
+
+async def test_a_rejected_token_serves_on_while_the_issuer_hangs(credentials, cloud):
+    first = await credentials.current()
+    await asyncio.sleep(5)
+    cloud.delay = 1e9
+    credentials.rejected(first)
+    assert await asyncio.wait_for(credentials.current(), 1.1) == first
+    credentials.rejected(first)
+    assert at_once(credentials) == first
+
+
+async def test_a_token_that_expired_in_suspend_is_not_served(credentials, wall):
+    first = await credentials.current()
+    wall.offset += 8 * HOUR
+    assert await credentials.current() != first
+
+
+async def test_a_wall_clock_set_back_does_not_put_off_the_renewal(credentials, wall):
+    first = await credentials.current()
+    wall.offset -= 8 * HOUR
+    await asyncio.sleep(700)
+    assert at_once(credentials) != first
+
+
+async def test_refreshing_goes_on_after_every_task_was_cancelled(credentials):
+    before = asyncio.all_tasks()
+    waiter = asyncio.create_task(credentials.current())
+    await asyncio.sleep(0.1)
+    (keeper,) = asyncio.all_tasks() - before - {waiter}
+    keeper.cancel()
+    assert (await waiter).authorization.startswith("2 ")
+
+
+async def test_closing_fails_those_who_wait_and_leaves_no_task(credentials):
+    before = asyncio.all_tasks()
+    waiter = asyncio.create_task(credentials.current())
+    await asyncio.sleep(0.1)
+    await credentials.aclose()
+    with pytest.raises(BackendError, match="closed"):
+        await waiter
+    assert asyncio.all_tasks() == before
+
+
+async def test_a_token_file_is_reread_and_a_bad_one_changes_nothing(
+    find, write_kubeconfig, tmp_path, monkeypatch, caplog
+):
+    (file := tmp_path / "token").write_text("first\n")
+    monkeypatch.chdir(tmp_path)
+    credentials = find(write_kubeconfig({"tokenFile": "token"}).name).credentials
+    monkeypatch.chdir("/")
+    assert at_once(credentials).authorization == "Bearer first"
+    for spoil in (lambda: file.write_text(""), file.unlink):
+        spoil()
+        await asyncio.sleep(11)
+        assert at_once(credentials).authorization == "Bearer first"
+    file.write_text("second\n")
+    await asyncio.sleep(11)
+    assert at_once(credentials).authorization == "Bearer second"
+    assert [str(file) in message for message in caplog.messages] == [True, True]
+
+
+async def test_certificates_are_reread_and_half_a_rotation_changes_nothing(
+    find, write_kubeconfig, tmp_path
+):
+    old, new = trustme.CA(), trustme.CA()
+    old.cert_pem.write_to_path(tmp_path / "ca")
+    old.cert_pem.write_to_path(tmp_path / "cert")
+    old.private_key_pem.write_to_path(tmp_path / "key")
+    user = {"client-certificate": "cert", "client-key": "key"}
+    credentials = find(write_kubeconfig(user, {"certificate-authority": "ca"})).credentials
+    contexts = [at_once(credentials).tls]
+    for name, pem in [("cert", new.cert_pem), ("key", new.private_key_pem), ("ca", new.cert_pem)]:
+        pem.write_to_path(tmp_path / name)
+        await asyncio.sleep(11)
+        contexts.append(at_once(credentials).tls)
+    assert [contexts.index(context) for context in contexts] == [0, 0, 2, 3]
+    assert contexts[2].get_ca_certs() != contexts[3].get_ca_certs()
