@@ -1,0 +1,110 @@
+"""The project's checks. `nox` runs lint, tests and docs; `nox --list` shows the others."""
+
+import shutil
+from pathlib import Path
+
+import nox
+
+nox.needs_version = ">=2025.2.9"
+nox.options.sessions = ["lint", "tests", "docs"]
+
+CHECKOUT = Path(__file__).resolve().parent
+PYPROJECT = nox.project.load_toml(CHECKOUT / "pyproject.toml")
+EXTRAS = "[fastapi,prometheus]"
+PYTHONS = ["3.11", "3.12", "3.13"]
+OLDEST_KUBERNETES = "1.29"
+
+
+@nox.session
+def lint(session: nox.Session) -> None:
+    """Check style, types and the direction of imports."""
+    session.install("--editable", f".{EXTRAS}", *group("lint"))
+    session.run("ruff", "check")
+    session.run("ruff", "format", "--check")
+    session.run("mypy")
+    session.run("lint-imports")
+
+
+@nox.session
+def tests(session: nox.Session) -> None:
+    """Test the built wheel. Arguments after -- go to pytest."""
+    install_wheel(session, *group("test"))
+    run_pytest(session)
+
+
+@nox.session
+def docs(session: nox.Session) -> None:
+    """Build the manual into site/."""
+    session.install("--editable", f".{EXTRAS}", *group("docs"))
+    session.run("mkdocs", "build", "--strict")
+
+
+@nox.session(python=PYTHONS)
+def pythons(session: nox.Session) -> None:
+    """Run the tests on each supported Python."""
+    install_wheel(session, *group("test"))
+    run_pytest(session)
+
+
+@nox.session
+def oldest_kubernetes(session: nox.Session) -> None:
+    """Run the tests that use a cluster on the oldest supported Kubernetes."""
+    session.env["AIOLEADER_TEST_KUBERNETES"] = OLDEST_KUBERNETES
+    install_wheel(session, *group("test"))
+    run_pytest(session, "-m", "cluster")
+
+
+@nox.session
+def lowest(session: nox.Session) -> None:
+    """Run the tests on the lowest declared version of each runtime dependency."""
+    pins = scratch(session, "pins") / "lowest.txt"
+    session.install("uv")
+    resolve = ["pip", "compile", "pyproject.toml", "--all-extras", "--resolution", "lowest-direct"]
+    session.run("uv", *resolve, "--no-annotate", "--output-file", str(pins))
+    install_wheel(session, "--constraint", str(pins), *group("test"))
+    run_pytest(session)
+
+
+@nox.session
+def soak(session: nox.Session) -> None:
+    """Simulate a million histories. Arguments after -- go to the simulation."""
+    session.install("--editable", ".", *group("test"))
+    session.run("python", "-m", "tests.simulation", "--histories", "1000000", *session.posargs)
+
+
+@nox.session
+def bench(session: nox.Session) -> None:
+    """Measure aioleader beside other electors. Arguments after -- go to the benchmarks."""
+    session.install("--editable", ".", *group("bench"))
+    session.run("python", "-m", "benchmarks", *session.posargs)
+
+
+def group(name: str) -> tuple[str, ...]:
+    return nox.project.dependency_groups(PYPROJECT, name)
+
+
+def scratch(session: nox.Session, name: str) -> Path:
+    """Return an empty folder in the session's own directory."""
+    folder = Path(session.create_tmp(), name).absolute()
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir()
+    return folder
+
+
+def install_wheel(session: nox.Session, *others: str) -> None:
+    folder = scratch(session, "wheel")
+    session.run("python", "-m", "pip", "wheel", "--quiet", "--no-deps", "-w", str(folder), ".")
+    (wheel,) = folder.iterdir()
+    # In a reused environment, pip would keep an earlier build of the same version.
+    session.install("--force-reinstall", "--no-deps", str(wheel))
+    session.install(f"{wheel}{EXTRAS}", *others)
+
+
+def run_pytest(session: nox.Session, *options: str) -> None:
+    """Run pytest among links to all but the package, whose sources would hide the wheel."""
+    stage = scratch(session, "stage")
+    for entry in CHECKOUT.iterdir():
+        if entry.name != "aioleader" and not entry.name.startswith("."):
+            (stage / entry.name).symlink_to(entry)
+    with session.chdir(stage):
+        session.run("pytest", "-n", "4", "--dist", "worksteal", *options, *session.posargs)
