@@ -1,5 +1,6 @@
 """Fixtures and rules for the whole suite."""
 
+import asyncio
 import contextlib
 import os
 
@@ -24,6 +25,8 @@ AMBIENT_VARIABLES = [
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "cluster: uses a real API server (set automatically)")
+    # looptime asks for the current loop in sync tests too, which would make one that nobody closes.
+    asyncio.set_event_loop(None)
 
 
 @pytest.hookimpl(tryfirst=True)  # Before `-m` selects.
