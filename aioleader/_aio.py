@@ -1,10 +1,11 @@
 """Small asyncio tools that every layer above the core shares."""
 
 import asyncio
+import importlib
 import logging
 from collections.abc import AsyncIterator, Callable, Coroutine, Hashable
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Literal, TypeVar
 
 import anyio
 import anyio.to_thread
@@ -14,12 +15,21 @@ T = TypeVar("T")
 
 log = logging.getLogger("aioleader")
 
+_imported: set[str] = set()
+
 
 async def off_loop(function: Callable[..., T], *args: object) -> T:
     """Run blocking code in a thread that never queues behind the application's own."""
     return await anyio.to_thread.run_sync(
         function, *args, abandon_on_cancel=True, limiter=anyio.CapacityLimiter(1)
     )
+
+
+async def import_off_loop(module: str) -> None:
+    """Import a slow module without stalling the loop."""
+    if module not in _imported:  # sys.modules also lists one that another thread is importing.
+        await off_loop(importlib.import_module, module)
+        _imported.add(module)
 
 
 async def outlast(future: "asyncio.Future[T]") -> T:
@@ -93,6 +103,23 @@ class Pulse:
     async def until(self, condition: Callable[[], object]) -> None:
         while not condition():
             await self.wait()
+
+
+class Flag(asyncio.Event):
+    """An event that outlives its loop. A plain one is bound to the first loop that waits on it."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._pulse = Pulse()
+
+    def set(self) -> None:
+        super().set()
+        self._pulse.fire()
+
+    async def wait(self) -> Literal[True]:
+        if not self.is_set():
+            await self._pulse.wait()
+        return True
 
 
 @attrs.define

@@ -58,6 +58,8 @@ class LossReason(StrEnum):
     """aioleader itself raised an unexpected error."""
 
 
+VOLUNTARY = frozenset({LossReason.RESIGNED, LossReason.STOPPED, LossReason.JOB_FAILED})
+
 EXPLANATIONS = {
     LossReason.DEADLINE: "no renewal was confirmed before the deadline",
     LossReason.DELETED: "the Lease was deleted",

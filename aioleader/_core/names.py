@@ -1,0 +1,70 @@
+"""Checks on the names that users give, and safe display of the names that others wrote."""
+
+import re
+from urllib.parse import urlsplit
+
+from aioleader._core.errors import ConfigurationError
+
+_LABEL = r"[a-z0-9](?:[-a-z0-9]*[a-z0-9])?"
+_SUBDOMAIN = rf"{_LABEL}(?:\.{_LABEL})*"
+_LABEL_TEXT = r"[A-Za-z0-9](?:[-_.A-Za-z0-9]{0,61}[A-Za-z0-9])?"
+
+
+def check_name(name: str, what: str = "Lease name") -> str:
+    """Check the name of a Kubernetes object."""
+    return _check(name, what, _SUBDOMAIN, 253, "lower-case letters, digits, '-' and '.'")
+
+
+def check_namespace(namespace: str) -> str:
+    return _check(namespace, "namespace", _LABEL, 63, "lower-case letters, digits and '-'")
+
+
+def _check(name: object, what: str, pattern: str, longest: int, alphabet: str) -> str:
+    if isinstance(name, str) and len(name) <= longest and re.fullmatch(pattern, name):
+        return name
+    mended = re.sub(r"[^a-z0-9]+", "-", str(name).lower())[:longest].strip("-")
+    raise ConfigurationError(
+        f"{name!r} is not a valid {what}: use 1 to {longest} {alphabet}, with a letter or digit "
+        f"at each end, such as {mended if mended and isinstance(name, str) else 'billing'!r}"
+    )
+
+
+def check_label(key: str, value: str = "") -> None:
+    """Check the key and the value of a Kubernetes label."""
+    rule = "up to 63 letters, digits, '-', '_' and '.', with a letter or digit at each end"
+    key_pattern = rf"(?:(?=[^/]{{1,253}}/){_SUBDOMAIN}/)?{_LABEL_TEXT}"
+    if not isinstance(key, str) or not re.fullmatch(key_pattern, key):
+        raise ConfigurationError(
+            f"{key!r} is not a valid label key: use {rule}, optionally after 'example.com/'"
+        )
+    if not isinstance(value, str) or not re.fullmatch(f"(?:{_LABEL_TEXT})?", value):
+        raise ConfigurationError(f"{value!r} is not a valid value of label {key!r}: use {rule}")
+
+
+def check_identity(identity: str) -> str:
+    if isinstance(identity, str) and 0 < len(identity.strip()) <= 1024 and identity.isprintable():
+        return identity
+    raise ConfigurationError(
+        f"identity={identity!r} cannot name a holder: give 1 to 1024 printable characters, "
+        "or leave it out to get a unique one"
+    )
+
+
+def check_address(address: str) -> str:
+    try:
+        url = urlsplit(address) if isinstance(address, str) and address.isprintable() else None
+        if url and url.scheme and url.hostname and url.port != 0 and "@" not in url.netloc:
+            return address
+    except ValueError:
+        pass
+    # The value is left out of the message, as it may hold a password.
+    raise ConfigurationError(
+        "address must be a URL with a scheme and a host, such as 'http://10.0.0.7:8000', and "
+        "without credentials, since everyone who can read the Lease sees it"
+    )
+
+
+def printable(text: str, longest: int = 300) -> str:
+    """`text` on one short line with no control characters, fit for a log or a terminal."""
+    shown = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text[:longest])
+    return shown + "..." if len(text) > longest else shown

@@ -1,0 +1,111 @@
+"""The durations of an election, checked once, and the arithmetic on them."""
+
+import math
+from datetime import timedelta
+
+import attrs
+
+from aioleader._core.errors import ConfigurationError
+
+Duration = float | timedelta
+
+INT32_MAX = 2**31 - 1
+
+
+@attrs.frozen
+class Instant:
+    """One moment: `time` decides everything, and `wall` only stamps the record."""
+
+    time: float
+    wall: float
+
+
+@attrs.frozen
+class Timing:
+    """An election's durations, in seconds."""
+
+    lease_duration: int
+    renew_deadline: float
+    retry_period: float
+    shutdown_grace: float
+    stand_back: float
+    """How long a holder that resigned leaves the Lease to others."""
+
+    @classmethod
+    def checked(
+        cls,
+        lease_duration: Duration | None = None,
+        renew_deadline: Duration | None = None,
+        retry_period: Duration | None = None,
+        shutdown_grace: Duration = 20,
+    ) -> "Timing":
+        """Check what a user gave, and scale the rest with the duration."""
+        duration = 15 if lease_duration is None else whole_seconds("lease_duration", lease_duration)
+        if duration < 2:
+            raise ConfigurationError(
+                "lease_duration leaves no room for renew_deadline, which must be at least "
+                "1 s shorter: use 2 s or more"
+            )
+        deadline = min(duration * 2 / 3, duration - 1)
+        if renew_deadline is not None:
+            deadline = seconds("renew_deadline", renew_deadline)
+        retry = min(duration * 2 / 15, deadline / 2)
+        if retry_period is not None:
+            retry = seconds("retry_period", retry_period)
+        if duration < deadline + 1:
+            raise ConfigurationError(
+                f"lease_duration ({duration} s) must be at least 1 s longer than renew_deadline "
+                f"({deadline:g} s), so that work stops before another replica starts: raise "
+                f"lease_duration to {math.ceil(deadline + 1)} or lower renew_deadline"
+            )
+        if deadline <= 1.2 * retry:
+            raise ConfigurationError(
+                f"renew_deadline ({deadline:g} s) must exceed 1.2 x retry_period ({retry:g} s), "
+                f"or no renewal can arrive in time: try retry_period={deadline / 5:g}"
+            )
+        grace = seconds("shutdown_grace", shutdown_grace, least=0)
+        return cls(duration, deadline, retry, grace, stand_back=duration)
+
+    @property
+    def margin(self) -> float:
+        """The time that work has to stop, from the deadline to the expiry."""
+        return self.lease_duration - self.renew_deadline
+
+    @property
+    def patience(self) -> float:
+        """How long a request goes unanswered before another joins it."""
+        return min(self.retry_period, (self.renew_deadline - self.retry_period) / 3)
+
+    def endless(self) -> "Timing":
+        """These timings with a term that never runs out, for where nobody can take over."""
+        return attrs.evolve(self, lease_duration=INT32_MAX, renew_deadline=2e9, retry_period=1e9)
+
+
+def seconds(option: str, value: Duration, *, least: float = 0.001) -> float:
+    """Turn the value of `option` into seconds, or say what is wrong with it."""
+    number = value.total_seconds() if isinstance(value, timedelta) else value
+    if isinstance(number, bool) or not isinstance(number, int | float):
+        raise ConfigurationError(
+            f"{option}={value!r} is not a duration: give a number of seconds or a timedelta"
+        )
+    if not least <= number <= INT32_MAX:
+        raise ConfigurationError(
+            f"{option}={value!r} is out of range: give from {least:g} to {INT32_MAX} seconds"
+        )
+    return float(number)
+
+
+def whole_seconds(option: str, value: Duration) -> int:
+    """Like `seconds`, for a duration that is stored in a Lease."""
+    number = seconds(option, value)
+    if not number.is_integer():
+        raise ConfigurationError(
+            f"{option}={value!r} cannot be stored, as a Lease holds whole seconds: "
+            f"use {math.ceil(number)}"
+        )
+    return int(number)
+
+
+def backoff(failures: int, first: float, longest: float) -> float:
+    """The pause after so many failures in a row: `first`, doubling up to `longest`."""
+    return min(first * 2.0 ** min(failures - 1, 32), longest)
