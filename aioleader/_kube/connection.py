@@ -1,0 +1,64 @@
+"""An open Kubernetes backend: what all its elections and components share."""
+
+import os
+from collections.abc import AsyncIterator
+from contextlib import AbstractContextManager, AsyncExitStack, asynccontextmanager, closing
+from functools import partial
+
+import attrs
+
+from aioleader._aio import Tasks, off_loop
+from aioleader._core.names import check_namespace
+from aioleader._core.record import Json
+from aioleader._kube.client import Client
+from aioleader._kube.events import Events
+from aioleader._kube.lease_watches import LeaseWatches
+from aioleader._kube.leases import LeaseStore, leases_path
+from aioleader._kube.target import locate
+
+
+@attrs.define(eq=False)
+class Connection:
+    client: Client
+    namespace: str
+    _tasks: Tasks
+    _events: Events | None
+    _metadata: Json
+    _watches: dict[str, LeaseWatches] = attrs.Factory(dict)
+
+    def lease(self, name: str, namespace: str | None = None) -> AbstractContextManager[LeaseStore]:
+        namespace = namespace or self.namespace
+        if namespace not in self._watches:
+            self._watches[namespace] = LeaseWatches(
+                self.client, self._tasks, leases_path(namespace)
+            )
+        watches = self._watches[namespace]
+        return closing(
+            LeaseStore(name, namespace, self.client, watches, self._events, self._metadata)
+        )
+
+
+@asynccontextmanager
+async def connect(
+    *,
+    kubeconfig: str | os.PathLike[str] | None,
+    context: str | None,
+    configuration: object | None,
+    namespace: str | None,
+    metadata: Json,
+    event_host: str | None,
+) -> AsyncIterator[Connection]:
+    """`metadata` goes on new Leases. Without an `event_host`, no Events are recorded."""
+    target = await off_loop(
+        partial(locate, kubeconfig=kubeconfig, context=context, configuration=configuration)
+    )
+    namespace = check_namespace(namespace or target.namespace)
+    client, tasks = Client(target), Tasks()
+    events = Events(client, event_host) if event_host else None
+    async with AsyncExitStack() as stack:
+        stack.push_async_callback(target.credentials.aclose)
+        stack.push_async_callback(client.aclose)
+        stack.push_async_callback(tasks.close)
+        if events:
+            stack.push_async_callback(events.aclose)
+        yield Connection(client, namespace, tasks, events, metadata)

@@ -1,0 +1,71 @@
+"""Kubernetes Events on Leases, in client-go's form. They are best effort, and delay nothing."""
+
+import asyncio
+import time
+from collections import deque
+
+import anyio
+
+from aioleader._aio import Tasks, log
+from aioleader._core.errors import BackendError
+from aioleader._core.record import Json, stamp
+from aioleader._kube.client import Client
+
+DELAY = 0.05  # Lets the handover that the Event tells of go first.
+FLUSH = 0.5  # How long after it was recorded an Event may hold up the closing of its backend.
+BACKLOG = 2000
+
+
+class Events:
+    def __init__(self, client: Client, host: str) -> None:
+        self._client, self._host = client, host
+        self._tasks = Tasks()
+        self._queue: deque[tuple[str, Json]] = deque(maxlen=BACKLOG)
+        self._sender: asyncio.Task[None] | None = None
+        self._recorded_at = -FLUSH
+        self._forbidden: set[str] = set()
+
+    def record(self, namespace: str, name: str, uid: str, message: str) -> None:
+        now = stamp(time.time())[:19] + "Z"
+        lease = {"apiVersion": "coordination.k8s.io/v1", "kind": "Lease", "namespace": namespace}
+        event = {
+            "metadata": {"name": f"{name[:236].rstrip('.-')}.{time.time_ns():x}"},
+            # `kubectl describe lease` shows only Events that carry the uid.
+            "involvedObject": {**lease, "name": name, "uid": uid},
+            "type": "Normal",
+            "reason": "LeaderElection",
+            "message": message,
+            "source": {"component": name, "host": self._host},
+            "reportingComponent": name,
+            "reportingInstance": self._host,
+            "firstTimestamp": now,
+            "lastTimestamp": now,
+            "count": 1,
+        }
+        if namespace not in self._forbidden:
+            self._queue.append((namespace, event))
+            self._recorded_at = asyncio.get_running_loop().time()
+            if self._sender is None or self._sender.done():
+                self._sender = self._tasks.spawn(self._send_all())
+
+    async def aclose(self) -> None:
+        left = self._recorded_at + FLUSH - asyncio.get_running_loop().time()
+        await self._tasks.close(grace=max(left, 0))
+
+    async def _send_all(self) -> None:
+        await anyio.sleep(DELAY)
+        while self._queue:
+            namespace, event = self._queue.popleft()
+            if namespace not in self._forbidden:
+                await self._send(namespace, event)
+
+    async def _send(self, namespace: str, event: Json) -> None:
+        try:
+            path = f"/api/v1/namespaces/{namespace}/events"
+            await self._client.request("POST", path, body=event, timeout=5)
+        except BackendError as error:
+            if error.status == 403:
+                self._forbidden.add(namespace)
+                log.info("recording no Events, which the election does not need: %s", error)
+            else:
+                log.debug("dropped an Event: %s", error)

@@ -1,0 +1,74 @@
+"""One Kubernetes Lease as a store."""
+
+import attrs
+
+from aioleader._core.record import Json, Record, decode, encode
+from aioleader._core.store import Conflict, Watcher
+from aioleader._kube.client import Client
+from aioleader._kube.events import Events
+from aioleader._kube.lease_watches import LeaseWatches
+from aioleader._kube.replies import failure
+
+
+def leases_path(namespace: str) -> str:
+    return f"/apis/coordination.k8s.io/v1/namespaces/{namespace}/leases"
+
+
+@attrs.define(eq=False)
+class LeaseStore:
+    name: str
+    namespace: str
+    _client: Client
+    _watches: LeaseWatches
+    _events: Events | None
+    _new_metadata: Json
+    _watcher: Watcher | None = None
+
+    @property
+    def place(self) -> str:
+        return f"Lease {self.namespace}/{self.name} at {self._client.target.server}"
+
+    @property
+    def path(self) -> str:
+        return f"{leases_path(self.namespace)}/{self.name}"
+
+    async def prepare(self) -> None:
+        await self._client.prepare()
+
+    async def read(self, *, timeout: float, fresh: bool = False) -> Record | None:
+        reply = await self._client.request(
+            "GET", self.path, timeout=timeout, expect=(404,), urgent=True, fresh=fresh
+        )
+        if reply.status != 404:
+            return decode(reply.body)
+        if reply.missing == "leases":  # A proxy's 404 must not pass for a deletion.
+            return None
+        raise failure(reply, "GET", self.path)
+
+    async def write(
+        self, record: Record, *, timeout: float, fresh: bool = False
+    ) -> Record | Conflict:
+        # A creation is a PUT too: a Role that is limited to one name cannot allow a POST.
+        lease = encode(record, self.name)
+        if not record.uid:
+            lease["metadata"] = self._new_metadata | lease["metadata"]
+        reply = await self._client.request(
+            "PUT", self.path, timeout=timeout, body=lease, expect=(409,), urgent=True, fresh=fresh
+        )
+        return Conflict.CONFLICT if reply.status == 409 else decode(reply.body)
+
+    def watch(self, watcher: Watcher) -> None:
+        self._watcher = watcher
+        self._watches.add(self.name, watcher)
+
+    def rewatch(self, silent_for: float) -> None:
+        self._watches.restart(self.name, silent_for)
+
+    def announce(self, record: Record, identity: str, leading: bool) -> None:
+        if self._events:
+            message = f"{identity} {'became leader' if leading else 'stopped leading'}"
+            self._events.record(self.namespace, self.name, record.uid, message)
+
+    def close(self) -> None:
+        if self._watcher:
+            self._watches.remove(self.name, self._watcher)

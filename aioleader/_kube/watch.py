@@ -1,0 +1,112 @@
+"""A watch that keeps itself going."""
+
+import asyncio
+import random
+from collections.abc import Awaitable, Callable, Mapping
+
+import anyio
+
+from aioleader._aio import Tasks, log
+from aioleader._core.errors import BackendError
+from aioleader._core.record import Json
+from aioleader._core.timing import backoff
+from aioleader._kube.client import Client
+from aioleader._kube.replies import Reply, failure
+
+FORBIDDEN_PAUSE = 60.0
+
+
+async def _from_current_state() -> str:
+    """Version 0 starts with an ADDED for each object. Unlike a Lease's own version it is never
+    too old, and unlike no version at all it does not wait for etcd."""
+    return "0"
+
+
+class Watch:
+    """Follows the objects under `path` until `close`, and reconnects with back-off.
+
+    Args:
+        on_event: Gets each event's type (ADDED, MODIFIED or DELETED) and object.
+        on_state: Gets `None` whenever a connection opens, and the error whenever one fails.
+        start: Gives the version to watch from, before each connection. It may list first.
+        seconds: The least time after which a connection is replaced as a matter of course.
+    """
+
+    def __init__(
+        self,
+        client: Client,
+        tasks: Tasks,
+        path: str,
+        *,
+        on_event: Callable[[str, Json], None],
+        on_state: Callable[[BackendError | None], None],
+        query: Mapping[str, str] | None = None,
+        headers: Mapping[str, str] | None = None,
+        start: Callable[[], Awaitable[str]] = _from_current_state,
+        seconds: int = 300,
+    ) -> None:
+        self.error: BackendError | None = None
+        self._client, self._tasks, self._path = client, tasks, path
+        self._query, self._headers, self._start = query or {}, headers, start
+        self._on_event, self._on_state, self._seconds = on_event, on_state, seconds
+        self._now = asyncio.get_running_loop().time
+        self._alive_at = self._now()
+        self._task = tasks.spawn(self._run())
+
+    def close(self) -> None:
+        self._task.cancel()
+
+    def restart(self, silent_for: float) -> None:
+        """Replace the connection, unless it showed life in the last `silent_for` seconds."""
+        if self._now() - self._alive_at >= silent_for:
+            self._alive_at = self._now()
+            self._task.cancel()
+            self._task = self._tasks.spawn(self._run())
+
+    async def _run(self) -> None:
+        failures = 0
+        while True:
+            began = self._now()
+            error = await self._connect()
+            # An end that comes at once counts as a failure, or a broken proxy would spin us.
+            failures = 1 if self._now() - began > 5 else failures + 1
+            pause = backoff(failures, first=0.05, longest=5.0) * random.uniform(0.5, 1)
+            if error:
+                self._set_state(error)
+                asked = FORBIDDEN_PAUSE if error.status == 403 else error.retry_after
+                pause = max(pause, min(asked, FORBIDDEN_PAUSE))
+            await anyio.sleep(pause)
+
+    async def _connect(self) -> BackendError | None:
+        try:
+            query = {**self._query, "resourceVersion": await self._start()}
+            seconds = random.randint(self._seconds, 2 * self._seconds)
+            await self._client.stream(
+                self._path, query, self._headers, seconds, self._on_open, self._on_line
+            )
+        except BackendError as error:
+            return error.with_traceback(None)
+        except Exception as error:
+            log.exception("the watch on %s met an unexpected error", self._path)
+            return BackendError(f"unexpected {type(error).__name__}; see the log")
+        return None
+
+    def _on_open(self) -> None:
+        self._set_state(None)
+
+    def _set_state(self, error: BackendError | None) -> None:
+        self.error = error
+        self._on_state(error)
+
+    def _on_line(self, event: Json) -> None:
+        self._alive_at = self._now()
+        kind, subject = event.get("type"), event.get("object")
+        if not isinstance(subject, dict):
+            raise BackendError(f"the watch on {self._path} sent a line that is no event")
+        if kind == "ERROR":
+            code = subject.get("code")
+            raise failure(
+                Reply(code if isinstance(code, int) else 500, subject), "WATCH", self._path
+            )
+        if kind in ("ADDED", "MODIFIED", "DELETED"):  # A BOOKMARK would read as a free Lease.
+            self._on_event(kind, subject)
