@@ -1,0 +1,78 @@
+"""Ending the process for `exit_on`, whatever state it is in."""
+
+import faulthandler
+import os
+import sys
+import threading
+import time
+from contextlib import suppress
+from typing import NoReturn
+
+from aioleader._aio import log
+
+
+def end_process(message: str, *args: object) -> NoReturn:
+    """Log `message` and exit with status 1, from any thread. Nothing can catch this."""
+    try:
+        log.critical(message, *args)
+        for stream in (sys.stdout, sys.stderr):
+            with suppress(Exception):
+                stream.flush()
+    finally:
+        os._exit(1)
+
+
+class _Backstop:
+    """Exits at a set time even while C code holds the GIL, and even as PID 1.
+
+    Only faulthandler's timer can do that. The process has one, so it is set to the earliest time
+    that anyone asked for. It dumps to the null device, since a full pipe would block it.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        self._times: dict[object, float] = {}
+        self._null: int | None = None
+
+    def set(self, owner: object, seconds: float | None) -> None:
+        """Exit in `seconds`, or with `None` not on `owner`'s account."""
+        with self._lock:
+            if seconds is not None:
+                self._times[owner] = time.monotonic() + seconds
+                self._arm()
+            elif self._times.pop(owner, None) is not None:
+                self._arm()
+
+    def _arm(self) -> None:
+        if not self._times:
+            faulthandler.cancel_dump_traceback_later()
+            return
+        if self._null is None:
+            self._null = os.open(os.devnull, os.O_WRONLY)
+        seconds = max(min(self._times.values()) - time.monotonic(), 0.001)
+        faulthandler.dump_traceback_later(seconds, exit=True, file=self._null)
+
+    # A child forked while the timer runs hangs at exit, waiting for a thread that it never had.
+
+    def before_fork(self) -> None:
+        self._lock.acquire()
+        if self._times:
+            faulthandler.cancel_dump_traceback_later()
+
+    def after_fork_in_parent(self) -> None:
+        if self._times:
+            self._arm()
+        self._lock.release()
+
+    def after_fork_in_child(self) -> None:
+        self._lock, self._times = threading.RLock(), {}
+
+
+backstop = _Backstop()
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=backstop.before_fork,
+        after_in_parent=backstop.after_fork_in_parent,
+        after_in_child=backstop.after_fork_in_child,
+    )

@@ -1,0 +1,180 @@
+"""The work scope: users' code that runs only while some right lasts, and its cancellation.
+
+Work is cancelled with `Task.cancel()` and `uncancel()`, as `asyncio.timeout` does. An anyio
+cancel scope would cancel every later await too, and so cut `finally: await flush()` short.
+"""
+
+import asyncio
+import contextvars
+import sys
+import threading
+import traceback
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
+from math import inf
+from types import FrameType
+from typing import Any, TypeVar
+
+import anyio
+import attrs
+
+from aioleader._aio import outlast
+from aioleader._core.errors import UsageError
+
+T = TypeVar("T")
+
+_enclosing: contextvars.ContextVar[tuple["Work", ...]] = contextvars.ContextVar(
+    "aioleader_work", default=()
+)
+
+
+@attrs.define(eq=False)
+class _Piece:
+    """A block or a job, with its task; or sync code, with its thread once it has one."""
+
+    task: "asyncio.Task[Any] | None" = None
+    thread: int | None = None
+    cancels: int = 0
+
+
+class Work:
+    """All that runs on the strength of one right, such as a term.
+
+    Args:
+        error: Makes the exception for a block that was cancelled or outlived the right.
+        valid: Whether the right still lasts.
+        on_change: Called when the first piece of work starts, and when the last one ends.
+    """
+
+    def __init__(
+        self,
+        error: Callable[[], Exception],
+        valid: Callable[[], bool],
+        on_change: Callable[[], None],
+    ) -> None:
+        self.cancelled = False
+        self._error, self._valid, self._on_change = error, valid, on_change
+        self._pieces: set[_Piece] = set()
+
+    @property
+    def running(self) -> bool:
+        return bool(self._pieces)
+
+    @property
+    def encloses_caller(self) -> bool:
+        """Whether the caller is part of this work, or a task started by it."""
+        return self in _enclosing.get()
+
+    def cancel(self) -> None:
+        self.cancelled = True
+        for piece in self._pieces:
+            if piece.task is asyncio.current_task():
+                # The block may end before its next await, and the cancel would then leak out.
+                asyncio.get_running_loop().call_soon(self._cancel, piece)
+            else:
+                self._cancel(piece)
+
+    def _cancel(self, piece: _Piece) -> None:
+        if piece in self._pieces and piece.task and piece.task.cancel():
+            piece.cancels += 1
+
+    @contextmanager
+    def block(self) -> Iterator[None]:
+        """Make the body of a `with` statement part of the work."""
+        task = asyncio.current_task()
+        if task is None:
+            raise UsageError("leader work needs an asyncio task: start it with asyncio.run()")
+        piece, cancelling, outside = _Piece(task), task.cancelling(), _enclosing.get()
+        _enclosing.set((*outside, self))
+        self._add(piece)
+        try:
+            try:
+                yield
+            finally:
+                for _ in range(piece.cancels):
+                    task.uncancel()
+        except asyncio.CancelledError as cancellation:
+            outer = task.cancelling() > cancelling or anyio.current_effective_deadline() == -inf
+            if outer or not piece.cancels:
+                raise
+            raise self._error() from cancellation
+        else:
+            if not self._valid():
+                raise self._error()
+        finally:
+            _enclosing.set(outside)
+            self._remove(piece)
+
+    def spawn(
+        self,
+        job: Callable[[], Awaitable[object]],
+        on_failure: Callable[[BaseException], None],
+        context: contextvars.Context,
+    ) -> None:
+        """Run `job` in a task. `on_failure` hears of it unless it returns or obeys `cancel`."""
+
+        async def run() -> None:
+            _enclosing.set((self,))
+            if self._valid():  # An earlier job may have blocked the loop.
+                await job()
+
+        def done(task: "asyncio.Task[None]") -> None:
+            try:
+                task.result()
+            except BaseException as error:
+                if not (task.cancelled() and piece.cancels):
+                    on_failure(error)
+            finally:
+                self._remove(piece)
+
+        task = asyncio.Task(run(), name="aioleader job", context=context.copy())
+        task.add_done_callback(done)
+        piece = _Piece(task)
+        self._add(piece)
+
+    async def to_thread(self, function: Callable[[], T]) -> T:
+        """Run sync code as work. It cannot be cancelled, so a cancellation waits for it."""
+
+        def run() -> T:
+            piece.thread = threading.get_ident()
+            return function()
+
+        piece = _Piece()
+        self._add(piece)
+        try:
+            context = contextvars.copy_context()
+            return await outlast(asyncio.get_running_loop().run_in_executor(None, context.run, run))
+        finally:
+            self._remove(piece)
+
+    def _add(self, piece: _Piece) -> None:
+        self._pieces.add(piece)
+        if len(self._pieces) == 1:
+            self._on_change()
+
+    def _remove(self, piece: _Piece) -> None:
+        self._pieces.remove(piece)
+        if not self._pieces:
+            self._on_change()
+
+    def stacks(self) -> str:
+        """Where each piece of the work is now."""
+        return "\n".join(
+            _task_stack(piece.task) if piece.task else thread_stack(piece.thread)
+            for piece in list(self._pieces)
+        )
+
+
+def thread_stack(thread: int | None) -> str:
+    frame = sys._current_frames().get(thread or 0)
+    return "".join(traceback.format_stack(frame)) if frame else "  (a thread that has not started)"
+
+
+def _task_stack(task: "asyncio.Task[Any]") -> str:
+    """`Task.get_stack` shows only the outermost frame of a waiting task, so follow its awaits."""
+    frames: list[tuple[FrameType, int]] = []
+    awaited: object = task.get_coro()
+    while frame := getattr(awaited, "cr_frame", None):
+        frames.append((frame, frame.f_lineno))
+        awaited = getattr(awaited, "cr_await", None)
+    return "".join(traceback.StackSummary.extract(frames).format())

@@ -1,0 +1,96 @@
+"""Which backend an election uses when it is given a name, or nothing."""
+
+import os
+from collections.abc import Callable
+from functools import cache
+from typing import Literal
+
+import attrs
+
+from aioleader._aio import log
+from aioleader._core.errors import ConfigurationError
+from aioleader.backends._base import Backend
+from aioleader.backends._kubernetes import KubernetesBackend
+from aioleader.backends._local import LocalBackend
+from aioleader.backends._standalone import StandaloneBackend
+
+BackendName = Literal["kubernetes", "local", "standalone"]
+
+BACKENDS: dict[str, Callable[[], Backend]] = {
+    "kubernetes": KubernetesBackend,
+    "local": LocalBackend,
+    "standalone": StandaloneBackend,
+}
+
+# On these, each replica has a disk of its own, so with the local backend each would lead.
+_PLATFORMS = {
+    "ECS_CONTAINER_METADATA_URI_V4": "Amazon ECS",
+    "ECS_CONTAINER_METADATA_URI": "Amazon ECS",
+    "AWS_LAMBDA_FUNCTION_NAME": "AWS Lambda",
+    "AWS_EXECUTION_ENV": "an AWS service",
+    "K_SERVICE": "Cloud Run",
+    "CLOUD_RUN_JOB": "Cloud Run",
+    "CLOUD_RUN_WORKER_POOL": "Cloud Run",
+    "GAE_INSTANCE": "App Engine",
+    "CONTAINER_APP_NAME": "Azure Container Apps",
+    "WEBSITE_INSTANCE_ID": "Azure App Service",
+    "NOMAD_ALLOC_ID": "Nomad",
+    "DYNO": "Heroku",
+    "FLY_APP_NAME": "Fly.io",
+    "RENDER_INSTANCE_ID": "Render",
+    "RAILWAY_REPLICA_ID": "Railway",
+    "CF_INSTANCE_GUID": "Cloud Foundry",
+    "MESOS_TASK_ID": "Mesos",
+}
+
+
+@attrs.frozen
+class Choice:
+    backend: Backend
+    why: str
+
+
+def check_backend(backend: object, source: str = "backend") -> Backend | str | None:
+    if backend is None or isinstance(backend, Backend):
+        return backend
+    if isinstance(backend, str) and backend in BACKENDS:
+        return backend
+    shown = repr(backend) if isinstance(backend, str | type) else f"<{type(backend).__name__}>"
+    raise ConfigurationError(
+        f"{source}={shown} is not a backend: use 'kubernetes', 'local' or 'standalone'"
+        + (", or an instance of a class from aioleader.backends" if source == "backend" else "")
+    )
+
+
+def choose_backend(backend: Backend | str | None) -> Choice:
+    """Resolve the `backend` option against the environment as it is now."""
+    if backend is not None:
+        return Choice(_named(backend) if isinstance(backend, str) else backend, "it was asked for")
+    if name := os.environ.get("AIOLEADER_BACKEND", "").strip():
+        check_backend(name, "AIOLEADER_BACKEND")
+        return Choice(_named(name), "AIOLEADER_BACKEND names it")
+    if os.environ.get("KUBERNETES_SERVICE_HOST"):
+        return Choice(_named("kubernetes"), "KUBERNETES_SERVICE_HOST is set, so this is a pod")
+    for variable, platform in _PLATFORMS.items():
+        if os.environ.get(variable):
+            raise ConfigurationError(
+                f"{variable} shows that this runs on {platform}, where replicas share no disk, so "
+                "there is no default backend: set AIOLEADER_BACKEND=kubernetes with a kubeconfig, "
+                "or to 'local' or 'standalone' if there is only ever one host"
+            )
+    _warn_of_local_default()
+    return Choice(_named("local"), "this is no pod, and AIOLEADER_BACKEND is not set")
+
+
+@cache
+def _named(name: str) -> Backend:
+    """Elections that name the same backend share one, and with it their connections."""
+    return BACKENDS[name]()
+
+
+@cache
+def _warn_of_local_default() -> None:
+    log.warning(
+        "aioleader uses the local backend, which elects one leader on this machine only. Set "
+        "AIOLEADER_BACKEND=local to confirm that, or AIOLEADER_BACKEND=kubernetes for a cluster."
+    )

@@ -1,0 +1,113 @@
+"""Election on a cluster's Leases."""
+
+import os
+from collections.abc import AsyncIterator, Mapping
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from typing import TYPE_CHECKING
+
+from aioleader._aio import Shared, import_off_loop
+from aioleader._core.errors import ConfigurationError
+from aioleader._core.names import check_label, check_namespace
+from aioleader._core.record import Json
+from aioleader._core.store import Store
+from aioleader._runtime.settings import pod_name
+from aioleader.backends._base import Backend
+
+if TYPE_CHECKING:
+    from kubernetes_asyncio.client import Configuration
+
+    from aioleader._kube.connection import Connection
+
+_OWNER_KEYS = {"apiVersion", "kind", "name", "uid"}
+
+
+class KubernetesBackend(Backend):
+    """Keeps Leases in a Kubernetes cluster, over connections of its own.
+
+    Args:
+        namespace: Where the Leases are. Default: the pod's own, else the kubeconfig context's.
+        kubeconfig: A kubeconfig file. Default: `KUBECONFIG`, else the pod's service account,
+            else `~/.kube/config`.
+        context: The kubeconfig context. Default: the current one.
+        configuration: A kubernetes_asyncio `Configuration`, in place of a kubeconfig.
+        events: Whether to record an Event on the Lease when a replica starts or stops leading.
+        labels: Labels for the Leases that this backend creates.
+        owner_reference: The owner of the Leases that this backend creates, as in a manifest:
+            `apiVersion`, `kind`, `name` and `uid`. Deleting the owner deletes them.
+    """
+
+    def __init__(
+        self,
+        namespace: str | None = None,
+        *,
+        kubeconfig: str | os.PathLike[str] | None = None,
+        context: str | None = None,
+        configuration: "Configuration | None" = None,
+        events: bool = True,
+        labels: Mapping[str, str] | None = None,
+        owner_reference: Mapping[str, str | bool] | None = None,
+    ) -> None:
+        if configuration is not None and (kubeconfig is not None or context is not None):
+            raise ConfigurationError(
+                "configuration= takes the place of a kubeconfig: leave out kubeconfig= and context="
+            )
+        if not isinstance(kubeconfig, str | os.PathLike | None):
+            raise ConfigurationError("kubeconfig= takes a path: write the content to a file")
+        self._namespace = None if namespace is None else check_namespace(namespace)
+        self._kubeconfig, self._context, self._configuration = kubeconfig, context, configuration
+        self._events = events
+        self._metadata = _labels(labels) | _owner(owner_reference)
+        self._connections = Shared(self._new_connection)
+
+    def _connect(self) -> AbstractAsyncContextManager["Connection"]:
+        """Share the connection. This reads the configuration, and sends no request."""
+        return self._connections.use()
+
+    @asynccontextmanager
+    async def _new_connection(self) -> AsyncIterator["Connection"]:
+        await import_off_loop("aioleader._kube.connection")
+        from aioleader._kube.connection import connect
+
+        async with connect(
+            kubeconfig=self._kubeconfig,
+            context=self._context,
+            configuration=self._configuration,
+            namespace=self._namespace,
+            metadata=self._metadata,
+            event_host=pod_name() if self._events else None,
+        ) as connection:
+            yield connection
+
+    @asynccontextmanager
+    async def _open(
+        self, name: str, namespace: str | None, identity: str = ""
+    ) -> AsyncIterator[Store]:
+        async with self._connect() as connection:
+            with connection.lease(name, namespace) as store:
+                yield store
+
+
+def _labels(labels: Mapping[str, str] | None) -> Json:
+    if labels is None:
+        return {}
+    if not isinstance(labels, Mapping):
+        raise ConfigurationError(f"labels={labels!r} must be a mapping, such as {{'app': 'web'}}")
+    for key, value in labels.items():
+        check_label(key, value)
+    return {"labels": dict(labels)}
+
+
+def _owner(owner: Mapping[str, str | bool] | None) -> Json:
+    if owner is None:
+        return {}
+    flags = {"controller", "blockOwnerDeletion"}
+    if not (
+        isinstance(owner, Mapping)
+        and all(isinstance(owner.get(key), str) and owner[key] for key in _OWNER_KEYS)
+        and all(key in flags and isinstance(owner[key], bool) for key in owner.keys() - _OWNER_KEYS)
+    ):
+        raise ConfigurationError(
+            f"owner_reference={owner!r} must be a mapping with the strings apiVersion, kind, name "
+            "and uid, and at most the booleans controller and blockOwnerDeletion besides"
+        )
+    return {"ownerReferences": [dict(owner)]}

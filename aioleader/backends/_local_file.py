@@ -1,0 +1,158 @@
+"""The local backend's SQLite file. Everything here blocks; docs/protocol.md gives the format."""
+
+import json
+import os
+import sqlite3
+import stat
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+import attrs
+
+from aioleader._core.errors import BackendError, ConfigurationError
+from aioleader._core.record import Record, decode, encode
+from aioleader._core.store import Conflict
+from aioleader.backends._memory import apply_write, next_version
+
+APPLICATION_ID = int.from_bytes(b"aiol")
+FORMAT = 1
+
+Key = tuple[str, str]
+"""A namespace and a name."""
+
+_SCHEMA = (
+    "CREATE TABLE leases (namespace TEXT, name TEXT, lease TEXT, PRIMARY KEY (namespace, name))",
+    "CREATE TABLE last_version (version INTEGER NOT NULL)",
+    "INSERT INTO last_version VALUES (0)",
+    f"PRAGMA application_id = {APPLICATION_ID}",
+    f"PRAGMA user_version = {FORMAT}",
+)
+_ELSEWHERE = "or set AIOLEADER_LOCAL_PATH to another file"
+
+
+@attrs.frozen
+class LeaseFile:
+    """Each call opens the file anew. A connection that stayed open would go on using a removed
+    file, and its process would lead beside the holder of the new one."""
+
+    path: Path
+
+    def check(self) -> None:
+        """Create the file, or raise `ConfigurationError` if it cannot serve."""
+        try:
+            self._check_access()
+            self.read_all(timeout=0.1)
+        except BackendError as error:
+            if error.refused:  # A file that is merely busy is for the election to retry.
+                raise ConfigurationError(str(error)) from None
+
+    def fingerprint(self) -> object:
+        """A value that changes with the file. Unlike a query, it takes no lock."""
+        try:
+            status = self.path.stat()
+        except OSError:
+            return None
+        return status.st_ino, status.st_mtime_ns, status.st_size
+
+    def read(self, key: Key, timeout: float) -> Record | None:
+        with self._transaction("DEFERRED", timeout) as database:
+            return _select(database, key)
+
+    def read_all(self, timeout: float) -> tuple[dict[Key, Record], int]:
+        """Every Lease, and the version of the last write."""
+        with self._transaction("DEFERRED", timeout) as database:
+            rows = database.execute("SELECT namespace, name, lease FROM leases").fetchall()
+            version = _last_version(database)
+        return {(row[0], row[1]): decode(json.loads(row[2])) for row in rows}, version
+
+    def write(self, key: Key, record: Record, timeout: float) -> Record | Conflict:
+        with self._transaction("IMMEDIATE", timeout) as database:
+            version = next_version(_last_version(database))
+            result = apply_write(_select(database, key), record, version)
+            if isinstance(result, Record):
+                lease = json.dumps(encode(result, key[1]))
+                database.execute("REPLACE INTO leases VALUES (?, ?, ?)", (*key, lease))
+                database.execute("UPDATE last_version SET version = ?", (version,))
+            return result
+
+    @contextmanager
+    def _transaction(self, mode: str, timeout: float) -> Iterator[sqlite3.Connection]:
+        try:
+            self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            connection = sqlite3.connect(self.path, min(timeout, 3600), isolation_level=None)
+            with closing(connection) as database:
+                database.execute("PRAGMA synchronous = NORMAL")
+                self._ensure_format(database)
+                database.execute(f"BEGIN {mode}")
+                yield database
+                database.execute("COMMIT")
+        except (sqlite3.Error, OSError, ValueError, TypeError) as error:
+            raise self._explain(error) from None
+
+    def _ensure_format(self, database: sqlite3.Connection) -> None:
+        def marks() -> tuple[int, ...]:
+            query = "SELECT *, (SELECT count(*) FROM sqlite_master)"
+            query += " FROM pragma_application_id, pragma_user_version"
+            return tuple(database.execute(query).fetchone())
+
+        if not any(found := marks()):
+            database.execute("BEGIN IMMEDIATE")
+            if not any(marks()):
+                for statement in _SCHEMA:
+                    database.execute(statement)
+            database.execute("COMMIT")
+            found = marks()
+        if found[0] != APPLICATION_ID:
+            raise self._refusal(f"is another program's database: move it, {_ELSEWHERE}")
+        if found[1] != FORMAT:
+            raise self._refusal(f"has format {found[1]}, not {FORMAT}: upgrade aioleader")
+
+    def _check_access(self) -> None:
+        try:
+            status = self.path.stat()
+        except OSError:
+            return  # Creating it either works, or says why not.
+        if not stat.S_ISREG(status.st_mode):
+            raise self._refusal(f"is not a regular file: name one inside it, {_ELSEWHERE}")
+        foreign = hasattr(os, "geteuid") and status.st_uid != os.geteuid()
+        if foreign and not status.st_mode & stat.S_IWGRP:
+            raise self._refusal(
+                f"belongs to another user (uid {status.st_uid}): have it made writable for a "
+                f"group that you share, {_ELSEWHERE}"
+            )
+        writable = os.access(self.path, os.W_OK) and os.access(self.path.parent, os.W_OK)
+        if not writable or not status.st_mode & 0o222:
+            raise self._refusal(f"is read-only: make it and its directory writable, {_ELSEWHERE}")
+
+    def _explain(self, error: Exception) -> BackendError:
+        code = getattr(error, "sqlite_errorname", "")
+        if code.startswith(("SQLITE_BUSY", "SQLITE_LOCKED", "SQLITE_READONLY_DBMOVED")):
+            return BackendError(f"the Lease file {self.path} is busy ({error})")
+        access = (
+            "SQLITE_READONLY",
+            "SQLITE_CANTOPEN",
+            "SQLITE_PERM",
+            "SQLITE_FULL",
+            "SQLITE_IOERR",
+        )
+        if isinstance(error, OSError) or code.startswith(access):
+            return self._refusal(
+                f"cannot be written ({error}): check its directory, rights and disk, {_ELSEWHERE}"
+            )
+        return self._refusal(
+            f"is corrupt, or is no Lease file ({error}): stop its users and remove it, {_ELSEWHERE}"
+        )
+
+    def _refusal(self, problem: str) -> BackendError:
+        return BackendError(f"the Lease file {self.path} {problem}", refused=True)
+
+
+def _select(database: sqlite3.Connection, key: Key) -> Record | None:
+    query = "SELECT lease FROM leases WHERE namespace = ? AND name = ?"
+    row = database.execute(query, key).fetchone()
+    return decode(json.loads(row[0])) if row else None
+
+
+def _last_version(database: sqlite3.Connection) -> int:
+    return int(database.execute("SELECT version FROM last_version").fetchone()[0])

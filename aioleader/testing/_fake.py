@@ -1,0 +1,123 @@
+"""A cluster in memory, with faults on demand."""
+
+import time
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import asynccontextmanager, closing, contextmanager
+from unittest import mock
+
+import attrs
+
+from aioleader import _election
+from aioleader._core.errors import BackendError, ConfigurationError
+from aioleader._core.names import check_name
+from aioleader._core.record import Record, Spec, stamp
+from aioleader._core.store import Conflict, Store
+from aioleader._core.timing import INT32_MAX
+from aioleader._election import Election
+from aioleader.backends import Backend
+from aioleader.backends._choice import Choice, choose_backend
+from aioleader.backends._memory import MemoryLease, MemoryStore
+
+
+class FakeCluster(Backend):
+    """A backend in memory, on which the real election runs. Pass it as `backend=`.
+
+    It works on virtual time, and its methods may be called from any thread.
+    """
+
+    def __init__(self) -> None:
+        self._leases: dict[tuple[str, str], MemoryLease] = {}
+        self._cut_off: set[str] = set()
+
+    def holder(self, name: str, *, namespace: str = "default") -> str | None:
+        """Who holds the Lease `name`, as the cluster has it."""
+        record = self._lease(name, namespace).record
+        return (record.spec.holder or None) if record else None
+
+    def cut_off(self, candidate: Election | str) -> None:
+        """Cut an election, or an identity, off from the cluster. A leader finds out as it would
+        in production: its term ends at the deadline, and another begins after the expiry."""
+        self._cut_off.add(_identity(candidate))
+
+    def heal(self, candidate: Election | str) -> None:
+        """Undo `cut_off`."""
+        self._cut_off.discard(_identity(candidate))
+
+    def hand_over(self, name: str, to: str = "outsider", *, namespace: str = "default") -> None:
+        """Give the Lease to an outsider, who keeps it until `release`. A term ends at once."""
+        self._overwrite(name, namespace, holder=to, duration=INT32_MAX, handovers=1)
+
+    def release(self, name: str, *, namespace: str = "default") -> None:
+        """Have the outsider release the Lease, so that a candidate takes it at once.
+
+        Raises:
+            ConfigurationError: A candidate holds it. Use that election's `resign()`.
+        """
+        record = self._lease(name, namespace).record
+        if record and record.claim:
+            raise ConfigurationError(
+                f"the Lease {name!r} is held by a candidate, not an outsider: have it resign(), "
+                "or call hand_over() first"
+            )
+        self._overwrite(name, namespace, holder="", duration=1, handovers=0)
+
+    @contextmanager
+    def as_default(self) -> Iterator["FakeCluster"]:
+        """Serve the elections that start in this block and were given no backend object, such
+        as one that the application makes when it is imported."""
+
+        def choose(backend: Backend | str | None) -> Choice:
+            return choose_backend(backend if isinstance(backend, Backend) else self)
+
+        with mock.patch.object(_election, "choose_backend", choose):
+            yield self
+
+    def _overwrite(
+        self, name: str, namespace: str, holder: str, duration: int, handovers: int
+    ) -> None:
+        lease, now = self._lease(name, namespace), stamp(time.time())
+        with lease.lock:
+            base = lease.record or Record()
+            spec = Spec(holder, duration, now, now, base.spec.transitions + handovers)
+            lease.write(attrs.evolve(base, spec=spec, claim=None, resign=None))
+
+    def _lease(self, name: str, namespace: str | None) -> MemoryLease:
+        return self._leases.setdefault((namespace or "default", check_name(name)), MemoryLease())
+
+    @asynccontextmanager
+    async def _open(
+        self, name: str, namespace: str | None, identity: str = ""
+    ) -> AsyncIterator[Store]:
+        link = _Link(self._lease(name, namespace), lambda: identity in self._cut_off)
+        with closing(link):
+            yield link
+
+
+def _identity(candidate: Election | str) -> str:
+    return candidate if isinstance(candidate, str) else candidate.identity
+
+
+class _Link(MemoryStore):
+    """A candidate's way to the cluster. While it is down, requests fail and events are lost."""
+
+    def __init__(self, lease: MemoryLease, is_down: Callable[[], bool]) -> None:
+        super().__init__(lease)
+        self._is_down = is_down
+
+    async def read(self, *, timeout: float, fresh: bool = False) -> Record | None:
+        self._check()
+        return await super().read(timeout=timeout)
+
+    async def write(
+        self, record: Record, *, timeout: float, fresh: bool = False
+    ) -> Record | Conflict:
+        self._check()
+        return await super().write(record, timeout=timeout)
+
+    def _check(self) -> None:
+        if self._is_down():
+            raise BackendError("cut off from the fake cluster")
+
+    def _deliver(self, record: Record | None, version: int) -> None:
+        if not self._is_down():
+            super()._deliver(record, version)
