@@ -1,0 +1,6 @@
+"""`python -m aioleader`."""
+
+from aioleader._cli import main
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,54 @@
+"""The `aioleader` command. Nothing here imports the Kubernetes client until a request is due."""
+
+import signal
+import sys
+from typing import NoReturn
+
+import click
+
+from aioleader._cli.demo import demo
+from aioleader._cli.options import in_terms_of_flags
+from aioleader._cli.output import show_error, show_logs
+from aioleader._core.errors import AioleaderError, BackendError, ConfigurationError
+
+
+@click.group(
+    commands=[demo],
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+@click.version_option(package_name="aioleader", message="%(prog)s %(version)s")
+def cli() -> None:
+    """Leader election on Kubernetes Leases, for operators and for programs in any language."""
+    show_logs()
+
+
+def main() -> NoReturn:
+    """Run the command line. Each command returns its exit status, or nothing for 0."""
+    try:
+        status = cli.main(prog_name="aioleader", standalone_mode=False)
+    except click.exceptions.NoArgsIsHelpError as error:
+        error.show()
+        status = error.exit_code
+    except click.Abort:
+        status = 128 + signal.SIGINT
+    except Exception as error:
+        if sys.flags.dev_mode:
+            raise
+        show_error(*_explain(error))
+        status = error.exit_code if isinstance(error, click.ClickException) else 1
+    sys.exit(status)
+
+
+def _explain(error: Exception) -> list[str]:
+    match error:
+        case click.UsageError(ctx=click.Context(command_path=command)):
+            return [error.format_message(), f"See '{command} --help'."]
+        case click.ClickException():
+            return [error.format_message()]
+        case ConfigurationError():
+            return [in_terms_of_flags(str(error))]
+        case BackendError(refused=False):
+            return [str(error), "Try again, or look for the cause with 'aioleader doctor'."]
+        case AioleaderError():
+            return [str(error)]
+    return [f"unexpected {error!r}", "This is a bug. PYTHONDEVMODE=1 shows its traceback."]

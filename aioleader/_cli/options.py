@@ -1,0 +1,112 @@
+"""The flags that several commands share."""
+
+import functools
+import re
+from collections.abc import Callable
+from typing import Any
+
+import attrs
+import click
+
+from aioleader._core.names import check_namespace
+from aioleader.backends import KubernetesBackend
+from aioleader.backends._choice import BACKENDS, Choice, choose_backend
+
+Command = Callable[..., Any]
+Decorator = Callable[[Command], Command]
+
+_UNITS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600}
+_NUMBER = r"[0-9]*\.?[0-9]+"
+_PART = rf"({_NUMBER})(ms|s|m|h)"
+
+
+def duration(text: str) -> float:
+    """The seconds in a duration as Go writes it, or in a bare number."""
+    if re.fullmatch(_NUMBER, text):
+        return float(text)
+    if not text or re.sub(_PART, "", text):
+        raise ValueError(f"{text!r} is not a duration: write it like 15s, 500ms or 1m30s.")
+    return round(sum(float(count) * _UNITS[unit] for count, unit in re.findall(_PART, text)), 9)
+
+
+def duration_option(flag: str, text: str, default: str | None = None) -> Decorator:
+    return click.option(
+        flag, type=duration, metavar="DURATION", default=default, show_default=True, help=text
+    )
+
+
+def output_option(default: str) -> Decorator:
+    formats = click.Choice([default, "json"])
+    return click.option("-o", "--output", type=formats, default=default, help="Output format.")
+
+
+def together(*options: Decorator) -> Decorator:
+    return lambda command: functools.reduce(lambda c, option: option(c), options[::-1], command)
+
+
+timing_options = together(
+    duration_option("--lease-duration", "How long others wait for a silent holder. Default: 15s."),
+    duration_option("--renew-deadline", "How long a term lasts unrenewed. Default: 2/3 of that."),
+    duration_option("--retry-period", "The time between renewals. Default: 2/15 of it."),
+)
+
+
+def in_terms_of_flags(message: str) -> str:
+    """Reword an error of the library's, which names keyword arguments."""
+    keywords = r"lease_duration|renew_deadline|retry_period|shutdown_grace|identity(?==)"
+    message = re.sub(
+        rf"(?<![\w'/])(?:{keywords})", lambda m: "--" + m[0].replace("_", "-"), message
+    )
+    return re.sub(r"\b(kubeconfig|context)=(?![\w'])", r"--\1", message)
+
+
+@attrs.frozen
+class Where:
+    """What the flags say about where the Leases are."""
+
+    backend: str | None
+    namespace: str | None
+    context: str | None
+    kubeconfig: str | None
+
+    @property
+    def kubernetes_flag(self) -> str | None:
+        """The flag that chooses Kubernetes, if one was typed."""
+        if self.backend == "kubernetes":
+            return "--backend"
+        typed = [f for f in ("kubeconfig", "context", "namespace") if getattr(self, f) is not None]
+        return f"--{typed[0]}" if typed and not self.backend else None
+
+    def kubernetes(self, *, events: bool = True) -> KubernetesBackend:
+        return KubernetesBackend(
+            self.namespace, kubeconfig=self.kubeconfig, context=self.context, events=events
+        )
+
+    def choose(self) -> Choice:
+        if flag := self.kubernetes_flag:
+            return Choice(self.kubernetes(), f"{flag} was given")
+        choice = choose_backend(self.backend)
+        return attrs.evolve(choice, why="--backend was given") if self.backend else choice
+
+
+def where_options(command: Command) -> Command:
+    """Add kubectl's flags and `--backend`, and pass them on as `where`."""
+
+    @click.option("-n", "--namespace", metavar="NAME", help="The namespace. Chooses Kubernetes.")
+    @click.option("--context", metavar="NAME", help="The kubeconfig context. Chooses Kubernetes.")
+    @click.option("--kubeconfig", type=click.Path(), help="A kubeconfig. Chooses Kubernetes.")
+    @click.option("--backend", type=click.Choice(list(BACKENDS)), help="Where Leases are kept.")
+    @functools.wraps(command)
+    def with_where(**flags: Any) -> Any:
+        where = Where(*(flags.pop(field.name) for field in attrs.fields(Where)))
+        if where.namespace is not None:
+            check_namespace(where.namespace)
+        if "" in (where.context, where.kubeconfig):  # An unset variable must not pick a cluster.
+            raise click.UsageError("--context or --kubeconfig is empty: name one, or leave it out.")
+        if (where.context or where.kubeconfig) and not where.kubernetes_flag:
+            raise click.UsageError(
+                f"--context and --kubeconfig are for Kubernetes: drop --backend {where.backend}."
+            )
+        return command(where=where, **flags)
+
+    return with_where

@@ -1,0 +1,75 @@
+"""Tables, times, colours and messages. Text that others wrote goes through `printable` first."""
+
+import json
+import logging
+import os
+from collections.abc import Sequence
+
+import click
+
+from aioleader._aio import log
+from aioleader._core.names import printable
+
+LONGEST_MESSAGE = 2000
+
+
+def paint(text: str, colour: str | None = None, *, bold: bool = False, dim: bool = False) -> str:
+    """Style `text`. `click.echo` takes the style off again unless it writes to a terminal."""
+    if os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb":
+        return text
+    return click.style(text, fg=colour, bold=bold or None, dim=dim or None)
+
+
+class Table:
+    """Aligned columns. Rows may come in batches, and a column widens when a later one needs it."""
+
+    def __init__(self, *least_widths: int) -> None:
+        self._widths = dict(enumerate(least_widths))
+
+    def show(self, *rows: Sequence[str]) -> None:
+        for row in rows:
+            for column, cell in enumerate(row):
+                self._widths[column] = max(self._widths.get(column, 0), _width(cell))
+        for row in rows:
+            cells = (cell + " " * (self._widths[i] - _width(cell)) for i, cell in enumerate(row))
+            click.echo("   ".join(cells).rstrip())
+
+
+def _width(cell: str) -> int:
+    return len(click.unstyle(cell))
+
+
+def span(seconds: float) -> str:
+    """A measured time, to about three digits."""
+    if seconds < 0.01:
+        return f"{seconds * 1000:.1f} ms"
+    return f"{seconds * 1000:.0f} ms" if seconds < 1 else f"{seconds:.2f} s"
+
+
+def show_json(value: object, *, one_line: bool = False) -> None:
+    click.echo(json.dumps(value, indent=None if one_line else 2))
+
+
+def show_error(problem: str, *remedy: str) -> None:
+    lines = (printable(line, LONGEST_MESSAGE) for line in (problem, *remedy))
+    click.echo(paint("error:", "red", bold=True) + " " + "\n".join(lines), err=True)
+
+
+def show_logs() -> None:
+    """Send the library's warnings to standard error, a line each."""
+    log.addHandler(_Lines())
+    log.setLevel(logging.WARNING)
+
+
+class _Lines(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        text = record.getMessage().partition("\n")[0]  # What follows is a stack.
+        text = text.removesuffix(" The loop is at:")
+        if record.exc_info:
+            text += f": {record.exc_info[1]!r}"
+        colour = {logging.INFO: None, logging.WARNING: "yellow"}.get(record.levelno, "red")
+        prefix = paint("aioleader:", colour, dim=colour is None)
+        try:
+            click.echo(f"{prefix} {printable(text, LONGEST_MESSAGE)}", err=True)
+        except OSError:  # An election outlives the reader of its log.
+            return

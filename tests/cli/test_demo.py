@@ -1,0 +1,60 @@
+import os
+import re
+import signal
+from pathlib import Path
+
+import psutil
+import pytest
+
+from tests.cli.timeline import assert_whole_story
+from tests.support.cluster import lease_rule
+from tests.support.waiting import wait_until
+
+
+def replicas(demo):
+    return [psutil.Process(int(pid)) for pid in re.findall(r"as process (\d+)", demo.stdout)]
+
+
+def is_dead(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def leases(cluster, namespace):
+    return cluster.get(f"/apis/coordination.k8s.io/v1/namespaces/{namespace}/leases")["items"]
+
+
+def test_the_demo_on_a_cluster_tells_its_story_and_removes_its_lease(
+    start, cluster, namespace, kubeconfig
+):
+    demo = start("demo", "--backend", "kubernetes", env={"KUBECONFIG": kubeconfig})
+    wait_until(lambda: leases(cluster, namespace), 60)
+    assert demo.wait(120) == 0
+    assert_whole_story(demo.stdout)
+    assert demo.stderr == ""
+    assert leases(cluster, namespace) == []
+
+
+def test_the_demo_makes_no_lease_that_it_could_not_remove(cli, cluster, namespace, tmp_path):
+    token = cluster.service_account(namespace, "app", [lease_rule("get", "create", "update")])
+    config = cluster.kubeconfig(tmp_path / "config", namespace=namespace, token=token)
+    result = cli("demo", "--kubeconfig", config)
+    assert result.status == 1
+    assert "may not delete Leases" in result.stderr
+    assert leases(cluster, namespace) == []
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL], ids=lambda n: n.name)
+def test_a_demo_that_is_cut_short_leaves_no_process(start, tmp_path, number):
+    demo = start("demo", env={"TMPDIR": tmp_path, "AIOLEADER_BACKEND": "kubernetes"})
+    demo.wait_for("leads")
+    processes = replicas(demo)
+    assert len(processes) == 3
+    demo.signal(number)
+    assert demo.wait() == (143 if number == signal.SIGTERM else -number)
+    wait_until(lambda: all(map(is_dead, processes)))
+    assert not Path(os.environ["AIOLEADER_LOCAL_PATH"]).exists()
+    if number == signal.SIGTERM:
+        assert (demo.stderr, list(tmp_path.iterdir())) == ("", [])
