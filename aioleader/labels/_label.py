@@ -1,0 +1,121 @@
+"""`LeaderLabel`: its options, and the change of duty when a term begins or ends."""
+
+import asyncio
+import itertools
+from contextlib import AsyncExitStack, aclosing, suppress
+from typing import NoReturn
+
+import anyio
+
+from aioleader._aio import Tasks, log, outlast
+from aioleader._component import Component, kubernetes_backend, log_failure, pause
+from aioleader._core.errors import BackendError, ConfigurationError, LeadershipLost
+from aioleader._core.names import check_label, check_name, check_namespace
+from aioleader._core.store import Conflict, Store
+from aioleader._election import Election
+from aioleader._runtime.settings import pod_name
+from aioleader._runtime.term import Term
+from aioleader.backends._choice import choose_backend
+from aioleader.labels._duties import Following, Leading, retry_pause
+from aioleader.labels._pods import Pods
+from aioleader.labels._selector import check_selector
+
+STEP_DOWN_BOUND = 3.0
+_USER = "The election of a LeaderLabel"
+
+
+class LeaderLabel(Component):
+    """Keeps the label `key=true` on the leader's pod, and off the others that match `selector`.
+
+    Enter it with `async with` on every replica, beside `election.running()`. It enters at once
+    and works in the background. A leader that steps down, or leaves the block, removes its label
+    before the Lease is released.
+
+    Args:
+        election: The election to follow. Its backend must be Kubernetes.
+        selector: The application's pods, as for `kubectl get pods -l`. It may not be empty.
+        key: The label's key. Give each election its own.
+        pod: This process's pod. Default: `POD_NAME`, else the host name.
+        namespace: The pods' namespace. Default: the Lease's.
+
+    Raises:
+        ConfigurationError: An option is wrong, or the election's backend is not Kubernetes.
+    """
+
+    def __init__(
+        self,
+        election: Election,
+        *,
+        selector: str,
+        key: str = "leader",
+        pod: str | None = None,
+        namespace: str | None = None,
+    ) -> None:
+        if not isinstance(election, Election):
+            raise ConfigurationError(
+                f"LeaderLabel follows an Election, not a {type(election).__name__}: "
+                "make one with Election('name'), and pass that"
+            )
+        if election._backend is not None:
+            kubernetes_backend(election._backend, _USER)
+        check_label(key)
+        self._election, self._key = election, key
+        self._selector = check_selector(selector, key)
+        self._pod = check_name(pod_name() if pod is None else pod, "pod name (pod= or POD_NAME)")
+        self._namespace = election._namespace if namespace is None else check_namespace(namespace)
+
+    def __repr__(self) -> str:
+        return f"LeaderLabel({self._election.name!r}, key={self._key!r}, pod={self._pod!r})"
+
+    async def _start(self, stack: AsyncExitStack) -> None:
+        election = self._election
+        in_use = election._backend_in_use if election._run and election._run.active else None
+        backend = kubernetes_backend(in_use or choose_backend(election._backend).backend, _USER)
+        connection = await stack.enter_async_context(backend._connect())
+        lease = stack.enter_context(connection.lease(election.name, election._namespace))
+        namespace = self._namespace or connection.namespace
+        pods = Pods(connection.client, namespace, self._key, election._timing.renew_deadline / 2)
+        tasks = Tasks()
+        stack.push_async_callback(tasks.close)
+        tasks.spawn(self._run(pods, lease))
+
+    async def _run(self, pods: Pods, lease: Store) -> NoReturn:
+        while True:
+            await self._follow(pods, lease)
+            if self._election.is_leader:  # Still, now that the follower's duty has closed.
+                with suppress(LeadershipLost):
+                    await self._lead(pods)
+            await pause(0)
+
+    async def _follow(self, pods: Pods, lease: Store) -> None:
+        async with aclosing(Following(pods, self._election, self._pod, lease)) as duty:
+            while not self._election.is_leader:
+                duty.review()
+                await self._election._pulse.wait()
+
+    async def _lead(self, pods: Pods) -> None:
+        async with self._election.lead() as term:  # The release waits for this block.
+            try:
+                async with aclosing(Leading(pods, self._election, self._pod, self._selector, term)):
+                    await anyio.sleep_forever()
+            finally:
+                # A resignation and an exit may each send a cancel, and neither may cut this short.
+                await outlast(asyncio.ensure_future(self._step_down(pods, term)))
+
+    async def _step_down(self, pods: Pods, term: Term) -> None:
+        """Remove the label while the term lasts. After that it is a leftover, for a follower."""
+        with anyio.move_on_after(min(STEP_DOWN_BOUND, term.remaining)) as bound:
+            for attempt in itertools.count(1):
+                if not term.valid or await self._remove(pods, attempt):
+                    return
+                await asyncio.sleep(retry_pause(attempt))
+        if bound.cancelled_caught:
+            log.warning("stepping down with the label still on pod %s: time ran out", self._pod)
+
+    async def _remove(self, pods: Pods, attempt: int) -> bool:
+        try:
+            result = await pods.patch(self._pod, labelled=False, by=self._election.identity)
+        except BackendError as error:
+            log_failure(attempt == 1, "cannot remove the label from pod %s: %s", self._pod, error)
+            return False
+        return result is not Conflict.CONFLICT

@@ -1,0 +1,161 @@
+"""One label on the pods of one namespace: reading it, following it and patching it."""
+
+import hashlib
+from collections.abc import Callable, Mapping
+
+import attrs
+
+from aioleader._aio import Tasks
+from aioleader._component import METADATA_ONLY, log_failure
+from aioleader._core.errors import BackendError
+from aioleader._core.record import Json
+from aioleader._core.store import Conflict
+from aioleader._kube.client import Client
+from aioleader._kube.replies import failure
+from aioleader._kube.watch import Watch
+
+_LIST_HEADERS = {"Accept": METADATA_ONLY["Accept"].replace("Metadata", "MetadataList")}
+_PATCH_HEADERS = {**METADATA_ONLY, "Content-Type": "application/merge-patch+json"}
+
+SILENCE = 2.0  # How long a watch may keep a change to itself before it counts as dead.
+
+
+def field_manager(identity: str) -> str:
+    """The name under which the server records a candidate's patches. It allows 128 characters."""
+    return f"aioleader-{hashlib.sha256(identity.encode()).hexdigest()[:16]}"
+
+
+@attrs.frozen
+class Pod:
+    name: str
+    version: int
+    labelled: bool
+    terminating: bool
+    labelled_by: frozenset[str]
+    """The field managers that own the label."""
+
+
+@attrs.frozen
+class Pods:
+    client: Client
+    namespace: str
+    key: str
+    timeout: float
+
+    @property
+    def path(self) -> str:
+        return f"/api/v1/namespaces/{self.namespace}/pods"
+
+    async def patch(
+        self, name: str, *, labelled: bool, by: str, version: int | None = None
+    ) -> Pod | Conflict | None:
+        """Set or remove the label, if the pod is still at `version`. `None` if it is gone."""
+        path = f"{self.path}/{name}"
+        metadata: Json = {"labels": {self.key: "true" if labelled else None}}
+        if version is not None:
+            metadata["resourceVersion"] = str(version)
+        reply = await self.client.request(
+            "PATCH",
+            path,
+            timeout=self.timeout,
+            query={"fieldManager": field_manager(by)},
+            body={"metadata": metadata},
+            headers=_PATCH_HEADERS,
+            expect=(404, 409),
+        )
+        if reply.missing == "pods":
+            return None
+        if reply.status == 404:  # A proxy's, which says nothing of the pod.
+            raise failure(reply, "PATCH", path)
+        return Conflict.CONFLICT if reply.status == 409 else self.decode(reply.body)
+
+    def decode(self, pod: Json) -> Pod:
+        try:
+            metadata = pod["metadata"]
+            return Pod(
+                name=metadata["name"],
+                version=int(metadata["resourceVersion"]),
+                labelled=(metadata.get("labels") or {}).get(self.key) == "true",
+                terminating=bool(metadata.get("deletionTimestamp")),
+                labelled_by=self._managers(metadata),
+            )
+        except (AttributeError, KeyError, TypeError, ValueError) as error:
+            raise BackendError(f"the reply from {self.path} is not a pod ({error!r})") from None
+
+    def _managers(self, metadata: Json) -> frozenset[str]:
+        return frozenset(
+            entry.get("manager", "")
+            for entry in metadata.get("managedFields") or ()
+            if f"f:{self.key}"
+            in entry.get("fieldsV1", {}).get("f:metadata", {}).get("f:labels", ())
+        )
+
+
+class PodView:
+    """The pods that match `query`, as a list, a watch and the replies to patches show them."""
+
+    def __init__(
+        self, pods: Pods, tasks: Tasks, query: Mapping[str, str], on_change: Callable[[], None]
+    ) -> None:
+        self.known: dict[str, Pod] = {}
+        self.labelled: set[str] = set()
+        self._pods, self._query, self._on_change = pods, query, on_change
+        self._version: str | None = None  # Where the watch resumes; without one, it lists first.
+        self._broken = False
+        self._watch = Watch(
+            pods.client,
+            tasks,
+            pods.path,
+            query=query,
+            headers=METADATA_ONLY,
+            start=self._start,
+            on_event=self._on_event,
+            on_state=self._on_state,
+        )
+
+    @property
+    def listed(self) -> bool:
+        return self._version is not None
+
+    def patched(self, name: str, result: Pod | Conflict | None) -> None:
+        if result is Conflict.CONFLICT:
+            if self.listed:
+                self._watch.restart(silent_for=SILENCE)
+        elif name in self.known:  # A late reply must not bring back a pod that has left.
+            self._store(name, result)
+            self._on_change()
+
+    async def _start(self) -> str:
+        if self._version is None:
+            pods = self._pods
+            items, version = await pods.client.list(
+                pods.path, timeout=pods.timeout, query=self._query, headers=_LIST_HEADERS
+            )
+            self.known = {pod.name: pod for pod in map(pods.decode, items)}
+            self.labelled = {name for name, pod in self.known.items() if pod.labelled}
+            self._version = version
+            self._on_change()
+        return self._version
+
+    def _on_event(self, kind: str, subject: Json) -> None:
+        pod = self._pods.decode(subject)
+        self._version = str(pod.version)
+        self._store(pod.name, None if kind == "DELETED" else pod)
+        self._on_change()
+
+    def _on_state(self, error: BackendError | None) -> None:
+        if error:
+            self._version = None
+            news = not self._broken and error.status != 410  # An expired version is routine.
+            log_failure(news, "cannot follow the label %r on pods: %s", self._pods.key, error)
+        self._broken = error is not None
+
+    def _store(self, name: str, pod: Pod | None) -> None:
+        if pod is None:
+            self.known.pop(name, None)
+        elif name not in self.known or self.known[name].version < pod.version:
+            self.known[name] = pod
+        if name in self.known and self.known[name].labelled:
+            self.labelled.add(name)
+        else:
+            self.labelled.discard(name)

@@ -1,0 +1,79 @@
+"""One spell with one upstream, and the work that runs on the strength of it."""
+
+import asyncio
+import contextvars
+import itertools
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import Generic, TypeVar
+
+from aioleader._aio import log
+from aioleader._component import cancel_requested
+from aioleader._core.timing import backoff
+from aioleader._runtime.enforcer import CANCEL_EVERY
+from aioleader._runtime.work import Work
+from aioleader.upstream._types import Upstream, UpstreamLost
+
+U = TypeVar("U", bound=Upstream)
+
+LONGEST_JOB_PAUSE = 30.0
+
+
+class Choice(Generic[U]):
+    """Valid until `end`. `on_done` is called once it has ended and all its work has too."""
+
+    def __init__(self, upstream: U, on_done: Callable[[], None]) -> None:
+        self.upstream = upstream
+        self.valid = True
+        self.work = Work(partial(UpstreamLost, upstream.name), lambda: self.valid, self._on_work)
+        self._loop = asyncio.get_running_loop()
+        self.done: asyncio.Future[None] = self._loop.create_future()
+        self._on_done = on_done
+        self._timer: asyncio.TimerHandle | None = None
+
+    def start_job(
+        self, job: Callable[[U], Awaitable[object]], context: contextvars.Context
+    ) -> None:
+        # `_run_job` deals with every failure. What gets past it is the process shutting down.
+        self.work.spawn(partial(self._run_job, job), lambda _: None, context)
+
+    def end(self, grace: float) -> None:
+        """Cancel the work, and go on cancelling whatever still runs after `grace` seconds."""
+        if self.valid:
+            self.valid = False
+            self._timer = self._loop.call_later(grace, self._lose_patience)
+            self.work.cancel()
+            self._on_work()
+
+    async def _run_job(self, job: Callable[[U], Awaitable[object]]) -> None:
+        for failures in itertools.count(1):
+            try:
+                await job(self.upstream)
+                return
+            except (Exception, asyncio.CancelledError) as error:
+                if isinstance(error, asyncio.CancelledError) and cancel_requested():
+                    raise
+                if self.valid or not isinstance(error, UpstreamLost):
+                    name = getattr(job, "__qualname__", "")
+                    log.exception("upstream %s: the job %s raised", self.upstream.name, name)
+            if not self.valid:
+                return
+            await asyncio.sleep(backoff(failures, first=1.0, longest=LONGEST_JOB_PAUSE))
+
+    def _lose_patience(self) -> None:
+        log.warning(
+            "upstream %s: work still runs after cleanup_grace, and is cancelled until it stops\n%s",
+            self.upstream.name,
+            self.work.stacks(),
+        )
+        self._cancel_again()
+
+    def _cancel_again(self) -> None:
+        self._timer = self._loop.call_later(CANCEL_EVERY, self._cancel_again)
+        self.work.cancel()
+
+    def _on_work(self) -> None:
+        if self._timer and not self.work.running:
+            self._timer.cancel()
+            self.done.set_result(None)
+            self._on_done()

@@ -1,0 +1,93 @@
+"""A Kubernetes cluster as an upstream."""
+
+from contextlib import AsyncExitStack
+from typing import Literal
+
+from aioleader._component import kubernetes_backend, renewal
+from aioleader._core.errors import BackendError
+from aioleader._core.names import check_name
+from aioleader._core.record import Record
+from aioleader._core.store import Conflict, Store
+from aioleader._core.timing import Duration, whole_seconds
+from aioleader.backends import KubernetesBackend
+from aioleader.upstream._types import check_text
+
+ANNOTATION = "aioleader/upstream"  # Format 1, the plain name. Another format takes another key.
+WRITES = 3
+
+
+class ClusterUpstream:
+    """A hub cluster, in which the member renews a Lease that is named after it.
+
+    The annotation `aioleader/upstream` holds the name of the elected upstream, if there is one.
+
+    Args:
+        name: What the member calls this hub.
+        backend: The hub, with the credentials for it and the Lease's namespace. Default: the
+            one that `backend="kubernetes"` gives an election.
+        lease_duration: How long the hub should believe an announcement, in whole seconds.
+
+    Raises:
+        ConfigurationError: An option is wrong.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        backend: KubernetesBackend | Literal["kubernetes"] | None = None,
+        *,
+        lease_duration: Duration = 40,
+    ) -> None:
+        self._name = check_text("an upstream's name", name)
+        self._backend = kubernetes_backend(backend, "ClusterUpstream")
+        self._duration = whole_seconds("lease_duration", lease_duration)
+        self._leases: dict[str, Record] = {}  # By member, after an announcement that succeeded.
+
+    def __repr__(self) -> str:
+        return f"ClusterUpstream({self._name!r})"
+
+    @property
+    def name(self) -> str:
+        """What the member calls this hub."""
+        return self._name
+
+    async def announce(self, member: str, elected: str | None) -> None:
+        """Renew or create the Lease `member`, with `elected` in its annotation.
+
+        Raises:
+            BackendError: The hub cannot be reached, or refuses.
+            ConfigurationError: `member` cannot name a Lease, or the backend's settings are wrong.
+        """
+        async with self._backend._open(check_member(member), None) as store:
+            lease = self._leases.pop(member, None)
+            for _ in range(WRITES):
+                # The last announcement may have failed on a dead connection, so take a new one.
+                lease = lease or await store.read(timeout=self._duration, fresh=True) or Record()
+                result = await self._write(store, lease, member, elected)
+                if result is not Conflict.CONFLICT:
+                    self._leases[member] = result
+                    return
+                lease = None
+            raise BackendError(
+                f"another writer keeps changing the {store.place}: give each member its own name",
+                status=409,
+            )
+
+    async def _write(
+        self, store: Store, lease: Record, member: str, elected: str | None
+    ) -> Record | Conflict:
+        annotations = dict(lease.source.get("metadata", {}).get("annotations") or {})
+        annotations.pop(ANNOTATION, None)
+        if elected is not None:
+            annotations[ANNOTATION] = elected
+        wanted = renewal(lease, member, self._duration, annotations=annotations)
+        return await store.write(wanted, timeout=self._duration)
+
+    async def _stay_connected(self, stack: AsyncExitStack) -> None:
+        """Keep the connection between announcements, and spare the first the slow import."""
+        connection = await stack.enter_async_context(self._backend._connect())
+        await connection.client.prepare()
+
+
+def check_member(member: str) -> str:
+    return check_name(member, "member name for a ClusterUpstream's Lease")
