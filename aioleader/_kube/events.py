@@ -9,11 +9,14 @@ import anyio
 from aioleader._aio import Tasks, log
 from aioleader._core.errors import BackendError
 from aioleader._core.record import Json, stamp
+from aioleader._core.timing import backoff
 from aioleader._kube.client import Client
 
 DELAY = 0.05  # Lets the handover that the Event tells of go first.
 FLUSH = 0.5  # How long after it was recorded an Event may hold up the closing of its backend.
 BACKLOG = 2000
+ATTEMPTS = 10
+LONGEST_PAUSE = 10.0
 
 
 class Events:
@@ -60,12 +63,19 @@ class Events:
                 await self._send(namespace, event)
 
     async def _send(self, namespace: str, event: Json) -> None:
-        try:
-            path = f"/api/v1/namespaces/{namespace}/events"
-            await self._client.request("POST", path, body=event, timeout=5)
-        except BackendError as error:
-            if error.status == 403:
-                self._forbidden.add(namespace)
-                log.info("recording no Events, which the election does not need: %s", error)
-            else:
-                log.debug("dropped an Event: %s", error)
+        """Outlast a short outage: the end of a term that it causes is the Event most wanted."""
+        path = f"/api/v1/namespaces/{namespace}/events"
+        for attempt in range(1, ATTEMPTS + 1):
+            try:
+                # A 409 says that an earlier attempt arrived.
+                await self._client.request("POST", path, body=event, timeout=5, expect=(409,))
+                return
+            except BackendError as error:
+                if error.status == 403:
+                    self._forbidden.add(namespace)
+                    log.info("recording no Events, which the election does not need: %s", error)
+                    return
+                if error.refused or attempt == ATTEMPTS:
+                    log.debug("dropped an Event: %s", error)
+                    return
+                await anyio.sleep(max(backoff(attempt, 0.5, LONGEST_PAUSE), error.retry_after))

@@ -1,0 +1,94 @@
+"""One request's trip to the leader and back."""
+
+import ssl
+from collections.abc import AsyncIterator
+from urllib.parse import quote
+
+import anyio
+import httpx
+from starlette.requests import ClientDisconnect, Request
+from starlette.types import Receive, Scope, Send
+
+from aioleader.fastapi import _headers
+
+CONNECT_TIMEOUT = 5.0
+
+
+class Relay:
+    """Sends the request once, on a connection of its own.
+
+    A kept connection may be closed just as it is reused, which is only mended by a replay.
+
+    Attributes:
+        started: Whether the client has been sent the start of a response.
+        finished: Whether the client needs nothing more: it has the whole response, or has left.
+    """
+
+    def __init__(self, scope: Scope, receive: Receive, send: Send, leader: httpx.URL) -> None:
+        self.started = self.finished = False
+        self._scope, self._receive, self._send, self._leader = scope, receive, send, leader
+        self._body_read = anyio.Event()
+
+    async def run(self, tls: ssl.SSLContext) -> None:
+        # A bare transport has no proxy variables, netrc, cookies, redirects or retries.
+        async with httpx.AsyncHTTPTransport(verify=tls) as transport:
+            try:
+                response = await transport.handle_async_request(self._request())
+            except ClientDisconnect:
+                self.finished = True
+            else:
+                await self._respond(response)
+
+    async def client_left(self) -> None:
+        """Return once the client has gone."""
+        await self._body_read.wait()
+        while (await self._receive())["type"] != "http.disconnect":
+            pass
+        self.finished = True
+
+    def _request(self) -> httpx.Request:
+        has_body = _may_have_body(self._scope)
+        if not has_body:
+            self._body_read.set()
+        return httpx.Request(
+            self._scope["method"],
+            self._leader,
+            headers=_headers.to_leader(self._scope),
+            content=self._body() if has_body else None,
+            extensions={
+                # The client's path is never parsed as a URL, so it cannot name another host.
+                "target": self._leader.raw_path.rstrip(b"/") + _target(self._scope),
+                "timeout": httpx.Timeout(None, connect=CONNECT_TIMEOUT).as_dict(),
+            },
+        )
+
+    async def _body(self) -> AsyncIterator[bytes]:
+        async for chunk in Request(self._scope, self._receive).stream():
+            yield chunk
+        self._body_read.set()
+
+    async def _respond(self, response: httpx.Response) -> None:
+        headers = _headers.to_client(response.headers.raw, self._leader)
+        self.started = True
+        await self._send(
+            {"type": "http.response.start", "status": response.status_code, "headers": headers}
+        )
+        async for chunk in response.aiter_raw():
+            await self._send({"type": "http.response.body", "body": chunk, "more_body": True})
+        await self._send({"type": "http.response.body"})
+        self.finished = True
+
+
+def _may_have_body(scope: Scope) -> bool:
+    framed = any(name in (b"content-length", b"transfer-encoding") for name, _ in scope["headers"])
+    return framed or not scope.get("http_version", "1.1").startswith("1")
+
+
+def _target(scope: Scope) -> bytes:
+    """The path and query as the client wrote them, less the root that the leader adds again."""
+    path: bytes = (scope.get("raw_path") or quote(scope["path"]).encode()).partition(b"?")[0]
+    root = quote(scope.get("app_root_path", scope.get("root_path", ""))).encode()
+    if (path + b"/").startswith(root + b"/"):
+        path = path.removeprefix(root) or b"/"
+    query: bytes = scope.get("query_string", b"")
+    return path + b"?" + query if query else path

@@ -1,0 +1,192 @@
+"""Forwarding from one real server to another."""
+
+import asyncio
+import hashlib
+import os
+import socket
+from pathlib import Path
+
+import attrs
+import httpx
+import pytest
+import trustme
+from fastapi import FastAPI, Request
+from fastapi.responses import StreamingResponse
+
+from aioleader.fastapi import ForwardToLeader
+from tests.services.serving import Server, refusal
+from tests.support.ports import HOST
+from tests.support.waiting import eventually
+
+
+@attrs.frozen
+class Pair:
+    """The leader's application, to add routes to, and a client of the follower."""
+
+    app: FastAPI
+    client: httpx.AsyncClient
+
+    async def connect(self, request):
+        """Send raw bytes to the follower."""
+        reader, writer = await asyncio.open_connection(HOST, self.client.base_url.port)
+        writer.write(request)
+        return reader, writer
+
+
+@pytest.fixture
+def dead_end():
+    """A URL that refuses connections."""
+    with socket.socket() as bound:
+        bound.bind((HOST, 0))
+        yield f"http://{HOST}:{bound.getsockname()[1]}"
+
+
+@pytest.fixture
+def replica(join, stack):
+    async def replica(identity):
+        server, app = Server(), FastAPI()
+        election = await join(identity, address=server.url)
+        app.add_middleware(ForwardToLeader, election=election, paths=["/"])
+        return app, await stack.enter_async_context(server.serving(app))
+
+    return replica
+
+
+@pytest.fixture
+async def pair(replica):
+    (app, _), (_, client) = await replica("a"), await replica("b")
+    return Pair(app, client)
+
+
+async def test_a_large_body_arrives_whole_and_no_header_is_doubled(pair):
+    @pair.app.post("/digest")
+    async def digest(request: Request):
+        return hashlib.sha256(await request.body()).hexdigest()
+
+    body = os.urandom(5_000_000)
+    response = await pair.client.post("/digest", content=body)
+    assert response.json() == hashlib.sha256(body).hexdigest()
+    assert len(response.headers.raw) == len(response.headers.keys())
+
+
+async def test_bodies_are_streamed_both_ways(pair):
+    arrived, may_finish = asyncio.Event(), asyncio.Event()
+
+    async def chunks(gate):
+        yield b"first"
+        await asyncio.wait_for(gate.wait(), 30)
+        yield b"second"
+
+    @pair.app.post("/")
+    async def handler(request: Request):
+        async for _ in request.stream():
+            arrived.set()
+        return StreamingResponse(chunks(may_finish))
+
+    async with pair.client.stream("POST", "/", content=chunks(arrived)) as response:
+        body = response.aiter_raw()
+        assert await anext(body) == b"first"
+        may_finish.set()
+        assert [chunk async for chunk in body] == [b"second"]
+
+
+async def test_head_and_a_redirect_to_the_path_with_a_slash_work(pair):
+    pair.app.head("/orders/")(lambda: "12345678")
+    response = await pair.client.head("/orders", follow_redirects=True)
+    assert (response.status_code, response.headers["Content-Length"]) == (200, "10")
+    assert response.url == pair.client.base_url.join("/orders/")
+
+
+async def test_the_path_reaches_the_leader_as_the_client_wrote_it(pair):
+    @pair.app.get("/{path:path}")
+    async def handler(request: Request):
+        return request.scope["raw_path"].decode()
+
+    reader, writer = await pair.connect(b"GET /orders/../admin%2F HTTP/1.0\r\n\r\n")
+    assert (await reader.read()).endswith(b'"/orders/../admin%2F"')
+    writer.close()
+
+
+async def test_proxy_variables_and_netrc_are_ignored(replica, monkeypatch, dead_end):
+    for name in ["HTTP_PROXY", "http_proxy", "ALL_PROXY", "all_proxy"]:
+        monkeypatch.setenv(name, dead_end)
+    for name in ["NO_PROXY", "no_proxy"]:
+        monkeypatch.delenv(name, raising=False)
+    (Path.home() / ".netrc").write_text("default login user password secret")
+    (app, _), (_, client) = await replica("a"), await replica("b")
+
+    @app.get("/")
+    async def handler(request: Request):
+        return request.headers.get("Authorization", "anonymous")
+
+    assert (await client.get("/")).json() == "anonymous"
+
+
+@pytest.mark.parametrize(("trusted", "status"), [(True, 200), (False, 502)])
+async def test_an_https_address_is_verified(
+    join, replica, stack, tmp_path, monkeypatch, trusted, status
+):
+    authority, server, app = trustme.CA(), Server(), FastAPI()
+    authority.issue_cert(HOST).private_key_and_cert_chain_pem.write_to_path(tmp_path / "server")
+    (authority if trusted else trustme.CA()).cert_pem.write_to_path(tmp_path / "ca")
+    monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "ca"))
+    app.get("/")(lambda: "served")
+    await stack.enter_async_context(server.serving(app, ssl_certfile=tmp_path / "server"))
+    await join("a", address=f"https://{HOST}:{server.port}")
+    _, client = await replica("b")
+    assert (await client.get("/")).status_code == status
+
+
+async def test_a_client_that_leaves_ends_the_request_on_the_leader(pair):
+    seen = []
+
+    @pair.app.get("/")
+    async def handler(request: Request):
+        seen.append("began")
+        await eventually(request.is_disconnected)
+        seen.append("client left")
+
+    _, writer = await pair.connect(b"GET / HTTP/1.0\r\n\r\n")
+    await eventually(lambda: seen)
+    writer.close()
+    await eventually(lambda: seen == ["began", "client left"])
+
+
+async def test_an_abandoned_upload_does_not_pass_for_a_whole_one(pair):
+    messages = []
+
+    @pair.app.post("/")
+    async def handler(request: Request):
+        for _ in range(2):
+            messages.append((await request.receive())["type"])
+
+    head = b"POST / HTTP/1.1\r\nHost: web.test\r\nTransfer-Encoding: chunked\r\n\r\n"
+    _, writer = await pair.connect(head + b"1\r\nx\r\n")
+    await eventually(lambda: messages)
+    writer.close()
+    await eventually(lambda: len(messages) == 2)
+    assert messages == ["http.request", "http.disconnect"]
+
+
+async def test_a_response_that_breaks_off_does_not_pass_for_a_whole_one(pair):
+    async def chunks():
+        yield b"first"
+        raise RuntimeError("the leader fails")
+
+    pair.app.get("/")(lambda: StreamingResponse(chunks()))
+    with pytest.raises(httpx.RemoteProtocolError, match="incomplete chunked read"):
+        await pair.client.get("/")
+
+
+async def test_a_leader_that_is_down_gives_a_502(join, replica, dead_end):
+    await join("a", address=dead_end)
+    _, client = await replica("b")
+    assert refusal(await client.post("/", content=b"order")) == (502, "unreachable", "a")
+
+
+async def test_an_address_that_leads_to_a_follower_makes_no_loop(join, stack):
+    server, app = Server(), FastAPI()
+    await join("a", address=server.url)
+    app.add_middleware(ForwardToLeader, election=await join("b"), paths=["/"])
+    client = await stack.enter_async_context(server.serving(app))
+    assert refusal(await client.get("/")) == (503, "not_leader", "a")

@@ -1,0 +1,47 @@
+"""Labels and an owner on the Leases that the Kubernetes backend creates."""
+
+import pytest
+
+from aioleader import ConfigurationError
+from aioleader.backends import KubernetesBackend
+from tests.support.waiting import eventually
+
+LABELS = {"app.kubernetes.io/name": "web"}
+OWNER = {"apiVersion": "apps/v1", "kind": "Deployment", "name": "web", "uid": "1234"}
+
+
+async def lead_once(election):
+    async with election.running():
+        await eventually(lambda: election.is_leader)
+
+
+async def test_a_new_lease_gets_them_and_keeps_them_under_other_holders(
+    cluster, namespace, on_cluster
+):
+    owner = {**OWNER, "controller": True}
+    await lead_once(on_cluster("a", labels=LABELS, owner_reference=owner))
+    await lead_once(on_cluster("b"))
+    metadata = cluster.lease(namespace, "web")["metadata"]
+    assert (metadata["labels"], metadata["ownerReferences"]) == (LABELS, [owner])
+
+
+async def test_a_lease_that_exists_is_left_as_it_is(cluster, namespace, on_cluster):
+    cluster.create_lease(namespace, "web", labels={"made-by": "helm"})
+    await lead_once(on_cluster("a", labels=LABELS, owner_reference=OWNER))
+    metadata = cluster.lease(namespace, "web")["metadata"]
+    assert (metadata["labels"], metadata.get("ownerReferences")) == ({"made-by": "helm"}, None)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"labels": ["app"]}, "must be a mapping"),
+        ({"labels": {"my app": "web"}}, "not a valid label key"),
+        ({"labels": {"replicas": 3}}, "not a valid value"),
+        ({"owner_reference": {**OWNER, "uid": ""}}, "apiVersion, kind, name and uid"),
+        ({"owner_reference": {**OWNER, "controller": "yes"}}, "at most the booleans"),
+    ],
+)
+def test_wrong_ones_are_refused_before_any_request(options, message):
+    with pytest.raises(ConfigurationError, match=message):
+        KubernetesBackend(**options)

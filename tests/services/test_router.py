@@ -1,0 +1,100 @@
+"""The status routes."""
+
+import asyncio
+import contextlib
+
+import anyio.to_thread
+import pytest
+from fastapi import FastAPI
+
+from aioleader import Election
+from aioleader.fastapi import router
+from tests.services.serving import call
+from tests.support.waiting import eventually
+
+pytestmark = pytest.mark.looptime
+
+PATHS = ["/leader", "/leader/healthz", "/leader/active"]
+
+
+def app_of(election):
+    app = FastAPI()
+    app.include_router(router(election))
+    return app
+
+
+async def statuses(election):
+    return [(await call(app_of(election), path)).status_code for path in PATHS]
+
+
+async def test_only_the_leader_is_active_and_both_are_healthy(join):
+    assert await statuses(await join("a")) == [200, 200, 200]
+    assert await statuses(await join("b")) == [200, 200, 503]
+
+
+async def test_an_election_that_has_not_started_is_healthy_and_not_active(fake):
+    assert await statuses(Election("web", backend=fake)) == [200, 200, 503]
+
+
+async def test_the_report_names_the_holder_and_leaves_out_the_query_of_its_address(join):
+    await join("a", address="http://a.test:8000/api?key=secret#secret")
+    assert (await call(app_of(await join("b")), "/leader")).json() == {
+        "name": "web",
+        "identity": "b",
+        "is_leader": False,
+        "holder": "a",
+        "address": "http://a.test:8000/api",
+        "error": None,
+        "healthy": True,
+    }
+
+
+async def test_an_outage_shows_without_its_details_and_fails_no_liveness_probe(join, fake):
+    a = await join("a")
+    fake.cut_off(a)
+    await eventually(lambda: not a.is_leader)
+    response = await call(app_of(a), "/leader")
+    assert response.json()["error"] == "unavailable"
+    assert str(a.report().error) not in response.text
+    assert await statuses(a) == [200, 200, 503]
+
+
+async def test_liveness_fails_for_as_long_as_work_overruns(join, fake):
+    a, may_end = await join("a"), asyncio.Event()
+
+    @a.job
+    async def stubborn(term):
+        while not may_end.is_set():
+            with contextlib.suppress(asyncio.CancelledError):
+                await may_end.wait()
+
+    fake.cut_off(a)
+    await eventually(lambda: not a.report().healthy)
+    during = await statuses(a)
+    may_end.set()
+    assert during == [200, 503, 503]
+    await eventually(lambda: a.report().healthy)
+    assert await statuses(a) == [200, 200, 503]
+
+
+async def test_the_routes_answer_while_the_thread_pool_is_full(join):
+    a = await join("a")
+    pool = anyio.to_thread.current_default_thread_limiter()
+    while pool.available_tokens:
+        pool.acquire_on_behalf_of_nowait(object())
+    async with asyncio.timeout(1):
+        assert await statuses(a) == [200, 200, 200]
+
+
+async def test_the_routes_of_two_elections_are_typed_in_openapi(fake):
+    app = app_of(Election("web", backend=fake))
+    app.include_router(router(Election("mail", backend=fake)), prefix="/mail")
+    paths = app.openapi()["paths"]
+    schemas = {
+        (path, status): response["content"]["application/json"]["schema"]["$ref"]
+        for path in PATHS
+        for status, response in paths[f"/mail{path}"]["get"]["responses"].items()
+    }
+    assert len(schemas) == 5
+    assert set(schemas.values()) == {"#/components/schemas/LeaderReport"}
+    assert (await call(app, "/mail/leader")).json()["name"] == "mail"
