@@ -1,0 +1,250 @@
+import asyncio
+import contextlib
+
+import pytest
+
+from aioleader import Election
+from aioleader.labels import LeaderLabel
+from tests.components.virtual import PODS, Link, now
+
+pytestmark = pytest.mark.looptime
+
+LEASE = "/apis/coordination.k8s.io/v1/namespaces/default/leases/web"
+
+
+@pytest.fixture(autouse=True)
+def pods(server):
+    for name in ("a", "b", "c"):
+        server.set_label(name, None)
+
+
+@contextlib.asynccontextmanager
+async def replica(link, pod, **options):
+    election = Election("web", backend=link, **options)
+    async with election.running(), LeaderLabel(election, selector="app=web", pod=pod):
+        await asyncio.sleep(0.01)
+        yield election
+
+
+def story(server, since=0):
+    """Each change of a label, and each release."""
+    told = []
+    for _, path, subject in server.events[since:]:
+        if path.startswith(PODS):
+            metadata = subject["metadata"]
+            told.append(("+" if metadata["labels"]["leader"] else "-") + metadata["name"])
+        elif not subject["spec"]["holderIdentity"]:
+            told.append("release")
+    return told
+
+
+def on_pods(fault, name=None):
+    return lambda call: fault if call.resource == "pods" and name in (None, call.name) else None
+
+
+def hold(server, holder):
+    server.store(LEASE, {}, spec={"holderIdentity": holder, "leaseDurationSeconds": 3600})
+
+
+async def test_stale_labels_go_ten_at_a_time_and_before_the_new_one(server, link):
+    for number in range(25):
+        server.set_label(f"old-{number}", "true")
+    link.fault = on_pods(1.0)
+    async with replica(link, "a"):
+        await asyncio.sleep(5)
+        assert server.labelled() == {"a"}
+        assert link.most_in_flight == 10
+        assert link.times("PATCH", "pods") == [0] * 10 + [1] * 10 + [2] * 5 + [3]
+
+
+async def test_a_pod_that_refuses_is_retried_with_back_off_and_delays_no_other(server, link):
+    server.set_label("b", "true")
+    link.fault = on_pods(500, "b")
+    async with replica(link, "a"):
+        await asyncio.sleep(20)
+        assert link.times("PATCH", "pods")[:8] == [0, 0.1, 0.3, 0.7, 1.5, 3.1, 6.3, 11.3]
+        server.set_label("c", "true")
+        await asyncio.sleep(0.01)
+        assert server.labelled() == {"b"}
+        link.fault = on_pods(None)
+        await asyncio.sleep(6)
+        assert server.labelled() == {"a"}
+
+
+async def test_a_pod_that_vanished_unseen_is_no_error(server, link, caplog):
+    server.set_label("b", "true")
+    link.deaf, link.fault = {"pods"}, on_pods(1.0)
+    async with replica(link, "a"):
+        server.delete(f"{PODS}/b")
+        await asyncio.sleep(3)
+        assert server.labelled() == {"a"}
+    assert not caplog.records
+
+
+async def test_a_conflict_replaces_a_watch_that_has_gone_silent(server, link):
+    link.deaf, link.fault = {"pods"}, on_pods(1.0)
+    async with replica(link, "a"):
+        server.set_label("a", None)
+        await asyncio.sleep(0.1)
+        link.deaf = set()
+        await asyncio.sleep(10)
+        assert server.labelled() == {"a"}
+
+
+async def test_a_rival_that_undoes_each_patch_causes_no_spin(server, link):
+    def undo(kind, path, subject):
+        if "b" not in server.labelled():
+            server.set_label("b", "true")
+
+    rival = asyncio.create_task(server.follow(0, undo))
+    async with replica(link, "a"):
+        await asyncio.sleep(60)
+    rival.cancel()
+    assert 10 < len(link.times("PATCH", "pods")) < 25
+
+
+async def test_a_watch_that_ends_resumes_without_a_list(server, link):
+    async with replica(link, "a"):
+        lists, patches = link.lists, link.times("PATCH", "pods")
+        await asyncio.sleep(700)
+        assert (link.lists, link.times("PATCH", "pods")) == (lists, patches)
+        server.set_label("b", "true")
+        await asyncio.sleep(1)
+        assert server.labelled() == {"a"}
+
+
+async def resign_and_leave_at_once(election):
+    task = asyncio.create_task(election.resign())
+    await asyncio.sleep(0.1)
+    return task
+
+
+@pytest.mark.parametrize(
+    "step_down", [lambda election: asyncio.sleep(0), Election.resign, resign_and_leave_at_once]
+)
+async def test_the_label_goes_before_the_release_though_three_removals_fail(
+    server, link, step_down
+):
+    async with replica(link, "a") as election:
+        since, faults = len(server.events), [500, 429, 404]
+        link.fault = lambda call: faults.pop() if faults and call.resource == "pods" else None
+        await step_down(election)
+    assert story(server, since) == ["-a", "release"]
+
+
+async def test_a_label_that_outlives_its_election_goes_before_each_release(server, link):
+    election, since = Election("web", backend=link), len(server.events)
+    link.fault = on_pods(0.5)
+    async with LeaderLabel(election, selector="app=web", pod="a"):
+        for _ in range(2):
+            async with election.running():
+                await asyncio.sleep(1)
+    assert story(server, since) == ["+a", "-a", "release"] * 2
+
+
+async def test_leaving_the_label_removes_it_and_keeps_the_term(server, link):
+    election = Election("web", backend=link)
+    async with election.running():
+        async with LeaderLabel(election, selector="app=web", pod="a"):
+            await asyncio.sleep(1)
+            assert server.labelled() == {"a"}
+        assert (server.labelled(), election.is_leader) == (set(), True)
+
+
+async def test_a_removal_that_hangs_holds_the_release_for_3_s_and_is_made_later(server, link):
+    async with replica(link, "a") as election:
+        link.fault, began = on_pods(1000.0), now()
+        await election.resign()
+        assert now() - began == pytest.approx(3, abs=0.01)
+        assert server.labelled() == {"a"}
+        link.fault = on_pods(None)
+        await asyncio.sleep(6)
+        assert (server.labelled(), election.is_leader) == (set(), False)
+
+
+@pytest.mark.parametrize("resigns", [False, True])
+async def test_a_cut_off_leader_does_not_overrun_and_clears_its_label_when_it_is_back(
+    server, link, caplog, resigns
+):
+    timing = {"lease_duration": 3, "renew_deadline": 2, "retry_period": 1}
+    async with replica(link, "a", **timing) as election:
+        link.deaf, link.fault = {"leases", "pods"}, lambda call: 1000.0
+        await asyncio.sleep(1.9)
+        if resigns:
+            await election.resign()
+        await asyncio.sleep(30)
+        assert "overrun" not in caplog.text
+        assert all(time < 2 for time in link.times("PATCH", "pods"))
+        assert server.labelled() == {"a"}
+        hold(server, "elsewhere")
+        link.deaf, link.fault = set(), lambda call: None
+        await asyncio.sleep(10)
+        assert server.labelled() == set()
+
+
+async def test_no_pod_is_patched_after_the_term_though_patches_were_waiting(server, link):
+    for number in range(50):
+        server.set_label(f"old-{number}", "true")
+    link.fault = on_pods(1.0)
+    async with replica(link, "a"):
+        await asyncio.sleep(1.5)
+        hold(server, "elsewhere")
+        await asyncio.sleep(30)
+        assert link.times("PATCH", "pods") == [0] * 10 + [1] * 10
+
+
+async def test_no_pod_is_patched_by_a_leader_that_wakes_after_its_deadline(
+    server, link, monkeypatch
+):
+    async with replica(link, "a"):
+        patches = link.times("PATCH", "pods")
+        link.fault = lambda call: 1000.0
+        monkeypatch.setattr("aioleader._runtime.clock._time_suspended", lambda: 1e6)
+        server.set_label("b", "true")
+        await asyncio.sleep(1)
+        assert link.times("PATCH", "pods") == patches
+
+
+async def test_a_label_that_lands_after_demotion_is_removed(server, link):
+    async with replica(link, "a"):
+        hold(server, "elsewhere")
+        await asyncio.sleep(5)
+        assert server.labelled() == set()
+        server.set_label("a", "true")
+        await asyncio.sleep(1)
+        assert server.labelled() == set()
+
+
+async def test_a_follower_worker_that_has_not_heard_of_the_winner_leaves_its_label(server, link):
+    hold(server, "elsewhere")
+    follower = Link(server)
+    async with replica(follower, "a", identity="one") as election:
+        follower.deaf = {"leases"}
+        server.store(LEASE, {}, spec={"holderIdentity": "", "leaseDurationSeconds": 1})
+        async with replica(link, "a", identity="two"):
+            await asyncio.sleep(1)
+            assert election.report().holder == "elsewhere"
+            assert server.labelled() == {"a"}
+            assert follower.times("PATCH", "pods") == []
+
+
+async def test_a_label_stays_while_the_holder_is_named_after_the_pod(server, link):
+    hold(server, "a_1f2e")
+    server.set_label("a", "true")
+    server.set_label("b", "true")
+    async with replica(link, "a"):
+        await asyncio.sleep(5)
+        assert server.labelled() == {"a", "b"}
+        hold(server, "ab_1f2e")
+        await asyncio.sleep(1)
+        assert server.labelled() == {"b"}
+
+
+async def test_a_leader_without_a_matching_pod_says_so_and_labels_the_pod_once_it_comes(
+    server, link, caplog
+):
+    async with replica(link, "late"):
+        assert "no pod default/late matches 'app=web'" in caplog.text
+        server.set_label("late", None)
+        await asyncio.sleep(0.01)
+        assert server.labelled() == {"late"}
