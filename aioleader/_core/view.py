@@ -48,7 +48,7 @@ class View:
         )
         if record != last:
             self.changed_at = now
-        if self.replaced:
+        if self.replaced or (record is None and version):  # A deletion may be the first sight.
             self._bar(now)
         if record is not None:
             self._judge(record, None if self.replaced else last, now)
@@ -60,17 +60,27 @@ class View:
             if record.is_held:
                 self._wait_for(record, now)
         elif (record.spec, record.claim) != (last.spec, last.claim):
-            self._wait_for(record, now)
-            if last.claim and not record.is_held:
+            if _wipes(record, last):
                 self._bar(now)
+            self._wait_for(record, now)
 
     def _wait_for(self, record: Record, now: float) -> None:
-        duration = record.longest_duration(unknown=self.duration)
-        # An emptied Lease says nothing about how long the holder before it may work.
-        self._held_for = duration if record.spec.holder else max(duration, self._held_for or 0)
+        self._held_for = record.longest_duration(unknown=self.duration)
         self._free_at = max(self._free_at, now + self._held_for)
 
     def _bar(self, now: float) -> None:
         """The holder's claim was wiped out. A newcomer who never saw it may take the Lease and
         release it while the holder still works, so a release proves nothing for a while."""
         self._barrier = max(self._barrier, self._free_at, now + self.duration)
+
+
+def _wipes(record: Record, last: Record) -> bool:
+    """Whether `record` tells a newcomer to wait less than `last` did, and is no new term."""
+    term = record.claim and record.claim.term
+    if term and term != (last.claim and last.claim.term):
+        return False
+    return _stated_wait(record) < _stated_wait(last)
+
+
+def _stated_wait(record: Record) -> int:
+    return record.longest_duration(unknown=0) if record.is_held else 0
