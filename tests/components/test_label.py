@@ -248,3 +248,13 @@ async def test_a_leader_without_a_matching_pod_says_so_and_labels_the_pod_once_i
         server.set_label("late", None)
         await asyncio.sleep(0.01)
         assert server.labelled() == {"late"}
+
+
+async def test_a_slow_patch_does_not_label_a_pod_that_has_begun_to_terminate(server, link):
+    link.fault = on_pods(1.0)
+    async with replica(link, "a"):
+        since, pod = len(server.events), server.objects[f"{PODS}/a"]["metadata"]
+        server.store(f"{PODS}/a", pod | {"deletionTimestamp": "2030-01-01T00:00:00Z"})
+        await asyncio.sleep(5)
+        assert "+a" not in story(server, since)
+        assert link.times("PATCH", "pods") == [0]
