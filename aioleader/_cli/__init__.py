@@ -6,14 +6,28 @@ from typing import NoReturn
 
 import click
 
-from aioleader._cli.demo import demo
+from aioleader._cli.completion import completion_command
+from aioleader._cli.demo import demo_command
+from aioleader._cli.doctor import doctor_command
 from aioleader._cli.options import in_terms_of_flags
 from aioleader._cli.output import show_error, show_logs
+from aioleader._cli.rbac import rbac_command
+from aioleader._cli.resign import resign_command
+from aioleader._cli.run import run_command
+from aioleader._cli.status import status_command
 from aioleader._core.errors import AioleaderError, BackendError, ConfigurationError
 
 
 @click.group(
-    commands=[demo],
+    commands=[
+        completion_command,
+        demo_command,
+        doctor_command,
+        rbac_command,
+        resign_command,
+        run_command,
+        status_command,
+    ],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(package_name="aioleader", message="%(prog)s %(version)s")

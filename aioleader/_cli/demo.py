@@ -33,7 +33,7 @@ Settings = dict[str, str | None]
 
 @click.command()
 @where_options
-def demo(where: Where) -> int:
+def demo_command(where: Where) -> int:
     """Watch three processes elect a leader.
 
     One leader is stopped politely and the next is killed. The demo uses a temporary file, or

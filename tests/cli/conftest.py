@@ -4,9 +4,11 @@ import sys
 
 import attrs
 import pytest
+import yaml
 
 from aioleader._aio import log
 from aioleader._cli import main
+from tests.support.cluster import account_user
 from tests.support.paths import IMPORT_ROOT
 
 AIOLEADER = [sys.executable, "-m", "aioleader"]
@@ -47,3 +49,26 @@ def cli(monkeypatch, capsys):
 @pytest.fixture
 def local(monkeypatch):
     monkeypatch.setenv("AIOLEADER_BACKEND", "local")
+
+
+@pytest.fixture
+def account(cli, cluster, namespace, tmp_path):
+    """`account(*arguments)` applies what `aioleader rbac` prints for a new ServiceAccount, and
+    returns a function that writes its kubeconfig."""
+
+    def create(*arguments):
+        token = cluster.service_account(namespace, "app")
+        printed = cli("rbac", *arguments, "--namespace", namespace, "--service-account", "app")
+        apply_roles(cluster, printed.stdout, account_user(namespace, "app"))
+        return lambda port=None: cluster.kubeconfig(
+            tmp_path / f"config-{port}", namespace=namespace, token=token, port=port
+        )
+
+    return create
+
+
+def apply_roles(cluster, manifest, user):
+    cluster.kubectl("apply", "-f", "-", stdin=manifest)
+    for role in yaml.safe_load_all(manifest):
+        if "rules" in role:
+            cluster.wait_for_rights(user, role["rules"], role["metadata"].get("namespace"))

@@ -3,23 +3,16 @@ import re
 import signal
 from pathlib import Path
 
-import psutil
 import pytest
 
+from tests.cli.processes import is_dead
 from tests.cli.timeline import assert_whole_story
 from tests.support.cluster import lease_rule
 from tests.support.waiting import wait_until
 
 
 def replicas(demo):
-    return [psutil.Process(int(pid)) for pid in re.findall(r"as process (\d+)", demo.stdout)]
-
-
-def is_dead(process):
-    try:
-        return process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
+    return [int(pid) for pid in re.findall(r"as process (\d+)", demo.stdout)]
 
 
 def leases(cluster, namespace):

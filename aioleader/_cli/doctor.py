@@ -1,0 +1,136 @@
+"""`aioleader doctor`: would an election work from here?"""
+
+import asyncio
+import logging
+import os
+from collections.abc import AsyncIterator, Mapping
+from pathlib import Path
+
+import attrs
+import click
+
+from aioleader._aio import log
+from aioleader._cli.doctor_cluster import ClusterDoctor
+from aioleader._cli.findings import Finding, Verdict, lease_finding, round_trip
+from aioleader._cli.leases import LocalLeases
+from aioleader._cli.options import (
+    Where,
+    in_terms_of_flags,
+    output_option,
+    timing_options,
+    where_options,
+)
+from aioleader._cli.output import LONGEST_MESSAGE, Table, paint, show_json
+from aioleader._cli.rights import feature_options
+from aioleader._core.errors import BackendError, ConfigurationError
+from aioleader._core.names import check_name, printable
+from aioleader._core.timing import Timing
+from aioleader.backends import KubernetesBackend, LocalBackend
+from aioleader.backends._local_file import LeaseFile
+
+COLOURS = {Verdict.OK: "green", Verdict.WARN: "yellow", Verdict.FAIL: "red"}
+
+
+@click.command()
+@click.argument("name")
+@timing_options
+@feature_options
+@output_option("table")
+@where_options
+def doctor_command(
+    name: str,
+    where: Where,
+    output: str,
+    lease_duration: float | None,
+    renew_deadline: float | None,
+    retry_period: float | None,
+    **features: bool,
+) -> int:
+    """Check that an election would work from here.
+
+    It checks the backend, the server, each right on the Lease NAME and the round trip. It joins
+    no election and writes nothing. The exit status is 1 if a check fails.
+    """
+    timing = Timing.checked(lease_duration, renew_deadline, retry_period)
+    log.setLevel(logging.ERROR)  # The findings say it all.
+    examination = _examine(where, check_name(name), timing, features)
+    findings = asyncio.run(_collect(examination, show=output != "json"))
+    failed = sum(finding.verdict is Verdict.FAIL for finding in findings)
+    if output == "json":
+        show_json({"ok": not failed, "checks": [attrs.asdict(finding) for finding in findings]})
+    elif failed:
+        click.echo(f"\n{failed} {'check' if failed == 1 else 'checks'} failed.")
+    else:
+        click.echo(f"\nReady for {name}.")
+    return 1 if failed else 0
+
+
+async def _collect(examination: AsyncIterator[Finding], *, show: bool) -> list[Finding]:
+    findings, table = [], Table(len(Verdict.FAIL), len("round trip"))
+    async for finding in examination:
+        findings.append(finding)
+        if show:
+            verdict = paint(finding.verdict, COLOURS[finding.verdict], bold=True)
+            table.show([verdict, finding.check, printable(finding.detail, LONGEST_MESSAGE)])
+            if finding.remedy:
+                table.show(["", "", paint(printable(finding.remedy, LONGEST_MESSAGE), "cyan")])
+    return findings
+
+
+async def _examine(
+    where: Where, name: str, timing: Timing, features: Mapping[str, bool]
+) -> AsyncIterator[Finding]:
+    """The findings, up to the first failure that leaves nothing more to check."""
+    try:
+        async for finding in _examine_backend(where, name, timing, features):
+            yield finding
+    except ConfigurationError as error:
+        yield Finding("settings", in_terms_of_flags(str(error)), Verdict.FAIL)
+    except BackendError as error:
+        remedy = None if error.refused else "Check the address, the network and any proxy."
+        yield Finding("server", str(error), Verdict.FAIL, remedy)
+
+
+async def _examine_backend(
+    where: Where, name: str, timing: Timing, features: Mapping[str, bool]
+) -> AsyncIterator[Finding]:
+    choice = where.choose()
+    if isinstance(choice.backend, KubernetesBackend):
+        yield Finding("backend", f"kubernetes ({choice.why})")
+        async with choice.backend._connect() as connection:
+            doctor = ClusterDoctor(connection, name, features)
+            async for finding in doctor.examine(timing, namespace_given=bool(where.namespace)):
+                yield finding
+        return
+    if isinstance(choice.backend, LocalBackend):
+        yield Finding("backend", f"local, for this machine only ({choice.why})")
+        async for finding in _examine_local(choice.backend, where.namespace, name, timing):
+            yield finding
+    else:
+        yield Finding("backend", f"standalone, so every replica leads ({choice.why})", Verdict.WARN)
+    if any(features.values()):
+        detail = "Events, the pod label and the heartbeat need Kubernetes"
+        yield Finding("features", detail, Verdict.FAIL, "Add --backend kubernetes.")
+
+
+async def _examine_local(
+    backend: LocalBackend, namespace: str | None, name: str, timing: Timing
+) -> AsyncIterator[Finding]:
+    yield Finding("namespace", f"{namespace} (--namespace)" if namespace else "default")
+    path = backend._path
+    if not os.path.lexists(path):
+        yield _future_file(path)
+        return
+    LeaseFile(path).check()
+    yield Finding("file", f"{path} is writable")
+    leases = LocalLeases(backend, namespace, name)
+    yield lease_finding((await leases.read()).get(name))
+    yield await round_trip(leases.read, timing)
+
+
+def _future_file(path: Path) -> Finding:
+    folder = next(parent for parent in path.parents if os.path.lexists(parent))
+    if folder.is_dir() and os.access(folder, os.W_OK | os.X_OK):
+        return Finding("file", f"{path} is not there yet; the first candidate creates it")
+    detail = f"{path} cannot be created, as {folder} is no writable directory"
+    return Finding("file", detail, Verdict.FAIL, "Set AIOLEADER_LOCAL_PATH to another file.")

@@ -1,0 +1,136 @@
+"""The supervisor's end of a guard: one run of the command, in one term."""
+
+import asyncio
+import os
+import signal
+import socket
+import sys
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager, closing, suppress
+
+import attrs
+import click
+
+from aioleader._aio import log, outlast
+from aioleader._cli import guard
+from aioleader._core.timing import Timing
+from aioleader._runtime.term import Term
+
+KILL = 0.2
+"""How long before the expiry SIGKILL is sent, as a share of the time from deadline to expiry."""
+
+
+class CannotStart(click.ClickException):
+    """Carries the status that a shell gives: 127 for no such command, else 126."""
+
+    def __init__(self, program: str, error: OSError) -> None:
+        missing = isinstance(error, FileNotFoundError)
+        remedy = "check its name, its #! line and PATH" if missing else "check its mode and #! line"
+        super().__init__(f"cannot run {program!r} ({error.strerror}): {remedy}")
+        self.exit_code = 127 if missing else 126  # type: ignore[misc]
+
+
+@attrs.frozen
+class Outcome:
+    status: int
+    cut_short: bool
+    """Whether the term ended before the command did."""
+
+
+@asynccontextmanager
+async def guarded(
+    command: Sequence[str], identity: str, timing: Timing
+) -> AsyncIterator["Guarded"]:
+    """Start a guard. Doing so before the term keeps its start-up out of the handover."""
+    ours, theirs = socket.socketpair()
+    reader, writer = await asyncio.open_connection(sock=ours)
+    with closing(writer):
+        with theirs:
+            theirs.set_inheritable(True)
+            process = await asyncio.create_subprocess_exec(
+                *(sys.executable, "-I", "-S", guard.__file__),
+                *(str(theirs.fileno()), str(timing.shutdown_grace), *command),
+                env={**os.environ, "AIOLEADER_IDENTITY": identity},
+                close_fds=False,  # The command inherits what we did, such as a listening socket.
+                process_group=0,  # Out of reach of whatever kills or freezes our whole job.
+            )
+        try:
+            yield Guarded(command[0], timing.margin, reader, writer)
+        finally:
+            writer.close()
+            await outlast(asyncio.ensure_future(process.wait()))
+
+
+@attrs.define
+class Guarded:
+    _program: str
+    _margin: float
+    _reader: asyncio.StreamReader
+    _writer: asyncio.StreamWriter
+    _term: Term | None = None
+    _group: int | None = None
+
+    @property
+    def running(self) -> bool:
+        return self._term is not None
+
+    @property
+    def has_processes(self) -> bool:
+        return self._group is not None and guard.signal_group(self._group, 0)
+
+    async def run(self, term: Term) -> Outcome:
+        """Run the command, and return once nothing is left of it. No cancellation ends the wait."""
+        self._term = term
+        self._send("token", term.token)
+        self.extend()
+        following = asyncio.ensure_future(self._follow(term))
+        try:
+            while not following.done():
+                try:
+                    await asyncio.wait([following])
+                except asyncio.CancelledError:
+                    self._send("end")
+            return following.result()
+        finally:
+            self._term = None
+
+    def extend(self) -> None:
+        """Give the guard the term's latest times."""
+        if term := self._term:
+            offset = guard.now() - term._clock.now()  # In this order, a pause makes them earlier.
+            self._send(
+                "times", term._deadline + offset, term._expiry - self._margin * KILL + offset
+            )
+
+    def send_signal(self, number: int) -> None:
+        self._send("stop" if number in guard.STOPPING else "signal", int(number))
+
+    def _send(self, *words: object) -> None:
+        if not self._writer.is_closing():
+            self._writer.write(guard.message(*words))
+
+    async def _follow(self, term: Term) -> Outcome:
+        cut_short = False
+        with suppress(ConnectionError):
+            async for line in self._reader:
+                match line.decode().split():
+                    case ["started", pid]:
+                        self._group = int(pid)
+                    case ["failed", code]:
+                        raise CannotStart(self._program, OSError(int(code), os.strerror(int(code))))
+                    case ["lapsed"]:
+                        cut_short = True
+                    case ["killed"]:
+                        log.warning("the command did not stop in time, so it got SIGKILL")
+                    case ["gone", status]:
+                        return Outcome(int(status), cut_short)
+        await self._kill_unguarded(term)
+        raise click.ClickException("the command's guard process was killed, so the command was too")
+
+    async def _kill_unguarded(self, term: Term) -> None:
+        # Bounded, since zombies stay in the group if nobody reaps them.
+        expiry = term._expiry
+        while self._group and guard.signal_group(self._group, signal.SIGKILL):
+            if term._clock.now() >= expiry:
+                return
+            await asyncio.sleep(guard.SHORT_NAP)

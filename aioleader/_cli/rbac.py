@@ -1,0 +1,73 @@
+"""`aioleader rbac`: the least Roles, and their bindings."""
+
+import click
+
+from aioleader._cli.options import output_option
+from aioleader._cli.output import show_json
+from aioleader._cli.rights import Right, feature_options, rights
+from aioleader._core.names import check_name, check_namespace
+from aioleader._core.record import Json
+
+_RBAC = "rbac.authorization.k8s.io"
+
+
+@click.command()
+@click.argument("name", required=False)
+@click.option("-n", "--namespace", metavar="NS", required=True, help="The Lease's namespace.")
+@click.option(
+    "--service-account",
+    metavar="SA",
+    required=True,
+    help="The account to bind. One in another namespace is NAMESPACE:NAME.",
+)
+@feature_options
+@output_option("yaml")
+def rbac_command(
+    name: str | None, namespace: str, service_account: str, output: str, **features: bool
+) -> None:
+    """Print the least Role, for kubectl apply -f -.
+
+    It is limited to the Lease NAME. Each feature has a Role and a binding of its own, so applying
+    one never takes away another. --events and --pod-label also work without a NAME.
+    """
+    if name is None and (features["heartbeat"] or not any(features.values())):
+        raise click.UsageError("Give the NAME of the Lease, or with --heartbeat that of the node.")
+    check_namespace(namespace)
+    home, colon, account = service_account.rpartition(":")
+    subject = {
+        "kind": "ServiceAccount",
+        "name": check_name(account, "ServiceAccount name"),
+        "namespace": check_namespace(home) if colon else namespace,
+    }
+    objects = [
+        each for right in rights(name, namespace, **features) for each in _grant(right, subject)
+    ]
+    if output == "json":
+        show_json({"apiVersion": "v1", "kind": "List", "items": objects})
+    else:
+        import yaml
+
+        click.echo(yaml.safe_dump_all(objects, sort_keys=False, explicit_start=True), nl=False)
+
+
+def _grant(right: Right, subject: dict[str, str]) -> tuple[Json, Json]:
+    """No Lease, namespace or account has a colon in its name, so these names never clash."""
+    kind = "Role" if right.namespace else "ClusterRole"
+    scope = {"namespace": right.namespace} if right.namespace else {}
+    name = ":".join(filter(None, ("aioleader", right.feature, right.name)))
+    rule = {"apiGroups": [right.group], "resources": [right.resource]}
+    rule |= {"resourceNames": [right.name]} if right.name else {}
+    role = {
+        "apiVersion": f"{_RBAC}/v1",
+        "kind": kind,
+        "metadata": {"name": name, **scope},
+        "rules": [{**rule, "verbs": list(right.verbs)}],
+    }
+    binding = {
+        "apiVersion": f"{_RBAC}/v1",
+        "kind": f"{kind}Binding",
+        "metadata": {"name": f"{name}:{subject['namespace']}:{subject['name']}", **scope},
+        "roleRef": {"apiGroup": _RBAC, "kind": kind, "name": name},
+        "subjects": [dict(subject)],
+    }
+    return role, binding

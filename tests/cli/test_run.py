@@ -1,0 +1,288 @@
+"""`aioleader run`, with real processes."""
+
+import json
+import os
+import signal
+import sqlite3
+import subprocess
+import sys
+from contextlib import closing
+from pathlib import Path
+
+import psutil
+import pytest
+
+from tests.cli.conftest import AIOLEADER
+from tests.cli.processes import is_dead, pids
+from tests.support.paths import IMPORT_ROOT
+from tests.support.waiting import wait_until
+
+pytestmark = pytest.mark.usefixtures("local")
+
+SHORT = ["--lease-duration=6s", "--renew-deadline=3s", "--retry-period=300ms"]
+LONG = ["--lease-duration=10m"]  # So whoever follows did so by a release.
+
+# The shell notes SIGTERM and goes on. Its child ignores it.
+STUBBORN = """
+trap '' TERM; sleep 600 &
+trap 'echo term' TERM; echo pids $$ $!
+while :; do sleep 0.1; done
+"""
+POLITE = "echo pids $$; exec sleep 600"
+# The first thing that a successor does is to look for its predecessor's processes.
+SUCCESSOR = 'for pid in $(cat "$0"); do kill -0 $pid 2>/dev/null && echo overlap; done; echo next'
+
+linux = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's process controls")
+
+
+@pytest.fixture
+def run(start):
+    return lambda script, *flags: start("run", "job", *flags, "--", "sh", "-c", script)
+
+
+@pytest.fixture
+def successor(start, tmp_path):
+    """`successor(pids)` starts a waiting candidate, and returns a check that it led only later."""
+
+    def wait_behind(old, *flags):
+        (tmp_path / "pids").write_text(" ".join(map(str, old)))
+        process = start("run", "job", *flags, "--", "sh", "-c", SUCCESSOR, tmp_path / "pids")
+        process.wait_for("waiting: ", 60)
+        assert process.stdout == ""
+
+        def check():
+            assert process.wait(60) == 0
+            assert process.stdout == "next\n"
+
+        return check
+
+    return wait_behind
+
+
+def state(cli):
+    return json.loads(cli("status", "job", "-o", "json").stdout)["state"]
+
+
+def delete_local_lease():
+    with closing(sqlite3.connect(os.environ["AIOLEADER_LOCAL_PATH"], timeout=30)) as file, file:
+        file.execute("DELETE FROM leases")
+
+
+def test_a_cut_off_command_that_ignores_sigterm_is_dead_before_its_successor_starts(
+    run, successor, account, proxy
+):
+    kubeconfig, link = account("job"), proxy()
+    first = run(STUBBORN, *SHORT, "--kubeconfig", kubeconfig(link.port))
+    check = successor(pids(first, "pids"), "--kubeconfig", kubeconfig())
+    link.black_hole()
+    check()
+    assert first.wait() == 75
+    assert len(first.find("^term$")) == 1
+
+
+def test_the_command_gets_its_term_and_its_arguments_with_no_shell_between(start, cli):
+    show = "import os, sys; print(*map(os.environ.get, sys.argv[1:3]), sys.argv[3:]); sys.exit(7)"
+    words = ["$HOME; *", "--", "-n", ""]
+    command = [sys.executable, "-c", show, "AIOLEADER_TOKEN", "AIOLEADER_IDENTITY", *words]
+    tokens = []
+    for _ in range(2):
+        process = start("run", "job", *LONG, "-q", "--identity=me", "--", *command)
+        assert process.wait() == 7
+        token, rest = process.stdout.split(" ", 1)
+        assert (rest, process.stderr, state(cli)) == (f"me {words}\n", "", "released")
+        tokens.append(int(token))
+    assert tokens[0] < tokens[1]
+
+
+def test_the_command_inherits_standard_input_and_open_files_but_no_ignored_signal(tmp_path):
+    script = "cat >&7; kill -PIPE $$"
+    command = [*AIOLEADER, "run", "job", "--", "sh", "-c", script]
+    wrapper = ["sh", "-c", 'exec "$@" 7>"$0"', tmp_path / "out", *command]
+    result = subprocess.run(wrapper, input=b"text", cwd=IMPORT_ROOT, timeout=60)
+    assert result.returncode == 128 + signal.SIGPIPE
+    assert (tmp_path / "out").read_text() == "text"
+
+
+def test_signals_are_passed_on_and_cleanup_finishes_under_the_lease(run, successor):
+    script = """
+    trap 'echo usr1' USR1; trap 'sleep 0.5; exit 3' TERM
+    sleep 600 & echo pids $$ $!
+    while :; do wait; done
+    """
+    first = run(script, *LONG, "--rejoin")
+    shell, child = pids(first, "pids")
+    check = successor([shell, child])
+    first.signal(signal.SIGUSR1)
+    first.wait_for("^usr1")
+    assert not is_dead(child)
+    first.signal(signal.SIGTERM)
+    assert first.wait() == 3
+    check()
+
+
+def test_a_command_that_outstays_the_grace_is_killed_before_the_release(run, successor):
+    first = run(STUBBORN, *LONG, "--shutdown-grace=500ms")
+    check = successor(pids(first, "pids"))
+    first.signal(signal.SIGTERM)
+    assert first.wait() == 128 + signal.SIGKILL
+    assert "SIGKILL" in first.stderr
+    check()
+
+
+def test_cleanup_may_outlast_the_lease_duration_while_renewals_succeed(run):
+    script = "trap 'sleep 4.5; exit 3' TERM; echo pids $$; while :; do sleep 0.1; done"
+    process = run(script, "--lease-duration=4s", "--renew-deadline=3s", "--retry-period=300ms")
+    pids(process, "pids")
+    process.signal(signal.SIGTERM)
+    assert process.wait() == 3
+
+
+@pytest.mark.parametrize("prefix", ["", pytest.param("setsid", marks=linux)])
+def test_what_the_command_leaves_behind_is_dead_before_the_release(run, successor, prefix):
+    script = f"trap '' TERM; trap 'exit 5' USR1; {prefix} sleep 600 & echo pids $!; wait"
+    first = run(script, *LONG, "--shutdown-grace=500ms")
+    check = successor(pids(first, "pids"))
+    first.signal(signal.SIGUSR1)
+    check()
+    assert first.wait() == 5
+
+
+def test_the_whole_group_dies_when_the_supervisors_job_is_killed(run):
+    process = run(STUBBORN, *LONG)
+    group = [*pids(process, "pids"), psutil.Process(process.pid).children()[0].pid]
+    process.signal(signal.SIGKILL, group=True)
+    wait_until(lambda: all(map(is_dead, group)))
+
+
+def test_the_whole_group_dies_in_time_when_the_supervisor_is_frozen(run, successor):
+    first = run(STUBBORN, *SHORT)
+    check = successor(pids(first, "pids"))
+    # Frozen inside a transaction, it would keep the file locked against the successor.
+    with closing(sqlite3.connect(os.environ["AIOLEADER_LOCAL_PATH"], timeout=30)) as file:
+        file.execute("BEGIN EXCLUSIVE")
+        first.signal(signal.SIGSTOP)
+        wait_until(lambda: psutil.Process(first.pid).status() == psutil.STATUS_STOPPED)
+    check()
+    first.wait_for("^term$")
+    first.signal(signal.SIGCONT)
+    assert first.wait() == 75
+    assert "beside" not in first.stderr
+
+
+def test_the_whole_group_dies_when_the_guard_is_killed(run):
+    process = run(STUBBORN, "--lease-duration=5s", "--renew-deadline=4s")
+    group = pids(process, "pids")
+    (guard,) = psutil.Process(process.pid).children()
+    guard.kill()
+    assert process.wait() == 1
+    assert all(map(is_dead, group))
+    assert "guard" in process.stderr
+
+
+@linux
+def test_the_command_dies_when_supervisor_and_guard_are_killed_together(run):
+    process = run(POLITE, *LONG)
+    (command,) = pids(process, "pids")
+    (guard,) = psutil.Process(process.pid).children()
+    process.signal(signal.SIGSTOP)
+    guard.kill()
+    process.signal(signal.SIGKILL)
+    wait_until(lambda: is_dead(command))
+
+
+def test_rejoin_starts_the_command_afresh_after_a_loss(run):
+    script = "echo term $AIOLEADER_TOKEN $$; exec sleep 600"
+    process = run(script, "--rejoin", "--lease-duration=4s", "--renew-deadline=3s")
+    token, pid = pids(process, "term")
+    first = process.wait_for("^term ")
+    delete_local_lease()
+    later_token, _ = pids(process, "term", after=first.time)
+    assert later_token > token
+    assert is_dead(pid)
+    process.signal(signal.SIGINT)
+    assert process.wait() == 128 + signal.SIGINT
+
+
+def test_a_signal_while_waiting_ends_the_wait_and_runs_nothing(run, cli):
+    pids(run(POLITE, *LONG), "pids")
+    waiting = {number: run("echo ran") for number in (signal.SIGTERM, signal.SIGINT)}
+    for number, process in waiting.items():
+        process.wait_for("waiting: ")
+        process.signal(signal.SIGUSR1)
+        process.signal(number)
+        assert (process.wait(), process.stdout) == (128 + number, "")
+    assert state(cli) == "held"
+
+
+@pytest.mark.parametrize(
+    ("program", "status"), [("no-such-program", 127), ("./none", 127), (__file__, 126), ("/", 126)]
+)
+def test_a_command_that_cannot_run_is_refused_before_campaigning(cli, program, status):
+    result = cli("run", "job", "--", program)
+    assert result.status == status
+    assert result.stderr.startswith(f"error: cannot run {program!r}")
+    assert not Path(os.environ["AIOLEADER_LOCAL_PATH"]).exists()
+
+
+def test_a_command_that_fails_only_at_exec_releases_the_lease(start, cli, tmp_path):
+    script = tmp_path / "script"
+    script.write_text("no program")
+    script.chmod(0o755)
+    process = start("run", "job", "--rejoin", "--", script)
+    assert process.wait() == 126
+    assert state(cli) == "released"
+
+
+def test_a_lasting_refusal_ends_the_wait_with_its_remedy(run, account):
+    process = run("echo ran", "--lease-duration=2s", "--kubeconfig", account("other")())
+    assert (process.wait(60), process.stdout) == (1, "")
+    assert "aioleader rbac job" in process.lines[-1].text
+
+
+def as_pid_1():
+    """The prefix that makes a command PID 1, or where that is forbidden, a stand-in for it."""
+    unshare = ["unshare", "--map-root-user", "--pid", "--fork", "--mount-proc", *AIOLEADER]
+    if subprocess.run([*unshare[:5], "true"], capture_output=True).returncode == 0:
+        return unshare
+    pretend = """if True:
+        import ctypes, os, runpy
+        ctypes.CDLL(None).prctl(36, 1, 0, 0, 0)
+        getpid, first = os.getpid, os.getpid()
+        os.getpid = lambda: 1 if getpid() == first else getpid()
+        runpy.run_module("aioleader", run_name="__main__")
+    """
+    return ["sh", "-c", '"$@"; exit $?', "sh", sys.executable, "-c", pretend]
+
+
+@linux
+def test_as_pid_1_it_reaps_orphans_and_obeys_sigterm(spawn, cli, kubeconfig, cluster, namespace):
+    # The credential plugin leaves an orphan to PID 1, and the command leaves one to its guard.
+    credential = {
+        "apiVersion": "client.authentication.k8s.io/v1",
+        "kind": "ExecCredential",
+        "status": {"token": cluster.admin_token},
+    }
+    script = 'sleep 601 >/dev/null 2>&1 & echo "$0"'
+    plugin = {
+        "apiVersion": credential["apiVersion"],
+        "interactiveMode": "Never",
+        "command": "sh",
+        "args": ["-c", f"setsid {script}", json.dumps(credential)],
+    }
+    cluster.kubeconfig(kubeconfig, namespace=namespace, user={"exec": plugin})
+    command = ["sh", "-c", "(sleep 601 &); echo ready; exec sleep 600"]
+    arguments = ["run", "job", "--kubeconfig", kubeconfig, "--", *command]
+    process = spawn([*as_pid_1(), *arguments], cwd=IMPORT_ROOT)
+    process.wait_for("^ready", 60)
+    (init,) = psutil.Process(process.pid).children()
+
+    def orphans():
+        return [each for each in init.children(recursive=True) if "601" in each.cmdline()]
+
+    wait_until(lambda: len(orphans()) == 2)
+    for orphan in orphans():
+        orphan.kill()
+        wait_until(lambda orphan=orphan: not psutil.pid_exists(orphan.pid))
+    init.terminate()
+    assert process.wait() == 128 + signal.SIGTERM
+    assert cluster.holder(namespace, "job") is None

@@ -1,0 +1,92 @@
+"""What all commands share: flags, help and errors."""
+
+import importlib.metadata
+import subprocess
+import sys
+
+import pytest
+
+from aioleader._cli import cli as group
+from aioleader._cli.options import duration
+from tests.support.paths import IMPORT_ROOT
+
+
+def test_help_imports_no_kubernetes_client():
+    command = [sys.executable, "-X", "importtime", "-m", "aioleader", "run", "--help"]
+    result = subprocess.run(command, capture_output=True, text=True, cwd=IMPORT_ROOT, check=True)
+    assert result.stdout.startswith("Usage: aioleader run [OPTIONS] NAME -- COMMAND")
+    assert "aioleader._cli.doctor" in result.stderr
+    for module in ("kubernetes_asyncio", "aiohttp", "aioleader._kube"):
+        assert module not in result.stderr
+
+
+@pytest.mark.parametrize("command", group.commands)
+def test_each_command_has_help(cli, command):
+    result = cli(command, "-h")
+    assert result.status == 0
+    assert result.stdout.startswith(f"Usage: aioleader {command}")
+
+
+def test_the_version_is_the_packages(cli):
+    assert cli("--version").stdout == f"aioleader {importlib.metadata.version('aioleader')}\n"
+
+
+@pytest.mark.parametrize(
+    ("words", "offered"), [("aioleader st", "status"), ("aioleader run job --rej", "--rejoin")]
+)
+def test_the_shell_completes_commands_and_flags(cli, monkeypatch, words, offered):
+    assert "_AIOLEADER_COMPLETE=zsh_complete" in cli("completion", "zsh").stdout
+    monkeypatch.setenv("_AIOLEADER_COMPLETE", "bash_complete")
+    monkeypatch.setenv("COMP_WORDS", words)
+    monkeypatch.setenv("COMP_CWORD", str(words.count(" ")))
+    assert cli().stdout == f"plain,{offered}\n"
+
+
+@pytest.mark.parametrize(
+    ("text", "seconds"),
+    [("15s", 15), ("15", 15), ("500ms", 0.5), ("1m30s", 90), ("1.5h", 5400), ("0.1m", 6)],
+)
+def test_durations_are_written_as_in_go(text, seconds):
+    assert duration(text) == seconds
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "words"),
+    [
+        ("nonsense", 2, "No such command"),
+        ("run job", 2, "after --"),
+        ("run job echo -n hi", 2, "after --"),
+        ("run job sh -c true", 2, "after --"),
+        ("run -- true", 2, "Missing argument 'NAME'"),
+        ("run job --bogus -- true", 2, "No such option"),
+        ("run My_App -- true", 1, "such as 'my-app'"),
+        ("run job --lease-duration soon -- true", 2, "like 15s"),
+        ("run job --lease-duration -5s -- true", 2, "like 15s"),
+        ("run job --lease-duration 5s --renew-deadline 5s -- true", 1, "raise --lease-duration"),
+        ("run job --identity= -- true", 1, "--identity"),
+        ("status -n prod", 1, "pass --kubeconfig"),
+        ("status --context prod", 1, "found no kubeconfig"),
+        ("status --context=", 2, "is empty"),
+        ("status -n Prod", 1, "not a valid namespace"),
+        ("status --backend local --context prod", 2, "drop --backend local"),
+        ("status --backend standalone", 1, "keeps no Leases"),
+        ("resign job", 1, "no Lease 'job'"),
+        ("demo --backend standalone", 2, "elects nobody"),
+        ("rbac job", 2, "--namespace"),
+        ("rbac -n ns --service-account sa", 2, "Give the NAME"),
+        ("rbac job -n ns --service-account a:b:c", 1, "not a valid namespace"),
+    ],
+)
+def test_an_error_is_a_line_or_two_with_its_remedy(cli, local, arguments, status, words):
+    result = cli(*arguments.split())
+    assert (result.status, result.stdout) == (status, "")
+    assert result.stderr.startswith("error: ")
+    assert words in result.stderr
+    assert len(result.stderr.splitlines()) <= 2
+
+
+def test_a_bug_shows_no_traceback(cli, local, monkeypatch):
+    monkeypatch.setattr("aioleader._cli.status.open_leases", lambda *_: 1 / 0)
+    result = cli("status")
+    assert result.status == 1
+    assert result.stderr.startswith("error: unexpected ZeroDivisionError")

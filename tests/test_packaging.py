@@ -1,0 +1,63 @@
+"""The two ways to install, each into an empty environment away from the checkout."""
+
+import shutil
+import subprocess
+import sys
+import venv
+import zipfile
+
+import pytest
+
+from tests.cli.timeline import assert_whole_story
+from tests.support.paths import CHECKOUT
+
+pytestmark = pytest.mark.timeout(400)
+
+PIP = [sys.executable, "-m", "pip"]
+
+
+@pytest.fixture(autouse=True)
+def isolated_environment(monkeypatch):
+    """In place of the suite's own: pip needs the user's settings, and the demo reads none."""
+    monkeypatch.delenv("PYTHONPATH", raising=False)
+
+
+@pytest.fixture
+def sources(tmp_path):
+    """A copy of the checkout as it is now, whether or not that is committed."""
+    ignored = shutil.ignore_patterns(".*", "__pycache__", "venv", "site", "dist")
+    return shutil.copytree(CHECKOUT, tmp_path / "sources", ignore=ignored)
+
+
+def call(*command, cwd=None):
+    result = subprocess.run(command, cwd=cwd, capture_output=True, text=True, timeout=300)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result
+
+
+def install_and_run_demo(requirement, sources, folder):
+    venv.create(folder, symlinks=True)
+    call(*PIP, "--python", folder / "bin/python", "install", "--no-compile", requirement)
+    shutil.rmtree(sources)
+    demo = call(folder / "bin/aioleader", "demo", cwd=folder)
+    assert_whole_story(demo.stdout)
+    assert demo.stderr == ""
+
+
+def test_a_wheel_installs_and_runs_the_demo(sources, tmp_path):
+    call(*PIP, "wheel", "--no-deps", "--wheel-dir", tmp_path, sources)
+    (wheel,) = tmp_path.glob("*.whl")
+    with zipfile.ZipFile(wheel) as archive:
+        names = archive.namelist()
+    assert "aioleader/py.typed" in names
+    assert all(name.startswith("aioleader") for name in names)
+    install_and_run_demo(wheel, sources, tmp_path / "environment")
+
+
+def test_a_git_url_installs_and_runs_the_demo(sources, tmp_path, monkeypatch):
+    monkeypatch.setenv("GIT_CONFIG_GLOBAL", "/dev/null")
+    author = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+    call("git", "init", cwd=sources)
+    call("git", "add", ".", cwd=sources)
+    call("git", *author, "commit", "--message", "Everything", cwd=sources)
+    install_and_run_demo(f"git+{sources.as_uri()}", sources, tmp_path / "environment")
