@@ -1,6 +1,7 @@
 """Kubernetes Events, on a real API server."""
 
 import asyncio
+import http.client
 import logging
 import re
 import select
@@ -67,7 +68,7 @@ def stalled_events(cluster, namespace):
             probe = {"metadata": {"name": "probe"}, "involvedObject": {"namespace": namespace}}
             try:
                 cluster.request("POST", path, probe)
-            except ApiError:
+            except (ApiError, OSError, http.client.HTTPException):  # The timeout takes any form.
                 return is_held()
             return False
 

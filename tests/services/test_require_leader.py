@@ -264,11 +264,10 @@ async def test_a_stream_is_stopped_before_the_release(join, fake, new_app, stack
         body = response.aiter_text()
         assert await anext(body) == "first"
         await a.resign()
-        if app.user_middleware:  # BaseHTTPMiddleware gives any broken stream a clean end.
-            assert [chunk async for chunk in body] == []
-        else:
-            with pytest.raises(httpx.RemoteProtocolError):
-                await anext(body)
+        # Recent versions of BaseHTTPMiddleware give any broken stream a clean end.
+        clean_end = [StopAsyncIteration] if app.user_middleware else []
+        with pytest.raises((httpx.RemoteProtocolError, *clean_end)):
+            await anext(body)
     assert holders == ["a"]
 
 

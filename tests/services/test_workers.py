@@ -12,8 +12,7 @@ from tests.support.ports import HOST, free_port
 from tests.support.waiting import wait_until
 
 SERVERS = {
-    # Each timeout keeps a worker that starts slowly on a busy machine from being replaced.
-    "uvicorn": "--workers 3 --host {host} --port {port} --timeout-worker-healthcheck 120",
+    "uvicorn": "--workers 3 --host {host} --port {port}",
     "gunicorn": "--workers 3 --bind {host}:{port} --timeout 120 --preload"
     " --worker-class uvicorn.workers.UvicornWorker",
 }
