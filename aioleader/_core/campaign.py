@@ -306,7 +306,7 @@ class Campaign:
         record = self.view.record
         if not record or record.spec.holder or not self._first or not self.shows_own_claim:
             return False
-        return record.spec.duration == 1 or record.spec.acquired == self._first.record.spec.acquired
+        return record.spec.released or record.spec.acquired == self._first.record.spec.acquired
 
     def _set_pending(self, write: Attempt | None) -> None:
         if write is not self._pending:

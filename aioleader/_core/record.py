@@ -27,6 +27,11 @@ class Spec:
     renewed: str | None = None
     transitions: int = 0
 
+    @property
+    def released(self) -> bool:
+        """Whether this is what client-go's release leaves."""
+        return self.holder == "" and self.duration == 1
+
 
 @attrs.frozen
 class Claim:
@@ -61,7 +66,7 @@ class Record:
 
     @property
     def is_release(self) -> bool:
-        return self.spec.holder == "" and self.spec.duration == 1 and self.claim is None
+        return self.spec.released and self.claim is None
 
     @property
     def address(self) -> str | None:

@@ -1,0 +1,70 @@
+"""The simulation's world with no chance faults, for stories. Its judge watches them all."""
+
+from aioleader._core import messages as m
+from aioleader._core.timing import Timing
+from tests.simulation.client_go import GoReplica
+from tests.simulation.replica import Replica
+from tests.simulation.world import World
+
+MOMENT = 0.05  # Enough for a few round trips.
+
+
+class Actor(Replica):
+    @property
+    def leads(self):
+        return self.conduct.valid
+
+    @property
+    def tokens(self):
+        return [action.token for _, action in self.actions if isinstance(action, m.Begin)]
+
+    @property
+    def endings(self):
+        return [action.reason for _, action in self.actions if isinstance(action, m.End)]
+
+    def times(self, kind, since=0):
+        return [time for time, action in self.actions if isinstance(action, kind) and time >= since]
+
+
+class Stage(World):
+    def join(self, name, *timings, cleanup=0, identity=None, may_watch=True, **options):
+        """Start a replica; at 15/10/2 s unless told otherwise."""
+        actor = Actor(self, name, Timing.checked(*timings, **options), identity, may_watch)
+        actor.cleanup = cleanup
+        self.wait()
+        return actor
+
+    def join_go(self, *timings):
+        gopher = GoReplica(self, "go", Timing.checked(*timings))
+        self.wait()
+        return gopher
+
+    def wait(self, seconds=MOMENT):
+        self.run(seconds)
+
+    def until(self, time):
+        self.run(time - self.now)
+
+    def wait_for_holder(self, holder):
+        give_up_at = self.now + 60
+        while self.holder != holder:
+            assert self.now < give_up_at
+            self.wait()
+
+    @property
+    def holder(self):
+        return self.store.record.spec.holder
+
+
+def pair(seed=0, **options):
+    """A stage on which `a` has just begun to lead, and `b` follows. `options` are for `a`."""
+    stage = Stage(seed)
+    return stage, stage.join("a", **options), stage.join("b")
+
+
+def takes_over(stage, actor, after):
+    """Whether `actor` begins to lead `after` so many seconds from now, and no sooner."""
+    start, terms = stage.now, len(actor.tokens)
+    stage.wait(after + 0.2)
+    began = actor.times(m.Begin)[terms:]
+    return len(began) == 1 and began[0] > start + after - 0.2

@@ -1,0 +1,101 @@
+"""The promises that each replica keeps by itself, checked on what goes in and out of it."""
+
+from aioleader._core.errors import LossReason
+from tests.simulation.judge import Violation
+from tests.simulation.store import commit_of
+from tests.simulation.tenure import Witness
+
+ROUNDING = 1e-6
+BURST = 12  # Requests at once; beyond them, a write and a read in each tenth of its patience.
+
+
+class Conduct:
+    def __init__(self, world, replica):
+        self.witness = Witness(replica, world.judge)
+        self.tenure = None  # While its work runs.
+        self._world, self._judge, self._replica = world, world.judge, replica
+        self._deadline = None  # While its term is not known to be lost.
+        self._commit = None  # What it is being shown in this step.
+        self._must_end = False
+        self._rate = 20 / replica.timing.patience
+        self._spent_until = 0.0
+
+    @property
+    def valid(self):
+        deadline = self._replica.alive and self._deadline
+        return bool(deadline) and self._world.now < deadline
+
+    def shown(self, record, version, asked_after=None):
+        self._commit = record and commit_of(record)
+        if self.witness.show(record, version, asked_after) and self._deadline:
+            self._must_end = not record or self._commit.tenure is not self.tenure
+
+    def stepped(self, wake_at):
+        now = self._world.now
+        if wake_at <= now:
+            self._fail("no spinning", f"wants to wake at {wake_at:.3f}")
+        if not self.tenure:
+            self._deadline = None
+        if self._deadline and (self._must_end or wake_at > self._deadline):
+            self._fail("prompt end", "leads on past its deadline, or on a Lease that it saw go")
+        self._commit, self._must_end = None, False
+
+    def requested(self, record):
+        now = self._world.now
+        self._spent_until = max(self._spent_until, now) + 1 / self._rate
+        if (self._spent_until - now) * self._rate > BURST:
+            self._fail("request rate", "floods the store")
+        if record is None:
+            return
+        if self.tenure and not record.spec.holder:
+            self._fail("release after work", "releases while its work runs")
+        self._judge.first_sent.setdefault((self._replica, record.spec), now)
+
+    def began(self, token, deadline, expiry):
+        if self.tenure:
+            self._fail("one term at a time", "begins a term while the work of its last one runs")
+        tenure = self._commit and self._commit.tenure
+        if not tenure or tenure.owner is not self._replica or tenure.token:
+            self._fail("own write", "begins a term on no new write of its own")
+        if deadline <= self._world.now:
+            self._fail("no revival", "begins a term that is over")
+        self.tenure = tenure
+        self._lead(deadline, expiry)
+        self._judge.fence(tenure, token)
+
+    def extended(self, deadline, expiry):
+        if not self.valid:
+            self._fail("no revival", "extends a term that is over")
+        if not self._commit or self._commit.tenure is not self.tenure:
+            self._fail("own write", "extends its term on no write of that term")
+        self._lead(deadline, expiry)
+
+    def ended(self, reason, lost):
+        if not lost:
+            return
+        due = self._deadline and self._world.now >= self._deadline
+        if not (due if reason is LossReason.DEADLINE else self._was_displaced()):
+            self._fail("no needless loss", f"gives up a sound term as {reason}")
+        self._deadline = None
+
+    def work_ended(self):
+        self.tenure = None
+
+    def finished(self):
+        if self.tenure:
+            self._fail("release after work", "leaves while its work runs")
+
+    def _was_displaced(self):
+        return self.tenure.displaced or self._judge.has_restored
+
+    def _lead(self, deadline, expiry):
+        sent, timing = self._commit.sent, self._replica.timing
+        shortfall = sent + timing.lease_duration - expiry  # Up to the second that Go cannot see.
+        on_time = abs(deadline - min(sent + timing.renew_deadline, expiry)) < ROUNDING
+        if not on_time or not -ROUNDING < shortfall < 1 + ROUNDING:
+            self._fail("counted from the send", f"sent at {sent:.3f}, and expires at {expiry:.3f}")
+        self._deadline = deadline
+        self._judge.works(self.tenure, sent, expiry)
+
+    def _fail(self, check, detail):
+        raise Violation(check, f"{self._replica} {detail}")

@@ -1,0 +1,207 @@
+"""The promises that span processes, checked against the truth and never against a `Campaign`.
+
+Work is protected from the beginning of its term until it ends or the term expires, also after the
+term was lost. That covers the time in which the term is valid, as no deadline is past its expiry.
+"""
+
+from collections import Counter
+from enum import StrEnum
+
+from tests.simulation.store import HAND, commit_of
+from tests.simulation.tenure import Knows, Tenure, looks_released
+
+
+class Violation(AssertionError):
+    def __init__(self, check, detail):
+        super().__init__(f"{check}: {detail}")
+        self.check = check
+
+
+class Limit(StrEnum):
+    """What no lease can promise. Nothing else excuses an overlap or a falling token."""
+
+    OVERRUN = "work ran on past its expiry"
+    NEVER_SAW = "the claim was wiped by hand, and the successor never saw it"
+    MISSED_WIPING = "the claim was wiped by hand, and the successor saw only who came next"
+    FORGED_RELEASE = "a hand made the Lease look released"
+    RESTORE = "a restore took back the claim, and the successor could not tell"
+    VERSION_REUSED = "after a restore, a write met its version on another record"
+    GO_TOOK = "a Go replica took a Lease that was deleted, blanked or shortened"
+    GO_WROTE = "a Go replica's release or takeover wiped the claim"
+
+
+class Judge:
+    def __init__(self, world):
+        self.terms = {}
+        self.first_sent = {}  # By the spec that was written.
+        self.excused = Counter()
+        self.on_leader = lambda sent: None
+        self._world = world
+        self._tenures = []
+        self._written = {}
+        self._working = []
+        self._fenced = []  # The terms begun since the last restore.
+        self._restored_at = -1.0
+        self._judged = set()
+        self._go_wiped = set()
+
+    # What happens in the store.
+
+    def committed(self, last, commit, written, by):
+        record = commit.record
+        if by is HAND:
+            if original := record and self._written.get((record.uid, record.spec)):
+                commit.tenure, commit.sent = original.tenure, original.sent
+            self._note_damage(commit, by)
+            return
+        if written.uid and commit_of(written) is not last:
+            for tenure in self._tenures:
+                tenure.overrun_blindly |= (
+                    tenure.last + tenure.owner.timing.lease_duration > self._now
+                )
+        elif not record.spec.holder and not is_go(by):
+            self._check_release(last, by)
+        if record.spec.holder:
+            commit.tenure = self._tenure_of(record, last, by)
+            commit.sent = self.first_sent.get((by, record.spec), 0.0)
+            self._written[record.uid, record.spec] = commit
+        if last.tenure and last.tenure is not commit.tenure:
+            last.tenure.displaced = True
+            self._check_takeover(last.tenure, commit.tenure)
+        if is_go(by):
+            self._note_damage(commit, by)
+
+    def restored(self, undone):
+        self._fenced, self._restored_at = [], self._now
+        for commit in undone:
+            if tenure := commit.tenure:
+                tenure.undone = tenure.displaced = True
+
+    @property
+    def has_restored(self):
+        return self._restored_at >= 0
+
+    @property
+    def _now(self):
+        return self._world.now
+
+    def _tenure_of(self, record, last, by):
+        term = None if is_go(by) else record.claim and record.claim.term
+        tenure = self.terms.get(term) if term else last.tenure
+        if not tenure or tenure.owner is not by:
+            tenure = Tenure(by, term, first=self._now, last=self._now)
+            self._tenures.append(tenure)
+            if term:
+                self.terms[term] = tenure
+            elif last.tenure and is_go(by) and by.timed_uid != record.uid:
+                last.tenure.blanked = True  # To Go, a Lease made anew can look unchanged.
+        tenure.last = self._now
+        return tenure
+
+    def _note_damage(self, commit, by):
+        record = commit.record
+        for tenure in self._tenures:
+            if tenure.owner is by or tenure.wiped:
+                continue
+            tenure.displaced |= tenure is not commit.tenure
+            if by is HAND or not record.spec.holder:
+                tenure.blanked |= not tenure.is_covered_by(record, annotation=False)
+            tenure.wiped = not tenure.is_covered_by(record)
+            if tenure.wiped and by is not HAND:
+                self._go_wiped.add(tenure)
+        if looks_released(record):
+            annotated = record.claim and self.terms.get(record.claim.term)
+            for tenure in self._tenures:
+                if tenure is not annotated and tenure.owner is not by:
+                    tenure.released_by = tenure.released_by or by
+
+    def _check_takeover(self, victim, successor):
+        """A holder that stops in time by luck does not make an early takeover right."""
+        at_work = victim in self._working and victim.expiry > self._now
+        if not at_work or not successor or self.has_restored:
+            return
+        if successor.term or (victim.term and not victim.blanked):
+            raise Violation("sound claim", f"{successor.owner} takes it from {victim.owner}")
+
+    def _check_release(self, last, by):
+        claim = last.record.claim
+        annotated = claim and self.terms.get(claim.term)
+        tenure = last.tenure if last.record.spec.holder else annotated
+        if not tenure or tenure.owner is not by:
+            raise Violation("own release", f"{by} released a claim that is not its own")
+
+    # What happens in the processes.
+
+    def works(self, tenure, sent, expiry):
+        """The owner of `tenure` starts work, or goes on with it, on a write `sent` then."""
+        tenure.expiry = expiry
+        if tenure not in self._working:
+            self._working.append(tenure)
+        for other in self._working:
+            if other.owner is not tenure.owner and (other.term or tenure.term):
+                self._check_overlap(other, tenure)
+        self.on_leader(sent)
+
+    def work_ended(self, process):
+        self._working = [tenure for tenure in self._working if tenure.owner is not process]
+
+    def fence(self, tenure, token):
+        """Tokens compare within one history of the store."""
+        tenure.token = token
+        if tenure.first <= self._restored_at:
+            return
+        for earlier in self._fenced:
+            if earlier.token >= token:
+                self._excuse(earlier, tenure, "rising tokens", f"{token} after {earlier.token}")
+        self._fenced.append(tenure)
+
+    def _check_overlap(self, other, tenure):
+        if tenure.expiry <= self._now:
+            return  # Only Go starts so late.
+        if other.expiry > self._now:
+            detail = f"{tenure.owner} works while {other.owner} may, until {other.expiry:.3f}"
+            self._excuse(other, tenure, "one leader", detail)
+        elif other.term:
+            self._count(Limit.OVERRUN, other, tenure)
+
+    def _excuse(self, one, other, check, detail):
+        if frozenset((one, other)) in self._judged:
+            return
+        earlier, later = sorted((one, other), key=lambda tenure: tenure.first)
+        limit = self._limit(earlier, later)
+        if not limit and earlier.last > later.first:  # After a restore, the earlier came back.
+            limit = self._limit(later, earlier)
+        if not limit:
+            raise Violation(check, detail)
+        self._count(limit, one, other)
+
+    def _count(self, limit, *pair):
+        key = (limit, *pair) if limit is Limit.OVERRUN else frozenset(pair)
+        if key not in self._judged:
+            self._judged.add(key)
+            self.excused[limit] += 1
+
+    def _limit(self, victim, successor):
+        """The limit that let `successor` in before the claim of `victim` had run out, if any."""
+        if victim.overrun_blindly:
+            return Limit.VERSION_REUSED
+        if is_go(successor.owner):
+            return Limit.GO_TOOK if victim.blanked else victim.undone and Limit.RESTORE
+        knows = successor.owner.conduct.witness.knows.get(victim)
+        if knows is Knows.WIPING:
+            return None
+        if victim.undone:
+            return Limit.RESTORE
+        if knows is Knows.CLAIM and not victim.released_by:
+            return None
+        if victim.wiped and victim not in self._go_wiped and not knows:
+            return Limit.NEVER_SAW
+        if victim.released_by:
+            return Limit.FORGED_RELEASE if victim.released_by is HAND else Limit.GO_WROTE
+        if victim in self._go_wiped:
+            return victim.blanked and Limit.GO_WROTE
+        return victim.wiped and Limit.MISSED_WIPING
+
+
+def is_go(process):
+    return hasattr(process, "timed_uid")

@@ -1,0 +1,42 @@
+"""What can happen to any process: it freezes, it dies, and its wall clock is wrong."""
+
+from tests.simulation.link import Link
+
+EPOCH = 1_800_000_000.0
+
+
+class Process:
+    def __init__(self, world, name, timing):
+        self.world, self.name, self.timing = world, name, timing
+        self.link = Link(world, timeout=timing.renew_deadline)
+        self.alive = True
+        self.skew = 0.0
+        self.on_exit = lambda: None
+        self._frozen_until = 0.0
+
+    def __str__(self):
+        return self.name
+
+    @property
+    def wall(self):
+        return EPOCH + self.world.now + self.skew
+
+    def freeze(self, seconds):
+        self._frozen_until = max(self._frozen_until, self.world.now + seconds)
+        self.world.disturb(seconds)
+
+    def exit(self):
+        if self.alive:
+            self.alive = False
+            self.world.note(self.name, "is gone")
+            self.world.judge.work_ended(self)
+            self.on_exit()
+
+    def run(self, function, *arguments):
+        """Call `function` in this process. What piles up while it is frozen runs in any order."""
+        world = self.world
+        if world.now < self._frozen_until:
+            thaw = self._frozen_until + world.random.random() / 1000
+            world.at(thaw, self.run, function, *arguments)
+        elif self.alive:
+            function(*arguments)

@@ -1,0 +1,82 @@
+"""One Lease, kept by the rules of the API server, and the whole truth about its past."""
+
+import attrs
+
+from aioleader._core.record import Record
+from aioleader._core.store import Conflict
+
+HAND = "hand"
+
+
+@attrs.define(eq=False)
+class Commit:
+    """One state of the store. Each record that is handed out carries its commit in `source`."""
+
+    record: Record | None
+    version: int
+    tenure: object = None  # Whose write the spec is, unless it is a release or a hand's.
+    sent: float = 0.0  # When that write was first sent.
+
+
+def commit_of(record):
+    return record.source["commit"]
+
+
+class Store:
+    def __init__(self, world):
+        self.head = Commit(None, 0)
+        self.log = [self.head]
+        self.watchers = []
+        self._world = world
+        self._uids = 0
+
+    @property
+    def record(self):
+        return self.head.record
+
+    def read(self):
+        return self.record
+
+    def write(self, record, by):
+        """A PUT. Without a uid it creates; with one it needs that uid and the latest version."""
+        stored = self.record or Record()
+        if (record.uid, record.version) != (stored.uid, stored.version):
+            return Conflict.CONFLICT
+        if self.record is None or record != stored:  # A write that changes nothing is no event.
+            self._commit(record, by)
+        return self.record
+
+    def edit(self, **changes):
+        """Change fields of the spec, the `claim` or the `resign` by hand; or some other label."""
+        if record := self.record:
+            annotations = {key: changes.pop(key) for key in ("claim", "resign") if key in changes}
+            spec = attrs.evolve(record.spec, **changes)
+            self._commit(attrs.evolve(record, spec=spec, **annotations), HAND)
+
+    def delete(self):
+        if self.record:
+            self._commit(None, HAND)
+
+    def restore(self, commits_back):
+        """Go back to a backup of etcd. Versions go back too, and so may come a second time."""
+        keep = max(len(self.log) - commits_back, 1)
+        self.log, undone = self.log[:keep], self.log[keep:]
+        self.head = self.log[-1]
+        self._world.note("etcd", "is restored to", self.record)
+        self._world.judge.restored(undone)
+
+    def _commit(self, written, by):
+        last = self.head
+        # Other objects use up versions as well.
+        commit = self.head = Commit(None, last.version + 1 + int(self._world.random.random() * 9))
+        if written:
+            self._uids += not written.uid
+            uid, source = written.uid or f"u{self._uids}", {"commit": commit}
+            commit.record = Record(
+                written.spec, written.claim, written.resign, uid, commit.version, source
+            )
+        self.log.append(commit)
+        self._world.note("store", commit.record, "by", by)
+        self._world.judge.committed(last, commit, written, by)
+        for watcher in self.watchers:
+            watcher(commit)

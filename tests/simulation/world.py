@@ -1,0 +1,68 @@
+"""Virtual time, the one source of chance, and the trace of a history."""
+
+from heapq import heappop, heappush
+from itertools import count
+from random import Random
+
+from aioleader._core import messages as m
+from aioleader._core.record import Record
+from tests.simulation.judge import Judge
+from tests.simulation.store import Store
+
+
+class World:
+    def __init__(self, seed=0):
+        self.now = 0.0
+        self.random = Random(seed)
+        self.calm_at = 0.0  # When the last fault so far is over.
+        self.over = False
+        self.trace = []
+        self.judge = Judge(self)
+        self.store = Store(self)
+        self._agenda = []
+        self._order = count()
+
+    def at(self, time, function, *arguments):
+        heappush(self._agenda, (time, next(self._order), function, arguments))
+
+    def after(self, delay, function, *arguments):
+        self.at(self.now + delay, function, *arguments)
+
+    def run(self, seconds):
+        agenda, end = self._agenda, self.now + seconds
+        while agenda and agenda[0][0] <= end:
+            self.now, _, function, arguments = heappop(agenda)
+            function(*arguments)
+            if self.over:
+                return
+        self.now = end
+
+    def disturb(self, seconds=0.0):
+        """A fault goes on for so long."""
+        self.calm_at = max(self.calm_at, self.now + seconds)
+
+    def note(self, who, *what):
+        self.trace.append((self.now, who, what))
+
+    def story(self, lines):
+        return "\n".join(
+            f"{time:8.3f}  {who:<6} {' '.join(map(describe, what))}"
+            for time, who, what in self.trace[-lines:]
+        )
+
+
+def describe(thing):
+    match thing:
+        case float():
+            return f"{thing:.3f}"
+        case None:
+            return "no Lease"
+        case Record(spec, claim, resign, uid, version):
+            term = f" term={(claim.term or '?')[-6:]}#{claim.write}" if claim else ""
+            term += " resign" if resign else ""
+            return f"[{uid} v{version} {spec.holder!r} {spec.duration}s{term}]"
+        case m.Begin(token, deadline, expiry):
+            return f"BEGINS with token {token}, deadline {deadline:.3f}, expiry {expiry:.3f}"
+        case m.End(reason, lost):
+            return f"{'LOSES' if lost else 'steps down'}: {reason}"
+    return str(thing)
