@@ -25,15 +25,18 @@ import signal
 import socket
 import subprocess
 import sys
+import termios
 import time
 from collections.abc import Callable
 from contextlib import suppress
 from math import inf
 from pathlib import Path
+from typing import Any
 
 # Both processes read this clock. Like a term's, it counts the time spent suspended.
 _CLOCK = getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC)
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
+_TTY = Path("/dev/tty")
 LONGEST_NAP, SHORT_NAP = 0.2, 0.01
 
 STOPPING = (signal.SIGTERM, signal.SIGINT)
@@ -101,19 +104,22 @@ class Terminal:
 
     def __init__(self) -> None:
         self._job = os.getpgid(os.getppid())
+        self._modes: list[Any] | None = None
 
     def lend(self, group: int) -> bool:
-        return self._move(group, if_owner=lambda owner: owner == self._job)
+        with suppress(OSError, termios.error), _TTY.open("rb", buffering=0) as terminal:
+            if os.tcgetpgrp(terminal.fileno()) == self._job:
+                self._modes = self._modes or termios.tcgetattr(terminal)
+                os.tcsetpgrp(terminal.fileno(), group)
+            return os.tcgetpgrp(terminal.fileno()) == group
+        return False
 
     def take_back(self) -> None:
-        self._move(self._job, if_owner=lambda owner: not signal_group(owner, 0))
-
-    def _move(self, receiver: int, if_owner: Callable[[int], bool]) -> bool:
-        with suppress(OSError), Path("/dev/tty").open("rb", buffering=0) as terminal:
-            if if_owner(os.tcgetpgrp(terminal.fileno())):
-                os.tcsetpgrp(terminal.fileno(), receiver)
-            return os.tcgetpgrp(terminal.fileno()) == receiver
-        return False
+        """Also restore its modes, which a command that was killed could not."""
+        with suppress(OSError, termios.error), _TTY.open("rb", buffering=0) as terminal:
+            if self._modes and not signal_group(os.tcgetpgrp(terminal.fileno()), 0):
+                termios.tcsetattr(terminal, termios.TCSANOW, self._modes)
+                os.tcsetpgrp(terminal.fileno(), self._job)
 
 
 class Guard:

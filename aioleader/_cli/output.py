@@ -64,7 +64,7 @@ def show_logs() -> None:
 class _Lines(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         text = record.getMessage().partition("\n")[0]  # What follows is a stack.
-        text = text.removesuffix(" The loop is at:")
+        text = text.removesuffix(" The loop is at:").removeprefix("aioleader ")
         if record.exc_info:
             text += f": {record.exc_info[1]!r}"
         colour = {logging.INFO: None, logging.WARNING: "yellow"}.get(record.levelno, "red")

@@ -1,6 +1,9 @@
 """`aioleader rbac`: the least Roles, and their bindings."""
 
+import re
+
 import click
+import yaml
 
 from aioleader._cli.options import output_option
 from aioleader._cli.output import show_json
@@ -9,6 +12,13 @@ from aioleader._core.names import check_name, check_namespace
 from aioleader._core.record import Json
 
 _RBAC = "rbac.authorization.k8s.io"
+
+
+class _Dumper(yaml.SafeDumper):
+    """Also quotes names such as 1e3 and y, which only kubectl's YAML takes for no string."""
+
+
+_Dumper.add_implicit_resolver("!ambiguous", re.compile(r"[0-9]|[yn]$"), None)
 
 
 @click.command()
@@ -45,9 +55,9 @@ def rbac_command(
     if output == "json":
         show_json({"apiVersion": "v1", "kind": "List", "items": objects})
     else:
-        import yaml
-
-        click.echo(yaml.safe_dump_all(objects, sort_keys=False, explicit_start=True), nl=False)
+        click.echo(
+            yaml.dump_all(objects, Dumper=_Dumper, sort_keys=False, explicit_start=True), nl=False
+        )
 
 
 def _grant(right: Right, subject: dict[str, str]) -> tuple[Json, Json]:

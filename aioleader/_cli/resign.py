@@ -58,13 +58,11 @@ def _check_holder(name: str, record: Record) -> None:
         raise click.ClickException(f"nobody holds {name}, so there is nobody to ask")
     if _term(record):
         return
-    unreadable = claim is not None and claim.term is None
-    what = (
-        "a newer aioleader, or its annotation is garbled" if unreadable else "a Go program or such"
-    )
+    why = "it does not use aioleader (a Go controller, say)"
+    if claim and claim.term is None:
+        why = "its annotation is garbled, or from a newer aioleader"
     raise click.ClickException(
-        f"{printable(holder)} cannot be asked to resign, as it is {what}. Nothing was changed: "
-        "to move the Lease, stop that process"
+        f"{printable(holder)} cannot be asked to resign, as {why}: stop that process instead"
     )
 
 
@@ -118,9 +116,9 @@ class _Handover:
         with suppress(TimeoutError):
             async with asyncio.timeout(timeout):
                 await Follower(leases, self._see).run({self._name: self._asked}, until=self._over)
-        if self._successor in (None, self._asked.spec.holder):
-            raise click.ClickException(self._why_not(timeout))
-        return self._successor or ""
+        if (holder := self._successor) and holder != self._asked.spec.holder:
+            return holder
+        raise click.ClickException(self._why_not(timeout))
 
     def _see(self, name: str, record: Record | None) -> None:
         self._record, self.took = record, self._now() - self._began

@@ -51,7 +51,7 @@ async def _watch(where: Where, name: str | None, *, as_json: bool) -> None:
         first = await leases.read()
         if not first:
             click.echo(f"Waiting for {name or 'a Lease'} in {printable(leases.place)}.", err=True)
-        changes = _Changes(as_json=as_json)
+        changes = _Changes(len(name) if name else 16, as_json=as_json)
         changes.show(sorted(first.items()))
         follower = Follower(leases, lambda *lease: changes.show([lease]))
         await follower.run(first, in_doubt=changes.any_look_different)
@@ -60,9 +60,10 @@ async def _watch(where: Where, name: str | None, *, as_json: bool) -> None:
 class _Changes:
     """Prints a Lease when its state or its term changes, and not for a renewal."""
 
-    def __init__(self, *, as_json: bool) -> None:
+    def __init__(self, name_width: int, *, as_json: bool) -> None:
         self._as_json = as_json
-        self._table = Table(0, 0, len(State.RELEASED), 0, len("10m10s"), len("10m10s ago"))
+        # With room for the rows to come, which cannot move those above them.
+        self._table = Table(0, name_width, len(State.RELEASED), 32, len("10m10s"), 10)
         self._header = [_bold("TIME", *HEADER)]
         self._last: dict[str, tuple[Record | None, object]] = {}
 

@@ -64,10 +64,10 @@ def test_the_command_reads_the_terminal_survives_ctrl_z_and_ends_on_ctrl_c(termi
     session.expect("left the election, holding nothing")
 
 
-def test_ctrl_c_works_again_once_a_command_that_had_the_terminal_has_gone(terminal, cli):
-    session = terminal("run", "job", "--rejoin", "--lease-duration=10m", "--", "sed", "s/^/got /")
-    session.type("one\n")
-    session.expect("got one")
+def test_the_terminal_is_restored_once_a_command_that_had_it_has_been_stopped(terminal, cli):
+    script = "stty raw; echo took it; exec cat"
+    session = terminal("run", "job", "--rejoin", "--lease-duration=10m", "--", "sh", "-c", script)
+    session.expect("took it")
     cli("resign", "job", "--timeout=0")
     session.expect("campaigning again")
     session.type("\x03")
