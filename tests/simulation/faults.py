@@ -71,6 +71,10 @@ def silent_watch(replica, _):
     replica.silence_watch()
 
 
+def lossy_watch(replica, seconds):
+    _impair(replica, seconds, events=LOST)
+
+
 def broken_watch(replica, seconds):
     replica.world.disturb(seconds)
     replica.break_watch(seconds, cache_lag=replica.world.random.randrange(4))
@@ -130,7 +134,7 @@ def restore(process, _):
 
 NETWORK = [black_hole, black_hole, muted, slow_requests, slow_replies, dead_connections, errors]
 PROCESS = [freeze, freeze, crash, stop, stop, clock_step]
-REPLICA_ONLY = [resign, resign, job_fails, silent_watch, broken_watch]
+REPLICA_ONLY = [resign, resign, job_fails, silent_watch, lossy_watch, broken_watch]
 HARMLESS_EDITS = [label, ask_to_resign, strip_annotation]
 EDITS = [
     *(delete, recreate_empty, clear_holder, clear_holder, rename_holder, shorten),

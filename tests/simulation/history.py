@@ -2,6 +2,8 @@
 
 from functools import partial
 
+import attrs
+
 from aioleader._core.record import Record
 from aioleader._core.timing import Timing
 from tests.simulation import faults
@@ -46,6 +48,7 @@ class History:
         self._timings = random.sample(TIMINGS, random.choice([1, 2, 2, 3]))
         self._scale = sum(timing.lease_duration for timing in self._timings) / len(self._timings)
         self._noise = random.choice([0, 0, 0.05, 0.3])
+        self._seats = "abcde"[: random.choice([2, 2, 3, 3, 3, 4, 5])]
         self._stormy = True
         self._cast = {}
         self._births = 0
@@ -58,14 +61,15 @@ class History:
             world.store.write(Record(), HAND)
         self._draw_cast(storm)
         self._draw_faults(storm)
+        if random.random() < 0.35:
+            self._draw_ambush(storm)
         world.run(storm)
         self._calm_down()
 
     def _draw_cast(self, storm):
         random = self._random
-        seats = "abcde"[: random.choice([2, 2, 3, 3, 3, 4, 5])]
         gophers = random.choice([0, 0, 0, 1, 1, 2])
-        for index, seat in enumerate(seats):
+        for index, seat in enumerate(self._seats):
             is_go = 0 < index <= gophers
             start = random.random() * (storm if index > 1 else 0.5)
             self.world.at(start, self._start, seat, is_go)
@@ -75,6 +79,8 @@ class History:
         self._births += 1
         name, timing = f"{seat}{self._births}", random.choice(self._timings)
         if is_go:
+            if random.random() < 0.4:  # An eager one finds any gap that is left to it.
+                timing = attrs.evolve(timing, retry_period=timing.retry_period / 4)
             process = GoReplica(world, f"go-{name}", timing)
         else:
             identity = random.choice([seat, seat, "a", name])
@@ -99,7 +105,7 @@ class History:
         kinds += random.sample(faults.REPLICA_ONLY + faults.HARMLESS_EDITS, 2)
         if random.random() < 0.6:
             kinds += random.choices(faults.EDITS, k=3)
-        if random.random() < 0.1:
+        if random.random() < 0.15:
             kinds += [faults.restore] * 2
         time = 0.0
         for _ in range(random.randint(3, 14)):
@@ -107,6 +113,30 @@ class History:
             if time >= storm or random.random() < 0.5:
                 time = random.random() * storm
             self.world.at(time, self._strike, random.choice(kinds))
+
+    def _draw_ambush(self, storm):
+        """The worst times for edits: the holder cannot hear of them, followers are out of date,
+        and a newcomer takes the Lease and releases it."""
+        world, random = self.world, self._random
+        time = random.uniform(0.3, 0.7) * storm
+        world.at(time * random.random(), self._strike, faults.lossy_watch)
+        world.at(time, self._isolate_holder)
+        for edit in random.choices(faults.EDITS, k=random.randint(0, 3)):
+            time += 0.2 * random.random()
+            world.at(time, self._strike, edit)
+        world.at(time + 0.1 * random.random(), self._visit)
+
+    def _isolate_holder(self):
+        if tenure := self.world.store.head.tenure:
+            self.world.note("FAULT", "isolates", tenure.owner)
+            tenure.owner.cleanup = seconds = tenure.owner.timing.lease_duration
+            faults.black_hole(tenure.owner, seconds)
+
+    def _visit(self):
+        if len(self._seats) < 5:
+            visitor = Replica(self.world, "guest", TIMINGS[0])
+            self.world.after(self._random.choice([0.05, 2.1]), visitor.stop)
+            self.world.disturb(2.2)
 
     def _strike(self, fault):
         world, random = self.world, self._random

@@ -35,7 +35,15 @@ def test_a_story_fails_without_the_rule(rule):
 @pytest.mark.parametrize(
     ("check", "rule"),
     [
-        ("one leader", "follower 3: each change restarts it"),
+        ("one leader", "follower 4: a release has no annotation"),
+        ("sound claim", "follower 5: no takeover before free_at"),
+        ("rising tokens", "the token is the version"),
+        ("release after work", "holder 5: no release while ousted work runs"),
+        ("own release", "holder 6: no release of another's claim"),
+        ("liveness", "follower 5: a takeover at free_at"),
+        ("no spinning", "holder 3: the deadline ends a term"),
+        ("request rate", "holder 4: failures back off"),
+        ("no needless loss", "holder 1: a conflict is no loss"),
     ],
 )
 def test_the_search_trips_each_check_and_tells_how(check, rule):
