@@ -3,9 +3,11 @@
 * **main** carries Lease reads and writes, over a bounded number of connections.
 * **spare** carries the request that joins an unanswered one. Nothing on it has been answered
   yet, so it has no idle connection that could be dead. Its first answer makes it the main pool.
+  One that fills up without any is replaced, as its connections may all be dead by now.
 * **side** carries watches, Events and the rest, so that they never hold up a renewal.
 """
 
+import asyncio
 import ssl
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -18,6 +20,8 @@ if TYPE_CHECKING:
     from aioleader._kube.transport import Pool
 
 CONNECTIONS = 16
+SPARE_SECONDS = 1.0
+"""The least time between two spare pools, which bounds the connections to a slow server."""
 
 
 class Lanes:
@@ -29,7 +33,7 @@ class Lanes:
     def use(self, tls: ssl.SSLContext, *, urgent: bool, fresh: bool) -> Iterator["Pool"]:
         lane = "spare" if fresh else "main" if urgent else "side"
         pool = self._pools.get(lane)
-        if pool is None or pool.tls is not tls:
+        if pool is None or pool.tls is not tls or (fresh and self._is_stuck(pool)):
             from aioleader._kube.transport import Pool
 
             self._retire(lane)
@@ -49,6 +53,10 @@ class Lanes:
     def retire_all(self) -> None:
         for lane in list(self._pools):
             self._retire(lane)
+
+    def _is_stuck(self, spare: "Pool") -> bool:
+        age = asyncio.get_running_loop().time() - spare.made_at
+        return spare.users >= CONNECTIONS and age >= SPARE_SECONDS
 
     def _retire(self, lane: str) -> None:
         if pool := self._pools.pop(lane, None):

@@ -67,13 +67,15 @@ class LeaseWatches:
             self._watches.popitem()[1].close()
 
     def _on_event(self, kind: str, lease: Json) -> None:
-        if watchers := self._watchers.get((lease.get("metadata") or {}).get("name", "")):
+        metadata = lease.get("metadata")
+        name = metadata.get("name") if isinstance(metadata, dict) else None
+        if isinstance(name, str) and (watchers := self._watchers.get(name)):
             record = decode(lease)
             for watcher in list(watchers):
                 watcher.saw(None if kind == "DELETED" else record, record.version)
 
     def _on_state(self, name: str | None, error: BackendError | None) -> None:
-        forbidden = error is not None and error.status == 403
+        forbidden = name in self._watches and self._watches[name].forbidden
         if forbidden and name is None:
             log.info("no right to watch all of %s: watching each Lease by name", self._path)
             self._may_share = False

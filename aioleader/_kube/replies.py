@@ -69,18 +69,21 @@ def _remedy(reply: Reply, path: str) -> str | None:
 
 def _rbac_command(path: str, message: str) -> str:
     """The `aioleader rbac` command that grants what a request for `path` needs."""
-    found = re.search(r"/namespaces/([^/]+)/([^/]+)(?:/([^/]+))?", path)
-    namespace, resource, name = found.groups() if found else (None, "nodes", None)
-    account = re.search(r"system:serviceaccount:([a-z0-9-]+):([a-z0-9.-]+)", message)
-    flag = {"pods": " --pod-label", "events": " --events", "nodes": " --heartbeat"}.get(
-        resource, ""
-    )
-    if namespace == "kube-node-lease":
-        namespace, flag = None, " --heartbeat"
-    if resource == "nodes":
-        name = path.rpartition("/")[2]
-    return (
-        f"aioleader rbac {name if name and resource in ('leases', 'nodes') else 'NAME'}"
-        f" --namespace {namespace or (account[1] if account else 'NS')}"
-        f" --service-account {account[2] if account else 'SA'}{flag}"
-    )
+    found = re.search(r"(?:/namespaces/([^/]+))?/(leases|nodes|pods|events)(?:/([^/]+))?$", path)
+    namespace, resource, name = found.groups() if found else (None, "leases", None)
+    if namespace == "kube-node-lease" and resource == "leases":
+        namespace, resource = None, "nodes"
+    # A watch has no name in its path, but the server says which one it was asked for.
+    named = re.match(r'[a-z0-9.]+ "([a-z0-9.-]+)" is forbidden', message)
+    name = name or (named[1] if named else "NAME")
+    user = re.search(r"system:serviceaccount:([a-z0-9-]+):([a-z0-9.-]+)", message)
+    home, account = user.groups() if user else (namespace, "SA")
+    namespace = namespace or home
+    words = [
+        "aioleader rbac",
+        name if resource in ("leases", "nodes") else None,
+        f"--namespace {namespace or 'NS'}",
+        f"--service-account {account if home == namespace else f'{home}:{account}'}",
+        {"pods": "--pod-label", "events": "--events", "nodes": "--heartbeat"}.get(resource),
+    ]
+    return " ".join(filter(None, words))

@@ -33,6 +33,7 @@ class Pool(RESTClientObject):
     def __init__(self, target: Target, tls: ssl.SSLContext, limit: int) -> None:
         self.tls = tls
         self.users = 0
+        self.made_at = asyncio.get_running_loop().time()
         self.server_hostname = target.tls_server_name or ""
         self.proxy, self.proxy_headers = target.proxy or "", dict(target.proxy_headers or {})
         self._connector = _Connector(

@@ -13,7 +13,9 @@ from aioleader._core.timing import backoff
 from aioleader._kube.client import Client
 from aioleader._kube.replies import Reply, failure
 
-FORBIDDEN_PAUSE = 60.0
+LONGEST_PAUSE = 60.0
+PASSING_REFUSALS = 5
+"""A server that is starting answers 403 until it has read the Roles. These span about 15 s."""
 
 
 async def _from_current_state() -> str:
@@ -51,7 +53,13 @@ class Watch:
         self._on_event, self._on_state, self._seconds = on_event, on_state, seconds
         self._now = asyncio.get_running_loop().time
         self._alive_at = self._now()
+        self._has_opened, self._refusals = False, 0
         self._task = tasks.spawn(self._run())
+
+    @property
+    def forbidden(self) -> bool:
+        """Whether the right to watch is missing, going by more than a moment's refusal."""
+        return self._refusals > (PASSING_REFUSALS if self._has_opened else 0)
 
     def close(self) -> None:
         self._task.cancel()
@@ -73,8 +81,9 @@ class Watch:
             pause = backoff(failures, first=0.05, longest=5.0) * random.uniform(0.5, 1)
             if error:
                 self._set_state(error)
-                asked = FORBIDDEN_PAUSE if error.status == 403 else error.retry_after
-                pause = max(pause, min(asked, FORBIDDEN_PAUSE))
+                pause = max(pause, min(error.retry_after, LONGEST_PAUSE))
+            if self._refusals:
+                pause = max(pause, backoff(self._refusals, first=0.5, longest=LONGEST_PAUSE))
             await anyio.sleep(pause)
 
     async def _connect(self) -> BackendError | None:
@@ -92,10 +101,12 @@ class Watch:
         return None
 
     def _on_open(self) -> None:
+        self._has_opened = True
         self._set_state(None)
 
     def _set_state(self, error: BackendError | None) -> None:
         self.error = error
+        self._refusals = self._refusals + 1 if error and error.status == 403 else 0
         self._on_state(error)
 
     def _on_line(self, event: Json) -> None:
