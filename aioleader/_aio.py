@@ -1,14 +1,15 @@
 """Small asyncio tools that every layer above the core shares."""
 
 import asyncio
+import concurrent.futures
 import importlib
 import logging
+import threading
 from collections.abc import AsyncIterator, Callable, Coroutine, Hashable
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
 from typing import Any, Generic, Literal, TypeVar
 
 import anyio
-import anyio.to_thread
 import attrs
 
 T = TypeVar("T")
@@ -19,17 +20,28 @@ _imported: set[str] = set()
 
 
 async def off_loop(function: Callable[..., T], *args: object) -> T:
-    """Run blocking code in a thread that never queues behind the application's own."""
-    return await anyio.to_thread.run_sync(
-        function, *args, abandon_on_cancel=True, limiter=anyio.CapacityLimiter(1)
-    )
+    """Run blocking code in a thread of its own, which a cancellation abandons.
+
+    A pool could be full of the application's work, and would hold up the interpreter's exit.
+    """
+    result: concurrent.futures.Future[T] = concurrent.futures.Future()
+
+    def run() -> None:
+        if result.set_running_or_notify_cancel():
+            try:
+                result.set_result(function(*args))
+            except BaseException as error:
+                result.set_exception(error)
+
+    threading.Thread(target=run, name="aioleader", daemon=True).start()
+    return await asyncio.wrap_future(result)
 
 
 async def import_off_loop(module: str) -> None:
     """Import a slow module without stalling the loop."""
     if module not in _imported:  # sys.modules also lists one that another thread is importing.
-        await off_loop(importlib.import_module, module)
-        _imported.add(module)
+        async with _importing.use(module):
+            _imported.add(module)
 
 
 async def outlast(future: "asyncio.Future[T]") -> T:
@@ -154,3 +166,11 @@ class Shared(Generic[T]):
                 del self._opened[key]
                 with anyio.CancelScope(shield=True):
                     await opened.stack.aclose()
+
+
+@asynccontextmanager
+async def _import(module: str) -> AsyncIterator[object]:
+    yield await off_loop(importlib.import_module, module)
+
+
+_importing = Shared(_import)  # A thousand elections that start together need only one thread.

@@ -56,7 +56,7 @@ class Driver:
         self._report: Report | None = None
         self._announced: Record | None = None
         self._narrator.joined(store.place)
-        self._tasks.spawn(self._start())
+        self._main = self._tasks.spawn(self._start())
 
     async def _start(self) -> None:
         try:
@@ -66,6 +66,7 @@ class Driver:
         except Exception as error:
             self._on_crash(error)
         self._feed(m.Tick())
+        await asyncio.wait([self.done])
 
     async def close(self) -> None:
         """Stop the work, release, and end every task. A cancellation waits for all that."""
@@ -244,7 +245,10 @@ class Driver:
         if lost:
             term._over = True
             self._enforcer.press()
-        term._work.cancel()
+        # When a loop shuts down it cancels every task, ours and the work's. A second cancel
+        # would cut the work's cleanup short.
+        if lost or not self._main.cancelling():
+            term._work.cancel()
         self._narrator.ended(reason, lost=lost)
         if first:
             for observer in self._observers():

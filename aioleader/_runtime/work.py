@@ -23,6 +23,9 @@ from aioleader._core.errors import UsageError
 
 T = TypeVar("T")
 
+Postpone = Callable[[Callable[[], None]], bool]
+"""May put a cancel off: it then returns true, and calls its argument when the time has come."""
+
 _enclosing: contextvars.ContextVar[tuple["Work", ...]] = contextvars.ContextVar(
     "aioleader_work", default=()
 )
@@ -35,6 +38,7 @@ class _Piece:
     task: "asyncio.Task[Any] | None" = None
     thread: int | None = None
     cancels: int = 0
+    postpone: Postpone | None = None
 
 
 class Work:
@@ -75,16 +79,22 @@ class Work:
                 self._cancel(piece)
 
     def _cancel(self, piece: _Piece) -> None:
-        if piece in self._pieces and piece.task and piece.task.cancel():
+        if piece not in self._pieces or piece.task is None:
+            return
+        if (
+            not (piece.postpone and piece.postpone(lambda: self._cancel(piece)))
+            and piece.task.cancel()
+        ):
             piece.cancels += 1
 
     @contextmanager
-    def block(self) -> Iterator[None]:
+    def block(self, postpone: Postpone | None = None) -> Iterator[None]:
         """Make the body of a `with` statement part of the work."""
         task = asyncio.current_task()
         if task is None:
             raise UsageError("leader work needs an asyncio task: start it with asyncio.run()")
-        piece, cancelling, outside = _Piece(task), task.cancelling(), _enclosing.get()
+        piece = _Piece(task, postpone=postpone)
+        cancelling, outside = task.cancelling(), _enclosing.get()
         _enclosing.set((*outside, self))
         self._add(piece)
         try:

@@ -42,6 +42,9 @@ class LeaseFile:
         """Create the file, or raise `ConfigurationError` if it cannot serve."""
         try:
             self._check_access()
+            if self.fingerprint() is None:
+                with self._transaction(0.1, writes=True) as database:
+                    self._has_tables(database, create=True)
             self.read_all(timeout=0.1)
         except BackendError as error:
             if error.refused:  # A file that is merely busy is for the election to retry.
@@ -56,18 +59,20 @@ class LeaseFile:
         return status.st_ino, status.st_mtime_ns, status.st_size
 
     def read(self, key: Key, timeout: float) -> Record | None:
-        with self._transaction("DEFERRED", timeout) as database:
-            return _select(database, key)
+        with self._reading(timeout) as database:
+            return _select(database, key) if database else None
 
     def read_all(self, timeout: float) -> tuple[dict[Key, Record], int]:
         """Every Lease, and the version of the last write."""
-        with self._transaction("DEFERRED", timeout) as database:
+        with self._reading(timeout) as database:
+            if database is None:
+                return {}, 0
             rows = database.execute("SELECT namespace, name, lease FROM leases").fetchall()
-            version = _last_version(database)
-        return {(row[0], row[1]): decode(json.loads(row[2])) for row in rows}, version
+            return {(row[0], row[1]): _parse(row[2]) for row in rows}, _last_version(database)
 
     def write(self, key: Key, record: Record, timeout: float) -> Record | Conflict:
-        with self._transaction("IMMEDIATE", timeout) as database:
+        with self._transaction(timeout, writes=True) as database:
+            self._has_tables(database, create=True)
             version = next_version(_last_version(database))
             result = apply_write(_select(database, key), record, version)
             if isinstance(result, Record):
@@ -77,36 +82,43 @@ class LeaseFile:
             return result
 
     @contextmanager
-    def _transaction(self, mode: str, timeout: float) -> Iterator[sqlite3.Connection]:
+    def _reading(self, timeout: float) -> Iterator[sqlite3.Connection | None]:
+        """A reader creates nothing, and gets `None` for a file that is absent or empty."""
+        if self.fingerprint() is None:
+            yield None
+            return
+        with self._transaction(timeout, writes=False) as database:
+            yield database if self._has_tables(database, create=False) else None
+
+    @contextmanager
+    def _transaction(self, timeout: float, *, writes: bool) -> Iterator[sqlite3.Connection]:
         try:
-            self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            connection = sqlite3.connect(self.path, min(timeout, 3600), isolation_level=None)
+            if writes:
+                self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            uri = f"{self.path.as_uri()}?mode={'rwc' if writes else 'rw'}"
+            connection = sqlite3.connect(uri, min(timeout, 3600), isolation_level=None, uri=True)
             with closing(connection) as database:
                 database.execute("PRAGMA synchronous = NORMAL")
-                self._ensure_format(database)
-                database.execute(f"BEGIN {mode}")
+                database.execute("BEGIN IMMEDIATE" if writes else "BEGIN")
                 yield database
                 database.execute("COMMIT")
         except (sqlite3.Error, OSError, ValueError, TypeError) as error:
             raise self._explain(error) from None
 
-    def _ensure_format(self, database: sqlite3.Connection) -> None:
-        def marks() -> tuple[int, ...]:
-            query = "SELECT *, (SELECT count(*) FROM sqlite_master)"
-            query += " FROM pragma_application_id, pragma_user_version"
-            return tuple(database.execute(query).fetchone())
-
-        if not any(found := marks()):
-            database.execute("BEGIN IMMEDIATE")
-            if not any(marks()):
-                for statement in _SCHEMA:
-                    database.execute(statement)
-            database.execute("COMMIT")
-            found = marks()
-        if found[0] != APPLICATION_ID:
+    def _has_tables(self, database: sqlite3.Connection, *, create: bool) -> bool:
+        application, version, tables = database.execute(
+            "SELECT *, (SELECT count(*) FROM sqlite_master) "
+            "FROM pragma_application_id, pragma_user_version"
+        ).fetchone()
+        if not (application or version or tables):
+            for statement in _SCHEMA if create else ():
+                database.execute(statement)
+            return create
+        if application != APPLICATION_ID:
             raise self._refusal(f"is another program's database: move it, {_ELSEWHERE}")
-        if found[1] != FORMAT:
-            raise self._refusal(f"has format {found[1]}, not {FORMAT}: upgrade aioleader")
+        if version != FORMAT:
+            raise self._refusal(f"has format {version}, not {FORMAT}: upgrade aioleader")
+        return True
 
     def _check_access(self) -> None:
         try:
@@ -151,7 +163,14 @@ class LeaseFile:
 def _select(database: sqlite3.Connection, key: Key) -> Record | None:
     query = "SELECT lease FROM leases WHERE namespace = ? AND name = ?"
     row = database.execute(query, key).fetchone()
-    return decode(json.loads(row[0])) if row else None
+    return _parse(row[0]) if row else None
+
+
+def _parse(lease: str) -> Record:
+    try:
+        return decode(json.loads(lease))
+    except BackendError:
+        raise ValueError("a row holds no Lease") from None
 
 
 def _last_version(database: sqlite3.Connection) -> int:

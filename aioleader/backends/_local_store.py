@@ -1,6 +1,7 @@
 """The SQLite file as a store: its calls run in threads, and one poller serves every watcher."""
 
 import asyncio
+import threading
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
 from pathlib import Path
@@ -16,7 +17,7 @@ from aioleader.backends._local_file import Key, LeaseFile
 
 T = TypeVar("T")
 
-POLL_PERIOD = 0.02
+POLL_PERIOD = 0.01
 
 
 @asynccontextmanager
@@ -35,6 +36,7 @@ class Connection:
     def __init__(self, file: LeaseFile) -> None:
         self.file = file
         self.stores: set[LocalStore] = set()
+        self._closed = threading.Event()
         self._turn = asyncio.Lock()  # SQLite takes one writer at a time, and makes others sleep.
 
     @contextmanager
@@ -53,17 +55,25 @@ class Connection:
         raise BackendError(f"the Lease file {self.file.path} stayed busy for {timeout:g} s")
 
     async def poll(self) -> None:
-        last, stirring = await off_loop(self.file.fingerprint), True
-        while True:
-            await anyio.sleep(POLL_PERIOD)
-            fingerprint = await off_loop(self.file.fingerprint)
-            # Look once more after a change: two writes can share one tick of the file's clock.
-            if fingerprint != last or stirring:
+        last: object = None
+        stirring = True
+        try:
+            while True:
+                fingerprint = await off_loop(self._next_fingerprint, last, stirring)
                 with suppress(BackendError):  # The elections' own requests report it.
                     records, version = await self.call(self.file.read_all, timeout=1)
+                    # Look once more after a change: two writes can share one tick of its clock.
                     last, stirring = fingerprint, fingerprint != last
                     for store in list(self.stores):
                         store.show(records.get(store.key), version)
+        finally:
+            self._closed.set()
+
+    def _next_fingerprint(self, last: object, at_once: bool) -> object:
+        while not self._closed.wait(POLL_PERIOD):
+            if (fingerprint := self.file.fingerprint()) != last or at_once:
+                return fingerprint
+        return None
 
 
 class LocalStore:

@@ -1,0 +1,36 @@
+"""`FakeCluster`, as users' tests use it."""
+
+import pytest
+from fastapi import FastAPI
+from fastapi.testclient import TestClient
+
+from aioleader import ConfigurationError, Election, leader
+from aioleader.testing import FakeCluster
+from tests.support.waiting import wait_until
+
+
+def test_a_test_steers_an_app_that_runs_on_the_test_clients_thread():
+    election = Election("work")
+    with FakeCluster().as_default() as cluster, TestClient(FastAPI(lifespan=election.lifespan)):
+        wait_until(lambda: election.is_leader)
+        assert cluster.holder("work") == election.identity
+        cluster.hand_over("work", to="rival")
+        wait_until(lambda: election.report().holder == "rival")
+        cluster.release("work")
+        wait_until(lambda: election.is_leader)
+    assert cluster.holder("work") is None
+
+
+async def test_only_an_outsider_can_be_made_to_release():
+    cluster = FakeCluster()
+    async with leader("work", backend=cluster):
+        with pytest.raises(ConfigurationError, match="resign"):
+            cluster.release("work")
+
+
+async def test_as_default_ends_with_its_block():
+    with FakeCluster().as_default() as cluster:
+        async with leader("work", backend="kubernetes", identity="a"):
+            assert cluster.holder("work") == "a"
+    async with leader("work", backend="local"):
+        assert cluster.holder("work") is None

@@ -1,0 +1,46 @@
+import asyncio
+
+import pytest
+
+from aioleader import Election
+from aioleader.testing import FakeCluster
+
+
+@pytest.fixture
+def fake():
+    return FakeCluster()
+
+
+@pytest.fixture
+def candidate(fake):
+    """`candidate("a")` makes an election for the Lease "work", at the default 15/10/2 s."""
+    return lambda identity, **options: Election("work", backend=fake, identity=identity, **options)
+
+
+class Diary(list):
+    """What happened, with the virtual time of each entry in `at`."""
+
+    def __init__(self):
+        super().__init__()
+        self.at = {}
+
+    def __call__(self, entry):
+        self.append(entry)
+        self.at[entry] = pytest.approx(asyncio.get_running_loop().time(), abs=0.01)
+
+    def job(self, name, cleanup=0.0):
+        async def job(term):
+            self(f"{name} starts")
+            try:
+                await asyncio.Event().wait()
+            finally:
+                self(f"{name} is cancelled")
+                await asyncio.sleep(cleanup)
+                self(f"{name} ends")
+
+        return job
+
+
+@pytest.fixture
+def diary():
+    return Diary()

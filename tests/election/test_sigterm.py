@@ -1,0 +1,133 @@
+"""SIGTERM, in real processes on the local backend."""
+
+import signal
+import sys
+import textwrap
+
+import pytest
+
+from aioleader import leader
+
+PRELUDE = """
+import asyncio, functools, multiprocessing, signal, time
+from aioleader import Election, leader
+leader = functools.partial(leader, backend="local", lease_duration=600)
+print = functools.partial(print, flush=True)
+
+async def work(name, cleanup=0.1):
+    try:
+        print(name, "works")
+        await asyncio.Event().wait()
+    finally:
+        await asyncio.sleep(cleanup)
+        print(name, "cleaned up")
+"""
+
+
+@pytest.fixture
+def program(spawn):
+    def start(main):
+        body = textwrap.indent(textwrap.dedent(main), "    ")
+        return spawn(
+            [sys.executable, "-c", f"{PRELUDE}async def main():{body}\nasyncio.run(main())"]
+        )
+
+    return start
+
+
+async def assert_released(*names):
+    for name in names:
+        async with leader(name, backend="local", acquire_timeout=0) as term:
+            assert term.valid
+
+
+PROGRAMS = {
+    "leader": """
+        async with leader("a"), leader("b"):
+            await work("b")
+        """,
+    "run": """
+        election = Election("b", backend="local")
+        election.job(lambda term: work("b"))
+        await election.run()
+        """,
+    "an error in the cleanup": """
+        while True:
+            try:
+                async with leader("b"):
+                    try:
+                        await work("b")
+                    finally:
+                        raise KeyError
+            except Exception:
+                pass
+        """,
+    "side by side": """
+        async def one(name, cleanup):
+            async with leader(name):
+                a_leads.set()
+                await work(name, cleanup)
+        a_leads = asyncio.Event()
+        first = asyncio.create_task(one("a", 0))
+        await a_leads.wait()
+        await asyncio.gather(first, one("b", 0.5))
+        """,
+}
+
+
+@pytest.mark.parametrize("main", PROGRAMS.values(), ids=PROGRAMS)
+async def test_sigterm_stops_the_work_releases_and_exits_with_143(program, main):
+    process = program(main)
+    process.wait_for("b works")
+    process.signal(signal.SIGTERM)
+    assert process.wait() == 143
+    assert process.find("b cleaned up")
+    await assert_released("a", "b")
+
+
+async def test_sigterm_ends_a_replica_that_is_still_waiting(program):
+    async with leader("a", backend="local", lease_duration=600) as term:
+        process = program("""
+            async with leader("a", on_new_leader=lambda holder: print("waiting")):
+                print("entered")
+            """)
+        await term.to_thread(process.wait_for, "waiting")
+        process.signal(signal.SIGTERM)
+        assert await term.to_thread(process.wait) == 143
+    assert not process.find("entered")
+
+
+def test_the_signal_is_left_to_whoever_has_spoken_for_it(program):
+    process = program("""
+        def handler():
+            return signal.getsignal(signal.SIGTERM)
+        async with leader("a"):
+            assert handler() != signal.SIG_DFL
+        assert handler() == signal.SIG_DFL
+        async with leader("a", handle_sigterm=False), Election("b", backend="local").running():
+            assert handler() == signal.SIG_DFL
+        async def off_main_thread():
+            async with leader("a"):
+                assert handler() == signal.SIG_DFL
+        await asyncio.to_thread(asyncio.run, off_main_thread())
+        async with leader("a"):
+            signal.signal(signal.SIGTERM, print)
+        async with leader("a"):
+            assert handler() is print
+        assert handler() is print
+        """)
+    assert process.wait() == 0
+
+
+def test_terminating_a_forked_child_ends_the_child_and_not_the_term(program):
+    process = program("""
+        async with leader("a") as term:
+            for _ in range(10):
+                child = multiprocessing.get_context("fork").Process(target=time.sleep, args=(60,))
+                child.start()
+                child.terminate()
+                child.join()
+                await asyncio.sleep(0.01)
+                assert (child.exitcode, term.valid) == (-15, True)
+        """)
+    assert process.wait() == 0
