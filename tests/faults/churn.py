@@ -1,0 +1,73 @@
+"""Go through 200 terms, and print what the process holds before and after them, as JSON."""
+
+import asyncio
+import gc
+import json
+import sys
+import threading
+
+import psutil
+
+from aioleader import Election, leader
+from aioleader.backends import KubernetesBackend
+from tests.faults.replicas import LEASE, timings
+
+WARM_UP, TERMS = 40, 200
+TIMING = timings(90, 60, 10)
+
+
+async def holdings():
+    await asyncio.sleep(0.3)  # Lets connections finish closing.
+    gc.collect()
+    sys._clear_type_cache()
+    return {
+        "tasks": len(asyncio.all_tasks()),
+        "threads": threading.active_count(),
+        "files": psutil.Process().num_fds(),
+        "blocks": sys.getallocatedblocks(),
+    }
+
+
+async def measure(next_term):
+    samples, tokens = [], set()
+    for terms in (WARM_UP, TERMS):
+        tokens.clear()
+        for _ in range(terms):
+            tokens.add(await next_term())
+        count = len(tokens)
+        tokens.clear()
+        samples.append({"terms": count, **await holdings()})
+    print(json.dumps(samples))
+
+
+async def resigning():
+    """Two elections that stay open, and pass the Lease to and fro."""
+    turns = asyncio.Queue()
+    pair = [Election(LEASE, backend=KubernetesBackend(), **TIMING) for _ in range(2)]
+    for election in pair:
+        election.on_started_leading(lambda term, election=election: turns.put_nowait(election))
+        election.job(lambda term: asyncio.Event().wait())
+
+    async def next_term():
+        election = await turns.get()
+        token = election.term.token
+        await election.resign()
+        return token
+
+    async with pair[0].running(), pair[1].running():
+        await measure(next_term)
+
+
+async def reopening():
+    """One `leader()` after another, each of which opens and closes the backend."""
+    backend = KubernetesBackend(events=False)
+
+    async def next_term():
+        async with leader(LEASE, backend=backend, **TIMING) as term:
+            return term.token
+
+    await measure(next_term)
+
+
+if __name__ == "__main__":
+    asyncio.run({"resigning": resigning, "reopening": reopening}[sys.argv[1]]())
