@@ -39,6 +39,7 @@ class Judge:
         self._world = world
         self._tenures = []
         self._written = {}
+        self._first_edited = {}
         self._working = []
         self._fenced = []  # The terms begun since the last restore.
         self._restored_at = -1.0
@@ -53,6 +54,7 @@ class Judge:
             if original := record and self._written.get((record.uid, record.spec)):
                 commit.tenure, commit.sent = original.tenure, original.sent
             self._note_damage(commit, by)
+            self._note_relapse(commit)
             return
         if written.uid and commit_of(written) is not last:
             for tenure in self._tenures:
@@ -114,6 +116,13 @@ class Judge:
             for tenure in self._tenures:
                 if tenure is not annotated and tenure.owner is not by:
                     tenure.released_by = tenure.released_by or by
+
+    def _note_relapse(self, commit):
+        """An edit that gives the Lease a look that it had before wipes out the claims between."""
+        if (record := commit.record) and not commit.tenure:
+            since = self._first_edited.setdefault((record.spec, record.claim), self._now)
+            for tenure in self._tenures:
+                tenure.wiped |= tenure.first > since
 
     def _check_takeover(self, victim, successor):
         """A holder that stops in time by luck does not make an early takeover right."""
