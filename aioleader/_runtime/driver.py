@@ -5,6 +5,7 @@ straight from a loop timer, which depends on no request.
 """
 
 import asyncio
+import os
 import secrets
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -42,6 +43,7 @@ class Driver:
         self.done: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._settings, self._store = settings, store
         self._observers, self._pulse = observers, pulse
+        self._pid = os.getpid()
         self._clock = Clock()
         self._tasks = Tasks()
         name, identity, timing = settings.name, settings.identity, settings.timing
@@ -155,6 +157,8 @@ class Driver:
     # The step.
 
     def _feed(self, event: m.Event) -> None:
+        if os.getpid() != self._pid and not self.done.done():
+            self.done.set_result(None)  # A forked child that unwinds must not release for us.
         if self.done.done():
             return
         self._events.append(event)

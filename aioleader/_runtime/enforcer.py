@@ -55,7 +55,7 @@ class Enforcer:
         self.update()
         term = self._term
         if term and not term._work.running and term._clock.now() >= term._expiry:
-            self._overrun(lambda: "  (it has ended since)")
+            self._overrun(term._work.stacks)
 
     def update(self) -> None:
         """Keep the backstop at the expiry, for as long as there is work."""
@@ -93,7 +93,7 @@ class Enforcer:
                 "%s: overrun: work was still running when the Lease expired, so another replica "
                 "may be leading beside it\n%s",
                 self._name,
-                stacks(),
+                stacks() or "  (it has ended since)",
             )
 
     def _until(self, term: Term, share: float) -> float:
@@ -128,10 +128,10 @@ class Enforcer:
                 "%s: the term ran out while the event loop was blocked or the process frozen. "
                 "The loop is at:\n%s",
                 self._name,
-                thread_stack(self._loop_thread),
+                watchdog.stack_of(self._loop_thread),
             )
         if now < term._expiry:
             return term._expiry - now
         if term._work.running:
-            self._log_overrun(lambda: thread_stack(self._loop_thread))
+            self._log_overrun(lambda: watchdog.stack_of(self._loop_thread))
         return inf

@@ -2,9 +2,11 @@
 
 import os
 import threading
+import time
 from collections.abc import Callable
 
 from aioleader._aio import log
+from aioleader._runtime.work import thread_stack
 
 Patrol = Callable[[], float]
 """Looks at one election, and returns the seconds until the next look."""
@@ -18,6 +20,7 @@ class _Watchdog:
         self._lock = threading.Lock()
         self._patrols: set[Patrol] = set()
         self._dismissed = threading.Event()
+        self._shown: dict[int, float] = {}
 
     def add(self, patrol: Patrol) -> None:
         with self._lock:
@@ -33,6 +36,13 @@ class _Watchdog:
             self._patrols.discard(patrol)
             if not self._patrols:
                 self._dismissed.set()
+
+    def stack_of(self, thread: int) -> str:
+        """One blocked loop may end a thousand terms. Its stack is worth showing once."""
+        if time.monotonic() < self._shown.get(thread, 0) + 0.5 and len(self._patrols) > 10:
+            return "  (as above)"
+        self._shown[thread] = time.monotonic()
+        return thread_stack(thread)
 
     def _run(self, dismissed: threading.Event) -> None:
         # A new term has more than this to live, so nobody needs to wake the thread for one.
