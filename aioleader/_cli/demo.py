@@ -203,6 +203,7 @@ class _Play:
         if self._terms and (ended := self._work_ended.get(self._terms[-1].holder)):
             text += f", after a gap of {span(term.began - ended)}"
         self._terms.append(term)
+        self._work_ended.pop(term.holder, None)  # On a starved machine one may lead twice.
         return text
 
     def _show(self, when: float, identity: str, text: str) -> None:

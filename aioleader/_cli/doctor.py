@@ -117,20 +117,20 @@ async def _examine_local(
     backend: LocalBackend, namespace: str | None, name: str, timing: Timing
 ) -> AsyncIterator[Finding]:
     yield Finding("namespace", f"{namespace} (--namespace)" if namespace else "default")
-    path = backend._path
-    if not os.path.lexists(path):
-        yield _future_file(path)
+    path, leases = backend._path, LocalLeases(backend, namespace, name)
+    if leases.is_blank():
+        yield _blank_file(path)
         return
     LeaseFile(path).check()
     yield Finding("file", f"{path} is writable")
-    leases = LocalLeases(backend, namespace, name)
     yield lease_finding((await leases.read()).get(name))
     yield await round_trip(leases.read, timing)
 
 
-def _future_file(path: Path) -> Finding:
-    folder = next(parent for parent in path.parents if os.path.lexists(parent))
-    if folder.is_dir() and os.access(folder, os.W_OK | os.X_OK):
-        return Finding("file", f"{path} is not there yet; the first candidate creates it")
-    detail = f"{path} cannot be created, as {folder} is no writable directory"
-    return Finding("file", detail, Verdict.FAIL, "Set AIOLEADER_LOCAL_PATH to another file.")
+def _blank_file(path: Path) -> Finding:
+    folder = next(parent for parent in path.parents if parent.exists())
+    for needed in (folder, path):
+        if needed.exists() and not os.access(needed, os.W_OK):
+            remedy = "Mend its rights, or set AIOLEADER_LOCAL_PATH to another file."
+            return Finding("file", f"{needed} is not writable", Verdict.FAIL, remedy)
+    return Finding("file", f"{path} holds nothing yet; the first candidate sets it up")

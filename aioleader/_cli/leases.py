@@ -75,13 +75,15 @@ class LocalLeases(Leases):
         self._file, self._namespace = LeaseFile(backend._path), namespace or "default"
         self.name, self.place = name, f"namespace {self._namespace} of {backend._path}"
 
-    async def read(self) -> dict[str, Record]:
+    def is_blank(self) -> bool:
         try:
-            self._file.path.stat()
-        except FileNotFoundError:  # Reading would create it, perhaps for the wrong owner.
+            return self._file.path.stat().st_size == 0 and self._file.path.is_file()
+        except OSError as error:  # A read says what else is wrong.
+            return isinstance(error, FileNotFoundError)
+
+    async def read(self) -> dict[str, Record]:
+        if self.is_blank():  # Reading would set it up, perhaps for the wrong owner.
             return {}
-        except OSError:
-            pass  # The read says what is wrong.
         records, _ = await off_loop(self._file.read_all, TIMEOUT)
         return {
             name: record

@@ -25,7 +25,7 @@ def duration(text: str) -> float:
     if re.fullmatch(_NUMBER, text):
         return float(text)
     if not text or re.sub(_PART, "", text):
-        raise ValueError(f"{text!r} is not a duration: write it like 15s, 500ms or 1m30s.")
+        raise click.BadParameter(f"{text!r} is not a duration: write it like 15s, 500ms or 1m30s.")
     return round(sum(float(count) * _UNITS[unit] for count, unit in re.findall(_PART, text)), 9)
 
 

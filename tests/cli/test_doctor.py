@@ -85,7 +85,11 @@ def test_the_local_default_is_explained_and_its_file_is_not_created(cli):
     ok, found = checks(cli)
     assert ok
     assert "AIOLEADER_BACKEND is not set" in found["backend"]["detail"]
-    assert not Path(os.environ["AIOLEADER_LOCAL_PATH"]).exists()
+    file = Path(os.environ["AIOLEADER_LOCAL_PATH"])
+    assert not file.exists()
+    file.touch()
+    assert checks(cli)[0]
+    assert file.read_bytes() == b""
 
 
 def test_a_local_file_is_checked_and_left_as_it_is(cli, start, local):
