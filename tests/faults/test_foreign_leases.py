@@ -108,14 +108,14 @@ async def test_transitions_count_handovers_and_not_renewals(account, candidate, 
     def transitions():
         return cluster.lease(namespace, LEASE)["spec"]["leaseTransitions"]
 
-    first = candidate(account.backend(), identity="first", retry_period=0.01)
+    first = candidate(account.backend(), identity="first", retry_period=0.05)
     second = candidate(account.backend())
     async with first.running():
         await leads(first)
         before = transitions()
         async with second.running():
             await follows(second, "first")
-            await eventually(lambda: len(account.requests(verb="update", status=200)) >= 100)
+            await eventually(lambda: len(account.requests(verb="update", status=200)) >= 100, 150)
             await first.resign()
             await renews(await leads(second))
             assert transitions() == before + 1
