@@ -25,7 +25,7 @@ from aioleader._core.names import printable
 
 COLOURS = {"alpha": "cyan", "bravo": "magenta", "charlie": "yellow"}
 WORK = 1.0  # How long each leader is left in peace.
-STEP_TIMEOUT = 30
+STEP_TIMEOUT = 60  # Only a broken or starved machine comes near it.
 REQUEST_TIMEOUT = 10
 
 Settings = dict[str, str | None]

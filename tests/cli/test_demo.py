@@ -23,7 +23,7 @@ def test_the_demo_on_a_cluster_tells_its_story_and_removes_its_lease(
     start, cluster, namespace, kubeconfig
 ):
     demo = start("demo", "--backend", "kubernetes", env={"KUBECONFIG": kubeconfig})
-    wait_until(lambda: leases(cluster, namespace), 60)
+    wait_until(lambda: leases(cluster, namespace), 90)
     assert demo.wait(120) == 0
     assert_whole_story(demo.stdout)
     assert demo.stderr == ""
