@@ -109,7 +109,8 @@ class Run(Observer):
                     await self._pulse.until(lambda: driver.settled or driver.term)
 
     def _audience(self) -> Sequence[Observer]:
-        return (self, self.dispatcher, *self._observers)
+        # In this order, whoever wakes on `leading` finds the jobs started.
+        return (self.dispatcher, self, *self._observers)
 
     def began(self, term: Term) -> None:
         self._leading.set()

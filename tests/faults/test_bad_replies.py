@@ -38,7 +38,7 @@ async def test_a_bad_reply_is_reported_and_retried_with_back_off(front, candidat
     async with candidate(front.backend()).running() as election:
         term = await leads(election)
         front.answers = dict.fromkeys(["GET", "PUT"], answer)
-        await eventually(lambda: len(front.scripted("GET", "PUT")) >= 8)
+        await eventually(lambda: len(front.scripted("GET", "PUT")) >= 10)
         report = election.report()
         front.answers = {}
         await renews(term)
@@ -48,7 +48,8 @@ async def test_a_bad_reply_is_reported_and_retried_with_back_off(front, candidat
     assert report.healthy
     assert not logged(caplog, "unexpected")
     tries = front.scripted("GET", "PUT")
-    assert tries[7].time - tries[0].time > 0.25  # aiohttp itself may repeat a reset request.
+    # aiohttp itself may repeat a reset request, so these span four pauses at the least: 0.33 s.
+    assert tries[9].time - tries[0].time > 0.25
 
 
 async def test_a_proxys_404_does_not_pass_for_a_deleted_lease(front, candidate, cluster, namespace):
