@@ -129,6 +129,7 @@ class Campaign:
         awaited = request.errand == self._pacer.errand
         if awaited:
             self._pacer.succeed()
+        self._lookout.got_reply(now)
         version = record.version if record else 0
         news = self.view.is_news(
             version, request.sightings if isinstance(request, m.Read) else None

@@ -38,6 +38,12 @@ def test_a_watching_follower_takes_over_within_a_few_round_trips():
     assert b.leads
 
 
+def test_a_steady_follower_reads_just_often_enough_to_keep_its_connection():
+    stage, _, b = pair()
+    stage.until(250)
+    assert [round(time) for time in b.times(m.Read)] == [0, 80, 160, 240]
+
+
 def test_without_the_right_to_watch_it_polls():
     stage = Stage()
     a, b = stage.join("a"), stage.join("b", may_watch=False)
