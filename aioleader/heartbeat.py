@@ -24,6 +24,7 @@ from aioleader._core.record import Json, Record
 from aioleader._core.store import Conflict, Store
 from aioleader._core.timing import Duration, seconds, whole_seconds
 from aioleader._kube.client import Client
+from aioleader._kube.lanes import Ticket
 from aioleader._kube.replies import failure
 from aioleader._runtime.clock import Clock
 from aioleader.backends import KubernetesBackend
@@ -225,7 +226,7 @@ class _Node:
     async def _read_uid(self, client: Client, timeout: float) -> str | None:
         path = f"/api/v1/nodes/{self.name}"
         reply = await client.request(
-            "GET", path, timeout=timeout, headers=METADATA_ONLY, expect=(404,), urgent=True
+            "GET", path, timeout=timeout, headers=METADATA_ONLY, expect=(404,), ticket=Ticket()
         )
         if reply.missing == "nodes":
             return None

@@ -33,6 +33,10 @@ class Store(Protocol):
     def place(self) -> str:
         """Where the Lease is kept, for logs."""
 
+    @property
+    def queued(self) -> bool:
+        """Whether a request is unanswered only because it waits its turn to be sent."""
+
     async def prepare(self) -> None:
         """Do the slow part of opening, which no caller should wait for on entry."""
 

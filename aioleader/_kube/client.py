@@ -9,7 +9,7 @@ from aioleader._aio import Tasks, import_off_loop
 from aioleader._core.errors import BackendError
 from aioleader._core.record import Json
 from aioleader._kube.credentials import Grant
-from aioleader._kube.lanes import Lanes
+from aioleader._kube.lanes import Lanes, Ticket
 from aioleader._kube.replies import SIZE_LIMIT, Reply, failure, parse, too_large
 from aioleader._kube.target import Target
 
@@ -48,12 +48,12 @@ class Client:
         body: object = None,
         headers: Mapping[str, str] | None = None,
         expect: Container[int] = (),
-        urgent: bool = False,
+        ticket: Ticket | None = None,
         fresh: bool = False,
     ) -> Reply:
         """Send one request. Raises `BackendError` unless its status is 2xx or in `expect`.
 
-        Only `urgent` requests use the connections that renewals depend on; see `Lanes`.
+        Only requests with a `ticket` use the connections that renewals depend on; see `Lanes`.
         """
 
         async def consume(response: "Response") -> Reply:
@@ -65,9 +65,20 @@ class Client:
         await self.prepare()
         # With this the server gives up too, which leaves less room for a late commit.
         query = {**(query or {}), "timeout": f"{timeout:.3f}s"}
-        with anyio.move_on_after(timeout):
-            return await self._exchange(method, path, query, headers, body, consume, urgent, fresh)
+        try:
+            with anyio.move_on_after(timeout):
+                if ticket and not fresh:
+                    await self._lanes.admit(ticket)
+                return await self._exchange(
+                    method, path, query, headers, body, consume, bool(ticket), fresh
+                )
+        finally:
+            if ticket:
+                self._lanes.dismiss(ticket)
         raise BackendError(f"{self.target.server} did not answer within {timeout:g} s")
+
+    def held_up(self, ticket: Ticket) -> bool:
+        return self._lanes.held_up(ticket)
 
     async def list(
         self,

@@ -6,8 +6,9 @@ from aioleader._core.record import Json, Record, decode, encode
 from aioleader._core.store import Conflict, Watcher
 from aioleader._kube.client import Client
 from aioleader._kube.events import Events
+from aioleader._kube.lanes import Ticket
 from aioleader._kube.lease_watches import LeaseWatches
-from aioleader._kube.replies import failure
+from aioleader._kube.replies import Reply, failure
 
 
 def leases_path(namespace: str) -> str:
@@ -23,6 +24,7 @@ class LeaseStore:
     _events: Events | None
     _new_metadata: Json
     _watcher: Watcher | None = None
+    _ticket: Ticket | None = None  # Of the last request that joined no other.
 
     @property
     def place(self) -> str:
@@ -32,13 +34,15 @@ class LeaseStore:
     def path(self) -> str:
         return f"{leases_path(self.namespace)}/{self.name}"
 
+    @property
+    def queued(self) -> bool:
+        return bool(self._ticket and self._client.held_up(self._ticket))
+
     async def prepare(self) -> None:
         await self._client.prepare()
 
     async def read(self, *, timeout: float, fresh: bool = False) -> Record | None:
-        reply = await self._client.request(
-            "GET", self.path, timeout=timeout, expect=(404,), urgent=True, fresh=fresh
-        )
+        reply = await self._request("GET", None, 404, timeout, fresh)
         if reply.status != 404:
             return decode(reply.body)
         if reply.missing == "leases":  # A proxy's 404 must not pass for a deletion.
@@ -52,10 +56,24 @@ class LeaseStore:
         lease = encode(record, self.name)
         if not record.uid:
             lease["metadata"] = self._new_metadata | lease["metadata"]
-        reply = await self._client.request(
-            "PUT", self.path, timeout=timeout, body=lease, expect=(409,), urgent=True, fresh=fresh
-        )
+        reply = await self._request("PUT", lease, 409, timeout, fresh)
         return Conflict.CONFLICT if reply.status == 409 else decode(reply.body)
+
+    async def _request(
+        self, method: str, body: Json | None, expect: int, timeout: float, fresh: bool
+    ) -> Reply:
+        ticket = Ticket()
+        if not fresh:
+            self._ticket = ticket
+        return await self._client.request(
+            method,
+            self.path,
+            timeout=timeout,
+            body=body,
+            expect=(expect,),
+            ticket=ticket,
+            fresh=fresh,
+        )
 
     def watch(self, watcher: Watcher) -> None:
         self._watcher = watcher

@@ -201,7 +201,9 @@ class Driver:
     def _perform(self, action: m.Action) -> None:
         match action:
             case m.Read() | m.Write():
-                self._tasks.spawn(self._request(action))
+                # Copies of requests that are only queued would swamp a server that is behind.
+                if not (action.fresh and self._store.queued):
+                    self._tasks.spawn(self._request(action))
             case m.Extend():
                 self._extend(action)
             case m.Begin():

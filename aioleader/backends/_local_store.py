@@ -77,6 +77,8 @@ class Connection:
 
 
 class LocalStore:
+    queued = False
+
     def __init__(self, connection: Connection, key: Key) -> None:
         self.key = key
         self.place = f"Lease {key[0]}/{key[1]} in {connection.file.path}"

@@ -56,6 +56,7 @@ class MemoryStore:
     """One user's access to a `MemoryLease`, on the running loop."""
 
     place = "a Lease in memory"
+    queued = False
 
     def __init__(self, lease: MemoryLease) -> None:
         self._lease = lease

@@ -143,6 +143,24 @@ async def test_many_terms_survive_a_black_hole_that_strands_a_whole_pool(
         await asyncio.gather(*(renews(term) for term in terms))
 
 
+async def test_renewals_that_queue_for_a_slow_server_are_not_sent_twice(
+    new_account, candidate, proxy
+):
+    link, account = proxy(), new_account(names=())
+    backend, count = account.backend(link), 16 * CONNECTIONS
+    async with AsyncExitStack() as stack:
+        elections = [candidate(backend, f"job-{n}", retry_period=2) for n in range(count)]
+        for each in elections:
+            await stack.enter_async_context(each.running())
+        terms = [await leads(each) for each in elections]
+        link.delay_replies(0.2)  # A renewal now queues for 3 s, and its patience is 2 s.
+        since = time.time()
+        await asyncio.gather(*(renews(term, 3) for term in terms))
+        link.heal()
+        # Of two copies of a write, one conflicts. A stall of this machine may cause a few.
+        assert len(account.requests(since=since, status=409)) < count / 2
+
+
 async def test_renewals_and_dns_need_none_of_the_applications_threads(account, candidate, proxy):
     link, done = proxy(), threading.Event()
     kubeconfig = account.kubeconfig(link)
