@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-import secrets
 from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from typing import Literal, NoReturn, TypeVar
@@ -119,7 +118,7 @@ class Election:
         """This replica's name in the Lease."""
         if self._backend_in_use and self._backend_in_use._sole_holder:
             return self._backend_in_use._sole_holder
-        suffix = self._suffixes.setdefault(os.getpid(), secrets.token_hex(4))
+        suffix = self._suffixes.setdefault(os.getpid(), os.urandom(4).hex())
         return self._identity or f"{pod_name()}_{suffix}"
 
     @property

@@ -25,11 +25,10 @@ from aioleader._core.errors import VOLUNTARY, BackendError, LossReason
 from aioleader._core.lookout import Lookout
 from aioleader._core.pacing import Pacer
 from aioleader._core.record import Record
-from aioleader._core.timing import Instant, Timing, backoff
+from aioleader._core.timing import RELEASE_BOUND, Instant, Timing, backoff
 from aioleader._core.view import View
 from aioleader._core.writes import Attempt, Writer
 
-RELEASE_BOUND = 2.0
 # After a missed deadline the store is probably out of reach, and the caller has to hear of its
 # loss before a successor starts, which may be one second later.
 RELEASE_BOUND_AFTER_DEADLINE = 0.2

@@ -10,6 +10,7 @@ from aioleader._core.errors import ConfigurationError
 Duration = float | timedelta
 
 INT32_MAX = 2**31 - 1
+RELEASE_BOUND = 2.0  # How long a candidate that is leaving tries to release.
 
 
 @attrs.frozen

@@ -3,17 +3,20 @@
 import asyncio
 from collections.abc import AsyncIterator, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
+from typing import TYPE_CHECKING
 
 from aioleader._aio import Pulse, Tasks
-from aioleader._core.campaign import RELEASE_BOUND
 from aioleader._core.errors import EXPLANATIONS, VOLUNTARY, LeadershipLost, LossReason
 from aioleader._core.store import Store
-from aioleader._runtime.driver import Driver
+from aioleader._core.timing import RELEASE_BOUND
 from aioleader._runtime.exits import end_process
 from aioleader._runtime.listeners import Dispatcher, Listeners
 from aioleader._runtime.observer import Observer
 from aioleader._runtime.settings import Settings
 from aioleader._runtime.term import Term
+
+if TYPE_CHECKING:
+    from aioleader._runtime.driver import Driver
 
 
 class Run(Observer):
@@ -37,6 +40,9 @@ class Run(Observer):
 
     @asynccontextmanager
     async def open(self) -> AsyncIterator[None]:
+        # With the state machine, it would add half again to the time of `import aioleader`.
+        from aioleader._runtime.driver import Driver
+
         try:
             async with self._store as store:
                 driver = self.driver = Driver(self._settings, store, self._audience, self._pulse)
