@@ -1,0 +1,1 @@
+"""aioleader beside other electors, on a real API server. Run `nox -s bench`."""
