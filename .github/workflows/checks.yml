@@ -1,0 +1,30 @@
+name: checks
+
+on:
+  push:
+    branches: [main]
+  pull_request:
+
+permissions:
+  contents: read
+
+jobs:
+  nox:
+    name: ${{ matrix.session }} on ${{ matrix.python }}
+    runs-on: ubuntu-latest
+    timeout-minutes: 30
+    strategy:
+      fail-fast: false
+      matrix:
+        python: ["3.11"]
+        session: [lint, tests, docs, oldest_kubernetes, lowest]
+        include:
+          - { python: "3.12", session: tests }
+          - { python: "3.13", session: tests }
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: ${{ matrix.python }}
+      - run: pip install nox
+      - run: nox -s ${{ matrix.session }}

@@ -1,0 +1,29 @@
+"""The examples in the README and the manual."""
+
+import re
+
+import attrs
+
+from tests.support.paths import CHECKOUT
+
+_BLOCK = re.compile(r"^(?:<!-- test: (\w+) -->\n)?```(\w+)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
+
+
+@attrs.frozen
+class Example:
+    """`kind` comes from a `<!-- test: KIND -->` line just before the block."""
+
+    place: str
+    kind: str
+    code: str
+
+
+def examples(pattern, language="python"):
+    found = []
+    for page in sorted(CHECKOUT.glob(pattern)):
+        text = page.read_text()
+        for block in _BLOCK.finditer(text):
+            if block[2] == language:
+                line = text.count("\n", 0, block.start()) + 1
+                found.append(Example(f"{page.name}:{line}", block[1] or "script", block[3]))
+    return found

@@ -1,0 +1,156 @@
+"""The manual's examples run, and what it says of them is true."""
+
+import json
+import re
+import signal
+import sqlite3
+import sys
+import urllib.request
+from contextlib import closing
+
+import pytest
+import yaml
+
+from tests.support.cluster import account_user
+from tests.support.manual import examples
+from tests.support.paths import CHECKOUT
+from tests.support.ports import free_port
+from tests.support.waiting import wait_until
+
+EXAMPLES = examples("README.md") + examples("docs/*.md")
+
+START_AND_STOP = """
+from fastapi.testclient import TestClient
+from example import app, election
+with TestClient(app):
+    while not election.is_leader:
+        __import__("time").sleep(0.01)
+"""
+ARGUMENTS = {
+    "script": ["-W", "error", "example.py"],
+    "cluster": ["-W", "error", "example.py"],
+    "service": ["example.py"],
+    "asgi": ["-c", START_AND_STOP],
+    "pytest": ["-m", "pytest", "example.py"],
+}
+
+
+def of_kind(*kinds):
+    chosen = [example for example in EXAMPLES if example.kind in kinds]
+    return pytest.mark.parametrize("example", chosen, ids=lambda example: example.place)
+
+
+@pytest.fixture
+def start(spawn, tmp_path):
+    def start(example, **env):
+        (tmp_path / "example.py").write_text(example.code)
+        return spawn([sys.executable, *ARGUMENTS[example.kind]], cwd=tmp_path, env=env)
+
+    return start
+
+
+def test_every_example_is_of_a_kind_that_runs():
+    assert [example.kind for example in EXAMPLES if example.kind not in ARGUMENTS] == ["continues"]
+
+
+@of_kind("script", "asgi", "pytest")
+def test_an_example_runs_on_a_laptop(start, example):
+    process = start(example)
+    assert process.wait(90) == 0
+    assert not process.find("Traceback")
+
+
+@of_kind("cluster")
+def test_an_example_runs_on_a_cluster(start, example, kubeconfig):
+    process = start(example, KUBECONFIG=str(kubeconfig), AIOLEADER_BACKEND="kubernetes")
+    assert process.wait(90) == 0
+    assert not process.find("Traceback")
+
+
+@of_kind("service")
+def test_a_service_hands_over_between_two_terminals(start, example):
+    first = start(example)
+    first.wait_for("^tick")
+    second = start(example)
+    second.wait_for("waiting: .* leads")
+    first.signal(signal.SIGTERM)
+    assert first.wait() == 143
+    assert first.find("cleaning up")
+    second.wait_for("^tick")
+
+
+def test_the_fence_refuses_the_write_of_a_leader_that_was_frozen(spawn, tmp_path):
+    (tmp_path / "fence.py").write_text(examples("docs/fencing.md")[0].code)
+    program = """
+import asyncio, os, signal, sys, aioleader, fence
+async def main(name):
+    async with aioleader.leader("billing", lease_duration=3) as term:
+        print("checked", term.valid, flush=True)
+        if name == "old":
+            os.kill(os.getpid(), signal.SIGSTOP)
+        fence.bill(term.token, name)
+asyncio.run(main(sys.argv[1]))
+"""
+    old = spawn([sys.executable, "-c", program, "old"], cwd=tmp_path)
+    old.wait_for("checked True")
+    assert spawn([sys.executable, "-c", program, "new"], cwd=tmp_path).wait() == 0
+    old.signal(signal.SIGCONT)
+    assert old.wait() == 1
+    assert old.find("^fence.Fenced")
+    with closing(sqlite3.connect(tmp_path / "shop.db")) as database:
+        assert database.execute("SELECT * FROM invoices").fetchall() == [("new",)]
+
+
+def test_the_tutorials_manifest_runs_its_application(cluster, namespace, spawn, tmp_path):
+    """The API server has no kubelet, so this test starts the Deployment's pods by hand."""
+    manifest = examples("docs/tutorial.md", "yaml")[0].code
+    cluster.kubectl("apply", "--validate=strict", "-n", namespace, "-f", "-", stdin=manifest)
+    objects = {each["kind"]: each for each in yaml.safe_load_all(manifest)}
+    cluster.wait_for_rights(account_user(namespace, "ticker"), objects["Role"]["rules"], namespace)
+    token = cluster.token(namespace, "ticker")
+    kubeconfig = cluster.kubeconfig(tmp_path / "config", namespace=namespace, token=token)
+    _, service, addition = examples("docs/tutorial.md")
+    application, replaced = re.subn(r"(?m)^app = .*$", addition.code, service.code)
+    assert replaced == 1
+    (tmp_path / "app.py").write_text(application)
+
+    deployment, pods = objects["Deployment"]["spec"], f"/api/v1/namespaces/{namespace}/pods"
+    template, replicas = deployment["template"], {}
+    for name in (f"ticker-{n}" for n in range(deployment["replicas"])):
+        cluster.request(
+            "POST", pods, template | {"metadata": template["metadata"] | {"name": name}}
+        )
+        env = {"KUBECONFIG": str(kubeconfig), "AIOLEADER_BACKEND": "kubernetes", "POD_NAME": name}
+        port = free_port()
+        command = [sys.executable, "-m", "uvicorn", "app:app", "--port", port]
+        replicas[name] = spawn(command, cwd=tmp_path, env=env)
+        replicas[name].wait_for("Uvicorn running", 60)
+        for probe in ("readinessProbe", "livenessProbe"):
+            path = template["spec"]["containers"][0][probe]["httpGet"]["path"]
+            direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+            with direct.open(f"http://127.0.0.1:{port}{path}") as reply:
+                assert json.load(reply)["healthy"]
+
+    def selected():
+        selector = ",".join(map("=".join, objects["Service"]["spec"]["selector"].items()))
+        found = cluster.get(f"{pods}?labelSelector={selector}")["items"]
+        return [pod["metadata"]["name"] for pod in found]
+
+    for _ in range(2):
+        (name,) = wait_until(lambda: set(selected()) & set(replicas))
+        leading = replicas.pop(name)
+        leading.wait_for("^tick")
+        assert selected() == [name]
+        assert not any(replica.find("^tick") for replica in replicas.values())
+        leading.signal(signal.SIGTERM)
+        leading.wait()
+        assert not leading.find("WARNING|ERROR|recording no Events")
+
+
+def test_troubleshooting_quotes_only_messages_that_the_source_has():
+    source = "".join(path.read_text() for path in (CHECKOUT / "aioleader").rglob("*.py"))
+    source = re.sub(r'"\s*\n\s*f?"', "", source)  # Join strings that span lines.
+    page = (CHECKOUT / "docs" / "troubleshooting.md").read_text()
+    quoted = re.findall(r"(?m)^\| `([^`]+)`", page)
+    assert quoted
+    assert [message for message in quoted if message not in source] == []
