@@ -1,34 +1,23 @@
-"""`aioleader demo`: three processes, a polite stop, a kill, and the timeline of it all."""
+"""`aioleader demo`: a Lease for three processes to compete for, removed at the end."""
 
 import asyncio
-import json
-import os
 import secrets
 import signal
-import sys
 import tempfile
-import time
-from collections.abc import AsyncIterator, Callable
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from collections.abc import AsyncIterator
+from contextlib import aclosing, asynccontextmanager
 from pathlib import Path
-from subprocess import PIPE
 
 import attrs
 import click
 
-from aioleader._aio import Pulse, Tasks, outlast
+from aioleader._aio import outlast
 from aioleader._cli import demo_replica
+from aioleader._cli.demo_play import Play, Settings
+from aioleader._cli.leases import TIMEOUT
 from aioleader._cli.options import Where, where_options
-from aioleader._cli.output import Table, paint, span
 from aioleader._core.errors import BackendError
 from aioleader._core.names import printable
-
-COLOURS = {"alpha": "cyan", "bravo": "magenta", "charlie": "yellow"}
-WORK = 1.0  # How long each leader is left in peace.
-STEP_TIMEOUT = 60  # Only a broken or starved machine comes near it.
-REQUEST_TIMEOUT = 10
-
-Settings = dict[str, str | None]
 
 
 @click.command()
@@ -52,14 +41,10 @@ async def _demo(where: Where) -> None:
     if task := asyncio.current_task():
         asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, task.cancel)
     stage = _in_cluster(where) if where.kubernetes_flag else _in_temporary_file()
-    async with stage as (place, settings), AsyncExitStack() as stack:
+    async with stage as (place, settings), aclosing(Play()) as play:
         click.echo(f"Three processes compete for {printable(place)}.")
         click.echo(f"It expires {demo_replica.LEASE_DURATION} s after its last renewal.\n")
-        play = _Play()
-        stack.push_async_callback(play.close)
-        for identity in COLOURS:
-            await play.start(identity, settings)
-        await play.perform()
+        await play.perform(settings)
 
 
 @asynccontextmanager
@@ -77,7 +62,7 @@ async def _in_cluster(where: Where) -> AsyncIterator[tuple[str, Settings]]:
 
             async def remove() -> None:
                 request = connection.client.request
-                await request("DELETE", lease.path, timeout=REQUEST_TIMEOUT, expect=(404,))
+                await request("DELETE", lease.path, timeout=TIMEOUT, expect=(404,))
 
             try:
                 await remove()  # Make nothing that cannot be removed.
@@ -93,119 +78,3 @@ async def _in_cluster(where: Where) -> AsyncIterator[tuple[str, Settings]]:
             finally:
                 await outlast(asyncio.ensure_future(remove()))
     click.echo(f"Removed the Lease {name}.")
-
-
-@attrs.frozen
-class _Term:
-    holder: str
-    token: str
-    began: float
-
-
-class _Play:
-    """The replicas, what they have told so far, and the script that they are put through."""
-
-    def __init__(self) -> None:
-        self._began = time.monotonic()
-        self._table = Table(6, max(map(len, COLOURS)))
-        self._tasks, self._pulse = Tasks(), Pulse()
-        self._processes: dict[str, asyncio.subprocess.Process] = {}
-        self._joined: set[str] = set()
-        self._dismissed: set[str] = set()
-        self._terms: list[_Term] = []
-        self._work_ended: dict[str, float] = {}
-        self._failure: str | None = None
-
-    async def start(self, identity: str, settings: Settings) -> None:
-        process = self._processes[identity] = await asyncio.create_subprocess_exec(
-            *(sys.executable, "-P", demo_replica.__file__),
-            json.dumps({"identity": identity, **settings}),
-            env={**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)},
-            stdin=PIPE,
-            stdout=PIPE,
-            process_group=0,  # Ctrl-C is for the demo, which then ends them.
-        )
-        self._show(time.monotonic(), identity, f"starts as process {process.pid}")
-        self._tasks.spawn(self._listen(identity, process))
-
-    async def close(self) -> None:
-        for process in self._processes.values():
-            with suppress(ProcessLookupError):
-                process.kill()
-        await outlast(asyncio.gather(*(process.wait() for process in self._processes.values())))
-        await self._tasks.close(grace=1)
-
-    async def perform(self) -> None:
-        await self._until(lambda: self._terms and len(self._joined) == len(COLOURS), "all joined")
-        polite = await self._hand_over(signal.SIGTERM, "gets SIGTERM, as in a rolling update")
-        rude = await self._hand_over(signal.SIGKILL, "gets SIGKILL, as in a crash")
-        last = await self._dismiss(signal.SIGTERM, "gets SIGTERM, as the demo is over")
-        await self._until(lambda: self._processes[last].returncode is not None, f"{last} ended")
-        click.echo()
-        Table().show(
-            ["Handover after SIGTERM", paint(span(polite), bold=True), "the Lease was released"],
-            ["Takeover after SIGKILL", paint(span(rude), bold=True), "the Lease had to expire"],
-        )
-
-    async def _hand_over(self, number: signal.Signals, text: str) -> float:
-        """Signal the leader, and return the time for which nobody worked."""
-        old = await self._dismiss(number, text)
-        if number is signal.SIGKILL:
-            self._work_ended[old] = time.monotonic()
-        await self._until(
-            lambda: old in self._work_ended and self._terms[-1].holder != old, "another led"
-        )
-        return self._terms[-1].began - self._work_ended[old]
-
-    async def _dismiss(self, number: signal.Signals, text: str) -> str:
-        await asyncio.sleep(WORK)
-        holder = self._terms[-1].holder
-        self._dismissed.add(holder)
-        self._show(time.monotonic(), holder, paint(text, "red"))
-        with suppress(ProcessLookupError):
-            self._processes[holder].send_signal(number)
-        return holder
-
-    async def _until(self, condition: Callable[[], object], what: str) -> None:
-        try:
-            async with asyncio.timeout(STEP_TIMEOUT):
-                await self._pulse.until(lambda: self._failure or condition())
-        except TimeoutError:
-            self._failure = f"{STEP_TIMEOUT} s passed before {what}: try 'aioleader doctor demo'"
-        if self._failure:
-            raise click.ClickException(self._failure)
-
-    async def _listen(self, identity: str, process: asyncio.subprocess.Process) -> None:
-        while process.stdout and (line := await process.stdout.readline()):
-            self._hear(identity, *json.loads(line))
-            self._pulse.fire()
-        status = await process.wait()
-        if identity not in self._dismissed:
-            self._failure = self._failure or f"{identity} ended early, with status {status}"
-        self._pulse.fire()
-
-    def _hear(self, identity: str, when: float, event: str, detail: str) -> None:
-        match event:
-            case "sees" if identity not in self._joined:
-                self._joined.add(identity)
-                if detail != identity:
-                    self._show(when, identity, paint(f"waits for {printable(detail)}", dim=True))
-            case "leads":
-                self._show(when, identity, self._begin(_Term(identity, detail, when)))
-            case "cleaned up":
-                self._work_ended[identity] = when
-                self._show(when, identity, "finishes its cleanup, then releases the Lease")
-            case "fails":
-                self._failure = self._failure or detail
-
-    def _begin(self, term: _Term) -> str:
-        text = f"{paint('leads', 'green', bold=True)} with token {term.token}"
-        if self._terms and (ended := self._work_ended.get(self._terms[-1].holder)):
-            text += f", after a gap of {span(term.began - ended)}"
-        self._terms.append(term)
-        self._work_ended.pop(term.holder, None)  # On a starved machine one may lead twice.
-        return text
-
-    def _show(self, when: float, identity: str, text: str) -> None:
-        clock = paint(f"{when - self._began:5.2f} s", dim=True)
-        self._table.show([clock, paint(identity, COLOURS[identity]), text])

@@ -2,17 +2,15 @@
 
 import asyncio
 import logging
-import os
 from collections.abc import AsyncIterator, Mapping
-from pathlib import Path
 
 import attrs
 import click
 
 from aioleader._aio import log
 from aioleader._cli.doctor_cluster import ClusterDoctor
-from aioleader._cli.findings import Finding, Verdict, lease_finding, round_trip
-from aioleader._cli.leases import LocalLeases
+from aioleader._cli.doctor_local import examine_local
+from aioleader._cli.findings import Finding, Verdict
 from aioleader._cli.options import (
     Where,
     in_terms_of_flags,
@@ -26,7 +24,6 @@ from aioleader._core.errors import BackendError, ConfigurationError
 from aioleader._core.names import check_name, printable
 from aioleader._core.timing import Timing
 from aioleader.backends import KubernetesBackend, LocalBackend
-from aioleader.backends._local_file import LeaseFile
 
 COLOURS = {Verdict.OK: "green", Verdict.WARN: "yellow", Verdict.FAIL: "red"}
 
@@ -104,33 +101,10 @@ async def _examine_backend(
         return
     if isinstance(choice.backend, LocalBackend):
         yield Finding("backend", f"local, for this machine only ({choice.why})")
-        async for finding in _examine_local(choice.backend, where.namespace, name, timing):
+        async for finding in examine_local(choice.backend, where.namespace, name, timing):
             yield finding
     else:
         yield Finding("backend", f"standalone, so every replica leads ({choice.why})", Verdict.WARN)
     if any(features.values()):
         detail = "Events, the pod label and the heartbeat need Kubernetes"
         yield Finding("features", detail, Verdict.FAIL, "Add --backend kubernetes.")
-
-
-async def _examine_local(
-    backend: LocalBackend, namespace: str | None, name: str, timing: Timing
-) -> AsyncIterator[Finding]:
-    yield Finding("namespace", f"{namespace} (--namespace)" if namespace else "default")
-    path, leases = backend._path, LocalLeases(backend, namespace, name)
-    if leases.is_blank():
-        yield _blank_file(path)
-        return
-    LeaseFile(path).check()
-    yield Finding("file", f"{path} is writable")
-    yield lease_finding((await leases.read()).get(name))
-    yield await round_trip(leases.read, timing)
-
-
-def _blank_file(path: Path) -> Finding:
-    folder = next(parent for parent in path.parents if parent.exists())
-    for needed in (folder, path):
-        if needed.exists() and not os.access(needed, os.W_OK):
-            remedy = "Mend its rights, or set AIOLEADER_LOCAL_PATH to another file."
-            return Finding("file", f"{needed} is not writable", Verdict.FAIL, remedy)
-    return Finding("file", f"{path} holds nothing yet; the first candidate sets it up")

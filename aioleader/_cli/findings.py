@@ -7,8 +7,8 @@ from enum import StrEnum
 
 import attrs
 
-from aioleader._cli.output import span
-from aioleader._cli.standing import Standing, State, age
+from aioleader._cli.output import age, span
+from aioleader._cli.standing import Standing, State
 from aioleader._core.names import printable
 from aioleader._core.record import Record
 from aioleader._core.timing import Timing

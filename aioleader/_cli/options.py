@@ -77,10 +77,8 @@ class Where:
         typed = [f for f in ("kubeconfig", "context", "namespace") if getattr(self, f) is not None]
         return f"--{typed[0]}" if typed and not self.backend else None
 
-    def kubernetes(self, *, events: bool = True) -> KubernetesBackend:
-        return KubernetesBackend(
-            self.namespace, kubeconfig=self.kubeconfig, context=self.context, events=events
-        )
+    def kubernetes(self) -> KubernetesBackend:
+        return KubernetesBackend(self.namespace, kubeconfig=self.kubeconfig, context=self.context)
 
     def choose(self) -> Choice:
         if flag := self.kubernetes_flag:

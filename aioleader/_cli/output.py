@@ -46,6 +46,17 @@ def span(seconds: float) -> str:
     return f"{seconds * 1000:.0f} ms" if seconds < 1 else f"{seconds:.2f} s"
 
 
+def age(seconds: float) -> str:
+    """A length of time in its two largest units, as in 3m20s."""
+    left = int(abs(seconds))
+    parts: list[str] = []
+    for unit, size in (("d", 86400), ("h", 3600), ("m", 60), ("s", 1)):
+        count, left = divmod(left, size)
+        if count or parts:
+            parts.append(f"{count}{unit}" if count else "")
+    return "".join(parts[:2]) or "0s"
+
+
 def show_json(value: object, *, one_line: bool = False) -> None:
     click.echo(json.dumps(value, indent=None if one_line else 2))
 

@@ -6,10 +6,11 @@ from contextlib import suppress
 import attrs
 import click
 
-from aioleader._cli.leases import TIMEOUT, Follower, Leases, open_leases
+from aioleader._cli.follower import Follower
+from aioleader._cli.leases import TIMEOUT, Leases, open_leases
 from aioleader._cli.options import Where, duration_option, output_option, where_options
-from aioleader._cli.output import paint, show_json, span
-from aioleader._cli.standing import Standing, State, age
+from aioleader._cli.output import age, paint, show_json, span
+from aioleader._cli.standing import Standing, State
 from aioleader._core.errors import BackendError
 from aioleader._core.names import printable
 from aioleader._core.record import Record

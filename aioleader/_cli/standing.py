@@ -39,14 +39,3 @@ def _age(stamp: str | None) -> float | None:
         return (datetime.now(UTC) - datetime.fromisoformat(stamp or "")).total_seconds()
     except (TypeError, ValueError):
         return None
-
-
-def age(seconds: float) -> str:
-    """A length of time in its two largest units, as in 3m20s."""
-    left = int(abs(seconds))
-    parts: list[str] = []
-    for unit, size in (("d", 86400), ("h", 3600), ("m", 60), ("s", 1)):
-        count, left = divmod(left, size)
-        if count or parts:
-            parts.append(f"{count}{unit}" if count else "")
-    return "".join(parts[:2]) or "0s"

@@ -6,10 +6,11 @@ from collections.abc import Sequence
 
 import click
 
-from aioleader._cli.leases import Follower, open_leases
+from aioleader._cli.follower import Follower
+from aioleader._cli.leases import open_leases
 from aioleader._cli.options import Where, output_option, where_options
-from aioleader._cli.output import Table, paint, show_json
-from aioleader._cli.standing import Standing, State, age
+from aioleader._cli.output import Table, age, paint, show_json
+from aioleader._cli.standing import Standing, State
 from aioleader._core.names import printable
 from aioleader._core.record import Json, Record, stamp
 

@@ -1,0 +1,143 @@
+"""The script that the demo's processes are put through, and the timeline that tells of it."""
+
+import asyncio
+import json
+import os
+import signal
+import sys
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from subprocess import PIPE
+
+import attrs
+import click
+
+from aioleader._aio import Pulse, Tasks, outlast
+from aioleader._cli import demo_replica
+from aioleader._cli.output import Table, paint, span
+from aioleader._core.names import printable
+
+COLOURS = {"alpha": "cyan", "bravo": "magenta", "charlie": "yellow"}
+WORK = 1.0  # How long each leader is left in peace.
+STEP_TIMEOUT = 60  # Only a broken or starved machine comes near it.
+
+Settings = dict[str, str | None]
+
+
+@attrs.frozen
+class _Term:
+    holder: str
+    token: str
+    began: float
+
+
+class Play:
+    """The replicas, and what they have told so far."""
+
+    def __init__(self) -> None:
+        self._began = time.monotonic()
+        self._table = Table(6, max(map(len, COLOURS)))
+        self._tasks, self._pulse = Tasks(), Pulse()
+        self._processes: dict[str, asyncio.subprocess.Process] = {}
+        self._joined: set[str] = set()
+        self._dismissed: set[str] = set()
+        self._terms: list[_Term] = []
+        self._work_ended: dict[str, float] = {}
+        self._failure: str | None = None
+
+    async def _start(self, identity: str, settings: Settings) -> None:
+        process = self._processes[identity] = await asyncio.create_subprocess_exec(
+            *(sys.executable, "-P", demo_replica.__file__),
+            json.dumps({"identity": identity, **settings}),
+            env={**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)},
+            stdin=PIPE,
+            stdout=PIPE,
+            process_group=0,  # Ctrl-C is for the demo, which then ends them.
+        )
+        self._show(time.monotonic(), identity, f"starts as process {process.pid}")
+        self._tasks.spawn(self._listen(identity, process))
+
+    async def aclose(self) -> None:
+        for process in self._processes.values():
+            with suppress(ProcessLookupError):
+                process.kill()
+        await outlast(asyncio.gather(*(process.wait() for process in self._processes.values())))
+        await self._tasks.close(grace=1)
+
+    async def perform(self, settings: Settings) -> None:
+        for identity in COLOURS:
+            await self._start(identity, settings)
+        await self._until(lambda: self._terms and len(self._joined) == len(COLOURS), "all joined")
+        polite = await self._hand_over(signal.SIGTERM, "gets SIGTERM, as in a rolling update")
+        rude = await self._hand_over(signal.SIGKILL, "gets SIGKILL, as in a crash")
+        last = await self._dismiss(signal.SIGTERM, "gets SIGTERM, as the demo is over")
+        await self._until(lambda: self._processes[last].returncode is not None, f"{last} ended")
+        click.echo()
+        Table().show(
+            ["Handover after SIGTERM", paint(span(polite), bold=True), "the Lease was released"],
+            ["Takeover after SIGKILL", paint(span(rude), bold=True), "the Lease had to expire"],
+        )
+
+    async def _hand_over(self, number: signal.Signals, text: str) -> float:
+        """Signal the leader, and return the time for which nobody worked."""
+        old = await self._dismiss(number, text)
+        if number is signal.SIGKILL:
+            self._work_ended[old] = time.monotonic()
+        await self._until(
+            lambda: old in self._work_ended and self._terms[-1].holder != old, "another led"
+        )
+        return self._terms[-1].began - self._work_ended[old]
+
+    async def _dismiss(self, number: signal.Signals, text: str) -> str:
+        await asyncio.sleep(WORK)
+        holder = self._terms[-1].holder
+        self._dismissed.add(holder)
+        self._show(time.monotonic(), holder, paint(text, "red"))
+        with suppress(ProcessLookupError):
+            self._processes[holder].send_signal(number)
+        return holder
+
+    async def _until(self, condition: Callable[[], object], what: str) -> None:
+        try:
+            async with asyncio.timeout(STEP_TIMEOUT):
+                await self._pulse.until(lambda: self._failure or condition())
+        except TimeoutError:
+            self._failure = f"{STEP_TIMEOUT} s passed before {what}: try 'aioleader doctor demo'"
+        if self._failure:
+            raise click.ClickException(self._failure)
+
+    async def _listen(self, identity: str, process: asyncio.subprocess.Process) -> None:
+        while process.stdout and (line := await process.stdout.readline()):
+            self._hear(identity, *json.loads(line))
+            self._pulse.fire()
+        status = await process.wait()
+        if identity not in self._dismissed:
+            self._failure = self._failure or f"{identity} ended early, with status {status}"
+        self._pulse.fire()
+
+    def _hear(self, identity: str, when: float, event: str, detail: str) -> None:
+        match event:
+            case "sees" if identity not in self._joined:
+                self._joined.add(identity)
+                if detail != identity:
+                    self._show(when, identity, paint(f"waits for {printable(detail)}", dim=True))
+            case "leads":
+                self._show(when, identity, self._begin(_Term(identity, detail, when)))
+            case "cleaned up":
+                self._work_ended[identity] = when
+                self._show(when, identity, "finishes its cleanup, then releases the Lease")
+            case "fails":
+                self._failure = self._failure or detail
+
+    def _begin(self, term: _Term) -> str:
+        text = f"{paint('leads', 'green', bold=True)} with token {term.token}"
+        if self._terms and (ended := self._work_ended.get(self._terms[-1].holder)):
+            text += f", after a gap of {span(term.began - ended)}"
+        self._terms.append(term)
+        self._work_ended.pop(term.holder, None)  # On a starved machine one may lead twice.
+        return text
+
+    def _show(self, when: float, identity: str, text: str) -> None:
+        clock = paint(f"{when - self._began:5.2f} s", dim=True)
+        self._table.show([clock, paint(identity, COLOURS[identity]), text])

@@ -1,0 +1,34 @@
+"""The checks of `aioleader doctor` on the local backend. None of them creates its file."""
+
+import os
+from collections.abc import AsyncIterator
+from pathlib import Path
+
+from aioleader._cli.findings import Finding, Verdict, lease_finding, round_trip
+from aioleader._cli.leases import LocalLeases
+from aioleader._core.timing import Timing
+from aioleader.backends import LocalBackend
+from aioleader.backends._local_file import LeaseFile
+
+
+async def examine_local(
+    backend: LocalBackend, namespace: str | None, name: str, timing: Timing
+) -> AsyncIterator[Finding]:
+    yield Finding("namespace", f"{namespace} (--namespace)" if namespace else "default")
+    path, leases = backend._path, LocalLeases(backend, namespace, name)
+    if leases.is_blank():
+        yield _blank_file(path)
+        return
+    LeaseFile(path).check()
+    yield Finding("file", f"{path} is writable")
+    yield lease_finding((await leases.read()).get(name))
+    yield await round_trip(leases.read, timing)
+
+
+def _blank_file(path: Path) -> Finding:
+    folder = next(parent for parent in path.parents if parent.exists())
+    for needed in (folder, path):
+        if needed.exists() and not os.access(needed, os.W_OK):
+            remedy = "Mend its rights, or set AIOLEADER_LOCAL_PATH to another file."
+            return Finding("file", f"{needed} is not writable", Verdict.FAIL, remedy)
+    return Finding("file", f"{path} holds nothing yet; the first candidate sets it up")
