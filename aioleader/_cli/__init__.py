@@ -1,5 +1,6 @@
 """The `aioleader` command. Nothing here imports the Kubernetes client until a request is due."""
 
+import errno
 import signal
 import sys
 from typing import NoReturn
@@ -9,7 +10,7 @@ import click
 from aioleader._cli.completion import completion_command
 from aioleader._cli.demo import demo_command
 from aioleader._cli.doctor import doctor_command
-from aioleader._cli.options import in_terms_of_flags
+from aioleader._cli.options import WHERE_FLAGS, in_terms_of_flags
 from aioleader._cli.output import show_error, show_logs
 from aioleader._cli.rbac import rbac_command
 from aioleader._cli.resign import resign_command
@@ -18,7 +19,20 @@ from aioleader._cli.status import status_command
 from aioleader._core.errors import AioleaderError, BackendError, ConfigurationError
 
 
+class _Commands(click.Group):
+    """Also takes `-n` and its kin before the command's name, as kubectl does."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        at = 0
+        while at < len(args) and args[at].startswith(WHERE_FLAGS):
+            at += 2 if args[at] in WHERE_FLAGS else 1
+        if at and at >= len(args) and not ctx.resilient_parsing:
+            ctx.fail("Missing command.")
+        return super().parse_args(ctx, [*args[at : at + 1], *args[:at], *args[at + 1 :]])
+
+
 @click.group(
+    cls=_Commands,
     commands=[
         completion_command,
         demo_command,
@@ -56,7 +70,7 @@ def main() -> NoReturn:
 def _explain(error: Exception) -> list[str]:
     match error:
         case click.UsageError(ctx=click.Context(command_path=command)):
-            return [error.format_message(), f"See '{command} --help'."]
+            return [error.format_message().replace("\n\t", " "), f"See '{command} --help'."]
         case click.ClickException():
             return [error.format_message()]
         case ConfigurationError():
@@ -65,4 +79,8 @@ def _explain(error: Exception) -> list[str]:
             return [str(error), "Try again, or look for the cause with 'aioleader doctor'."]
         case AioleaderError():
             return [str(error)]
+        case OSError(
+            errno=errno.ENOSPC | errno.EDQUOT | errno.EMFILE | errno.ENOMEM | errno.EAGAIN
+        ):
+            return [str(error), "Free some of that resource, or raise its limit."]
     return [f"unexpected {error!r}", "This is a bug. PYTHONDEVMODE=1 shows its traceback."]

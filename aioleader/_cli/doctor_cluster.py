@@ -8,7 +8,7 @@ import attrs
 
 from aioleader._cli.findings import Finding, Verdict, lease_finding, round_trip
 from aioleader._cli.leases import TIMEOUT
-from aioleader._cli.rights import Right, rights
+from aioleader._cli.rights import ACCOUNT_USER, Right, rights
 from aioleader._core.record import Json
 from aioleader._core.timing import Timing
 
@@ -17,7 +17,6 @@ if TYPE_CHECKING:
 
 _WHO_AM_I = "/apis/authentication.k8s.io/v1/selfsubjectreviews"
 _MAY_I = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews"
-_ACCOUNT = "system:serviceaccount:"
 
 
 @attrs.define
@@ -79,8 +78,8 @@ class ClusterDoctor:
         return denied
 
     def _rbac(self, right: Right) -> str:
-        namespace = self._connection.namespace
-        account = self._user.removeprefix(_ACCOUNT) if self._user.startswith(_ACCOUNT) else "SA"
+        namespace, user = self._connection.namespace, self._user
+        account = user.removeprefix(ACCOUNT_USER) if user.startswith(ACCOUNT_USER) else "SA"
         words = [
             right.name,
             f"--namespace {namespace}",

@@ -27,8 +27,8 @@ import subprocess
 import sys
 import termios
 import time
-from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from math import inf
 from pathlib import Path
 from typing import Any
@@ -157,16 +157,23 @@ class Guard:
             return False
         _prctl(_PR_SET_CHILD_SUBREAPER, 1)  # Orphans become ours, to reap and to wait for.
         try:
+            prepare = partial(self._prepare_child, os.getpid())
             self._process = subprocess.Popen(
-                self._command, process_group=0, close_fds=False, preexec_fn=_die_with(os.getpid())
+                self._command, process_group=0, close_fds=False, preexec_fn=prepare
             )
         except OSError as error:
             self._tell("failed", error.errno)
             return False
         self._pid = self._process.pid
         signal.signal(signal.SIGTTOU, signal.SIG_IGN)  # We move the terminal from the background.
-        self._tell("started", self._pid)
         return True
+
+    def _prepare_child(self, guard: int) -> None:
+        """Runs before the exec, so that no command acts while only its guard could stop it."""
+        _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)  # For when the supervisor is killed with us.
+        if os.getppid() != guard:
+            os._exit(1)
+        self._tell("started", os.getpid())
 
     def _supervise(self) -> None:
         while True:
@@ -275,17 +282,6 @@ def _wake_on_signals() -> int:
     for number in (*catchable(), signal.SIGTSTP, signal.SIGCHLD):
         signal.signal(number, lambda *_: None)
     return reader
-
-
-def _die_with(guard: int) -> Callable[[], None]:
-    """The last resort, for when the guard and the supervisor are killed together."""
-
-    def arrange() -> None:
-        _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-        if os.getppid() != guard:
-            os._exit(1)
-
-    return arrange
 
 
 if __name__ == "__main__":

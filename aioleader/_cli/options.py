@@ -15,6 +15,8 @@ from aioleader.backends._choice import BACKENDS, Choice, choose_backend
 Command = Callable[..., Any]
 Decorator = Callable[[Command], Command]
 
+WHERE_FLAGS = ("-n", "--namespace", "--context", "--kubeconfig", "--backend")
+
 _UNITS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600}
 _NUMBER = r"[0-9]*\.?[0-9]+"
 _PART = rf"({_NUMBER})(ms|s|m|h)"

@@ -7,7 +7,7 @@ import yaml
 
 from aioleader._cli.options import output_option
 from aioleader._cli.output import show_json
-from aioleader._cli.rights import Right, feature_options, rights
+from aioleader._cli.rights import ACCOUNT_USER, Right, feature_options, rights
 from aioleader._core.names import check_name, check_namespace
 from aioleader._core.record import Json
 
@@ -43,7 +43,7 @@ def rbac_command(
     if name is None and (features["heartbeat"] or not any(features.values())):
         raise click.UsageError("Give the NAME of the Lease, or with --heartbeat that of the node.")
     check_namespace(namespace)
-    home, colon, account = service_account.rpartition(":")
+    home, colon, account = service_account.removeprefix(ACCOUNT_USER).rpartition(":")
     subject = {
         "kind": "ServiceAccount",
         "name": check_name(account, "ServiceAccount name"),

@@ -6,6 +6,9 @@ import click
 from aioleader._cli.options import together
 from aioleader._core.names import check_name
 
+ACCOUNT_USER = "system:serviceaccount:"
+"""What the API server puts before a ServiceAccount's NAMESPACE:NAME."""
+
 _LEASES = "coordination.k8s.io"
 
 feature_options = together(

@@ -42,7 +42,8 @@ def test_the_demo_makes_no_lease_that_it_could_not_remove(cli, cluster, namespac
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL], ids=lambda n: n.name)
 def test_a_demo_that_is_cut_short_leaves_no_process(start, tmp_path, number):
     demo = start("demo", env={"TMPDIR": tmp_path, "AIOLEADER_BACKEND": "kubernetes"})
-    demo.wait_for("leads")
+    demo.wait_for("charlie +starts")
+    demo.wait_for("leads", 60)
     processes = replicas(demo)
     assert len(processes) == 3
     demo.signal(number)

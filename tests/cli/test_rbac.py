@@ -52,6 +52,14 @@ def test_each_feature_gets_its_rights_and_no_more(cli, arguments, granted):
     assert json.loads(cli("rbac", *arguments, *TO, "-o", "json").stdout)["items"] == objects
 
 
+def test_an_account_may_be_named_as_the_api_server_names_it(cli):
+    short, full = (
+        cli("rbac", "x", "-n", "shop", "--service-account", account)
+        for account in ("home:app", account_user("home", "app"))
+    )
+    assert (full.status, full.stdout) == (0, short.stdout)
+
+
 @pytest.mark.parametrize("name", ["1e3", "y", "x" * 253], ids=["number", "boolean", "longest"])
 def test_kubectl_takes_names_that_look_like_something_else(cli, cluster, namespace, name):
     manifest = cli("rbac", name, "-n", namespace, "--service-account", name).stdout

@@ -5,14 +5,10 @@ import pytest
 
 from aioleader._core.record import RESIGN_ANNOTATION, TERM_ANNOTATION
 from aioleader._kube.leases import LeaseStore
-from tests.cli.test_status import spec
+from tests.cli.leases import claim, spec
+from tests.support.waiting import wait_until
 
 WORK = ["--lease-duration=10m", "--", "sh", "-c", "echo working; exec sleep 600"]
-
-
-def claim(holder, term="t-1"):
-    fields = {"v": 1, "term": term, "write": 1, "duration": 600, "holder": holder}
-    return {TERM_ANNOTATION: json.dumps(fields)}
 
 
 @pytest.fixture(params=["local", "kubernetes"])
@@ -36,8 +32,9 @@ def test_the_holder_stops_and_the_new_holder_is_printed(start, cli, flags):
     assert second.wait() == 143  # Not 75: the request did not carry over to its term.
 
 
-def test_with_no_other_candidate_it_says_so(start, cli, local):
-    only = start("run", "job", "--identity=a", "--lease-duration=6s", *WORK[1:])
+def test_with_no_other_candidate_it_says_so(start, cli, local, monkeypatch):
+    monkeypatch.setattr("aioleader._cli.resign.PATIENCE", 0)
+    only = start("run", "job", "--identity=a", *WORK)
     only.wait_for("^working")
     result = cli("resign", "job")
     assert result.status == 1
@@ -90,3 +87,25 @@ def test_a_request_gets_past_a_renewal_but_not_into_a_new_term(
     cli("resign", "job", "--timeout=0", "--kubeconfig", kubeconfig)
     annotations = cluster.lease(namespace, "job")["metadata"]["annotations"]
     assert (RESIGN_ANNOTATION in annotations) == asked
+
+
+def test_a_request_for_an_earlier_term_is_ignored(start, cluster, namespace, kubeconfig):
+    holder = start("run", "job", "--kubeconfig", kubeconfig, "--retry-period=100ms", *WORK)
+    holder.wait_for("^working", 60)
+    request = {RESIGN_ANNOTATION: json.dumps({"v": 1, "term": "earlier"})}
+    cluster.patch_lease(namespace, "job", {"metadata": {"annotations": request}})
+    renewed = cluster.lease(namespace, "job")["spec"]["renewTime"]
+    wait_until(lambda: cluster.lease(namespace, "job")["spec"]["renewTime"] != renewed)
+    holder.signal(signal.SIGTERM)
+    assert holder.wait() == 143
+    assert "resign" not in holder.stderr
+
+
+def test_neither_holder_can_inject_terminal_codes(start, cluster, namespace, kubeconfig):
+    old, new = "a\x07\x9b2J", "b\x07\x9b2J"
+    cluster.create_lease(namespace, "job", spec(old), annotations=claim(old))
+    resign = start("resign", "job", "--kubeconfig", kubeconfig)
+    resign.wait_for("^Asked", 60)
+    cluster.patch_lease(namespace, "job", {"spec": spec(new)})
+    assert resign.wait() == 0
+    assert resign.stdout.count(r"\x07\x9b2J") == 2

@@ -2,12 +2,14 @@
 
 import json
 import os
+import shlex
 import signal
 import sqlite3
 import subprocess
 import sys
 from contextlib import closing
 from pathlib import Path
+from subprocess import PIPE
 
 import psutil
 import pytest
@@ -19,7 +21,7 @@ from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.usefixtures("local")
 
-SHORT = ["--lease-duration=6s", "--renew-deadline=3s", "--retry-period=300ms"]
+SHORT = ["--lease-duration=10s", "--renew-deadline=4s", "--retry-period=300ms"]
 LONG = ["--lease-duration=10m"]  # So whoever follows did so by a release.
 
 # The shell notes SIGTERM and goes on. Its child ignores it.
@@ -73,7 +75,7 @@ def test_a_cut_off_command_that_ignores_sigterm_is_dead_before_its_successor_sta
 ):
     kubeconfig, link = account("job"), proxy()
     first = run(STUBBORN, *SHORT, "--kubeconfig", kubeconfig(link.port))
-    check = successor(pids(first, "pids"), "--kubeconfig", kubeconfig())
+    check = successor(pids(first, "pids"), *SHORT, "--kubeconfig", kubeconfig())
     link.black_hole()
     check()
     assert first.wait() == 75
@@ -129,9 +131,38 @@ def test_a_command_that_outstays_the_grace_is_killed_before_the_release(run, suc
     check()
 
 
+def test_a_resigned_holder_releases_only_once_its_command_is_dead(run, successor, cli):
+    first = run(STUBBORN, *LONG, "--shutdown-grace=2s")
+    check = successor(pids(first, "pids"))
+    cli("resign", "job", "--timeout=0")
+    check()
+    assert first.wait() == 75
+
+
+def test_on_a_loss_sigterm_reaches_the_whole_group(run):
+    # The command outlasts its child, so the child's signal is not the one that leftovers get.
+    child = "trap 'echo child stops; exit' TERM; echo pids $$; while :; do sleep 0.1; done"
+    process = run(f"trap : TERM; sh -c {shlex.quote(child)}", *LONG, "--retry-period=300ms")
+    pids(process, "pids")
+    delete_local_lease()
+    assert process.wait(60) == 75
+    assert process.find("^child stops$")
+
+
+def test_sigkill_reaches_a_member_of_the_group_that_is_no_descendant(run):
+    process = run(POLITE, *LONG, "--shutdown-grace=500ms")
+    (group,) = pids(process, "pids")
+    command = ["sh", "-c", "trap '' TERM; echo ready; exec cat"]
+    with subprocess.Popen(command, stdin=PIPE, stdout=PIPE, process_group=group) as member:
+        member.stdout.readline()
+        process.signal(signal.SIGTERM)
+        assert member.wait(30) == -signal.SIGKILL
+    assert process.wait() == 128 + signal.SIGTERM
+
+
 def test_cleanup_may_outlast_the_lease_duration_while_renewals_succeed(run):
-    script = "trap 'sleep 4.5; exit 3' TERM; echo pids $$; while :; do sleep 0.1; done"
-    process = run(script, "--lease-duration=4s", "--renew-deadline=3s", "--retry-period=300ms")
+    script = "trap 'sleep 6.5; exit 3' TERM; echo pids $$; while :; do sleep 0.1; done"
+    process = run(script, "--lease-duration=6s", "--renew-deadline=5s", "--retry-period=300ms")
     pids(process, "pids")
     process.signal(signal.SIGTERM)
     assert process.wait() == 3
@@ -156,7 +187,7 @@ def test_the_whole_group_dies_when_the_supervisors_job_is_killed(run):
 
 def test_the_whole_group_dies_in_time_when_the_supervisor_is_frozen(run, successor):
     first = run(STUBBORN, *SHORT)
-    check = successor(pids(first, "pids"))
+    check = successor(pids(first, "pids"), *SHORT)
     # Frozen inside a transaction, it would keep the file locked against the successor.
     with closing(sqlite3.connect(os.environ["AIOLEADER_LOCAL_PATH"], timeout=30)) as file:
         file.execute("BEGIN EXCLUSIVE")
@@ -177,6 +208,12 @@ def test_the_whole_group_dies_when_the_guard_is_killed(run):
     assert process.wait() == 1
     assert all(map(is_dead, group))
     assert "guard" in process.stderr
+
+
+def test_the_whole_group_dies_when_the_guard_is_killed_as_the_command_starts(run):
+    process = run("sleep 600 & echo pids $!; kill -KILL $PPID", *SHORT)
+    assert process.wait(60) == 1
+    assert all(map(is_dead, pids(process, "pids")))
 
 
 @linux

@@ -6,17 +6,9 @@ import time
 from pathlib import Path
 
 from aioleader._core.record import stamp
+from tests.cli.leases import spec
 from tests.support.cluster import lease_rule
-
-
-def spec(holder, *, acquired=0, renewed=0, duration=600, transitions=0):
-    return {
-        "holderIdentity": holder,
-        "leaseDurationSeconds": duration,
-        "acquireTime": stamp(time.time() - acquired),
-        "renewTime": stamp(time.time() - renewed),
-        "leaseTransitions": transitions,
-    }
+from tests.support.waiting import wait_until
 
 
 def rows(output):
@@ -86,6 +78,7 @@ def test_a_role_for_one_name_shows_that_lease_and_says_why_not_all(
 def test_watch_prints_each_change_of_leader_and_no_renewal(start, cluster, namespace, kubeconfig):
     watch = start("status", "--watch", "-o", "json", "--kubeconfig", kubeconfig)
     watch.wait_for("Waiting for a Lease", 60)
+    wait_until(lambda: cluster.requests(verb="watch", namespace=namespace))
     cluster.create_lease(namespace, "job", spec("a"))
     watch.wait_for('"a"')
     changes = [{"renewTime": stamp(time.time())}, spec("", duration=1), spec("b"), spec("c")]

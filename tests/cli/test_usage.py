@@ -1,5 +1,6 @@
 """What all commands share: flags, help and errors."""
 
+import errno
 import importlib.metadata
 import subprocess
 import sys
@@ -32,7 +33,12 @@ def test_the_version_is_the_packages(cli):
 
 
 @pytest.mark.parametrize(
-    ("words", "offered"), [("aioleader st", "status"), ("aioleader run job --rej", "--rejoin")]
+    ("words", "offered"),
+    [
+        ("aioleader st", "status"),
+        ("aioleader run job --rej", "--rejoin"),
+        ("aioleader -n shop status --wa", "--watch"),
+    ],
 )
 def test_the_shell_completes_commands_and_flags(cli, monkeypatch, words, offered):
     assert "_AIOLEADER_COMPLETE=zsh_complete" in cli("completion", "zsh").stdout
@@ -54,6 +60,8 @@ def test_durations_are_written_as_in_go(text, seconds):
     ("arguments", "status", "words"),
     [
         ("nonsense", 2, "No such command"),
+        ("-n prod", 2, "Missing command"),
+        ("completion", 2, "bash, zsh, fish"),
         ("run job", 2, "after --"),
         ("run job echo -n hi", 2, "after --"),
         ("run job sh -c true", 2, "after --"),
@@ -83,6 +91,30 @@ def test_an_error_is_a_line_or_two_with_its_remedy(cli, local, arguments, status
     assert result.stderr.startswith("error: ")
     assert words in result.stderr
     assert len(result.stderr.splitlines()) <= 2
+
+
+@pytest.mark.parametrize("flags", ["-n shop --backend=local", "--backend local -nshop"])
+def test_shared_flags_may_come_before_the_command(cli, flags):
+    result = cli(*flags.split(), "status")
+    assert result.status == 0
+    assert result.stderr.startswith("No Leases in namespace shop of ")
+
+
+def test_a_full_disk_is_not_called_a_bug(cli, monkeypatch):
+    def write(value):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr("aioleader._cli.status.show_json", write)
+    result = cli("status", "--backend=local", "-o", "json")
+    assert result.status == 1
+    assert "No space left" in result.stderr
+    assert "bug" not in result.stderr
+
+
+def test_no_error_injects_terminal_codes(cli):
+    result = cli("status", "--kubeconfig", "/no\x1b[2J\x07where")
+    assert r"/no\x1b[2J\x07where" in result.stderr
+    assert result.stderr.rstrip("\n").isprintable()
 
 
 def test_a_bug_shows_no_traceback(cli, local, monkeypatch):
