@@ -18,6 +18,8 @@ from aioleader._cli.run import run_command
 from aioleader._cli.status import status_command
 from aioleader._core.errors import AioleaderError, BackendError, ConfigurationError
 
+_EXHAUSTED = (errno.ENOSPC, errno.EDQUOT, errno.EMFILE, errno.ENOMEM, errno.EAGAIN)
+
 
 class _Commands(click.Group):
     """Also takes `-n` and its kin before the command's name, as kubectl does."""
@@ -79,8 +81,6 @@ def _explain(error: Exception) -> list[str]:
             return [str(error), "Try again, or look for the cause with 'aioleader doctor'."]
         case AioleaderError():
             return [str(error)]
-        case OSError(
-            errno=errno.ENOSPC | errno.EDQUOT | errno.EMFILE | errno.ENOMEM | errno.EAGAIN
-        ):
+        case OSError() if error.errno in _EXHAUSTED:
             return [str(error), "Free some of that resource, or raise its limit."]
     return [f"unexpected {error!r}", "This is a bug. PYTHONDEVMODE=1 shows its traceback."]

@@ -21,6 +21,7 @@ from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.usefixtures("local")
 
+# An expiry may be a second early, so a narrower margin would hide a SIGKILL that comes too late.
 SHORT = ["--lease-duration=10s", "--renew-deadline=4s", "--retry-period=300ms"]
 LONG = ["--lease-duration=10m"]  # So whoever follows did so by a release.
 
@@ -75,7 +76,7 @@ def test_a_cut_off_command_that_ignores_sigterm_is_dead_before_its_successor_sta
 ):
     kubeconfig, link = account("job"), proxy()
     first = run(STUBBORN, *SHORT, "--kubeconfig", kubeconfig(link.port))
-    check = successor(pids(first, "pids"), *SHORT, "--kubeconfig", kubeconfig())
+    check = successor(pids(first, "pids"), "--kubeconfig", kubeconfig())
     link.black_hole()
     check()
     assert first.wait() == 75
@@ -187,7 +188,7 @@ def test_the_whole_group_dies_when_the_supervisors_job_is_killed(run):
 
 def test_the_whole_group_dies_in_time_when_the_supervisor_is_frozen(run, successor):
     first = run(STUBBORN, *SHORT)
-    check = successor(pids(first, "pids"), *SHORT)
+    check = successor(pids(first, "pids"))
     # Frozen inside a transaction, it would keep the file locked against the successor.
     with closing(sqlite3.connect(os.environ["AIOLEADER_LOCAL_PATH"], timeout=30)) as file:
         file.execute("BEGIN EXCLUSIVE")
