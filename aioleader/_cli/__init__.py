@@ -28,9 +28,10 @@ class _Commands(click.Group):
         at = 0
         while at < len(args) and args[at].startswith(WHERE_FLAGS):
             at += 2 if args[at] in WHERE_FLAGS else 1
-        if at and at >= len(args) and not ctx.resilient_parsing:
-            ctx.fail("Missing command.")
-        return super().parse_args(ctx, [*args[at : at + 1], *args[:at], *args[at + 1 :]])
+        flags, rest = args[:at], args[at:]
+        if any(word in self.commands for word in rest):
+            rest[1:1] = flags
+        return super().parse_args(ctx, rest)
 
 
 @click.group(

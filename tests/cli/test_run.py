@@ -21,7 +21,7 @@ from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.usefixtures("local")
 
-# An expiry may be a second early, so a narrower margin would hide a SIGKILL that comes too late.
+# A wide margin, since the guard has only a fifth of it between SIGKILL and the expiry.
 SHORT = ["--lease-duration=10s", "--renew-deadline=4s", "--retry-period=300ms"]
 LONG = ["--lease-duration=10m"]  # So whoever follows did so by a release.
 
@@ -81,6 +81,7 @@ def test_a_cut_off_command_that_ignores_sigterm_is_dead_before_its_successor_sta
     check()
     assert first.wait() == 75
     assert len(first.find("^term$")) == 1
+    assert "outlived" not in first.stderr  # The successor may come a second after the expiry.
 
 
 def test_the_command_gets_its_term_and_its_arguments_with_no_shell_between(start, cli):

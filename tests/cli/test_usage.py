@@ -60,7 +60,7 @@ def test_durations_are_written_as_in_go(text, seconds):
     ("arguments", "status", "words"),
     [
         ("nonsense", 2, "No such command"),
-        ("-n prod", 2, "Missing command"),
+        ("-n prod nonsense", 2, "No such command"),
         ("completion", 2, "bash, zsh, fish"),
         ("run job", 2, "after --"),
         ("run job echo -n hi", 2, "after --"),
@@ -98,6 +98,7 @@ def test_shared_flags_may_come_before_the_command(cli, flags):
     result = cli(*flags.split(), "status")
     assert result.status == 0
     assert result.stderr.startswith("No Leases in namespace shop of ")
+    assert cli(*flags.split(), "--help") == cli("--help")
 
 
 def test_a_full_disk_is_not_called_a_bug(cli, monkeypatch):
