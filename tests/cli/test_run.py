@@ -134,9 +134,13 @@ def test_a_command_that_outstays_the_grace_is_killed_before_the_release(run, suc
 
 
 def test_a_resigned_holder_releases_only_once_its_command_is_dead(run, successor, cli):
-    first = run(STUBBORN, *LONG, "--shutdown-grace=2s")
-    check = successor(pids(first, "pids"))
-    cli("resign", "job", "--timeout=0")
+    first = run(STUBBORN, *LONG, "--shutdown-grace=10m")
+    group = pids(first, "pids")
+    check = successor(group)
+    assert "has not released" in cli("resign", "job", "--timeout=1s").stderr
+    first.wait_for("^term$")
+    assert (state(cli), any(map(is_dead, group))) == ("held", False)
+    os.killpg(group[0], signal.SIGKILL)
     check()
     assert first.wait() == 75
 
