@@ -147,7 +147,10 @@ class Work:
 
         def run() -> T:
             piece.thread = threading.get_ident()
-            return function()
+            try:
+                return function()
+            except StopIteration as error:  # Python 3.11 would never complete the future.
+                raise RuntimeError("the function raised StopIteration") from error
 
         piece = _Piece()
         self._add(piece)

@@ -345,6 +345,13 @@ async def test_a_thread_starts_for_cleanup_but_not_after_the_term(fake):
     assert flushed == ["cleanup"]
 
 
+async def test_a_thread_that_raises_stop_iteration_fails_as_a_coroutine_would(fake):
+    with pytest.raises(RuntimeError, match="StopIteration"):
+        async with leader("work", backend=fake) as term:
+            await term.to_thread(next, iter([]))
+    assert fake.holder("work") is None
+
+
 async def test_an_unexpected_error_in_a_request_is_retried(candidate, monkeypatch, caplog):
     async with candidate("a").running() as a:
         await a.leading.wait()
