@@ -119,5 +119,11 @@ class Dispatcher(Observer):
                 result = self._calls.popleft()()
                 if inspect.isawaitable(result):
                     await result
-            except Exception:
+            except (Exception, asyncio.CancelledError) as error:
+                if (
+                    not isinstance(error, Exception)
+                    and self._calling
+                    and self._calling.cancelling()
+                ):
+                    raise
                 log.exception("%s: a listener raised", self._name)

@@ -100,6 +100,21 @@ async def test_listeners_that_raise_or_hang_cost_no_term(candidate, diary, caplo
     assert "ZeroDivisionError" in caplog.text
 
 
+async def test_a_listener_that_awaits_a_cancelled_task_holds_up_no_other(candidate, diary, caplog):
+    a, task = candidate("a"), asyncio.create_task(asyncio.sleep(60))
+
+    @a.on_stopped_leading
+    async def stop_the_task():
+        task.cancel()
+        await task
+
+    a.on_stopped_leading(lambda: diary("next"))
+    async with a.running():
+        await a.leading.wait()
+    assert diary == ["next"]
+    assert "in stop_the_task" in caplog.text
+
+
 @pytest.mark.parametrize("wrap", [lambda job: job, lambda job: lambda term: job(term)])
 async def test_an_async_started_listener_is_a_job(fake, candidate, diary, wrap):
     async with candidate("a", on_started_leading=wrap(diary.job("a"))).running():
