@@ -8,6 +8,7 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any
 
+import anyio
 import attrs
 
 from aioleader._aio import Tasks, log
@@ -72,7 +73,16 @@ class Dispatcher(Observer):
         self._last_holder: str | None = None
 
     async def close(self) -> None:
-        await self._tasks.close(grace=LISTENER_GRACE)
+        """Every wait is bounded, because a listener may itself be waiting for this close."""
+        calling = self._calling
+        if calling is None or calling.done() or calling is asyncio.current_task():
+            return
+        with anyio.CancelScope(shield=True):
+            try:
+                await asyncio.wait([calling], timeout=LISTENER_GRACE)
+            finally:
+                if calling.cancel():
+                    await asyncio.wait([calling], timeout=LISTENER_GRACE)
 
     def began(self, term: Term) -> None:
         for listener in self._listeners.started:

@@ -1,6 +1,7 @@
 """Reports, listeners and logs, on virtual time."""
 
 import asyncio
+import contextlib
 import contextvars
 import logging
 
@@ -113,6 +114,37 @@ async def test_a_listener_that_awaits_a_cancelled_task_holds_up_no_other(candida
         await a.leading.wait()
     assert diary == ["next"]
     assert "in stop_the_task" in caplog.text
+
+
+async def test_a_listener_may_leave_the_election(fake, candidate, diary):
+    a, stack = candidate("a"), contextlib.AsyncExitStack()
+
+    @a.on_stopped_leading
+    async def shut_down():
+        await stack.aclose()
+        diary("left")
+
+    await stack.enter_async_context(a.running())
+    await asyncio.sleep(1)
+    fake.hand_over("work")
+    await asyncio.sleep(1)
+    assert diary == ["left"]
+
+
+async def test_a_listener_that_waits_for_the_election_to_end_is_cancelled(fake, candidate):
+    a = candidate("a")
+    task = asyncio.create_task(a.run())
+
+    @a.on_stopped_leading
+    async def shut_down():
+        task.cancel()
+        await task
+
+    await asyncio.sleep(1)
+    fake.hand_over("work")
+    await asyncio.sleep(6)
+    assert task.cancelled()
+    assert len(asyncio.all_tasks()) == 1
 
 
 @pytest.mark.parametrize("wrap", [lambda job: job, lambda job: lambda term: job(term)])
