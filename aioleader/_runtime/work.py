@@ -131,9 +131,15 @@ class Work:
         def done(task: "asyncio.Task[None]") -> None:
             try:
                 task.result()
-            except BaseException as error:
-                if not (task.cancelled() and piece.cancels):
+            except asyncio.CancelledError as error:
+                if not task.cancelling():
+                    stray = RuntimeError("something that the job awaited was cancelled")
+                    stray.__cause__ = error
+                    on_failure(stray)
+                elif not piece.cancels:
                     on_failure(error)
+            except BaseException as error:
+                on_failure(error)
             finally:
                 self._remove(piece)
 

@@ -202,6 +202,21 @@ async def test_a_job_that_raises_is_logged_and_another_replica_leads(candidate, 
     assert "KeyError: 'the cause'" in caplog.text
 
 
+async def test_a_job_that_awaits_a_cancelled_task_is_logged_as_failed(candidate, caplog):
+    a = candidate("a")
+
+    @a.job
+    async def broken(term):
+        child = asyncio.create_task(asyncio.sleep(60))
+        child.cancel()
+        await child
+
+    async with a.running():
+        await asyncio.sleep(1)
+        assert not a.is_leader
+    assert "in broken" in caplog.text
+
+
 async def test_a_lone_replica_whose_job_keeps_failing_backs_off(candidate):
     a, starts = candidate("a"), []
 
