@@ -169,6 +169,10 @@ class Driver:
                 self._step(self._events[0])
             except Exception as error:
                 self._on_crash(error)
+            except BaseException as error:  # From a signal handler, such as KeyboardInterrupt.
+                self._events.clear()
+                self._on_crash(error)
+                raise
             self._events.popleft()
         self._pulse.fire()
 
@@ -272,7 +276,7 @@ class Driver:
             self._store.announce(leading_on, self._settings.identity, leading=True)
         self._announced = leading_on
 
-    def _on_crash(self, error: Exception) -> None:
+    def _on_crash(self, error: BaseException) -> None:
         """In doubt, stop leading. The state cannot be trusted, so the Lease is left to expire."""
         log.error("%s: the election crashed", self._settings.name, exc_info=error)
         if not self.crash:

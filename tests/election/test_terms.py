@@ -392,3 +392,19 @@ async def test_a_crash_of_the_election_stops_the_work_and_is_unhealthy(
         await task
     assert diary.at["a ends"] == 2
     assert (a.is_leader, a.report().healthy) == (False, False)
+
+
+async def test_a_signal_handler_that_raises_within_a_step_leaves_no_hang(
+    candidate, diary, monkeypatch
+):
+    def interrupted(*_):
+        raise KeyboardInterrupt
+
+    a = candidate("a")
+    a.job(diary.job("a"))
+    async with a.running():
+        await asyncio.sleep(1)
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(Campaign, "step", interrupted)
+            await a.resign()
+    assert diary.at["a ends"] == 1
