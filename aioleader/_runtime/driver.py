@@ -57,6 +57,7 @@ class Driver:
         self._timer_at = inf
         self._report: Report | None = None
         self._announced: Record | None = None
+        self._closer_cancelled = False
         self._narrator.joined(store.place)
         self._main = self._tasks.spawn(self._start())
 
@@ -72,6 +73,8 @@ class Driver:
 
     async def close(self) -> None:
         """Stop the work, release, and end every task. A cancellation waits for all that."""
+        closer = asyncio.current_task()
+        self._closer_cancelled = bool(closer and closer.cancelling())
         self.step_down(LossReason.STOPPED)
         try:
             await outlast(self.done)
@@ -256,9 +259,10 @@ class Driver:
             term._over = True
             self._enforcer.press()
         # When a loop shuts down it cancels every task, ours and the work's. A second cancel
-        # would cut the work's cleanup short.
+        # would cut the work's cleanup short. So it would for a block that a task group has
+        # cancelled together with the election.
         if lost or not self._main.cancelling():
-            term._work.cancel()
+            term._work.cancel(spare_unwinding=self._closer_cancelled and not lost)
         self._narrator.ended(reason, lost=lost)
         if first:
             for observer in self._observers():

@@ -39,6 +39,7 @@ class _Piece:
     thread: int | None = None
     cancels: int = 0
     postpone: Postpone | None = None
+    cancelling: float = inf  # For a block: what `Task.cancelling()` gave on entry.
 
 
 class Work:
@@ -69,9 +70,12 @@ class Work:
         """Whether the caller is part of this work, or a task started by it."""
         return self in _enclosing.get()
 
-    def cancel(self) -> None:
+    def cancel(self, *, spare_unwinding: bool = False) -> None:
+        """`spare_unwinding` leaves out the blocks that someone else has cancelled already."""
         self.cancelled = True
         for piece in self._pieces:
+            if spare_unwinding and piece.task and piece.task.cancelling() > piece.cancelling:
+                continue
             if piece.task is asyncio.current_task():
                 # The block may end before its next await, and the cancel would then leak out.
                 asyncio.get_running_loop().call_soon(self._cancel, piece)
@@ -93,8 +97,8 @@ class Work:
         task = asyncio.current_task()
         if task is None:
             raise UsageError("leader work needs an asyncio task: start it with asyncio.run()")
-        piece = _Piece(task, postpone=postpone)
         cancelling, outside = task.cancelling(), _enclosing.get()
+        piece = _Piece(task, postpone=postpone, cancelling=cancelling)
         _enclosing.set((*outside, self))
         self._add(piece)
         try:

@@ -298,6 +298,39 @@ async def test_nested_blocks_raise_one_loss_and_leak_no_cancel(fake, candidate):
         assert asyncio.current_task().cancelling() == 0
 
 
+@pytest.mark.parametrize("first", [0, 1], ids=["block first", "election first"])
+async def test_a_block_that_is_cancelled_with_its_election_finishes_its_cleanup(
+    fake, candidate, diary, first
+):
+    async def block():
+        async with a.lead() as term:
+            await diary.job("a", cleanup=3)(term)
+
+    a = candidate("a")
+    run, work = asyncio.create_task(a.run()), asyncio.create_task(block())
+    await asyncio.sleep(1)
+    both = asyncio.gather(*((run, work) if first else (work, run)), return_exceptions=True)
+    both.cancel()
+    await asyncio.wait([both, run, work])
+    assert isinstance(both.exception(), asyncio.CancelledError)
+    assert (diary[-1], fake.holder("work")) == ("a ends", None)
+
+
+async def test_a_block_that_is_not_cancelled_with_its_election_is_stopped_by_it(candidate, diary):
+    async def block():
+        async with a.lead() as term:
+            await diary.job("a")(term)
+
+    a = candidate("a")
+    run, work = asyncio.create_task(a.run()), asyncio.create_task(block())
+    await asyncio.sleep(1)
+    run.cancel()
+    with pytest.raises(LeadershipLost, match="stopped"):
+        await work
+    await asyncio.wait([run])
+    assert diary.at["a ends"] == 1
+
+
 async def test_a_waiting_block_hears_that_the_election_has_ended(fake, candidate):
     async def block():
         async with a.lead():
