@@ -21,6 +21,10 @@ class _Trap:
     loop: asyncio.AbstractEventLoop = attrs.Factory(asyncio.get_running_loop)
     sprung: bool = False
 
+    @property
+    def cancels(self) -> int:
+        return self.task.cancelling() if self.task else 0
+
 
 _traps: list[_Trap] = []
 _trap_left = Pulse()
@@ -42,6 +46,7 @@ async def exit_on_sigterm(stop: Callable[[], None], *, wanted: bool) -> AsyncIte
         return
     trap = _Trap(stop)
     _traps.append(trap)
+    cancels = trap.cancels
     # Not loop.add_signal_handler: a forked child shares the loop's wake-up pipe, so its SIGTERM
     # would stop the parent; and removing that handler would also remove a later one of the host's.
     signal.signal(signal.SIGTERM, _on_sigterm)
@@ -61,6 +66,8 @@ async def exit_on_sigterm(stop: Callable[[], None], *, wanted: bool) -> AsyncIte
     if trap.sprung:
         # SystemExit ends the whole loop, so first let the other elections finish their cleanup.
         if not any(other.task is trap.task for other in _traps):
+            if trap.cancels > cancels and any(other.sprung for other in _traps):
+                raise asyncio.CancelledError  # As above: the one that cancels also waits for us.
             await _trap_left.until(lambda: not any(other.sprung for other in _traps))
         raise SystemExit(128 + signal.SIGTERM)
 

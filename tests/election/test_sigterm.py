@@ -62,6 +62,16 @@ PROGRAMS = {
             except Exception:
                 pass
         """,
+    "in a task group": """
+        async def inner():
+            async with leader("b"):
+                try:
+                    await work("b")
+                except asyncio.CancelledError:
+                    return
+        async with leader("a"), asyncio.TaskGroup() as group:
+            group.create_task(inner())
+        """,
     "side by side": """
         async def one(name, cleanup):
             async with leader(name):
