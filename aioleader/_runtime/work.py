@@ -15,7 +15,6 @@ from math import inf
 from types import FrameType
 from typing import Any, TypeVar
 
-import anyio
 import attrs
 
 from aioleader._aio import outlast
@@ -108,8 +107,7 @@ class Work:
                 for _ in range(piece.cancels):
                     task.uncancel()
         except asyncio.CancelledError as cancellation:
-            outer = task.cancelling() > cancelling or anyio.current_effective_deadline() == -inf
-            if outer or not piece.cancels:
+            if task.cancelling() > cancelling or not piece.cancels:
                 raise
             raise self._error() from cancellation
         else:

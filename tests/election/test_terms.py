@@ -5,6 +5,7 @@ import contextlib
 import logging
 import time
 
+import anyio
 import pytest
 
 from aioleader import AioleaderError, LeadershipLost, LossReason, leader
@@ -286,6 +287,16 @@ async def test_blocks_share_a_term_and_leaving_one_keeps_the_lease(fake, candida
         assert seen == [term, term]
         fake.hand_over("work")
         assert [error.reason for error in await blocks] == [LossReason.OVERWRITTEN] * 2
+
+
+async def test_a_loss_just_ahead_of_an_outer_anyio_cancel_leaks_no_cancel_past_the_scope(fake):
+    with pytest.raises(LeadershipLost), anyio.CancelScope() as scope:
+        async with leader("work", backend=fake):
+            fake.hand_over("work")
+            asyncio.get_running_loop().call_soon(scope.cancel)
+            await asyncio.sleep(1)
+    await asyncio.sleep(1)
+    assert asyncio.current_task().cancelling() == 0
 
 
 async def test_nested_blocks_raise_one_loss_and_leak_no_cancel(fake, candidate):
