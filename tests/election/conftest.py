@@ -3,6 +3,7 @@ import asyncio
 import pytest
 
 from aioleader import Election
+from aioleader._runtime import clock
 from aioleader.testing import FakeCluster
 
 
@@ -15,6 +16,17 @@ def fake():
 def candidate(fake):
     """`candidate("a")` makes an election for the Lease "work", at the default 15/10/2 s."""
     return lambda identity, **options: Election("work", backend=fake, identity=identity, **options)
+
+
+@pytest.fixture
+def suspend(monkeypatch):
+    """`suspend(20)` moves the clock of terms on, and not the loop's."""
+
+    def jump(seconds):
+        suspended = clock._time_suspended() + seconds
+        monkeypatch.setattr(clock, "_time_suspended", lambda: suspended)
+
+    return jump
 
 
 class Diary(list):

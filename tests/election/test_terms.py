@@ -3,14 +3,17 @@
 import asyncio
 import contextlib
 import logging
+import queue
+import threading
 import time
+import types
 
 import anyio
 import pytest
 
 from aioleader import AioleaderError, LeadershipLost, LossReason, leader
 from aioleader._core.campaign import Campaign
-from aioleader._runtime import clock
+from aioleader._runtime import enforcer
 from aioleader.backends._memory import MemoryStore
 
 pytestmark = pytest.mark.looptime
@@ -49,14 +52,46 @@ async def test_a_term_is_not_revived_by_the_next_one(fake, candidate):
                 term.check()
 
 
-async def test_time_spent_suspended_counts_towards_the_deadline(candidate, monkeypatch):
+async def test_time_spent_suspended_counts_towards_the_deadline(candidate, suspend):
     async with candidate("a").running() as a:
         await a.leading.wait()
-        term, suspended = a.term, clock._time_suspended()
-        monkeypatch.setattr(clock, "_time_suspended", lambda: suspended + 20)
+        term = a.term
+        suspend(20)
         assert not a.is_leader
         assert not term.valid
         assert a.report().holder is None
+
+
+async def test_a_term_that_a_thread_saw_run_out_ends_though_a_renewal_beat_the_deadline(
+    candidate, diary, monkeypatch
+):
+    a = candidate("a")
+    a.job(diary.job("a"))
+    async with a.running():
+        await asyncio.sleep(1)
+        term = a.term
+        with monkeypatch.context() as patch:  # As for a thread that read the old deadline.
+            patch.setattr(term, "_deadline", 0)
+            assert not term.valid
+        assert not term.valid
+        await asyncio.sleep(2)
+        assert diary.at.get("a is cancelled") == 2
+
+
+async def test_a_job_does_not_start_once_an_earlier_one_has_used_up_the_term(
+    fake, candidate, diary, suspend
+):
+    a = candidate("a")
+
+    @a.job
+    async def stall(term):
+        fake.cut_off(a)
+        suspend(11)
+
+    a.job(diary.job("second"))
+    async with a.running():
+        await asyncio.sleep(1)
+    assert not diary
 
 
 @pytest.mark.parametrize("step", [-3600, 0, 3600])
@@ -150,6 +185,45 @@ async def test_work_that_outlives_the_expiry_is_an_overrun_and_bars_a_new_term(
         give_up.set()
         await a.leading.wait()
         assert a.report().healthy
+
+
+@pytest.fixture
+def exits(monkeypatch):
+    """What `exit_on` asks for, in place of the end of this process."""
+    exits = types.SimpleNamespace(backstop=None, logs=queue.Queue())
+
+    def set_backstop(owner, seconds):
+        exits.backstop = seconds and asyncio.get_running_loop().time() + seconds
+
+    def end_process(message, *args):
+        exits.logs.put(message % args)
+        raise RuntimeError("the process would have ended")
+
+    monkeypatch.setattr(enforcer.backstop, "set", set_backstop)
+    monkeypatch.setattr(enforcer, "end_process", end_process)
+    return exits
+
+
+async def test_each_renewal_moves_the_backstop_and_the_end_of_the_work_clears_it(fake, exits):
+    async with leader("work", backend=fake, exit_on="overrun"):
+        await asyncio.sleep(61)
+        assert exits.backstop == pytest.approx(60 + 14.5, abs=0.01)
+    assert exits.backstop is None
+
+
+async def test_the_watchdog_ends_a_blocked_process_and_says_where_it_is(fake, exits, suspend):
+    with pytest.raises(LeadershipLost):
+        async with leader("work", backend=fake, exit_on="overrun"):
+            suspend(14.3)
+            last_words = exits.logs.get(timeout=30)  # the blocking line
+    assert "# the blocking line" in last_words
+
+
+async def test_a_forked_child_that_unwinds_releases_nothing(fake, candidate, monkeypatch):
+    async with candidate("a").running() as a:
+        await a.leading.wait()
+        monkeypatch.setattr("os.getpid", lambda: 1_000_000_000)
+    assert fake.holder("work") == "a"
 
 
 async def test_all_jobs_have_ended_before_the_next_term(fake, candidate, diary):
@@ -402,6 +476,33 @@ async def test_a_thread_starts_for_cleanup_but_not_after_the_term(fake):
     with pytest.raises(LeadershipLost):
         await term.to_thread(flushed.append, "late")
     assert flushed == ["cleanup"]
+
+
+async def test_no_thread_starts_for_cleanup_after_the_expiry(fake, suspend):
+    flushed = []
+    with pytest.raises(LeadershipLost):
+        async with leader("work", backend=fake) as term:
+            try:
+                fake.hand_over("work")
+                await asyncio.sleep(1)
+            finally:
+                suspend(16)
+                await term.to_thread(flushed.append, "cleanup")
+    assert not flushed
+
+
+async def test_the_release_waits_for_a_thread_that_no_block_or_job_awaits(fake, candidate):
+    go_on = threading.Event()
+    async with candidate("a").running() as a:
+        await a.leading.wait()
+        thread = asyncio.create_task(a.term.to_thread(go_on.wait))
+        await asyncio.sleep(0)
+        resigning = asyncio.create_task(a.resign())
+        await asyncio.sleep(1)
+        holder = fake.holder("work")
+        go_on.set()
+        await asyncio.wait([thread, resigning])
+        assert (holder, fake.holder("work")) == ("a", None)
 
 
 async def test_a_thread_that_raises_stop_iteration_fails_as_a_coroutine_would(fake):
