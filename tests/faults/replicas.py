@@ -109,7 +109,10 @@ class Fleet:
 
     def check_one_at_a_time(self):
         """In order of time, each term's acts come in one run, and each run has a higher token."""
-        acts = self.events("start", "tick")
+        events = self.events("start", "tick", "cleanup")
+        deadlines = {act.token: act.deadline for act in events if act.deadline}
+        # A process that was frozen or blocked past its deadline cannot help cleaning up late.
+        acts = [act for act in events if act.deadline or act.time < deadlines[act.token]]
         runs = [term for term, _ in itertools.groupby(acts, lambda act: (act.token, act.pid))]
         tokens = [token for token, _ in runs]
         assert tokens == sorted(set(tokens)), f"terms overlapped: (token, pid) went {runs[:8]}"
