@@ -14,7 +14,6 @@ plugins:
             members_order: source
             merge_init_into_class: true
             separate_signature: true
-            show_bases: false
             show_root_heading: true
             show_root_full_path: false
             show_signature_annotations: true

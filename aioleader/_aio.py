@@ -7,7 +7,7 @@ import logging
 import threading
 from collections.abc import AsyncIterator, Callable, Coroutine, Hashable
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
-from typing import Any, Generic, Literal, TypeVar
+from typing import Any, Generic, Literal, NoReturn, TypeVar
 
 import anyio
 import attrs
@@ -123,6 +123,10 @@ class Flag(asyncio.Event):
     def __init__(self) -> None:
         super().__init__()
         self._pulse = Pulse()
+
+    def __bool__(self) -> NoReturn:
+        # Any other event is always true, and `if election.leading:` would let followers work.
+        raise TypeError("this event is no bool: test election.is_leader, or await its wait()")
 
     def set(self) -> None:
         super().set()

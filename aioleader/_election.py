@@ -4,10 +4,11 @@ import asyncio
 import os
 from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from contextvars import ContextVar
 from typing import Literal, NoReturn, TypeVar
 
 from aioleader._aio import Flag, Pulse
-from aioleader._core.errors import ConfigurationError, UsageError
+from aioleader._core.errors import ConfigurationError, LossReason, UsageError
 from aioleader._core.names import check_address, check_identity, check_name, check_namespace
 from aioleader._core.timing import Duration, Timing, seconds
 from aioleader._runtime.listeners import (
@@ -188,7 +189,13 @@ class Election:
         return fn
 
     async def run(self) -> NoReturn:
-        """Campaign, and rejoin after each loss, until cancelled."""
+        """Campaign, and rejoin after each loss, until cancelled.
+
+        Raises:
+            ConfigurationError: The backend's settings are wrong, such as its kubeconfig.
+            SystemExit: SIGTERM came; see `handle_sigterm`.
+            AioleaderError: The election crashed, and its work has stopped.
+        """
         async with self._foreground() as run:
             await self._pulse.until(lambda: run.over)
             raise run.why_over()
@@ -245,7 +252,7 @@ class Election:
             )
         backend = self._backend_in_use = choose_backend(self._backend).backend
         timing = self._timing.endless() if backend._sole_holder else self._timing
-        exit_on = None if backend._sole_holder else self._exit_on
+        exit_on = self._exit_on if backend._may_exit else None
         settings = Settings(self._name, self.identity, self._address, timing, exit_on)
         store = backend._open(self._name, self._namespace, settings.identity)
         self._run = Run(
@@ -316,7 +323,10 @@ def leader(
     return _one_term(election, acquire_timeout)
 
 
-_entered: set[tuple[object, str, str | None]] = set()
+_Entry = tuple[object, str, str | None]  # A task, and a Lease's name and namespace.
+_entered: set[_Entry] = set()
+# Each `leader()` is a new candidate. In a loop, it would take back what the last one resigned.
+_resting: ContextVar[tuple[tuple[_Entry, float], ...]] = ContextVar("aioleader_resting")
 
 
 @asynccontextmanager
@@ -330,11 +340,17 @@ async def _one_term(election: Election, timeout: float | None) -> AsyncIterator[
     _entered.add(entry)
     try:
         async with election._foreground() as run:
+            now, resting = asyncio.get_running_loop().time, dict(_resting.get(()))
+            if entry in resting:
+                run.stand_back(resting.pop(entry) - now())
             term = await run.first_term(timeout)
             with term._work.block():
                 try:
                     yield term
                 finally:
+                    if term._reason is LossReason.RESIGNED:
+                        resting[entry] = now() + election._timing.stand_back
+                    _resting.set(tuple(resting.items()))
                     run.stop()  # While the block still counts as work, so no second term begins.
     finally:
         _entered.remove(entry)

@@ -94,7 +94,16 @@ class Campaign:
         """The record, as long as it can be trusted to say who leads."""
         return self.view.record if self.holding or not (self._own or self.error) else None
 
+    @property
+    def acquire_at(self) -> float:
+        """Follower 5; and holder 7, by which our own idle claim keeps nobody waiting."""
+        return max(self._rest_until, -inf if self._own else self.view.free_at)
+
     # Events.
+
+    def stand_back(self, until: float) -> None:
+        """Before the first step: go on standing back for an earlier candidate that resigned."""
+        self._ended_by, self._rest_until = LossReason.RESIGNED, until
 
     def step(self, event: m.Event, now: Instant) -> list[m.Action]:
         self._now, self._actions = now, []
@@ -282,10 +291,7 @@ class Campaign:
         if self.holding:
             in_grace = max(self._renew_at, self._now.time) < self._renew_until
             return self._renew_at if in_grace else inf
-        if self.role is Role.OUSTED or self._stopping:
-            return inf
-        # Follower 5; and holder 7, by which our own idle claim keeps nobody waiting.
-        return max(self._rest_until, -inf if self._own else self.view.free_at)
+        return inf if self.role is Role.OUSTED or self._stopping else self.acquire_at
 
     def _next_write(self) -> Attempt | None:
         record, due = self.view.record, self._now.time >= self._write_at()

@@ -23,7 +23,7 @@ class Clock:
 
     def __init__(self) -> None:
         self._loop = loop = asyncio.get_running_loop()
-        # uvloop's time stands still while the loop is blocked, which is when it matters most.
+        # Another kind of loop may cache its time, or round it, as uvloop does.
         self._base = loop.time if isinstance(loop, asyncio.BaseEventLoop) else time.monotonic
         self._start = self._suspended = max(_time_suspended(), _time_suspended())
 

@@ -87,6 +87,9 @@ class Driver:
     def step_down(self, reason: LossReason) -> None:
         self._feed(m.StepDown(reason))
 
+    def stand_back(self, seconds: float) -> None:
+        self._campaign.stand_back(self._clock.now() + seconds)
+
     @property
     def settled(self) -> bool:
         return self.done.done() or self._campaign.settled
@@ -94,9 +97,9 @@ class Driver:
     @property
     def kept_waiting(self) -> bool:
         """Whether the Lease is known not to be had at once."""
-        view = self._campaign.view
-        held = bool(view.sightings) and view.free_at > self._clock.now()
-        return held or self._campaign.error is not None
+        campaign = self._campaign
+        held = bool(campaign.view.sightings) and campaign.acquire_at > self._clock.now()
+        return held or campaign.error is not None
 
     def report(self) -> Report:
         term, record = self.term, self._campaign.current

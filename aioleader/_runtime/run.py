@@ -64,6 +64,10 @@ class Run(Observer):
         if self.driver:
             self.driver.step_down(LossReason.STOPPED)
 
+    def stand_back(self, seconds: float) -> None:
+        if self.driver:
+            self.driver.stand_back(seconds)
+
     @property
     def term(self) -> Term | None:
         term = self.driver.term if self.driver else None
@@ -79,6 +83,7 @@ class Run(Observer):
     async def next_term(self) -> Term:
         while not (term := self.term):
             if self.over:
+                await asyncio.sleep(0)  # Or a loop that retries on this error would never yield.
                 raise self.why_over()
             await self._pulse.wait()
         return term

@@ -1,20 +1,21 @@
 """One spell of leadership, as a value that runs out by itself."""
 
+import inspect
 from collections.abc import Callable
-from typing import TypeVar, TypeVarTuple
+from typing import ParamSpec, TypeVar
 
-from aioleader._core.errors import LeadershipLost, LossReason
+from aioleader._core.errors import ConfigurationError, LeadershipLost, LossReason
 from aioleader._runtime.clock import Clock
-from aioleader._runtime.work import Work
+from aioleader._runtime.work import Work, caller_gave_up
 
 T = TypeVar("T")
-Args = TypeVarTuple("Args")
+P = ParamSpec("P")
 
 
 class Term:
     """One spell of leadership. Elections make terms; you receive them.
 
-    `token`, `valid`, `remaining` and `check()` read the clock, do no I/O and work from any thread.
+    All but `to_thread` do no I/O and work from any thread.
     """
 
     def __init__(
@@ -49,27 +50,38 @@ class Term:
         """Whether this process may act as the leader now. Once false, it stays false."""
         return self.remaining > 0
 
+    @property
+    def stopping(self) -> bool:
+        """Whether the work should wind down, for sync code, which no cancellation reaches.
+
+        It is true from a voluntary stop on, while the term is still valid, and after a loss.
+        Within `to_thread` it is also true once that call has been cancelled.
+        """
+        return not self._leads or caller_gave_up()
+
     def check(self) -> None:
         """Raise `LeadershipLost` unless the term is valid. Call it before each side effect."""
         if not self.valid:
             raise self._lost()
 
-    async def to_thread(self, fn: Callable[[*Args], T], *args: *Args) -> T:
-        """Run `fn(*args)` in a thread, as work that the term waits for.
+    async def to_thread(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+        """Run `fn(*args, **kwargs)` in a thread, as work that the term waits for.
 
         A thread cannot be cancelled: a cancellation is raised here once `fn` has returned, and
-        the Lease is not released before that. A long `fn` should call `check()` as it goes.
+        the Lease is not released before that. A long `fn` should look at `stopping` as it goes.
 
         Raises:
             LeadershipLost: The term ended before `fn` started. Cancelled work may still start
                 threads for its cleanup, until the Lease expires.
         """
+        if inspect.iscoroutinefunction(fn):
+            raise ConfigurationError(f"to_thread runs sync code, and {fn!r} is async: await it")
         cleanup = self._work.cancelled and self._work.running
 
         def run() -> T:
             if not cleanup or self._clock.now() >= self._expiry:
                 self.check()
-            return fn(*args)
+            return fn(*args, **kwargs)
 
         if not cleanup:
             self.check()

@@ -28,6 +28,14 @@ Postpone = Callable[[Callable[[], None]], bool]
 _enclosing: contextvars.ContextVar[tuple["Work", ...]] = contextvars.ContextVar(
     "aioleader_work", default=()
 )
+_caller_gave_up: contextvars.ContextVar[Callable[[], bool]] = contextvars.ContextVar(
+    "aioleader_caller", default=bool
+)
+
+
+def caller_gave_up() -> bool:
+    """In a thread of `Work.to_thread`: whether the task that awaits it has been cancelled."""
+    return _caller_gave_up.get()()
 
 
 @attrs.define(eq=False)
@@ -110,6 +118,11 @@ class Work:
             if task.cancelling() > cancelling or not piece.cancels:
                 raise
             raise self._error() from cancellation
+        except ExceptionGroup as group:
+            error = self._error()
+            if self._valid() or group.split(type(error))[1]:
+                raise
+            raise error from group  # The tasks of a task group found the right gone.
         else:
             if not self._valid():
                 raise self._error()
@@ -155,12 +168,14 @@ class Work:
 
         def run() -> T:
             piece.thread = threading.get_ident()
+            _caller_gave_up.set(lambda: bool(caller and caller.cancelling() > cancelling))
             try:
                 return function()
             except StopIteration as error:  # Python 3.11 would never complete the future.
                 raise RuntimeError("the function raised StopIteration") from error
 
-        piece = _Piece()
+        piece, caller = _Piece(), asyncio.current_task()
+        cancelling = caller.cancelling() if caller else 0
         self._add(piece)
         try:
             context = contextvars.copy_context()

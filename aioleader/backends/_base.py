@@ -16,6 +16,9 @@ class Backend(ABC):
     _sole_holder: str | None = None
     """Set where there is no election: the name under which every candidate leads."""
 
+    _may_exit = True
+    """Whether `exit_on` applies. It does not where no second process could lead."""
+
     @abstractmethod
     def _open(
         self, name: str, namespace: str | None, identity: str = ""

@@ -96,7 +96,9 @@ class LeaseFile:
             if writes:
                 self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             uri = f"{self.path.as_uri()}?mode={'rwc' if writes else 'rw'}"
-            connection = sqlite3.connect(uri, min(timeout, 3600), isolation_level=None, uri=True)
+            connection = sqlite3.connect(
+                uri, timeout=min(timeout, 3600), isolation_level=None, uri=True
+            )
             with closing(connection) as database:
                 database.execute("PRAGMA synchronous = NORMAL")
                 database.execute("BEGIN IMMEDIATE" if writes else "BEGIN")

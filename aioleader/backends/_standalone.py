@@ -16,6 +16,7 @@ class StandaloneBackend(Backend):
     """
 
     _sole_holder = "standalone"
+    _may_exit = False
 
     @asynccontextmanager
     async def _open(

@@ -14,6 +14,7 @@ from aioleader._core.errors import LeadershipLost
 from aioleader._election import Election
 from aioleader._runtime.term import Term
 from aioleader.fastapi._refusal import Refusal
+from aioleader.fastapi._started import checked_report
 
 
 def require_leader(election: Election) -> Callable[..., Awaitable[Term]]:
@@ -70,4 +71,4 @@ def _wait_for_thread(task: Any, pool: anyio.CapacityLimiter, retry: Callable[[],
 def _error(connection: HTTPConnection, refusal: Refusal, election: Election) -> Exception:
     if connection.scope["type"] == "websocket":
         return WebSocketException(status.WS_1013_TRY_AGAIN_LATER, refusal.value)
-    return refusal.error(election.report().holder)
+    return refusal.error(checked_report(election).holder)

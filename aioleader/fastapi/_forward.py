@@ -19,6 +19,7 @@ from aioleader.fastapi._headers import FORWARDED
 from aioleader.fastapi._refusal import Refusal
 from aioleader.fastapi._relay import Relay
 from aioleader.fastapi._router import ACTIVE, HEALTHZ, REPORT
+from aioleader.fastapi._started import checked_report
 
 # How long a holder that has been replaced has to finish its answers. It may be frozen or gone.
 REPLACED_GRACE = 5.0
@@ -52,7 +53,7 @@ class ForwardToLeader:
             close = WebSocketClose(status.WS_1013_TRY_AGAIN_LATER, Refusal.NOT_LEADER.value)
             await close(scope, receive, send)
         elif refusal := await self._forward(scope, receive, send):
-            error = refusal.error(self._election.report().holder)
+            error = refusal.error(checked_report(self._election).holder)
             response = JSONResponse({"detail": error.detail}, error.status_code, error.headers)
             await response(scope, receive, send)
 
@@ -65,7 +66,7 @@ class ForwardToLeader:
         return f"{path}/".startswith(self._prefixes)
 
     async def _forward(self, scope: Scope, receive: Receive, send: Send) -> Refusal | None:
-        report = self._election.report()
+        report = checked_report(self._election)
         if any(name == FORWARDED for name, _ in scope["headers"]):
             return Refusal.NOT_LEADER
         if report.holder is None or report.holder == report.identity:  # The latter steps down.
@@ -102,7 +103,7 @@ class ForwardToLeader:
 
     async def _replaced(self, holder: str) -> None:
         election = self._election
-        await election._pulse.until(lambda: election.report().holder not in (holder, None))
+        await election._pulse.until(lambda: checked_report(election).holder not in (holder, None))
         await anyio.sleep(REPLACED_GRACE)
 
 

@@ -11,6 +11,7 @@ from aioleader._core.errors import ConfigurationError
 from aioleader._core.names import check_address
 from aioleader._election import Election
 from aioleader._runtime.report import Report
+from aioleader.fastapi._started import checked_report
 
 REPORT, HEALTHZ, ACTIVE = "/leader", "/leader/healthz", "/leader/active"
 
@@ -40,12 +41,12 @@ def router(election: Election) -> APIRouter:
     @routes.get(REPORT)
     async def leader_report() -> LeaderReport:
         """What this replica knows of the election."""
-        return _public(election.report())
+        return _public(checked_report(election))
 
     @routes.get(HEALTHZ, responses=_unavailable("A restart would help."))
     async def leader_healthz(response: Response) -> LeaderReport:
         """For a liveness probe. It passes on followers, and during an outage of the backend."""
-        report = election.report()
+        report = checked_report(election)
         if not report.healthy:
             response.status_code = status.HTTP_503_SERVICE_UNAVAILABLE
         return _public(report)
@@ -53,7 +54,7 @@ def router(election: Election) -> APIRouter:
     @routes.get(ACTIVE, responses=_unavailable("This replica does not lead."))
     async def leader_active(response: Response) -> LeaderReport:
         """For a load balancer that is to find the leader. It is no readiness probe."""
-        report = election.report()
+        report = checked_report(election)
         if not report.is_leader:
             response.status_code = status.HTTP_503_SERVICE_UNAVAILABLE
         return _public(report)

@@ -22,8 +22,11 @@ from aioleader.backends._memory import MemoryLease, MemoryStore
 class FakeCluster(Backend):
     """A backend in memory, on which the real election runs. Pass it as `backend=`.
 
-    It works on virtual time, and its methods may be called from any thread.
+    It works on virtual time, and its methods may be called from any thread. Elections on it
+    ignore `exit_on`, which would end the test runner.
     """
+
+    _may_exit = False
 
     def __init__(self) -> None:
         self._leases: dict[tuple[str, str], MemoryLease] = {}

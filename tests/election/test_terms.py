@@ -15,6 +15,7 @@ from aioleader import AioleaderError, LeadershipLost, LossReason, leader
 from aioleader._core.campaign import Campaign
 from aioleader._runtime import enforcer
 from aioleader.backends._memory import MemoryStore
+from aioleader.testing import FakeCluster
 
 pytestmark = pytest.mark.looptime
 
@@ -188,7 +189,7 @@ async def test_work_that_outlives_the_expiry_is_an_overrun_and_bars_a_new_term(
 
 
 @pytest.fixture
-def exits(monkeypatch):
+def exits(monkeypatch, fake):
     """What `exit_on` asks for, in place of the end of this process."""
     exits = types.SimpleNamespace(backstop=None, logs=queue.Queue())
 
@@ -201,7 +202,13 @@ def exits(monkeypatch):
 
     monkeypatch.setattr(enforcer.backstop, "set", set_backstop)
     monkeypatch.setattr(enforcer, "end_process", end_process)
+    fake._may_exit = True
     return exits
+
+
+async def test_a_fake_cluster_ignores_exit_on(exits):
+    async with leader("work", backend=FakeCluster(), exit_on="overrun"):
+        assert exits.backstop is None
 
 
 async def test_each_renewal_moves_the_backstop_and_the_end_of_the_work_clears_it(fake, exits):

@@ -32,8 +32,10 @@ async def test_only_the_leader_is_active_and_both_are_healthy(join):
     assert await statuses(await join("b")) == [200, 200, 503]
 
 
-async def test_an_election_that_has_not_started_is_healthy_and_not_active(fake):
+async def test_an_election_that_has_not_started_is_healthy_and_not_active(fake, caplog):
     assert await statuses(Election("web", backend=fake)) == [200, 200, 503]
+    (warning,) = [line for line in caplog.messages if "never started" in line]
+    assert "lifespan=election.lifespan" in warning
 
 
 async def test_the_report_names_the_holder_and_leaves_out_the_query_of_its_address(join):

@@ -54,7 +54,7 @@ MUTANTS = [
     ),
     Mutant(
         "holder 1: a name frees no Lease",
-        Campaign._write_at,
+        Campaign.acquire_at,
         "if self._own else",
         "if self._own or (seen := self.view.record)\n"
         " and seen.spec.holder == self._writer._claim.holder else",
@@ -267,7 +267,7 @@ MUTANTS = [
     ),
     Mutant(
         "holder 7: its own idle claim costs no wait",
-        Campaign._write_at,
+        Campaign.acquire_at,
         "-inf if self._own else ",
         "",
         holder.test_after_an_outage_the_next_term_starts_just_when_the_work_has_ended,
