@@ -62,7 +62,8 @@ class View:
         elif (record.spec, record.claim) != (last.spec, last.claim):
             if _wipes(record, last):
                 self._bar(now)
-            self._wait_for(record, now)
+            else:
+                self._wait_for(record, now)
 
     def _wait_for(self, record: Record, now: float) -> None:
         self._held_for = record.longest_duration(unknown=self.duration)

@@ -2,8 +2,9 @@
 
 from aioleader._core import messages as m
 from aioleader._core.campaign import Campaign
-from aioleader._core.record import Claim, Record
+from aioleader._core.record import Claim, Record, Spec
 from aioleader._core.timing import Instant, Timing
+from aioleader._core.view import View
 from tests.core.stage import Stage, pair, takes_over
 from tests.simulation import faults
 from tests.simulation.link import LOST
@@ -181,6 +182,14 @@ def test_an_emptying_costs_the_last_holders_duration_whoever_releases():
     faults.replace(a, 0)
     newcomer_comes_and_goes(stage)
     assert takes_over(stage, b, after=12.4)
+
+
+def test_a_shortening_by_hand_is_not_taken_for_the_holders_duration():
+    view = View(own_duration=2)
+    for now, duration in [(1, 15), (2, 1)]:
+        view.see(Record(Spec("go", duration), uid="u", version=now), now, now)
+    view.see(None, 20, now=12)  # Go may have renewed for 15 s since, unseen.
+    assert view.free_at == 12 + 15
 
 
 def test_a_claim_wiped_in_two_steps_is_waited_out_too():

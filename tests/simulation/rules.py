@@ -413,6 +413,13 @@ MUTANTS = [
         follower.test_a_claim_wiped_in_two_steps_is_waited_out_too,
     ),
     Mutant(
+        "follower 3: a wipe leaves the last holder's duration",
+        View._judge,
+        "self._bar(now)",
+        "self._bar(now); self._wait_for(record, now)",
+        follower.test_a_shortening_by_hand_is_not_taken_for_the_holders_duration,
+    ),
+    Mutant(
         "follower 3: a new term wipes nothing",
         view._wipes,
         "return False",
