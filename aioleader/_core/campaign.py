@@ -97,7 +97,8 @@ class Campaign:
     @property
     def acquire_at(self) -> float:
         """Follower 5; and holder 7, by which our own idle claim keeps nobody waiting."""
-        return max(self._rest_until, -inf if self._own else self.view.free_at)
+        turn = max(self.view.free_at, self.view.changed_at + self._pacer.stagger)
+        return max(self._rest_until, -inf if self._own else turn)
 
     # Events.
 
@@ -177,7 +178,10 @@ class Campaign:
             self._become_stepping_down(reason)
 
     def _see(self, record: Record | None, version: int) -> None:
-        self.view.see(record, version, self._now.time)
+        last, now = self.view.record, self._now.time
+        self.view.see(record, version, now)
+        if last and last.is_release and record and record.is_held and now >= self._rest_until:
+            self._pacer.races_lost += 1  # Undone below, if the claim is ours.
         same_lease = None if self.view.replaced else record
         if self._pending and same_lease and self._pending.is_shown_by(same_lease):
             self._confirm(self._pending, version)
@@ -225,7 +229,7 @@ class Campaign:
     def _become_leader(self, write: Attempt, token: int) -> None:
         self.role = Role.LEADER
         self._deadline, self._renew_until = write.deadline, inf
-        self._ended_by, self._late_starts = None, 0
+        self._ended_by, self._late_starts, self._pacer.races_lost = None, 0, 0
         self._actions.append(m.Begin(token, write.deadline, write.expiry))
 
     def _become_stepping_down(self, reason: LossReason) -> None:

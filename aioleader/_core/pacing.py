@@ -9,6 +9,8 @@ from math import inf
 from aioleader._core.errors import BackendError
 from aioleader._core.timing import Timing, backoff
 
+FIRST_STAGGER, LONGEST_STAGGER = 0.004, 0.25
+
 
 class Pacer:
     def __init__(self, timing: Timing, jitter: float) -> None:
@@ -16,12 +18,23 @@ class Pacer:
         self.due_at = -inf
         self.error: BackendError | None = None
         self.refused_since = inf
+        self.races_lost = 0  # For a released Lease, since this candidate last led.
         self._timing = timing
         self._patience = timing.patience
         self._spread = 1 - jitter / 4  # Keeps candidates that failed together from retrying so.
         self._unanswered = 0
         self._silent_since = inf
         self._failures = 0
+        self._jitter = jitter
+
+    @property
+    def stagger(self) -> float:
+        """Follower 5: how long to let a release go by. To lose often is a sign of a crowd, whose
+        writes would all conflict, and hold up the winner's."""
+        if not self.races_lost:
+            return 0.0
+        share = (self._jitter + 0.618 * self.races_lost) % 1  # Nobody is always last.
+        return share * backoff(self.races_lost, FIRST_STAGGER, LONGEST_STAGGER)
 
     def next_errand(self) -> None:
         self.errand += 1

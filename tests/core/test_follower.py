@@ -45,6 +45,21 @@ def test_a_steady_follower_reads_just_often_enough_to_keep_its_connection():
     assert [round(time) for time in b.times(m.Read)] == [0, 80, 160, 240]
 
 
+def test_a_crowd_learns_not_to_write_all_at_once():
+    stage = Stage()
+    crowd = [stage.join(f"c{number}") for number in range(30)]
+    writers = []
+    for _ in range(10):
+        (holder,) = [each for each in crowd if each.leads]
+        crowd.remove(holder)
+        since = stage.now
+        holder.stop()
+        stage.wait(0.5)
+        writers.append(sum(bool(each.times(m.Write, since)) for each in crowd))
+    assert writers[0] > 25
+    assert max(writers[-3:]) < 7
+
+
 def test_without_the_right_to_watch_it_polls():
     stage = Stage()
     a, b = stage.join("a"), stage.join("b", may_watch=False)
