@@ -48,6 +48,7 @@ class Witness:
         self.knows = {}
         self._process, self._judge = process, judge
         self._record, self._version = None, 0
+        self._written_by_then = {}  # Each tenure's latest write when it was last judged.
 
     def show(self, record, version, asked_after):
         """Say whether this is news."""
@@ -65,8 +66,11 @@ class Witness:
         gone = not record or (last and (record.uid != last.uid or record.version < last.version))
         annotated = record and record.claim and self._judge.terms.get(record.claim.term)
         for known, state in self.knows.items():
-            if state is not Knows.CLAIM:
+            # A Go holder can write again after a wiping, which is then old news.
+            came_back = state is Knows.WIPING and known.last > self._written_by_then[known]
+            if state is not Knows.CLAIM and not came_back:
                 continue
+            self._written_by_then[known] = known.last
             if gone:
                 self.knows[known] = Knows.WIPING
             elif known is not tenure and not known.is_covered_by(record):
