@@ -42,13 +42,15 @@ class View:
     def see(self, record: Record | None, version: int, now: float) -> None:
         last, self.record = self.record, record
         self.sightings += 1
+        went_back = 0 < version < self._version
         self._version = version or self._version  # A read that finds nothing has no version.
         self.replaced = last is not None and (
             record is None or record.uid != last.uid or record.version < last.version
         )
         if record != last:
             self.changed_at = now
-        if self.replaced or (record is None and version):  # A deletion may be the first sight.
+        # A deletion may be the first sight, and a restore may follow a deletion.
+        if self.replaced or (record is None and version) or (last is None and went_back):
             self._bar(now)
         if record is not None:
             self._judge(record, None if self.replaced else last, now)

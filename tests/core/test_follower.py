@@ -207,6 +207,13 @@ def test_a_shortening_by_hand_is_not_taken_for_the_holders_duration():
     assert view.free_at == 12 + 15
 
 
+def test_a_restore_that_follows_a_deletion_starts_a_wait_too():
+    view = View(own_duration=15)
+    view.see(None, 50, now=1)
+    view.see(Record(uid="u", version=9), 9, now=16)  # It may hide renewals made since.
+    assert view.free_at == 16 + 15
+
+
 def test_a_claim_wiped_in_two_steps_is_waited_out_too():
     stage, _, b = unaware_holder()
     stage.store.edit(claim=None)

@@ -399,6 +399,13 @@ MUTANTS = [
         follower.test_after_a_restore_the_lower_version_wins_and_costs_a_full_wait,
     ),
     Mutant(
+        "follower 3: also after a deletion",
+        View.see,
+        "last is None and went_back",
+        "False",
+        follower.test_a_restore_that_follows_a_deletion_starts_a_wait_too,
+    ),
+    Mutant(
         "follower 3: an emptying starts a wait",
         view._stated_wait,
         " if record.is_held else 0",
