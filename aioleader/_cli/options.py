@@ -10,7 +10,7 @@ import click
 
 from aioleader._core.names import check_namespace
 from aioleader.backends import KubernetesBackend
-from aioleader.backends._choice import BACKENDS, Choice, choose_backend
+from aioleader.backends._choice import BACKENDS, ChosenBackend, choose_backend
 
 Command = Callable[..., Any]
 Decorator = Callable[[Command], Command]
@@ -82,9 +82,9 @@ class Where:
     def kubernetes(self) -> KubernetesBackend:
         return KubernetesBackend(self.namespace, kubeconfig=self.kubeconfig, context=self.context)
 
-    def choose(self) -> Choice:
+    def choose(self) -> ChosenBackend:
         if flag := self.kubernetes_flag:
-            return Choice(self.kubernetes(), f"{flag} was given")
+            return ChosenBackend(self.kubernetes(), f"{flag} was given")
         choice = choose_backend(self.backend)
         return attrs.evolve(choice, why="--backend was given") if self.backend else choice
 

@@ -8,10 +8,10 @@ import anyio
 from aioleader._aio import Tasks, import_off_loop
 from aioleader._core.errors import BackendError
 from aioleader._core.record import Json
-from aioleader._kube.credentials import Grant
+from aioleader._kube.auth.credentials import Grant
+from aioleader._kube.auth.target import Target
 from aioleader._kube.lanes import Lanes, Ticket
 from aioleader._kube.replies import SIZE_LIMIT, Reply, failure, parse, too_large
-from aioleader._kube.target import Target
 
 if TYPE_CHECKING:
     from aioleader._kube.transport import Response

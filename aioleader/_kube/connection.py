@@ -10,11 +10,11 @@ import attrs
 from aioleader._aio import Tasks, off_loop
 from aioleader._core.names import check_namespace
 from aioleader._core.record import Json
+from aioleader._kube.auth.target import locate
 from aioleader._kube.client import Client
 from aioleader._kube.events import Events
 from aioleader._kube.lease_watches import LeaseWatches
 from aioleader._kube.leases import LeaseStore, leases_path
-from aioleader._kube.target import locate
 
 
 @attrs.define(eq=False)

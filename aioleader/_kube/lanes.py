@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING
 import attrs
 
 from aioleader._aio import Tasks
-from aioleader._kube.target import Target
+from aioleader._kube.auth.target import Target
 
 if TYPE_CHECKING:
     from aioleader._kube.transport import Pool

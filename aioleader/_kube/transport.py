@@ -15,7 +15,7 @@ from kubernetes_asyncio.client.rest import RESTClientObject
 from aioleader._aio import off_loop
 from aioleader._core.errors import BackendError
 from aioleader._core.names import printable
-from aioleader._kube.target import Target
+from aioleader._kube.auth.target import Target
 
 Response = aiohttp.ClientResponse
 ERRORS = (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError)

@@ -1,7 +1,8 @@
 """Which backend an election uses when it is given a name, or nothing."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache
 from typing import Literal
 
@@ -43,11 +44,28 @@ _PLATFORMS = {
     "MESOS_TASK_ID": "Mesos",
 }
 
+# The backends of the open `default_backend` blocks, the innermost last. This is no context
+# variable, because a test client runs the application in a thread that would not inherit one.
+_defaults: list[Backend] = []
+
 
 @attrs.frozen
-class Choice:
+class ChosenBackend:
+    """A backend, and the reason for using it, in words that `aioleader doctor` prints."""
+
     backend: Backend
     why: str
+
+
+@contextmanager
+def default_backend(backend: Backend) -> Iterator[None]:
+    """In this block, give `backend` to every caller, in any thread, that has no backend object."""
+    _defaults.append(backend)
+    try:
+        yield
+    finally:
+        # Blocks of different tasks may end in any order, so the last entry need not be this one.
+        del _defaults[max(at for at, each in enumerate(_defaults) if each is backend)]
 
 
 def check_backend(backend: object, source: str = "backend") -> Backend | str | None:
@@ -62,15 +80,21 @@ def check_backend(backend: object, source: str = "backend") -> Backend | str | N
     )
 
 
-def choose_backend(backend: Backend | str | None) -> Choice:
+def choose_backend(backend: Backend | str | None) -> ChosenBackend:
     """Resolve the `backend` option against the environment as it is now."""
+    if isinstance(backend, Backend):
+        return ChosenBackend(backend, "it was asked for")
+    if innermost := _defaults[-1:]:  # A slice, since another thread may empty the list.
+        return ChosenBackend(innermost[0], "it was made the default")
     if backend is not None:
-        return Choice(_named(backend) if isinstance(backend, str) else backend, "it was asked for")
+        return ChosenBackend(_named(backend), "it was asked for")
     if name := os.environ.get("AIOLEADER_BACKEND", "").strip():
         check_backend(name, "AIOLEADER_BACKEND")
-        return Choice(_named(name), "AIOLEADER_BACKEND names it")
+        return ChosenBackend(_named(name), "AIOLEADER_BACKEND names it")
     if os.environ.get("KUBERNETES_SERVICE_HOST"):
-        return Choice(_named("kubernetes"), "KUBERNETES_SERVICE_HOST is set, so this is a pod")
+        return ChosenBackend(
+            _named("kubernetes"), "KUBERNETES_SERVICE_HOST is set, so this is a pod"
+        )
     for variable, platform in _PLATFORMS.items():
         if os.environ.get(variable):
             raise ConfigurationError(
@@ -79,7 +103,7 @@ def choose_backend(backend: Backend | str | None) -> Choice:
                 "or to 'local' or 'standalone' if there is only ever one host"
             )
     _warn_of_local_default()
-    return Choice(_named("local"), "this is no pod, and AIOLEADER_BACKEND is not set")
+    return ChosenBackend(_named("local"), "this is no pod, and AIOLEADER_BACKEND is not set")
 
 
 @cache

@@ -15,7 +15,7 @@ from aioleader._core.store import Conflict, Store
 from aioleader._core.timing import INT32_MAX
 from aioleader._election import Election
 from aioleader.backends import Backend
-from aioleader.backends._choice import Choice, choose_backend
+from aioleader.backends._choice import ChosenBackend, choose_backend
 from aioleader.backends._memory import MemoryLease, MemoryStore
 
 
@@ -69,7 +69,7 @@ class FakeCluster(Backend):
         """Serve the elections that start in this block and were given no backend object, such
         as one that the application makes when it is imported."""
 
-        def choose(backend: Backend | str | None) -> Choice:
+        def choose(backend: Backend | str | None) -> ChosenBackend:
             return choose_backend(backend if isinstance(backend, Backend) else self)
 
         with mock.patch.object(_election, "choose_backend", choose):

@@ -3,12 +3,13 @@
 import asyncio
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from aioleader import ConfigurationError, Election, leader
 from aioleader.backends import KubernetesBackend, LocalBackend, StandaloneBackend
-from aioleader.backends._choice import choose_backend
+from aioleader.backends._choice import choose_backend, default_backend
 
 
 @pytest.mark.parametrize(
@@ -44,6 +45,18 @@ async def test_there_is_no_fallback_to_the_local_backend(monkeypatch, name, valu
     with pytest.raises(ConfigurationError, match=message):
         async with leader("work"):
             pytest.fail("entered")
+
+
+@pytest.mark.parametrize("option", [None, "kubernetes"])
+def test_a_default_serves_every_thread_until_its_block_ends(monkeypatch, option):
+    monkeypatch.setenv("AIOLEADER_BACKEND", "kubernetes")
+    outer, inner, given = StandaloneBackend(), StandaloneBackend(), StandaloneBackend()
+    with default_backend(outer), ThreadPoolExecutor() as threads:
+        with default_backend(inner):
+            assert threads.submit(choose_backend, option).result().backend is inner
+            assert choose_backend(given).backend is given
+        assert choose_backend(option).backend is outer
+    assert type(choose_backend(option).backend) is KubernetesBackend
 
 
 def test_the_local_default_warns_once_without_any_logging_set_up():

@@ -3,7 +3,7 @@ import os
 import pytest
 import yaml
 
-from aioleader._kube import target
+from aioleader._kube.auth import target
 
 
 @pytest.fixture(autouse=True)

@@ -285,7 +285,7 @@ async def test_another_kind_of_configuration_is_refused(find):
 
 def test_locating_imports_no_http_client(write_kubeconfig):
     program = (
-        "import sys; from aioleader._kube.target import locate;"
+        "import sys; from aioleader._kube.auth.target import locate;"
         "locate(kubeconfig=sys.argv[1], context=None, configuration=None);"
         "print({'aiohttp', 'kubernetes_asyncio'} & set(sys.modules))"
     )

@@ -13,7 +13,7 @@ from kubernetes_asyncio.client import Configuration
 from kubernetes_asyncio.config import load_kube_config
 
 from aioleader import LeadershipLost, leader
-from aioleader._kube import credentials
+from aioleader._kube.auth import credentials
 from aioleader.backends import KubernetesBackend
 from tests.support.cluster import ApiError, account_user, lease_rule
 from tests.support.ports import HOST, free_port

@@ -8,7 +8,7 @@ import pytest
 import trustme
 
 from aioleader._core.errors import BackendError
-from aioleader._kube import credentials
+from aioleader._kube.auth import credentials
 from tests.support.waiting import eventually
 
 ANSWER = """echo '{"status": {"token": "abc", "expirationTimestamp": "2999-01-01T00:00:00Z"}}'"""

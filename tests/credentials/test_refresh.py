@@ -9,9 +9,9 @@ import pytest
 import trustme
 
 from aioleader._core.errors import BackendError, ConfigurationError
-from aioleader._kube import credentials as module
-from aioleader._kube.credentials import Credentials, Issuer, Secret
-from aioleader._kube.tls import Tls
+from aioleader._kube.auth import credentials as module
+from aioleader._kube.auth.credentials import Credentials, Issuer, Secret
+from aioleader._kube.auth.tls import Tls
 
 pytestmark = pytest.mark.looptime
 HOUR = 3600

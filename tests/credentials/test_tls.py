@@ -11,7 +11,7 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
 from aioleader._core.errors import ConfigurationError
-from aioleader._kube.tls import Pem, Tls
+from aioleader._kube.auth.tls import Pem, Tls
 
 
 def pem(blob):

@@ -13,10 +13,10 @@ import attrs
 import yaml
 
 from aioleader._core.errors import ConfigurationError
-from aioleader._kube.credentials import Credentials, Issuer, Secret, header, token_file
-from aioleader._kube.files import decode, read_text
-from aioleader._kube.plugin import Plugin
-from aioleader._kube.tls import Pem, Tls
+from aioleader._kube.auth.credentials import Credentials, Issuer, Secret, header, token_file
+from aioleader._kube.auth.files import decode, read_text
+from aioleader._kube.auth.plugin import Plugin
+from aioleader._kube.auth.tls import Pem, Tls
 
 T = TypeVar("T")
 

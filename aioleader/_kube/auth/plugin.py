@@ -15,8 +15,8 @@ import attrs
 
 from aioleader._aio import off_loop, outlast
 from aioleader._core.errors import ConfigurationError
-from aioleader._kube.credentials import Secret, header
-from aioleader._kube.tls import Pem, Tls
+from aioleader._kube.auth.credentials import Secret, header
+from aioleader._kube.auth.tls import Pem, Tls
 
 MAX_OUTPUT = 2**20
 

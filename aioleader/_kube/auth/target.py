@@ -12,11 +12,11 @@ import attrs
 
 from aioleader._aio import off_loop
 from aioleader._core.errors import ConfigurationError
-from aioleader._kube import kubeconfig as kubeconfigs
-from aioleader._kube import proxy as proxies
-from aioleader._kube.credentials import Credentials, Issuer, Secret, header, token_file
-from aioleader._kube.files import read_text
-from aioleader._kube.tls import Pem, Tls
+from aioleader._kube.auth import kubeconfig as kubeconfigs
+from aioleader._kube.auth import proxy as proxies
+from aioleader._kube.auth.credentials import Credentials, Issuer, Secret, header, token_file
+from aioleader._kube.auth.files import read_text
+from aioleader._kube.auth.tls import Pem, Tls
 
 SERVICE_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
 
@@ -33,6 +33,8 @@ class Target:
     proxy_headers: Mapping[str, str] | None = attrs.field(default=None, repr=False)
     tls_server_name: str | None = None
     credentials: Credentials
+    warnings: tuple[str, ...] = ()
+    """What is doubtful about `namespace`. It does not concern a user who names the namespace."""
 
 
 def locate(

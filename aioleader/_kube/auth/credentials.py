@@ -17,8 +17,8 @@ import attrs
 
 from aioleader._aio import Pulse, Tasks, log, off_loop
 from aioleader._core.errors import BackendError, ConfigurationError
-from aioleader._kube.files import read_text
-from aioleader._kube.tls import Pem, Tls
+from aioleader._kube.auth.files import read_text
+from aioleader._kube.auth.tls import Pem, Tls
 
 REREAD_PERIOD = 10.0
 ISSUE_TIMEOUT = 30.0

@@ -11,7 +11,7 @@ from pathlib import Path
 import attrs
 
 from aioleader._core.errors import ConfigurationError
-from aioleader._kube.files import read_text
+from aioleader._kube.auth.files import read_text
 
 _CERTIFICATE = re.compile(r"-----BEGIN CERTIFICATE-----[^-]+-----END CERTIFICATE-----")
 
