@@ -8,13 +8,13 @@ from typing import NoReturn
 import click
 
 from aioleader._cli.completion import completion_command
-from aioleader._cli.demo import demo_command
-from aioleader._cli.doctor import doctor_command
+from aioleader._cli.demo.command import demo_command
+from aioleader._cli.doctor.command import doctor_command
 from aioleader._cli.options import WHERE_FLAGS, in_terms_of_flags
 from aioleader._cli.output import show_error, show_logs
 from aioleader._cli.rbac import rbac_command
 from aioleader._cli.resign import resign_command
-from aioleader._cli.run import run_command
+from aioleader._cli.run.command import run_command
 from aioleader._cli.status import status_command
 from aioleader._core.errors import AioleaderError, BackendError, ConfigurationError
 

@@ -5,7 +5,7 @@ import signal
 import sys
 from contextlib import suppress
 
-from aioleader._cli.guard import PASSED_ON, exit_status
+from aioleader._cli.run.guard import PASSED_ON, exit_status
 
 _FROM_KERNEL = 0x80
 # The terminal sends these to our whole group, so the child has them already.

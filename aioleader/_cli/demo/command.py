@@ -12,8 +12,8 @@ import attrs
 import click
 
 from aioleader._aio import outlast
-from aioleader._cli import demo_replica
-from aioleader._cli.demo_play import Play, Settings
+from aioleader._cli.demo import replica
+from aioleader._cli.demo.script import DemoScript, Settings
 from aioleader._cli.leases import TIMEOUT
 from aioleader._cli.options import Where, where_options
 from aioleader._core.errors import BackendError
@@ -41,9 +41,9 @@ async def _demo(where: Where) -> None:
     if task := asyncio.current_task():
         asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, task.cancel)
     stage = _in_cluster(where) if where.kubernetes_flag else _in_temporary_file()
-    async with stage as (place, settings), aclosing(Play()) as play:
+    async with stage as (place, settings), aclosing(DemoScript()) as play:
         click.echo(f"Three processes compete for {printable(place)}.")
-        click.echo(f"It expires {demo_replica.LEASE_DURATION} s after its last renewal.\n")
+        click.echo(f"It expires {replica.LEASE_DURATION} s after its last renewal.\n")
         await play.perform(settings)
 
 

@@ -12,7 +12,7 @@ import attrs
 import click
 
 from aioleader._aio import log, outlast
-from aioleader._cli import guard
+from aioleader._cli.run import guard
 from aioleader._core.timing import Timing
 from aioleader._runtime.term import Term
 

@@ -8,9 +8,9 @@ import attrs
 import click
 
 from aioleader._aio import log
-from aioleader._cli.doctor_cluster import ClusterDoctor
-from aioleader._cli.doctor_local import examine_local
-from aioleader._cli.findings import Finding, Verdict
+from aioleader._cli.doctor.cluster import ClusterDoctor
+from aioleader._cli.doctor.findings import Finding, Verdict
+from aioleader._cli.doctor.local import examine_local
 from aioleader._cli.options import (
     Where,
     in_terms_of_flags,

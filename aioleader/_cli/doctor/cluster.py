@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import attrs
 
-from aioleader._cli.findings import Finding, Verdict, lease_finding, round_trip
+from aioleader._cli.doctor.findings import Finding, Verdict, lease_finding, round_trip
 from aioleader._cli.leases import TIMEOUT
 from aioleader._cli.rights import ACCOUNT_USER, Right, rights
 from aioleader._core.record import Json

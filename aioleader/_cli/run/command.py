@@ -14,10 +14,10 @@ from typing import Any
 import click
 
 from aioleader._aio import log
-from aioleader._cli import guard
-from aioleader._cli.guarded import CannotStart, Guarded, Outcome, guarded
-from aioleader._cli.init import fork_off_init
 from aioleader._cli.options import Where, duration_option, timing_options, where_options
+from aioleader._cli.run import guard
+from aioleader._cli.run.guard_client import CannotStart, Guarded, Outcome, guarded
+from aioleader._cli.run.pid1 import fork_off_init
 from aioleader._core.errors import LeadershipLost
 from aioleader._election import Election
 from aioleader._runtime.observer import Observer

@@ -4,7 +4,7 @@ import os
 from collections.abc import AsyncIterator
 from pathlib import Path
 
-from aioleader._cli.findings import Finding, Verdict, lease_finding, round_trip
+from aioleader._cli.doctor.findings import Finding, Verdict, lease_finding, round_trip
 from aioleader._cli.leases import LocalLeases
 from aioleader._core.timing import Timing
 from aioleader.backends import LocalBackend

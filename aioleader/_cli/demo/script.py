@@ -14,7 +14,7 @@ import attrs
 import click
 
 from aioleader._aio import Pulse, Tasks, outlast
-from aioleader._cli import demo_replica
+from aioleader._cli.demo import replica
 from aioleader._cli.output import Table, paint, span
 from aioleader._core.names import printable
 
@@ -32,7 +32,7 @@ class _Term:
     began: float
 
 
-class Play:
+class DemoScript:
     """The replicas, and what they have told so far."""
 
     def __init__(self) -> None:
@@ -48,7 +48,7 @@ class Play:
 
     async def _start(self, identity: str, settings: Settings) -> None:
         process = self._processes[identity] = await asyncio.create_subprocess_exec(
-            *(sys.executable, "-P", demo_replica.__file__),
+            *(sys.executable, "-P", replica.__file__),
             json.dumps({"identity": identity, **settings}),
             env={**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)},
             stdin=PIPE,

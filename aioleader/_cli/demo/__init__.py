@@ -1,0 +1,1 @@
+"""`aioleader demo`: a handover and a takeover among three processes."""

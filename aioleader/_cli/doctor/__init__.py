@@ -1,0 +1,1 @@
+"""`aioleader doctor`: would an election work from here?"""

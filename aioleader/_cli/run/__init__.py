@@ -1,0 +1,1 @@
+"""`aioleader run`: a command that runs only while this process leads."""
