@@ -10,13 +10,18 @@ import click
 from aioleader._cli.completion import completion_command
 from aioleader._cli.demo.command import demo_command
 from aioleader._cli.doctor.command import doctor_command
-from aioleader._cli.options import WHERE_FLAGS, in_terms_of_flags
+from aioleader._cli.options import WHERE_FLAGS
 from aioleader._cli.output import show_error, show_logs
 from aioleader._cli.rbac import rbac_command
 from aioleader._cli.resign import resign_command
 from aioleader._cli.run.command import run_command
 from aioleader._cli.status import status_command
-from aioleader._core.errors import AioleaderError, BackendError, ConfigurationError
+from aioleader._core.errors import (
+    AioleaderError,
+    BackendError,
+    ConfigurationError,
+    message_with_flags,
+)
 
 _EXHAUSTED = (errno.ENOSPC, errno.EDQUOT, errno.EMFILE, errno.ENOMEM, errno.EAGAIN)
 
@@ -77,7 +82,7 @@ def _explain(error: Exception) -> list[str]:
         case click.ClickException():
             return [error.format_message()]
         case ConfigurationError():
-            return [in_terms_of_flags(str(error))]
+            return [message_with_flags(error)]
         case BackendError(refused=False):
             return [str(error), "Try again, or look for the cause with 'aioleader doctor'."]
         case AioleaderError():

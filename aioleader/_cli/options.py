@@ -53,15 +53,6 @@ timing_options = together(
 )
 
 
-def in_terms_of_flags(message: str) -> str:
-    """Reword an error of the library's, which names keyword arguments."""
-    keywords = r"lease_duration|renew_deadline|retry_period|shutdown_grace|identity(?==)"
-    message = re.sub(
-        rf"(?<![\w'/])(?:{keywords})", lambda m: "--" + m[0].replace("_", "-"), message
-    )
-    return re.sub(r"\b(kubeconfig|context)=(?![\w'])", r"--\1", message)
-
-
 @attrs.frozen
 class Where:
     """What the flags say about where the Leases are."""

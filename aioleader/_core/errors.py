@@ -1,6 +1,7 @@
 """Everything that aioleader raises."""
 
 from enum import StrEnum
+from typing import Self
 
 
 class AioleaderError(Exception):
@@ -9,6 +10,40 @@ class AioleaderError(Exception):
 
 class ConfigurationError(AioleaderError, ValueError):
     """An option, a name or a file is wrong. The message says how to mend it."""
+
+
+class Option(str):
+    """The name of a keyword argument within an `OptionMessage`: `identity`, or `kubeconfig=`."""
+
+    @property
+    def flag(self) -> str:
+        return "--" + self.removesuffix("=").replace("_", "-")
+
+
+class OptionMessage(str):
+    """The text of a `ConfigurationError` that names options which are also command-line flags.
+
+        raise ConfigurationError(OptionMessage("no file: pass ", Option("kubeconfig=")))
+
+    It is the plain string "no file: pass kubeconfig=". It also remembers which parts are options,
+    so that the command line can say "pass --kubeconfig" without searching the text, in which a
+    user's own path or name may look like an option.
+    """
+
+    with_flags: str
+
+    def __new__(cls, *parts: str) -> Self:
+        message = super().__new__(cls, "".join(parts))
+        message.with_flags = "".join(p.flag if isinstance(p, Option) else p for p in parts)
+        return message
+
+
+def message_with_flags(error: Exception) -> str:
+    """The message of `error`, with the options that it names spelled as flags."""
+    match error.args:
+        case [OptionMessage() as message]:
+            return message.with_flags
+    return str(error)
 
 
 class UsageError(AioleaderError, RuntimeError):

@@ -3,7 +3,7 @@
 import re
 from urllib.parse import urlsplit
 
-from aioleader._core.errors import ConfigurationError
+from aioleader._core.errors import ConfigurationError, Option, OptionMessage
 
 _LABEL = r"[a-z0-9](?:[-a-z0-9]*[a-z0-9])?"
 _SUBDOMAIN = rf"{_LABEL}(?:\.{_LABEL})*"
@@ -45,8 +45,11 @@ def check_identity(identity: str) -> str:
     if isinstance(identity, str) and 0 < len(identity.strip()) <= 1024 and identity.isprintable():
         return identity
     raise ConfigurationError(
-        f"identity={identity!r} cannot name a holder: give 1 to 1024 printable characters, "
-        "or leave it out to get a unique one"
+        OptionMessage(
+            Option("identity"),
+            f"={identity!r} cannot name a holder: give 1 to 1024 printable characters, "
+            "or leave it out to get a unique one",
+        )
     )
 
 

@@ -5,7 +5,7 @@ from datetime import timedelta
 
 import attrs
 
-from aioleader._core.errors import ConfigurationError
+from aioleader._core.errors import ConfigurationError, Option, OptionMessage
 
 Duration = float | timedelta
 
@@ -43,9 +43,11 @@ class Timing:
         """Check what a user gave, and scale the rest with the duration."""
         duration = 15 if lease_duration is None else whole_seconds("lease_duration", lease_duration)
         if duration < 2:
-            raise ConfigurationError(
-                "lease_duration leaves no room for renew_deadline, which must be at least "
-                "1 s shorter: use 2 s or more"
+            raise _option_error(
+                Option("lease_duration"),
+                " leaves no room for ",
+                Option("renew_deadline"),
+                ", which must be at least 1 s shorter: use 2 s or more",
             )
         deadline = min(duration * 2 / 3, duration - 1)
         if renew_deadline is not None:
@@ -54,15 +56,23 @@ class Timing:
         if retry_period is not None:
             retry = seconds("retry_period", retry_period)
         if duration < deadline + 1:
-            raise ConfigurationError(
-                f"lease_duration ({duration} s) must be at least 1 s longer than renew_deadline "
-                f"({deadline:g} s), so that work stops before another replica starts: raise "
-                f"lease_duration to {math.ceil(deadline + 1)} or lower renew_deadline"
+            raise _option_error(
+                Option("lease_duration"),
+                f" ({duration} s) must be at least 1 s longer than ",
+                Option("renew_deadline"),
+                f" ({deadline:g} s), so that work stops before another replica starts: raise ",
+                Option("lease_duration"),
+                f" to {math.ceil(deadline + 1)} or lower ",
+                Option("renew_deadline"),
             )
         if deadline <= 1.2 * retry:
-            raise ConfigurationError(
-                f"renew_deadline ({deadline:g} s) must exceed 1.2 x retry_period ({retry:g} s), "
-                f"or no renewal can arrive in time: try retry_period={deadline / 5:g}"
+            raise _option_error(
+                Option("renew_deadline"),
+                f" ({deadline:g} s) must exceed 1.2 x ",
+                Option("retry_period"),
+                f" ({retry:g} s), or no renewal can arrive in time: try ",
+                Option("retry_period"),
+                f"={deadline / 5:g}",
             )
         grace = seconds("shutdown_grace", shutdown_grace, least=0)
         return cls(duration, deadline, retry, grace, stand_back=duration)
@@ -86,12 +96,13 @@ def seconds(option: str, value: Duration, *, least: float = 0.001) -> float:
     """Turn the value of `option` into seconds, or say what is wrong with it."""
     number = value.total_seconds() if isinstance(value, timedelta) else value
     if isinstance(number, bool) or not isinstance(number, int | float):
-        raise ConfigurationError(
-            f"{option}={value!r} is not a duration: give a number of seconds or a timedelta"
+        raise _option_error(
+            Option(option), f"={value!r} is not a duration: give a number of seconds or a timedelta"
         )
     if not least <= number <= INT32_MAX:
-        raise ConfigurationError(
-            f"{option}={value!r} is out of range: give from {least:g} to {INT32_MAX} seconds"
+        raise _option_error(
+            Option(option),
+            f"={value!r} is out of range: give from {least:g} to {INT32_MAX} seconds",
         )
     return float(number)
 
@@ -100,11 +111,15 @@ def whole_seconds(option: str, value: Duration) -> int:
     """Like `seconds`, for a duration that is stored in a Lease."""
     number = seconds(option, value)
     if not number.is_integer():
-        raise ConfigurationError(
-            f"{option}={value!r} cannot be stored, as a Lease holds whole seconds: "
-            f"use {math.ceil(number)}"
+        raise _option_error(
+            Option(option),
+            f"={value!r} cannot be stored, as a Lease holds whole seconds: use {math.ceil(number)}",
         )
     return int(number)
+
+
+def _option_error(*parts: str) -> ConfigurationError:
+    return ConfigurationError(OptionMessage(*parts))
 
 
 def backoff(failures: int, first: float, longest: float) -> float:

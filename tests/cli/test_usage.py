@@ -93,6 +93,11 @@ def test_an_error_is_a_line_or_two_with_its_remedy(cli, local, arguments, status
     assert len(result.stderr.splitlines()) <= 2
 
 
+def test_a_users_own_text_is_not_taken_for_an_option(cli):
+    result = cli("status", "--kubeconfig", "/no/my retry_period context=")
+    assert "/no/my retry_period context=" in result.stderr
+
+
 @pytest.mark.parametrize("flags", ["-n shop --backend=local", "--backend local -nshop"])
 def test_shared_flags_may_come_before_the_command(cli, flags):
     result = cli(*flags.split(), "status")

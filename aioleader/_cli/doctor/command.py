@@ -13,14 +13,13 @@ from aioleader._cli.doctor.findings import Finding, Verdict
 from aioleader._cli.doctor.local import examine_local
 from aioleader._cli.options import (
     Where,
-    in_terms_of_flags,
     output_option,
     timing_options,
     where_options,
 )
 from aioleader._cli.output import LONGEST_MESSAGE, Table, paint, show_json
 from aioleader._cli.rights import feature_options
-from aioleader._core.errors import BackendError, ConfigurationError
+from aioleader._core.errors import BackendError, ConfigurationError, message_with_flags
 from aioleader._core.names import check_name, printable
 from aioleader._core.timing import Timing
 from aioleader.backends import KubernetesBackend, LocalBackend
@@ -82,7 +81,7 @@ async def _examine(
         async for finding in _examine_backend(where, name, timing, features):
             yield finding
     except ConfigurationError as error:
-        yield Finding("settings", in_terms_of_flags(str(error)), Verdict.FAIL)
+        yield Finding("settings", message_with_flags(error), Verdict.FAIL)
     except BackendError as error:
         remedy = None if error.refused else "Check the address, the network and any proxy."
         yield Finding("server", str(error), Verdict.FAIL, remedy)

@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 import attrs
 
 from aioleader._aio import off_loop
-from aioleader._core.errors import ConfigurationError
+from aioleader._core.errors import ConfigurationError, Option, OptionMessage
 from aioleader._kube.auth import kubeconfig as kubeconfigs
 from aioleader._kube.auth import proxy as proxies
 from aioleader._kube.auth.credentials import Credentials, Issuer, Secret, header, token_file
@@ -52,8 +52,11 @@ def locate(
         return _from_pod()
     if not present:
         raise ConfigurationError(
-            f"found no kubeconfig at {', '.join(map(str, paths))}; set KUBECONFIG or pass "
-            "kubeconfig=, or run in a pod and name no context"
+            OptionMessage(
+                f"found no kubeconfig at {', '.join(map(str, paths))}; set KUBECONFIG or pass ",
+                Option("kubeconfig="),
+                ", or run in a pod and name no context",
+            )
         )
     return _from_kubeconfig(present, context)
 
