@@ -25,6 +25,7 @@ from aioleader._runtime.settings import Settings, pod_name
 from aioleader._runtime.signals import exit_on_sigterm
 from aioleader._runtime.term import Term
 from aioleader.backends import Backend
+from aioleader.backends._base import provider_of
 from aioleader.backends._choice import BackendName, check_backend, choose_backend
 
 _Job = TypeVar("_Job", bound=Job)
@@ -117,8 +118,8 @@ class Election:
     @property
     def identity(self) -> str:
         """This replica's name in the Lease."""
-        if self._backend_in_use and self._backend_in_use._sole_holder:
-            return self._backend_in_use._sole_holder
+        if self._backend_in_use and (sole := provider_of(self._backend_in_use).sole_holder):
+            return sole
         suffix = self._suffixes.setdefault(os.getpid(), os.urandom(4).hex())
         return self._identity or f"{pod_name()}_{suffix}"
 
@@ -251,10 +252,10 @@ class Election:
                 "its terms, or make another Election for a second candidate"
             )
         backend = self._backend_in_use = choose_backend(self._backend).backend
-        timing = self._timing.endless() if backend._sole_holder else self._timing
-        exit_on = self._exit_on if backend._may_exit else None
+        timing = self._timing.endless() if provider_of(backend).sole_holder else self._timing
+        exit_on = self._exit_on if provider_of(backend).may_exit else None
         settings = Settings(self._name, self.identity, self._address, timing, exit_on)
-        store = backend._open(self._name, self._namespace, settings.identity)
+        store = provider_of(backend).open_lease(self._name, self._namespace, settings.identity)
         self._run = Run(
             settings, store, self._listeners, self._observers, self._leading, self._pulse
         )

@@ -28,6 +28,7 @@ from aioleader._kube.lanes import Ticket
 from aioleader._kube.replies import failure
 from aioleader._runtime.clock import Clock
 from aioleader.backends import KubernetesBackend
+from aioleader.backends._base import provider_of
 
 __all__ = ["NodeHeartbeat"]
 
@@ -112,7 +113,7 @@ class NodeHeartbeat(Component):
         """
         async with self._lock:
             try:
-                async with self._backend._connect() as connection:
+                async with provider_of(self._backend).connect() as connection:
                     with connection.lease(self._name, _NAMESPACE) as store:
                         await self._renew(connection.client, store)
             except Exception as error:
@@ -123,7 +124,7 @@ class NodeHeartbeat(Component):
             self._last_success, self._last_error = datetime.now(UTC), None
 
     async def _start(self, stack: AsyncExitStack) -> None:
-        await stack.enter_async_context(self._backend._connect())
+        await stack.enter_async_context(provider_of(self._backend).connect())
         tasks = Tasks()
         stack.push_async_callback(tasks.close)
         tasks.spawn(every(self._interval, self._beat_and_log))

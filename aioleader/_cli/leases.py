@@ -12,6 +12,7 @@ from aioleader._core.errors import BackendError
 from aioleader._core.names import check_name
 from aioleader._core.record import Json, Record, decode
 from aioleader.backends import Backend, KubernetesBackend, LocalBackend
+from aioleader.backends._base import provider_of
 from aioleader.backends._local_file import LeaseFile
 
 if TYPE_CHECKING:
@@ -52,7 +53,7 @@ async def open_leases(
     if name is not None:
         check_name(name)
     if isinstance(backend, KubernetesBackend):
-        async with backend._connect() as connection:
+        async with provider_of(backend).connect() as connection:
             yield ClusterLeases(connection, name)
     elif isinstance(backend, LocalBackend):
         yield LocalLeases(backend, namespace, name)
@@ -66,8 +67,8 @@ class LocalLeases(Leases):
     poll_period = 0.05
 
     def __init__(self, backend: LocalBackend, namespace: str | None, name: str | None) -> None:
-        self._file, self._namespace = LeaseFile(backend._path), namespace or "default"
-        self.name, self.place = name, f"namespace {self._namespace} of {backend._path}"
+        self._file, self._namespace = LeaseFile(provider_of(backend).path), namespace or "default"
+        self.name, self.place = name, f"namespace {self._namespace} of {provider_of(backend).path}"
 
     def is_blank(self) -> bool:
         try:

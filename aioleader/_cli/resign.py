@@ -15,6 +15,7 @@ from aioleader._core.errors import BackendError
 from aioleader._core.names import printable
 from aioleader._core.record import Record
 from aioleader._core.store import Store
+from aioleader.backends._base import provider_of
 
 ATTEMPTS = 20
 # A candidate that polls, as Go's do, needs about a third of a lease duration to see a release.
@@ -40,7 +41,7 @@ async def _resign(where: Where, name: str, timeout: float, *, as_json: bool) -> 
     async with open_leases(backend, where.namespace, name) as leases:
         record = await leases.read_named()
         _check_holder(name, record)
-        async with backend._open(name, where.namespace) as store:
+        async with provider_of(backend).open_lease(name, where.namespace) as store:
             asked = await _ask(store, record)
         if not as_json:
             click.echo(f"Asked {printable(asked.spec.holder or '')} to resign from {name}.")

@@ -1,5 +1,6 @@
 """The backend protocol. A store keeps one Lease, and never decides anything."""
 
+from collections.abc import Hashable
 from enum import Enum
 from typing import Protocol
 
@@ -32,6 +33,10 @@ class Store(Protocol):
     @property
     def place(self) -> str:
         """Where the Lease is kept, for logs."""
+
+    @property
+    def location(self) -> Hashable:
+        """Equal for two stores of the same Lease, even if they come from two backend objects."""
 
     @property
     def queued(self) -> bool:

@@ -1,5 +1,8 @@
 """One Kubernetes Lease as a store."""
 
+from collections.abc import Hashable
+from urllib.parse import urlsplit
+
 import attrs
 
 from aioleader._core.record import Json, Record, decode, encode
@@ -29,6 +32,12 @@ class LeaseStore:
     @property
     def place(self) -> str:
         return f"Lease {self.namespace}/{self.name} at {self._client.target.server}"
+
+    @property
+    def location(self) -> Hashable:
+        url = urlsplit(self._client.target.server)  # One server's address has several spellings.
+        port = url.port or (443 if url.scheme == "https" else 80)
+        return url.hostname, port, url.path.rstrip("/"), self.namespace, self.name
 
     @property
     def path(self) -> str:

@@ -1,9 +1,33 @@
-"""What every backend is."""
+"""What every backend is: a public object that holds a provider, which does the work.
+
+The two are apart so that the rest of aioleader has plain names to call, and users see none of them.
+"""
 
 from abc import ABC, abstractmethod
 from contextlib import AbstractAsyncContextManager
+from typing import Protocol, TypeVar
 
 from aioleader._core.store import Store
+
+
+class Provider(ABC):
+    """What elections, components and commands ask of a backend.
+
+    Opening sends no request, and may raise `ConfigurationError`. A namespace of `None` is the
+    backend's default.
+    """
+
+    sole_holder: str | None = None
+    """Set where there is no election: the name under which every candidate leads."""
+
+    may_exit = True
+    """Whether `exit_on` applies. It does not where no second process could lead."""
+
+    @abstractmethod
+    def open_lease(
+        self, name: str, namespace: str | None, identity: str = ""
+    ) -> AbstractAsyncContextManager[Store]:
+        """Open one Lease. `FakeCluster` uses `identity` to tell whom it has cut off."""
 
 
 class Backend(ABC):
@@ -13,15 +37,21 @@ class Backend(ABC):
     its last, and can open again.
     """
 
-    _sole_holder: str | None = None
-    """Set where there is no election: the name under which every candidate leads."""
-
-    _may_exit = True
-    """Whether `exit_on` applies. It does not where no second process could lead."""
-
+    @property
     @abstractmethod
-    def _open(
-        self, name: str, namespace: str | None, identity: str = ""
-    ) -> AbstractAsyncContextManager[Store]:
-        """Open one Lease for a candidate. This sends no request, and may raise
-        `ConfigurationError`."""
+    def _provider(self) -> Provider: ...
+
+
+P_co = TypeVar("P_co", bound=Provider, covariant=True)
+
+
+class _HasProvider(Protocol[P_co]):
+    """Lets a type checker see that a `KubernetesBackend` has a `KubernetesProvider`."""
+
+    @property
+    def _provider(self) -> P_co: ...
+
+
+def provider_of(backend: _HasProvider[P_co]) -> P_co:
+    """The only way in to a backend."""
+    return backend._provider

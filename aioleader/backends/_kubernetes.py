@@ -5,13 +5,15 @@ from collections.abc import AsyncIterator, Mapping
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from typing import TYPE_CHECKING
 
+import attrs
+
 from aioleader._aio import Shared, import_off_loop
 from aioleader._core.errors import ConfigurationError
 from aioleader._core.names import check_label, check_namespace
 from aioleader._core.record import Json
 from aioleader._core.store import Store
 from aioleader._runtime.settings import pod_name
-from aioleader.backends._base import Backend
+from aioleader.backends._base import Backend, Provider
 
 if TYPE_CHECKING:
     from kubernetes_asyncio.client import Configuration
@@ -53,13 +55,34 @@ class KubernetesBackend(Backend):
             )
         if not isinstance(kubeconfig, str | os.PathLike | None):
             raise ConfigurationError("kubeconfig= takes a path: write the content to a file")
-        self._namespace = None if namespace is None else check_namespace(namespace)
-        self._kubeconfig, self._context, self._configuration = kubeconfig, context, configuration
-        self._events = events
-        self._metadata = _labels(labels) | _owner(owner_reference)
+        self._kubernetes = KubernetesProvider(
+            namespace=None if namespace is None else check_namespace(namespace),
+            kubeconfig=kubeconfig,
+            context=context,
+            configuration=configuration,
+            events=events,
+            metadata=_labels(labels) | _owner(owner_reference),
+        )
+
+    @property
+    def _provider(self) -> "KubernetesProvider":
+        return self._kubernetes
+
+
+@attrs.define(eq=False, kw_only=True, repr=False)  # A configuration holds credentials.
+class KubernetesProvider(Provider):
+    _namespace: str | None = None
+    _kubeconfig: str | os.PathLike[str] | None = None
+    _context: str | None = None
+    _configuration: "Configuration | None" = None
+    _events: bool = True
+    _metadata: Json = attrs.Factory(dict)
+    _connections: "Shared[Connection]" = attrs.field(init=False)
+
+    def __attrs_post_init__(self) -> None:
         self._connections = Shared(self._new_connection)
 
-    def _connect(self) -> AbstractAsyncContextManager["Connection"]:
+    def connect(self) -> AbstractAsyncContextManager["Connection"]:
         """Share the connection. This reads the configuration, and sends no request."""
         return self._connections.use()
 
@@ -79,10 +102,10 @@ class KubernetesBackend(Backend):
             yield connection
 
     @asynccontextmanager
-    async def _open(
+    async def open_lease(
         self, name: str, namespace: str | None, identity: str = ""
     ) -> AsyncIterator[Store]:
-        async with self._connect() as connection:
+        async with self.connect() as connection:
             with connection.lease(name, namespace) as store:
                 yield store
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from aioleader._aio import Shared, import_off_loop
 from aioleader._core.errors import ConfigurationError
 from aioleader._core.store import Store
-from aioleader.backends._base import Backend
+from aioleader.backends._base import Backend, Provider
 
 if TYPE_CHECKING:
     from aioleader.backends._local_store import Connection
@@ -29,11 +29,20 @@ class LocalBackend(Backend):
             raise ConfigurationError(
                 f"path={path!r} names no file: give the path of one that all candidates share"
             )
-        self._given = None if path is None else _absolute(path)
+        self._local = LocalProvider(None if path is None else _absolute(path))
+
+    @property
+    def _provider(self) -> "LocalProvider":
+        return self._local
+
+
+class LocalProvider(Provider):
+    def __init__(self, path: Path | None) -> None:
+        self._given = path
         self._connections = Shared(_connect)
 
     @property
-    def _path(self) -> Path:
+    def path(self) -> Path:
         # Not XDG_STATE_HOME: a shell and a cron job that differ in it would both lead.
         default = (
             os.environ.get("AIOLEADER_LOCAL_PATH") or "~/.local/state/aioleader/leases.sqlite3"
@@ -41,10 +50,10 @@ class LocalBackend(Backend):
         return self._given or _absolute(default)
 
     @asynccontextmanager
-    async def _open(
+    async def open_lease(
         self, name: str, namespace: str | None, identity: str = ""
     ) -> AsyncIterator[Store]:
-        async with self._connections.use(self._path) as connection:
+        async with self._connections.use(self.path) as connection:
             with connection.lease(name, namespace or "default") as store:
                 yield store
 

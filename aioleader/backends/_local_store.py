@@ -1,6 +1,7 @@
 """The SQLite file as a store: its calls run in threads, and one poller serves every watcher."""
 
 import asyncio
+import os
 import threading
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
@@ -22,7 +23,7 @@ POLL_PERIOD = 0.01
 
 @asynccontextmanager
 async def connect(path: Path) -> AsyncIterator["Connection"]:
-    connection = Connection(LeaseFile(path))
+    connection = Connection(LeaseFile(path), await off_loop(os.path.realpath, path))
     await off_loop(connection.file.check)
     tasks = Tasks()
     tasks.spawn(connection.poll())
@@ -33,8 +34,9 @@ async def connect(path: Path) -> AsyncIterator["Connection"]:
 
 
 class Connection:
-    def __init__(self, file: LeaseFile) -> None:
+    def __init__(self, file: LeaseFile, real_path: str) -> None:
         self.file = file
+        self.real_path = real_path
         self.stores: set[LocalStore] = set()
         self._closed = threading.Event()
         self._turn = asyncio.Lock()  # SQLite takes one writer at a time, and makes others sleep.
@@ -81,6 +83,7 @@ class LocalStore:
 
     def __init__(self, connection: Connection, key: Key) -> None:
         self.key = key
+        self.location = (connection.real_path, *key)
         self.place = f"Lease {key[0]}/{key[1]} in {connection.file.path}"
         self._connection = connection
         self._watcher: Watcher | None = None

@@ -4,7 +4,7 @@ import asyncio
 import threading
 import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from contextlib import suppress
 
 import attrs
@@ -59,6 +59,7 @@ class MemoryStore:
     queued = False
 
     def __init__(self, lease: MemoryLease) -> None:
+        self.location: Hashable = lease
         self._lease = lease
         self._loop = asyncio.get_running_loop()
         self._watcher: Watcher | None = None

@@ -4,7 +4,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, closing
 
 from aioleader._core.store import Store
-from aioleader.backends._base import Backend
+from aioleader.backends._base import Backend, Provider
 from aioleader.backends._memory import MemoryLease, MemoryStore
 
 
@@ -15,11 +15,17 @@ class StandaloneBackend(Backend):
     rise across restarts.
     """
 
-    _sole_holder = "standalone"
-    _may_exit = False
+    @property
+    def _provider(self) -> Provider:
+        return StandaloneProvider()
+
+
+class StandaloneProvider(Provider):
+    sole_holder = "standalone"
+    may_exit = False
 
     @asynccontextmanager
-    async def _open(
+    async def open_lease(
         self, name: str, namespace: str | None, identity: str = ""
     ) -> AsyncIterator[Store]:
         with closing(MemoryStore(MemoryLease())) as store:

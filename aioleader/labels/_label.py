@@ -15,6 +15,7 @@ from aioleader._core.store import Conflict, Store
 from aioleader._election import Election
 from aioleader._runtime.settings import pod_name
 from aioleader._runtime.term import Term
+from aioleader.backends._base import provider_of
 from aioleader.backends._choice import choose_backend
 from aioleader.labels._duties import Following, Leading, retry_pause
 from aioleader.labels._pods import Pods
@@ -71,7 +72,7 @@ class LeaderLabel(Component):
         election = self._election
         in_use = election._backend_in_use if election._run and election._run.active else None
         backend = kubernetes_backend(in_use or choose_backend(election._backend).backend, _USER)
-        connection = await stack.enter_async_context(backend._connect())
+        connection = await stack.enter_async_context(provider_of(backend).connect())
         lease = stack.enter_context(connection.lease(election.name, election._namespace))
         namespace = self._namespace or connection.namespace
         pods = Pods(connection.client, namespace, self._key, election._timing.renew_deadline / 2)

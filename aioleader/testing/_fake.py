@@ -15,6 +15,7 @@ from aioleader._core.store import Conflict, Store
 from aioleader._core.timing import INT32_MAX
 from aioleader._election import Election
 from aioleader.backends import Backend
+from aioleader.backends._base import Provider
 from aioleader.backends._choice import ChosenBackend, choose_backend
 from aioleader.backends._memory import MemoryLease, MemoryStore
 
@@ -26,25 +27,26 @@ class FakeCluster(Backend):
     ignore `exit_on`, which would end the test runner.
     """
 
-    _may_exit = False
-
     def __init__(self) -> None:
-        self._leases: dict[tuple[str, str], MemoryLease] = {}
-        self._cut_off: set[str] = set()
+        self._fake = FakeProvider()
+
+    @property
+    def _provider(self) -> "FakeProvider":
+        return self._fake
 
     def holder(self, name: str, *, namespace: str = "default") -> str | None:
         """Who holds the Lease `name`, as the cluster has it."""
-        record = self._lease(name, namespace).record
+        record = self._fake.lease(name, namespace).record
         return (record.spec.holder or None) if record else None
 
     def cut_off(self, candidate: Election | str) -> None:
         """Cut an election, or an identity, off from the cluster. A leader finds out as it would
         in production: its term ends at the deadline, and another begins after the expiry."""
-        self._cut_off.add(_identity(candidate))
+        self._fake.cut_off.add(_identity(candidate))
 
     def heal(self, candidate: Election | str) -> None:
         """Undo `cut_off`."""
-        self._cut_off.discard(_identity(candidate))
+        self._fake.cut_off.discard(_identity(candidate))
 
     def hand_over(self, name: str, to: str = "outsider", *, namespace: str = "default") -> None:
         """Give the Lease to an outsider, who keeps it until `release`. A term ends at once."""
@@ -56,7 +58,7 @@ class FakeCluster(Backend):
         Raises:
             ConfigurationError: A candidate holds it. Use that election's `resign()`.
         """
-        record = self._lease(name, namespace).record
+        record = self._fake.lease(name, namespace).record
         if record and record.claim:
             raise ConfigurationError(
                 f"the Lease {name!r} is held by a candidate, not an outsider: have it resign(), "
@@ -78,20 +80,28 @@ class FakeCluster(Backend):
     def _overwrite(
         self, name: str, namespace: str, holder: str, duration: int, handovers: int
     ) -> None:
-        lease, now = self._lease(name, namespace), stamp(time.time())
+        lease, now = self._fake.lease(name, namespace), stamp(time.time())
         with lease.lock:
             base = lease.record or Record()
             spec = Spec(holder, duration, now, now, base.spec.transitions + handovers)
             lease.write(attrs.evolve(base, spec=spec, claim=None, resign=None))
 
-    def _lease(self, name: str, namespace: str | None) -> MemoryLease:
+
+class FakeProvider(Provider):
+    may_exit = False
+
+    def __init__(self) -> None:
+        self.cut_off: set[str] = set()
+        self._leases: dict[tuple[str, str], MemoryLease] = {}
+
+    def lease(self, name: str, namespace: str | None) -> MemoryLease:
         return self._leases.setdefault((namespace or "default", check_name(name)), MemoryLease())
 
     @asynccontextmanager
-    async def _open(
+    async def open_lease(
         self, name: str, namespace: str | None, identity: str = ""
     ) -> AsyncIterator[Store]:
-        link = _Link(self._lease(name, namespace), lambda: identity in self._cut_off)
+        link = _Link(self.lease(name, namespace), lambda: identity in self.cut_off)
         with closing(link):
             yield link
 

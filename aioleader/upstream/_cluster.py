@@ -10,6 +10,7 @@ from aioleader._core.record import Record
 from aioleader._core.store import Conflict, Store
 from aioleader._core.timing import Duration, whole_seconds
 from aioleader.backends import KubernetesBackend
+from aioleader.backends._base import provider_of
 from aioleader.upstream._types import check_text
 
 ANNOTATION = "aioleader/upstream"  # Format 1, the plain name. Another format takes another key.
@@ -58,7 +59,7 @@ class ClusterUpstream:
             BackendError: The hub cannot be reached, or refuses.
             ConfigurationError: `member` cannot name a Lease, or the backend's settings are wrong.
         """
-        async with self._backend._open(check_member(member), None) as store:
+        async with provider_of(self._backend).open_lease(check_member(member), None) as store:
             lease = self._leases.pop(member, None)
             for _ in range(WRITES):
                 # The last announcement may have failed on a dead connection, so take a new one.
@@ -85,7 +86,7 @@ class ClusterUpstream:
 
     async def _stay_connected(self, stack: AsyncExitStack) -> None:
         """Keep the connection between announcements, and spare the first the slow import."""
-        connection = await stack.enter_async_context(self._backend._connect())
+        connection = await stack.enter_async_context(provider_of(self._backend).connect())
         await connection.client.prepare()
 
 

@@ -8,6 +8,7 @@ import pytest
 from aioleader._core.record import Claim, Record, Spec, stamp
 from aioleader._core.store import Conflict
 from aioleader.backends import KubernetesBackend, LocalBackend, StandaloneBackend
+from aioleader.backends._base import provider_of
 from aioleader.testing import FakeCluster
 from tests.support.waiting import eventually
 
@@ -27,7 +28,7 @@ def backend(request, kubeconfig):
 
 @pytest.fixture
 async def store(backend):
-    async with backend._open("work", None) as store:
+    async with provider_of(backend).open_lease("work", None) as store:
         await store.prepare()
         yield store
 
@@ -111,7 +112,10 @@ async def test_the_watch_delivers_the_latest_record(store):
 @shared_only
 async def test_users_of_one_lease_share_it_and_other_names_are_apart(backend, store):
     store.watch(watcher := Watcher())
-    async with backend._open("other", None) as other, backend._open("work", None) as same:
+    async with (
+        provider_of(backend).open_lease("other", None) as other,
+        provider_of(backend).open_lease("work", None) as same,
+    ):
         await write(other, "x")
         assert await read(store) is None
         written = await write(same, "a")
@@ -123,9 +127,39 @@ async def test_users_of_one_lease_share_it_and_other_names_are_apart(backend, st
 @shared_only
 async def test_a_backend_closes_with_its_last_user_and_opens_again(backend):
     tasks = asyncio.all_tasks()
-    async with backend._open("work", None) as store:
+    async with provider_of(backend).open_lease("work", None) as store:
         store.watch(Watcher())
         written = await write(store, "a")
     assert asyncio.all_tasks() == tasks
-    async with backend._open("work", None) as store:
+    async with provider_of(backend).open_lease("work", None) as store:
         assert await read(store) == written
+
+
+async def location(backend, name="work", namespace=None):
+    async with provider_of(backend).open_lease(name, namespace) as store:
+        return store.location
+
+
+@shared_only
+async def test_a_location_is_equal_only_for_the_same_lease(backend, namespace):
+    default = namespace if isinstance(backend, KubernetesBackend) else "default"
+    here = await location(backend)
+    assert {here} == {await location(backend, namespace=default)}
+    assert here != await location(backend, name="other")
+    assert here != await location(backend, namespace="other")
+
+
+async def test_a_location_is_that_of_the_lease_and_not_of_the_backend_object(kubeconfig, tmp_path):
+    (tmp_path / "link").symlink_to(tmp_path)
+    backends = [
+        KubernetesBackend(kubeconfig=kubeconfig),
+        KubernetesBackend(kubeconfig=kubeconfig),
+        LocalBackend(tmp_path / "a"),
+        LocalBackend(tmp_path / "link/a"),
+        LocalBackend(tmp_path / "b"),
+        FakeCluster(),
+        FakeCluster(),
+        *[StandaloneBackend()] * 2,
+    ]
+    found = [await location(backend) for backend in backends]
+    assert [found.index(each) for each in found] == [0, 0, 2, 2, 4, 5, 6, 7, 8]

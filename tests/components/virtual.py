@@ -15,6 +15,7 @@ from aioleader._aio import Tasks
 from aioleader._kube.connection import Connection
 from aioleader._kube.replies import Reply, failure
 from aioleader.backends import KubernetesBackend
+from aioleader.backends._kubernetes import KubernetesProvider
 
 PODS = "/api/v1/namespaces/default/pods"
 
@@ -91,6 +92,20 @@ class Server:
         self._changed = asyncio.Event()
 
 
+class LinkProvider(KubernetesProvider):
+    def __init__(self, link):
+        super().__init__()
+        self._link = link
+
+    @contextlib.asynccontextmanager
+    async def _new_connection(self):
+        tasks = Tasks()
+        try:
+            yield Connection(self._link, "default", tasks, None, {})
+        finally:
+            await tasks.close()
+
+
 class Link(KubernetesBackend):
     """One process's way to a `Server`.
 
@@ -103,7 +118,7 @@ class Link(KubernetesBackend):
     target = types.SimpleNamespace(server="memory")
 
     def __init__(self, server):
-        super().__init__()
+        self._kubernetes = LinkProvider(self)
         self.server = server
         self.calls = []
         self.fault = lambda call: None
@@ -112,14 +127,6 @@ class Link(KubernetesBackend):
 
     def times(self, method, resource):
         return [c.time for c in self.calls if (c.method, c.resource) == (method, resource)]
-
-    @contextlib.asynccontextmanager
-    async def _new_connection(self):
-        tasks = Tasks()
-        try:
-            yield Connection(self, "default", tasks, None, {})
-        finally:
-            await tasks.close()
 
     async def prepare(self):
         pass

@@ -14,6 +14,7 @@ import pytest
 from aioleader import AioleaderError, LeadershipLost, LossReason, leader
 from aioleader._core.campaign import Campaign
 from aioleader._runtime import enforcer
+from aioleader.backends._base import provider_of
 from aioleader.backends._memory import MemoryStore
 from aioleader.testing import FakeCluster
 
@@ -202,7 +203,7 @@ def exits(monkeypatch, fake):
 
     monkeypatch.setattr(enforcer.backstop, "set", set_backstop)
     monkeypatch.setattr(enforcer, "end_process", end_process)
-    fake._may_exit = True
+    provider_of(fake).may_exit = True
     return exits
 
 

@@ -18,6 +18,7 @@ from aioleader._cli.leases import TIMEOUT
 from aioleader._cli.options import Where, where_options
 from aioleader._core.errors import BackendError
 from aioleader._core.names import printable
+from aioleader.backends._base import provider_of
 
 
 @click.command()
@@ -57,7 +58,7 @@ async def _in_temporary_file() -> AsyncIterator[tuple[str, Settings]]:
 @asynccontextmanager
 async def _in_cluster(where: Where) -> AsyncIterator[tuple[str, Settings]]:
     name = f"aioleader-demo-{secrets.token_hex(3)}"
-    async with where.kubernetes()._connect() as connection:
+    async with provider_of(where.kubernetes()).connect() as connection:
         with connection.lease(name) as lease:
 
             async def remove() -> None:

@@ -23,6 +23,7 @@ from aioleader._core.errors import BackendError, ConfigurationError, message_wit
 from aioleader._core.names import check_name, printable
 from aioleader._core.timing import Timing
 from aioleader.backends import KubernetesBackend, LocalBackend
+from aioleader.backends._base import provider_of
 
 COLOURS = {Verdict.OK: "green", Verdict.WARN: "yellow", Verdict.FAIL: "red"}
 
@@ -93,7 +94,7 @@ async def _examine_backend(
     choice = where.choose()
     if isinstance(choice.backend, KubernetesBackend):
         yield Finding("backend", f"kubernetes ({choice.why})")
-        async with choice.backend._connect() as connection:
+        async with provider_of(choice.backend).connect() as connection:
             doctor = ClusterDoctor(connection, name, features)
             async for finding in doctor.examine(timing, namespace_given=bool(where.namespace)):
                 yield finding

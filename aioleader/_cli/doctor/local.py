@@ -8,6 +8,7 @@ from aioleader._cli.doctor.findings import Finding, Verdict, lease_finding, roun
 from aioleader._cli.leases import LocalLeases
 from aioleader._core.timing import Timing
 from aioleader.backends import LocalBackend
+from aioleader.backends._base import provider_of
 from aioleader.backends._local_file import LeaseFile
 
 
@@ -15,7 +16,7 @@ async def examine_local(
     backend: LocalBackend, namespace: str | None, name: str, timing: Timing
 ) -> AsyncIterator[Finding]:
     yield Finding("namespace", f"{namespace} (--namespace)" if namespace else "default")
-    path, leases = backend._path, LocalLeases(backend, namespace, name)
+    path, leases = provider_of(backend).path, LocalLeases(backend, namespace, name)
     if leases.is_blank():
         yield _blank_file(path)
         return
