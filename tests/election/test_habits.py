@@ -9,6 +9,7 @@ import attrs
 import pytest
 
 from aioleader import ConfigurationError, LeadershipLost, LossReason, leader
+from aioleader.backends._base import provider_of
 
 pytestmark = pytest.mark.looptime
 
@@ -28,7 +29,7 @@ async def test_a_loop_around_lead_lets_the_election_end(candidate):
 
 
 def ask_to_resign(fake):
-    lease = fake._lease("work", None)
+    lease = provider_of(fake).lease("work", None)
     lease.write(attrs.evolve(lease.record, resign=lease.record.claim.term))
 
 
