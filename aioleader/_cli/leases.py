@@ -16,7 +16,7 @@ from aioleader.backends._base import provider_of
 from aioleader.backends._local_file import LeaseFile
 
 if TYPE_CHECKING:
-    from aioleader._kube.connection import Connection
+    from aioleader._kube.connection import OpenCluster
 
 TIMEOUT = 10.0
 IDLE_WATCH = 30.0
@@ -90,7 +90,7 @@ class LocalLeases(Leases):
 class ClusterLeases(Leases):
     poll_period = 1.0
 
-    def __init__(self, connection: "Connection", name: str | None) -> None:
+    def __init__(self, connection: "OpenCluster", name: str | None) -> None:
         from aioleader._kube.leases import leases_path
 
         self._connection, self._path = connection, leases_path(connection.namespace)

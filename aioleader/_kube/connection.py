@@ -18,7 +18,7 @@ from aioleader._kube.leases import LeaseStore, leases_path
 
 
 @attrs.define(eq=False)
-class Connection:
+class OpenCluster:
     client: Client
     namespace: str
     _tasks: Tasks
@@ -47,7 +47,7 @@ async def connect(
     namespace: str | None,
     metadata: Json,
     event_host: str | None,
-) -> AsyncIterator[Connection]:
+) -> AsyncIterator[OpenCluster]:
     """`metadata` goes on new Leases. Without an `event_host`, no Events are recorded."""
     target = await off_loop(
         partial(locate, kubeconfig=kubeconfig, context=context, configuration=configuration)
@@ -61,4 +61,4 @@ async def connect(
         stack.push_async_callback(tasks.close)
         if events:
             stack.push_async_callback(events.aclose)
-        yield Connection(client, namespace, tasks, events, metadata)
+        yield OpenCluster(client, namespace, tasks, events, metadata)

@@ -18,7 +18,7 @@ from aioleader.backends._base import Backend, Provider
 if TYPE_CHECKING:
     from kubernetes_asyncio.client import Configuration
 
-    from aioleader._kube.connection import Connection
+    from aioleader._kube.connection import OpenCluster
 
 _OWNER_KEYS = {"apiVersion", "kind", "name", "uid"}
 
@@ -77,17 +77,17 @@ class KubernetesProvider(Provider):
     _configuration: "Configuration | None" = None
     _events: bool = True
     _metadata: Json = attrs.Factory(dict)
-    _connections: "Shared[Connection]" = attrs.field(init=False)
+    _connections: "Shared[OpenCluster]" = attrs.field(init=False)
 
     def __attrs_post_init__(self) -> None:
         self._connections = Shared(self._new_connection)
 
-    def connect(self) -> AbstractAsyncContextManager["Connection"]:
+    def connect(self) -> AbstractAsyncContextManager["OpenCluster"]:
         """Share the connection. This reads the configuration, and sends no request."""
         return self._connections.use()
 
     @asynccontextmanager
-    async def _new_connection(self) -> AsyncIterator["Connection"]:
+    async def _new_connection(self) -> AsyncIterator["OpenCluster"]:
         await import_off_loop("aioleader._kube.connection")
         from aioleader._kube.connection import connect
 

@@ -12,7 +12,7 @@ import attrs
 
 from aioleader import BackendError
 from aioleader._aio import Tasks
-from aioleader._kube.connection import Connection
+from aioleader._kube.connection import OpenCluster
 from aioleader._kube.replies import Reply, failure
 from aioleader.backends import KubernetesBackend
 from aioleader.backends._kubernetes import KubernetesProvider
@@ -101,7 +101,7 @@ class LinkProvider(KubernetesProvider):
     async def _new_connection(self):
         tasks = Tasks()
         try:
-            yield Connection(self._link, "default", tasks, None, {})
+            yield OpenCluster(self._link, "default", tasks, None, {})
         finally:
             await tasks.close()
 

@@ -13,7 +13,7 @@ from aioleader._core.record import Json
 from aioleader._core.timing import Timing
 
 if TYPE_CHECKING:
-    from aioleader._kube.connection import Connection
+    from aioleader._kube.connection import OpenCluster
 
 _WHO_AM_I = "/apis/authentication.k8s.io/v1/selfsubjectreviews"
 _MAY_I = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews"
@@ -21,7 +21,7 @@ _MAY_I = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews"
 
 @attrs.define
 class ClusterDoctor:
-    _connection: "Connection"
+    _connection: "OpenCluster"
     _name: str
     _features: Mapping[str, bool]
     _user: str = ""
