@@ -85,9 +85,11 @@ def group(name: str) -> tuple[str, ...]:
 
 def scratch(session: nox.Session, name: str) -> Path:
     """Return an empty folder in the session's own directory."""
-    folder = Path(session.create_tmp(), name).absolute()
+    # Not session.create_tmp(), which moves TMPDIR there. Each test's temporary folder would then
+    # lie in the checkout, where the programs that it starts find our pyproject.toml and .git.
+    folder = Path(session.virtualenv.location, "scratch", name).absolute()
     shutil.rmtree(folder, ignore_errors=True)
-    folder.mkdir()
+    folder.mkdir(parents=True)
     return folder
 
 

@@ -1,6 +1,7 @@
 """The manual's examples run, and what it says of them is true."""
 
 import json
+import os
 import re
 import signal
 import sqlite3
@@ -31,7 +32,8 @@ ARGUMENTS = {
     "cluster": ["-W", "error", "example.py"],
     "service": ["example.py"],
     "asgi": ["-c", START_AND_STOP],
-    "pytest": ["-m", "pytest", "example.py"],
+    # With no settings, rather than those of whatever project lies above the temporary folder.
+    "pytest": ["-m", "pytest", "--config-file", os.devnull, "--rootdir", ".", "example.py"],
 }
 
 
@@ -51,6 +53,13 @@ def start(spawn, tmp_path):
 
 def test_every_example_is_of_a_kind_that_runs():
     assert [example.kind for example in EXAMPLES if example.kind not in ARGUMENTS] == ["continues"]
+
+
+def test_ci_runs_the_test_command_that_the_readme_prints():
+    (block,) = examples("README.md", "sh")
+    (printed,) = [line for line in block.code.splitlines() if "nox" in line]
+    last_line = (CHECKOUT / ".ci" / "run").read_text().splitlines()[-1]
+    assert last_line == printed.partition("#")[0].strip()
 
 
 @of_kind("script", "asgi", "pytest")

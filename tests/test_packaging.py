@@ -5,6 +5,7 @@ import subprocess
 import sys
 import venv
 import zipfile
+from pathlib import Path
 
 import pytest
 
@@ -25,7 +26,17 @@ def isolated_environment(monkeypatch):
 @pytest.fixture
 def sources(tmp_path):
     """A copy of the checkout as it is now, whether or not that is committed."""
-    ignored = shutil.ignore_patterns(".*", "__pycache__", "venv", "site", "dist")
+    by_name = shutil.ignore_patterns(".*", "__pycache__", "site", "dist")
+
+    def ignored(folder, names):
+        # Environments and temporary folders may lie anywhere in the checkout, under any name.
+        paths = (Path(folder, name) for name in names)
+        return by_name(folder, names) | {
+            path.name
+            for path in paths
+            if (path / "pyvenv.cfg").exists() or path in tmp_path.parents
+        }
+
     return shutil.copytree(CHECKOUT, tmp_path / "sources", ignore=ignored)
 
 
