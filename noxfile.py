@@ -1,6 +1,7 @@
 """The project's checks. `nox` runs lint, tests and docs; `nox --list` shows the others."""
 
 import shutil
+import sys
 from pathlib import Path
 
 import nox
@@ -11,7 +12,7 @@ nox.options.sessions = ["lint", "tests", "docs"]
 CHECKOUT = Path(__file__).resolve().parent
 PYPROJECT = nox.project.load_toml(CHECKOUT / "pyproject.toml")
 EXTRAS = "[fastapi,prometheus]"
-PYTHONS = ["3.11", "3.12", "3.13"]
+PYTHONS = ["3.11", "3.12", "3.13", "3.14"]
 OLDEST_KUBERNETES = "1.29"
 
 
@@ -39,11 +40,17 @@ def docs(session: nox.Session) -> None:
     session.run("mkdocs", "build", "--strict")
 
 
-@nox.session(python=PYTHONS)
-def pythons(session: nox.Session) -> None:
-    """Run the tests on each supported Python."""
-    install_wheel(session, *group("test"))
-    run_pytest(session)
+@nox.session
+@nox.parametrize("version", PYTHONS, ids=PYTHONS)
+def pythons(session: nox.Session, version: str) -> None:
+    """Run the tests on each supported Python. One that is not on PATH comes from conda-forge."""
+    session.install("py-rattler")
+    find = f"from tests.support import binaries; print(binaries.python({version!r}))"
+    python = str(session.run("python", "-c", find, silent=True, stderr=None)).strip()
+    # nox picks a session's interpreter before the session runs, so a second nox takes this one.
+    options = ["-s", "tests", "--force-python", python, "--envdir", str(scratch(session, "nox"))]
+    options.append("--error-on-missing-interpreters")
+    session.run(sys.executable, "-m", "nox", *options, "--", *session.posargs, external=True)
 
 
 @nox.session
@@ -63,6 +70,13 @@ def lowest(session: nox.Session) -> None:
     session.run("uv", *resolve, "--no-annotate", "--output-file", str(pins))
     install_wheel(session, "--constraint", str(pins), *group("test"))
     run_pytest(session)
+
+
+@nox.session
+def released(session: nox.Session) -> None:
+    """Run the released commit, from the git history, beside the built wheel."""
+    install_wheel(session, *group("test"))
+    run_pytest(session, "tests/released")
 
 
 @nox.session

@@ -17,12 +17,15 @@ jobs:
       fail-fast: false
       matrix:
         python: ["3.11"]
-        session: [lint, tests, docs, oldest_kubernetes, lowest]
+        session: [lint, tests, docs, oldest_kubernetes, lowest, released]
         include:
           - { python: "3.12", session: tests }
           - { python: "3.13", session: tests }
+          - { python: "3.14", session: tests }
     steps:
       - uses: actions/checkout@v4
+        with:
+          fetch-depth: 0 # `released` installs a commit from the history.
       - uses: actions/setup-python@v5
         with:
           python-version: ${{ matrix.python }}

@@ -1,4 +1,4 @@
-"""Finds the Kubernetes programs, and installs the missing ones from conda-forge.
+"""Finds the Kubernetes programs and other Pythons, and installs the missing ones from conda-forge.
 
 A program comes from KUBEBUILDER_ASSETS, else PATH, else a cache of the user's.
 AIOLEADER_TEST_KUBERNETES=1.29 takes every Kubernetes program from the cache, at that version.
@@ -6,6 +6,7 @@ AIOLEADER_TEST_KUBERNETES=1.29 takes every Kubernetes program from the cache, at
 
 import asyncio
 import fcntl
+import functools
 import os
 import platform
 import shutil
@@ -24,6 +25,7 @@ _PACKAGES = {
     "kube-controller-manager": "kubernetes-server",
     "kube-scheduler": "kubernetes-server",
     "kubectl": "kubernetes-client",
+    "kubelet": "kubernetes-server",
 }
 _NO_BUILD = 3  # The installer's exit status.
 
@@ -42,6 +44,32 @@ def find(program):
     return _on_this_machine(program) or _cached(program, package, DEFAULT_VERSION)
 
 
+def python(version):
+    """Return the path of a Python such as "3.14"."""
+    program = f"python{version}"
+    found = shutil.which(program)
+    # pyenv puts a name on PATH for each version that it has, and only the chosen ones run.
+    if found and subprocess.run([found, "-V"], capture_output=True).returncode == 0:
+        return Path(found)
+    return _cached(program, "python", version)
+
+
+def cached_folder(name, fill):
+    """Return a folder in the cache. `fill(folder, lock)` makes it, once for all processes."""
+    folder = CACHE / f"{name}-{platform.machine()}"
+    complete = folder / ".complete"
+    if complete.exists():
+        return folder
+    CACHE.mkdir(parents=True, exist_ok=True)
+    with (CACHE / "lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not complete.exists():
+            shutil.rmtree(folder, ignore_errors=True)
+            fill(folder, lock)
+            complete.touch()
+    return folder
+
+
 def _on_this_machine(program):
     assets = os.environ.get("KUBEBUILDER_ASSETS", "")
     found = shutil.which(program, path=assets) or shutil.which(program)
@@ -49,15 +77,8 @@ def _on_this_machine(program):
 
 
 def _cached(program, package, version):
-    prefix = CACHE / f"{package}-{version}-{platform.machine()}"
-    complete = prefix / ".complete"
-    CACHE.mkdir(parents=True, exist_ok=True)
-    with (CACHE / "lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        if not complete.exists():
-            shutil.rmtree(prefix, ignore_errors=True)
-            _run_installer(f"{package} {version}.*", prefix, lock)
-            complete.touch()
+    install = functools.partial(_run_installer, f"{package} {version}.*")
+    prefix = cached_folder(f"{package}-{version}", install)
     return prefix / "bin" / program
 
 
@@ -71,7 +92,7 @@ def _run_installer(spec, prefix, lock):
         capture_output=True,
         text=True,
     )
-    remedy = "Put etcd and the Kubernetes programs in KUBEBUILDER_ASSETS or on PATH."
+    remedy = "Put it on PATH. etcd and the Kubernetes programs may also be in KUBEBUILDER_ASSETS."
     if result.returncode == _NO_BUILD:
         machine = f"{platform.system()} {platform.machine()}"
         raise UnavailableError(f"conda-forge has no {spec} for {machine}. {remedy}")

@@ -1,0 +1,1 @@
+"""The released commit beside today's code: `nox -s released`."""

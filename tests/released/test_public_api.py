@@ -1,0 +1,24 @@
+"""Today's pinned API holds all of the released one."""
+
+from tests.released.install import released_file
+from tests.support.paths import CHECKOUT
+
+PINNED = "tests/public_api.txt"
+
+
+def entries(text):
+    """Each line. A parameter's is indented, and means something only with its function's."""
+    function = ""
+    for line in text.splitlines():
+        if line.startswith(" "):
+            yield function + line
+        else:
+            function = line
+            yield line
+
+
+def test_every_released_line_is_still_pinned():
+    released = list(entries(released_file(PINNED)))
+    today = set(entries((CHECKOUT / PINNED).read_text()))
+    assert released
+    assert [entry for entry in released if entry not in today] == []

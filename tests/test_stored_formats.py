@@ -1,0 +1,140 @@
+"""What the released commit stored still opens whole. tests/released/record.py made the files."""
+
+import json
+import os
+import shutil
+import sqlite3
+import sys
+import time
+from contextlib import closing
+
+import pytest
+
+from aioleader import Election, LeadershipLost, LossReason, leader
+from aioleader.backends import KubernetesBackend
+from aioleader.upstream import ClusterUpstream
+from tests.released.record import FIXTURES
+from tests.support.paths import IMPORT_ROOT
+from tests.support.waiting import eventually
+
+TERM, RESIGN, UPSTREAM = "aioleader/term", "aioleader/resign", "aioleader/upstream"
+HOLDER, ADDRESS, DURATION = "web-0", "http://web-0:80", 3
+
+
+def recorded(stem):
+    return json.loads((FIXTURES / f"{stem}.json").read_text())
+
+
+def annotations(lease):
+    return lease["metadata"].get("annotations", {})
+
+
+def term_id(lease):
+    return json.loads(annotations(lease)[TERM])["term"]
+
+
+def rows(path):
+    with closing(sqlite3.connect(f"file:{path}?mode=ro", uri=True)) as database:
+        found = database.execute("SELECT name, lease FROM leases")
+        return {name: json.loads(lease) for name, lease in found}
+
+
+@pytest.fixture
+def backend(kubeconfig):
+    return KubernetesBackend(kubeconfig=kubeconfig, events=False)
+
+
+@pytest.fixture
+def restore(cluster, namespace):
+    """`restore(stem)` puts a recorded Lease into the test's namespace, and returns it."""
+
+    def restore(stem):
+        lease = recorded(stem)
+        name = lease["metadata"]["name"]
+        return cluster.create_lease(namespace, name, lease["spec"], annotations=annotations(lease))
+
+    return restore
+
+
+@pytest.fixture
+def local_file():
+    return shutil.copy(FIXTURES / "leases.sqlite3", os.environ["AIOLEADER_LOCAL_PATH"])
+
+
+@pytest.fixture
+def aioleader(spawn):
+    return lambda *words: spawn([sys.executable, "-m", "aioleader", *words], cwd=IMPORT_ROOT)
+
+
+async def follow_and_take_over(backend):
+    """Return the token with which a candidate succeeds the recorded holder."""
+    began, addresses = time.monotonic(), {}
+    election = Election("job", backend=backend, lease_duration=2)
+    election.on_new_leader(lambda holder: addresses.update({holder: election.report().address}))
+    async with election.running():
+        term = await eventually(lambda: election.term)
+        assert time.monotonic() - began >= DURATION  # The holder's, which is the longer.
+        assert addresses[HOLDER] == ADDRESS
+        return term.token
+
+
+@pytest.mark.parametrize("stem", ["term", "resign"])
+async def test_a_released_holder_is_followed_and_succeeded(backend, restore, stem):
+    lease = restore(stem)
+    assert await follow_and_take_over(backend) > int(lease["metadata"]["resourceVersion"])
+
+
+async def test_a_term_is_written_with_the_released_fields(cluster, namespace, backend):
+    async with leader("job", backend=backend, identity=HOLDER, address=ADDRESS, lease_duration=3):
+        written = annotations(cluster.lease(namespace, "job"))
+    released = annotations(recorded("term"))
+    assert written.keys() == released.keys()
+    varying = {"term": None, "write": None}
+    assert json.loads(written[TERM]) | varying == json.loads(released[TERM]) | varying
+
+
+async def test_a_released_request_to_resign_is_obeyed(cluster, namespace, backend):
+    asked = recorded("resign")
+    with pytest.raises(LeadershipLost) as lost:
+        async with leader("job", backend=backend):
+            ours = term_id(cluster.lease(namespace, "job"))
+            request = annotations(asked)[RESIGN].replace(term_id(asked), ours)
+            cluster.patch_lease(namespace, "job", {"metadata": {"annotations": {RESIGN: request}}})
+            await eventually(lambda: False)
+    assert lost.value.reason is LossReason.RESIGNED
+
+
+def test_a_released_holder_is_asked_to_resign_in_its_own_words(
+    cluster, namespace, kubeconfig, restore, aioleader
+):
+    restore("term")
+    aioleader("resign", "job", "--kubeconfig", kubeconfig).wait_for(f"^Asked {HOLDER}")
+    assert annotations(cluster.lease(namespace, "job")) == annotations(recorded("resign"))
+
+
+async def test_a_released_members_lease_is_carried_on(cluster, namespace, backend, restore):
+    before, hub = restore("upstream"), ClusterUpstream("west", backend)
+    await hub.announce("edge-7", "east")
+    after = cluster.lease(namespace, "edge-7")
+    assert annotations(after) == annotations(before) == {UPSTREAM: "east"}
+    assert after["spec"]["renewTime"] != before["spec"]["renewTime"]
+    assert after["spec"] | {"renewTime": None} == before["spec"] | {"renewTime": None}
+    await hub.announce("edge-7", None)
+    assert annotations(cluster.lease(namespace, "edge-7")) == {}
+
+
+def test_status_shows_all_of_a_released_local_file(local_file, aioleader):
+    status = aioleader("status", "--backend", "local", "-o", "json")
+    assert status.wait() == 0
+    shown = {each["name"]: each for each in json.loads(status.stdout)["items"]}
+    assert shown.keys() == {"done", "job"}
+    assert shown["done"]["state"] == "released"
+    assert (shown["job"]["holder"], shown["job"]["address"]) == (HOLDER, ADDRESS)
+
+
+async def test_an_election_goes_on_in_a_released_local_file(local_file):
+    before = rows(local_file)
+    assert await follow_and_take_over("local") > int(before["job"]["metadata"]["resourceVersion"])
+    after = rows(local_file)
+    assert after["job"]["metadata"]["uid"] == before["job"]["metadata"]["uid"]
+    assert after["done"] == before["done"]
