@@ -2,6 +2,7 @@
 
 import asyncio
 import concurrent.futures
+import contextvars
 import importlib
 import logging
 import threading
@@ -16,6 +17,8 @@ T = TypeVar("T")
 
 log = logging.getLogger("aioleader")
 
+THREAD_RETRY = 0.25
+
 _imported: set[str] = set()
 
 
@@ -23,6 +26,7 @@ async def off_loop(function: Callable[..., T], *args: object) -> T:
     """Run blocking code in a thread of its own, which a cancellation abandons.
 
     A pool could be full of the application's work, and would hold up the interpreter's exit.
+    While the system has no thread to give, as at a container's limit of processes, this waits.
     """
     result: concurrent.futures.Future[T] = concurrent.futures.Future()
 
@@ -33,8 +37,27 @@ async def off_loop(function: Callable[..., T], *args: object) -> T:
             except BaseException as error:
                 result.set_exception(error)
 
-    threading.Thread(target=run, name="aioleader", daemon=True).start()
+    while not start_thread(run, "aioleader"):
+        await asyncio.sleep(THREAD_RETRY)
     return await asyncio.wrap_future(result)
+
+
+_out_of_threads = threading.Event()
+
+
+def start_thread(function: Callable[[], object], name: str) -> bool:
+    """Start a daemon thread, and say whether there was one to be had."""
+    try:
+        threading.Thread(target=function, name=name, daemon=True).start()
+    except RuntimeError as error:
+        if not threading.main_thread().is_alive():
+            raise  # The interpreter is shutting down, so waiting would not help.
+        if not _out_of_threads.is_set():
+            _out_of_threads.set()
+            log.warning("cannot start a thread, and will try again (%s): check pids.max", error)
+        return False
+    _out_of_threads.clear()
+    return True
 
 
 async def import_off_loop(module: str) -> None:
@@ -44,7 +67,7 @@ async def import_off_loop(module: str) -> None:
             _imported.add(module)
 
 
-async def outlast(future: "asyncio.Future[T]") -> T:
+async def wait_uncancellable(future: "asyncio.Future[T]") -> T:
     """Wait for `future` whatever happens. A cancellation is raised once it is done."""
     cancellation = None
     with anyio.CancelScope(shield=True):
@@ -68,9 +91,14 @@ class Tasks:
     def __init__(self) -> None:
         self._tasks: set[asyncio.Task[Any]] = set()
 
-    def spawn(self, coroutine: Coroutine[Any, Any, T]) -> "asyncio.Task[T]":
+    def spawn(
+        self, coroutine: Coroutine[Any, Any, T], context: contextvars.Context | None = None
+    ) -> "asyncio.Task[T]":
+        """Start a task, by default in an empty context. In the caller's, all our requests would
+        join whatever trace was open at that moment."""
+        context = contextvars.Context() if context is None else context
         # Not create_task: under an eager task factory the coroutine would re-enter its caller.
-        task = asyncio.Task(coroutine, name="aioleader")
+        task = asyncio.Task(coroutine, name="aioleader", context=context)
         self._tasks.add(task)
         task.add_done_callback(self._forget)
         return task
@@ -90,16 +118,16 @@ class Tasks:
             if self._tasks:
                 for task in self._tasks:
                     task.cancel()
-                await outlast(asyncio.gather(*self._tasks, return_exceptions=True))
+                await wait_uncancellable(asyncio.gather(*self._tasks, return_exceptions=True))
 
 
-class Pulse:
+class Notifier:
     """Wakes whoever waits for some state to change. It is bound to no event loop."""
 
     def __init__(self) -> None:
         self._waiters: list[asyncio.Future[None]] = []
 
-    def fire(self) -> None:
+    def notify(self) -> None:
         for waiter in self._waiters:
             if not waiter.done():
                 waiter.set_result(None)
@@ -117,12 +145,12 @@ class Pulse:
             await self.wait()
 
 
-class Flag(asyncio.Event):
+class ReusableEvent(asyncio.Event):
     """An event that outlives its loop. A plain one is bound to the first loop that waits on it."""
 
     def __init__(self) -> None:
         super().__init__()
-        self._pulse = Pulse()
+        self._was_set = Notifier()
 
     def __bool__(self) -> NoReturn:
         # Any other event is always true, and `if election.leading:` would let followers work.
@@ -130,11 +158,11 @@ class Flag(asyncio.Event):
 
     def set(self) -> None:
         super().set()
-        self._pulse.fire()
+        self._was_set.notify()
 
     async def wait(self) -> Literal[True]:
         if not self.is_set():
-            await self._pulse.wait()
+            await self._was_set.wait()
         return True
 
 

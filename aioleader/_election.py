@@ -7,7 +7,7 @@ from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from contextvars import ContextVar
 from typing import Literal, NoReturn, TypeVar
 
-from aioleader._aio import Flag, Pulse
+from aioleader._aio import Notifier, ReusableEvent
 from aioleader._core.errors import ConfigurationError, LossReason, UsageError
 from aioleader._core.names import check_address, check_identity, check_name, check_namespace
 from aioleader._core.timing import Duration, Timing, seconds
@@ -96,8 +96,8 @@ class Election:
         self._suffixes: dict[int, str] = {}
         self._listeners = Listeners()
         self._observers: list[Observer] = []
-        self._leading = Flag()
-        self._pulse = Pulse()
+        self._leading = ReusableEvent()
+        self._pulse = Notifier()
         self._run: Run | None = None  # The current run, or else the last.
         self._backend_in_use: Backend | None = None
         if on_started_leading is not None:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import anyio
 
-from aioleader._aio import Pulse, Tasks, log
+from aioleader._aio import Notifier, Tasks, log
 from aioleader._cli.leases import Leases
 from aioleader._core.errors import BackendError
 from aioleader._core.record import Record
@@ -23,7 +23,7 @@ class Follower:
     def __init__(self, leases: Leases, listener: Listener) -> None:
         self._leases, self._listener = leases, listener
         self._views: defaultdict[str, View] = defaultdict(lambda: View(own_duration=1))
-        self._pulse = Pulse()
+        self._pulse = Notifier()
         self._news: list[tuple[str, Record | None]] = []
         self._now = asyncio.get_running_loop().time
         self._heard_at = self._read_at = self._now()
@@ -81,4 +81,4 @@ class Follower:
         if self._views[name].is_news(version, asked_after):
             self._views[name].see(record, version, self._now())
             self._news.append((name, record))
-            self._pulse.fire()
+            self._pulse.notify()

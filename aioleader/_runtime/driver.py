@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from math import inf
 
-from aioleader._aio import Pulse, Tasks, log, outlast
+from aioleader._aio import Notifier, Tasks, log, wait_uncancellable
 from aioleader._core import messages as m
 from aioleader._core.campaign import Campaign
 from aioleader._core.errors import AioleaderError, BackendError, LossReason
@@ -35,7 +35,7 @@ class Driver:
         settings: Settings,
         store: Store,
         observers: Callable[[], Sequence[Observer]],
-        pulse: Pulse,
+        pulse: Notifier,
     ) -> None:
         self.term: Term | None = None  # From its beginning until its work has ended.
         self.refusal: BackendError | None = None
@@ -77,7 +77,7 @@ class Driver:
         self._closer_cancelled = bool(closer and closer.cancelling())
         self.step_down(LossReason.STOPPED)
         try:
-            await outlast(self.done)
+            await wait_uncancellable(self.done)
         finally:
             self._enforcer.close()
             await self._tasks.close()
@@ -180,7 +180,7 @@ class Driver:
                 self._on_crash(error)
                 raise
             self._events.popleft()
-        self._pulse.fire()
+        self._pulse.notify()
 
     def _step(self, event: m.Event) -> None:
         if self.term and self.term._over and self._campaign.holding:

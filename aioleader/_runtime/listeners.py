@@ -121,7 +121,7 @@ class Dispatcher(Observer):
     def _enqueue(self, call: Callable[[], object]) -> None:
         self._calls.append(call)
         if self._calling is None or self._calling.done():
-            self._calling = self._context.copy().run(self._tasks.spawn, self._call_all())
+            self._calling = self._tasks.spawn(self._call_all(), self._context.copy())
 
     async def _call_all(self) -> None:
         while self._calls:

@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 from typing import TYPE_CHECKING
 
-from aioleader._aio import Pulse, Tasks
+from aioleader._aio import Notifier, Tasks
 from aioleader._core.errors import EXPLANATIONS, VOLUNTARY, LeadershipLost, LossReason
 from aioleader._core.store import Store
 from aioleader._core.timing import RELEASE_BOUND
@@ -27,7 +27,7 @@ class Run(Observer):
         listeners: Listeners,
         observers: Sequence[Observer],
         leading: asyncio.Event,
-        pulse: Pulse,
+        pulse: Notifier,
     ) -> None:
         self.active = True
         self.driver: Driver | None = None
@@ -57,7 +57,7 @@ class Run(Observer):
                         await self._finish()
         finally:
             self.active = False
-            self._pulse.fire()
+            self._pulse.notify()
 
     def stop(self) -> None:
         self._stopped = True

@@ -10,7 +10,7 @@ from typing import Any
 
 import attrs
 
-from aioleader._aio import Pulse, log
+from aioleader._aio import Notifier, log
 from aioleader._core.errors import LeadershipLost
 
 
@@ -27,7 +27,7 @@ class _Trap:
 
 
 _traps: list[_Trap] = []
-_trap_left = Pulse()
+_trap_left = Notifier()
 _forking = threading.local()
 
 
@@ -75,7 +75,7 @@ async def exit_on_sigterm(stop: Callable[[], None], *, wanted: bool) -> AsyncIte
 def _remove(trap: _Trap) -> None:
     if trap in _traps:
         _traps.remove(trap)
-        _trap_left.fire()
+        _trap_left.notify()
     _restore_if_unused()
 
 

@@ -17,7 +17,7 @@ from typing import Any, TypeVar
 
 import attrs
 
-from aioleader._aio import outlast
+from aioleader._aio import wait_uncancellable
 from aioleader._core.errors import UsageError
 
 T = TypeVar("T")
@@ -179,7 +179,9 @@ class Work:
         self._add(piece)
         try:
             context = contextvars.copy_context()
-            return await outlast(asyncio.get_running_loop().run_in_executor(None, context.run, run))
+            return await wait_uncancellable(
+                asyncio.get_running_loop().run_in_executor(None, context.run, run)
+            )
         finally:
             self._remove(piece)
 

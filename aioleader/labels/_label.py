@@ -7,7 +7,7 @@ from typing import NoReturn
 
 import anyio
 
-from aioleader._aio import Tasks, log, outlast
+from aioleader._aio import Tasks, log, wait_uncancellable
 from aioleader._component import Component, kubernetes_backend, log_failure, pause
 from aioleader._core.errors import BackendError, ConfigurationError, LeadershipLost
 from aioleader._core.names import check_label, check_name, check_namespace
@@ -101,7 +101,7 @@ class LeaderLabel(Component):
                     await anyio.sleep_forever()
             finally:
                 # A resignation and an exit may each send a cancel, and neither may cut this short.
-                await outlast(asyncio.ensure_future(self._step_down(pods, term)))
+                await wait_uncancellable(asyncio.ensure_future(self._step_down(pods, term)))
 
     async def _step_down(self, pods: Pods, term: Term) -> None:
         """Remove the label while the term lasts. After that it is a leftover, for a follower."""

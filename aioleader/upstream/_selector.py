@@ -13,7 +13,7 @@ from typing import Any, Generic, TypeVar
 import anyio
 import attrs
 
-from aioleader._aio import Pulse, Tasks, log, outlast
+from aioleader._aio import Notifier, Tasks, log, wait_uncancellable
 from aioleader._component import Component, cancel_requested, check_count, every, log_failure
 from aioleader._core.errors import BackendError, ConfigurationError, UsageError
 from aioleader._core.timing import Duration, seconds
@@ -68,7 +68,7 @@ class UpstreamSelector(Component, Generic[U]):
         self._context = contextvars.Context()
         self._choice: Choice[U] | None = None  # From the pick until its work has ended.
         self._running = False
-        self._pulse = Pulse()
+        self._pulse = Notifier()
 
     def __repr__(self) -> str:
         return f"UpstreamSelector(member={self._member!r}, elected={self._elected_name!r})"
@@ -129,10 +129,10 @@ class UpstreamSelector(Component, Generic[U]):
 
     async def _stop_work(self) -> None:
         self._running = False
-        self._pulse.fire()
+        self._pulse.notify()
         if choice := self._choice:
             choice.end(self._grace)
-            await outlast(choice.done)
+            await wait_uncancellable(choice.done)
 
     def _forget_states(self) -> None:
         self._states = dict.fromkeys(self._upstreams, UpstreamState())
@@ -186,7 +186,7 @@ class UpstreamSelector(Component, Generic[U]):
         self._choice = Choice(self._upstreams[name], self._on_work_ended)
         for job in self._jobs:
             self._choice.start_job(job, self._context)
-        self._pulse.fire()
+        self._pulse.notify()
 
     def _on_work_ended(self) -> None:
         self._choice = None

@@ -11,7 +11,7 @@ from pathlib import Path
 import attrs
 import click
 
-from aioleader._aio import outlast
+from aioleader._aio import wait_uncancellable
 from aioleader._cli.demo import replica
 from aioleader._cli.demo.script import DemoScript, Settings
 from aioleader._cli.leases import TIMEOUT
@@ -77,5 +77,5 @@ async def _in_cluster(where: Where) -> AsyncIterator[tuple[str, Settings]]:
             try:
                 yield f"the {lease.place}", {"name": name, "path": None, **attrs.asdict(where)}
             finally:
-                await outlast(asyncio.ensure_future(remove()))
+                await wait_uncancellable(asyncio.ensure_future(remove()))
     click.echo(f"Removed the Lease {name}.")

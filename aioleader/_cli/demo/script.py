@@ -13,7 +13,7 @@ from subprocess import PIPE
 import attrs
 import click
 
-from aioleader._aio import Pulse, Tasks, outlast
+from aioleader._aio import Notifier, Tasks, wait_uncancellable
 from aioleader._cli.demo import replica
 from aioleader._cli.output import Table, paint, span
 from aioleader._core.names import printable
@@ -38,7 +38,7 @@ class DemoScript:
     def __init__(self) -> None:
         self._began = time.monotonic()
         self._table = Table(6, max(map(len, COLOURS)))
-        self._tasks, self._pulse = Tasks(), Pulse()
+        self._tasks, self._pulse = Tasks(), Notifier()
         self._processes: dict[str, asyncio.subprocess.Process] = {}
         self._joined: set[str] = set()
         self._dismissed: set[str] = set()
@@ -62,7 +62,9 @@ class DemoScript:
         for process in self._processes.values():
             with suppress(ProcessLookupError):
                 process.kill()
-        await outlast(asyncio.gather(*(process.wait() for process in self._processes.values())))
+        await wait_uncancellable(
+            asyncio.gather(*(process.wait() for process in self._processes.values()))
+        )
         await self._tasks.close(grace=1)
 
     async def perform(self, settings: Settings) -> None:
@@ -110,11 +112,11 @@ class DemoScript:
     async def _listen(self, identity: str, process: asyncio.subprocess.Process) -> None:
         while process.stdout and (line := await process.stdout.readline()):
             self._hear(identity, *json.loads(line))
-            self._pulse.fire()
+            self._pulse.notify()
         status = await process.wait()
         if identity not in self._dismissed:
             self._failure = self._failure or f"{identity} ended early, with status {status}"
-        self._pulse.fire()
+        self._pulse.notify()
 
     def _hear(self, identity: str, when: float, event: str, detail: str) -> None:
         match event:

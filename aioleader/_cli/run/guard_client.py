@@ -11,7 +11,7 @@ from contextlib import asynccontextmanager, closing, suppress
 import attrs
 import click
 
-from aioleader._aio import log, outlast
+from aioleader._aio import log, wait_uncancellable
 from aioleader._cli.run import guard
 from aioleader._core.timing import Timing
 from aioleader._runtime.term import Term
@@ -58,7 +58,7 @@ async def guarded(
             yield Guarded(command[0], timing.margin, reader, writer)
         finally:
             writer.close()
-            await outlast(asyncio.ensure_future(process.wait()))
+            await wait_uncancellable(asyncio.ensure_future(process.wait()))
 
 
 @attrs.define

@@ -15,7 +15,7 @@ from pathlib import Path
 
 import attrs
 
-from aioleader._aio import Pulse, Tasks, log, off_loop
+from aioleader._aio import Notifier, Tasks, log, off_loop
 from aioleader._core.errors import BackendError, ConfigurationError
 from aioleader._kube.auth.files import read_text
 from aioleader._kube.auth.tls import Pem, Tls
@@ -107,7 +107,7 @@ class Credentials:
         self._wanted = asyncio.Event()
         self._patience = _Moment(-math.inf)
         self._pausing = self._closed = False
-        self._refreshed = Pulse()
+        self._refreshed = Notifier()
         self._tasks = Tasks()
         self._keeper: asyncio.Task[None] | None = None
 
@@ -138,7 +138,7 @@ class Credentials:
             await self._tasks.close()
         finally:
             self._failure = BackendError("the backend is closed")
-            self._refreshed.fire()
+            self._refreshed.notify()
 
     def _start(self) -> None:
         if self._closed:
@@ -146,7 +146,7 @@ class Credentials:
         elif self._keeper is None or self._keeper.done():
             # Started again because `asyncio.run` cancels every task before the last release.
             self._keeper = self._tasks.spawn(self._keep_fresh())
-            self._keeper.add_done_callback(lambda _: self._refreshed.fire())
+            self._keeper.add_done_callback(lambda _: self._refreshed.notify())
 
     async def _keep_fresh(self) -> None:
         backoff = 0.0
@@ -182,7 +182,7 @@ class Credentials:
             log.warning("cannot refresh the Kubernetes credentials: %s", problem)
         self._warned = problems
         self._wanted.clear()
-        self._refreshed.fire()
+        self._refreshed.notify()
 
     def _schedule(self, lifetime: float) -> None:
         self._failure = None

@@ -13,7 +13,7 @@ from subprocess import DEVNULL
 
 import attrs
 
-from aioleader._aio import off_loop, outlast
+from aioleader._aio import off_loop, wait_uncancellable
 from aioleader._core.errors import ConfigurationError
 from aioleader._kube.auth.credentials import Secret, header
 from aioleader._kube.auth.tls import Pem, Tls
@@ -68,7 +68,7 @@ class Plugin:
                 with suppress(OSError):
                     os.killpg(process.get_pid(), signal.SIGKILL)
             try:
-                await outlast(run.exited)
+                await wait_uncancellable(run.exited)
             finally:
                 process.close()
         if len(run.output[1]) > MAX_OUTPUT:
