@@ -1,7 +1,7 @@
 """Prometheus metrics of elections."""
 
 import threading
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 try:
     from prometheus_client import REGISTRY, CollectorRegistry, Counter, Gauge, Histogram
@@ -24,7 +24,7 @@ def instrument(election: Election, registry: CollectorRegistry = REGISTRY) -> No
     """Export the metrics of `election`, with its Lease's name as the label `name`.
 
     A registry takes any number of elections. Those of one name share their series, and a second
-    call for the same election changes nothing.
+    call for the same election changes nothing. The registry keeps no election alive.
 
     Args:
         election: What to measure, from now on.
@@ -72,7 +72,8 @@ class _Series(Observer):
     """The series of one name. All start at 0, or `increase()` would miss their first event."""
 
     def __init__(self, metrics: _Metrics, name: str) -> None:
-        self._elections: list[Election] = []
+        # The registry lives for ever, and must not keep an election that the program has dropped.
+        self._elections: WeakSet[Election] = WeakSet()
         self._status = metrics.status.labels(name)
         self._latency = metrics.latency.labels(name)
         self._begun = metrics.begun.labels(name)
@@ -83,7 +84,7 @@ class _Series(Observer):
 
     def add(self, election: Election) -> None:
         if election not in self._elections:
-            self._elections.append(election)
+            self._elections.add(election)
             election._observers.append(self)
             self._store_status()
 
@@ -105,12 +106,14 @@ class _Series(Observer):
         self._overruns.inc()
 
     def _leads(self) -> bool:
-        return any(election.is_leader for election in self._elections)
+        with _lock:  # A scrape may come from another thread, while an election is being added.
+            elections = list(self._elections)
+        return any(election.is_leader for election in elections)
 
     def _store_status(self) -> None:
         """A scrape calls `_leads`, except in multiprocess mode, where it reads what is stored."""
         self._status.set(self._leads())
 
 
-_lock = threading.Lock()
+_lock = threading.RLock()
 _metrics: WeakKeyDictionary[CollectorRegistry, _Metrics] = WeakKeyDictionary()

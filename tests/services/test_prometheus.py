@@ -2,8 +2,10 @@
 
 import asyncio
 import contextlib
+import gc
 import re
 import time
+import weakref
 from functools import partial
 
 import pytest
@@ -114,3 +116,20 @@ async def test_elections_share_a_registry_and_those_of_one_name_a_series(instrum
             await first.resign()
             await second.leading.wait()
             assert (value(STATUS), value("aioleader_terms_begun_total")) == (1, 2)
+
+
+@pytest.mark.looptime
+@pytest.mark.parametrize("name", ["web", "web-{}"])
+async def test_short_lived_elections_are_counted_and_not_kept_alive(instrumented, registry, name):
+    async def lead_once(number):
+        election = instrumented(name.format(number))
+        async with election.running():
+            await election.leading.wait()
+        return weakref.ref(election)
+
+    elections = [await lead_once(number) for number in range(100)]
+    await asyncio.sleep(1)
+    gc.collect()
+    assert [each() for each in elections if each()] == []
+    samples = [sample for family in registry.collect() for sample in family.samples]
+    assert sum(s.value for s in samples if s.name == "aioleader_terms_begun_total") == 100
