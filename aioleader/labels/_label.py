@@ -1,4 +1,4 @@
-"""`LeaderLabel`: its options, and the change of duty when a term begins or ends."""
+"""`LeaderLabel`: its options, and the change of reconciler when a term begins or ends."""
 
 import asyncio
 import itertools
@@ -8,7 +8,7 @@ from typing import NoReturn
 import anyio
 
 from aioleader._aio import Tasks, log, wait_uncancellable
-from aioleader._component import Component, kubernetes_backend, log_failure, pause
+from aioleader._component import Component, FailureLog, kubernetes_backend, pause
 from aioleader._core.errors import BackendError, ConfigurationError, LeadershipLost
 from aioleader._core.names import check_label, check_name, check_namespace
 from aioleader._core.store import Conflict, Store
@@ -17,11 +17,12 @@ from aioleader._runtime.settings import pod_name
 from aioleader._runtime.term import Term
 from aioleader.backends._base import provider_of
 from aioleader.backends._choice import choose_backend
-from aioleader.labels._duties import Following, Leading, retry_pause
 from aioleader.labels._pods import Pods
+from aioleader.labels._reconcilers import FollowerReconciler, LeaderReconciler, retry_pause
 from aioleader.labels._selector import check_selector
 
 STEP_DOWN_BOUND = 3.0
+RUNNING_CHECK_PERIOD = 2.0
 _USER = "The election of a LeaderLabel"
 
 
@@ -79,25 +80,44 @@ class LeaderLabel(Component):
         tasks = Tasks()
         stack.push_async_callback(tasks.close)
         tasks.spawn(self._run(pods, lease))
+        tasks.spawn(self._warn_while_not_running())
+
+    async def _warn_while_not_running(self) -> NoReturn:
+        """The label may be entered before its election, so it takes two checks in a row."""
+        election, failures, misses = self._election, FailureLog(), 0
+        while True:
+            await pause(RUNNING_CHECK_PERIOD)
+            misses = 0 if election._run and election._run.active else misses + 1
+            if not misses:
+                failures.recovered()
+            elif misses >= 2:
+                failures.failed(
+                    "not running",
+                    "%s: the election is not running, so this pod cannot get the label: enter "
+                    "election.running() beside the LeaderLabel",
+                    election.name,
+                )
 
     async def _run(self, pods: Pods, lease: Store) -> NoReturn:
         while True:
             await self._follow(pods, lease)
-            if self._election.is_leader:  # Still, now that the follower's duty has closed.
+            if self._election.is_leader:  # The term may have ended while `_follow` was closing.
                 with suppress(LeadershipLost):
                     await self._lead(pods)
             await pause(0)
 
     async def _follow(self, pods: Pods, lease: Store) -> None:
-        async with aclosing(Following(pods, self._election, self._pod, lease)) as duty:
+        reconciler = FollowerReconciler(pods, self._election, self._pod, lease)
+        async with aclosing(reconciler):
             while not self._election.is_leader:
-                duty.review()
+                reconciler.review()
                 await self._election._pulse.wait()
 
     async def _lead(self, pods: Pods) -> None:
         async with self._election.lead() as term:  # The release waits for this block.
             try:
-                async with aclosing(Leading(pods, self._election, self._pod, self._selector, term)):
+                reconciler = LeaderReconciler(pods, self._election, self._pod, self._selector, term)
+                async with aclosing(reconciler):
                     await anyio.sleep_forever()
             finally:
                 # A resignation and an exit may each send a cancel, and neither may cut this short.
@@ -105,18 +125,19 @@ class LeaderLabel(Component):
 
     async def _step_down(self, pods: Pods, term: Term) -> None:
         """Remove the label while the term lasts. After that it is a leftover, for a follower."""
+        failures = FailureLog()
         with anyio.move_on_after(min(STEP_DOWN_BOUND, term.remaining)) as bound:
             for attempt in itertools.count(1):
-                if not term.valid or await self._remove(pods, attempt):
+                if not term.valid or await self._remove(pods, failures):
                     return
                 await asyncio.sleep(retry_pause(attempt))
         if bound.cancelled_caught:
             log.warning("stepping down with the label still on pod %s: time ran out", self._pod)
 
-    async def _remove(self, pods: Pods, attempt: int) -> bool:
+    async def _remove(self, pods: Pods, failures: FailureLog) -> bool:
         try:
             result = await pods.patch(self._pod, labelled=False, by=self._election.identity)
         except BackendError as error:
-            log_failure(attempt == 1, "cannot remove the label from pod %s: %s", self._pod, error)
+            failures.failed(error, "cannot remove the label from pod %s: %s", self._pod, error)
             return False
         return result is not Conflict.CONFLICT

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 import attrs
 
 from aioleader._aio import Tasks
-from aioleader._component import METADATA_ONLY, log_failure
+from aioleader._component import METADATA_ONLY, FailureLog
 from aioleader._core.errors import BackendError
 from aioleader._core.record import Json
 from aioleader._core.store import Conflict
@@ -17,7 +17,9 @@ from aioleader._kube.watch import Watch
 _LIST_HEADERS = {"Accept": METADATA_ONLY["Accept"].replace("Metadata", "MetadataList")}
 _PATCH_HEADERS = {**METADATA_ONLY, "Content-Type": "application/merge-patch+json"}
 
-SILENCE = 2.0  # How long a watch may keep a change to itself before it counts as dead.
+# A patch that conflicts proves that a pod has changed. A watch that has been silent for this many
+# seconds by then has missed that change, so it is replaced.
+SILENCE = 2.0
 
 
 def field_manager(identity: str) -> str:
@@ -101,7 +103,7 @@ class PodView:
         self.labelled: set[str] = set()
         self._pods, self._query, self._on_change = pods, query, on_change
         self._version: str | None = None  # Where the watch resumes; without one, it lists first.
-        self._broken = False
+        self._failures = FailureLog()
         self._watch = Watch(
             pods.client,
             tasks,
@@ -144,11 +146,13 @@ class PodView:
         self._on_change()
 
     def _on_state(self, error: BackendError | None) -> None:
-        if error:
-            self._version = None
-            news = not self._broken and error.status != 410  # An expired version is routine.
-            log_failure(news, "cannot follow the label %r on pods: %s", self._pods.key, error)
-        self._broken = error is not None
+        if error is None:
+            self._failures.recovered()
+            return
+        self._version = None
+        if error.status != 410:  # The version has expired, which is routine: a list mends it.
+            message = "cannot follow the label %r on pods: %s"
+            self._failures.failed(error, message, self._pods.key, error)
 
     def _store(self, name: str, pod: Pod | None) -> None:
         if pod is None:

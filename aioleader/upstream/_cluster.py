@@ -3,12 +3,13 @@
 from contextlib import AsyncExitStack
 from typing import Literal
 
-from aioleader._component import kubernetes_backend, renewal
+from aioleader._component import kubernetes_backend
 from aioleader._core.errors import BackendError
 from aioleader._core.names import check_name
-from aioleader._core.record import Record
-from aioleader._core.store import Conflict, Store
+from aioleader._core.record import Json
+from aioleader._core.store import Conflict
 from aioleader._core.timing import Duration, whole_seconds
+from aioleader._presence import PresenceLease
 from aioleader.backends import KubernetesBackend
 from aioleader.backends._base import provider_of
 from aioleader.upstream._types import check_text
@@ -42,7 +43,7 @@ class ClusterUpstream:
         self._name = check_text("an upstream's name", name)
         self._backend = kubernetes_backend(backend, "ClusterUpstream")
         self._duration = whole_seconds("lease_duration", lease_duration)
-        self._leases: dict[str, Record] = {}  # By member, after an announcement that succeeded.
+        self._leases: dict[str, PresenceLease] = {}  # By member.
 
     def __repr__(self) -> str:
         return f"ClusterUpstream({self._name!r})"
@@ -60,34 +61,40 @@ class ClusterUpstream:
             ConfigurationError: `member` cannot name a Lease, or the backend's settings are wrong.
         """
         async with provider_of(self._backend).open_lease(check_member(member), None) as store:
-            lease = self._leases.pop(member, None)
-            for _ in range(WRITES):
-                # The last announcement may have failed on a dead connection, so take a new one.
-                lease = lease or await store.read(timeout=self._duration, fresh=True) or Record()
-                result = await self._write(store, lease, member, elected)
-                if result is not Conflict.CONFLICT:
-                    self._leases[member] = result
-                    return
-                lease = None
+            lease = self._leases.setdefault(
+                member, PresenceLease(member, self._duration, timeout=self._duration)
+            )
+            try:
+                for _ in range(WRITES):
+                    if not lease.cached:
+                        await lease.read(store)
+                    if (
+                        await lease.renew(store, _annotated(lease, elected))
+                        is not Conflict.CONFLICT
+                    ):
+                        return
+            except BaseException:
+                lease.cached = None  # The write may have landed, and the next would then conflict.
+                raise
             raise BackendError(
                 f"another writer keeps changing the {store.place}: give each member its own name",
                 status=409,
             )
 
-    async def _write(
-        self, store: Store, lease: Record, member: str, elected: str | None
-    ) -> Record | Conflict:
-        annotations = dict(lease.source.get("metadata", {}).get("annotations") or {})
-        annotations.pop(ANNOTATION, None)
-        if elected is not None:
-            annotations[ANNOTATION] = elected
-        wanted = renewal(lease, member, self._duration, annotations=annotations)
-        return await store.write(wanted, timeout=self._duration)
 
-    async def _stay_connected(self, stack: AsyncExitStack) -> None:
-        """Keep the connection between announcements, and spare the first the slow import."""
-        connection = await stack.enter_async_context(provider_of(self._backend).connect())
-        await connection.client.prepare()
+def _annotated(lease: PresenceLease, elected: str | None) -> Json:
+    annotations = dict(lease.metadata.get("annotations") or {})
+    annotations.pop(ANNOTATION, None)
+    if elected is not None:
+        annotations[ANNOTATION] = elected
+    return {"annotations": annotations}
+
+
+async def stay_connected(hub: ClusterUpstream, stack: AsyncExitStack) -> None:
+    """Keep the connection between announcements, and spare the first the slow import."""
+    backend = hub._backend
+    connection = await stack.enter_async_context(provider_of(backend).connect())
+    await connection.client.prepare()
 
 
 def check_member(member: str) -> str:

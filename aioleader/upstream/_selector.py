@@ -1,25 +1,21 @@
-"""`UpstreamSelector`: the announcements, and the choice that follows from them."""
+"""`UpstreamSelector`: its options, and which upstream it elects."""
 
-import asyncio
 import contextvars
 import secrets
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager
-from datetime import UTC, datetime
 from functools import partial
 from types import MappingProxyType
 from typing import Any, Generic, TypeVar
 
-import anyio
-import attrs
-
 from aioleader._aio import Notifier, Tasks, log, wait_uncancellable
-from aioleader._component import Component, cancel_requested, check_count, every, log_failure
-from aioleader._core.errors import BackendError, ConfigurationError, UsageError
+from aioleader._component import Component, FailureLog, check_count, every
+from aioleader._core.errors import ConfigurationError, UsageError
 from aioleader._core.timing import Duration, seconds
 from aioleader._runtime.listeners import check_callback, check_job, is_async
-from aioleader.upstream._choice import Choice, U
-from aioleader.upstream._cluster import ClusterUpstream, check_member
+from aioleader.upstream._announcer import Announcer
+from aioleader.upstream._cluster import ClusterUpstream, check_member, stay_connected
+from aioleader.upstream._selection import Selection, U
 from aioleader.upstream._types import UpstreamLost, UpstreamState, check_text
 
 _Job = TypeVar("_Job", bound=Callable[[Any], Awaitable[object]])
@@ -60,15 +56,19 @@ class UpstreamSelector(Component, Generic[U]):
         ]
         self._member = check_member(member) if self._clusters else check_text("member", member)
         self._interval = seconds("interval", interval)
-        self._timeout = self._interval if timeout is None else seconds("timeout", timeout)
-        self._threshold = check_count("failure_threshold", failure_threshold)
+        bound = self._interval if timeout is None else seconds("timeout", timeout)
+        threshold = check_count("failure_threshold", failure_threshold)
         self._grace = seconds("cleanup_grace", cleanup_grace, least=0)
-        self._states = dict.fromkeys(self._upstreams, UpstreamState())
+        self._announcers = {
+            name: Announcer(upstream, self._member, bound, threshold)
+            for name, upstream in self._upstreams.items()
+        }
+        self._none_connected = FailureLog()
         self._jobs: list[Callable[[U], Awaitable[object]]] = []
         self._context = contextvars.Context()
-        self._choice: Choice[U] | None = None  # From the pick until its work has ended.
+        self._selection: Selection[U] | None = None  # From the pick until its work has ended.
         self._running = False
-        self._pulse = Notifier()
+        self._changed = Notifier()
 
     def __repr__(self) -> str:
         return f"UpstreamSelector(member={self._member!r}, elected={self._elected_name!r})"
@@ -76,12 +76,12 @@ class UpstreamSelector(Component, Generic[U]):
     @property
     def elected(self) -> U | None:
         """The upstream in use; `None` if there is none, or work on the last is still stopping."""
-        return self._choice.upstream if self._choice and self._choice.valid else None
+        return self._selection.upstream if self._selection and self._selection.valid else None
 
     @property
     def states(self) -> Mapping[str, UpstreamState]:
         """A snapshot of each upstream's state, by name."""
-        return MappingProxyType(dict(self._states))
+        return MappingProxyType({name: each.state for name, each in self._announcers.items()})
 
     def job(self, fn: _Job) -> _Job:
         """Decorate `async def fn(upstream)` to run for each choice, and be cancelled with it.
@@ -91,8 +91,8 @@ class UpstreamSelector(Component, Generic[U]):
         """
         check_job(fn, "upstream")
         self._jobs.append(fn)
-        if self._choice and self._choice.valid:
-            self._choice.start_job(fn, self._context)
+        if self._selection and self._selection.valid:
+            self._selection.start_job(fn, self._context)
         return fn
 
     @asynccontextmanager
@@ -105,12 +105,12 @@ class UpstreamSelector(Component, Generic[U]):
         """
         if not self._running:
             raise UsageError("the selector is not running: enter 'async with selector:' first")
-        while not (self._choice and self._choice.valid):
-            await self._pulse.wait()
+        while not (self._selection and self._selection.valid):
+            await self._changed.wait()
             if not self._running:
                 raise UpstreamLost(None)
-        with self._choice.work.block():
-            yield self._choice.upstream
+        with self._selection.work.block():
+            yield self._selection.upstream
 
     @property
     def _elected_name(self) -> str | None:
@@ -118,78 +118,62 @@ class UpstreamSelector(Component, Generic[U]):
 
     async def _start(self, stack: AsyncExitStack) -> None:
         for cluster in self._clusters:
-            await cluster._stay_connected(stack)
+            await stay_connected(cluster, stack)
         stack.callback(self._forget_states)
         tasks = Tasks()
         stack.push_async_callback(tasks.close)
         stack.push_async_callback(self._stop_work)
         self._running, self._context = True, contextvars.copy_context()
-        for name in self._upstreams:
-            tasks.spawn(every(self._interval, partial(self._report_to, name)))
+        for announcer in self._announcers.values():
+            tasks.spawn(every(self._interval, partial(self._send_and_review, announcer)))
 
     async def _stop_work(self) -> None:
         self._running = False
-        self._pulse.notify()
-        if choice := self._choice:
-            choice.end(self._grace)
-            await wait_uncancellable(choice.done)
+        self._changed.notify()
+        if selection := self._selection:
+            selection.end(self._grace)
+            await wait_uncancellable(selection.done)
 
     def _forget_states(self) -> None:
-        self._states = dict.fromkeys(self._upstreams, UpstreamState())
+        self._none_connected = FailureLog()
+        for announcer in self._announcers.values():
+            announcer.reset()
 
-    async def _report_to(self, name: str) -> None:
-        try:
-            await self._announce(self._upstreams[name])
-        except Exception as error:
-            self._failed(name, error)
-        else:
-            if not self._states[name].connected:
-                log.info("upstream %s is connected", name)
-            self._states[name] = UpstreamState(connected=True, last_success=datetime.now(UTC))
+    async def _send_and_review(self, announcer: Announcer) -> None:
+        await announcer.send(self._elected_name)
         self._review()
 
-    async def _announce(self, upstream: U) -> None:
-        try:
-            with anyio.move_on_after(self._timeout) as bound:
-                await upstream.announce(self._member, self._elected_name)
-        except asyncio.CancelledError:
-            if cancel_requested():
-                raise
-            raise BackendError("the announcement awaited something that was cancelled") from None
-        if bound.cancel_called:
-            raise TimeoutError(f"the announcement took more than {self._timeout:g} s")
-
-    def _failed(self, name: str, error: Exception) -> None:
-        state = self._states[name]
-        failures = state.failures + 1
-        connected = state.connected and failures < self._threshold
-        self._states[name] = attrs.evolve(
-            state, connected=connected, failures=failures, last_error=error
-        )
-        # The text of a custom upstream's error may hold its URL, and so its credentials.
-        why = error if isinstance(error, BackendError) else type(error).__name__
-        news = failures == 1 or connected != state.connected
-        verdict = "still connected" if connected else "not connected"
-        log_failure(news, "upstream %s failed, and is %s: %s", name, verdict, why)
-
     def _review(self) -> None:
-        if self._choice:
-            if not self._states[self._choice.upstream.name].connected:
-                self._choice.end(self._grace)
-        elif self._running and all(s.connected or s.failures for s in self._states.values()):
-            connected = [name for name, state in self._states.items() if state.connected]
-            if connected:
-                self._elect(secrets.choice(connected))
+        """End the selection if its upstream has disconnected, or make one if there is none."""
+        states = self.states
+        if self._selection:
+            if not states[self._selection.upstream.name].connected:
+                self._selection.end(self._grace)
+            return
+        # A pick made before all have been tried would favour the fastest.
+        all_tried = all(state.connected or state.failures for state in states.values())
+        if not (self._running and all_tried):
+            return
+        if connected := [name for name, state in states.items() if state.connected]:
+            self._none_connected.recovered()
+            self._elect(secrets.choice(connected))
+        else:
+            self._none_connected.failed(
+                "none connected",
+                "%s: no upstream is connected, so no work runs; still trying %s",
+                self._member,
+                ", ".join(states),
+            )
 
     def _elect(self, name: str) -> None:
         log.info("upstream %s is elected", name)
-        self._choice = Choice(self._upstreams[name], self._on_work_ended)
+        self._selection = Selection(self._upstreams[name], self._on_work_ended)
         for job in self._jobs:
-            self._choice.start_job(job, self._context)
-        self._pulse.notify()
+            self._selection.start_job(job, self._context)
+        self._changed.notify()
 
     def _on_work_ended(self) -> None:
-        self._choice = None
+        self._selection = None
         self._review()
 
 

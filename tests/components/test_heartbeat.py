@@ -169,3 +169,79 @@ async def test_beats_beside_the_loop_take_turns(heartbeat, link):
         await asyncio.gather(heartbeat.beat(), heartbeat.beat())
     assert link.most_in_flight == 1
     assert requests(link).count("PUT leases") == 3
+
+
+def warnings(caplog):
+    return [each.getMessage() for each in caplog.records if each.levelno >= logging.WARNING]
+
+
+def refuse_owners(status):
+    return lambda call: status if call.body and "ownerReferences" in call.body["metadata"] else None
+
+
+@pytest.mark.parametrize("status", [400, 403, 422])
+async def test_beats_go_on_while_the_owner_is_refused_and_it_is_tried_each_minute(
+    server, link, caplog, status
+):
+    server.store(NODE, {"uid": "first"})
+    link.fault = refuse_owners(status)
+    async with NodeHeartbeat("edge", update_attempts=1, backend=link) as heartbeat:
+        await asyncio.sleep(125)
+        assert heartbeat.healthy
+        assert [call.time for call in link.calls if link.fault(call)] == [0, 30, 60, 90, 120]
+        assert sorted(set(link.times("PUT", "leases"))) == list(range(0, 121, 10))
+        (warning,) = warnings(caplog)
+        assert "cannot be made the Lease's owner" in warning
+        assert str(status) in warning
+        server.store(NODE, {"uid": "second"})
+        link.fault = lambda call: None
+        await asyncio.sleep(30)
+        assert owners(server) == ["second"]
+
+        server.store(LEASE, {}, spec={})
+        link.fault = refuse_owners(status)
+        await asyncio.sleep(20)
+        assert len([each for each in warnings(caplog) if "owner" in each]) == 2
+
+
+async def test_a_refusal_of_every_write_is_not_blamed_on_the_owner(heartbeat, link, caplog):
+    link.fault = lambda call: 403 if call.method == "PUT" else None
+    with pytest.raises(BackendError, match="403"):
+        await heartbeat.beat()
+    assert warnings(caplog) == []
+
+
+async def test_a_node_that_does_not_exist_is_warned_of_each_time_it_stays_away(
+    server, link, caplog
+):
+    async with NodeHeartbeat("edge", backend=link):
+        await asyncio.sleep(15)
+        assert warnings(caplog) == []
+        await asyncio.sleep(100)
+        assert len(warnings(caplog)) == caplog.text.count("edge: there is no Node") == 1
+        server.store(NODE, {"uid": "first"})
+        await asyncio.sleep(10)
+        server.delete(NODE)
+        server.store(LEASE, {}, spec={})
+        await asyncio.sleep(40)
+        assert len(warnings(caplog)) == caplog.text.count("edge: there is no Node") == 2
+
+
+async def test_a_read_of_the_node_that_hangs_does_not_slow_the_beats(link):
+    link.fault = lambda call: 1000.0 if call.resource == "nodes" else None
+    async with NodeHeartbeat("edge", interval=2, backend=link):
+        await asyncio.sleep(9)
+    assert link.times("PUT", "leases") == [2, 4, 6, 8]
+
+
+async def test_a_new_cause_and_a_failure_that_returns_are_warned_of(heartbeat, link, caplog):
+    async with heartbeat:
+        await asyncio.sleep(5)
+        for status in (500, 403, 500, None, 403):
+            link.fault = lambda call, status=status: status
+            await asyncio.sleep(30)
+    assert [each.partition("answered ")[2][:3] for each in warnings(caplog)] == [
+        "500",
+        "403",
+        "403",
+    ]

@@ -6,7 +6,7 @@ import pytest
 
 from aioleader import BackendError
 from aioleader.heartbeat import NodeHeartbeat
-from tests.support.cluster import lease_rule
+from tests.support.cluster import Cluster, lease_rule
 from tests.support.waiting import eventually
 
 NAMESPACE = "kube-node-lease"
@@ -113,3 +113,36 @@ async def test_the_real_controllers_see_the_node_live_be_replaced_and_fall_silen
         await eventually(lambda: owners(cluster, node) == [("Node", node, second)])
         assert ready(cluster, node) == "True"
     await eventually(lambda: ready(cluster, node) == "Unknown", 60)
+
+
+class OwnerEnforcingCluster(Cluster):
+    """As on OpenShift: to change an object's owners takes the right to delete it."""
+
+    def _spawn(self, program, *args):
+        if program == "kube-apiserver":
+            args += ("--enable-admission-plugins=OwnerReferencesPermissionEnforcement",)
+        return super()._spawn(program, *args)
+
+
+@pytest.mark.cluster
+async def test_beats_go_on_where_an_owner_takes_the_right_to_delete(
+    agent, node, caplog, monkeypatch
+):
+    monkeypatch.setattr("aioleader.heartbeat._heartbeat._OWNER_PAUSE", 0)
+    with OwnerEnforcingCluster() as cluster:
+        user, backend = agent(cluster)
+        heartbeat = NodeHeartbeat(node, backend=backend)
+        await heartbeat.beat()
+        uid = register(cluster, node)
+        renewals = set()
+        for _ in range(3):
+            await heartbeat.beat()
+            renewals.add(cluster.lease(NAMESPACE, node)["spec"]["renewTime"])
+        assert (len(renewals), owners(cluster, node)) == (3, [])
+        (warning,) = caplog.messages
+        assert "Grant `delete` on this Lease" in warning
+        assert "aioleader rbac" not in warning
+
+        cluster.grant(user, [lease_rule("delete", names=[node])], NAMESPACE)
+        await heartbeat.beat()
+        assert owners(cluster, node) == [("Node", node, uid)]

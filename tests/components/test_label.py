@@ -3,7 +3,7 @@ import contextlib
 
 import pytest
 
-from aioleader import Election
+from aioleader import BackendError, Election
 from aioleader.labels import LeaderLabel
 from tests.components.virtual import PODS, Link, now
 
@@ -258,3 +258,77 @@ async def test_a_slow_patch_does_not_label_a_pod_that_has_begun_to_terminate(ser
         await asyncio.sleep(5)
         assert "+a" not in story(server, since)
         assert link.times("PATCH", "pods") == [0]
+
+
+@pytest.mark.parametrize(
+    ("holder", "warning"),
+    [(None, "no pod default/a matches 'app=web'"), ("elsewhere", "there is no pod default/a")],
+)
+async def test_a_missing_pod_is_warned_of_each_time_it_goes(server, link, caplog, holder, warning):
+    if holder:
+        hold(server, holder)
+    async with replica(link, "a"):
+        for times in (1, 2):
+            server.delete(f"{PODS}/a")
+            server.set_label("b", None)
+            await asyncio.sleep(30)
+            assert caplog.text.count(warning) == times
+            server.set_label("a", None)
+            await asyncio.sleep(1)
+
+
+async def test_an_election_that_is_not_running_is_warned_of_each_time(link, caplog):
+    election = Election("web", backend=link)
+    async with LeaderLabel(election, selector="app=web", pod="a"):
+        await asyncio.sleep(3)
+        assert not caplog.records
+        for times in (1, 2):
+            await asyncio.sleep(30)
+            async with election.running():
+                await asyncio.sleep(30)
+            assert caplog.text.count("web: the election is not running") == times
+
+
+async def test_a_label_that_is_undone_again_and_again_is_warned_of(server, link, caplog):
+    def undo(kind, path, subject):
+        if server.labelled():
+            server.set_label("a", None)
+
+    rival = asyncio.create_task(server.follow(0, undo))
+    async with replica(link, "a"):
+        await asyncio.sleep(60)
+    rival.cancel()
+    assert caplog.text.count("on pod a is still wrong after several patches") == 1
+
+
+async def test_a_refusal_is_warned_of_though_a_conflict_and_an_outage_came_first(link, caplog):
+    faults = [409, 500]
+    link.fault = lambda call: (
+        (call.resource == "pods" and (faults.pop(0) if faults else 403)) or None
+    )
+    async with replica(link, "a"):
+        await asyncio.sleep(60)
+        assert [caplog.text.count(f"answered {status}") for status in (500, 403)] == [1, 1]
+
+
+async def test_a_watch_that_fails_after_an_expired_version_is_warned_of(link, caplog):
+    statuses = [410, 403]
+
+    async def refuse(path, *args, **options):
+        if path == PODS and statuses:
+            raise BackendError(f"status {statuses[0]}", status=statuses.pop(0))
+        await Link.stream(link, path, *args, **options)
+
+    hold(link.server, "elsewhere")
+    link.stream = refuse
+    async with replica(link, "a"):
+        await asyncio.sleep(10)
+    assert caplog.messages == ["cannot follow the label 'leader' on pods: status 403"]
+
+
+async def test_a_correction_outlives_an_unexpected_error(server, link, caplog):
+    link.fault = lambda call: 1 / 0 if call.resource == "pods" and call.time < 1 else None
+    async with replica(link, "a"):
+        await asyncio.sleep(5)
+        assert server.labelled() == {"a"}
+    assert "ZeroDivisionError" in caplog.text

@@ -272,3 +272,23 @@ async def test_a_cluster_upstream_gives_up_on_endless_conflicts(link):
     link.fault = lambda call: 409 if call.method == "PUT" else None
     with pytest.raises(BackendError, match="give each member its own name"):
         await ClusterUpstream("east", link).announce("edge", None)
+
+
+async def test_having_no_upstream_is_warned_of_each_time(hubs, selector, caplog):
+    async with selector:
+        await asyncio.sleep(5)
+        for times in (1, 2):
+            for fault in (refuse, None):
+                hubs[0].fault = hubs[1].fault = fault
+                await asyncio.sleep(60)
+            assert caplog.text.count("edge: no upstream is connected") == times
+
+
+async def test_each_new_cause_of_failure_is_named(hubs, selector, caplog):
+    async with selector:
+        for hubs[0].fault in (refuse, hang):
+            await asyncio.sleep(65)
+    assert caplog.messages == [
+        "upstream east failed, and is not connected: ConnectionError",
+        "upstream east failed, and is not connected: the announcement took more than 10 s",
+    ]

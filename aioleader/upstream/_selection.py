@@ -1,4 +1,4 @@
-"""One spell with one upstream, and the work that runs on the strength of it."""
+"""The time for which one upstream is elected, and the work that may run only during it."""
 
 import asyncio
 import contextvars
@@ -19,13 +19,15 @@ U = TypeVar("U", bound=Upstream)
 LONGEST_JOB_PAUSE = 30.0
 
 
-class Choice(Generic[U]):
+class Selection(Generic[U]):
     """Valid until `end`. `on_done` is called once it has ended and all its work has too."""
 
     def __init__(self, upstream: U, on_done: Callable[[], None]) -> None:
         self.upstream = upstream
         self.valid = True
-        self.work = Work(partial(UpstreamLost, upstream.name), lambda: self.valid, self._on_work)
+        self.work = Work(
+            partial(UpstreamLost, upstream.name), lambda: self.valid, self._finish_if_idle
+        )
         self._loop = asyncio.get_running_loop()
         self.done: asyncio.Future[None] = self._loop.create_future()
         self._on_done = on_done
@@ -34,16 +36,17 @@ class Choice(Generic[U]):
     def start_job(
         self, job: Callable[[U], Awaitable[object]], context: contextvars.Context
     ) -> None:
-        # `_run_job` deals with every failure. What gets past it is the process shutting down.
+        # `_run_job` logs and retries each failure. Only a cancel or an exit of the process gets
+        # past it, so there is nothing left for the callback to do.
         self.work.spawn(partial(self._run_job, job), lambda _: None, context)
 
     def end(self, grace: float) -> None:
         """Cancel the work, and go on cancelling whatever still runs after `grace` seconds."""
         if self.valid:
             self.valid = False
-            self._timer = self._loop.call_later(grace, self._lose_patience)
+            self._timer = self._loop.call_later(grace, self._start_recancelling)
             self.work.cancel()
-            self._on_work()
+            self._finish_if_idle()
 
     async def _run_job(self, job: Callable[[U], Awaitable[object]]) -> None:
         for failures in itertools.count(1):
@@ -60,7 +63,7 @@ class Choice(Generic[U]):
                 return
             await asyncio.sleep(backoff(failures, first=1.0, longest=LONGEST_JOB_PAUSE))
 
-    def _lose_patience(self) -> None:
+    def _start_recancelling(self) -> None:
         log.warning(
             "upstream %s: work still runs after cleanup_grace, and is cancelled until it stops\n%s",
             self.upstream.name,
@@ -72,7 +75,7 @@ class Choice(Generic[U]):
         self._timer = self._loop.call_later(CANCEL_EVERY, self._cancel_again)
         self.work.cancel()
 
-    def _on_work(self) -> None:
+    def _finish_if_idle(self) -> None:
         if self._timer and not self.work.running:
             self._timer.cancel()
             self.done.set_result(None)

@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 
 from aioleader._aio import Tasks, log
-from aioleader._component import log_failure, pause
+from aioleader._component import FailureLog, pause
 from aioleader._core.errors import BackendError
 from aioleader._core.store import Store
 from aioleader._core.timing import backoff
@@ -15,13 +15,18 @@ from aioleader._runtime.term import Term
 from aioleader.labels._pods import Pod, Pods, PodView, field_manager
 
 PATCHES_AT_ONCE = 10
+PATCHES_BEFORE_WARNING = 5
+_UNDONE = (
+    "the label %r on pod %s is still wrong after several patches: look for another writer, such "
+    "as a second election with the same key=, or a mutating webhook"
+)
 
 
 def retry_pause(attempt: int) -> float:
     return backoff(attempt, first=0.1, longest=5.0)
 
 
-class Duty(ABC):
+class Reconciler(ABC):
     """Watches pods, and flips the label of each that is wrong, until `aclose`.
 
     Each pod has a task and a back-off of its own, so one that cannot be patched delays no other.
@@ -32,23 +37,34 @@ class Duty(ABC):
         self._pods, self._election, self._own = pods, election, own
         self._tasks = Tasks()
         self._slots = asyncio.Semaphore(PATCHES_AT_ONCE)
-        self._in_hand: set[str] = set()
+        self._correcting: set[str] = set()
+        self._own_pod_missing = FailureLog()
         self._view = PodView(pods, self._tasks, query, self.review)
 
     @abstractmethod
     def _is_wrong(self, pod: Pod) -> bool:
         """Whether to flip the label of `pod` now, going by what is known without a request."""
 
+    @abstractmethod
+    def _without_own_pod(self) -> str:
+        """The warning for when this process's pod is not among those that are watched."""
+
     async def _confirm(self, pod: Pod) -> bool:
+        """Whether to flip it after all, going by a request made just before the patch."""
         return True
 
     async def aclose(self) -> None:
         await self._tasks.close()
 
     def review(self) -> None:
-        for name in (self._view.labelled | {self._own}) - self._in_hand:
+        """Start a correction for each pod that is wrong and has none under way."""
+        if self._own in self._view.known:
+            self._own_pod_missing.recovered()
+        elif self._view.listed:
+            self._own_pod_missing.failed("missing", "%s", self._without_own_pod())
+        for name in (self._view.labelled | {self._own}) - self._correcting:
             if self._wrong_pod(name):
-                self._in_hand.add(name)
+                self._correcting.add(name)
                 self._tasks.spawn(self._correct(name))
 
     def _wrong_pod(self, name: str) -> Pod | None:
@@ -56,53 +72,62 @@ class Duty(ABC):
         return pod if pod and self._is_wrong(pod) else None
 
     async def _correct(self, name: str) -> None:
+        failures, patches = FailureLog(), 0
         try:
             for attempt in itertools.count(1):
+                wait = retry_pause(attempt)
                 async with self._slots:
                     if not (pod := self._wrong_pod(name)):
                         return
-                    asked = await self._flip(pod, attempt)
+                    if patches >= PATCHES_BEFORE_WARNING:
+                        failures.failed("undone", _UNDONE, self._pods.key, name)
+                    try:
+                        patches += await self._flip(pod)
+                    except BackendError as error:
+                        failures.failed(
+                            error, "cannot correct the label of pod %s: %s", name, error
+                        )
+                        wait = max(wait, min(error.retry_after, 60))
+                    except Exception:
+                        log.exception("the label of pod %s met an unexpected error", name)
                 # Also after a success, or a rival that undoes each patch would make this spin.
-                await pause(max(retry_pause(attempt), min(asked, 60)))
+                await pause(wait)
         finally:
-            self._in_hand.remove(name)
+            self._correcting.remove(name)
 
-    async def _flip(self, pod: Pod, attempt: int) -> float:
-        """Returns the seconds for which the server asked to be left alone."""
-        try:
-            if await self._confirm(pod):
-                result = await self._pods.patch(
-                    pod.name,
-                    labelled=not pod.labelled,
-                    by=self._election.identity,
-                    version=pod.version,
-                )
-                self._view.patched(pod.name, result)
-        except BackendError as error:
-            log_failure(attempt == 1, "cannot correct the label of pod %s: %s", pod.name, error)
-            return error.retry_after
-        return 0.0
+    async def _flip(self, pod: Pod) -> bool:
+        """Returns whether a patch was sent."""
+        if not await self._confirm(pod):
+            return False
+        result = await self._pods.patch(
+            pod.name, labelled=not pod.labelled, by=self._election.identity, version=pod.version
+        )
+        self._view.patched(pod.name, result)
+        return True
 
 
-class Leading(Duty):
+class LeaderReconciler(Reconciler):
     """Takes the label off every other pod that matches, and then puts it on its own."""
 
     def __init__(self, pods: Pods, election: Election, own: str, selector: str, term: Term) -> None:
         super().__init__(pods, election, own, {"labelSelector": selector})
         self._selector, self._term = selector, term
-        self._told_missing = False
+        self._was_terminating = False
 
     def review(self) -> None:
         super().review()
-        if self._own not in self._view.known and not self._told_missing:
-            self._told_missing = True
-            log.warning(
-                "this process leads, but no pod %s/%s matches %r, so none gets the label: "
-                "check pod= or POD_NAME, namespace= and selector=",
-                self._pods.namespace,
-                self._own,
-                self._selector,
-            )
+        own = self._view.known.get(self._own)
+        terminating = bool(own and own.terminating)
+        if terminating and not self._was_terminating:  # Each rollout does this, so no warning.
+            log.info("pod %s leads but is terminating, so no pod gets the label", self._own)
+        self._was_terminating = terminating
+
+    def _without_own_pod(self) -> str:
+        return (
+            f"this process leads, but no pod {self._pods.namespace}/{self._own} matches "
+            f"{self._selector!r}, so none gets the label: check pod= or POD_NAME, namespace= "
+            "and selector="
+        )
 
     def _is_wrong(self, pod: Pod) -> bool:
         if not self._term._leads:  # It reads the clock, so it holds even before the cancel comes.
@@ -112,18 +137,25 @@ class Leading(Duty):
         return not self._view.labelled
 
 
-class Following(Duty):
+class FollowerReconciler(Reconciler):
     """Takes a leftover label off its own pod, unless another worker in that pod holds the Lease."""
 
     def __init__(self, pods: Pods, election: Election, own: str, lease: Store) -> None:
         super().__init__(pods, election, own, {"fieldSelector": f"metadata.name={own}"})
         self._lease = lease
 
+    def _without_own_pod(self) -> str:
+        return (
+            f"there is no pod {self._pods.namespace}/{self._own}, so none will get the label when "
+            "this process leads: check pod= or POD_NAME, and namespace="
+        )
+
     def _is_wrong(self, pod: Pod) -> bool:
         return pod.labelled and not _may_live_in(pod, self._election.report().holder)
 
     async def _confirm(self, pod: Pod) -> bool:
-        # The label of a worker that has just won can get here before the news that it has.
+        # Another worker in this pod may have just won and set the label. The watch on the pod
+        # can show that before the watch on the Lease shows the new holder, so read the Lease.
         lease = await self._lease.read(timeout=self._pods.timeout)
         return not _may_live_in(pod, lease.spec.holder if lease else None)
 

@@ -1,4 +1,4 @@
-"""Keep a Node alive by renewing its Lease, as the kubelet does."""
+"""`NodeHeartbeat`: its options, its loop, and the requests of one beat."""
 
 import asyncio
 from contextlib import AsyncExitStack
@@ -6,35 +6,34 @@ from datetime import UTC, datetime
 from typing import Literal
 
 import anyio
-import attrs
 
 from aioleader._aio import Tasks, log
 from aioleader._component import (
-    METADATA_ONLY,
     Component,
+    FailureLog,
     check_count,
     every,
     kubernetes_backend,
-    log_failure,
-    renewal,
 )
 from aioleader._core.errors import BackendError, ConfigurationError
 from aioleader._core.names import check_name
-from aioleader._core.record import Json, Record
+from aioleader._core.record import Json
 from aioleader._core.store import Conflict, Store
 from aioleader._core.timing import Duration, seconds, whole_seconds
 from aioleader._kube.client import Client
-from aioleader._kube.lanes import Ticket
-from aioleader._kube.replies import failure
+from aioleader._presence import PresenceLease
 from aioleader._runtime.clock import Clock
 from aioleader.backends import KubernetesBackend
 from aioleader.backends._base import provider_of
-
-__all__ = ["NodeHeartbeat"]
+from aioleader.heartbeat._node import Node
 
 _NAMESPACE = "kube-node-lease"
 _FIRST_WAIT, _LONGEST_WAIT = 0.1, 1.0
 _LONGEST_REQUEST = 10.0
+_REFUSED_BY_ADMISSION = (400, 403, 422)
+_NEEDS_DELETE = "cannot set an ownerRef on a resource you can't delete"
+# The first beat after this pause tries the owner again, so at most a minute or one interval passes.
+_OWNER_PAUSE = 30.0
 
 
 class NodeHeartbeat(Component):
@@ -74,10 +73,12 @@ class NodeHeartbeat(Component):
             )
         self._attempts = check_count("update_attempts", update_attempts)
         self._backend = kubernetes_backend(backend, "NodeHeartbeat")
-        self._timeout = min(self._duration / 4, _LONGEST_REQUEST)
-        self._node = _Node(self._name)
-        self._lease: Record | None = None
-        self._fresh = False  # Whether the last request failed, perhaps on a dead connection.
+        timeout = min(self._duration / 4, _LONGEST_REQUEST)
+        self._lease = PresenceLease(self._name, self._duration, timeout)
+        # A beat waits for the read of the Node, so one that hangs must not cost several beats.
+        self._node = Node(self._name, min(timeout, max(self._interval, 1.0)))
+        self._owner_refused_at: float | None = None
+        self._failures, self._owner_failures = FailureLog(), FailureLog()
         self._lock = anyio.Lock()
         self._expiry: tuple[Clock, float] | None = None
         self._last_success: datetime | None = None
@@ -130,117 +131,108 @@ class NodeHeartbeat(Component):
         tasks.spawn(every(self._interval, self._beat_and_log))
 
     async def _beat_and_log(self) -> None:
-        worked = self._last_error is None
         try:
             await self.beat()
         except BackendError as error:
-            log_failure(worked, "%s: the heartbeat failed: %s", self._name, error)
+            self._failures.failed(error, "%s: the heartbeat failed: %s", self._name, error)
         except Exception:
             log.exception("%s: the heartbeat met an unexpected error", self._name)
         else:
-            if not worked:
+            if self._failures.recovered():
                 log.info("%s: the heartbeat works again", self._name)
 
     async def _renew(self, client: Client, store: Store) -> None:
-        if self._lease and not self._node.found:
-            await self._node.look(client, self._timeout)
+        # A Lease with no owner outlives its Node, so only a read shows that the Node has changed.
+        retrying_owner = self._owner_refused_at is not None and not self._owner_paused
+        if self._lease.cached and (retrying_owner or not self._node.found):
+            await self._node.refresh(client)
         for attempts_left in reversed(range(self._attempts)):
-            lease = self._lease or await self._get_or_create(client, store)
+            if not self._lease.cached and await self._read_or_create(client, store):
+                return
             try:
-                if lease:
-                    await self._write(store, lease)
+                await self._write(store)
                 return
             except BackendError as error:
                 if not attempts_left:
+                    if error.status in _REFUSED_BY_ADMISSION:
+                        # The cached copy may be what is refused, and someone may mend the Lease.
+                        self._lease.cached = None
                     raise
                 await asyncio.sleep(min(error.retry_after, _LONGEST_WAIT))
 
-    async def _get_or_create(self, client: Client, store: Store) -> Record | None:
-        """The Lease to update; `None` if it had to be created, which is a beat in itself."""
+    async def _read_or_create(self, client: Client, store: Store) -> bool:
+        """Fill the cache. Returns whether that created the Lease, which is a beat in itself."""
         wait = _FIRST_WAIT
         while True:
             try:
-                return await self._try_get_or_create(client, store)
+                return await self._try_read_or_create(client, store)
             except BackendError:
-                if wait > _LONGEST_WAIT or self._node.gone:
+                if wait > _LONGEST_WAIT or self._node.deleted:
                     raise
             await asyncio.sleep(wait)
             wait *= 2
 
-    async def _try_get_or_create(self, client: Client, store: Store) -> Record | None:
-        fresh, self._fresh = self._fresh, True
-        self._lease = await store.read(timeout=self._timeout, fresh=fresh)
-        self._fresh = False
-        # A Lease that changed or vanished is the only sign that its Node did.
-        await self._node.look(client, self._timeout)
-        if self._lease:
-            return self._lease
-        if self._node.gone:
+    async def _try_read_or_create(self, client: Client, store: Store) -> bool:
+        exists = await self._lease.read(store)
+        # The Node is not watched. That its Lease changed or vanished is the sign that it may have.
+        await self._node.refresh(client)
+        if exists:
+            return False
+        if self._node.deleted:
             raise BackendError(
                 f"the Node {self._name} was deleted, and a new Lease would outlive it: "
                 "register the Node again, or stop its heartbeat",
                 status=404,
             )
-        await self._write(store, Record())
-        return None
+        self._owner_refused_at = None  # A cluster that forbids a new owner may allow a first one.
+        await self._write(store)
+        return True
 
-    async def _write(self, store: Store, lease: Record) -> None:
-        wanted = renewal(lease, self._name, self._duration, **self._node.ownership(lease))
-        fresh, self._fresh = self._fresh, True
-        result = await store.write(wanted, timeout=self._timeout, fresh=fresh)
-        self._fresh = False
-        if result is Conflict.CONFLICT:
-            self._lease = None
+    @property
+    def _owner_paused(self) -> bool:
+        refused_at = self._owner_refused_at
+        return (
+            refused_at is not None and asyncio.get_running_loop().time() < refused_at + _OWNER_PAUSE
+        )
+
+    async def _write(self, store: Store) -> None:
+        """Renew the Lease and make the Node its owner. If that is refused, only renew it."""
+        current = self._lease.metadata.get("ownerReferences") or []
+        owners = self._node.owners_for(current)
+        if owners != current and self._owner_paused:
+            await self._send(store, {})
+            return
+        try:
+            await self._send(store, {"ownerReferences": owners} if owners else {})
+        except BackendError as error:
+            if owners == current or error.status not in _REFUSED_BY_ADMISSION:
+                raise
+            await self._send(store, {})  # If this is refused too, the owner was not the cause.
+            self._owner_was_refused(error)
+        else:
+            self._owner_refused_at = None
+            self._owner_failures.recovered()
+
+    async def _send(self, store: Store, metadata: Json) -> None:
+        if await self._lease.renew(store, metadata) is Conflict.CONFLICT:
             raise BackendError(
                 f"another writer changed the {store.place}: if that goes on, look for a second "
                 "agent with this Node's name",
                 status=409,
             )
-        self._lease = result
 
-
-@attrs.define
-class _Node:
-    """What is known of the Lease's owner."""
-
-    name: str
-    uid: str | None = None
-    """The last that was seen."""
-    found: bool = False
-    """Whether the latest look found it."""
-    gone: bool = False
-    """Whether it was seen once, and the server has since said that there is none."""
-    warned: bool = False
-
-    async def look(self, client: Client, timeout: float) -> None:
-        """Read the Node if that can be done. A beat does not depend on it."""
-        self.found = False
-        try:
-            uid = await self._read_uid(client, timeout)
-        except BackendError as error:
-            log_failure(not self.warned, "%s: cannot read the Node: %s", self.name, error)
-            self.warned = True
-            return
-        self.found, self.gone = bool(uid), bool(self.uid and not uid)
-        self.uid, self.warned = uid or self.uid, False
-
-    async def _read_uid(self, client: Client, timeout: float) -> str | None:
-        path = f"/api/v1/nodes/{self.name}"
-        reply = await client.request(
-            "GET", path, timeout=timeout, headers=METADATA_ONLY, expect=(404,), ticket=Ticket()
+    def _owner_was_refused(self, error: BackendError) -> None:
+        self._owner_refused_at = asyncio.get_running_loop().time()
+        why = str(error)
+        if _NEEDS_DELETE in why:  # The error's own remedy is the printed Role, which lacks that.
+            why = (
+                f'the server says "{_NEEDS_DELETE}", as it runs '
+                "OwnerReferencesPermissionEnforcement. Grant `delete` on this Lease"
+            )
+        self._owner_failures.failed(
+            error,
+            "%s: the beats go on, but the Node cannot be made the Lease's owner, so the Lease "
+            "would outlive it: %s",
+            self._name,
+            why,
         )
-        if reply.missing == "nodes":
-            return None
-        if uid := (reply.body.get("metadata") or {}).get("uid"):
-            return str(uid)
-        raise failure(reply, "GET", path)
-
-    def ownership(self, lease: Record) -> Json:
-        """The metadata that makes this Node the owner of `lease`, beside any others."""
-        owners = lease.source.get("metadata", {}).get("ownerReferences") or []
-        others = [owner for owner in owners if owner.get("kind") != "Node"]
-        # A uid that may be out of date beats none, as the garbage collector then has the last word.
-        if self.found or (self.uid and others == owners):
-            node = {"apiVersion": "v1", "kind": "Node", "name": self.name, "uid": self.uid}
-            return {"ownerReferences": [*others, node]}
-        return {}

@@ -1,0 +1,52 @@
+"""A Lease that says "I am still here". It has one writer, so there is no election.
+
+The node heartbeat and `ClusterUpstream` each renew one, and each decides when to try again.
+"""
+
+import time
+
+import attrs
+
+from aioleader._core.record import Json, Record, stamp
+from aioleader._core.store import Conflict, Store
+
+
+@attrs.define
+class PresenceLease:
+    holder: str
+    duration: int
+    timeout: float
+    """For each request."""
+    cached: Record | None = None
+    """The Lease as last read or written. With it a renewal is one request, and needs no read."""
+    _last_request_failed: bool = False
+    """Its connection may be dead, and others in the pool too, so the next one takes a new one."""
+
+    async def read(self, store: Store) -> Record | None:
+        # Set beforehand, so that a request that is cancelled counts as failed too.
+        fresh, self._last_request_failed = self._last_request_failed, True
+        self.cached = await store.read(timeout=self.timeout, fresh=fresh)
+        self._last_request_failed = False
+        return self.cached
+
+    async def renew(self, store: Store, metadata: Json) -> Record | Conflict:
+        """Write the cached Lease as renewed now, or create one if none is cached.
+
+        `metadata` replaces the fields that it names. After a conflict, `read` before renewing.
+        """
+        lease = self.cached or Record()
+        spec = attrs.evolve(
+            lease.spec, holder=self.holder, duration=self.duration, renewed=stamp(time.time())
+        )
+        source = {**lease.source, "metadata": self.metadata | metadata}
+        renewed = attrs.evolve(lease, spec=spec, source=source)
+        fresh, self._last_request_failed = self._last_request_failed, True
+        result = await store.write(renewed, timeout=self.timeout, fresh=fresh)
+        self._last_request_failed = False
+        self.cached = None if result is Conflict.CONFLICT else result
+        return result
+
+    @property
+    def metadata(self) -> Json:
+        """That of the cached Lease."""
+        return dict(self.cached.source.get("metadata", {})) if self.cached else {}

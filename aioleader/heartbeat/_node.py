@@ -1,0 +1,72 @@
+"""What a heartbeat knows of its Node, which should own the Lease."""
+
+import attrs
+
+from aioleader._component import METADATA_ONLY, FailureLog
+from aioleader._core.errors import BackendError
+from aioleader._core.record import Json
+from aioleader._kube.client import Client
+from aioleader._kube.lanes import Ticket
+from aioleader._kube.replies import failure
+
+# An agent often starts to beat just before it registers its Node, which deserves no warning.
+MISSES_BEFORE_WARNING = 3
+
+
+@attrs.define
+class Node:
+    name: str
+    timeout: float
+    uid: str | None = None
+    """The last that was seen. It is kept when the Node is deleted or cannot be read."""
+    found: bool = False
+    """Whether the latest read found it."""
+    deleted: bool = False
+    """Whether it was seen once, and the server has since said that there is none."""
+    _misses: int = 0
+    _failures: FailureLog = attrs.Factory(FailureLog)
+
+    async def refresh(self, client: Client) -> None:
+        """Read the Node. A beat does not depend on that, so a failure is only logged."""
+        self.found = False
+        try:
+            uid = await self._read_uid(client)
+        except BackendError as error:
+            self._failures.failed(error, "%s: cannot read the Node: %s", self.name, error)
+            return
+        if uid:
+            self.uid, self.found, self.deleted, self._misses = uid, True, False, 0
+            self._failures.recovered()
+            return
+        self.deleted = self.uid is not None
+        self._misses += 1
+        if self._misses >= MISSES_BEFORE_WARNING:
+            self._failures.failed(
+                "missing",
+                "%s: there is no Node of this name, so the beats keep nothing alive: register "
+                "the Node, or check its name and the cluster",
+                self.name,
+            )
+
+    async def _read_uid(self, client: Client) -> str | None:
+        path = f"/api/v1/nodes/{self.name}"
+        reply = await client.request(
+            "GET", path, timeout=self.timeout, headers=METADATA_ONLY, expect=(404,), ticket=Ticket()
+        )
+        if reply.missing == "nodes":
+            return None
+        if uid := (reply.body.get("metadata") or {}).get("uid"):
+            return str(uid)
+        raise failure(reply, "GET", path)
+
+    def owners_for(self, current: list[Json]) -> list[Json]:
+        """A Lease's owner references with this Node among them, as far as its uid is known."""
+        others = [owner for owner in current if owner.get("kind") != "Node"]
+        # A uid that may be out of date replaces no other Node's, but is better than none: if it
+        # is wrong, the garbage collector deletes the Lease, and the next beat starts afresh.
+        if self.found or (self.uid and others == current):
+            return [
+                *others,
+                {"apiVersion": "v1", "kind": "Node", "name": self.name, "uid": self.uid},
+            ]
+        return current
