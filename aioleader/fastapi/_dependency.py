@@ -53,19 +53,32 @@ def require_leader(election: Election) -> Callable[..., Awaitable[Term]]:
     return leader_term
 
 
-def _wait_for_thread(task: Any, pool: anyio.CapacityLimiter, retry: Callable[[], None]) -> bool:
+def _wait_for_thread(
+    task: "asyncio.Task[Any] | None", pool: anyio.CapacityLimiter, retry: Callable[[], None]
+) -> bool:
     """Put off a cancel while `task` awaits a thread of the pool, which the cancel would abandon.
 
-    The retry comes right after the task's next step. A poll would miss the gap between two
-    threads, and only `_fut_waiter` tells what a task awaits.
+    The cancel is tried again right after the task's next step. A timer would not do: a request
+    can go from one thread to the next in a single step, and that thread would then start.
     """
-    if task not in pool.statistics().borrowers:
+    if task is None or task not in pool.statistics().borrowers:
         return False
-    if task._fut_waiter is None:
-        asyncio.get_running_loop().call_soon(retry)
-    else:
-        task._fut_waiter.add_done_callback(lambda _: retry())
+    after_next_step(task, retry)
     return True
+
+
+def after_next_step(task: "asyncio.Task[Any]", callback: Callable[[], None]) -> None:
+    """Call `callback` once `task`, which is suspended, has run on to its next await.
+
+    The task is the first callback of the future that it awaits, so a second one runs right after
+    it. asyncio has no public way to get that future, and anyio keeps it to itself. The public
+    alternative is to poll on every turn of the loop, which spins for as long as a thread runs.
+    """
+    awaited = task._fut_waiter  # type: ignore[attr-defined]
+    if awaited is None:  # Its next step is scheduled already.
+        asyncio.get_running_loop().call_soon(callback)
+    else:
+        awaited.add_done_callback(lambda _: callback())
 
 
 def _error(connection: HTTPConnection, refusal: Refusal, election: Election) -> Exception:

@@ -12,17 +12,31 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from starlette.websockets import WebSocketClose
 
 from aioleader._aio import log
+from aioleader._component import FailureLog
 from aioleader._core.errors import ConfigurationError
 from aioleader._core.names import check_address, printable
 from aioleader._election import Election
-from aioleader.fastapi._headers import FORWARDED
+from aioleader.fastapi._headers import FORWARDED, forwards_left
 from aioleader.fastapi._refusal import Refusal
-from aioleader.fastapi._relay import Relay
+from aioleader.fastapi._relay import ERRORS, Relay
 from aioleader.fastapi._router import ACTIVE, HEALTHZ, REPORT
 from aioleader.fastapi._started import checked_report
 
 # How long a holder that has been replaced has to finish its answers. It may be frozen or gone.
 REPLACED_GRACE = 5.0
+
+_NO_ADDRESS = (
+    "%s: cannot forward, as the holder %s gave no http or https address: give every replica's "
+    "Election its own address="
+)
+_MISDIRECTED = (
+    "%s: a forwarded request reached this replica, but %s leads. Unless the leader has just "
+    "changed, check that each replica has an address= of its own, with one worker behind it"
+)
+_REDIRECT_LOOPS = (
+    "%s: the holder %s redirects an https request to https, so its client loops: make its server "
+    "trust X-Forwarded-Proto from the other replicas, as with uvicorn's --forwarded-allow-ips"
+)
 
 
 class ForwardToLeader:
@@ -45,6 +59,9 @@ class ForwardToLeader:
         self._app, self._election = app, election
         self._prefixes = _prefixes(paths)
         self._tls = httpx.create_ssl_context()
+        self._no_address, self._misdirected = FailureLog(), FailureLog()
+        self._redirect_loops = FailureLog()
+        self._holder: str | None = None  # The one that those warnings are about.
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan" or not self._covers(scope) or self._election.is_leader:
@@ -63,21 +80,33 @@ class ForwardToLeader:
             path = path.removeprefix(root)
         if path == REPORT or path.endswith((HEALTHZ, ACTIVE)):
             return False  # A probe asks about this replica.
-        return f"{path}/".startswith(self._prefixes)
+        return f"{path}/".startswith(self._prefixes) and forwards_left(scope) != 0
 
     async def _forward(self, scope: Scope, receive: Receive, send: Send) -> Refusal | None:
         report = checked_report(self._election)
+        if report.holder != self._holder:
+            self._holder = report.holder
+            for warnings in (self._no_address, self._misdirected, self._redirect_loops):
+                warnings.recovered()
+        holder = printable(report.holder or "nobody")
         if any(name == FORWARDED for name, _ in scope["headers"]):
+            self._misdirected.failed("misdirected", _MISDIRECTED, report.name, holder)
             return Refusal.NOT_LEADER
         if report.holder is None or report.holder == report.identity:  # The latter steps down.
             return Refusal.NO_LEADER
         if (leader := _url(report.address)) is None:
+            self._no_address.failed("no address", _NO_ADDRESS, report.name, holder)
             return Refusal.NO_ADDRESS
+        self._no_address.recovered()
         relay = Relay(scope, receive, send, leader)
         failure = await self._run(relay, report.holder)
+        if relay.redirect_loops:
+            self._redirect_loops.failed("loop", _REDIRECT_LOOPS, report.name, holder)
+        elif relay.started:
+            self._redirect_loops.recovered()
         if relay.finished:
             return None
-        message = f"forwarding to {printable(report.holder)} at {leader} failed: {failure}"
+        message = f"forwarding to {holder} at {leader} failed: {failure}"
         if relay.started:  # Only an exception makes the server show the client a broken response.
             raise ConnectionError(message)
         log.warning("%s: %s", report.name, message)
@@ -96,8 +125,11 @@ class ForwardToLeader:
             group.start_soon(stop_after, partial(self._replaced, holder))
             try:
                 await relay.run(self._tls)
-            except (httpx.TransportError, OSError, UnicodeError) as error:
-                failure = type(error).__name__  # Its text may quote a header of the request.
+            except ERRORS as error:
+                failure = type(error).__name__
+                # The text of any other error may quote a header of the request.
+                if isinstance(error, OSError) and error.strerror:
+                    failure += f": {printable(error.strerror)}"
             group.cancel_scope.cancel()
         return failure
 

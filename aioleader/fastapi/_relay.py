@@ -5,13 +5,24 @@ from collections.abc import AsyncIterator
 from urllib.parse import quote
 
 import anyio
+import httpcore
 import httpx
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import Receive, Scope, Send
 
-from aioleader.fastapi import _headers
+from aioleader.fastapi import _headers, _redirects
+from aioleader.fastapi._network import Network
 
-CONNECT_TIMEOUT = 5.0
+ERRORS = (
+    OSError,
+    UnicodeError,
+    anyio.BrokenResourceError,
+    anyio.EndOfStream,
+    httpcore.NetworkError,
+    httpcore.ProtocolError,
+    httpx.TransportError,  # What respx raises where an application's tests mock the leader.
+)
+"""What `Relay.run` raises when the exchange with the leader fails."""
 
 
 class Relay:
@@ -22,18 +33,19 @@ class Relay:
     Attributes:
         started: Whether the client has been sent the start of a response.
         finished: Whether the client needs nothing more: it has the whole response, or has left.
+        redirect_loops: Whether the leader redirected to https though the client had used that.
     """
 
     def __init__(self, scope: Scope, receive: Receive, send: Send, leader: httpx.URL) -> None:
-        self.started = self.finished = False
+        self.started = self.finished = self.redirect_loops = False
         self._scope, self._receive, self._send, self._leader = scope, receive, send, leader
         self._body_read = anyio.Event()
 
     async def run(self, tls: ssl.SSLContext) -> None:
-        # A bare transport has no proxy variables, netrc, cookies, redirects or retries.
-        async with httpx.AsyncHTTPTransport(verify=tls) as transport:
+        # A bare pool has no proxy variables, netrc, cookies, redirects or retries.
+        async with httpcore.AsyncConnectionPool(ssl_context=tls, network_backend=Network()) as pool:
             try:
-                response = await transport.handle_async_request(self._request())
+                response = await pool.handle_async_request(self._request())
             except ClientDisconnect:
                 self.finished = True
             else:
@@ -46,20 +58,24 @@ class Relay:
             pass
         self.finished = True
 
-    def _request(self) -> httpx.Request:
+    def _request(self) -> httpcore.Request:
         has_body = _may_have_body(self._scope)
         if not has_body:
             self._body_read.set()
-        return httpx.Request(
+        leader = self._leader
+        request = httpx.Request(  # It adds `Host`, and the header that frames the body.
             self._scope["method"],
-            self._leader,
+            leader,
             headers=_headers.to_leader(self._scope),
             content=self._body() if has_body else None,
-            extensions={
-                # The client's path is never parsed as a URL, so it cannot name another host.
-                "target": self._leader.raw_path.rstrip(b"/") + _target(self._scope),
-                "timeout": httpx.Timeout(None, connect=CONNECT_TIMEOUT).as_dict(),
-            },
+        )
+        # The client's path is never parsed as a URL, so it cannot name another host.
+        target = leader.raw_path.rstrip(b"/") + _target(self._scope)
+        url = httpcore.URL(
+            scheme=leader.scheme, host=leader.raw_host, port=leader.port, target=target
+        )
+        return httpcore.Request(
+            request.method, url, headers=request.headers.raw, content=request.stream
         )
 
     async def _body(self) -> AsyncIterator[bytes]:
@@ -67,13 +83,22 @@ class Relay:
             yield chunk
         self._body_read.set()
 
-    async def _respond(self, response: httpx.Response) -> None:
-        headers = _headers.to_client(response.headers.raw, self._leader)
+    async def _respond(self, response: httpcore.Response) -> None:
+        scope, leader = self._scope, self._leader
+        version = (
+            response.extensions.get("http_version", b"HTTP/1.1").decode().removeprefix("HTTP/")
+        )
+        headers = _headers.to_client(response.headers, version, scope, leader)
+        self.redirect_loops = response.status in (301, 307, 308) and any(
+            _redirects.ignores_scheme(value, scope, leader, _target(scope))
+            for name, value in response.headers
+            if name.lower() == b"location"
+        )
         self.started = True
         await self._send(
-            {"type": "http.response.start", "status": response.status_code, "headers": headers}
+            {"type": "http.response.start", "status": response.status, "headers": headers}
         )
-        async for chunk in response.aiter_raw():
+        async for chunk in response.aiter_stream():
             await self._send({"type": "http.response.body", "body": chunk, "more_body": True})
         await self._send({"type": "http.response.body"})
         self.finished = True

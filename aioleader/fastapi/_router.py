@@ -1,5 +1,6 @@
 """The status routes. All are async, so they answer while the thread pool is full."""
 
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, Literal
 from urllib.parse import urlsplit
@@ -59,6 +60,14 @@ def router(election: Election) -> APIRouter:
             response.status_code = status.HTTP_503_SERVICE_UNAVAILABLE
         return _public(report)
 
+    # RFC 9110 wants HEAD wherever GET is served. The server leaves out the body.
+    endpoints: dict[str, Callable[..., object]] = {
+        REPORT: leader_report,
+        HEALTHZ: leader_healthz,
+        ACTIVE: leader_active,
+    }
+    for path, endpoint in endpoints.items():
+        routes.add_api_route(path, endpoint, methods=["HEAD"], include_in_schema=False)
     return routes
 
 

@@ -3,6 +3,7 @@
 import asyncio
 import gzip
 import json
+import runpy
 
 import httpx
 import pytest
@@ -12,6 +13,7 @@ from fastapi import FastAPI
 from aioleader import ConfigurationError, Election
 from aioleader.fastapi import ForwardToLeader, router
 from tests.services.serving import call, refusal, websocket
+from tests.support.manual import examples
 from tests.support.waiting import eventually
 
 LEADER = "http://a.test:8000"
@@ -228,3 +230,63 @@ async def test_a_stale_or_garbled_address_in_the_lease_is_neither_used_nor_shown
     await eventually(lambda: election.report().holder)
     assert refusal(await call(app_of(election), "/orders")) == (503, "no_address", "go")
     assert (await call(app_of(election), "/leader")).json()["address"] is None
+
+
+@pytest.mark.parametrize(
+    ("received", "sent"),
+    [
+        ("127.0.0.1", "127.0.0.1"),
+        ("127.0.0.1:123", "127.0.0.1"),
+        ("192.0.2.1,127.0.0.1, 10.0.0.9", "192.0.2.1, 127.0.0.1"),
+    ],
+)
+async def test_the_client_is_listed_once_and_last(follower, upstream, received, sent):
+    await call(app_of(follower), "/orders", headers={"X-Forwarded-For": received})
+    assert upstream.calls.last.request.headers["X-Forwarded-For"] == sent
+
+
+async def test_via_is_extended_both_ways(follower, upstream):
+    upstream.respond(headers={"Via": "1.1 mesh"})
+    response = await call(app_of(follower), "/orders", headers={"Via": "2 ingress"})
+    assert upstream.calls.last.request.headers["Via"] == "2 ingress, 1.1 aioleader"
+    assert response.headers["Via"] == "1.1 mesh, 1.1 aioleader"
+
+
+@pytest.mark.parametrize(
+    ("method", "received", "sent"),
+    [("OPTIONS", "2", ["1"]), ("TRACE", "0", []), ("GET", "0", ["0"]), ("TRACE", "x", ["x"])],
+)
+async def test_max_forwards_counts_down_for_options_and_trace(
+    follower, upstream, method, received, sent
+):
+    await call(app_of(follower), "/orders", method, headers={"Max-Forwards": received})
+    assert [each.request.headers["Max-Forwards"] for each in upstream.calls] == sent
+
+
+@pytest.mark.looptime
+async def test_each_holder_without_an_address_is_warned_of_once(join, upstream, fake, caplog):
+    await join("a")
+    app = app_of(election := await join("b"))
+    for _ in range(3):
+        await call(app, "/orders")
+    fake.hand_over("web")
+    await eventually(lambda: election.report().holder == "outsider")
+    await call(app, "/orders")
+    for holder in ("a", "outsider"):
+        assert caplog.text.count(f"the holder {holder} gave no http or https address") == 1
+
+
+@pytest.mark.parametrize(("ip", "host"), [("::1", "[::1]"), ("127.0.0.1", "127.0.0.1")])
+async def test_the_manuals_example_forwards_to_its_pods_address(
+    fake, stack, upstream, monkeypatch, tmp_path, ip, host
+):
+    (example,) = [each for each in examples("docs/fastapi.md") if "POD_IP" in each.code]
+    (tmp_path / "example.py").write_text(example.code)
+    monkeypatch.setenv("POD_IP", ip)
+    with fake.as_default():
+        leader, follower = [runpy.run_path(tmp_path / "example.py") for _ in range(2)]
+        for election in (leader["election"], follower["election"]):
+            await stack.enter_async_context(election.running())
+            await eventually(lambda election=election: election.report().holder)
+    assert (await call(follower["app"], "/orders", "POST")).json() == "forwarded"
+    assert upstream.calls.last.request.headers["Host"] == f"{host}:8000"

@@ -4,6 +4,7 @@ import asyncio
 import hashlib
 import os
 import socket
+import ssl
 from pathlib import Path
 
 import attrs
@@ -11,6 +12,7 @@ import httpx
 import pytest
 import trustme
 from fastapi import FastAPI, Request
+from fastapi.middleware.httpsredirect import HTTPSRedirectMiddleware
 from fastapi.responses import StreamingResponse
 
 from aioleader.fastapi import ForwardToLeader
@@ -43,11 +45,13 @@ def dead_end():
 
 @pytest.fixture
 def replica(join, stack):
-    async def replica(identity):
+    async def replica(identity, *inner_middleware, **server_options):
         server, app = Server(), FastAPI()
         election = await join(identity, address=server.url)
+        for middleware in inner_middleware:
+            app.add_middleware(middleware)
         app.add_middleware(ForwardToLeader, election=election, paths=["/"])
-        return app, await stack.enter_async_context(server.serving(app))
+        return app, await stack.enter_async_context(server.serving(app, **server_options))
 
     return replica
 
@@ -124,7 +128,7 @@ async def test_proxy_variables_and_netrc_are_ignored(replica, monkeypatch, dead_
 
 @pytest.mark.parametrize(("trusted", "status"), [(True, 200), (False, 502)])
 async def test_an_https_address_is_verified(
-    join, replica, stack, tmp_path, monkeypatch, trusted, status
+    join, replica, stack, tmp_path, monkeypatch, caplog, trusted, status
 ):
     authority, server, app = trustme.CA(), Server(), FastAPI()
     authority.issue_cert(HOST).private_key_and_cert_chain_pem.write_to_path(tmp_path / "server")
@@ -135,6 +139,7 @@ async def test_an_https_address_is_verified(
     await join("a", address=f"https://{HOST}:{server.port}")
     _, client = await replica("b")
     assert (await client.get("/")).status_code == status
+    assert ("certificate verify failed" in caplog.text) is not trusted
 
 
 async def test_a_client_that_leaves_ends_the_request_on_the_leader(pair):
@@ -178,15 +183,66 @@ async def test_a_response_that_breaks_off_does_not_pass_for_a_whole_one(pair):
         await pair.client.get("/")
 
 
-async def test_a_leader_that_is_down_gives_a_502(join, replica, dead_end):
+async def test_a_leader_that_is_down_gives_a_502(join, replica, dead_end, caplog):
     await join("a", address=dead_end)
     _, client = await replica("b")
     assert refusal(await client.post("/", content=b"order")) == (502, "unreachable", "a")
+    assert "failed: ConnectionRefusedError" in caplog.text
 
 
-async def test_an_address_that_leads_to_a_follower_makes_no_loop(join, stack):
+async def test_an_address_that_leads_to_a_follower_makes_no_loop(join, stack, caplog):
     server, app = Server(), FastAPI()
     await join("a", address=server.url)
     app.add_middleware(ForwardToLeader, election=await join("b"), paths=["/"])
     client = await stack.enter_async_context(server.serving(app))
     assert refusal(await client.get("/")) == (503, "not_leader", "a")
+    assert "a forwarded request reached this replica, but a leads" in caplog.text
+
+
+FROM_INGRESS = {"X-Forwarded-For": "192.0.2.1", "X-Forwarded-Proto": "https", "Host": "web.test"}
+
+
+async def test_behind_a_tls_ingress_the_leader_sees_the_clients_scheme_and_address(replica):
+    options = {"forwarded_allow_ips": HOST}
+    app, _ = await replica("a", HTTPSRedirectMiddleware, **options)
+    _, client = await replica("b", HTTPSRedirectMiddleware, **options)
+
+    @app.get("/")
+    async def handler(request: Request):
+        return request.url.scheme, request.client.host, request.headers["X-Forwarded-For"]
+
+    response = await client.get("/", headers=FROM_INGRESS)
+    assert response.json() == ["https", "192.0.2.1", "192.0.2.1"]
+    response = await client.get("/?a=1", headers=FROM_INGRESS | {"X-Forwarded-Proto": "http"})
+    assert response.headers["Location"] == "https://web.test/?a=1"
+
+
+async def test_a_leader_that_does_not_trust_its_followers_is_named_with_the_remedy(replica, caplog):
+    await replica("a", HTTPSRedirectMiddleware, proxy_headers=False)
+    _, client = await replica("b", HTTPSRedirectMiddleware, forwarded_allow_ips=HOST)
+    for _ in range(2):
+        assert (await client.get("/orders?a=1", headers=FROM_INGRESS)).status_code == 307
+    assert caplog.text.count("--forwarded-allow-ips") == 1
+
+
+@pytest.mark.parametrize("scheme", ["http", "https"])
+async def test_an_early_answer_reaches_the_client_though_the_leader_closes(
+    join, replica, stack, tmp_path, monkeypatch, scheme
+):
+    async def refuse(reader, writer):
+        await reader.readuntil(b"\r\n\r\n")
+        writer.write(b"HTTP/1.1 413 Too Large\r\nContent-Length: 7\r\nConnection: close\r\n\r\n")
+        writer.write(b"too big")
+        writer.transport.abort()
+
+    authority, tls = trustme.CA(), ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    authority.issue_cert(HOST).configure_cert(tls)
+    authority.cert_pem.write_to_path(tmp_path / "ca")
+    monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "ca"))
+    leader = await asyncio.start_server(refuse, HOST, 0, ssl=tls if scheme == "https" else None)
+    stack.callback(leader.close)
+    await join("a", address=f"{scheme}://{HOST}:{leader.sockets[0].getsockname()[1]}")
+    _, client = await replica("b")
+    for _ in range(3):
+        response = await client.post("/", content=bytes(10_000_000))
+        assert (response.status_code, response.text) == (413, "too big")

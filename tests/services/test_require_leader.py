@@ -13,6 +13,7 @@ from fastapi.responses import StreamingResponse
 
 from aioleader import Election, Term
 from aioleader.fastapi import require_leader
+from aioleader.fastapi._dependency import after_next_step
 from tests.services.serving import Server, call, refusal, websocket
 from tests.support.waiting import eventually
 
@@ -283,3 +284,24 @@ async def test_a_websocket_is_closed_when_the_term_ends_and_then_refused(join, f
 
     assert await websocket(app, "/") == [("websocket.accept", None), ("websocket.close", 1013)]
     assert await websocket(app, "/") == [("websocket.close", 1013)]
+
+
+@pytest.mark.parametrize("already_woken", [False, True])
+async def test_this_python_still_tells_what_a_task_awaits(already_woken):
+    """`require_leader` reads the private `Task._fut_waiter`. This fails where that has moved."""
+    woken, steps = asyncio.Event(), []
+
+    async def three_steps():
+        await (asyncio.sleep(0) if already_woken else woken.wait())
+        steps.append("second")
+        await asyncio.sleep(0)
+        steps.append("third")
+
+    task = asyncio.create_task(three_steps())
+    await asyncio.sleep(0)
+    after_next_step(task, lambda: steps.append("callback"))
+    for _ in range(5):
+        await asyncio.sleep(0)
+    woken.set()
+    await task
+    assert steps == ["second", "callback", "third"]

@@ -100,3 +100,12 @@ async def test_the_routes_of_two_elections_are_typed_in_openapi(fake):
     assert len(schemas) == 5
     assert set(schemas.values()) == {"#/components/schemas/LeaderReport"}
     assert (await call(app, "/mail/leader")).json()["name"] == "mail"
+
+
+async def test_head_gives_the_status_and_the_headers_of_get(join):
+    await join("a")
+    app = app_of(await join("b"))
+    for path in PATHS:
+        get, head = await call(app, path), await call(app, path, "HEAD")
+        assert (head.status_code, head.headers) == (get.status_code, get.headers)
+        assert list(app.openapi()["paths"][path]) == ["get"]

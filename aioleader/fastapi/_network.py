@@ -1,0 +1,100 @@
+"""A connection to the leader that can still be read after a write has failed.
+
+A leader may answer before it has the whole request, as with 413, and then close. The next write
+fails, and an asyncio transport closes its socket at that, with the answer unread. So httpcore is
+given a plain socket here. It goes on to read the answer by itself when a write has failed.
+"""
+
+import asyncio
+import socket
+import ssl
+from typing import Any
+
+import anyio
+import httpcore
+from anyio.abc import ByteStream
+from anyio.lowlevel import checkpoint
+from anyio.streams.tls import TLSStream
+
+CONNECT_TIMEOUT = 5.0
+"""For the connection, and again for its TLS handshake. Nothing else here has a time limit."""
+
+
+class Network(httpcore.AsyncNetworkBackend):
+    async def connect_tcp(self, host: str, port: int, *_: Any, **__: Any) -> "_Stream":
+        # asyncio resolves the name and tries each address. Its socket outlives it as a duplicate.
+        with anyio.fail_after(CONNECT_TIMEOUT):
+            loop = asyncio.get_running_loop()
+            transport, _protocol = await loop.create_connection(asyncio.Protocol, host, port)
+        try:
+            return _Stream(_Socket(transport.get_extra_info("socket").dup()))
+        finally:
+            transport.abort()
+
+
+class _Socket(ByteStream):
+    def __init__(self, connected: socket.socket) -> None:
+        connected.setblocking(False)
+        self._socket = connected
+        self.send_failed = False
+
+    async def receive(self, max_bytes: int = 65536) -> bytes:
+        await checkpoint()  # A socket that is always ready would otherwise keep the loop.
+        if data := await asyncio.get_running_loop().sock_recv(self._socket, max_bytes):
+            return data
+        raise anyio.EndOfStream
+
+    async def send(self, item: bytes) -> None:
+        await checkpoint()
+        try:
+            await asyncio.get_running_loop().sock_sendall(self._socket, item)
+        except OSError:
+            self.send_failed = True  # Not raised, as a TLS stream would then refuse to read too.
+
+    async def send_eof(self) -> None:
+        self._socket.shutdown(socket.SHUT_WR)
+
+    async def aclose(self) -> None:
+        self._socket.close()
+
+
+class _Stream(httpcore.AsyncNetworkStream):
+    """A `_Socket` as httpcore wants it, with or without TLS."""
+
+    def __init__(self, connected: _Socket) -> None:
+        self._socket = connected
+        self._stream: ByteStream = connected
+
+    async def read(self, max_bytes: int, timeout: float | None = None) -> bytes:
+        try:
+            return await self._stream.receive(max_bytes)
+        except anyio.EndOfStream:
+            return b""
+
+    async def write(self, buffer: bytes, timeout: float | None = None) -> None:
+        if buffer:
+            await self._stream.send(buffer)
+        if self._socket.send_failed:
+            raise httpcore.WriteError
+
+    async def start_tls(
+        self,
+        ssl_context: ssl.SSLContext,
+        server_hostname: str | None = None,
+        timeout: float | None = None,
+    ) -> "_Stream":
+        try:
+            with anyio.fail_after(CONNECT_TIMEOUT):
+                self._stream = await TLSStream.wrap(
+                    self._socket,
+                    hostname=server_hostname,
+                    ssl_context=ssl_context,
+                    standard_compatible=False,  # Few HTTP servers end TLS with its closing alert.
+                )
+        except BaseException:
+            await self.aclose()
+            raise
+        return self
+
+    async def aclose(self) -> None:
+        await self._socket.aclose()
