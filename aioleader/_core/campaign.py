@@ -1,8 +1,16 @@
 """One candidate's campaign for one Lease, as a pure state machine.
 
 `step` takes an event and an instant and returns what to do; `wake_at` says when it wants a
-`Tick`. Comments name the rules of docs/protocol.md. `View` holds what the candidate has seen,
-`Writer` builds its writes, `Pacer` times its requests and `Lookout` minds its watch.
+`Tick`. This file has the roles, and passes each event on to the parts that own the rest of the
+state. Comments name the rules of docs/protocol.md.
+
+    View           what the Lease shows, and how long to wait for it   follower 2 to 4
+    OwnWrites      which write of ours is on its way, and which stands holder 1 and 2
+    OwnTerm        the role, and the times of the term                 holder 3 and 5
+    Takeover       when to try for the Lease                           follower 5, holder 7
+    RetrySchedule  when to send a request again                        holder 4
+    WatchHealth    when to read, and when to replace the watch         follower 1
+    Departure      when to give up a release                           holder 6
 
                  own write confirmed              StepDown
      FOLLOWER ------------------------> LEADER --------------> STEPPING_DOWN
@@ -13,103 +21,123 @@
         +------------ WorkEnded ----------+------------------------------+
 
 Only a FOLLOWER acquires or releases, and only `WorkEnded` leads back to FOLLOWER. So no release
-and no new term can come while work runs (holder 5 and 7). At most one write is unsettled at a
-time, so a release always follows the writes in flight (holder 6).
+and no new term can come while work runs (holder 5 and 7).
 """
 
 from enum import Enum, auto
 from math import inf
+from typing import Any
+
+import attrs
 
 from aioleader._core import messages as m
+from aioleader._core.departure import Departure
 from aioleader._core.errors import VOLUNTARY, BackendError, LossReason
-from aioleader._core.lookout import Lookout
-from aioleader._core.pacing import Pacer
 from aioleader._core.record import Record
-from aioleader._core.timing import RELEASE_BOUND, Instant, Timing, backoff
+from aioleader._core.requests import RetrySchedule, WatchHealth
+from aioleader._core.store import Purpose
+from aioleader._core.takeover import Takeover
+from aioleader._core.timing import RELEASE_BOUND, Instant, Timing
 from aioleader._core.view import View
-from aioleader._core.writes import Attempt, Writer
-
-# After a missed deadline the store is probably out of reach, and the caller has to hear of its
-# loss before a successor starts, which may be one second later.
-RELEASE_BOUND_AFTER_DEADLINE = 0.2
+from aioleader._core.writes import OwnWrite, OwnWrites, Writer
 
 
 class Role(Enum):
     FOLLOWER = auto()
+    """No work runs."""
     LEADER = auto()
     STEPPING_DOWN = auto()
+    """The work was told to stop, and the Lease is renewed while it cleans up."""
     OUSTED = auto()
+    """The term is lost, and its work has not ended yet."""
+
+
+@attrs.define
+class OwnTerm:
+    """This candidate's present term. As a FOLLOWER, what is left of its last one."""
+
+    role: Role = Role.FOLLOWER
+    began: float = -inf
+    deadline: float = inf
+    """When the term is lost, unless a renewal is confirmed first. `inf` with none to lose."""
+    renew_at: float = inf
+    renew_until: float = inf
+    """The end of the shutdown grace. Without it, stuck work would keep the Lease for ever."""
+    ended_by: LossReason | None = None
+    """The first reason. It decides how long to stand back, and how long to try to release."""
 
 
 class Campaign:
     def __init__(self, identity: str, address: str | None, timing: Timing, seed: int) -> None:
-        self.role = Role.FOLLOWER
+        """`seed` is random. It makes term ids unique, and spreads out candidates' retries."""
+        jitter = seed % 1000 / 1000
         self.view = View(timing.lease_duration)
         self.wake_at = -inf
         self.finished = False
+        """Whether it was stopped, and has released or given that up. Send it no more events."""
         self._timing = timing
-        self._writer = Writer(identity, address, timing, nonce=f"{seed:016x}")
-        self._pacer = Pacer(timing, jitter=seed % 1000 / 1000)
-        self._lookout = Lookout(self.view, timing.retry_period)
+        self._term = OwnTerm()
+        self._writes = OwnWrites(Writer(identity, address, timing, nonce=f"{seed:016x}"))
+        self._takeover = Takeover(self.view, timing, jitter)
+        self._retries = RetrySchedule(timing, jitter)
+        self._watch = WatchHealth(self.view, timing.retry_period)
+        self._stopped = False
+        self._departure: Departure | None = None
+        # These two last for one step.
         self._now = Instant(-inf, 0.0)
         self._actions: list[m.Action] = []
-
-        self._pending: Attempt | None = None  # Sent, and may yet take effect.
-        self._own: Attempt | None = None  # Confirmed, and still what the Lease shows.
-        self._first: Attempt | None = None  # The acquiring write that was confirmed last.
-        self._read_back = False
-        self._deadline = inf
-        self._renew_at = inf
-        self._renew_until = inf
-        self._ended_by: LossReason | None = None
-        self._rest_until = -inf
-        self._failed_terms = 0
-        self._late_starts = 0
-        self._stopping = False
-        self._give_up_at = inf
-        self._refusal_told = inf
 
     # What the runtime reads.
 
     @property
-    def error(self) -> BackendError | None:
-        return self._pacer.error
+    def role(self) -> Role:
+        return self._term.role
 
     @property
     def holding(self) -> bool:
-        return self.role is Role.LEADER or self.role is Role.STEPPING_DOWN
+        """Whether it has a term that is not lost."""
+        return self._term.role in (Role.LEADER, Role.STEPPING_DOWN)
 
     @property
     def settled(self) -> bool:
         """Whether no work runs, and no claim of ours stands or can still land."""
-        idle = self.role is Role.FOLLOWER and not self._pending
-        return idle and not self._own and not self._left_behind()
+        idle = self.role is Role.FOLLOWER and not self._writes.pending
+        return idle and not self._writes.may_release(self.view.record)
+
+    @property
+    def error(self) -> BackendError | None:
+        """The latest failure, for as long as the store fails."""
+        return self._retries.failures.error
+
+    @property
+    def round_trip(self) -> float:
+        return self._writes.round_trip
 
     @property
     def shows_own_claim(self) -> bool:
-        return bool(self.view.record and self._writer.wrote(self.view.record.claim))
+        return bool(self.view.record and self._writes.writer.wrote(self.view.record.claim))
 
     @property
-    def current(self) -> Record | None:
-        """The record, as long as it can be trusted to say who leads."""
-        return self.view.record if self.holding or not (self._own or self.error) else None
+    def trusted_record(self) -> Record | None:
+        """The record, as long as it says who leads. Our own claim does not once its term is over,
+        and a follower's view may be out of date while its requests fail."""
+        doubtful = not self.holding and (self._writes.standing or self.error)
+        return None if doubtful else self.view.record
 
     @property
     def acquire_at(self) -> float:
-        """Follower 5; and holder 7, by which our own idle claim keeps nobody waiting."""
-        turn = max(self.view.free_at, self.view.changed_at + self._pacer.stagger)
-        return max(self._rest_until, -inf if self._own else turn)
+        return self._takeover.due_at(own_claim_stands=bool(self._writes.standing))
+
+    @property
+    def stand_back_until(self) -> float:
+        return self._takeover.stand_back_until
 
     # Events.
-
-    def stand_back(self, until: float) -> None:
-        """Before the first step: go on standing back for an earlier candidate that resigned."""
-        self._ended_by, self._rest_until = LossReason.RESIGNED, until
 
     def step(self, event: m.Event, now: Instant) -> list[m.Action]:
         self._now, self._actions = now, []
         # Holder 2: this comes before the event, so that a late confirmation revives nothing.
-        if now.time >= self._deadline:
+        if now.time >= self._term.deadline:
             self._become_ousted(LossReason.DEADLINE)
         match event:
             case m.Answered(request, result):
@@ -119,222 +147,217 @@ class Campaign:
                     self._on_reply(request, result if isinstance(result, Record) else None)
             case m.Watched(record, version):
                 self._on_watched(record, version)
+            case m.Queued(request, waits):
+                self._retries.on_queued(request, waits, now.time)
             case m.Watching(live):
-                self._lookout.reset(live=live)
+                self._watch.reset(live=live)
             case m.StepDown(reason):
                 self._on_step_down(reason)
+            case m.StandBack(seconds):
+                self._takeover.stand_back_until = now.time + seconds
             case m.WorkEnded():
                 self._become_follower()
         self._act()
         return self._actions
 
-    def _on_failure(self, request: m.Read | m.Write, error: BackendError) -> None:
-        if request.errand == self._pacer.errand:
-            self._pacer.fail(error, self._now.time, self._deadline)
+    def _on_failure(self, request: m.Request, error: BackendError) -> None:
+        if isinstance(request, m.Write) and request.purpose is Purpose.RENEW:
+            self._actions.append(m.RenewalFailed(error))
+        if request.id == self._retries.request_id:
+            self._retries.on_failure(request, error, self._now.time, self._term.deadline)
 
-    def _on_reply(self, request: m.Read | m.Write, record: Record | None) -> None:
+    def _on_reply(self, request: m.Request, record: Record | None) -> None:
         """`record` is `None` for a read that found no Lease, and for a conflict."""
-        now, pending, reads = self._now.time, self._pending, isinstance(request, m.Read)
-        awaited = request.errand == self._pacer.errand
-        if awaited:
-            self._pacer.succeed()
-        self._lookout.got_reply(now)
-        version = record.version if record else 0
-        news = self.view.is_news(
-            version, request.sightings if isinstance(request, m.Read) else None
-        )
+        now, pending = self._now.time, self._writes.pending
+        is_current = request.id == self._retries.request_id
+        if is_current:
+            self._retries.on_success(now)
+        self._see_reply(request, record)
+        if not is_current:
+            return
+        if pending is None or pending is not self._writes.pending:
+            self._retries.reset_back_off()
+        elif isinstance(request, m.Write):
+            # Holder 1: a conflict may be with our own write, so it means read back, never loss.
+            self._writes.needs_read = True
+        else:
+            # The read shows that the write can still land, so send it again.
+            self._writes.needs_read = False
+            self._retries.back_off(now, self._term.deadline)
+
+    def _see_reply(self, request: m.Request, record: Record | None) -> None:
+        now, version = self._now.time, record.version if record else 0
+        asked_after = request.sightings if isinstance(request, m.Read) else None
+        news = self.view.is_news(version, asked_after)
+        self._watch.on_reply(now)
+        if isinstance(request, m.Read) and (news or record):
+            self._watch.on_read(now)
         if news:
             if self.view.sightings and record != self.view.record:
-                self._lookout.expect_event(now)
+                self._watch.expect_event(now)
             self._see(record, version)
-        if reads and (news or record):
-            self._lookout.did_read(now)
-        if not awaited:
-            return
-        if pending is None or pending is not self._pending:
-            self._pacer.progress()
-            return
-        # Holder 1: a conflict may be with our own write, so it means read back, never loss.
-        self._read_back = not reads
-        if reads:
-            self._pacer.pause(now, self._deadline)
 
     def _on_watched(self, record: Record | None, version: int) -> None:
-        self._lookout.reset()
+        self._watch.reset()
         if self.view.is_news(version):
-            own = self._own
+            standing = self._writes.standing
             self._see(record, version)
-            if self._own is not own:
-                # The reply is just behind this event. A renewal that left before it would find
-                # the connection busy, and on a slow link a new one takes too long.
-                self._renew_at = max(self._renew_at, self._now.time + self._timing.patience / 10)
+            if self._writes.standing is not standing:
+                # The watch confirmed our write, whose reply is just behind. A renewal that left
+                # before it would find the connection busy, and a new one is slow on a slow link.
+                soonest = self._now.time + self._timing.hedge_delay / 10
+                self._term.renew_at = max(self._term.renew_at, soonest)
 
     def _on_step_down(self, reason: LossReason) -> None:
         if reason is LossReason.STOPPED:
-            self._stopping = True
+            self._stopped = True
         if reason not in VOLUNTARY:
             self._become_ousted(reason)
         elif self.role is Role.LEADER:
             self._become_stepping_down(reason)
 
     def _see(self, record: Record | None, version: int) -> None:
-        last, now = self.view.record, self._now.time
-        self.view.see(record, version, now)
-        if last and last.is_release and record and record.is_held and now >= self._rest_until:
-            self._pacer.races_lost += 1  # Undone below, if the claim is ours.
-        same_lease = None if self.view.replaced else record
-        if self._pending and same_lease and self._pending.is_shown_by(same_lease):
-            self._confirm(self._pending, version)
-        elif self._own and not (same_lease and same_lease.spec == self._own.record.spec):
-            self._own = None  # Holder 3.
-            self._become_ousted(LossReason.OVERWRITTEN if same_lease else LossReason.DELETED)
-        if self._pending and not self._pending.can_land_on(record):
-            self._set_pending(None)
-        if record is None:
-            return
-        if self._own and (claim := self._own.record.claim) and record.resign == claim.term:
+        """Take in news of the Lease, from a reply or from the watch."""
+        now, writes, pending = self._now.time, self._writes, self._writes.pending
+        sighting = self.view.see(record, version, now)
+        confirmed = writes.see(sighting, now)
+        if writes.pending is not pending:
+            self._retries.start_new_request(now)
+        if confirmed:
+            self._on_confirmed(confirmed, record or confirmed.record)
+        if not writes.standing:  # Holder 3.
+            self._become_ousted(LossReason.DELETED if sighting.replaced else LossReason.OVERWRITTEN)
+            if record and record.is_held:
+                self._takeover.on_other_claim(sighting, now)
+        elif record and record.resign == writes.standing.record.term:
             self._on_step_down(LossReason.RESIGNED)
-        elif record.spec.holder and not self._own and self._ended_by is LossReason.RESIGNED:
-            self._rest_until = -inf  # Someone took over, which is all that standing back is for.
 
-    def _confirm(self, write: Attempt, version: int) -> None:
-        self._own = write
-        self._set_pending(None)
-        self._pacer.progress()
-        self._renew_at = write.sent + self._timing.retry_period
-        if not write.renews:
-            self._first = write
-            self._begin_if_wanted(write, token=version)
+    def _on_confirmed(self, write: OwnWrite, shown_by: Record) -> None:
+        self._retries.reset_back_off()
+        if write.purpose is Purpose.ACQUIRE:
+            if self._stopped:
+                return  # It was on its way at the stop, and is released next.
+            if self._now.time < self._latest_start(write):
+                self._become_leader(write, shown_by)
+            else:
+                self._takeover.on_late_start(self._now.time)
         elif self.holding:
-            self._deadline = write.deadline
-            self._actions.append(
-                m.Extend(write.deadline, write.expiry, self._now.time - write.sent)
-            )
+            self._term.deadline = write.deadline
+            self._term.renew_at = write.sent + self._timing.retry_period
+            self._actions.append(m.Extend(write.deadline, write.expiry, self.round_trip))
 
-    def _begin_if_wanted(self, write: Attempt, token: int) -> None:
-        now = self._now.time
-        if self._stopping:
-            return
-        if now + self._timing.patience < write.deadline:
-            self._become_leader(write, token)
-            return
-        # Too late to be of use, so write again. If that is late too, this link is too slow to
-        # lead on: make way, or our writes would keep everyone else waiting for ever.
-        self._late_starts += 1
-        if self._late_starts > 1:
-            self._rest_until = now + self._timing.stand_back / 3
+    def _latest_start(self, acquisition: OwnWrite) -> float:
+        """A term that began later would leave its first renewal too little time."""
+        return acquisition.deadline - self._timing.hedge_delay
 
     # Changes of role.
 
-    def _become_leader(self, write: Attempt, token: int) -> None:
-        self.role = Role.LEADER
-        self._deadline, self._renew_until = write.deadline, inf
-        self._ended_by, self._late_starts, self._pacer.races_lost = None, 0, 0
-        self._actions.append(m.Begin(token, write.deadline, write.expiry))
+    def _become_leader(self, write: OwnWrite, record: Record) -> None:
+        renew_at = write.sent + self._timing.retry_period
+        self._term = OwnTerm(Role.LEADER, write.sent, write.deadline, renew_at)
+        self._takeover.on_term_begun()
+        # Follower 5: the version that the acquiring write made is the token.
+        self._actions.append(m.Begin(record.version, write.deadline, write.expiry, record))
 
     def _become_stepping_down(self, reason: LossReason) -> None:
-        self.role, self._ended_by = Role.STEPPING_DOWN, reason
-        self._renew_until = self._now.time + self._timing.shutdown_grace  # Holder 5.
+        self._term.role, self._term.ended_by = Role.STEPPING_DOWN, reason
+        self._term.renew_until = self._now.time + self._timing.shutdown_grace  # Holder 5.
         self._actions.append(m.End(reason, lost=False))
 
     def _become_ousted(self, reason: LossReason) -> None:
         if self.holding:
-            self.role, self._ended_by = Role.OUSTED, self._ended_by or reason
-            self._deadline = inf
+            term = self._term
+            term.role, term.deadline, term.ended_by = Role.OUSTED, inf, term.ended_by or reason
             self._actions.append(m.End(reason, lost=True))
 
     def _become_follower(self) -> None:
-        self.role, self._deadline = Role.FOLLOWER, inf
-        now, rest = self._now.time, self._timing.stand_back
-        if self._first and now - self._first.sent > 4 * rest:
-            self._failed_terms = 0
-        if self._ended_by is LossReason.RESIGNED:
-            self._rest_until = now + rest
-        elif self._ended_by is LossReason.JOB_FAILED:
-            self._failed_terms += 1
-            self._rest_until = now + backoff(self._failed_terms, rest / 3, 4 * rest)
+        term, now = self._term, self._now.time
+        term.role, term.deadline = Role.FOLLOWER, inf
+        self._takeover.on_term_ended(term.ended_by, lasted=now - term.began, now=now)
 
-    # Deciding what to do next.
+    # Deciding what to do next, at the end of every step.
 
     def _act(self) -> None:
-        now = self._now.time
-        if self._stopping and self.role is Role.FOLLOWER and self._done_leaving():
+        now, failures = self._now.time, self._retries.failures
+        if self._stopped and self.role is Role.FOLLOWER and self._has_departed():
             self.finished, self.wake_at = True, inf
             return
-        if not self._pending:
-            self._set_pending(self._next_write())
+        if not self._writes.pending and (write := self._next_write()):
+            self._writes.send(write)
+            self._retries.start_new_request(now)
         if now >= self._request_at():
             self._send()
-        if now >= self._lookout.rewatch_at:
-            self._lookout.reset()
-            self._actions.append(m.Rewatch())
-        if now >= self._refusal_at() and self.error:
-            self._refusal_told = self._pacer.refused_since
-            self._actions.append(m.Refused(self.error))
+        if now >= self._watch.rewatch_at:
+            self._watch.reset()
+            self._actions.append(m.Rewatch(silent_for=self._timing.retry_period))
+        if now >= failures.tell_at and failures.error:
+            failures.mark_told()
+            self._actions.append(m.Refused(failures.error))
         self.wake_at = min(
-            self._deadline,
-            self._give_up_at,
-            self._lookout.rewatch_at,
-            self._refusal_at(),
+            self._term.deadline,
+            self._departure.give_up_at(now) if self._departure else inf,
+            self._watch.rewatch_at,
+            failures.tell_at,
             self._request_at(),
-            inf if self._pending else self._write_at(),
+            inf if self._writes.pending else self._write_at(),
         )
 
-    def _done_leaving(self) -> bool:
-        """Holder 6: the release is bounded in time."""
-        now = self._now.time
-        if self._give_up_at == inf:
-            missed = self._ended_by is LossReason.DEADLINE
-            self._give_up_at = now + (RELEASE_BOUND_AFTER_DEADLINE if missed else RELEASE_BOUND)
-            self._pacer.hurry(now, RELEASE_BOUND / 4)
-        hopeless = now >= self._pacer.refused_since + self._timing.renew_deadline
-        return self.settled or hopeless or now >= self._give_up_at
+    def _has_departed(self) -> bool:
+        """Holder 6: whether the release is done, hopeless or out of time."""
+        now, retries = self._now.time, self._retries
+        if self._departure is None:
+            missed = self._term.ended_by is LossReason.DEADLINE
+            self._departure = Departure.start(
+                retries.queue, self._timing, now, self.round_trip, missed_deadline=missed
+            )
+            retries.hurry(now, hedge_delay=RELEASE_BOUND / 4 + self.round_trip)
+        hopeless = now >= retries.failures.lasting_refusal_at
+        return self.settled or hopeless or now >= self._departure.give_up_at(now)
 
     def _write_at(self) -> float:
         """When to renew or to acquire."""
+        term = self._term
         if self.holding:
-            in_grace = max(self._renew_at, self._now.time) < self._renew_until
-            return self._renew_at if in_grace else inf
-        return inf if self.role is Role.OUSTED or self._stopping else self.acquire_at
+            in_grace = max(term.renew_at, self._now.time) < term.renew_until
+            return term.renew_at if in_grace else inf
+        return inf if self.role is Role.OUSTED or self._stopped else self.acquire_at
 
-    def _next_write(self) -> Attempt | None:
+    def _next_write(self) -> OwnWrite | None:
+        writer, standing = self._writes.writer, self._writes.standing
         record, due = self.view.record, self._now.time >= self._write_at()
-        if self.holding and record and self._own:
-            return self._writer.renew(record, self._own, self._now) if due else None
+        if self.holding and record and standing:
+            return writer.renew(record, standing, self._now) if due else None
         if due:
-            return self._writer.acquire(record, self._own, self._now)
-        if self.role is Role.FOLLOWER and record and (self._own or self._left_behind()):
-            return self._writer.release(record, self._now)
+            return writer.acquire(record, standing, self._now)
+        if self.role is Role.FOLLOWER and record and self._writes.may_release(record):
+            return writer.release(record, self._now)
         return None
 
-    def _left_behind(self) -> bool:
-        """Follower 4: whether our annotation is all that keeps an emptied Lease from being free.
-
-        A Go replica may have taken the Lease, annotation and all, before it was emptied. Unless
-        that was its own release, it may still be working.
-        """
-        record = self.view.record
-        if not record or record.spec.holder or not self._first or not self.shows_own_claim:
-            return False
-        return record.spec.released or record.spec.acquired == self._first.record.spec.acquired
-
-    def _set_pending(self, write: Attempt | None) -> None:
-        if write is not self._pending:
-            self._pending, self._read_back = write, False
-            self._pacer.next_errand()
-
     def _request_at(self) -> float:
-        if self._pending or self.error:  # After a failure, a read finds out when it is over.
-            return self._pacer.due_at
-        return inf if self.holding else max(self._pacer.due_at, self._lookout.read_at)
+        if self._writes.pending or self.error:  # After a failure, a read finds out when it is over.
+            return self._retries.due_at
+        return inf if self.holding else max(self._retries.due_at, self._watch.read_at)
 
     def _send(self) -> None:
-        errand, fresh = self._pacer.errand, self._pacer.send(self._now.time)
-        if self._pending and not self._read_back:
-            self._actions.append(m.Write(errand, fresh, self._pending.record))
+        now, pending = self._now.time, self._writes.pending
+        purpose, useful_until = self._need(pending)
+        common: dict[str, Any] = {
+            "id": self._retries.request_id,
+            "fresh": self._retries.send(now),
+            "purpose": purpose,
+            "useful_for": useful_until - now,
+        }
+        if pending and not self._writes.needs_read:
+            self._actions.append(m.Write(record=pending.record, **common))
         else:
-            self._actions.append(m.Read(errand, fresh, self.view.sightings))
+            self._actions.append(m.Read(sightings=self.view.sightings, **common))
 
-    def _refusal_at(self) -> float:
-        since = self._pacer.refused_since
-        return inf if since == self._refusal_told else since + self._timing.renew_deadline
+    def _need(self, pending: OwnWrite | None) -> tuple[Purpose, float]:
+        """What the next request is for, and until when it is of use, for a store that is behind."""
+        if pending is None:
+            return Purpose.READ, inf
+        if self._departure or pending.purpose is Purpose.RELEASE:
+            return Purpose.RELEASE, inf  # Any write in flight stands in the release's way.
+        if pending.purpose is Purpose.ACQUIRE:
+            return Purpose.ACQUIRE, self._latest_start(pending)
+        return Purpose.RENEW, self._term.deadline if self.holding else pending.sent

@@ -1,43 +1,55 @@
-"""What goes into the state machine, and what it asks for in return."""
+"""What goes into the state machine (events), and what it asks for in return (actions)."""
 
 import attrs
 
 from aioleader._core.errors import BackendError, LossReason
 from aioleader._core.record import Record
-from aioleader._core.store import Conflict
+from aioleader._core.store import Conflict, Purpose
 
 
-@attrs.frozen
-class Read:
-    """Send a read, and report its result as `Answered`."""
+@attrs.frozen(kw_only=True)
+class Request:
+    """What reads and writes have in common. Report the result of each as `Answered`."""
 
-    errand: int
+    id: int
+    """All copies of one request share an id, so that the first answer settles them all."""
     fresh: bool
+    """Whether to use a new connection, since an earlier copy is still unanswered."""
+    purpose: Purpose
+    useful_for: float
+    """The seconds from now after which the answer comes too late."""
+
+
+@attrs.frozen(kw_only=True)
+class Read(Request):
+    """Read the Lease."""
+
     sightings: int
     """How much the candidate had seen when it asked; see `View.is_news`."""
 
 
-@attrs.frozen
-class Write:
-    """Send a conditional write, and report its result as `Answered`."""
+@attrs.frozen(kw_only=True)
+class Write(Request):
+    """Write `record`, on the condition of its uid and version."""
 
-    errand: int
-    fresh: bool
     record: Record
 
 
 @attrs.frozen
 class Rewatch:
-    """Replace the watch: it missed a change."""
+    """Replace the watch, which missed a change, unless it delivered in the last `silent_for` s."""
+
+    silent_for: float
 
 
 @attrs.frozen
 class Begin:
-    """A term has begun. Start the work."""
+    """A term has begun, by the write that made `record`. Start the work."""
 
     token: int
     deadline: float
     expiry: float
+    record: Record
 
 
 @attrs.frozen
@@ -51,20 +63,31 @@ class Extend:
 
 @attrs.frozen
 class End:
-    """Cancel the work, and report `WorkEnded`. Unless it is `lost`, the term stays valid."""
+    """Cancel the work, and report `WorkEnded`. Unless it is `lost`, the term stays valid.
+
+    A term ends at most twice: voluntarily, and then by a loss during its cleanup.
+    """
 
     reason: LossReason
     lost: bool
 
 
 @attrs.frozen
-class Refused:
-    """The store has refused this candidate for a whole renew deadline."""
+class RenewalFailed:
+    """A request that was to renew the Lease failed. It is retried."""
 
     error: BackendError
 
 
-Action = Read | Write | Rewatch | Begin | Extend | End | Refused
+@attrs.frozen
+class Refused:
+    """The store has refused this candidate for a whole renew deadline. It is still retried."""
+
+    error: BackendError
+
+
+Notice = RenewalFailed | Refused
+Action = Read | Write | Rewatch | Begin | Extend | End | Notice
 
 
 @attrs.frozen
@@ -74,10 +97,18 @@ class Tick:
 
 @attrs.frozen
 class Answered:
-    """A request came back, or failed."""
+    """A request came back, or failed. `None` is a read that found no Lease."""
 
     request: Read | Write
     result: Record | Conflict | BackendError | None
+
+
+@attrs.frozen
+class Queued:
+    """A request began, or ceased, to be held up only by this process's own queue."""
+
+    request: Read | Write
+    waits: bool
 
 
 @attrs.frozen
@@ -103,8 +134,15 @@ class StepDown:
 
 
 @attrs.frozen
+class StandBack:
+    """Leave the Lease to others for `seconds`, as after a resignation of this candidate's own."""
+
+    seconds: float
+
+
+@attrs.frozen
 class WorkEnded:
     """The last work of the term has ended, after an `End`."""
 
 
-Event = Tick | Answered | Watched | Watching | StepDown | WorkEnded
+Event = Tick | Answered | Queued | Watched | Watching | StepDown | StandBack | WorkEnded

@@ -32,6 +32,14 @@ class Spec:
         """Whether this is what client-go's release leaves."""
         return self.holder == "" and self.duration == 1
 
+    def is_same_write(self, other: "Spec") -> bool:
+        """Whether the two are equal in all that says who holds the Lease, and for how long.
+
+        The count of transitions is for people only, and some charts set it to 0 on each apply.
+        """
+        mine = (self.holder, self.duration, self.acquired, self.renewed)
+        return mine == (other.holder, other.duration, other.acquired, other.renewed)
+
 
 @attrs.frozen
 class Claim:
@@ -69,11 +77,19 @@ class Record:
         return self.spec.released and self.claim is None
 
     @property
+    def holders_claim(self) -> Claim | None:
+        """The annotation, if it is the holder's. A Go holder carries along its predecessor's."""
+        claim, holder = self.claim, self.spec.holder
+        return claim if claim and holder and claim.holder == holder else None
+
+    @property
+    def term(self) -> str | None:
+        """The id of the holder's term."""
+        return claim.term if (claim := self.holders_claim) else None
+
+    @property
     def address(self) -> str | None:
-        """The holder's address. A Go holder carries along its predecessor's, which is not."""
-        if self.claim and self.spec.holder and self.claim.holder == self.spec.holder:
-            return self.claim.address
-        return None
+        return claim.address if (claim := self.holders_claim) else None
 
     def longest_duration(self, unknown: int) -> int:
         """The longer of the spec's and the annotation's; one that cannot be read is `unknown`."""
@@ -176,14 +192,20 @@ def _encode_annotations(record: Record, found: Mapping[str, str]) -> dict[str, s
     if record.claim is None:
         annotations.pop(TERM_ANNOTATION, None)
     elif record.claim.term is not None:  # One that we cannot read is carried along as it is.
-        annotations[TERM_ANNOTATION] = _annotation(attrs.asdict(record.claim, recurse=False))
-    if record.resign is None:
-        annotations.pop(RESIGN_ANNOTATION, None)
-    else:
-        annotations[RESIGN_ANNOTATION] = _annotation({"term": record.resign})
+        fields = attrs.asdict(record.claim, recurse=False)
+        annotations[TERM_ANNOTATION] = _annotation(fields, found.get(TERM_ANNOTATION))
+    resign = found.get(RESIGN_ANNOTATION)
+    if record.resign is not None:
+        annotations[RESIGN_ANNOTATION] = _annotation({"term": record.resign}, resign)
+    elif resign is not None and (record.claim is None or _term(_fields(resign))):
+        del annotations[RESIGN_ANNOTATION]  # One that we cannot read stays until the release.
     return annotations
 
 
-def _annotation(fields: Json) -> str:
-    present = {key: value for key, value in fields.items() if value is not None}
-    return json.dumps({"v": FORMAT, **present}, separators=(",", ":"))
+def _annotation(fields: Json, found: str | None) -> str:
+    """`fields` as text, with the keys that a later release put into `found` for the same term."""
+    old = _fields(found) if found else {}
+    merged = {"v": FORMAT} | (old if _term(old) == fields["term"] else {}) | fields
+    absent = {key for key, value in fields.items() if value is None}
+    kept = {key: value for key, value in merged.items() if key not in absent}
+    return json.dumps(kept, separators=(",", ":"))

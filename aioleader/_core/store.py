@@ -1,8 +1,11 @@
 """The backend protocol. A store keeps one Lease, and never decides anything."""
 
-from collections.abc import Hashable
-from enum import Enum
+from collections.abc import Callable, Hashable
+from enum import Enum, auto
+from math import inf
 from typing import Protocol
+
+import attrs
 
 from aioleader._core.record import Record
 
@@ -11,6 +14,30 @@ class Conflict(Enum):
     """The result of a write whose condition no longer holds."""
 
     CONFLICT = "conflict"
+
+
+class Purpose(Enum):
+    """What a request is for. A read that settles a write has that write's purpose."""
+
+    RENEW = auto()
+    RELEASE = auto()
+    ACQUIRE = auto()
+    READ = auto()
+
+
+@attrs.frozen
+class Need:
+    """What a store has to know of a request when it cannot send all of them at once."""
+
+    purpose: Purpose = Purpose.READ
+    useful_for: float = inf
+    """The seconds from now after which an answer comes too late. It may be negative."""
+    on_queue: Callable[[bool], None] = lambda waits: None
+    """Gets `True` while the request is held up only by the store's own queue, and `False` once it
+    is sent, or the server has stopped answering the others too. Most requests get neither."""
+
+
+ORDINARY = Need()
 
 
 class Watcher(Protocol):
@@ -38,18 +65,16 @@ class Store(Protocol):
     def location(self) -> Hashable:
         """Equal for two stores of the same Lease, even if they come from two backend objects."""
 
-    @property
-    def queued(self) -> bool:
-        """Whether a request is unanswered only because it waits its turn to be sent."""
-
     async def prepare(self) -> None:
         """Do the slow part of opening, which no caller should wait for on entry."""
 
-    async def read(self, *, timeout: float, fresh: bool = False) -> Record | None:
+    async def read(
+        self, *, timeout: float, fresh: bool = False, need: Need = ORDINARY
+    ) -> Record | None:
         """The latest record, never one from a cache; `None` if there is no Lease."""
 
     async def write(
-        self, record: Record, *, timeout: float, fresh: bool = False
+        self, record: Record, *, timeout: float, fresh: bool = False, need: Need = ORDINARY
     ) -> Record | Conflict:
         """Store `record` if the Lease has its uid and version; with neither, if it is absent."""
 
@@ -59,5 +84,5 @@ class Store(Protocol):
     def rewatch(self, silent_for: float) -> None:
         """Replace the watch, unless it showed life in the last `silent_for` seconds."""
 
-    def announce(self, record: Record, identity: str, leading: bool) -> None:
+    def record_event(self, record: Record, identity: str, leading: bool) -> None:
         """Tell operators, without delaying anything, that `identity` began or ceased to lead."""

@@ -83,8 +83,8 @@ class Timing:
         return self.lease_duration - self.renew_deadline
 
     @property
-    def patience(self) -> float:
-        """How long a request goes unanswered before another joins it."""
+    def hedge_delay(self) -> float:
+        """How long a request goes unanswered before a copy is sent. Two fit before a deadline."""
         return min(self.retry_period, (self.renew_deadline - self.retry_period) / 3)
 
     def endless(self) -> "Timing":

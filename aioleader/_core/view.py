@@ -1,4 +1,4 @@
-"""What one candidate knows of the Lease, and when that lets it take over.
+"""What one candidate has seen of the Lease, and how long that obliges it to wait.
 
 These are the follower's rules 2 to 4 in docs/protocol.md. Every wait counts from this process's
 own sight of a change, so no decision compares two machines' clocks.
@@ -6,84 +6,133 @@ own sight of a change, so no decision compares two machines' clocks.
 
 from math import inf
 
+import attrs
+
 from aioleader._core.record import Record
+
+
+class Waits:
+    """The times until which some holder may still be working. Each ends in its own way."""
+
+    def __init__(self) -> None:
+        self._for_claims: dict[str | None, float] = {}
+        """By the id of the term that was seen holding the Lease; `None` for a Go holder or a hand.
+        A release ends them all, since whoever released had waited them out."""
+        self._for_wipe = -inf
+        """For a holder whose claim was wiped out. No release ends it: a newcomer that never saw
+        the claim may take the Lease and release it while the wiped holder still works."""
+        self.for_edit = -inf
+        """For a duration that a hand made longer. No holder works on the strength of that, so it
+        counts only while it stands in the Lease. Else a typing error could cost years."""
+
+    @property
+    def end(self) -> float:
+        return max(self._for_wipe, self.for_edit, *self._for_claims.values())
+
+    def add_for_claim(self, term: str | None, now: float, duration: int) -> None:
+        """Follower 3: a wait never shrinks, not even for a later claim with a shorter duration."""
+        running = {each: end for each, end in self._for_claims.items() if end > now}
+        running[term] = max(running.get(term, -inf), now + duration)
+        self._for_claims = running
+
+    def add_for_wipe(self, now: float, duration: int) -> None:
+        self._for_wipe = max(self._for_wipe, now + duration, *self._for_claims.values())
+
+    def end_by_release(self) -> None:
+        self._for_claims = {}
+
+
+@attrs.frozen
+class Sighting:
+    """What changed when the candidate saw `record`. `None` is no Lease."""
+
+    record: Record | None
+    before: Record | None
+    replaced: bool
+    """Whether the Lease seen before is gone: deleted, made anew, or undone by an etcd restore."""
 
 
 class View:
     def __init__(self, own_duration: int) -> None:
         self.record: Record | None = None
         self.sightings = 0
+        """How often `see` was called. With 0, `record` is unknown and not absent."""
         self.changed_at = -inf
-        self.replaced = False
-        """Whether the last sighting showed that the Lease seen before it is gone."""
-        self._version = 0
+        self.duration = own_duration
+        """The last holder's duration, or our own where we never saw a holder. A record that was
+        wiped no longer says how long its holder may work, so this remembers it."""
+        self._version = 0  # Of the last sighting that had one, a deletion included.
         self._own_duration = own_duration
-        self._held_for: int | None = None
-        self._free_at = -inf
-        self._barrier = -inf  # A wait that no release shortens.
+        self._waits = Waits()
 
     @property
     def free_at(self) -> float:
         """From when on no holder that this candidate saw can still be working."""
-        return max(self._free_at, self._barrier) if self.sightings else inf
-
-    @property
-    def duration(self) -> int:
-        """The last holder's duration, or our own where we never saw a holder."""
-        return self._held_for or self._own_duration
+        return self._waits.end if self.sightings else inf
 
     def is_news(self, version: int, asked_after: int | None = None) -> bool:
         """Follower 2: only a higher version counts, or a read sent after the last sighting.
 
         Such a read wins even with a lower version, which is how a restored etcd shows.
+        `asked_after` is what `sightings` was when the read was sent.
         """
         return version > self._version or asked_after == self.sightings
 
-    def see(self, record: Record | None, version: int, now: float) -> None:
+    def see(self, record: Record | None, version: int, now: float) -> Sighting:
         last, self.record = self.record, record
         self.sightings += 1
         went_back = 0 < version < self._version
         self._version = version or self._version  # A read that finds nothing has no version.
-        self.replaced = last is not None and (
+        replaced = last is not None and (
             record is None or record.uid != last.uid or record.version < last.version
         )
         if record != last:
             self.changed_at = now
-        # A deletion may be the first sight, and a restore may follow a deletion.
-        if self.replaced or (record is None and version) or (last is None and went_back):
-            self._bar(now)
+        if replaced:
+            self._waits.for_edit = -inf
+        # Follower 3. A deletion may be the first sight, and a restore may follow a deletion.
+        if replaced or (record is None and version) or (last is None and went_back):
+            self._waits.add_for_wipe(now, self.duration)
         if record is not None:
-            self._judge(record, None if self.replaced else last, now)
+            self._wait_as_needed(record, None if replaced else last, now)
+        return Sighting(record, last, replaced)
 
-    def _judge(self, record: Record, last: Record | None, now: float) -> None:
+    def _wait_as_needed(self, record: Record, last: Record | None, now: float) -> None:
+        """`last` is the sighting before `record`, if that was of the same Lease."""
+        if last and (record.spec, record.claim) == (last.spec, last.claim):
+            return  # Only metadata changed.
+        self._waits.for_edit = -inf
         if record.is_release:  # Follower 4.
-            self._free_at = -inf
-        elif last is None:  # Follower 3, as are the branches below.
-            if record.is_held:
-                self._wait_for(record, now)
-        elif (record.spec, record.claim) != (last.spec, last.claim):
-            if _wipes(record, last):
-                self._bar(now)
-            else:
-                self._wait_for(record, now)
+            self._waits.end_by_release()
+        elif last and self._wipes(record, last):  # Follower 3, as is the branch below.
+            self._waits.add_for_wipe(now, self.duration)
+        elif record.is_held:
+            self._wait_for_holder(record, last, now)
 
-    def _wait_for(self, record: Record, now: float) -> None:
-        self._held_for = record.longest_duration(unknown=self.duration)
-        self._free_at = max(self._free_at, now + self._held_for)
+    def _wait_for_holder(self, record: Record, last: Record | None, now: float) -> None:
+        duration = record.longest_duration(unknown=self.duration)
+        usual = max(self.duration, self._own_duration)
+        if last and duration > usual and not _is_new_write(record, last):
+            self._waits.for_edit, duration = now + duration, usual
+        self.duration = duration
+        self._waits.add_for_claim(record.term, now, duration)
 
-    def _bar(self, now: float) -> None:
-        """The holder's claim was wiped out. A newcomer who never saw it may take the Lease and
-        release it while the holder still works, so a release proves nothing for a while."""
-        self._barrier = max(self._barrier, self._free_at, now + self.duration)
-
-
-def _wipes(record: Record, last: Record) -> bool:
-    """Whether `record` tells a newcomer to wait less than `last` did, and is no new term."""
-    term = record.claim and record.claim.term
-    if term and term != (last.claim and last.claim.term):
-        return False
-    return _stated_wait(record) < _stated_wait(last)
+    def _wipes(self, record: Record, last: Record) -> bool:
+        """Whether `record` tells a newcomer to wait less than `last` did, and is no new term."""
+        term = record.claim and record.claim.term
+        if term and term != (last.claim and last.claim.term):
+            return False
+        return _stated_wait(record) < min(_stated_wait(last), self.duration)
 
 
 def _stated_wait(record: Record) -> int:
     return record.longest_duration(unknown=0) if record.is_held else 0
+
+
+def _is_new_write(record: Record, last: Record) -> bool:
+    """Whether a holder wrote between the two. Each of its writes has a new time or number."""
+    claim, old = record.claim, last.claim
+    numbered = (
+        claim and claim.term and (not old or (claim.term, claim.write) != (old.term, old.write))
+    )
+    return bool(numbered) or record.spec.renewed != last.spec.renewed

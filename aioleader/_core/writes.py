@@ -1,37 +1,39 @@
-"""The three writes of a candidate: acquire, renew and release."""
+"""A candidate's own writes: how they are built, and what has become of them (holder 1 and 2)."""
 
 from math import inf
 
 import attrs
 
 from aioleader._core.record import Claim, Record, Spec, stamp
+from aioleader._core.store import Purpose
 from aioleader._core.timing import INT32_MAX, Instant, Timing
+from aioleader._core.view import Sighting
 
 
 @attrs.frozen
-class Attempt:
+class OwnWrite:
     """A write, and what it earns once confirmed. It is repeated unchanged until it is settled."""
 
+    purpose: Purpose
     record: Record
     sent: float
+    """When its first copy was sent. No follower can have seen it before that."""
     deadline: float = -inf
     expiry: float = -inf
     wall: float = 0.0
-    renews: bool = False
+    """The wall time that it is stamped with."""
 
     def is_shown_by(self, seen: Record) -> bool:
         """Holder 1: only that very record confirms a write, never our name alone.
 
         A renewal is known by its spec, since stripping the annotation is a metadata change.
         """
-        mine = self.record
-        return (
-            bool(mine.claim)
-            and seen.spec == mine.spec
-            and (self.renews or seen.claim == mine.claim)
-        )
+        if self.purpose is Purpose.RELEASE or not seen.spec.is_same_write(self.record.spec):
+            return False
+        return self.purpose is Purpose.RENEW or seen.claim == self.record.claim
 
     def can_land_on(self, seen: Record | None) -> bool:
+        """Whether the condition of this write still holds, so that a late copy could succeed."""
         base = seen or Record()
         return (base.uid, base.version) == (self.record.uid, self.record.version)
 
@@ -48,7 +50,7 @@ class Writer:
     def wrote(self, claim: Claim | None) -> bool:
         return bool(claim and claim.term and claim.term.startswith(f"{self._nonce}-"))
 
-    def acquire(self, base: Record | None, own: Attempt | None, now: Instant) -> Attempt:
+    def acquire(self, base: Record | None, own: OwnWrite | None, now: Instant) -> OwnWrite:
         """Start a term on `base`; `own` is the write of ours that `base` still shows, if any."""
         self._terms += 1
         wall = _wall(own, now)
@@ -56,9 +58,9 @@ class Writer:
         spec = Spec(self._claim.holder, self._claim.duration, stamp(wall), stamp(wall), transitions)
         claim = attrs.evolve(self._claim, term=f"{self._nonce}-{self._terms}", write=1)
         record = attrs.evolve(base or Record(), spec=spec, claim=claim, resign=None)
-        return self._attempt(record, own, wall, now.time, renews=False)
+        return self._timed(Purpose.ACQUIRE, record, own, wall, now.time)
 
-    def renew(self, base: Record, own: Attempt, now: Instant) -> Attempt:
+    def renew(self, base: Record, own: OwnWrite, now: Instant) -> OwnWrite:
         wall = _wall(own, now)
         claim = own.record.claim or self._claim
         record = attrs.evolve(
@@ -66,24 +68,25 @@ class Writer:
             spec=attrs.evolve(base.spec, renewed=stamp(wall)),
             claim=attrs.evolve(claim, write=(claim.write or 0) % INT32_MAX + 1),
         )
-        return self._attempt(record, own, wall, now.time, renews=True)
+        return self._timed(Purpose.RENEW, record, own, wall, now.time)
 
-    def release(self, base: Record, now: Instant) -> Attempt:
+    def release(self, base: Record, now: Instant) -> OwnWrite:
         spec = Spec("", 1, stamp(now.wall), stamp(now.wall), base.spec.transitions)
-        return Attempt(attrs.evolve(base, spec=spec, claim=None, resign=None), now.time)
+        record = attrs.evolve(base, spec=spec, claim=None, resign=None)
+        return OwnWrite(Purpose.RELEASE, record, now.time)
 
-    def _attempt(
-        self, record: Record, own: Attempt | None, wall: float, sent: float, *, renews: bool
-    ) -> Attempt:
+    def _timed(
+        self, purpose: Purpose, record: Record, own: OwnWrite | None, wall: float, sent: float
+    ) -> OwnWrite:
         """Holder 2: the deadline and the expiry count from the send."""
         expiry = sent + self._timing.lease_duration
         if own and _same_second(own.record.spec, record.spec):
             expiry = own.expiry
         deadline = min(sent + self._timing.renew_deadline, expiry)
-        return Attempt(record, sent, deadline, expiry, wall, renews)
+        return OwnWrite(purpose, record, sent, deadline, expiry, wall)
 
 
-def _wall(own: Attempt | None, now: Instant) -> float:
+def _wall(own: OwnWrite | None, now: Instant) -> float:
     """The time to stamp. It keeps pace even if the wall clock stalls or steps back, because
     a stamp that a Go follower has seen before would not restart its wait."""
     return max(now.wall, own.wall + now.time - own.sent) if own else now.wall
@@ -92,3 +95,55 @@ def _wall(own: Attempt | None, now: Instant) -> float:
 def _same_second(last: Spec, new: Spec) -> bool:
     """client-go compares times in whole seconds, so it cannot see such a write."""
     return (last.renewed or "")[:19] == (new.renewed or "")[:19]
+
+
+class OwnWrites:
+    """Which of this candidate's writes is on its way, and which stands in the Lease."""
+
+    def __init__(self, writer: Writer) -> None:
+        self.writer = writer
+        self.pending: OwnWrite | None = None
+        """Sent, and may yet take effect, even if its request failed. No other write is made
+        until the Lease is seen to have moved on. Else a release could be overtaken by a late
+        renewal, which would hold the Lease for a process that has left (holder 6)."""
+        self.needs_read = False
+        """Whether `pending` met a conflict. That may be with an earlier copy of itself, so only
+        a read can tell what became of it (holder 1)."""
+        self.standing: OwnWrite | None = None
+        """Confirmed, and still what the Lease shows. This, never our name in the Lease, is what
+        entitles us to renew, to release, or to begin a new term without a wait."""
+        self.last_acquisition: OwnWrite | None = None
+        """Kept after its term, to tell our emptied claim from a Go replica's (follower 4)."""
+        self.round_trip = 0.0
+        """How long the last confirmed write took."""
+
+    def send(self, write: OwnWrite) -> None:
+        self.pending, self.needs_read = write, False
+
+    def see(self, sighting: Sighting, now: float) -> OwnWrite | None:
+        """Update `pending` and `standing`. Returns the write that this sighting confirms."""
+        pending, record = self.pending, None if sighting.replaced else sighting.record
+        if pending and record and pending.is_shown_by(record):
+            self.pending, self.standing, self.round_trip = None, pending, now - pending.sent
+            if pending.purpose is Purpose.ACQUIRE:
+                self.last_acquisition = pending
+            return pending
+        if self.standing and not (record and record.spec.is_same_write(self.standing.record.spec)):
+            self.standing = None  # Holder 3.
+        if pending and not pending.can_land_on(sighting.record):
+            self.pending = None
+        return None
+
+    def may_release(self, record: Record | None) -> bool:
+        """Holder 6: whether `record` is kept from being free by a claim of ours, and no other.
+
+        Follower 4: that is also so if its holder was emptied and only our annotation is left.
+        But a Go replica may have taken the Lease, annotation and all, before it was emptied.
+        Unless the emptying was its own release, it may still be working.
+        """
+        if self.standing:
+            return True
+        ours = self.last_acquisition
+        if not record or record.spec.holder or not ours or not self.writer.wrote(record.claim):
+            return False
+        return record.spec.released or record.spec.acquired == ours.record.spec.acquired

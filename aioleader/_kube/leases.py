@@ -6,7 +6,7 @@ from urllib.parse import urlsplit
 import attrs
 
 from aioleader._core.record import Json, Record, decode, encode
-from aioleader._core.store import Conflict, Watcher
+from aioleader._core.store import ORDINARY, Conflict, Need, Watcher
 from aioleader._kube.client import Client
 from aioleader._kube.events import Events
 from aioleader._kube.lanes import Ticket
@@ -43,14 +43,12 @@ class LeaseStore:
     def path(self) -> str:
         return f"{leases_path(self.namespace)}/{self.name}"
 
-    @property
-    def queued(self) -> bool:
-        return bool(self._ticket and self._client.held_up(self._ticket))
-
     async def prepare(self) -> None:
         await self._client.prepare()
 
-    async def read(self, *, timeout: float, fresh: bool = False) -> Record | None:
+    async def read(
+        self, *, timeout: float, fresh: bool = False, need: Need = ORDINARY
+    ) -> Record | None:
         reply = await self._request("GET", None, 404, timeout, fresh)
         if reply.status != 404:
             return decode(reply.body)
@@ -59,7 +57,7 @@ class LeaseStore:
         raise failure(reply, "GET", self.path)
 
     async def write(
-        self, record: Record, *, timeout: float, fresh: bool = False
+        self, record: Record, *, timeout: float, fresh: bool = False, need: Need = ORDINARY
     ) -> Record | Conflict:
         # A creation is a PUT too: a Role that is limited to one name cannot allow a POST.
         lease = encode(record, self.name)
@@ -91,7 +89,7 @@ class LeaseStore:
     def rewatch(self, silent_for: float) -> None:
         self._watches.restart(self.name, silent_for)
 
-    def announce(self, record: Record, identity: str, leading: bool) -> None:
+    def record_event(self, record: Record, identity: str, leading: bool) -> None:
         if self._events:
             message = f"{identity} {'became leader' if leading else 'stopped leading'}"
             self._events.record(self.namespace, self.name, record.uid, message)

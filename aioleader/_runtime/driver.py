@@ -17,7 +17,7 @@ from aioleader._core import messages as m
 from aioleader._core.campaign import Campaign
 from aioleader._core.errors import AioleaderError, BackendError, LossReason
 from aioleader._core.record import Record
-from aioleader._core.store import Conflict, Store
+from aioleader._core.store import Conflict, Need, Store
 from aioleader._runtime.clock import Clock
 from aioleader._runtime.enforcer import Enforcer
 from aioleader._runtime.narrator import Narrator
@@ -88,7 +88,7 @@ class Driver:
         self._feed(m.StepDown(reason))
 
     def stand_back(self, seconds: float) -> None:
-        self._campaign.stand_back(self._clock.now() + seconds)
+        self._feed(m.StandBack(seconds))
 
     @property
     def settled(self) -> bool:
@@ -102,7 +102,7 @@ class Driver:
         return held or campaign.error is not None
 
     def report(self) -> Report:
-        term, record = self.term, self._campaign.current
+        term, record = self.term, self._campaign.trusted_record
         lapsed = term and self._campaign.holding and not term.valid
         if lapsed or self.crash or self.done.done():
             record = None
@@ -140,25 +140,23 @@ class Driver:
 
     async def _request(self, request: m.Read | m.Write) -> None:
         timeout, fresh = self._settings.timing.renew_deadline, request.fresh
+        need = Need(
+            request.purpose, request.useful_for, lambda waits: self._feed(m.Queued(request, waits))
+        )
         result: Record | Conflict | BackendError | None
         try:
             if isinstance(request, m.Write):
-                result = await self._store.write(request.record, timeout=timeout, fresh=fresh)
+                result = await self._store.write(
+                    request.record, timeout=timeout, fresh=fresh, need=need
+                )
             else:
-                result = await self._store.read(timeout=timeout, fresh=fresh)
+                result = await self._store.read(timeout=timeout, fresh=fresh, need=need)
         except BackendError as error:
             result = error.with_traceback(None)
         except Exception as error:
             log.exception("%s: a request met an unexpected error", self._settings.name)
             result = BackendError(f"unexpected {type(error).__name__}; see the log")
-        if isinstance(result, BackendError) and self._renews(request):
-            for observer in self._observers():
-                observer.renewal_failed(result)
         self._feed(m.Answered(request, result))
-
-    def _renews(self, request: m.Read | m.Write) -> bool:
-        claim = request.record.claim if isinstance(request, m.Write) else None
-        return bool(claim and claim.write != 1)
 
     # The step.
 
@@ -211,9 +209,10 @@ class Driver:
     def _perform(self, action: m.Action) -> None:
         match action:
             case m.Read() | m.Write():
-                # Copies of requests that are only queued would swamp a server that is behind.
-                if not (action.fresh and self._store.queued):
-                    self._tasks.spawn(self._request(action))
+                self._tasks.spawn(self._request(action))
+            case m.RenewalFailed(error):
+                for observer in self._observers():
+                    observer.renewal_failed(error)
             case m.Extend():
                 self._extend(action)
             case m.Begin():
@@ -278,9 +277,9 @@ class Driver:
     def _announce(self, leading_on: Record | None) -> None:
         """An end is announced only after the release, to keep it off the path of the handover."""
         if self._announced:
-            self._store.announce(self._announced, self._settings.identity, leading=False)
+            self._store.record_event(self._announced, self._settings.identity, leading=False)
         if leading_on:
-            self._store.announce(leading_on, self._settings.identity, leading=True)
+            self._store.record_event(leading_on, self._settings.identity, leading=True)
         self._announced = leading_on
 
     def _on_crash(self, error: BaseException) -> None:

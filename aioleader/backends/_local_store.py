@@ -13,7 +13,7 @@ import anyio
 from aioleader._aio import Tasks, off_loop
 from aioleader._core.errors import BackendError
 from aioleader._core.record import Record
-from aioleader._core.store import Conflict, Watcher
+from aioleader._core.store import ORDINARY, Conflict, Need, Watcher
 from aioleader.backends._local_file import Key, LeaseFile
 
 T = TypeVar("T")
@@ -79,8 +79,6 @@ class Connection:
 
 
 class LocalStore:
-    queued = False
-
     def __init__(self, connection: Connection, key: Key) -> None:
         self.key = key
         self.location = (connection.real_path, *key)
@@ -92,11 +90,13 @@ class LocalStore:
     async def prepare(self) -> None:
         pass
 
-    async def read(self, *, timeout: float, fresh: bool = False) -> Record | None:
+    async def read(
+        self, *, timeout: float, fresh: bool = False, need: Need = ORDINARY
+    ) -> Record | None:
         return await self._connection.call(self._connection.file.read, self.key, timeout=timeout)
 
     async def write(
-        self, record: Record, *, timeout: float, fresh: bool = False
+        self, record: Record, *, timeout: float, fresh: bool = False, need: Need = ORDINARY
     ) -> Record | Conflict:
         file = self._connection.file
         return await self._connection.call(file.write, self.key, record, timeout=timeout)
@@ -117,5 +117,5 @@ class LocalStore:
     def rewatch(self, silent_for: float) -> None:
         pass
 
-    def announce(self, record: Record, identity: str, leading: bool) -> None:
+    def record_event(self, record: Record, identity: str, leading: bool) -> None:
         pass

@@ -10,7 +10,7 @@ from contextlib import suppress
 import attrs
 
 from aioleader._core.record import Record
-from aioleader._core.store import Conflict, Watcher
+from aioleader._core.store import ORDINARY, Conflict, Need, Watcher
 
 
 def next_version(last: int) -> int:
@@ -56,7 +56,6 @@ class MemoryStore:
     """One user's access to a `MemoryLease`, on the running loop."""
 
     place = "a Lease in memory"
-    queued = False
 
     def __init__(self, lease: MemoryLease) -> None:
         self.location: Hashable = lease
@@ -72,11 +71,13 @@ class MemoryStore:
     async def prepare(self) -> None:
         pass
 
-    async def read(self, *, timeout: float, fresh: bool = False) -> Record | None:
+    async def read(
+        self, *, timeout: float, fresh: bool = False, need: Need = ORDINARY
+    ) -> Record | None:
         return self._lease.record
 
     async def write(
-        self, record: Record, *, timeout: float, fresh: bool = False
+        self, record: Record, *, timeout: float, fresh: bool = False, need: Need = ORDINARY
     ) -> Record | Conflict:
         return self._lease.write(record)
 
@@ -87,7 +88,7 @@ class MemoryStore:
     def rewatch(self, silent_for: float) -> None:
         pass
 
-    def announce(self, record: Record, identity: str, leading: bool) -> None:
+    def record_event(self, record: Record, identity: str, leading: bool) -> None:
         pass
 
     def _on_change(self, record: Record | None, version: int) -> None:

@@ -11,7 +11,7 @@ from aioleader import _election
 from aioleader._core.errors import BackendError, ConfigurationError
 from aioleader._core.names import check_name
 from aioleader._core.record import Record, Spec, stamp
-from aioleader._core.store import Conflict, Store
+from aioleader._core.store import ORDINARY, Conflict, Need, Store
 from aioleader._core.timing import INT32_MAX
 from aioleader._election import Election
 from aioleader.backends import Backend
@@ -117,12 +117,14 @@ class _Link(MemoryStore):
         super().__init__(lease)
         self._is_down = is_down
 
-    async def read(self, *, timeout: float, fresh: bool = False) -> Record | None:
+    async def read(
+        self, *, timeout: float, fresh: bool = False, need: Need = ORDINARY
+    ) -> Record | None:
         self._check()
         return await super().read(timeout=timeout)
 
     async def write(
-        self, record: Record, *, timeout: float, fresh: bool = False
+        self, record: Record, *, timeout: float, fresh: bool = False, need: Need = ORDINARY
     ) -> Record | Conflict:
         self._check()
         return await super().write(record, timeout=timeout)

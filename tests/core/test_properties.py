@@ -84,8 +84,8 @@ def assert_sound(timing):
     assert type(timing.lease_duration) is int
     assert timing.lease_duration >= timing.renew_deadline + 1
     assert timing.renew_deadline > 1.2 * timing.retry_period > 0
-    assert timing.patience > 0
-    assert timing.retry_period + 2 * timing.patience < timing.renew_deadline
+    assert timing.hedge_delay > 0
+    assert timing.retry_period + 2 * timing.hedge_delay < timing.renew_deadline
 
 
 @settings(steady, max_examples=500)

@@ -6,7 +6,7 @@ from tests.simulation.store import commit_of
 from tests.simulation.tenure import Witness
 
 ROUNDING = 1e-6
-BURST = 12  # Requests at once; beyond them, a write and a read in each tenth of its patience.
+BURST = 12  # Requests at once; beyond them, a write and a read in each tenth of its hedge delay.
 
 
 class Conduct:
@@ -17,7 +17,7 @@ class Conduct:
         self._deadline = None  # While its term is not known to be lost.
         self._commit = None  # What it is being shown in this step.
         self._must_end = False
-        self._rate = 20 / replica.timing.patience
+        self._rate = 20 / replica.timing.hedge_delay
         self._spent_until = 0.0
 
     @property

@@ -7,11 +7,11 @@ from contextlib import contextmanager
 from types import CodeType
 
 import attrs
+from aioleader._core.lookout import Lookout
+from aioleader._core.pacing import Pacer
 
 from aioleader._core import record, view, writes
 from aioleader._core.campaign import Campaign
-from aioleader._core.lookout import Lookout
-from aioleader._core.pacing import Pacer
 from aioleader._core.record import Record, Spec
 from aioleader._core.view import View
 from aioleader._core.writes import Attempt, Writer

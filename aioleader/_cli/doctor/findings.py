@@ -56,6 +56,6 @@ async def round_trip(read: Callable[[], Awaitable[object]], timing: Timing) -> F
     remedy = "Raise --lease-duration and --renew-deadline, or run nearer to the backend."
     if usual >= limit:
         return Finding("round trip", detail, Verdict.FAIL, remedy)
-    if worst >= timing.patience:
+    if worst >= timing.hedge_delay:
         return Finding("round trip", f"{detail}, which leaves little room", Verdict.WARN, remedy)
     return Finding("round trip", detail)

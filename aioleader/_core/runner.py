@@ -1,0 +1,84 @@
+"""Carries out what a `Campaign` asks for, through two interfaces.
+
+The runtime implements them on asyncio, and the simulation on its own clock and network. So both
+run every action in the same way, and what the simulation shows holds in production too.
+"""
+
+from math import inf
+from typing import Protocol
+
+from aioleader._core import messages as m
+from aioleader._core.campaign import Campaign, Role
+from aioleader._core.errors import LossReason
+from aioleader._core.timing import Instant
+
+
+class Host(Protocol):
+    """The clock and the store. No method waits: results come back as events."""
+
+    def now(self) -> Instant: ...
+
+    def set_timer(self, when: float) -> None:
+        """Deliver a `Tick` at `when`, in place of any that was asked for before."""
+
+    def send(self, request: m.Read | m.Write) -> None: ...
+
+    def rewatch(self, silent_for: float) -> None: ...
+
+    def notify(self, notice: m.Notice) -> None: ...
+
+
+class Terms(Protocol):
+    """The side that runs the user's work. It delivers a `Tick` when the last of it ends."""
+
+    @property
+    def work_runs(self) -> bool: ...
+
+    @property
+    def seen_lapsed(self) -> bool:
+        """Whether work, perhaps on another thread, has already found the term past its deadline."""
+
+    def begin(self, begin: m.Begin) -> None: ...
+
+    def extend(self, extend: m.Extend) -> None: ...
+
+    def end(self, end: m.End) -> None: ...
+
+    def retire(self) -> None:
+        """The term has ended, and so has its work."""
+
+
+class Runner:
+    def __init__(self, campaign: Campaign, host: Host, terms: Terms) -> None:
+        self._campaign, self._host, self._terms = campaign, host, terms
+
+    def step(self, event: m.Event) -> None:
+        """Not re-entrant: an event that an action causes has to wait until this has returned."""
+        campaign = self._campaign
+        if campaign.holding and self._terms.seen_lapsed:
+            self._advance(m.StepDown(LossReason.DEADLINE))  # Holder 2: nothing revives it.
+        self._advance(event)
+        if campaign.role in (Role.STEPPING_DOWN, Role.OUSTED) and not self._terms.work_runs:
+            self._terms.retire()
+            self._advance(m.WorkEnded())
+        self._host.set_timer(inf if campaign.finished else campaign.wake_at)
+
+    def _advance(self, event: m.Event) -> None:
+        if not self._campaign.finished:
+            for action in self._campaign.step(event, self._host.now()):
+                self._perform(action)
+
+    def _perform(self, action: m.Action) -> None:
+        match action:
+            case m.Read() | m.Write():
+                self._host.send(action)
+            case m.Extend():
+                self._terms.extend(action)
+            case m.Begin():
+                self._terms.begin(action)
+            case m.End():
+                self._terms.end(action)
+            case m.Rewatch(silent_for):
+                self._host.rewatch(silent_for)
+            case _:
+                self._host.notify(action)
