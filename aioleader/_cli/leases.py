@@ -1,140 +1,64 @@
-"""Leases as an onlooker sees them, on either backend. Nothing here joins an election."""
+"""How commands read Leases: through the backend's directory, and again after a passing failure."""
 
-from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
-from typing import TYPE_CHECKING
+import asyncio
+from collections.abc import Awaitable, Callable
+from contextlib import AbstractAsyncContextManager
+from typing import TypeVar
 
 import click
 
-from aioleader._aio import Tasks, off_loop
+from aioleader._core.directory import Directory, Listing, Selection
 from aioleader._core.errors import BackendError
 from aioleader._core.names import check_name
-from aioleader._core.record import Json, Record, decode
-from aioleader.backends import Backend, KubernetesBackend, LocalBackend
-from aioleader.backends._base import provider_of
-from aioleader.backends._local_file import LeaseFile
+from aioleader._core.record import Record
+from aioleader._core.timing import backoff
+from aioleader.backends._base import Backend, provider_of
 
-if TYPE_CHECKING:
-    from aioleader._kube.connection import OpenCluster
+T = TypeVar("T")
 
 TIMEOUT = 10.0
-IDLE_WATCH = 30.0
-
-OnEvent = Callable[[str, Record | None, int], None]
+TRIES = 5
 
 
-class Leases(ABC):
-    """The Leases of a namespace, or with a `name` only that one, which needs no right to list."""
-
-    name: str | None
-    place: str
-    poll_period: float
-
-    @abstractmethod
-    async def read(self) -> dict[str, Record]: ...
-
-    def watch(self, tasks: Tasks, on_event: OnEvent) -> Callable[[], bool]:
-        """Start a watch where there is such a thing. The result tells whether it works."""
-        return lambda: False
-
-    async def read_named(self) -> Record:
-        for record in (await self.read()).values():
-            return record
-        raise click.ClickException(
-            f"there is no Lease {self.name!r} in {self.place}: check the name, -n and --context"
-        )
-
-
-@asynccontextmanager
-async def open_leases(
+def open_leases(
     backend: Backend, namespace: str | None, name: str | None
-) -> AsyncIterator[Leases]:
-    if name is not None:
-        check_name(name)
-    if isinstance(backend, KubernetesBackend):
-        async with provider_of(backend).connect() as connection:
-            yield ClusterLeases(connection, name)
-    elif isinstance(backend, LocalBackend):
-        yield LocalLeases(backend, namespace, name)
-    else:
-        raise click.ClickException(
-            "the standalone backend keeps no Leases: use --backend local or --backend kubernetes"
-        )
+) -> AbstractAsyncContextManager[Directory]:
+    """The Leases of a namespace, or only the Lease `name`."""
+    selection = Selection(None if name is None else check_name(name))
+    return provider_of(backend).open_directory(selection, namespace)
 
 
-class LocalLeases(Leases):
-    poll_period = 0.05
-
-    def __init__(self, backend: LocalBackend, namespace: str | None, name: str | None) -> None:
-        self._file, self._namespace = LeaseFile(provider_of(backend).path), namespace or "default"
-        self.name, self.place = name, f"namespace {self._namespace} of {provider_of(backend).path}"
-
-    def is_blank(self) -> bool:
+async def retrying(request: Callable[[], Awaitable[T]]) -> T:
+    """Repeat `request` after a failure that tends to pass. No try starts later than `TIMEOUT`."""
+    now = asyncio.get_running_loop().time
+    give_up_at = now() + TIMEOUT
+    for failures in range(1, TRIES):
         try:
-            return self._file.path.stat().st_size == 0 and self._file.path.is_file()
-        except OSError as error:  # A read says what else is wrong.
-            return isinstance(error, FileNotFoundError)
-
-    async def read(self) -> dict[str, Record]:
-        if self.is_blank():  # Reading would set it up, perhaps for the wrong owner.
-            return {}
-        records, _ = await off_loop(self._file.read_all, TIMEOUT)
-        return {
-            name: record
-            for (namespace, name), record in records.items()
-            if namespace == self._namespace and self.name in (None, name)
-        }
-
-
-class ClusterLeases(Leases):
-    poll_period = 1.0
-
-    def __init__(self, connection: "OpenCluster", name: str | None) -> None:
-        from aioleader._kube.leases import leases_path
-
-        self._connection, self._path = connection, leases_path(connection.namespace)
-        self.name = name
-        self.place = f"namespace {connection.namespace} at {connection.client.target.server}"
-
-    async def read(self) -> dict[str, Record]:
-        if self.name:
-            with self._connection.lease(self.name) as store:
-                record = await store.read(timeout=TIMEOUT)
-            return {self.name: record} if record else {}
-        try:
-            items, _ = await self._connection.client.list(self._path, timeout=TIMEOUT)
+            return await request()
         except BackendError as error:
-            if error.status != 403:
+            pause = max(backoff(failures, first=0.1, longest=1), error.retry_after)
+            if error.refused or now() + pause > give_up_at:
                 raise
-            raise BackendError(
-                f"you may not list the Leases in {self.place}: give a NAME", refused=True
-            ) from None
-        return dict(map(_named, items))
-
-    def watch(self, tasks: Tasks, on_event: OnEvent) -> Callable[[], bool]:
-        from aioleader._kube.watch import Watch
-
-        def forward(kind: str, lease: Json) -> None:
-            name, record = _named(lease)
-            on_event(name, None if kind == "DELETED" else record, record.version)
-
-        watch = Watch(
-            self._connection.client,
-            tasks,
-            self._path,
-            query={"fieldSelector": f"metadata.name={self.name}"} if self.name else {},
-            on_event=forward,
-            on_state=lambda error: None,
-        )
-
-        def works() -> bool:
-            watch.restart(silent_for=IDLE_WATCH)
-            return watch.error is None
-
-        return works
+        await asyncio.sleep(pause)
+    return await request()
 
 
-def _named(lease: Json) -> tuple[str, Record]:
-    record = decode(lease)
-    return str(record.source["metadata"].get("name")), record
+async def list_leases(directory: Directory, name: str | None) -> Listing:
+    """List a directory that was opened for `name`."""
+    try:
+        return await retrying(lambda: directory.list(timeout=TIMEOUT))
+    except BackendError as error:
+        if name or error.status != 403:
+            raise
+        # The usual remedy, the Role that `aioleader rbac` prints, does not grant `list`.
+        raise click.ClickException(
+            f"you may not list the Leases in {directory.place}: give a NAME"
+        ) from None
+
+
+async def read_lease(directory: Directory, name: str) -> Record:
+    if record := (await list_leases(directory, name)).records.get(name):
+        return record
+    raise click.ClickException(
+        f"there is no Lease {name!r} in {directory.place}: check the name, -n and --context"
+    )

@@ -1,25 +1,31 @@
 """`aioleader resign`: ask the holder to step down, and see who follows."""
 
 import asyncio
+from collections.abc import Sequence
 from contextlib import suppress
+from math import inf
 
 import attrs
 import click
 
-from aioleader._cli.follower import Follower
-from aioleader._cli.leases import TIMEOUT, Leases, open_leases
+from aioleader._cli.lease_status import LeaseState, LeaseStatus
+from aioleader._cli.leases import TIMEOUT, open_leases, read_lease, retrying
+from aioleader._cli.monitor import LeaseMonitor, Update
 from aioleader._cli.options import Where, duration_option, output_option, where_options
 from aioleader._cli.output import age, paint, show_json, span
-from aioleader._cli.standing import Standing, State
+from aioleader._core.directory import Directory, Listing
 from aioleader._core.errors import BackendError
 from aioleader._core.names import printable
 from aioleader._core.record import Record
-from aioleader._core.store import Store
+from aioleader._core.store import Conflict, Store
 from aioleader.backends._base import provider_of
 
-ATTEMPTS = 20
-# A candidate that polls, as Go's do, needs about a third of a lease duration to see a release.
-LEAST_PATIENCE, PATIENCE = 3.0, 0.5
+MOST_CONFLICTS = 20
+
+# How long a released Lease may stay free before we conclude that there is no other candidate: a
+# share of the lease duration, but at least some seconds. A candidate that polls, as Go's do, needs
+# about a third of a lease duration to see a release.
+VACANCY_SHARE, LEAST_VACANCY = 0.5, 3.0
 
 
 @click.command()
@@ -38,15 +44,15 @@ def resign_command(name: str, where: Where, timeout: float, output: str) -> None
 
 async def _resign(where: Where, name: str, timeout: float, *, as_json: bool) -> None:
     backend = where.choose().backend
-    async with open_leases(backend, where.namespace, name) as leases:
-        record = await leases.read_named()
+    async with open_leases(backend, where.namespace, name) as directory:
+        record = await read_lease(directory, name)
         _check_holder(name, record)
         async with provider_of(backend).open_lease(name, where.namespace) as store:
             asked = await _ask(store, record)
         if not as_json:
             click.echo(f"Asked {printable(asked.spec.holder or '')} to resign from {name}.")
-        handover = _Handover(name, asked)
-        holder = await handover.wait(leases, timeout)
+        handover = _Handover(directory, name, asked)
+        holder = await handover.wait(timeout)
     if as_json:
         show_json({"name": name, "previous": asked.spec.holder, "holder": holder})
     else:
@@ -76,26 +82,42 @@ def _term(record: Record | None) -> str | None:
 
 
 async def _ask(store: Store, record: Record) -> Record:
-    """Write the request. A renewal may get in between; a new term must not inherit it."""
+    """Write the request, and return the Lease as the term that was asked last had it.
+
+    A renewal may get in between, and then we write again. A new term must not inherit the request.
+    """
     term = _term(record)
-    for _ in range(ATTEMPTS):
+    may_have_arrived = False
+
+    async def write() -> Record | Conflict:
+        nonlocal may_have_arrived
         try:
-            written = await store.write(attrs.evolve(record, resign=term), timeout=TIMEOUT)
+            return await store.write(attrs.evolve(record, resign=term), timeout=TIMEOUT)
         except BackendError as error:
-            if error.refused:
-                raise
-            raise click.ClickException(
-                f"the request may or may not have arrived ({error}): see 'aioleader status'"
-            ) from None
-        if isinstance(written, Record):
-            return written
-        latest = await store.read(timeout=TIMEOUT)
-        if latest is None or _term(latest) != term:
-            raise click.ClickException(
-                "the term ended before the request arrived, so nobody was asked: "
-                "see 'aioleader status'"
-            )
-        record = latest
+            # A 4xx says that nothing was stored. After any other failure, nobody knows.
+            may_have_arrived |= not error.refused and not 400 <= (error.status or 0) < 500
+            raise
+
+    try:
+        for _ in range(MOST_CONFLICTS):
+            # A repeat is safe: it is conditional, so it conflicts if the first write was stored.
+            if isinstance(written := await retrying(write), Record):
+                return written
+            latest = await retrying(lambda: store.read(timeout=TIMEOUT))
+            if latest is None or _term(latest) != term:
+                if may_have_arrived:  # It may be our request that ended the term.
+                    return record
+                raise click.ClickException(
+                    "the term ended before the request arrived, so nobody was asked: "
+                    "see 'aioleader status'"
+                )
+            record = latest
+    except BackendError as error:
+        if not may_have_arrived:
+            raise
+        raise click.ClickException(
+            f"the request may or may not have arrived ({error}): see 'aioleader status'"
+        ) from None
     raise click.ClickException(
         "the Lease changes faster than this link can write to it: run this nearer to the cluster"
     )
@@ -104,28 +126,32 @@ async def _ask(store: Store, record: Record) -> Record:
 class _Handover:
     """Follows the Lease from the request to the next term."""
 
-    def __init__(self, name: str, asked: Record) -> None:
+    def __init__(self, directory: Directory, name: str, asked: Record) -> None:
         self.took = 0.0
         self._name, self._asked = name, asked
+        self._monitor = LeaseMonitor(directory, Listing({name: asked}, asked.version))
         self._record: Record | None = asked
         self._now = asyncio.get_running_loop().time
         self._began = self._now()
-        self._patience = max(asked.longest_duration(unknown=0) * PATIENCE, LEAST_PATIENCE)
-        self._released_at: float | None = None
+        self._longest_vacancy = max(
+            asked.longest_duration(unknown=0) * VACANCY_SHARE, LEAST_VACANCY
+        )
+        self._give_up_at = inf  # Set once the Lease is seen released.
 
-    async def wait(self, leases: Leases, timeout: float) -> str:
+    async def wait(self, timeout: float) -> str:
         """Return the new holder, or raise with the reason why there is none."""
         with suppress(TimeoutError):
             async with asyncio.timeout(timeout):
-                await Follower(leases, self._see).run({self._name: self._asked}, until=self._over)
+                await self._monitor.run(self._see, until=self._is_over)
         if (holder := self._successor) and holder != self._asked.spec.holder:
             return holder
         raise click.ClickException(self._why_not(timeout))
 
-    def _see(self, name: str, record: Record | None) -> None:
-        self._record, self.took = record, self._now() - self._began
-        if record and not record.is_held and self._released_at is None:
-            self._released_at = self._now()
+    def _see(self, updates: Sequence[Update]) -> None:
+        for _, record, _ in updates:
+            self._record, self.took = record, self._now() - self._began
+            if record and not record.is_held:
+                self._give_up_at = min(self._give_up_at, self._now() + self._longest_vacancy)
 
     @property
     def _successor(self) -> str | None:
@@ -133,24 +159,36 @@ class _Handover:
             return None
         return self._record.spec.holder or None
 
-    def _over(self) -> bool:
-        waited = self._released_at is not None and self._now() > self._released_at + self._patience
-        return waited or self._successor is not None
+    def _is_over(self) -> bool:
+        return self._successor is not None or self._now() > self._give_up_at
 
     def _why_not(self, timeout: float) -> str:
-        old, standing = printable(self._asked.spec.holder or ""), Standing.of(self._record)
+        old, seen = printable(self._asked.spec.holder or ""), self._monitor.status(self._name)
+        request_stands = (
+            f"The request stands: follow it with 'aioleader status {self._name} --watch'"
+        )
         if self._successor:
             return f"{old} resigned and leads again, as no other candidate took over: start one"
-        if standing.state is State.RELEASED:
+        if self._monitor.error:
+            return f"cannot see what became of the Lease ({self._monitor.error}). {request_stands}"
+        if seen.state is LeaseState.RELEASED:
             return f"{old} released the Lease, but no other candidate has taken it: start one"
-        if standing.state is State.DELETED:
+        if seen.state is LeaseState.DELETED:
             return f"the Lease was deleted, and nobody made a new one within {timeout:g} s"
-        if standing.state is State.STALE:
+        if seen.state is LeaseState.STALE:
             return (
-                f"{old} has not renewed for {age(standing.renewed_ago or 0)}, so it is probably "
-                "gone, and no other candidate has taken over: start one"
+                f"{old} has not renewed for {age(self._monitor.silence(self._name))}, so it is "
+                "probably gone, and no other candidate has taken over: start one"
+            )
+        # The wait was too short to tell a slow holder from a dead one, unless it showed a renewal.
+        renewed = self._record and self._record.spec.renewed != self._asked.spec.renewed
+        if not renewed and LeaseStatus.by_clock(self._record).state is LeaseState.STALE:
+            return (
+                f"{old} has not released or renewed within {timeout:g} s. Its last renewal is "
+                f"dated {age(seen.renewed_ago or 0)} ago, so unless its clock is behind, it is "
+                f"probably gone. {request_stands}"
             )
         return (
             f"{old} has not released within {timeout:g} s, and may still be cleaning up. "
-            f"The request stands: follow it with 'aioleader status {self._name} --watch'"
+            f"{request_stands}"
         )

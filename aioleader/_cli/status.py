@@ -6,17 +6,23 @@ from collections.abc import Sequence
 
 import click
 
-from aioleader._cli.follower import Follower
-from aioleader._cli.leases import open_leases
+from aioleader._aio import log
+from aioleader._cli.lease_status import LeaseState, LeaseStatus
+from aioleader._cli.leases import list_leases, open_leases, read_lease
+from aioleader._cli.monitor import LeaseMonitor, Update
 from aioleader._cli.options import Where, output_option, where_options
 from aioleader._cli.output import Table, age, paint, show_json
-from aioleader._cli.standing import Standing, State
+from aioleader._core.directory import Listing
 from aioleader._core.names import printable
 from aioleader._core.record import Json, Record, stamp
 
 HEADER = ("NAME", "STATE", "HOLDER", "HELD", "RENEWED", "TRANSITIONS")
-COLOURS = {State.HELD: "green", State.STALE: "red", State.DELETED: "red"}
+COLOURS = {LeaseState.HELD: "green", LeaseState.STALE: "red", LeaseState.DELETED: "red"}
 LONGEST_HOLDER = 120
+CLOCK_NOTE = (
+    "These states compare the holders' clocks with this machine's, and are wrong if those differ. "
+    "--watch judges by the renewals that it sees."
+)
 
 
 @click.command()
@@ -28,34 +34,42 @@ def status_command(name: str | None, where: Where, watch: bool, output: str) -> 
     """Show who holds each Lease, or the Lease NAME.
 
     A Lease looks stale once its last renewal is older than its duration, by this machine's clock.
+    With --watch, only the renewals that are seen count, and no clocks are compared.
     """
     show = _watch if watch else _show
     asyncio.run(show(where, name, as_json=output == "json"))
 
 
 async def _show(where: Where, name: str | None, *, as_json: bool) -> None:
-    async with open_leases(where.choose().backend, where.namespace, name) as leases:
-        found = (
-            [(name, await leases.read_named())] if name else sorted((await leases.read()).items())
-        )
+    async with open_leases(where.choose().backend, where.namespace, name) as directory:
+        if name:
+            listing = Listing({name: await read_lease(directory, name)}, 0)
+        else:
+            listing = await list_leases(directory, name)
+    found = [
+        (key, each, LeaseStatus.by_clock(each)) for key, each in sorted(listing.records.items())
+    ]
     if as_json:
         items = [_fields(*lease) for lease in found]
         show_json(items[0] if name else {"items": items})
     elif found:
         Table().show(_bold(*HEADER), *(_row(*lease) for lease in found))
-    else:
-        click.echo(f"No Leases in {printable(leases.place)}.", err=True)
+    elif not listing.unreadable:
+        click.echo(f"No Leases in {printable(directory.place)}.", err=True)
+    for problem in listing.unreadable.values():
+        log.warning("%s", problem)
+    if not as_json and any(status.clocks_may_differ for _, _, status in found):
+        click.echo(CLOCK_NOTE, err=True)
 
 
 async def _watch(where: Where, name: str | None, *, as_json: bool) -> None:
-    async with open_leases(where.choose().backend, where.namespace, name) as leases:
-        first = await leases.read()
-        if not first:
-            click.echo(f"Waiting for {name or 'a Lease'} in {printable(leases.place)}.", err=True)
+    async with open_leases(where.choose().backend, where.namespace, name) as directory:
+        first = await list_leases(directory, name)
+        if not first.records:
+            place = printable(directory.place)
+            click.echo(f"Waiting for {name or 'a Lease'} in {place}.", err=True)
         changes = _Changes(len(name) if name else 16, as_json=as_json)
-        changes.show(sorted(first.items()))
-        follower = Follower(leases, lambda *lease: changes.show([lease]))
-        await follower.run(first, in_doubt=changes.any_look_different)
+        await LeaseMonitor(directory, first).run(changes.show)
 
 
 class _Changes:
@@ -64,16 +78,12 @@ class _Changes:
     def __init__(self, name_width: int, *, as_json: bool) -> None:
         self._as_json = as_json
         # With room for the rows to come, which cannot move those above them.
-        self._table = Table(0, name_width, len(State.RELEASED), 32, len("10m10s"), 10)
+        self._table = Table(0, name_width, len(LeaseState.RELEASED), 32, len("10m10s"), 10)
         self._header = [_bold("TIME", *HEADER)]
-        self._last: dict[str, tuple[Record | None, object]] = {}
+        self._printed: dict[str, object] = {}  # The state and term in each Lease's last row.
 
-    def any_look_different(self) -> bool:
-        """Whether a Lease seems to have gone stale, which only a read can confirm."""
-        return any(_essence(record) != shown for record, shown in self._last.values())
-
-    def show(self, leases: Sequence[tuple[str, Record | None]]) -> None:
-        changed = [lease for lease in leases if self._note(*lease)]
+    def show(self, leases: Sequence[Update]) -> None:
+        changed = [lease for lease in leases if self._is_change(*lease)]
         if self._as_json:
             for lease in changed:
                 show_json({"time": stamp(time.time()), **_fields(*lease)}, one_line=True)
@@ -82,30 +92,26 @@ class _Changes:
             self._table.show(*self._header, *([clock, *_row(*lease)] for lease in changed))
             self._header = []
 
-    def _note(self, name: str, record: Record | None) -> bool:
-        _, shown = self._last.get(name, (None, _essence(None)))
-        self._last[name] = record, _essence(record)
-        return self._last[name][1] != shown
-
-
-def _essence(record: Record | None) -> object:
-    state = Standing.of(record).state
-    holder = record and record.spec.holder
-    return (state, holder, record.spec.acquired) if record and holder else state
+    def _is_change(self, name: str, record: Record | None, status: LeaseStatus) -> bool:
+        if record is None:
+            return self._printed.pop(name, None) is not None
+        term = (record.spec.holder, record.spec.acquired) if record.spec.holder else None
+        last, self._printed[name] = self._printed.get(name), (status.state, term)
+        return self._printed[name] != last
 
 
 def _bold(*cells: str) -> list[str]:
     return [paint(cell, bold=True) for cell in cells]
 
 
-def _row(name: str, record: Record | None) -> list[str]:
-    standing, holder = Standing.of(record), record and record.spec.holder
+def _row(name: str, record: Record | None, status: LeaseStatus) -> list[str]:
+    holder = record and record.spec.holder
     return [
         printable(name),
-        paint(standing.state, COLOURS.get(standing.state)),
+        paint(status.state, COLOURS.get(status.state)),
         printable(holder, LONGEST_HOLDER) if holder else "<none>",
-        "-" if standing.held_for is None else age(max(standing.held_for, 0)),
-        _ago(standing.renewed_ago),
+        "-" if status.held_for is None else age(max(status.held_for, 0)),
+        _ago(status.renewed_ago),
         str(record.spec.transitions) if record else "-",
     ]
 
@@ -116,11 +122,11 @@ def _ago(seconds: float | None) -> str:
     return f"in {age(seconds)}" if seconds <= -1 else f"{age(seconds)} ago"
 
 
-def _fields(name: str, record: Record | None) -> Json:
-    standing, lease = Standing.of(record), record or Record()
+def _fields(name: str, record: Record | None, status: LeaseStatus) -> Json:
+    lease = record or Record()
     return {
         "name": name,
-        "state": standing.state,
+        "state": status.state,
         "holder": lease.spec.holder or None,
         "address": lease.address,
         "acquireTime": lease.spec.acquired,

@@ -7,6 +7,7 @@ from abc import ABC, abstractmethod
 from contextlib import AbstractAsyncContextManager
 from typing import Protocol, TypeVar
 
+from aioleader._core.directory import Directory, Selection
 from aioleader._core.store import Store
 
 
@@ -28,6 +29,12 @@ class Provider(ABC):
         self, name: str, namespace: str | None, identity: str = ""
     ) -> AbstractAsyncContextManager[Store]:
         """Open one Lease. `FakeCluster` uses `identity` to tell whom it has cut off."""
+
+    @abstractmethod
+    def open_directory(
+        self, selection: Selection, namespace: str | None, identity: str = ""
+    ) -> AbstractAsyncContextManager[Directory]:
+        """Open some of a namespace's Leases for looking at. This creates nothing."""
 
 
 class Backend(ABC):

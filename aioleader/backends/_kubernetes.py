@@ -2,12 +2,13 @@
 
 import os
 from collections.abc import AsyncIterator, Mapping
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from contextlib import AbstractAsyncContextManager, aclosing, asynccontextmanager
 from typing import TYPE_CHECKING
 
 import attrs
 
 from aioleader._aio import Shared, import_off_loop
+from aioleader._core.directory import Directory, Selection
 from aioleader._core.errors import ConfigurationError
 from aioleader._core.names import check_label, check_namespace
 from aioleader._core.record import Json
@@ -108,6 +109,17 @@ class KubernetesProvider(Provider):
         async with self.connect() as connection:
             with connection.lease(name, namespace) as store:
                 yield store
+
+    @asynccontextmanager
+    async def open_directory(
+        self, selection: Selection, namespace: str | None, identity: str = ""
+    ) -> AsyncIterator[Directory]:
+        async with self.connect() as connection:
+            from aioleader._kube.directory import LeaseDirectory
+
+            directory = LeaseDirectory(connection, namespace or connection.namespace, selection)
+            async with aclosing(directory):
+                yield directory
 
 
 def _labels(labels: Mapping[str, str] | None) -> Json:

@@ -1,15 +1,17 @@
-"""The local backend's SQLite file. Everything here blocks; docs/protocol.md gives the format."""
+"""The local backend's SQLite file. Its methods block; docs/protocol.md gives the format."""
 
 import json
 import os
 import sqlite3
 import stat
-from collections.abc import Iterator
+import sys
+from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
 
 import attrs
 
+from aioleader._core.directory import Listing, Selection
 from aioleader._core.errors import BackendError, ConfigurationError
 from aioleader._core.record import Record, decode, encode
 from aioleader._core.store import Conflict
@@ -21,6 +23,12 @@ FORMAT = 1
 Key = tuple[str, str]
 """A namespace and a name."""
 
+Query = tuple[str, Selection]
+"""A namespace, and which of its Leases to read."""
+
+Rows = dict[str, bytes]
+"""The JSON of Leases, by name."""
+
 _SCHEMA = (
     "CREATE TABLE leases (namespace TEXT, name TEXT, lease TEXT, PRIMARY KEY (namespace, name))",
     "CREATE TABLE last_version (version INTEGER NOT NULL)",
@@ -28,7 +36,6 @@ _SCHEMA = (
     f"PRAGMA application_id = {APPLICATION_ID}",
     f"PRAGMA user_version = {FORMAT}",
 )
-_ELSEWHERE = "or set AIOLEADER_LOCAL_PATH to another file"
 
 
 @attrs.frozen
@@ -37,18 +44,32 @@ class LeaseFile:
     file, and its process would lead beside the holder of the new one."""
 
     path: Path
+    setting: str = "AIOLEADER_LOCAL_PATH"
+    """What the user has to change to name another file."""
 
-    def check(self) -> None:
-        """Create the file, or raise `ConfigurationError` if it cannot serve."""
+    def check(self, key: Key | None = None) -> None:
+        """Create the file, or raise `ConfigurationError` if it, or the row `key`, cannot serve."""
         try:
             self._check_access()
             if self.fingerprint() is None:
                 with self._transaction(0.1, writes=True) as database:
                     self._has_tables(database, create=True)
-            self.read_all(timeout=0.1)
+            with self._reading(timeout=0) as readable:
+                if readable:
+                    _last_version(readable)
+                    if key:
+                        self._select(readable, key)
         except BackendError as error:
             if error.refused:  # A file that is merely busy is for the election to retry.
                 raise ConfigurationError(str(error)) from None
+
+    def is_blank(self) -> bool:
+        """Whether no candidate has set the file up yet."""
+        try:
+            status = self.path.stat()
+        except OSError as error:  # Any other error is for a read to explain.
+            return isinstance(error, FileNotFoundError)
+        return stat.S_ISREG(status.st_mode) and status.st_size == 0
 
     def fingerprint(self) -> object:
         """A value that changes with the file. Unlike a query, it takes no lock."""
@@ -60,21 +81,32 @@ class LeaseFile:
 
     def read(self, key: Key, timeout: float) -> Record | None:
         with self._reading(timeout) as database:
-            return _select(database, key) if database else None
+            return self._select(database, key) if database else None
 
-    def read_all(self, timeout: float) -> tuple[dict[Key, Record], int]:
-        """Every Lease, and the version of the last write."""
+    def read_rows(self, queries: Sequence[Query], timeout: float) -> tuple[list[Rows], int]:
+        """The rows for each query as of one moment, and the version of the last write."""
         with self._reading(timeout) as database:
             if database is None:
-                return {}, 0
-            rows = database.execute("SELECT namespace, name, lease FROM leases").fetchall()
-            return {(row[0], row[1]): _parse(row[2]) for row in rows}, _last_version(database)
+                return [{} for _ in queries], 0
+            return [_rows(database, *query) for query in queries], _last_version(database)
+
+    def read_listing(self, namespace: str, selection: Selection, timeout: float) -> Listing:
+        (rows,), version = self.read_rows([(namespace, selection)], timeout)
+        records, unreadable = {}, {}
+        for name, row in rows.items():
+            if record := parse_row(row):
+                records[name] = record
+            elif selection.name:
+                raise self._corrupt_row((namespace, name))
+            else:
+                unreadable[name] = str(self._corrupt_row((namespace, name)))
+        return Listing(records, version, unreadable)
 
     def write(self, key: Key, record: Record, timeout: float) -> Record | Conflict:
         with self._transaction(timeout, writes=True) as database:
             self._has_tables(database, create=True)
             version = next_version(_last_version(database))
-            result = apply_write(_select(database, key), record, version)
+            result = apply_write(self._select(database, key), record, version)
             if isinstance(result, Record):
                 lease = json.dumps(encode(result, key[1]))
                 database.execute("REPLACE INTO leases VALUES (?, ?, ?)", (*key, lease))
@@ -84,7 +116,7 @@ class LeaseFile:
     @contextmanager
     def _reading(self, timeout: float) -> Iterator[sqlite3.Connection | None]:
         """A reader creates nothing, and gets `None` for a file that is absent or empty."""
-        if self.fingerprint() is None:
+        if self.is_blank():
             yield None
             return
         with self._transaction(timeout, writes=False) as database:
@@ -105,7 +137,7 @@ class LeaseFile:
                 yield database
                 database.execute("COMMIT")
         except (sqlite3.Error, OSError, ValueError, TypeError) as error:
-            raise self._explain(error) from None
+            raise self._explain(error, writes=writes) from None
 
     def _has_tables(self, database: sqlite3.Connection, *, create: bool) -> bool:
         application, version, tables = database.execute(
@@ -117,7 +149,7 @@ class LeaseFile:
                 database.execute(statement)
             return create
         if application != APPLICATION_ID:
-            raise self._refusal(f"is another program's database: move it, {_ELSEWHERE}")
+            raise self._refusal(f"is another program's database: move it, {self._elsewhere}")
         if version != FORMAT:
             raise self._refusal(f"has format {version}, not {FORMAT}: upgrade aioleader")
         return True
@@ -128,18 +160,20 @@ class LeaseFile:
         except OSError:
             return  # Creating it either works, or says why not.
         if not stat.S_ISREG(status.st_mode):
-            raise self._refusal(f"is not a regular file: name one inside it, {_ELSEWHERE}")
+            raise self._refusal(f"is not a regular file: name one inside it, {self._elsewhere}")
         foreign = hasattr(os, "geteuid") and status.st_uid != os.geteuid()
         if foreign and not status.st_mode & stat.S_IWGRP:
             raise self._refusal(
                 f"belongs to another user (uid {status.st_uid}): have it made writable for a "
-                f"group that you share, {_ELSEWHERE}"
+                f"group that you share, {self._elsewhere}"
             )
         writable = os.access(self.path, os.W_OK) and os.access(self.path.parent, os.W_OK)
         if not writable or not status.st_mode & 0o222:
-            raise self._refusal(f"is read-only: make it and its directory writable, {_ELSEWHERE}")
+            raise self._refusal(
+                f"is read-only: make it and its directory writable, {self._elsewhere}"
+            )
 
-    def _explain(self, error: Exception) -> BackendError:
+    def _explain(self, error: Exception, *, writes: bool) -> BackendError:
         code = getattr(error, "sqlite_errorname", "")
         if code.startswith(("SQLITE_BUSY", "SQLITE_LOCKED", "SQLITE_READONLY_DBMOVED")):
             return BackendError(f"the Lease file {self.path} is busy ({error})")
@@ -152,27 +186,54 @@ class LeaseFile:
         )
         if isinstance(error, OSError) or code.startswith(access):
             return self._refusal(
-                f"cannot be written ({error}): check its directory, rights and disk, {_ELSEWHERE}"
+                f"cannot be {'written' if writes else 'read'} ({error}): check its directory, "
+                f"rights and disk, {self._elsewhere}"
             )
         return self._refusal(
-            f"is corrupt, or is no Lease file ({error}): stop its users and remove it, {_ELSEWHERE}"
+            f"is corrupt, or is no Lease file ({error}): stop its users and remove it, "
+            f"{self._elsewhere}"
+        )
+
+    def _select(self, database: sqlite3.Connection, key: Key) -> Record | None:
+        for row in _rows(database, key[0], Selection(key[1])).values():
+            if record := parse_row(row):
+                return record
+            raise self._corrupt_row(key)
+        return None
+
+    def _corrupt_row(self, key: Key) -> BackendError:
+        return self._refusal(
+            f"has a corrupt row for {key[0]}/{key[1]}: stop that Lease's candidates, and remove it "
+            f"from the table 'leases', {self._elsewhere}"
         )
 
     def _refusal(self, problem: str) -> BackendError:
         return BackendError(f"the Lease file {self.path} {problem}", refused=True)
 
-
-def _select(database: sqlite3.Connection, key: Key) -> Record | None:
-    query = "SELECT lease FROM leases WHERE namespace = ? AND name = ?"
-    row = database.execute(query, key).fetchone()
-    return _parse(row[0]) if row else None
+    @property
+    def _elsewhere(self) -> str:
+        return f"or set {self.setting} to another file"
 
 
-def _parse(lease: str) -> Record:
+def _rows(database: sqlite3.Connection, namespace: str, selection: Selection) -> Rows:
+    # A range of names is found through the primary key, so the other rows cost nothing. Rows come
+    # as bytes, because SQLite would fail the whole query for one that is not UTF-8.
+    first = selection.name or selection.prefix
+    last = selection.name or selection.prefix + chr(sys.maxunicode)
+    found = database.execute(
+        "SELECT name, CAST(ifnull(lease, '') AS BLOB) FROM leases "
+        "WHERE namespace = ? AND name BETWEEN ? AND ?",
+        (namespace, first, last),
+    )
+    return dict(found.fetchall())
+
+
+def parse_row(row: bytes) -> Record | None:
+    """The Lease in a row, or `None` if the row is corrupt."""
     try:
-        return decode(json.loads(lease))
-    except BackendError:
-        raise ValueError("a row holds no Lease") from None
+        return decode(json.loads(row))
+    except (BackendError, ValueError, RecursionError):
+        return None
 
 
 def _last_version(database: sqlite3.Connection) -> int:

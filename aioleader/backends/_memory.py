@@ -9,6 +9,7 @@ from contextlib import suppress
 
 import attrs
 
+from aioleader._core.directory import DirectoryWatcher, Listing, Selection
 from aioleader._core.record import Record
 from aioleader._core.store import ORDINARY, Conflict, Need, Watcher
 
@@ -26,30 +27,59 @@ def apply_write(stored: Record | None, record: Record, version: int) -> Record |
     return attrs.evolve(record, uid=base.uid or str(uuid.uuid4()), version=version)
 
 
-class MemoryLease:
-    """One Lease. Any thread may use it."""
+class MemoryLeases:
+    """All the Leases of one backend. Any thread may use them.
+
+    They share one lock and one run of versions, as a cluster's do, so that a list is consistent.
+    """
 
     def __init__(self) -> None:
+        self.lock = threading.RLock()
+        self.version = 0
+        self.subscribers: list[Callable[[MemoryLease, int], None]] = []
+        self._leases: dict[tuple[str, str], MemoryLease] = {}
+
+    def lease(self, name: str, namespace: str | None) -> "MemoryLease":
+        key = (namespace or "default", name)
+        with self.lock:
+            return self._leases.setdefault(key, MemoryLease(self, *key))
+
+    def records(self, namespace: str, selection: Selection) -> dict[str, Record]:
+        with self.lock:
+            return {
+                lease.name: lease.record
+                for lease in self._leases.values()
+                if lease.record and lease.namespace == namespace and selection.covers(lease.name)
+            }
+
+
+class MemoryLease:
+    """The place of one Lease, which need not exist. Subscribers run in the writer's thread."""
+
+    def __init__(self, owner: MemoryLeases, namespace: str, name: str) -> None:
+        self.namespace, self.name = namespace, name
         self.record: Record | None = None
         self.subscribers: list[Callable[[Record | None, int], None]] = []
-        self.lock = threading.RLock()
-        self._version = 0
+        self.lock = owner.lock
+        self._owner = owner
 
     def write(self, record: Record) -> Record | Conflict:
         with self.lock:
-            result = apply_write(self.record, record, next_version(self._version))
+            result = apply_write(self.record, record, next_version(self._owner.version))
             if isinstance(result, Record):
                 self._publish(result, result.version)
             return result
 
     def delete(self) -> None:
         with self.lock:
-            self._publish(None, next_version(self._version))
+            self._publish(None, next_version(self._owner.version))
 
     def _publish(self, record: Record | None, version: int) -> None:
-        self.record, self._version = record, version
+        self.record, self._owner.version = record, version
         for subscriber in list(self.subscribers):
             subscriber(record, version)
+        for subscriber_to_all in list(self._owner.subscribers):
+            subscriber_to_all(self, version)
 
 
 class MemoryStore:
@@ -92,9 +122,48 @@ class MemoryStore:
         pass
 
     def _on_change(self, record: Record | None, version: int) -> None:
-        with suppress(RuntimeError):  # That user's loop was closed under it.
+        with suppress(RuntimeError):  # That user's loop has been closed.
             self._loop.call_soon_threadsafe(self._deliver, record, version)
 
     def _deliver(self, record: Record | None, version: int) -> None:
         if self._watcher:
             self._watcher.saw(record, version)
+
+
+class MemoryDirectory:
+    """One user's view of `MemoryLeases`, on the running loop."""
+
+    def __init__(self, leases: MemoryLeases, namespace: str, selection: Selection) -> None:
+        self.place = f"namespace {namespace} in memory"
+        self._leases, self._namespace, self._selection = leases, namespace, selection
+        self._loop = asyncio.get_running_loop()
+        self._watcher: DirectoryWatcher | None = None
+
+    def close(self) -> None:
+        if self._watcher:
+            self._watcher = None
+            self._leases.subscribers.remove(self._on_change)
+
+    async def list(self, *, timeout: float) -> Listing:
+        with self._leases.lock:
+            records = self._leases.records(self._namespace, self._selection)
+            return Listing(records, self._leases.version)
+
+    def watch(self, watcher: DirectoryWatcher) -> None:
+        self._watcher = watcher
+        with self._leases.lock:
+            self._leases.subscribers.append(self._on_change)
+            for name, record in self._leases.records(self._namespace, self._selection).items():
+                self._loop.call_soon(self._deliver, name, record, record.version)
+
+    def rewatch(self, silent_for: float) -> None:
+        pass
+
+    def _on_change(self, lease: MemoryLease, version: int) -> None:
+        if lease.namespace == self._namespace and self._selection.covers(lease.name):
+            with suppress(RuntimeError):  # That user's loop has been closed.
+                self._loop.call_soon_threadsafe(self._deliver, lease.name, lease.record, version)
+
+    def _deliver(self, name: str, record: Record | None, version: int) -> None:
+        if self._watcher:
+            self._watcher.saw(name, record, version)

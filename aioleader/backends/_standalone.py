@@ -1,11 +1,13 @@
 """No election at all."""
 
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, closing
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, closing
 
+from aioleader._core.directory import Directory, Selection
+from aioleader._core.errors import ConfigurationError, Option, OptionMessage
 from aioleader._core.store import Store
 from aioleader.backends._base import Backend, Provider
-from aioleader.backends._memory import MemoryLease, MemoryStore
+from aioleader.backends._memory import MemoryLeases, MemoryStore
 
 
 class StandaloneBackend(Backend):
@@ -28,6 +30,17 @@ class StandaloneProvider(Provider):
     async def open_lease(
         self, name: str, namespace: str | None, identity: str = ""
     ) -> AsyncIterator[Store]:
-        with closing(MemoryStore(MemoryLease())) as store:
+        with closing(MemoryStore(MemoryLeases().lease(name, namespace))) as store:
             store.place = "a standalone Lease, which excludes nobody"
             yield store
+
+    def open_directory(
+        self, selection: Selection, namespace: str | None, identity: str = ""
+    ) -> AbstractAsyncContextManager[Directory]:
+        backend = Option("backend")
+        raise ConfigurationError(
+            OptionMessage(
+                "the standalone backend keeps no Leases: use ",
+                *(backend, " local or ", backend, " kubernetes"),
+            )
+        )

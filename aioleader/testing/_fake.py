@@ -3,11 +3,10 @@
 import time
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager, closing, contextmanager
-from unittest import mock
 
 import attrs
 
-from aioleader import _election
+from aioleader._core.directory import Directory, Listing, Selection
 from aioleader._core.errors import BackendError, ConfigurationError
 from aioleader._core.names import check_name
 from aioleader._core.record import Record, Spec, stamp
@@ -16,8 +15,8 @@ from aioleader._core.timing import INT32_MAX
 from aioleader._election import Election
 from aioleader.backends import Backend
 from aioleader.backends._base import Provider
-from aioleader.backends._choice import ChosenBackend, choose_backend
-from aioleader.backends._memory import MemoryLease, MemoryStore
+from aioleader.backends._choice import default_backend
+from aioleader.backends._memory import MemoryDirectory, MemoryLease, MemoryLeases, MemoryStore
 
 
 class FakeCluster(Backend):
@@ -68,13 +67,12 @@ class FakeCluster(Backend):
 
     @contextmanager
     def as_default(self) -> Iterator["FakeCluster"]:
-        """Serve the elections that start in this block and were given no backend object, such
-        as one that the application makes when it is imported."""
+        """Stand in for the backend of whatever is given no backend object in this block, such
+        as an election that the application made on import, and starts here.
 
-        def choose(backend: Backend | str | None) -> ChosenBackend:
-            return choose_backend(backend if isinstance(backend, Backend) else self)
-
-        with mock.patch.object(_election, "choose_backend", choose):
+        A component that needs Kubernetes raises `ConfigurationError`, and reaches no cluster.
+        """
+        with default_backend(self):
             yield self
 
     def _overwrite(
@@ -92,47 +90,80 @@ class FakeProvider(Provider):
 
     def __init__(self) -> None:
         self.cut_off: set[str] = set()
-        self._leases: dict[tuple[str, str], MemoryLease] = {}
+        self._leases = MemoryLeases()
 
     def lease(self, name: str, namespace: str | None) -> MemoryLease:
-        return self._leases.setdefault((namespace or "default", check_name(name)), MemoryLease())
+        return self._leases.lease(check_name(name), namespace)
 
     @asynccontextmanager
     async def open_lease(
         self, name: str, namespace: str | None, identity: str = ""
     ) -> AsyncIterator[Store]:
-        link = _Link(self.lease(name, namespace), lambda: identity in self.cut_off)
-        with closing(link):
-            yield link
+        store = _FakeStore(self.lease(name, namespace), lambda: identity in self.cut_off)
+        with closing(store):
+            yield store
+
+    @asynccontextmanager
+    async def open_directory(
+        self, selection: Selection, namespace: str | None, identity: str = ""
+    ) -> AsyncIterator[Directory]:
+        directory = _FakeDirectory(
+            self._leases, namespace or "default", selection, lambda: identity in self.cut_off
+        )
+        with closing(directory):
+            yield directory
 
 
 def _identity(candidate: Election | str) -> str:
     return candidate if isinstance(candidate, str) else candidate.identity
 
 
-class _Link(MemoryStore):
-    """A candidate's way to the cluster. While it is down, requests fail and events are lost."""
+class _FakeStore(MemoryStore):
+    """While its user is cut off, requests fail and events are lost."""
 
-    def __init__(self, lease: MemoryLease, is_down: Callable[[], bool]) -> None:
+    def __init__(self, lease: MemoryLease, is_cut_off: Callable[[], bool]) -> None:
         super().__init__(lease)
-        self._is_down = is_down
+        self._is_cut_off = is_cut_off
 
     async def read(
         self, *, timeout: float, fresh: bool = False, need: Need = ORDINARY
     ) -> Record | None:
-        self._check()
+        _fail_if(self._is_cut_off())
         return await super().read(timeout=timeout)
 
     async def write(
         self, record: Record, *, timeout: float, fresh: bool = False, need: Need = ORDINARY
     ) -> Record | Conflict:
-        self._check()
+        _fail_if(self._is_cut_off())
         return await super().write(record, timeout=timeout)
 
-    def _check(self) -> None:
-        if self._is_down():
-            raise BackendError("cut off from the fake cluster")
-
     def _deliver(self, record: Record | None, version: int) -> None:
-        if not self._is_down():
+        if not self._is_cut_off():
             super()._deliver(record, version)
+
+
+class _FakeDirectory(MemoryDirectory):
+    """While its user is cut off, lists fail and events are lost."""
+
+    def __init__(
+        self,
+        leases: MemoryLeases,
+        namespace: str,
+        selection: Selection,
+        is_cut_off: Callable[[], bool],
+    ) -> None:
+        super().__init__(leases, namespace, selection)
+        self._is_cut_off = is_cut_off
+
+    async def list(self, *, timeout: float) -> Listing:
+        _fail_if(self._is_cut_off())
+        return await super().list(timeout=timeout)
+
+    def _deliver(self, name: str, record: Record | None, version: int) -> None:
+        if not self._is_cut_off():
+            super()._deliver(name, record, version)
+
+
+def _fail_if(cut_off: bool) -> None:
+    if cut_off:
+        raise BackendError("cut off from the fake cluster")

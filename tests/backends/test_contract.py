@@ -10,20 +10,10 @@ from aioleader._core.store import Conflict
 from aioleader.backends import KubernetesBackend, LocalBackend, StandaloneBackend
 from aioleader.backends._base import provider_of
 from aioleader.testing import FakeCluster
+from tests.backends.conftest import SHARED
 from tests.support.waiting import eventually
 
-SHARED = ["kubernetes", "local", "fake"]
 shared_only = pytest.mark.parametrize("backend", SHARED, indirect=True)
-
-
-@pytest.fixture(params=[*SHARED, "standalone"])
-def backend(request, kubeconfig):
-    return {
-        "kubernetes": lambda: KubernetesBackend(kubeconfig=kubeconfig),
-        "local": LocalBackend,
-        "fake": FakeCluster,
-        "standalone": StandaloneBackend,
-    }[request.param]()
 
 
 @pytest.fixture

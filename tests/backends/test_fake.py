@@ -5,7 +5,10 @@ from fastapi import FastAPI
 from fastapi.testclient import TestClient
 
 from aioleader import ConfigurationError, Election, leader
+from aioleader.heartbeat import NodeHeartbeat
+from aioleader.labels import LeaderLabel
 from aioleader.testing import FakeCluster
+from aioleader.upstream import ClusterUpstream
 from tests.support.waiting import wait_until
 
 
@@ -34,3 +37,28 @@ async def test_as_default_ends_with_its_block():
             assert cluster.holder("work") == "a"
     async with leader("work", backend="local"):
         assert cluster.holder("work") is None
+
+
+@pytest.mark.parametrize("options", [{}, {"backend": "kubernetes"}], ids=["default", "named"])
+@pytest.mark.parametrize("made", ["inside", "before"])
+@pytest.mark.parametrize("kind", ["heartbeat", "upstream", "label"])
+async def test_under_as_default_no_component_reaches_a_cluster(
+    kubeconfig, monkeypatch, kind, made, options
+):
+    def make():
+        if kind == "label":
+            return LeaderLabel(Election("work", **options), selector="app=a", pod="pod")
+        if kind == "upstream":
+            return ClusterUpstream("hub", **options)
+        return NodeHeartbeat("node", **options)
+
+    monkeypatch.setenv("KUBECONFIG", str(kubeconfig))
+    monkeypatch.setenv("AIOLEADER_BACKEND", "kubernetes")
+    component = make() if made == "before" else None
+    with FakeCluster().as_default(), pytest.raises(ConfigurationError, match="FakeCluster"):
+        component = component or make()
+        if kind == "upstream":
+            await component.announce("member", None)
+        else:
+            async with component:
+                pass

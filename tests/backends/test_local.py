@@ -3,15 +3,20 @@
 import asyncio
 import itertools
 import os
+import pwd
 import sqlite3
 import sys
-from contextlib import closing
+import threading
+from contextlib import AsyncExitStack, closing
 from pathlib import Path
 
 import pytest
 
-from aioleader import ConfigurationError, Election, LeadershipLost, LossReason, leader
+from aioleader import BackendError, ConfigurationError, Election, LeadershipLost, LossReason, leader
+from aioleader._core.directory import Selection
 from aioleader.backends import LocalBackend
+from aioleader.backends._base import provider_of
+from tests.backends.test_directory import Watcher, put
 from tests.support.waiting import eventually
 
 # A file of format 1, as its release wrote it. Every later release must open it.
@@ -172,3 +177,125 @@ async def test_a_locked_file_does_not_block_the_loop(path):
             assert election.report().holder is None
             database.execute("COMMIT")
             await election.leading.wait()
+
+
+async def test_a_lock_takes_no_more_steps_among_2000_released_names(path, monkeypatch):
+    steps, connect = [], sqlite3.connect
+
+    def counting(*args, **options):
+        steps.append(counter := itertools.count())
+        database = connect(*args, **options)
+        database.set_progress_handler(lambda: next(counter) < 0, 1)
+        return database
+
+    async def longest_transaction():
+        steps.clear()
+        async with leader("work", backend=LocalBackend()):
+            await asyncio.sleep(0.1)  # The poller has its turn too.
+        return max(map(next, steps))
+
+    await one_term()
+    monkeypatch.setattr(sqlite3, "connect", counting)
+    alone = await longest_transaction()
+    with closing(connect(path)) as database, database:
+        (lease,) = database.execute("SELECT lease FROM leases").fetchone()
+        rows = [(f"name-{n}", lease) for n in range(2000)]
+        database.executemany("INSERT INTO leases VALUES ('default', ?, ?)", rows)
+    assert await longest_transaction() == alone
+    with closing(connect(path)) as database:
+        assert database.execute("SELECT count(*) FROM leases").fetchone() == (2001,)
+
+
+@pytest.mark.parametrize(
+    "row", ["'{'", "NULL", "CAST(x'ff22' AS TEXT)", "printf('%.99999c', '[')", "7"]
+)
+async def test_a_corrupt_row_harms_no_other_lease(path, row):
+    await one_term()
+    execute(path, f"INSERT INTO leases VALUES ('default', 'bad', {row})")
+    # With so long a period, only the poller can bring the news of the release.
+    options = {"backend": LocalBackend(), "lease_duration": 3600}
+    follower = Election("work", **options)
+    async with asyncio.timeout(60), AsyncExitStack() as stack:
+        async with leader("work", **options):
+            await stack.enter_async_context(follower.running())
+            await eventually(lambda: follower.report().holder)
+        await follower.leading.wait()
+
+
+async def test_a_corrupt_row_is_not_taken_for_a_deletion_and_counts_again_once_mended(path):
+    backend = LocalBackend()
+    before = await put(backend, "bad")
+    async with provider_of(backend).open_directory(Selection(), None) as directory:
+        directory.watch(watcher := Watcher())
+        await eventually(lambda: watcher.records)
+        execute(path, "UPDATE leases SET lease = '!' || lease")
+        good = await put(backend, "good")
+        await eventually(lambda: watcher.records == {"bad": before, "good": good})
+        listing = await directory.list(timeout=30)
+        assert listing.records == {"good": good}
+        assert "corrupt row for default/bad" in listing.unreadable["bad"]
+        execute(path, "UPDATE leases SET lease = ltrim(lease, '!')")
+        after = await put(backend, "bad", "b")
+        await eventually(lambda: watcher.records["bad"] == after)
+
+
+async def test_the_poller_goes_on_after_a_while_with_no_thread_to_be_had(monkeypatch):
+    def refuse(thread):
+        raise RuntimeError("can't start new thread")
+
+    backend = LocalBackend()
+    async with provider_of(backend).open_directory(Selection(), None) as directory:
+        with monkeypatch.context() as patch:
+            patch.setattr(threading.Thread, "start", refuse)
+            directory.watch(watcher := Watcher())
+            with pytest.raises(BackendError) as failure:
+                await directory.list(timeout=0.2)
+            assert not failure.value.refused
+        written = await put(backend, "work")
+        await eventually(lambda: watcher.records == {"work": written})
+
+
+async def test_watchers_are_told_to_poll_only_while_the_file_cannot_be_read(path):
+    backend = LocalBackend()
+    await put(backend, "work")
+    async with provider_of(backend).open_directory(Selection(), None) as directory:
+        directory.watch(watcher := Watcher())
+        execute(path, "PRAGMA user_version = 2")
+        await eventually(lambda: not watcher.live)
+        execute(path, "PRAGMA user_version = 1")
+        written = await put(backend, "work", "b")
+        await eventually(lambda: watcher.live and watcher.records == {"work": written})
+
+
+async def test_a_uid_with_no_home_needs_only_an_absolute_path(path, monkeypatch):
+    monkeypatch.delenv("HOME")
+    monkeypatch.setattr(pwd, "getpwuid", {}.__getitem__)
+    assert await one_term()
+    with pytest.raises(ConfigurationError, match="no home directory: set path= to an absolute"):
+        LocalBackend("~/leases")
+    monkeypatch.delenv("AIOLEADER_LOCAL_PATH")
+    assert await one_term(path=path)
+    with pytest.raises(ConfigurationError, match="no home directory: set AIOLEADER_LOCAL_PATH"):
+        await one_term()
+
+
+def test_a_relative_path_in_a_removed_directory_is_refused(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    tmp_path.rmdir()
+    with pytest.raises(ConfigurationError, match="working directory is gone"):
+        LocalBackend("leases")
+
+
+async def test_the_remedy_names_the_setting_that_is_in_effect(path):
+    path.write_text("my notes\n" * 100)
+    with pytest.raises(ConfigurationError, match="or set AIOLEADER_LOCAL_PATH to another file"):
+        await one_term()
+    with pytest.raises(ConfigurationError, match="or set path= to another file"):
+        await one_term(path=path)
+
+
+async def test_a_file_that_cannot_be_reached_does_not_pass_for_an_empty_one(path):
+    path.symlink_to(path)
+    async with provider_of(LocalBackend()).open_directory(Selection(), None) as directory:
+        with pytest.raises(BackendError, match="cannot be read"):
+            await directory.list(timeout=30)

@@ -3,9 +3,10 @@ import signal
 
 import pytest
 
+from aioleader import BackendError
 from aioleader._core.record import RESIGN_ANNOTATION, TERM_ANNOTATION
 from aioleader._kube.leases import LeaseStore
-from tests.cli.leases import claim, spec
+from tests.cli.leases import claim, failing_first, spec
 from tests.support.waiting import wait_until
 
 WORK = ["--lease-duration=10m", "--", "sh", "-c", "echo working; exec sleep 600"]
@@ -33,7 +34,7 @@ def test_the_holder_stops_and_the_new_holder_is_printed(start, cli, flags):
 
 
 def test_with_no_other_candidate_it_says_so(start, cli, local, monkeypatch):
-    monkeypatch.setattr("aioleader._cli.resign.PATIENCE", 0)
+    monkeypatch.setattr("aioleader._cli.resign.VACANCY_SHARE", 0)
     only = start("run", "job", "--identity=a", *WORK)
     only.wait_for("^working")
     result = cli("resign", "job")
@@ -109,3 +110,35 @@ def test_neither_holder_can_inject_terminal_codes(start, cluster, namespace, kub
     cluster.patch_lease(namespace, "job", {"spec": spec(new)})
     assert resign.wait() == 0
     assert resign.stdout.count(r"\x07\x9b2J") == 2
+
+
+@pytest.mark.parametrize(
+    ("error", "stored"),
+    [(BackendError("too many requests", status=429), False), (BackendError("reset"), True)],
+    ids=["429", "lost reply"],
+)
+def test_a_write_that_fails_in_passing_is_retried(
+    cli, cluster, namespace, kubeconfig, monkeypatch, error, stored
+):
+    cluster.create_lease(namespace, "job", spec("a"), annotations=claim("a"))
+    write = failing_first(LeaseStore.write, error, 1, after_effect=stored)
+    monkeypatch.setattr(LeaseStore, "write", write)
+    assert "Asked a" in cli("resign", "job", "--timeout=0", "--kubeconfig", kubeconfig).stdout
+    assert RESIGN_ANNOTATION in cluster.lease(namespace, "job")["metadata"]["annotations"]
+
+
+def test_a_handover_that_follows_a_lost_reply_is_reported(
+    cli, cluster, namespace, kubeconfig, monkeypatch
+):
+    cluster.create_lease(namespace, "job", spec("a"), annotations=claim("a"))
+    write = LeaseStore.write
+
+    async def hand_over_and_lose_the_reply(*args, **options):
+        monkeypatch.setattr(LeaseStore, "write", write)
+        await write(*args, **options)
+        patch = {"metadata": {"annotations": claim("b", "t-2")}, "spec": spec("b")}
+        cluster.patch_lease(namespace, "job", patch)
+        raise BackendError("reset")
+
+    monkeypatch.setattr(LeaseStore, "write", hand_over_and_lose_the_reply)
+    assert "b leads now" in cli("resign", "job", "--kubeconfig", kubeconfig).stdout

@@ -2,11 +2,17 @@ import json
 import os
 import re
 import signal
+import sqlite3
 import time
+from contextlib import closing
 from pathlib import Path
 
+import pytest
+
+from aioleader import BackendError
 from aioleader._core.record import stamp
-from tests.cli.leases import spec
+from aioleader._kube.client import Client
+from tests.cli.leases import failing_first, spec
 from tests.support.cluster import lease_rule
 from tests.support.waiting import wait_until
 
@@ -132,3 +138,31 @@ def test_the_local_backend_is_shown_and_watched_too(start, cli, local):
     watch.signal(signal.SIGTERM)
     watch.wait()
     assert "Traceback" not in watch.stderr
+
+
+@pytest.mark.parametrize(("renewed", "noted"), [(0, False), (7200, True), (-7200, True)])
+def test_one_look_says_when_it_rests_on_the_holders_clock(
+    cli, cluster, namespace, kubeconfig, renewed, noted
+):
+    cluster.create_lease(namespace, "job", spec("a", renewed=renewed))
+    assert ("--watch judges" in cli("status", "--kubeconfig", kubeconfig).stderr) == noted
+
+
+@pytest.mark.parametrize("name", [[], ["job"]], ids=["all", "one"])
+def test_a_429_is_retried(cli, cluster, namespace, kubeconfig, monkeypatch, name):
+    cluster.create_lease(namespace, "job", spec("a"))
+    busy = BackendError("too many requests", status=429)
+    monkeypatch.setattr(Client, "request", failing_first(Client.request, busy, 2))
+    result = cli("status", *name, "--kubeconfig", kubeconfig)
+    assert (result.status, rows(result.stdout)[1][2]) == (0, "a")
+
+
+def test_a_corrupt_row_is_named_and_the_others_are_shown(cli, start, local):
+    assert start("run", "job", "--", "true").wait() == 0
+    with closing(sqlite3.connect(os.environ["AIOLEADER_LOCAL_PATH"])) as database, database:
+        database.execute("INSERT INTO leases VALUES ('default', 'bad', '{')")
+    every, one = cli("status"), cli("status", "bad")
+    assert (every.status, [row[0] for row in rows(every.stdout)]) == (0, ["NAME", "job"])
+    assert (one.status, one.stdout) == (1, "")
+    for result in (every, one):
+        assert "corrupt row for default/bad" in result.stderr

@@ -7,8 +7,8 @@ from enum import StrEnum
 
 import attrs
 
+from aioleader._cli.lease_status import LeaseState, LeaseStatus
 from aioleader._cli.output import age, span
-from aioleader._cli.standing import Standing, State
 from aioleader._core.names import printable
 from aioleader._core.record import Record
 from aioleader._core.timing import Timing
@@ -31,14 +31,14 @@ class Finding:
 
 
 def lease_finding(record: Record | None) -> Finding:
-    standing = Standing.of(record)
+    status = LeaseStatus.by_clock(record)
     if record is None:
         return Finding("lease", "not there yet; the first candidate creates it")
-    if standing.state is State.RELEASED:
+    if status.state is LeaseState.RELEASED:
         return Finding("lease", "released")
     holder = printable(record.spec.holder or "<none>")
-    renewed = "never" if standing.renewed_ago is None else f"{age(standing.renewed_ago)} ago"
-    looks = "held by" if standing.state is State.HELD else "stale, last held by"
+    renewed = "never" if status.renewed_ago is None else f"{age(status.renewed_ago)} ago"
+    looks = "held by" if status.state is LeaseState.HELD else "stale, last held by"
     return Finding("lease", f"{looks} {holder}, renewed {renewed}")
 
 

@@ -2,10 +2,12 @@
 
 import os
 from collections.abc import AsyncIterator
+from functools import partial
 from pathlib import Path
 
 from aioleader._cli.doctor.findings import Finding, Verdict, lease_finding, round_trip
-from aioleader._cli.leases import LocalLeases
+from aioleader._cli.leases import TIMEOUT
+from aioleader._core.directory import Selection
 from aioleader._core.timing import Timing
 from aioleader.backends import LocalBackend
 from aioleader.backends._base import provider_of
@@ -16,14 +18,16 @@ async def examine_local(
     backend: LocalBackend, namespace: str | None, name: str, timing: Timing
 ) -> AsyncIterator[Finding]:
     yield Finding("namespace", f"{namespace} (--namespace)" if namespace else "default")
-    path, leases = provider_of(backend).path, LocalLeases(backend, namespace, name)
-    if leases.is_blank():
+    path = provider_of(backend).path
+    if LeaseFile(path).is_blank():
         yield _blank_file(path)
         return
     LeaseFile(path).check()
     yield Finding("file", f"{path} is writable")
-    yield lease_finding((await leases.read()).get(name))
-    yield await round_trip(leases.read, timing)
+    async with provider_of(backend).open_directory(Selection(name), namespace) as directory:
+        read = partial(directory.list, timeout=TIMEOUT)
+        yield lease_finding((await read()).records.get(name))
+        yield await round_trip(read, timing)
 
 
 def _blank_file(path: Path) -> Finding:

@@ -1,0 +1,163 @@
+"""Following Leases as they change, without joining an election.
+
+A watch brings the changes, and a list stands in for it while it is broken or silent. A holder is
+judged by the renewals that arrive here, so no two clocks are compared.
+"""
+
+import asyncio
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import anyio
+import attrs
+
+from aioleader._aio import Notifier, log
+from aioleader._cli.lease_status import LeaseState, LeaseStatus
+from aioleader._cli.leases import TIMEOUT
+from aioleader._core.directory import Directory, Listing
+from aioleader._core.errors import BackendError
+from aioleader._core.record import Record
+from aioleader._core.view import View
+
+POLL_PERIOD = 1.0
+LONGEST_PAUSE = 60.0
+# A watch whose connection has died looks like one with nothing to tell. So after some seconds of
+# silence we list, and after more we replace the watch.
+LIST_AFTER, REWATCH_AFTER = 5.0, 30.0
+
+
+class Update(NamedTuple):
+    name: str
+    record: Record | None
+    status: LeaseStatus
+
+
+@attrs.define
+class _Lease:
+    """What is known of one Lease. Times are on the loop's clock."""
+
+    view: View = attrs.Factory(lambda: View(own_duration=1))
+    silent_since: float = 0.0
+    """When we first saw its present `renewTime`."""
+    silent_until: float = 0.0
+    """When we last asked and got that same one. Only a list moves this on: while we cannot see
+    the Lease, the silence is ours and not the holder's."""
+    saw_renewal: bool = False
+    """Whether `silent_since` is the time of a write, and not merely of our first look."""
+
+    def status(self, until: float) -> LeaseStatus:
+        silence = until - self.silent_since
+        return LeaseStatus.by_renewals(self.view.record, silence, saw_renewal=self.saw_renewal)
+
+
+class LeaseMonitor:
+    """Follows `directory` on from `first`, a listing of it that was just made."""
+
+    def __init__(self, directory: Directory, first: Listing) -> None:
+        self.error: BackendError | None = None
+        """Why the Leases cannot be seen at present."""
+        self._directory = directory
+        self._leases: dict[str, _Lease] = {}
+        self._unreadable: set[str] = set()  # Each gets one warning.
+        self._pending: deque[list[Update]] = deque()
+        self._changed = Notifier()
+        self._watch_works = True
+        self._now = asyncio.get_running_loop().time
+        self._heard_at = self._now()
+        self._next_list_at = self._now() + POLL_PERIOD
+        self._take_listing(first, self._now(), sightings={})
+        for lease in self._leases.values():
+            lease.saw_renewal = False
+
+    def status(self, name: str) -> LeaseStatus:
+        return self._leases[name].status(self._leases[name].silent_until)
+
+    def silence(self, name: str) -> float:
+        """The seconds for which the Lease is known to have gone without renewal."""
+        return self._leases[name].silent_until - self._leases[name].silent_since
+
+    async def run(
+        self,
+        listener: Callable[[Sequence[Update]], None],
+        until: Callable[[], bool] = lambda: False,
+    ) -> None:
+        """Tell `listener` of `first`, of each change, and of every Lease after each list."""
+        self._directory.watch(self)
+        while not until():
+            if self._pending:
+                listener(self._pending.popleft())
+            elif self._now() >= self._next_list_at and self._needs_list():
+                await self._list()
+            else:
+                self._directory.rewatch(silent_for=REWATCH_AFTER)
+                with anyio.move_on_after(POLL_PERIOD):
+                    await self._changed.until(lambda: self._pending)
+
+    def saw(self, name: str, record: Record | None, version: int) -> None:
+        self._heard_at = self._now()
+        lease = self._leases.setdefault(name, _Lease())
+        if self._take(lease, record, version, asked_after=None):
+            self._pending.append([Update(name, record, self.status(name))])
+            self._changed.notify()
+
+    def watching(self, live: bool) -> None:
+        self._watch_works = live
+
+    def _needs_list(self) -> bool:
+        now = self._now()
+        if self.error or not self._watch_works or now - self._heard_at > LIST_AFTER:
+            return True
+        # A holder may seem overdue only because the watch missed its renewals.
+        return any(
+            lease.status(now).state is LeaseState.STALE
+            and lease.status(lease.silent_until).state is LeaseState.HELD
+            for name, lease in self._leases.items()
+            if name not in self._unreadable
+        )
+
+    async def _list(self) -> None:
+        asked_at, pause = self._now(), POLL_PERIOD
+        sightings = {name: lease.view.sightings for name, lease in self._leases.items()}
+        try:
+            listing = await self._directory.list(timeout=TIMEOUT)
+        except BackendError as error:
+            if not self.error:
+                log.warning("cannot see the Leases for now: %s", error)
+            self.error, pause = error, max(pause, min(error.retry_after, LONGEST_PAUSE))
+        else:
+            if self.error:
+                log.warning("the backend answers again")
+            self._take_listing(listing, asked_at, sightings)
+            self.error, self._heard_at = None, self._now()
+        self._next_list_at = self._now() + pause
+
+    def _take_listing(self, listing: Listing, asked_at: float, sightings: dict[str, int]) -> None:
+        """`sightings` has each view's count as it was when the list was asked for."""
+        for name in sorted(listing.unreadable.keys() - self._unreadable):
+            log.warning("%s", listing.unreadable[name])
+        self._unreadable = set(listing.unreadable)
+        updates = []
+        for name in sorted((listing.records.keys() | self._leases.keys()) - self._unreadable):
+            lease, record = self._leases.setdefault(name, _Lease()), listing.records.get(name)
+            if self._take(lease, record, record.version if record else 0, sightings.get(name, 0)):
+                lease.silent_until = max(lease.silent_until, asked_at)
+                updates.append(Update(name, record, self.status(name)))
+        self._pending.append(updates)
+
+    def _take(
+        self, lease: _Lease, record: Record | None, version: int, asked_after: int | None
+    ) -> bool:
+        """Note one sighting, unless it is older than what we have. Return whether it counted."""
+        if not lease.view.is_news(version, asked_after):
+            return False
+        if _renewal(record) != _renewal(lease.view.record):
+            lease.silent_since = lease.silent_until = self._now()
+            lease.saw_renewal = not self.error  # During an outage it came at an unknown time.
+        lease.view.see(record, version, self._now())
+        return True
+
+
+def _renewal(record: Record | None) -> object:
+    """What changes with each renewal or takeover, but not with an edit of the metadata."""
+    return record and (record.uid, record.spec.holder, record.spec.renewed)

@@ -1,0 +1,113 @@
+"""Watches on the local file. SQLite tells nobody of a change, so one poller looks for them."""
+
+import asyncio
+import threading
+from collections.abc import Awaitable, Callable, Sequence
+
+import attrs
+
+from aioleader._aio import Tasks, off_loop
+from aioleader._core.directory import DirectoryWatcher, Selection
+from aioleader._core.errors import BackendError
+from aioleader.backends._local_file import LeaseFile, Query, Rows, parse_row
+
+POLL_PERIOD = 0.01
+PAUSE_AFTER_FAILURE = 0.25
+
+
+@attrs.define(eq=False)
+class Subscription:
+    """One watcher, and what it has been told."""
+
+    namespace: str
+    selection: Selection
+    watcher: DirectoryWatcher
+    _rows: Rows = attrs.Factory(dict)  # As last read. Only a row that differs is parsed.
+    _versions: dict[str, int] = attrs.Factory(dict)  # Of the Leases that the watcher knows of.
+
+    def update(self, rows: Rows, file_version: int) -> None:
+        """Tell the watcher how `rows` differ from the last, oldest change first."""
+        before, self._rows = self._rows, rows
+        # A corrupt row is passed over: it is no deletion, and a read of it says what is wrong.
+        changed = [
+            (name, record)
+            for name, row in rows.items()
+            if row != before.get(name) and (record := parse_row(row))
+        ]
+        for name, record in sorted(changed, key=lambda change: change[1].version):
+            self._versions[name] = record.version
+            self.watcher.saw(name, record, record.version)
+        for name in self._versions.keys() - rows.keys():
+            # A removed file has version 0, which the watcher would ignore as old news.
+            self.watcher.saw(name, None, max(file_version, self._versions.pop(name) + 1))
+
+
+class Poller:
+    """Reads the watched rows, and no others, whenever the file's size or time changes."""
+
+    def __init__(
+        self,
+        file: LeaseFile,
+        read: Callable[[Sequence[Query]], Awaitable[tuple[list[Rows], int]]],
+    ) -> None:
+        self._file, self._read = file, read
+        self._subscriptions: set[Subscription] = set()
+        self._tasks = Tasks()
+        self._started = False
+        self._failing = False
+        self._fingerprint: object = None  # The file's, just before the last read.
+        self._read_anyway = False
+        self._closed = threading.Event()
+
+    def add(self, subscription: Subscription) -> None:
+        self._subscriptions.add(subscription)
+        self._read_anyway = True
+        if not self._started:
+            self._started = True
+            self._tasks.spawn(self._run())
+        if self._failing:
+            subscription.watcher.watching(False)
+
+    def remove(self, subscription: Subscription) -> None:
+        self._subscriptions.discard(subscription)
+
+    async def aclose(self) -> None:
+        await self._tasks.close()
+
+    async def _run(self) -> None:
+        try:
+            while True:
+                try:
+                    await self._poll()
+                except BackendError:  # The watchers then read for themselves, and report why.
+                    self._read_anyway = True
+                    self._set_failing(True)
+                    await asyncio.sleep(PAUSE_AFTER_FAILURE)
+        finally:
+            self._closed.set()
+
+    async def _poll(self) -> None:
+        fingerprint = await off_loop(self._wait_for_change)
+        # Two writes within one tick of the file's clock can leave the same fingerprint, so each
+        # change is followed by one more read.
+        self._read_anyway = fingerprint != self._fingerprint
+        self._fingerprint = fingerprint
+        subscriptions = list(self._subscriptions)
+        found, version = await self._read([(s.namespace, s.selection) for s in subscriptions])
+        self._set_failing(False)
+        for subscription, rows in zip(subscriptions, found, strict=True):
+            if subscription in self._subscriptions:
+                subscription.update(rows, version)
+
+    def _wait_for_change(self) -> object:
+        while not self._closed.wait(POLL_PERIOD):
+            fingerprint = self._file.fingerprint()
+            if fingerprint != self._fingerprint or self._read_anyway:
+                return fingerprint
+        return None
+
+    def _set_failing(self, failing: bool) -> None:
+        if failing != self._failing:
+            self._failing = failing
+            for subscription in list(self._subscriptions):
+                subscription.watcher.watching(not failing)

@@ -1,0 +1,130 @@
+"""How `status --watch` and `resign` judge holders and ride out failures, on virtual time."""
+
+import asyncio
+import time
+from contextlib import asynccontextmanager
+from unittest.mock import Mock
+
+import attrs
+import click
+import pytest
+
+from aioleader import BackendError
+from aioleader._cli.leases import retrying
+from aioleader._cli.monitor import LeaseMonitor
+from aioleader._cli.resign import _resign
+from aioleader._core.directory import Selection
+from aioleader._core.record import Claim, Record, Spec, stamp
+from aioleader.backends._base import provider_of
+from aioleader.testing import FakeCluster
+from tests.cli.leases import failing_first
+
+pytestmark = pytest.mark.looptime
+
+skewed = pytest.mark.parametrize("skew", [-600, 0, 600])
+
+
+def now():
+    return asyncio.get_running_loop().time()
+
+
+@pytest.fixture
+def fake():
+    return FakeCluster()
+
+
+@pytest.fixture
+def holder(fake):
+    """`await holder(skew, seconds)` starts a holder whose clock is off, and that then dies."""
+    lease, wall = provider_of(fake).lease("job", None), time.time()
+
+    def write(skew):
+        spec = Spec("a", 15, stamp(wall + skew), stamp(wall + skew + now()))
+        claim = Claim("t-1", 1, 15, "a")
+        lease.write(attrs.evolve(lease.record or Record(), spec=spec, claim=claim))
+
+    async def start(skew, seconds):
+        write(skew)
+        for at in range(2, seconds + 1, 2):
+            asyncio.get_running_loop().call_later(at, write, skew)
+
+    return start
+
+
+@asynccontextmanager
+async def monitored(fake):
+    """Yields the time and status of each change of state."""
+    changes = []
+
+    def listen(updates):
+        for _, _, status in updates:
+            if not changes or changes[-1][1].state != status.state:
+                changes.append((now(), status))
+
+    async with provider_of(fake).open_directory(Selection(), None, "onlooker") as directory:
+        monitor = LeaseMonitor(directory, await directory.list(timeout=1))
+        task = asyncio.create_task(monitor.run(listen))
+        yield changes
+        task.cancel()
+
+
+@skewed
+@pytest.mark.parametrize("lives", [0, 60])
+async def test_a_holder_is_stale_a_duration_after_its_last_renewal_was_seen(
+    fake, holder, skew, lives
+):
+    await holder(skew, lives)
+    async with monitored(fake) as changes:
+        await asyncio.sleep(120)
+    assert [status.state for _, status in changes] == ["held", "stale"]
+    at, status = changes[1]
+    assert lives + 15 < at <= lives + 17
+    if lives:
+        assert (status.held_for, status.renewed_ago) == pytest.approx((at, at - lives), abs=0.1)
+
+
+async def test_our_own_outage_is_not_the_holders_silence(fake, holder, caplog):
+    await holder(0, 120)
+    async with monitored(fake) as changes:
+        fake.cut_off("onlooker")
+        await asyncio.sleep(60)
+        fake.heal("onlooker")
+        await asyncio.sleep(30)
+    assert [status.state for _, status in changes] == ["held"]
+    assert [line[:10] for line in caplog.messages] == ["cannot see", "the backen"]
+
+
+async def why_resign_fails(fake):
+    where = Mock(namespace=None, **{"choose.return_value.backend": fake})
+    with pytest.raises(click.ClickException) as failure:
+        await _resign(where, "job", 60, as_json=False)
+    return failure.value.message
+
+
+@skewed
+@pytest.mark.parametrize(("lives", "why"), [(0, "has not renewed for"), (90, "still be cleaning")])
+async def test_resign_tells_a_dead_holder_from_a_slow_one(fake, holder, skew, lives, why):
+    await holder(skew, lives)
+    assert why in await why_resign_fails(fake)
+
+
+async def test_resign_does_not_blame_the_holder_for_its_own_outage(fake, holder):
+    await holder(0, 90)
+    asyncio.get_running_loop().call_later(1, fake.cut_off, "")
+    assert "cannot see what became of the Lease (cut off" in await why_resign_fails(fake)
+
+
+@pytest.mark.parametrize(
+    ("error", "calls", "seconds"),
+    [
+        (BackendError("down", status=503), 5, 1.5),
+        (BackendError("busy", status=429, retry_after=4), 3, 8),
+        (BackendError("busy", status=429, retry_after=3600), 1, 0),
+        (BackendError("forbidden", status=403, refused=True), 1, 0),
+    ],
+)
+async def test_retries_are_bounded_and_obey_the_server(error, calls, seconds):
+    request = failing_first(None, error, 100)
+    with pytest.raises(BackendError):
+        await retrying(request)
+    assert (request.calls, now()) == (calls, pytest.approx(seconds))
