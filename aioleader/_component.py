@@ -54,6 +54,15 @@ def kubernetes_backend(backend: Backend | str | None, user: str) -> KubernetesBa
     )
 
 
+def backend_chooser(backend: Backend | str | None, user: str) -> Callable[[], KubernetesBackend]:
+    """Check a `backend` option now, and return a function that resolves it at each start.
+
+    `FakeCluster.as_default()` then also keeps a component that was made on import off the cluster.
+    """
+    kubernetes_backend(backend, user)
+    return lambda: kubernetes_backend(backend, user)
+
+
 def check_count(option: str, value: int) -> int:
     if type(value) is int and value >= 1:
         return value

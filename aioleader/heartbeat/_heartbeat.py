@@ -11,9 +11,9 @@ from aioleader._aio import Tasks, log
 from aioleader._component import (
     Component,
     FailureLog,
+    backend_chooser,
     check_count,
     every,
-    kubernetes_backend,
 )
 from aioleader._core.errors import BackendError, ConfigurationError
 from aioleader._core.names import check_name
@@ -72,7 +72,7 @@ class NodeHeartbeat(Component):
                 f"try interval={self._duration / 4:g}"
             )
         self._attempts = check_count("update_attempts", update_attempts)
-        self._backend = kubernetes_backend(backend, "NodeHeartbeat")
+        self._choose_backend = backend_chooser(backend, "NodeHeartbeat")
         timeout = min(self._duration / 4, _LONGEST_REQUEST)
         self._lease = PresenceLease(self._name, self._duration, timeout)
         # A beat waits for the read of the Node, so one that hangs must not cost several beats.
@@ -114,7 +114,7 @@ class NodeHeartbeat(Component):
         """
         async with self._lock:
             try:
-                async with provider_of(self._backend).connect() as connection:
+                async with provider_of(self._choose_backend()).connect() as connection:
                     with connection.lease(self._name, _NAMESPACE) as store:
                         await self._renew(connection.client, store)
             except Exception as error:
@@ -125,7 +125,7 @@ class NodeHeartbeat(Component):
             self._last_success, self._last_error = datetime.now(UTC), None
 
     async def _start(self, stack: AsyncExitStack) -> None:
-        await stack.enter_async_context(provider_of(self._backend).connect())
+        await stack.enter_async_context(provider_of(self._choose_backend()).connect())
         tasks = Tasks()
         stack.push_async_callback(tasks.close)
         tasks.spawn(every(self._interval, self._beat_and_log))

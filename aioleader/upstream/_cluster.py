@@ -3,7 +3,7 @@
 from contextlib import AsyncExitStack
 from typing import Literal
 
-from aioleader._component import kubernetes_backend
+from aioleader._component import backend_chooser
 from aioleader._core.errors import BackendError
 from aioleader._core.names import check_name
 from aioleader._core.record import Json
@@ -41,7 +41,7 @@ class ClusterUpstream:
         lease_duration: Duration = 40,
     ) -> None:
         self._name = check_text("an upstream's name", name)
-        self._backend = kubernetes_backend(backend, "ClusterUpstream")
+        self._choose_backend = backend_chooser(backend, "ClusterUpstream")
         self._duration = whole_seconds("lease_duration", lease_duration)
         self._leases: dict[str, PresenceLease] = {}  # By member.
 
@@ -60,7 +60,9 @@ class ClusterUpstream:
             BackendError: The hub cannot be reached, or refuses.
             ConfigurationError: `member` cannot name a Lease, or the backend's settings are wrong.
         """
-        async with provider_of(self._backend).open_lease(check_member(member), None) as store:
+        async with provider_of(self._choose_backend()).open_lease(
+            check_member(member), None
+        ) as store:
             lease = self._leases.setdefault(
                 member, PresenceLease(member, self._duration, timeout=self._duration)
             )
@@ -92,7 +94,7 @@ def _annotated(lease: PresenceLease, elected: str | None) -> Json:
 
 async def stay_connected(hub: ClusterUpstream, stack: AsyncExitStack) -> None:
     """Keep the connection between announcements, and spare the first the slow import."""
-    backend = hub._backend
+    backend = hub._choose_backend()
     connection = await stack.enter_async_context(provider_of(backend).connect())
     await connection.client.prepare()
 
