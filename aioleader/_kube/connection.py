@@ -10,7 +10,7 @@ import attrs
 from aioleader._aio import Tasks, off_loop
 from aioleader._core.names import check_namespace
 from aioleader._core.record import Json
-from aioleader._kube.auth.target import locate
+from aioleader._kube.auth.target import locate, warn_once
 from aioleader._kube.client import Client
 from aioleader._kube.events import Events
 from aioleader._kube.lease_watches import LeaseWatches
@@ -24,9 +24,13 @@ class OpenCluster:
     _tasks: Tasks
     _events: Events | None
     _metadata: Json
+    _warnings: tuple[str, ...] = ()
+    """What is doubtful about `namespace`. A Lease that names its own is not concerned."""
     _watches: dict[str, LeaseWatches] = attrs.Factory(dict)
 
     def lease(self, name: str, namespace: str | None = None) -> AbstractContextManager[LeaseStore]:
+        for warning in () if namespace else self._warnings:
+            warn_once(warning)
         namespace = namespace or self.namespace
         if namespace not in self._watches:
             self._watches[namespace] = LeaseWatches(
@@ -52,6 +56,9 @@ async def connect(
     target = await off_loop(
         partial(locate, kubeconfig=kubeconfig, context=context, configuration=configuration)
     )
+    for warning in target.server_warnings:
+        warn_once(warning)
+    warnings = () if namespace else target.default_namespace.warnings
     namespace = check_namespace(namespace or target.namespace)
     client, tasks = Client(target), Tasks()
     events = Events(client, event_host) if event_host else None
@@ -61,4 +68,4 @@ async def connect(
         stack.push_async_callback(tasks.close)
         if events:
             stack.push_async_callback(events.aclose)
-        yield OpenCluster(client, namespace, tasks, events, metadata)
+        yield OpenCluster(client, namespace, tasks, events, metadata, warnings)

@@ -10,12 +10,15 @@ from typing import Any
 import aiohttp
 from aiohttp.abc import AbstractResolver, ResolveResult
 from aiohttp.connector import Connection
-from kubernetes_asyncio.client.rest import RESTClientObject
 
 from aioleader._aio import off_loop
 from aioleader._core.errors import BackendError
 from aioleader._core.names import printable
+from aioleader._kube.auth.home import placeholder_home
 from aioleader._kube.auth.target import Target
+
+with placeholder_home():
+    from kubernetes_asyncio.client.rest import RESTClientObject
 
 Response = aiohttp.ClientResponse
 ERRORS = (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError)

@@ -91,9 +91,17 @@ def choose_backend(backend: Backend | str | None) -> ChosenBackend:
     if name := os.environ.get("AIOLEADER_BACKEND", "").strip():
         check_backend(name, "AIOLEADER_BACKEND")
         return ChosenBackend(_named(name), "AIOLEADER_BACKEND names it")
-    if os.environ.get("KUBERNETES_SERVICE_HOST"):
+    from aioleader._kube.auth import pod  # Here, so that `import aioleader` loads none of _kube.
+
+    if pod.service_host():
         return ChosenBackend(
             _named("kubernetes"), "KUBERNETES_SERVICE_HOST is set, so this is a pod"
+        )
+    if signs := pod.partial_signs():
+        raise ConfigurationError(
+            f"{signs}. On the local backend every pod would lead, so there is no default backend: "
+            "pass the pod's environment on to this process, or set AIOLEADER_BACKEND=kubernetes "
+            "with a kubeconfig, or to 'local' or 'standalone' if there is only ever one pod"
         )
     for variable, platform in _PLATFORMS.items():
         if os.environ.get(variable):

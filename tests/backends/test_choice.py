@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from aioleader import ConfigurationError, Election, leader
+from aioleader._kube.auth import pod
 from aioleader.backends import KubernetesBackend, LocalBackend, StandaloneBackend
 from aioleader.backends._choice import choose_backend, default_backend
 
@@ -45,6 +46,19 @@ async def test_there_is_no_fallback_to_the_local_backend(monkeypatch, name, valu
     with pytest.raises(ConfigurationError, match=message):
         async with leader("work"):
             pytest.fail("entered")
+
+
+@pytest.mark.parametrize("sign", ["token", "namespace", "KUBERNETES_SERVICE_PORT"])
+def test_a_pod_without_its_server_variable_must_name_a_backend(monkeypatch, tmp_path, sign):
+    monkeypatch.setattr(pod, "SERVICE_ACCOUNT", tmp_path)
+    if sign.isupper():
+        monkeypatch.setenv(sign, "443")
+    else:
+        (tmp_path / sign).write_text("text")
+    with pytest.raises(ConfigurationError, match=r"HOST is not set.*AIOLEADER_BACKEND"):
+        choose_backend(None)
+    monkeypatch.setenv("AIOLEADER_BACKEND", "local")
+    assert type(choose_backend(None).backend) is LocalBackend
 
 
 @pytest.mark.parametrize("option", [None, "kubernetes"])

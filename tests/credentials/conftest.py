@@ -1,18 +1,20 @@
 import os
+import re
 
 import pytest
 import yaml
 
-from aioleader._kube.auth import target
+from aioleader._kube.auth import pod, target
 
 
 @pytest.fixture(autouse=True)
 def _bare_machine(isolated_environment, monkeypatch, tmp_path):
     for name in list(os.environ):
-        if name.startswith(("KUBECONFIG", "KUBERNETES_")) or name.lower().endswith("_proxy"):
+        if re.match(r"KUBECONFIG|KUBERNETES_|POD_|.*_PROXY$", name.upper()):
             monkeypatch.delenv(name)
     monkeypatch.setenv("HOME", str(tmp_path / "home"))
-    monkeypatch.setattr(target, "SERVICE_ACCOUNT", tmp_path / "serviceaccount")
+    monkeypatch.setattr(pod, "SERVICE_ACCOUNT", tmp_path / "serviceaccount")
+    target.warn_once.cache_clear()
 
 
 @pytest.fixture
@@ -55,7 +57,7 @@ def mount_service_account(monkeypatch):
     """Make this process look like a pod. Returns the directory of its files."""
 
     def mount(*, ca, token="pod-token", namespace="pods", host="192.0.2.1", port=443):
-        directory = target.SERVICE_ACCOUNT
+        directory = pod.SERVICE_ACCOUNT
         directory.mkdir(exist_ok=True)
         (directory / "ca.crt").write_bytes(ca)
         (directory / "token").write_text(token)

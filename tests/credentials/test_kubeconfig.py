@@ -155,7 +155,7 @@ def assert_names_the_file_and_keeps_the_secret(error, path):
         (f'{{"token": "{SECRET}'.encode(), "valid YAML"),
         (SECRET.encode(), "not a kubeconfig"),
         (SECRET.encode() + b"\xff", "not text"),
-        (b"[" * 5000, "valid YAML"),
+        (b"[" * 5000, "nested over 100 levels"),
         (b"", "no context is chosen"),
         (f"users: {SECRET}".encode(), "users .* must be a list"),
         (f"users: [{SECRET}]".encode(), "must be a mapping"),

@@ -10,7 +10,9 @@ import trustme
 
 from aioleader._core.errors import BackendError, ConfigurationError
 from aioleader._kube.auth import credentials as module
-from aioleader._kube.auth.credentials import Credentials, Issuer, Secret
+from aioleader._kube.auth import login
+from aioleader._kube.auth.credentials import Credentials
+from aioleader._kube.auth.login import Issuer, Login, Secret
 from aioleader._kube.auth.tls import Tls
 
 pytestmark = pytest.mark.looptime
@@ -31,6 +33,7 @@ def wall(monkeypatch):
     clock = SimpleNamespace(offset=1e9, time=lambda: now() + clock.offset)
     monkeypatch.setattr(module, "time", clock)
     monkeypatch.setattr(module, "off_loop", inline)
+    monkeypatch.setattr(login, "off_loop", inline)
     return clock
 
 
@@ -60,7 +63,8 @@ def cloud(wall):
 
 @pytest.fixture
 async def credentials(cloud):
-    made = Credentials(Tls(verify=False), issuer=Issuer("the plugin", cloud.issue, costly=True))
+    issuer = Issuer("the plugin", cloud.issue, costly=True)
+    made = Credentials(Login(Tls(verify=False), issuer=issuer))
     yield made
     await made.aclose()
 
@@ -143,7 +147,7 @@ async def test_a_rejected_token_is_replaced_for_the_next_request(credentials, cl
 
 async def test_endless_rejections_cause_few_runs(credentials, cloud):
     await keep_asking(credentials, 600, reject=True)
-    assert 15 <= cloud.runs <= 25
+    assert 60 <= cloud.runs <= 70  # As few as one within 10 s of each 401 allows.
 
 
 async def test_a_rejected_token_serves_on_while_the_issuer_hangs(credentials, cloud):

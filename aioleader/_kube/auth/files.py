@@ -1,6 +1,6 @@
 """Reading the files that hold credentials. No error raised here carries their content."""
 
-import codecs
+import json
 from contextlib import suppress
 from pathlib import Path
 
@@ -9,16 +9,16 @@ from aioleader._core.errors import ConfigurationError
 MAX_BYTES = 16 * 2**20
 
 
-def decode(data: bytes, what: str) -> str:
-    """Return the text in `data`, whichever editor saved it."""
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    # Raised after the block, here and elsewhere: the first error holds the secret.
+def decode(data: bytes, origin: str) -> str:
+    """Return the text of a token or a PEM file: UTF-8, or what its byte-order mark says."""
+    # Throughout this package, an error is raised after the block that caught the original one.
+    # Raised inside, it would keep the original as its context, and that holds the secret.
     with suppress(UnicodeDecodeError):
-        return data.decode("utf-16" if wide else "utf-8-sig").replace("\r\n", "\n")
-    raise ConfigurationError(f"{what} is not text; save it as UTF-8")
+        return data.decode(json.detect_encoding(data))
+    raise ConfigurationError(f"{origin} is not text; save it as UTF-8")
 
 
-def read_text(path: Path) -> str:
+def read_bytes(path: Path) -> bytes:
     try:
         with path.open("rb") as file:
             data = file.read(MAX_BYTES + 1)
@@ -29,4 +29,18 @@ def read_text(path: Path) -> str:
         ) from None
     if len(data) > MAX_BYTES:
         raise ConfigurationError(f"{path} is over {MAX_BYTES // 2**20} MiB; check the path")
-    return decode(data, str(path))
+    return data
+
+
+def read_text(path: Path) -> str:
+    return decode(read_bytes(path), str(path))
+
+
+def is_absent(path: Path) -> bool:
+    """Whether there is no such file. One that we may not look at counts as present, because
+    skipping it could lead to another cluster or namespace."""
+    try:
+        path.stat()
+    except OSError as error:
+        return isinstance(error, FileNotFoundError | NotADirectoryError)
+    return False

@@ -4,85 +4,160 @@ import asyncio
 import json
 import math
 import os
-import re
 import signal
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from datetime import UTC, datetime
+from itertools import pairwise
 from subprocess import DEVNULL
 
 import attrs
 
 from aioleader._aio import off_loop, wait_uncancellable
-from aioleader._core.errors import ConfigurationError
-from aioleader._kube.auth.credentials import Secret, header
+from aioleader._core.errors import BackendError, ConfigurationError
+from aioleader._kube.auth.login import Issuer, Secret, header
+from aioleader._kube.auth.redact import redact, secret_values
 from aioleader._kube.auth.tls import Pem, Tls
 
-MAX_OUTPUT = 2**20
+MAX_STDOUT = 2**20
+MAX_STDERR = 2**15  # Only the end is kept.
+LAST_OUTPUT_WAIT = 0.5
 
 
-class _Run(asyncio.SubprocessProtocol):
+class _Process(asyncio.SubprocessProtocol):
+    """One run of a plugin.
+
+    A plugin may leave a helper behind, such as a browser or an agent, that inherits its pipes and
+    keeps them open. So the end of the pipes cannot be what ends the run.
+    """
+
     def __init__(self) -> None:
-        self.output = {1: bytearray(), 2: bytearray()}
-        self.over = asyncio.Event()
-        self.exited = asyncio.get_running_loop().create_future()
+        self.stdout, self.stderr = bytearray(), bytearray()
+        self.stderr_was_cut = False
+        self.exited: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self.open_pipes = {1, 2}
+        self._changed = asyncio.Event()
 
     def pipe_data_received(self, fd: int, data: bytes) -> None:
-        self.output[fd] += data
-        del self.output[2][:-MAX_OUTPUT]
-        if len(self.output[1]) > MAX_OUTPUT:
-            self.over.set()
+        if fd == 1:
+            self.stdout += data
+        else:
+            self.stderr += data
+            self.stderr_was_cut |= len(self.stderr) > MAX_STDERR
+            del self.stderr[:-MAX_STDERR]
+        self._changed.set()
+
+    def pipe_connection_lost(self, fd: int, exc: Exception | None) -> None:
+        self.open_pipes.discard(fd)
+        self._changed.set()
 
     def process_exited(self) -> None:
         self.exited.set_result(None)
+        self._changed.set()
 
-    def connection_lost(self, exc: Exception | None) -> None:
-        self.over.set()
+    @property
+    def printed_too_much(self) -> bool:
+        return len(self.stdout) > MAX_STDOUT
+
+    @property
+    def answered(self) -> bool:
+        """Whether stdout has ended, or holds a whole JSON document."""
+        with suppress(ValueError, RecursionError):
+            json.loads(self.stdout)
+            return True
+        return 1 not in self.open_pipes
+
+    async def until(self, condition: Callable[[], object]) -> None:
+        while not (self.printed_too_much or condition()):
+            self._changed.clear()
+            await self._changed.wait()
 
 
-@attrs.frozen
+@attrs.define
 class Plugin:
     """A command that prints an ExecCredential."""
 
     name: str
     argv: tuple[str, ...] = attrs.field(repr=False)
     env: Mapping[str, str] = attrs.field(repr=False)
+    _latest: _Process | None = attrs.field(default=None, init=False, repr=False)
 
-    async def issue(self) -> Secret:
+    @property
+    def issuer(self) -> Issuer:
+        return Issuer(self.name, self._issue, costly=True, said=self._said)
+
+    async def _issue(self) -> Secret:
         secret = self._parse(await self._run())
-        if secret.client:
+        if secret.client:  # Try it here, so that a bad one counts as a failure of the plugin.
             await off_loop(Tls(client=secret.client, verify=False).context)
         return secret
 
     async def _run(self) -> bytearray:
+        self._latest = None
         try:
-            process, run = await asyncio.get_running_loop().subprocess_exec(
-                _Run, *self.argv, stdin=DEVNULL, env=os.environ | self.env, start_new_session=True
+            # In a session of its own, the plugin has no terminal, and its children die with it.
+            transport, process = await asyncio.get_running_loop().subprocess_exec(
+                _Process,
+                *self.argv,
+                stdin=DEVNULL,
+                env=os.environ | self.env,
+                start_new_session=True,
             )
-        except OSError as error:
-            raise ConfigurationError(f"cannot start {self.name}: {error.strerror}") from None
+        except (BlockingIOError, RuntimeError) as error:
+            # No process or thread is to be had just now. That passes, so it is no refusal.
+            raise BackendError(f"cannot start {self.name} yet: {error}") from None
+        except (OSError, ValueError) as error:  # The second: a NUL in an argument or a variable.
+            reason = getattr(error, "strerror", error)
+            raise ConfigurationError(f"cannot start {self.name}: {reason}") from None
+        self._latest, succeeded = process, False
         try:
-            await run.over.wait()
+            await process.until(process.exited.done)
+            if transport.get_returncode():
+                with suppress(TimeoutError):  # Its complaint may still be in the pipe.
+                    async with asyncio.timeout(LAST_OUTPUT_WAIT):
+                        await process.until(lambda: 2 not in process.open_pipes)
+            else:
+                await process.until(lambda: process.answered)
+                succeeded = not process.printed_too_much
         finally:
-            if not run.over.is_set() or len(run.output[1]) > MAX_OUTPUT:
+            # What a successful run leaves behind may be meant to stay, as under kubectl.
+            if not succeeded and (process.open_pipes or not process.exited.done()):
                 with suppress(OSError):
-                    os.killpg(process.get_pid(), signal.SIGKILL)
+                    if hasattr(os, "killpg"):
+                        os.killpg(transport.get_pid(), signal.SIGKILL)
+                    else:  # Windows.
+                        transport.kill()
             try:
-                await wait_uncancellable(run.exited)
+                await wait_uncancellable(process.exited)
             finally:
-                process.close()
-        if len(run.output[1]) > MAX_OUTPUT:
-            raise ConfigurationError(f"{self.name} printed over {MAX_OUTPUT // 2**20} MiB")
-        if status := process.get_returncode():
+                transport.close()
+        if process.printed_too_much:
+            raise ConfigurationError(f"{self.name} printed over {MAX_STDOUT // 2**20} MiB")
+        if status := transport.get_returncode():
             raise ConfigurationError(
-                f"{self.name} ended with status {status}, saying {_last_words(run.output[2])!r}; "
+                f"{self.name} ended with status {status}{self._saying()}; "
                 "run it by hand, and log in again if it asks"
             )
-        return run.output[1]
+        return process.stdout
+
+    def _said(self) -> str:
+        """What the latest run has printed on stderr. Its stdout is never shown."""
+        if not self._latest:
+            return ""
+        text = self._latest.stderr.decode(errors="replace")
+        if self._latest.stderr_was_cut:  # The end of a secret would not be recognised as one.
+            text = text.partition("\n")[2]
+        flags = [pair for pair in pairwise(self.argv) if pair[0].startswith("-")]
+        joined_flags = [word.partition("=")[::2] for word in self.argv]
+        given = [*os.environ.items(), *self.env.items(), *flags, *joined_flags]
+        return redact(text, secret_values(given))
+
+    def _saying(self) -> str:
+        return f", saying {said!r}" if (said := self._said()) else ""
 
     def _parse(self, output: bytearray) -> Secret:
         origin = f"the output of {self.name}"
-        with suppress(AttributeError, LookupError, TypeError, ValueError):
+        with suppress(AttributeError, LookupError, RecursionError, TypeError, ValueError):
             status = json.loads(output)["status"]
             token, expiry = status.get("token"), status.get("expirationTimestamp")
             pems = filter(None, map(status.get, ("clientCertificateData", "clientKeyData")))
@@ -91,7 +166,8 @@ class Plugin:
                 authorization = header(token, origin) if token else None
                 return Secret(authorization, client, _unix_time(expiry) if expiry else math.inf)
         raise ConfigurationError(
-            f"{origin} is not an ExecCredential with a token or a certificate; "
+            f"{self.name} printed what is not an ExecCredential with a token or a certificate"
+            f"{self._saying()}; "
             "run it by hand, and see that it prints that JSON and nothing else"
         )
 
@@ -99,9 +175,3 @@ class Plugin:
 def _unix_time(text: str) -> float:
     moment = datetime.fromisoformat(text)
     return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
-
-
-def _last_words(stderr: bytearray) -> str:
-    """The end of a plugin's complaint, less any word long enough to be a secret."""
-    line = stderr.decode(errors="replace").strip().rpartition("\n")[2]
-    return re.sub(r"[\w+/=.~-]{32,}", "...", line)[-300:]

@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 from aioleader._core.errors import ConfigurationError
 
 
-def checked(proxy: str, origin: str) -> str:
+def check_proxy(proxy: str, origin: str) -> str:
     """Return the URL of a proxy that can be used. The error leaves it out, for its password."""
     with suppress(ValueError):
         url = urlsplit(proxy := proxy if "://" in proxy else f"http://{proxy}")
@@ -17,14 +17,15 @@ def checked(proxy: str, origin: str) -> str:
     raise ConfigurationError(f"{origin} must be an http:// or https:// proxy; SOCKS does not work")
 
 
-def from_environment(server: str) -> str | None:
+def proxy_from_environment(server: str) -> str | None:
+    """The proxy that HTTPS_PROXY or HTTP_PROXY names for `server`, unless it is exempt."""
     url = urlsplit(server)
     host, port = url.hostname or "", url.port or (443 if url.scheme == "https" else 80)
     variable = f"{url.scheme.upper()}_PROXY"
     exempt = ["localhost", "127.0.0.0/8", "::1", *_variable("NO_PROXY").lower().split(",")]
     if not _variable(variable) or any(_covers(entry.strip(), host, port) for entry in exempt):
         return None
-    return checked(_variable(variable), variable)
+    return check_proxy(_variable(variable), variable)
 
 
 def _variable(name: str) -> str:
@@ -32,6 +33,7 @@ def _variable(name: str) -> str:
 
 
 def _covers(entry: str, host: str, port: int) -> bool:
+    """Whether one entry of NO_PROXY exempts this server."""
     if entry == "*":
         return True
     names = [name for name in (entry, entry.removesuffix(f":{port}")) if name]

@@ -2,39 +2,60 @@
 
 import inspect
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
 import attrs
 
-from aioleader._aio import off_loop
+from aioleader._aio import log, off_loop
 from aioleader._core.errors import ConfigurationError, Option, OptionMessage
-from aioleader._kube.auth import kubeconfig as kubeconfigs
-from aioleader._kube.auth import proxy as proxies
-from aioleader._kube.auth.credentials import Credentials, Issuer, Secret, header, token_file
-from aioleader._kube.auth.files import read_text
+from aioleader._kube.auth import pod
+from aioleader._kube.auth.credentials import Credentials
+from aioleader._kube.auth.files import is_absent
+from aioleader._kube.auth.kubeconfig import load
+from aioleader._kube.auth.login import Issuer, Login, Secret, TokenFile, header
+from aioleader._kube.auth.namespace import DefaultNamespace, default_namespace
+from aioleader._kube.auth.proxy import check_proxy, proxy_from_environment
+from aioleader._kube.auth.reread import KubeconfigRereader, read_present
 from aioleader._kube.auth.tls import Pem, Tls
-
-SERVICE_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
 
 
 @attrs.frozen(kw_only=True)
 class Target:
-    """An API server and the way to it. `source` and `namespace_source` are for people."""
+    """An API server and the way to it. Only the content of `credentials` ever changes."""
 
     server: str
     source: str
-    namespace: str
-    namespace_source: str
+    """Where the server and the credentials were found, in words for people."""
     proxy: str | None = attrs.field(default=None, repr=False)
     proxy_headers: Mapping[str, str] | None = attrs.field(default=None, repr=False)
     tls_server_name: str | None = None
     credentials: Credentials
-    warnings: tuple[str, ...] = ()
-    """What is doubtful about `namespace`. It does not concern a user who names the namespace."""
+    server_warnings: tuple[str, ...] = ()
+    """What is doubtful about the choice of server. Naming a namespace does not settle it."""
+    default_namespace: DefaultNamespace
+
+    @property
+    def namespace(self) -> str:
+        return self.default_namespace.name
+
+    @property
+    def namespace_source(self) -> str:
+        return self.default_namespace.source
+
+    @property
+    def warnings(self) -> tuple[str, ...]:
+        """All that is doubtful about where the Lease lives, for a user who names no namespace."""
+        return self.server_warnings + self.default_namespace.warnings
+
+
+@cache  # A loop around `leader()` opens the backend again for each term.
+def warn_once(warning: str) -> None:
+    log.warning("%s", warning)
 
 
 def locate(
@@ -46,23 +67,32 @@ def locate(
     if kubeconfig is not None:
         return _from_kubeconfig([_absolute(kubeconfig)], context)
     listed = [_absolute(name) for name in os.getenv("KUBECONFIG", "").split(os.pathsep) if name]
-    paths = listed or [_absolute("~/.kube/config")]
-    present = [path for path in dict.fromkeys(paths) if not _is_absent(path)]
-    if _pod_host() and not context and not (listed and present):
-        return _from_pod()
-    if not present:
-        raise ConfigurationError(
-            OptionMessage(
-                f"found no kubeconfig at {', '.join(map(str, paths))}; set KUBECONFIG or pass ",
-                Option("kubeconfig="),
-                ", or run in a pod and name no context",
-            )
-        )
-    return _from_kubeconfig(present, context)
+    paths = list(dict.fromkeys(listed or [_absolute("~/.kube/config")]))
+    where = ", ".join(map(str, paths))
+    found = not all(map(is_absent, paths))
+    if pod.service_host() and not context and not (listed and found):
+        target = _from_pod()
+        if listed:
+            doubt = f"KUBECONFIG names {where}, which is missing, so the pod's own cluster is used"
+            return _with_doubt(target, doubt, "mend or unset KUBECONFIG")
+        return target
+    signs = "" if context else pod.partial_signs()
+    if not found:
+        remedy = "run in a pod and name no context"
+        if signs:
+            remedy = f"pass the pod's environment on to this process: {signs}"
+        start = f"found no kubeconfig at {where}; set KUBECONFIG or pass "
+        raise ConfigurationError(OptionMessage(start, Option("kubeconfig="), f", or {remedy}"))
+    target = _from_kubeconfig(paths, context)
+    if signs and not listed:
+        doubt = f"{signs}, so the cluster of {where} is used and not the pod's own"
+        return _with_doubt(target, doubt, "set that variable, or KUBECONFIG")
+    return target
 
 
-def _pod_host() -> str:
-    return os.environ.get("KUBERNETES_SERVICE_HOST", "")
+def _with_doubt(target: Target, doubt: str, remedy: str) -> Target:
+    warning = f"{doubt}. Replicas that use different clusters all lead: {remedy}"
+    return attrs.evolve(target, server_warnings=(*target.server_warnings, warning))
 
 
 def _absolute(name: str | os.PathLike[str]) -> Path:
@@ -71,51 +101,52 @@ def _absolute(name: str | os.PathLike[str]) -> Path:
     return Path(name).absolute()
 
 
-def _is_absent(path: Path) -> bool:
-    """A file that is merely out of reach is not: skipping it could pick another cluster."""
-    try:
-        path.stat()
-    except OSError as error:
-        return isinstance(error, FileNotFoundError | NotADirectoryError)
-    return False
-
-
 def _from_pod() -> Target:
-    host, port = _pod_host(), os.environ.get("KUBERNETES_SERVICE_PORT") or "443"
+    host, port = pod.service_host(), pod.service_port() or "443"
     url = f"https://[{host}]:{port}" if ":" in host else f"https://{host}:{port}"
-    if _is_absent(token := Path(SERVICE_ACCOUNT, "token")):
+    token = TokenFile(pod.SERVICE_ACCOUNT / "token")
+    if is_absent(token.path):
         raise ConfigurationError(
-            f"this pod has no token at {token}; set automountServiceAccountToken: true in its spec"
+            f"this pod has no token at {token.path}; set automountServiceAccountToken: true in "
+            "its spec"
         )
-    namespace, namespace_source = _namespace()
+    tls = Tls(Pem.at(pod.SERVICE_ACCOUNT / "ca.crt"))
+    warnings = []
+    if not pod.service_port():
+        warnings.append("KUBERNETES_SERVICE_PORT is not set in this pod, so port 443 is assumed")
     return Target(
         server=_server(url, "KUBERNETES_SERVICE_HOST with KUBERNETES_SERVICE_PORT"),
         source="the pod's service account",
-        namespace=namespace,
-        namespace_source=namespace_source,
-        credentials=Credentials(Tls(Pem.at(token.with_name("ca.crt"))), *token_file(token)),
+        server_warnings=tuple(warnings),
+        default_namespace=default_namespace(),
+        credentials=Credentials(Login(tls, token.read(), token.issuer)),
     )
 
 
-def _from_kubeconfig(paths: list[Path], name: str | None) -> Target:
-    context = kubeconfigs.load(paths, name)
+def _from_kubeconfig(paths: Sequence[Path], name: str | None) -> Target:
+    contents = read_present(paths)
+    context = load(contents, name)
     cluster = context.cluster
     server = _server(cluster.get("server", str), f"server of {cluster}")
-    namespace, namespace_source = _namespace(context.section)
     if proxy_url := cluster.get("proxy-url", str):
-        proxy: str | None = proxies.checked(proxy_url, f"proxy-url of {cluster}")
+        proxy: str | None = check_proxy(proxy_url, f"proxy-url of {cluster}")
     else:
-        proxy = proxies.from_environment(server)
-    # Like kubectl, send no credentials in the clear.
-    secure = server.startswith("https:")
+        proxy = proxy_from_environment(server)
+    if server.startswith("https:"):
+        rereader = KubeconfigRereader(paths, contents, context)
+        credentials = Credentials(rereader.login, rereader.reread)
+        if context.user_is_absent:
+            user = context.section.get("user", str)
+            warn_once(f"the user {user!r} of {context.section} is absent: requests are anonymous")
+    else:
+        credentials = Credentials(Login(Tls()))  # Like kubectl, send no credentials in the clear.
     return Target(
         server=server,
         source=str(context.section),
-        namespace=namespace,
-        namespace_source=namespace_source,
+        default_namespace=default_namespace(context.section),
         proxy=proxy,
         tls_server_name=cluster.get("tls-server-name", str) or None,
-        credentials=kubeconfigs.credentials(context) if secure else Credentials(Tls()),
+        credentials=credentials,
     )
 
 
@@ -133,17 +164,15 @@ def _from_configuration(configuration: Any) -> Target:
         verify=bool(configuration.verify_ssl),
     )
     issuer = Issuer("configuration.refresh_api_key_hook", lambda: _api_key(configuration))
-    namespace, namespace_source = _namespace()
     proxy = configuration.proxy
     return Target(
         server=_server(str(configuration.host), "configuration.host"),
         source="the given Configuration",
-        namespace=namespace,
-        namespace_source=namespace_source,
-        proxy=proxies.checked(str(proxy), "configuration.proxy") if proxy else None,
+        default_namespace=default_namespace(),
+        proxy=check_proxy(str(proxy), "configuration.proxy") if proxy else None,
         proxy_headers=dict(configuration.proxy_headers or {}) or None,
         tls_server_name=configuration.tls_server_name or None,
-        credentials=Credentials(tls, issuer=issuer),
+        credentials=Credentials(Login(tls, issuer=issuer)),
     )
 
 
@@ -169,12 +198,3 @@ def _server(text: str, origin: str) -> str:
     raise ConfigurationError(
         f"{origin} must be a URL such as https://host:6443, with no user, password or query"
     )
-
-
-def _namespace(context: kubeconfigs.Section | None = None) -> tuple[str, str]:
-    file = Path(SERVICE_ACCOUNT, "namespace")
-    if _pod_host() and not _is_absent(file) and (own := read_text(file).strip()):
-        return own, "the pod's own"
-    if context and (named := context.get("namespace", str)):
-        return named, str(context)
-    return "default", "the default"

@@ -50,20 +50,21 @@ class Tls:
         """Make a context from the text last read. Blocks."""
         # Not create_default_context: from Python 3.13 it rejects the CAs of older clusters.
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        # Like kubectl, accept an intermediate certificate as the authority.
         context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
         if not self.verify:
             context.check_hostname = False
             context.verify_mode = ssl.CERT_NONE
         elif self.authority:
-            _trust(context, self.authority)
+            _load_authority(context, self.authority)
         else:
             context.load_default_certs()
         if self.client:
-            _present(context, self.client)
+            _load_client_certificate(context, self.client)
         return context
 
 
-def _trust(context: ssl.SSLContext, authority: Pem) -> None:
+def _load_authority(context: ssl.SSLContext, authority: Pem) -> None:
     with suppress(ssl.SSLError, TypeError, ValueError):
         context.load_verify_locations(cadata="\n".join(_CERTIFICATE.findall(authority.text)))
         return
@@ -72,10 +73,10 @@ def _trust(context: ssl.SSLContext, authority: Pem) -> None:
     )
 
 
-def _present(context: ssl.SSLContext, client: tuple[Pem, ...]) -> None:
+def _load_client_certificate(context: ssl.SSLContext, client: tuple[Pem, ...]) -> None:
     origin = " and ".join(dict.fromkeys(pem.origin for pem in client))
     try:
-        with _fleeting_file("\n".join(pem.text for pem in client)) as path:
+        with _temporary_file("\n".join(pem.text for pem in client)) as path:
             # Without a password OpenSSL would ask for one on the terminal.
             context.load_cert_chain(path, password=b"")
     except ssl.SSLError:
@@ -91,11 +92,11 @@ def _present(context: ssl.SSLContext, client: tuple[Pem, ...]) -> None:
 
 
 @contextmanager
-def _fleeting_file(text: str) -> Iterator[str]:
+def _temporary_file(text: str) -> Iterator[str]:
     """Give `text` a path, since `ssl` loads keys from nothing else. On Linux it is on no disk."""
     with ExitStack() as stack:
         path = None
-        with suppress(AttributeError, OSError):
+        with suppress(AttributeError, OSError):  # Not Linux, or no /proc.
             descriptor = os.memfd_create("aioleader")
             stack.callback(os.close, descriptor)
             Path(f"/proc/self/fd/{descriptor}").write_bytes(text.encode())

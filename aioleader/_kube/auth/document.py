@@ -1,0 +1,100 @@
+"""The bytes of a kubeconfig as plain Python values: typed as kubectl types them, within limits."""
+
+import json
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from aioleader._core.errors import ConfigurationError
+from aioleader._kube.auth.files import MAX_BYTES
+
+MAX_VALUES = 100_000  # A cluster with its user and context has about 30 keys and values.
+MAX_DEPTH = 100
+
+_TOO_LARGE = (
+    f"holds over {MAX_VALUES:,} keys and values, or over {MAX_BYTES // 2**20} MiB with its aliases "
+    "expanded; use a kubeconfig with only the context that you need"
+)
+_TOO_DEEP = f"is nested over {MAX_DEPTH} levels deep, which no kubeconfig needs; check the path"
+
+
+class _OverLimitError(Exception):
+    """Its text says which limit a file is over."""
+
+
+# The C parser is far faster, and takes tabs where kubectl does. PyYAML can be built without it.
+class _Loader(getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: ignore[misc]
+    """Sees strings where kubectl does. To PyYAML, `2024-01-15` is a date, `1:30` is the number
+    90, and `=` is an error."""
+
+    def number(self, node: yaml.ScalarNode) -> object:
+        construct = yaml.SafeLoader.yaml_constructors[node.tag]
+        return node.value if ":" in node.value else construct(self, node)
+
+
+_Loader.add_constructor("tag:yaml.org,2002:int", _Loader.number)
+_Loader.add_constructor("tag:yaml.org,2002:float", _Loader.number)
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", _Loader.construct_scalar)
+_Loader.add_constructor(None, _Loader.construct_scalar)  # Every tag without a constructor.
+
+
+def parse(data: bytes, path: Path) -> dict[str, Any]:
+    """Return the top-level mapping of a kubeconfig in YAML or JSON. Errors never quote the file."""
+    invalid = "is not a kubeconfig in valid YAML or JSON{}; mend it or fetch it again"
+    try:
+        document = _load(data)
+    except _OverLimitError as error:
+        problem = str(error)
+    except RecursionError:
+        problem = _TOO_DEEP
+    except yaml.reader.ReaderError:
+        problem = "is not text; save it as UTF-8"
+    except Exception as error:  # PyYAML raises many kinds, and most quote the text.
+        mark = getattr(error, "problem_mark", None)
+        problem = invalid.format(f" (line {mark.line + 1})" if mark else "")
+    else:
+        if isinstance(document, dict | None):
+            return document or {}
+        problem = invalid.format("")
+    raise ConfigurationError(f"{path} {problem}")
+
+
+def _load(data: bytes) -> object:
+    try:
+        _check_limits(data)
+        return next(yaml.load_all(data, _Loader), None)  # Like kubectl, the first document only.
+    except yaml.YAMLError:
+        # Nearly all JSON is YAML, but not an emoji written as two escapes, for one.
+        if sum(map(data.count, b",[{")) <= MAX_VALUES:
+            with suppress(ValueError):
+                return json.loads(data)
+        raise
+
+
+def _check_limits(data: bytes) -> None:
+    """Measure the first document without building it.
+
+    PyYAML has no limits of its own, and deep nesting crashes its C code. An alias counts as a
+    copy of what it refers to, since that is what merging, comparing or printing it costs.
+    """
+    values = characters = 0
+    unfinished: list[tuple[str | None, int, int]] = []  # Each node's anchor, and the counts before.
+    sizes: dict[str | None, tuple[int, int]] = {}  # The values and characters under each anchor.
+    for event in yaml.parse(data, _Loader):
+        if isinstance(event, yaml.DocumentEndEvent):
+            return
+        if isinstance(event, yaml.AliasEvent):
+            size = sizes[event.anchor]  # A KeyError if it is unknown, or contains itself.
+            values, characters = values + size[0], characters + size[1]
+        elif isinstance(event, yaml.NodeEvent):
+            unfinished.append((event.anchor, values, characters))
+            values, characters = values + 1, characters + len(getattr(event, "value", ""))
+        if isinstance(event, yaml.ScalarEvent | yaml.CollectionEndEvent):
+            anchor, values_before, characters_before = unfinished.pop()
+            sizes[anchor] = (values - values_before, characters - characters_before)
+        if values > MAX_VALUES or characters > MAX_BYTES:
+            raise _OverLimitError(_TOO_LARGE)
+        if len(unfinished) > MAX_DEPTH:
+            raise _OverLimitError(_TOO_DEEP)

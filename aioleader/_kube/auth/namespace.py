@@ -1,0 +1,55 @@
+"""The namespace of the Leases when the user names none, and what is doubtful about that choice.
+
+A doubt never changes the choice. During an upgrade, replicas of two releases that chose
+differently would use two Leases, and both would lead.
+"""
+
+import os
+from contextlib import suppress
+
+import attrs
+
+from aioleader._core.errors import ConfigurationError
+from aioleader._kube.auth import pod
+from aioleader._kube.auth.kubeconfig import Section
+
+
+@attrs.frozen
+class DefaultNamespace:
+    name: str
+    source: str
+    warnings: tuple[str, ...]
+
+
+def default_namespace(context: Section | None = None) -> DefaultNamespace:
+    """The pod's own namespace, else that of the kubeconfig's `context`, else "default". Blocks."""
+    own = pod.mounted_namespace() if pod.service_host() else ""
+    named = ""
+    if context and own:
+        with suppress(ConfigurationError):  # A field that is not used need not be valid.
+            named = context.get("namespace", str)
+    elif context:
+        named = context.get("namespace", str)
+    name = own or named or "default"
+    source = "the pod's own" if own else str(context) if named else "the default"
+
+    doubts = []
+    if named and named != name:
+        doubts.append(f"{context} says {named!r}")
+    if pod.service_host() and not own:
+        doubts.append(f"this is a pod whose {pod.namespace_file()} is missing or empty")
+    if signs := pod.partial_signs():
+        with suppress(ConfigurationError):
+            if (mounted := pod.mounted_namespace()) and mounted != name:
+                doubts.append(f"{signs}; with it, the pod's own {mounted!r} would be used")
+    # In a pod, client-go prefers this variable to the service account's file.
+    variable = os.environ.get("POD_NAMESPACE", "").strip()
+    if (pod.service_host() or signs) and variable and variable != name:
+        doubts.append(f"POD_NAMESPACE says {variable!r}")
+
+    warnings = tuple(
+        f"the Lease is kept in the namespace {name!r} ({source}), but {doubt}. Replicas that use "
+        "different namespaces all lead: give every replica the same namespace= (or --namespace)"
+        for doubt in doubts
+    )
+    return DefaultNamespace(name, source, warnings)

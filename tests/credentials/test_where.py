@@ -1,0 +1,78 @@
+"""Doubts about where the Lease lives are warnings, and never change the choice."""
+
+import pytest
+import trustme
+
+from aioleader import ConfigurationError
+from aioleader._core.errors import message_with_flags
+from aioleader._kube.connection import connect
+
+CA = trustme.CA().cert_pem.bytes()
+
+
+@pytest.mark.parametrize(
+    ("for_backend", "for_lease", "warns"),
+    [(None, None, True), ("shop", None, False), (None, "shop", False)],
+)
+async def test_a_context_that_disagrees_with_the_pod_is_logged_unless_a_namespace_is_given(
+    write_kubeconfig, mount_service_account, caplog, for_backend, for_lease, warns
+):
+    mount_service_account(ca=CA, namespace="blue")
+    options = {"context": None, "configuration": None, "metadata": {}, "event_host": None}
+    path = write_kubeconfig(namespace="shop")
+    async with connect(kubeconfig=path, namespace=for_backend, **options) as cluster:
+        with cluster.lease("a", for_lease), cluster.lease("b", for_lease):
+            assert cluster.namespace == (for_backend or "blue")
+    (warning,) = cluster.client.target.warnings
+    assert all(part in warning for part in ("'blue'", "'shop'", "namespace="))
+    assert caplog.messages == [warning] * warns
+
+
+@pytest.mark.parametrize("named", [{}, {"namespace": "blue"}])
+async def test_signs_that_agree_bring_no_warning(
+    find, write_kubeconfig, mount_service_account, monkeypatch, named
+):
+    assert find(write_kubeconfig(**named)).warnings == ()
+    mount_service_account(ca=CA, namespace="blue")
+    monkeypatch.setenv("POD_NAMESPACE", "blue")
+    assert find(write_kubeconfig(**named)).warnings == find().warnings == ()
+
+
+@pytest.mark.parametrize(
+    ("variable", "value", "warning"),
+    [
+        ("POD_NAMESPACE", "green", "POD_NAMESPACE says 'green'"),
+        ("KUBECONFIG", "absent", "absent, which is missing, so the pod's own cluster is used"),
+        ("KUBERNETES_SERVICE_PORT", "", "port 443 is assumed"),
+    ],
+)
+async def test_a_pods_doubtful_variable_is_named(
+    find, mount_service_account, monkeypatch, variable, value, warning
+):
+    mount_service_account(ca=CA, namespace="blue")
+    monkeypatch.setenv(variable, value)
+    target = find()
+    assert target.namespace == "blue"
+    assert [warning in each for each in target.warnings] == [True]
+
+
+async def test_a_pod_without_a_namespace_file_is_warned(find, mount_service_account):
+    (mount_service_account(ca=CA) / "namespace").unlink()
+    target = find()
+    assert target.namespace == "default"
+    assert ["namespace is missing or empty" in each for each in target.warnings] == [True]
+
+
+async def test_a_pod_that_lost_its_variables_is_told_so(
+    find, write_kubeconfig, mount_service_account, monkeypatch
+):
+    mount_service_account(ca=CA, namespace="blue")
+    monkeypatch.delenv("KUBERNETES_SERVICE_HOST")
+    with pytest.raises(ConfigurationError, match=r"pass kubeconfig=.*HOST is not set") as caught:
+        find()
+    assert "pass --kubeconfig," in message_with_flags(caught.value)
+    write_kubeconfig(at="home/.kube/config")
+    of_server, of_namespace = find().warnings
+    assert "and not the pod's own" in of_server
+    assert "'default'" in of_namespace
+    assert "'blue'" in of_namespace
