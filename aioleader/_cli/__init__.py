@@ -11,7 +11,7 @@ from aioleader._cli.completion import completion_command
 from aioleader._cli.demo.command import demo_command
 from aioleader._cli.doctor.command import doctor_command
 from aioleader._cli.options import WHERE_FLAGS
-from aioleader._cli.output import show_error, show_logs
+from aioleader._cli.output import escape_unencodable_output, show_error, show_logs
 from aioleader._cli.rbac import rbac_command
 from aioleader._cli.resign import resign_command
 from aioleader._cli.run.command import run_command
@@ -27,7 +27,7 @@ _EXHAUSTED = (errno.ENOSPC, errno.EDQUOT, errno.EMFILE, errno.ENOMEM, errno.EAGA
 
 
 class _Commands(click.Group):
-    """Also takes `-n` and its kin before the command's name, as kubectl does."""
+    """Also takes `-n` and the other `WHERE_FLAGS` before the command's name, as kubectl does."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         at = 0
@@ -60,6 +60,7 @@ def cli() -> None:
 
 def main() -> NoReturn:
     """Run the command line. Each command returns its exit status, or nothing for 0."""
+    escape_unencodable_output()
     try:
         status = cli.main(prog_name="aioleader", standalone_mode=False)
     except click.exceptions.NoArgsIsHelpError as error:
@@ -76,6 +77,7 @@ def main() -> NoReturn:
 
 
 def _explain(error: Exception) -> list[str]:
+    """The problem, and a remedy if the problem's own text has none."""
     match error:
         case click.UsageError(ctx=click.Context(command_path=command)):
             return [error.format_message().replace("\n\t", " "), f"See '{command} --help'."]
@@ -89,4 +91,6 @@ def _explain(error: Exception) -> list[str]:
             return [str(error)]
         case OSError() if error.errno in _EXHAUSTED:
             return [str(error), "Free some of that resource, or raise its limit."]
+        case OSError():
+            return [str(error)]
     return [f"unexpected {error!r}", "This is a bug. PYTHONDEVMODE=1 shows its traceback."]

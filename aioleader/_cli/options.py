@@ -9,6 +9,7 @@ import attrs
 import click
 
 from aioleader._core.names import check_namespace
+from aioleader._core.rights import FLAGS
 from aioleader.backends import KubernetesBackend
 from aioleader.backends._choice import BACKENDS, ChosenBackend, choose_backend
 
@@ -18,12 +19,15 @@ Decorator = Callable[[Command], Command]
 WHERE_FLAGS = ("-n", "--namespace", "--context", "--kubeconfig", "--backend")
 
 _UNITS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600}
+_LONGEST_DURATION = 40  # Characters. The patterns below are slow on thousands of digits.
 _NUMBER = r"[0-9]*\.?[0-9]+"
 _PART = rf"({_NUMBER})(ms|s|m|h)"
 
 
 def duration(text: str) -> float:
     """The seconds in a duration as Go writes it, or in a bare number."""
+    if len(text) > _LONGEST_DURATION:
+        raise click.BadParameter(f"a duration has at most {_LONGEST_DURATION} characters.")
     if re.fullmatch(_NUMBER, text):
         return float(text)
     if not text or re.sub(_PART, "", text):
@@ -51,6 +55,18 @@ timing_options = together(
     duration_option("--renew-deadline", "How long a term lasts unrenewed. Default: 2/3 of that."),
     duration_option("--retry-period", "The time between renewals. Default: 2/15 of it."),
 )
+
+
+def feature_options(command: Command) -> Command:
+    """Add a flag for each feature that needs rights, and pass those typed on as `features`."""
+
+    @together(*(click.option(f"--{name}", is_flag=True, help=text) for name, text in FLAGS.items()))
+    @functools.wraps(command)
+    def with_features(**flags: Any) -> Any:
+        features = {name for name in FLAGS if flags.pop(name.replace("-", "_"))}
+        return command(features=features, **flags)
+
+    return with_features
 
 
 @attrs.frozen

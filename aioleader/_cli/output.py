@@ -1,8 +1,10 @@
 """Tables, times, colours and messages. Text that others wrote goes through `printable` first."""
 
+import io
 import json
 import logging
 import os
+import sys
 from collections.abc import Sequence
 
 import click
@@ -11,6 +13,12 @@ from aioleader._aio import log
 from aioleader._core.names import printable
 
 LONGEST_MESSAGE = 2000
+
+
+def escape_unencodable_output() -> None:
+    """Print what the locale cannot encode as escapes, as Python does on standard error."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
 
 
 def paint(text: str, colour: str | None = None, *, bold: bool = False, dim: bool = False) -> str:
@@ -68,11 +76,11 @@ def show_error(problem: str, *remedy: str) -> None:
 
 def show_logs() -> None:
     """Send the library's warnings to standard error, a line each."""
-    log.addHandler(_Lines())
+    log.addHandler(_OneLineHandler())
     log.setLevel(logging.WARNING)
 
 
-class _Lines(logging.Handler):
+class _OneLineHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         text = record.getMessage().partition("\n")[0]  # What follows is a stack.
         text = text.removesuffix(" The loop is at:").removeprefix("aioleader ")

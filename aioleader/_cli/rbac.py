@@ -5,17 +5,17 @@ import re
 import click
 import yaml
 
-from aioleader._cli.options import output_option
+from aioleader._cli.options import feature_options, output_option
 from aioleader._cli.output import show_json
-from aioleader._cli.rights import ACCOUNT_USER, Right, feature_options, rights
 from aioleader._core.names import check_name, check_namespace
 from aioleader._core.record import Json
+from aioleader._core.rights import ACCOUNT_USER, HEARTBEAT, Right, needed_rights
 
 _RBAC = "rbac.authorization.k8s.io"
 
 
 class _Dumper(yaml.SafeDumper):
-    """Also quotes names such as 1e3 and y, which only kubectl's YAML takes for no string."""
+    """Also quotes names such as 1e3 and y, which kubectl would read as a number or a boolean."""
 
 
 _Dumper.add_implicit_resolver("!ambiguous", re.compile(r"[0-9]|[yn]$"), None)
@@ -33,14 +33,14 @@ _Dumper.add_implicit_resolver("!ambiguous", re.compile(r"[0-9]|[yn]$"), None)
 @feature_options
 @output_option("yaml")
 def rbac_command(
-    name: str | None, namespace: str, service_account: str, output: str, **features: bool
+    name: str | None, namespace: str, service_account: str, output: str, features: set[str]
 ) -> None:
     """Print the least Role, for kubectl apply -f -.
 
     It is limited to the Lease NAME. Each feature has a Role and a binding of its own, so applying
     one never takes away another. --events and --pod-label also work without a NAME.
     """
-    if name is None and (features["heartbeat"] or not any(features.values())):
+    if name is None and (HEARTBEAT in features or not features):
         raise click.UsageError("Give the NAME of the Lease, or with --heartbeat that of the node.")
     check_namespace(namespace)
     home, colon, account = service_account.removeprefix(ACCOUNT_USER).rpartition(":")
@@ -50,7 +50,9 @@ def rbac_command(
         "namespace": check_namespace(home) if colon else namespace,
     }
     objects = [
-        each for right in rights(name, namespace, **features) for each in _grant(right, subject)
+        each
+        for right in needed_rights(name, namespace, features)
+        for each in _grant(right, subject)
     ]
     if output == "json":
         show_json({"apiVersion": "v1", "kind": "List", "items": objects})

@@ -42,7 +42,12 @@ def check_label(key: str, value: str = "") -> None:
 
 
 def check_identity(identity: str) -> str:
-    if isinstance(identity, str) and 0 < len(identity.strip()) <= 1024 and identity.isprintable():
+    if (
+        isinstance(identity, str)
+        and identity.strip()
+        and len(identity) <= 1024
+        and identity.isprintable()
+    ):
         return identity
     raise ConfigurationError(
         OptionMessage(

@@ -175,7 +175,7 @@ async def _read(response: "Response") -> Reply:
         content += chunk
         if len(content) > SIZE_LIMIT:
             raise too_large()
-    return Reply(response.status, parse(content))
+    return Reply.of(response.status, content)
 
 
 async def _read_lines(response: "Response", on_line: Callable[[Json], None]) -> None:

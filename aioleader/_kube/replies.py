@@ -8,9 +8,15 @@ import attrs
 from aioleader._core.errors import BackendError
 from aioleader._core.names import printable
 from aioleader._core.record import Json
+from aioleader._kube.denials import admission_remedy, rights_remedy
 
 SIZE_LIMIT = 4 * 2**20
 """The longest reply or watch line that is read. etcd stores no object over 1.5 MiB."""
+
+_LONGEST_MESSAGE = 1000
+_REDIRECTS = (301, 302, 303, 307, 308)
+_REFUSALS = (*_REDIRECTS, 400, 401, 403, 422)
+"""The statuses that last until someone mends something."""
 
 
 @attrs.frozen
@@ -18,6 +24,17 @@ class Reply:
     status: int
     body: Json = attrs.field(repr=False)
     """Empty unless the reply was a JSON object."""
+    text: str = attrs.field(default="", repr=False)
+    """The whole reply, if it was one short line of plain text, as a 429 is."""
+
+    @classmethod
+    def of(cls, status: int, content: bytes | bytearray) -> "Reply":
+        body = parse(content)
+        # A proxy's page, or its complaint about a header, may repeat our credentials.
+        if body or len(content) > 200 or status in (400, 401, 407):
+            return cls(status, body)
+        text = content.decode(errors="replace").strip()
+        return cls(status, body, text if text.isprintable() else "")
 
     @property
     def missing(self) -> str | None:
@@ -39,51 +56,36 @@ def too_large() -> BackendError:
 
 
 def failure(reply: Reply, method: str, path: str, retry_after: str = "") -> BackendError:
-    """The error for a reply that the caller has no use for, with its remedy."""
-    message = printable(str(reply.body.get("message") or "no details"), longest=600)
+    """The error for a reply that the caller has no use for: what it said, and any remedy."""
+    message = str(reply.body.get("message") or reply.text or "no details")
     if reply.status < 300:
         message = "its body is not JSON"
-    remedy = _remedy(reply, path)
+    text = f"{method} {path} answered {reply.status}: {printable(message, _LONGEST_MESSAGE)}"
+    remedy = _remedy(reply, message[:_LONGEST_MESSAGE])
     return BackendError(
-        f"{method} {path} answered {reply.status}: {message}" + (f". {remedy}" if remedy else ""),
+        f"{text.removesuffix('.')}. {remedy}" if remedy else text,
         status=reply.status,
-        refused=bool(remedy),
+        refused=reply.status in _REFUSALS or reply.missing == "namespaces",
         retry_after=float(retry_after) if re.fullmatch(r"[0-9]{1,6}", retry_after) else 0.0,
     )
 
 
-def _remedy(reply: Reply, path: str) -> str | None:
+def _remedy(reply: Reply, message: str) -> str | None:
+    # First, since a policy or a webhook chooses its own status, which may be any of those below.
+    if remedy := admission_remedy(message):
+        return remedy
+    if reply.status in _REDIRECTS:
+        return "That is a redirect, which aioleader does not follow: give the API server's own URL"
     if reply.missing == "namespaces":
         return "Create that namespace, or name another"
     if reply.status == 401:
         return "The credentials were turned down: check the token, certificate or plugin"
+    if reply.status in (400, 403, 422) and not reply.body:
+        return "That is no API server's reply: check the server's URL, and any proxy before it"
     if reply.status == 403 and "NamespaceTerminating" in str(reply.body.get("details")):
         return "The namespace is being deleted: name another"
     if reply.status == 403:
-        command = _rbac_command(path, str(reply.body.get("message")))
-        return f"Grant that right; `{command}` prints the Role"
+        return rights_remedy(message)
     if reply.status in (400, 422):
         return "Mend what it names, in the options or in the cluster's admission policies"
     return None
-
-
-def _rbac_command(path: str, message: str) -> str:
-    """The `aioleader rbac` command that grants what a request for `path` needs."""
-    found = re.search(r"(?:/namespaces/([^/]+))?/(leases|nodes|pods|events)(?:/([^/]+))?$", path)
-    namespace, resource, name = found.groups() if found else (None, "leases", None)
-    if namespace == "kube-node-lease" and resource == "leases":
-        namespace, resource = None, "nodes"
-    # A watch has no name in its path, but the server says which one it was asked for.
-    named = re.match(r'[a-z0-9.]+ "([a-z0-9.-]+)" is forbidden', message)
-    name = name or (named[1] if named else "NAME")
-    user = re.search(r"system:serviceaccount:([a-z0-9-]+):([a-z0-9.-]+)", message)
-    home, account = user.groups() if user else (namespace, "SA")
-    namespace = namespace or home
-    words = [
-        "aioleader rbac",
-        name if resource in ("leases", "nodes") else None,
-        f"--namespace {namespace or 'NS'}",
-        f"--service-account {account if home == namespace else f'{home}:{account}'}",
-        {"pods": "--pod-label", "events": "--events", "nodes": "--heartbeat"}.get(resource),
-    ]
-    return " ".join(filter(None, words))

@@ -7,6 +7,7 @@ import pytest
 
 from tests.cli.processes import is_dead
 from tests.cli.timeline import assert_whole_story
+from tests.support.admission import denying_policy
 from tests.support.cluster import lease_rule
 from tests.support.waiting import wait_until
 
@@ -36,7 +37,15 @@ def test_the_demo_makes_no_lease_that_it_could_not_remove(cli, cluster, namespac
     result = cli("demo", "--kubeconfig", config)
     assert result.status == 1
     assert "may not delete Leases" in result.stderr
+    assert "cannot delete resource" in result.stderr
     assert leases(cluster, namespace) == []
+
+
+def test_a_demo_that_a_policy_stops_names_the_policy(cli, cluster, namespace, kubeconfig):
+    with denying_policy(cluster, namespace):
+        result = cli("demo", "--kubeconfig", kubeconfig)
+    assert result.status == 1
+    assert f"ValidatingAdmissionPolicy '{namespace}'" in result.stderr
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL], ids=lambda n: n.name)

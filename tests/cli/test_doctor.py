@@ -1,3 +1,4 @@
+import asyncio
 import json
 import os
 import re
@@ -7,6 +8,9 @@ from pathlib import Path
 import pytest
 
 from tests.cli.conftest import apply_roles
+from tests.cli.leases import spec
+from tests.faults.front import Front, reply
+from tests.support.admission import dead_webhook, denying_policy, full_quota
 from tests.support.cluster import account_user, lease_rule
 
 
@@ -29,10 +33,12 @@ def test_under_the_printed_role_all_is_well_and_nothing_is_written(
         rf"server +Kubernetes v1\.\d+.* {user}",
         "rights +may get, watch, create, update leases/job",
         r"round trip +[0-9.]+ m?s",
+        r"write +a dry run passed in [0-9.]+ m?s",
     ):
         assert re.search(line, result.stdout)
     assert cluster.lease(namespace, "job") is None
-    assert {r.verb for r in cluster.requests(user) if r.resource} == {"get"}
+    assert {r.verb for r in cluster.requests(user) if r.resource} == {"get", "update"}
+    assert all("dryRun=All" in r.uri for r in cluster.requests(user, verb="update"))
 
 
 @pytest.mark.parametrize("features", [["--events", "--pod-label"], ["--heartbeat"]])
@@ -61,6 +67,77 @@ def test_each_missing_right_is_named(cli, cluster, namespace, tmp_path, missing,
     ok, found = checks(cli, "--kubeconfig", config)
     assert (ok, found["rights"]["verdict"]) == (verdict == "warn", verdict)
     assert found["rights"]["detail"].startswith(f"may not {missing} leases/job")
+
+
+@pytest.mark.parametrize("held", [False, True])
+def test_a_policy_that_denies_writes_fails_and_is_named(cli, cluster, namespace, account, held):
+    config = account("job")()
+    if held:
+        cluster.create_lease(namespace, "job", spec("other"))
+    with denying_policy(cluster, namespace):
+        ok, found = checks(cli, "--kubeconfig", config)
+    assert (ok, found["rights"]["verdict"], found["write"]["verdict"]) == (False, "ok", "fail")
+    assert f"ValidatingAdmissionPolicy '{namespace}'" in found["write"]["detail"]
+    assert "Leases are frozen" in found["write"]["detail"]
+
+
+def test_a_full_quota_fails(cli, cluster, namespace, kubeconfig):
+    with full_quota(cluster, namespace):
+        ok, found = checks(cli, "--kubeconfig", kubeconfig)
+    assert not ok
+    assert "exceeded quota" in found["write"]["detail"]
+
+
+def test_a_dead_webhook_shows_as_a_slow_write(cli, cluster, namespace, kubeconfig):
+    with dead_webhook(cluster, namespace, "Ignore"):
+        ok, found = checks(cli, "--kubeconfig", kubeconfig, "--renew-deadline=2s")
+    assert (ok, found["write"]["verdict"]) == (False, "fail")
+    assert "renewals need under 1.00 s" in found["write"]["detail"]
+    assert "admission webhook" in found["write"]["remedy"]
+
+
+@pytest.mark.parametrize("holder", ["other", ""])
+def test_the_dry_run_leaves_a_lease_as_it_is(cli, cluster, namespace, kubeconfig, holder):
+    before = cluster.create_lease(namespace, "job", spec(holder))
+    _, found = checks(cli, "--kubeconfig", kubeconfig)
+    assert found["write"]["detail"].startswith("a dry run passed")
+    assert cluster.lease(namespace, "job") == before
+
+
+def test_a_user_that_is_no_service_account_is_not_told_to_bind_one(cli, cluster, tmp_path):
+    files = cluster.client_certificate("alice")
+    user = {"client-certificate": str(files.cert_file), "client-key": str(files.key_file)}
+    _, found = checks(cli, "--kubeconfig", cluster.kubeconfig(tmp_path / "config", user=user))
+    assert found["rights"]["remedy"].startswith("Bind the user alice to the Role")
+
+
+class FailsOnce(dict):
+    """Answers for a `Front`, each of which is given only once."""
+
+    def get(self, verb):
+        return self.pop(verb, None)
+
+
+@pytest.fixture
+async def front(cluster, namespace, tmp_path):
+    async with Front(cluster, cluster.admin_token, namespace, tmp_path) as front:
+        front.backend()  # Writes the kubeconfig.
+        yield front
+
+
+async def test_one_429_fails_no_check(cli, front, tmp_path):
+    busy = reply(429, "Too many requests", "text/plain")
+    front.answers = FailsOnce(GET=busy, POST=busy, PUT=busy)
+    ok, found = await asyncio.to_thread(checks, cli, "--kubeconfig", tmp_path / "front")
+    assert (ok, found["rights"]["verdict"], front.answers) == (True, "ok", {})
+
+
+async def test_a_server_that_allows_no_reviews_still_has_its_lease_checked(cli, front, tmp_path):
+    front.answers["POST"] = reply(403, {"message": "no reviews here"})
+    ok, found = await asyncio.to_thread(checks, cli, "--kubeconfig", tmp_path / "front")
+    assert (ok, found["rights"]["verdict"]) == (True, "warn")
+    assert "no reviews here" in found["rights"]["detail"]
+    assert found["write"]["detail"].startswith("a dry run passed")
 
 
 def test_a_missing_namespace_fails(cli, kubeconfig):

@@ -107,6 +107,20 @@ def test_the_command_inherits_standard_input_and_open_files_but_no_ignored_signa
     assert (tmp_path / "out").read_text() == "text"
 
 
+def test_a_parent_that_leaks_over_a_thousand_descriptors_does_no_harm(spawn):
+    leak = """if True:
+        import os, resource, sys
+        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (2048, most))
+        for _ in range(1100):
+            os.set_inheritable(os.dup(0), True)
+        os.execv(sys.argv[1], sys.argv[1:])
+    """
+    command = [*AIOLEADER, "run", "job", "--", "echo", "ran"]
+    process = spawn([sys.executable, "-c", leak, *command], cwd=IMPORT_ROOT)
+    assert (process.wait(60), process.stdout.strip()) == (0, "ran")
+
+
 def test_signals_are_passed_on_and_cleanup_finishes_under_the_lease(run, successor):
     script = """
     trap 'echo usr1' USR1; trap 'sleep 0.5; exit 3' TERM

@@ -71,6 +71,7 @@ def test_durations_are_written_as_in_go(text, seconds):
         ("run job --lease-duration soon -- true", 2, "like 15s"),
         ("run job --lease-duration -5s -- true", 2, "like 15s"),
         ("run job --lease-duration 5s --renew-deadline 5s -- true", 1, "raise --lease-duration"),
+        pytest.param(f"run job --lease-duration {'1' * 9999}x -- true", 2, "at most", id="long"),
         ("run job --identity= -- true", 1, "--identity"),
         ("status -n prod", 1, "pass --kubeconfig"),
         ("status --context prod", 1, "found no kubeconfig"),
@@ -91,6 +92,11 @@ def test_an_error_is_a_line_or_two_with_its_remedy(cli, local, arguments, status
     assert result.stderr.startswith("error: ")
     assert words in result.stderr
     assert len(result.stderr.splitlines()) <= 2
+
+
+def test_padding_does_not_lift_the_limit_on_an_identity(cli, local):
+    result = cli("run", "job", "--identity", "a" + " " * 1024, "--", "true")
+    assert "cannot name a holder" in result.stderr
 
 
 def test_a_users_own_text_is_not_taken_for_an_option(cli):
@@ -114,6 +120,14 @@ def test_a_full_disk_is_not_called_a_bug(cli, monkeypatch):
     result = cli("status", "--backend=local", "-o", "json")
     assert result.status == 1
     assert "No space left" in result.stderr
+    assert "bug" not in result.stderr
+
+
+def test_no_other_error_of_the_system_is_called_a_bug(cli, monkeypatch, tmp_path):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path / "missing"))
+    result = cli("demo")
+    assert result.status == 1
+    assert str(tmp_path / "missing") in result.stderr
     assert "bug" not in result.stderr
 
 

@@ -1,21 +1,22 @@
-"""`aioleader demo`: a Lease for three processes to compete for, removed at the end."""
+"""The flags of `aioleader demo`, and its Lease, which is removed at the end."""
 
 import asyncio
 import secrets
 import signal
 import tempfile
 from collections.abc import AsyncIterator
-from contextlib import aclosing, asynccontextmanager
+from contextlib import aclosing, asynccontextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 import attrs
 import click
 
-from aioleader._aio import wait_uncancellable
+from aioleader._aio import log, wait_uncancellable
 from aioleader._cli.demo import replica
-from aioleader._cli.demo.script import DemoScript, Settings
-from aioleader._cli.leases import TIMEOUT
+from aioleader._cli.demo.script import DemoScript, ReplicaArguments
 from aioleader._cli.options import Where, where_options
+from aioleader._cli.retries import TIMEOUT, with_retries
 from aioleader._core.errors import BackendError
 from aioleader._core.names import printable
 from aioleader.backends._base import provider_of
@@ -40,42 +41,44 @@ def demo_command(where: Where) -> int:
 
 async def _demo(where: Where) -> None:
     if task := asyncio.current_task():
-        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, task.cancel)
-    stage = _in_cluster(where) if where.kubernetes_flag else _in_temporary_file()
-    async with stage as (place, settings), aclosing(DemoScript()) as play:
+        with suppress(NotImplementedError):  # On Windows, where nobody can send SIGTERM.
+            asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, task.cancel)
+    lease = _in_cluster(where) if where.kubernetes_flag else _in_temporary_file()
+    async with lease as (place, arguments), aclosing(DemoScript()) as script:
         click.echo(f"Three processes compete for {printable(place)}.")
         click.echo(f"It expires {replica.LEASE_DURATION} s after its last renewal.\n")
-        await play.perform(settings)
+        await script.run(arguments)
 
 
 @asynccontextmanager
-async def _in_temporary_file() -> AsyncIterator[tuple[str, Settings]]:
+async def _in_temporary_file() -> AsyncIterator[tuple[str, ReplicaArguments]]:
     with tempfile.TemporaryDirectory(prefix="aioleader-demo-") as folder:
         path = str(Path(folder, "leases.sqlite3"))
         yield "one Lease on the local backend", {"name": "demo", "path": path}
 
 
 @asynccontextmanager
-async def _in_cluster(where: Where) -> AsyncIterator[tuple[str, Settings]]:
+async def _in_cluster(where: Where) -> AsyncIterator[tuple[str, ReplicaArguments]]:
     name = f"aioleader-demo-{secrets.token_hex(3)}"
     async with provider_of(where.kubernetes()).connect() as connection:
         with connection.lease(name) as lease:
-
-            async def remove() -> None:
-                request = connection.client.request
-                await request("DELETE", lease.path, timeout=TIMEOUT, expect=(404,))
-
+            request = connection.client.request
+            delete = partial(request, "DELETE", lease.path, timeout=TIMEOUT, expect=(404,))
             try:
-                await remove()  # Make nothing that cannot be removed.
+                await with_retries(delete)  # Make nothing that cannot be removed.
             except BackendError as error:
                 if error.status != 403:
                     raise
                 raise click.ClickException(
                     f"the demo may not delete Leases in {lease.namespace}, so it would leave its "
-                    "own behind: name a namespace in which you may, with -n"
+                    f"own behind: name a namespace in which you may, with -n ({error})"
                 ) from None
             try:
                 yield f"the {lease.place}", {"name": name, "path": None, **attrs.asdict(where)}
             finally:
-                await wait_uncancellable(asyncio.ensure_future(remove()))
-    click.echo(f"Removed the Lease {name}.")
+                try:
+                    await wait_uncancellable(asyncio.ensure_future(with_retries(delete)))
+                except BackendError as error:  # Raising would hide why the demo ended.
+                    log.warning("could not remove the %s: %s", lease.place, error)
+                else:
+                    click.echo(f"Removed the Lease {name}.")

@@ -4,6 +4,7 @@ import asyncio
 import json
 import logging
 import os
+import signal
 import sys
 import threading
 import time
@@ -15,17 +16,17 @@ LEASE_DURATION = 4
 CLEANUP = 0.2
 
 
-def tell(event: str, detail: object = "") -> None:
+def report(event: str, detail: object = "") -> None:
     print(json.dumps([time.monotonic(), event, str(detail)]), flush=True)
 
 
 async def work(term: Term) -> None:
-    tell("leads", term.token)
+    report("leads", term.token)
     try:
         await asyncio.Event().wait()
     finally:
         await asyncio.sleep(CLEANUP)
-        tell("cleaned up")
+        report("cleaned up")
 
 
 async def campaign(identity: str, name: str, path: str | None, **cluster: str | None) -> None:
@@ -42,25 +43,32 @@ async def campaign(identity: str, name: str, path: str | None, **cluster: str | 
             events=False,
         ),
         on_started_leading=work,
-        on_new_leader=lambda holder: tell("sees", holder),
+        on_new_leader=lambda holder: report("sees", holder),
     )
+    loop = asyncio.get_running_loop()
+    threading.Thread(target=_watch_stdin, args=[loop], daemon=True).start()
     await election.run()
 
 
-class _Refusals(logging.Handler):
+class _ReportLogs(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        tell("fails", record.getMessage())
+        report("fails" if record.levelno >= logging.ERROR else "warns", record.getMessage())
 
 
-def _end_with_the_demo() -> None:
-    os.read(sys.stdin.fileno(), 1)
+def _watch_stdin(loop: asyncio.AbstractEventLoop) -> None:
+    """Raise SIGTERM when the demo writes, and exit when the demo has died.
+
+    The demo does not send the signal itself, since Windows would kill the process outright.
+    """
+    while os.read(sys.stdin.fileno(), 1):
+        loop.call_soon_threadsafe(signal.raise_signal, signal.SIGTERM)
     os._exit(1)
 
 
 if __name__ == "__main__":
-    logging.getLogger("aioleader").addHandler(_Refusals(logging.ERROR))
-    threading.Thread(target=_end_with_the_demo, daemon=True).start()
+    logging.getLogger("aioleader").addHandler(_ReportLogs(logging.WARNING))
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the demo, which then ends us.
     try:
         asyncio.run(campaign(**json.loads(sys.argv[1])))
     except AioleaderError as error:
-        tell("fails", error)
+        report("fails", error)

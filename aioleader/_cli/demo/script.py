@@ -1,9 +1,8 @@
-"""The script that the demo's processes are put through, and the timeline that tells of it."""
+"""The steps of the demo, and the timeline that it prints."""
 
 import asyncio
 import json
 import os
-import signal
 import sys
 import time
 from collections.abc import Callable
@@ -19,10 +18,10 @@ from aioleader._cli.output import Table, paint, span
 from aioleader._core.names import printable
 
 COLOURS = {"alpha": "cyan", "bravo": "magenta", "charlie": "yellow"}
-WORK = 1.0  # How long each leader is left in peace.
+WORK_TIME = 1.0  # How long each leader works before it is ended.
 STEP_TIMEOUT = 60  # Only a broken or starved machine comes near it.
 
-Settings = dict[str, str | None]
+ReplicaArguments = dict[str, str | None]
 
 
 @attrs.frozen
@@ -33,30 +32,31 @@ class _Term:
 
 
 class DemoScript:
-    """The replicas, and what they have told so far."""
+    """The replicas, and what they have reported so far."""
 
     def __init__(self) -> None:
         self._began = time.monotonic()
         self._table = Table(6, max(map(len, COLOURS)))
-        self._tasks, self._pulse = Tasks(), Notifier()
+        self._tasks, self._changed = Tasks(), Notifier()
         self._processes: dict[str, asyncio.subprocess.Process] = {}
         self._joined: set[str] = set()
-        self._dismissed: set[str] = set()
+        self._told_to_end: set[str] = set()
         self._terms: list[_Term] = []
         self._work_ended: dict[str, float] = {}
         self._failure: str | None = None
+        self._last_warning: str | None = None  # A replica's, which may explain a step's timeout.
 
-    async def _start(self, identity: str, settings: Settings) -> None:
+    async def _start(self, identity: str, arguments: ReplicaArguments) -> None:
         process = self._processes[identity] = await asyncio.create_subprocess_exec(
             *(sys.executable, "-P", replica.__file__),
-            json.dumps({"identity": identity, **settings}),
+            json.dumps({"identity": identity, **arguments}),
             env={**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)},
             stdin=PIPE,
             stdout=PIPE,
-            process_group=0,  # Ctrl-C is for the demo, which then ends them.
+            process_group=0,  # Keeps Ctrl-C from one that is still starting.
         )
         self._show(time.monotonic(), identity, f"starts as process {process.pid}")
-        self._tasks.spawn(self._listen(identity, process))
+        self._tasks.spawn(self._read_events(identity, process))
 
     async def aclose(self) -> None:
         for process in self._processes.values():
@@ -67,58 +67,63 @@ class DemoScript:
         )
         await self._tasks.close(grace=1)
 
-    async def perform(self, settings: Settings) -> None:
+    async def run(self, arguments: ReplicaArguments) -> None:
         for identity in COLOURS:
-            await self._start(identity, settings)
+            await self._start(identity, arguments)
         await self._until(lambda: self._terms and len(self._joined) == len(COLOURS), "all joined")
-        polite = await self._hand_over(signal.SIGTERM, "gets SIGTERM, as in a rolling update")
-        rude = await self._hand_over(signal.SIGKILL, "gets SIGKILL, as in a crash")
-        last = await self._dismiss(signal.SIGTERM, "gets SIGTERM, as the demo is over")
+        handover = await self._hand_over("gets SIGTERM, as in a rolling update", kill=False)
+        takeover = await self._hand_over("gets SIGKILL, as in a crash", kill=True)
+        last = await self._end_leader("gets SIGTERM, as the demo is over", kill=False)
         await self._until(lambda: self._processes[last].returncode is not None, f"{last} ended")
         click.echo()
         Table().show(
-            ["Handover after SIGTERM", paint(span(polite), bold=True), "the Lease was released"],
-            ["Takeover after SIGKILL", paint(span(rude), bold=True), "the Lease had to expire"],
+            ["Handover after SIGTERM", paint(span(handover), bold=True), "the Lease was released"],
+            ["Takeover after SIGKILL", paint(span(takeover), bold=True), "the Lease had to expire"],
         )
 
-    async def _hand_over(self, number: signal.Signals, text: str) -> float:
-        """Signal the leader, and return the time for which nobody worked."""
-        old = await self._dismiss(number, text)
-        if number is signal.SIGKILL:
+    async def _hand_over(self, text: str, *, kill: bool) -> float:
+        """End the leader, and return the time for which nobody worked."""
+        old = await self._end_leader(text, kill=kill)
+        if kill:
             self._work_ended[old] = time.monotonic()
         await self._until(
             lambda: old in self._work_ended and self._terms[-1].holder != old, "another led"
         )
         return self._terms[-1].began - self._work_ended[old]
 
-    async def _dismiss(self, number: signal.Signals, text: str) -> str:
-        await asyncio.sleep(WORK)
+    async def _end_leader(self, text: str, *, kill: bool) -> str:
+        await asyncio.sleep(WORK_TIME)
         holder = self._terms[-1].holder
-        self._dismissed.add(holder)
+        self._told_to_end.add(holder)
         self._show(time.monotonic(), holder, paint(text, "red"))
-        with suppress(ProcessLookupError):
-            self._processes[holder].send_signal(number)
+        process = self._processes[holder]
+        if kill:
+            with suppress(ProcessLookupError):
+                process.kill()
+        elif process.stdin:
+            process.stdin.write(b"\n")  # See `replica._watch_stdin`.
         return holder
 
     async def _until(self, condition: Callable[[], object], what: str) -> None:
         try:
             async with asyncio.timeout(STEP_TIMEOUT):
-                await self._pulse.until(lambda: self._failure or condition())
+                await self._changed.until(lambda: self._failure or condition())
         except TimeoutError:
-            self._failure = f"{STEP_TIMEOUT} s passed before {what}: try 'aioleader doctor demo'"
+            cause = self._last_warning or "no process gave a reason"
+            self._failure = f"{STEP_TIMEOUT} s passed before {what}: {cause}"
         if self._failure:
             raise click.ClickException(self._failure)
 
-    async def _listen(self, identity: str, process: asyncio.subprocess.Process) -> None:
+    async def _read_events(self, identity: str, process: asyncio.subprocess.Process) -> None:
         while process.stdout and (line := await process.stdout.readline()):
-            self._hear(identity, *json.loads(line))
-            self._pulse.notify()
+            self._on_event(identity, *json.loads(line))
+            self._changed.notify()
         status = await process.wait()
-        if identity not in self._dismissed:
+        if identity not in self._told_to_end:
             self._failure = self._failure or f"{identity} ended early, with status {status}"
-        self._pulse.notify()
+        self._changed.notify()
 
-    def _hear(self, identity: str, when: float, event: str, detail: str) -> None:
+    def _on_event(self, identity: str, when: float, event: str, detail: str) -> None:
         match event:
             case "sees" if identity not in self._joined:
                 self._joined.add(identity)
@@ -129,6 +134,8 @@ class DemoScript:
             case "cleaned up":
                 self._work_ended[identity] = when
                 self._show(when, identity, "finishes its cleanup, then releases the Lease")
+            case "warns":
+                self._last_warning = detail
             case "fails":
                 self._failure = self._failure or detail
 

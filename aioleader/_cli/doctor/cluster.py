@@ -1,19 +1,22 @@
-"""The checks of `aioleader doctor` on Kubernetes. A review is a question, and stores nothing."""
+"""The checks of `aioleader doctor` on Kubernetes. None of them stores anything."""
 
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator
 from functools import partial
 from typing import TYPE_CHECKING
 
 import attrs
 
+from aioleader._cli.doctor.dry_run import check_write
 from aioleader._cli.doctor.findings import Finding, Verdict, lease_finding, round_trip
-from aioleader._cli.leases import TIMEOUT
-from aioleader._cli.rights import ACCOUNT_USER, Right, rights
+from aioleader._cli.retries import TIMEOUT, with_retries
+from aioleader._core.errors import BackendError
 from aioleader._core.record import Json
+from aioleader._core.rights import LEASE, Right, needed_rights, rbac_command_line, service_account
 from aioleader._core.timing import Timing
 
 if TYPE_CHECKING:
     from aioleader._kube.connection import OpenCluster
+    from aioleader._kube.replies import Reply
 
 _WHO_AM_I = "/apis/authentication.k8s.io/v1/selfsubjectreviews"
 _MAY_I = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews"
@@ -21,74 +24,103 @@ _MAY_I = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews"
 
 @attrs.define
 class ClusterDoctor:
-    _connection: "OpenCluster"
+    _cluster: "OpenCluster"
     _name: str
-    _features: Mapping[str, bool]
+    _features: set[str]
+    _timing: Timing
     _user: str = ""
+    """Who the server takes us for. Empty if it will not say."""
 
-    async def examine(self, timing: Timing, *, namespace_given: bool) -> AsyncIterator[Finding]:
-        target, namespace = self._connection.client.target, self._connection.namespace
+    async def examine(self, *, namespace_given: bool) -> AsyncIterator[Finding]:
+        target, namespace = self._cluster.client.target, self._cluster.namespace
         source = "--namespace" if namespace_given else target.namespace_source
         yield Finding("cluster", f"{target.server} ({target.source})")
         yield Finding("namespace", f"{namespace} ({source})")
-        async for finding in self._meet():
-            yield finding
-        needed = rights(self._name, namespace, **self._features)
-        for right in needed:
-            yield await self._check(right)
-        if not await self._denied(attrs.evolve(needed[0], verbs=("get",))):
-            with self._connection.lease(self._name, needed[0].namespace) as store:
-                read = partial(store.read, timeout=TIMEOUT)
-                yield lease_finding(await read())
-                yield await round_trip(read, timing)
-
-    async def _meet(self) -> AsyncIterator[Finding]:
-        request = partial(self._connection.client.request, timeout=TIMEOUT, expect=(403, 404))
-        version = (await request("GET", "/version")).body.get("gitVersion", "of some version")
-        review = await request("POST", _WHO_AM_I, body={"kind": "SelfSubjectReview"})
-        if review.status < 300:
-            self._user = str(_status(review.body).get("userInfo", {}).get("username", ""))
-        yield Finding("server", f"Kubernetes {version} answers {self._user or 'this user'}")
-        namespace = self._connection.namespace
-        if (await request("GET", f"/api/v1/namespaces/{namespace}")).missing == "namespaces":
+        server = await self._check_server()
+        yield server
+        if server.verdict is Verdict.FAIL:
+            return
+        found = await self._ask_if_possible("GET", f"/api/v1/namespaces/{namespace}")
+        no_namespace = found is not None and found.missing == "namespaces"
+        if no_namespace:
             remedy = f"kubectl create namespace {namespace}"
             yield Finding("namespace", f"{namespace} does not exist", Verdict.FAIL, remedy)
 
-    async def _check(self, right: Right) -> Finding:
-        subject = "/".join(filter(None, (right.resource, right.name)))
-        subject += f" in {right.namespace}" if right.namespace else ""
-        denied = await self._denied(right)
-        if not denied:
-            return Finding("rights", f"may {', '.join(right.verbs)} {subject}")
-        detail, verdict = f"may not {', '.join(denied)} {subject}", Verdict.FAIL
-        if right.feature == "lease" and denied == ["watch"]:
-            detail, verdict = f"{detail}, so followers poll and hand over slower", Verdict.WARN
-        return Finding("rights", detail, verdict, f"{self._rbac(right)} | kubectl apply -f -")
+        needed = needed_rights(self._name, namespace, self._features)
+        denied: dict[Right, list[str]] = {}
+        try:
+            for right in needed:
+                denied[right] = await self._denied_verbs(right)
+                yield self._rights_finding(right, denied[right])
+        except BackendError as error:  # An election needs no review, so go on and try the Lease.
+            yield Finding("rights", f"not checked: {error}", Verdict.WARN)
 
-    async def _denied(self, right: Right) -> list[str]:
+        # A request that is bound to fail for a cause reported above would only repeat it.
+        on_lease = next(right for right in needed if right.resource == "leases")
+        denied_on_lease = set(denied.get(on_lease, ()))
+        if "get" in denied_on_lease:
+            return
+        with self._cluster.lease(self._name, on_lease.namespace) as store:
+            read = partial(store.read, timeout=TIMEOUT)
+            yield lease_finding(await with_retries(read))
+            yield await round_trip(read, self._timing)
+            if not (no_namespace or denied_on_lease & {"create", "update"}):
+                yield await check_write(self._cluster.client, store, self._timing)
+
+    async def _ask(self, method: str, path: str, body: Json | None, *expect: int) -> "Reply":
+        request = self._cluster.client.request
+        return await with_retries(
+            partial(request, method, path, body=body, timeout=TIMEOUT, expect=expect)
+        )
+
+    async def _ask_if_possible(
+        self, method: str, path: str, body: Json | None = None
+    ) -> "Reply | None":
+        """For a question that an election never asks, so that its failure is no finding."""
+        try:
+            return await self._ask(method, path, body, 404)
+        except BackendError:
+            return None
+
+    async def _check_server(self) -> Finding:
+        try:
+            reply = await self._ask("GET", "/version", None, 403, 404)
+        except BackendError as error:
+            unreachable = error.status is None and not error.refused
+            remedy = "Check the address, the network and any proxy." if unreachable else None
+            return Finding("server", str(error), Verdict.FAIL, remedy)
+        if review := await self._ask_if_possible("POST", _WHO_AM_I, {"kind": "SelfSubjectReview"}):
+            self._user = str(_field(review.body, "status", "userInfo", "username") or "")
+        version = reply.body.get("gitVersion", "of some version")
+        return Finding("server", f"Kubernetes {version} answers {self._user or 'this user'}")
+
+    async def _denied_verbs(self, right: Right) -> list[str]:
         about = attrs.asdict(right, filter=attrs.filters.exclude("feature", "verbs"))
         denied = []
         for verb in right.verbs:
             review = {"spec": {"resourceAttributes": {**about, "verb": verb}}}
-            reply = await self._connection.client.request(
-                "POST", _MAY_I, body=review, timeout=TIMEOUT
-            )
-            if _status(reply.body).get("allowed") is not True:
+            reply = await self._ask("POST", _MAY_I, review)
+            if _field(reply.body, "status", "allowed") is not True:
                 denied.append(verb)
         return denied
 
-    def _rbac(self, right: Right) -> str:
-        namespace, user = self._connection.namespace, self._user
-        account = user.removeprefix(ACCOUNT_USER) if user.startswith(ACCOUNT_USER) else "SA"
-        words = [
-            right.name,
-            f"--namespace {namespace}",
-            f"--service-account {account.removeprefix(f'{namespace}:')}",
-            None if right.feature == "lease" else f"--{right.feature}",
-        ]
-        return " ".join(["aioleader rbac", *filter(None, words)])
+    def _rights_finding(self, right: Right, denied: list[str]) -> Finding:
+        subject = "/".join(filter(None, (right.resource, right.name)))
+        subject += f" in {right.namespace}" if right.namespace else ""
+        if not denied:
+            return Finding("rights", f"may {', '.join(right.verbs)} {subject}")
+        detail, verdict = f"may not {', '.join(denied)} {subject}", Verdict.FAIL
+        if right.feature == LEASE and denied == ["watch"]:
+            detail, verdict = f"{detail}, so followers poll and hand over slower", Verdict.WARN
+        command = rbac_command_line(right, self._user, self._cluster.namespace)
+        if self._user and not service_account(self._user):
+            remedy = f"Bind the user {self._user} to the Role that `{command}` prints."
+        else:
+            remedy = f"{command} | kubectl apply -f -"
+        return Finding("rights", detail, verdict, remedy)
 
 
-def _status(review: Json) -> Json:
-    status = review.get("status")
-    return status if isinstance(status, dict) else {}
+def _field(value: object, *keys: str) -> object:
+    for key in keys:
+        value = value.get(key) if isinstance(value, dict) else None
+    return value

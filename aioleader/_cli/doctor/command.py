@@ -1,8 +1,8 @@
-"""`aioleader doctor`: would an election work from here?"""
+"""The flags of `aioleader doctor`, the choice of checks for the backend, and the report."""
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator
 
 import attrs
 import click
@@ -13,12 +13,12 @@ from aioleader._cli.doctor.findings import Finding, Verdict
 from aioleader._cli.doctor.local import examine_local
 from aioleader._cli.options import (
     Where,
+    feature_options,
     output_option,
     timing_options,
     where_options,
 )
 from aioleader._cli.output import LONGEST_MESSAGE, Table, paint, show_json
-from aioleader._cli.rights import feature_options
 from aioleader._core.errors import BackendError, ConfigurationError, message_with_flags
 from aioleader._core.names import check_name, printable
 from aioleader._core.timing import Timing
@@ -41,12 +41,12 @@ def doctor_command(
     lease_duration: float | None,
     renew_deadline: float | None,
     retry_period: float | None,
-    **features: bool,
+    features: set[str],
 ) -> int:
     """Check that an election would work from here.
 
-    It checks the backend, the server, each right on the Lease NAME and the round trip. It joins
-    no election and writes nothing. The exit status is 1 if a check fails.
+    It checks the backend, the server, each right on the Lease NAME, the round trip and a dry run
+    of a write. It joins no election and stores nothing. The exit status is 1 if a check fails.
     """
     timing = Timing.checked(lease_duration, renew_deadline, retry_period)
     log.setLevel(logging.ERROR)  # The findings say it all.
@@ -75,7 +75,7 @@ async def _collect(examination: AsyncIterator[Finding], *, show: bool) -> list[F
 
 
 async def _examine(
-    where: Where, name: str, timing: Timing, features: Mapping[str, bool]
+    where: Where, name: str, timing: Timing, features: set[str]
 ) -> AsyncIterator[Finding]:
     """The findings, up to the first failure that leaves nothing more to check."""
     try:
@@ -84,19 +84,18 @@ async def _examine(
     except ConfigurationError as error:
         yield Finding("settings", message_with_flags(error), Verdict.FAIL)
     except BackendError as error:
-        remedy = None if error.refused else "Check the address, the network and any proxy."
-        yield Finding("server", str(error), Verdict.FAIL, remedy)
+        yield Finding("server", str(error), Verdict.FAIL)
 
 
 async def _examine_backend(
-    where: Where, name: str, timing: Timing, features: Mapping[str, bool]
+    where: Where, name: str, timing: Timing, features: set[str]
 ) -> AsyncIterator[Finding]:
     choice = where.choose()
     if isinstance(choice.backend, KubernetesBackend):
         yield Finding("backend", f"kubernetes ({choice.why})")
         async with provider_of(choice.backend).connect() as connection:
-            doctor = ClusterDoctor(connection, name, features)
-            async for finding in doctor.examine(timing, namespace_given=bool(where.namespace)):
+            doctor = ClusterDoctor(connection, name, features, timing)
+            async for finding in doctor.examine(namespace_given=bool(where.namespace)):
                 yield finding
         return
     if isinstance(choice.backend, LocalBackend):
@@ -105,6 +104,6 @@ async def _examine_backend(
             yield finding
     else:
         yield Finding("backend", f"standalone, so every replica leads ({choice.why})", Verdict.WARN)
-    if any(features.values()):
+    if features:
         detail = "Events, the pod label and the heartbeat need Kubernetes"
         yield Finding("features", detail, Verdict.FAIL, "Add --backend kubernetes.")

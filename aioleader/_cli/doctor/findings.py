@@ -2,13 +2,14 @@
 
 import statistics
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from enum import StrEnum
 
 import attrs
 
 from aioleader._cli.lease_status import LeaseState, LeaseStatus
 from aioleader._cli.output import age, span
+from aioleader._cli.retries import with_retries
 from aioleader._core.names import printable
 from aioleader._core.record import Record
 from aioleader._core.timing import Timing
@@ -43,19 +44,29 @@ def lease_finding(record: Record | None) -> Finding:
 
 
 async def round_trip(read: Callable[[], Awaitable[object]], timing: Timing) -> Finding:
-    """Time a few reads, which stand in for the writes that `doctor` must not make."""
-    samples = []
-    for _ in range(SAMPLES):
+    """Time a few reads, which show what the network and the backend cost any request."""
+
+    async def time_one() -> float:
         began = time.monotonic()
         await read()
-        samples.append(time.monotonic() - began)
-    usual, worst = statistics.median(samples), max(samples)
-    # A renewal leaves a retry period after the last, but not before the last was answered.
-    limit = min(timing.renew_deadline - timing.retry_period, timing.renew_deadline / 2)
-    detail = f"{span(usual)}, at worst {span(worst)}; renewals need under {span(limit)}"
+        return time.monotonic() - began
+
+    samples = [await with_retries(time_one) for _ in range(SAMPLES)]
+    detail = f"{span(statistics.median(samples))}, at worst {span(max(samples))}"
     remedy = "Raise --lease-duration and --renew-deadline, or run nearer to the backend."
-    if usual >= limit:
-        return Finding("round trip", detail, Verdict.FAIL, remedy)
-    if worst >= timing.hedge_delay:
-        return Finding("round trip", f"{detail}, which leaves little room", Verdict.WARN, remedy)
-    return Finding("round trip", detail)
+    return speed_finding("round trip", detail, samples, timing, remedy)
+
+
+def speed_finding(
+    check: str, detail: str, samples: Sequence[float], timing: Timing, remedy: str
+) -> Finding:
+    """Judge whether renewals that take as long as `samples` would keep a term."""
+    # A renewal must be answered before the deadline that the one before it earned. It is sent a
+    # retry period after that one, or when that one is answered if that is later.
+    limit = min(timing.renew_deadline - timing.retry_period, timing.renew_deadline / 2)
+    detail += f"; renewals need under {span(limit)}"
+    if statistics.median(samples) >= limit:
+        return Finding(check, detail, Verdict.FAIL, remedy)
+    if max(samples) >= timing.hedge_delay:
+        return Finding(check, f"{detail}, which leaves little room", Verdict.WARN, remedy)
+    return Finding(check, detail)

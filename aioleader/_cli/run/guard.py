@@ -2,9 +2,12 @@
 
     supervisor ---- socket ---- guard ---- the command's process group
 
-The guard holds the times at which the command must stop and die. So the command ends on time if
-the supervisor is frozen, and at once if it is killed. It runs as a script, on the standard library
-alone, and its messages are lines of words:
+The supervisor renews the Lease, but it can be frozen or killed, and the command must then stop
+before another replica starts. So after each renewal it tells the guard two times: the deadline,
+at which the command gets SIGTERM, and a later one, at which it gets SIGKILL. If no newer times
+come, the guard acts on those that it has. If the socket closes, it kills the command at once.
+
+It runs as a script, on the standard library alone, and its messages are lines of words:
 
     to the guard     token TOKEN
                      times DEADLINE KILL_AT    the first one starts the command
@@ -13,14 +16,14 @@ alone, and its messages are lines of words:
                      end                       the term is over: stop, unless that has begun
     from the guard   started PID
                      failed ERRNO              the command could not be started
-                     lapsed                    the term ended before the command did
+                     term_ended                the term ended before the command did
                      killed                    SIGKILL was needed
                      gone STATUS               nothing of the command is left
 """
 
 import ctypes
 import os
-import select
+import selectors
 import signal
 import socket
 import subprocess
@@ -37,10 +40,13 @@ from typing import Any
 _CLOCK = getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC)
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _TTY = Path("/dev/tty")
-LONGEST_NAP, SHORT_NAP = 0.2, 0.01
+# A wait's timeout does not run while the machine is suspended, so look at the clock this often.
+LONGEST_WAIT = 0.2
+SHORT_WAIT = 0.01
 
 STOPPING = (signal.SIGTERM, signal.SIGINT)
-# A terminal would send these to a whole group. The rest would kill children that expect none.
+# These go to the whole group, as they would from a terminal. The rest of `PASSED_ON` go to the
+# command alone: SIGHUP may tell it to reload, but would kill a child of it that has no handler.
 FOR_THE_GROUP = (*STOPPING, signal.SIGQUIT, signal.SIGWINCH)
 PASSED_ON = (*FOR_THE_GROUP, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 
@@ -53,7 +59,7 @@ def message(*words: object) -> bytes:
     return " ".join(map(str, words)).encode() + b"\n"
 
 
-def catchable() -> list[signal.Signals]:
+def signals_to_catch() -> list[signal.Signals]:
     """The signals to pass on. Under nohup, SIGHUP stays ignored, for the command too."""
     nohup = signal.getsignal(signal.SIGHUP) is signal.SIG_IGN
     return [number for number in PASSED_ON if not (nohup and number is signal.SIGHUP)]
@@ -81,15 +87,20 @@ def _prctl(option: int, value: int) -> None:
         ctypes.CDLL(None).prctl(option, *map(ctypes.c_ulong, (value, 0, 0, 0)))
 
 
-def _kill_strays() -> bool:
-    """Kill the orphans that left the command's group, and return whether there were any."""
+def _kill_escaped() -> bool:
+    """Kill the descendants that left the command's group, and return whether there were any.
+
+    They become the guard's children when their parents die. Only Linux can list them.
+    """
     children: list[str] = []
     with suppress(OSError):
         children = Path("/proc/thread-self/children").read_text().split()
     found = False
     for pid in map(int, children):
         with suppress(ChildProcessError, PermissionError):
-            ended, _ = os.waitpid(pid, os.WNOHANG)  # Raises if /proc is another namespace's.
+            # This raises unless `pid` is our child. A /proc that was mounted for another PID
+            # namespace gives numbers that mean other processes here, and those must not be killed.
+            ended, _ = os.waitpid(pid, os.WNOHANG)
             found = True
             if not ended:
                 os.kill(pid, signal.SIGKILL)
@@ -99,61 +110,77 @@ def _kill_strays() -> bool:
 class Terminal:
     """Lends the terminal to the command once it asks for it, as only one group can have it.
 
-    Until then it stays with the supervisor's job, which may include a pager.
+    Until then it stays with the supervisor's group, where a pager that our output is piped to
+    may need it.
     """
 
     def __init__(self) -> None:
-        self._job = os.getpgid(os.getppid())
+        self._supervisor_group = os.getpgid(os.getppid())
         self._modes: list[Any] | None = None
 
     def lend(self, group: int) -> bool:
+        """Return whether `group` has the terminal. A job in the background has none to lend."""
         with suppress(OSError, termios.error), _TTY.open("rb", buffering=0) as terminal:
-            if os.tcgetpgrp(terminal.fileno()) == self._job:
+            if os.tcgetpgrp(terminal.fileno()) == self._supervisor_group:
                 self._modes = self._modes or termios.tcgetattr(terminal)
                 os.tcsetpgrp(terminal.fileno(), group)
             return os.tcgetpgrp(terminal.fileno()) == group
         return False
 
     def take_back(self) -> None:
-        """Also restore its modes, which a command that was killed could not."""
+        """Return the terminal, with the modes, such as echo, that a killed command left changed."""
         with suppress(OSError, termios.error), _TTY.open("rb", buffering=0) as terminal:
             if self._modes and not signal_group(os.tcgetpgrp(terminal.fileno()), 0):
                 termios.tcsetattr(terminal, termios.TCSANOW, self._modes)
-                os.tcsetpgrp(terminal.fileno(), self._job)
+                os.tcsetpgrp(terminal.fileno(), self._supervisor_group)
 
 
 class Guard:
-    def __init__(self, line: socket.socket, grace: float, command: list[str]) -> None:
-        self._line, self._grace, self._command = line, grace, command
-        self._unread = b""
-        self._terminal = Terminal()
+    def __init__(self, supervisor: socket.socket, grace: float, command: list[str]) -> None:
+        self._socket, self._grace, self._command = supervisor, grace, command
+        self._partial_message = b""
+        self._wakeup = _wake_on_signals()
+        # Set once no more messages count. Nobody renews the Lease then, so the command must die.
+        self._supervisor_gone = False
+
+        # Kept so that its `returncode` can be set: `Popen` would otherwise try to reap it again.
         self._process: subprocess.Popen[bytes] | None = None
-        self._pid = 0  # The command's, and its group's.
-        self._status: int | None = None
-        self._deadline = self._kill_at = self._grace_ends = inf
-        self._abandoned = self._terminated = self._killed = self._wants_terminal = False
-        self._alarm = _wake_on_signals()
+        self._pid = 0  # The command's, and so its group's. 0 until it has started.
+        self._status: int | None = None  # Its exit status. Its children may live on after that.
+
+        # When SIGTERM is due: `inf` until the first times come, and `-inf` once the term is over.
+        self._deadline = inf
+        # SIGKILL is due at the earlier of these two. Each renewal moves the first, which lies just
+        # before the Lease expires. The second is fixed when the command is first asked to stop.
+        self._kill_at = self._grace_ends = inf
+        # The guard sends one SIGTERM of its own accord, as a second could cut a cleanup short.
+        self._sent_sigterm = False
+        self._sent_sigkill = False
+
+        self._terminal = Terminal()
+        self._wants_terminal = False  # The kernel has stopped the command for using the terminal.
 
     def run(self) -> None:
-        while self._deadline == inf and not self._abandoned:
-            self._listen(LONGEST_NAP)
-        if not self._abandoned and self._start():
+        while self._deadline == inf and not self._supervisor_gone:
+            self._wait_for_input(LONGEST_WAIT)
+        if not self._supervisor_gone and self._start():
             try:
-                self._supervise()
+                self._wait_until_all_ended()
             except BaseException:
                 signal_group(self._pid, signal.SIGKILL)
                 raise
             self._terminal.take_back()
-            self._tell("gone", self._status)
-        # A supervisor that wrote to a closed line would lose what it has yet to read.
+            self._send("gone", self._status)
+        # Let the supervisor close first. If it sent new times to a closed socket, the error would
+        # discard our last messages before it had read them.
         with suppress(ConnectionError):
-            while self._line.recv(65536):
+            while self._socket.recv(65536):
                 pass
 
     def _start(self) -> bool:
         if now() >= self._deadline:
-            self._tell("lapsed")
-            self._tell("gone", 0)
+            self._send("term_ended")
+            self._send("gone", 0)
             return False
         _prctl(_PR_SET_CHILD_SUBREAPER, 1)  # Orphans become ours, to reap and to wait for.
         try:
@@ -162,57 +189,63 @@ class Guard:
                 self._command, process_group=0, close_fds=False, preexec_fn=prepare
             )
         except OSError as error:
-            self._tell("failed", error.errno)
+            self._send("failed", error.errno)
             return False
         self._pid = self._process.pid
-        signal.signal(signal.SIGTTOU, signal.SIG_IGN)  # We move the terminal from the background.
+        # The guard is never in the foreground, so SIGTTOU would stop it for lending the terminal.
+        # It is ignored only now, or the command would inherit that.
+        signal.signal(signal.SIGTTOU, signal.SIG_IGN)
         return True
 
     def _prepare_child(self, guard: int) -> None:
-        """Runs before the exec, so that no command acts while only its guard could stop it."""
-        _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)  # For when the supervisor is killed with us.
-        if os.getppid() != guard:
+        """Runs in the child, before the command does. From its first instruction on, the command
+        can then be stopped without the guard: by the kernel, and by the supervisor."""
+        _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)  # Die with the guard.
+        if os.getppid() != guard:  # It died before the line above took effect.
             os._exit(1)
-        self._tell("started", os.getpid())
+        self._send("started", os.getpid())
 
-    def _supervise(self) -> None:
+    def _wait_until_all_ended(self) -> None:
         while True:
             self._reap()
             if self._status is not None and not signal_group(self._pid, 0):
-                if not _kill_strays():
+                if not _kill_escaped():
                     return
             else:
-                self._enforce()
+                self._send_due_signals()
             if self._wants_terminal and self._terminal.lend(self._pid):
                 self._wants_terminal = False
                 signal_group(self._pid, signal.SIGCONT)
-            self._listen(self._nap())
+            self._wait_for_input(self._time_to_wait())
 
-    def _enforce(self) -> None:
-        lapsed = now() >= min(self._deadline, self._kill_at)
-        if lapsed and self._status is None and not self._terminated:
-            self._tell("lapsed")
-        if lapsed or self._status is not None:
+    def _send_due_signals(self) -> None:
+        term_ended = now() >= min(self._deadline, self._kill_at)
+        if term_ended and self._status is None and not self._sent_sigterm:
+            self._send("term_ended")
+        if term_ended or self._status is not None:  # The second is for children that it left.
             self._stop(signal.SIGTERM, once=True)
-        if self._abandoned or now() >= min(self._kill_at, self._grace_ends):
+        if self._supervisor_gone or now() >= min(self._kill_at, self._grace_ends):
             signal_group(self._pid, signal.SIGKILL)
             self._pass_on(signal.SIGKILL)  # The command itself may have left its group.
-            if self._status is not None:  # A stray may be keeping a zombie in the group.
-                _kill_strays()
-            if not self._killed:
-                self._killed = True
-                self._tell("killed")
+            if self._status is not None:
+                # A dead member stays in the group until its parent reaps it, and that parent may
+                # be one that escaped. So these cannot wait until the group is empty.
+                _kill_escaped()
+            if not self._sent_sigkill:
+                self._sent_sigkill = True
+                self._send("killed")
 
-    def _nap(self) -> float:
-        if self._status is not None or self._killed:
-            return SHORT_NAP  # No signal tells of a group's end.
+    def _time_to_wait(self) -> float:
+        if self._status is not None or self._sent_sigkill:
+            return SHORT_WAIT  # No signal says that a group has become empty, so poll.
         times = (self._deadline, self._kill_at, self._grace_ends)
-        due = min(times[1:] if self._terminated else times)
-        return min(max(due - now(), 0), LONGEST_NAP)
+        due = min(times[1:] if self._sent_sigterm else times)
+        return min(max(due - now(), 0), LONGEST_WAIT)
 
     def _stop(self, number: int, *, once: bool = False) -> None:
-        if not (once and self._terminated):
-            self._terminated |= number == signal.SIGTERM
+        """Ask the group to stop, and start the grace. With `once`, not if it has had SIGTERM."""
+        if not (once and self._sent_sigterm):
+            self._sent_sigterm |= number == signal.SIGTERM
             self._grace_ends = min(self._grace_ends, now() + self._grace)
             signal_group(self._pid, number)
             signal_group(self._pid, signal.SIGCONT)  # A stopped process could not clean up.
@@ -239,47 +272,57 @@ class Guard:
         elif number == signal.SIGTSTP:  # Ctrl-Z would leave the Lease held and the terminal stuck.
             signal_group(self._pid, signal.SIGCONT)
 
-    def _listen(self, seconds: float) -> None:
-        sources = [self._alarm] if self._abandoned else [self._alarm, self._line.fileno()]
-        for source in select.select(sources, [], [], seconds)[0]:
+    def _wait_for_input(self, seconds: float) -> None:
+        sources = [self._wakeup] if self._supervisor_gone else [self._wakeup, self._socket.fileno()]
+        # Not `select.select`, which fails on a descriptor above 1023: we may inherit that many.
+        with selectors.DefaultSelector() as selector:
+            for source in sources:
+                selector.register(source, selectors.EVENT_READ)
+            ready = [key.fd for key, _ in selector.select(seconds)]
+        for source in ready:
             data = b""
             with suppress(ConnectionError):
                 data = os.read(source, 65536)
-            if source != self._alarm:
-                self._abandoned = not data
-                *lines, self._unread = (self._unread + data).split(b"\n")
+            if source != self._wakeup:
+                self._supervisor_gone = not data
+                *lines, self._partial_message = (self._partial_message + data).split(b"\n")
                 for line in lines:
-                    self._obey(line.decode().split())
+                    self._handle(line.decode().split())
 
-    def _obey(self, words: list[str]) -> None:
+    def _handle(self, words: list[str]) -> None:
         match words:
             case ["token", token]:
                 os.environ["AIOLEADER_TOKEN"] = token
             case ["times", deadline, kill_at]:
                 self._kill_at = float(kill_at)
-                self._deadline = float(deadline) if self._deadline > -inf else -inf
+                if self._deadline > -inf:  # A term that is over stays over.
+                    self._deadline = float(deadline)
             case ["signal", number] if self._pid:
                 self._pass_on(int(number))
             case ["stop", number] if self._pid:
                 self._stop(int(number))
             case ["end"]:
                 self._deadline = -inf
-            case ["stop", number]:  # It came with the first times, so there is nothing to stop.
-                self._tell("gone", 128 + int(number))
-                self._abandoned = True
+            case ["stop", number]:
+                # The command has not started, and now never will. Report it as ended by the signal.
+                self._send("gone", 128 + int(number))
+                self._supervisor_gone = True
 
-    def _tell(self, *words: object) -> None:
+    def _send(self, *words: object) -> None:
         with suppress(ConnectionError):
-            self._line.sendall(message(*words))
+            self._socket.sendall(message(*words))
 
 
 def _wake_on_signals() -> int:
-    """Survive the signals that a service manager sends to every process, and return a descriptor
-    that a child's end makes readable. Ignoring them would make the command ignore them too."""
+    """Catch signals and do nothing, and return a descriptor that each makes readable.
+
+    SIGCHLD must end a wait. The others must not kill the guard when a service manager sends them
+    to every process. They are caught, not ignored, since the command would inherit an ignore.
+    """
     reader, writer = os.pipe()
     os.set_blocking(writer, False)
     signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
-    for number in (*catchable(), signal.SIGTSTP, signal.SIGCHLD):
+    for number in (*signals_to_catch(), signal.SIGTSTP, signal.SIGCHLD):
         signal.signal(number, lambda *_: None)
     return reader
 

@@ -16,7 +16,7 @@ from aioleader._cli.run import guard
 from aioleader._core.timing import Timing
 from aioleader._runtime.term import Term
 
-KILL = 0.2
+KILL_LEAD = 0.2
 """How long before the expiry SIGKILL is sent, as a share of the time from deadline to expiry."""
 
 
@@ -38,9 +38,9 @@ class Outcome:
 
 
 @asynccontextmanager
-async def guarded(
+async def start_guard(
     command: Sequence[str], identity: str, timing: Timing
-) -> AsyncIterator["Guarded"]:
+) -> AsyncIterator["GuardClient"]:
     """Start a guard. Doing so before the term keeps its start-up out of the handover."""
     ours, theirs = socket.socketpair()
     reader, writer = await asyncio.open_connection(sock=ours)
@@ -55,20 +55,24 @@ async def guarded(
                 process_group=0,  # Out of reach of whatever kills or freezes our whole job.
             )
         try:
-            yield Guarded(command[0], timing.margin, reader, writer)
+            yield GuardClient(command[0], timing.margin, reader, writer)
         finally:
             writer.close()
             await wait_uncancellable(asyncio.ensure_future(process.wait()))
 
 
 @attrs.define
-class Guarded:
+class GuardClient:
+    """Sends a guard its messages and reads its answers; `guard` lists both."""
+
     _program: str
     _margin: float
     _reader: asyncio.StreamReader
     _writer: asyncio.StreamWriter
     _term: Term | None = None
+    """The term, while `run` is in progress."""
     _group: int | None = None
+    """The command's process group, which we must kill ourselves if the guard dies."""
 
     @property
     def running(self) -> bool:
@@ -82,24 +86,26 @@ class Guarded:
         """Run the command, and return once nothing is left of it. No cancellation ends the wait."""
         self._term = term
         self._send("token", term.token)
-        self.extend()
-        following = asyncio.ensure_future(self._follow(term))
+        self.send_times()
+        reading = asyncio.ensure_future(self._read_outcome(term))
         try:
-            while not following.done():
+            while not reading.done():
                 try:
-                    await asyncio.wait([following])
+                    await asyncio.wait([reading])
                 except asyncio.CancelledError:
                     self._send("end")
-            return following.result()
+            return reading.result()
         finally:
             self._term = None
 
-    def extend(self) -> None:
+    def send_times(self) -> None:
         """Give the guard the term's latest times."""
         if term := self._term:
-            offset = guard.now() - term._clock.now()  # In this order, a pause makes them earlier.
+            # The guard has another clock. Its clock is read first, so that a pause between the
+            # two readings makes the times too early, which is safe, and never too late.
+            offset = guard.now() - term._clock.now()
             self._send(
-                "times", term._deadline + offset, term._expiry - self._margin * KILL + offset
+                "times", term._deadline + offset, term._expiry - self._margin * KILL_LEAD + offset
             )
 
     def send_signal(self, number: int) -> None:
@@ -109,7 +115,7 @@ class Guarded:
         if not self._writer.is_closing():
             self._writer.write(guard.message(*words))
 
-    async def _follow(self, term: Term) -> Outcome:
+    async def _read_outcome(self, term: Term) -> Outcome:
         cut_short = False
         with suppress(ConnectionError):
             async for line in self._reader:
@@ -118,7 +124,7 @@ class Guarded:
                         self._group = int(pid)
                     case ["failed", code]:
                         raise CannotStart(self._program, OSError(int(code), os.strerror(int(code))))
-                    case ["lapsed"]:
+                    case ["term_ended"]:
                         cut_short = True
                     case ["killed"]:
                         log.warning("the command did not stop in time, so it got SIGKILL")
@@ -133,4 +139,4 @@ class Guarded:
         while self._group and guard.signal_group(self._group, signal.SIGKILL):
             if term._clock.now() >= expiry:
                 return
-            await asyncio.sleep(guard.SHORT_NAP)
+            await asyncio.sleep(guard.SHORT_WAIT)

@@ -1,4 +1,4 @@
-"""What PID 1 owes a container: reaping every orphan, and acting on signals."""
+"""The duties of a container's first process: to reap every orphan, and to pass signals on."""
 
 import os
 import signal
@@ -7,15 +7,16 @@ from contextlib import suppress
 
 from aioleader._cli.run.guard import PASSED_ON, exit_status
 
-_FROM_KERNEL = 0x80
+_FROM_KERNEL = 0x80  # SI_KERNEL, which marks a signal that a terminal sent.
 # The terminal sends these to our whole group, so the child has them already.
-_KEYS = (signal.SIGINT, signal.SIGQUIT, signal.SIGWINCH)
+_FROM_TERMINAL = (signal.SIGINT, signal.SIGQUIT, signal.SIGWINCH)
 
 
 def fork_off_init() -> None:
     """As PID 1, return in a child, and stay behind as its init. Call it before any thread starts.
 
-    Reaping in the supervisor itself would steal the status of its credential plugins.
+    The supervisor cannot do the reaping itself: waiting for any child would also collect its
+    credential plugins, whose exit status would then be lost.
     """
     if sys.platform != "linux" or os.getpid() != 1:
         return
@@ -29,7 +30,7 @@ def fork_off_init() -> None:
         received = signal.sigwaitinfo(awaited)
         if received.si_signo == signal.SIGCHLD:
             _reap(child)
-        elif not (received.si_signo in _KEYS and received.si_code == _FROM_KERNEL):
+        elif not (received.si_signo in _FROM_TERMINAL and received.si_code == _FROM_KERNEL):
             os.kill(child, received.si_signo)
 
 

@@ -1,0 +1,66 @@
+"""A write that the API server checks and does not store.
+
+Admission policies, webhooks and quotas see only writes, so no read and no review of rights can
+show that one of them would refuse an election, or slow it down.
+"""
+
+import time
+from typing import TYPE_CHECKING
+
+import attrs
+
+from aioleader._cli.doctor.findings import Finding, Verdict, speed_finding
+from aioleader._cli.output import span
+from aioleader._cli.retries import TIMEOUT, with_retries
+from aioleader._core.errors import BackendError
+from aioleader._core.record import Record, Spec, encode, stamp
+from aioleader._core.timing import Timing
+
+if TYPE_CHECKING:
+    from aioleader._kube.client import Client
+    from aioleader._kube.leases import LeaseStore
+
+ATTEMPTS = 3
+
+_SLOW_WRITE = (
+    "If reads are faster, look for a slow etcd or a dead admission webhook: "
+    "kubectl get validatingwebhookconfigurations,mutatingwebhookconfigurations"
+)
+
+
+async def check_write(client: "Client", store: "LeaseStore", timing: Timing) -> Finding:
+    async def dry_run() -> float | None:
+        """How long it took, or `None` if another writer came between the read and the write."""
+        record = _record_to_write(await store.read(timeout=TIMEOUT), timing)
+        began = time.monotonic()
+        reply = await client.request(
+            "PUT",
+            store.path,
+            query={"dryRun": "All"},
+            body=encode(record, store.name),
+            timeout=TIMEOUT,
+            expect=(409,),
+        )
+        return None if reply.status == 409 else time.monotonic() - began
+
+    for _ in range(ATTEMPTS):
+        try:
+            took = await with_retries(dry_run)
+        except BackendError as error:
+            timed_out = error.status in (None, 504) and not error.refused
+            remedy = _SLOW_WRITE if timed_out else None
+            return Finding("write", f"a dry run failed: {error}", Verdict.FAIL, remedy)
+        if took is not None:
+            detail = f"a dry run passed in {span(took)}"
+            return speed_finding("write", detail, [took], timing, _SLOW_WRITE)
+    detail = f"not checked, as the Lease changed during each of {ATTEMPTS} dry runs"
+    return Finding("write", detail, Verdict.WARN, _SLOW_WRITE)
+
+
+def _record_to_write(found: Record | None, timing: Timing) -> Record:
+    """An acquisition, but a held Lease unchanged: a proxy that drops `dryRun` must end no term."""
+    if found and found.is_held:
+        return found
+    record, now = found or Record(), stamp(time.time())
+    spec = Spec("aioleader-doctor", timing.lease_duration, now, now, record.spec.transitions)
+    return attrs.evolve(record, spec=spec)

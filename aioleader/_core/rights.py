@@ -1,0 +1,105 @@
+"""The rights that each feature needs on a cluster, and the flag that asks for them.
+
+`aioleader rbac` grants what `RIGHTS` lists, `aioleader doctor` checks it, and the error for a 403
+looks up its remedy there. So a new feature needs only its rows in `RIGHTS` and its line in `FLAGS`.
+"""
+
+import re
+from collections.abc import Collection
+
+import attrs
+
+from aioleader._core.names import check_name
+
+ACCOUNT_USER = "system:serviceaccount:"
+"""What the API server puts before a ServiceAccount's NAMESPACE:NAME."""
+
+LEASE = "lease"
+"""The feature that has no flag: an election on one Lease."""
+HEARTBEAT = "heartbeat"
+
+FLAGS = {
+    "events": "Also for Events on the Lease.",
+    "pod-label": "Also for LeaderLabel.",
+    HEARTBEAT: "For NodeHeartbeat. NAME is then the node's.",
+}
+"""Each other feature, with the help text of its flag. The flag is `--` and the feature."""
+
+# In `RIGHTS` these stand for what the user gives. No real name or namespace has capitals.
+_NAME, _NAMESPACE = "NAME", "NS"
+_LEASES = "coordination.k8s.io"
+
+
+@attrs.frozen
+class Right:
+    """Some verbs on one resource, or on the one object `name`. No `namespace` is cluster-wide."""
+
+    feature: str
+    verbs: tuple[str, ...]
+    group: str
+    resource: str
+    name: str | None
+    namespace: str | None
+
+
+RIGHTS = (
+    Right(HEARTBEAT, ("get", "create", "update"), _LEASES, "leases", _NAME, "kube-node-lease"),
+    Right(HEARTBEAT, ("get",), "", "nodes", _NAME, None),
+    Right(LEASE, ("get", "watch", "create", "update"), _LEASES, "leases", _NAME, _NAMESPACE),
+    Right("events", ("create",), "", "events", None, _NAMESPACE),
+    Right("pod-label", ("list", "watch", "patch"), "", "pods", None, _NAMESPACE),
+)
+"""Where two rows allow the same request, a remedy names the first."""
+
+
+def needed_rights(name: str | None, namespace: str, features: Collection[str]) -> list[Right]:
+    """The rights for `features`, and for the Lease `name` unless that names a heartbeat's node."""
+    if name is not None and HEARTBEAT in features:
+        check_name(name, "node name")
+    elif name is not None:
+        check_name(name)
+        features = {LEASE, *features}
+    return [_filled_in(right, name, namespace) for right in RIGHTS if right.feature in features]
+
+
+def right_that_allows(
+    verb: str, resource: str, name: str | None, namespace: str | None
+) -> Right | None:
+    """The right that allows this request, or `None` if no feature's does."""
+    for row in RIGHTS:
+        right = _filled_in(row, name, namespace)
+        in_scope = right.namespace == namespace and (name or not row.name)
+        if verb in right.verbs and resource == right.resource and in_scope:
+            return right
+    return None
+
+
+def _filled_in(right: Right, name: str | None, namespace: str | None) -> Right:
+    return attrs.evolve(
+        right,
+        name=name if right.name == _NAME else right.name,
+        namespace=namespace if right.namespace == _NAMESPACE else right.namespace,
+    )
+
+
+def service_account(user: str) -> tuple[str, str] | None:
+    """The namespace and name of the ServiceAccount that `user` is, if it is one."""
+    found = re.fullmatch(rf"{ACCOUNT_USER}([a-z0-9-]+):([a-z0-9.-]+)", user)
+    return (found[1], found[2]) if found else None
+
+
+def rbac_command_line(right: Right, user: str, namespace: str | None) -> str:
+    """The command that prints the Role for `right`, bound to `user` if that is a ServiceAccount.
+
+    Without a `namespace` for the command's `--namespace`, it takes the account's own.
+    """
+    home, account = service_account(user) or (namespace, "SA")
+    namespace = namespace or home
+    words = [
+        "aioleader rbac",
+        right.name,
+        f"--namespace {namespace or _NAMESPACE}",
+        f"--service-account {account if home == namespace else f'{home}:{account}'}",
+        f"--{right.feature}" if right.feature in FLAGS else None,
+    ]
+    return " ".join(filter(None, words))

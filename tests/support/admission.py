@@ -1,0 +1,96 @@
+"""Admission control for the Leases of one namespace. Each is in force once its block begins."""
+
+import socket
+import time
+from contextlib import contextmanager
+
+from tests.support.cluster import ApiError
+from tests.support.ports import HOST
+from tests.support.waiting import wait_until
+
+_API = "/apis/admissionregistration.k8s.io/v1"
+
+
+def _match(namespace, operations):
+    rule = {
+        "apiGroups": ["coordination.k8s.io"],
+        "apiVersions": ["v1"],
+        "resources": ["leases"],
+        "operations": list(operations),
+    }
+    return [rule], {"matchLabels": {"kubernetes.io/metadata.name": namespace}}
+
+
+def _complaint(cluster, namespace):
+    """What the server has against a new Lease, if anything."""
+    path = f"/apis/coordination.k8s.io/v1/namespaces/{namespace}/leases?dryRun=All"
+    try:
+        cluster.request("POST", path, {"metadata": {"name": "probe"}})
+    except ApiError as error:
+        return str(error)
+    return ""
+
+
+@contextmanager
+def _installed(cluster, resource, name, **fields):
+    cluster.request("POST", f"{_API}/{resource}", {"metadata": {"name": name}, **fields})
+    try:
+        yield
+    finally:
+        cluster.request("DELETE", f"{_API}/{resource}/{name}")
+
+
+@contextmanager
+def denying_policy(cluster, namespace, reason="Forbidden", message="Leases are frozen"):
+    """A ValidatingAdmissionPolicy, named as the namespace is, that denies every write."""
+    rules, selector = _match(namespace, ["CREATE", "UPDATE"])
+    policy = {
+        "matchConstraints": {"resourceRules": rules, "namespaceSelector": selector},
+        "validations": [{"expression": "false", "message": message, "reason": reason}],
+    }
+    binding = {"policyName": namespace, "validationActions": ["Deny"]}
+    with (
+        _installed(cluster, "validatingadmissionpolicies", namespace, spec=policy),
+        _installed(cluster, "validatingadmissionpolicybindings", namespace, spec=binding),
+    ):
+        wait_until(lambda: "ValidatingAdmissionPolicy" in _complaint(cluster, namespace))
+        yield
+
+
+@contextmanager
+def dead_webhook(cluster, namespace, failure_policy):
+    """A webhook that never answers, which the server gives up on after a second."""
+
+    def in_force():
+        began = time.monotonic()
+        _complaint(cluster, namespace)
+        return time.monotonic() - began >= 1 and listener.accept()[0].close() is None
+
+    rules, selector = _match(namespace, ["CREATE", "UPDATE"])
+    with socket.create_server((HOST, 0)) as listener:
+        listener.settimeout(60)
+        webhook = {
+            "name": "dead.aioleader.test",
+            "clientConfig": {"url": f"https://{HOST}:{listener.getsockname()[1]}"},
+            "rules": rules,
+            "namespaceSelector": selector,
+            "admissionReviewVersions": ["v1"],
+            "sideEffects": "None",
+            "timeoutSeconds": 1,
+            "failurePolicy": failure_policy,
+        }
+        with _installed(cluster, "validatingwebhookconfigurations", namespace, webhooks=[webhook]):
+            wait_until(in_force)
+            yield
+
+
+@contextmanager
+def full_quota(cluster, namespace):
+    """A ResourceQuota, named `full`, that allows no Lease."""
+    path = f"/api/v1/namespaces/{namespace}/resourcequotas"
+    none = {"count/leases.coordination.k8s.io": "0"}
+    cluster.request("POST", path, {"metadata": {"name": "full"}, "spec": {"hard": none}})
+    # No controller runs to fill in the status, which is what admission reads.
+    cluster.request("PATCH", f"{path}/full/status", {"status": {"hard": none, "used": none}})
+    wait_until(lambda: "exceeded quota" in _complaint(cluster, namespace))
+    yield
