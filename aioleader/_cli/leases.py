@@ -1,23 +1,15 @@
-"""How commands read Leases: through the backend's directory, and again after a passing failure."""
+"""How commands read Leases: through the directory of the backend."""
 
-import asyncio
-from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager
-from typing import TypeVar
 
 import click
 
+from aioleader._cli.retries import TIMEOUT, retrying
 from aioleader._core.directory import Directory, Listing, Selection
 from aioleader._core.errors import BackendError
 from aioleader._core.names import check_name
 from aioleader._core.record import Record
-from aioleader._core.timing import backoff
 from aioleader.backends._base import Backend, provider_of
-
-T = TypeVar("T")
-
-TIMEOUT = 10.0
-TRIES = 5
 
 
 def open_leases(
@@ -26,21 +18,6 @@ def open_leases(
     """The Leases of a namespace, or only the Lease `name`."""
     selection = Selection(None if name is None else check_name(name))
     return provider_of(backend).open_directory(selection, namespace)
-
-
-async def retrying(request: Callable[[], Awaitable[T]]) -> T:
-    """Repeat `request` after a failure that tends to pass. No try starts later than `TIMEOUT`."""
-    now = asyncio.get_running_loop().time
-    give_up_at = now() + TIMEOUT
-    for failures in range(1, TRIES):
-        try:
-            return await request()
-        except BackendError as error:
-            pause = max(backoff(failures, first=0.1, longest=1), error.retry_after)
-            if error.refused or now() + pause > give_up_at:
-                raise
-        await asyncio.sleep(pause)
-    return await request()
 
 
 async def list_leases(directory: Directory, name: str | None) -> Listing:

@@ -14,7 +14,7 @@ import attrs
 
 from aioleader._aio import Notifier, log
 from aioleader._cli.lease_status import LeaseState, LeaseStatus
-from aioleader._cli.leases import TIMEOUT
+from aioleader._cli.retries import TIMEOUT
 from aioleader._core.directory import Directory, Listing
 from aioleader._core.errors import BackendError
 from aioleader._core.record import Record

@@ -82,8 +82,8 @@ def show_logs() -> None:
 
 class _OneLineHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        text = record.getMessage().partition("\n")[0]  # What follows is a stack.
-        text = text.removesuffix(" The loop is at:").removeprefix("aioleader ")
+        # Further lines are a stack, which would show only our own code: no command runs a user's.
+        text = record.getMessage().partition("\n")[0]
         if record.exc_info:
             text += f": {record.exc_info[1]!r}"
         colour = {logging.INFO: None, logging.WARNING: "yellow"}.get(record.levelno, "red")

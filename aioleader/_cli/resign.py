@@ -9,10 +9,11 @@ import attrs
 import click
 
 from aioleader._cli.lease_status import LeaseState, LeaseStatus
-from aioleader._cli.leases import TIMEOUT, open_leases, read_lease, retrying
+from aioleader._cli.leases import open_leases, read_lease
 from aioleader._cli.monitor import LeaseMonitor, Update
 from aioleader._cli.options import Where, duration_option, output_option, where_options
 from aioleader._cli.output import age, paint, show_json, span
+from aioleader._cli.retries import TIMEOUT, retrying
 from aioleader._core.directory import Directory, Listing
 from aioleader._core.errors import BackendError
 from aioleader._core.names import printable

@@ -1,7 +1,6 @@
 """A command that makes a few requests should not fail on one that would work a moment later."""
 
 import asyncio
-import time
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
@@ -15,15 +14,16 @@ TIMEOUT = 10.0
 ATTEMPTS = 5
 
 
-async def with_retries(request: Callable[[], Awaitable[T]]) -> T:
+async def retrying(request: Callable[[], Awaitable[T]]) -> T:
     """Call `request` again after a failure that tends to pass, such as a 429."""
-    give_up_at = time.monotonic() + TIMEOUT
+    now = asyncio.get_running_loop().time
+    give_up_at = now() + TIMEOUT
     for attempt in range(1, ATTEMPTS):
         try:
             return await request()
         except BackendError as error:
             pause = max(backoff(attempt, first=0.1, longest=1.0), error.retry_after)
-            if error.refused or time.monotonic() + pause > give_up_at:
+            if error.refused or now() + pause > give_up_at:
                 raise
         await asyncio.sleep(pause)
     return await request()

@@ -23,9 +23,10 @@ def _check(name: object, what: str, pattern: str, longest: int, alphabet: str) -
     if isinstance(name, str) and len(name) <= longest and re.fullmatch(pattern, name):
         return name
     mended = re.sub(r"[^a-z0-9]+", "-", str(name).lower())[:longest].strip("-")
+    example = mended if mended and isinstance(name, str) else "billing"
     raise ConfigurationError(
-        f"{name!r} is not a valid {what}: use 1 to {longest} {alphabet}, with a letter or digit "
-        f"at each end, such as {mended if mended and isinstance(name, str) else 'billing'!r}"
+        f"{_quoted(name)} is not a valid {what}: use 1 to {longest} {alphabet}, with a letter or "
+        f"digit at each end, such as {example!r}"
     )
 
 
@@ -35,10 +36,12 @@ def check_label(key: str, value: str = "") -> None:
     key_pattern = rf"(?:(?=[^/]{{1,253}}/){_SUBDOMAIN}/)?{_LABEL_TEXT}"
     if not isinstance(key, str) or not re.fullmatch(key_pattern, key):
         raise ConfigurationError(
-            f"{key!r} is not a valid label key: use {rule}, optionally after 'example.com/'"
+            f"{_quoted(key)} is not a valid label key: use {rule}, optionally after 'example.com/'"
         )
     if not isinstance(value, str) or not re.fullmatch(f"(?:{_LABEL_TEXT})?", value):
-        raise ConfigurationError(f"{value!r} is not a valid value of label {key!r}: use {rule}")
+        raise ConfigurationError(
+            f"{_quoted(value)} is not a valid value of label {key!r}: use {rule}"
+        )
 
 
 def check_identity(identity: str) -> str:
@@ -52,7 +55,7 @@ def check_identity(identity: str) -> str:
     raise ConfigurationError(
         OptionMessage(
             Option("identity"),
-            f"={identity!r} cannot name a holder: give 1 to 1024 printable characters, "
+            f"={_quoted(identity)} cannot name a holder: give 1 to 1024 printable characters, "
             "or leave it out to get a unique one",
         )
     )
@@ -70,6 +73,11 @@ def check_address(address: str) -> str:
         "address must be a URL with a scheme and a host, such as 'http://10.0.0.7:8000', and "
         "without credentials, since everyone who can read the Lease sees it"
     )
+
+
+def _quoted(value: object) -> str:
+    """Cut short, so that a huge value does not bury the remedy that follows it."""
+    return printable(repr(value))
 
 
 def printable(text: str, longest: int = 300) -> str:

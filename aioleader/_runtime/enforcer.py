@@ -125,7 +125,7 @@ class Enforcer:
                 return term._deadline - now
             self._told_blocked = True
             log.warning(
-                "%s: the term ran out while the event loop was blocked or the process frozen. "
+                "%s: the term ran out while the event loop was blocked or the process frozen.\n"
                 "The loop is at:\n%s",
                 self._name,
                 watchdog.stack_of(self._loop_thread),

@@ -123,6 +123,6 @@ def _named(name: str) -> Backend:
 @cache
 def _warn_of_local_default() -> None:
     log.warning(
-        "aioleader uses the local backend, which elects one leader on this machine only. Set "
+        "this process uses the local backend, which elects one leader on this machine only. Set "
         "AIOLEADER_BACKEND=local to confirm that, or AIOLEADER_BACKEND=kubernetes for a cluster."
     )

@@ -140,6 +140,19 @@ async def test_a_server_that_allows_no_reviews_still_has_its_lease_checked(cli, 
     assert found["write"]["detail"].startswith("a dry run passed")
 
 
+def test_a_plugin_that_fails_is_not_blamed_on_the_network(cli, cluster, tmp_path):
+    plugin = {
+        "apiVersion": "client.authentication.k8s.io/v1",
+        "command": "sh",
+        "args": ["-c", "echo the session has expired >&2; exit 1"],
+        "interactiveMode": "Never",
+    }
+    config = cluster.kubeconfig(tmp_path / "config", user={"exec": plugin})
+    ok, found = checks(cli, "--kubeconfig", config)
+    assert (ok, found["server"]["remedy"]) == (False, None)
+    assert "the session has expired" in found["server"]["detail"]
+
+
 def test_a_missing_namespace_fails(cli, kubeconfig):
     ok, found = checks(cli, "--kubeconfig", kubeconfig, "-n", "no-such")
     assert not ok

@@ -10,9 +10,9 @@ import click
 import pytest
 
 from aioleader import BackendError
-from aioleader._cli.leases import retrying
 from aioleader._cli.monitor import LeaseMonitor
 from aioleader._cli.resign import _resign
+from aioleader._cli.retries import retrying
 from aioleader._core.directory import Selection
 from aioleader._core.record import Claim, Record, Spec, stamp
 from aioleader.backends._base import provider_of

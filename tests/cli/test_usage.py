@@ -94,6 +94,15 @@ def test_an_error_is_a_line_or_two_with_its_remedy(cli, local, arguments, status
     assert len(result.stderr.splitlines()) <= 2
 
 
+@pytest.mark.parametrize(
+    ("arguments", "remedy"),
+    [(["job", "--identity", "a" * 5000], "or leave it out"), (["a" * 5000], "use 1 to 253")],
+    ids=["identity", "name"],
+)
+def test_a_huge_value_does_not_push_the_remedy_out_of_its_error(cli, local, arguments, remedy):
+    assert remedy in cli("run", *arguments, "--", "true").stderr
+
+
 def test_padding_does_not_lift_the_limit_on_an_identity(cli, local):
     result = cli("run", "job", "--identity", "a" + " " * 1024, "--", "true")
     assert "cannot name a holder" in result.stderr

@@ -16,7 +16,7 @@ from aioleader._aio import log, wait_uncancellable
 from aioleader._cli.demo import replica
 from aioleader._cli.demo.script import DemoScript, ReplicaArguments
 from aioleader._cli.options import Where, where_options
-from aioleader._cli.retries import TIMEOUT, with_retries
+from aioleader._cli.retries import TIMEOUT, retrying
 from aioleader._core.errors import BackendError
 from aioleader._core.names import printable
 from aioleader.backends._base import provider_of
@@ -65,7 +65,7 @@ async def _in_cluster(where: Where) -> AsyncIterator[tuple[str, ReplicaArguments
             request = connection.client.request
             delete = partial(request, "DELETE", lease.path, timeout=TIMEOUT, expect=(404,))
             try:
-                await with_retries(delete)  # Make nothing that cannot be removed.
+                await retrying(delete)  # Make nothing that cannot be removed.
             except BackendError as error:
                 if error.status != 403:
                     raise
@@ -77,7 +77,7 @@ async def _in_cluster(where: Where) -> AsyncIterator[tuple[str, ReplicaArguments
                 yield f"the {lease.place}", {"name": name, "path": None, **attrs.asdict(where)}
             finally:
                 try:
-                    await wait_uncancellable(asyncio.ensure_future(with_retries(delete)))
+                    await wait_uncancellable(asyncio.ensure_future(retrying(delete)))
                 except BackendError as error:  # Raising would hide why the demo ended.
                     log.warning("could not remove the %s: %s", lease.place, error)
                 else:

@@ -8,7 +8,7 @@ import attrs
 
 from aioleader._cli.doctor.dry_run import check_write
 from aioleader._cli.doctor.findings import Finding, Verdict, lease_finding, round_trip
-from aioleader._cli.retries import TIMEOUT, with_retries
+from aioleader._cli.retries import TIMEOUT, retrying
 from aioleader._core.errors import BackendError
 from aioleader._core.record import Json
 from aioleader._core.rights import LEASE, Right, needed_rights, rbac_command_line, service_account
@@ -62,14 +62,14 @@ class ClusterDoctor:
             return
         with self._cluster.lease(self._name, on_lease.namespace) as store:
             read = partial(store.read, timeout=TIMEOUT)
-            yield lease_finding(await with_retries(read))
+            yield lease_finding(await retrying(read))
             yield await round_trip(read, self._timing)
             if not (no_namespace or denied_on_lease & {"create", "update"}):
                 yield await check_write(self._cluster.client, store, self._timing)
 
     async def _ask(self, method: str, path: str, body: Json | None, *expect: int) -> "Reply":
         request = self._cluster.client.request
-        return await with_retries(
+        return await retrying(
             partial(request, method, path, body=body, timeout=TIMEOUT, expect=expect)
         )
 
@@ -83,6 +83,10 @@ class ClusterDoctor:
             return None
 
     async def _check_server(self) -> Finding:
+        try:  # By itself, so that a credential plugin's failure is not blamed on the network.
+            await retrying(self._cluster.client.target.credentials.current)
+        except BackendError as error:
+            return Finding("server", str(error), Verdict.FAIL)
         try:
             reply = await self._ask("GET", "/version", None, 403, 404)
         except BackendError as error:

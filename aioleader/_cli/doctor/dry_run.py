@@ -11,7 +11,7 @@ import attrs
 
 from aioleader._cli.doctor.findings import Finding, Verdict, speed_finding
 from aioleader._cli.output import span
-from aioleader._cli.retries import TIMEOUT, with_retries
+from aioleader._cli.retries import TIMEOUT, retrying
 from aioleader._core.errors import BackendError
 from aioleader._core.record import Record, Spec, encode, stamp
 from aioleader._core.timing import Timing
@@ -45,7 +45,7 @@ async def check_write(client: "Client", store: "LeaseStore", timing: Timing) -> 
 
     for _ in range(ATTEMPTS):
         try:
-            took = await with_retries(dry_run)
+            took = await retrying(dry_run)
         except BackendError as error:
             timed_out = error.status in (None, 504) and not error.refused
             remedy = _SLOW_WRITE if timed_out else None

@@ -9,7 +9,7 @@ import attrs
 
 from aioleader._cli.lease_status import LeaseState, LeaseStatus
 from aioleader._cli.output import age, span
-from aioleader._cli.retries import with_retries
+from aioleader._cli.retries import retrying
 from aioleader._core.names import printable
 from aioleader._core.record import Record
 from aioleader._core.timing import Timing
@@ -51,7 +51,7 @@ async def round_trip(read: Callable[[], Awaitable[object]], timing: Timing) -> F
         await read()
         return time.monotonic() - began
 
-    samples = [await with_retries(time_one) for _ in range(SAMPLES)]
+    samples = [await retrying(time_one) for _ in range(SAMPLES)]
     detail = f"{span(statistics.median(samples))}, at worst {span(max(samples))}"
     remedy = "Raise --lease-duration and --renew-deadline, or run nearer to the backend."
     return speed_finding("round trip", detail, samples, timing, remedy)

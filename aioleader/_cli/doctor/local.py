@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 
 from aioleader._cli.doctor.findings import Finding, Verdict, lease_finding, round_trip
-from aioleader._cli.leases import TIMEOUT
+from aioleader._cli.retries import TIMEOUT
 from aioleader._core.directory import Selection
 from aioleader._core.timing import Timing
 from aioleader.backends import LocalBackend
