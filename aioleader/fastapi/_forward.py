@@ -11,11 +11,11 @@ from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 from starlette.websockets import WebSocketClose
 
-from aioleader._aio import log
 from aioleader._component import FailureLog
 from aioleader._core.errors import ConfigurationError
 from aioleader._core.names import check_address, printable
 from aioleader._election import Election
+from aioleader.fastapi._authorities import Authorities
 from aioleader.fastapi._headers import FORWARDED, forwards_left
 from aioleader.fastapi._refusal import Refusal
 from aioleader.fastapi._relay import ERRORS, Relay
@@ -58,9 +58,9 @@ class ForwardToLeader:
     def __init__(self, app: ASGIApp, *, election: Election, paths: Iterable[str]) -> None:
         self._app, self._election = app, election
         self._prefixes = _prefixes(paths)
-        self._tls = httpx.create_ssl_context()
+        self._authorities = Authorities()
         self._no_address, self._misdirected = FailureLog(), FailureLog()
-        self._redirect_loops = FailureLog()
+        self._redirect_loops, self._unreachable = FailureLog(), FailureLog()
         self._holder: str | None = None  # The one that those warnings are about.
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -86,8 +86,8 @@ class ForwardToLeader:
         report = checked_report(self._election)
         if report.holder != self._holder:
             self._holder = report.holder
-            for warnings in (self._no_address, self._misdirected, self._redirect_loops):
-                warnings.recovered()
+            self._no_address, self._misdirected = FailureLog(), FailureLog()
+            self._redirect_loops, self._unreachable = FailureLog(), FailureLog()
         holder = printable(report.holder or "nobody")
         if any(name == FORWARDED for name, _ in scope["headers"]):
             self._misdirected.failed("misdirected", _MISDIRECTED, report.name, holder)
@@ -100,6 +100,8 @@ class ForwardToLeader:
         self._no_address.recovered()
         relay = Relay(scope, receive, send, leader)
         failure = await self._run(relay, report.holder)
+        if relay.started:
+            self._unreachable.recovered()
         if relay.redirect_loops:
             self._redirect_loops.failed("loop", _REDIRECT_LOOPS, report.name, holder)
         elif relay.started:
@@ -109,7 +111,7 @@ class ForwardToLeader:
         message = f"forwarding to {holder} at {leader} failed: {failure}"
         if relay.started:  # Only an exception makes the server show the client a broken response.
             raise ConnectionError(message)
-        log.warning("%s: %s", report.name, message)
+        self._unreachable.failed(failure, "%s: %s", report.name, message)
         return Refusal.UNREACHABLE
 
     async def _run(self, relay: Relay, holder: str) -> str:
@@ -124,7 +126,7 @@ class ForwardToLeader:
             group.start_soon(stop_after, relay.client_left)
             group.start_soon(stop_after, partial(self._replaced, holder))
             try:
-                await relay.run(self._tls)
+                await relay.run(self._authorities)
             except ERRORS as error:
                 failure = type(error).__name__
                 # The text of any other error may quote a header of the request.

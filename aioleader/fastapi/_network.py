@@ -8,6 +8,8 @@ given a plain socket here. It goes on to read the answer by itself when a write 
 import asyncio
 import socket
 import ssl
+from contextlib import ExitStack, suppress
+from functools import partial
 from typing import Any
 
 import anyio
@@ -16,25 +18,42 @@ from anyio.abc import ByteStream
 from anyio.lowlevel import checkpoint
 from anyio.streams.tls import TLSStream
 
+from aioleader._aio import off_loop
+
 CONNECT_TIMEOUT = 5.0
 """For the connection, and again for its TLS handshake. Nothing else here has a time limit."""
 
 
 class Network(httpcore.AsyncNetworkBackend):
     async def connect_tcp(self, host: str, port: int, *_: Any, **__: Any) -> "_Stream":
-        # asyncio resolves the name and tries each address. Its socket outlives it as a duplicate.
         with anyio.fail_after(CONNECT_TIMEOUT):
-            loop = asyncio.get_running_loop()
-            transport, _protocol = await loop.create_connection(asyncio.Protocol, host, port)
-        try:
-            return _Stream(_Socket(transport.get_extra_info("socket").dup()))
-        finally:
-            transport.abort()
+            *others, last = await _resolve(host, port)
+            for family, *_details, address in others:
+                with suppress(OSError):
+                    return await _connect(family, address)
+            return await _connect(last[0], last[-1])
+
+
+async def _resolve(host: str, port: int) -> list[tuple[Any, ...]]:
+    """An IP address needs no lookup, and so no thread."""
+    lookup = partial(socket.getaddrinfo, host, port, type=socket.SOCK_STREAM)
+    with suppress(socket.gaierror):
+        return list(lookup(flags=socket.AI_NUMERICHOST))
+    return list(await off_loop(lookup))
+
+
+async def _connect(family: socket.AddressFamily, address: tuple[Any, ...]) -> "_Stream":
+    with ExitStack() as on_failure:
+        plain = on_failure.enter_context(socket.socket(family))
+        plain.setblocking(False)
+        plain.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
+        await asyncio.get_running_loop().sock_connect(plain, address)
+        on_failure.pop_all()
+    return _Stream(_Socket(plain))
 
 
 class _Socket(ByteStream):
     def __init__(self, connected: socket.socket) -> None:
-        connected.setblocking(False)
         self._socket = connected
         self.send_failed = False
 

@@ -11,6 +11,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.types import Receive, Scope, Send
 
 from aioleader.fastapi import _headers, _redirects
+from aioleader.fastapi._authorities import Authorities
 from aioleader.fastapi._network import Network
 
 ERRORS = (
@@ -41,13 +42,17 @@ class Relay:
         self._scope, self._receive, self._send, self._leader = scope, receive, send, leader
         self._body_read = anyio.Event()
 
-    async def run(self, tls: ssl.SSLContext) -> None:
+    async def run(self, authorities: Authorities) -> None:
+        tls = await authorities.context() if self._leader.scheme == "https" else None
         # A bare pool has no proxy variables, netrc, cookies, redirects or retries.
         async with httpcore.AsyncConnectionPool(ssl_context=tls, network_backend=Network()) as pool:
             try:
                 response = await pool.handle_async_request(self._request())
             except ClientDisconnect:
                 self.finished = True
+            except ssl.SSLCertVerificationError:
+                authorities.verification_failed()
+                raise
             else:
                 await self._respond(response)
 

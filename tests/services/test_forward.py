@@ -245,6 +245,12 @@ async def test_the_client_is_listed_once_and_last(follower, upstream, received, 
     assert upstream.calls.last.request.headers["X-Forwarded-For"] == sent
 
 
+async def test_an_http_address_needs_no_ca_file(follower, upstream, monkeypatch, tmp_path):
+    async with httpx.AsyncClient(transport=httpx.ASGITransport(app_of(follower))) as client:
+        monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "missing"))
+        assert (await client.get("http://b.test/orders")).json() == "forwarded"
+
+
 async def test_via_is_extended_both_ways(follower, upstream):
     upstream.respond(headers={"Via": "1.1 mesh"})
     response = await call(app_of(follower), "/orders", headers={"Via": "2 ingress"})

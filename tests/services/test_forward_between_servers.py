@@ -142,6 +142,33 @@ async def test_an_https_address_is_verified(
     assert ("certificate verify failed" in caplog.text) is not trusted
 
 
+async def test_a_ca_file_that_is_missing_and_then_wrong_is_mended_without_a_restart(
+    join, replica, stack, tmp_path, monkeypatch, caplog
+):
+    monkeypatch.setattr("aioleader.fastapi._authorities.REREAD_AFTER", 0)
+    authority, server, app = trustme.CA(), Server(), FastAPI()
+    authority.issue_cert(HOST).private_key_and_cert_chain_pem.write_to_path(tmp_path / "server")
+    app.get("/")(lambda: "served")
+    await stack.enter_async_context(server.serving(app, ssl_certfile=tmp_path / "server"))
+    await join("a", address=f"https://{HOST}:{server.port}")
+    _, client = await replica("b")
+    monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "ca"))
+    assert (await client.get("/")).status_code == 502
+    assert "check SSL_CERT_FILE" in caplog.text
+    for each, status in [(trustme.CA(), 502), (authority, 200)]:
+        each.cert_pem.write_to_path(tmp_path / "ca")
+        assert (await client.get("/")).status_code == status
+
+
+async def test_an_address_may_hold_a_host_name(join, replica, stack):
+    server, app = Server(), FastAPI()
+    app.get("/")(lambda: "served")
+    await stack.enter_async_context(server.serving(app))
+    await join("a", address=f"http://localhost:{server.port}")
+    _, client = await replica("b")
+    assert (await client.get("/")).json() == "served"
+
+
 async def test_a_client_that_leaves_ends_the_request_on_the_leader(pair):
     seen = []
 
@@ -186,8 +213,9 @@ async def test_a_response_that_breaks_off_does_not_pass_for_a_whole_one(pair):
 async def test_a_leader_that_is_down_gives_a_502(join, replica, dead_end, caplog):
     await join("a", address=dead_end)
     _, client = await replica("b")
-    assert refusal(await client.post("/", content=b"order")) == (502, "unreachable", "a")
-    assert "failed: ConnectionRefusedError" in caplog.text
+    for _ in range(2):
+        assert refusal(await client.post("/", content=b"order")) == (502, "unreachable", "a")
+    assert caplog.text.count("failed: ConnectionRefusedError") == 1
 
 
 async def test_an_address_that_leads_to_a_follower_makes_no_loop(join, stack, caplog):
