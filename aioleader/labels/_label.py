@@ -140,4 +140,7 @@ class LeaderLabel(Component):
         except BackendError as error:
             failures.failed(error, "cannot remove the label from pod %s: %s", self._pod, error)
             return False
+        except Exception:  # Raised, it would end the label's loop for good.
+            log.exception("the label of pod %s met an unexpected error", self._pod)
+            return False
         return result is not Conflict.CONFLICT

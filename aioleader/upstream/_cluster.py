@@ -60,9 +60,8 @@ class ClusterUpstream:
             BackendError: The hub cannot be reached, or refuses.
             ConfigurationError: `member` cannot name a Lease, or the backend's settings are wrong.
         """
-        async with provider_of(self._choose_backend()).open_lease(
-            check_member(member), None
-        ) as store:
+        provider = provider_of(self._choose_backend())
+        async with provider.open_lease(check_member(member), None) as store:
             lease = self._leases.setdefault(
                 member, PresenceLease(member, self._duration, timeout=self._duration)
             )
@@ -70,10 +69,8 @@ class ClusterUpstream:
                 for _ in range(WRITES):
                     if not lease.cached:
                         await lease.read(store)
-                    if (
-                        await lease.renew(store, _annotated(lease, elected))
-                        is not Conflict.CONFLICT
-                    ):
+                    result = await lease.renew(store, _annotated(lease, elected))
+                    if result is not Conflict.CONFLICT:
                         return
             except BaseException:
                 lease.cached = None  # The write may have landed, and the next would then conflict.

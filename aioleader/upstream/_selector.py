@@ -124,8 +124,12 @@ class UpstreamSelector(Component, Generic[U]):
         stack.push_async_callback(tasks.close)
         stack.push_async_callback(self._stop_work)
         self._running, self._context = True, contextvars.copy_context()
-        for announcer in self._announcers.values():
-            tasks.spawn(every(self._interval, partial(self._send_and_review, announcer)))
+        for name, announcer in self._announcers.items():
+            # A custom `announce` is the application's code, so like a job it gets the entry's
+            # context variables. Our own requests must not join the trace that is open there.
+            is_ours = type(self._upstreams[name]) is ClusterUpstream
+            announcing = every(self._interval, partial(self._send_and_review, announcer))
+            tasks.spawn(announcing, None if is_ours else self._context.copy())
 
     async def _stop_work(self) -> None:
         self._running = False

@@ -332,3 +332,15 @@ async def test_a_correction_outlives_an_unexpected_error(server, link, caplog):
         await asyncio.sleep(5)
         assert server.labelled() == {"a"}
     assert "ZeroDivisionError" in caplog.text
+
+
+async def test_the_label_outlives_an_unexpected_error_while_it_steps_down(server, link, caplog):
+    async with replica(link, "a") as election:
+        await asyncio.sleep(1)
+        link.fault = lambda call: 1 / 0 if call.resource == "pods" else None
+        await election.resign()
+        link.fault = on_pods(None)
+        server.set_label("b", "true")
+        await asyncio.sleep(60)
+        assert server.labelled() == {"a"}
+    assert "ZeroDivisionError" in caplog.text

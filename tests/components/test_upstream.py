@@ -1,6 +1,7 @@
 import asyncio
 import collections
 import contextlib
+import contextvars
 import pickle
 
 import attrs
@@ -292,3 +293,16 @@ async def test_each_new_cause_of_failure_is_named(hubs, selector, caplog):
         "upstream east failed, and is not connected: ConnectionError",
         "upstream east failed, and is not connected: the announcement took more than 10 s",
     ]
+
+
+async def test_a_custom_upstream_has_the_entrys_context_and_our_requests_do_not(link):
+    trace, seen = contextvars.ContextVar("trace", default=None), set()
+
+    async def note():
+        seen.add(("custom", trace.get()))
+
+    link.fault = lambda call: seen.add(("cluster", trace.get()))
+    trace.set("entry")
+    async with UpstreamSelector([Hub("east", note), ClusterUpstream("west", link)], member="edge"):
+        await asyncio.sleep(25)
+    assert seen == {("custom", "entry"), ("cluster", None)}
