@@ -29,7 +29,7 @@ async def list_leases(directory: Directory, name: str | None) -> Listing:
             raise
         # The usual remedy, the Role that `aioleader rbac` prints, does not grant `list`.
         raise click.ClickException(
-            f"you may not list the Leases in {directory.place}: give a NAME"
+            f"you may not list the Leases in {directory.place}: give a NAME ({error})"
         ) from None
 
 

@@ -175,7 +175,8 @@ async def _read(response: "Response") -> Reply:
         content += chunk
         if len(content) > SIZE_LIMIT:
             raise too_large()
-    return Reply.of(response.status, content)
+    authorization = response.request_info.headers.get("Authorization", "")
+    return Reply.of(response.status, content, authorization)
 
 
 async def _read_lines(response: "Response", on_line: Callable[[Json], None]) -> None:

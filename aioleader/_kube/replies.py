@@ -14,7 +14,7 @@ SIZE_LIMIT = 4 * 2**20
 """The longest reply or watch line that is read. etcd stores no object over 1.5 MiB."""
 
 _LONGEST_MESSAGE = 1000
-_REDIRECTS = (301, 302, 303, 307, 308)
+_REDIRECTS = range(300, 400)
 _REFUSALS = (*_REDIRECTS, 400, 401, 403, 422)
 """The statuses that last until someone mends something."""
 
@@ -28,13 +28,20 @@ class Reply:
     """The whole reply, if it was one short line of plain text, as a 429 is."""
 
     @classmethod
-    def of(cls, status: int, content: bytes | bytearray) -> "Reply":
-        body = parse(content)
-        # A proxy's page, or its complaint about a header, may repeat our credentials.
+    def of(cls, status: int, content: bytes | bytearray, authorization: str = "") -> "Reply":
+        """`authorization` is the request's header, which a proxy may repeat in its complaint."""
+        body, token = parse(content), authorization.rpartition(" ")[2]
+
+        def redact(text: str) -> str:
+            return text.replace(token, "[token]") if token else text
+
+        if status >= 300 and "message" in body:
+            return cls(status, body | {"message": redact(str(body["message"] or ""))})
+        # A long page, or a complaint about a header, may hold credentials in some other form.
         if body or len(content) > 200 or status in (400, 401, 407):
             return cls(status, body)
         text = content.decode(errors="replace").strip()
-        return cls(status, body, text if text.isprintable() else "")
+        return cls(status, body, redact(text) if text.isprintable() else "")
 
     @property
     def missing(self) -> str | None:
@@ -75,7 +82,7 @@ def _remedy(reply: Reply, message: str) -> str | None:
     if remedy := admission_remedy(message):
         return remedy
     if reply.status in _REDIRECTS:
-        return "That is a redirect, which aioleader does not follow: give the API server's own URL"
+        return "aioleader does not follow a redirect: give the API server's own URL"
     if reply.missing == "namespaces":
         return "Create that namespace, or name another"
     if reply.status == 401:

@@ -7,11 +7,13 @@ from pathlib import Path
 
 import pytest
 
+from aioleader._kube.auth import pod
 from tests.cli.conftest import apply_roles
 from tests.cli.leases import spec
 from tests.faults.front import Front, reply
 from tests.support.admission import dead_webhook, denying_policy, full_quota
 from tests.support.cluster import account_user, lease_rule
+from tests.support.ports import HOST
 
 
 def checks(cli, *arguments):
@@ -151,6 +153,35 @@ def test_a_plugin_that_fails_is_not_blamed_on_the_network(cli, cluster, tmp_path
     ok, found = checks(cli, "--kubeconfig", config)
     assert (ok, found["server"]["remedy"]) == (False, None)
     assert "the session has expired" in found["server"]["detail"]
+
+
+@pytest.fixture
+def in_pod(cluster, namespace, monkeypatch, tmp_path):
+    """Make this process look like a pod in `namespace`."""
+    monkeypatch.setattr(pod, "SERVICE_ACCOUNT", tmp_path)
+    (tmp_path / "namespace").write_text(namespace)
+    (tmp_path / "token").write_text(cluster.admin_token)
+    (tmp_path / "ca.crt").write_bytes(Path(cluster.ca_file).read_bytes())
+    monkeypatch.setenv("KUBERNETES_SERVICE_HOST", HOST)
+    monkeypatch.setenv("KUBERNETES_SERVICE_PORT", str(cluster.port))
+
+
+def test_a_pod_and_a_context_that_disagree_get_a_warning_until_a_namespace_is_named(
+    cli, cluster, namespace, tmp_path, in_pod
+):
+    config = cluster.kubeconfig(tmp_path / "config", namespace="shop")
+    ok, found = checks(cli, "--kubeconfig", config)
+    assert (ok, found["namespace"]["verdict"]) == (True, "warn")
+    for words in (repr(namespace), "'shop'", "namespace="):
+        assert words in found["namespace"]["detail"]
+    _, found = checks(cli, "--kubeconfig", config, "-n", namespace)
+    assert found["namespace"]["verdict"] == "ok"
+
+
+def test_a_doubt_about_the_cluster_is_shown_though_a_namespace_is_named(cli, namespace, in_pod):
+    ok, found = checks(cli, "-n", namespace)  # The suite's KUBECONFIG names a missing file.
+    assert (ok, found["cluster"]["verdict"]) == (True, "warn")
+    assert "KUBECONFIG names" in found["cluster"]["detail"]
 
 
 def test_a_missing_namespace_fails(cli, kubeconfig):

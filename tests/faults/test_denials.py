@@ -1,11 +1,17 @@
 """An error passes on what the server said, and offers a remedy only where it would work."""
 
+import json
+
 import pytest
+from aiohttp import web
+from aiohttp.test_utils import TestServer
+from kubernetes_asyncio.client import Configuration
 
 from aioleader._kube.replies import Reply, failure
 from aioleader.backends import KubernetesBackend
 from tests.faults.front import reply
 from tests.support.admission import dead_webhook, denying_policy, full_quota
+from tests.support.ports import HOST
 from tests.support.waiting import eventually
 
 PATH = "/apis/coordination.k8s.io/v1/namespaces/shop/leases/job"
@@ -87,7 +93,7 @@ async def test_a_gateways_own_403_is_passed_on(front, candidate):
         (403, FORBIDDEN + "for a cause that is new to us", "new to us"),
         (403, FORBIDDEN + cannot("system:serviceaccount:shop:app", "delete"), "Grant that right"),
         (403, FORBIDDEN + cannot("alice", "get"), "which you must bind to that user"),
-        (307, "", "does not follow: give the API server's own URL"),
+        (307, "", "does not follow a redirect: give the API server's own URL"),
     ],
 )
 def test_each_refusal_gets_the_remedy_that_fits_it(status, message, ending):
@@ -103,3 +109,19 @@ def test_each_refusal_gets_the_remedy_that_fits_it(status, message, ending):
 )
 def test_a_reply_that_may_repeat_the_credentials_is_not_passed_on(status, content):
     assert "s3cret" not in str(failure(Reply.of(status, content), "GET", PATH))
+
+
+@pytest.mark.parametrize("as_json", [False, True])
+async def test_a_token_that_a_gateway_repeats_is_left_out(candidate, as_json):
+    async def complain(request):
+        text = f"no route for {request.headers['Authorization']}"
+        return web.Response(status=403, text=json.dumps({"message": text}) if as_json else text)
+
+    app = web.Application()
+    app.router.add_route("*", "/{path:.*}", complain)
+    async with TestServer(app, host=HOST) as server:
+        configuration = Configuration(host=f"http://{HOST}:{server.port}")
+        configuration.api_key["BearerToken"] = "Bearer s3cret"
+        backend = KubernetesBackend("shop", configuration=configuration)
+        error = await first_error(candidate(backend))
+    assert "no route for Bearer [token]" in str(error)

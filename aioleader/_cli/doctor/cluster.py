@@ -11,7 +11,14 @@ from aioleader._cli.doctor.findings import Finding, Verdict, lease_finding, roun
 from aioleader._cli.retries import TIMEOUT, retrying
 from aioleader._core.errors import BackendError
 from aioleader._core.record import Json
-from aioleader._core.rights import LEASE, Right, needed_rights, rbac_command_line, service_account
+from aioleader._core.rights import (
+    HEARTBEAT,
+    LEASE,
+    Right,
+    needed_rights,
+    rbac_command_line,
+    service_account,
+)
 from aioleader._core.timing import Timing
 
 if TYPE_CHECKING:
@@ -35,7 +42,13 @@ class ClusterDoctor:
         target, namespace = self._cluster.client.target, self._cluster.namespace
         source = "--namespace" if namespace_given else target.namespace_source
         yield Finding("cluster", f"{target.server} ({target.source})")
+        for warning in target.server_warnings:
+            yield Finding("cluster", warning, Verdict.WARN)
         yield Finding("namespace", f"{namespace} ({source})")
+        # A heartbeat's Lease is always in kube-node-lease, whichever namespace is the default.
+        if not (namespace_given or HEARTBEAT in self._features):
+            for warning in target.default_namespace.warnings:
+                yield Finding("namespace", warning, Verdict.WARN)
         server = await self._check_server()
         yield server
         if server.verdict is Verdict.FAIL:
