@@ -13,6 +13,7 @@ import pytest
 import yaml
 
 from tests.support.cluster import account_user
+from tests.support.local_file import freeze_outside_a_transaction
 from tests.support.manual import examples
 from tests.support.paths import CHECKOUT
 from tests.support.ports import free_port
@@ -91,17 +92,19 @@ def test_a_service_hands_over_between_two_terminals(start, example):
 def test_the_fence_refuses_the_write_of_a_leader_that_was_frozen(spawn, tmp_path):
     (tmp_path / "fence.py").write_text(examples("docs/fencing.md")[0].code)
     program = """
-import asyncio, os, signal, sys, aioleader, fence
+import asyncio, os, sys, time, aioleader, fence
 async def main(name):
     async with aioleader.leader("billing", lease_duration=3) as term:
         print("checked", term.valid, flush=True)
-        if name == "old":
-            os.kill(os.getpid(), signal.SIGSTOP)
+        while name == "old" and not os.path.exists("frozen"):
+            time.sleep(0.01)
         fence.bill(term.token, name)
 asyncio.run(main(sys.argv[1]))
 """
     old = spawn([sys.executable, "-c", program, "old"], cwd=tmp_path)
     old.wait_for("checked True")
+    freeze_outside_a_transaction(old)
+    (tmp_path / "frozen").touch()
     assert spawn([sys.executable, "-c", program, "new"], cwd=tmp_path).wait() == 0
     old.signal(signal.SIGCONT)
     assert old.wait() == 1

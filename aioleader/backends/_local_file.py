@@ -29,6 +29,11 @@ Query = tuple[str, Selection]
 Rows = dict[str, bytes]
 """The JSON of Leases, by name."""
 
+Snapshot = tuple[list[Rows], int]
+"""The rows for each of some queries as of one moment, and the version of the last write."""
+
+_FAILURES = (sqlite3.Error, OSError, ValueError, TypeError)  # The last two come from odd content.
+
 _SCHEMA = (
     "CREATE TABLE leases (namespace TEXT, name TEXT, lease TEXT, PRIMARY KEY (namespace, name))",
     "CREATE TABLE last_version (version INTEGER NOT NULL)",
@@ -47,21 +52,29 @@ class LeaseFile:
     setting: str = "AIOLEADER_LOCAL_PATH"
     """What the user has to change to name another file."""
 
-    def check(self, key: Key | None = None) -> None:
-        """Create the file, or raise `ConfigurationError` if it, or the row `key`, cannot serve."""
+    def check(self) -> None:
+        """Create the file, or raise `ConfigurationError` if it cannot serve."""
         try:
             self._check_access()
             if self.fingerprint() is None:
                 with self._transaction(0.1, writes=True) as database:
                     self._has_tables(database, create=True)
-            with self._reading(timeout=0) as readable:
-                if readable:
-                    _last_version(readable)
-                    if key:
-                        self._select(readable, key)
+            self.read_rows([], timeout=0)
         except BackendError as error:
             if error.refused:  # A file that is merely busy is for the election to retry.
                 raise ConfigurationError(str(error)) from None
+
+    def check_rows(self, keys: Sequence[Key], timeout: float) -> list[ConfigurationError | None]:
+        """`check` the file, and give for each key the reason, if any, why its row cannot serve."""
+        self.check()
+        try:
+            found = self.read(keys, timeout=0)
+        except BackendError:
+            return [None for _ in keys]
+        return [
+            ConfigurationError(str(each)) if isinstance(each, BackendError) else None
+            for each in found
+        ]
 
     def is_blank(self) -> bool:
         """Whether no candidate has set the file up yet."""
@@ -79,16 +92,38 @@ class LeaseFile:
             return None
         return status.st_ino, status.st_mtime_ns, status.st_size
 
-    def read(self, key: Key, timeout: float) -> Record | None:
+    def read(self, keys: Sequence[Key], timeout: float) -> list[Record | BackendError | None]:
+        """For each key its Lease, or the error for a corrupt row."""
         with self._reading(timeout) as database:
-            return self._select(database, key) if database else None
+            return [self._select(database, key) if database else None for key in keys]
 
-    def read_rows(self, queries: Sequence[Query], timeout: float) -> tuple[list[Rows], int]:
-        """The rows for each query as of one moment, and the version of the last write."""
+    def read_rows(self, queries: Sequence[Query], timeout: float) -> Snapshot:
         with self._reading(timeout) as database:
             if database is None:
                 return [{} for _ in queries], 0
             return [_rows(database, *query) for query in queries], _last_version(database)
+
+    def read_rows_unlocked(self, queries: Sequence[Query]) -> Snapshot | None:
+        """As `read_rows`, but `None` if a write got in the way, or anything else is amiss.
+
+        A reader's lock keeps every writer out, for good if its process is stopped at that moment.
+        Without it we may read a write that is half done, or will be undone. SQLite keeps a journal
+        beside the file for as long as a write is under way, so that shows a write which spans the
+        start or the end of our read. One that lies wholly inside it changes the last version.
+        """
+        if self.is_blank():
+            return [{} for _ in queries], 0
+        try:
+            before = self._mark()
+            if self._has_journal():
+                return None
+            with self._connect_unlocked() as database:
+                if not self._has_tables(database, create=False):
+                    return None
+                snapshot = [_rows(database, *query) for query in queries], _last_version(database)
+            return None if self._has_journal() or self._mark() != before else snapshot
+        except (BackendError, *_FAILURES):
+            return None
 
     def read_listing(self, namespace: str, selection: Selection, timeout: float) -> Listing:
         (rows,), version = self.read_rows([(namespace, selection)], timeout)
@@ -102,16 +137,46 @@ class LeaseFile:
                 unreadable[name] = str(self._corrupt_row((namespace, name)))
         return Listing(records, version, unreadable)
 
-    def write(self, key: Key, record: Record, timeout: float) -> Record | Conflict:
+    def write(
+        self, writes: Sequence[tuple[Key, Record]], timeout: float
+    ) -> list[Record | Conflict | BackendError]:
+        """Make the conditional writes in order, in one transaction."""
+        results: list[Record | Conflict | BackendError] = []
         with self._transaction(timeout, writes=True) as database:
             self._has_tables(database, create=True)
-            version = next_version(_last_version(database))
-            result = apply_write(self._select(database, key), record, version)
-            if isinstance(result, Record):
-                lease = json.dumps(encode(result, key[1]))
-                database.execute("REPLACE INTO leases VALUES (?, ?, ?)", (*key, lease))
+            version = first_version = _last_version(database)
+            for key, record in writes:
+                stored = self._select(database, key)
+                if isinstance(stored, BackendError):
+                    results.append(stored)
+                    continue
+                results.append(result := apply_write(stored, record, next_version(version)))
+                if isinstance(result, Record):
+                    version, lease = result.version, json.dumps(encode(result, key[1]))
+                    database.execute("REPLACE INTO leases VALUES (?, ?, ?)", (*key, lease))
+            if version != first_version:
                 database.execute("UPDATE last_version SET version = ?", (version,))
-            return result
+        return results
+
+    def busy(self) -> BackendError:
+        return BackendError(
+            f"the Lease file {self.path} stays locked, or its disk is slow: look for a stopped "
+            "process that has it open, and resume or end that"
+        )
+
+    def _mark(self) -> object:
+        """A value that changes with each write, also two within one tick of the file's clock."""
+        with self._connect_unlocked() as database:
+            return _last_version(database), self.fingerprint()
+
+    def _has_journal(self) -> bool:
+        real_path = os.path.realpath(self.path)
+        return any(Path(real_path + suffix).exists() for suffix in ("-journal", "-wal"))
+
+    def _connect_unlocked(self) -> closing[sqlite3.Connection]:
+        # Not `nolock`, with which SQLite would take a live writer's journal for a dead one's, and
+        # undo its write. Nor a plain `open`: closing that drops this process's locks on the file.
+        return closing(sqlite3.connect(f"{self.path.as_uri()}?mode=ro&immutable=1", uri=True))
 
     @contextmanager
     def _reading(self, timeout: float) -> Iterator[sqlite3.Connection | None]:
@@ -136,7 +201,7 @@ class LeaseFile:
                 database.execute("BEGIN IMMEDIATE" if writes else "BEGIN")
                 yield database
                 database.execute("COMMIT")
-        except (sqlite3.Error, OSError, ValueError, TypeError) as error:
+        except _FAILURES as error:
             raise self._explain(error, writes=writes) from None
 
     def _has_tables(self, database: sqlite3.Connection, *, create: bool) -> bool:
@@ -175,8 +240,10 @@ class LeaseFile:
 
     def _explain(self, error: Exception, *, writes: bool) -> BackendError:
         code = getattr(error, "sqlite_errorname", "")
-        if code.startswith(("SQLITE_BUSY", "SQLITE_LOCKED", "SQLITE_READONLY_DBMOVED")):
-            return BackendError(f"the Lease file {self.path} is busy ({error})")
+        if code.startswith(("SQLITE_BUSY", "SQLITE_LOCKED")):
+            return self.busy()
+        if code == "SQLITE_READONLY_DBMOVED":
+            return BackendError(f"the Lease file {self.path} was removed during a write")
         access = (
             "SQLITE_READONLY",
             "SQLITE_CANTOPEN",
@@ -194,11 +261,9 @@ class LeaseFile:
             f"{self._elsewhere}"
         )
 
-    def _select(self, database: sqlite3.Connection, key: Key) -> Record | None:
+    def _select(self, database: sqlite3.Connection, key: Key) -> Record | BackendError | None:
         for row in _rows(database, key[0], Selection(key[1])).values():
-            if record := parse_row(row):
-                return record
-            raise self._corrupt_row(key)
+            return parse_row(row) or self._corrupt_row(key)
         return None
 
     def _corrupt_row(self, key: Key) -> BackendError:

@@ -3,6 +3,8 @@
 import asyncio
 import os
 from collections.abc import Callable, Sequence
+from contextlib import AsyncExitStack
+from math import inf
 from typing import TypeVar
 
 import anyio
@@ -10,13 +12,15 @@ import attrs
 
 from aioleader._aio import off_loop
 from aioleader._core.directory import DirectoryWatcher, Listing, Selection
-from aioleader._core.errors import BackendError
 from aioleader._core.record import Record
 from aioleader._core.store import ORDINARY, Conflict, Need, Watcher
-from aioleader.backends._local_file import Key, LeaseFile, Query, Rows
+from aioleader.backends._local_batch import Batcher
+from aioleader.backends._local_file import Key, LeaseFile, Query, Snapshot
 from aioleader.backends._local_watch import Poller, Subscription
 
 T = TypeVar("T")
+
+POLL_TIMEOUT = 10.0  # It includes the wait behind this process's own writes.
 
 
 class SharedFile:
@@ -25,28 +29,35 @@ class SharedFile:
     def __init__(self, file: LeaseFile) -> None:
         self.file = file
         self.real_path = os.path.realpath(file.path)
-        self.poller = Poller(file, self._read_rows)
         # SQLite takes one writer at a time, and makes the others sleep for longer than a write.
-        self._calling = asyncio.Lock()
-        # A lock of its own, so that a thousand elections that start delay no renewal.
-        self._checking = asyncio.Lock()
+        self._lock = asyncio.Lock()
+        self.reads = Batcher[Key, Record | None](file.read, self._lock, file.busy)
+        self.writes = Batcher[tuple[Key, Record], Record | Conflict](
+            file.write, self._lock, file.busy
+        )
+        # A lock of its own, so that a file which is locked holds up no election's entry.
+        self._checks = Batcher(file.check_rows, asyncio.Lock(), file.busy)
+        self.poller = Poller(file, self._read_rows)
 
     async def aclose(self) -> None:
-        await self.poller.aclose()
+        async with AsyncExitStack() as stack:
+            for part in (self.reads, self.writes, self._checks, self.poller):
+                stack.push_async_callback(part.aclose)
 
     async def check(self, key: Key) -> None:
         """Raise `ConfigurationError` if the file cannot serve this Lease."""
-        async with self._checking:
-            await off_loop(self.file.check, key)
+        await self._checks.submit(key, timeout=inf)
 
     async def call(self, function: Callable[..., T], *args: object, timeout: float) -> T:
         with anyio.move_on_after(timeout):
-            async with self._calling:
-                return await off_loop(function, *args, timeout)
-        raise BackendError(f"the Lease file {self.file.path} stayed busy for {timeout:g} s")
+            async with self._lock:
+                return await off_loop(function, *args)
+        raise self.file.busy()
 
-    async def _read_rows(self, queries: Sequence[Query]) -> tuple[list[Rows], int]:
-        return await self.call(self.file.read_rows, queries, timeout=1)
+    async def _read_rows(self, queries: Sequence[Query], locked: bool) -> Snapshot | None:
+        if locked:
+            return await self.call(self.file.read_rows, queries, 1, timeout=POLL_TIMEOUT)
+        return await self.call(self.file.read_rows_unlocked, queries, timeout=POLL_TIMEOUT)
 
 
 class LocalDirectory:
@@ -61,7 +72,7 @@ class LocalDirectory:
 
     async def list(self, *, timeout: float) -> Listing:
         read = self._shared.file.read_listing
-        return await self._shared.call(read, *self._query, timeout=timeout)
+        return await self._shared.call(read, *self._query, timeout, timeout=timeout)
 
     def watch(self, watcher: DirectoryWatcher) -> None:
         self._subscription = Subscription(*self._query, watcher)
@@ -100,13 +111,12 @@ class LocalStore:
     async def read(
         self, *, timeout: float, fresh: bool = False, need: Need = ORDINARY
     ) -> Record | None:
-        return await self._shared.call(self._shared.file.read, self._key, timeout=timeout)
+        return await self._shared.reads.submit(self._key, timeout)
 
     async def write(
         self, record: Record, *, timeout: float, fresh: bool = False, need: Need = ORDINARY
     ) -> Record | Conflict:
-        file = self._shared.file
-        return await self._shared.call(file.write, self._key, record, timeout=timeout)
+        return await self._shared.writes.submit((self._key, record), timeout)
 
     def watch(self, watcher: Watcher) -> None:
         self._directory.watch(_OneLeaseWatcher(watcher))

@@ -9,10 +9,13 @@ import attrs
 from aioleader._aio import Tasks, off_loop
 from aioleader._core.directory import DirectoryWatcher, Selection
 from aioleader._core.errors import BackendError
-from aioleader.backends._local_file import LeaseFile, Query, Rows, parse_row
+from aioleader.backends._local_file import LeaseFile, Query, Rows, Snapshot, parse_row
 
 POLL_PERIOD = 0.01
 PAUSE_AFTER_FAILURE = 0.25
+UNLOCKED_TRIES = 20
+"""After so many reads in a row that a write disturbed, the poller takes the lock. That gets it
+past writers that never pause, and undoes the half-done write of one that was killed."""
 
 
 @attrs.define(eq=False)
@@ -43,12 +46,15 @@ class Subscription:
 
 
 class Poller:
-    """Reads the watched rows, and no others, whenever the file's size or time changes."""
+    """Reads the watched rows, and no others, whenever the file's size or time changes.
+
+    `read` takes the queries, and whether to lock the file. Unlocked, it may give `None`.
+    """
 
     def __init__(
         self,
         file: LeaseFile,
-        read: Callable[[Sequence[Query]], Awaitable[tuple[list[Rows], int]]],
+        read: Callable[[Sequence[Query], bool], Awaitable[Snapshot | None]],
     ) -> None:
         self._file, self._read = file, read
         self._subscriptions: set[Subscription] = set()
@@ -57,6 +63,7 @@ class Poller:
         self._failing = False
         self._fingerprint: object = None  # The file's, just before the last read.
         self._read_anyway = False
+        self._disturbed_reads = 0
         self._closed = threading.Event()
 
     def add(self, subscription: Subscription) -> None:
@@ -93,7 +100,14 @@ class Poller:
         self._read_anyway = fingerprint != self._fingerprint
         self._fingerprint = fingerprint
         subscriptions = list(self._subscriptions)
-        found, version = await self._read([(s.namespace, s.selection) for s in subscriptions])
+        queries = [(each.namespace, each.selection) for each in subscriptions]
+        snapshot = await self._read(queries, self._disturbed_reads >= UNLOCKED_TRIES)
+        if snapshot is None:
+            self._disturbed_reads += 1
+            self._read_anyway = True
+            return
+        found, version = snapshot
+        self._disturbed_reads = 0
         self._set_failing(False)
         for subscription, rows in zip(subscriptions, found, strict=True):
             if subscription in self._subscriptions:

@@ -16,6 +16,7 @@ import pytest
 
 from tests.cli.conftest import AIOLEADER
 from tests.cli.processes import is_dead, pids
+from tests.support.local_file import freeze_outside_a_transaction
 from tests.support.paths import IMPORT_ROOT
 from tests.support.waiting import wait_until
 
@@ -208,11 +209,7 @@ def test_the_whole_group_dies_when_the_supervisors_job_is_killed(run):
 def test_the_whole_group_dies_in_time_when_the_supervisor_is_frozen(run, successor):
     first = run(STUBBORN, *SHORT)
     check = successor(pids(first, "pids"))
-    # Frozen inside a transaction, it would keep the file locked against the successor.
-    with closing(sqlite3.connect(os.environ["AIOLEADER_LOCAL_PATH"], timeout=30)) as file:
-        file.execute("BEGIN EXCLUSIVE")
-        first.signal(signal.SIGSTOP)
-        wait_until(lambda: psutil.Process(first.pid).status() == psutil.STATUS_STOPPED)
+    freeze_outside_a_transaction(first)
     check()
     first.wait_for("^term$")
     first.signal(signal.SIGCONT)

@@ -1,0 +1,138 @@
+"""Many users of one local file: whom its lock holds up, and what shares a transaction."""
+
+import asyncio
+import os
+import shutil
+import sqlite3
+import threading
+from contextlib import AsyncExitStack, closing, contextmanager
+from pathlib import Path
+
+import pytest
+
+from aioleader import BackendError
+from aioleader._core.directory import Selection
+from aioleader._core.record import Record, Spec
+from aioleader._core.store import Conflict
+from aioleader.backends import LocalBackend, _local_file
+from aioleader.backends._base import provider_of
+from aioleader.backends._local_file import LeaseFile
+from tests.backends.test_directory import Watcher, open_directory, put
+from tests.backends.test_local import execute
+from tests.support.waiting import eventually
+
+EVERY_LEASE = [("default", Selection())]
+NEW = Record(spec=Spec("a", 15))
+
+
+@pytest.fixture
+def path():
+    return Path(os.environ["AIOLEADER_LOCAL_PATH"])
+
+
+@contextmanager
+def half_done_write(path):
+    """Have the file itself say that `intruder` holds every Lease, and then undo that."""
+    with closing(sqlite3.connect(path, isolation_level=None)) as database:
+        database.execute("PRAGMA cache_size = 1")  # So that changes spill before the commit.
+        database.execute("BEGIN")
+        database.execute("""UPDATE leases SET lease = replace(lease, '"a"', '"intruder"')""")
+        database.execute("CREATE TABLE filler AS SELECT zeroblob(1000000)")
+        yield
+
+
+async def test_a_watcher_that_is_frozen_in_mid_read_holds_up_no_writer(monkeypatch):
+    frozen, thaw, rows = threading.Event(), threading.Event(), _local_file._rows
+
+    def freezing(database, namespace, selection):
+        found = rows(database, namespace, selection)
+        if selection.name is None:
+            frozen.set()
+            thaw.wait(60)
+        return found
+
+    await put(LocalBackend(), "work")
+    monkeypatch.setattr(_local_file, "_rows", freezing)
+    async with open_directory(LocalBackend()) as directory:
+        directory.watch(watcher := Watcher())
+        await eventually(frozen.is_set)
+        try:
+            written = await put(LocalBackend(), "work", "b")
+        finally:
+            thaw.set()
+        await eventually(lambda: watcher.records == {"work": written})
+
+
+@pytest.mark.parametrize("through_link", [False, True])
+async def test_an_unlocked_read_shows_no_write_that_is_half_done(path, through_link):
+    await put(LocalBackend(), "work")
+    (link := path.with_name("link")).symlink_to(path)
+    file = LeaseFile(link if through_link else path)
+    before = file.read_rows(EVERY_LEASE, 30)
+    with half_done_write(path):
+        assert file.read_rows_unlocked(EVERY_LEASE) is None
+    assert file.read_rows_unlocked(EVERY_LEASE) == before
+
+
+async def test_an_unlocked_read_notices_a_whole_write_within_one_tick(path, monkeypatch):
+    await put(LocalBackend(), "work")
+    rows = _local_file._rows
+
+    def overtaken(*args):
+        execute(path, "UPDATE last_version SET version = version + 1")
+        return rows(*args)
+
+    monkeypatch.setattr(LeaseFile, "fingerprint", lambda self: "unchanged")
+    monkeypatch.setattr(_local_file, "_rows", overtaken)
+    assert LeaseFile(path).read_rows_unlocked(EVERY_LEASE) is None
+
+
+async def test_a_watch_gets_past_the_write_of_a_killed_process(path, tmp_path):
+    written, crashed = await put(LocalBackend(), "work"), tmp_path / "crashed"
+    with half_done_write(path):
+        shutil.copy(path, crashed)
+        shutil.copy(f"{path}-journal", f"{crashed}-journal")
+    assert b"intruder" in crashed.read_bytes()
+    async with open_directory(LocalBackend(crashed)) as directory:
+        directory.watch(watcher := Watcher())
+        await eventually(lambda: watcher.records)
+    assert watcher.records == {"work": written}
+
+
+async def test_a_file_that_stays_locked_is_explained_and_serves_again_afterwards(path):
+    async with provider_of(LocalBackend()).open_lease("work", None) as store:
+        with half_done_write(path), pytest.raises(BackendError, match="stopped process") as error:
+            await store.read(timeout=0.1)
+        assert not error.value.refused
+        assert isinstance(await store.write(NEW, timeout=30), Record)
+
+
+async def test_writes_that_wait_share_a_transaction_and_each_has_its_own_result(path, monkeypatch):
+    provider, connections, connect = provider_of(LocalBackend()), [], sqlite3.connect
+    names = ["bad", "twice", "twice", *(f"name-{n}" for n in range(50))]
+    async with AsyncExitStack() as stack:
+        stores = [await stack.enter_async_context(provider.open_lease(n, None)) for n in names]
+        execute(path, "INSERT INTO leases VALUES ('default', 'bad', '{')")
+        monkeypatch.setattr(
+            sqlite3, "connect", lambda *args, **kw: connections.append(args) or connect(*args, **kw)
+        )
+        writes = (store.write(NEW, timeout=30) for store in stores)
+        bad, first, second, *others = await asyncio.gather(*writes, return_exceptions=True)
+        assert len(connections) == 1
+        assert "corrupt row" in str(bad)
+        assert second is Conflict.CONFLICT
+        assert await asyncio.gather(*(each.read(timeout=30) for each in stores[3:])) == others
+        assert len(connections) == 2
+    versions = [each.version for each in (first, *others, await put(LocalBackend(), "later"))]
+    assert versions == sorted(set(versions))
+
+
+async def test_a_write_gets_out_after_every_task_was_cancelled():
+    async with provider_of(LocalBackend()).open_lease("work", None) as store:
+        before = asyncio.all_tasks()
+        first = asyncio.create_task(store.write(Record(spec=Spec("cancelled", 15)), timeout=30))
+        await asyncio.sleep(0)
+        for task in asyncio.all_tasks() - before:
+            task.cancel()
+        assert (await store.write(NEW, timeout=30)).spec.holder == "a"
+        assert first.cancelled()
