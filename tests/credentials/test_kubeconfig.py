@@ -52,6 +52,68 @@ async def test_files_read_the_same_however_they_were_saved(find, write_kubeconfi
     assert (grant.authorization, len(grant.tls.get_ca_certs())) == ("Bearer abc", 1)
 
 
+@pytest.mark.parametrize("save", SAVED_AS.values(), ids=SAVED_AS)
+async def test_a_client_certificate_loads_however_it_was_saved(find, write_kubeconfig, save):
+    issued = trustme.CA().issue_cert("me")
+    key = encoded(save(issued.private_key_pem.bytes().decode()))
+    path = write_kubeconfig({"client-certificate": "cert", "client-key-data": key})
+    path.with_name("cert").write_bytes(save(issued.cert_chain_pems[0].bytes().decode()))
+    assert await authorization(find(path)) is None  # A key that does not load would raise.
+
+
+async def test_json_that_is_not_yaml_opens(find, write_kubeconfig):
+    path = write_kubeconfig({"token": "abc"}, note="\N{ROCKET}")
+    path.write_text(json.dumps(yaml.safe_load(path.read_text())))
+    assert await authorization(find(path)) == "Bearer abc"
+
+
+async def test_unquoted_names_are_the_strings_that_kubectl_sees(find, tmp_path):
+    names = ["2024-01-15", "2024-13-45", "2024-01-15T10:00:00Z", "1:30", "1:30.5", "=", "<<"]
+    (path := tmp_path / "config").write_text(
+        "shared: &shared {server: 'https://k.test', insecure-skip-tls-verify: y}\n"
+        "clusters:\n- name:\tc\n  cluster: {<<: *shared}\ncontexts:\n"
+        + "".join(f"- name: {name}\n  context: {{cluster: c}}\n" for name in names)
+    )
+    command = [binaries.find("kubectl"), "config", "view", "--output=json", "--kubeconfig", path]
+    seen = [each["name"] for each in json.loads(subprocess.check_output(command))["contexts"]]
+    assert sorted(seen) == sorted(names)
+    assert {find(path, name).server for name in seen} == {"https://k.test"}
+
+
+async def test_a_context_whose_user_is_absent_is_anonymous(find, write_kubeconfig, caplog):
+    path = write_kubeconfig({"token": SECRET})
+    path.write_text(path.read_text().replace("user: u\n", "user: gone\n"))
+    assert await authorization(find(path)) is None
+    assert "the user 'gone' of context 'main'" in caplog.text
+
+
+def nested_aliases(template):
+    """Nine levels, each of which holds the one before it nine times."""
+    levels = [f"a{n}: &a{n} " + template % ", ".join([f"*a{n - 1}"] * 9) for n in range(1, 10)]
+    user = "users: [{name: u, user: {auth-provider: {name: *a9}}}]"
+    return "\n".join(["a0: &a0 {k: v}", *levels, user])
+
+
+OVER_A_LIMIT = {
+    "bytes": (lambda: "#" * (2**24 + 1), "over 16 MiB"),
+    "values": (lambda: "- a\n" * 3_750_000, "over 100,000 keys and values"),
+    "aliases": (lambda: nested_aliases("[%s]"), "with its aliases expanded"),
+    "merges": (lambda: nested_aliases("{<<: [%s]}"), "with its aliases expanded"),
+    "long aliases": (lambda: f"a: &a {'x' * 2**20}\nb: [{'*a,' * 16}]", "aliases expanded"),
+    "an alias of itself": (lambda: "a: &a [*a]", "valid YAML"),
+    "block nesting": (lambda: "- " * 100_000, "nested over 100 levels"),
+    "flow nesting": (lambda: "[" * 200 + "]" * 200, "nested over 100 levels"),
+}
+
+
+@pytest.mark.parametrize(("content", "message"), OVER_A_LIMIT.values(), ids=OVER_A_LIMIT)
+async def test_a_file_over_a_limit_is_refused(find, tmp_path, content, message):
+    (path := tmp_path / "config").write_text(content())
+    with pytest.raises(ConfigurationError, match=message):
+        find(path)
+    path.unlink()
+
+
 async def test_several_files_merge_as_in_kubectl(find, write_kubeconfig, monkeypatch, tmp_path):
     files = []
     for name, extra in [("a", {}), ("b", {"tls-server-name": "b"}), ("c", {})]:

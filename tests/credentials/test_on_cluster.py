@@ -111,6 +111,20 @@ async def test_a_term_survives_the_revocation_of_a_rotated_token(
     assert cluster.holder(namespace, "job") is None
 
 
+async def test_a_candidate_leads_once_its_kubeconfig_gets_a_good_token(
+    backend_as, new_token, secrets, caplog
+):
+    async def work(backend):
+        async with lead(backend) as term:
+            return term.valid
+
+    secrets.append("a-revoked-token")
+    candidate = asyncio.create_task(work(backend_as({"token": secrets[0]})))
+    await eventually(lambda: "401" in caplog.text)
+    backend_as({"token": new_token("new")})
+    assert await candidate
+
+
 async def test_proxy_variables_and_a_netrc_do_not_reach_a_pods_calls(
     pod, new_token, renewed_by, monkeypatch, tmp_path
 ):

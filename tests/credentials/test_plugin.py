@@ -1,7 +1,11 @@
 import asyncio
 import base64
+import errno
 import json
 import logging
+import os
+import signal
+from contextlib import suppress
 
 import psutil
 import pytest
@@ -46,6 +50,8 @@ async def test_a_plugin_gets_its_arguments_environment_and_cluster(
     [
         ("echo hunter2; echo 'session expired' >&2; exit 3", "status 3, saying 'session expired'"),
         (f"echo 'bad {'hunter2' * 9}' >&2; exit 1", r"saying 'bad \.\.\.'"),
+        ("printf 'No profile\\nRun aws sso login\\n' >&2; exit 1", r"No profile \| Run aws sso"),
+        ("echo 'not logged in' >&2", "not an ExecCredential.*saying 'not logged in'"),
         ("echo hunter2", "not an ExecCredential"),
         ("""echo '{"status": {"other": "hunter2"}}'""", "not an ExecCredential"),
         ("""echo '{"status": {"token": "hunter2", "expirationTimestamp": 1}}'""", "not an Exec"),
@@ -62,6 +68,82 @@ async def test_a_failing_plugin_is_explained_and_its_output_kept_secret(
         await find(write_kubeconfig(write_plugin(script))).credentials.current()
     assert "'./plugin'" in str(caught.value)
     assert "hunter2" not in str(caught.value) + caplog.text
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "token=hunter2",
+        "password: hunter2",
+        '{"accessToken": "hunter2"}',
+        "Authorization: Bearer hunter2",
+        "https://me:hunter2@login.test/",
+        "https://login.test/?access_token=hunter2",
+        "-----BEGIN KEY-----\nhunter2\n-----END KEY-----",
+        "rejected by-flag",
+        "rejected by-variable",
+    ],
+)
+async def test_a_secret_on_stderr_is_hidden(find, write_kubeconfig, write_plugin, caplog, line):
+    user = write_plugin(
+        'printf "first\\n%s\\nlast" "$LINE" >&2; exit 1',
+        args=["--client-secret", "by-flag"],
+        env=[{"name": "LINE", "value": line}, {"name": "API_KEY", "value": "by-variable"}],
+    )
+    with pytest.raises(BackendError, match=r"'first \| .*\.\.\..* \| last'") as caught:
+        await find(write_kubeconfig(user)).credentials.current()
+    for secret in ("hunter2", "by-flag", "by-variable"):
+        assert secret not in str(caught.value) + caplog.text
+
+
+async def test_a_prompt_is_passed_on_while_the_plugin_waits_for_the_login(
+    find, write_kubeconfig, write_plugin, tmp_path, monkeypatch, caplog
+):
+    monkeypatch.setattr(credentials, "PROMPT_WAIT", 0.2)
+    prompt = "Open https://login.example.test/oauth2/deviceauth and enter ABCD-1234"
+    script = f"sleep 0.4; echo '{prompt}' >&2; until [ -e done ]; do sleep 0.1; done; {ANSWER}"
+    target = find(write_kubeconfig(write_plugin(script)))
+    with pytest.raises(BackendError, match=rf"'\./plugin'.*{prompt}"):
+        await target.credentials.current()
+    assert prompt in caplog.text
+    (tmp_path / "done").touch()
+    assert (await first_grant(target)).authorization == "Bearer abc"
+
+
+async def first_grant(target):
+    async with asyncio.timeout(20):
+        while True:
+            with suppress(BackendError):
+                return await target.credentials.current()
+            await asyncio.sleep(0.05)
+
+
+@pytest.mark.parametrize("redirection", [">/dev/null", ""], ids=["stderr", "both"])
+async def test_an_answer_is_used_while_a_helper_holds_the_pipes(
+    find, write_kubeconfig, write_plugin, tmp_path, redirection
+):
+    user = write_plugin(f"sleep 60 {redirection} & echo $! > helper; {ANSWER}")
+    grant = await find(write_kubeconfig(user)).credentials.current()
+    helper = int((tmp_path / "helper").read_text())
+    assert not is_gone(helper)
+    os.kill(helper, signal.SIGKILL)
+    assert grant.authorization == "Bearer abc"
+
+
+async def test_a_plugin_that_finds_no_process_to_run_in_is_tried_again(
+    find, write_kubeconfig, write_plugin
+):
+    async def fail_once(*args, **kwargs):
+        del loop.subprocess_exec
+        raise BlockingIOError(errno.EAGAIN, "Resource temporarily unavailable")
+
+    loop = asyncio.get_running_loop()
+    loop.subprocess_exec = fail_once
+    target = find(write_kubeconfig(write_plugin(ANSWER)))
+    with pytest.raises(BackendError, match=r"'\./plugin'.*temporarily") as caught:
+        await target.credentials.current()
+    assert not caught.value.refused
+    assert (await first_grant(target)).authorization == "Bearer abc"
 
 
 def is_gone(pid):

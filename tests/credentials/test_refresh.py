@@ -1,6 +1,7 @@
 """When credentials are renewed, on virtual time."""
 
 import asyncio
+import base64
 import math
 from types import SimpleNamespace
 
@@ -8,6 +9,7 @@ import attrs
 import pytest
 import trustme
 
+from aioleader import _aio
 from aioleader._core.errors import BackendError, ConfigurationError
 from aioleader._kube.auth import credentials as module
 from aioleader._kube.auth import login
@@ -150,6 +152,21 @@ async def test_endless_rejections_cause_few_runs(credentials, cloud):
     assert 60 <= cloud.runs <= 70  # As few as one within 10 s of each 401 allows.
 
 
+async def test_a_plugin_runs_within_10_s_of_a_401_however_many_came_before(credentials, cloud):
+    await keep_asking(credentials, 120, reject=True)
+    for _ in range(10):
+        grant = await credentials.current()
+        credentials.rejected(grant)
+        await asyncio.sleep(10)
+        assert at_once(credentials) != grant
+
+
+async def test_a_silent_issuer_is_named_long_before_it_is_given_up_on(credentials, cloud):
+    cloud.delay = 1e9
+    with pytest.raises(BackendError, match="the plugin has given no credential yet"):
+        await asyncio.wait_for(credentials.current(), 10)
+
+
 async def test_a_rejected_token_serves_on_while_the_issuer_hangs(credentials, cloud):
     first = await credentials.current()
     await asyncio.sleep(5)
@@ -177,8 +194,8 @@ async def test_refreshing_goes_on_after_every_task_was_cancelled(credentials):
     before = asyncio.all_tasks()
     waiter = asyncio.create_task(credentials.current())
     await asyncio.sleep(0.1)
-    (keeper,) = asyncio.all_tasks() - before - {waiter}
-    keeper.cancel()
+    for task in asyncio.all_tasks() - before - {waiter}:
+        task.cancel()
     assert (await waiter).authorization.startswith("2 ")
 
 
@@ -208,6 +225,110 @@ async def test_a_token_file_is_reread_and_a_bad_one_changes_nothing(
     await asyncio.sleep(11)
     assert at_once(credentials).authorization == "Bearer second"
     assert [str(file) in message for message in caplog.messages] == [True, True]
+
+
+async def test_an_inline_token_serves_until_its_token_file_appears(
+    find, write_kubeconfig, tmp_path
+):
+    credentials = find(write_kubeconfig({"token": "inline", "tokenFile": "token"})).credentials
+    assert at_once(credentials).authorization == "Bearer inline"
+    await asyncio.sleep(11)
+    assert at_once(credentials).authorization == "Bearer inline"
+    (tmp_path / "token").write_text("from-file")
+    await asyncio.sleep(11)
+    assert at_once(credentials).authorization == "Bearer from-file"
+
+
+@pytest.mark.parametrize(
+    ("user", "expected"),
+    [
+        ({"token": "new"}, "Bearer new"),
+        ({"tokenFile": "token"}, "Bearer from-file"),
+        ({"username": "me", "password": "pw"}, "Basic bWU6cHc="),
+    ],
+)
+async def test_a_kubeconfig_that_is_mended_long_after_a_401_is_used_within_10_s(
+    find, write_kubeconfig, tmp_path, user, expected
+):
+    (tmp_path / "token").write_text("from-file")
+    credentials = find(write_kubeconfig({"token": "old"})).credentials
+    await keep_asking(credentials, 120, reject=True)
+    write_kubeconfig(user)
+    await asyncio.sleep(10)
+    assert at_once(credentials).authorization == expected
+
+
+async def test_an_inline_certificate_is_reread(find, write_kubeconfig):
+    def write():
+        pem = base64.b64encode(trustme.CA().cert_pem.bytes()).decode()
+        return write_kubeconfig({"token": "abc"}, {"certificate-authority-data": pem})
+
+    credentials = find(write()).credentials
+    first = at_once(credentials).tls
+    write()
+    await asyncio.sleep(11)
+    assert at_once(credentials).tls.get_ca_certs() != first.get_ca_certs()
+
+
+@pytest.mark.parametrize(
+    ("user", "cluster", "warning"),
+    [
+        ({"token": "new"}, {"server": "https://other.test"}, "server of cluster 'c'"),
+        ({"token": "new"}, {"proxy-url": "http://other.test"}, "never moves"),
+        ({"token": "new"}, {"certificate-authority": "absent"}, "cannot read"),
+        ({"token": ["new"]}, {}, "must be a string"),
+        ({}, {}, "has lost its credentials"),
+    ],
+)
+async def test_a_kubeconfig_that_moved_or_broke_leaves_the_old_token_until_it_is_mended(
+    find, write_kubeconfig, caplog, user, cluster, warning
+):
+    credentials = find(write_kubeconfig({"token": "old"})).credentials
+    write_kubeconfig(user, cluster)
+    await keep_asking(credentials, 30, reject=True)
+    assert at_once(credentials).authorization == "Bearer old"
+    assert [warning in message for message in caplog.messages] == [True]
+    write_kubeconfig({"token": "mended"})
+    await asyncio.sleep(10)
+    assert at_once(credentials).authorization == "Bearer mended"
+
+
+async def test_rereading_keeps_the_context_and_the_namespace(find, write_kubeconfig, caplog):
+    target = find(write_kubeconfig({"token": "old"}, namespace="blue"))
+    path = write_kubeconfig({"token": "new"}, namespace="green")
+    path.write_text(path.read_text().replace("current-context: main", "current-context: other"))
+    await keep_asking(target.credentials, 12)
+    assert (at_once(target.credentials).authorization, target.namespace) == ("Bearer new", "blue")
+    assert "from 'blue' to 'green'" in caplog.text
+
+
+async def test_a_hung_issuer_does_not_hide_a_mended_kubeconfig(cloud):
+    cloud.delay = 1e9
+    logins = [Login(Tls(verify=False), issuer=Issuer("the plugin", cloud.issue, costly=True))]
+    credentials = Credentials(logins[0], lambda: logins[-1])
+    with pytest.raises(BackendError):
+        await credentials.current()
+    logins.append(Login(Tls(verify=False), Secret("inline")))
+    await asyncio.sleep(10)
+    assert at_once(credentials).authorization == "inline"
+    await credentials.aclose()
+
+
+async def test_refreshing_goes_on_after_no_thread_could_start(find, write_kubeconfig, monkeypatch):
+    def start_thread(function, name):
+        if now() >= threads_again:
+            function()
+        return now() >= threads_again
+
+    threads_again = now() + 40
+    monkeypatch.setattr(_aio, "start_thread", start_thread)
+    monkeypatch.setattr(module, "off_loop", _aio.off_loop)
+    credentials = find(write_kubeconfig({"token": "old"})).credentials
+    write_kubeconfig({"token": "new"})
+    await keep_asking(credentials, 30, reject=True)
+    assert (await credentials.current()).authorization == "Bearer old"
+    await asyncio.sleep(20)
+    assert at_once(credentials).authorization == "Bearer new"
 
 
 async def test_certificates_are_reread_and_half_a_rotation_changes_nothing(

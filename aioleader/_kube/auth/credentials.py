@@ -264,11 +264,7 @@ class Credentials:
 
     async def _ask(self, issuer: Issuer) -> Secret:
         """Return a new secret, or raise a `BackendError` that names the issuer."""
-        call_later = asyncio.get_running_loop().call_later
-        checks = [
-            call_later(seconds, self._report_delay, issuer, seconds)
-            for seconds in (PROMPT_WAIT, SILENCE_WAIT)
-        ]
+        reporter = self._tasks.spawn(self._report_delay(issuer))
         try:
             async with asyncio.timeout(ISSUE_TIMEOUT) as timeout:
                 return await issuer.issue()
@@ -279,20 +275,23 @@ class Credentials:
         except Exception as error:  # Its text may hold a secret.
             failure = BackendError(f"{issuer.name} raised {type(error).__name__}")
         finally:
-            for check in checks:
-                check.cancel()
+            reporter.cancel()
         if timeout.expired():
             silence = f"{issuer.name} gave no answer within {ISSUE_TIMEOUT:g} s"
             failure = BackendError(silence + _quote(issuer))
         raise failure
 
-    def _report_delay(self, issuer: Issuer, seconds: float) -> None:
-        quote = _quote(issuer)
-        # Silence says less than the failure of an earlier run, so it does not replace one.
-        if quote or (seconds >= SILENCE_WAIT and not self._failure):
-            self._failure = BackendError(f"{issuer.name} has given no credential yet{quote}")
-            self._problems.warn(str(self._failure))
-            self._refreshed.notify()
+    async def _report_delay(self, issuer: Issuer) -> None:
+        """Tell the log and the waiting requests why `issuer` takes so long."""
+        too_long = _Deadline.after(SILENCE_WAIT)
+        while True:
+            await asyncio.sleep(PROMPT_WAIT)
+            quote = _quote(issuer)
+            # Silence says less than the failure of an earlier run, so it does not replace one.
+            if quote or (too_long.remaining <= 0 and not self._failure):
+                self._failure = BackendError(f"{issuer.name} has given no credential yet{quote}")
+                self._problems.warn(str(self._failure))
+                self._refreshed.notify()
 
 
 async def _wait(event: asyncio.Event, seconds: float) -> None:
