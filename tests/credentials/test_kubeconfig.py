@@ -211,7 +211,7 @@ def assert_names_the_file_and_keeps_the_secret(error, path):
     ("content", "message"),
     [
         (f"users:\n- token: {SECRET}: x\n".encode(), r"valid YAML or JSON \(line 2\)"),
-        (f"token: *{SECRET}".encode(), "valid YAML"),
+        (f"token: *{SECRET}".encode(), r"valid YAML or JSON \(line 1\)"),
         (f"token: !!int {SECRET}".encode(), "valid YAML"),
         (f"token: !!bool {SECRET}".encode(), "valid YAML"),
         (f'{{"token": "{SECRET}'.encode(), "valid YAML"),

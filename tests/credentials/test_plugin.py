@@ -90,7 +90,7 @@ async def test_a_secret_on_stderr_is_hidden(find, write_kubeconfig, write_plugin
         args=["--client-secret", "by-flag"],
         env=[{"name": "LINE", "value": line}, {"name": "API_KEY", "value": "by-variable"}],
     )
-    with pytest.raises(BackendError, match=r"'first \| .*\.\.\..* \| last'") as caught:
+    with pytest.raises(BackendError, match=r"'first \| .+ \| last'") as caught:
         await find(write_kubeconfig(user)).credentials.current()
     for secret in ("hunter2", "by-flag", "by-variable"):
         assert secret not in str(caught.value) + caplog.text

@@ -29,13 +29,14 @@ class _Loader(getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: ignore[mi
     """Sees strings where kubectl does. To PyYAML, `2024-01-15` is a date, `1:30` is the number
     90, and `=` is an error."""
 
-    def number(self, node: yaml.ScalarNode) -> object:
-        construct = yaml.SafeLoader.yaml_constructors[node.tag]
-        return node.value if ":" in node.value else construct(self, node)
+    def resolve(self, kind: type[yaml.Node], value: str | None, implicit: object) -> object:
+        """Return the tag, and so the type, of a node that has none."""
+        # Trying PyYAML's patterns on a huge value would hold up every thread for seconds.
+        if value and (":" in value or len(value) > 100):
+            return "tag:yaml.org,2002:str"
+        return super().resolve(kind, value, implicit)
 
 
-_Loader.add_constructor("tag:yaml.org,2002:int", _Loader.number)
-_Loader.add_constructor("tag:yaml.org,2002:float", _Loader.number)
 _Loader.add_constructor("tag:yaml.org,2002:timestamp", _Loader.construct_scalar)
 _Loader.add_constructor(None, _Loader.construct_scalar)  # Every tag without a constructor.
 
@@ -86,7 +87,8 @@ def _check_limits(data: bytes) -> None:
         if isinstance(event, yaml.DocumentEndEvent):
             return
         if isinstance(event, yaml.AliasEvent):
-            size = sizes[event.anchor]  # A KeyError if it is unknown, or contains itself.
+            if not (size := sizes.get(event.anchor)):  # It is unknown, or contains itself.
+                raise yaml.MarkedYAMLError(problem_mark=event.start_mark)
             values, characters = values + size[0], characters + size[1]
         elif isinstance(event, yaml.NodeEvent):
             unfinished.append((event.anchor, values, characters))
