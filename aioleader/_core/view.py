@@ -9,6 +9,7 @@ from math import inf
 import attrs
 
 from aioleader._core.record import Record
+from aioleader._core.timing import INT32_MAX
 
 
 class Waits:
@@ -106,16 +107,27 @@ class View:
             self._waits.end_by_release()
         elif last and self._wipes(record, last):  # Follower 3, as is the branch below.
             self._waits.add_for_wipe(now, self.duration)
-        elif record.is_held:
+        elif record.is_held or (last and not record.spec.is_same_write(last.spec)):
+            # One that changed but is not held may be a claim that we missed, emptied by a hand.
             self._wait_for_holder(record, last, now)
 
     def _wait_for_holder(self, record: Record, last: Record | None, now: float) -> None:
         duration = record.longest_duration(unknown=self.duration)
+        credible = self._credible_duration(record, last)
+        if duration > credible:
+            self._waits.for_edit = now + duration
+        self.duration = min(duration, credible)
+        self._waits.add_for_claim(record.term, now, self.duration)
+
+    def _credible_duration(self, record: Record, last: Record | None) -> int:
+        """The longest that a holder can be working on `record`. Anything beyond is a hand's."""
         usual = max(self.duration, self._own_duration)
-        if last and duration > usual and not _is_new_write(record, last):
-            self._waits.for_edit, duration = now + duration, usual
-        self.duration = duration
-        self._waits.add_for_claim(record.term, now, duration)
+        if last and not _is_new_write(record, last):
+            return usual
+        claim = record.holders_claim
+        if claim and claim.duration and not (last and last.claim == claim):
+            return max(usual, claim.duration)  # We missed the write, but its annotation tells.
+        return INT32_MAX
 
     def _wipes(self, record: Record, last: Record) -> bool:
         """Whether `record` tells a newcomer to wait less than `last` did, and is no new term."""
