@@ -1,9 +1,11 @@
 """The follower's rules, one story at a time."""
 
+import pytest
+
 from aioleader._core import messages as m
 from aioleader._core.campaign import Campaign
 from aioleader._core.record import Claim, Record, Spec
-from aioleader._core.timing import Instant, Timing
+from aioleader._core.timing import INT32_MAX, Instant, Timing
 from aioleader._core.view import View
 from tests.core.stage import Stage, pair, takes_over
 from tests.simulation import faults
@@ -220,6 +222,102 @@ def test_a_claim_wiped_in_two_steps_is_waited_out_too():
     stage.store.edit(duration=2)
     newcomer_comes_and_goes(stage)
     assert takes_over(stage, b, after=12.4)
+
+
+def test_a_claim_that_was_missed_and_then_cleared_is_waited_out():
+    stage = Stage()
+    stage.join("first").stop()
+    b = stage.join("b", may_watch=False)
+    b.resign()
+    stage.wait()
+    b.link.cut()
+    gopher = stage.join_go()
+    gopher.link.cut()
+    stage.store.edit(holder="")
+    b.link.heal()
+    stage.until(16.5)  # Its own standing back has ended, and the wait from its poll has not.
+    assert len(b.tokens) == 1
+    stage.wait(3)
+    assert b.leads
+
+
+def test_a_wipe_keeps_the_wait_for_an_earlier_and_longer_claim():
+    view = View(own_duration=2)
+    for now, duration in [(1, 15), (2, 2)]:  # It missed the wipe between the two.
+        claim = Claim(f"t{now}", 1, duration, "a")
+        view.see(Record(Spec("a", duration), claim, uid="u", version=now), now, now)
+    view.see(None, 3, now=3)
+    view.see(Record(Spec("", 1), uid="new", version=4), 4, now=4)
+    assert view.free_at == 1 + 15
+
+
+# 3. A duration that a hand made longer.
+
+
+def mistyped():
+    """`a` is gone, and `b` saw a hand set the duration to 68 years."""
+    stage, a, b = pair()
+    a.exit()
+    stage.store.edit(duration=INT32_MAX)
+    stage.wait(100)
+    assert b.tokens == []  # While it stands, the Lease is taken at its word.
+    return stage, b
+
+
+def test_a_mistyped_duration_counts_only_until_it_is_put_back():
+    stage, b = mistyped()
+    stage.store.edit(duration=15)
+    assert takes_over(stage, b, after=15)
+
+
+def test_a_mistyped_duration_counts_only_until_the_lease_is_deleted():
+    stage, b = mistyped()
+    stage.store.delete()
+    assert takes_over(stage, b, after=15)
+
+
+def test_a_mistyped_duration_on_a_go_holder_counts_only_until_it_is_put_back():
+    stage = Stage()
+    gopher, b = stage.join_go(), stage.join("b")
+    gopher.exit()
+    stage.store.edit(duration=INT32_MAX)
+    stage.wait(100)
+    stage.store.edit(duration=15)
+    assert takes_over(stage, b, after=15)
+
+
+def test_a_process_that_starts_on_a_mistyped_duration_believes_the_annotation():
+    stage, b = mistyped()
+    b.exit()
+    c = stage.join("c", 4)
+    stage.store.delete()
+    assert takes_over(stage, c, after=15)
+
+
+@pytest.mark.parametrize("long_holder", ["python", "go", "go under the same name"])
+def test_a_real_long_holder_is_waited_for_after_a_deletion(long_holder):
+    stage = Stage()
+    first = stage.join("go" if long_holder == "go under the same name" else "first", 4)
+    b = stage.join("b", 4)
+    first.exit()
+    b.freeze(7)
+    holder = (
+        stage.join("long", 600, 400, 2) if long_holder == "python" else stage.join_go(600, 400, 1)
+    )
+    stage.until(8)
+    assert stage.store.record.spec.duration == 600
+    holder.link.cut()
+    stage.store.delete()
+    assert takes_over(stage, b, after=600)
+
+
+def test_a_long_go_holder_is_waited_for_after_a_deletion():
+    """Its write has a new time, which is all that tells it from a typing error."""
+    view = View(own_duration=15)
+    for now, duration in [(1, 15), (2, 600)]:
+        view.see(Record(Spec("go", duration, renewed=str(now)), uid="u", version=now), now, now)
+    view.see(None, 3, now=3)
+    assert view.free_at == 3 + 600
 
 
 # 4. Releases.

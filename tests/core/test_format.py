@@ -1,6 +1,9 @@
 """Format 1 as it stands in Leases today. Later releases must go on reading these literals."""
 
+import json
 import time
+
+import attrs
 
 from aioleader._core.record import Claim, Spec, decode, encode
 from aioleader._core.timing import Instant, Timing
@@ -11,6 +14,11 @@ TERM = (
     '"holder":"web-0_a1b2","address":"http://10.0.0.7:8000"}'
 )
 RESIGN = '{"v":1,"term":"00000000000000ff-3"}'
+FIRST_WRITE = (
+    '{"v":1,"term":"00000000000000ff-1","write":1,"duration":15,'
+    '"holder":"w\\u00e9b-0","address":"http://10.0.0.7:8000"}'
+)
+NOW = Instant(0, wall=1_800_000_000.0)
 LEASE = {
     "apiVersion": "coordination.k8s.io/v1",
     "kind": "Lease",
@@ -54,6 +62,44 @@ def test_a_newer_format_is_a_claim_with_its_duration_and_is_carried_along():
     assert encode(record, "billing")["metadata"]["annotations"] == {"aioleader/term": newer}
 
 
+def written(record):
+    return encode(record, "billing")["metadata"]["annotations"]
+
+
+def test_a_term_is_written_byte_for_byte_as_the_first_release_wrote_it():
+    writer = Writer("wéb-0", "http://10.0.0.7:8000", Timing.checked(), nonce="00000000000000ff")
+    first = writer.acquire(None, None, NOW)
+    lease = encode(first.record, "billing")
+    stored = decode(lease | {"metadata": lease["metadata"] | {"uid": "6f1c"}})
+    assert written(first.record) == {"aioleader/term": FIRST_WRITE}
+    assert written(writer.renew(stored, first, NOW).record) == {
+        "aioleader/term": FIRST_WRITE.replace('"write":1', '"write":2')
+    }
+    asked = attrs.evolve(stored, resign=stored.term)
+    assert written(asked)["aioleader/resign"] == '{"v":1,"term":"00000000000000ff-1"}'
+
+
+def test_a_term_without_an_address_has_no_such_key():
+    write = Writer("a", None, Timing.checked(), nonce="n").acquire(decode(LEASE), None, NOW)
+    term = '{"v":1,"term":"n-1","write":1,"duration":15,"holder":"a"}'
+    assert written(write.record) == {"aioleader/term": term, "note": "keep"}
+
+
+def test_keys_from_a_later_release_are_kept_for_as_long_as_their_term():
+    later = {
+        "aioleader/term": TERM[:-1] + ',"zone":null}',
+        "aioleader/resign": RESIGN[:-1] + ',"by":["x"]}',
+    }
+    record = decode({**LEASE, "metadata": {**LEASE["metadata"], "annotations": later}})
+    assert written(record) == later
+    renewed = attrs.evolve(record, claim=attrs.evolve(record.claim, write=13))
+    assert written(renewed)["aioleader/term"] == later["aioleader/term"].replace(":12,", ":13,")
+    writer = Writer("b", None, Timing.checked(), nonce="n")
+    (term,) = written(writer.acquire(record, None, NOW).record).values()
+    assert "zone" not in json.loads(term)
+    assert written(writer.release(record, NOW).record) == {}
+
+
 def test_an_empty_spec_is_taken_with_six_digits_of_true_utc_on_a_whole_second(monkeypatch):
     """kubernetes-client/python#2690."""
     empty = decode({"metadata": {"uid": "6f1c", "resourceVersion": "1"}, "spec": {}})
@@ -63,7 +109,7 @@ def test_an_empty_spec_is_taken_with_six_digits_of_true_utc_on_a_whole_second(mo
         patch.setenv("TZ", "IST-5:30")
         time.tzset()
         writer = Writer("a", None, Timing.checked(), nonce="n")
-        write = writer.acquire(empty, None, Instant(0, wall=1_800_000_000.0))
+        write = writer.acquire(empty, None, NOW)
     time.tzset()
     spec = encode(write.record, "billing")["spec"]
     assert spec["acquireTime"] == spec["renewTime"] == "2027-01-15T08:00:00.000000Z"

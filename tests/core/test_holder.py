@@ -103,6 +103,13 @@ def test_a_confirmation_after_the_deadline_revives_nothing():
         assert a.times(m.Extend) == []
 
 
+def test_a_term_that_a_thread_found_run_out_stays_over():
+    stage, a, _ = pair(cleanup=1)
+    a.work.stalls = True  # The renewal at 2 s is confirmed in time, but reaches the term at 10 s.
+    stage.until(10.1)
+    assert a.endings == ["deadline"]
+
+
 def test_a_renewal_that_client_go_cannot_see_moves_no_expiry():
     stage = Stage()
     a = stage.join("a", 3, 2, 0.9, cleanup=60)
@@ -160,6 +167,19 @@ def test_a_change_of_metadata_costs_no_term():
     assert stage.store.record.claim.holder == "a"
 
 
+def test_a_reset_count_of_transitions_costs_no_term():
+    """A chart that ships the Lease with `leaseTransitions: 0` does this at each apply."""
+    stage, a, b = pair()
+    a.stop()
+    stage.wait(3)
+    assert stage.store.record.spec.transitions == 1
+    stage.store.edit(transitions=0)
+    stage.wait(30)
+    assert b.leads
+    assert b.endings == []
+    assert stage.store.record.spec.transitions == 0
+
+
 def test_a_renewal_is_recognised_without_its_annotation():
     stage = Stage()
     a = stage.join("a", may_watch=False)
@@ -205,6 +225,25 @@ def test_failures_are_retried_with_back_off_and_within_the_deadline():
     a.link.heal()
     stage.until(20)
     assert a.endings == []
+
+
+def test_a_renewal_that_waits_in_its_own_queue_is_not_sent_twice():
+    stage, a, _ = pair()
+    a.back_up(9)
+    stage.until(9)
+    assert len(a.times(m.Write, since=1)) == 1
+    assert a.campaign.error is None
+    stage.until(30)
+    assert a.endings == []
+
+
+def test_a_renewal_is_sent_again_if_it_goes_unanswered_after_the_queue():
+    stage, a, _ = pair()
+    a.back_up(5)
+    a.link.stale = True
+    stage.until(7.5)
+    assert [round(time) for time in a.times(m.Write, since=1)][:2] == [2, 7]
+    assert a.times(m.Extend)
 
 
 # 5. No release while work runs.
@@ -270,6 +309,43 @@ def test_a_stop_does_not_wait_for_a_store_that_is_gone():
     assert not a.alive
 
 
+def test_a_release_gets_out_however_long_it_waits_in_its_own_queue():
+    stage, a, b = pair()
+    a.back_up(8)
+    a.stop()
+    assert takes_over(stage, b, after=8)
+    assert len(a.times(m.Write, since=0.1)) == 1
+    assert not a.alive
+
+
+def test_time_in_its_own_queue_is_not_taken_from_a_release():
+    stage, a, b = pair()
+    a.back_up(8)
+    a.link.stale = True  # So the release needs a second copy, half a second after the first.
+    a.stop()
+    assert takes_over(stage, b, after=8.5)
+
+
+def test_a_queue_that_never_moves_holds_up_a_stop_for_one_duration():
+    stage = Stage()
+    a = stage.join("a")
+    a.back_up(600)
+    a.stop()
+    stage.wait(14.9)
+    assert a.alive
+    stage.wait(0.2)
+    assert not a.alive
+
+
+def test_a_slow_server_gets_the_time_to_confirm_a_renewal_and_a_release():
+    stage, a, b = pair()
+    a.link.back = a.link.events = 3
+    stage.until(5.5)  # One renewal has shown how slow it is, and the next is on its way.
+    a.stop()
+    stage.wait(3.5)
+    assert b.leads
+
+
 def test_a_woken_holder_leaves_its_successors_claim_alone():
     stage, a, b = pair()
     a.freeze(20)
@@ -312,6 +388,23 @@ def test_a_lone_holder_that_resigns_stands_back_for_one_duration():
     a = stage.join("a")
     a.resign()
     assert takes_over(stage, a, after=15)
+
+
+def test_a_candidate_that_is_told_to_stand_back_leaves_a_free_lease_alone():
+    stage, a, b = pair()
+    b.stand_back(7)
+    a.stop()
+    assert takes_over(stage, b, after=7)
+
+
+def test_standing_back_ends_once_someone_else_has_led():
+    stage, a, b = pair()
+    b.stand_back(600)
+    a.stop()
+    stage.wait(1)
+    stage.join("c").stop()
+    stage.wait()
+    assert b.leads
 
 
 def test_the_resign_annotation_ends_the_term_that_it_names_and_no_other():

@@ -1,5 +1,9 @@
-"""The promises that each replica keeps by itself, checked on what goes in and out of it."""
+"""The promises that each replica keeps by itself, checked on what goes in and out of it.
 
+Deadlines and expiries are on the replica's own clock here. The judge gets the world's time.
+"""
+
+from aioleader._core import messages as m
 from aioleader._core.errors import LossReason
 from tests.simulation.judge import Violation
 from tests.simulation.store import commit_of
@@ -13,17 +17,19 @@ class Conduct:
     def __init__(self, world, replica):
         self.witness = Witness(replica, world.judge)
         self.tenure = None  # While its work runs.
+        self.queued = []  # Its requests that wait in its own queue.
         self._world, self._judge, self._replica = world, world.judge, replica
         self._deadline = None  # While its term is not known to be lost.
         self._commit = None  # What it is being shown in this step.
         self._must_end = False
+        self._stalled = False  # Whether this step is held up until the deadline.
         self._rate = 20 / replica.timing.hedge_delay
         self._spent_until = 0.0
 
     @property
     def valid(self):
         deadline = self._replica.alive and self._deadline
-        return bool(deadline) and self._world.now < deadline
+        return bool(deadline) and self._replica.clock < deadline
 
     def shown(self, record, version, asked_after=None):
         self._commit = record and commit_of(record)
@@ -31,22 +37,27 @@ class Conduct:
             self._must_end = not record or self._commit.tenure is not self.tenure
 
     def stepped(self, wake_at):
-        now = self._world.now
-        if wake_at <= now:
+        if wake_at <= self._replica.clock:
             self._fail("no spinning", f"wants to wake at {wake_at:.3f}")
         if not self.tenure:
             self._deadline = None
-        if self._deadline and (self._must_end or wake_at > self._deadline):
+        if self._deadline and not self._stalled and (self._must_end or wake_at > self._deadline):
             self._fail("prompt end", "leads on past its deadline, or on a Lease that it saw go")
-        self._commit, self._must_end = None, False
+        self._commit, self._must_end, self._stalled = None, False, False
 
-    def requested(self, record):
+    def stalled(self):
+        self._stalled = True
+
+    def requested(self, request):
         now = self._world.now
         self._spent_until = max(self._spent_until, now) + 1 / self._rate
         if (self._spent_until - now) * self._rate > BURST:
             self._fail("request rate", "floods the store")
-        if record is None:
+        if any(waiting.id == request.id for waiting in self.queued):
+            self._fail("no copies", "repeats a request that has not left its own queue")
+        if type(request) is not m.Write:
             return
+        record = request.record
         if self.tenure and not record.spec.holder:
             self._fail("release after work", "releases while its work runs")
         self._judge.first_sent.setdefault((self._replica, record.spec), now)
@@ -57,7 +68,7 @@ class Conduct:
         tenure = self._commit and self._commit.tenure
         if not tenure or tenure.owner is not self._replica or tenure.token:
             self._fail("own write", "begins a term on no new write of its own")
-        if deadline <= self._world.now:
+        if deadline <= self._replica.clock:
             self._fail("no revival", "begins a term that is over")
         self.tenure = tenure
         self._lead(deadline, expiry)
@@ -73,7 +84,7 @@ class Conduct:
     def ended(self, reason, lost):
         if not lost:
             return
-        due = self._deadline and self._world.now >= self._deadline
+        due = self._deadline and self._replica.clock >= self._deadline
         if not (due if reason is LossReason.DEADLINE else self._was_displaced()):
             self._fail("no needless loss", f"gives up a sound term as {reason}")
         self._deadline = None
@@ -89,13 +100,17 @@ class Conduct:
         return self.tenure.displaced or self._judge.has_restored
 
     def _lead(self, deadline, expiry):
-        sent, timing = self._commit.sent, self._replica.timing
+        replica, timing = self._replica, self._replica.timing
+        sent = self._commit.sent * replica.rate
         shortfall = sent + timing.lease_duration - expiry  # Up to the second that Go cannot see.
         on_time = abs(deadline - min(sent + timing.renew_deadline, expiry)) < ROUNDING
         if not on_time or not -ROUNDING < shortfall < 1 + ROUNDING:
             self._fail("counted from the send", f"sent at {sent:.3f}, and expires at {expiry:.3f}")
         self._deadline = deadline
-        self._judge.works(self.tenure, sent, expiry)
+        # A slow clock uses up the margin after the deadline, but the deadline itself has to hold.
+        counted_from = replica.world_time(expiry - timing.lease_duration)
+        protected = max(counted_from + timing.lease_duration, replica.world_time(deadline))
+        self._judge.works(self.tenure, self._commit.sent, protected)
 
     def _fail(self, check, detail):
         raise Violation(check, f"{self._replica} {detail}")

@@ -51,7 +51,7 @@ class Judge:
     def committed(self, last, commit, written, by):
         record = commit.record
         if by is HAND:
-            if original := record and self._written.get((record.uid, record.spec)):
+            if original := record and self._written.get(_write_key(record)):
                 commit.tenure, commit.sent = original.tenure, original.sent
             self._note_damage(commit, by)
             self._note_relapse(commit)
@@ -66,7 +66,7 @@ class Judge:
         if record.spec.holder:
             commit.tenure = self._tenure_of(record, last, by)
             commit.sent = self.first_sent.get((by, record.spec), 0.0)
-            self._written[record.uid, record.spec] = commit
+            self._written[_write_key(record)] = commit
         if last.tenure and last.tenure is not commit.tenure:
             last.tenure.displaced = True
             self._check_takeover(last.tenure, commit.tenure)
@@ -210,6 +210,12 @@ class Judge:
         if victim in self._go_wiped:
             return victim.blanked and Limit.GO_WROTE
         return victim.wiped and Limit.MISSED_WIPING
+
+
+def _write_key(record):
+    """What tells one holder's write from another. The count of transitions binds nobody."""
+    spec = record.spec
+    return record.uid, spec.holder, spec.duration, spec.acquired, spec.renewed
 
 
 def is_go(process):

@@ -16,7 +16,7 @@ class Link:
     """
 
     def __init__(self, world, timeout):
-        self._world, self._timeout = world, timeout
+        self._world, self.timeout = world, timeout
         self._chance = world.random.random
         self.heal()
         self.noise = 0.0
@@ -32,13 +32,13 @@ class Link:
     def call(self, operation, answer, fresh=False):
         """Run `operation` at the store, and `answer` with its result or an error."""
         world = self._world
-        give_up_at = world.now + self._timeout
+        give_up_at = world.now + self.timeout
         delay = self._delay(LOST if self.stale and not fresh else self.out)
-        if delay < self._timeout:
+        if delay < self.timeout:
             world.after(delay, self._serve, operation, answer, give_up_at)
         else:
             world.at(give_up_at, answer, TIMEOUT)
-        if self._timeout <= delay < LOST:  # A write commits after its client gave up.
+        if self.timeout <= delay < LOST:  # A write commits after its client gave up.
             world.after(delay, operation)
         if self._mishap():
             world.after(self._late(), operation)
@@ -72,6 +72,6 @@ class Link:
         return held_up + 0.001 + 0.004 * self._chance()
 
     def _late(self):
-        delay = 2.5 * self._timeout * self._chance() ** 3
+        delay = 2.5 * self.timeout * self._chance() ** 3
         self._world.disturb(delay)
         return delay

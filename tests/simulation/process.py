@@ -1,4 +1,6 @@
-"""What can happen to any process: it freezes, it dies, and its wall clock is wrong."""
+"""What can happen to any process: it freezes, it dies, and its clocks are wrong."""
+
+from math import inf, nextafter
 
 from tests.simulation.link import Link
 
@@ -6,9 +8,12 @@ EPOCH = 1_800_000_000.0
 
 
 class Process:
-    def __init__(self, world, name, timing):
-        self.world, self.name, self.timing = world, name, timing
-        self.link = Link(world, timeout=timing.renew_deadline)
+    """`rate` is the speed of its monotonic clock. The world's time is that of the fastest clock
+    there can be, so no rate is above 1."""
+
+    def __init__(self, world, name, timing, rate=1.0):
+        self.world, self.name, self.timing, self.rate = world, name, timing, rate
+        self.link = Link(world, timeout=timing.renew_deadline / rate)
         self.alive = True
         self.skew = 0.0
         self.on_exit = lambda: None
@@ -18,8 +23,19 @@ class Process:
         return self.name
 
     @property
+    def clock(self):
+        return self.world.now * self.rate
+
+    @property
     def wall(self):
-        return EPOCH + self.world.now + self.skew
+        return EPOCH + self.clock + self.skew
+
+    def world_time(self, clock):
+        """When its clock reaches `clock`."""
+        time = clock / self.rate
+        while time * self.rate < clock:
+            time = nextafter(time, inf)
+        return time
 
     def freeze(self, seconds):
         self._frozen_until = max(self._frozen_until, self.world.now + seconds)

@@ -1,5 +1,6 @@
-"""A process that runs the real `Campaign`, and does for it what the runtime's driver does."""
+"""A process that runs the real `Campaign` through the real `Runner`, and is its `Host`."""
 
+from collections import deque
 from functools import partial
 from math import inf
 
@@ -7,31 +8,47 @@ from aioleader._core import messages as m
 from aioleader._core.campaign import Campaign
 from aioleader._core.errors import LossReason
 from aioleader._core.record import Record
+from aioleader._core.runner import Runner
+from aioleader._core.store import Purpose
 from aioleader._core.timing import Instant
 from tests.simulation.conduct import Conduct
+from tests.simulation.link import TIMEOUT
 from tests.simulation.process import Process
+from tests.simulation.work import Work
+from tests.simulation.world import Moment
 
 TICK = m.Tick()
+SENT = {
+    Purpose.ACQUIRE: Moment.ACQUISITION_SENT,
+    Purpose.RENEW: Moment.RENEWAL_SENT,
+    Purpose.RELEASE: Moment.RELEASE_SENT,
+}
 
 
 class Replica(Process):
-    def __init__(self, world, name, timing, identity=None, may_watch=True):
-        super().__init__(world, name, timing)
+    def __init__(self, world, name, timing, identity=None, may_watch=True, rate=1.0):
+        super().__init__(world, name, timing, rate)
         self.cleanup = 0.0  # How long its work takes to end, once cancelled.
         self.actions = []  # All that the campaign asked for, and when.
         self.campaign = Campaign(identity or name, None, timing, world.random.getrandbits(64))
         self.conduct = Conduct(world, self)
+        self.work = Work(self)
+        self._runner = Runner(self.campaign, host=self, terms=self.work)
+        self._events = deque()
         self._may_watch = may_watch
         self._watching = False
-        self._heard_at = world.now
-        self._timer_at = inf
-        self._cancelled = False
-        self._failed_jobs = 0
+        self._heard_at = self.clock
+        self._wake_at = inf  # What the runner asked for.
+        self._timer_at = inf  # What is on the world's agenda, which may be earlier.
+        self._backlog_until = 0.0
         world.store.watchers.append(self._on_commit)
         world.after(0, self._open_watch)
-        world.after(0, self._feed, TICK)
+        world.after(0, self.tick)
 
     # What happens to it.
+
+    def tick(self):
+        self._feed(TICK)
 
     def stop(self):
         self._feed(m.StepDown(LossReason.STOPPED))
@@ -42,6 +59,18 @@ class Replica(Process):
     def fail_job(self):
         self._feed(m.StepDown(LossReason.JOB_FAILED))
 
+    def stand_back(self, seconds):
+        self.run(self._stand_back, seconds)
+
+    def _stand_back(self, seconds):
+        self.world.disturb(seconds / self.rate)
+        self._step(m.StandBack(seconds))
+
+    def back_up(self, seconds):
+        """Other elections of this process keep its backend busy, so that its requests wait."""
+        self._backlog_until = self.world.now + seconds
+        self.world.disturb(seconds)
+
     def silence_watch(self):
         """The watch dies without a sign, and stays dead until it is replaced."""
         self._watching = False
@@ -50,6 +79,68 @@ class Replica(Process):
         self._watching = False
         self._feed(m.Watching(False))
         self.world.after(seconds, self._open_watch, cache_lag)
+
+    def record(self, action):
+        self.actions.append((self.world.now, action))
+
+    # The runner's `Host`.
+
+    def now(self):
+        return Instant(self.clock, self.wall)
+
+    def set_timer(self, when):
+        self._wake_at = when
+        if when < self._timer_at:
+            self._timer_at = when
+            self.world.at(self.world_time(when), self.run, self._on_timer, when)
+
+    def send(self, request):
+        self.record(request)
+        self.conduct.requested(request)
+        answer = partial(self.run, self._on_answer, request, self.conduct.witness.sightings)
+        if self.world.now < self._backlog_until:
+            self._enqueue(request, answer)
+        else:
+            self._call(request, answer)
+
+    def rewatch(self, silent_for):
+        self.record(m.Rewatch(silent_for))
+        if self.clock - self._heard_at >= silent_for:
+            self._heard_at = self.clock
+            self.world.after(0.005, self._open_watch)
+
+    def notify(self, notice):
+        self.record(notice)
+
+    # Requests.
+
+    def _enqueue(self, request, answer):
+        self.conduct.queued.append(request)
+        self._step(m.Queued(request, True))
+        wait, timeout = self._backlog_until - self.world.now, self.link.timeout
+        self.world.after(min(wait, timeout), self.run, self._dequeue, request, answer, wait)
+
+    def _dequeue(self, request, answer, wait):
+        self.conduct.queued.remove(request)
+        if wait >= self.link.timeout:
+            answer(TIMEOUT)
+        else:
+            self._call(request, answer)
+            self._step(m.Queued(request, False))
+
+    def _call(self, request, answer):
+        store = self.world.store
+        if type(request) is m.Write:
+            self.link.call(partial(store.write, request.record, self), answer, request.fresh)
+            self.world.reach(SENT[request.purpose], self)
+        else:
+            self.link.call(store.read, answer, request.fresh)
+
+    def _on_answer(self, request, sightings, result):
+        if result is None or type(result) is Record:
+            asked_after = sightings if type(request) is m.Read else None
+            self.conduct.shown(result, result.version if result else 0, asked_after)
+        self._step(m.Answered(request, result))
 
     # The watch.
 
@@ -66,84 +157,32 @@ class Replica(Process):
             self.link.push(self.run, self._on_event, commit)
 
     def _on_event(self, commit):
-        self._heard_at = self.world.now
+        self._heard_at = self.clock
         self.conduct.shown(commit.record, commit.version)
         self._step(m.Watched(commit.record, commit.version))
 
     # The step.
 
+    def _on_timer(self, when):
+        if when == self._timer_at:
+            self._timer_at = inf
+            if self._wake_at <= self.clock:
+                self._step(TICK)
+            else:
+                self.set_timer(self._wake_at)
+
     def _feed(self, event):
         self.run(self._step, event)
 
     def _step(self, event):
-        now, campaign = self.world.now, self.campaign
-        for action in campaign.step(event, Instant(now, self.wall)):
-            self.actions.append((now, action))
-            self._perform(action)
-        self.conduct.stepped(campaign.wake_at)
-        if campaign.finished:
+        events = self._events
+        events.append(event)
+        if len(events) > 1:
+            return  # An action caused it. The loop below, further up the stack, picks it up.
+        while events:
+            self._runner.step(events[0])
+            events.popleft()
+        self.conduct.stepped(self._wake_at)
+        if self.campaign.finished:
             self.conduct.finished()
             self.exit()
-        elif campaign.wake_at < self._timer_at:
-            self._set_timer()
-
-    def _set_timer(self):
-        when = self._timer_at = self.campaign.wake_at
-        self.world.at(when, self.run, self._on_timer, when)
-
-    def _on_timer(self, when):
-        if when == self._timer_at:
-            self._timer_at = inf
-            if self.campaign.wake_at <= self.world.now:
-                self._step(TICK)
-            else:
-                self._set_timer()
-
-    def _perform(self, action):
-        match action:
-            case m.Write(record=record):
-                self._request(action, record, partial(self.world.store.write, record, self))
-            case m.Extend(deadline, expiry):
-                self.conduct.extended(deadline, expiry)
-            case m.Read():
-                self._request(action, None, self.world.store.read)
-            case m.Begin(token, deadline, expiry):
-                self.world.note(self.name, action)
-                self._cancelled = False
-                self.conduct.began(token, deadline, expiry)
-            case m.End(reason, lost):
-                self.world.note(self.name, action)
-                self.conduct.ended(reason, lost)
-                self._cancel_work(reason)
-            case m.Rewatch() if self.world.now - self._heard_at >= self.timing.retry_period:
-                self._heard_at = self.world.now
-                self.world.after(0.005, self._open_watch)
-
-    def _request(self, request, record, operation):
-        self.conduct.requested(record)
-        answer = partial(self.run, self._on_answer, request, self.conduct.witness.sightings)
-        self.link.call(operation, answer, request.fresh)
-
-    def _on_answer(self, request, sightings, result):
-        if result is None or type(result) is Record:
-            asked_after = sightings if type(request) is m.Read else None
-            self.conduct.shown(result, result.version if result else 0, asked_after)
-        self._step(m.Answered(request, result))
-
-    # The work.
-
-    def _cancel_work(self, reason):
-        if self._cancelled:
-            return
-        self._cancelled = True
-        self.world.disturb(self.cleanup)
-        self.world.after(self.cleanup, self.run, self._on_work_ended, reason)
-
-    def _on_work_ended(self, reason):
-        self.world.note(self.name, "ends its work")
-        self.world.judge.work_ended(self)
-        self.conduct.work_ended()
-        if reason is LossReason.JOB_FAILED:  # The back-off that follows is part of that fault.
-            self._failed_jobs += 1
-            self.world.disturb(min(2**self._failed_jobs / 6, 4) * self.timing.stand_back)
-        self._step(m.WorkEnded())

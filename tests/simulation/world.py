@@ -1,5 +1,6 @@
 """Virtual time, the one source of chance, and the trace of a history."""
 
+from enum import Enum, auto
 from heapq import heappop, heappush
 from itertools import count
 from random import Random
@@ -8,6 +9,18 @@ from aioleader._core import messages as m
 from aioleader._core.record import Record
 from tests.simulation.judge import Judge
 from tests.simulation.store import Store
+
+
+class Moment(Enum):
+    """The times at which a fault does the most harm. Each comes to one process."""
+
+    STARTED = auto()
+    ACQUISITION_SENT = auto()
+    RENEWAL_SENT = auto()
+    RELEASE_SENT = auto()
+    WRITE_COMMITTED = auto()
+    TERM_BEGUN = auto()
+    WORK_CANCELLED = auto()
 
 
 class World:
@@ -21,12 +34,21 @@ class World:
         self.store = Store(self)
         self._agenda = []
         self._order = count()
+        self._waiting = {}
 
     def at(self, time, function, *arguments):
         heappush(self._agenda, (time, next(self._order), function, arguments))
 
     def after(self, delay, function, *arguments):
         self.at(self.now + delay, function, *arguments)
+
+    def on_next(self, moment, function):
+        """Call `function` with the process to which `moment` next comes, right after its step."""
+        self._waiting.setdefault(moment, []).append(function)
+
+    def reach(self, moment, process):
+        for function in self._waiting.pop(moment, ()):
+            self.after(0, function, process)
 
     def run(self, seconds):
         agenda, end = self._agenda, self.now + seconds

@@ -1,0 +1,75 @@
+"""The user's work in a replica: the `Terms` of its `Runner`."""
+
+from aioleader._core.errors import LossReason
+from tests.simulation.world import Moment
+
+
+class Work:
+    def __init__(self, replica):
+        self.work_runs = False
+        self.seen_lapsed = False
+        self.exits_on_overrun = False  # As with `exit_on="overrun"`, also if the loop is blocked.
+        self.stalls = False  # Whether its next renewal is held up on the way to the term.
+        self._replica, self._world, self._conduct = replica, replica.world, replica.conduct
+        self._reason = None
+        self._latest = None  # The `Begin` or `Extend` that the work relies on.
+        self._failed_jobs = 0
+
+    def begin(self, begin):
+        self._world.note(self._replica.name, begin)
+        self._conduct.began(begin.token, begin.deadline, begin.expiry)
+        self.work_runs = True
+        self._rely_on(begin)
+        self._world.reach(Moment.TERM_BEGUN, self._replica)
+
+    def extend(self, extend):
+        if self.stalls:
+            self._stall()
+        else:
+            self._conduct.extended(extend.deadline, extend.expiry)
+            self._rely_on(extend)
+
+    def end(self, end):
+        replica, world = self._replica, self._world
+        replica.record(end)
+        world.note(replica.name, end)
+        self._conduct.ended(end.reason, end.lost)
+        if not self._reason:
+            self._reason = end.reason
+            world.disturb(replica.cleanup)
+            world.after(replica.cleanup, replica.run, self._finish)
+            world.reach(Moment.WORK_CANCELLED, replica)
+
+    def retire(self):
+        if self._reason is LossReason.JOB_FAILED:  # The back-off that follows is of that fault.
+            self._failed_jobs += 1
+            rest = min(2**self._failed_jobs / 6, 4) * self._replica.timing.stand_back
+            self._world.disturb(rest / self._replica.rate)
+        self._reason, self.seen_lapsed = None, False
+
+    def _rely_on(self, action):
+        replica = self._replica
+        replica.record(action)
+        self._latest = action
+        if self.exits_on_overrun:
+            self._world.at(replica.world_time(action.expiry), self._on_expiry, action)
+
+    def _on_expiry(self, action):
+        if self.work_runs and action is self._latest:
+            self._replica.exit()
+
+    def _stall(self):
+        """The loop's thread stops in mid-step, until another has found the term run out."""
+        replica = self._replica
+        self._world.note(replica.name, "stalls before it can extend its term")
+        self.stalls, self.seen_lapsed = False, True
+        self._conduct.stalled()
+        replica.freeze(replica.world_time(self._latest.deadline) - self._world.now + 0.001)
+        replica.tick()
+
+    def _finish(self):
+        self._world.note(self._replica.name, "ends its work")
+        self.work_runs = False
+        self._world.judge.work_ended(self._replica)
+        self._conduct.work_ended()
+        self._replica.tick()
