@@ -58,7 +58,8 @@ class Client:
 
         async def consume(response: "Response") -> Reply:
             reply = await _read(response)
-            if (reply.status < 300 and reply.body) or reply.status in expect:
+            expected = reply.status in expect and not reply.stopped_by_admission
+            if (reply.status < 300 and reply.body) or expected:
                 return reply
             raise failure(reply, method, path, response.headers.get("Retry-After", ""))
 

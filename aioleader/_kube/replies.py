@@ -16,7 +16,6 @@ SIZE_LIMIT = 4 * 2**20
 _LONGEST_MESSAGE = 1000
 _REDIRECTS = range(300, 400)
 _REFUSALS = (*_REDIRECTS, 400, 401, 403, 422)
-"""The statuses that last until someone mends something."""
 
 
 @attrs.frozen
@@ -42,6 +41,11 @@ class Reply:
             return cls(status, body)
         text = content.decode(errors="replace").strip()
         return cls(status, body, redact(text) if text.isprintable() else "")
+
+    @property
+    def stopped_by_admission(self) -> bool:
+        """A webhook chooses its own status, so its 409 is no conflict and its 404 no deletion."""
+        return self.status >= 400 and bool(admission_remedy(str(self.body.get("message"))))
 
     @property
     def missing(self) -> str | None:
@@ -72,9 +76,16 @@ def failure(reply: Reply, method: str, path: str, retry_after: str = "") -> Back
     return BackendError(
         f"{text.removesuffix('.')}. {remedy}" if remedy else text,
         status=reply.status,
-        refused=reply.status in _REFUSALS or reply.missing == "namespaces",
+        refused=_is_refusal(reply),
         retry_after=float(retry_after) if re.fullmatch(r"[0-9]{1,6}", retry_after) else 0.0,
     )
+
+
+def _is_refusal(reply: Reply) -> bool:
+    """Whether the same request will fail until someone mends something."""
+    if reply.status == 429 or reply.status >= 500:
+        return False
+    return reply.status in _REFUSALS or reply.missing == "namespaces" or reply.stopped_by_admission
 
 
 def _remedy(reply: Reply, message: str) -> str | None:

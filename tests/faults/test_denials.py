@@ -10,7 +10,7 @@ from kubernetes_asyncio.client import Configuration
 from aioleader._kube.replies import Reply, failure
 from aioleader.backends import KubernetesBackend
 from tests.faults.front import reply
-from tests.support.admission import dead_webhook, denying_policy, full_quota
+from tests.support.admission import dead_webhook, denying_policy, denying_webhook, full_quota
 from tests.support.ports import HOST
 from tests.support.waiting import eventually
 
@@ -41,6 +41,17 @@ async def test_a_policy_is_named_and_no_right_is_offered(
     assert "No right is missing" in str(error)
     assert "aioleader rbac" not in str(error)
     assert error.refused
+
+
+@pytest.mark.parametrize("status", [401, 403, 409, 500])
+async def test_a_webhook_is_named_whatever_status_it_denies_with(
+    cluster, namespace, account, candidate, status
+):
+    with denying_webhook(cluster, namespace, status):
+        error = await first_error(candidate(account.backend()))
+    assert '"denying.aioleader.test" denied the request: Leases are frozen' in str(error)
+    assert str(error).endswith("meet that webhook's rule, or have it exempt this request")
+    assert error.refused == (status != 500)
 
 
 async def test_a_full_quota_is_no_missing_right(cluster, namespace, account, candidate):
@@ -86,8 +97,6 @@ async def test_a_gateways_own_403_is_passed_on(front, candidate):
 @pytest.mark.parametrize(
     ("status", "message", "ending"),
     [
-        (403, 'admission webhook "gate.example" denied the request: no', "exempt this request"),
-        (401, 'admission webhook "gate.example" denied the request: no', "exempt this request"),
         (403, FORBIDDEN + "cannot set an ownerRef on a resource you can't delete: , <nil>", "too"),
         (403, FORBIDDEN + "cannot set blockOwnerDeletion if an ownerReference", "`finalizers`"),
         (403, FORBIDDEN + "for a cause that is new to us", "new to us"),

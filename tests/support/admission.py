@@ -1,8 +1,15 @@
 """Admission control for the Leases of one namespace. Each is in force once its block begins."""
 
+import base64
+import json
 import socket
+import ssl
+import threading
 import time
 from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import trustme
 
 from tests.support.cluster import ApiError
 from tests.support.ports import HOST
@@ -11,12 +18,12 @@ from tests.support.waiting import wait_until
 _API = "/apis/admissionregistration.k8s.io/v1"
 
 
-def _match(namespace, operations):
+def _match(namespace):
     rule = {
         "apiGroups": ["coordination.k8s.io"],
         "apiVersions": ["v1"],
         "resources": ["leases"],
-        "operations": list(operations),
+        "operations": ["CREATE", "UPDATE"],
     }
     return [rule], {"matchLabels": {"kubernetes.io/metadata.name": namespace}}
 
@@ -40,10 +47,24 @@ def _installed(cluster, resource, name, **fields):
         cluster.request("DELETE", f"{_API}/{resource}/{name}")
 
 
+def _webhook(cluster, namespace, name, client, **fields):
+    rules, selector = _match(namespace)
+    webhook = {
+        "name": f"{name}.aioleader.test",
+        "clientConfig": client,
+        "rules": rules,
+        "namespaceSelector": selector,
+        "admissionReviewVersions": ["v1"],
+        "sideEffects": "None",
+        **fields,
+    }
+    return _installed(cluster, "validatingwebhookconfigurations", namespace, webhooks=[webhook])
+
+
 @contextmanager
 def denying_policy(cluster, namespace, reason="Forbidden", message="Leases are frozen"):
     """A ValidatingAdmissionPolicy, named as the namespace is, that denies every write."""
-    rules, selector = _match(namespace, ["CREATE", "UPDATE"])
+    rules, selector = _match(namespace)
     policy = {
         "matchConstraints": {"resourceRules": rules, "namespaceSelector": selector},
         "validations": [{"expression": "false", "message": message, "reason": reason}],
@@ -66,22 +87,48 @@ def dead_webhook(cluster, namespace, failure_policy):
         _complaint(cluster, namespace)
         return time.monotonic() - began >= 1 and listener.accept()[0].close() is None
 
-    rules, selector = _match(namespace, ["CREATE", "UPDATE"])
     with socket.create_server((HOST, 0)) as listener:
         listener.settimeout(60)
-        webhook = {
-            "name": "dead.aioleader.test",
-            "clientConfig": {"url": f"https://{HOST}:{listener.getsockname()[1]}"},
-            "rules": rules,
-            "namespaceSelector": selector,
-            "admissionReviewVersions": ["v1"],
-            "sideEffects": "None",
-            "timeoutSeconds": 1,
-            "failurePolicy": failure_policy,
-        }
-        with _installed(cluster, "validatingwebhookconfigurations", namespace, webhooks=[webhook]):
+        client = {"url": f"https://{HOST}:{listener.getsockname()[1]}"}
+        with _webhook(
+            cluster, namespace, "dead", client, timeoutSeconds=1, failurePolicy=failure_policy
+        ):
             wait_until(in_force)
             yield
+
+
+@contextmanager
+def denying_webhook(cluster, namespace, status):
+    """A webhook that denies every write with the HTTP `status`, saying "Leases are frozen"."""
+
+    class Deny(BaseHTTPRequestHandler):
+        def do_POST(self):
+            review = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+            review["response"] = {
+                "uid": review.pop("request")["uid"],
+                "allowed": False,
+                "status": {"code": status, "message": "Leases are frozen"},
+            }
+            self.send_response(200)
+            self.send_header("Content-Type", "application/json")
+            self.end_headers()
+            self.wfile.write(json.dumps(review).encode())
+
+    authority, tls = trustme.CA(), ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    authority.issue_cert(HOST).configure_cert(tls)
+    with ThreadingHTTPServer((HOST, 0), Deny) as server:
+        server.socket = tls.wrap_socket(server.socket, server_side=True)
+        threading.Thread(target=server.serve_forever, args=[0.05], daemon=True).start()
+        client = {
+            "url": f"https://{HOST}:{server.server_port}",
+            "caBundle": base64.b64encode(authority.cert_pem.bytes()).decode(),
+        }
+        try:
+            with _webhook(cluster, namespace, "denying", client):
+                wait_until(lambda: "Leases are frozen" in _complaint(cluster, namespace))
+                yield
+        finally:
+            server.shutdown()
 
 
 @contextmanager
