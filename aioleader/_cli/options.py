@@ -24,7 +24,7 @@ _NUMBER = r"[0-9]*\.?[0-9]+"
 _PART = rf"({_NUMBER})(ms|s|m|h)"
 
 
-def duration(text: str) -> float:
+def parse_duration(text: str) -> float:
     """The seconds in a duration as Go writes it, or in a bare number."""
     if len(text) > _LONGEST_DURATION:
         raise click.BadParameter(f"a duration has at most {_LONGEST_DURATION} characters.")
@@ -37,7 +37,7 @@ def duration(text: str) -> float:
 
 def duration_option(flag: str, text: str, default: str | None = None) -> Decorator:
     return click.option(
-        flag, type=duration, metavar="DURATION", default=default, show_default=True, help=text
+        flag, type=parse_duration, metavar="DURATION", default=default, show_default=True, help=text
     )
 
 
@@ -46,11 +46,12 @@ def output_option(default: str) -> Decorator:
     return click.option("-o", "--output", type=formats, default=default, help="Output format.")
 
 
-def together(*options: Decorator) -> Decorator:
+def _all_of(*options: Decorator) -> Decorator:
+    """One decorator that adds `options`, in the order in which the help should list them."""
     return lambda command: functools.reduce(lambda c, option: option(c), options[::-1], command)
 
 
-timing_options = together(
+timing_options = _all_of(
     duration_option("--lease-duration", "How long others wait for a silent holder. Default: 15s."),
     duration_option("--renew-deadline", "How long a term lasts unrenewed. Default: 2/3 of that."),
     duration_option("--retry-period", "The time between renewals. Default: 2/15 of it."),
@@ -60,7 +61,9 @@ timing_options = together(
 def feature_options(command: Command) -> Command:
     """Add a flag for each feature that needs rights, and pass those typed on as `features`."""
 
-    @together(*(click.option(f"--{name}", is_flag=True, help=text) for name, text in FLAGS.items()))
+    options = (click.option(f"--{name}", is_flag=True, help=text) for name, text in FLAGS.items())
+
+    @_all_of(*options)
     @functools.wraps(command)
     def with_features(**flags: Any) -> Any:
         features = {name for name in FLAGS if flags.pop(name.replace("-", "_"))}

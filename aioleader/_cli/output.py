@@ -21,7 +21,7 @@ def escape_unencodable_output() -> None:
         sys.stdout.reconfigure(errors="backslashreplace")
 
 
-def paint(text: str, colour: str | None = None, *, bold: bool = False, dim: bool = False) -> str:
+def styled(text: str, colour: str | None = None, *, bold: bool = False, dim: bool = False) -> str:
     """Style `text`. `click.echo` takes the style off again unless it writes to a terminal."""
     if os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb":
         return text
@@ -47,14 +47,14 @@ def _width(cell: str) -> int:
     return len(click.unstyle(cell))
 
 
-def span(seconds: float) -> str:
+def format_seconds(seconds: float) -> str:
     """A measured time, to about three digits."""
     if seconds < 0.01:
         return f"{seconds * 1000:.1f} ms"
     return f"{seconds * 1000:.0f} ms" if seconds < 1 else f"{seconds:.2f} s"
 
 
-def age(seconds: float) -> str:
+def format_age(seconds: float) -> str:
     """A length of time in its two largest units, as in 3m20s."""
     left = int(abs(seconds))
     parts: list[str] = []
@@ -71,7 +71,7 @@ def show_json(value: object, *, one_line: bool = False) -> None:
 
 def show_error(problem: str, *remedy: str) -> None:
     lines = (printable(line, LONGEST_MESSAGE) for line in (problem, *remedy))
-    click.echo(paint("error:", "red", bold=True) + " " + "\n".join(lines), err=True)
+    click.echo(styled("error:", "red", bold=True) + " " + "\n".join(lines), err=True)
 
 
 def show_logs() -> None:
@@ -87,7 +87,7 @@ class _OneLineHandler(logging.Handler):
         if record.exc_info:
             text += f": {record.exc_info[1]!r}"
         colour = {logging.INFO: None, logging.WARNING: "yellow"}.get(record.levelno, "red")
-        prefix = paint("aioleader:", colour, dim=colour is None)
+        prefix = styled("aioleader:", colour, dim=colour is None)
         try:
             click.echo(f"{prefix} {printable(text, LONGEST_MESSAGE)}", err=True)
         except OSError:  # An election outlives the reader of its log.

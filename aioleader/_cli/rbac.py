@@ -43,16 +43,16 @@ def rbac_command(
     if name is None and (HEARTBEAT in features or not features):
         raise click.UsageError("Give the NAME of the Lease, or with --heartbeat that of the node.")
     check_namespace(namespace)
-    home, colon, account = service_account.removeprefix(ACCOUNT_USER).rpartition(":")
+    account_namespace, colon, account = service_account.removeprefix(ACCOUNT_USER).rpartition(":")
     subject = {
         "kind": "ServiceAccount",
         "name": check_name(account, "ServiceAccount name"),
-        "namespace": check_namespace(home) if colon else namespace,
+        "namespace": check_namespace(account_namespace) if colon else namespace,
     }
     objects = [
         each
         for right in needed_rights(name, namespace, features)
-        for each in _grant(right, subject)
+        for each in _role_and_binding(right, subject)
     ]
     if output == "json":
         show_json({"apiVersion": "v1", "kind": "List", "items": objects})
@@ -62,7 +62,7 @@ def rbac_command(
         )
 
 
-def _grant(right: Right, subject: dict[str, str]) -> tuple[Json, Json]:
+def _role_and_binding(right: Right, subject: dict[str, str]) -> tuple[Json, Json]:
     """No Lease, namespace or account has a colon in its name, so these names never clash."""
     kind = "Role" if right.namespace else "ClusterRole"
     scope = {"namespace": right.namespace} if right.namespace else {}

@@ -12,7 +12,7 @@ from aioleader._cli.lease_status import LeaseState, LeaseStatus
 from aioleader._cli.leases import open_leases, read_lease
 from aioleader._cli.monitor import LeaseMonitor, Update
 from aioleader._cli.options import Where, duration_option, output_option, where_options
-from aioleader._cli.output import age, paint, show_json, span
+from aioleader._cli.output import format_age, format_seconds, show_json, styled
 from aioleader._cli.retries import TIMEOUT, retrying
 from aioleader._core.directory import Directory, Listing
 from aioleader._core.errors import BackendError
@@ -57,8 +57,8 @@ async def _resign(where: Where, name: str, timeout: float, *, as_json: bool) -> 
     if as_json:
         show_json({"name": name, "previous": asked.spec.holder, "holder": holder})
     else:
-        leader = paint(printable(holder), "green", bold=True)
-        click.echo(f"{leader} leads now, {span(handover.took)} later.")
+        leader = styled(printable(holder), "green", bold=True)
+        click.echo(f"{leader} leads now, {format_seconds(handover.took)} later.")
 
 
 def _check_holder(name: str, record: Record) -> None:
@@ -178,16 +178,16 @@ class _Handover:
             return f"the Lease was deleted, and nobody made a new one within {timeout:g} s"
         if seen.state is LeaseState.STALE:
             return (
-                f"{old} has not renewed for {age(self._monitor.silence(self._name))}, so it is "
-                "probably gone, and no other candidate has taken over: start one"
+                f"{old} has not renewed for {format_age(self._monitor.silence(self._name))}, so "
+                "it is probably gone, and no other candidate has taken over: start one"
             )
         # The wait was too short to tell a slow holder from a dead one, unless it showed a renewal.
         renewed = self._record and self._record.spec.renewed != self._asked.spec.renewed
         if not renewed and LeaseStatus.by_clock(self._record).state is LeaseState.STALE:
             return (
                 f"{old} has not released or renewed within {timeout:g} s. Its last renewal is "
-                f"dated {age(seen.renewed_ago or 0)} ago, so unless its clock is behind, it is "
-                f"probably gone. {request_stands}"
+                f"dated {format_age(seen.renewed_ago or 0)} ago, so unless its clock is behind, "
+                f"it is probably gone. {request_stands}"
             )
         return (
             f"{old} has not released within {timeout:g} s, and may still be cleaning up. "

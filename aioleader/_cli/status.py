@@ -11,7 +11,7 @@ from aioleader._cli.lease_status import LeaseState, LeaseStatus
 from aioleader._cli.leases import list_leases, open_leases, read_lease
 from aioleader._cli.monitor import LeaseMonitor, Update
 from aioleader._cli.options import Where, output_option, where_options
-from aioleader._cli.output import Table, age, paint, show_json
+from aioleader._cli.output import Table, format_age, show_json, styled
 from aioleader._core.directory import Listing
 from aioleader._core.names import printable
 from aioleader._core.record import Json, Record, stamp
@@ -88,7 +88,7 @@ class _Changes:
             for lease in changed:
                 show_json({"time": stamp(time.time()), **_fields(*lease)}, one_line=True)
         elif changed:
-            clock = paint(time.strftime("%H:%M:%S"), dim=True)
+            clock = styled(time.strftime("%H:%M:%S"), dim=True)
             self._table.show(*self._header, *([clock, *_row(*lease)] for lease in changed))
             self._header = []
 
@@ -101,16 +101,16 @@ class _Changes:
 
 
 def _bold(*cells: str) -> list[str]:
-    return [paint(cell, bold=True) for cell in cells]
+    return [styled(cell, bold=True) for cell in cells]
 
 
 def _row(name: str, record: Record | None, status: LeaseStatus) -> list[str]:
     holder = record and record.spec.holder
     return [
         printable(name),
-        paint(status.state, COLOURS.get(status.state)),
+        styled(status.state, COLOURS.get(status.state)),
         printable(holder, LONGEST_HOLDER) if holder else "<none>",
-        "-" if status.held_for is None else age(max(status.held_for, 0)),
+        "-" if status.held_for is None else format_age(max(status.held_for, 0)),
         _ago(status.renewed_ago),
         str(record.spec.transitions) if record else "-",
     ]
@@ -119,7 +119,7 @@ def _row(name: str, record: Record | None, status: LeaseStatus) -> list[str]:
 def _ago(seconds: float | None) -> str:
     if seconds is None:
         return "-"
-    return f"in {age(seconds)}" if seconds <= -1 else f"{age(seconds)} ago"
+    return f"in {format_age(seconds)}" if seconds <= -1 else f"{format_age(seconds)} ago"
 
 
 def _fields(name: str, record: Record | None, status: LeaseStatus) -> Json:

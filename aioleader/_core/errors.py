@@ -94,6 +94,7 @@ class LossReason(StrEnum):
 
 
 VOLUNTARY = frozenset({LossReason.RESIGNED, LossReason.STOPPED, LossReason.JOB_FAILED})
+"""The reasons for which this process ends a term itself, while it still holds the Lease."""
 
 EXPLANATIONS = {
     LossReason.DEADLINE: "no renewal was confirmed before the deadline",

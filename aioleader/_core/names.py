@@ -22,11 +22,12 @@ def check_namespace(namespace: str) -> str:
 def _check(name: object, what: str, pattern: str, longest: int, alphabet: str) -> str:
     if isinstance(name, str) and len(name) <= longest and re.fullmatch(pattern, name):
         return name
-    mended = re.sub(r"[^a-z0-9]+", "-", str(name).lower())[:longest].strip("-")
-    example = mended if mended and isinstance(name, str) else "billing"
+    suggestion = re.sub(r"[^a-z0-9]+", "-", str(name).lower())[:longest].strip("-")
+    if not (suggestion and isinstance(name, str)):
+        suggestion = "billing"
     raise ConfigurationError(
         f"{_quoted(name)} is not a valid {what}: use 1 to {longest} {alphabet}, with a letter or "
-        f"digit at each end, such as {example!r}"
+        f"digit at each end, such as {suggestion!r}"
     )
 
 

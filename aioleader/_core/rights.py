@@ -93,13 +93,15 @@ def rbac_command_line(right: Right, user: str, namespace: str | None) -> str:
 
     Without a `namespace` for the command's `--namespace`, it takes the account's own.
     """
-    home, account = service_account(user) or (namespace, "SA")
-    namespace = namespace or home
+    account_namespace, account = service_account(user) or (namespace, "SA")
+    namespace = namespace or account_namespace
+    if account_namespace != namespace:
+        account = f"{account_namespace}:{account}"
     words = [
         "aioleader rbac",
         right.name,
         f"--namespace {namespace or _NAMESPACE}",
-        f"--service-account {account if home == namespace else f'{home}:{account}'}",
+        f"--service-account {account}",
         f"--{right.feature}" if right.feature in FLAGS else None,
     ]
     return " ".join(filter(None, words))

@@ -215,6 +215,7 @@ def test_the_whole_group_dies_in_time_when_the_supervisor_is_frozen(run, success
     first.signal(signal.SIGCONT)
     assert first.wait() == 75
     assert "beside" not in first.stderr
+    assert "is at:" not in first.stderr  # The heading of a stack, which `run` does not print.
 
 
 def test_the_whole_group_dies_when_the_guard_is_killed(run):

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from aioleader._cli import cli as group
-from aioleader._cli.options import duration
+from aioleader._cli.options import parse_duration
 from tests.support.paths import IMPORT_ROOT
 
 
@@ -53,7 +53,7 @@ def test_the_shell_completes_commands_and_flags(cli, monkeypatch, words, offered
     [("15s", 15), ("15", 15), ("500ms", 0.5), ("1m30s", 90), ("1.5h", 5400), ("0.1m", 6)],
 )
 def test_durations_are_written_as_in_go(text, seconds):
-    assert duration(text) == seconds
+    assert parse_duration(text) == seconds
 
 
 @pytest.mark.parametrize(

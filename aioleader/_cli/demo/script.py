@@ -14,7 +14,7 @@ import click
 
 from aioleader._aio import Notifier, Tasks, wait_uncancellable
 from aioleader._cli.demo import replica
-from aioleader._cli.output import Table, paint, span
+from aioleader._cli.output import Table, format_seconds, styled
 from aioleader._core.names import printable
 
 COLOURS = {"alpha": "cyan", "bravo": "magenta", "charlie": "yellow"}
@@ -77,8 +77,16 @@ class DemoScript:
         await self._until(lambda: self._processes[last].returncode is not None, f"{last} ended")
         click.echo()
         Table().show(
-            ["Handover after SIGTERM", paint(span(handover), bold=True), "the Lease was released"],
-            ["Takeover after SIGKILL", paint(span(takeover), bold=True), "the Lease had to expire"],
+            [
+                "Handover after SIGTERM",
+                styled(format_seconds(handover), bold=True),
+                "the Lease was released",
+            ],
+            [
+                "Takeover after SIGKILL",
+                styled(format_seconds(takeover), bold=True),
+                "the Lease had to expire",
+            ],
         )
 
     async def _hand_over(self, text: str, *, kill: bool) -> float:
@@ -95,7 +103,7 @@ class DemoScript:
         await asyncio.sleep(WORK_TIME)
         holder = self._terms[-1].holder
         self._told_to_end.add(holder)
-        self._show(time.monotonic(), holder, paint(text, "red"))
+        self._show(time.monotonic(), holder, styled(text, "red"))
         process = self._processes[holder]
         if kill:
             with suppress(ProcessLookupError):
@@ -128,7 +136,7 @@ class DemoScript:
             case "sees" if identity not in self._joined:
                 self._joined.add(identity)
                 if detail != identity:
-                    self._show(when, identity, paint(f"waits for {printable(detail)}", dim=True))
+                    self._show(when, identity, styled(f"waits for {printable(detail)}", dim=True))
             case "leads":
                 self._show(when, identity, self._begin(_Term(identity, detail, when)))
             case "cleaned up":
@@ -140,13 +148,13 @@ class DemoScript:
                 self._failure = self._failure or detail
 
     def _begin(self, term: _Term) -> str:
-        text = f"{paint('leads', 'green', bold=True)} with token {term.token}"
+        text = f"{styled('leads', 'green', bold=True)} with token {term.token}"
         if self._terms and (ended := self._work_ended.get(self._terms[-1].holder)):
-            text += f", after a gap of {span(term.began - ended)}"
+            text += f", after a gap of {format_seconds(term.began - ended)}"
         self._terms.append(term)
         self._work_ended.pop(term.holder, None)  # On a starved machine one may lead twice.
         return text
 
     def _show(self, when: float, identity: str, text: str) -> None:
-        clock = paint(f"{when - self._began:5.2f} s", dim=True)
-        self._table.show([clock, paint(identity, COLOURS[identity]), text])
+        clock = styled(f"{when - self._began:5.2f} s", dim=True)
+        self._table.show([clock, styled(identity, COLOURS[identity]), text])

@@ -18,7 +18,7 @@ from aioleader._cli.options import (
     timing_options,
     where_options,
 )
-from aioleader._cli.output import LONGEST_MESSAGE, Table, paint, show_json
+from aioleader._cli.output import LONGEST_MESSAGE, Table, show_json, styled
 from aioleader._core.errors import BackendError, ConfigurationError, message_with_flags
 from aioleader._core.names import check_name, printable
 from aioleader._core.timing import Timing
@@ -49,7 +49,7 @@ def doctor_command(
     of a write. It joins no election and stores nothing. The exit status is 1 if a check fails.
     """
     timing = Timing.checked(lease_duration, renew_deadline, retry_period)
-    log.setLevel(logging.ERROR)  # The findings say it all.
+    log.setLevel(logging.ERROR)  # The library's warnings would only repeat the findings.
     examination = _examine(where, check_name(name), timing, features)
     findings = asyncio.run(_collect(examination, show=output != "json"))
     failed = sum(finding.verdict is Verdict.FAIL for finding in findings)
@@ -67,10 +67,10 @@ async def _collect(examination: AsyncIterator[Finding], *, show: bool) -> list[F
     async for finding in examination:
         findings.append(finding)
         if show:
-            verdict = paint(finding.verdict, COLOURS[finding.verdict], bold=True)
+            verdict = styled(finding.verdict, COLOURS[finding.verdict], bold=True)
             table.show([verdict, finding.check, printable(finding.detail, LONGEST_MESSAGE)])
             if finding.remedy:
-                table.show(["", "", paint(printable(finding.remedy, LONGEST_MESSAGE), "cyan")])
+                table.show(["", "", styled(printable(finding.remedy, LONGEST_MESSAGE), "cyan")])
     return findings
 
 
@@ -106,4 +106,4 @@ async def _examine_backend(
         yield Finding("backend", f"standalone, so every replica leads ({choice.why})", Verdict.WARN)
     if features:
         detail = "Events, the pod label and the heartbeat need Kubernetes"
-        yield Finding("features", detail, Verdict.FAIL, "Add --backend kubernetes.")
+        yield Finding("features", detail, Verdict.FAIL, "Use --backend kubernetes.")

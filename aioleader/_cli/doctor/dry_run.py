@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import attrs
 
 from aioleader._cli.doctor.findings import Finding, Verdict, speed_finding
-from aioleader._cli.output import span
+from aioleader._cli.output import format_seconds
 from aioleader._cli.retries import TIMEOUT, retrying
 from aioleader._core.errors import BackendError
 from aioleader._core.record import Record, Spec, encode, stamp
@@ -51,7 +51,7 @@ async def check_write(client: "Client", store: "LeaseStore", timing: Timing) -> 
             remedy = _SLOW_WRITE if timed_out else None
             return Finding("write", f"a dry run failed: {error}", Verdict.FAIL, remedy)
         if took is not None:
-            detail = f"a dry run passed in {span(took)}"
+            detail = f"a dry run passed in {format_seconds(took)}"
             return speed_finding("write", detail, [took], timing, _SLOW_WRITE)
     detail = f"not checked, as the Lease changed during each of {ATTEMPTS} dry runs"
     return Finding("write", detail, Verdict.WARN, _SLOW_WRITE)

@@ -8,7 +8,7 @@ from enum import StrEnum
 import attrs
 
 from aioleader._cli.lease_status import LeaseState, LeaseStatus
-from aioleader._cli.output import age, span
+from aioleader._cli.output import format_age, format_seconds
 from aioleader._cli.retries import retrying
 from aioleader._core.names import printable
 from aioleader._core.record import Record
@@ -38,7 +38,7 @@ def lease_finding(record: Record | None) -> Finding:
     if status.state is LeaseState.RELEASED:
         return Finding("lease", "released")
     holder = printable(record.spec.holder or "<none>")
-    renewed = "never" if status.renewed_ago is None else f"{age(status.renewed_ago)} ago"
+    renewed = "never" if status.renewed_ago is None else f"{format_age(status.renewed_ago)} ago"
     looks = "held by" if status.state is LeaseState.HELD else "stale, last held by"
     return Finding("lease", f"{looks} {holder}, renewed {renewed}")
 
@@ -52,7 +52,8 @@ async def round_trip(read: Callable[[], Awaitable[object]], timing: Timing) -> F
         return time.monotonic() - began
 
     samples = [await retrying(time_one) for _ in range(SAMPLES)]
-    detail = f"{span(statistics.median(samples))}, at worst {span(max(samples))}"
+    usual, worst = statistics.median(samples), max(samples)
+    detail = f"{format_seconds(usual)}, at worst {format_seconds(worst)}"
     remedy = "Raise --lease-duration and --renew-deadline, or run nearer to the backend."
     return speed_finding("round trip", detail, samples, timing, remedy)
 
@@ -64,7 +65,7 @@ def speed_finding(
     # A renewal must be answered before the deadline that the one before it earned. It is sent a
     # retry period after that one, or when that one is answered if that is later.
     limit = min(timing.renew_deadline - timing.retry_period, timing.renew_deadline / 2)
-    detail += f"; renewals need under {span(limit)}"
+    detail += f"; renewals need under {format_seconds(limit)}"
     if statistics.median(samples) >= limit:
         return Finding(check, detail, Verdict.FAIL, remedy)
     if max(samples) >= timing.hedge_delay:
