@@ -10,6 +10,10 @@ from aioleader._kube.connection import connect
 CA = trustme.CA().cert_pem.bytes()
 
 
+def warnings(target):
+    return target.server_warnings + target.default_namespace.warnings
+
+
 @pytest.mark.parametrize(
     ("for_backend", "for_lease", "warns"),
     [(None, None, True), ("shop", None, False), (None, "shop", False)],
@@ -23,7 +27,7 @@ async def test_a_context_that_disagrees_with_the_pod_is_logged_unless_a_namespac
     async with connect(kubeconfig=path, namespace=for_backend, **options) as cluster:
         with cluster.lease("a", for_lease), cluster.lease("b", for_lease):
             assert cluster.namespace == (for_backend or "blue")
-    (warning,) = cluster.client.target.warnings
+    (warning,) = warnings(cluster.client.target)
     assert all(part in warning for part in ("'blue'", "'shop'", "namespace="))
     assert caplog.messages == [warning] * warns
 
@@ -32,10 +36,10 @@ async def test_a_context_that_disagrees_with_the_pod_is_logged_unless_a_namespac
 async def test_signs_that_agree_bring_no_warning(
     find, write_kubeconfig, mount_service_account, monkeypatch, named
 ):
-    assert find(write_kubeconfig(**named)).warnings == ()
+    assert warnings(find(write_kubeconfig(**named))) == ()
     mount_service_account(ca=CA, namespace="blue")
     monkeypatch.setenv("POD_NAMESPACE", "blue")
-    assert find(write_kubeconfig(**named)).warnings == find().warnings == ()
+    assert warnings(find(write_kubeconfig(**named))) == warnings(find()) == ()
 
 
 @pytest.mark.parametrize(
@@ -53,14 +57,14 @@ async def test_a_pods_doubtful_variable_is_named(
     monkeypatch.setenv(variable, value)
     target = find()
     assert target.namespace == "blue"
-    assert [warning in each for each in target.warnings] == [True]
+    assert [warning in each for each in warnings(target)] == [True]
 
 
 async def test_a_pod_without_a_namespace_file_is_warned(find, mount_service_account):
     (mount_service_account(ca=CA) / "namespace").unlink()
     target = find()
     assert target.namespace == "default"
-    assert ["namespace is missing or empty" in each for each in target.warnings] == [True]
+    assert ["namespace is missing or empty" in each for each in warnings(target)] == [True]
 
 
 async def test_a_pod_that_lost_its_variables_is_told_so(
@@ -72,7 +76,7 @@ async def test_a_pod_that_lost_its_variables_is_told_so(
         find()
     assert "pass --kubeconfig," in message_with_flags(caught.value)
     write_kubeconfig(at="home/.kube/config")
-    of_server, of_namespace = find().warnings
+    of_server, of_namespace = warnings(find())
     assert "and not the pod's own" in of_server
     assert "'default'" in of_namespace
     assert "'blue'" in of_namespace

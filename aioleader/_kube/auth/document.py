@@ -3,7 +3,7 @@
 import json
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import yaml
 
@@ -88,7 +88,7 @@ def _check_limits(data: bytes) -> None:
             return
         if isinstance(event, yaml.AliasEvent):
             if not (size := sizes.get(event.anchor)):  # It is unknown, or contains itself.
-                raise yaml.MarkedYAMLError(problem_mark=event.start_mark)
+                raise yaml.MarkedYAMLError(problem_mark=cast(yaml.Mark, event.start_mark))
             values, characters = values + size[0], characters + size[1]
         elif isinstance(event, yaml.NodeEvent):
             unfinished.append((event.anchor, values, characters))

@@ -47,11 +47,6 @@ class Target:
     def namespace_source(self) -> str:
         return self.default_namespace.source
 
-    @property
-    def warnings(self) -> tuple[str, ...]:
-        """All that is doubtful about where the Lease lives, for a user who names no namespace."""
-        return self.server_warnings + self.default_namespace.warnings
-
 
 @cache  # A loop around `leader()` opens the backend again for each term.
 def warn_once(warning: str) -> None:
