@@ -65,7 +65,7 @@ class LeaseMonitor:
         self._watch_works = True
         self._now = asyncio.get_running_loop().time
         self._heard_at = self._now()
-        self._next_list_at = self._now() + POLL_PERIOD
+        self._next_check_at = self._now() + POLL_PERIOD
         self._take_listing(first, self._now(), sightings={})
         for lease in self._leases.values():
             lease.saw_renewal = False
@@ -87,12 +87,14 @@ class LeaseMonitor:
         while not until():
             if self._pending:
                 listener(self._pending.popleft())
-            elif self._now() >= self._next_list_at and self._needs_list():
-                await self._list()
-            else:
-                self._directory.rewatch(silent_for=REWATCH_AFTER)
-                with anyio.move_on_after(POLL_PERIOD):
+            elif (wait := self._next_check_at - self._now()) > 0:
+                with anyio.move_on_after(wait):
                     await self._changed.until(lambda: self._pending)
+            else:  # This looks at every Lease, which would be too slow to do for each renewal.
+                self._next_check_at = self._now() + POLL_PERIOD
+                self._directory.rewatch(silent_for=REWATCH_AFTER)
+                if self._needs_list():
+                    await self._list()
 
     def saw(self, name: str, record: Record | None, version: int) -> None:
         self._heard_at = self._now()
@@ -130,7 +132,7 @@ class LeaseMonitor:
                 log.warning("the backend answers again")
             self._take_listing(listing, asked_at, sightings)
             self.error, self._heard_at = None, self._now()
-        self._next_list_at = self._now() + pause
+        self._next_check_at = self._now() + pause
 
     def _take_listing(self, listing: Listing, asked_at: float, sightings: dict[str, int]) -> None:
         """`sightings` has each view's count as it was when the list was asked for."""

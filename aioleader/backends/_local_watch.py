@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable, Sequence
 
 import attrs
 
-from aioleader._aio import Tasks, off_loop
+from aioleader._aio import Tasks, log, off_loop
 from aioleader._core.directory import DirectoryWatcher, Selection
 from aioleader._core.errors import BackendError
 from aioleader.backends._local_file import LeaseFile, Query, Rows, Snapshot, parse_row
@@ -86,7 +86,9 @@ class Poller:
             while True:
                 try:
                     await self._poll()
-                except BackendError:  # The watchers then read for themselves, and report why.
+                except Exception as error:  # The watchers then read for themselves, and report why.
+                    if not (isinstance(error, BackendError) or self._failing):
+                        log.exception("the watch on %s met an unexpected error", self._file.path)
                     self._read_anyway = True
                     self._set_failing(True)
                     await asyncio.sleep(PAUSE_AFTER_FAILURE)

@@ -9,6 +9,7 @@ import sys
 import threading
 from contextlib import AsyncExitStack, closing
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 
@@ -253,6 +254,18 @@ async def test_the_poller_goes_on_after_a_while_with_no_thread_to_be_had(monkeyp
             assert not failure.value.refused
         written = await put(backend, "work")
         await eventually(lambda: watcher.records == {"work": written})
+
+
+async def test_the_poller_goes_on_after_an_unexpected_error(monkeypatch, caplog):
+    backend = LocalBackend()
+    written = await put(backend, "work")
+    async with provider_of(backend).open_directory(Selection(), None) as directory:
+        with monkeypatch.context() as patch:
+            patch.setattr(sqlite3, "connect", Mock(side_effect=MemoryError))
+            directory.watch(watcher := Watcher())
+            await eventually(lambda: not watcher.live)
+        await eventually(lambda: watcher.live and watcher.records == {"work": written})
+    assert caplog.text.count("met an unexpected error") == 1
 
 
 async def test_watchers_are_told_to_poll_only_while_the_file_cannot_be_read(path):

@@ -10,6 +10,7 @@ import click
 import pytest
 
 from aioleader import BackendError
+from aioleader._cli.lease_status import LeaseStatus
 from aioleader._cli.monitor import LeaseMonitor
 from aioleader._cli.resign import _resign
 from aioleader._cli.retries import retrying
@@ -92,6 +93,18 @@ async def test_our_own_outage_is_not_the_holders_silence(fake, holder, caplog):
         await asyncio.sleep(30)
     assert [status.state for _, status in changes] == ["held"]
     assert [line[:10] for line in caplog.messages] == ["cannot see", "the backen"]
+
+
+async def test_a_renewal_costs_the_same_among_many_leases(fake, monkeypatch):
+    for n in range(100):
+        fake.hand_over(f"job-{n}")
+    async with monitored(fake):
+        await asyncio.sleep(1.5)
+        monkeypatch.setattr(LeaseStatus, "by_clock", judged := Mock(wraps=LeaseStatus.by_clock))
+        for n in range(100):
+            fake.hand_over(f"job-{n}")
+            await asyncio.sleep(0.01)
+    assert 100 <= judged.call_count < 500
 
 
 async def why_resign_fails(fake):
