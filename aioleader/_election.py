@@ -1,32 +1,22 @@
-"""`Election` and `leader()`: defaults and wiring."""
+"""`Election` and `leader()`: the public face of a candidate."""
 
 import asyncio
-import os
 from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
-from contextvars import ContextVar
 from typing import Literal, NoReturn, TypeVar
 
-from aioleader._aio import Notifier, ReusableEvent
-from aioleader._core.errors import ConfigurationError, LossReason, UsageError
-from aioleader._core.names import check_address, check_identity, check_name, check_namespace
+from aioleader._core.errors import UsageError
 from aioleader._core.timing import Duration, Timing, seconds
-from aioleader._runtime.listeners import (
-    Job,
-    Listeners,
-    check_callback,
-    check_job,
-    is_async,
-)
-from aioleader._runtime.observer import Observer
+from aioleader._runtime.callbacks import check_callback, check_job, is_async
+from aioleader._runtime.candidate import Candidate
+from aioleader._runtime.jobs import Job
+from aioleader._runtime.one_term import one_term
+from aioleader._runtime.options import Options
+from aioleader._runtime.process.signals import exit_on_sigterm
 from aioleader._runtime.report import Report
-from aioleader._runtime.run import Run
-from aioleader._runtime.settings import Settings, pod_name
-from aioleader._runtime.signals import exit_on_sigterm
 from aioleader._runtime.term import Term
 from aioleader.backends import Backend
-from aioleader.backends._base import provider_of
-from aioleader.backends._choice import BackendName, check_backend, choose_backend
+from aioleader.backends._choice import BackendName
 
 _Job = TypeVar("_Job", bound=Job)
 _Started = TypeVar("_Started", bound=Callable[[Term], object])
@@ -84,22 +74,17 @@ class Election:
         on_stopped_leading: Callable[[], object] | None = None,
         on_new_leader: Callable[[str], object] | None = None,
     ) -> None:
-        if exit_on not in (None, "overrun", "loss"):
-            raise ConfigurationError(f"exit_on={exit_on!r} is unknown: use 'overrun' or 'loss'")
-        self._name = check_name(name)
-        self._timing = Timing.checked(lease_duration, renew_deadline, retry_period, shutdown_grace)
-        self._identity = None if identity is None else check_identity(identity)
-        self._backend = check_backend(backend)
-        self._namespace = None if namespace is None else check_namespace(namespace)
-        self._address = None if address is None else check_address(address)
-        self._exit_on, self._handle_sigterm = exit_on, handle_sigterm
-        self._suffixes: dict[int, str] = {}
-        self._listeners = Listeners()
-        self._observers: list[Observer] = []
-        self._leading = ReusableEvent()
-        self._pulse = Notifier()
-        self._run: Run | None = None  # The current run, or else the last.
-        self._backend_in_use: Backend | None = None
+        options = Options(
+            name=name,
+            timing=Timing.checked(lease_duration, renew_deadline, retry_period, shutdown_grace),
+            identity=identity,
+            backend=backend,
+            namespace=namespace,
+            address=address,
+            exit_on=exit_on,
+            handle_sigterm=handle_sigterm,
+        )
+        self._candidate = Candidate(options)
         if on_started_leading is not None:
             self.on_started_leading(on_started_leading)
         if on_stopped_leading is not None:
@@ -108,25 +93,23 @@ class Election:
             self.on_new_leader(on_new_leader)
 
     def __repr__(self) -> str:
-        return f"Election({self._name!r}, is_leader={self.is_leader})"
+        return f"Election({self.name!r}, is_leader={self.is_leader})"
 
     @property
     def name(self) -> str:
         """The Lease's name."""
-        return self._name
+        return self._candidate.options.name
 
     @property
     def identity(self) -> str:
         """This replica's name in the Lease."""
-        if self._backend_in_use and (sole := provider_of(self._backend_in_use).sole_holder):
-            return sole
-        suffix = self._suffixes.setdefault(os.getpid(), os.urandom(4).hex())
-        return self._identity or f"{pod_name()}_{suffix}"
+        return self._candidate.identity
 
     @property
     def term(self) -> Term | None:
         """The current term, or `None` unless this process leads. It reads the clock."""
-        return self._run.term if self._run else None
+        term = self._candidate.term
+        return term.public if term else None
 
     @property
     def is_leader(self) -> bool:
@@ -136,25 +119,23 @@ class Election:
     @property
     def leading(self) -> asyncio.Event:
         """Set while this process leads. It is a notification, and protects no work."""
-        return self._leading
+        return self._candidate.leading
 
     def report(self) -> Report:
         """What this replica knows now. It does no I/O."""
-        if self._run and self._run.driver:
-            return self._run.driver.report()
-        return Report(name=self._name, identity=self.identity)
+        return self._candidate.report()
 
     async def changes(self) -> AsyncIterator[Report]:
         """Yield the current report, then the latest after each change, until the election ends."""
-        last = None
+        candidate, last = self._candidate, None
         while True:
-            ended = self._run is not None and not self._run.active
+            ended = candidate.backend and not candidate.running
             if (report := self.report()) != last:
                 yield (last := report)
             elif ended:
                 return
             else:
-                await self._pulse.wait()
+                await candidate.changed.wait()
 
     def job(self, fn: _Job) -> _Job:
         """Decorate `async def fn(term)` to run in every term, and be cancelled when it ends.
@@ -163,9 +144,7 @@ class Election:
         the process releases, stands back so that another replica can lead, and then rejoins.
         """
         check_job(fn)
-        self._listeners.jobs.append(fn)
-        if self._run and (term := self.term):
-            self._run.dispatcher.start_job(fn, term)
+        self._candidate.jobs.add(fn, self._candidate.term)
         return fn
 
     def on_started_leading(self, fn: _Started) -> _Started:
@@ -174,19 +153,19 @@ class Election:
         if is_async(fn):
             self.job(fn)  # type: ignore[type-var]
         else:
-            self._listeners.started.append(fn)
+            self._candidate.listeners.started.append(fn)
         return fn
 
     def on_stopped_leading(self, fn: _Stopped) -> _Stopped:
         """Decorate `fn()`, sync or async, to be called when a term's work is told to stop."""
         check_callback("on_stopped_leading", fn)
-        self._listeners.stopped.append(fn)
+        self._candidate.listeners.stopped.append(fn)
         return fn
 
     def on_new_leader(self, fn: _NewLeader) -> _NewLeader:
         """Decorate `fn(identity)`, sync or async, to hear of each new holder, this one too."""
         check_callback("on_new_leader", fn, "identity")
-        self._listeners.new_leader.append(fn)
+        self._candidate.listeners.new_leader.append(fn)
         return fn
 
     async def run(self) -> NoReturn:
@@ -197,9 +176,11 @@ class Election:
             SystemExit: SIGTERM came; see `handle_sigterm`.
             AioleaderError: The election crashed, and its work has stopped.
         """
-        async with self._foreground() as run:
-            await self._pulse.until(lambda: run.over)
-            raise run.why_over()
+        candidate = self._candidate
+        sigterm = exit_on_sigterm(candidate.stop, wanted=candidate.options.handle_sigterm)
+        async with sigterm, candidate.open():
+            await candidate.changed.until(lambda: candidate.finished)
+            raise candidate.why_finished()
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator["Election"]:
@@ -210,7 +191,7 @@ class Election:
         Raises:
             ConfigurationError: The backend's settings are wrong, such as its kubeconfig.
         """
-        async with self._new_run().open():
+        async with self._candidate.open():
             yield self
 
     @asynccontextmanager
@@ -227,14 +208,14 @@ class Election:
             LeadershipLost: The term ended, and the block was cancelled; or the election ended.
             RuntimeError: The election is not running.
         """
-        if self._run is None or not self._run.active:
+        if not self._candidate.running:
             raise UsageError(
-                f"the election {self._name!r} is not running: enter "
+                f"the election {self.name!r} is not running: enter "
                 "'async with election.running():' first, or start election.run()"
             )
-        term = await self._run.next_term()
-        with term._work.block():
-            yield term
+        term = await self._candidate.next_term()
+        with term.work.block():
+            yield term.public
 
     async def resign(self) -> None:
         """Stop the work, release, and stand back until another leads or a lease duration passes.
@@ -242,30 +223,12 @@ class Election:
         It returns once the Lease is released, or the attempt has failed for 2 s. Called from
         leader work, it returns at once. On a replica that holds no term it does nothing.
         """
-        if self._run:
-            await self._run.resign()
+        await self._candidate.resign()
 
-    def _new_run(self) -> Run:
-        if self._run and self._run.active:
-            raise UsageError(
-                f"the election {self._name!r} is already running: use election.lead() to share "
-                "its terms, or make another Election for a second candidate"
-            )
-        backend = self._backend_in_use = choose_backend(self._backend).backend
-        timing = self._timing.endless() if provider_of(backend).sole_holder else self._timing
-        exit_on = self._exit_on if provider_of(backend).may_exit else None
-        settings = Settings(self._name, self.identity, self._address, timing, exit_on)
-        store = provider_of(backend).open_lease(self._name, self._namespace, settings.identity)
-        self._run = Run(
-            settings, store, self._listeners, self._observers, self._leading, self._pulse
-        )
-        return self._run
 
-    @asynccontextmanager
-    async def _foreground(self) -> AsyncIterator[Run]:
-        run = self._new_run()
-        async with exit_on_sigterm(run.stop, wanted=self._handle_sigterm), run.open():
-            yield run
+def candidate_of(election: Election) -> Candidate:
+    """The only way in to an election, for components and the command line."""
+    return election._candidate  # noqa: SLF001  This function is the interface.
 
 
 def leader(
@@ -294,64 +257,19 @@ def leader(
     Args:
         name: The Lease's name. Replicas that give the same name compete.
         acquire_timeout: How long to wait for the term. It does not bound the block. With 0,
-            make one attempt, and give up if the Lease is held.
+            make one attempt, and give up if the Lease is held. To outlast a holder that has
+            crashed, it must be longer than that holder's `lease_duration`.
 
     Raises:
         LeadershipLost: The term ended before the block did.
         TimeoutError: `acquire_timeout` passed.
         BackendError: The backend refused this process for a whole `renew_deadline`.
         ConfigurationError: An option is wrong.
-        RuntimeError: This task is already inside `leader()` for the same name.
+        RuntimeError: This task is already inside `leader()` for the same Lease.
     """
-    election = Election(
-        name,
-        lease_duration=lease_duration,
-        renew_deadline=renew_deadline,
-        retry_period=retry_period,
-        identity=identity,
-        backend=backend,
-        namespace=namespace,
-        address=address,
-        shutdown_grace=shutdown_grace,
-        exit_on=exit_on,
-        handle_sigterm=handle_sigterm,
-        on_started_leading=on_started_leading,
-        on_stopped_leading=on_stopped_leading,
-        on_new_leader=on_new_leader,
-    )
+    options = dict(locals())  # The signature repeats them only for editors.
+    del options["acquire_timeout"]
+    election = Election(**options)
     if acquire_timeout is not None:
         acquire_timeout = seconds("acquire_timeout", acquire_timeout, least=0)
-    return _one_term(election, acquire_timeout)
-
-
-_Entry = tuple[object, str, str | None]  # A task, and a Lease's name and namespace.
-_entered: set[_Entry] = set()
-# Each `leader()` is a new candidate. In a loop, it would take back what the last one resigned.
-_resting: ContextVar[tuple[tuple[_Entry, float], ...]] = ContextVar("aioleader_resting")
-
-
-@asynccontextmanager
-async def _one_term(election: Election, timeout: float | None) -> AsyncIterator[Term]:
-    entry = (asyncio.current_task(), election.name, election._namespace)
-    if entry in _entered:
-        raise UsageError(
-            f"leader({election.name!r}) inside itself would wait for ever: pass the outer term "
-            "down, or use one Election and its lead(), whose blocks share a term"
-        )
-    _entered.add(entry)
-    try:
-        async with election._foreground() as run:
-            now, resting = asyncio.get_running_loop().time, dict(_resting.get(()))
-            if entry in resting:
-                run.stand_back(resting.pop(entry) - now())
-            term = await run.first_term(timeout)
-            with term._work.block():
-                try:
-                    yield term
-                finally:
-                    if term._reason is LossReason.RESIGNED:
-                        resting[entry] = now() + election._timing.stand_back
-                    _resting.set(tuple(resting.items()))
-                    run.stop()  # While the block still counts as work, so no second term begins.
-    finally:
-        _entered.remove(entry)
+    return one_term(candidate_of(election), acquire_timeout)

@@ -13,9 +13,9 @@ except ModuleNotFoundError as error:
     ) from error
 
 from aioleader._core.errors import BackendError, LossReason
-from aioleader._election import Election
-from aioleader._runtime.observer import Observer
-from aioleader._runtime.term import Term
+from aioleader._election import Election, candidate_of
+from aioleader._runtime.observers import Observer
+from aioleader._runtime.term_state import TermState
 
 __all__ = ["instrument"]
 
@@ -85,14 +85,14 @@ class _Series(Observer):
     def add(self, election: Election) -> None:
         if election not in self._elections:
             self._elections.add(election)
-            election._observers.append(self)
+            candidate_of(election).observe(self)
             self._store_status()
 
-    def began(self, term: Term) -> None:
+    def began(self, term: TermState) -> None:
         self._begun.inc()
         self._store_status()
 
-    def ended(self, term: Term, reason: LossReason) -> None:
+    def ended(self, term: TermState, reason: LossReason) -> None:
         self._ended[reason].inc()
         self._store_status()
 

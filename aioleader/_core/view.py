@@ -58,6 +58,7 @@ class View:
         self.record: Record | None = None
         self.sightings = 0
         """How often `see` was called. With 0, `record` is unknown and not absent."""
+        self.first_seen_at = inf
         self.changed_at = -inf
         self.duration = own_duration
         """The last holder's duration, or our own where we never saw a holder. A record that was
@@ -82,6 +83,7 @@ class View:
     def see(self, record: Record | None, version: int, now: float) -> Sighting:
         last, self.record = self.record, record
         self.sightings += 1
+        self.first_seen_at = min(self.first_seen_at, now)
         went_back = 0 < version < self._version
         self._version = version or self._version  # A read that finds nothing has no version.
         replaced = last is not None and (

@@ -1,41 +1,53 @@
 """The time that terms are measured in: the loop's, plus the time the machine spent suspended."""
 
 import asyncio
+import contextvars
 import sys
 import time
 from collections.abc import Callable
 
 from aioleader._core.timing import Instant
 
-_COUNTS_SUSPEND: int | None = getattr(
-    time, "CLOCK_MONOTONIC" if sys.platform == "darwin" else "CLOCK_BOOTTIME", None
-)
+# The system's clocks are read by their ids, because tools such as freezegun replace
+# `time.monotonic`, and a term would take their jump for years without a renewal.
+if sys.platform == "darwin":
+    _WHILE_AWAKE, _WITH_SUSPENDS = time.CLOCK_UPTIME_RAW, time.CLOCK_MONOTONIC
+else:
+    _WHILE_AWAKE = getattr(time, "CLOCK_MONOTONIC", None)
+    _WITH_SUSPENDS = getattr(time, "CLOCK_BOOTTIME", None)
+
+
+def time_awake() -> float:
+    """Real time that only rises, whatever the loop's clock does."""
+    return time.monotonic() if _WHILE_AWAKE is None else time.clock_gettime(_WHILE_AWAKE)
 
 
 def _time_suspended() -> float:
-    if _COUNTS_SUSPEND is None:
-        return 0.0
-    return time.clock_gettime(_COUNTS_SUSPEND) - time.monotonic()
+    return 0.0 if _WITH_SUSPENDS is None else time.clock_gettime(_WITH_SUSPENDS) - time_awake()
 
 
 class Clock:
     """Made on the running loop, and read from any thread."""
 
     def __init__(self) -> None:
-        self._loop = loop = asyncio.get_running_loop()
+        self._loop = asyncio.get_running_loop()
         # Another kind of loop may cache its time, or round it, as uvloop does.
-        self._base = loop.time if isinstance(loop, asyncio.BaseEventLoop) else time.monotonic
+        self._loop_time_is_exact = isinstance(self._loop, asyncio.BaseEventLoop)
+        # A pause between its two readings makes one result too low, but hardly two in a row.
         self._start = self._suspended = max(_time_suspended(), _time_suspended())
 
     def now(self) -> float:
         suspended = _time_suspended()
         if suspended > self._suspended + 0.01:  # Anything less is noise between the two readings.
             self._suspended = suspended
-        return self._base() + (self._suspended - self._start)
+        awake = self._loop.time() if self._loop_time_is_exact else time_awake()
+        return awake + (self._suspended - self._start)
 
     def instant(self) -> Instant:
         return Instant(self.now(), time.time())
 
     def call_at(self, when: float, callback: Callable[[], object]) -> asyncio.TimerHandle:
+        """The callback gets an empty context, so that it joins no trace of the caller's."""
         # A virtual clock rounds to microseconds, and would never reach a time between two.
-        return self._loop.call_later(max(when - self.now(), 0) + 1e-6, callback)
+        delay = max(when - self.now(), 0) + 1e-6
+        return self._loop.call_later(delay, callback, context=contextvars.Context())

@@ -14,12 +14,13 @@ from collections.abc import Callable
 from math import inf
 
 from aioleader._aio import log
-from aioleader._runtime.exits import backstop, end_process
-from aioleader._runtime.term import Term
-from aioleader._runtime.watchdog import watchdog
-from aioleader._runtime.work import thread_stack
+from aioleader._runtime import wait_for
+from aioleader._runtime.options import Options
+from aioleader._runtime.process.exits import backstop, end_process
+from aioleader._runtime.process.watchdog import watchdog
+from aioleader._runtime.stacks import thread_stack
+from aioleader._runtime.term_state import TermState
 
-CANCEL_EVERY = 0.1
 # Shares of the margin, counted back from the expiry.
 CANCEL_AGAIN, EXIT, BACKSTOP = 0.2, 0.15, 0.1
 # How late the loop may be before the watchdog calls it blocked.
@@ -27,111 +28,112 @@ LOOP_SLACK = 0.1
 
 
 class Enforcer:
-    """Follows the terms of one election, one at a time."""
+    """Follows one term, from its beginning until its work has ended."""
 
-    def __init__(
-        self, name: str, margin: float, *, exits: bool, on_overrun: Callable[[], None]
-    ) -> None:
-        self._name, self._margin, self._exits = name, margin, exits
-        self._on_overrun = on_overrun
+    def __init__(self, term: TermState, options: Options, on_overrun: Callable[[], None]) -> None:
+        self._term, self._options, self._on_overrun = term, options, on_overrun
         self._loop_thread = threading.get_ident()
-        self._term: Term | None = None
-        self._timer: asyncio.TimerHandle | None = None
-        self._overran = self._told_overrun = self._told_blocked = False
-        watchdog.add(self._patrol)
+        self._timers: list[asyncio.TimerHandle] = []
+        self._loop_acted = False  # On the loss. If it has not, the watchdog says where it is.
+        self._overran = False
+        self._logged_overrun = self._logged_blocked = False
 
     def close(self) -> None:
-        self.follow(None)
-        watchdog.remove(self._patrol)
+        for timer in self._timers:
+            timer.cancel()
+        backstop.set(self, None)
 
-    def follow(self, term: Term | None) -> None:
-        if self._timer:
-            self._timer.cancel()
-        self._term, self._timer = term, None
-        self._overran = self._told_overrun = self._told_blocked = False
-        self.update()
+    def on_renewed(self) -> None:
+        watchdog.start()
+        self._set_backstop()
 
-    def work_changed(self) -> None:
-        self.update()
-        term = self._term
-        if term and not term._work.running and term._clock.now() >= term._expiry:
-            self._overrun(term._work.stacks)
+    def on_work_changed(self) -> None:
+        self._set_backstop()
+        if not self._term.work.running and self._term.expired:
+            self._overrun()
 
-    def update(self) -> None:
-        """Keep the backstop at the expiry, for as long as there is work."""
-        if self._exits:
-            term = self._term
-            at_risk = term and term._work.running
-            backstop.set(self, self._until(term, BACKSTOP) if term and at_risk else None)
+    def on_stepping_down(self) -> None:
+        grace_ends = self._term.clock.now() + self._options.timing.shutdown_grace
+        self._at(grace_ends, self._on_grace_ended)
 
-    def press(self) -> None:
-        """The term is lost and its work has had its first cancel."""
-        if term := self._term:
-            self._timer = term._clock.call_at(
-                term._expiry - self._margin * CANCEL_AGAIN, lambda: self._cancel_again(term)
+    def on_lost(self) -> None:
+        self._loop_acted = True
+        self._at(self._term.expiry, self._overrun)
+        self._at(self._before_expiry(CANCEL_AGAIN), self._term.work.start_recancelling)
+        # The watchdog does this too, but the process may have had no thread for it.
+        self._at(self._before_expiry(EXIT), self._exit_if_due)
+
+    def _at(self, when: float, callback: Callable[[], object]) -> None:
+        self._timers.append(self._term.clock.call_at(when, callback))
+
+    def _before_expiry(self, share: float) -> float:
+        return self._term.expiry - self._options.timing.margin * share
+
+    def _set_backstop(self) -> None:
+        """Keep the backstop just before the expiry, for as long as there is work."""
+        if self._options.exit_on:
+            left = self._before_expiry(BACKSTOP) - self._term.clock.now()
+            backstop.set(self, left if self._term.work.running else None)
+
+    def _on_grace_ended(self) -> None:
+        if self._options.log_stuck_work:
+            log.warning(
+                "%s: work still runs after shutdown_grace, so the Lease is no longer renewed\n%s%s",
+                self._options.name,
+                self._term.work.stacks(),
+                wait_for.HINT,
             )
 
-    def _cancel_again(self, term: Term) -> None:
-        now = term._clock.now()
-        if now >= term._expiry:
-            self._overrun(term._work.stacks)
-        term._work.cancel()
-        when = now + CANCEL_EVERY
-        when = min(when, term._expiry) if now < term._expiry else when
-        self._timer = term._clock.call_at(when, lambda: self._cancel_again(term))
-
-    def _overrun(self, stacks: Callable[[], str]) -> None:
-        self._log_overrun(stacks)
+    def _overrun(self) -> None:
+        self._log_overrun(self._term.work.stacks)
         if not self._overran:
             self._overran = True
             self._on_overrun()
 
     def _log_overrun(self, stacks: Callable[[], str]) -> None:
-        if not self._told_overrun:
-            self._told_overrun = True
+        if self._options.log_stuck_work and not self._logged_overrun:
+            self._logged_overrun = True
             log.error(
                 "%s: overrun: work was still running when the Lease expired, so another replica "
                 "may be leading beside it\n%s",
-                self._name,
+                self._options.name,
                 stacks() or "  (it has ended since)",
             )
 
-    def _until(self, term: Term, share: float) -> float:
-        return term._expiry - self._margin * share - term._clock.now()
+    def check(self) -> float:
+        """Runs on the watchdog's thread, and returns the seconds until it should again."""
+        return min(self._log_if_loop_is_late(), self._exit_if_due())
 
-    def _patrol(self) -> float:
-        """Runs on the watchdog's thread."""
-        term = self._term
-        if term is None:
+    def _exit_if_due(self) -> float:
+        if not (self._options.exit_on and self._term.work.running):
             return inf
-        waits = [self._look_at_loop(term)]
-        if self._exits and term._work.running:
-            waits.append(self._until(term, EXIT))
-            if waits[-1] <= 0:
-                end_process(
-                    "%s: ending the process, as work still runs and the Lease is about to "
-                    "expire (exit_on)\n%s\nThe event loop is at:\n%s",
-                    self._name,
-                    term._work.stacks(),
-                    thread_stack(self._loop_thread),
-                )
-        return min(waits)
+        left = self._before_expiry(EXIT) - self._term.clock.now()
+        if left <= 0:
+            end_process(
+                "%s: ending the process, as work still runs and the Lease is about to "
+                "expire (exit_on)\n%s\nThe event loop is at:\n%s",
+                self._options.name,
+                self._term.work.stacks(),
+                thread_stack(self._loop_thread),
+            )
+        return left
 
-    def _look_at_loop(self, term: Term) -> float:
-        """The loop should act at the deadline, and again at the expiry. Speak for it if not."""
-        now = term._clock.now() - LOOP_SLACK
-        if not (self._timer or self._told_blocked):
-            if now < term._deadline:
-                return term._deadline - now
-            self._told_blocked = True
+    def _log_if_loop_is_late(self) -> float:
+        """The loop should act at the deadline, and again at the expiry."""
+        term = self._term
+        now = term.clock.now() - LOOP_SLACK
+        if not (self._loop_acted or self._logged_blocked):
+            if now < term.deadline:
+                return term.deadline - now
+            self._logged_blocked = True
             log.warning(
-                "%s: the term ran out while the event loop was blocked or the process frozen.\n"
+                "%s: the term ran out while the event loop was blocked or the process frozen. "
                 "The loop is at:\n%s",
-                self._name,
+                self._options.name,
                 watchdog.stack_of(self._loop_thread),
             )
-        if now < term._expiry:
-            return term._expiry - now
-        if term._work.running:
+        if now < term.expiry:
+            return term.expiry - now
+        if term.work.running:
             self._log_overrun(lambda: watchdog.stack_of(self._loop_thread))
         return inf

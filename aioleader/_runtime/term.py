@@ -1,12 +1,14 @@
-"""One spell of leadership, as a value that runs out by itself."""
+"""One spell of leadership, as users see it."""
 
 import inspect
 from collections.abc import Callable
-from typing import ParamSpec, TypeVar
+from typing import TYPE_CHECKING, ParamSpec, TypeVar
 
-from aioleader._core.errors import ConfigurationError, LeadershipLost, LossReason
-from aioleader._runtime.clock import Clock
-from aioleader._runtime.work import Work, caller_gave_up
+from aioleader._core.errors import ConfigurationError
+from aioleader._runtime.work import caller_gave_up
+
+if TYPE_CHECKING:
+    from aioleader._runtime.term_state import TermState
 
 T = TypeVar("T")
 P = ParamSpec("P")
@@ -18,37 +20,26 @@ class Term:
     All but `to_thread` do no I/O and work from any thread.
     """
 
-    def __init__(
-        self, token: int, deadline: float, expiry: float, clock: Clock, on_work: Callable[[], None]
-    ) -> None:
-        self._token = token
-        self._deadline = deadline
-        self._expiry = expiry
-        self._clock = clock
-        self._over = False
-        self._reason: LossReason | None = None  # Set once the work has been told to stop.
-        self._work = Work(self._lost, lambda: self.valid, on_work)
+    def __init__(self, state: "TermState") -> None:
+        self._state = state
 
     def __repr__(self) -> str:
-        return f"Term(token={self._token}, valid={self.valid})"
+        return f"Term(token={self.token}, valid={self.valid})"
 
     @property
     def token(self) -> int:
         """A fencing token: higher in each later term of this Lease, whoever holds it."""
-        return self._token
+        return self._state.token
 
     @property
     def remaining(self) -> float:
         """The seconds until the deadline, which each renewal moves; 0 once the term is over."""
-        left = self._deadline - self._clock.now()
-        if left <= 0:
-            self._over = True  # Latched, so that a renewal in another thread revives nothing.
-        return 0.0 if self._over else left
+        return self._state.remaining
 
     @property
     def valid(self) -> bool:
         """Whether this process may act as the leader now. Once false, it stays false."""
-        return self.remaining > 0
+        return self._state.valid
 
     @property
     def stopping(self) -> bool:
@@ -57,12 +48,12 @@ class Term:
         It is true from a voluntary stop on, while the term is still valid, and after a loss.
         Within `to_thread` it is also true once that call has been cancelled.
         """
-        return not self._leads or caller_gave_up()
+        return not self._state.leads or caller_gave_up()
 
     def check(self) -> None:
         """Raise `LeadershipLost` unless the term is valid. Call it before each side effect."""
         if not self.valid:
-            raise self._lost()
+            raise self._state.error()
 
     async def to_thread(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
         """Run `fn(*args, **kwargs)` in a thread, as work that the term waits for.
@@ -76,24 +67,14 @@ class Term:
         """
         if inspect.iscoroutinefunction(fn):
             raise ConfigurationError(f"to_thread runs sync code, and {fn!r} is async: await it")
-        cleanup = self._work.cancelled and self._work.running
+        state = self._state
+        cleanup = state.work.caller_is_cleaning_up
 
         def run() -> T:
-            if not cleanup or self._clock.now() >= self._expiry:
+            if not cleanup or state.expired:
                 self.check()
             return fn(*args, **kwargs)
 
         if not cleanup:
             self.check()
-        return await self._work.to_thread(run)
-
-    @property
-    def _leads(self) -> bool:
-        return self._reason is None and self.valid
-
-    @property
-    def _overruns(self) -> bool:
-        return self._work.running and self._clock.now() >= self._expiry
-
-    def _lost(self) -> LeadershipLost:
-        return LeadershipLost(self._reason or LossReason.DEADLINE)
+        return await state.work.to_thread(run)

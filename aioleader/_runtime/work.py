@@ -6,28 +6,30 @@ cancel scope would cancel every later await too, and so cut `finally: await flus
 
 import asyncio
 import contextvars
-import sys
 import threading
-import traceback
 from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from math import inf
-from types import FrameType
 from typing import Any, TypeVar
 
 import attrs
 
 from aioleader._aio import wait_uncancellable
 from aioleader._core.errors import UsageError
+from aioleader._runtime.stacks import task_stack, thread_stack
+from aioleader._runtime.wait_for import interrupt_wait_for
 
 T = TypeVar("T")
+
+CANCEL_EVERY = 0.1
 
 Postpone = Callable[[Callable[[], None]], bool]
 """May put a cancel off: it then returns true, and calls its argument when the time has come."""
 
-_enclosing: contextvars.ContextVar[tuple["Work", ...]] = contextvars.ContextVar(
+_enclosing: contextvars.ContextVar[tuple["_Piece", ...]] = contextvars.ContextVar(
     "aioleader_work", default=()
 )
+"""The blocks and jobs that the caller is inside. Tasks and threads inherit them."""
 _caller_gave_up: contextvars.ContextVar[Callable[[], bool]] = contextvars.ContextVar(
     "aioleader_caller", default=bool
 )
@@ -44,7 +46,7 @@ class _Piece:
 
     task: "asyncio.Task[Any] | None" = None
     thread: int | None = None
-    cancels: int = 0
+    cancels: int = 0  # How often we called `Task.cancel()`, and so must call `uncancel()`.
     postpone: Postpone | None = None
     cancelling: float = inf  # For a block: what `Task.cancelling()` gave on entry.
 
@@ -64,9 +66,11 @@ class Work:
         valid: Callable[[], bool],
         on_change: Callable[[], None],
     ) -> None:
-        self.cancelled = False
+        self._cancelled = False
         self._error, self._valid, self._on_change = error, valid, on_change
         self._pieces: set[_Piece] = set()
+        self._recancelling = ExitStack()  # Closed when the last piece ends.
+        self._recancel_timer: asyncio.TimerHandle | None = None
 
     @property
     def running(self) -> bool:
@@ -75,11 +79,15 @@ class Work:
     @property
     def encloses_caller(self) -> bool:
         """Whether the caller is part of this work, or a task started by it."""
-        return self in _enclosing.get()
+        return not self._pieces.isdisjoint(_enclosing.get())
+
+    @property
+    def caller_is_cleaning_up(self) -> bool:
+        return self._cancelled and self.encloses_caller
 
     def cancel(self, *, spare_unwinding: bool = False) -> None:
         """`spare_unwinding` leaves out the blocks that someone else has cancelled already."""
-        self.cancelled = True
+        self._cancelled = True
         for piece in self._pieces:
             if spare_unwinding and piece.task and piece.task.cancelling() > piece.cancelling:
                 continue
@@ -88,6 +96,17 @@ class Work:
                 asyncio.get_running_loop().call_soon(self._cancel, piece)
             else:
                 self._cancel(piece)
+
+    def start_recancelling(self) -> None:
+        """Cancel the work again and again until it has ended, as it may have swallowed a cancel."""
+        if self.running and not self._recancel_timer:
+            self._recancelling.enter_context(interrupt_wait_for(lambda: self.encloses_caller))
+            self._cancel_again()
+
+    def _cancel_again(self) -> None:
+        loop = asyncio.get_running_loop()
+        self._recancel_timer = loop.call_later(CANCEL_EVERY, self._cancel_again)
+        self.cancel()
 
     def _cancel(self, piece: _Piece) -> None:
         if piece not in self._pieces or piece.task is None:
@@ -106,7 +125,7 @@ class Work:
             raise UsageError("leader work needs an asyncio task: start it with asyncio.run()")
         cancelling, outside = task.cancelling(), _enclosing.get()
         piece = _Piece(task, postpone=postpone, cancelling=cancelling)
-        _enclosing.set((*outside, self))
+        _enclosing.set((*outside, piece))
         self._add(piece)
         try:
             try:
@@ -139,7 +158,7 @@ class Work:
         """Run `job` in a task. `on_failure` hears of it unless it returns or obeys `cancel`."""
 
         async def run() -> None:
-            _enclosing.set((self,))
+            _enclosing.set((piece,))
             if self._valid():  # An earlier job may have blocked the loop.
                 await job()
 
@@ -193,26 +212,14 @@ class Work:
     def _remove(self, piece: _Piece) -> None:
         self._pieces.remove(piece)
         if not self._pieces:
+            if self._recancel_timer:
+                self._recancel_timer.cancel()
+            self._recancelling.close()
             self._on_change()
 
     def stacks(self) -> str:
         """Where each piece of the work is now."""
         return "\n".join(
-            _task_stack(piece.task) if piece.task else thread_stack(piece.thread)
+            task_stack(piece.task) if piece.task else thread_stack(piece.thread)
             for piece in list(self._pieces)
         )
-
-
-def thread_stack(thread: int | None) -> str:
-    frame = sys._current_frames().get(thread or 0)
-    return "".join(traceback.format_stack(frame)) if frame else "  (a thread that has not started)"
-
-
-def _task_stack(task: "asyncio.Task[Any]") -> str:
-    """`Task.get_stack` shows only the outermost frame of a waiting task, so follow its awaits."""
-    frames: list[tuple[FrameType, int]] = []
-    awaited: object = task.get_coro()
-    while frame := getattr(awaited, "cr_frame", None):
-        frames.append((frame, frame.f_lineno))
-        awaited = getattr(awaited, "cr_await", None)
-    return "".join(traceback.StackSummary.extract(frames).format())

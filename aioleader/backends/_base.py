@@ -61,4 +61,4 @@ class _HasProvider(Protocol[P_co]):
 
 def provider_of(backend: _HasProvider[P_co]) -> P_co:
     """The only way in to a backend."""
-    return backend._provider
+    return backend._provider  # noqa: SLF001  This function is the interface.

@@ -13,7 +13,7 @@ from aioleader._core.errors import ConfigurationError
 from aioleader._core.names import check_label, check_namespace
 from aioleader._core.record import Json
 from aioleader._core.store import Store
-from aioleader._runtime.settings import pod_name
+from aioleader._pod import pod_name
 from aioleader.backends._base import Backend, Provider
 
 if TYPE_CHECKING:

@@ -32,6 +32,7 @@ class StandaloneProvider(Provider):
     ) -> AsyncIterator[Store]:
         with closing(MemoryStore(MemoryLeases().lease(name, namespace))) as store:
             store.place = "a standalone Lease, which excludes nobody"
+            store.location = ("standalone", namespace or "default", name)
             yield store
 
     def open_directory(

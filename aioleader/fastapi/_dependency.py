@@ -11,8 +11,9 @@ from fastapi import Depends, WebSocketException, status
 from fastapi.requests import HTTPConnection
 
 from aioleader._core.errors import LeadershipLost
-from aioleader._election import Election
+from aioleader._election import Election, candidate_of
 from aioleader._runtime.term import Term
+from aioleader._runtime.term_state import TermState
 from aioleader.fastapi._refusal import Refusal
 from aioleader.fastapi._started import checked_report
 
@@ -26,26 +27,28 @@ def require_leader(election: Election) -> Callable[..., Awaitable[Term]]:
     Code in FastAPI's thread pool cannot be cancelled, so it is waited for.
     """
 
-    async def around_request(connection: HTTPConnection) -> AsyncIterator[Term]:
-        term = election.term
+    async def around_request(connection: HTTPConnection) -> AsyncIterator[TermState]:
+        term = candidate_of(election).term
         if term is None:
             raise _error(connection, Refusal.NOT_LEADER, election)
         pool = anyio.to_thread.current_default_thread_limiter()
         try:
-            with term._work.block(partial(_wait_for_thread, asyncio.current_task(), pool)):
+            with term.work.block(partial(_wait_for_thread, asyncio.current_task(), pool)):
                 yield term
         except LeadershipLost as lost:
             raise _error(connection, Refusal.LEADERSHIP_LOST, election) from lost
 
-    async def around_handler(term: Annotated[Term, Depends(around_request)]) -> AsyncIterator[Term]:
+    async def around_handler(
+        term: Annotated[TermState, Depends(around_request)],
+    ) -> AsyncIterator[Term]:
         try:
-            yield term
+            yield term.public
         finally:
-            if not term._leads:
+            if not term.leads:
                 # A cancel that waited for a thread lands here, not in a dependency's cleanup.
                 await asyncio.sleep(0)
-        if not term._leads:
-            raise term._lost()  # Now, while the response can still be a 503.
+        if not term.leads:
+            raise term.error()  # Now, while the response can still be a 503.
 
     async def leader_term(term: Annotated[Term, Depends(around_handler, scope="function")]) -> Term:
         return term
@@ -74,7 +77,7 @@ def after_next_step(task: "asyncio.Task[Any]", callback: Callable[[], None]) -> 
     it. asyncio has no public way to get that future, and anyio keeps it to itself. The public
     alternative is to poll on every turn of the loop, which spins for as long as a thread runs.
     """
-    awaited = task._fut_waiter  # type: ignore[attr-defined]
+    awaited = task._fut_waiter  # type: ignore[attr-defined]  # noqa: SLF001  See above.
     if awaited is None:  # Its next step is scheduled already.
         asyncio.get_running_loop().call_soon(callback)
     else:

@@ -14,7 +14,7 @@ from starlette.websockets import WebSocketClose
 from aioleader._component import FailureLog
 from aioleader._core.errors import ConfigurationError
 from aioleader._core.names import check_address, printable
-from aioleader._election import Election
+from aioleader._election import Election, candidate_of
 from aioleader.fastapi._authorities import Authorities
 from aioleader.fastapi._headers import FORWARDED, forwards_left
 from aioleader.fastapi._refusal import Refusal
@@ -137,7 +137,8 @@ class ForwardToLeader:
 
     async def _replaced(self, holder: str) -> None:
         election = self._election
-        await election._pulse.until(lambda: checked_report(election).holder not in (holder, None))
+        changed = candidate_of(election).changed
+        await changed.until(lambda: checked_report(election).holder not in (holder, None))
         await anyio.sleep(REPLACED_GRACE)
 
 

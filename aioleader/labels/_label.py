@@ -12,8 +12,8 @@ from aioleader._component import Component, FailureLog, kubernetes_backend, paus
 from aioleader._core.errors import BackendError, ConfigurationError, LeadershipLost
 from aioleader._core.names import check_label, check_name, check_namespace
 from aioleader._core.store import Conflict, Store
-from aioleader._election import Election
-from aioleader._runtime.settings import pod_name
+from aioleader._election import Election, candidate_of
+from aioleader._pod import pod_name
 from aioleader._runtime.term import Term
 from aioleader.backends._base import provider_of
 from aioleader.backends._choice import choose_backend
@@ -58,25 +58,27 @@ class LeaderLabel(Component):
                 f"LeaderLabel follows an Election, not a {type(election).__name__}: "
                 "make one with Election('name'), and pass that"
             )
-        if election._backend is not None:
-            kubernetes_backend(election._backend, _USER)
+        self._candidate = candidate_of(election)
+        options = self._candidate.options
+        if options.backend is not None:
+            kubernetes_backend(options.backend, _USER)
         check_label(key)
         self._election, self._key = election, key
         self._selector = check_selector(selector, key)
         self._pod = check_name(pod_name() if pod is None else pod, "pod name (pod= or POD_NAME)")
-        self._namespace = election._namespace if namespace is None else check_namespace(namespace)
+        self._namespace = options.namespace if namespace is None else check_namespace(namespace)
 
     def __repr__(self) -> str:
         return f"LeaderLabel({self._election.name!r}, key={self._key!r}, pod={self._pod!r})"
 
     async def _start(self, stack: AsyncExitStack) -> None:
-        election = self._election
-        in_use = election._backend_in_use if election._run and election._run.active else None
-        backend = kubernetes_backend(in_use or choose_backend(election._backend).backend, _USER)
+        candidate, options = self._candidate, self._candidate.options
+        in_use = candidate.backend if candidate.running else None
+        backend = kubernetes_backend(in_use or choose_backend(options.backend).backend, _USER)
         connection = await stack.enter_async_context(provider_of(backend).connect())
-        lease = stack.enter_context(connection.lease(election.name, election._namespace))
+        lease = stack.enter_context(connection.lease(options.name, options.namespace))
         namespace = self._namespace or connection.namespace
-        pods = Pods(connection.client, namespace, self._key, election._timing.renew_deadline / 2)
+        pods = Pods(connection.client, namespace, self._key, options.timing.renew_deadline / 2)
         tasks = Tasks()
         stack.push_async_callback(tasks.close)
         tasks.spawn(self._run(pods, lease))
@@ -87,7 +89,7 @@ class LeaderLabel(Component):
         election, failures, misses = self._election, FailureLog(), 0
         while True:
             await pause(RUNNING_CHECK_PERIOD)
-            misses = 0 if election._run and election._run.active else misses + 1
+            misses = 0 if self._candidate.running else misses + 1
             if not misses:
                 failures.recovered()
             elif misses >= 2:
@@ -111,7 +113,7 @@ class LeaderLabel(Component):
         async with aclosing(reconciler):
             while not self._election.is_leader:
                 reconciler.review()
-                await self._election._pulse.wait()
+                await self._candidate.changed.wait()
 
     async def _lead(self, pods: Pods) -> None:
         async with self._election.lead() as term:  # The release waits for this block.

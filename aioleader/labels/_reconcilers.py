@@ -130,7 +130,7 @@ class LeaderReconciler(Reconciler):
         )
 
     def _is_wrong(self, pod: Pod) -> bool:
-        if not self._term._leads:  # It reads the clock, so it holds even before the cancel comes.
+        if self._term.stopping:  # It reads the clock, so it holds even before the cancel comes.
             return False
         if pod.name != self._own or pod.terminating:
             return pod.labelled

@@ -91,7 +91,7 @@ def _annotated(lease: PresenceLease, elected: str | None) -> Json:
 
 async def stay_connected(hub: ClusterUpstream, stack: AsyncExitStack) -> None:
     """Keep the connection between announcements, and spare the first the slow import."""
-    backend = hub._choose_backend()
+    backend = hub._choose_backend()  # noqa: SLF001  As a method, this function would be public.
     connection = await stack.enter_async_context(provider_of(backend).connect())
     await connection.client.prepare()
 

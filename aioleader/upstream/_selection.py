@@ -10,7 +10,6 @@ from typing import Generic, TypeVar
 from aioleader._aio import log
 from aioleader._component import cancel_requested
 from aioleader._core.timing import backoff
-from aioleader._runtime.enforcer import CANCEL_EVERY
 from aioleader._runtime.work import Work
 from aioleader.upstream._types import Upstream, UpstreamLost
 
@@ -69,11 +68,7 @@ class Selection(Generic[U]):
             self.upstream.name,
             self.work.stacks(),
         )
-        self._cancel_again()
-
-    def _cancel_again(self) -> None:
-        self._timer = self._loop.call_later(CANCEL_EVERY, self._cancel_again)
-        self.work.cancel()
+        self.work.start_recancelling()
 
     def _finish_if_idle(self) -> None:
         if self._timer and not self.work.running:

@@ -12,7 +12,7 @@ from aioleader._aio import Notifier, Tasks, log, wait_uncancellable
 from aioleader._component import Component, FailureLog, check_count, every
 from aioleader._core.errors import ConfigurationError, UsageError
 from aioleader._core.timing import Duration, seconds
-from aioleader._runtime.listeners import check_callback, check_job, is_async
+from aioleader._runtime.callbacks import check_callback, check_job, is_async
 from aioleader.upstream._announcer import Announcer
 from aioleader.upstream._cluster import ClusterUpstream, check_member, stay_connected
 from aioleader.upstream._selection import Selection, U

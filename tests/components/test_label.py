@@ -323,7 +323,9 @@ async def test_a_watch_that_fails_after_an_expired_version_is_warned_of(link, ca
     link.stream = refuse
     async with replica(link, "a"):
         await asyncio.sleep(10)
-    assert caplog.messages == ["cannot follow the label 'leader' on pods: status 403"]
+    assert caplog.messages[1:] == [
+        "cannot follow the label 'leader' on pods: status 403"
+    ]  # The first is about the long wait.
 
 
 async def test_a_correction_outlives_an_unexpected_error(server, link, caplog):

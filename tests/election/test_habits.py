@@ -10,6 +10,7 @@ import pytest
 
 from aioleader import ConfigurationError, LeadershipLost, LossReason, leader
 from aioleader.backends._base import provider_of
+from aioleader.testing import FakeCluster
 
 pytestmark = pytest.mark.looptime
 
@@ -59,6 +60,67 @@ async def test_a_loop_around_leader_stands_back_only_until_another_has_led(fake,
     async with leader("work", backend=fake):
         diary("again")
     assert diary.at["again"] == 1
+
+
+async def test_a_loop_that_runs_each_leader_in_a_new_task_stands_back_too(fake, diary):
+    async def lead(**options):
+        async with leader("work", backend=fake, **options):
+            diary(options.get("identity"))
+
+    await asyncio.create_task(lead_until_asked_to_resign(fake))
+    again = asyncio.create_task(lead())
+    await asyncio.sleep(5)
+    assert diary == []
+    await lead(identity="another")
+    await again
+    assert diary.at == {"another": 5, None: 5}
+
+
+async def test_a_leader_that_was_already_waiting_does_not_stand_back(fake, diary):
+    async def wait():
+        await asyncio.sleep(1)
+        async with leader("work", backend=fake):
+            diary("leads")
+
+    waiting = asyncio.create_task(wait())
+    with pytest.raises(LeadershipLost):
+        async with leader("work", backend=fake):
+            await asyncio.sleep(2)
+            ask_to_resign(fake)
+            await asyncio.Event().wait()
+    await waiting
+    assert diary.at["leads"] == 2
+
+
+async def test_one_name_can_be_led_on_two_clusters_at_once(fake):
+    async with leader("x", backend=fake) as here, leader("x", backend=FakeCluster()) as there:
+        assert (here.valid, there.valid) == (True, True)
+
+
+@pytest.mark.parametrize("namespace", [None, "default"])
+@pytest.mark.parametrize("standalone", [False, True])
+async def test_a_leader_inside_itself_is_refused_however_it_is_spelled(fake, namespace, standalone):
+    backend = "standalone" if standalone else fake
+    async with leader("x", backend=backend) as term:
+        with pytest.raises(RuntimeError, match="inside itself"):
+            async with leader("x", backend=backend, namespace=namespace):
+                pass
+        assert term.valid
+
+
+async def test_an_acquire_timeout_after_a_crash_says_how_long_the_wait_must_be(fake, candidate):
+    async def attempt(timeout):
+        async with leader("work", backend=fake, acquire_timeout=timeout) as term:
+            return term.token
+
+    async with candidate("a").running() as a:
+        await a.leading.wait()
+        with pytest.raises(TimeoutError, match=r"'a' leads$"):
+            await attempt(10)
+        fake.cut_off(a)
+        with pytest.raises(TimeoutError, match=r"not renewing.*acquire_timeout above 15 s"):
+            await attempt(10)
+        assert await attempt(16)
 
 
 def test_the_event_does_not_pass_for_a_bool(candidate):

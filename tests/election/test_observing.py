@@ -182,7 +182,7 @@ async def test_the_log_tells_who_leads_why_we_wait_and_why_a_term_ended(fake, ca
         assert len(caplog.records) == so_far  # Renewals are routine.
         fake.cut_off(a)
         await asyncio.sleep(60)
-        assert caplog.messages[1:] == [
+        assert [each for each in caplog.messages[1:] if "far longer" not in each] == [
             r"work: waiting: evil\n\x1b[2J leads",
             f"work: leading as a, with token {token}",
             "work: request failed, retrying: cut off from the fake cluster",

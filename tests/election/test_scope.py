@@ -87,7 +87,6 @@ def test_a_tight_wait_for_loop_stops(stage):
             while True:
                 queue.put_nowait(None)
                 await asyncio.wait_for(queue.get(), 10)
-                await asyncio.sleep(0)
 
     stage.run(main())
 

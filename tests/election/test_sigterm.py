@@ -21,6 +21,13 @@ async def work(name, cleanup=0.1):
     finally:
         await asyncio.sleep(cleanup)
         print(name, "cleaned up")
+
+leading = asyncio.Barrier(3)
+
+async def one_of_three(name):
+    async with leader(name):
+        await leading.wait()
+        await work(name)
 """
 
 
@@ -82,6 +89,14 @@ PROGRAMS = {
         await a_leads.wait()
         await asyncio.gather(first, one("b", 0.5))
         """,
+    "several under gather": """
+        await asyncio.gather(*(one_of_three(name) for name in "acb"))
+        """,
+    "several in a task group": """
+        async with asyncio.TaskGroup() as group:
+            for name in "acb":
+                group.create_task(one_of_three(name))
+        """,
 }
 
 
@@ -92,7 +107,23 @@ async def test_sigterm_stops_the_work_releases_and_exits_with_143(program, main)
     process.signal(signal.SIGTERM)
     assert process.wait() == 143
     assert process.find("b cleaned up")
-    await assert_released("a", "b")
+    assert bool(process.find("Traceback")) == ("KeyError" in main)
+    await assert_released("a", "b", "c")
+
+
+def test_the_exit_can_be_caught_by_each_block(program):
+    process = program("""
+        async def catching(name):
+            try:
+                await one_of_three(name)
+            except SystemExit as error:
+                return error.code
+        print("caught", await asyncio.gather(*map(catching, "acb")))
+        """)
+    process.wait_for("b works")
+    process.signal(signal.SIGTERM)
+    assert process.wait() == 0
+    assert process.find("caught .143, 143, 143")
 
 
 async def test_sigterm_ends_a_replica_that_is_still_waiting(program):

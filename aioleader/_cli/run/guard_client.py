@@ -14,7 +14,7 @@ import click
 from aioleader._aio import log, wait_uncancellable
 from aioleader._cli.run import guard
 from aioleader._core.timing import Timing
-from aioleader._runtime.term import Term
+from aioleader._runtime.term_state import TermState
 
 KILL_LEAD = 0.2
 """How long before the expiry SIGKILL is sent, as a share of the time from deadline to expiry."""
@@ -69,7 +69,7 @@ class GuardClient:
     _margin: float
     _reader: asyncio.StreamReader
     _writer: asyncio.StreamWriter
-    _term: Term | None = None
+    _term: TermState | None = None
     """The term, while `run` is in progress."""
     _group: int | None = None
     """The command's process group, which we must kill ourselves if the guard dies."""
@@ -82,7 +82,7 @@ class GuardClient:
     def has_processes(self) -> bool:
         return self._group is not None and guard.signal_group(self._group, 0)
 
-    async def run(self, term: Term) -> Outcome:
+    async def run(self, term: TermState) -> Outcome:
         """Run the command, and return once nothing is left of it. No cancellation ends the wait."""
         self._term = term
         self._send("token", term.token)
@@ -103,9 +103,9 @@ class GuardClient:
         if term := self._term:
             # The guard has another clock. Its clock is read first, so that a pause between the
             # two readings makes the times too early, which is safe, and never too late.
-            offset = guard.now() - term._clock.now()
+            offset = guard.now() - term.clock.now()
             self._send(
-                "times", term._deadline + offset, term._expiry - self._margin * KILL_LEAD + offset
+                "times", term.deadline + offset, term.expiry - self._margin * KILL_LEAD + offset
             )
 
     def send_signal(self, number: int) -> None:
@@ -115,7 +115,7 @@ class GuardClient:
         if not self._writer.is_closing():
             self._writer.write(guard.message(*words))
 
-    async def _read_outcome(self, term: Term) -> Outcome:
+    async def _read_outcome(self, term: TermState) -> Outcome:
         cut_short = False
         with suppress(ConnectionError):
             async for line in self._reader:
@@ -133,10 +133,10 @@ class GuardClient:
         await self._kill_unguarded(term)
         raise click.ClickException("the command's guard process was killed, so the command was too")
 
-    async def _kill_unguarded(self, term: Term) -> None:
+    async def _kill_unguarded(self, term: TermState) -> None:
         # Bounded, since zombies stay in the group if nobody reaps them.
-        expiry = term._expiry
+        expiry = term.expiry
         while self._group and guard.signal_group(self._group, signal.SIGKILL):
-            if term._clock.now() >= expiry:
+            if term.clock.now() >= expiry:
                 return
             await asyncio.sleep(guard.SHORT_WAIT)

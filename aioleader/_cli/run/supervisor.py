@@ -2,7 +2,6 @@
 
 import asyncio
 import errno
-import logging
 import os
 import shutil
 import signal
@@ -11,14 +10,16 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import attrs
+
 from aioleader._aio import log
 from aioleader._cli.run import guard
 from aioleader._cli.run.guard_client import CannotStart, GuardClient, Outcome, start_guard
 from aioleader._cli.run.pid1 import fork_off_init
 from aioleader._core.errors import LeadershipLost
-from aioleader._election import Election
-from aioleader._runtime.observer import Observer
-from aioleader._runtime.run import Run
+from aioleader._election import Election, candidate_of
+from aioleader._runtime.candidate import Candidate
+from aioleader._runtime.observers import Observer
 
 LOST = os.EX_TEMPFAIL
 """The exit status when the term ended before the command did."""
@@ -30,15 +31,10 @@ _ENDS_THE_WAIT = (*guard.STOPPING, signal.SIGHUP, signal.SIGQUIT)
 def supervise(name: str, command: Sequence[str], *, rejoin: bool, **options: Any) -> int:
     """Run `command` while leading, and return the exit status. `options` are `Election`'s."""
     _check_program(command[0])
-    election = Election(name, **options)
-    log.addFilter(_is_no_overrun)
+    candidate = candidate_of(Election(name, **options))
+    candidate.options = attrs.evolve(candidate.options, log_stuck_work=False)
     fork_off_init()
-    return asyncio.run(_Supervisor(election, command, rejoin=rejoin).run())
-
-
-def _is_no_overrun(record: logging.LogRecord) -> bool:
-    """A supervisor that wakes from a freeze sees one, though its guard ended the command."""
-    return ": overrun:" not in str(record.msg)
+    return asyncio.run(_Supervisor(candidate, command, rejoin=rejoin).run())
 
 
 def _check_program(program: str) -> None:
@@ -52,31 +48,32 @@ def _check_program(program: str) -> None:
 class _Supervisor(Observer):
     """Campaigns, runs the command in each term, and passes signals on to it."""
 
-    def __init__(self, election: Election, command: Sequence[str], *, rejoin: bool) -> None:
-        self._election, self._command, self._rejoin = election, command, rejoin
+    def __init__(self, candidate: Candidate, command: Sequence[str], *, rejoin: bool) -> None:
+        self._name = candidate.options.name
+        self._candidate, self._command, self._rejoin = candidate, command, rejoin
         self._guard: GuardClient | None = None
         self._stopped_by: int | None = None
-        election._observers.append(self)
+        candidate.observe(self)
 
     async def run(self) -> int:
-        loop, run = asyncio.get_running_loop(), self._election._new_run()
+        loop = asyncio.get_running_loop()
         for number in guard.signals_to_catch():
-            loop.add_signal_handler(number, self._on_signal, number, run)
+            loop.add_signal_handler(number, self._on_signal, number)
         loop.add_signal_handler(signal.SIGTSTP, log.warning, "a candidate cannot be suspended")
-        async with run.open():
-            while (status := await self._one_term(run)) is None:
-                log.info("%s: the command has stopped; campaigning again", self._election.name)
+        async with self._candidate.open():
+            while (status := await self._one_term()) is None:
+                log.info("%s: the command has stopped; campaigning again", self._name)
         return status
 
-    async def _one_term(self, run: Run) -> int | None:
+    async def _one_term(self) -> int | None:
         """Wait for a term and run the command. Returns the exit status, or `None` to rejoin."""
-        election, status = self._election, None
-        async with start_guard(self._command, election.identity, election._timing) as self._guard:
+        candidate, timing, status = self._candidate, self._candidate.options.timing, None
+        async with start_guard(self._command, candidate.identity, timing) as self._guard:
             try:
-                term = await (run.next_term() if self._rejoin else run.first_term(None))
+                term = await candidate.next_term(give_up_if_refused=not self._rejoin)
             except LeadershipLost:
                 return 128 + (self._stopped_by or signal.SIGTERM)
-            with suppress(LeadershipLost), term._work.block():
+            with suppress(LeadershipLost), term.work.block():
                 status = LOST
                 try:
                     status = self._status(await self._guard.run(term))
@@ -84,29 +81,29 @@ class _Supervisor(Observer):
                     if status is not None:
                         # Stop from inside the block. Once it is left, the candidate is free to
                         # begin another term, in which no command would run.
-                        run.stop()
+                        candidate.stop()
         return status
 
     def _status(self, outcome: Outcome) -> int | None:
         if self._stopped_by or not outcome.cut_short:
-            log.info("%s: the command ended with status %d", self._election.name, outcome.status)
+            log.info("%s: the command ended with status %d", self._name, outcome.status)
             return outcome.status
         if self._rejoin:
             return None
         log.warning(
             "%s: the term ended before the command; --rejoin would campaign again",
-            self._election.name,
+            self._name,
         )
         return LOST
 
-    def _on_signal(self, number: int, run: Run) -> None:
+    def _on_signal(self, number: int) -> None:
         if self._guard and self._guard.running:
             self._guard.send_signal(number)
             if number in guard.STOPPING:
                 self._stopped_by = number
         elif number in _ENDS_THE_WAIT:
             self._stopped_by = number
-            run.stop()
+            self._candidate.stop()
 
     def overran(self) -> None:
         if self._guard and self._guard.has_processes:

@@ -15,26 +15,28 @@ from aioleader._core.errors import LeadershipLost
 
 
 @attrs.define(eq=False)
-class _Trap:
+class _Receiver:
+    """One `leader()` or `run()` that answers SIGTERM."""
+
     stop: Callable[[], None]
     task: "asyncio.Task[Any] | None" = attrs.Factory(asyncio.current_task)
     loop: asyncio.AbstractEventLoop = attrs.Factory(asyncio.get_running_loop)
-    sprung: bool = False
+    signalled: bool = False
 
     @property
     def cancels(self) -> int:
         return self.task.cancelling() if self.task else 0
 
 
-_traps: list[_Trap] = []
-_trap_left = Notifier()
+_receivers: list[_Receiver] = []
+_receiver_left = Notifier()
 _forking = threading.local()
 
 
 def _on_sigterm(*_: object) -> None:
-    for trap in _traps:
-        trap.sprung = True
-        trap.loop.call_soon_threadsafe(trap.stop)
+    for receiver in _receivers:
+        receiver.signalled = True
+        receiver.loop.call_soon_threadsafe(receiver.stop)
 
 
 @asynccontextmanager
@@ -44,9 +46,9 @@ async def exit_on_sigterm(stop: Callable[[], None], *, wanted: bool) -> AsyncIte
     if not (wanted and ours and threading.current_thread() is threading.main_thread()):
         yield
         return
-    trap = _Trap(stop)
-    _traps.append(trap)
-    cancels = trap.cancels
+    receiver = _Receiver(stop)
+    _receivers.append(receiver)
+    cancels = receiver.cancels
     # Not loop.add_signal_handler: a forked child shares the loop's wake-up pipe, so its SIGTERM
     # would stop the parent; and removing that handler would also remove a later one of the host's.
     signal.signal(signal.SIGTERM, _on_sigterm)
@@ -54,33 +56,50 @@ async def exit_on_sigterm(stop: Callable[[], None], *, wanted: bool) -> AsyncIte
         try:
             yield
         finally:
-            _remove(trap)
+            _remove(receiver)
     except asyncio.CancelledError:
-        if not trap.sprung or any(other.sprung for other in _traps):
+        if not receiver.signalled or any(other.signalled for other in _receivers):
             raise  # An enclosing leader() is cancelling this one, and exits in its turn.
     except Exception as error:
-        if not trap.sprung:
+        if not receiver.signalled:
             raise
         if not isinstance(error, LeadershipLost):
             log.exception("the work raised while it was stopping for SIGTERM")
-    if trap.sprung:
+    if receiver.signalled:
         # SystemExit ends the whole loop, so first let the other elections finish their cleanup.
-        if not any(other.task is trap.task for other in _traps):
-            if trap.cancels > cancels and any(other.sprung for other in _traps):
+        if not any(other.task is receiver.task for other in _receivers):
+            if receiver.cancels > cancels and any(other.signalled for other in _receivers):
                 raise asyncio.CancelledError  # As above: the one that cancels also waits for us.
-            await _trap_left.until(lambda: not any(other.sprung for other in _traps))
-        raise SystemExit(128 + signal.SIGTERM)
+            await _receiver_left.until(lambda: not any(other.signalled for other in _receivers))
+        raise _quiet_exit(receiver.loop)
 
 
-def _remove(trap: _Trap) -> None:
-    if trap in _traps:
-        _traps.remove(trap)
-        _trap_left.notify()
+def _quiet_exit(loop: asyncio.AbstractEventLoop) -> SystemExit:
+    """`SystemExit` in a task stops the loop at once, so nobody gets to read that task's result.
+    asyncio would log a traceback for it, and for each task that awaited it."""
+    error, handler = SystemExit(128 + signal.SIGTERM), loop.get_exception_handler()
+
+    def report_others(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+        if context.get("exception") is error:
+            return
+        if handler:
+            handler(loop, context)
+        else:
+            loop.default_exception_handler(context)
+
+    loop.set_exception_handler(report_others)
+    return error
+
+
+def _remove(receiver: _Receiver) -> None:
+    if receiver in _receivers:
+        _receivers.remove(receiver)
+        _receiver_left.notify()
     _restore_if_unused()
 
 
 def _restore_if_unused() -> None:
-    if not _traps and signal.getsignal(signal.SIGTERM) is _on_sigterm:
+    if not _receivers and signal.getsignal(signal.SIGTERM) is _on_sigterm:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
 
@@ -88,7 +107,9 @@ def _restore_if_unused() -> None:
 
 
 def _before_fork() -> None:
-    _forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM]) if _traps else None
+    _forking.mask = (
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM]) if _receivers else None
+    )
 
 
 def _after_fork() -> None:
@@ -97,7 +118,7 @@ def _after_fork() -> None:
 
 
 def _after_fork_in_child() -> None:
-    _traps.clear()
+    _receivers.clear()
     _restore_if_unused()
     _after_fork()
 

@@ -4,11 +4,11 @@ import faulthandler
 import os
 import sys
 import threading
-import time
 from contextlib import suppress
 from typing import NoReturn
 
 from aioleader._aio import log
+from aioleader._runtime.clock import time_awake
 
 
 def end_process(message: str, *args: object) -> NoReturn:
@@ -33,12 +33,13 @@ class _Backstop:
         self._lock = threading.RLock()
         self._times: dict[object, float] = {}
         self._null: int | None = None
+        self._failing = False
 
     def set(self, owner: object, seconds: float | None) -> None:
         """Exit in `seconds`, or with `None` not on `owner`'s account."""
         with self._lock:
             if seconds is not None:
-                self._times[owner] = time.monotonic() + seconds
+                self._times[owner] = time_awake() + seconds
                 self._arm()
             elif self._times.pop(owner, None) is not None:
                 self._arm()
@@ -47,10 +48,21 @@ class _Backstop:
         if not self._times:
             faulthandler.cancel_dump_traceback_later()
             return
-        if self._null is None:
-            self._null = os.open(os.devnull, os.O_WRONLY)
-        seconds = max(min(self._times.values()) - time.monotonic(), 0.001)
-        faulthandler.dump_traceback_later(seconds, exit=True, file=self._null)
+        seconds = max(min(self._times.values()) - time_awake(), 0.001)
+        try:
+            if self._null is None:
+                self._null = os.open(os.devnull, os.O_WRONLY)
+            faulthandler.dump_traceback_later(seconds, exit=True, file=self._null)
+        except (RuntimeError, OSError) as error:  # The process is out of threads, or of files.
+            if not self._failing:
+                log.warning(
+                    "exit_on cannot end a process that is stuck in C code for now, and tries "
+                    "again at each renewal (%s): check the limits on processes and open files",
+                    error,
+                )
+            self._failing = True
+        else:
+            self._failing = False
 
     # A child forked while the timer runs hangs at exit, waiting for a thread that it never had.
 

@@ -1,0 +1,149 @@
+"""The log of one election: who leads, why this replica waits, and why a term ended."""
+
+import asyncio
+import logging
+from math import inf
+from weakref import WeakKeyDictionary
+
+from aioleader._aio import log
+from aioleader._core.campaign import Role
+from aioleader._core.errors import EXPLANATIONS, VOLUNTARY, BackendError, LossReason
+from aioleader._core.names import printable
+from aioleader._runtime.driver import Driver
+from aioleader._runtime.observers import Observer
+from aioleader._runtime.term_state import TermState
+
+FAR_LONGER = 4
+"""A wait of more than so many of our own durations is worth a warning."""
+TURNS_IN_A_RENEWAL = 6
+WARNING_PERIOD = 60.0
+
+# When each kind of slowness was last logged. It strikes all of a loop's elections together.
+_warned_at: WeakKeyDictionary[asyncio.AbstractEventLoop, dict[str, float]] = WeakKeyDictionary()
+
+
+class ElectionLog(Observer):
+    def __init__(self, driver: Driver) -> None:
+        self._name, self._timing = driver.options.name, driver.options.timing
+        self._identity = driver.identity
+        self._driver, self._campaign = driver, driver.campaign
+        # What the log last said, so that it says only what has changed.
+        self._failing = False
+        self._wait: object = None
+        self._slowness: dict[str, str] = {}
+        self._say(logging.INFO, "campaigning as %s for %s", driver.identity, driver.store.place)
+
+    def _say(self, level: int, message: str, *args: object) -> None:
+        log.log(level, f"%s: {message}", self._name, *args)
+
+    def began(self, term: TermState) -> None:
+        self._say(logging.INFO, "leading as %s, with token %d", self._identity, term.token)
+
+    def renewed(self, latency: float) -> None:
+        self._say(logging.DEBUG, "renewed in %.0f ms", latency * 1000)
+
+    def ended(self, term: TermState, reason: LossReason) -> None:
+        if reason in VOLUNTARY:
+            why = EXPLANATIONS[reason]
+            self._say(logging.INFO, "stepping down: %s; the Lease is kept until work ends", why)
+
+    def lost(self, term: TermState, reason: LossReason) -> None:
+        why, record = EXPLANATIONS[reason], self._campaign.view.record
+        if reason is LossReason.DEADLINE:
+            causes = [self._campaign.error, *self._find_slowness().values()]
+            why += "".join(f" ({cause})" for cause in causes if cause)
+        elif reason is LossReason.OVERWRITTEN and record:
+            why += f" (its holder is now '{printable(record.spec.holder or '')}')"
+        self._say(logging.WARNING, "lost leadership: %s; cancelling the work", why)
+
+    def refused(self, error: BackendError) -> None:
+        self._say(logging.ERROR, "cannot take part in the election: %s", error)
+
+    def stepped(self) -> None:
+        self._log_failures()
+        self._log_slowness()
+        self._log_wait()
+        if not self._driver.done.done():
+            return
+        if self._campaign.settled:
+            self._say(logging.INFO, "left the election, holding nothing")
+        else:
+            self._say(logging.WARNING, "left without a confirmed release; the Lease will expire")
+
+    def _log_failures(self) -> None:
+        error = self._campaign.error
+        if error and not self._failing:
+            self._say(logging.WARNING, "request failed, retrying: %s", error)
+        elif self._failing and not error:
+            self._say(logging.INFO, "the backend answers again")
+        self._failing = bool(error)
+
+    def _find_slowness(self) -> dict[str, str]:
+        """What is past half of its limit. Two round trips in a row must fit in the deadline."""
+        round_trip, turn, found = self._campaign.round_trip, self._driver.loop_turn, {}
+        limit = self._timing.renew_deadline / 2
+        if turn > limit / TURNS_IN_A_RENEWAL / 2:
+            found["loop"] = (
+                f"the event loop is slow: one turn took {turn:.2f} s, and turns of "
+                f"{limit / TURNS_IN_A_RENEWAL:.2g} s in a row can cost a term. Move blocking "
+                "code to a thread, give the process more CPU, or lengthen the timings"
+            )
+        elif round_trip > limit / 2:
+            found["write"] = (
+                f"the backend is slow: a write took {round_trip:.1f} s, and a term survives only "
+                f"round trips under {limit:.3g} s. Look for an overloaded server or a dead "
+                "admission webhook, or lengthen the timings"
+            )
+        return found
+
+    def _log_slowness(self) -> None:
+        known, self._slowness = self._slowness, self._find_slowness()
+        for kind, text in self._slowness.items() - known.items():
+            loop = asyncio.get_running_loop()
+            warned_at = _warned_at.setdefault(loop, {})
+            if loop.time() >= warned_at.get(kind, -inf) + WARNING_PERIOD:
+                warned_at[kind] = loop.time()
+                self._say(logging.WARNING, "%s", text)
+
+    def _log_wait(self) -> None:
+        view = self._campaign.view
+        if self._campaign.role is not Role.FOLLOWER or not view.sightings:
+            self._wait = None
+            return
+        holder = view.record.spec.holder if view.record else None
+        left = view.free_at - self._driver.clock.now()
+        far_longer = left > FAR_LONGER * self._timing.lease_duration
+        if (wait := (holder, left > 0, far_longer)) == self._wait:
+            return
+        self._wait = wait
+        if holder != self._identity or not self._campaign.shows_own_claim:
+            self._explain_wait(holder, left)
+        if far_longer:
+            self._say(
+                logging.WARNING,
+                "the Lease may keep this replica waiting for %.0f s, far longer than its own "
+                "lease_duration of %d s. If no holder chose that, put leaseDurationSeconds back; "
+                "a restart forgets a long duration that the Lease no longer shows",
+                left,
+                self._timing.lease_duration,
+            )
+
+    def _explain_wait(self, holder: str | None, left: float) -> None:
+        if holder and left <= 0:
+            self._say(logging.INFO, "%s has stopped renewing; taking over", printable(holder))
+        elif holder == self._identity:
+            self._say(
+                logging.WARNING,
+                "waiting: another process holds the Lease under this replica's identity, %s. "
+                "Unless that was an earlier run, give each replica an identity of its own",
+                holder,
+            )
+        elif holder:
+            self._say(logging.INFO, "waiting: %s leads", printable(holder))
+        elif left > 0:
+            self._say(
+                logging.INFO,
+                "waiting up to %.0f s: the Lease was deleted or emptied without a release, so its "
+                "last holder may still be working",
+                left,
+            )

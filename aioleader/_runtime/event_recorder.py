@@ -1,0 +1,28 @@
+"""Tells operators who leads, through the store: on Kubernetes, as Events."""
+
+from aioleader._core.record import Record
+from aioleader._runtime.driver import Driver
+from aioleader._runtime.observers import Observer
+from aioleader._runtime.term_state import TermState
+
+
+class EventRecorder(Observer):
+    def __init__(self, driver: Driver) -> None:
+        self._identity, self._store, self._campaign = driver.identity, driver.store, driver.campaign
+        self._leading_on: Record | None = None
+
+    def began(self, term: TermState) -> None:
+        self._record_end()
+        if record := self._campaign.view.record:
+            self._leading_on = record
+            self._store.record_event(record, self._identity, leading=True)
+
+    def stepped(self) -> None:
+        # An end is recorded only after the release, to keep it off the path of the handover.
+        if self._leading_on and self._campaign.settled:
+            self._record_end()
+
+    def _record_end(self) -> None:
+        if self._leading_on:
+            self._store.record_event(self._leading_on, self._identity, leading=False)
+            self._leading_on = None

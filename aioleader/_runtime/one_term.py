@@ -1,0 +1,108 @@
+"""What `leader()` does: run a candidate for a single term."""
+
+import asyncio
+from collections.abc import AsyncIterator, Hashable, Iterator
+from contextlib import ExitStack, asynccontextmanager, contextmanager, suppress
+from typing import TYPE_CHECKING
+
+from aioleader._core import messages as m
+from aioleader._core.errors import UsageError
+from aioleader._runtime.candidate import Candidate
+from aioleader._runtime.process.signals import exit_on_sigterm
+from aioleader._runtime.term import Term
+from aioleader._runtime.term_state import TermState
+
+if TYPE_CHECKING:
+    from aioleader._runtime.driver import Driver
+
+_entered: set[tuple[object, Hashable]] = set()
+"""The task and the Lease's location of each `leader()` that is waiting or leading."""
+_standing_back: dict[tuple[Hashable, str | None], float] = {}
+"""Until when, by the Lease's location and the option `identity`."""
+
+
+@asynccontextmanager
+async def one_term(candidate: Candidate, timeout: float | None) -> AsyncIterator[Term]:
+    async with exit_on_sigterm(candidate.stop, wanted=candidate.options.handle_sigterm):
+        with ExitStack() as after_release:
+            async with candidate.open() as driver:
+                after_release.enter_context(_refuse_nesting(driver))
+                after_release.enter_context(_inherit_stand_back(driver))
+                term = await _wait_for_term(candidate, driver, timeout)
+                with term.work.block():
+                    try:
+                        yield term.public
+                    finally:
+                        # While the block still counts as work, so that no second term begins.
+                        candidate.stop()
+
+
+@contextmanager
+def _refuse_nesting(driver: "Driver") -> Iterator[None]:
+    entry = (asyncio.current_task(), driver.store.location)
+    if entry in _entered:
+        raise UsageError(
+            f"leader({driver.options.name!r}) inside itself would wait for ever: pass the outer "
+            "term down, or use one Election and its lead(), whose blocks share a term"
+        )
+    _entered.add(entry)
+    try:
+        yield
+    finally:
+        _entered.remove(entry)
+
+
+@contextmanager
+def _inherit_stand_back(driver: "Driver") -> Iterator[None]:
+    """Each `leader()` is a new candidate. In a loop, it would take back what the last resigned."""
+    key = (driver.store.location, driver.options.identity)
+    inherited = _standing_back.get(key)
+    if inherited:
+        driver.feed(m.StandBack(inherited - driver.clock.now()))
+    try:
+        yield
+    finally:
+        now = driver.clock.now()
+        if inherited or driver.campaign.stand_back_until > now:
+            _standing_back[key] = driver.campaign.stand_back_until
+        for each, until in list(_standing_back.items()):
+            if until <= now:
+                _standing_back.pop(each, None)
+
+
+async def _wait_for_term(
+    candidate: Candidate, driver: "Driver", timeout: float | None
+) -> TermState:
+    def is_decided() -> object:
+        campaign = driver.campaign
+        must_wait = campaign.view.sightings and campaign.acquire_at > driver.clock.now()
+        attempt_failed = timeout == 0 and (must_wait or campaign.error)
+        return candidate.term or candidate.finished or candidate.refusal or attempt_failed
+
+    with suppress(TimeoutError):
+        async with asyncio.timeout(timeout or None):
+            await candidate.changed.until(is_decided)
+    if candidate.term or candidate.finished or candidate.refusal:
+        return await candidate.next_term(give_up_if_refused=True)
+    why = driver.campaign.error or _why_not_free(driver)
+    raise TimeoutError(f"did not get the Lease {driver.options.name!r} within {timeout:g} s: {why}")
+
+
+def _why_not_free(driver: "Driver") -> str:
+    view, now = driver.campaign.view, driver.clock.now()
+    holder = view.record and view.record.spec.holder
+    if not view.sightings:
+        return "the backend had not answered yet"
+    if view.free_at <= now:
+        standing_back = driver.campaign.stand_back_until > now
+        return (
+            "this process stands back after a resignation" if standing_back else "it was not free"
+        )
+    needed = f"only an acquire_timeout above {view.free_at - view.changed_at:.0f} s outlasts"
+    if not holder:
+        return f"it was deleted or emptied without a release, and {needed} its last holder"
+    if now - view.changed_at >= view.duration / 2:
+        return f"{holder!r} holds it but is not renewing, and {needed} a holder that has crashed"
+    if view.changed_at > view.first_seen_at:
+        return f"{holder!r} leads"
+    return f"{holder!r} leads, unless it has crashed: {needed} such a holder"

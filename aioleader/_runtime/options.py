@@ -1,0 +1,30 @@
+"""The options of an election, once checked. `Election` documents them."""
+
+import attrs
+
+from aioleader._core.errors import ConfigurationError
+from aioleader._core.names import check_address, check_identity, check_name, check_namespace
+from aioleader._core.timing import Timing
+from aioleader.backends import Backend
+from aioleader.backends._choice import check_backend
+
+
+def _check_exit_on(exit_on: str | None) -> str | None:
+    if exit_on not in (None, "overrun", "loss"):
+        raise ConfigurationError(f"exit_on={exit_on!r} is unknown: use 'overrun' or 'loss'")
+    return exit_on
+
+
+@attrs.frozen(kw_only=True)
+class Options:
+    name: str = attrs.field(converter=check_name)
+    timing: Timing
+    identity: str | None = attrs.field(converter=attrs.converters.optional(check_identity))
+    backend: Backend | str | None = attrs.field(converter=check_backend)
+    namespace: str | None = attrs.field(converter=attrs.converters.optional(check_namespace))
+    address: str | None = attrs.field(converter=attrs.converters.optional(check_address))
+    exit_on: str | None = attrs.field(converter=_check_exit_on)
+    handle_sigterm: bool
+    log_stuck_work: bool = True
+    """Off for `aioleader run`, whose work is another process. Our stacks say nothing about that
+    one, and its guard has ended it in time even if we were frozen."""

@@ -1,0 +1,71 @@
+"""One thread that checks every election's deadlines, for when their loops are blocked."""
+
+import os
+import threading
+from collections.abc import Callable
+from functools import partial
+
+from aioleader._aio import log, start_thread
+from aioleader._runtime.clock import time_awake
+from aioleader._runtime.stacks import thread_stack
+
+Check = Callable[[], float]
+"""Looks at one election, and returns the seconds until the next look."""
+
+
+class _Watchdog:
+    def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
+        self._lock = threading.Lock()
+        self._checks: set[Check] = set()
+        self._dismissed = threading.Event()
+        self._started = False
+        self._shown: dict[int, float] = {}
+
+    def add(self, check: Check) -> None:
+        with self._lock:
+            if not self._checks:
+                self._dismissed, self._started = threading.Event(), False
+            self._checks.add(check)
+        self.start()
+
+    def start(self) -> None:
+        """Start the thread unless it runs. If the system has none to give, call this again."""
+        with self._lock:
+            if self._checks and not self._started:
+                run = partial(self._run, self._dismissed)
+                self._started = start_thread(run, "aioleader watchdog")
+
+    def remove(self, check: Check) -> None:
+        with self._lock:
+            self._checks.discard(check)
+            if not self._checks:
+                self._dismissed.set()
+
+    def stack_of(self, thread: int) -> str:
+        """One blocked loop may end a thousand terms. Its stack is worth showing once."""
+        if time_awake() < self._shown.get(thread, 0) + 0.5 and len(self._checks) > 10:
+            return "  (as above)"
+        self._shown[thread] = time_awake()
+        return thread_stack(thread)
+
+    def _run(self, dismissed: threading.Event) -> None:
+        # A new term has more than this to live, so nobody needs to wake the thread for one.
+        pause = longest = 0.5
+        while not dismissed.wait(pause):
+            with self._lock:
+                checks = list(self._checks)
+            pause = longest
+            for check in checks:
+                try:
+                    pause = min(pause, check())
+                except Exception:
+                    log.exception("the watchdog failed to check an election")
+
+
+watchdog = _Watchdog()
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=watchdog.reset)

@@ -1,0 +1,22 @@
+"""Where a thread or a task is now, for the log."""
+
+import asyncio
+import sys
+import traceback
+from types import FrameType
+from typing import Any
+
+
+def thread_stack(thread: int | None) -> str:
+    frame = sys._current_frames().get(thread or 0)  # noqa: SLF001  A documented function.
+    return "".join(traceback.format_stack(frame)) if frame else "  (a thread that has not started)"
+
+
+def task_stack(task: "asyncio.Task[Any]") -> str:
+    """`Task.get_stack` shows only the outermost frame of a waiting task, so follow its awaits."""
+    frames: list[tuple[FrameType, int]] = []
+    awaited: object = task.get_coro()
+    while frame := getattr(awaited, "cr_frame", None):
+        frames.append((frame, frame.f_lineno))
+        awaited = getattr(awaited, "cr_await", None)
+    return "".join(traceback.StackSummary.extract(frames).format())

@@ -1,0 +1,106 @@
+"""Begins, extends and ends one candidate's terms, as its campaign decides."""
+
+from collections.abc import Callable, Sequence
+from math import inf
+
+from aioleader._core import messages as m
+from aioleader._runtime.clock import Clock
+from aioleader._runtime.enforcer import Enforcer
+from aioleader._runtime.observers import Observer
+from aioleader._runtime.options import Options
+from aioleader._runtime.process.watchdog import watchdog
+from aioleader._runtime.term_state import TermState
+
+
+class TermManager:
+    """The runtime's `Terms`; see `_core/runner.py`.
+
+    Args:
+        feed: Gives the campaign an event.
+        loop_is_closing: Whether the loop has cancelled all tasks, as `asyncio.run` does at exit.
+    """
+
+    def __init__(
+        self,
+        options: Options,
+        clock: Clock,
+        observers: Sequence[Observer],
+        feed: Callable[[m.Event], None],
+        loop_is_closing: Callable[[], bool],
+    ) -> None:
+        self.term: TermState | None = None
+        """From its beginning until its work has ended."""
+        self.stopped_by_cancel = False
+        """Whether the election is left because its own task was cancelled."""
+        self._options, self._clock, self._observers = options, clock, observers
+        self._feed, self._loop_is_closing = feed, loop_is_closing
+        self._enforcer: Enforcer | None = None
+        watchdog.add(self._check)  # Now, to keep the start of a thread off a handover's path.
+
+    def close(self) -> None:
+        self.retire()
+        watchdog.remove(self._check)
+
+    def _check(self) -> float:
+        enforcer = self._enforcer
+        return enforcer.check() if enforcer else inf
+
+    @property
+    def work_runs(self) -> bool:
+        return bool(self.term and self.term.work.running)
+
+    @property
+    def seen_lapsed(self) -> bool:
+        return bool(self.term and self.term.over)
+
+    def begin(self, begin: m.Begin) -> None:
+        term = self.term = TermState(begin, self._clock, self._on_work_changed)
+        self._enforcer = Enforcer(term, self._options, self._on_overrun)
+        for observer in self._observers:
+            observer.began(term)
+
+    def extend(self, extend: m.Extend) -> None:
+        if self.term and self._enforcer:
+            self.term.extend(extend)
+            self._enforcer.on_renewed()
+        for observer in self._observers:
+            observer.renewed(extend.latency)
+
+    def end(self, end: m.End) -> None:
+        term, enforcer = self.term, self._enforcer
+        if not (term and enforcer):
+            return
+        first = term.reason is None
+        term.end(end)
+        if end.lost:
+            enforcer.on_lost()
+            term.work.cancel()
+        else:
+            enforcer.on_stepping_down()
+            # A second cancel would cut short the cleanup of work that has had one: from a loop
+            # that is closing, or from a task group that cancelled it together with the election.
+            if not self._loop_is_closing():
+                term.work.cancel(spare_unwinding=self.stopped_by_cancel)
+        for observer in self._observers:
+            if first:
+                observer.ended(term, end.reason)
+            if end.lost:
+                observer.lost(term, end.reason)
+
+    def retire(self) -> None:
+        if self.term:
+            self.term.over = True
+        if self._enforcer:
+            self._enforcer.close()
+        self.term = self._enforcer = None
+
+    def _on_work_changed(self) -> None:
+        if self._enforcer:
+            self._enforcer.on_work_changed()
+        if self.term and self.term.reason and not self.work_runs:
+            self._feed(m.Tick())
+
+    def _on_overrun(self) -> None:
+        for observer in self._observers:
+            observer.overran()
+        self._feed(m.Tick())

@@ -1,0 +1,67 @@
+"""A term as the library sees it. Users get its `public` face, which can change nothing."""
+
+from collections.abc import Callable
+
+from aioleader._core import messages as m
+from aioleader._core.errors import LeadershipLost, LossReason
+from aioleader._runtime.clock import Clock
+from aioleader._runtime.term import Term
+from aioleader._runtime.work import Work
+
+
+class TermState:
+    """Only `TermManager` changes it, on the loop. Any thread may read it.
+
+    Args:
+        on_work: Called when the first piece of the term's work starts, and when the last ends.
+    """
+
+    def __init__(self, begin: m.Begin, clock: Clock, on_work: Callable[[], None]) -> None:
+        self.token = begin.token
+        self.deadline = begin.deadline
+        """When the term stops being valid, on `clock`."""
+        self.expiry = begin.expiry
+        """When another replica may begin to lead, on `clock`."""
+        self.clock = clock
+        self.reason: LossReason | None = None
+        """Why the work was first told to stop."""
+        self.over = False
+        """Set by a loss, and by whoever first finds the deadline passed. Without it, a renewal
+        that the loop confirms just then could make the term valid again."""
+        self.work = Work(self.error, lambda: self.valid, on_work)
+        self.public = Term(self)
+
+    @property
+    def remaining(self) -> float:
+        left = self.deadline - self.clock.now()
+        if left <= 0:
+            self.over = True
+        return 0.0 if self.over else left
+
+    @property
+    def valid(self) -> bool:
+        return self.remaining > 0
+
+    @property
+    def leads(self) -> bool:
+        """Whether it is valid, and is not being given up."""
+        return self.reason is None and self.valid
+
+    @property
+    def expired(self) -> bool:
+        return self.clock.now() >= self.expiry
+
+    @property
+    def overruns(self) -> bool:
+        return self.work.running and self.expired
+
+    def error(self) -> LeadershipLost:
+        """What to raise in work that outlives the term."""
+        return LeadershipLost(self.reason or LossReason.DEADLINE)
+
+    def extend(self, extend: m.Extend) -> None:
+        self.deadline, self.expiry = extend.deadline, extend.expiry
+
+    def end(self, end: m.End) -> None:
+        self.reason = self.reason or end.reason
+        self.over = self.over or end.lost

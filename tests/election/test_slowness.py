@@ -1,0 +1,54 @@
+"""The log names what is too slow, and its limit. On virtual time."""
+
+import asyncio
+
+import pytest
+
+from aioleader.backends._memory import MemoryStore
+
+pytestmark = pytest.mark.looptime
+
+
+def delay_writes(monkeypatch, seconds):
+    async def write(store, record, **options):
+        await asyncio.sleep(seconds)
+        return await real_write(store, record, **options)
+
+    real_write = MemoryStore.write
+    monkeypatch.setattr(MemoryStore, "write", write)
+
+
+@pytest.mark.parametrize("delay", [5.1, 9])
+async def test_slow_writes_are_named_with_their_limit(candidate, monkeypatch, caplog, delay):
+    delay_writes(monkeypatch, delay)
+    async with candidate("a").running():
+        await asyncio.sleep(50)
+    warning = f"a write took {delay:.1f} s, and a term survives only round trips under 5 s"
+    assert sum(each.startswith("work: the backend is slow") for each in caplog.messages) == 1
+    assert warning in caplog.text
+    assert all(warning in each for each in caplog.messages if "lost leadership" in each)
+
+
+async def test_writes_with_room_to_spare_get_no_warning(candidate, monkeypatch, caplog):
+    delay_writes(monkeypatch, 1)
+    async with candidate("a").running():
+        await asyncio.sleep(50)
+    assert not [each for each in caplog.records if each.levelname == "WARNING"]
+
+
+async def test_a_slow_loop_is_named_once_for_all_its_elections(candidate, suspend, caplog):
+    async with candidate("a").running(), candidate("b").running():
+        for _ in range(30):
+            suspend(0.9)  # To a term, that is a turn of the loop which took so long.
+            await asyncio.sleep(0)
+    (warning,) = (each for each in caplog.messages if each.startswith("work: the event loop"))
+    assert "one turn took 0.90 s, and turns of 0.83 s" in warning
+
+
+async def test_a_far_longer_wait_is_a_warning(fake, candidate, caplog):
+    async with candidate("a").running():
+        fake.hand_over("work")
+        await asyncio.sleep(100)
+    (warning,) = (each for each in caplog.records if "far longer" in each.message)
+    assert warning.levelname == "WARNING"
+    assert "2147483647 s" in warning.message
