@@ -80,6 +80,13 @@ def released(session: nox.Session) -> None:
 
 
 @nox.session
+def pods(session: nox.Session) -> None:
+    """Run real pods under a kubelet, with no Docker. Arguments after -- go to pytest."""
+    session.install("--editable", f".{EXTRAS}", *group("test"))
+    session.run("pytest", "tests/pods", *session.posargs)
+
+
+@nox.session
 def soak(session: nox.Session) -> None:
     """Simulate a million histories. Arguments after -- go to the simulation."""
     session.install("--editable", ".", *group("test"))

@@ -14,7 +14,7 @@ import yaml
 
 from tests.support.cluster import account_user
 from tests.support.local_file import freeze_outside_a_transaction
-from tests.support.manual import examples
+from tests.support.manual import examples, tutorial_application
 from tests.support.paths import CHECKOUT
 from tests.support.ports import free_port
 from tests.support.waiting import wait_until
@@ -121,10 +121,7 @@ def test_the_tutorials_manifest_runs_its_application(cluster, namespace, spawn, 
     cluster.wait_for_rights(account_user(namespace, "ticker"), objects["Role"]["rules"], namespace)
     token = cluster.token(namespace, "ticker")
     kubeconfig = cluster.kubeconfig(tmp_path / "config", namespace=namespace, token=token)
-    _, service, addition = examples("docs/tutorial.md")
-    application, replaced = re.subn(r"(?m)^app = .*$", addition.code, service.code)
-    assert replaced == 1
-    (tmp_path / "app.py").write_text(application)
+    (tmp_path / "app.py").write_text(tutorial_application())
 
     deployment, pods = objects["Deployment"]["spec"], f"/api/v1/namespaces/{namespace}/pods"
     template, replicas = deployment["template"], {}

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import http.client
+import itertools
 import json
 import queue
 import signal
@@ -16,6 +17,7 @@ import time
 import psutil
 import pytest
 
+from tests.pods import recordings
 from tests.support.cluster import ApiError, account_user, lease_rule
 from tests.support.paths import IMPORT_ROOT
 from tests.support.ports import HOST
@@ -249,3 +251,24 @@ async def test_eventually_runs_on_virtual_time():
     hour = asyncio.create_task(asyncio.sleep(3600, "over"))
     await asyncio.sleep(3599)
     assert await eventually(lambda: hour.done() and hour.result()) == "over"
+
+
+@pytest.mark.parametrize("fate", recordings.FATES)
+def test_a_replay_shows_a_watcher_what_the_kubelet_reported(cluster, namespace, fate):
+    def states(events):
+        statuses = (event["object"]["status"]["containerStatuses"] for event in events)
+        states = ([(each["state"], each["lastState"]) for each in found] for found in statuses)
+        return [state for state, _ in itertools.groupby(states)]
+
+    replay = recordings.Replay(cluster, namespace, fate)
+    pods = f"/api/v1/namespaces/{namespace}/pods"
+    since = cluster.get(pods)["metadata"]["resourceVersion"]
+    played = replay.play("ours")
+    with cluster.watch(pods, since) as watch:
+        left = cluster.get(f"{pods}/{replay.name}")
+        watch.wait_for(f'"{left["metadata"]["resourceVersion"]}"' if left else '"DELETED"')
+        seen = [json.loads(line) for line in watch.stdout.splitlines()]
+    assert states(seen) == states(played)
+    assert seen[-1]["type"] == played[-1]["type"]
+    main_reported_dead = fate not in ("deleted_by_force", "sidecar_killed")
+    assert (("main", "ours") in recordings.reported_deaths(seen)) == main_reported_dead

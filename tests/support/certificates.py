@@ -13,6 +13,9 @@ from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
 from tests.support.ports import HOST
 
+# Of the `kubernetes` Service. It exists only inside the network namespace of tests/pods.
+SERVICE_ADDRESS = "10.0.0.1"
+
 
 @attrs.frozen
 class ClientCertificate:
@@ -31,7 +34,7 @@ class Authority:
         self.ca_file = directory / "ca.crt"
         self._ca.cert_pem.write_to_path(self.ca_file)
         self.server_file = directory / "server.pem"
-        server = self._ca.issue_cert(HOST, "localhost", "kubernetes.default.svc")
+        server = self._ca.issue_cert(HOST, "localhost", "kubernetes.default.svc", SERVICE_ADDRESS)
         server.private_key_and_cert_chain_pem.write_to_path(self.server_file)
         self.token_key_file = directory / "tokens.key"
         _new_key(self.token_key_file)

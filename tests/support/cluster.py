@@ -42,12 +42,17 @@ class ApiError(Exception):
 class Cluster:
     """A control plane with RBAC and credentials of its own, up for the length of a `with` block.
 
+    With `mount_tokens`, a pod needs its ServiceAccount to exist, and gets a volume with its token.
+
     Attributes:
         port: Where the API server listens, across restarts too.
         ca_file: The CA of the server's certificate and of client certificates.
         admin_token: The token of the user "admin", who may do anything.
         etcd, apiserver: Each one's `Process`.
     """
+
+    def __init__(self, *, mount_tokens=False):
+        self._mount_tokens = mount_tokens
 
     def __enter__(self):
         with contextlib.ExitStack() as self._cleanup:
@@ -206,18 +211,22 @@ class Cluster:
 
     def kubectl(self, *args, stdin=None):
         """Run kubectl with every right and return its output. Fail if it does."""
-        command = [
-            binaries.find("kubectl"),
-            f"--kubeconfig={self._master_kubeconfig(_HARNESS)}",
-            f"--cache-dir={self._directory / 'kubectl'}",
-            *args,
-        ]
+        command = [binaries.find("kubectl"), *self._kubectl_options(), *args]
         result = subprocess.run(
             command, input=stdin or "", capture_output=True, text=True, timeout=60
         )
         if result.returncode:
             raise AssertionError(f"kubectl {args} failed:\n{result.stdout}{result.stderr}")
         return result.stdout
+
+    def watch(self, path, version=None):
+        """Watch a collection from now on, or from a resourceVersion.
+
+        Return a `Process` to close, which prints each event as a line of JSON.
+        """
+        version = version or self.get(path)["metadata"]["resourceVersion"]
+        url = f"{path}?watch=true&resourceVersion={version}"
+        return self._spawn("kubectl", *self._kubectl_options(), "get", "--raw", url)
 
     def scheduler(
         self, namespace, name, duration=15, deadline=10, retry=2, *, user="client-go", port=None
@@ -254,6 +263,20 @@ class Cluster:
             f"--node-startup-grace-period={grace}s",
         )
 
+    def start_pod_controllers(self):
+        """Start what turns a Deployment into pods that are bound to a node."""
+        names = ["deployment", "replicaset", "garbage-collector", "node-lifecycle"]
+        names += ["serviceaccount", "root-ca-certificate-publisher"]
+        options = [f"--kubeconfig={self._master_kubeconfig(_HARNESS)}", "--secure-port=0"]
+        self._spawn("kube-scheduler", *options, "--leader-elect=false")
+        self._spawn(
+            "kube-controller-manager",
+            *options,
+            "--leader-elect=false",
+            f"--controllers={','.join(f'{name}-controller' for name in names)}",
+            f"--root-ca-file={self.ca_file}",
+        )
+
     # The servers
 
     def stop_apiserver(self):
@@ -279,7 +302,7 @@ class Cluster:
             "--service-account-issuer=https://kubernetes.default.svc",
             "--service-cluster-ip-range=10.0.0.0/24",
             "--endpoint-reconciler-type=none",
-            "--disable-admission-plugins=ServiceAccount",
+            f"--{'enable' if self._mount_tokens else 'disable'}-admission-plugins=ServiceAccount",
             f"--audit-policy-file={self._directory / 'audit-policy.json'}",
             f"--audit-log-path={self._audit.path}",
             "--audit-log-maxsize=100000",  # Megabytes: the log must never rotate.
@@ -331,6 +354,10 @@ class Cluster:
         process = Process([binaries.find(program), *args])
         self._cleanup.callback(process.close)
         return process
+
+    def _kubectl_options(self):
+        cache = self._directory / "kubectl"
+        return [f"--kubeconfig={self._master_kubeconfig(_HARNESS)}", f"--cache-dir={cache}"]
 
     def _master_kubeconfig(self, user, port=None):
         files = self.client_certificate(user, [_MASTERS])

@@ -27,3 +27,11 @@ def examples(pattern, language="python"):
                 line = text.count("\n", 0, block.start()) + 1
                 found.append(Example(f"{page.name}:{line}", block[1] or "script", block[3]))
     return found
+
+
+def tutorial_application():
+    """Return app.py as it stands at the end of the tutorial."""
+    _, service, addition = examples("docs/tutorial.md")
+    application, replaced = re.subn(r"(?m)^app = .*$", addition.code, service.code)
+    assert replaced == 1
+    return application

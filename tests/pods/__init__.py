@@ -1,0 +1,1 @@
+"""Tests on a real kubelet, which `nox -s pods` runs. node.py says how."""

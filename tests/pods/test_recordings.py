@@ -1,0 +1,18 @@
+"""The kubelet still reports what the recordings say that it does."""
+
+import pytest
+
+from tests.pods import recordings
+from tests.pods.record import FATES, record
+
+
+def gist(recording):
+    """Return whether the pod was deleted, and which runs were reported dead, by their number."""
+    runs = {f"{mark}\n": number for number, mark in enumerate(recording["marks"])}
+    deaths = recordings.reported_deaths(recording["events"])
+    return recording["events"][-1]["type"], {(name, runs.get(text)) for name, text in deaths}
+
+
+@pytest.mark.parametrize("fate", FATES)
+def test_a_fate_is_reported_as_it_was_recorded(node, namespace, fate):
+    assert gist(record(node, namespace, fate)) == gist(recordings.load(fate))
