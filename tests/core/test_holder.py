@@ -2,9 +2,12 @@
 
 from itertools import pairwise
 
+import pytest
+
 from aioleader._core import messages as m
 from aioleader._core.errors import BackendError
 from tests.core.stage import Stage, pair, takes_over
+from tests.simulation.judge import Violation
 from tests.simulation.link import LOST
 
 # 1. Only its own write starts or extends a term.
@@ -130,6 +133,40 @@ def test_stamps_go_on_rising_when_the_wall_clock_steps_back():
     stamps = [commit.record.spec.renewed[:19] for commit in stage.store.log[1:]]
     assert len(stamps) == 10
     assert all(earlier < later for earlier, later in pairwise(stamps))
+
+
+@pytest.mark.parametrize("follower", ["python", "go"])
+def test_a_clock_as_slow_as_is_promised_stops_the_work_in_time(follower):
+    stage, a = slow_holder_is_cut_off(10 / 15, follower)
+    stage.wait(30)
+    assert a.endings == ["deadline"]
+    assert stage.holder != "a"
+
+
+@pytest.mark.parametrize("follower", ["python", "go"])
+def test_a_slower_clock_does_not(follower):
+    stage, _ = slow_holder_is_cut_off(9.8 / 15, follower)
+    with pytest.raises(Violation, match="takes it from a"):
+        stage.wait(30)
+
+
+def test_beside_go_renewals_within_a_second_leave_less_room_for_drift():
+    """Go's wait starts at the first write of a second, and the deadline counts from the last."""
+    stage, _ = slow_holder_is_cut_off(10 / 15, "go", retry_period=0.9)
+    with pytest.raises(Violation, match="takes it from a"):
+        stage.wait(30)
+    stage, a = slow_holder_is_cut_off(11 / 15, "go", retry_period=0.9)
+    stage.wait(30)
+    assert a.endings == ["deadline"]
+
+
+def slow_holder_is_cut_off(rate, follower, retry_period=2):
+    stage = Stage()
+    a = stage.join("a", 15, 10, retry_period, rate=rate)
+    stage.join_go(15, 10, 0.02) if follower == "go" else stage.join("b")
+    stage.until(retry_period / rate + 0.1)  # Just after its first renewal.
+    a.link.cut()
+    return stage, a
 
 
 # 3. What ends a term.

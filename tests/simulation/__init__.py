@@ -1,6 +1,8 @@
 """A seeded simulation of the real state machine under faults: `python -m tests.simulation`.
 
-`history` draws candidates and faults from a seed. `replica` drives a `Campaign` as the runtime
-does, and `client_go` follows client-go's rules; both reach the `store` over a `link`. The `judge`
-checks what they do against what really happened. `mutants` shows that the checks have teeth.
+A seed picks one of the `families`, and from it a `history`: a `cast` of processes, and a storm of
+`faults` or one of the `ambushes`. A `replica` and its `work` run a `Campaign` as the runtime does,
+and `client_go` follows client-go's rules; both reach the `store` over a `link`. `conduct` and the
+`judge` check what they do against what really happened. `mutants` takes out each of the `rules`,
+to show that the checks have teeth.
 """

@@ -16,8 +16,9 @@ from tests.simulation.store import commit_of
 
 
 class GoReplica(Process):
-    def __init__(self, world, name, timing):
-        super().__init__(world, name, timing)
+    def __init__(self, world, name, timing, rate=1.0):
+        super().__init__(world, name, timing, rate)
+        self.releases = True  # Its option ReleaseOnCancel.
         self.timed_uid = None  # The Lease on which its wait began.
         self._lease = None
         self._observed = None
@@ -39,19 +40,20 @@ class GoReplica(Process):
         if callable(wish):
             self.link.call(wish, partial(self.run, self._resume, self._turn))
         else:
-            self.world.after(wish, self.run, self._resume, self._turn, None)
+            self.world.after(wish / self.rate, self.run, self._resume, self._turn, None)
 
     def _live(self):
         world, timing = self.world, self.timing
         while not self._stopping and not (yield from self._acquire_or_renew()):
             yield timing.retry_period * (1 + 1.2 * world.random.random())
-        give_up_at = world.now + timing.renew_deadline
-        while not self._stopping and world.now < give_up_at:
+        give_up_at = self.clock + timing.renew_deadline
+        while not self._stopping and self.clock < give_up_at:
             yield timing.retry_period
             if not self._stopping and (yield from self._acquire_or_renew()):
-                give_up_at = world.now + timing.retry_period + timing.renew_deadline
+                give_up_at = self.clock + timing.retry_period + timing.renew_deadline
         world.judge.work_ended(self)
-        if self._is_named() and isinstance(lease := (yield world.store.read), Record):
+        releases = self.releases and self._is_named()
+        if releases and isinstance(lease := (yield world.store.read), Record):
             now = stamp(self.wall)
             yield from self._put(lease, Spec("", 1, now, now, lease.spec.transitions))
         self.exit()
@@ -92,10 +94,10 @@ class GoReplica(Process):
         times = (spec.acquired or "")[:19], (spec.renewed or "")[:19]
         observed = spec.holder, spec.duration, times, spec.transitions
         if observed != self._observed:
-            self._observed, self._observed_at, self.timed_uid = observed, self.world.now, lease.uid
+            self._observed, self._observed_at, self.timed_uid = observed, self.clock, lease.uid
 
     def _is_named(self):
         return bool(self._lease) and self._lease.spec.holder == self.name
 
     def _is_unexpired(self):
-        return self.world.now < self._observed_at + (self._lease.spec.duration or 0)
+        return self.clock < self._observed_at + (self._lease.spec.duration or 0)

@@ -7,15 +7,14 @@ from aioleader._core import messages as m
 from aioleader._core.errors import LossReason
 from tests.simulation.judge import Violation
 from tests.simulation.store import commit_of
-from tests.simulation.tenure import Witness
+from tests.simulation.tenure import ROUNDING, Witness
 
-ROUNDING = 1e-6
 BURST = 12  # Requests at once; beyond them, a write and a read in each tenth of its hedge delay.
 
 
 class Conduct:
     def __init__(self, world, replica):
-        self.witness = Witness(replica, world.judge)
+        self.witness = Witness(replica, world)
         self.tenure = None  # While its work runs.
         self.queued = []  # Its requests that wait in its own queue.
         self._world, self._judge, self._replica = world, world.judge, replica
@@ -60,7 +59,10 @@ class Conduct:
         record = request.record
         if self.tenure and not record.spec.holder:
             self._fail("release after work", "releases while its work runs")
-        self._judge.first_sent.setdefault((self._replica, record.spec), now)
+        if (self._replica, record.spec) not in self._judge.first_sent:
+            self._judge.first_sent[self._replica, record.spec] = now
+            if record.claim and record.claim.write == 1 and self.witness.has_reason_to_wait:
+                self._judge.hasty.add(record.claim.term)
 
     def began(self, token, deadline, expiry):
         if self.tenure:

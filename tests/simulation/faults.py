@@ -1,7 +1,10 @@
 """The faults that a history draws from. Each takes a process and a number of seconds."""
 
+from functools import partial
+
 from aioleader._core.errors import BackendError
 from aioleader._core.record import Claim, Record
+from aioleader._core.timing import INT32_MAX
 from tests.simulation.link import LOST
 from tests.simulation.store import HAND
 
@@ -56,7 +59,8 @@ def stop(process, _):
 
 
 def clock_step(process, seconds):
-    process.skew += process.world.random.choice([-3600, -seconds, -1, seconds, 3600])
+    same_stamp_again = -process.timing.retry_period
+    process.skew += process.world.random.choice([-3600, -seconds, same_stamp_again, seconds, 3600])
 
 
 def resign(replica, _):
@@ -65,6 +69,18 @@ def resign(replica, _):
 
 def job_fails(replica, _):
     replica.fail_job()
+
+
+def stand_back(replica, seconds):
+    replica.stand_back(seconds)
+
+
+def backlog(replica, seconds):
+    replica.back_up(seconds)
+
+
+def stall(replica, _):
+    replica.work.stalls = True
 
 
 def silent_watch(replica, _):
@@ -93,12 +109,46 @@ def clear_holder(process, _):
     process.world.store.edit(holder=process.world.random.choice(["", None]))
 
 
+def clear_holder_and_annotation(process, _):
+    process.world.store.edit(holder=process.world.random.choice(["", None]), claim=None)
+
+
 def rename_holder(process, _):
     process.world.store.edit(holder=process.world.random.choice(["a", "b", "someone"]))
 
 
 def shorten(process, _):
-    process.world.store.edit(duration=process.world.random.choice([1, 2]))
+    process.world.store.edit(duration=2)
+
+
+def shorten_to_one(process, _):
+    process.world.store.edit(duration=1)
+
+
+def scramble(process, _):
+    """One edit that changes any of the holder, the duration and the annotation."""
+    choice = process.world.random.choice
+    holder = choice([{}, {"holder": ""}, {"holder": None}])
+    duration = choice([{}, {"duration": 1}, {"duration": 1}, {"duration": 2}])
+    process.world.store.edit(**holder, **duration, **choice([{}, {"claim": None}]))
+
+
+def mistype_duration(process, seconds):
+    """It is put back later. Or the Lease is deleted, once its holder can no longer be working.
+
+    Only where the annotation names the holder can every process tell this from a long holder.
+    """
+    world, store = process.world, process.world.store
+    if store.head.tenure and store.record.term:
+        duration = store.record.spec.duration
+        store.edit(duration=INT32_MAX)
+        world.disturb(seconds)
+        deletes = seconds > duration and world.random.random() < 0.7
+        world.after(seconds, store.delete if deletes else partial(store.edit, duration=duration))
+
+
+def reset_transitions(process, _):
+    process.world.store.edit(transitions=0)
 
 
 def wipe_spec(process, _, **more):
@@ -134,9 +184,13 @@ def restore(process, _):
 
 NETWORK = [black_hole, black_hole, muted, slow_requests, slow_replies, dead_connections, errors]
 PROCESS = [freeze, freeze, crash, stop, stop, clock_step]
-REPLICA_ONLY = [resign, resign, job_fails, silent_watch, lossy_watch, broken_watch]
-HARMLESS_EDITS = [label, ask_to_resign, strip_annotation]
+REPLICA_ONLY = [
+    *(resign, resign, job_fails, stand_back, backlog, backlog, stall),
+    *(silent_watch, lossy_watch, broken_watch),
+]
+HARMLESS_EDITS = [label, ask_to_resign, reset_transitions]
 EDITS = [
-    *(delete, recreate_empty, clear_holder, clear_holder, rename_holder, shorten),
+    *(delete, recreate_empty, clear_holder, clear_holder, rename_holder, shorten, shorten_to_one),
     *(wipe_spec, replace, strip_annotation, garble_annotation),
+    *(clear_holder_and_annotation, scramble),
 ]

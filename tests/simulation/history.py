@@ -1,171 +1,120 @@
-"""One history: a cast and a storm of faults drawn from a seed, then calm until someone leads."""
+"""One history: a cast and its troubles drawn from a seed, then calm until someone leads."""
 
 from functools import partial
 
-import attrs
-
 from aioleader._core.record import Record
-from aioleader._core.timing import Timing
 from tests.simulation import faults
-from tests.simulation.client_go import GoReplica
+from tests.simulation.cast import Cast
 from tests.simulation.judge import Violation
+from tests.simulation.moments import Moment
 from tests.simulation.replica import Replica
 from tests.simulation.store import HAND
 from tests.simulation.world import World
 
-# Duration, deadline, retry period and grace. Only their ratios to each other and to one second
-# matter, and a history costs what its renewals cost: so most of these renew rarely.
-TIMINGS = [
-    Timing.checked(*timing)
-    for timing in [
-        (2, 1, 0.45, 1),
-        (3, 2, 0.8, 20),
-        (3, 2, 1.6, 0),
-        (4, 3, 1.5, 2),
-        (4, 2, 1.2, 20),
-        (6, 3, 2, 3),
-        (8, 6, 2, 20),
-    ]
-]
 
-
-def liveness_bound(timings):
+def liveness_bound(processes):
     """How long after the last fault a leader is sure to have been confirmed.
 
     One duration may go by on an outdated view, until the takeover conflicts; a second one on the
     record that is read then; and a retry period before each, in back-off or between polls.
     """
-    duration = max(timing.lease_duration for timing in timings)
-    return 2 * duration + 2 * max(timing.retry_period for timing in timings)
+    duration = max(process.timing.lease_duration for process in processes)
+    retry_period = max(process.timing.retry_period for process in processes)
+    return (2 * duration + 2 * retry_period) / min(process.rate for process in processes)
 
 
 class History:
-    def __init__(self, seed):
-        self.seed = seed
+    def __init__(self, seed, family):
+        self.seed, self.family = seed, family
         self.world = World(seed)
+        self.world.judge.strict = family.strict
+        self.random = self.world.random
+        self.cast = Cast(self.world, family)
         self.recovery = None  # The time from calm to a leader, as a share of the bound.
-        random = self._random = self.world.random
-        self._timings = random.sample(TIMINGS, random.choice([1, 2, 2, 3]))
-        self._scale = sum(timing.lease_duration for timing in self._timings) / len(self._timings)
-        self._noise = random.choice([0, 0, 0.05, 0.3])
-        self._seats = "abcde"[: random.choice([2, 2, 3, 3, 3, 4, 5])]
         self._stormy = True
-        self._cast = {}
-        self._births = 0
 
     def run(self):
         """Raises `Violation` if a promise is broken."""
-        world, random = self.world, self._random
-        storm = self._scale * random.uniform(1, 3)
-        if random.random() < 0.2:
-            world.store.write(Record(), HAND)
-        self._draw_cast(storm)
-        self._draw_faults(storm)
-        if random.random() < 0.35:
-            self._draw_ambush(storm)
-        world.run(storm)
+        self.family.plot(self)
         self._calm_down()
 
-    def _draw_cast(self, storm):
-        random = self._random
-        gophers = random.choice([0, 0, 0, 1, 1, 2])
-        for index, seat in enumerate(self._seats):
-            is_go = 0 < index <= gophers
-            start = random.random() * (storm if index > 1 else 0.5)
-            self.world.at(start, self._start, seat, is_go)
+    def storm(self):
+        """The plot of most families: a few seats, and faults of the family's kinds."""
+        world, random, cast = self.world, self.random, self.cast
+        length = cast.scale * random.uniform(1, 3)
+        if random.random() < 0.2:
+            world.store.write(Record(), HAND)
+        for index, seat in enumerate("abcde"[: random.choice([2, 2, 3, 3, 3, 4, 5])]):
+            start = random.random() * (length if index > 1 else 0.5)
+            world.at(start, cast.fill, seat, 0 < index <= cast.gophers)
+        self.draw_faults(random.randint(3, 14), length)
+        world.run(length)
 
-    def _start(self, seat, is_go):
-        world, random = self.world, self._random
-        self._births += 1
-        name, timing = f"{seat}{self._births}", random.choice(self._timings)
-        if is_go:
-            if random.random() < 0.4:  # An eager one finds any gap that is left to it.
-                timing = attrs.evolve(timing, retry_period=timing.retry_period / 4)
-            process = GoReplica(world, f"go-{name}", timing)
-        else:
-            identity = random.choice([seat, seat, "a", name])
-            process = Replica(world, name, timing, identity, may_watch=random.random() < 0.75)
-            process.cleanup = random.choice([0, 0.3, 1, 1, 2]) * random.random() * self._scale
-        process.skew = random.choice([0, 1, -7200, 7200]) * random.random()
-        process.link.noise = self._noise if self._stormy else 0
-        process.on_exit = partial(self._restart, seat, is_go)
-        self._cast[seat] = process
-        world.note(process.name, "starts with a duration of", timing.lease_duration)
-        world.disturb()
-
-    def _restart(self, seat, is_go):
-        delay = self._random.random() ** 2 * self._scale
-        self.world.disturb(delay)
-        self.world.after(delay, self._start, seat, is_go)
-
-    def _draw_faults(self, storm):
-        """Each history keeps to a few kinds, so that they meet each other and themselves."""
-        random = self._random
-        kinds = random.sample(faults.NETWORK, 2) + random.sample(faults.PROCESS, 2)
-        kinds += random.sample(faults.REPLICA_ONLY + faults.HARMLESS_EDITS, 2)
-        if random.random() < 0.6:
-            kinds += random.choices(faults.EDITS, k=3)
-        if random.random() < 0.15:
-            kinds += [faults.restore] * 2
-        time = 0.0
-        for _ in range(random.randint(3, 14)):
+    def draw_faults(self, number, within):
+        """Half of the faults come at any time. The others lie in wait for a `Moment`."""
+        world, random = self.world, self.random
+        kinds, time = self.family.draw_kinds(random), 0.0
+        for _ in range(number):
             time += random.choice([0.01, 0.5]) * random.random()
-            if time >= storm or random.random() < 0.5:
-                time = random.random() * storm
-            self.world.at(time, self._strike, random.choice(kinds))
+            if time >= within or random.random() < 0.5:
+                time = random.random() * within
+            strike = partial(self.strike, random.choice(kinds))
+            if random.random() < 0.5:
+                world.after(time, strike)
+            else:  # Earlier, since the moment is yet to come.
+                world.after(time / 2, world.on_next, random.choice(list(Moment)), strike)
 
-    def _draw_ambush(self, storm):
-        """The worst times for edits: the holder cannot hear of them, followers are out of date,
-        and a newcomer takes the Lease and releases it."""
-        world, random = self.world, self._random
-        time = random.uniform(0.3, 0.7) * storm
-        world.at(time * random.random(), self._strike, faults.lossy_watch)
-        world.at(time, self._isolate_holder)
-        for edit in random.choices(faults.EDITS, k=random.randint(0, 3)):
-            time += 0.2 * random.random()
-            world.at(time, self._strike, edit)
-        world.at(time + 0.1 * random.random(), self._visit)
-
-    def _isolate_holder(self):
-        if tenure := self.world.store.head.tenure:
-            self.world.note("FAULT", "isolates", tenure.owner)
-            tenure.owner.cleanup = seconds = tenure.owner.timing.lease_duration
-            faults.black_hole(tenure.owner, seconds)
-
-    def _visit(self):
-        if len(self._seats) < 5:
-            visitor = Replica(self.world, "guest", TIMINGS[0])
-            self.world.after(self._random.choice([0.05, 2.1]), visitor.stop)
-            self.world.disturb(2.2)
-
-    def _strike(self, fault):
-        world, random = self.world, self._random
-        targets = [process for process in self._cast.values() if process.alive]
+    def strike(self, fault, target=None):
+        """Let `fault` hit `target`, or someone else if it cannot: most often the holder."""
+        random, holder, targets = self.random, self.cast.holder, self.cast.alive
         if fault in faults.REPLICA_ONLY:
             targets = [process for process in targets if isinstance(process, Replica)]
-        if not targets:
+        if not targets or not self._stormy:
             return
-        tenure = world.store.head.tenure
-        hits_holder = tenure and tenure.owner in targets and random.random() < 0.6
-        target = tenure.owner if hits_holder else random.choice(targets)
-        seconds = random.random() * 1.6 * self._scale
-        world.note("FAULT", fault.__name__, "at", target, "for", seconds)
+        if fault in faults.EDITS and self.family.strict and not self._make_edit_known():
+            return
+        if target not in targets:
+            hits_holder = holder in targets and random.random() < 0.6
+            target = holder if hits_holder else random.choice(targets)
+        seconds = self._draw_seconds(target)
+        self.world.note("FAULT", fault.__name__, "at", target, "for", seconds)
         fault(target, seconds)
 
+    def _draw_seconds(self, target):
+        """Any length, or one that ends about when a deadline or a wait does."""
+        random, timing = self.random, target.timing
+        if random.random() < 0.6:
+            return random.random() * 1.6 * self.cast.scale
+        end = random.choice([timing.renew_deadline, timing.lease_duration])
+        return (end - timing.retry_period * random.random()) / target.rate
+
+    def _make_edit_known(self):
+        """The limits on hand edits are all about a process that did not see the claim. So allow
+        one only if every follower has seen it, and let nobody start until it has run out."""
+        cast, record = self.cast, self.world.store.record
+        followers = [process for process in cast.alive if process is not cast.holder]
+        if any(process.conduct.witness.record != record for process in followers):
+            return False
+        cast.closed_until = self.world.now + max(timing.lease_duration for timing in cast.timings)
+        if cast.holder and self.random.random() < 0.5:
+            self.strike(faults.black_hole, cast.holder)
+        return True
+
     def _calm_down(self):
-        world, bound = self.world, liveness_bound(self._timings)
+        world = self.world
         self._stormy = False
-        for process in self._cast.values():
-            process.link.noise = 0
+        self.cast.calm_down()
         world.disturb()
         world.note("", "no new faults from here on")
-        world.judge.on_leader = partial(self._on_leader, bound)
+        world.judge.on_leader = self._on_leader
         while not world.over:
+            bound = liveness_bound(self.cast.everyone)
             if (left := world.calm_at + bound - world.now) <= 1e-9:
                 raise Violation("liveness", f"no leader {bound} s after {world.calm_at:.3f}")
             world.run(left)
 
-    def _on_leader(self, bound, sent):
-        if sent > self.world.calm_at:
-            self.recovery = (self.world.now - self.world.calm_at) / bound
-            self.world.over = True
+    def _on_leader(self, sent):
+        world = self.world
+        if sent > world.calm_at:
+            self.recovery = (world.now - world.calm_at) / liveness_bound(self.cast.everyone)
+            world.over = True

@@ -8,7 +8,7 @@ from collections import Counter
 from enum import StrEnum
 
 from tests.simulation.store import HAND, commit_of
-from tests.simulation.tenure import Knows, Tenure, looks_released
+from tests.simulation.tenure import Knows, Tenure, looks_released, write_key
 
 
 class Violation(AssertionError):
@@ -34,6 +34,8 @@ class Judge:
     def __init__(self, world):
         self.terms = {}
         self.first_sent = {}  # By the spec that was written.
+        self.hasty = set()  # The terms acquired by a process that had seen a reason to wait.
+        self.strict = False  # Whether nothing is excused.
         self.excused = Counter()
         self.on_leader = lambda sent: None
         self._world = world
@@ -51,7 +53,7 @@ class Judge:
     def committed(self, last, commit, written, by):
         record = commit.record
         if by is HAND:
-            if original := record and self._written.get(_write_key(record)):
+            if original := record and self._written.get(write_key(record)):
                 commit.tenure, commit.sent = original.tenure, original.sent
             self._note_damage(commit, by)
             self._note_relapse(commit)
@@ -66,7 +68,7 @@ class Judge:
         if record.spec.holder:
             commit.tenure = self._tenure_of(record, last, by)
             commit.sent = self.first_sent.get((by, record.spec), 0.0)
-            self._written[_write_key(record)] = commit
+            self._written[write_key(record)] = commit
         if last.tenure and last.tenure is not commit.tenure:
             last.tenure.displaced = True
             self._check_takeover(last.tenure, commit.tenure)
@@ -170,6 +172,8 @@ class Judge:
         if other.expiry > self._now:
             detail = f"{tenure.owner} works while {other.owner} may, until {other.expiry:.3f}"
             self._excuse(other, tenure, "one leader", detail)
+        elif other.term and self.strict:
+            raise Violation("one leader", f"{tenure.owner} works while {other.owner} overruns")
         elif other.term:
             self._count(Limit.OVERRUN, other, tenure)
 
@@ -180,7 +184,7 @@ class Judge:
         limit = self._limit(earlier, later)
         if not limit and earlier.last > later.first:  # After a restore, the earlier came back.
             limit = self._limit(later, earlier)
-        if not limit:
+        if not limit or self.strict:
             raise Violation(check, detail)
         self._count(limit, one, other)
 
@@ -192,6 +196,8 @@ class Judge:
 
     def _limit(self, victim, successor):
         """The limit that let `successor` in before the claim of `victim` had run out, if any."""
+        if successor.term in self.hasty:
+            return None
         if victim.overrun_blindly:
             return Limit.VERSION_REUSED
         if is_go(successor.owner):
@@ -210,12 +216,6 @@ class Judge:
         if victim in self._go_wiped:
             return victim.blanked and Limit.GO_WROTE
         return victim.wiped and Limit.MISSED_WIPING
-
-
-def _write_key(record):
-    """What tells one holder's write from another. The count of transitions binds nobody."""
-    spec = record.spec
-    return record.uid, spec.holder, spec.duration, spec.acquired, spec.renewed
 
 
 def is_go(process):

@@ -19,19 +19,24 @@ def story_fails(mutant):
 def main():
     parser = argparse.ArgumentParser(prog="python -m tests.simulation.mutants", description=__doc__)
     parser.add_argument("rule", nargs="?", default="", help="only rules that contain this text")
+    parser.add_argument("--safety", action="store_true", help="only rules that safety rests on")
     parser.add_argument("--histories", type=int, default=2000, help="the most to try on each")
+    parser.add_argument("--seed", type=int, default=0, help="the seed of the first history")
     options = parser.parse_args()
     survivors = 0
-    print("| Rule | Caught by the check | After histories | And by the story |\n|---|---|---|---|")
+    print("| Rule | Caught by the check | In the family | After histories | And by its story |")
+    print("|---|---|---|---|---|")
     for mutant in MUTANTS:
-        if options.rule not in mutant.rule:
+        if options.rule not in mutant.rule or (options.safety and not mutant.safety):
             continue
         with mutant.applied():
-            found = search(range(options.histories))
-        story = story_fails(mutant) and mutant.story.__name__
-        survivors += not (found.failure or story)
-        check = f"{found.failure.check} | {found.histories}" if found.failure else "- | -"
-        print(f"| {mutant.rule} | {check} | {story or '-'} |", flush=True)
+            found = search(range(options.seed, options.seed + options.histories))
+        failure, story = found.failure, story_fails(mutant)
+        survivors += not story or (mutant.is_for_the_search and not failure)
+        caught = (
+            f"{failure.check} | {failure.family} | {found.histories}" if failure else "- | - | -"
+        )
+        print(f"| {mutant.rule} | {caught} | {'yes' if story else 'no'} |", flush=True)
     return f"{survivors} mutants survive" if survivors else 0
 
 

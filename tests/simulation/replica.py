@@ -13,9 +13,9 @@ from aioleader._core.store import Purpose
 from aioleader._core.timing import Instant
 from tests.simulation.conduct import Conduct
 from tests.simulation.link import TIMEOUT
+from tests.simulation.moments import Moment
 from tests.simulation.process import Process
 from tests.simulation.work import Work
-from tests.simulation.world import Moment
 
 TICK = m.Tick()
 SENT = {

@@ -31,6 +31,12 @@ class Mutant:
     story: Callable
     safety: bool = False
     """Whether two can work at once without the rule, or a token can fall."""
+    beyond_the_search: str = ""
+    """Why no history can show that, so that only the story does."""
+
+    @property
+    def is_for_the_search(self):
+        return self.safety and not self.beyond_the_search
 
     @contextmanager
     def applied(self):
@@ -303,6 +309,7 @@ MUTANTS = [
         "1",
         wire.test_a_write_keeps_the_format_its_condition_and_all_that_is_not_ours,
         safety=True,
+        beyond_the_search="The simulated store takes records, and never their form on the wire.",
     ),
     Mutant(
         "holder 6: a stop settles a renewal in flight",

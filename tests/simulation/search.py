@@ -5,6 +5,7 @@ from collections import Counter
 
 import attrs
 
+from tests.simulation.families import FAMILIES, family_of
 from tests.simulation.history import History
 from tests.simulation.judge import Limit, Violation
 
@@ -14,20 +15,27 @@ TRACE_LINES = 40
 @attrs.frozen
 class Failure:
     seed: int
+    family: str
     check: str
     report: str
 
 
 @attrs.define
 class Summary:
-    histories: int = 0
+    by_family: Counter = attrs.Factory(Counter)
+    excused_by_family: Counter = attrs.Factory(Counter)  # Histories with anything excused.
     terms: int = 0
     slowest_recovery: float = 0.0
     excused: Counter = attrs.Factory(Counter)
     failure: Failure | None = None
 
+    @property
+    def histories(self):
+        return self.by_family.total()
+
     def add(self, other):
-        self.histories += other.histories
+        self.by_family += other.by_family
+        self.excused_by_family += other.excused_by_family
         self.terms += other.terms
         self.slowest_recovery = max(self.slowest_recovery, other.slowest_recovery)
         self.excused += other.excused
@@ -38,18 +46,24 @@ class Summary:
             [
                 f"{self.histories} histories, {self.terms} terms",
                 f"The slowest recovery took {self.slowest_recovery:.0%} of the liveness bound.",
+                "Histories, and those in which something was excused:",
+                *(
+                    f"{self.by_family[name]:9} {self.excused_by_family[name]:9}  {name}"
+                    for name in (family.name for family in FAMILIES)
+                ),
                 "Overlaps and falling tokens within the limits of a lease:",
                 *(f"{self.excused[limit]:9}  {limit}" for limit in Limit),
             ]
         )
 
 
-def search(seeds, trace_lines=TRACE_LINES):
-    """Run one history for each seed, up to the first that fails."""
+def search(seeds, trace_lines=TRACE_LINES, family=None):
+    """Run one history for each seed, up to the first that fails. Each seed has its `family`."""
     summary = Summary()
     for seed in seeds:
-        history = History(seed)
-        summary.histories += 1
+        history = History(seed, family or family_of(seed))
+        name = history.family.name
+        summary.by_family[name] += 1
         try:
             history.run()
         except Exception as error:
@@ -57,7 +71,8 @@ def search(seeds, trace_lines=TRACE_LINES):
             break
         judge = history.world.judge
         terms = sum(tenure.token is not None for tenure in judge.terms.values())
-        summary.add(Summary(0, terms, history.recovery, judge.excused))
+        summary.excused_by_family[name] += bool(judge.excused)
+        summary.add(Summary(terms=terms, slowest_recovery=history.recovery, excused=judge.excused))
     return summary
 
 
@@ -65,8 +80,10 @@ def _failure(history, error, trace_lines):
     broken = isinstance(error, Violation)
     cause = str(error) if broken else "".join(traceback.format_exception(error, limit=-3))
     report = (
-        f"Seed {history.seed} fails at {history.world.now:.3f}. {cause}\n"
+        f"Seed {history.seed} ({history.family.name}) fails at {history.world.now:.3f}. {cause}\n"
         f"{history.world.story(trace_lines)}\n"
         f"Again: python -m tests.simulation --histories 1 --seed {history.seed} --lines 200"
     )
-    return Failure(history.seed, error.check if broken else "no exception", report)
+    return Failure(
+        history.seed, history.family.name, error.check if broken else "no exception", report
+    )

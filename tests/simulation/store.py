@@ -4,6 +4,7 @@ import attrs
 
 from aioleader._core.record import Record
 from aioleader._core.store import Conflict
+from tests.simulation.moments import Moment
 
 HAND = "hand"
 
@@ -80,3 +81,5 @@ class Store:
         self._world.judge.committed(last, commit, written, by)
         for watcher in self.watchers:
             watcher(commit)
+        if by is not HAND:
+            self._world.reach(Moment.WRITE_COMMITTED, by)

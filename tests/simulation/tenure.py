@@ -6,6 +6,8 @@ import attrs
 
 from tests.simulation.store import commit_of
 
+ROUNDING = 1e-6
+
 
 @attrs.define(eq=False)
 class Tenure:
@@ -43,24 +45,58 @@ class Knows(Enum):
 class Witness:
     """What one process was shown, in the order that the follower's rule 2 gives it."""
 
-    def __init__(self, process, judge):
+    def __init__(self, process, world):
         self.sightings = 0
         self.knows = {}
-        self._process, self._judge = process, judge
-        self._record, self._version = None, 0
+        self.record = None
+        self._process, self._world, self._judge = process, world, world.judge
+        self._version = 0
         self._written_by_then = {}  # Each tenure's latest write when it was last judged.
+        # The least that it has to wait, after what it saw. A release ends only the first.
+        self._claimed_until = self._wiped_until = 0.0
+        self._shortest = process.timing.lease_duration  # Of all the durations that it knows.
+        self._last_holders = 0  # That holder's duration, until edits have blurred it.
+
+    @property
+    def has_reason_to_wait(self):
+        return self._world.now < max(self._claimed_until, self._wiped_until) - ROUNDING
 
     def show(self, record, version, asked_after):
         """Say whether this is news."""
         if version <= self._version and asked_after != self.sightings:
             return False
-        last, self._record = self._record, record
+        last, self.record = self.record, record
         self.sightings += 1
+        self._note_reasons_to_wait(last, record, version)
         self._version = version or self._version
         tenure = record and commit_of(record).tenure
         if not tenure or tenure.owner is not self._process:
             self._learn(last, record, tenure)
         return True
+
+    def _note_reasons_to_wait(self, last, record, version):
+        now, tenure = self._world.now, record and commit_of(record).tenure
+        deleted = not record and (last or version)
+        if deleted or 0 < version < self._version or (last and last.uid != record.uid):
+            end = now + max(self._shortest, self._last_holders)
+            self._wiped_until = max(self._wiped_until, self._claimed_until, end)
+            last = None
+        if not record:
+            return
+        if looks_released(record) and not record.claim:
+            self._claimed_until = 0.0
+            return
+        stated = [record.spec.duration, record.claim and record.claim.duration]
+        self._shortest = min(filter(None, [self._shortest, *stated]))
+        if tenure:
+            self._last_holders = tenure.owner.timing.lease_duration
+        elif not (last and commit_of(last).tenure and record.claim in (last.claim, None)):
+            self._last_holders = 0
+        if tenure and tenure.owner is self._process:
+            self._claimed_until = self._wiped_until = 0.0
+        elif not last or write_key(record) != write_key(last):
+            duration = tenure.owner.timing.lease_duration if tenure else last and self._shortest
+            self._claimed_until = max(self._claimed_until, now + (duration or 0))
 
     def _learn(self, last, record, tenure):
         gone = not record or (last and (record.uid != last.uid or record.version < last.version))
@@ -79,6 +115,12 @@ class Witness:
         for shown in (tenure, annotated):
             if shown:
                 self.knows[shown] = Knows.CLAIM
+
+
+def write_key(record):
+    """What tells one holder's write from another. The count of transitions binds nobody."""
+    spec = record.spec
+    return record.uid, spec.holder, spec.duration, spec.acquired, spec.renewed
 
 
 def looks_released(record):

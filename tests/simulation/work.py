@@ -1,19 +1,23 @@
 """The user's work in a replica: the `Terms` of its `Runner`."""
 
 from aioleader._core.errors import LossReason
-from tests.simulation.world import Moment
+from tests.simulation.moments import Moment
 
 
 class Work:
     def __init__(self, replica):
         self.work_runs = False
-        self.seen_lapsed = False
         self.exits_on_overrun = False  # As with `exit_on="overrun"`, also if the loop is blocked.
         self.stalls = False  # Whether its next renewal is held up on the way to the term.
         self._replica, self._world, self._conduct = replica, replica.world, replica.conduct
         self._reason = None
         self._latest = None  # The `Begin` or `Extend` that the work relies on.
+        self._missed_extension = False
         self._failed_jobs = 0
+
+    @property
+    def seen_lapsed(self):
+        return self._missed_extension and self._replica.clock >= self._latest.deadline
 
     def begin(self, begin):
         self._world.note(self._replica.name, begin)
@@ -45,7 +49,7 @@ class Work:
             self._failed_jobs += 1
             rest = min(2**self._failed_jobs / 6, 4) * self._replica.timing.stand_back
             self._world.disturb(rest / self._replica.rate)
-        self._reason, self.seen_lapsed = None, False
+        self._reason, self._missed_extension = None, False
 
     def _rely_on(self, action):
         replica = self._replica
@@ -62,7 +66,7 @@ class Work:
         """The loop's thread stops in mid-step, until another has found the term run out."""
         replica = self._replica
         self._world.note(replica.name, "stalls before it can extend its term")
-        self.stalls, self.seen_lapsed = False, True
+        self.stalls, self._missed_extension = False, True
         self._conduct.stalled()
         replica.freeze(replica.world_time(self._latest.deadline) - self._world.now + 0.001)
         replica.tick()

@@ -1,6 +1,5 @@
 """Virtual time, the one source of chance, and the trace of a history."""
 
-from enum import Enum, auto
 from heapq import heappop, heappush
 from itertools import count
 from random import Random
@@ -9,18 +8,6 @@ from aioleader._core import messages as m
 from aioleader._core.record import Record
 from tests.simulation.judge import Judge
 from tests.simulation.store import Store
-
-
-class Moment(Enum):
-    """The times at which a fault does the most harm. Each comes to one process."""
-
-    STARTED = auto()
-    ACQUISITION_SENT = auto()
-    RENEWAL_SENT = auto()
-    RELEASE_SENT = auto()
-    WRITE_COMMITTED = auto()
-    TERM_BEGUN = auto()
-    WORK_CANCELLED = auto()
 
 
 class World:

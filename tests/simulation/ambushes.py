@@ -1,0 +1,145 @@
+"""Plots for the harm that takes five or six things in a row, which a storm hardly ever deals.
+
+In each, a *victim* holds the Lease and is then cut off, so that it works on whatever happens to
+its claim. A *witness* with a shorter duration sees some of what follows. Every step is drawn by
+chance, and no plot knows what the outcome should be: that is left to the judge.
+"""
+
+import attrs
+
+from tests.simulation import faults
+from tests.simulation.cast import TIMINGS
+from tests.simulation.link import LOST
+
+SHORT, LONG = TIMINGS[:4], TIMINGS[-2:]
+MOMENT = 0.03  # Enough for a few round trips.
+
+
+def wiped_claim(history):
+    """Hands edit the victim's claim, and visitors who never saw it take the Lease."""
+    random = history.random
+    witness, victim = _hand_over(history)
+    _cut_off(history, victim)
+    for _ in range(random.choice([1, 1, 2])):
+        witness.link.events = random.choice([0, 0, LOST])
+        _edit(history, faults.scramble, faults.delete, faults.clear_holder_and_annotation)
+        witness.link.heal()
+        if random.random() < 0.7:
+            _visit(history)
+
+
+def missed_claim(history):
+    """The witness hears nothing from before the victim's claim until after an edit of it."""
+    world, random = history.world, history.random
+    witness, victim = _hand_over(history, witness_sees_it=False)
+    world.run(witness.timing.lease_duration * random.uniform(0.5, 1.5))
+    _cut_off(history, victim)
+    if random.random() < 0.5:
+        witness.link.heal()
+    _edit(history, faults.clear_holder_and_annotation, faults.replace)
+    witness.link.heal()
+
+
+def claim_that_comes_back(history):
+    """The victim hears of an edit, and a Go one writes over it. The witness misses that."""
+    witness, victim = _hand_over(history)
+    _edit(history, faults.shorten, faults.shorten_to_one)
+    witness.link.cut()
+    history.world.run(victim.timing.retry_period * history.random.uniform(1, 2))
+    _cut_off(history, victim)
+    witness.link.heal()
+    _edit(history, faults.delete, faults.replace)
+
+
+def hidden_claim(history):
+    """The witness misses the wipe, and sees only a visitor's claim and what becomes of that."""
+    witness, victim = _hand_over(history)
+    _cut_off(history, victim)
+    witness.link.events = LOST
+    _edit(history, faults.replace, faults.replace, faults.clear_holder_and_annotation)
+    witness.link.heal()
+    _visit(history, dies=0.8)
+    if history.random.random() < 0.7:
+        _edit(history, faults.delete, faults.delete)
+        _visit(history)
+
+
+def edit_at_a_start(history):
+    """The edit comes while a newcomer's first read and the start of its watch are on their way."""
+    _, victim = _hand_over(history)
+    _cut_off(history, victim)
+    history.cast.fill("c")
+    history.world.run(0.0005 * history.random.random())
+    history.strike(history.random.choice([faults.delete, faults.delete, faults.scramble]))
+
+
+def restore_to_a_free_lease(history):
+    """A restore of etcd takes back the victim's claim. The witness may be behind by then."""
+    world, random = history.world, history.random
+    witness, victim = _hand_over(history)
+    if random.random() < 0.5:
+        _edit(history, faults.delete, faults.delete)
+        witness.link.cut()
+        world.run(victim.timing.lease_duration + 2 * random.random())
+    _cut_off(history, victim)
+    log = world.store.log
+    free = [at for at, commit in enumerate(log) if commit.record and not commit.record.is_held]
+    world.store.restore(len(log) - 1 - random.choice(free or range(len(log))))
+    witness.link.heal()
+
+
+def eager_go_follower(history):
+    """A victim that renews within the second is cut off, beside a Go replica that never rests."""
+    world, random, cast = history.world, history.random, history.cast
+    timing = random.choice([timing for timing in TIMINGS if timing.retry_period < 1])
+    victim = cast.fill("a", timing=timing)
+    world.run(MOMENT)
+    cast.fill("b", is_go=True, timing=attrs.evolve(timing, retry_period=0.1))
+    history.draw_faults(random.choice([0, 0, 1]), within=3)
+    world.run(3 * random.random())
+    _cut_off(history, victim)
+
+
+def _hand_over(history, witness_sees_it=True):
+    """Returns the witness, which may have led before, and the victim, which should lead now."""
+    world, random, cast = history.world, history.random, history.cast
+    history.draw_faults(random.choice([0, 0, 1, 2]), within=10)
+    witness = cast.fill("a", timing=random.choice(SHORT))
+    witness.cleanup = 0
+    world.run(MOMENT)
+    if random.random() < 0.65:
+        witness.resign()
+        world.run(MOMENT)
+    witness.link.cut()  # If it still leads, a Go victim will carry its annotation along.
+    victim = cast.fill("b", is_go=cast.gophers > 0, timing=random.choice(LONG))
+    give_up_at = world.now + 12
+    while cast.holder is not victim and world.now < give_up_at:
+        world.run(0.1)
+    if witness_sees_it:
+        witness.link.heal()
+        world.run(victim.timing.retry_period * random.uniform(1, 1.5))
+    return witness, victim
+
+
+def _cut_off(history, victim):
+    history.world.note("FAULT", "cuts off", victim)
+    victim.cleanup = victim.timing.lease_duration * history.random.uniform(0.2, 1.2)
+    faults.black_hole(victim, victim.timing.lease_duration)
+
+
+def _edit(history, *likely):
+    random = history.random
+    history.strike(random.choice([*likely, faults.scramble, random.choice(faults.EDITS)]))
+    history.world.run(MOMENT + 0.1 * random.random())
+
+
+def _visit(history, dies=0.2):
+    """A newcomer takes the Lease if it can within its short stay, and releases it or dies."""
+    world = history.world
+    visitor = history.cast.start("guest", timing=TIMINGS[0])
+    visitor.cleanup = 0
+    world.run(MOMENT)
+    if history.cast.holder is not visitor:
+        world.run(2)
+    history.strike(faults.crash if history.random.random() < dies else faults.stop, visitor)
+    world.run(MOMENT)
