@@ -1,4 +1,8 @@
-"""Run the benchmarks, or some of them, and print the figures."""
+"""Run the benchmarks, or some of their parts, and print the figures.
+
+A part is a function of an `Arena` and a number of trials, which returns lists of samples by name.
+To add one, list it in `PARTS`, and give it rows in `targets.py`.
+"""
 
 import json
 import os
@@ -8,7 +12,7 @@ from pathlib import Path
 
 import click
 
-from benchmarks import footprint, handover, overlap, report
+from benchmarks import footprint, handover, load, overlap, report
 from benchmarks.arena import Arena
 from tests.support.cluster import Cluster
 
@@ -22,35 +26,58 @@ PARTS = {
         handover.crowd,
         overlap.overlap,
         footprint.many,
+        load.slow,
+        load.overload,
     )
 }
 
 
 @click.command()
 @click.argument("parts", nargs=-1, type=click.Choice(list(PARTS)))
-@click.option("--trials", default=15, show_default=True)
-@click.option("--samples", "samples_file", type=Path, help="Also save every sample here, as JSON.")
+@click.option("--trials", default=15, show_default=True, help="Each fault gets a third as many.")
+@click.option(
+    "--samples",
+    "folder",
+    type=click.Path(file_okay=False, path_type=Path),
+    help="Keep each part's samples in this folder, and report on all that it holds. With no "
+    "PARTS, run only those that it lacks.",
+)
 @click.option("--publish", is_flag=True, help="Rewrite the figures and the chart in docs/.")
-def main(parts, trials, samples_file, publish):
-    """Measure PARTS, or everything. A whole run takes 20 minutes, and 12 GB of memory."""
-    if publish and parts:
-        raise click.UsageError("figures compare only within one run: publish a whole one")
-    samples = {}
+def main(parts, trials, folder, publish):
+    """Measure PARTS, or everything. A whole run takes about 20 minutes, and 12 GB of memory."""
+    files = {name: folder / f"{name}.json" for name in PARTS} if folder else {}
+    results = {name: json.loads(file.read_text()) for name, file in files.items() if file.exists()}
+    parts = parts or [name for name in PARTS if name not in results]
+    missing = [name for name in PARTS if name not in results and name not in parts]
+    if publish and missing:
+        raise click.UsageError(f"only a whole set is published, and {missing} would be missing")
+    if folder:
+        folder.mkdir(parents=True, exist_ok=True)
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # An installed package has its bytecode.
-    with Cluster() as cluster, tempfile.TemporaryDirectory() as folder:
-        server = cluster.request("GET", "/version")
-        for name in parts or PARTS:
-            click.echo(f"{time.strftime('%X')} {name}", err=True)
-            samples |= PARTS[name](Arena(cluster, Path(folder)), trials)
-            if samples_file:
-                samples_file.write_text(json.dumps(samples))
-    if parts:
-        click.echo(report.listing(samples))
+    for name in parts:
+        results[name] = run(name, trials)
+        if folder:
+            files[name].write_text(json.dumps(results[name]))
+
+    samples = {key: each for result in results.values() for key, each in result["samples"].items()}
+    if missing:
+        click.echo(f"{report.listing(samples)}\n\n{report.targets_table(samples)}")
         return
-    tables = report.tables(samples, f"{server['major']}.{server['minor']}")
+    tables = report.tables(samples, results["handover"]["kubernetes"])
     click.echo(tables)
     if publish:
         report.publish(tables, samples)
+
+
+def run(name, trials):
+    """Each part has a server of its own, so that its figures do not depend on what ran before."""
+    click.echo(f"{name}: ", nl=False, err=True)
+    began = time.monotonic()
+    with Cluster() as cluster, tempfile.TemporaryDirectory() as folder:
+        server = cluster.request("GET", "/version")
+        samples = PARTS[name](Arena(cluster, Path(folder)), trials)
+    click.echo(f"{time.monotonic() - began:.0f} s", err=True)
+    return {"kubernetes": f"{server['major']}.{server['minor']}", "samples": samples}
 
 
 main()

@@ -43,6 +43,11 @@ def each(function, items, at_once=None):
         return list(pool.map(function, items))
 
 
+def fault_trials(trials):
+    """Each trial of a fault takes a lease duration or two, and their results differ little."""
+    return max(1, trials // 3)
+
+
 def random_phase():
     time.sleep(random.uniform(0, RETRY))
 
@@ -89,7 +94,7 @@ class Arena:
 
     def __init__(self, cluster, folder):
         self.cluster, self.namespace = cluster, cluster.namespace()
-        self._folder = folder
+        self.folder = folder
         self._numbers = itertools.count()
         self._starting = threading.Semaphore(2)
         self._tokens, self._lock = {}, threading.Lock()
@@ -105,7 +110,7 @@ class Arena:
                 self._tokens[account] = self.cluster.service_account(
                     self.namespace, account, _RULES
                 )
-        path = self._folder / f"{self.namespace}-{next(self._numbers)}"
+        path = self.folder / f"{self.namespace}-{next(self._numbers)}"
         token = self._tokens[account]
         return self.cluster.kubeconfig(path, namespace=self.namespace, token=token, port=port)
 

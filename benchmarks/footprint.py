@@ -9,7 +9,7 @@ from benchmarks.arena import FLOOR, OURS, program
 from tests.support.paths import CHECKOUT
 
 
-def many(arena, trials, runs=((OURS, 1000, 120), (OURS, 100, 30), (FLOOR, 1000, 30))):
+def many(arena, trials, runs=((OURS, 1000, 120), (OURS, 100, 20), (FLOOR, 1000, 20))):
     """One run each: a run is itself thousands of renewals."""
     samples = {}
     for elector, count, seconds in runs:

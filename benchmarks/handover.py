@@ -8,10 +8,10 @@ from datetime import datetime
 
 import psutil
 
-from benchmarks.arena import DURATION, ELECTORS, FLOOR, OURS, each, random_phase
+from benchmarks.arena import DURATION, ELECTORS, FLOOR, OURS, each, fault_trials, random_phase
 from tests.support.waiting import wait_until
 
-IDLE = 240
+IDLE = 160  # Two of a follower's idle reads.
 CROWD = 50
 
 
@@ -61,7 +61,7 @@ def takeover(arena, trials):
         samples[f"{number.name.lower()}/{pair.elector}"].append(late)
 
     for number, electors in [(signal.SIGKILL, ELECTORS), (signal.SIGSTOP, [OURS])]:
-        with arena.pairs(electors, trials) as pairs:
+        with arena.pairs(electors, fault_trials(trials)) as pairs:
             time.sleep(3)
             each(lambda pair, number=number: trial(pair, number), pairs)
     return samples
@@ -75,7 +75,7 @@ def cancellation(arena, trials):
         pair.proxy.black_hole()
         return float(pair.leader.process.wait_for("^late").text.split()[1])
 
-    with arena.pairs([OURS], trials, proxied=True) as pairs:
+    with arena.pairs([OURS], fault_trials(trials), proxied=True) as pairs:
         return {"cancel": each(trial, pairs)}
 
 

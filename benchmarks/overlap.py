@@ -5,7 +5,7 @@ import signal
 import time
 from collections import defaultdict
 
-from benchmarks.arena import ELECTORS, GO, each, random_phase
+from benchmarks.arena import ELECTORS, GO, each, fault_trials, random_phase
 
 WINDOW = 35
 FAULTS = ["black hole", "dead connections", "freeze", "deleted Lease", "same identity"]
@@ -25,7 +25,7 @@ def overlap(arena, trials):
 
     # kube-scheduler makes up its own identity.
     cases = [case for case in itertools.product(FAULTS, ELECTORS) if case != ("same identity", GO)]
-    each(trial, cases * trials, at_once=60)
+    each(trial, cases * fault_trials(trials), at_once=60)
     return samples
 
 

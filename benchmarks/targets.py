@@ -1,0 +1,101 @@
+"""What the figures should be. Each row: the measure, the result, the target, whether it is met."""
+
+from contextlib import suppress
+from statistics import median
+
+from benchmarks.arena import FLOOR, GO, OURS
+from benchmarks.figures import UNITS, figure
+from benchmarks.load import SLOW_CASES, STOP_COUNT
+
+
+class NotMeasuredError(Exception):
+    pass
+
+
+class Samples:
+    def __init__(self, samples):
+        self._samples = samples
+
+    def __getitem__(self, key):
+        if key not in self._samples:
+            raise NotMeasuredError(key)
+        return self._samples[key]
+
+    def mid(self, key):
+        return median(self[key])
+
+    def ratio(self, title, key, base, unit, limit):
+        times = self.mid(key) / self.mid(base)
+        result = f"{figure(self[key], unit)}: {times:.2f} x {figure(self[base], unit)}"
+        return title, result, f"at most {limit} x", times <= limit
+
+    def under(self, title, key, unit, limit):
+        met = self.mid(key) * UNITS[unit] <= limit
+        return title, figure(self[key], unit), f"at most {limit} {unit}".strip(), met
+
+
+def rows(samples):
+    """The rows of each group, as far as the parts that it needs have run."""
+    for group in (handover, takeover, cancellation, crowd, many, slow, overload, memory, imports):
+        with suppress(NotMeasuredError):
+            yield from group(Samples(samples))
+
+
+def handover(s):
+    faster = s.mid(f"sigterm/{GO}") / s.mid(f"sigterm/{OURS}")
+    yield "Handover, against client-go", f"{faster:.0f} x faster", "100 x", faster >= 100
+    yield s.ratio("Handover, against the floor", f"sigterm/{OURS}", f"sigterm/{FLOOR}", "ms", 1.5)
+    yield s.under("Leader's requests a minute (30 renewals)", f"requests/leader/{OURS}", "", 30)
+    yield s.under("Follower's requests a minute", f"requests/follower/{OURS}", "", 0.99)
+
+
+def takeover(s):
+    yield s.under("Killed leader: takeover past one duration", f"sigkill/{OURS}", "ms", 100)
+    yield s.under("Frozen leader: takeover past one duration", f"sigstop/{OURS}", "ms", 100)
+
+
+def cancellation(s):
+    yield s.under("Cancellation after the deadline", "cancel", "ms", 10)
+
+
+def crowd(s):
+    yield s.under("Among 50: conflicts after the first second", "crowd/late conflicts", "", 0)
+    yield s.ratio("Handover among 50, against two", "crowd/sigterm", f"sigterm/{OURS}", "ms", 5)
+
+
+def many(s):
+    big, small = f"{OURS}/1000", f"{OURS}/100"
+    yield s.under("1,000 elections: until all lead", f"many/all_lead/{big}", "s", 15)
+    yield s.under("1,000 elections: terms lost in 2 minutes", f"many/lost/{big}", "", 0)
+    yield s.under("1,000 elections: connections", f"many/connections/{big}", "", 40)
+    cpu = f"many/cpu/{big}"
+    yield s.ratio("CPU a renewal, against the floor", cpu, f"many/cpu/{FLOOR}/1000", "ms", 3)
+    yield s.ratio("CPU a renewal, 1,000 against 100", cpu, f"many/cpu/{small}", "ms", 1.2)
+    each_adds = (s.mid(f"many/rss/{big}") - s.mid(f"many/rss/{small}")) / 900 / 1000
+    yield "Memory that an election adds", f"{each_adds:.0f} KB", "under 50 KB", each_adds < 50
+
+
+def slow(s):
+    for count, late in SLOW_CASES:
+        title = f"{count:,} elections, replies {late:g} s late: terms lost"
+        yield s.under(title, f"slow/lost/{count}/{late:g}", "", 0)
+    yield s.under("Polite stop of 100, replies 1 s late: not released", "slow/held/100/1", "", 0)
+
+
+def overload(s):
+    title = f"Polite stop of {STOP_COUNT:,}: not released"
+    yield s.under(title, f"overload/held/{STOP_COUNT}", "", 0)
+    count, kept, best = (s.mid(f"overload/{key}") for key in ("count", "kept", "best"))
+    result = f"{kept:,}: {kept / best:.0%} of {best:,}"
+    title = f"{count:,} elections, which is too many: terms kept"
+    yield title, result, "at least 80% of the best", kept >= 0.8 * best
+
+
+def memory(s):
+    title = "Memory, against importing kubernetes_asyncio"
+    yield s.ratio(title, f"rss/{OURS}", "rss/import", "MB", 1.1)
+
+
+def imports(s):
+    title = "Import, against asyncio, anyio and attrs"
+    yield s.ratio(title, "import/aioleader", "import/dependencies", "ms", 1.5)
