@@ -8,7 +8,7 @@ import time
 import attrs
 
 from aioleader._core.record import Json, Record, stamp
-from aioleader._core.store import Conflict, Store
+from aioleader._core.store import Conflict, Need, Purpose, Store
 
 
 @attrs.define
@@ -25,7 +25,7 @@ class PresenceLease:
     async def read(self, store: Store) -> Record | None:
         # Set beforehand, so that a request that is cancelled counts as failed too.
         fresh, self._last_request_failed = self._last_request_failed, True
-        self.cached = await store.read(timeout=self.timeout, fresh=fresh)
+        self.cached = await store.read(timeout=self.timeout, fresh=fresh, need=self._need)
         self._last_request_failed = False
         return self.cached
 
@@ -41,10 +41,14 @@ class PresenceLease:
         source = {**lease.source, "metadata": self.metadata | metadata}
         renewed = attrs.evolve(lease, spec=spec, source=source)
         fresh, self._last_request_failed = self._last_request_failed, True
-        result = await store.write(renewed, timeout=self.timeout, fresh=fresh)
+        result = await store.write(renewed, timeout=self.timeout, fresh=fresh, need=self._need)
         self._last_request_failed = False
         self.cached = None if result is Conflict.CONFLICT else result
         return result
+
+    @property
+    def _need(self) -> Need:
+        return Need(Purpose.RENEW, useful_for=self.timeout)
 
     @property
     def metadata(self) -> Json:

@@ -1,8 +1,10 @@
 """Kubernetes Events on Leases, in client-go's form. They are best effort, and delay nothing."""
 
 import asyncio
+import logging
 import time
 from collections import deque
+from math import inf
 
 import anyio
 
@@ -17,6 +19,8 @@ FLUSH = 0.5  # How long after it was recorded an Event may hold up the closing o
 BACKLOG = 2000
 ATTEMPTS = 10
 LONGEST_PAUSE = 10.0
+LONGEST_RETRY_AFTER = 45.0
+FORBIDDEN_PAUSE = 30.0  # After a 403, the Events of that namespace are dropped for this long.
 
 
 class Events:
@@ -26,7 +30,9 @@ class Events:
         self._queue: deque[tuple[str, Json]] = deque(maxlen=BACKLOG)
         self._sender: asyncio.Task[None] | None = None
         self._recorded_at = -FLUSH
-        self._forbidden: set[str] = set()
+        self._now = asyncio.get_running_loop().time
+        self._forbidden_until: dict[str, float] = {}  # By namespace.
+        self._failing: set[str] = set()  # The namespaces whose failure is in the log.
 
     def record(self, namespace: str, name: str, uid: str, message: str) -> None:
         now = stamp(time.time())[:19] + "Z"
@@ -45,21 +51,24 @@ class Events:
             "lastTimestamp": now,
             "count": 1,
         }
-        if namespace not in self._forbidden:
+        if not self._is_forbidden(namespace):
             self._queue.append((namespace, event))
-            self._recorded_at = asyncio.get_running_loop().time()
+            self._recorded_at = self._now()
             if self._sender is None or self._sender.done():
                 self._sender = self._tasks.spawn(self._send_all())
 
     async def aclose(self) -> None:
-        left = self._recorded_at + FLUSH - asyncio.get_running_loop().time()
+        left = self._recorded_at + FLUSH - self._now()
         await self._tasks.close(grace=max(left, 0))
+
+    def _is_forbidden(self, namespace: str) -> bool:
+        return self._now() < self._forbidden_until.get(namespace, -inf)
 
     async def _send_all(self) -> None:
         await anyio.sleep(DELAY)
         while self._queue:
             namespace, event = self._queue.popleft()
-            if namespace not in self._forbidden:
+            if not self._is_forbidden(namespace):
                 await self._send(namespace, event)
 
     async def _send(self, namespace: str, event: Json) -> None:
@@ -69,13 +78,20 @@ class Events:
             try:
                 # A 409 says that an earlier attempt arrived.
                 await self._client.request("POST", path, body=event, timeout=5, expect=(409,))
-                return
             except BackendError as error:
                 if error.status == 403:
-                    self._forbidden.add(namespace)
-                    log.info("recording no Events, which the election does not need: %s", error)
+                    self._forbidden_until[namespace] = self._now() + FORBIDDEN_PAUSE
+                if error.status == 403 or error.refused or attempt == ATTEMPTS:
+                    level = logging.DEBUG if namespace in self._failing else logging.INFO
+                    log.log(
+                        level, "recording no Events, which the election does not need: %s", error
+                    )
+                    self._failing.add(namespace)
                     return
-                if error.refused or attempt == ATTEMPTS:
-                    log.debug("dropped an Event: %s", error)
-                    return
-                await anyio.sleep(max(backoff(attempt, 0.5, LONGEST_PAUSE), error.retry_after))
+                asked = min(error.retry_after, LONGEST_RETRY_AFTER)
+                await anyio.sleep(max(backoff(attempt, 0.5, LONGEST_PAUSE), asked))
+            else:
+                if namespace in self._failing:
+                    self._failing.remove(namespace)
+                    log.info("recording Events again in the namespace %s", namespace)
+                return

@@ -1,37 +1,45 @@
 """The watches on the Leases of one namespace: one for each name, or one for all."""
 
+import asyncio
 from functools import partial
+
+import anyio
 
 from aioleader._aio import Tasks, log
 from aioleader._core.errors import BackendError
 from aioleader._core.record import Json, decode
 from aioleader._core.store import Watcher
 from aioleader._kube.client import Client
-from aioleader._kube.watch import Watch
+from aioleader._kube.watch import LONGEST_PAUSE, Watch
 
 SHARE_FROM = 5
 """A shared watch also hears every other Lease in the namespace, so a few names do without."""
 
-# Elections notice a dead watch by its silence, so it need not be replaced often.
-WATCH_SECONDS = 1800
+WATCH_SECONDS = 2400
+"""An election notices a dead watch when renewals stop coming, so it need not be replaced often."""
+
+FAILURES_TO_WARN = 8
+"""A watch has failed this often in a row after about 10 s, which is more than a passing fault."""
 
 
 class LeaseWatches:
     def __init__(self, client: Client, tasks: Tasks, path: str) -> None:
         self._client, self._tasks, self._path = client, tasks, path
         self._watchers: dict[str, list[Watcher]] = {}
-        self._watches: dict[str | None, Watch] = {}  # By name; None is the shared one.
-        self._may_share = True
-        self._told_forbidden = False
+        # Both kinds run together only while a shared watch that was forbidden is tried again.
+        self._by_name: dict[str, Watch] = {}
+        self._shared: Watch | None = None
+        self._sharing_forbidden = False
+        self._retry: asyncio.Task[None] | None = None  # Waits to try the shared watch again.
+        self._warned_about: Watch | None = None  # One warning stands for all, until it works.
 
     def add(self, name: str, watcher: Watcher) -> None:
         self._watchers.setdefault(name, []).append(watcher)
-        if None not in self._watches:
-            if self._may_share and len(self._watchers) >= SHARE_FROM:
-                self._close_all()
-                self._start(None)
-            elif name not in self._watches:
-                self._start(name)
+        if not self._shared and not self._sharing_forbidden and len(self._watchers) >= SHARE_FROM:
+            self._close_those_by_name()
+            self._shared = self._start(None)
+        elif name not in self._by_name and (self._sharing_forbidden or not self._shared):
+            self._by_name[name] = self._start(name)
         if self._serving(name).error:
             watcher.watching(False)
 
@@ -39,32 +47,48 @@ class LeaseWatches:
         self._watchers[name].remove(watcher)
         if not self._watchers[name]:
             del self._watchers[name]
-            if watch := self._watches.pop(name, None):
+            if watch := self._by_name.pop(name, None):
                 watch.close()
         if not self._watchers:
-            self._close_all()
+            self._stop_sharing()
+            self._sharing_forbidden, self._warned_about = False, None
 
     def restart(self, name: str, silent_for: float) -> None:
         self._serving(name).restart(silent_for)
 
     def _serving(self, name: str) -> Watch:
-        return self._watches.get(None) or self._watches[name]
+        return self._shared if self._shared and not self._by_name else self._by_name[name]
 
-    def _start(self, name: str | None) -> None:
-        self._watches[name] = Watch(
+    def _start(self, name: str | None) -> Watch:
+        return Watch(
             self._client,
             self._tasks,
             self._path,
             # A Role that is limited to one name allows a watch only with this selector.
             query={"fieldSelector": f"metadata.name={name}"} if name else {},
             on_event=self._on_event,
-            on_state=partial(self._on_state, name),
+            on_state=partial(self._on_named_state, name) if name else self._on_shared_state,
             seconds=WATCH_SECONDS,
         )
 
-    def _close_all(self) -> None:
-        while self._watches:
-            self._watches.popitem()[1].close()
+    def _close_those_by_name(self) -> None:
+        while self._by_name:
+            self._by_name.popitem()[1].close()
+
+    def _stop_sharing(self) -> None:
+        if self._shared:
+            self._shared.close()
+        if self._retry:
+            self._retry.cancel()
+        self._shared = self._retry = None
+
+    def _try_sharing_after(self, seconds: float) -> None:
+        async def retry() -> None:
+            await anyio.sleep(seconds)
+            self._shared = self._start(None)
+
+        self._stop_sharing()
+        self._retry = self._tasks.spawn(retry())
 
     def _on_event(self, kind: str, lease: Json) -> None:
         metadata = lease.get("metadata")
@@ -74,22 +98,39 @@ class LeaseWatches:
             for watcher in list(watchers):
                 watcher.saw(None if kind == "DELETED" else record, record.version)
 
-    def _on_state(self, name: str | None, error: BackendError | None) -> None:
-        forbidden = name in self._watches and self._watches[name].forbidden
-        if forbidden and name is None:
+    def _on_shared_state(self, error: BackendError | None) -> None:
+        if error and self._sharing_forbidden:
+            self._try_sharing_after(LONGEST_PAUSE)
+        elif self._shared and self._shared.forbidden:
             log.info("no right to watch all of %s: watching each Lease by name", self._path)
-            self._may_share = False
-            self._close_all()
-            for each in self._watchers:
-                self._start(each)
-            return
-        if forbidden and not self._told_forbidden:
-            self._told_forbidden = True
-            log.warning(
-                "%s: no right to watch, so polling, which hands over slower: %s", name, error
-            )
+            self._sharing_forbidden = True
+            self._try_sharing_after(LONGEST_PAUSE)
+            self._by_name = {name: self._start(name) for name in self._watchers}
+        elif self._shared:
+            if self._sharing_forbidden:
+                log.info("watching all of %s with one watch again", self._path)
+                self._sharing_forbidden = False
+                self._close_those_by_name()
+            self._report(self._shared, self._path, list(self._watchers))
+
+    def _on_named_state(self, name: str, error: BackendError | None) -> None:
+        if watch := self._by_name.get(name):
+            if not error and watch is self._warned_about and self._sharing_forbidden:
+                self._try_sharing_after(0)  # The Role has changed, perhaps for all names.
+            self._report(watch, name, [name])
+
+    def _report(self, watch: Watch, subject: str, names: list[str]) -> None:
+        """Log the state of `watch`, and tell the watchers of `names` whether they have to poll."""
+        error, warned = watch.error, self._warned_about
+        if warned and not error and (watch is warned or warned.closed):
+            self._warned_about = None
+            log.info("%s: watching again", subject)
+        elif not warned and (watch.forbidden or watch.failures >= FAILURES_TO_WARN):
+            self._warned_about = watch
+            trouble = "no right to watch" if watch.forbidden else "cannot watch"
+            log.warning("%s: %s, so polling, which hands over slower: %s", subject, trouble, error)
         elif error:
-            log.debug("the watch on %s broke: %s", name or self._path, error)
-        for each in [name] if name else list(self._watchers):
-            for watcher in list(self._watchers.get(each, ())):
+            log.debug("the watch on %s broke: %s", subject, error)
+        for name in names:
+            for watcher in list(self._watchers.get(name, ())):
                 watcher.watching(error is None)

@@ -1,15 +1,16 @@
 """One Kubernetes Lease as a store."""
 
 from collections.abc import Hashable
+from contextlib import suppress
 from urllib.parse import urlsplit
 
 import attrs
 
+from aioleader._core.errors import BackendError
 from aioleader._core.record import Json, Record, decode, encode
 from aioleader._core.store import ORDINARY, Conflict, Need, Watcher
 from aioleader._kube.client import Client
 from aioleader._kube.events import Events
-from aioleader._kube.lanes import Ticket
 from aioleader._kube.lease_watches import LeaseWatches
 from aioleader._kube.replies import Reply, failure
 
@@ -27,7 +28,6 @@ class LeaseStore:
     _events: Events | None
     _new_metadata: Json
     _watcher: Watcher | None = None
-    _ticket: Ticket | None = None  # Of the last request that joined no other.
 
     @property
     def place(self) -> str:
@@ -44,12 +44,13 @@ class LeaseStore:
         return f"{leases_path(self.namespace)}/{self.name}"
 
     async def prepare(self) -> None:
-        await self._client.prepare()
+        with suppress(BackendError):  # Each request tries again, and reports it.
+            await self._client.prepare()
 
     async def read(
         self, *, timeout: float, fresh: bool = False, need: Need = ORDINARY
     ) -> Record | None:
-        reply = await self._request("GET", None, 404, timeout, fresh)
+        reply = await self._request("GET", None, 404, timeout, fresh, need)
         if reply.status != 404:
             return decode(reply.body)
         if reply.missing == "leases":  # A proxy's 404 must not pass for a deletion.
@@ -63,22 +64,19 @@ class LeaseStore:
         lease = encode(record, self.name)
         if not record.uid:
             lease["metadata"] = self._new_metadata | lease["metadata"]
-        reply = await self._request("PUT", lease, 409, timeout, fresh)
+        reply = await self._request("PUT", lease, 409, timeout, fresh, need)
         return Conflict.CONFLICT if reply.status == 409 else decode(reply.body)
 
     async def _request(
-        self, method: str, body: Json | None, expect: int, timeout: float, fresh: bool
+        self, method: str, body: Json | None, expect: int, timeout: float, fresh: bool, need: Need
     ) -> Reply:
-        ticket = Ticket()
-        if not fresh:
-            self._ticket = ticket
         return await self._client.request(
             method,
             self.path,
             timeout=timeout,
             body=body,
             expect=(expect,),
-            ticket=ticket,
+            need=need,
             fresh=fresh,
         )
 

@@ -13,7 +13,13 @@ from aioleader._core.timing import backoff
 from aioleader._kube.client import Client
 from aioleader._kube.replies import Reply, failure
 
-LONGEST_PAUSE = 60.0
+LONGEST_PAUSE = 45.0
+"""With the time that an attempt may take, a failed watch is tried again within a minute."""
+
+SECONDS = 40
+"""A quiet watch looks just like one whose connection has died, unless the server has been asked to
+end it. This, a fifth more and the client's allowance for opening it come to under a minute."""
+
 PASSING_REFUSALS = 5
 """A server that is starting answers 403 until it has read the Roles. These span about 15 s."""
 
@@ -45,15 +51,19 @@ class Watch:
         query: Mapping[str, str] | None = None,
         headers: Mapping[str, str] | None = None,
         start: Callable[[], Awaitable[str]] = _from_current_state,
-        seconds: int = 300,
+        seconds: int = SECONDS,
     ) -> None:
         self.error: BackendError | None = None
+        self.failures = 0
+        """How many connections in a row have failed to open."""
+        self.closed = False
         self._client, self._tasks, self._path = client, tasks, path
         self._query, self._headers, self._start = query or {}, headers, start
         self._on_event, self._on_state, self._seconds = on_event, on_state, seconds
         self._now = asyncio.get_running_loop().time
         self._alive_at = self._now()
         self._has_opened, self._refusals = False, 0
+        self._bookmark = 0  # The version up to which the server says that it has sent everything.
         self._task = tasks.spawn(self._run())
 
     @property
@@ -62,6 +72,7 @@ class Watch:
         return self._refusals > (PASSING_REFUSALS if self._has_opened else 0)
 
     def close(self) -> None:
+        self.closed = True
         self._task.cancel()
 
     def restart(self, silent_for: float) -> None:
@@ -72,13 +83,13 @@ class Watch:
             self._task = self._tasks.spawn(self._run())
 
     async def _run(self) -> None:
-        failures = 0
+        quick_ends = 0
         while True:
             began = self._now()
             error = await self._connect()
             # An end that comes at once counts as a failure, or a broken proxy would spin us.
-            failures = 1 if self._now() - began > 5 else failures + 1
-            pause = backoff(failures, first=0.05, longest=5.0) * random.uniform(0.5, 1)
+            quick_ends = 1 if self._now() - began > 5 else quick_ends + 1
+            pause = backoff(quick_ends, first=0.05, longest=5.0) * random.uniform(0.5, 1)
             if error:
                 self._set_state(error)
                 pause = max(pause, min(error.retry_after, LONGEST_PAUSE))
@@ -88,8 +99,14 @@ class Watch:
 
     async def _connect(self) -> BackendError | None:
         try:
-            query = {**self._query, "resourceVersion": await self._start()}
-            seconds = random.randint(self._seconds, 2 * self._seconds)
+            version = await self._start()
+            query = {**self._query, "resourceVersion": version}
+            if version != "0":  # From version 0, some servers fail when asked for bookmarks.
+                # The version of a quiet object soon becomes too old to resume from.
+                if self._bookmark > int(version):
+                    query["resourceVersion"] = str(self._bookmark)
+                query["allowWatchBookmarks"] = "true"
+            seconds = random.randint(self._seconds, self._seconds * 6 // 5)
             await self._client.stream(
                 self._path, query, self._headers, seconds, self._on_open, self._on_line
             )
@@ -106,6 +123,9 @@ class Watch:
 
     def _set_state(self, error: BackendError | None) -> None:
         self.error = error
+        self.failures = self.failures + 1 if error else 0
+        if error:
+            self._bookmark = 0
         self._refusals = self._refusals + 1 if error and error.status == 403 else 0
         self._on_state(error)
 
@@ -119,5 +139,9 @@ class Watch:
             raise failure(
                 Reply(code if isinstance(code, int) else 500, subject), "WATCH", self._path
             )
-        if kind in ("ADDED", "MODIFIED", "DELETED"):  # A BOOKMARK would read as a free Lease.
+        if kind == "BOOKMARK":  # It holds only a version, and would read as a free Lease.
+            metadata = subject.get("metadata")
+            version = str(metadata.get("resourceVersion")) if isinstance(metadata, dict) else ""
+            self._bookmark = int(version) if version.isdecimal() else 0
+        elif kind in ("ADDED", "MODIFIED", "DELETED"):
             self._on_event(kind, subject)

@@ -5,8 +5,8 @@ import attrs
 from aioleader._component import METADATA_ONLY, FailureLog
 from aioleader._core.errors import BackendError
 from aioleader._core.record import Json
+from aioleader._core.store import ORDINARY
 from aioleader._kube.client import Client
-from aioleader._kube.lanes import Ticket
 from aioleader._kube.replies import failure
 
 # An agent often starts to beat just before it registers its Node, which deserves no warning.
@@ -51,7 +51,7 @@ class Node:
     async def _read_uid(self, client: Client) -> str | None:
         path = f"/api/v1/nodes/{self.name}"
         reply = await client.request(
-            "GET", path, timeout=self.timeout, headers=METADATA_ONLY, expect=(404,), ticket=Ticket()
+            "GET", path, timeout=self.timeout, headers=METADATA_ONLY, expect=(404,), need=ORDINARY
         )
         if reply.missing == "nodes":
             return None

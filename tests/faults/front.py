@@ -61,12 +61,15 @@ class Front:
             handler.cancel()
         await asyncio.gather(*self._handlers, return_exceptions=True)
 
-    def backend(self):
+    def kubeconfig(self):
         path = self._cluster.kubeconfig(self._folder / "front", namespace=self._namespace, user={})
         config, port = json.loads(path.read_text()), self._server.sockets[0].getsockname()[1]
         config["clusters"][0]["cluster"] = {"server": f"http://{HOST}:{port}"}
         path.write_text(json.dumps(config))
-        return KubernetesBackend(kubeconfig=path, events=False)
+        return path
+
+    def backend(self):
+        return KubernetesBackend(kubeconfig=self.kubeconfig(), events=False)
 
     def scripted(self, *verbs):
         return [call for call in self.calls if call.scripted and call.verb in verbs]

@@ -1,5 +1,6 @@
 """Replies that no healthy API server gives, from a gateway in front of a real one."""
 
+import asyncio
 import time
 
 import pytest
@@ -8,6 +9,7 @@ from aioleader._kube.replies import SIZE_LIMIT
 from tests.faults.front import RESET, reply
 from tests.faults.probes import follows, leads, logged, renews
 from tests.faults.replicas import LEASE
+from tests.support.ports import HOST
 from tests.support.waiting import eventually
 
 BAD_REPLIES = {
@@ -60,6 +62,29 @@ async def test_a_proxys_404_does_not_pass_for_a_deleted_lease(front, candidate, 
         front.answers = {}
         await follows(election, "other")
     assert not [call for call in front.calls if call.verb == "PUT"]
+
+
+@pytest.mark.parametrize("status", [302, 307])
+async def test_no_redirect_is_followed(front, candidate, status):
+    visits = []
+
+    def visited(reader, writer):
+        visits.append(writer)
+        writer.close()
+
+    async with await asyncio.start_server(visited, HOST, 0) as other:
+        where = f"{HOST}:{other.sockets[0].getsockname()[1]}/there"
+        redirect = reply(status, headers=[f"Location: http://me:s3cret@{where}?token=s3cret"])
+        front.answers = dict.fromkeys(["PUT", "WATCH"], redirect)
+        async with candidate(front.backend()).running() as election:
+            error = await eventually(lambda: election.report().error)
+            await eventually(lambda: len(front.scripted("WATCH")) >= 2)
+            assert not election.is_leader
+            front.answers = {}
+    assert f"a redirect to '{where}'" in str(error)
+    assert "s3cret" not in str(error)
+    assert error.refused
+    assert not visits
 
 
 async def test_retry_after_is_obeyed(front, candidate):

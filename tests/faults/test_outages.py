@@ -10,9 +10,11 @@ from contextlib import AsyncExitStack
 import anyio
 import anyio.to_thread
 import pytest
+from kubernetes_asyncio.client import ApiClient, Configuration, CoordinationV1Api
+from kubernetes_asyncio.config import load_kube_config
 
 from aioleader import leader
-from aioleader._kube.lanes import CONNECTIONS
+from aioleader._kube.capacity import FEWEST_CONNECTIONS
 from aioleader.backends import KubernetesBackend
 from tests.faults.probes import follows, leads, renews, sockets_to
 from tests.faults.replicas import AMPLE, LEASE, timings
@@ -133,32 +135,58 @@ async def test_many_terms_survive_a_black_hole_that_strands_a_whole_pool(
     link = proxy()
     backend = new_account(names=()).backend(link)
     async with AsyncExitStack() as stack:
-        elections = [candidate(backend, f"job-{n}", retry_period=1) for n in range(CONNECTIONS + 4)]
+        elections = [
+            candidate(backend, f"job-{n}", retry_period=1) for n in range(FEWEST_CONNECTIONS + 4)
+        ]
         terms = [await leads(await stack.enter_async_context(each.running())) for each in elections]
         link.black_hole()
         connections = link.total_connections
-        await eventually(lambda: link.total_connections >= connections + CONNECTIONS)
+        await eventually(lambda: link.total_connections >= connections + FEWEST_CONNECTIONS)
         await asyncio.sleep(1)
         link.heal()
         await asyncio.gather(*(renews(term) for term in terms))
 
 
-async def test_renewals_that_queue_for_a_slow_server_are_not_sent_twice(
-    new_account, candidate, proxy
-):
-    link, account = proxy(), new_account(names=())
-    backend, count = account.backend(link), 16 * CONNECTIONS
+async def test_connections_are_added_when_the_server_turns_slow(new_account, candidate, proxy):
+    link = proxy()
+    backend = new_account(names=()).backend(link)
     async with AsyncExitStack() as stack:
-        elections = [candidate(backend, f"job-{n}", retry_period=2) for n in range(count)]
+        elections = [candidate(backend, f"job-{n}", retry_period=2) for n in range(60)]
         for each in elections:
             await stack.enter_async_context(each.running())
         terms = [await leads(each) for each in elections]
-        link.delay_replies(0.2)  # A renewal now queues for 3 s, and its patience is 2 s.
-        since = time.time()
-        await asyncio.gather(*(renews(term, 3) for term in terms))
+        link.delay_replies(1)
+        await eventually(lambda: link.open_connections > 2 * FEWEST_CONNECTIONS)
+        await asyncio.gather(*(renews(term) for term in terms))
         link.heal()
-        # Of two copies of a write, one conflicts. A stall of this machine may cause a few.
-        assert len(account.requests(since=since, status=409)) < count / 2
+
+
+async def test_renewals_stay_on_time_while_watches_fill_the_applications_own_pool(
+    new_account, candidate, namespace
+):
+    account, configuration = new_account(names=()), Configuration()
+    await load_kube_config(str(account.kubeconfig()), client_configuration=configuration)
+    backend = KubernetesBackend(namespace, configuration=configuration)
+    async with ApiClient(configuration) as client, AsyncExitStack() as watches:
+        api = CoordinationV1Api(client)
+        for _ in range(100):
+            watch = await api.list_namespaced_lease_with_http_info(
+                namespace,
+                watch=True,
+                field_selector="metadata.name=other",
+                resource_version="0",
+                _preload_content=False,
+            )
+            watches.callback(watch.close)
+        own_request = asyncio.create_task(api.read_namespaced_lease(LEASE, namespace))
+        async with candidate(backend, **timings(9, 6, 0.5)).running() as election:
+            term = await leads(election)
+            for _ in range(4):
+                await renews(term)
+                assert term.remaining > 6 / 2
+        assert not own_request.done()  # So the pool was full throughout.
+        own_request.cancel()
+        await asyncio.wait([own_request])
 
 
 async def test_renewals_and_dns_need_none_of_the_applications_threads(account, candidate, proxy):

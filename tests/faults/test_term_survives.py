@@ -36,13 +36,6 @@ def lose_a_reply(leader):
     wait_until(lambda: leader.proxy.lost_replies)
 
 
-def block_the_loop_for_a_second(leader):
-    leader.order("block")
-    leader.wait_for("block")
-    time.sleep(1)
-    leader.order()
-
-
 def test_the_term_survives_brief_faults(fleet):
     leader, _ = fleet.elect(AMPLE)
     for fault in (
@@ -50,7 +43,6 @@ def test_the_term_survives_brief_faults(fleet):
         kill_open_connections,
         swallow_everything_for_a_second,
         lose_a_reply,
-        block_the_loop_for_a_second,
     ):
         print(fault.__name__)
         fault(leader)
@@ -75,6 +67,18 @@ def test_the_term_survives_every_reply_coming_a_third_of_the_deadline_late(fleet
     began = time.monotonic()
     # Longer than the deadline, so the term lives on delayed replies alone.
     wait_until(lambda: leader.events("cleanup") or leader.events("tick")[-1].time > began + 13)
+    assert_one_term(fleet)
+
+
+def test_the_term_survives_a_loop_that_is_blocked_for_half_of_the_deadline(fleet):
+    leader, _ = fleet.elect(timings(15, 10, 2))
+    leader.wait_for_renewals()
+    leader.order("block")
+    blocked = leader.wait_for("block")
+    time.sleep(max(0, blocked.time + 10 / 2 - time.monotonic()))
+    leader.order()
+    assert leader.wait_for("tick", after=blocked.time).time >= blocked.time + 10 / 2
+    leader.wait_for_renewals()
     assert_one_term(fleet)
 
 

@@ -10,6 +10,7 @@ import socket
 import pytest
 
 from aioleader import Election
+from aioleader._kube import events as recording
 from aioleader.backends import KubernetesBackend
 from tests.support.cluster import ApiError, account_user, lease_rule
 from tests.support.ports import HOST
@@ -140,6 +141,20 @@ async def test_without_the_right_there_is_one_request_and_one_log_line(
     assert "--service-account app --events" in caplog.text
     user = account_user(namespace, "app")
     assert len(await eventually(lambda: cluster.requests(user, resource="events"))) == 1
+
+
+async def test_they_are_recorded_again_once_the_right_arrives(
+    cluster, namespace, on_cluster, account, events, two, caplog, monkeypatch
+):
+    caplog.set_level(logging.INFO, "aioleader")
+    assert recording.FORBIDDEN_PAUSE <= 60
+    monkeypatch.setattr(recording, "FORBIDDEN_PAUSE", 0)
+    a, b = await two(on_cluster("a", kubeconfig=account([LEASE_RULE])), on_cluster("b"))
+    await eventually(lambda: "recording no Events" in caplog.text)
+    cluster.grant(account_user(namespace, "app"), [EVENT_RULE], namespace)
+    await hand_over(a, b)
+    await eventually(lambda: "recording Events again" in caplog.text)
+    assert "a stopped leading" in [event["message"] for event in events()]
 
 
 async def test_they_can_be_turned_off(on_cluster, events, two):

@@ -1,0 +1,146 @@
+"""Many elections on one backend at 15/10/2 s, with a slow server. On virtual time."""
+
+import asyncio
+import logging
+from contextlib import asynccontextmanager
+
+import pytest
+
+from aioleader import Election
+from aioleader._kube import capacity
+from aioleader._kube.capacity import FEWEST_CONNECTIONS, MOST_CONNECTIONS
+from tests.faults.probes import logged
+from tests.faults.virtual import Network, now
+
+pytestmark = pytest.mark.looptime(noop_cycles=1)
+
+
+@pytest.fixture
+def few_connections(monkeypatch):
+    """A lower bound, which a few elections are enough to reach."""
+    monkeypatch.setattr(capacity, "MOST_CONNECTIONS", 32)
+    return 32
+
+
+@asynccontextmanager
+async def running(network, count):
+    """Run `count` elections, and give the list of the terms that they begin. All stop at once."""
+    terms = []
+
+    async def run(number):
+        election = Election(f"job-{number}", backend=network, on_started_leading=terms.append)
+        async with election.running():
+            await stop.wait()
+
+    stop = asyncio.Event()
+    async with asyncio.TaskGroup() as group:
+        for number in range(count):
+            group.create_task(run(number))
+        yield terms
+        stop.set()
+
+
+def valid(terms):
+    return {term for term in terms if term.valid}
+
+
+@pytest.mark.parametrize(("count", "delay"), [(100, 1), (40, 3)])
+async def test_late_replies_cost_no_term_and_no_release(count, delay):
+    network = Network()
+    async with running(network, count) as terms:
+        await asyncio.sleep(3)
+        assert network.most_open == FEWEST_CONNECTIONS
+        network.delay = delay
+        await asyncio.sleep(16)
+        assert len(valid(terms)) == len(terms) == count
+    assert network.held() == 0
+    assert network.most_open <= MOST_CONNECTIONS
+
+
+async def test_the_connections_that_a_slow_spell_needed_are_closed_after_it():
+    network = Network()
+    async with running(network, 60):
+        await asyncio.sleep(3)
+        network.delay = 1
+        await asyncio.sleep(6)
+        assert len(network.connections) > FEWEST_CONNECTIONS
+        network.delay = 0
+        await asyncio.sleep(12)
+        assert len(network.connections) <= FEWEST_CONNECTIONS
+
+
+async def test_a_process_that_starts_too_many_elections_keeps_those_that_it_can_renew(
+    few_connections, caplog
+):
+    # Each connection carries one request in 2 s, which is one election's usual traffic.
+    network = Network(delay=2)
+    async with running(network, 200) as terms:
+        await asyncio.sleep(20)
+        before = valid(terms)
+        await asyncio.sleep(15)
+        assert len(before & valid(terms)) >= 0.8 * few_connections
+        (warning,) = logged(caplog, "Run fewer elections")[:1]
+        assert "this process is overloaded" in warning.getMessage()
+    assert network.most_open == few_connections
+
+
+async def test_when_the_server_slows_down_the_terms_that_can_be_renewed_are_kept(
+    few_connections, caplog
+):
+    network = Network()
+    async with running(network, 120) as terms:
+        await asyncio.sleep(3)
+        before = valid(terms)
+        network.rate = 15  # Enough for 30 at the usual period.
+        await asyncio.sleep(30)
+        assert 30 <= len(before & valid(terms)) < len(before)
+    assert logged(caplog, "this process is overloaded")
+
+
+async def test_releases_that_wait_in_our_own_queue_all_get_out_and_none_is_sent_twice(
+    few_connections,
+):
+    network = Network()
+    async with running(network, 150):
+        await asyncio.sleep(1)
+        network.rate, stopped = 30, now()
+    assert now() - stopped > 4
+    assert network.held() == 0
+    assert network.statuses.count(409) == 0
+
+
+async def test_a_stop_is_quick_when_the_server_is_silent_however_long_the_queue(few_connections):
+    network = Network()
+    async with running(network, 60):
+        await asyncio.sleep(1)
+        network.down, stopped = True, now()
+    assert now() - stopped < 4
+
+
+@pytest.mark.parametrize("seconds", [0, 5])
+async def test_terms_survive_an_outage_that_kills_every_connection(few_connections, seconds):
+    network = Network()
+    async with running(network, 50) as terms:
+        await asyncio.sleep(3.9)
+        network.down = True
+        await asyncio.sleep(seconds)
+        network.kill_open()
+        network.down = False
+        await asyncio.sleep(12)
+        assert len(valid(terms)) == len(terms) == 50
+    assert network.most_open <= few_connections
+
+
+@pytest.mark.parametrize("by_name_too", [True, False])
+async def test_one_shared_watch_is_back_within_a_minute_of_the_right_to_it(by_name_too, caplog):
+    caplog.set_level(logging.INFO, "aioleader")
+    network = Network()
+    network.refuse_watch = lambda name: by_name_too or name is None
+    async with running(network, 6):
+        await asyncio.sleep(100)
+        assert len(network.watches) == (0 if by_name_too else 6)
+        assert len(logged(caplog, "watching each Lease by name")) == 1
+        assert len(logged(caplog, "so polling")) == by_name_too
+        network.refuse_watch = lambda name: False
+        await asyncio.sleep(60)
+        assert network.watches == [None]
