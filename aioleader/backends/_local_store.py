@@ -1,20 +1,19 @@
 """The SQLite file as stores and directories. Its calls run in threads, one at a time."""
 
-import asyncio
 import os
 from collections.abc import Callable, Sequence
 from contextlib import AsyncExitStack
+from functools import partial
 from math import inf
 from typing import TypeVar
 
 import anyio
 import attrs
 
-from aioleader._aio import off_loop
 from aioleader._core.directory import DirectoryWatcher, Listing, Selection
 from aioleader._core.record import Record
 from aioleader._core.store import ORDINARY, Conflict, Need, Watcher
-from aioleader.backends._local_batch import Batcher
+from aioleader.backends._local_batch import Batcher, CallQueue
 from aioleader.backends._local_file import Key, LeaseFile, Query, Snapshot
 from aioleader.backends._local_watch import Poller, Subscription
 
@@ -29,14 +28,11 @@ class SharedFile:
     def __init__(self, file: LeaseFile) -> None:
         self.file = file
         self.real_path = os.path.realpath(file.path)
-        # SQLite takes one writer at a time, and makes the others sleep for longer than a write.
-        self._lock = asyncio.Lock()
-        self.reads = Batcher[Key, Record | None](file.read, self._lock, file.busy)
-        self.writes = Batcher[tuple[Key, Record], Record | Conflict](
-            file.write, self._lock, file.busy
-        )
-        # A lock of its own, so that a file which is locked holds up no election's entry.
-        self._checks = Batcher(file.check_rows, asyncio.Lock(), file.busy)
+        self._queue = queue = CallQueue()
+        self.reads = Batcher[Key, Record | None](file.read, queue, file.busy)
+        self.writes = Batcher[tuple[Key, Record], Record | Conflict](file.write, queue, file.busy)
+        # A queue of its own, so that a file which is locked holds up no election's entry.
+        self._checks = Batcher(file.check_rows, CallQueue(), file.busy)
         self.poller = Poller(file, self._read_rows)
 
     async def aclose(self) -> None:
@@ -48,16 +44,16 @@ class SharedFile:
         """Raise `ConfigurationError` if the file cannot serve this Lease."""
         await self._checks.submit(key, timeout=inf)
 
-    async def call(self, function: Callable[..., T], *args: object, timeout: float) -> T:
+    async def call(self, function: Callable[[float], T], timeout: float) -> T:
         with anyio.move_on_after(timeout):
-            async with self._lock:
-                return await off_loop(function, *args)
+            async with self._queue.lock:
+                return await self._queue.call(function, timeout)
         raise self.file.busy()
 
     async def _read_rows(self, queries: Sequence[Query], locked: bool) -> Snapshot | None:
         if locked:
-            return await self.call(self.file.read_rows, queries, 1, timeout=POLL_TIMEOUT)
-        return await self.call(self.file.read_rows_unlocked, queries, timeout=POLL_TIMEOUT)
+            return await self.call(partial(self.file.read_rows, queries), POLL_TIMEOUT)
+        return await self.call(lambda _: self.file.read_rows_unlocked(queries), POLL_TIMEOUT)
 
 
 class LocalDirectory:
@@ -71,8 +67,8 @@ class LocalDirectory:
             self._shared.poller.remove(self._subscription)
 
     async def list(self, *, timeout: float) -> Listing:
-        read = self._shared.file.read_listing
-        return await self._shared.call(read, *self._query, timeout, timeout=timeout)
+        read = partial(self._shared.file.read_listing, *self._query)
+        return await self._shared.call(read, timeout)
 
     def watch(self, watcher: DirectoryWatcher) -> None:
         self._subscription = Subscription(*self._query, watcher)
@@ -111,12 +107,12 @@ class LocalStore:
     async def read(
         self, *, timeout: float, fresh: bool = False, need: Need = ORDINARY
     ) -> Record | None:
-        return await self._shared.reads.submit(self._key, timeout)
+        return await self._shared.reads.submit(self._key, timeout, need)
 
     async def write(
         self, record: Record, *, timeout: float, fresh: bool = False, need: Need = ORDINARY
     ) -> Record | Conflict:
-        return await self._shared.writes.submit((self._key, record), timeout)
+        return await self._shared.writes.submit((self._key, record), timeout, need)
 
     def watch(self, watcher: Watcher) -> None:
         self._directory.watch(_OneLeaseWatcher(watcher))

@@ -5,7 +5,7 @@ import os
 import shutil
 import sqlite3
 import threading
-from contextlib import AsyncExitStack, closing, contextmanager
+from contextlib import AsyncExitStack, closing, contextmanager, nullcontext
 from pathlib import Path
 
 import pytest
@@ -13,7 +13,7 @@ import pytest
 from aioleader import BackendError
 from aioleader._core.directory import Selection
 from aioleader._core.record import Record, Spec
-from aioleader._core.store import Conflict
+from aioleader._core.store import Conflict, Need
 from aioleader.backends import LocalBackend, _local_file
 from aioleader.backends._base import provider_of
 from aioleader.backends._local_file import LeaseFile
@@ -136,3 +136,21 @@ async def test_a_write_gets_out_after_every_task_was_cancelled():
             task.cancel()
         assert (await store.write(NEW, timeout=30)).spec.holder == "a"
         assert first.cancelled()
+
+
+@pytest.mark.parametrize("locked", [False, True])
+async def test_only_a_wait_for_our_own_calls_counts_as_time_in_the_queue(path, locked):
+    await put(LocalBackend(), "other")
+    first, second = [], []
+    async with provider_of(LocalBackend()).open_lease("work", None) as store:
+        with half_done_write(path) if locked else nullcontext():
+            writes = asyncio.gather(
+                *(
+                    store.write(NEW, timeout=30, need=Need(on_queue=told.append))
+                    for told in (first, second)
+                )
+            )
+            await eventually(lambda: second == [True, False])
+            assert not (locked and writes.done())
+        assert (await writes)[1] is Conflict.CONFLICT
+    assert (first, second) == ([], [True, False])
