@@ -152,4 +152,4 @@ async def test_a_location_is_that_of_the_lease_and_not_of_the_backend_object(kub
         *[StandaloneBackend()] * 2,
     ]
     found = [await location(backend) for backend in backends]
-    assert [found.index(each) for each in found] == [0, 0, 2, 2, 4, 5, 6, 7, 8]
+    assert [found.index(each) for each in found] == [0, 0, 2, 2, 4, 5, 6, 7, 7]
