@@ -346,3 +346,15 @@ async def test_the_label_outlives_an_unexpected_error_while_it_steps_down(server
         await asyncio.sleep(60)
         assert server.labelled() == {"a"}
     assert "ZeroDivisionError" in caplog.text
+
+
+async def test_a_stray_label_behind_a_silently_dead_watch_goes_within_a_minute(server, link):
+    async with replica(link, "a"):
+        await asyncio.sleep(1)
+        link.deaf = {"pods"}
+        server.set_label("b", "true")
+        await asyncio.sleep(1)
+        link.deaf = set()  # The event is lost for the open watch, and a new one works.
+        assert server.labelled() == {"a", "b"}
+        await asyncio.sleep(59)
+        assert server.labelled() == {"a"}

@@ -212,3 +212,11 @@ async def test_500_pods_cost_no_request_in_steady_state(cluster, pods, replica):
         await asyncio.sleep(2)
         assert cluster.requests(user, since=since, resource="pods") == []
         assert len(cluster.requests(user, verb="patch", status=200)) == 25 + 1 + 1
+
+
+async def test_pods_whose_annotations_add_up_to_megabytes_are_labelled(pods, replica):
+    for number in range(100):
+        labels = {"leader": "true"} if number == 99 else {}
+        pods.create(f"web-{number}", labels, annotations={"config": "x" * 42_000})
+    async with replica("web-0"):
+        await pods.settle_on("web-0")
