@@ -12,7 +12,7 @@ from tests.simulation.cast import TIMINGS
 from tests.simulation.link import LOST
 
 SHORT, LONG = TIMINGS[:4], TIMINGS[-2:]
-MOMENT = 0.03  # Enough for a few round trips.
+SETTLE = 0.03  # Seconds, enough for a few round trips.
 
 
 def wiped_claim(history):
@@ -93,7 +93,7 @@ def eager_go_follower(history):
     world, random, cast = history.world, history.random, history.cast
     timing = random.choice([timing for timing in TIMINGS if timing.retry_period < 1])
     victim = cast.fill("a", timing=timing)
-    world.run(MOMENT)
+    world.run(SETTLE)
     cast.fill("b", is_go=True, timing=attrs.evolve(timing, retry_period=0.1))
     history.draw_faults(random.choice([0, 0, 1]), within=3)
     world.run(3 * random.random())
@@ -106,10 +106,10 @@ def _hand_over(history, witness_sees_it=True):
     history.draw_faults(random.choice([0, 0, 1, 2]), within=10)
     witness = cast.fill("a", timing=random.choice(SHORT))
     witness.cleanup = 0
-    world.run(MOMENT)
+    world.run(SETTLE)
     if random.random() < 0.65:
         witness.resign()
-        world.run(MOMENT)
+        world.run(SETTLE)
     witness.link.cut()  # If it still leads, a Go victim will carry its annotation along.
     victim = cast.fill("b", is_go=cast.gophers > 0, timing=random.choice(LONG))
     give_up_at = world.now + 12
@@ -130,7 +130,7 @@ def _cut_off(history, victim):
 def _edit(history, *likely):
     random = history.random
     history.strike(random.choice([*likely, faults.scramble, random.choice(faults.EDITS)]))
-    history.world.run(MOMENT + 0.1 * random.random())
+    history.world.run(SETTLE + 0.1 * random.random())
 
 
 def _visit(history, dies=0.2):
@@ -138,8 +138,8 @@ def _visit(history, dies=0.2):
     world = history.world
     visitor = history.cast.start("guest", timing=TIMINGS[0])
     visitor.cleanup = 0
-    world.run(MOMENT)
+    world.run(SETTLE)
     if history.cast.holder is not visitor:
         world.run(2)
     history.strike(faults.crash if history.random.random() < dies else faults.stop, visitor)
-    world.run(MOMENT)
+    world.run(SETTLE)

@@ -80,7 +80,7 @@ class Replica(Process):
         self._feed(m.Watching(False))
         self.world.after(seconds, self._open_watch, cache_lag)
 
-    def record(self, action):
+    def note_action(self, action):
         self.actions.append((self.world.now, action))
 
     # The runner's `Host`.
@@ -95,7 +95,7 @@ class Replica(Process):
             self.world.at(self.world_time(when), self.run, self._on_timer, when)
 
     def send(self, request):
-        self.record(request)
+        self.note_action(request)
         self.conduct.requested(request)
         answer = partial(self.run, self._on_answer, request, self.conduct.witness.sightings)
         if self.world.now < self._backlog_until:
@@ -104,13 +104,13 @@ class Replica(Process):
             self._call(request, answer)
 
     def rewatch(self, silent_for):
-        self.record(m.Rewatch(silent_for))
+        self.note_action(m.Rewatch(silent_for))
         if self.clock - self._heard_at >= silent_for:
             self._heard_at = self.clock
             self.world.after(0.005, self._open_watch)
 
     def notify(self, notice):
-        self.record(notice)
+        self.note_action(notice)
 
     # Requests.
 

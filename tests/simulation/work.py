@@ -35,7 +35,7 @@ class Work:
 
     def end(self, end):
         replica, world = self._replica, self._world
-        replica.record(end)
+        replica.note_action(end)
         world.note(replica.name, end)
         self._conduct.ended(end.reason, end.lost)
         if not self._reason:
@@ -53,7 +53,7 @@ class Work:
 
     def _rely_on(self, action):
         replica = self._replica
-        replica.record(action)
+        replica.note_action(action)
         self._latest = action
         if self.exits_on_overrun:
             self._world.at(replica.world_time(action.expiry), self._on_expiry, action)
