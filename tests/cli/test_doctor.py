@@ -134,6 +134,15 @@ async def test_one_429_fails_no_check(cli, front, tmp_path):
     assert (ok, found["rights"]["verdict"], front.answers) == (True, "ok", {})
 
 
+async def test_a_write_that_is_redirected_fails_and_says_where_to(cli, cluster, front, tmp_path):
+    elsewhere = f"https://{HOST}:{cluster.port}/elsewhere"
+    front.answers["PUT"] = reply(307, headers=[f"Location: {elsewhere}"])
+    ok, found = await asyncio.to_thread(checks, cli, "--kubeconfig", tmp_path / "front")
+    assert (ok, found["write"]["verdict"], found["write"]["remedy"]) == (False, "fail", None)
+    assert elsewhere in found["write"]["detail"]
+    assert "give the API server's own URL" in found["write"]["detail"]
+
+
 async def test_a_server_that_allows_no_reviews_still_has_its_lease_checked(cli, front, tmp_path):
     front.answers["POST"] = reply(403, {"message": "no reviews here"})
     ok, found = await asyncio.to_thread(checks, cli, "--kubeconfig", tmp_path / "front")
