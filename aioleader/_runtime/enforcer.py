@@ -127,7 +127,7 @@ class Enforcer:
                 return term.deadline - now
             self._logged_blocked = True
             log.warning(
-                "%s: the term ran out while the event loop was blocked or the process frozen. "
+                "%s: the term ran out while the event loop was blocked or the process frozen.\n"
                 "The loop is at:\n%s",
                 self._options.name,
                 watchdog.stack_of(self._loop_thread),
