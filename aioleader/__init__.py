@@ -8,7 +8,8 @@ from aioleader._core.errors import (
     LossReason,
 )
 from aioleader._election import Election, leader
-from aioleader._runtime.report import Report
+from aioleader._runtime.report import JobReport, Report
+from aioleader._runtime.scheduled_run import ScheduledRun
 from aioleader._runtime.term import Term
 
 __all__ = [
@@ -16,9 +17,11 @@ __all__ = [
     "BackendError",
     "ConfigurationError",
     "Election",
+    "JobReport",
     "LeadershipLost",
     "LossReason",
     "Report",
+    "ScheduledRun",
     "Term",
     "leader",
 ]

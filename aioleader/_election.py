@@ -1,24 +1,29 @@
 """`Election` and `leader()`: the public face of a candidate."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
-from typing import Literal, NoReturn, TypeVar
+from typing import TYPE_CHECKING, Literal, NoReturn, TypeVar, overload
 
-from aioleader._core.errors import UsageError
+from aioleader._core.errors import ConfigurationError, UsageError
 from aioleader._core.timing import Duration, Timing, seconds
 from aioleader._runtime.callbacks import check_callback, check_job, is_async
 from aioleader._runtime.candidate import Candidate
-from aioleader._runtime.jobs import Job
+from aioleader._runtime.jobs import Job, JobFunction
 from aioleader._runtime.one_term import one_term
 from aioleader._runtime.options import Options
 from aioleader._runtime.process.signals import exit_on_sigterm
 from aioleader._runtime.report import Report
+from aioleader._runtime.scheduled_run import ScheduledRun
 from aioleader._runtime.term import Term
 from aioleader.backends import Backend
 from aioleader.backends._choice import BackendName
 
-_Job = TypeVar("_Job", bound=Job)
+if TYPE_CHECKING:
+    from zoneinfo import ZoneInfo
+
+_Job = TypeVar("_Job", bound=JobFunction)
+_Scheduled = TypeVar("_Scheduled", bound=Callable[[ScheduledRun], Awaitable[object]])
 _Started = TypeVar("_Started", bound=Callable[[Term], object])
 _Stopped = TypeVar("_Stopped", bound=Callable[[], object])
 _NewLeader = TypeVar("_NewLeader", bound=Callable[[str], object])
@@ -137,15 +142,84 @@ class Election:
             else:
                 await candidate.changed.wait()
 
-    def job(self, fn: _Job) -> _Job:
+    @overload
+    def job(self, fn: _Job, *, on_error: Literal["resign", "restart"] = "resign") -> _Job: ...
+
+    @overload
+    def job(
+        self, *, on_error: Literal["resign", "restart"] = "resign"
+    ) -> Callable[[_Job], _Job]: ...
+
+    def job(
+        self, fn: _Job | None = None, *, on_error: Literal["resign", "restart"] = "resign"
+    ) -> _Job | Callable[[_Job], _Job]:
         """Decorate `async def fn(term)` to run in every term, and be cancelled when it ends.
 
-        A job that returns is done for that term. One that raises is logged and ends the term:
-        the process releases, stands back so that another replica can lead, and then rejoins.
+        A job that returns is done for that term. One that raises is logged.
+
+        Args:
+            fn: The job. Leave it out to pass options: `@election.job(on_error="restart")`.
+            on_error: With `"resign"`, a failure ends the term: the process releases, stands back
+                so that another replica can lead, and then rejoins. With `"restart"`, the job
+                alone starts again, after 0.5 s, doubling to 30 s while it keeps failing.
         """
-        check_job(fn)
-        self._candidate.jobs.add(fn, self._candidate.term)
-        return fn
+        if on_error not in ("resign", "restart"):
+            raise ConfigurationError(f"on_error={on_error!r} is unknown: use 'resign' or 'restart'")
+
+        def add(fn: _Job) -> _Job:
+            check_job(fn)
+            jobs = self._candidate.jobs
+            job = Job(jobs.unused_name(fn), fn, restarts=on_error == "restart")
+            jobs.add(job, self._candidate.term)
+            return fn
+
+        return add if fn is None else add(fn)
+
+    def schedule(
+        self,
+        cron: str | None = None,
+        *,
+        every: Duration | None = None,
+        tz: "str | ZoneInfo | None" = None,
+        name: str | None = None,
+        missed: Literal["latest", "all", "skip"] = "latest",
+        attempts: int = 3,
+    ) -> Callable[[_Scheduled], _Scheduled]:
+        """Decorate `async def fn(run)` to run on the leader at each slot of a timetable.
+
+        Each slot is recorded in the Lease before it starts, and one that is recorded as finished
+        never runs again. A run that raises or is cut short is tried again, with the same
+        `run.due`. A voluntary stop waits for a run, and no failure ends the term.
+
+        Args:
+            cron: A cron expression, such as `"30 2 * * *"`.
+            every: In place of `cron`, the time between slots, counted from the epoch.
+            tz: The time zone of `cron`, such as `"Europe/Berlin"`. Default: UTC.
+            name: What the schedule is recorded under. Default: the function's name.
+            missed: For slots that passed with no leader, or during a run: `"latest"` runs once
+                for all of them, `"all"` runs each in order, and `"skip"` drops those that are
+                more than two lease durations late.
+            attempts: The most tries for one slot. With 1 it runs at most once. With more, a try
+                that a voluntary stop cuts short does not count.
+
+        Raises:
+            ConfigurationError: An option is wrong, or the name is taken.
+        """
+        # Programs with no schedule are spared the time of these imports.
+        from aioleader._core.timetable import make_timetable
+        from aioleader._runtime.schedules import ScheduledJob, checked_schedule
+
+        candidate, timetable = self._candidate, make_timetable(cron, every, tz)
+        lease_duration = candidate.options.timing.lease_duration
+        schedule = checked_schedule(timetable, missed, attempts, lease_duration)
+
+        def add(fn: _Scheduled) -> _Scheduled:
+            job = ScheduledJob(candidate, schedule, fn, name)
+            candidate.jobs.add(job, candidate.term)
+            candidate.observe(job)
+            return fn
+
+        return add
 
     def on_started_leading(self, fn: _Started) -> _Started:
         """Decorate `fn(term)` to be called when a term begins. An async `fn` is a job."""

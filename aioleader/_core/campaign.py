@@ -10,6 +10,7 @@ state. Comments name the rules of docs/protocol.md.
     Takeover       when to try for the Lease                           follower 5, holder 7
     RetrySchedule  when to send a request again                        holder 4
     WatchHealth    when to read, and when to replace the watch         follower 1
+    Saves          what the holder has saved, and has yet to           saves 1 to 6
     Departure      when to give up a release                           holder 6
 
                  own write confirmed              StepDown
@@ -32,9 +33,11 @@ import attrs
 
 from aioleader._core import messages as m
 from aioleader._core.departure import Departure
-from aioleader._core.errors import VOLUNTARY, BackendError, LossReason
+from aioleader._core.errors import VOLUNTARY, BackendError, LeadershipLost, LossReason
 from aioleader._core.record import Record
 from aioleader._core.requests import RetrySchedule, WatchHealth
+from aioleader._core.saved import Saved, Section
+from aioleader._core.saves import Saves
 from aioleader._core.store import Purpose
 from aioleader._core.takeover import Takeover
 from aioleader._core.timing import RELEASE_BOUND, Instant, Timing
@@ -81,6 +84,7 @@ class Campaign:
         self._takeover = Takeover(self.view, timing, jitter)
         self._retries = RetrySchedule(timing, jitter)
         self._watch = WatchHealth(self.view, timing.retry_period)
+        self._saves = Saves(timing.retry_period)
         self._stopped = False
         self._departure: Departure | None = None
         # These two last for one step.
@@ -132,6 +136,9 @@ class Campaign:
     def stand_back_until(self) -> float:
         return self._takeover.stand_back_until
 
+    def saved(self, section: Section) -> Saved:
+        return self._saves.own[section]
+
     # Events.
 
     def step(self, event: m.Event, now: Instant) -> list[m.Action]:
@@ -155,12 +162,32 @@ class Campaign:
                 self._on_step_down(reason)
             case m.StandBack(seconds):
                 self._takeover.stand_back_until = now.time + seconds
+            case m.Save():
+                self._on_save(event)
             case m.WorkEnded():
                 self._become_follower()
         self._act()
         return self._actions
 
+    def _on_save(self, save: m.Save) -> None:
+        # Save 4. A mark may come later, to record how the run ended that the grace cut short.
+        in_time = self._now.time < self._term.renew_until or save.section is Section.SCHEDULES
+        if self.holding and in_time:
+            self._actions += self._saves.add(save)
+        else:
+            lost = LeadershipLost(self._term.ended_by or LossReason.DEADLINE)
+            self._actions.append(m.SaveSettled(save, lost))
+
     def _on_failure(self, request: m.Request, error: BackendError) -> None:
+        pending = self._writes.pending
+        is_pending = isinstance(request, m.Write) and pending and request.record is pending.record
+        if is_pending and pending and self._saves.carries_saves(pending.record):
+            # Save 5: the saves may be the cause, and must not cost the term.
+            self._writes.take_out_saves(self._saves.own)
+            if refused := self._saves.on_write_failed(error):
+                self._actions += refused
+                self._retries.start_new_request(self._now.time)
+                return
         if isinstance(request, m.Write) and request.purpose is Purpose.RENEW:
             self._actions.append(m.RenewalFailed(error))
         if request.id == self._retries.request_id:
@@ -221,8 +248,11 @@ class Campaign:
         now, writes, pending = self._now.time, self._writes, self._writes.pending
         sighting = self.view.see(record, version, now)
         confirmed = writes.see(sighting, now)
+        self._actions += self._saves.see(record, ours=writes.may_release(record))
         if writes.pending is not pending:
             self._retries.start_new_request(now)
+            confirmed_by = record if confirmed else None
+            self._actions += self._saves.on_write_settled(confirmed_by, now, self.round_trip)
         if confirmed:
             self._on_confirmed(confirmed, record or confirmed.record)
         if not writes.standing:  # Holder 3.
@@ -268,11 +298,13 @@ class Campaign:
         if self.holding:
             term = self._term
             term.role, term.deadline, term.ended_by = Role.OUSTED, inf, term.ended_by or reason
+            self._saves.drop_all()
             self._actions.append(m.End(reason, lost=True))
 
     def _become_follower(self) -> None:
         term, now = self._term, self._now.time
         term.role, term.deadline = Role.FOLLOWER, inf
+        self._saves.drop_all()
         self._takeover.on_term_ended(term.ended_by, lasted=now - term.began, now=now)
 
     # Deciding what to do next, at the end of every step.
@@ -315,18 +347,23 @@ class Campaign:
         return self.settled or hopeless or now >= self._departure.give_up_at(now)
 
     def _write_at(self) -> float:
-        """When to renew or to acquire."""
+        """When to renew, to save or to acquire."""
         term = self._term
         if self.holding:
             in_grace = max(term.renew_at, self._now.time) < term.renew_until
-            return term.renew_at if in_grace else inf
+            return min(term.renew_at if in_grace else inf, self._saves.due_at)
         return inf if self.role is Role.OUSTED or self._stopped else self.acquire_at
 
     def _next_write(self) -> OwnWrite | None:
         writer, standing = self._writes.writer, self._writes.standing
         record, due = self.view.record, self._now.time >= self._write_at()
         if self.holding and record and standing:
-            return writer.renew(record, standing, self._now) if due else None
+            if not due:
+                return None
+            record = attrs.evolve(record, saved=self._saves.send(self._now.time))
+            return writer.renew(record, standing, self._now)
+        if record and record.saved != self._saves.own:  # Saves 2 and 3.
+            record = attrs.evolve(record, saved=dict(self._saves.own))
         if due:
             return writer.acquire(record, standing, self._now)
         if self.role is Role.FOLLOWER and record and self._writes.may_release(record):

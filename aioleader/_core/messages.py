@@ -2,8 +2,9 @@
 
 import attrs
 
-from aioleader._core.errors import BackendError, LossReason
+from aioleader._core.errors import AioleaderError, BackendError, LossReason
 from aioleader._core.record import Record
+from aioleader._core.saved import Section
 from aioleader._core.store import Conflict, Purpose
 
 
@@ -86,8 +87,25 @@ class Refused:
     error: BackendError
 
 
-Notice = RenewalFailed | Refused
-Action = Read | Write | Rewatch | Begin | Extend | End | Notice
+@attrs.frozen
+class SavesLost:
+    """The Lease showed an older version of `section` than before; 0 is none at all."""
+
+    section: Section
+    had: int
+    has: int
+
+
+@attrs.frozen
+class SaveSettled:
+    """`save` is confirmed, or refused with `error`. One that outlives its term gets no answer."""
+
+    save: "Save"
+    error: AioleaderError | None
+
+
+Notice = RenewalFailed | Refused | SavesLost
+Action = Read | Write | Rewatch | Begin | Extend | End | SaveSettled | Notice
 
 
 @attrs.frozen
@@ -140,9 +158,18 @@ class StandBack:
     seconds: float
 
 
+@attrs.frozen(eq=False)
+class Save:
+    """The term's work wants `value`, which is JSON, stored under `key`. `None` removes the key."""
+
+    section: Section
+    key: str
+    value: object = attrs.field(repr=False)
+
+
 @attrs.frozen
 class WorkEnded:
     """The last work of the term has ended, after an `End`."""
 
 
-Event = Tick | Answered | Queued | Watched | Watching | StepDown | StandBack | WorkEnded
+Event = Tick | Answered | Queued | Watched | Watching | StepDown | StandBack | Save | WorkEnded

@@ -26,7 +26,7 @@ def _check(name: object, what: str, pattern: str, longest: int, alphabet: str) -
     if not (suggestion and isinstance(name, str)):
         suggestion = "billing"
     raise ConfigurationError(
-        f"{_quoted(name)} is not a valid {what}: use 1 to {longest} {alphabet}, with a letter or "
+        f"{quoted(name)} is not a valid {what}: use 1 to {longest} {alphabet}, with a letter or "
         f"digit at each end, such as {suggestion!r}"
     )
 
@@ -37,11 +37,11 @@ def check_label(key: str, value: str = "") -> None:
     key_pattern = rf"(?:(?=[^/]{{1,253}}/){_SUBDOMAIN}/)?{_LABEL_TEXT}"
     if not isinstance(key, str) or not re.fullmatch(key_pattern, key):
         raise ConfigurationError(
-            f"{_quoted(key)} is not a valid label key: use {rule}, optionally after 'example.com/'"
+            f"{quoted(key)} is not a valid label key: use {rule}, optionally after 'example.com/'"
         )
     if not isinstance(value, str) or not re.fullmatch(f"(?:{_LABEL_TEXT})?", value):
         raise ConfigurationError(
-            f"{_quoted(value)} is not a valid value of label {key!r}: use {rule}"
+            f"{quoted(value)} is not a valid value of label {key!r}: use {rule}"
         )
 
 
@@ -56,7 +56,7 @@ def check_identity(identity: str) -> str:
     raise ConfigurationError(
         OptionMessage(
             Option("identity"),
-            f"={_quoted(identity)} cannot name a holder: give 1 to 1024 printable characters, "
+            f"={quoted(identity)} cannot name a holder: give 1 to 1024 printable characters, "
             "or leave it out to get a unique one",
         )
     )
@@ -76,7 +76,7 @@ def check_address(address: str) -> str:
     )
 
 
-def _quoted(value: object) -> str:
+def quoted(value: object) -> str:
     """Cut short, so that a huge value does not bury the remedy that follows it."""
     return printable(repr(value))
 

@@ -8,6 +8,7 @@ from typing import Any
 import attrs
 
 from aioleader._core.errors import BackendError
+from aioleader._core.saved import Saved, Section
 from aioleader._core.timing import INT32_MAX
 
 TERM_ANNOTATION = "aioleader/term"
@@ -65,6 +66,9 @@ class Record:
     """The id of the term that an operator asks to end."""
     uid: str = ""
     version: int = 0
+    saved: Mapping[Section, Saved] = attrs.field(
+        default=dict.fromkeys(Section, Saved()), hash=False
+    )
     source: Mapping[str, Any] = attrs.field(factory=dict, eq=False, repr=False)
     """The object as it was read. A write carries along all of it that is not ours."""
 
@@ -127,6 +131,7 @@ def _decode(lease: Any) -> Record:
         ),
         claim=None if claim is None else _decode_claim(_fields(claim)),
         resign=None if resign is None else _term(_fields(resign)),
+        saved={section: Saved(_text(annotations.get(section.value))) for section in Section},
         uid=str(metadata["uid"]),
         version=int(str(metadata["resourceVersion"])),
         source={"metadata": metadata, "spec": spec},
@@ -199,6 +204,11 @@ def _encode_annotations(record: Record, found: Mapping[str, str]) -> dict[str, s
         annotations[RESIGN_ANNOTATION] = _annotation({"term": record.resign}, resign)
     elif resign is not None and (record.claim is None or _term(_fields(resign))):
         del annotations[RESIGN_ANNOTATION]  # One that we cannot read stays until the release.
+    for section, saved in record.saved.items():
+        if saved.text is None:
+            annotations.pop(section.value, None)
+        else:
+            annotations[section.value] = saved.text
     return annotations
 
 

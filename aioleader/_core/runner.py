@@ -44,6 +44,8 @@ class Terms(Protocol):
 
     def end(self, end: m.End) -> None: ...
 
+    def settle(self, settled: m.SaveSettled) -> None: ...
+
     def retire(self) -> None:
         """The term has ended, and so has its work."""
 
@@ -78,6 +80,8 @@ class Runner:
                 self._terms.begin(action)
             case m.End():
                 self._terms.end(action)
+            case m.SaveSettled():
+                self._terms.settle(action)
             case m.Rewatch(silent_for):
                 self._host.rewatch(silent_for)
             case _:

@@ -65,6 +65,9 @@ class Store(Protocol):
     def location(self) -> Hashable:
         """Equal for two stores of the same Lease, even if they come from two backend objects."""
 
+    def server_time(self) -> float | None:
+        """The time of day now by the server's clock, to a few seconds; `None` if it told none."""
+
     async def prepare(self) -> None:
         """Do the slow part of opening, which no caller should wait for on entry."""
 

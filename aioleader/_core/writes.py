@@ -1,10 +1,12 @@
 """A candidate's own writes: how they are built, and what has become of them (holder 1 and 2)."""
 
+from collections.abc import Mapping
 from math import inf
 
 import attrs
 
 from aioleader._core.record import Claim, Record, Spec, stamp
+from aioleader._core.saved import Saved, Section
 from aioleader._core.store import Purpose
 from aioleader._core.timing import INT32_MAX, Instant, Timing
 from aioleader._core.view import Sighting
@@ -88,8 +90,11 @@ class Writer:
 
 def _wall(own: OwnWrite | None, now: Instant) -> float:
     """The time to stamp. It keeps pace even if the wall clock stalls or steps back, because
-    a stamp that a Go follower has seen before would not restart its wait."""
-    return max(now.wall, own.wall + now.time - own.sent) if own else now.wall
+    a stamp that a Go follower has seen before would not restart its wait. And it differs from
+    the last even in the same microsecond, because a renewal is known by its stamp."""
+    if own is None:
+        return now.wall
+    return max(now.wall, own.wall + now.time - own.sent, own.wall + 2e-6)
 
 
 def _same_second(last: Spec, new: Spec) -> bool:
@@ -119,6 +124,16 @@ class OwnWrites:
 
     def send(self, write: OwnWrite) -> None:
         self.pending, self.needs_read = write, False
+
+    def take_out_saves(self, saved: Mapping[Section, Saved]) -> None:
+        """Save 5: make `pending` a plain renewal that carries `saved`.
+
+        It keeps its stamp and its times. So it counts as confirmed whichever lands, it or a late
+        copy that still has the saves, and neither looks like another writer's.
+        """
+        if self.pending:
+            record = attrs.evolve(self.pending.record, saved=dict(saved))
+            self.pending = attrs.evolve(self.pending, record=record)
 
     def see(self, sighting: Sighting, now: float) -> OwnWrite | None:
         """Update `pending` and `standing`. Returns the write that this sighting confirms."""

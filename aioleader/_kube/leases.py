@@ -43,6 +43,9 @@ class LeaseStore:
     def path(self) -> str:
         return f"{leases_path(self.namespace)}/{self.name}"
 
+    def server_time(self) -> float | None:
+        return None
+
     async def prepare(self) -> None:
         with suppress(BackendError):  # Each request tries again, and reports it.
             await self._client.prepare()

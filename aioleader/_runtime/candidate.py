@@ -19,9 +19,11 @@ from aioleader._core.errors import (
     LossReason,
     UsageError,
 )
+from aioleader._core.record import Record
 from aioleader._core.store import Store
 from aioleader._core.timing import RELEASE_BOUND
 from aioleader._pod import pod_name
+from aioleader._runtime.clock import Clock
 from aioleader._runtime.jobs import Jobs
 from aioleader._runtime.listeners import ListenerCalls, Listeners
 from aioleader._runtime.observers import Observer
@@ -42,14 +44,14 @@ class Candidate(Observer):
 
     def __init__(self, options: Options) -> None:
         self.options = options
-        self.jobs = Jobs(options.name, lambda: self._step_down(LossReason.JOB_FAILED))
+        self._added_observers: list[Observer] = []
+        self.jobs = Jobs(options.name, self._added_observers, self.step_down)
         self.listeners = Listeners()
         self.leading = ReusableEvent()
         self.changed = Notifier()
         """Wakes its waiters after each step, and when a run ends."""
         self.running = False
         self._suffixes: dict[int, str] = {}  # Of the default identity, by process id.
-        self._added_observers: list[Observer] = []
         self._tasks = Tasks()
         self._reset()
 
@@ -95,19 +97,26 @@ class Candidate(Observer):
     def report(self) -> Report:
         driver = self.driver
         if driver is None:
-            return Report(name=self.options.name, identity=self.identity)
-        term, campaign = driver.terms.term, driver.campaign
-        lapsed = term and campaign.holding and not term.valid  # And the driver has yet to see it.
-        record = None if lapsed or driver.crash or driver.done.done() else campaign.trusted_record
+            return Report(name=self.options.name, identity=self.identity, jobs=self.jobs.reports())
+        term, record = driver.terms.term, self._trusted_record()
         return Report(
             name=self.options.name,
             identity=driver.identity,
             is_leader=bool(term and term.leads),
             holder=(record and record.spec.holder) or None,
             address=record.address if record else None,
-            error=campaign.error,
+            error=driver.campaign.error,
             healthy=not driver.crash and not (term and term.overruns),
+            jobs=self.jobs.reports(),
         )
+
+    def _trusted_record(self) -> Record | None:
+        driver = self.driver
+        if driver is None or driver.crash or driver.done.done():
+            return None
+        term = driver.terms.term
+        lapsed = term and driver.campaign.holding and not term.valid  # The driver has yet to see.
+        return None if lapsed else driver.campaign.trusted_record
 
     # Running.
 
@@ -126,7 +135,9 @@ class Candidate(Observer):
         self.running = True
         try:
             async with provider.open_lease(options.name, options.namespace, self.identity) as store:
-                driver = self.driver = self._start_driver(options, store)
+                driver = self.driver = self._start_driver(
+                    options, store, Clock(provider.wall_clock)
+                )
                 try:
                     if self._stopped:
                         self.stop()
@@ -146,13 +157,13 @@ class Candidate(Observer):
         exit_on = options.exit_on if provider.may_exit else None
         return attrs.evolve(options, timing=timing, exit_on=exit_on)
 
-    def _start_driver(self, options: Options, store: Store) -> "Driver":
+    def _start_driver(self, options: Options, store: Store, clock: Clock) -> "Driver":
         # With the state machine, these would add half again to the time of `import aioleader`.
         from aioleader._runtime.driver import Driver
         from aioleader._runtime.election_log import ElectionLog
         from aioleader._runtime.event_recorder import EventRecorder
 
-        driver = Driver(options, self.identity, store, self._observers)
+        driver = Driver(options, self.identity, store, clock, self._observers)
         self._observers += [ElectionLog(driver), EventRecorder(driver)]
         return driver
 
@@ -168,9 +179,9 @@ class Candidate(Observer):
     def stop(self) -> None:
         """End the term and the run, without waiting for either."""
         self._stopped = True
-        self._step_down(LossReason.STOPPED)
+        self.step_down(LossReason.STOPPED)
 
-    def _step_down(self, reason: LossReason) -> None:
+    def step_down(self, reason: LossReason) -> None:
         if self.driver:
             self.driver.feed(m.StepDown(reason))
 
@@ -188,7 +199,7 @@ class Candidate(Observer):
         driver = self.driver
         if driver is None or (term := driver.terms.term) is None:
             return
-        self._step_down(LossReason.RESIGNED)
+        self.step_down(LossReason.RESIGNED)
         if term.work.encloses_caller:
             return  # The release waits for the caller.
         await self.changed.until(lambda: driver.terms.term is not term)
@@ -217,4 +228,5 @@ class Candidate(Observer):
 
     def stepped(self) -> None:
         self.changed.notify()
-        self._calls.note_holder(self.report().holder)
+        if record := self._trusted_record():
+            self._calls.note_holder(record.spec.holder)

@@ -7,6 +7,8 @@ import time
 from collections.abc import Callable
 
 from aioleader._core.timing import Instant
+from aioleader.backends._base import Provider
+from aioleader.backends._wall_clock import WallClock
 
 # The system's clocks are read by their ids, because tools such as freezegun replace
 # `time.monotonic`, and a term would take their jump for years without a renewal.
@@ -29,7 +31,8 @@ def _time_suspended() -> float:
 class Clock:
     """Made on the running loop, and read from any thread."""
 
-    def __init__(self) -> None:
+    def __init__(self, wall: WallClock = Provider.wall_clock) -> None:
+        self.wall = wall
         self._loop = asyncio.get_running_loop()
         # Another kind of loop may cache its time, or round it, as uvloop does.
         self._loop_time_is_exact = isinstance(self._loop, asyncio.BaseEventLoop)
@@ -44,7 +47,7 @@ class Clock:
         return awake + (self._suspended - self._start)
 
     def instant(self) -> Instant:
-        return Instant(self.now(), time.time())
+        return Instant(self.now(), self.wall.now())
 
     def call_at(self, when: float, callback: Callable[[], object]) -> asyncio.TimerHandle:
         """The callback gets an empty context, so that it joins no trace of the caller's."""

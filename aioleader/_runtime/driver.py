@@ -31,13 +31,23 @@ class Driver:
     """The runtime's `Host` (see `_core/runner.py`), for one run of one election."""
 
     def __init__(
-        self, options: Options, identity: str, store: Store, observers: Sequence[Observer]
+        self,
+        options: Options,
+        identity: str,
+        store: Store,
+        clock: Clock,
+        observers: Sequence[Observer],
     ) -> None:
         self.options, self.identity, self.store = options, identity, store
-        self.clock = Clock()
+        self.clock = clock
         self.campaign = Campaign(identity, options.address, options.timing, secrets.randbits(64))
         self.terms = TermManager(
-            options, self.clock, observers, self.feed, lambda: bool(self._main.cancelling())
+            options,
+            self.campaign,
+            clock,
+            observers,
+            self.feed,
+            lambda: bool(self._main.cancelling()),
         )
         self.loop_turn = 0.0
         """How long the last request had to wait for the event loop."""
@@ -175,3 +185,5 @@ class Driver:
                     observer.renewal_failed(error)
                 case m.Refused(error):
                     observer.refused(error)
+                case m.SavesLost():
+                    observer.saves_lost(notice)

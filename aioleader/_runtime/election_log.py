@@ -6,6 +6,7 @@ from math import inf
 from weakref import WeakKeyDictionary
 
 from aioleader._aio import log
+from aioleader._core import messages as m
 from aioleader._core.campaign import Role
 from aioleader._core.errors import EXPLANATIONS, VOLUNTARY, BackendError, LossReason
 from aioleader._core.names import printable
@@ -58,6 +59,17 @@ class ElectionLog(Observer):
 
     def refused(self, error: BackendError) -> None:
         self._say(logging.ERROR, "cannot take part in the election: %s", error)
+
+    def saves_lost(self, lost: m.SavesLost) -> None:
+        self._say(
+            logging.WARNING,
+            "saved data was lost: %s was at number %d, and is %s. The Lease was deleted, restored "
+            "or edited. A leader whose term goes on puts its own back; else work may be repeated, "
+            "and scheduled runs missed",
+            lost.section.value,
+            lost.had,
+            f"now at {lost.has}" if lost.has else "gone or garbled",
+        )
 
     def stepped(self) -> None:
         self._log_failures()

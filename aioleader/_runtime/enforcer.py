@@ -83,6 +83,7 @@ class Enforcer:
                 self._term.work.stacks(),
                 wait_for.HINT,
             )
+        self._term.work.holds.end(deliver=True)
 
     def _overrun(self) -> None:
         self._log_overrun(self._term.work.stacks)

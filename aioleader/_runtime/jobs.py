@@ -1,41 +1,139 @@
-"""Users' jobs: started in each term, as part of its work."""
+"""Users' jobs: started in each term as part of its work, and what follows when one raises."""
 
 import contextvars
-from collections.abc import Awaitable, Callable
+import itertools
+from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
+from typing import Any
+
+import attrs
 
 from aioleader._aio import log
-from aioleader._core.errors import LeadershipLost
+from aioleader._core.errors import ConfigurationError, LeadershipLost, LossReason
+from aioleader._core.names import printable
+from aioleader._core.timing import backoff
 from aioleader._runtime.observers import Observer
+from aioleader._runtime.report import JobReport
 from aioleader._runtime.term import Term
 from aioleader._runtime.term_state import TermState
 
-Job = Callable[[Term], Awaitable[object]]
+JobFunction = Callable[[Term], Awaitable[object]]
+
+FIRST_PAUSE, LONGEST_PAUSE = 0.5, 30.0
+RECOVERED_AFTER = 60.0
+"""A job that has run for so long is no longer failing "in a row"."""
+
+
+def name_of(function: object) -> str:
+    inner = function.func if isinstance(function, partial) else function
+    return str(getattr(inner, "__name__", type(inner).__name__))
+
+
+class Job:
+    """One job, through all the terms of its election."""
+
+    def __init__(self, name: str, function: Callable[[Any], Awaitable[object]], *, restarts: bool):
+        self.name, self.function, self.restarts = name, function, restarts
+        self.report = JobReport()
+        self.observers: Sequence[Observer] = ()
+
+    def update(self, **changes: Any) -> None:
+        self.report = attrs.evolve(self.report, **changes)
+        for observer in self.observers:
+            observer.job_changed(self.name, self.report)
+
+    async def run(self, term: TermState) -> None:
+        self.update(state="running")
+        recovered = partial(self.update, failures=0)
+        timer = term.clock.call_at(term.clock.now() + RECOVERED_AFTER, recovered)
+        try:
+            await self.function(term.public)
+        finally:
+            timer.cancel()
+
+    def pause_after_failure(self) -> float:
+        return backoff(self.report.failures, FIRST_PAUSE, LONGEST_PAUSE)
+
+    def describe(self) -> str:
+        """What raised, for the log."""
+        return f"the job {printable(getattr(self.function, '__qualname__', self.name))}"
 
 
 class Jobs(Observer):
-    def __init__(self, name: str, on_failure: Callable[[], None]) -> None:
+    """The jobs and schedules of one election.
+
+    Args:
+        observers: Who hears of their failures. The list may change later.
+        step_down: Ends the term, for a job whose failure is to do that.
+    """
+
+    def __init__(
+        self, election: str, observers: Sequence[Observer], step_down: Callable[[LossReason], None]
+    ) -> None:
         self.context = contextvars.Context()
         """What jobs see of context variables: those of the code that entered the election."""
-        self._name, self._on_failure = name, on_failure
-        self._jobs: list[Job] = []
+        self.by_name: dict[str, Job] = {}
+        self._election, self._observers, self._step_down = election, observers, step_down
+
+    def reports(self) -> dict[str, JobReport]:
+        return {name: job.report for name, job in list(self.by_name.items())}
+
+    def unused_name(self, function: object) -> str:
+        """Two plain jobs may have one name, as lambdas do. Later ones get a number."""
+        name = name_of(function)
+        names = itertools.chain([name], (f"{name}#{number}" for number in itertools.count(2)))
+        return next(each for each in names if each not in self.by_name)
 
     def add(self, job: Job, term: TermState | None) -> None:
         """Run `job` in each term from now on, and at once in `term`."""
-        self._jobs.append(job)
+        if job.name in self.by_name:
+            raise ConfigurationError(
+                f"the election {self._election!r} already has a job or schedule named "
+                f"{job.name!r}: give this schedule another with name="
+            )
+        self.by_name[job.name], job.observers = job, self._observers
+        job.update()
         if term:
             self.start(job, term)
 
     def began(self, term: TermState) -> None:
-        for job in self._jobs:
+        for job in self.by_name.values():
             self.start(job, term)
 
-    def start(self, job: Job, term: TermState) -> None:
-        term.work.spawn(partial(job, term.public), partial(self._failed, job, term), self.context)
+    def ended(self, term: TermState, reason: LossReason) -> None:
+        for job in self.by_name.values():
+            if job.report.state in ("done", "restarting"):  # The others have a task to end first.
+                job.update(state="idle")
 
-    def _failed(self, job: Job, term: TermState, error: BaseException) -> None:
-        # Anything but an Exception is the process or the loop shutting down.
-        if isinstance(error, Exception) and (term.valid or not isinstance(error, LeadershipLost)):
-            name = getattr(job, "__qualname__", "")
-            log.error("%s: the job %s raised", self._name, name, exc_info=error)
-        self._on_failure()
+    def start(self, job: Job, term: TermState) -> None:
+        term.work.spawn(partial(job.run, term), partial(self._on_end, job, term), self.context)
+
+    def _on_end(self, job: Job, term: TermState, error: BaseException | None) -> None:
+        if error is None or (not term.leads and _is_only_lost_leadership(error)):
+            job.update(**({"state": "done", "failures": 0} if term.leads else {"state": "idle"}))
+        elif isinstance(error, Exception):
+            self._on_failure(job, term, error)
+        else:  # The process or the loop is shutting down.
+            job.update(state="idle")
+            self._step_down(LossReason.JOB_FAILED)
+
+    def _on_failure(self, job: Job, term: TermState, error: Exception) -> None:
+        restarts = job.restarts and term.leads
+        state = "restarting" if restarts else "failed"
+        job.update(state=state, failures=job.report.failures + 1, error=error)
+        for observer in self._observers:
+            observer.job_failed(job.name)
+        pause = job.pause_after_failure()
+        outcome = f"; it goes on in {pause:g} s" if restarts else ""
+        log.error("%s: %s raised%s", self._election, job.describe(), outcome, exc_info=error)
+        if restarts:
+            # In a new task, because a failed one may be left with a cancel that nobody withdrew.
+            term.call_later_if_leading(pause, partial(self.start, job, term))
+        elif not job.restarts:
+            self._step_down(LossReason.JOB_FAILED)
+
+
+def _is_only_lost_leadership(error: BaseException) -> bool:
+    if isinstance(error, BaseExceptionGroup):
+        return error.split(LeadershipLost)[1] is None
+    return isinstance(error, LeadershipLost)

@@ -11,7 +11,7 @@ import anyio
 
 from aioleader._aio import Tasks, log
 from aioleader._core.errors import LossReason
-from aioleader._runtime.jobs import Jobs
+from aioleader._runtime.jobs import Job, Jobs, name_of
 from aioleader._runtime.observers import Observer
 from aioleader._runtime.term import Term
 from aioleader._runtime.term_state import TermState
@@ -68,7 +68,7 @@ class ListenerCalls(Observer):
         result = listener(term.public)
         if inspect.iscoroutine(result):  # Such as a lambda around an async function: a job.
             if term.leads:
-                self._jobs.start(lambda _: result, term)
+                self._jobs.start(Job(name_of(result), lambda _: result, restarts=False), term)
             else:
                 result.close()
 

@@ -1,6 +1,8 @@
 """How a running election tells others what happens."""
 
+from aioleader._core import messages as m
 from aioleader._core.errors import BackendError, LossReason
+from aioleader._runtime.report import JobReport
 from aioleader._runtime.term_state import TermState
 
 
@@ -27,6 +29,18 @@ class Observer:
 
     def overran(self) -> None:
         """Work was still running at the expiry."""
+
+    def saves_lost(self, lost: m.SavesLost) -> None:
+        """Saved data vanished from the Lease, or an older copy took its place."""
+
+    def job_changed(self, name: str, report: JobReport) -> None:
+        """A job or a schedule was added, or its report has changed."""
+
+    def job_failed(self, name: str) -> None:
+        """A job or a scheduled run raised."""
+
+    def runs_dropped(self, name: str, count: int, *, abandoned: bool) -> None:
+        """A schedule dropped slots that it had missed, or abandoned one with no tries left."""
 
     def stepped(self) -> None:
         """The driver has handled an event, so anything may have changed."""

@@ -1,8 +1,36 @@
 """What one replica knows of its election."""
 
+from collections.abc import Mapping
+from datetime import datetime
+
 import attrs
 
 from aioleader._core.errors import BackendError
+
+
+@attrs.frozen(kw_only=True)
+class JobReport:
+    """One job or schedule, as this replica knows it. Unknown is `None`.
+
+    Attributes:
+        state: `"idle"` while this replica does not lead, `"running"`, `"waiting"` for the next
+            slot, `"restarting"` after a failure, `"done"` for this term, or `"failed"` if it
+            raised and does not start again before the next term. Later releases may add states.
+        failures: How often in a row it has raised on this replica. A job's count starts afresh
+            once it has returned or has run for a minute, and a schedule's once a run succeeds.
+        error: What it last raised on this replica.
+        last_run: For a schedule, the `due` of the last run that any replica started.
+        last_success: For a schedule, when a run on any replica last finished without an error.
+        next_run: For a schedule, the first slot that is not started yet. If that is long past,
+            the schedule is overdue.
+    """
+
+    state: str = "idle"
+    failures: int = 0
+    error: Exception | None = None
+    last_run: datetime | None = None
+    last_success: datetime | None = None
+    next_run: datetime | None = None
 
 
 @attrs.frozen(kw_only=True)
@@ -18,6 +46,8 @@ class Report:
         error: The latest failure, for as long as the backend fails.
         healthy: False when a restart would help: work runs on past the Lease's expiry, or the
             election has crashed. An outage of the backend leaves it true.
+        jobs: Each job and schedule, by name. It is left out of equality, so a change in it alone
+            is no change for `Election.changes()`.
     """
 
     name: str
@@ -27,3 +57,4 @@ class Report:
     address: str | None = None
     error: BackendError | None = attrs.field(default=None, eq=str)
     healthy: bool = True
+    jobs: Mapping[str, JobReport] = attrs.field(factory=dict, eq=False, repr=False)

@@ -1,11 +1,13 @@
 """One spell of leadership, as users see it."""
 
+import copy
 import inspect
 from collections.abc import Callable
-from typing import TYPE_CHECKING, ParamSpec, TypeVar
+from contextlib import AbstractAsyncContextManager
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
-from aioleader._core.errors import ConfigurationError
-from aioleader._runtime.work import caller_gave_up
+from aioleader._core.errors import ConfigurationError, LossReason
+from aioleader._core.saved import Section, check_key, copy_as_json
 
 if TYPE_CHECKING:
     from aioleader._runtime.term_state import TermState
@@ -17,7 +19,7 @@ P = ParamSpec("P")
 class Term:
     """One spell of leadership. Elections make terms; you receive them.
 
-    All but `to_thread` do no I/O and work from any thread.
+    Its properties and `check` do no I/O, and work from any thread.
     """
 
     def __init__(self, state: "TermState") -> None:
@@ -46,14 +48,57 @@ class Term:
         """Whether the work should wind down, for sync code, which no cancellation reaches.
 
         It is true from a voluntary stop on, while the term is still valid, and after a loss.
-        Within `to_thread` it is also true once that call has been cancelled.
+        Within `to_thread` it is also true once that call has been cancelled. Inside
+        `uninterrupted()` it stays false for as long as that holds the stop back.
         """
-        return not self._state.leads or caller_gave_up()
+        return self._state.is_stopping_for_caller
+
+    @property
+    def reason(self) -> LossReason | None:
+        """The first reason for which the term is ending or has ended, or `None`."""
+        return self._state.reason or (None if self.valid else LossReason.DEADLINE)
 
     def check(self) -> None:
         """Raise `LeadershipLost` unless the term is valid. Call it before each side effect."""
-        if not self.valid:
-            raise self._state.error()
+        self._state.check()
+
+    def uninterrupted(self) -> AbstractAsyncContextManager[None]:
+        """A block that a voluntary stop waits for, for at most `shutdown_grace`. A loss does not.
+
+        It holds back the cancel of the job or block that it is in, also from a child task. That
+        cancel arrives as the outermost such block exits. It cannot hold back anyone else's cancel.
+
+        Raises:
+            LeadershipLost: The term is ending, and no such block is open around this one.
+        """
+        return self._state.uninterrupted()
+
+    async def save(self, key: str, value: object) -> None:
+        """Store a JSON value in the Lease, where the next leader is sure to find it.
+
+        Only the present leader can save, also while it cleans up after a voluntary stop. `None`
+        removes the key. All of a Lease's values share 16 KiB. A save that raises
+        `LeadershipLost` or `BackendError`, or is cancelled, may still have been stored.
+
+        Raises:
+            ConfigurationError: The value is not JSON, or does not fit. Nothing was written.
+            BackendError: The server refused it, or the stored state cannot be read.
+            LeadershipLost: The term is over, or so is its `shutdown_grace`.
+        """
+        value = copy_as_json(check_key(key), value)
+        self.check()
+        await self._state.checkpoints.write(Section.STATE, key, value)
+
+    async def load(self, key: str, default: Any = None) -> Any:
+        """The value that this or an earlier leader last saved, else `default`. It sends no request.
+
+        Raises:
+            BackendError: The stored state is garbled, or from a newer release.
+            LeadershipLost: The term is over.
+        """
+        self.check()
+        value = self._state.checkpoints.read(Section.STATE, check_key(key))
+        return default if value is None else copy.deepcopy(value)
 
     async def to_thread(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
         """Run `fn(*args, **kwargs)` in a thread, as work that the term waits for.

@@ -4,6 +4,8 @@ from collections.abc import Callable, Sequence
 from math import inf
 
 from aioleader._core import messages as m
+from aioleader._core.campaign import Campaign
+from aioleader._runtime.checkpoints import Checkpoints
 from aioleader._runtime.clock import Clock
 from aioleader._runtime.enforcer import Enforcer
 from aioleader._runtime.observers import Observer
@@ -23,6 +25,7 @@ class TermManager:
     def __init__(
         self,
         options: Options,
+        campaign: Campaign,
         clock: Clock,
         observers: Sequence[Observer],
         feed: Callable[[m.Event], None],
@@ -33,7 +36,7 @@ class TermManager:
         self.stopped_by_cancel = False
         """Whether the election is left because its own task was cancelled."""
         self._options, self._clock, self._observers = options, clock, observers
-        self._feed, self._loop_is_closing = feed, loop_is_closing
+        self._campaign, self._feed, self._loop_is_closing = campaign, feed, loop_is_closing
         self._enforcer: Enforcer | None = None
         watchdog.add(self._check)  # Now, to keep the start of a thread off a handover's path.
 
@@ -54,7 +57,8 @@ class TermManager:
         return bool(self.term and self.term.over)
 
     def begin(self, begin: m.Begin) -> None:
-        term = self.term = TermState(begin, self._clock, self._on_work_changed)
+        checkpoints = Checkpoints(self._campaign, self._feed)
+        term = self.term = TermState(begin, self._clock, checkpoints, self._on_work_changed)
         self._enforcer = Enforcer(term, self._options, self._on_overrun)
         for observer in self._observers:
             observer.began(term)
@@ -75,21 +79,27 @@ class TermManager:
         if end.lost:
             enforcer.on_lost()
             term.work.cancel()
+            term.checkpoints.fail_all(term.error)
         else:
             enforcer.on_stepping_down()
             # A second cancel would cut short the cleanup of work that has had one: from a loop
             # that is closing, or from a task group that cancelled it together with the election.
             if not self._loop_is_closing():
-                term.work.cancel(spare_unwinding=self.stopped_by_cancel)
+                term.work.stop(spare_unwinding=self.stopped_by_cancel)
         for observer in self._observers:
             if first:
                 observer.ended(term, end.reason)
             if end.lost:
                 observer.lost(term, end.reason)
 
+    def settle(self, settled: m.SaveSettled) -> None:
+        if self.term:
+            self.term.checkpoints.settle(settled.save, settled.error)
+
     def retire(self) -> None:
         if self.term:
             self.term.over = True
+            self.term.checkpoints.fail_all(self.term.error)
         if self._enforcer:
             self._enforcer.close()
         self.term = self._enforcer = None

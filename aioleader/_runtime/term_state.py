@@ -1,12 +1,17 @@
 """A term as the library sees it. Users get its `public` face, which can change nothing."""
 
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, nullcontext
+from typing import TYPE_CHECKING
 
 from aioleader._core import messages as m
 from aioleader._core.errors import LeadershipLost, LossReason
 from aioleader._runtime.clock import Clock
 from aioleader._runtime.term import Term
-from aioleader._runtime.work import Work
+from aioleader._runtime.work import Work, caller_gave_up
+
+if TYPE_CHECKING:
+    from aioleader._runtime.checkpoints import Checkpoints
 
 
 class TermState:
@@ -16,13 +21,15 @@ class TermState:
         on_work: Called when the first piece of the term's work starts, and when the last ends.
     """
 
-    def __init__(self, begin: m.Begin, clock: Clock, on_work: Callable[[], None]) -> None:
+    def __init__(
+        self, begin: m.Begin, clock: Clock, checkpoints: "Checkpoints", on_work: Callable[[], None]
+    ) -> None:
         self.token = begin.token
         self.deadline = begin.deadline
         """When the term stops being valid, on `clock`."""
         self.expiry = begin.expiry
         """When another replica may begin to lead, on `clock`."""
-        self.clock = clock
+        self.clock, self.checkpoints = clock, checkpoints
         self.reason: LossReason | None = None
         """Why the work was first told to stop."""
         self.over = False
@@ -48,6 +55,12 @@ class TermState:
         return self.reason is None and self.valid
 
     @property
+    def is_stopping_for_caller(self) -> bool:
+        """See `Term.stopping`."""
+        told_to_stop = self.reason is not None and not self.work.holds.cover_caller
+        return not self.valid or told_to_stop or caller_gave_up()
+
+    @property
     def expired(self) -> bool:
         return self.clock.now() >= self.expiry
 
@@ -58,6 +71,23 @@ class TermState:
     def error(self) -> LeadershipLost:
         """What to raise in work that outlives the term."""
         return LeadershipLost(self.reason or LossReason.DEADLINE)
+
+    def check(self) -> None:
+        if not self.valid:
+            raise self.error()
+
+    @asynccontextmanager
+    async def uninterrupted(self) -> AsyncIterator[None]:
+        """See `Term.uninterrupted`."""
+        if not self.valid or (self.reason and not self.work.holds.cover_caller):
+            raise self.error()
+        # Outside any job or block it has to be work itself, or the release would not wait for it.
+        with nullcontext() if self.work.encloses_caller else self.work.block():
+            async with self.work.uninterrupted():
+                yield
+
+    def call_later_if_leading(self, delay: float, callback: Callable[[], None]) -> None:
+        self.clock.call_at(self.clock.now() + delay, lambda: callback() if self.leads else None)
 
     def extend(self, extend: m.Extend) -> None:
         self.deadline, self.expiry = extend.deadline, extend.expiry

@@ -8,7 +8,8 @@ import asyncio
 import contextvars
 import threading
 from collections.abc import Awaitable, Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractAsyncContextManager, ExitStack, contextmanager
+from functools import partial
 from math import inf
 from typing import Any, TypeVar
 
@@ -16,6 +17,7 @@ import attrs
 
 from aioleader._aio import wait_uncancellable
 from aioleader._core.errors import UsageError
+from aioleader._runtime.holds import Holds
 from aioleader._runtime.stacks import task_stack, thread_stack
 from aioleader._runtime.wait_for import interrupt_wait_for
 
@@ -66,6 +68,7 @@ class Work:
         valid: Callable[[], bool],
         on_change: Callable[[], None],
     ) -> None:
+        self.holds = Holds()
         self._cancelled = False
         self._error, self._valid, self._on_change = error, valid, on_change
         self._pieces: set[_Piece] = set()
@@ -85,17 +88,27 @@ class Work:
     def caller_is_cleaning_up(self) -> bool:
         return self._cancelled and self.encloses_caller
 
-    def cancel(self, *, spare_unwinding: bool = False) -> None:
-        """`spare_unwinding` leaves out the blocks that someone else has cancelled already."""
+    def cancel(self) -> None:
+        """Cancel all of the work now."""
+        self._cancelled = True
+        self.holds.end(deliver=False)
+        for piece in self._pieces:
+            self._cancel_safely(piece)
+
+    def stop(self, *, spare_unwinding: bool) -> None:
+        """Cancel the work, but wait for its `uninterrupted()` blocks.
+
+        `spare_unwinding` leaves out the blocks that someone else has cancelled already.
+        """
         self._cancelled = True
         for piece in self._pieces:
             if spare_unwinding and piece.task and piece.task.cancelling() > piece.cancelling:
                 continue
-            if piece.task is asyncio.current_task():
-                # The block may end before its next await, and the cancel would then leak out.
-                asyncio.get_running_loop().call_soon(self._cancel, piece)
-            else:
-                self._cancel(piece)
+            if not self.holds.hold_back(piece, partial(self._cancel_safely, piece)):
+                self._cancel_safely(piece)
+
+    def uninterrupted(self) -> AbstractAsyncContextManager[None]:
+        return self.holds.block(self._pieces.intersection(_enclosing.get()))
 
     def start_recancelling(self) -> None:
         """Cancel the work again and again until it has ended, as it may have swallowed a cancel."""
@@ -107,6 +120,13 @@ class Work:
         loop = asyncio.get_running_loop()
         self._recancel_timer = loop.call_later(CANCEL_EVERY, self._cancel_again)
         self.cancel()
+
+    def _cancel_safely(self, piece: _Piece) -> None:
+        if piece.task is asyncio.current_task():
+            # The block may end before its next await, and the cancel would then leak out.
+            asyncio.get_running_loop().call_soon(self._cancel, piece)
+        else:
+            self._cancel(piece)
 
     def _cancel(self, piece: _Piece) -> None:
         if piece not in self._pieces or piece.task is None:
@@ -126,6 +146,7 @@ class Work:
         cancelling, outside = task.cancelling(), _enclosing.get()
         piece = _Piece(task, postpone=postpone, cancelling=cancelling)
         _enclosing.set((*outside, piece))
+        self.holds.extend_to(piece)
         self._add(piece)
         try:
             try:
@@ -152,10 +173,10 @@ class Work:
     def spawn(
         self,
         job: Callable[[], Awaitable[object]],
-        on_failure: Callable[[BaseException], None],
+        on_end: Callable[[BaseException | None], None],
         context: contextvars.Context,
     ) -> None:
-        """Run `job` in a task. `on_failure` hears of it unless it returns or obeys `cancel`."""
+        """Run `job` in a task. `on_end` gets its error; `None` if it returns or obeys `cancel`."""
 
         async def run() -> None:
             _enclosing.set((piece,))
@@ -164,16 +185,7 @@ class Work:
 
         def done(task: "asyncio.Task[None]") -> None:
             try:
-                task.result()
-            except asyncio.CancelledError as error:
-                if not task.cancelling():
-                    stray = RuntimeError("something that the job awaited was cancelled")
-                    stray.__cause__ = error
-                    on_failure(stray)
-                elif not piece.cancels:
-                    on_failure(error)
-            except BaseException as error:
-                on_failure(error)
+                on_end(_failure_of(task, cancelled_by_us=bool(piece.cancels)))
             finally:
                 self._remove(piece)
 
@@ -223,3 +235,17 @@ class Work:
             task_stack(piece.task) if piece.task else thread_stack(piece.thread)
             for piece in list(self._pieces)
         )
+
+
+def _failure_of(task: "asyncio.Task[None]", *, cancelled_by_us: bool) -> BaseException | None:
+    try:
+        task.result()
+    except asyncio.CancelledError as error:
+        if task.cancelling():
+            return None if cancelled_by_us else error
+        stray = RuntimeError("something that the job awaited was cancelled")
+        stray.__cause__ = error
+        return stray
+    except BaseException as error:
+        return error
+    return None

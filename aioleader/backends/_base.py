@@ -9,6 +9,7 @@ from typing import Protocol, TypeVar
 
 from aioleader._core.directory import Directory, Selection
 from aioleader._core.store import Store
+from aioleader.backends._wall_clock import WallClock
 
 
 class Provider(ABC):
@@ -23,6 +24,9 @@ class Provider(ABC):
 
     may_exit = True
     """Whether `exit_on` applies. It does not where no second process could lead."""
+
+    wall_clock = WallClock()
+    """What schedules go by, and what records are stamped with."""
 
     @abstractmethod
     def open_lease(

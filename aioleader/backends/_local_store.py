@@ -101,6 +101,9 @@ class LocalStore:
     def close(self) -> None:
         self._directory.close()
 
+    def server_time(self) -> float | None:
+        return None
+
     async def prepare(self) -> None:
         pass
 

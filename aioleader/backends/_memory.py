@@ -98,6 +98,9 @@ class MemoryStore:
             self._watcher = None
             self._lease.subscribers.remove(self._on_change)
 
+    def server_time(self) -> float | None:
+        return None
+
     async def prepare(self) -> None:
         pass
 

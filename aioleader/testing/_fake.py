@@ -1,8 +1,8 @@
 """A cluster in memory, with faults on demand."""
 
-import time
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager, closing, contextmanager
+from datetime import UTC, datetime
 
 import attrs
 
@@ -17,6 +17,7 @@ from aioleader.backends import Backend
 from aioleader.backends._base import Provider
 from aioleader.backends._choice import default_backend
 from aioleader.backends._memory import MemoryDirectory, MemoryLease, MemoryLeases, MemoryStore
+from aioleader.testing._clock import FakeWallClock
 
 
 class FakeCluster(Backend):
@@ -32,6 +33,25 @@ class FakeCluster(Backend):
     @property
     def _provider(self) -> "FakeProvider":
         return self._fake
+
+    def now(self) -> datetime:
+        """The time of day that schedules on this cluster go by, in UTC.
+
+        It starts at the real time, and moves with the event loop's time, virtual or not.
+        """
+        return datetime.fromtimestamp(self._fake.wall_clock.now(), UTC)
+
+    def set_time(self, moment: datetime) -> None:
+        """Set that time, as one sets a clock: no time passes for terms or for sleeps.
+
+        Raises:
+            ConfigurationError: `moment` has no time zone.
+        """
+        if not isinstance(moment, datetime) or moment.utcoffset() is None:
+            raise ConfigurationError(
+                f"set_time() needs a datetime with a time zone, not {moment!r}: add tzinfo=UTC"
+            )
+        self._fake.wall_clock.set(moment.timestamp())
 
     def holder(self, name: str, *, namespace: str = "default") -> str | None:
         """Who holds the Lease `name`, as the cluster has it."""
@@ -78,7 +98,7 @@ class FakeCluster(Backend):
     def _overwrite(
         self, name: str, namespace: str, holder: str, duration: int, handovers: int
     ) -> None:
-        lease, now = self._fake.lease(name, namespace), stamp(time.time())
+        lease, now = self._fake.lease(name, namespace), stamp(self._fake.wall_clock.now())
         with lease.lock:
             base = lease.record or Record()
             spec = Spec(holder, duration, now, now, base.spec.transitions + handovers)
@@ -87,8 +107,10 @@ class FakeCluster(Backend):
 
 class FakeProvider(Provider):
     may_exit = False
+    wall_clock: FakeWallClock
 
     def __init__(self) -> None:
+        self.wall_clock = FakeWallClock()
         self.cut_off: set[str] = set()
         self._leases = MemoryLeases()
 

@@ -97,11 +97,11 @@ async def test_a_job_does_not_start_once_an_earlier_one_has_used_up_the_term(
 
 
 @pytest.mark.parametrize("step", [-3600, 0, 3600])
-async def test_the_wall_clock_decides_nothing(candidate, monkeypatch, step):
+async def test_the_wall_clock_decides_nothing(fake, candidate, monkeypatch, step):
     async with candidate("a").running() as a, candidate("b").running() as b:
         await a.leading.wait()
         term, stuck = a.term, time.time() + step
-        monkeypatch.setattr(time, "time", lambda: stuck)
+        monkeypatch.setattr(provider_of(fake).wall_clock, "now", lambda: stuck)
         await asyncio.sleep(100)
         assert (a.term, b.is_leader) == (term, False)
 

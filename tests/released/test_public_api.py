@@ -1,5 +1,7 @@
 """Today's pinned API holds all of the released one."""
 
+import re
+
 from tests.released.install import released_file
 from tests.support.paths import CHECKOUT
 
@@ -20,5 +22,6 @@ def entries(text):
 def test_every_released_line_is_still_pinned():
     released = list(entries(released_file(PINNED)))
     today = set(entries((CHECKOUT / PINNED).read_text()))
+    today |= {re.sub(r"=\S+(?=  #)", "", entry) for entry in today}  # A new default breaks no call.
     assert released
     assert [entry for entry in released if entry not in today] == []

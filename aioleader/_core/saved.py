@@ -1,0 +1,126 @@
+"""What leaders save in the Lease, and its form there: `{"v":1,"seq":7,"values":{"cursor":42}}`."""
+
+import json
+from collections.abc import Iterable
+from enum import Enum
+from functools import cached_property
+from typing import Any
+
+import attrs
+
+from aioleader._core.errors import ConfigurationError
+
+FORMAT = 1
+DEEPEST_NESTING = 32
+
+
+class Section(Enum):
+    """The two annotations that hold saved data. They follow the same rules."""
+
+    STATE = "aioleader/state"
+    """The checkpoints of `Term.save`."""
+    SCHEDULES = "aioleader/schedules"
+    """One mark for each schedule."""
+
+    @property
+    def size_limit(self) -> int:
+        """In bytes. Every renewal carries them, and a Lease's annotations may take 256 KiB."""
+        return 16 * 1024 if self is Section.STATE else 64 * 1024
+
+
+@attrs.frozen
+class Saved:
+    """One section as it is stored. It stays text, so that one we cannot read is carried along."""
+
+    text: str | None = None
+
+    @cached_property
+    def _fields(self) -> dict[str, Any] | None:
+        if self.text is None:
+            return {"v": FORMAT, "seq": 0, "values": {}}
+        try:
+            fields = json.loads(self.text)
+        except (ValueError, RecursionError):
+            return None
+        return fields if isinstance(fields, dict) else None
+
+    @property
+    def sequence(self) -> int:
+        """How many writes have changed it. Every later format keeps this key and its meaning."""
+        number = self._fields and self._fields.get("seq")
+        return number if type(number) is int and 0 < number < 2**63 else 0
+
+    @property
+    def values(self) -> dict[str, Any] | None:
+        """`None` if it is garbled or of a newer format. The caller must not change the result."""
+        fields = self._fields
+        values = fields.get("values") if fields and fields.get("v") == FORMAT else None
+        return values if isinstance(values, dict) else None
+
+    def changed(self, changes: Iterable[tuple[str, object]]) -> "Saved":
+        """The next version, with these keys set. `None` removes one."""
+        values = dict(self.values or {})
+        for key, value in changes:
+            if value is None:
+                values.pop(key, None)
+            else:
+                values[key] = value
+        known = (self._fields or {}) if self.values is not None else {}
+        fields = known | {"v": FORMAT, "seq": self.sequence + 1, "values": values}
+        return Saved(json.dumps(fields, separators=(",", ":")))
+
+
+def unreadable_message(section: Section) -> str:
+    return (
+        f"the Lease's annotation {section.value} is garbled, or from a newer aioleader: upgrade "
+        "this replica, or look at it and clear it with 'aioleader state'"
+    )
+
+
+def check_key(key: object) -> str:
+    if not isinstance(key, str) or not 0 < len(key) <= 253:
+        kind = f"{len(key)} characters" if isinstance(key, str) else f"a {type(key).__name__}"
+        raise ConfigurationError(f"a checkpoint's key is a str of 1 to 253 characters, not {kind}")
+    return key
+
+
+def copy_as_json(key: str, value: object) -> Any:
+    """A copy of `value`, as the next leader will load it. The errors never show the value."""
+    budget = Section.STATE.size_limit
+
+    def refuse(problem: str) -> ConfigurationError:
+        return ConfigurationError(f"cannot save {key!r}: {problem}")
+
+    def check(part: object, depth: int) -> None:
+        nonlocal budget
+        budget -= 1 + (len(part) if isinstance(part, str) else 0)  # No JSON of it is shorter.
+        if budget < 0:
+            raise too_large(Section.STATE, key)
+        if depth > DEEPEST_NESTING:
+            raise refuse(f"it is nested more than {DEEPEST_NESTING} deep, or holds itself")
+        if isinstance(part, dict):
+            for name, item in part.items():
+                if not isinstance(name, str):
+                    raise refuse("a dict in it has a key that is no str, and JSON would change it")
+                check(name, depth)
+                check(item, depth + 1)
+        elif isinstance(part, list | tuple):
+            for item in part:
+                check(item, depth + 1)
+        elif not isinstance(part, str | int | float | None):
+            raise refuse(
+                f"a {type(part).__name__} is not JSON: turn it into a str, number, list or dict"
+            )
+
+    check(value, 0)
+    try:
+        return json.loads(json.dumps(value, allow_nan=False))
+    except ValueError:
+        raise refuse("it holds NaN, an infinity or an endless number: save that as a str") from None
+
+
+def too_large(section: Section, key: str) -> ConfigurationError:
+    return ConfigurationError(
+        f"cannot save {key!r}: {section.value} would exceed its {section.size_limit // 1024} KiB. "
+        "Keep large data elsewhere and save its name, or remove keys that are no longer used"
+    )

@@ -1,0 +1,122 @@
+"""A holder's saves: which wait, which are on their way, and what it writes (saves 1 to 6)."""
+
+from math import inf
+
+from aioleader._core import messages as m
+from aioleader._core.errors import AioleaderError, BackendError
+from aioleader._core.record import Record
+from aioleader._core.saved import Saved, Section, too_large, unreadable_message
+
+LONGEST_GAP = 0.25
+TRIES = 3
+"""A save is refused once so many of its writes have failed, with a plain renewal after each."""
+_REFUSALS = (400, 403, 413, 422)
+
+
+class Saves:
+    def __init__(self, retry_period: float) -> None:
+        self.own = dict.fromkeys(Section, Saved())
+        """What `load` reads and what each write of ours carries. While the Lease is ours, only a
+        higher sequence number replaces it. Else a stale copy that someone applied by hand would
+        undo confirmed saves (save 3)."""
+        self._last_shown = dict(self.own)
+        self._waiting: list[m.Save] = []
+        self._sent: list[m.Save] = []
+        self._sent_as: dict[Section, Saved] = {}  # What the Lease shows if their write lands.
+        self._failed_tries = 0
+        self._period = retry_period
+        self._busy_since = -inf  # Since when saves have followed one another without a gap.
+        self._gap_ends = -inf  # When a gap after the last of them would be over.
+        self._gap_is_due = False
+
+    @property
+    def due_at(self) -> float:
+        """When the waiting saves want a write."""
+        if not self._waiting:
+            return inf
+        return self._gap_ends if self._gap_is_due else -inf
+
+    def add(self, save: m.Save) -> list[m.SaveSettled]:
+        """Save 5: queue `save`, or refuse it before any write."""
+        if error := self._check(save):
+            return [m.SaveSettled(save, error)]
+        self._waiting.append(save)
+        return []
+
+    def _check(self, save: m.Save) -> AioleaderError | None:
+        own = self.own[save.section]
+        if own.values is None:
+            return BackendError(unreadable_message(save.section), refused=True)
+        if save.value is None:
+            return None
+        after = _applied(own, save.section, [*self._sent, *self._waiting, save])
+        fits = len(after.text or "") <= save.section.size_limit
+        return None if fits else too_large(save.section, save.key)
+
+    def send(self, now: float) -> dict[Section, Saved]:
+        """Put all that waits into one renewal. Returns what that has to carry."""
+        self._sent, self._waiting = self._waiting, []
+        sections = {save.section for save in self._sent}
+        self._sent_as = {each: _applied(self.own[each], each, self._sent) for each in sections}
+        if now >= self._gap_ends:
+            self._busy_since = now
+        return self.own | self._sent_as
+
+    def carries_saves(self, record: Record) -> bool:
+        return bool(self._sent) and self._shows_sent(record)
+
+    def _shows_sent(self, record: Record) -> bool:
+        return all(record.saved[section] == saved for section, saved in self._sent_as.items())
+
+    def on_write_failed(self, error: BackendError) -> list[m.SaveSettled]:
+        """Save 5: returns the saves that count as refused. Any others are sent again later."""
+        self._failed_tries += 1
+        if not (error.status in _REFUSALS or self._failed_tries >= TRIES):
+            return []
+        refused, waiting = self._sent, self._waiting
+        self._sent, self._waiting, self._failed_tries = [], [], 0
+        # Those that wait may have counted on room that the refused ones were to make.
+        too_large_now = [settled for save in waiting for settled in self.add(save)]
+        return [m.SaveSettled(save, error) for save in refused] + too_large_now
+
+    def on_write_settled(
+        self, confirmed_by: Record | None, now: float, round_trip: float
+    ) -> list[m.SaveSettled]:
+        """Save 1: the write in flight was confirmed by that record, or can no longer land."""
+        sent, self._sent = self._sent, []
+        if not sent:
+            return []
+        # Another writer reads and then writes, and needs the Lease to stand still in between.
+        gap = min(max(min(self._period / 10, LONGEST_GAP), 3 * round_trip), self._period / 2)
+        self._gap_ends, self._gap_is_due = now + gap, now + gap >= self._busy_since + self._period
+        if not (confirmed_by and self._shows_sent(confirmed_by)):
+            self._waiting[:0] = sent
+            return []
+        self._failed_tries = 0
+        return [m.SaveSettled(save, None) for save in sent]
+
+    def drop_all(self) -> None:
+        """The term is over. A save that was left here would be written in the next one."""
+        self._waiting, self._sent, self._failed_tries = [], [], 0
+
+    def see(self, record: Record | None, *, ours: bool) -> list[m.SavesLost]:
+        """`ours` says that the claim in `record` is this candidate's."""
+        lost = []
+        for section, shown in (record or Record()).saved.items():
+            last, own = self._last_shown[section], self.own[section]
+            if shown != last:
+                self._last_shown[section] = shown
+                if shown.sequence < last.sequence:  # Save 6.
+                    lost.append(m.SavesLost(section, last.sequence, shown.sequence))
+            if shown != own and (not ours or _supersedes(shown, own)):
+                self.own[section] = shown
+        return lost
+
+
+def _supersedes(shown: Saved, own: Saved) -> bool:
+    """A later save of ours does, and so does `aioleader state`, which raises the number too."""
+    return own.values is None or (shown.values is not None and shown.sequence > own.sequence)
+
+
+def _applied(saved: Saved, section: Section, saves: list[m.Save]) -> Saved:
+    return saved.changed((save.key, save.value) for save in saves if save.section is section)

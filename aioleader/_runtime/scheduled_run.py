@@ -1,0 +1,23 @@
+"""What a scheduled function is given."""
+
+from datetime import datetime
+
+import attrs
+
+from aioleader._runtime.term import Term
+
+
+@attrs.frozen(kw_only=True)
+class ScheduledRun:
+    """One try at one slot of a schedule.
+
+    Attributes:
+        due: The slot's time, with a fixed offset. Every try of that slot has the same, on any
+            replica, so it serves as an idempotency key.
+        attempt: Which try this is, from 1, counted across leaders.
+        term: The term that it runs in.
+    """
+
+    due: datetime
+    attempt: int
+    term: Term

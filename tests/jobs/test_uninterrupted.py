@@ -1,0 +1,162 @@
+"""`term.uninterrupted()`, on virtual time unless a thread is needed."""
+
+import asyncio
+import threading
+
+import pytest
+
+from aioleader import LeadershipLost, LossReason, leader
+from tests.election.test_habits import ask_to_resign
+
+pytestmark = pytest.mark.looptime
+
+
+def batches(diary, name="a", seconds=5):
+    async def work(term):
+        try:
+            while True:
+                async with term.uninterrupted():
+                    await asyncio.sleep(seconds)
+                    diary(f"{name} whole, stopping={term.stopping}")
+                diary(f"{name} between")
+        except asyncio.CancelledError:
+            diary(f"{name} cancelled")
+            raise
+
+    return work
+
+
+async def test_a_voluntary_stop_waits_and_its_cancel_arrives_at_the_exit(candidate, diary):
+    a, b = candidate("a"), candidate("b", on_started_leading=diary.job("b"))
+    a.job(batches(diary))
+    async with a.running(), b.running():
+        await asyncio.sleep(1)
+        term, resigning = a.term, asyncio.create_task(a.resign())
+        await asyncio.sleep(1)
+        assert (term.stopping, term.valid, term.reason) == (True, True, LossReason.RESIGNED)
+        await resigning
+        await asyncio.sleep(1)
+        assert diary == ["a whole, stopping=False", "a cancelled", "b starts"]
+        assert diary.at["b starts"] == 5
+
+
+async def test_other_jobs_are_cancelled_at_once(candidate, diary):
+    a = candidate("a", on_started_leading=diary.job("other"))
+    a.job(batches(diary))
+    async with a.running():
+        await asyncio.sleep(1)
+    assert (diary.at["other is cancelled"], diary.at["a cancelled"]) == (1, 5)
+
+
+@pytest.mark.parametrize("after_a_resignation", [False, True])
+async def test_a_loss_does_not_wait(fake, candidate, diary, after_a_resignation):
+    async with candidate("a", on_started_leading=batches(diary)).running() as a:
+        await asyncio.sleep(1)
+        resigning = asyncio.create_task(a.resign() if after_a_resignation else asyncio.sleep(0))
+        await asyncio.sleep(1)
+        fake.hand_over("work")
+        await asyncio.sleep(10)
+        await resigning
+    assert diary.at == {"a cancelled": 2}
+
+
+async def test_it_holds_for_no_longer_than_the_grace(candidate, diary):
+    a = candidate("a", shutdown_grace=7, on_started_leading=batches(diary, seconds=100))
+    async with a.running():
+        await asyncio.sleep(1)
+    assert diary.at == {"a cancelled": 8}
+
+
+async def test_it_nests_and_a_first_entry_after_the_stop_raises(candidate, diary):
+    async def job(term):
+        try:
+            async with term.uninterrupted():
+                await a.resign()
+                async with term.uninterrupted():
+                    await asyncio.sleep(1)
+                await asyncio.sleep(1)
+                diary("outer whole")
+        finally:
+            with pytest.raises(LeadershipLost, match="resign"):
+                async with term.uninterrupted():
+                    diary("entered late")
+            await asyncio.sleep(1)
+            diary("cleaned up")
+
+    async with (a := candidate("a", on_started_leading=job)).running():
+        await asyncio.sleep(5)
+    assert diary.at == {"outer whole": 2, "cleaned up": 3}
+
+
+@pytest.mark.parametrize("how", ["task group", "gather"])
+async def test_each_child_task_finishes_its_block(candidate, diary, caplog, how):
+    async def job(term):
+        children = [batches(diary, "x", 3)(term), batches(diary, "y", 7)(term)]
+        if how == "gather":
+            await asyncio.gather(*children)
+        async with asyncio.TaskGroup() as group:
+            for child in children:
+                group.create_task(child)
+
+    async with candidate("a", on_started_leading=job).running():
+        await asyncio.sleep(1)
+    whole = {"x whole, stopping=False": 3, "y whole, stopping=False": 7}
+    assert diary.at == whole | {"x cancelled": 7, "y cancelled": 7}
+    assert "raised" not in caplog.text
+
+
+async def test_it_works_in_a_leader_block_that_is_asked_to_resign(fake, diary):
+    asyncio.get_running_loop().call_later(1, ask_to_resign, fake)
+    with pytest.raises(LeadershipLost, match="resign"):
+        async with leader("work", backend=fake) as term:
+            await batches(diary)(term)
+    assert diary.at == {"a whole, stopping=False": 5, "a cancelled": 5}
+    assert asyncio.current_task().cancelling() == 0
+
+
+async def test_a_lead_block_inside_it_is_held_too(candidate, diary):
+    async def job(term):
+        async with term.uninterrupted(), a.lead():
+            await asyncio.sleep(5)
+            diary("whole")
+
+    async with (a := candidate("a", on_started_leading=job)).running():
+        await asyncio.sleep(1)
+    assert diary.at == {"whole": 5}
+
+
+async def test_outside_any_work_it_is_work_of_its_own(fake, candidate, diary):
+    async with candidate("a").running() as a:
+        await a.leading.wait()
+        outside = asyncio.create_task(batches(diary)(a.term))
+        await asyncio.sleep(1)
+        await a.resign()
+        diary("released")
+        with pytest.raises(LeadershipLost):
+            await outside
+    assert diary.at == {"a whole, stopping=False": 5, "released": 5}
+
+
+async def test_a_cancel_from_outside_is_not_held(fake):
+    with pytest.raises(TimeoutError):
+        async with asyncio.timeout(1), leader("work", backend=fake) as term, term.uninterrupted():
+            await asyncio.sleep(5)
+    assert asyncio.get_running_loop().time() == pytest.approx(1, abs=0.01)
+
+
+@pytest.mark.looptime(False)
+async def test_a_thread_inside_it_is_not_told_to_stop(candidate):
+    def work(term):
+        started.set()
+        assert stopped.wait(30)
+        seen.append((term.reason, term.stopping))
+
+    async def job(term):
+        async with term.uninterrupted():
+            await term.to_thread(work, term)
+
+    started, stopped, seen = threading.Event(), threading.Event(), []
+    a = candidate("a", lease_duration=600, on_started_leading=job, on_stopped_leading=stopped.set)
+    async with a.running():
+        await asyncio.to_thread(started.wait, 30)
+    assert seen == [(LossReason.STOPPED, False)]
