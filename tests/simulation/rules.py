@@ -151,8 +151,8 @@ MUTANTS = [
     Mutant(
         "holder 2: stamps keep pace",
         writes._wall,
-        "if own else",
-        "if False else",
+        "if own is None:",
+        "if True:",
         holder.test_stamps_go_on_rising_when_the_wall_clock_steps_back,
         safety=True,
     ),

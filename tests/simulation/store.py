@@ -73,9 +73,7 @@ class Store:
         if written:
             self._uids += not written.uid
             uid, source = written.uid or f"u{self._uids}", {"commit": commit}
-            commit.record = Record(
-                written.spec, written.claim, written.resign, uid, commit.version, source
-            )
+            commit.record = attrs.evolve(written, uid=uid, version=commit.version, source=source)
         self.log.append(commit)
         self._world.note("store", commit.record, "by", by)
         self._world.judge.committed(last, commit, written, by)
