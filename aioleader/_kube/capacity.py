@@ -2,12 +2,17 @@
 
 Each request in flight takes a connection. A few keep a near server busy, and more would only cost
 handshakes. A slow server needs many, because each spends most of its time waiting.
+
+But round trips are also slow when the server, or this process, is short of CPU. Then each request
+more only makes all of them slower, until none is in time. So the number stops growing once round
+trips are much slower than they were without the load.
 """
 
 import asyncio
 import os
 from collections import OrderedDict, deque
 from collections.abc import Hashable
+from typing import NamedTuple
 
 FEWEST_CONNECTIONS = 16
 MOST_CONNECTIONS = 256
@@ -15,11 +20,9 @@ MOST_CONNECTIONS = 256
 REQUESTS_A_SECOND = 500
 """Connections are added until they could carry this many. It is about what one process can send."""
 
-# A process that is short of CPU sees slow round trips too, and each connection that it adds makes
-# them slower still. So the number shrinks while the loop runs its timers LAGGING seconds late, and
-# grows back while it runs them within PROMPT.
-LAGGING = 0.1
-PROMPT = 0.03
+MODEST_RATE = 50
+"""So many requests a second are tried without proof that they can be served. With round trips of
+seconds, the proof would come too late."""
 
 RECENT = 0.25
 """The seconds over which round trips are compared, and the shortest silence that counts as one."""
@@ -33,6 +36,14 @@ def most_connections() -> int:
     return max(FEWEST_CONNECTIONS, min(files // 4, MOST_CONNECTIONS))
 
 
+class _Sent(NamedTuple):
+    at: float
+    crowd: int
+    """How many were in flight with it, itself included."""
+    under_load: bool
+    """Whether it or others had to wait for a turn, with more than the fewest connections in use."""
+
+
 class Capacity:
     def __init__(self, most: int) -> None:
         self.most = most
@@ -41,16 +52,18 @@ class Capacity:
         self.silence = 0.0
         """For how long requests have waited in the queue since the last answer."""
         self._waited_at = 0.0
-        self._affordable = most  # How many requests in flight our own loop can keep up with.
+        self._bare_round_trip = 0.0  # What a write takes without our own load, as last seen.
+        self._ceiling = most
+        self._last_crowd = 0
         self._now = asyncio.get_running_loop().time
-        self._sent_at: OrderedDict[Hashable, float] = OrderedDict()  # The requests in flight.
+        self._sent: OrderedDict[Hashable, _Sent] = OrderedDict()  # The requests in flight.
         # (When it ended, its seconds) for each recent write that no later one was quicker than.
         # So the first entry is the quickest.
         self._round_trips: deque[tuple[float, float]] = deque()
 
     @property
     def in_flight(self) -> int:
-        return len(self._sent_at)
+        return len(self._sent)
 
     @property
     def quickest_round_trip(self) -> float:
@@ -61,7 +74,7 @@ class Capacity:
     def wanted(self) -> int:
         """How many connections the server's present speed calls for."""
         needed = int(REQUESTS_A_SECOND * self.quickest_round_trip)
-        return min(max(needed, FEWEST_CONNECTIONS), self._affordable)
+        return max(min(needed, self._ceiling, self.most), FEWEST_CONNECTIONS)
 
     @property
     def server_is_silent(self) -> bool:
@@ -72,50 +85,65 @@ class Capacity:
             return False
         if self.in_flight < self.wanted:
             return True
-        if self.silence >= RECENT and self.in_flight < self._affordable:
+        if self.silence >= max(RECENT, self.usual_round_trip / 2):
             # The server has turned slow, or the network is down. Half of the connections open at
             # once, for the first case. The rest open over 8 s, so that in the second case some are
             # left to find out that it is back.
             return self.in_flight < self.most * (1 / 2 + self.silence / 16)
         # Requests on connections that have died must not keep the others waiting.
         overdue, sent_before = 0, self._now() - self._overdue_after
-        for sent_at in self._sent_at.values():
-            if sent_at > sent_before:
+        for sent in self._sent.values():
+            if sent.at > sent_before:
                 break
             overdue += 1
         return self.in_flight - overdue < self.wanted
 
-    def waited(self, seconds: float, lag: float) -> None:
-        """Requests have waited for a timer of `seconds`, which the loop ran `lag` seconds late."""
+    def waited(self, seconds: float) -> None:
+        """Requests have waited in the queue for a timer of `seconds`.
+
+        The clock would count a stall of our own loop as the server's silence. It takes over only
+        once the server is known to be silent, when the queue is empty for much of the time.
+        """
         now = self._now()
-        if now - lag - self._waited_at > 1:
-            self._affordable = self.most  # Nothing has waited for a while, so that is out of date.
-        if lag > LAGGING:
-            fewer = min(self._affordable, self.in_flight) * 3 // 4
-            self._affordable = max(fewer, FEWEST_CONNECTIONS)
-        elif lag < PROMPT:
-            self._affordable = min(self._affordable * 5 // 4, self.most)
-        # The clock would count the lag as the server's silence. It takes over only once the server
-        # is known to be silent, when the queue is empty for much of the time.
         self.silence += now - self._waited_at if self.server_is_silent else seconds
         self._waited_at = now
 
-    def sent(self, request: Hashable) -> None:
-        self._sent_at[request] = self._now()
+    def sent(self, request: Hashable, *, queued: bool) -> None:
+        crowd = self._last_crowd = self.in_flight + 1
+        self._sent[request] = _Sent(self._now(), crowd, queued and crowd > FEWEST_CONNECTIONS)
 
     def ended(self, request: Hashable, *, answered: bool, is_write: bool) -> None:
-        now = self._now()
-        seconds = now - self._sent_at.pop(request)
-        if answered or not self._sent_at:
+        sent = self._sent.pop(request)
+        if answered:
+            # A server that turns slow by some seconds is first silent for as long.
+            self._bare_round_trip = max(self._bare_round_trip, self.silence)
+        if answered or not self._sent:
             self.silence = 0.0
         if answered and is_write:
-            self.usual_round_trip += (seconds - self.usual_round_trip) / 8
-            trips = self._round_trips
-            while trips and trips[-1][1] >= seconds:
-                trips.pop()
-            trips.append((now, seconds))
-            while trips[0][0] < now - RECENT:
-                trips.popleft()
+            seconds = self._now() - sent.at
+            self._note_round_trip(seconds)
+            self._set_ceiling(sent, seconds)
+
+    def _note_round_trip(self, seconds: float) -> None:
+        now, trips = self._now(), self._round_trips
+        self.usual_round_trip += (seconds - self.usual_round_trip) / 8
+        while trips and trips[-1][1] >= seconds:
+            trips.pop()
+        trips.append((now, seconds))
+        while trips[0][0] < now - RECENT:
+            trips.popleft()
+
+    def _set_ceiling(self, sent: _Sent, seconds: float) -> None:
+        """Allow as many as would take `tolerable` seconds, if each one more slowed all of them."""
+        quickest = self.quickest_round_trip
+        self._bare_round_trip = (
+            min(self._bare_round_trip, quickest) if sent.under_load else quickest
+        )
+        tolerable = 1 + 2 * self._bare_round_trip
+        self._ceiling = int(sent.crowd * tolerable / max(seconds, 0.001))
+        if quickest <= tolerable:  # Then there is no reason to send fewer than now.
+            modest = int(MODEST_RATE * self._bare_round_trip)
+            self._ceiling = max(self._ceiling, self._last_crowd, modest)
 
     @property
     def _overdue_after(self) -> float:

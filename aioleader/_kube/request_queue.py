@@ -27,7 +27,7 @@ from aioleader._aio import log
 from aioleader._core.errors import BackendError
 from aioleader._core.store import Need, Purpose
 from aioleader._core.timing import RELEASE_BOUND
-from aioleader._kube.capacity import Capacity
+from aioleader._kube.capacity import FEWEST_CONNECTIONS, Capacity
 
 CHECK_PERIOD = 0.05
 """How often the queue is looked at while requests wait. No reply may come to prompt that."""
@@ -51,6 +51,7 @@ class Slot:
     is_write: bool
     deadline: float = inf
     left_queue: asyncio.Event = attrs.Factory(asyncio.Event)
+    waited: bool = False
     sent: bool = False
     held_up: bool = False
     """Whether its sender was told that it waits. A short wait is not worth the telling."""
@@ -82,6 +83,7 @@ class RequestQueue:
         self._send_what_fits()
         if slot.sent:
             return
+        slot.waited = True
         self._new.append(slot)
         if slot.need.purpose is Purpose.RELEASE:
             self._hold_up(slot)  # Its time runs now, and a loop that stops many is slow to check.
@@ -127,11 +129,11 @@ class RequestQueue:
 
     def _send(self, slot: Slot) -> None:
         no_answer_before = self._capacity.quickest_round_trip
-        if len(self._waiting) > 1 and no_answer_before > slot.timeout / 10:
-            self._hold_up(slot)  # A copy of it would take another request's connection.
+        if self._capacity.in_flight >= FEWEST_CONNECTIONS and no_answer_before > slot.timeout / 10:
+            self._hold_up(slot)  # For the same reason as below, though it may not have waited.
         self._remove(slot)
         slot.sent = True
-        self._capacity.sent(slot)
+        self._capacity.sent(slot, queued=slot.waited or bool(self._waiting))
         if slot.held_up:
             # At the server it waits behind our other requests again. Told of the send at once, its
             # sender might add a copy before any answer could be back, and so double the load.
@@ -147,8 +149,7 @@ class RequestQueue:
                 self._timer.cancel()
                 self._timer = None
         elif not self._timer:
-            due = self._loop.time() + CHECK_PERIOD
-            self._timer = self._loop.call_at(due, self._check, due)
+            self._timer = self._loop.call_later(CHECK_PERIOD, self._check)
 
     def _next(self) -> Slot:
         safe = self._first_safe()
@@ -193,9 +194,9 @@ class RequestQueue:
     def _time_to_spare(self, slot: Slot) -> float:
         return slot.deadline - self._loop.time() - self._time_needed(slot)
 
-    def _check(self, due: float) -> None:
+    def _check(self) -> None:
         self._timer = None
-        self._capacity.waited(CHECK_PERIOD, lag=self._loop.time() - due)
+        self._capacity.waited(CHECK_PERIOD)
         self._send_what_fits()
         new, self._new = self._new, []
         if self._capacity.server_is_silent:

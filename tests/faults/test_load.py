@@ -23,11 +23,15 @@ def few_connections(monkeypatch):
 
 
 @asynccontextmanager
-async def running(network, count):
-    """Run `count` elections, and give the list of the terms that they begin. All stop at once."""
+async def running(network, count, spread=0):
+    """Run `count` elections, and give the list of the terms that they begin. All stop at once.
+
+    They start over `spread` seconds, and so renew at different moments.
+    """
     terms = []
 
     async def run(number):
+        await asyncio.sleep(round(spread * number / count, 2))
         election = Election(f"job-{number}", backend=network, on_started_leading=terms.append)
         async with election.running():
             await stop.wait()
@@ -44,12 +48,12 @@ def valid(terms):
     return {term for term in terms if term.valid}
 
 
-@pytest.mark.parametrize(("count", "delay"), [(100, 1), (40, 3)])
-async def test_late_replies_cost_no_term_and_no_release(count, delay):
+@pytest.mark.parametrize(("count", "delay", "spread"), [(100, 1, 0), (40, 3, 0), (40, 3, 1)])
+async def test_late_replies_cost_no_term_and_no_release(count, delay, spread):
     network = Network()
-    async with running(network, count) as terms:
+    async with running(network, count, spread) as terms:
         await asyncio.sleep(3)
-        assert network.most_open == FEWEST_CONNECTIONS
+        assert network.most_open <= FEWEST_CONNECTIONS
         network.delay = delay
         await asyncio.sleep(16)
         assert len(valid(terms)) == len(terms) == count
@@ -95,6 +99,17 @@ async def test_when_the_server_slows_down_the_terms_that_can_be_renewed_are_kept
         await asyncio.sleep(30)
         assert 30 <= len(before & valid(terms)) < len(before)
     assert logged(caplog, "this process is overloaded")
+
+
+async def test_a_server_that_is_at_its_limit_gets_no_flood_of_connections():
+    network = Network(rate=25)  # With all 256 in flight, no answer would come within the deadline.
+    async with running(network, 300) as terms:
+        await asyncio.sleep(15)
+        before = valid(terms)
+        await asyncio.sleep(15)
+        assert valid(terms) >= before
+        assert len(before) >= 25 * 2
+    assert network.most_open < MOST_CONNECTIONS / 2
 
 
 async def test_releases_that_wait_in_our_own_queue_all_get_out_and_none_is_sent_twice(
