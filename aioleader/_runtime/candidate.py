@@ -112,7 +112,7 @@ class Candidate(Observer):
 
     def _trusted_record(self) -> Record | None:
         driver = self.driver
-        if driver is None or driver.crash or driver.done.done():
+        if driver is None or driver.crash or driver.killed or driver.done.done():
             return None
         term = driver.terms.term
         lapsed = term and driver.campaign.holding and not term.valid  # The driver has yet to see.
@@ -135,6 +135,7 @@ class Candidate(Observer):
         self.running = True
         try:
             async with provider.open_lease(options.name, options.namespace, self.identity) as store:
+                self.jobs.process = provider.process(store, self.identity, self._kill)
                 driver = self.driver = self._start_driver(
                     options, store, Clock(provider.wall_clock)
                 )
@@ -163,7 +164,7 @@ class Candidate(Observer):
         from aioleader._runtime.election_log import ElectionLog
         from aioleader._runtime.event_recorder import EventRecorder
 
-        driver = Driver(options, self.identity, store, clock, self._observers)
+        driver = Driver(options, self.identity, store, clock, self._observers, self.jobs.process)
         self._observers += [ElectionLog(driver), EventRecorder(driver)]
         return driver
 
@@ -180,6 +181,12 @@ class Candidate(Observer):
         """End the term and the run, without waiting for either."""
         self._stopped = True
         self.step_down(LossReason.STOPPED)
+
+    def _kill(self) -> None:
+        if self.driver:
+            # A dead process calls no listener, and logs nothing.
+            self._observers[:] = [self.jobs, self, *self._added_observers]
+            self.driver.kill()
 
     def step_down(self, reason: LossReason) -> None:
         if self.driver:

@@ -25,6 +25,7 @@ from aioleader._runtime.clock import Clock
 from aioleader._runtime.observers import Observer
 from aioleader._runtime.options import Options
 from aioleader._runtime.term_manager import TermManager
+from aioleader.backends._process import Process
 
 
 class Driver:
@@ -37,6 +38,7 @@ class Driver:
         store: Store,
         clock: Clock,
         observers: Sequence[Observer],
+        process: Process,
     ) -> None:
         self.options, self.identity, self.store = options, identity, store
         self.clock = clock
@@ -52,8 +54,10 @@ class Driver:
         self.loop_turn = 0.0
         """How long the last request had to wait for the event loop."""
         self.crash: AioleaderError | None = None
+        self.killed = False
         self.done: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-        self._observers = observers
+        self._observers, self._process = observers, process
+        self._stopped = False
         self._runner = Runner(self.campaign, self, self.terms)
         self._pid = os.getpid()
         self._events: deque[m.Event] = deque()
@@ -83,6 +87,15 @@ class Driver:
             self.terms.close()
             await self._tasks.close()
 
+    def kill(self) -> None:
+        """Play dead, for `FakeCluster`: end the work, and do nothing more until stopped."""
+        self.killed = True
+        self.set_timer(inf)
+        if term := self.terms.term:
+            self.terms.end(m.End(LossReason.DEADLINE, lost=True))
+            term.work.cut_cleanup_short()
+        self.feed(m.Tick())
+
     # Events.
 
     def saw(self, record: Record | None, version: int) -> None:
@@ -92,6 +105,9 @@ class Driver:
         self.feed(m.Watching(live))
 
     def feed(self, event: m.Event) -> None:
+        self._process.deliver(event, self._handle)
+
+    def _handle(self, event: m.Event) -> None:
         if os.getpid() != self._pid and not self.done.done():
             self.done.set_result(None)  # A forked child that unwinds must not release for us.
         if self.done.done():
@@ -113,11 +129,14 @@ class Driver:
     def _step(self, event: m.Event) -> None:
         if self.done.done():
             return
-        if not self.crash:
+        if isinstance(event, m.StepDown) and event.reason is LossReason.STOPPED:
+            self._stopped = True
+        if not (self.crash or self.killed):
             self._runner.step(event)
         elif not self.terms.work_runs:
             self.terms.retire()
-        if self.campaign.finished or (self.crash and not self.terms.term):
+        gives_up = self.crash or (self.killed and self._stopped)
+        if self.campaign.finished or (gives_up and not self.terms.term):
             self.done.set_result(None)
         for observer in self._observers:
             observer.stepped()

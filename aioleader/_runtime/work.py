@@ -116,6 +116,17 @@ class Work:
             self._recancelling.enter_context(interrupt_wait_for(lambda: self.encloses_caller))
             self._cancel_again()
 
+    def cut_cleanup_short(self, turns: int = 100) -> None:
+        """Cancel at each turn of the loop, so that no `await` in a cleanup completes.
+
+        Only for so many turns: virtual time stands still meanwhile, and some work waits for it.
+        """
+        if self.running and turns:
+            self.cancel()
+            asyncio.get_running_loop().call_soon(self.cut_cleanup_short, turns - 1)
+        else:
+            self.start_recancelling()
+
     def _cancel_again(self) -> None:
         loop = asyncio.get_running_loop()
         self._recancel_timer = loop.call_later(CANCEL_EVERY, self._cancel_again)

@@ -4,11 +4,13 @@ The two are apart so that the rest of aioleader has plain names to call, and use
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager
 from typing import Protocol, TypeVar
 
 from aioleader._core.directory import Directory, Selection
 from aioleader._core.store import Store
+from aioleader.backends._process import Process
 from aioleader.backends._wall_clock import WallClock
 
 
@@ -39,6 +41,10 @@ class Provider(ABC):
         self, selection: Selection, namespace: str | None, identity: str = ""
     ) -> AbstractAsyncContextManager[Directory]:
         """Open some of a namespace's Leases for looking at. This creates nothing."""
+
+    def process(self, store: Store, identity: str, kill: Callable[[], None]) -> Process:
+        """What the candidate on `store` runs in. Only `FakeCluster` ever calls `kill`."""
+        return Process()
 
 
 class Backend(ABC):

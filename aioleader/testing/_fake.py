@@ -18,6 +18,7 @@ from aioleader.backends._base import Provider
 from aioleader.backends._choice import default_backend
 from aioleader.backends._memory import MemoryDirectory, MemoryLease, MemoryLeases, MemoryStore
 from aioleader.testing._clock import FakeWallClock
+from aioleader.testing._process import FakeProcess
 
 
 class FakeCluster(Backend):
@@ -67,6 +68,41 @@ class FakeCluster(Backend):
         """Undo `cut_off`."""
         self._fake.cut_off.discard(_identity(candidate))
 
+    def kill(self, candidate: Election | str) -> None:
+        """Crash an election, or an identity. Its work is cancelled, nothing more of it reaches the
+        cluster, and another leads after the expiry. To start it again, leave its `running()`
+        block or cancel its `run()`, and enter anew.
+
+        Raises:
+            ConfigurationError: No such candidate is running on this cluster.
+        """
+        for process in self._running(candidate):
+            process.kill()
+
+    def freeze(self, candidate: Election | str) -> None:
+        """Pause an election, or an identity, until `thaw` or until it is stopped. It neither renews
+        nor notices anything, and its jobs and scheduled runs stand still, while its clock runs on.
+
+        Raises:
+            ConfigurationError: No such candidate is running on this cluster.
+        """
+        for process in self._running(candidate):
+            process.freeze()
+
+    def thaw(self, candidate: Election | str) -> None:
+        """Undo `freeze`. A job that was due takes one step before the election can cancel it."""
+        for process in self._fake.processes(_identity(candidate)):
+            process.thaw()
+
+    def _running(self, candidate: Election | str) -> list[FakeProcess]:
+        identity = _identity(candidate)
+        if processes := self._fake.processes(identity):
+            return processes
+        raise ConfigurationError(
+            f"no candidate {identity!r} is running on this cluster: enter its running() block "
+            "first, or give the task of its run() time to start"
+        )
+
     def hand_over(self, name: str, to: str = "outsider", *, namespace: str = "default") -> None:
         """Give the Lease to an outsider, who keeps it until `release`. A term ends at once."""
         self._overwrite(name, namespace, holder=to, duration=INT32_MAX, handovers=1)
@@ -113,6 +149,14 @@ class FakeProvider(Provider):
         self.wall_clock = FakeWallClock()
         self.cut_off: set[str] = set()
         self._leases = MemoryLeases()
+        self._processes: dict[Store, FakeProcess] = {}
+
+    def process(self, store: Store, identity: str, kill: Callable[[], None]) -> FakeProcess:
+        self._processes[store] = FakeProcess(identity, kill)
+        return self._processes[store]
+
+    def processes(self, identity: str) -> list[FakeProcess]:
+        return [each for each in list(self._processes.values()) if each.identity == identity]
 
     def lease(self, name: str, namespace: str | None) -> MemoryLease:
         return self._leases.lease(check_name(name), namespace)
@@ -121,9 +165,16 @@ class FakeProvider(Provider):
     async def open_lease(
         self, name: str, namespace: str | None, identity: str = ""
     ) -> AsyncIterator[Store]:
-        store = _FakeStore(self.lease(name, namespace), lambda: identity in self.cut_off)
-        with closing(store):
+        def is_cut_off() -> bool:
+            process = self._processes.get(store)
+            return identity in self.cut_off or bool(process and process.killed)
+
+        store = _FakeStore(self.lease(name, namespace), is_cut_off)
+        try:
             yield store
+        finally:
+            store.close()
+            self._processes.pop(store, None)
 
     @asynccontextmanager
     async def open_directory(
@@ -137,6 +188,11 @@ class FakeProvider(Provider):
 
 
 def _identity(candidate: Election | str) -> str:
+    if not isinstance(candidate, Election | str):
+        raise ConfigurationError(
+            f"{candidate!r} is no candidate: pass an Election or an identity. If it came from "
+            "holder(), wait until someone leads"
+        )
     return candidate if isinstance(candidate, str) else candidate.identity
 
 

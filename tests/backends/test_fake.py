@@ -24,6 +24,22 @@ def test_a_test_steers_an_app_that_runs_on_the_test_clients_thread():
     assert cluster.holder("work") is None
 
 
+def test_a_test_freezes_and_kills_an_app_on_another_thread():
+    election = Election("work")
+    with FakeCluster().as_default() as cluster, TestClient(FastAPI(lifespan=election.lifespan)):
+        wait_until(lambda: election.is_leader)
+        cluster.freeze(election)
+        cluster.hand_over("work")
+        assert election.is_leader
+        cluster.thaw(election)
+        wait_until(lambda: not election.is_leader)
+        cluster.release("work")
+        wait_until(lambda: election.is_leader)
+        cluster.kill(election)
+        wait_until(lambda: not election.is_leader)
+    assert cluster.holder("work") == election.identity
+
+
 async def test_only_an_outsider_can_be_made_to_release():
     cluster = FakeCluster()
     async with leader("work", backend=cluster):

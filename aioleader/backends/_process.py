@@ -1,0 +1,18 @@
+"""The process that a candidate runs in. `FakeCluster` has its own, which it can freeze and kill."""
+
+from collections.abc import Awaitable, Callable, Coroutine
+from typing import Any
+
+from aioleader._core import messages as m
+
+
+class Process:
+    """A real one, which holds nothing back."""
+
+    def deliver(self, event: m.Event, handle: Callable[[m.Event], None]) -> None:
+        """Every event of the candidate passes through here."""
+        handle(event)
+
+    def run_job(self, job: Coroutine[Any, Any, None]) -> Awaitable[None]:
+        """Every job is awaited through this."""
+        return job
