@@ -14,6 +14,9 @@ SIZE_LIMIT = 4 * 2**20
 """The longest reply or watch line that is read. etcd stores no object over 1.5 MiB."""
 
 _LONGEST_MESSAGE = 1000
+# A policy or a webhook may repeat the Lease that it denies, escaped or cut short. Nothing tells
+# where the saved values then end, so the rest of the message goes with them.
+_SAVED_VALUES = re.compile(r'"values\\*":.*', re.DOTALL)
 _REDIRECTS = range(300, 400)
 _REFUSALS = (*_REDIRECTS, 400, 401, 403, 422)
 
@@ -69,6 +72,7 @@ def too_large() -> BackendError:
 def failure(reply: Reply, method: str, path: str, retry_after: str = "") -> BackendError:
     """The error for a reply that the caller has no use for: what it said, and any remedy."""
     message = str(reply.body.get("message") or reply.text or "no details")
+    message = _SAVED_VALUES.sub("[saved values left out]", message)
     if reply.status < 300:
         message = "its body is not JSON"
     text = f"{method} {path} answered {reply.status}: {printable(message, _LONGEST_MESSAGE)}"

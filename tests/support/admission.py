@@ -28,11 +28,11 @@ def _match(namespace):
     return [rule], {"matchLabels": {"kubernetes.io/metadata.name": namespace}}
 
 
-def _complaint(cluster, namespace):
+def _complaint(cluster, namespace, **metadata):
     """What the server has against a new Lease, if anything."""
     path = f"/apis/coordination.k8s.io/v1/namespaces/{namespace}/leases?dryRun=All"
     try:
-        cluster.request("POST", path, {"metadata": {"name": "probe"}})
+        cluster.request("POST", path, {"metadata": {"name": "probe", **metadata}})
     except ApiError as error:
         return str(error)
     return ""
@@ -61,20 +61,39 @@ def _webhook(cluster, namespace, name, client, **fields):
     return _installed(cluster, "validatingwebhookconfigurations", namespace, webhooks=[webhook])
 
 
-@contextmanager
 def denying_policy(cluster, namespace, reason="Forbidden", message="Leases are frozen"):
     """A ValidatingAdmissionPolicy, named as the namespace is, that denies every write."""
+    return _policy(
+        cluster, namespace, {"expression": "false", "message": message, "reason": reason}
+    )
+
+
+def annotation_policy(cluster, namespace, name, word, message):
+    """One that denies `word` in the annotation `name`. `message` is CEL, and may use `value`."""
+    value = f"object.metadata.?annotations[?'{name}'].orValue('')"
+    validation = {
+        "expression": f"!{value}.contains('{word}')",
+        "messageExpression": message.replace("value", value),
+    }
+    return _policy(cluster, namespace, validation, annotations={name: word})
+
+
+@contextmanager
+def _policy(cluster, namespace, validation, **denied_metadata):
+    def in_force():
+        return "ValidatingAdmissionPolicy" in _complaint(cluster, namespace, **denied_metadata)
+
     rules, selector = _match(namespace)
     policy = {
         "matchConstraints": {"resourceRules": rules, "namespaceSelector": selector},
-        "validations": [{"expression": "false", "message": message, "reason": reason}],
+        "validations": [validation],
     }
     binding = {"policyName": namespace, "validationActions": ["Deny"]}
     with (
         _installed(cluster, "validatingadmissionpolicies", namespace, spec=policy),
         _installed(cluster, "validatingadmissionpolicybindings", namespace, spec=binding),
     ):
-        wait_until(lambda: "ValidatingAdmissionPolicy" in _complaint(cluster, namespace))
+        wait_until(in_force)
         yield
 
 
