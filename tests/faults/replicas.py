@@ -75,15 +75,15 @@ class Replica:
 class Fleet:
     """Starts replicas. `route(proxy)` gives a kubeconfig that leads through `proxy`."""
 
-    def __init__(self, spawn, new_proxy, route, folder):
-        self.replicas = []
+    def __init__(self, spawn, new_proxy, route, folder, program="tests.faults.worker"):
+        self.replicas, self._program = [], program
         self._spawn, self._new_proxy, self._route, self._folder = spawn, new_proxy, route, folder
 
     def start(self, timing, **settings):
         proxy, orders = self._new_proxy(), self._folder / f"orders-{len(self.replicas)}"
         settings = {"name": LEASE, "orders": str(orders), **timing, **settings}
         process = self._spawn(
-            [sys.executable, "-m", "tests.faults.worker", json.dumps(settings)],
+            [sys.executable, "-m", self._program, json.dumps(settings)],
             env={"AIOLEADER_BACKEND": "kubernetes", "KUBECONFIG": self._route(proxy)},
             cwd=IMPORT_ROOT,
         )
