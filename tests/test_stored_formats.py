@@ -1,4 +1,4 @@
-"""What the released commit stored still opens whole. tests/released/record.py made the files."""
+"""Every stored format still opens whole. tests/released/record.py made the released files."""
 
 import json
 import os
@@ -7,6 +7,7 @@ import sqlite3
 import sys
 import time
 from contextlib import closing
+from datetime import UTC, datetime
 
 import pytest
 
@@ -19,6 +20,18 @@ from tests.support.waiting import eventually
 
 TERM, RESIGN, UPSTREAM = "aioleader/term", "aioleader/resign", "aioleader/upstream"
 HOLDER, ADDRESS, DURATION = "web-0", "http://web-0:80", 3
+
+# Format 1 of what leaders save. Leases hold this very text, so a new format gets new lines.
+STATE, SCHEDULES = "aioleader/state", "aioleader/schedules"
+STATE_1 = r'{"v":1,"seq":2,"values":{"cursor":42,"file":{"name":"Zo\u00eb","at":[1.5,true,null]}}}'
+STATE_VALUES = {"cursor": 42, "file": {"name": "Zoë", "at": [1.5, True, None]}}
+SCHEDULES_1 = (
+    '{"v":1,"seq":9,"values":{'
+    '"invoice":{"cron":"30 2 * * *","tz":"Europe/Berlin","through":1699925400000,'
+    '"due":1699925400000,"attempt":3,"spared":1,"succeeded":1699839004250},'
+    '"sweep":{"every":300.0,"through":1699999800000,'
+    '"due":1699999800000,"succeeded":1699999800120}}}'
+)
 
 
 def recorded(stem):
@@ -138,3 +151,65 @@ async def test_an_election_goes_on_in_a_released_local_file(local_file):
     after = rows(local_file)
     assert after["job"]["metadata"]["uid"] == before["job"]["metadata"]["uid"]
     assert after["done"] == before["done"]
+
+
+async def test_format_1_of_the_state_is_read_and_written(cluster, namespace, backend):
+    cluster.create_lease(namespace, "old", annotations={STATE: STATE_1})
+    async with leader("old", backend=backend) as old, leader("new", backend=backend) as new:
+        for key, value in STATE_VALUES.items():
+            assert await old.load(key) == value
+            await new.save(key, value)
+    for name in ("old", "new"):
+        assert annotations(cluster.lease(namespace, name)) == {STATE: STATE_1}
+
+
+async def test_schedules_go_on_from_marks_of_format_1(cluster, namespace, backend):
+    cluster.create_lease(namespace, "job", annotations={SCHEDULES: SCHEDULES_1})
+    election, firsts = Election("job", backend=backend), {}
+
+    def note_first_run(name):
+        async def note(run):
+            mark = json.loads(annotations(cluster.lease(namespace, "job"))[SCHEDULES])["values"]
+            last_success = election.report().jobs[name].last_success
+            firsts.setdefault(name, (run.due.isoformat(), run.attempt, last_success, mark[name]))
+
+        return note
+
+    for name, rule in [
+        ("invoice", {"cron": "30 2 * * *", "tz": "Europe/Berlin"}),
+        ("sweep", {"every": 300}),
+    ]:
+        election.schedule(**rule, name=name, missed="all")(note_first_run(name))
+    async with election.running():
+        await eventually(lambda: len(firsts) == 2)
+
+    marks = json.loads(SCHEDULES_1)["values"]
+    assert firsts["invoice"] == (
+        "2023-11-14T02:30:00+01:00",
+        4,  # Of its three tries, one did not count.
+        datetime(2023, 11, 13, 1, 30, 4, 250_000, UTC),
+        marks["invoice"] | {"attempt": 4},
+    )
+    assert firsts["sweep"] == (
+        "2023-11-14T22:15:00+00:00",
+        1,
+        datetime(2023, 11, 14, 22, 10, 0, 120_000, UTC),
+        marks["sweep"] | {"through": 1700000100000, "due": 1700000100000, "attempt": 1},
+    )
+
+
+async def test_a_program_with_no_save_and_no_schedule_writes_neither(cluster, namespace, backend):
+    election, loaded = Election("job", backend=backend, retry_period=0.1), []
+
+    @election.job(on_error="restart")
+    async def work(term):
+        async with term.uninterrupted():
+            loaded.append(await term.load("cursor", default=0))
+
+    async with election.running():
+        await eventually(lambda: loaded)
+        acquired = cluster.lease(namespace, "job")
+        await eventually(lambda: cluster.lease(namespace, "job") != acquired)
+        renewed = cluster.lease(namespace, "job")
+    assert annotations(acquired).keys() == annotations(renewed).keys() == {TERM}
+    assert annotations(cluster.lease(namespace, "job")) == {}

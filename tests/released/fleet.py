@@ -15,7 +15,7 @@ class MixedFleet(Fleet):
     """A `Fleet` whose replicas are each of one version. `env` chooses their backend."""
 
     def __init__(self, spawn, env, folder):
-        self.replicas = []
+        self.replicas, self.backend_variables = [], env
         self._spawn, self._folder = spawn, folder
         self._env = env | {"PYTHONPATH": None}  # It could put today's code before the released.
 
