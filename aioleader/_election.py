@@ -53,6 +53,9 @@ class Election:
         handle_sigterm: Whether `run()` and `leader()` answer SIGTERM by stopping the work,
             releasing and raising `SystemExit(143)`. They do so only on the main thread, and only
             where the signal has no handler yet.
+        fast_failover: Take over as soon as there is proof that the holder's process has ended,
+            and leave others such proof. In a pod it needs the rights to get and watch pods, and
+            adds a line to the termination log. Without proof, a replica waits as usual.
         on_started_leading: See the method of this name.
         on_stopped_leading: See the method of this name.
         on_new_leader: See the method of this name.
@@ -75,6 +78,7 @@ class Election:
         shutdown_grace: Duration = 20,
         exit_on: Literal["overrun", "loss"] | None = None,
         handle_sigterm: bool = True,
+        fast_failover: bool = False,
         on_started_leading: Callable[[Term], object] | None = None,
         on_stopped_leading: Callable[[], object] | None = None,
         on_new_leader: Callable[[str], object] | None = None,
@@ -88,6 +92,7 @@ class Election:
             address=address,
             exit_on=exit_on,
             handle_sigterm=handle_sigterm,
+            fast_failover=fast_failover,
         )
         self._candidate = Candidate(options)
         if on_started_leading is not None:
@@ -319,6 +324,7 @@ def leader(
     shutdown_grace: Duration = 20,
     exit_on: Literal["overrun", "loss"] | None = None,
     handle_sigterm: bool = True,
+    fast_failover: bool = False,
     on_started_leading: Callable[[Term], object] | None = None,
     on_stopped_leading: Callable[[], object] | None = None,
     on_new_leader: Callable[[str], object] | None = None,

@@ -4,7 +4,7 @@
 `Tick`. This file has the roles, and passes each event on to the parts that own the rest of the
 state. Comments name the rules of docs/protocol.md.
 
-    View           what the Lease shows, and how long to wait for it   follower 2 to 4
+    View           what the Lease shows, and how long to wait for it   follower 2 to 4, proof 4
     OwnWrites      which write of ours is on its way, and which stands holder 1 and 2
     OwnTerm        the role, and the times of the term                 holder 3 and 5
     Takeover       when to try for the Lease                           follower 5, holder 7
@@ -34,7 +34,7 @@ import attrs
 from aioleader._core import messages as m
 from aioleader._core.departure import Departure
 from aioleader._core.errors import VOLUNTARY, BackendError, LeadershipLost, LossReason
-from aioleader._core.record import Record
+from aioleader._core.record import ProcessId, Record
 from aioleader._core.requests import RetrySchedule, WatchHealth
 from aioleader._core.saved import Saved, Section
 from aioleader._core.saves import Saves
@@ -43,6 +43,9 @@ from aioleader._core.takeover import Takeover
 from aioleader._core.timing import RELEASE_BOUND, Instant, Timing
 from aioleader._core.view import View
 from aioleader._core.writes import OwnWrite, OwnWrites, Writer
+
+MOST_FOLLOWED = 3
+"""Each costs a watch, and an annotation that keeps changing could name any number."""
 
 
 class Role(Enum):
@@ -139,6 +142,11 @@ class Campaign:
     def saved(self, section: Section) -> Saved:
         return self._saves.own[section]
 
+    def processes_to_follow(self, now: float) -> list[ProcessId]:
+        """Those whose death, reported as `Died`, would let this candidate lead sooner."""
+        awaited = [] if self.holding or self._stopped else self.view.awaited_processes(now)
+        return [each for each in awaited if each != self._writes.writer.process][:MOST_FOLLOWED]
+
     # Events.
 
     def step(self, event: m.Event, now: Instant) -> list[m.Action]:
@@ -164,6 +172,10 @@ class Campaign:
                 self._takeover.stand_back_until = now.time + seconds
             case m.Save():
                 self._on_save(event)
+            case m.OwnProcess(process):
+                self._writes.writer.process = process
+            case m.Died(process):
+                self.view.on_death(process)
             case m.WorkEnded():
                 self._become_follower()
         self._act()
@@ -287,7 +299,8 @@ class Campaign:
         self._term = OwnTerm(Role.LEADER, write.sent, write.deadline, renew_at)
         self._takeover.on_term_begun()
         # Follower 5: the version that the acquiring write made is the token.
-        self._actions.append(m.Begin(record.version, write.deadline, write.expiry, record))
+        token, by_proof = record.version, self._takeover.by_proof
+        self._actions.append(m.Begin(token, write.deadline, write.expiry, record, by_proof))
 
     def _become_stepping_down(self, reason: LossReason) -> None:
         self._term.role, self._term.ended_by = Role.STEPPING_DOWN, reason
@@ -365,6 +378,7 @@ class Campaign:
         if record and record.saved != self._saves.own:  # Saves 2 and 3.
             record = attrs.evolve(record, saved=dict(self._saves.own))
         if due:
+            self._takeover.by_proof = self.view.holder_has_died(self._now.time)
             return writer.acquire(record, standing, self._now)
         if self.role is Role.FOLLOWER and record and self._writes.may_release(record):
             return writer.release(record, self._now)

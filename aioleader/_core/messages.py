@@ -3,7 +3,7 @@
 import attrs
 
 from aioleader._core.errors import AioleaderError, BackendError, LossReason
-from aioleader._core.record import Record
+from aioleader._core.record import ProcessId, Record
 from aioleader._core.saved import Section
 from aioleader._core.store import Conflict, Purpose
 
@@ -51,6 +51,8 @@ class Begin:
     deadline: float
     expiry: float
     record: Record
+    by_proof: bool = False
+    """Whether proof of the last holder's death let it begin before that one's expiry."""
 
 
 @attrs.frozen
@@ -168,8 +170,34 @@ class Save:
 
 
 @attrs.frozen
+class OwnProcess:
+    """From now on, others can follow this candidate's process as `process`; or they cannot."""
+
+    process: ProcessId | None
+
+
+@attrs.frozen
+class Died:
+    """There is proof that `process` has ended. It may come late, or more than once."""
+
+    process: ProcessId
+
+
+@attrs.frozen
 class WorkEnded:
     """The last work of the term has ended, after an `End`."""
 
 
-Event = Tick | Answered | Queued | Watched | Watching | StepDown | StandBack | Save | WorkEnded
+Event = (
+    Tick
+    | Answered
+    | Queued
+    | Watched
+    | Watching
+    | StepDown
+    | StandBack
+    | Save
+    | OwnProcess
+    | Died
+    | WorkEnded
+)

@@ -13,6 +13,7 @@ from aioleader._core.timing import INT32_MAX
 
 TERM_ANNOTATION = "aioleader/term"
 RESIGN_ANNOTATION = "aioleader/resign"
+PROCESS_ANNOTATION = "aioleader/process"
 FORMAT = 1
 
 Json = dict[str, Any]
@@ -54,6 +55,24 @@ class Claim:
 
 
 @attrs.frozen
+class ProcessId:
+    """What a follower needs to find proof that a holder's process has ended."""
+
+    mark: str
+    """In a pod, the hash of the mark in its termination log. Other backends have their own."""
+    pod: str | None = None
+
+
+@attrs.frozen
+class ProcessNote:
+    """The `aioleader/process` annotation: which process made one particular write."""
+
+    term: str
+    renewed: str | None
+    process: ProcessId
+
+
+@attrs.frozen
 class Record:
     """One version of a Lease. As the argument of a write, `uid` and `version` are its condition.
 
@@ -69,6 +88,7 @@ class Record:
     saved: Mapping[Section, Saved] = attrs.field(
         default=dict.fromkeys(Section, Saved()), hash=False
     )
+    process_note: ProcessNote | None = None
     source: Mapping[str, Any] = attrs.field(factory=dict, eq=False, repr=False)
     """The object as it was read. A write carries along all of it that is not ours."""
 
@@ -94,6 +114,17 @@ class Record:
     @property
     def address(self) -> str | None:
         return claim.address if (claim := self.holders_claim) else None
+
+    @property
+    def holders_process(self) -> ProcessId | None:
+        """Proof 4: the process that made this very write, if it said so.
+
+        Other holders carry the annotation along, perhaps under the same identity. But none of
+        them writes the time that it repeats.
+        """
+        note = self.process_note
+        is_current = note and (note.term, note.renewed) == (self.term, self.spec.renewed)
+        return note.process if note and is_current else None
 
     def longest_duration(self, unknown: int) -> int:
         """The longer of the spec's and the annotation's; one that cannot be read is `unknown`."""
@@ -134,6 +165,7 @@ def _decode(lease: Any) -> Record:
         saved={section: Saved(_text(annotations.get(section.value))) for section in Section},
         uid=str(metadata["uid"]),
         version=int(str(metadata["resourceVersion"])),
+        process_note=_decode_process_note(annotations.get(PROCESS_ANNOTATION)),
         source={"metadata": metadata, "spec": spec},
     )
 
@@ -145,6 +177,14 @@ def _decode_claim(fields: Json) -> Claim:
         return Claim(duration=duration)  # Every format keeps this key and its meaning.
     holder, address = _text(fields.get("holder")), _text(fields.get("address"))
     return Claim(term, _count(fields.get("write")), duration, holder, address)
+
+
+def _decode_process_note(annotation: str | None) -> ProcessNote | None:
+    fields = _fields(annotation) if annotation else {}
+    term, renewed, mark = _term(fields), _text(fields.get("renewTime")), _text(fields.get("mark"))
+    if not (term and renewed and mark):
+        return None
+    return ProcessNote(term, renewed, ProcessId(mark, _text(fields.get("pod"))))
 
 
 def _fields(annotation: str) -> Json:
@@ -204,6 +244,9 @@ def _encode_annotations(record: Record, found: Mapping[str, str]) -> dict[str, s
         annotations[RESIGN_ANNOTATION] = _annotation({"term": record.resign}, resign)
     elif resign is not None and (record.claim is None or _term(_fields(resign))):
         del annotations[RESIGN_ANNOTATION]  # One that we cannot read stays until the release.
+    if note := record.process_note:  # Any other stays. It names a write, so it misleads nobody.
+        fields = {"term": note.term, "renewTime": note.renewed} | attrs.asdict(note.process)
+        annotations[PROCESS_ANNOTATION] = _annotation(fields, found.get(PROCESS_ANNOTATION))
     for section, saved in record.saved.items():
         if saved.text is None:
             annotations.pop(section.value, None)

@@ -21,6 +21,7 @@ HEARTBEAT = "heartbeat"
 FLAGS = {
     "events": "Also for Events on the Lease.",
     "pod-label": "Also for LeaderLabel.",
+    "fast-failover": "Also for fast failover, which reads pods.",
     HEARTBEAT: "For NodeHeartbeat. NAME is then the node's.",
 }
 """Each other feature, with the help text of its flag. The flag is `--` and the feature."""
@@ -47,6 +48,7 @@ RIGHTS = (
     Right(HEARTBEAT, ("get",), "", "nodes", _NAME, None),
     Right(LEASE, ("get", "watch", "create", "update"), _LEASES, "leases", _NAME, _NAMESPACE),
     Right("events", ("create",), "", "events", None, _NAMESPACE),
+    Right("fast-failover", ("get", "watch"), "", "pods", None, _NAMESPACE),
     Right("pod-label", ("list", "watch", "patch"), "", "pods", None, _NAMESPACE),
 )
 """Where two rows allow the same request, a remedy names the first."""

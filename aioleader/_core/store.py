@@ -87,5 +87,5 @@ class Store(Protocol):
     def rewatch(self, silent_for: float) -> None:
         """Replace the watch, unless it showed life in the last `silent_for` seconds."""
 
-    def record_event(self, record: Record, identity: str, leading: bool) -> None:
-        """Tell operators, without delaying anything, that `identity` began or ceased to lead."""
+    def record_event(self, record: Record, message: str) -> None:
+        """Tell operators of a change of leader, without delaying anything."""

@@ -21,6 +21,8 @@ class Takeover:
         self.stand_back_until = -inf
         """After a resignation, so that we do not take back what we gave up. It ends as soon as
         someone else leads, which is all that it is for."""
+        self.by_proof = False
+        """Whether the latest try rested on proof of the holder's death. It is only reported."""
         self._view = view
         self._period = timing.stand_back
         self._jitter = jitter

@@ -1,24 +1,31 @@
 """What one candidate has seen of the Lease, and how long that obliges it to wait.
 
-These are the follower's rules 2 to 4 in docs/protocol.md. Every wait counts from this process's
-own sight of a change, so no decision compares two machines' clocks.
+These are the follower's rules 2 to 4 in docs/protocol.md, and proof 4. Every wait counts from this
+process's own sight of a change, so no decision compares two machines' clocks.
 """
 
+from collections import deque
 from math import inf
 
 import attrs
 
-from aioleader._core.record import Record
+from aioleader._core.record import ProcessId, Record
 from aioleader._core.timing import INT32_MAX
+
+REMEMBERED = 32
+"""How many past terms, and how many dead processes, a candidate keeps in mind."""
 
 
 class Waits:
     """The times until which some holder may still be working. Each ends in its own way."""
 
     def __init__(self) -> None:
-        self._for_claims: dict[str | None, float] = {}
-        """By the id of the term that was seen holding the Lease; `None` for a Go holder or a hand.
-        A release ends them all, since whoever released had waited them out."""
+        self._for_claims: dict[ProcessId | None, float] = {}
+        """By the process that was seen holding the Lease; `None` for all that named none. A release
+        ends them all, since whoever released had waited them out. Proof of death ends only that
+        process's: a hand may have put its claim back over that of a holder that still works."""
+        self.dead: deque[ProcessId] = deque(maxlen=REMEMBERED)
+        """Kept, since a write that a process sent before it died may be seen after the proof."""
         self._for_wipe = -inf
         """For a holder whose claim was wiped out. No release ends it: a newcomer that never saw
         the claim may take the Lease and release it while the wiped holder still works."""
@@ -28,12 +35,18 @@ class Waits:
 
     @property
     def end(self) -> float:
-        return max(self._for_wipe, self.for_edit, *self._for_claims.values())
+        claims = (end for process, end in self._for_claims.items() if process not in self.dead)
+        return max(self._for_wipe, self.for_edit, *claims)
 
-    def add_for_claim(self, term: str | None, now: float, duration: int) -> None:
+    def awaited(self, now: float) -> list[ProcessId]:
+        """The processes whose waits run or ran until their death, the latest first."""
+        running = {each: end for each, end in self._for_claims.items() if each and end > now}
+        return sorted(running, key=running.__getitem__, reverse=True)
+
+    def add_for_claim(self, process: ProcessId | None, now: float, duration: int) -> None:
         """Follower 3: a wait never shrinks, not even for a later claim with a shorter duration."""
         running = {each: end for each, end in self._for_claims.items() if end > now}
-        running[term] = max(running.get(term, -inf), now + duration)
+        running[process] = max(running.get(process, -inf), now + duration)
         self._for_claims = running
 
     def add_for_wipe(self, now: float, duration: int) -> None:
@@ -66,11 +79,25 @@ class View:
         self._version = 0  # Of the last sighting that had one, a deletion included.
         self._own_duration = own_duration
         self._waits = Waits()
+        self._past_terms: deque[str | None] = deque(maxlen=REMEMBERED)
 
     @property
     def free_at(self) -> float:
         """From when on no holder that this candidate saw can still be working."""
         return self._waits.end if self.sightings else inf
+
+    def on_death(self, process: ProcessId) -> None:
+        if process not in self._waits.dead:
+            self._waits.dead.append(process)
+
+    def awaited_processes(self, now: float) -> list[ProcessId]:
+        """Those whose death would end a wait, the latest first."""
+        return [each for each in self._waits.awaited(now) if each not in self._waits.dead]
+
+    def holder_has_died(self, now: float) -> bool:
+        """Whether there is proof of that, and the holder would otherwise still be waited for."""
+        process = self.record.holders_process if self.record else None
+        return process in self._waits.dead and process in self._waits.awaited(now)
 
     def is_news(self, version: int, asked_after: int | None = None) -> bool:
         """Follower 2: only a higher version counts, or a read sent after the last sighting.
@@ -102,9 +129,13 @@ class View:
 
     def _wait_as_needed(self, record: Record, last: Record | None, now: float) -> None:
         """`last` is the sighting before `record`, if that was of the same Lease."""
-        if last and (record.spec, record.claim) == (last.spec, last.claim):
-            return  # Only metadata changed.
+        if last and _claim_in(record) == _claim_in(last):
+            return  # Only other metadata changed.
         self._waits.for_edit = -inf
+        if last and self._is_put_back(record, last):
+            self._waits.add_for_wipe(now, self.duration)
+        if record.term and record.term not in self._past_terms:
+            self._past_terms.append(record.term)
         if record.is_release:  # Follower 4.
             self._waits.end_by_release()
         elif last and self._wipes(record, last):  # Follower 3, as is the branch below.
@@ -119,7 +150,7 @@ class View:
         if duration > credible:
             self._waits.for_edit = now + duration
         self.duration = min(duration, credible)
-        self._waits.add_for_claim(record.term, now, self.duration)
+        self._waits.add_for_claim(record.holders_process, now, self.duration)
 
     def _credible_duration(self, record: Record, last: Record | None) -> int:
         """The longest that a holder can be working on `record`. Anything beyond is a hand's."""
@@ -131,12 +162,26 @@ class View:
             return max(usual, claim.duration)  # We missed the write, but its annotation tells.
         return INT32_MAX
 
+    def _is_put_back(self, record: Record, last: Record) -> bool:
+        """Proof 4: whether `record` is an old term's, put back by a hand over a later claim.
+
+        A newcomer could prove that term's process dead, take over and release, while the holder
+        of the later claim still works.
+        """
+        if not record.holders_process or record.spec.acquired == last.spec.acquired:
+            return False
+        return record.term in self._past_terms or record.spec.transitions < last.spec.transitions
+
     def _wipes(self, record: Record, last: Record) -> bool:
         """Whether `record` tells a newcomer to wait less than `last` did, and is no new term."""
         term = record.claim and record.claim.term
         if term and term != (last.claim and last.claim.term):
             return False
         return _stated_wait(record) < min(_stated_wait(last), self.duration)
+
+
+def _claim_in(record: Record) -> object:
+    return record.spec, record.claim, record.holders_process
 
 
 def _stated_wait(record: Record) -> int:

@@ -5,7 +5,7 @@ from math import inf
 
 import attrs
 
-from aioleader._core.record import Claim, Record, Spec, stamp
+from aioleader._core.record import Claim, ProcessId, ProcessNote, Record, Spec, stamp
 from aioleader._core.saved import Saved, Section
 from aioleader._core.store import Purpose
 from aioleader._core.timing import INT32_MAX, Instant, Timing
@@ -44,6 +44,8 @@ class Writer:
     """Builds one candidate's writes. `nonce` is random, and makes its term ids unique."""
 
     def __init__(self, identity: str, address: str | None, timing: Timing, nonce: str) -> None:
+        self.process: ProcessId | None = None
+        """If set, each write of a term names it, so that followers can look for its death."""
         self._claim = Claim(None, None, timing.lease_duration, identity, address)
         self._timing = timing
         self._nonce = nonce
@@ -85,6 +87,9 @@ class Writer:
         if own and _same_second(own.record.spec, record.spec):
             expiry = own.expiry
         deadline = min(sent + self._timing.renew_deadline, expiry)
+        if self.process and record.term:  # Proof 1.
+            note = ProcessNote(record.term, record.spec.renewed, self.process)
+            record = attrs.evolve(record, process_note=note)
         return OwnWrite(purpose, record, sent, deadline, expiry, wall)
 
 

@@ -15,6 +15,7 @@ from aioleader._kube.client import Client
 from aioleader._kube.events import Events
 from aioleader._kube.lease_watches import LeaseWatches
 from aioleader._kube.leases import LeaseStore, leases_path
+from aioleader._kube.pod_proofs import PodProofs
 
 
 @attrs.define(eq=False)
@@ -27,6 +28,12 @@ class OpenCluster:
     _warnings: tuple[str, ...] = ()
     """What is doubtful about `namespace`. A Lease that names its own is not concerned."""
     _watches: dict[str, LeaseWatches] = attrs.Factory(dict)
+    _proofs: dict[str, PodProofs] = attrs.Factory(dict)
+
+    def proofs(self, namespace: str) -> PodProofs:
+        if namespace not in self._proofs:
+            self._proofs[namespace] = PodProofs(self.client, self._tasks, namespace)
+        return self._proofs[namespace]
 
     def lease(self, name: str, namespace: str | None = None) -> AbstractContextManager[LeaseStore]:
         for warning in () if namespace else self._warnings:

@@ -90,9 +90,8 @@ class LeaseStore:
     def rewatch(self, silent_for: float) -> None:
         self._watches.restart(self.name, silent_for)
 
-    def record_event(self, record: Record, identity: str, leading: bool) -> None:
+    def record_event(self, record: Record, message: str) -> None:
         if self._events:
-            message = f"{identity} {'became leader' if leading else 'stopped leading'}"
             self._events.record(self.namespace, self.name, record.uid, message)
 
     def close(self) -> None:

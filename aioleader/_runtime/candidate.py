@@ -5,7 +5,7 @@ import asyncio
 import contextvars
 import os
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from typing import TYPE_CHECKING
 
 import attrs
@@ -20,7 +20,6 @@ from aioleader._core.errors import (
     UsageError,
 )
 from aioleader._core.record import Record
-from aioleader._core.store import Store
 from aioleader._core.timing import RELEASE_BOUND
 from aioleader._pod import pod_name
 from aioleader._runtime.clock import Clock
@@ -32,7 +31,7 @@ from aioleader._runtime.process.exits import end_process
 from aioleader._runtime.report import Report
 from aioleader._runtime.term_state import TermState
 from aioleader.backends import Backend
-from aioleader.backends._base import provider_of
+from aioleader.backends._base import Provider, provider_of
 from aioleader.backends._choice import choose_backend
 
 if TYPE_CHECKING:
@@ -131,14 +130,10 @@ class Candidate(Observer):
         backend = choose_backend(self.options.backend).backend
         self._reset(backend)
         self.jobs.context = contextvars.copy_context()
-        options, provider = self._options_on(backend), provider_of(backend)
         self.running = True
         try:
-            async with provider.open_lease(options.name, options.namespace, self.identity) as store:
-                self.jobs.process = provider.process(store, self.identity, self._kill)
-                driver = self.driver = self._start_driver(
-                    options, store, Clock(provider.wall_clock)
-                )
+            async with AsyncExitStack() as stack:
+                driver = self.driver = await self._start_driver(provider_of(backend), stack)
                 try:
                     if self._stopped:
                         self.stop()
@@ -152,20 +147,31 @@ class Candidate(Observer):
             self.running = False
             self.changed.notify()
 
-    def _options_on(self, backend: Backend) -> Options:
-        provider, options = provider_of(backend), self.options
+    def _options_on(self, provider: Provider) -> Options:
+        options = self.options
         timing = options.timing.endless() if provider.sole_holder else options.timing
         exit_on = options.exit_on if provider.may_exit else None
         return attrs.evolve(options, timing=timing, exit_on=exit_on)
 
-    def _start_driver(self, options: Options, store: Store, clock: Clock) -> "Driver":
+    async def _start_driver(self, provider: Provider, stack: AsyncExitStack) -> "Driver":
         # With the state machine, these would add half again to the time of `import aioleader`.
         from aioleader._runtime.driver import Driver
         from aioleader._runtime.election_log import ElectionLog
         from aioleader._runtime.event_recorder import EventRecorder
+        from aioleader._runtime.fast_failover import FastFailover
 
-        driver = Driver(options, self.identity, store, clock, self._observers, self.jobs.process)
+        options, identity = self._options_on(provider), self.identity
+        enter = stack.enter_async_context
+        store = await enter(provider.open_lease(options.name, options.namespace, identity))
+        proofs = None
+        if options.fast_failover:
+            proofs = await enter(provider.open_proofs(options.namespace, identity))
+        process = self.jobs.process = provider.process(store, identity, self._kill)
+        clock = Clock(provider.wall_clock)
+        driver = Driver(options, identity, store, clock, self._observers, process)
         self._observers += [ElectionLog(driver), EventRecorder(driver)]
+        if proofs:
+            self._observers.append(FastFailover(driver, proofs))
         return driver
 
     async def _finish(self) -> None:

@@ -51,6 +51,8 @@ class Driver:
             self.feed,
             lambda: bool(self._main.cancelling()),
         )
+        self.first_event: m.Event = m.Tick()
+        """What sets the campaign going once the store is ready."""
         self.loop_turn = 0.0
         """How long the last request had to wait for the event loop."""
         self.crash: AioleaderError | None = None
@@ -73,7 +75,7 @@ class Driver:
                 self.store.watch(self)
         except Exception as error:
             self._on_crash(error)
-        self.feed(m.Tick())
+        self.feed(self.first_event)
         await asyncio.wait([self.done])  # This task stays, to show when the loop cancels all.
 
     async def close(self) -> None:

@@ -141,7 +141,11 @@ class ElectionLog(Observer):
             )
 
     def _explain_wait(self, holder: str | None, left: float) -> None:
-        if holder and left <= 0:
+        if holder and left <= 0 and self._campaign.view.holder_has_died(self._driver.clock.now()):
+            self._say(
+                logging.INFO, "there is proof that %s has died; taking over", printable(holder)
+            )
+        elif holder and left <= 0:
             self._say(logging.INFO, "%s has stopped renewing; taking over", printable(holder))
         elif holder == self._identity:
             self._say(

@@ -15,7 +15,8 @@ class EventRecorder(Observer):
         self._record_end()
         if record := self._campaign.view.record:
             self._leading_on = record
-            self._store.record_event(record, self._identity, leading=True)
+            how = ", on proof that the last holder had died" if term.by_proof else ""
+            self._store.record_event(record, f"{self._identity} became leader{how}")
 
     def stepped(self) -> None:
         # An end is recorded only after the release, to keep it off the path of the handover.
@@ -24,5 +25,5 @@ class EventRecorder(Observer):
 
     def _record_end(self) -> None:
         if self._leading_on:
-            self._store.record_event(self._leading_on, self._identity, leading=False)
+            self._store.record_event(self._leading_on, f"{self._identity} stopped leading")
             self._leading_on = None

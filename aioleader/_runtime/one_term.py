@@ -58,13 +58,14 @@ def _inherit_stand_back(driver: "Driver") -> Iterator[None]:
     key = (driver.store.location, driver.options.identity)
     inherited = _standing_back.get(key)
     if inherited:
-        driver.feed(m.StandBack(inherited - driver.clock.now()))
+        driver.first_event = m.StandBack(inherited - driver.clock.now())
     try:
         yield
     finally:
         now = driver.clock.now()
-        if inherited or driver.campaign.stand_back_until > now:
-            _standing_back[key] = driver.campaign.stand_back_until
+        campaign = driver.campaign
+        if (inherited and campaign.view.sightings) or campaign.stand_back_until > now:
+            _standing_back[key] = campaign.stand_back_until
         for each, until in list(_standing_back.items()):
             if until <= now:
                 _standing_back.pop(each, None)

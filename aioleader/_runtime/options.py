@@ -15,6 +15,12 @@ def _check_exit_on(exit_on: str | None) -> str | None:
     return exit_on
 
 
+def _check_fast_failover(value: bool) -> bool:
+    if not isinstance(value, bool):  # The text "false", from a variable, would turn it on.
+        raise ConfigurationError(f"fast_failover={value!r} is no bool: give True or False")
+    return value
+
+
 @attrs.frozen(kw_only=True)
 class Options:
     name: str = attrs.field(converter=check_name)
@@ -25,6 +31,7 @@ class Options:
     address: str | None = attrs.field(converter=attrs.converters.optional(check_address))
     exit_on: str | None = attrs.field(converter=_check_exit_on)
     handle_sigterm: bool
+    fast_failover: bool = attrs.field(converter=_check_fast_failover)
     log_stuck_work: bool = True
     """Off for `aioleader run`, whose work is another process. Our stacks say nothing about that
     one, and its guard has ended it in time even if we were frozen."""

@@ -24,7 +24,7 @@ class TermState:
     def __init__(
         self, begin: m.Begin, clock: Clock, checkpoints: "Checkpoints", on_work: Callable[[], None]
     ) -> None:
-        self.token = begin.token
+        self.token, self.by_proof = begin.token, begin.by_proof
         self.deadline = begin.deadline
         """When the term stops being valid, on `clock`."""
         self.expiry = begin.expiry

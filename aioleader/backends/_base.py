@@ -5,10 +5,11 @@ The two are apart so that the rest of aioleader has plain names to call, and use
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from contextlib import AbstractAsyncContextManager
+from contextlib import AbstractAsyncContextManager, nullcontext
 from typing import Protocol, TypeVar
 
 from aioleader._core.directory import Directory, Selection
+from aioleader._core.proofs import Proofs
 from aioleader._core.store import Store
 from aioleader.backends._process import Process
 from aioleader.backends._wall_clock import WallClock
@@ -45,6 +46,12 @@ class Provider(ABC):
     def process(self, store: Store, identity: str, kill: Callable[[], None]) -> Process:
         """What the candidate on `store` runs in. Only `FakeCluster` ever calls `kill`."""
         return Process()
+
+    def open_proofs(
+        self, namespace: str | None, identity: str
+    ) -> AbstractAsyncContextManager[Proofs | None]:
+        """Open the means for fast failover, and mark this process. `None` where there are none."""
+        return nullcontext()
 
 
 class Backend(ABC):

@@ -11,6 +11,7 @@ from aioleader._aio import Shared, import_off_loop
 from aioleader._core.directory import Directory, Selection
 from aioleader._core.errors import ConfigurationError
 from aioleader._core.names import check_label, check_namespace
+from aioleader._core.proofs import Proofs
 from aioleader._core.record import Json
 from aioleader._core.store import Store
 from aioleader._pod import pod_name
@@ -120,6 +121,13 @@ class KubernetesProvider(Provider):
             directory = LeaseDirectory(connection, namespace or connection.namespace, selection)
             async with aclosing(directory):
                 yield directory
+
+    @asynccontextmanager
+    async def open_proofs(self, namespace: str | None, identity: str) -> AsyncIterator[Proofs]:
+        async with self.connect() as connection:
+            proofs = connection.proofs(namespace or connection.namespace)
+            await proofs.wait_for_mark()
+            yield proofs
 
 
 def _labels(labels: Mapping[str, str] | None) -> Json:

@@ -123,5 +123,5 @@ class LocalStore:
     def rewatch(self, silent_for: float) -> None:
         pass
 
-    def record_event(self, record: Record, identity: str, leading: bool) -> None:
+    def record_event(self, record: Record, message: str) -> None:
         pass

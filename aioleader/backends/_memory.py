@@ -121,7 +121,7 @@ class MemoryStore:
     def rewatch(self, silent_for: float) -> None:
         pass
 
-    def record_event(self, record: Record, identity: str, leading: bool) -> None:
+    def record_event(self, record: Record, message: str) -> None:
         pass
 
     def _on_change(self, record: Record | None, version: int) -> None:

@@ -1,0 +1,179 @@
+"""Proof of death on Kubernetes: a mark in our own termination log, and watches on holders' pods."""
+
+import asyncio
+from collections.abc import Callable
+from contextlib import suppress
+
+import attrs
+
+from aioleader._aio import Tasks, log, off_loop
+from aioleader._core.errors import BackendError, ConfigurationError
+from aioleader._core.names import check_name, quoted
+from aioleader._core.proofs import marks_of_dead, shares_processes
+from aioleader._core.record import Json, ProcessId
+from aioleader._kube.client import Client
+from aioleader._kube.termination_log import find_termination_log, leave_mark
+from aioleader._kube.watch import Watch
+from aioleader._pod import pod_name
+
+WATCH_SECONDS = 150
+"""A dead watch costs only speed, and is replaced when the holder falls silent."""
+CHECK_TIMEOUT, CHECK_AGAIN = 10.0, 45.0
+
+
+def pods_path(namespace: str) -> str:
+    return f"/api/v1/namespaces/{namespace}/pods"
+
+
+async def check_own_pod(client: Client, namespace: str, uid: str) -> str | None:
+    """Why followers would find no proof in this pod, if so. Raises `BackendError` if unknown."""
+    name, pod = pod_name(), None
+    with suppress(ConfigurationError):
+        path = f"{pods_path(namespace)}/{check_name(name)}"
+        reply = await client.request("GET", path, timeout=CHECK_TIMEOUT, expect=(404,))
+        pod = reply.body if reply.status != 404 else None
+    metadata = (pod or {}).get("metadata") or {}
+    static_uid = (metadata.get("annotations") or {}).get("kubernetes.io/config.hash")
+    if pod is None or uid not in (metadata.get("uid"), static_uid):
+        return (
+            f"this pod is not {quoted(name)} in the Lease's namespace, {namespace}: set POD_NAME "
+            "from metadata.name, and keep the Lease in the pod's own namespace"
+        )
+    if shares_processes(pod):
+        return (
+            "this pod has shareProcessNamespace or hostPID, so a process can outlive its "
+            "container: turn that off"
+        )
+    return None
+
+
+class PodProofs:
+    """The `Proofs` of all elections in one namespace. It looks at no pod outside that."""
+
+    def __init__(self, client: Client, tasks: Tasks, namespace: str) -> None:
+        self.own: ProcessId | None = None
+        self._client, self._tasks, self._namespace = client, tasks, namespace
+        self._pods: dict[str, _PodWatch] = {}
+        self._warned: set[str] = set()
+        self._marked = asyncio.Event()
+        tasks.spawn(self._mark_and_check())
+
+    async def wait_for_mark(self) -> None:
+        """Until the first try to leave one is over, which sends no request."""
+        await self._marked.wait()
+
+    async def _mark_and_check(self) -> None:
+        try:
+            termination_log = await off_loop(find_termination_log)
+        except BackendError as error:
+            self._warn_about_self(error)
+            self._marked.set()
+            return
+        while self.own is None:
+            try:
+                self.own = ProcessId(await off_loop(leave_mark, termination_log), pod_name())
+            except BackendError as error:
+                self._warn_about_self(error)
+            self._marked.set()
+            await asyncio.sleep(0 if self.own else CHECK_AGAIN)
+        # Safety does not rest on this check: in a wrong pod, a follower would just find no mark.
+        while True:
+            try:
+                problem = await check_own_pod(
+                    self._client, self._namespace, termination_log.pod_uid
+                )
+                break
+            except BackendError as error:
+                self._warn_if_forbidden(error)
+            await asyncio.sleep(CHECK_AGAIN)
+        if problem:
+            self.own = None
+            self._warn_about_self(problem)
+
+    def _warn_about_self(self, problem: object) -> None:
+        self._warn("a crash of this replica will take a lease duration:", problem)
+
+    def _warn_if_forbidden(self, error: BackendError) -> None:
+        if error.status == 403:  # The election itself reports a server that is in trouble.
+            self._warn("takeovers wait for the expiry until this is mended:", error)
+
+    def _warn(self, effect: str, cause: object) -> None:
+        if effect not in self._warned:
+            self._warned.add(effect)
+            log.warning("fast failover cannot work here, so %s %s", effect, cause)
+
+    def follow(self, process: ProcessId, on_death: Callable[[], None]) -> "_Following":
+        try:
+            name = check_name(process.pod or "")
+        except ConfigurationError:
+            return _Following(process.mark, on_death, None)
+        if name not in self._pods:
+            self._pods[name] = _PodWatch(self._open_watch, name, lambda: self._pods.pop(name))
+        following = _Following(process.mark, on_death, self._pods[name])
+        self._pods[name].add(following)
+        return following
+
+    def _open_watch(self, name: str, on_pod: Callable[[Json], None]) -> Watch:
+        def on_state(error: BackendError | None) -> None:
+            if error and watch.forbidden:
+                self._warn_if_forbidden(error)
+
+        watch = Watch(
+            self._client,
+            self._tasks,
+            pods_path(self._namespace),
+            query={"fieldSelector": f"metadata.name={name}"},
+            on_event=lambda kind, pod: on_pod(
+                pod
+            ),  # A deletion proves nothing, but its status may.
+            on_state=on_state,
+            seconds=WATCH_SECONDS,
+        )
+        return watch
+
+
+class _PodWatch:
+    """One watch on one pod, for all the elections that it leads."""
+
+    def __init__(
+        self,
+        open_watch: Callable[[str, Callable[[Json], None]], Watch],
+        name: str,
+        on_close: Callable[[], object],
+    ) -> None:
+        self.watch = open_watch(name, self._on_pod)
+        self._followers: set[_Following] = set()
+        self._dead: set[str] = set()
+        self._on_close = on_close
+
+    def add(self, following: "_Following") -> None:
+        self._followers.add(following)
+        if following.mark in self._dead:
+            asyncio.get_running_loop().call_soon(following.on_death)
+
+    def remove(self, following: "_Following") -> None:
+        self._followers.remove(following)
+        if not self._followers:
+            self.watch.close()
+            self._on_close()
+
+    def _on_pod(self, pod: Json) -> None:
+        self._dead = marks_of_dead(pod)
+        for following in list(self._followers):
+            if following.mark in self._dead:
+                following.on_death()
+
+
+@attrs.frozen(eq=False)
+class _Following:
+    mark: str
+    on_death: Callable[[], None]
+    _pod: _PodWatch | None
+
+    def refresh(self, silent_for: float) -> None:
+        if self._pod:
+            self._pod.watch.restart(silent_for)
+
+    def close(self) -> None:
+        if self._pod:
+            self._pod.remove(self)

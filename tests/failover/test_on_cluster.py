@@ -1,0 +1,234 @@
+"""Fast failover on the real API server, with the statuses that a real kubelet recorded.
+
+The leases are longer than any test may wait, so a takeover can only come by proof.
+"""
+
+import asyncio
+import json
+import logging
+
+import pytest
+
+from aioleader._core.proofs import hash_of
+from aioleader._kube import pod_proofs
+from aioleader.backends import KubernetesBackend
+from tests.faults.replicas import LEASE
+from tests.pods.recordings import Replay
+from tests.support.waiting import eventually
+
+MARK = "aioleader-mark-" + "a1" * 16
+POD_RULE = {"apiGroups": [""], "resources": ["pods"], "verbs": ["get", "watch"]}
+RENEWED = "2026-01-01T00:00:00.000000Z"
+NOTE = {"v": 1, "term": "t-1", "renewTime": RENEWED, "mark": hash_of(MARK), "pod": "holder"}
+
+
+@pytest.fixture
+def account(new_account, cluster, namespace):
+    account = new_account()
+    cluster.grant(account.user, [POD_RULE], namespace)
+    return account
+
+
+@pytest.fixture
+def hold(cluster, namespace):
+    """Make the Lease as a holder in the pod "holder" leaves it. This pins format 1."""
+
+    def make(note=NOTE):
+        claim = {"v": 1, "term": "t-1", "write": 1, "duration": 600, "holder": "h"}
+        annotations = {
+            "aioleader/term": json.dumps(claim),
+            "aioleader/process": note if isinstance(note, str) else json.dumps(note),
+        }
+        spec = {"holderIdentity": "h", "leaseDurationSeconds": 600, "renewTime": RENEWED}
+        cluster.create_lease(namespace, LEASE, spec, annotations=annotations)
+
+    return make
+
+
+@pytest.fixture
+def statuses(monkeypatch):
+    """Each pod that a follower has looked at for proof."""
+    seen, marks_of_dead = [], pod_proofs.marks_of_dead
+    monkeypatch.setattr(
+        pod_proofs, "marks_of_dead", lambda pod: seen.append(pod) or marks_of_dead(pod)
+    )
+    return seen
+
+
+def warnings(caplog):
+    return [each.message for each in caplog.records if "fast failover" in each.message]
+
+
+async def writes_sent(election, account):
+    """A write that a step asked for has left by the time that the election is out."""
+    await asyncio.sleep(0.2)
+    return election.is_leader or bool(account.requests(verb="update"))
+
+
+@pytest.mark.parametrize(
+    "fate", ["killed", "killed_twice", "killed_under_frozen_kubelet", "deleted_and_killed"]
+)
+async def test_a_reported_death_is_followed_at_once(
+    cluster, namespace, account, candidate, hold, statuses, caplog, fate
+):
+    replay = Replay(cluster, namespace, fate)
+    hold()
+    async with candidate(account.backend(), fast_failover=True).running() as follower:
+        await eventually(lambda: statuses)
+        assert not follower.is_leader
+        await asyncio.to_thread(replay.play, f"words\n{MARK}\n")
+        await eventually(lambda: follower.is_leader)
+    assert "there is proof that h has died; taking over" in caplog.text
+
+
+async def test_a_death_before_the_follower_started_counts_and_the_event_says_so(
+    cluster, namespace, kubeconfig, candidate, hold
+):
+    def events():
+        return [each["message"] for each in cluster.get(path)["items"]]
+
+    path = f"/api/v1/namespaces/{namespace}/events"
+    Replay(cluster, namespace, "killed").play(MARK)
+    hold()
+    backend = KubernetesBackend(kubeconfig=kubeconfig)
+    async with candidate(backend, fast_failover=True, identity="f").running():
+        await eventually(events)
+        assert events() == ["f became leader, on proof that the last holder had died"]
+
+
+@pytest.mark.parametrize(
+    ("fate", "message"),
+    [
+        ("killed", "aioleader-mark-" + "b2" * 16),
+        ("killed_with_shared_processes", MARK),
+        ("sidecar_killed", MARK),
+        ("deleted_by_force", MARK),
+    ],
+)
+async def test_any_other_report_is_no_proof(
+    cluster, namespace, account, candidate, hold, statuses, fate, message
+):
+    replay = Replay(cluster, namespace, fate)
+    hold()
+    async with candidate(account.backend(), fast_failover=True).running() as follower:
+        await eventually(lambda: statuses)
+        last = (await asyncio.to_thread(replay.play, message))[-1]
+        if last["type"] == "DELETED":
+            await eventually(
+                lambda: statuses[-1]["metadata"].get("deletionGracePeriodSeconds") == 0
+            )
+        else:
+            version = cluster.get(f"/api/v1/namespaces/{namespace}/pods/holder")["metadata"]
+            await eventually(lambda: statuses[-1]["metadata"] == version)
+        assert not await writes_sent(follower, account)
+
+
+@pytest.mark.parametrize(
+    "note",
+    [
+        "{",
+        "[" * 100_000,
+        NOTE | {"v": 2},
+        NOTE | {"term": "t-0"},
+        NOTE | {"renewTime": "2025-01-01T00:00:00.000000Z"},
+        NOTE | {"mark": 7},
+        NOTE | {"pod": None},
+        NOTE | {"pod": "../../../kube-system/pods/holder"},
+        NOTE | {"pod": "holder,metadata.namespace=kube-system"},
+    ],
+    ids=range(9),
+)
+async def test_a_garbled_or_outdated_note_is_no_proof_and_steers_no_request(
+    cluster, namespace, account, candidate, hold, note
+):
+    Replay(cluster, namespace, "killed").play(MARK)
+    hold(note)
+    async with candidate(account.backend(), fast_failover=True).running() as follower:
+        await eventually(lambda: follower.report().holder)
+        assert not await writes_sent(follower, account)
+    assert len(cluster.requests(account.user)) == len(account.requests())
+
+
+async def test_a_replica_that_did_not_ask_looks_at_no_pod_and_names_none(
+    cluster, namespace, account, candidate, mounts
+):
+    log = mounts("0" * 32)
+    async with candidate(account.backend()).running() as election:
+        await election.leading.wait()
+        annotations = cluster.lease(namespace, LEASE)["metadata"]["annotations"]
+    assert list(annotations) == ["aioleader/term"]
+    assert log.read_text() == "the application's own words"
+    assert not cluster.requests(account.user, resource="pods")
+
+
+async def test_a_holders_own_mark_proves_its_death_and_stands_nowhere_else(
+    cluster, namespace, account, candidate, mounts, proxy, monkeypatch, caplog
+):
+    caplog.set_level(logging.DEBUG, "aioleader")
+    replay, link = Replay(cluster, namespace, "killed"), proxy()
+    monkeypatch.setenv("POD_NAME", "holder")
+    log = mounts(replay.uid)
+    holder = candidate(account.backend(link), fast_failover=True)
+    follower = candidate(account.backend(), fast_failover=True)
+    async with holder.running():
+        await holder.leading.wait()
+        words, mark = log.read_text().splitlines()
+        assert words == "the application's own words"
+        assert mark[-32:] not in json.dumps(cluster.lease(namespace, LEASE)) + caplog.text
+        await eventually(lambda: cluster.requests(account.user, resource="pods"))
+        assert warnings(caplog) == []
+        monkeypatch.setattr(pod_proofs, "leave_mark", lambda log: "another process's")
+        async with follower.running():
+            link.refuse()
+            await asyncio.to_thread(replay.play, log.read_text())
+            await eventually(lambda: follower.is_leader)
+            assert follower.term.token > holder.term.token
+
+
+CAUSES = {
+    "no pod": "this process is in no pod",
+    "two logs": "has 2 termination logs",
+    "read-only": "cannot write to the termination log",
+    "host name": "set POD_NAME",
+    "namesake": "set POD_NAME",
+    "shared": "shareProcessNamespace",
+    "no right": "--fast-failover",
+}
+
+
+@pytest.mark.parametrize("case", CAUSES)
+async def test_where_it_cannot_work_one_warning_says_why_and_the_election_runs(
+    cluster, namespace, new_account, account, candidate, mounts, monkeypatch, caplog, case
+):
+    fate = "killed_with_shared_processes" if case == "shared" else "killed"
+    uid = Replay(cluster, namespace, fate).uid
+    monkeypatch.setenv("POD_NAME", "Not_A_Pod" if case == "host name" else "holder")
+    if case != "no pod":
+        log = mounts("0" * 32 if case == "namesake" else uid)
+    if case == "two logs":
+        mounts(uid, "another")
+    if case == "read-only":
+        log.unlink()
+        log.mkdir()
+    backend = (new_account() if case == "no right" else account).backend()
+    a, b = (candidate(backend, fast_failover=True) for _ in "ab")
+    async with a.running():
+        await a.leading.wait()
+        async with b.running():
+            await eventually(lambda: warnings(caplog) and b.report().holder)
+            await a.resign()
+            await b.leading.wait()
+    (warning,) = warnings(caplog)
+    assert CAUSES[case] in warning
+
+
+async def test_a_right_that_comes_late_is_enough(
+    cluster, namespace, new_account, candidate, hold, caplog
+):
+    Replay(cluster, namespace, "killed").play(MARK)
+    hold()
+    account = new_account()
+    async with candidate(account.backend(), fast_failover=True).running() as follower:
+        await eventually(lambda: "wait for the expiry until this is mended" in caplog.text)
+        await asyncio.to_thread(cluster.grant, account.user, [POD_RULE], namespace)
+        await eventually(lambda: follower.is_leader)
