@@ -16,12 +16,15 @@ from tests.support.processes import Process
 from tests.support.proxy import Proxy
 
 OURS, FLOOR, GO = "aioleader", "floor", "client-go"
+WITH_STATE, WITH_SCHEDULES = "with-state", "with-schedules"
 PYTHON_PEERS = ["kubernetes_asyncio", "kubernetes"]
 ELECTORS = [OURS, GO, *PYTHON_PEERS]
 DURATION, RETRY = 15, 2
 
 _PROGRAMS = {
     OURS: ["ours"],
+    WITH_STATE: ["stateful", 0],
+    WITH_SCHEDULES: ["stateful", 100],
     FLOOR: ["floor"],
     "kubernetes_asyncio": ["peer", "kubernetes_asyncio"],
     "kubernetes": ["peer", "kubernetes.aio"],

@@ -8,7 +8,17 @@ from datetime import datetime
 
 import psutil
 
-from benchmarks.arena import DURATION, ELECTORS, FLOOR, OURS, each, fault_trials, random_phase
+from benchmarks.arena import (
+    DURATION,
+    ELECTORS,
+    FLOOR,
+    GO,
+    OURS,
+    PYTHON_PEERS,
+    each,
+    fault_trials,
+    random_phase,
+)
 from tests.support.waiting import wait_until
 
 IDLE = 160  # Two of a follower's idle reads.
@@ -41,7 +51,7 @@ def handover(arena, trials, electors=(*ELECTORS, FLOOR), idle=IDLE):
             pair.close()
 
         # Those that take seconds go side by side. The others then have the machine to themselves.
-        if slow := [pair for pair in pairs if pair.elector not in (OURS, FLOOR)]:
+        if slow := [pair for pair in pairs if pair.elector in (GO, *PYTHON_PEERS)]:
             each(trial, slow)
         each(trial, [pair for pair in pairs if pair not in slow], at_once=1)
     return samples

@@ -3,9 +3,11 @@
 from contextlib import suppress
 from statistics import median
 
-from benchmarks.arena import FLOOR, GO, OURS
+from benchmarks.arena import FLOOR, GO, OURS, WITH_SCHEDULES, WITH_STATE
 from benchmarks.figures import UNITS, figure
 from benchmarks.load import SLOW_CASES, STOP_COUNT
+
+REQUESTS_AT_REST = {"leader": 30, "follower": 0.99}  # In a minute, which has 30 renewals.
 
 
 class NotMeasuredError(Exception):
@@ -36,7 +38,18 @@ class Samples:
 
 def rows(samples):
     """The rows of each group, as far as the parts that it needs have run."""
-    for group in (handover, takeover, cancellation, crowd, many, slow, overload, memory, imports):
+    for group in (
+        handover,
+        takeover,
+        cancellation,
+        crowd,
+        many,
+        slow,
+        overload,
+        jobs,
+        memory,
+        imports,
+    ):
         with suppress(NotMeasuredError):
             yield from group(Samples(samples))
 
@@ -45,8 +58,8 @@ def handover(s):
     faster = s.mid(f"sigterm/{GO}") / s.mid(f"sigterm/{OURS}")
     yield "Handover, against client-go", f"{faster:.0f} x faster", "100 x", faster >= 100
     yield s.ratio("Handover, against the floor", f"sigterm/{OURS}", f"sigterm/{FLOOR}", "ms", 1.5)
-    yield s.under("Leader's requests a minute (30 renewals)", f"requests/leader/{OURS}", "", 30)
-    yield s.under("Follower's requests a minute", f"requests/follower/{OURS}", "", 0.99)
+    for role, most in REQUESTS_AT_REST.items():
+        yield s.under(f"{role.title()}'s requests a minute", f"requests/{role}/{OURS}", "", most)
 
 
 def takeover(s):
@@ -89,6 +102,16 @@ def overload(s):
     result = f"{kept:,}: {kept / best:.0%} of {best:,}"
     title = f"{count:,} elections, which is too many: terms kept"
     yield title, result, "at least 80% of the best", kept >= 0.8 * best
+
+
+def jobs(s):
+    yield s.ratio("A save, against one bare write", "jobs/save", "jobs/bare write", "ms", 1.5)
+    title = "Handover with 16 KiB of state, against none"
+    yield s.ratio(title, f"jobs/sigterm/{WITH_STATE}", f"jobs/sigterm/{OURS}", "ms", 2)
+    for role, most in REQUESTS_AT_REST.items():
+        title = f"With that and 100 idle schedules: {role}'s requests a minute"
+        yield s.under(title, f"jobs/requests/{role}/{WITH_SCHEDULES}", "", most)
+    yield s.under("A slot's start after its due time", "jobs/slot", "ms", 50)
 
 
 def memory(s):
