@@ -445,7 +445,7 @@ MUTANTS = [
     Mutant(
         "follower 3: each change restarts it",
         View._wait_as_needed,
-        "(record.spec, record.claim) == (last.spec, last.claim)",
+        "_claim_in(record) == _claim_in(last)",
         "record.spec.holder == last.spec.holder",
         follower.test_clocks_hours_apart_change_nothing,
         safety=True,
@@ -565,8 +565,8 @@ MUTANTS = [
     Mutant(
         "follower 3: a wipe leaves the last holder's duration",
         View._wait_as_needed,
-        "add_for_wipe(now, self.duration)",
-        "add_for_wipe(now, self.duration); self._wait_for_holder(record, last, now)",
+        "    elif record.is_held or",
+        "        self._wait_for_holder(record, last, now)\n    elif record.is_held or",
         follower.test_a_shortening_by_hand_is_not_taken_for_the_holders_duration,
         safety=True,
     ),
@@ -719,8 +719,8 @@ MUTANTS = [
     Mutant(
         "the token is the version",
         Campaign._become_leader,
-        "m.Begin(record.version",
-        "m.Begin(record.spec.transitions + 1",
+        "= record.version,",
+        "= record.spec.transitions + 1,",
         holder.test_a_hundred_renewals_and_a_handover_are_one_transition,
         safety=True,
     ),
