@@ -250,7 +250,7 @@ async def _read(response: "Response") -> Reply:
 
 def _reply(response: "Response", content: bytearray) -> Reply:
     authorization = response.request_info.headers.get("Authorization", "")
-    return Reply.of(response.status, content, authorization)
+    return Reply.of(response.status, content, authorization, response.headers.get("Date", ""))
 
 
 async def _read_bytes(response: "Response", limit: int) -> bytearray | None:

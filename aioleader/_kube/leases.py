@@ -1,7 +1,10 @@
 """One Kubernetes Lease as a store."""
 
+import asyncio
 from collections.abc import Hashable
 from contextlib import suppress
+from datetime import UTC
+from email.utils import parsedate_to_datetime
 from urllib.parse import urlsplit
 
 import attrs
@@ -13,6 +16,9 @@ from aioleader._kube.client import Client
 from aioleader._kube.events import Events
 from aioleader._kube.lease_watches import LeaseWatches
 from aioleader._kube.replies import Reply, failure
+
+SLOWEST_DATED_REPLY = 10.0
+"""A slower reply may have waited for a blocked loop, and its date would pass for a wrong clock."""
 
 
 def leases_path(namespace: str) -> str:
@@ -28,6 +34,7 @@ class LeaseStore:
     _events: Events | None
     _new_metadata: Json
     _watcher: Watcher | None = None
+    _date: tuple[str, float] = ("", 0.0)  # The last `Date` header, and the loop's time then.
 
     @property
     def place(self) -> str:
@@ -44,7 +51,13 @@ class LeaseStore:
         return f"{leases_path(self.namespace)}/{self.name}"
 
     def server_time(self) -> float | None:
-        return None
+        text, arrived = self._date
+        try:
+            date = parsedate_to_datetime(text)
+        except (ValueError, OverflowError):
+            return None
+        then = date.replace(tzinfo=date.tzinfo or UTC).timestamp()
+        return then + asyncio.get_running_loop().time() - arrived
 
     async def prepare(self) -> None:
         with suppress(BackendError):  # Each request tries again, and reports it.
@@ -73,7 +86,9 @@ class LeaseStore:
     async def _request(
         self, method: str, body: Json | None, expect: int, timeout: float, fresh: bool, need: Need
     ) -> Reply:
-        return await self._client.request(
+        now = asyncio.get_running_loop().time
+        sent = now()
+        reply = await self._client.request(
             method,
             self.path,
             timeout=timeout,
@@ -82,6 +97,9 @@ class LeaseStore:
             need=need,
             fresh=fresh,
         )
+        if now() - sent <= SLOWEST_DATED_REPLY:
+            self._date = (reply.date, now())
+        return reply
 
     def watch(self, watcher: Watcher) -> None:
         self._watcher = watcher

@@ -28,9 +28,13 @@ class Reply:
     """Empty unless the reply was a JSON object."""
     text: str = attrs.field(default="", repr=False)
     """The whole reply, if it was one short line of plain text, as a 429 is."""
+    date: str = ""
+    """The `Date` header."""
 
     @classmethod
-    def of(cls, status: int, content: bytes | bytearray, authorization: str = "") -> "Reply":
+    def of(
+        cls, status: int, content: bytes | bytearray, authorization: str = "", date: str = ""
+    ) -> "Reply":
         """`authorization` is the request's header, which a proxy may repeat in its complaint."""
         body, token = parse(content), authorization.rpartition(" ")[2]
 
@@ -38,12 +42,12 @@ class Reply:
             return text.replace(token, "[token]") if token else text
 
         if status >= 300 and "message" in body:
-            return cls(status, body | {"message": redact(str(body["message"] or ""))})
+            return cls(status, body | {"message": redact(str(body["message"] or ""))}, date=date)
         # A long page, or a complaint about a header, may hold credentials in some other form.
         if body or len(content) > 200 or status in (400, 401, 407):
-            return cls(status, body)
+            return cls(status, body, date=date)
         text = content.decode(errors="replace").strip()
-        return cls(status, body, redact(text) if text.isprintable() else "")
+        return cls(status, body, redact(text) if text.isprintable() else "", date)
 
     @property
     def stopped_by_admission(self) -> bool:
