@@ -1,6 +1,8 @@
 """Prometheus metrics of elections."""
 
 import threading
+from collections.abc import Mapping
+from typing import Literal
 from weakref import WeakKeyDictionary, WeakSet
 
 try:
@@ -14,7 +16,10 @@ except ModuleNotFoundError as error:
 
 from aioleader._core.errors import BackendError, LossReason
 from aioleader._election import Election, candidate_of
+from aioleader._runtime.jobs import Job
 from aioleader._runtime.observers import Observer
+from aioleader._runtime.report import JobReport
+from aioleader._runtime.schedules import ScheduledJob
 from aioleader._runtime.term_state import TermState
 
 __all__ = ["instrument"]
@@ -43,6 +48,15 @@ class _Metrics:
         def counter(name: str, meaning: str, *labels: str) -> Counter:
             return Counter(f"aioleader_{name}", meaning, ["name", *labels], registry=registry)
 
+        def timestamp(name: str, meaning: str, of_workers: Literal["max", "livemax"]) -> Gauge:
+            return Gauge(
+                f"aioleader_schedule_{name}_timestamp_seconds",
+                meaning,
+                ["name", "schedule"],
+                registry=registry,
+                multiprocess_mode=of_workers,
+            )
+
         self.status = Gauge(
             "leader_election_master_status",
             "1 while this process leads, else 0.",
@@ -60,6 +74,13 @@ class _Metrics:
         self.ended = counter("terms_ended", "Terms that ended.", "reason")
         self.failures = counter("renewal_failures", "Requests to renew the Lease that failed.")
         self.overruns = counter("overruns", "Terms whose work still ran when the Lease expired.")
+        # Not `job`, which is the label that Prometheus gives each target.
+        self.job_failures = counter("job_failures", "Jobs and runs that raised.", "job_name")
+        self.missed = counter("schedule_missed_runs", "Slots that were dropped.", "schedule")
+        self.abandoned = counter("schedule_abandoned_runs", "Runs out of tries.", "schedule")
+        self.last_success = timestamp("last_success", "When a run last succeeded, or 0.", "max")
+        # A dead worker's value may come from an older rule, and lie far in the future.
+        self.next_run = timestamp("next_run", "The first slot not yet started, or 0.", "livemax")
         self._series: dict[str, _Series] = {}
 
     def series(self, name: str) -> "_Series":
@@ -74,6 +95,7 @@ class _Series(Observer):
     def __init__(self, metrics: _Metrics, name: str) -> None:
         # The registry lives for ever, and must not keep an election that the program has dropped.
         self._elections: WeakSet[Election] = WeakSet()
+        self._metrics = metrics
         self._status = metrics.status.labels(name)
         self._latency = metrics.latency.labels(name)
         self._begun = metrics.begun.labels(name)
@@ -85,7 +107,9 @@ class _Series(Observer):
     def add(self, election: Election) -> None:
         if election not in self._elections:
             self._elections.add(election)
-            candidate_of(election).observe(self)
+            candidate = candidate_of(election)
+            candidate.observe(self)
+            candidate.observe(_JobSeries(self._metrics, election.name, candidate.jobs.by_name))
             self._store_status()
 
     def began(self, term: TermState) -> None:
@@ -113,6 +137,35 @@ class _Series(Observer):
     def _store_status(self) -> None:
         """A scrape calls `_leads`, except in multiprocess mode, where it reads what is stored."""
         self._status.set(self._leads())
+
+
+class _JobSeries(Observer):
+    """The series of one election's jobs. Only the election keeps it, as it keeps the jobs alive."""
+
+    def __init__(self, metrics: _Metrics, name: str, jobs: Mapping[str, Job]) -> None:
+        self._metrics, self._name, self._jobs = metrics, name, jobs
+        for job in list(jobs.values()):
+            self.job_changed(job.name, job.report)
+
+    def job_changed(self, name: str, report: JobReport) -> None:
+        metrics, labels = self._metrics, (self._name, name)
+        metrics.job_failures.labels(*labels)  # This starts a new series at 0.
+        if not isinstance(self._jobs[name], ScheduledJob):
+            return
+        metrics.missed.labels(*labels)
+        metrics.abandoned.labels(*labels)
+        times = {metrics.last_success: report.last_success, metrics.next_run: report.next_run}
+        for gauge, time in times.items():
+            series = gauge.labels(*labels)
+            if time:  # The last known time stays, so that a garbled mark shows as overdue.
+                series.set(time.timestamp())
+
+    def job_failed(self, name: str) -> None:
+        self._metrics.job_failures.labels(self._name, name).inc()
+
+    def runs_dropped(self, name: str, count: int, *, abandoned: bool) -> None:
+        counter = self._metrics.abandoned if abandoned else self._metrics.missed
+        counter.labels(self._name, name).inc(count)
 
 
 _lock = threading.RLock()

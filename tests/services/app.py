@@ -30,6 +30,11 @@ def joined(holder):
     say(f"joined as {election.identity}")
 
 
+@election.schedule("@yearly")
+async def yearly(run):
+    pass
+
+
 @election.job
 async def job(term):
     say("job began")

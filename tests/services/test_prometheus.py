@@ -6,17 +6,30 @@ import gc
 import re
 import time
 import weakref
+from datetime import UTC, datetime
 from functools import partial
 
 import pytest
 from prometheus_client import REGISTRY, CollectorRegistry
 
 from aioleader import Election
+from aioleader._core.saved import Section
 from aioleader.prometheus import instrument
+from tests.jobs.lease import annotate
 from tests.support.paths import CHECKOUT
 from tests.support.waiting import eventually
 
 STATUS = "leader_election_master_status"
+FAILURES = "aioleader_job_failures_total"
+MISSED, ABANDONED = (f"aioleader_schedule_{each}_runs_total" for each in ("missed", "abandoned"))
+LAST_SUCCESS, NEXT_RUN = (
+    f"aioleader_schedule_{each}_timestamp_seconds" for each in ("last_success", "next_run")
+)
+START = datetime(2027, 1, 1, tzinfo=UTC)
+
+
+async def idle(term):
+    pass
 
 
 @pytest.fixture
@@ -44,6 +57,57 @@ def test_every_series_starts_at_zero(instrumented, registry, value):
     samples = [sample for family in registry.collect() for sample in family.samples]
     assert {sample.value for sample in samples if not sample.name.endswith("_created")} == {0}
     assert value(STATUS) == value("aioleader_terms_ended_total", reason="deadline") == 0
+
+
+def test_jobs_start_at_zero_whether_added_before_or_after_instrument(fake, registry):
+    election = Election("web", backend=fake)
+    election.job(idle)
+    election.schedule(every=60, name="early")(idle)
+    instrument(election, registry)
+    election.job(idle)
+    election.schedule(every=60, name="late")(idle)
+    found = {
+        (sample.name, sample.labels.get("job_name") or sample.labels["schedule"]): sample.value
+        for family in registry.collect()
+        for sample in family.samples
+        if {"job_name", "schedule"} & set(sample.labels) and not sample.name.endswith("_created")
+    }
+    expected = [(FAILURES, "idle"), (FAILURES, "idle#2")]
+    for metric in (FAILURES, MISSED, ABANDONED, LAST_SUCCESS, NEXT_RUN):
+        expected += [(metric, "early"), (metric, "late")]
+    assert found == dict.fromkeys(expected, 0)
+
+
+@pytest.mark.looptime
+async def test_a_schedules_times_failures_and_dropped_runs_are_exported(
+    instrumented, registry, fake
+):
+    fake.set_time(START)
+    election = instrumented("work")
+
+    @election.schedule(every=100, attempts=2)
+    async def bill(run):
+        if (run.due - START).total_seconds() == 200:
+            raise KeyError
+
+    def exported():
+        def get(metric, label="schedule"):
+            return registry.get_sample_value(metric, {"name": "work", label: "bill"})
+
+        times = [round(get(each) - START.timestamp()) for each in (LAST_SUCCESS, NEXT_RUN)]
+        return [*times, get(FAILURES, "job_name"), get(ABANDONED), get(MISSED)]
+
+    async with election.running():
+        await asyncio.sleep(250)
+    assert exported() == [100, 300, 2, 1, 0]
+    await asyncio.sleep(400)
+    async with election.running():
+        await asyncio.sleep(10)
+    assert exported() == [650, 700, 2, 1, 3]
+    annotate(fake, "garbled", Section.SCHEDULES)
+    async with election.running():
+        await asyncio.sleep(100)
+    assert exported()[:2] == [650, 700]  # So the alert for an overdue schedule fires.
 
 
 def test_the_docs_name_exactly_the_metrics_that_exist(instrumented, registry):
@@ -121,8 +185,12 @@ async def test_elections_share_a_registry_and_those_of_one_name_a_series(instrum
 @pytest.mark.looptime
 @pytest.mark.parametrize("name", ["web", "web-{}"])
 async def test_short_lived_elections_are_counted_and_not_kept_alive(instrumented, registry, name):
+    async def uses(election, run):
+        pass
+
     async def lead_once(number):
         election = instrumented(name.format(number))
+        election.schedule(every=60, name="bill")(partial(uses, election))
         async with election.running():
             await election.leading.wait()
         return weakref.ref(election)

@@ -1,8 +1,10 @@
 """Servers with several workers, on a real API server."""
 
 import os
+import re
 import signal
 import sys
+from datetime import UTC, datetime
 
 import httpx
 import pytest
@@ -54,6 +56,10 @@ def test_three_workers_run_one_job_which_moves_on_sigterm(
     assert second != first
     assert 'leader_election_master_status{name="web"} 1.0' in metrics()
     assert 'aioleader_terms_begun_total{name="web"} 2.0' in metrics()
+    assert 'aioleader_job_failures_total{job_name="job",name="web"} 0.0' in metrics()
+    new_year = datetime(datetime.now(UTC).year + 1, 1, 1, tzinfo=UTC).timestamp()
+    next_runs = re.findall(r"(?m)^aioleader_schedule_next_run\S+ (\S+)", metrics())
+    assert [float(each) for each in next_runs] == [new_year]  # Not one for each worker, nor a sum.
 
     wait_until(lambda: len(identities()) == 4, 60)  # A worker that is starting may miss a signal.
     service.signal(signal.SIGTERM)
