@@ -7,6 +7,7 @@ from typing import Annotated, Any
 
 import anyio
 import anyio.to_thread
+import attrs
 from fastapi import Depends, WebSocketException, status
 from fastapi.requests import HTTPConnection
 
@@ -18,6 +19,13 @@ from aioleader.fastapi._refusal import Refusal
 from aioleader.fastapi._started import checked_report
 
 
+@attrs.define
+class _LeaderRequest:
+    term: TermState
+    held: bool = False
+    """Whether a dependency's `uninterrupted()` block goes on past the handler, and the response."""
+
+
 def require_leader(election: Election) -> Callable[..., Awaitable[Term]]:
     """A dependency for leader-only routes: `term: Term = Depends(require_leader(election))`.
 
@@ -27,27 +35,35 @@ def require_leader(election: Election) -> Callable[..., Awaitable[Term]]:
     Code in FastAPI's thread pool cannot be cancelled, so it is waited for.
     """
 
-    async def around_request(connection: HTTPConnection) -> AsyncIterator[TermState]:
+    async def around_request(connection: HTTPConnection) -> AsyncIterator[_LeaderRequest]:
         term = candidate_of(election).term
         if term is None:
             raise _error(connection, Refusal.NOT_LEADER, election)
         pool = anyio.to_thread.current_default_thread_limiter()
+        request = _LeaderRequest(term)
         try:
             with term.work.block(partial(_wait_for_thread, asyncio.current_task(), pool)):
-                yield term
+                try:
+                    yield request
+                finally:
+                    request.held &= term.valid  # Asked here, as the term ends with its last work.
         except LeadershipLost as lost:
+            if request.held:
+                return  # The stop that the block held back arrives only now, too late for a 503.
             raise _error(connection, Refusal.LEADERSHIP_LOST, election) from lost
 
     async def around_handler(
-        term: Annotated[TermState, Depends(around_request)],
+        request: Annotated[_LeaderRequest, Depends(around_request)],
     ) -> AsyncIterator[Term]:
+        term = request.term
         try:
             yield term.public
         finally:
             if not term.leads:
                 # A cancel that waited for a thread lands here, not in a dependency's cleanup.
                 await asyncio.sleep(0)
-        if not term.leads:
+        request.held = term.valid and term.work.holds.cover_caller
+        if not (term.leads or request.held):
             raise term.error()  # Now, while the response can still be a 503.
 
     async def leader_term(term: Annotated[Term, Depends(around_handler, scope="function")]) -> Term:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import suppress
+from datetime import datetime
 from typing import Any, Literal
 from urllib.parse import urlsplit
 
@@ -17,6 +18,16 @@ from aioleader.fastapi._started import checked_report
 REPORT, HEALTHZ, ACTIVE = "/leader", "/leader/healthz", "/leader/active"
 
 
+class JobStatus(BaseModel):
+    """One job or schedule. The replica's log has its errors."""
+
+    state: str = Field(description="Such as idle, running, waiting, restarting, done or failed.")
+    failures: int = Field(description="How often in a row it has raised on this replica.")
+    last_run: datetime | None = Field(description="The slot of a schedule's last started run.")
+    last_success: datetime | None = Field(description="When a schedule's run last succeeded.")
+    next_run: datetime | None = Field(description="A schedule's first slot that is not started.")
+
+
 class LeaderReport(BaseModel):
     """What this replica knows of its election. Unknown is null."""
 
@@ -29,6 +40,7 @@ class LeaderReport(BaseModel):
         description="How the backend fails. The replica's log has the details."
     )
     healthy: bool = Field(description="False when a restart would help.")
+    jobs: dict[str, JobStatus] = Field(description="Each job and schedule, by name.")
 
 
 def router(election: Election) -> APIRouter:
@@ -88,6 +100,10 @@ def _public(report: Report) -> LeaderReport:
         address=_public_address(report.address),
         error=None if error is None else "refused" if error.refused else "unavailable",
         healthy=report.healthy,
+        jobs={
+            name: JobStatus.model_validate(job, from_attributes=True)
+            for name, job in report.jobs.items()
+        },
     )
 
 

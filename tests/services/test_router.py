@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+from datetime import UTC, datetime
 
 import anyio.to_thread
 import pytest
@@ -48,7 +49,37 @@ async def test_the_report_names_the_holder_and_leaves_out_the_query_of_its_addre
         "address": "http://a.test:8000/api",
         "error": None,
         "healthy": True,
+        "jobs": {},
     }
+
+
+async def test_jobs_show_their_states_and_no_error_text_or_saved_value(join, fake):
+    fake.set_time(datetime(2027, 1, 1, tzinfo=UTC))
+    a = await join("a")
+
+    @a.job(on_error="restart")
+    async def relay(term):
+        await term.save("cursor", "secret")
+        raise KeyError("secret")
+
+    @a.schedule("1 * * * *", tz="Europe/Berlin")
+    async def bill(run):
+        pass
+
+    await asyncio.sleep(70)
+    for path in PATHS:
+        response = await call(app_of(a), path)
+        assert "secret" not in response.text
+        jobs = response.json()["jobs"]
+        assert jobs["bill"].pop("last_success").startswith("2027-01-01T01:01:00")
+        assert jobs["bill"] == {
+            "state": "waiting",
+            "failures": 0,
+            "last_run": "2027-01-01T01:01:00+01:00",
+            "next_run": "2027-01-01T02:01:00+01:00",
+        }
+        assert jobs["relay"]["state"] == "restarting"
+        assert jobs["relay"]["failures"] == a.report().jobs["relay"].failures > 1
 
 
 async def test_an_outage_shows_without_its_details_and_fails_no_liveness_probe(join, fake):
