@@ -15,6 +15,7 @@ from aioleader._cli.output import escape_unencodable_output, show_error, show_lo
 from aioleader._cli.rbac import rbac_command
 from aioleader._cli.resign import resign_command
 from aioleader._cli.run.command import run_command
+from aioleader._cli.state.command import state_command
 from aioleader._cli.status import status_command
 from aioleader._core.errors import (
     AioleaderError,
@@ -48,6 +49,7 @@ class _Commands(click.Group):
         rbac_command,
         resign_command,
         run_command,
+        state_command,
         status_command,
     ],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},

@@ -28,6 +28,10 @@ def styled(text: str, colour: str | None = None, *, bold: bool = False, dim: boo
     return click.style(text, fg=colour, bold=bold or None, dim=dim or None)
 
 
+def bold(*cells: str) -> list[str]:
+    return [styled(cell, bold=True) for cell in cells]
+
+
 class Table:
     """Aligned columns. Rows may come in batches, and a column widens when a later one needs it."""
 

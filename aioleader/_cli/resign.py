@@ -8,20 +8,17 @@ from math import inf
 import attrs
 import click
 
+from aioleader._cli.edit import Edit
 from aioleader._cli.lease_status import LeaseState, LeaseStatus
 from aioleader._cli.leases import open_leases, read_lease
 from aioleader._cli.monitor import LeaseMonitor, Update
 from aioleader._cli.options import Where, duration_option, output_option, where_options
 from aioleader._cli.output import format_age, format_seconds, show_json, styled
-from aioleader._cli.retries import TIMEOUT, retrying
 from aioleader._core.directory import Directory, Listing
-from aioleader._core.errors import BackendError
 from aioleader._core.names import printable
 from aioleader._core.record import Record
-from aioleader._core.store import Conflict, Store
+from aioleader._core.store import Store
 from aioleader.backends._base import provider_of
-
-MOST_CONFLICTS = 20
 
 # How long a released Lease may stay free before we conclude that there is no other candidate: a
 # share of the lease duration, but at least some seconds. A candidate that polls, as Go's do, needs
@@ -88,39 +85,21 @@ async def _ask(store: Store, record: Record) -> Record:
     A renewal may get in between, and then we write again. A new term must not inherit the request.
     """
     term = _term(record)
-    may_have_arrived = False
+    edit = Edit(store, "request", "aioleader status")
 
-    async def write() -> Record | Conflict:
-        nonlocal may_have_arrived
-        try:
-            return await store.write(attrs.evolve(record, resign=term), timeout=TIMEOUT)
-        except BackendError as error:
-            # A 4xx says that nothing was stored. After any other failure, nobody knows.
-            may_have_arrived |= not error.refused and not 400 <= (error.status or 0) < 500
-            raise
+    def change(latest: Record) -> Record | None:
+        nonlocal record
+        if _term(latest) != term:
+            return None
+        record = latest
+        return attrs.evolve(latest, resign=term)
 
-    try:
-        for _ in range(MOST_CONFLICTS):
-            # A repeat is safe: it is conditional, so it conflicts if the first write was stored.
-            if isinstance(written := await retrying(write), Record):
-                return written
-            latest = await retrying(lambda: store.read(timeout=TIMEOUT))
-            if latest is None or _term(latest) != term:
-                if may_have_arrived:  # It may be our request that ended the term.
-                    return record
-                raise click.ClickException(
-                    "the term ended before the request arrived, so nobody was asked: "
-                    "see 'aioleader status'"
-                )
-            record = latest
-    except BackendError as error:
-        if not may_have_arrived:
-            raise
-        raise click.ClickException(
-            f"the request may or may not have arrived ({error}): see 'aioleader status'"
-        ) from None
+    if written := await edit.apply(record, change):
+        return written
+    if edit.may_have_arrived:  # It may be our request that ended the term.
+        return record
     raise click.ClickException(
-        "the Lease changes faster than this link can write to it: run this nearer to the cluster"
+        "the term ended before the request arrived, so nobody was asked: see 'aioleader status'"
     )
 
 

@@ -11,7 +11,7 @@ from aioleader._cli.lease_status import LeaseState, LeaseStatus
 from aioleader._cli.leases import list_leases, open_leases, read_lease
 from aioleader._cli.monitor import LeaseMonitor, Update
 from aioleader._cli.options import Where, output_option, where_options
-from aioleader._cli.output import Table, format_age, show_json, styled
+from aioleader._cli.output import Table, bold, format_age, show_json, styled
 from aioleader._core.directory import Listing
 from aioleader._core.names import printable
 from aioleader._core.record import Json, Record, stamp
@@ -53,7 +53,7 @@ async def _show(where: Where, name: str | None, *, as_json: bool) -> None:
         items = [_fields(*lease) for lease in found]
         show_json(items[0] if name else {"items": items})
     elif found:
-        Table().show(_bold(*HEADER), *(_row(*lease) for lease in found))
+        Table().show(bold(*HEADER), *(_row(*lease) for lease in found))
     elif not listing.unreadable:
         click.echo(f"No Leases in {printable(directory.place)}.", err=True)
     for problem in listing.unreadable.values():
@@ -79,7 +79,7 @@ class _Changes:
         self._as_json = as_json
         # With room for the rows to come, which cannot move those above them.
         self._table = Table(0, name_width, len(LeaseState.RELEASED), 32, len("10m10s"), 10)
-        self._header = [_bold("TIME", *HEADER)]
+        self._header = [bold("TIME", *HEADER)]
         self._printed: dict[str, object] = {}  # The state and term in each Lease's last row.
 
     def show(self, leases: Sequence[Update]) -> None:
@@ -98,10 +98,6 @@ class _Changes:
         term = (record.spec.holder, record.spec.acquired) if record.spec.holder else None
         last, self._printed[name] = self._printed.get(name), (status.state, term)
         return self._printed[name] != last
-
-
-def _bold(*cells: str) -> list[str]:
-    return [styled(cell, bold=True) for cell in cells]
 
 
 def _row(name: str, record: Record | None, status: LeaseStatus) -> list[str]:

@@ -23,6 +23,11 @@ class Section(Enum):
     """One mark for each schedule."""
 
     @property
+    def contents(self) -> str:
+        """Its name for `aioleader state --clear`."""
+        return "checkpoints" if self is Section.STATE else "schedules"
+
+    @property
     def size_limit(self) -> int:
         """In bytes. Every renewal carries them, and a Lease's annotations may take 256 KiB."""
         return 16 * 1024 if self is Section.STATE else 64 * 1024
@@ -73,7 +78,7 @@ class Saved:
 def unreadable_message(section: Section) -> str:
     return (
         f"the Lease's annotation {section.value} is garbled, or from a newer aioleader: upgrade "
-        "this replica, or look at it and clear it with 'aioleader state'"
+        f"aioleader here, or remove it with 'aioleader state NAME --clear {section.contents}'"
     )
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import shlex
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import Any
@@ -122,8 +123,8 @@ class ScheduledJob(Job, Observer):
         mark = Mark.decode(stored)
         if stored is not None and mark is None:
             raise BackendError(
-                f"the mark of the schedule {self.name!r} is garbled: remove it with "
-                "'aioleader state', and the schedule starts from now",
+                f"the mark of the schedule {self.name!r} is garbled. To start it from now, run: "
+                f"aioleader state {self._election} --remove-schedule {shlex.quote(self.name)}",
                 refused=True,
             )
         return mark

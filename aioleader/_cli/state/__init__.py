@@ -1,0 +1,1 @@
+"""`aioleader state`: the checkpoints and the schedules' marks in a Lease."""

@@ -1,0 +1,125 @@
+"""What `aioleader state` prints. Anyone who may write the Lease may have written any of it.
+
+Saved values go to standard output alone, never into a warning.
+"""
+
+import json
+import shlex
+from contextlib import suppress
+from datetime import UTC, datetime
+from typing import Any
+
+import click
+
+from aioleader._aio import log
+from aioleader._cli.output import Table, bold, show_json
+from aioleader._core.errors import ConfigurationError
+from aioleader._core.names import printable, quoted
+from aioleader._core.record import Json, Record
+from aioleader._core.saved import Section, copy_as_json, unreadable_message
+
+SCHEDULE_HEADER = ("SCHEDULE", "RULE", "LAST RUN", "OPEN TRY", "LAST SUCCESS", "NEXT RUN")
+UNREADABLE = "<unreadable>"
+LONGEST_VALUE = 120
+
+
+def show_state(name: str, record: Record, *, as_json: bool) -> None:
+    """`None` stands for a section, a value or a mark that cannot be read."""
+    values, marks = (record.saved[each].values for each in (Section.STATE, Section.SCHEDULES))
+    checkpoints = values and {key: _checkpoint(key, values[key]) for key in sorted(values)}
+    schedules = marks and {key: _schedule(name, key, marks[key]) for key in sorted(marks)}
+    unreadable = {
+        section: saved.text or "" for section, saved in record.saved.items() if saved.values is None
+    }
+    for section in unreadable:
+        log.warning("%s", unreadable_message(section))
+    if as_json:
+        texts = {section.value: text for section, text in unreadable.items()}
+        show_json(
+            {"name": name, "checkpoints": checkpoints, "schedules": schedules, "unreadable": texts}
+        )
+        return
+    tables = {
+        ("KEY", "VALUE"): [_checkpoint_row(*each) for each in (checkpoints or {}).items()],
+        SCHEDULE_HEADER: [_schedule_row(*each) for each in (schedules or {}).items()],
+        ("UNREADABLE", "TEXT"): [[key.value, printable(text)] for key, text in unreadable.items()],
+    }
+    filled = [(header, rows) for header, rows in tables.items() if rows]
+    for place, (header, rows) in enumerate(filled):
+        if place:
+            click.echo()
+        Table().show(bold(*header), *rows)
+    if not filled:
+        click.echo(f"{name} has no checkpoints and no schedules.", err=True)
+
+
+def _checkpoint(key: str, value: object) -> Any:
+    try:
+        return copy_as_json(key, value)
+    except ConfigurationError:
+        log.warning(
+            "the checkpoint %s is not shown: it is too large, too deep or not JSON, so term.save() "
+            "did not write it. Remove it with --remove",
+            quoted(key),
+        )
+        return None
+
+
+def _checkpoint_row(key: str, value: object) -> list[str]:
+    text = UNREADABLE if value is None else json.dumps(value, ensure_ascii=False)
+    return [printable(key), printable(text, LONGEST_VALUE)]
+
+
+def _schedule(name: str, schedule: str, stored: object) -> Json | None:
+    # These load cronsim and zoneinfo, which would slow the start of every other command.
+    from aioleader._core.schedule import Mark
+    from aioleader._core.timetable import make_timetable
+
+    mark = Mark.decode(stored)
+    if mark is None:
+        log.warning(
+            "the mark of a schedule is garbled: run aioleader state %s --remove-schedule %s",
+            *(name, shlex.quote(printable(schedule))),
+        )
+        return None
+    moments = {"lastRun": mark.due, "lastSuccess": mark.succeeded}
+    rule: Json = {}
+    times = {key: datetime.fromtimestamp(ms / 1000, UTC) for key, ms in moments.items() if ms}
+    # A made-up rule can fail anywhere in cronsim, zoneinfo or datetime. The rest is still shown.
+    with suppress(Exception):
+        timetable = make_timetable(*(mark.rule.get(key) for key in ("cron", "every", "tz")))
+        moments["nextRun"] = timetable.after(mark.through)
+        times = {key: timetable.as_datetime(ms) for key, ms in moments.items() if ms}
+        rule = timetable.rule
+    if not rule:
+        log.warning(
+            "the next run of %s is unknown: its rule is garbled or newer, or this machine lacks "
+            "its time zone (pip install tzdata)",
+            quoted(schedule),
+        )
+    return (
+        dict.fromkeys(("cron", "tz", "every", "lastRun", "lastSuccess", "nextRun"))
+        | rule
+        | {key: time.isoformat() for key, time in times.items()}
+        | {"openTry": mark.attempt or None}
+    )
+
+
+def _schedule_row(name: str, fields: Json | None) -> list[str]:
+    if fields is None:
+        return [printable(name), UNREADABLE, *"----"]
+    rule = f"{fields['cron']} ({fields['tz']})" if fields["cron"] else UNREADABLE
+    if fields["every"]:
+        rule = f"every {fields['every']:.15g}s"
+    return [
+        printable(name),
+        printable(rule),
+        _time(fields["lastRun"]),
+        str(fields["openTry"] or "-"),
+        _time(fields["lastSuccess"]),
+        _time(fields["nextRun"]),
+    ]
+
+
+def _time(text: str | None) -> str:
+    return datetime.fromisoformat(text).isoformat(timespec="seconds") if text else "-"

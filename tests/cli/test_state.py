@@ -1,0 +1,251 @@
+import asyncio
+import json
+import shlex
+import sys
+from datetime import datetime
+
+import attrs
+import pytest
+
+from aioleader import BackendError, leader
+from aioleader._core.record import Record
+from aioleader._core.saved import Saved, Section
+from aioleader._core.store import Conflict
+from aioleader.backends import LocalBackend
+from aioleader.backends._base import provider_of
+from aioleader.backends._local_store import LocalStore
+from tests.cli.leases import failing_first
+from tests.support.paths import IMPORT_ROOT
+
+CODES = "\x1b[2J\x07\x9b\u202e\n\ud800"
+
+
+def ms(text):
+    return round(datetime.fromisoformat(text).timestamp() * 1000)
+
+
+INVOICE = {
+    "cron": "30 2 * * *",
+    "tz": "Europe/Berlin",
+    "through": ms("2027-01-02T02:30+01:00"),
+    "due": ms("2027-01-02T02:30+01:00"),
+    "attempt": 2,
+    "succeeded": ms("2027-01-01T02:31:12+01:00"),
+}
+SWEEP = {"every": 300, "through": ms("2027-01-01T00:01Z")}
+
+
+def section(values, seq=7, v=1):
+    return json.dumps({"v": v, "seq": seq, "values": values})
+
+
+async def in_local_store(action):
+    async with provider_of(LocalBackend()).open_lease("job", None) as store:
+        return await action(store)
+
+
+def stored():
+    return asyncio.run(in_local_store(lambda store: store.read(timeout=30)))
+
+
+@pytest.fixture
+def store(local):
+    """`store(state, schedules)` makes the local Lease "job" with these annotations."""
+
+    def create(state=None, schedules=None):
+        record = Record(saved={Section.STATE: Saved(state), Section.SCHEDULES: Saved(schedules)})
+        return asyncio.run(in_local_store(lambda store: store.write(record, timeout=30)))
+
+    return create
+
+
+@pytest.fixture
+def filled(store):
+    return store(
+        section({"cursor": {"offset": 4182}, "zero": 0}),
+        section({"invoice": INVOICE, "sweep": SWEEP}),
+    )
+
+
+def as_json(result):
+    assert result.status == 0
+    return json.loads(result.stdout, parse_constant=pytest.fail)
+
+
+def test_it_shows_checkpoints_and_schedules(cli, filled):
+    result = cli("state", "job")
+    assert (result.status, result.stderr) == (0, "")
+    assert [" ".join(line.split()) for line in result.stdout.splitlines()] == [
+        "KEY VALUE",
+        'cursor {"offset": 4182}',
+        "zero 0",
+        "",
+        "SCHEDULE RULE LAST RUN OPEN TRY LAST SUCCESS NEXT RUN",
+        "invoice 30 2 * * * (Europe/Berlin) 2027-01-02T02:30:00+01:00 2 "
+        "2027-01-01T02:31:12+01:00 2027-01-03T02:30:00+01:00",
+        "sweep every 300s - - - 2027-01-01T00:05:00+00:00",
+    ]
+    shown = as_json(cli("state", "job", "-o", "json"))
+    assert shown["schedules"].pop("sweep")["every"] == 300
+    assert shown == {
+        "name": "job",
+        "checkpoints": {"cursor": {"offset": 4182}, "zero": 0},
+        "schedules": {
+            "invoice": {
+                "cron": "30 2 * * *",
+                "tz": "Europe/Berlin",
+                "every": None,
+                "lastRun": "2027-01-02T02:30:00+01:00",
+                "lastSuccess": "2027-01-01T02:31:12+01:00",
+                "nextRun": "2027-01-03T02:30:00+01:00",
+                "openTry": 2,
+            }
+        },
+        "unreadable": {},
+    }
+    assert stored() == filled
+
+
+def test_with_nothing_saved_it_says_so_and_writes_nothing(cli, store):
+    assert "no Lease 'job'" in cli("state", "job", "--clear=all").stderr
+    before = store()
+    assert cli("state", "job").stderr == "job has no checkpoints and no schedules.\n"
+    assert as_json(cli("state", "job", "--clear=all", "-ojson"))["checkpoints"] == {}
+    assert stored() == before
+
+
+@pytest.mark.parametrize(
+    ("flags", "left", "numbers"),
+    [
+        ("--remove zero", "cursor invoice sweep", [8, 7]),
+        ("--remove zero --remove cursor --remove-schedule sweep", "invoice", [8, 8]),
+        ("--clear checkpoints", "invoice sweep", [8, 7]),
+        ("--clear schedules", "cursor zero", [7, 8]),
+        ("--clear all", "", [8, 8]),
+    ],
+)
+def test_a_removal_takes_what_it_names_and_raises_the_number(cli, filled, flags, left, numbers):
+    shown = as_json(cli("state", "job", "-ojson", *flags.split()))
+    saved = stored().saved.values()
+    assert [*shown["checkpoints"], *shown["schedules"]] == left.split()
+    assert [key for each in saved for key in each.values] == left.split()
+    assert [each.sequence for each in saved] == numbers
+
+
+@pytest.mark.parametrize("others", [[], ["--remove=zero"]])
+def test_a_mistyped_key_removes_nothing(cli, filled, others):
+    result = cli("state", "job", "--remove=invoice", *others)
+    assert (result.status, stored()) == (1, filled)
+    assert "job has no checkpoint 'invoice', so nothing was removed" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("text", "number"),
+    [(f"secret{CODES[:-1]}", 1), (section({"a": "secret"}, v=2), 8), ("[" * 100_000, 1), ("", 1)],
+    ids=["garbled", "newer", "deep", "empty"],
+)
+def test_the_remedy_for_unreadable_state_works_and_spares_the_marks(cli, store, text, number):
+    async def load():
+        async with leader("job") as term:
+            return await term.load("a", "default")
+
+    before = store(text, section({"sweep": SWEEP}))
+    shown, refused = cli("state", "job"), cli("state", "job", "--remove=a")
+    assert (shown.status, refused.status, stored()) == (0, 1, before)
+    assert shown.stdout.replace("\n", "").isprintable()
+    assert "secret" not in shown.stderr + refused.stderr
+    fields = as_json(cli("state", "job", "-ojson"))
+    assert (fields["checkpoints"], fields["unreadable"]) == (None, {"aioleader/state": text})
+    with pytest.raises(BackendError) as error:
+        asyncio.run(load())
+    remedy = str(error.value).split("'aioleader ")[1].rstrip("'").replace("NAME", "job")
+    assert cli(*remedy.split()).stdout == "Removed all checkpoints from job.\n"
+    assert asyncio.run(load()) == "default"
+    after = stored().saved
+    assert after[Section.STATE].sequence == number
+    assert after[Section.SCHEDULES] == before.saved[Section.SCHEDULES]
+
+
+def test_the_remedy_for_a_garbled_mark_works(cli, store):
+    store(schedules=section({"it's late": "secret", "sweep": SWEEP}))
+    warning = cli("state", "job").stderr
+    assert "secret" not in warning
+    assert cli(*shlex.split(warning.split("run aioleader ")[1])).status == 0
+    assert list(stored().saved[Section.SCHEDULES].values) == ["sweep"]
+
+
+def test_no_name_value_or_mark_injects_codes_or_crashes_the_command(cli, store):
+    rules = [
+        *({"every": each} for each in (0, -1, 1e9, 1e300, 10**400, float("nan"), "secret", [])),
+        *({"cron": each} for each in ("secret", CODES, "0 0 30 2 *", "0\x1c0 * * *", 5, {})),
+        *({"cron": "* * * * *", "tz": each} for each in ("secret", CODES, "", "a/" * 2000, 5)),
+        {},
+    ]
+    marks = [rule | {"through": 2 * 10**14 - 1, "due": 2 * 10**14 - 1} for rule in rules]
+    marks += [None, [], {"through": -1}, {"through": 10**30}, {"through": CODES}]
+    values = [CODES, {CODES: [CODES]}, None, ["secret", float("nan")], "secret" * 5000]
+    values.append(json.loads("[" * 500 + "]" * 500))
+    store(*(section({f"{CODES}{n}": v for n, v in enumerate(each)}) for each in (values, marks)))
+    table, fields = cli("state", "job"), cli("state", "job", "-ojson")
+    assert len(table.stdout.splitlines()) == len(values) + len(marks) + 3
+    assert list(as_json(fields)["checkpoints"].values()) == [*values[:2], None, None, None, None]
+    removed = cli("state", "job", "--remove", f"{CODES}0", "--remove-schedule", f"{CODES}0")
+    for result in (table, fields, removed):
+        assert result.status == 0
+        assert (result.stdout + result.stderr).replace("\n", "").isprintable()
+        assert "secret" not in result.stderr
+
+
+@pytest.mark.parametrize("saved_again", [False, True])
+def test_a_removal_whose_reply_is_lost_is_not_made_twice(cli, filled, monkeypatch, saved_again):
+    real_write = LocalStore.write
+
+    async def write(store, record, **options):
+        written = await real_write(store, record, **options)
+        if saved_again and isinstance(written, Record):
+            saved = {Section.STATE: written.saved[Section.STATE].changed([("zero", 1)])}
+            await real_write(store, attrs.evolve(written, saved=written.saved | saved), **options)
+        return written
+
+    lost = failing_first(write, BackendError("no answer"), 1, after_effect=True)
+    monkeypatch.setattr(LocalStore, "write", lost)
+    result = cli("state", "job", "--remove=zero")
+    assert result.status == saved_again
+    assert ("may or may not have arrived" in result.stderr) == saved_again
+    assert stored().saved[Section.STATE].values.get("zero") == (1 if saved_again else None)
+
+
+def test_it_gives_up_on_a_lease_that_never_stands_still(cli, filled, monkeypatch):
+    async def conflict(*args, **options):
+        return Conflict.CONFLICT
+
+    monkeypatch.setattr(LocalStore, "write", conflict)
+    monkeypatch.setattr("aioleader._cli.edit.LEAST_TIME", 0.1)
+    result = cli("state", "job", "--remove=zero")
+    assert result.status == 1
+    assert "changes faster than this link can write" in result.stderr
+
+
+@pytest.mark.parametrize("backend", ["local", "kubernetes"])
+def test_a_removal_and_a_resignation_get_past_a_holder_that_saves_without_pause(
+    cli, spawn, request, backend
+):
+    env, flags = {"AIOLEADER_BACKEND": backend}, ["--backend", backend]
+    if backend == "kubernetes":
+        env["KUBECONFIG"] = request.getfixturevalue("account")("job")()
+        flags += ["--kubeconfig", env["KUBECONFIG"]]
+
+    def saver(identity):
+        return spawn([sys.executable, "-m", "tests.cli.saver", identity], cwd=IMPORT_ROOT, env=env)
+
+    a = saver("a")
+    a.wait_for("^saving", 60)
+    b = saver("b")
+    assert as_json(cli("state", "job", "-ojson", *flags))["checkpoints"]["once"] == "secret"
+    result = cli("state", "job", "--remove=once", *flags)
+    assert result.stdout == "Removed the checkpoint 'once' from job.\n"
+    a.wait_for("^gone")
+    assert list(as_json(cli("state", "job", "-ojson", *flags))["checkpoints"]) == ["count"]
+    b.wait_for("^leader a", 60)
+    assert as_json(cli("resign", "job", "-ojson", *flags))["holder"] == "b"
+    assert len(a.find("^saving")) == 1
