@@ -12,7 +12,7 @@ from tests.support.waiting import wait_until
 WINDOW = 30
 """The seconds for which terms have to last: three renew deadlines."""
 
-SETTLE = 15
+SETTLE = 20
 STOP_COUNT = 2000
 SLOW_CASES = [(100, 1.0), (40, 3.0), (1000, 0.1)]
 

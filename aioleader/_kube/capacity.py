@@ -139,7 +139,7 @@ class Capacity:
         self._bare_round_trip = (
             min(self._bare_round_trip, quickest) if sent.under_load else quickest
         )
-        tolerable = 1 + 2 * self._bare_round_trip
+        tolerable = 0.5 + 2 * self._bare_round_trip
         self._ceiling = int(sent.crowd * tolerable / max(seconds, 0.001))
         if quickest <= tolerable:  # Then there is no reason to send fewer than now.
             modest = int(MODEST_RATE * self._bare_round_trip)

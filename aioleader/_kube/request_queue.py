@@ -34,11 +34,10 @@ CHECK_PERIOD = 0.05
 
 WARNING_PERIOD = 60.0
 
-# Renewals alone would fill every connection long before any term is in danger, as a holder asks
-# again as soon as its period is over. So while all of rank 1 have AMPLE_TIME to spare, as a share
-# of their renew deadline, rank 2 goes first, and one turn in SHARED_TURN goes to ranks 3 and 4.
-SHARED_TURN = 6
-AMPLE_TIME = 0.35
+RESERVE = 0.15
+"""Renewals alone would fill every connection long before any term is in danger, as a holder asks
+again as soon as its period is over. So rank 1 goes first only once it has less time to spare than
+this share of the renew deadline. The more it has beyond that, the more turns others get."""
 
 
 @attrs.define(eq=False)
@@ -70,7 +69,8 @@ class RequestQueue:
         self._acquisitions: OrderedDict[Slot, None] = OrderedDict()
         self._others: OrderedDict[Slot, None] = OrderedDict()
         self._new: list[Slot] = []  # Those that began to wait since the last check.
-        self._arrivals, self._turns = itertools.count(), itertools.count(1)
+        self._arrivals = itertools.count()
+        self._turns_owed = 0.0  # To ranks 3 and 4.
         self._timer: asyncio.TimerHandle | None = None
         self._warned_at = -inf
 
@@ -153,12 +153,15 @@ class RequestQueue:
 
     def _next(self) -> Slot:
         safe = self._first_safe()
-        if safe and self._time_to_spare(safe) < AMPLE_TIME * safe.timeout:
+        plenty = self._time_to_spare(safe) / safe.timeout - RESERVE if safe else 1.0
+        if safe and plenty <= 0:
             return safe
         if tight := self._last_in_time(self._tight):
             return tight
-        if safe and next(self._turns) % SHARED_TURN:
+        self._turns_owed += min(1.2 * plenty, 1)
+        if safe and self._turns_owed < 1:
             return safe
+        self._turns_owed -= 1
         if acquisition := self._last_in_time(self._acquisitions):
             return acquisition
         return safe if safe and not self._others else next(iter(self._others))
