@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from aioleader._aio import Shared, import_off_loop
 from aioleader._core.directory import Directory, Selection
 from aioleader._core.errors import ConfigurationError
+from aioleader._core.proofs import Proofs
 from aioleader._core.store import Store
 from aioleader.backends._base import Backend, Provider
 
@@ -44,6 +45,7 @@ class LocalProvider(Provider):
     def __init__(self, path: Path | None) -> None:
         self._given = path
         self._files = Shared(_share)
+        self._proofs = Shared(_share_proofs)
 
     @property
     def path(self) -> Path:
@@ -73,6 +75,13 @@ class LocalProvider(Provider):
             with closing(LocalDirectory(shared, namespace or "default", selection)) as directory:
                 yield directory
 
+    @asynccontextmanager
+    async def open_proofs(
+        self, namespace: str | None, identity: str
+    ) -> AsyncIterator[Proofs | None]:
+        async with self._use_file() as shared, self._proofs.use(shared.real_path) as proofs:
+            yield proofs
+
     def _use_file(self) -> AbstractAsyncContextManager["SharedFile"]:
         return self._files.use(self.path, _ARGUMENT if self._given else _VARIABLE)
 
@@ -98,3 +107,9 @@ async def _share(path: Path, setting: str) -> AsyncIterator["SharedFile"]:
 
     async with aclosing(SharedFile(LeaseFile(path, setting))) as shared:
         yield shared
+
+
+def _share_proofs(real_path: str) -> AbstractAsyncContextManager[Proofs | None]:
+    from aioleader.backends._local_proofs import open_local_proofs
+
+    return open_local_proofs(Path(real_path))

@@ -137,6 +137,16 @@ class LeaseFile:
                 unreadable[name] = str(self._corrupt_row((namespace, name)))
         return Listing(records, version, unreadable)
 
+    def words_in_no_lease(self, words: Sequence[str], timeout: float) -> list[str]:
+        """Those of `words` that stand in no row of any namespace."""
+        query = "SELECT 1 FROM leases WHERE instr(lease, ?)"
+        with self._reading(timeout) as database:
+            return [
+                word
+                for word in words
+                if not (database and database.execute(query, (word,)).fetchone())
+            ]
+
     def write(
         self, writes: Sequence[tuple[Key, Record]], timeout: float
     ) -> list[Record | Conflict | BackendError]:

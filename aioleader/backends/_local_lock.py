@@ -1,0 +1,185 @@
+"""Proof 6: a lock file for each process, beside the Lease file. Its functions block.
+
+A process locks its file and never unlocks it, so only the kernel does, when the process has ended.
+The file is empty, except while `aioleader run` runs a command. Then it names that one's process
+group, which can outlive every holder of the lock.
+"""
+
+import hashlib
+import os
+import re
+import secrets
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import cache
+from pathlib import Path
+
+import attrs
+
+from aioleader._core.errors import BackendError
+from aioleader.backends._local_file import LeaseFile
+
+SWEEP_AGE = 60.0
+"""A younger file is never removed: its process may be just about to lock it."""
+
+_INFIX = "-process-"
+_NAME = "[0-9a-f]{32}"
+_MARK = re.compile(rf"(?P<name>{_NAME})-(?P<fingerprint>[0-9a-f]{{16}})")
+_COMMAND = re.compile(r"(?P<group>[1-9][0-9]{0,8}) (?P<namespace>\S+)\n")
+_BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
+
+
+@attrs.frozen
+class ProcessLock:
+    path: Path
+    descriptor: int
+    """Never closed. A forked child keeps it open, and then there is no proof until that ends."""
+    mark: str
+    """The random part of the file's name, and the file's fingerprint."""
+
+    def is_intact(self) -> bool:
+        """Not if the file was removed, or the program has closed all its descriptors."""
+        try:
+            is_ours = os.path.samestat(os.fstat(self.descriptor), self.path.lstat())
+            with _opened_if_unlocked(self.path) as unlocked:
+                return is_ours and unlocked is None
+        except OSError:
+            return False
+
+
+_locks: dict[tuple[int, Path], ProcessLock] = {}  # By process id, so that a fork makes its own.
+
+
+def lock_own_file(lease_path: Path) -> ProcessLock:
+    """This process's lock, made on first use. Raises `BackendError`, which says why not."""
+    key = (os.getpid(), lease_path)
+    if key not in _locks or not _locks[key].is_intact():
+        _locks[key] = create_lock(lease_path)
+    return _locks[key]
+
+
+def create_lock(lease_path: Path) -> ProcessLock:
+    try:
+        import fcntl
+    except ImportError:
+        raise BackendError("this system has no flock: use Linux, macOS or WSL") from None
+    name, descriptor = secrets.token_hex(16), None
+    path = _lock_path(lease_path, name)
+    try:
+        descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o644)
+        os.fchmod(descriptor, 0o644)  # Whatever the umask: a follower may be another user's.
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        lock = ProcessLock(path, descriptor, f"{name}-{_fingerprint(os.fstat(descriptor))}")
+        if lock.is_intact():
+            return lock
+        problem = "its file system does not enforce flock"
+    except OSError as error:
+        problem = str(error.strerror)
+    if descriptor is not None:
+        os.close(descriptor)
+        with suppress(OSError):
+            path.unlink()
+    raise BackendError(
+        f"cannot lock a file beside {lease_path} ({problem}): keep that in a writable directory "
+        "on a local disk"
+    )
+
+
+def is_mark(text: str) -> bool:
+    return bool(_MARK.fullmatch(text))
+
+
+def has_died(lease_path: Path, mark: str) -> bool:
+    """Whether there is proof of that. `mark` comes from a Lease, so it may be anything."""
+    parts = _MARK.fullmatch(mark)
+    if not parts:
+        return False
+    with suppress(OSError), _opened_if_unlocked(_lock_path(lease_path, parts["name"])) as file:
+        if file is not None:
+            status = os.fstat(file)
+            # Nobody ever locked a copy. And a guard that cannot write to the file removes it.
+            if status.st_nlink and _fingerprint(status) == parts["fingerprint"]:
+                return _command_is_gone(os.read(file, 256).decode("latin-1"))
+    return False
+
+
+def sweep(lease_path: Path) -> None:
+    """Remove the files of ended processes, but none that a Lease names: that is still proof."""
+    pattern = re.compile(rf"{re.escape(lease_path.name + _INFIX)}({_NAME})")
+    with suppress(OSError, BackendError):
+        unused = [
+            found[1]
+            for path in lease_path.parent.iterdir()
+            if (found := pattern.fullmatch(path.name)) and _is_old_and_unlocked(path)
+        ]
+        for name in LeaseFile(lease_path).words_in_no_lease(unused, timeout=0.1) if unused else ():
+            with suppress(OSError):  # It may be another user's.
+                _lock_path(lease_path, name).unlink()
+
+
+def pid_namespace() -> str | None:
+    """What process ids are relative to, or `None` if that is unknown."""
+    with suppress(OSError):
+        return str(Path("/proc/self/ns/pid").readlink())
+    return "darwin" if sys.platform == "darwin" else None
+
+
+def _lock_path(lease_path: Path, name: str) -> Path:
+    return lease_path.with_name(lease_path.name + _INFIX + name)
+
+
+@contextmanager
+def _opened_if_unlocked(path: Path) -> Iterator[int | None]:
+    """A descriptor of `path`, or `None` while that is locked. This creates nothing."""
+    import fcntl
+
+    descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+    try:
+        try:
+            # Shared, so that one follower's look does not pass for the holder's lock to another.
+            fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            yield None
+        else:
+            yield descriptor
+    finally:
+        os.close(descriptor)
+
+
+def _is_old_and_unlocked(path: Path) -> bool:
+    with suppress(OSError), _opened_if_unlocked(path) as file:
+        return file is not None and time.time() - os.fstat(file).st_mtime > SWEEP_AGE
+    return False
+
+
+def _fingerprint(status: os.stat_result) -> str:
+    """Which file this is. While a process has it open, no other file can get its inode."""
+    return hashlib.sha256(f"{_boot_id()} {status.st_dev} {status.st_ino}".encode()).hexdigest()[:16]
+
+
+@cache
+def _boot_id() -> str:
+    """Tells kernels apart. Two that share a disk, as a VM and its host, may not share locks."""
+    with suppress(OSError):
+        return _BOOT_ID.read_text().strip()
+    return os.uname().nodename
+
+
+def _command_is_gone(content: str) -> bool:
+    if not content:
+        return True
+    command = _COMMAND.fullmatch(content)
+    if not command or command["namespace"] != pid_namespace():
+        return False  # From another container, a living group would look gone.
+    # The command's own id is its group's, and it may have moved to another group.
+    return not (_exists(-int(command["group"])) or _exists(int(command["group"])))
+
+
+def _exists(target: int) -> bool:
+    try:
+        os.kill(target, 0)
+    except OSError as error:
+        return not isinstance(error, ProcessLookupError)
+    return True
