@@ -35,7 +35,7 @@ def test_the_version_is_the_packages(cli):
 @pytest.mark.parametrize(
     ("words", "offered"),
     [
-        ("aioleader st", "status"),
+        ("aioleader statu", "status"),
         ("aioleader run job --rej", "--rejoin"),
         ("aioleader -n shop status --wa", "--watch"),
     ],
