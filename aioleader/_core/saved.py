@@ -12,6 +12,8 @@ from aioleader._core.errors import ConfigurationError
 
 FORMAT = 1
 DEEPEST_NESTING = 32
+DEEPEST_READ = 100
+"""A deeper annotation counts as garbled. Python can parse some that it cannot copy or write."""
 
 
 class Section(Enum):
@@ -47,7 +49,10 @@ class Saved:
             fields = json.loads(self.text)
         except (ValueError, RecursionError):
             return None
-        return fields if isinstance(fields, dict) else None
+        if not isinstance(fields, dict):
+            return None
+        brackets = self.text.count("[") + self.text.count("{")  # Few of them spare us the walk.
+        return None if brackets > DEEPEST_READ and _is_deeper(fields, DEEPEST_READ) else fields
 
     @property
     def sequence(self) -> int:
@@ -73,6 +78,15 @@ class Saved:
         known = (self._fields or {}) if self.values is not None else {}
         fields = known | {"v": FORMAT, "seq": self.sequence + 1, "values": values}
         return Saved(json.dumps(fields, separators=(",", ":")))
+
+
+def _is_deeper(value: Any, depth: int) -> bool:
+    level = [value]
+    while level and depth >= 0:
+        inner = (each.values() if isinstance(each, dict) else each for each in level)
+        level = [item for items in inner for item in items if isinstance(item, dict | list)]
+        depth -= 1
+    return depth < 0
 
 
 def unreadable_message(section: Section) -> str:

@@ -141,8 +141,14 @@ def test_a_mistyped_key_removes_nothing(cli, filled, others):
 
 @pytest.mark.parametrize(
     ("text", "number"),
-    [(f"secret{CODES[:-1]}", 1), (section({"a": "secret"}, v=2), 8), ("[" * 100_000, 1), ("", 1)],
-    ids=["garbled", "newer", "deep", "empty"],
+    [
+        (f"secret{CODES[:-1]}", 1),
+        (section({"a": "secret"}, v=2), 8),
+        ("[" * 100_000, 1),
+        ("", 1),
+        (section({"a": json.loads("[" * 600 + "]" * 600)}), 1),
+    ],
+    ids=["garbled", "newer", "deep", "empty", "too deep to copy"],
 )
 def test_the_remedy_for_unreadable_state_works_and_spares_the_marks(cli, store, text, number):
     async def load():
@@ -184,7 +190,7 @@ def test_no_name_value_or_mark_injects_codes_or_crashes_the_command(cli, store):
     marks = [rule | {"through": 2 * 10**14 - 1, "due": 2 * 10**14 - 1} for rule in rules]
     marks += [None, [], {"through": -1}, {"through": 10**30}, {"through": CODES}]
     values = [CODES, {CODES: [CODES]}, None, ["secret", float("nan")], "secret" * 5000]
-    values.append(json.loads("[" * 500 + "]" * 500))
+    values.append(json.loads("[" * 90 + "]" * 90))
     store(*(section({f"{CODES}{n}": v for n, v in enumerate(each)}) for each in (values, marks)))
     table, fields = cli("state", "job"), cli("state", "job", "-ojson")
     assert len(table.stdout.splitlines()) == len(values) + len(marks) + 3
@@ -213,6 +219,18 @@ def test_a_removal_whose_reply_is_lost_is_not_made_twice(cli, filled, monkeypatc
     assert result.status == saved_again
     assert ("may or may not have arrived" in result.stderr) == saved_again
     assert stored().saved[Section.STATE].values.get("zero") == (1 if saved_again else None)
+
+
+def test_it_keeps_trying_until_the_lease_stands_still(cli, filled, monkeypatch):
+    real_write, conflicts = LocalStore.write, [Conflict.CONFLICT] * 50
+
+    async def write(*args, **options):
+        return conflicts.pop() if conflicts else await real_write(*args, **options)
+
+    monkeypatch.setattr(LocalStore, "write", write)
+    monkeypatch.setattr("aioleader._cli.edit.PAUSE", 0)
+    assert cli("state", "job", "--remove=zero").status == 0
+    assert list(stored().saved[Section.STATE].values) == ["cursor"]
 
 
 def test_it_gives_up_on_a_lease_that_never_stands_still(cli, filled, monkeypatch):
