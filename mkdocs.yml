@@ -29,6 +29,7 @@ nav:
   - tutorial.md
   - Using it:
       - elections.md
+      - jobs.md
       - guarantees.md
       - timings.md
       - fencing.md

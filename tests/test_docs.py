@@ -160,6 +160,7 @@ def test_troubleshooting_quotes_only_messages_that_the_source_has():
     source = "".join(path.read_text() for path in (CHECKOUT / "aioleader").rglob("*.py"))
     source = re.sub(r'"\s*\n\s*f?"', "", source)  # Join strings that span lines.
     page = (CHECKOUT / "docs" / "troubleshooting.md").read_text()
-    quoted = re.findall(r"(?m)^\| `([^`]+)`", page)
+    ours = page.partition("## When the server refuses")[0]  # That section quotes the server.
+    quoted = re.findall(r"(?m)^\| `([^`]+)`", ours)
     assert quoted
     assert [message for message in quoted if message not in source] == []

@@ -190,6 +190,20 @@ def test_a_short_stall_keeps_the_term(stage):
     stage.run(main())
 
 
+def test_slow_turns_of_the_loop_within_the_limit_keep_the_term_and_are_logged(stage, caplog):
+    async def main():
+        async with stage.leader(lease_duration=11, renew_deadline=10, retry_period=0.1) as term:
+            renewals, left = 0, term.remaining
+            while renewals < 2:
+                time.sleep(0.45)
+                await asyncio.sleep(0)
+                before, left = left, term.remaining
+                renewals += left > before - 0.45
+
+    stage.run(main())
+    assert "the event loop is slow" in caplog.text
+
+
 def test_the_bodys_own_error_comes_out_as_itself_after_the_release(stage):
     async def main():
         async with stage.leader():
