@@ -182,7 +182,7 @@ class Campaign:
         return self._actions
 
     def _on_save(self, save: m.Save) -> None:
-        # Save 4. A mark may come later, to record how the run ended that the grace cut short.
+        # Save 4. A schedule may save after the grace, to record that its run was cancelled.
         in_time = self._now.time < self._term.renew_until or save.section is Section.SCHEDULES
         if self.holding and in_time:
             self._actions += self._saves.add(save)
@@ -193,17 +193,24 @@ class Campaign:
     def _on_failure(self, request: m.Request, error: BackendError) -> None:
         pending = self._writes.pending
         is_pending = isinstance(request, m.Write) and pending and request.record is pending.record
-        if is_pending and pending and self._saves.carries_saves(pending.record):
-            # Save 5: the saves may be the cause, and must not cost the term.
-            self._writes.take_out_saves(self._saves.own)
-            if refused := self._saves.on_write_failed(error):
-                self._actions += refused
-                self._retries.start_new_request(self._now.time)
-                return
+        if is_pending and self._take_out_saves(error):
+            self._retries.start_new_request(self._now.time)
+            return
         if isinstance(request, m.Write) and request.purpose is Purpose.RENEW:
             self._actions.append(m.RenewalFailed(error))
         if request.id == self._retries.request_id:
             self._retries.on_failure(request, error, self._now.time, self._term.deadline)
+
+    def _take_out_saves(self, error: BackendError) -> bool:
+        """Save 5: the pending write failed or hangs. Its saves may be the cause, and must not cost
+        the term, so it goes on without them. Returns whether they were given up."""
+        pending = self._writes.pending
+        if not (pending and self._saves.carries_saves(pending.record)):
+            return False
+        self._writes.take_out_saves(self._saves.own)
+        given_up = self._saves.on_write_failed(error)
+        self._actions += given_up
+        return bool(given_up)
 
     def _on_reply(self, request: m.Request, record: Record | None) -> None:
         """`record` is `None` for a read that found no Lease, and for a conflict."""
@@ -221,6 +228,8 @@ class Campaign:
             self._writes.needs_read = True
         else:
             # The read shows that the write can still land, so send it again.
+            if record is None and self._writes.needs_read:  # Yet it did meet a Lease.
+                self.view.on_missed_wipe(now)
             self._writes.needs_read = False
             self._retries.back_off(now, self._term.deadline)
 
@@ -267,6 +276,8 @@ class Campaign:
             self._actions += self._saves.on_write_settled(confirmed_by, now, self.round_trip)
         if confirmed:
             self._on_confirmed(confirmed, record or confirmed.record)
+        if self.role is Role.FOLLOWER:
+            self._term.ended_by = None  # The store is in reach, whatever ended the last term.
         if not writes.standing:  # Holder 3.
             self._become_ousted(LossReason.DELETED if sighting.replaced else LossReason.OVERWRITTEN)
             if record and record.is_held:
@@ -279,6 +290,8 @@ class Campaign:
         if write.purpose is Purpose.ACQUIRE:
             if self._stopped:
                 return  # It was on its way at the stop, and is released next.
+            if self._now.time < self.view.wipe_ends_at:
+                return  # Follower 3: a creation can land after a wipe. It too is released next.
             if self._now.time < self._latest_start(write):
                 self._become_leader(write, shown_by)
             else:
@@ -298,7 +311,7 @@ class Campaign:
         renew_at = write.sent + self._timing.retry_period
         self._term = OwnTerm(Role.LEADER, write.sent, write.deadline, renew_at)
         self._takeover.on_term_begun()
-        # Follower 5: the version that the acquiring write made is the token.
+        # Follower 5: the token is the version at which the acquiring write was first seen.
         token, by_proof = record.version, self._takeover.by_proof
         self._actions.append(m.Begin(token, write.deadline, write.expiry, record, by_proof))
 
@@ -390,11 +403,16 @@ class Campaign:
         return inf if self.holding else max(self._retries.due_at, self._watch.read_at)
 
     def _send(self) -> None:
-        now, pending = self._now.time, self._writes.pending
+        now = self._now.time
+        if joins_unanswered := self._retries.send(now):
+            self._take_out_saves(
+                BackendError("the backend gave no answer to writes with this save")
+            )
+        pending = self._writes.pending
         purpose, useful_until = self._need(pending)
         common: dict[str, Any] = {
             "id": self._retries.request_id,
-            "fresh": self._retries.send(now),
+            "fresh": joins_unanswered,
             "purpose": purpose,
             "useful_for": useful_until - now,
         }
@@ -411,4 +429,5 @@ class Campaign:
             return Purpose.RELEASE, inf  # Any write in flight stands in the release's way.
         if pending.purpose is Purpose.ACQUIRE:
             return Purpose.ACQUIRE, self._latest_start(pending)
+        # Once the term is over, a renewal is of no use, so any past time will do.
         return Purpose.RENEW, self._term.deadline if self.holding else pending.sent

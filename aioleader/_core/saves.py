@@ -7,9 +7,10 @@ from aioleader._core.errors import AioleaderError, BackendError
 from aioleader._core.record import Record
 from aioleader._core.saved import Saved, Section, too_large, unreadable_message
 
-LONGEST_GAP = 0.25
+USUAL_GAP = 0.25
+"""Shorter with a short retry period, and longer on a slow link."""
 TRIES = 3
-"""A save is refused once so many of its writes have failed, with a plain renewal after each."""
+"""A save is given up once so many of its writes have failed, with a plain renewal after each."""
 _REFUSALS = (400, 403, 413, 422)
 
 
@@ -27,7 +28,7 @@ class Saves:
         self._period = retry_period
         self._busy_since = -inf  # Since when saves have followed one another without a gap.
         self._gap_ends = -inf  # When a gap after the last of them would be over.
-        self._gap_is_due = False
+        self._gap_is_due = False  # Saves have run for a whole period, so the next must wait.
 
     @property
     def due_at(self) -> float:
@@ -47,7 +48,8 @@ class Saves:
         own = self.own[save.section]
         if own.values is None:
             return BackendError(unreadable_message(save.section), refused=True)
-        if save.value is None:
+        # A mark grows a little as its schedule runs. To refuse that would repeat a finished run.
+        if save.value is None or (save.section is Section.SCHEDULES and save.key in own.values):
             return None
         after = _applied(own, save.section, [*self._sent, *self._waiting, save])
         fits = len(after.text or "") <= save.section.size_limit
@@ -69,7 +71,7 @@ class Saves:
         return all(record.saved[section] == saved for section, saved in self._sent_as.items())
 
     def on_write_failed(self, error: BackendError) -> list[m.SaveSettled]:
-        """Save 5: returns the saves that count as refused. Any others are sent again later."""
+        """Save 5: returns the saves that are given up. Any others are sent again later."""
         self._failed_tries += 1
         if not (error.status in _REFUSALS or self._failed_tries >= TRIES):
             return []
@@ -87,7 +89,7 @@ class Saves:
         if not sent:
             return []
         # Another writer reads and then writes, and needs the Lease to stand still in between.
-        gap = min(max(min(self._period / 10, LONGEST_GAP), 3 * round_trip), self._period / 2)
+        gap = min(max(min(self._period / 10, USUAL_GAP), 3 * round_trip), self._period / 2)
         self._gap_ends, self._gap_is_due = now + gap, now + gap >= self._busy_since + self._period
         if not (confirmed_by and self._shows_sent(confirmed_by)):
             self._waiting[:0] = sent

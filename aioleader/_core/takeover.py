@@ -1,7 +1,7 @@
-"""When a follower tries to take the Lease (follower 5, and holder 7).
+"""When a follower tries to take the Lease (follower 5, and holder 7 and 8).
 
-`View.free_at` alone keeps two leaders apart. All that is here only delays a try further, so that
-another candidate gets a turn, and none of it bears on safety.
+No try comes before `View.free_at`, except over this candidate's own idle claim. All else here only
+delays a try further, so that another candidate gets a turn.
 """
 
 from math import inf
@@ -34,7 +34,7 @@ class Takeover:
     def due_at(self, *, own_claim_stands: bool) -> float:
         """Holder 7: our own idle claim keeps nobody waiting, since we know that no work runs."""
         turn = max(self._view.free_at, self._view.changed_at + self._stagger)
-        return max(self._resumes_at, -inf if own_claim_stands else turn)
+        return max(self._resumes_at, self._view.wipe_ends_at if own_claim_stands else turn)
 
     @property
     def _resumes_at(self) -> float:

@@ -105,7 +105,7 @@ class Cron(Timetable):
 
     def _slots_after(self, moment: int) -> Iterator[int]:
         for result in CronSim(self._expression, datetime.fromtimestamp(moment // 1000, self._zone)):
-            # From within the repeated hour, cronsim can return that hour's first pass.
+            # Schedule 3: from within the repeated hour, cronsim can return that hour's first pass.
             if (slot := round(result.timestamp()) * 1000) > moment:
                 yield (moment := slot)
 

@@ -26,7 +26,7 @@ class Waits:
         process's: a hand may have put its claim back over that of a holder that still works."""
         self.dead: deque[ProcessId] = deque(maxlen=REMEMBERED)
         """Kept, since a write that a process sent before it died may be seen after the proof."""
-        self._for_wipe = -inf
+        self.for_wipe = -inf
         """For a holder whose claim was wiped out. No release ends it: a newcomer that never saw
         the claim may take the Lease and release it while the wiped holder still works."""
         self.for_edit = -inf
@@ -36,7 +36,7 @@ class Waits:
     @property
     def end(self) -> float:
         claims = (end for process, end in self._for_claims.items() if process not in self.dead)
-        return max(self._for_wipe, self.for_edit, *claims)
+        return max(self.for_wipe, self.for_edit, *claims)
 
     def awaited(self, now: float) -> list[ProcessId]:
         """The processes whose waits run or ran until their death, the latest first."""
@@ -50,7 +50,7 @@ class Waits:
         self._for_claims = running
 
     def add_for_wipe(self, now: float, duration: int) -> None:
-        self._for_wipe = max(self._for_wipe, now + duration, *self._for_claims.values())
+        self.for_wipe = max(self.for_wipe, now + duration, *self._for_claims.values())
 
     def end_by_release(self) -> None:
         self._for_claims = {}
@@ -85,6 +85,14 @@ class View:
     def free_at(self) -> float:
         """From when on no holder that this candidate saw can still be working."""
         return self._waits.end if self.sightings else inf
+
+    @property
+    def wipe_ends_at(self) -> float:
+        return self._waits.for_wipe
+
+    def on_missed_wipe(self, now: float) -> None:
+        """Follower 3: a Lease that we never saw has come and gone."""
+        self._waits.add_for_wipe(now, self.duration)
 
     def on_death(self, process: ProcessId) -> None:
         if process not in self._waits.dead:

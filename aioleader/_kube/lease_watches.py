@@ -127,8 +127,10 @@ class LeaseWatches:
             log.info("%s: watching again", subject)
         elif not warned and (watch.forbidden or watch.failures >= FAILURES_TO_WARN):
             self._warned_about = watch
-            trouble = "no right to watch" if watch.forbidden else "cannot watch"
-            log.warning("%s: %s, so polling, which hands over slower: %s", subject, trouble, error)
+            trouble = (
+                "no right to watch, so polling" if watch.forbidden else "cannot watch, so polling"
+            )
+            log.warning("%s: %s, which hands over slower: %s", subject, trouble, error)
         elif error:
             log.debug("the watch on %s broke: %s", subject, error)
         for name in names:

@@ -59,20 +59,17 @@ class Enforcer:
     def on_lost(self) -> None:
         self._loop_acted = True
         self._at(self._term.expiry, self._overrun)
-        self._at(self._before_expiry(CANCEL_AGAIN), self._term.work.start_recancelling)
+        self._at(self._term.before_expiry(CANCEL_AGAIN), self._term.work.start_recancelling)
         # The watchdog does this too, but the process may have had no thread for it.
-        self._at(self._before_expiry(EXIT), self._exit_if_due)
+        self._at(self._term.before_expiry(EXIT), self._exit_if_due)
 
     def _at(self, when: float, callback: Callable[[], object]) -> None:
         self._timers.append(self._term.clock.call_at(when, callback))
 
-    def _before_expiry(self, share: float) -> float:
-        return self._term.expiry - self._options.timing.margin * share
-
     def _set_backstop(self) -> None:
         """Keep the backstop just before the expiry, for as long as there is work."""
         if self._options.exit_on:
-            left = self._before_expiry(BACKSTOP) - self._term.clock.now()
+            left = self._term.before_expiry(BACKSTOP) - self._term.clock.now()
             backstop.set(self, left if self._term.work.running else None)
 
     def _on_grace_ended(self) -> None:
@@ -108,7 +105,7 @@ class Enforcer:
     def _exit_if_due(self) -> float:
         if not (self._options.exit_on and self._term.work.running):
             return inf
-        left = self._before_expiry(EXIT) - self._term.clock.now()
+        left = self._term.before_expiry(EXIT) - self._term.clock.now()
         if left <= 0:
             end_process(
                 "%s: ending the process, as work still runs and the Lease is about to "

@@ -68,6 +68,10 @@ class TermState:
     def overruns(self) -> bool:
         return self.work.running and self.expired
 
+    def before_expiry(self, share: float) -> float:
+        """The time so far before the expiry, as a share of the time from the deadline to it."""
+        return self.expiry - (self.expiry - self.deadline) * share
+
     def error(self) -> LeadershipLost:
         """What to raise in work that outlives the term."""
         return LeadershipLost(self.reason or LossReason.DEADLINE)

@@ -33,7 +33,7 @@ _enclosing: contextvars.ContextVar[tuple["_Piece", ...]] = contextvars.ContextVa
 )
 """The blocks and jobs that the caller is inside. Tasks and threads inherit them."""
 _caller_gave_up: contextvars.ContextVar[Callable[[], bool]] = contextvars.ContextVar(
-    "aioleader_caller", default=bool
+    "aioleader_caller", default=lambda: False
 )
 
 

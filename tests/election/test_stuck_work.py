@@ -3,11 +3,13 @@
 import asyncio
 import contextlib
 import sys
+from datetime import UTC, datetime
 
 import pytest
 
 from aioleader import LeadershipLost
 from aioleader._runtime import candidate as candidate_module
+from aioleader._runtime import enforcer
 from aioleader.backends._base import provider_of
 
 pytestmark = pytest.mark.looptime
@@ -62,6 +64,19 @@ async def test_exit_on_loss_hears_of_a_loss_that_follows_a_resignation(
         await asyncio.sleep(1)
         assert diary.count("stopped") == 1
         assert diary[-1] == "another writer changed the Lease"
+
+
+async def test_exit_on_never_strikes_before_the_deadline(fake, candidate, monkeypatch):
+    """A save in the same second as the last write moves the deadline, and not the expiry."""
+    monkeypatch.setattr(provider_of(fake), "may_exit", True)
+    exits = []
+    monkeypatch.setattr(enforcer.backstop, "set", lambda owner, seconds: exits.append(seconds))
+    fake.set_time(datetime(2027, 1, 1, tzinfo=UTC))
+    a = candidate("a", exit_on="overrun", renew_deadline=14)
+    async with a.running(), a.lead() as term:
+        await asyncio.sleep(0.99)
+        await term.save("cursor", 1)
+        assert term.remaining < exits[-1] < 15 - 0.99
 
 
 async def from_backlog():

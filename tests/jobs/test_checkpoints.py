@@ -152,6 +152,28 @@ async def test_a_save_that_the_server_refuses_raises_and_costs_no_term(
     assert values(fake) == {"cursor": "good"}
 
 
+async def test_a_save_that_only_hangs_raises_and_costs_no_term(fake, lead, monkeypatch):
+    async def hang(record):
+        if record.saved[Section.STATE].text:
+            await asyncio.sleep(10)
+            raise BackendError("timed out")
+
+    async with lead() as term:
+        intercept_writes(monkeypatch, hang)
+        with pytest.raises(BackendError, match="no answer"):
+            await term.save("cursor", 1)
+        await asyncio.sleep(30)
+    assert text(fake) is None
+
+
+async def test_saves_on_a_slow_link_all_land(fake, lead, monkeypatch):
+    async with lead() as term:
+        intercept_writes(monkeypatch, lambda record: asyncio.sleep(4.5))
+        for number in range(5):
+            await term.save("cursor", number)
+    assert values(fake) == {"cursor": 4}
+
+
 async def test_a_save_rides_out_an_outage(fake, candidate):
     async with candidate("a").running() as a:
         await a.leading.wait()

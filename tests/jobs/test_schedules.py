@@ -1,6 +1,7 @@
 """Schedules on the fake cluster, on virtual time. The clock starts at midnight, UTC."""
 
 import asyncio
+import json
 from datetime import UTC, datetime, timedelta, timezone
 
 import pytest
@@ -308,6 +309,18 @@ async def test_a_month_of_a_daily_schedule_keeps_one_term(replica, runs):
         await until(30 * DAY + 1)
         assert a.term is term
     assert [slot / DAY for _, slot, _ in runs] == list(range(1, 31))
+
+
+async def test_full_marks_refuse_a_new_schedule_and_repeat_no_run(fake, replica, runs, caplog):
+    async with replica("a").running():
+        await until(1)
+    marks = values(fake, Section.SCHEDULES) | {"others": "x" * (64 * 1024 - 110)}
+    annotate(fake, json.dumps({"v": 1, "seq": 9, "values": marks}), Section.SCHEDULES)
+    async with (b := replica("b")).running():
+        b.schedule(every=100, name="new")(bill)
+        await until(250)
+    assert runs == [("b", 100, 1), ("b", 200, 1)]
+    assert "aioleader/schedules would exceed its 64 KiB" in caplog.text
 
 
 async def test_idle_schedules_send_no_request(candidate, monkeypatch):

@@ -55,7 +55,7 @@ async def start_guard(
                 process_group=0,  # Out of reach of whatever kills or freezes our whole job.
             )
         try:
-            yield GuardClient(command[0], timing.margin, reader, writer)
+            yield GuardClient(command[0], reader, writer)
         finally:
             writer.close()
             await wait_uncancellable(asyncio.ensure_future(process.wait()))
@@ -66,7 +66,6 @@ class GuardClient:
     """Sends a guard its messages and reads its answers; `guard` lists both."""
 
     _program: str
-    _margin: float
     _reader: asyncio.StreamReader
     _writer: asyncio.StreamWriter
     _term: TermState | None = None
@@ -104,9 +103,7 @@ class GuardClient:
             # The guard has another clock. Its clock is read first, so that a pause between the
             # two readings makes the times too early, which is safe, and never too late.
             offset = guard.now() - term.clock.now()
-            self._send(
-                "times", term.deadline + offset, term.expiry - self._margin * KILL_LEAD + offset
-            )
+            self._send("times", term.deadline + offset, term.before_expiry(KILL_LEAD) + offset)
 
     def send_signal(self, number: int) -> None:
         self._send("stop" if number in guard.STOPPING else "signal", int(number))
