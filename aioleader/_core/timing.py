@@ -78,11 +78,6 @@ class Timing:
         return cls(duration, deadline, retry, grace, stand_back=duration)
 
     @property
-    def margin(self) -> float:
-        """The time that work has to stop, from the deadline to the expiry."""
-        return self.lease_duration - self.renew_deadline
-
-    @property
     def hedge_delay(self) -> float:
         """How long a request goes unanswered before a copy is sent. Two fit before a deadline."""
         return min(self.retry_period, (self.renew_deadline - self.retry_period) / 3)

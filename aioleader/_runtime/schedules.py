@@ -69,7 +69,8 @@ class ScheduledJob(Job, Observer):
             self._trying = None
             if self._resigns_over_clock(term):
                 return
-            step = self._schedule.plan(self._read_mark(term), self._now(term))
+            mark = self._read_mark(term)
+            step = self._schedule.plan(mark, self._now(term))
             if isinstance(step, Wait):
                 if self.report.state != "waiting":
                     self.update(state="waiting")
@@ -77,6 +78,14 @@ class ScheduledJob(Job, Observer):
                 continue
             # From the mark on, so that a voluntary stop wastes no try that it has recorded.
             async with term.uninterrupted():
+                if mark is None:  # It is new, or its mark was removed with a slot still to run.
+                    since = self._time(step.mark.through)
+                    log.info(
+                        "%s: %s has no mark, and starts from %s",
+                        self._election,
+                        self.describe(),
+                        since,
+                    )
                 if step.dropped:
                     self._log_dropped(step.dropped)
                 await self._write_mark(term, step.mark)

@@ -185,7 +185,7 @@ async def test_a_year_of_missed_slots_is_cheap(fake, replica, runs, caplog, miss
             await asyncio.sleep(0)
     assert 1 <= len(runs) < 200
     assert runs[0][1] == {"latest": 365 * DAY, "skip": 365 * DAY - 30, "all": 1}[missed]
-    assert len([each for each in caplog.messages if "schedule" in each]) == (missed != "all")
+    assert len([each for each in caplog.messages if "drops" in each]) == (missed != "all")
 
 
 async def test_a_clock_that_goes_back_doubles_no_run(fake, replica, runs):
@@ -309,6 +309,15 @@ async def test_a_month_of_a_daily_schedule_keeps_one_term(replica, runs):
         await until(30 * DAY + 1)
         assert a.term is term
     assert [slot / DAY for _, slot, _ in runs] == list(range(1, 31))
+
+
+async def test_a_schedule_whose_mark_is_removed_says_from_when_it_starts(fake, replica, caplog):
+    caplog.set_level("INFO")
+    async with replica("a").running():
+        await until(50)
+        annotate(fake, '{"v":1,"seq":9,"values":{}}', Section.SCHEDULES)
+        await until(150)
+    assert "bill has no mark, and starts from 2027-01-01T00:01:40+00:00" in caplog.text
 
 
 async def test_full_marks_refuse_a_new_schedule_and_repeat_no_run(fake, replica, runs, caplog):

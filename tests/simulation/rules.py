@@ -379,7 +379,7 @@ MUTANTS = [
     Mutant(
         "holder 7: its own idle claim costs no wait",
         Takeover.due_at,
-        "-inf if own_claim_stands else ",
+        "self._view.wipe_ends_at if own_claim_stands else ",
         "",
         holder.test_after_an_outage_the_next_term_starts_just_when_the_work_has_ended,
     ),
@@ -663,7 +663,7 @@ MUTANTS = [
         "follower 4: but lifts no wait for a wiped claim",
         Waits.end_by_release,
         "self._for_claims = {}",
-        "self._for_claims, self._for_wipe = {}, -inf",
+        "self._for_claims, self.for_wipe = {}, -inf",
         follower.test_an_emptying_costs_the_last_holders_duration_whoever_releases,
         safety=True,
     ),
