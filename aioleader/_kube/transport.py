@@ -2,6 +2,7 @@
 
 import asyncio
 import copy
+import functools
 import socket
 import ssl
 from collections.abc import AsyncIterator, Mapping
@@ -38,16 +39,25 @@ class _Configuration(Configuration):
 
 
 def build_rest_client(target: Target) -> RESTClientObject:
-    """A REST client for `target`, which `HttpConnection` gives a session. Blocks.
+    """A REST client for `target`, which `HttpConnection` gives a session. Blocks."""
+    proxy_headers = tuple((target.proxy_headers or {}).items())
+    return _rest_client(target.tls_server_name, target.proxy, proxy_headers)
 
-    The constructor reads the system's certificates, so it has to run in a thread. It also makes a
-    session, for which it needs an event loop. That session is closed unused: it would drop idle
-    connections after 15 s, and look up proxies and host names in the application's thread pool.
+
+@functools.lru_cache(maxsize=4)  # A loop around `leader()` opens its backend again and again.
+def _rest_client(
+    tls_server_name: str | None, proxy: str | None, proxy_headers: tuple[tuple[str, str], ...]
+) -> RESTClientObject:
+    """The constructor reads the system's certificates, so it has to run in a thread.
+
+    It also makes a session, for which it needs an event loop. That session is closed unused: it
+    would drop idle connections after 15 s, and look up proxies and host names in the application's
+    thread pool.
     """
     configuration = _Configuration()
-    configuration.tls_server_name = target.tls_server_name
-    configuration.proxy = target.proxy
-    configuration.proxy_headers = dict(target.proxy_headers or {})
+    configuration.tls_server_name = tls_server_name
+    configuration.proxy = proxy
+    configuration.proxy_headers = dict(proxy_headers)
 
     async def build() -> RESTClientObject:
         client = RESTClientObject(configuration)

@@ -109,6 +109,7 @@ async def test_a_quiet_watch_resumes_from_its_bookmark_unless_that_failed():
 
 async def test_the_rest_client_sends_on_our_session_and_on_no_other(kubeconfig, monkeypatch):
     """`HttpConnection` replaces the attribute `pool_manager`, which a release might rename."""
+    transport._rest_client.cache_clear()
     sessions, used = [], []
 
     real, send = aiohttp.ClientSession, aiohttp.ClientSession.request
@@ -133,6 +134,7 @@ async def test_the_rest_client_sends_on_our_session_and_on_no_other(kubeconfig, 
 
 
 async def test_building_the_rest_client_leaves_the_applications_loggers_alone(kubeconfig, caplog):
+    transport._rest_client.cache_clear()
     for name in ("client", "urllib3"):
         caplog.set_level(logging.DEBUG, name)
     async with connected(kubeconfig) as client:
@@ -150,9 +152,8 @@ async def test_the_kernel_probes_each_quiet_connection(kubeconfig):
 
     async with connected(kubeconfig) as client:
         with pytest.raises(BackendError, match="enough"):
-            await client.request(
-                "GET", leases_path("none"), query={"watch": "1"}, timeout=30, read=read
-            )
+            query = {"watch": "1", "resourceVersion": "0"}
+            await client.request("GET", leases_path("none"), query=query, timeout=30, read=read)
     assert found[0]
 
 
