@@ -86,7 +86,8 @@ class Term:
             LeadershipLost: The term is over, or so is its `shutdown_grace`.
         """
         value = copy_as_json(check_key(key), value)
-        self.check()
+        if not self.valid:
+            await self._state.refuse()
         await self._state.checkpoints.write(Section.STATE, key, value)
 
     async def load(self, key: str, default: Any = None) -> Any:
@@ -96,7 +97,8 @@ class Term:
             BackendError: The stored state is garbled, or from a newer release.
             LeadershipLost: The term is over.
         """
-        self.check()
+        if not self.valid:
+            await self._state.refuse()
         value = self._state.checkpoints.read(Section.STATE, check_key(key))
         return default if value is None else copy.deepcopy(value)
 

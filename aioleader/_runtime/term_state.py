@@ -1,8 +1,9 @@
 """A term as the library sees it. Users get its `public` face, which can change nothing."""
 
+import asyncio
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager, nullcontext
-from typing import TYPE_CHECKING
+from contextlib import asynccontextmanager
+from typing import TYPE_CHECKING, NoReturn
 
 from aioleader._core import messages as m
 from aioleader._core.errors import LeadershipLost, LossReason
@@ -37,6 +38,7 @@ class TermState:
         that the loop confirms just then could make the term valid again."""
         self.work = Work(self.error, lambda: self.valid, on_work)
         self.public = Term(self)
+        self._has_refused = False
 
     @property
     def remaining(self) -> float:
@@ -80,15 +82,21 @@ class TermState:
         if not self.valid:
             raise self.error()
 
+    async def refuse(self) -> NoReturn:
+        """Raise `error()` from a call that users await. From the second time on, yield first: a
+        loop that retries every error at once would block the event loop, and never be cancelled."""
+        if self._has_refused:
+            await asyncio.sleep(0)
+        self._has_refused = True
+        raise self.error()
+
     @asynccontextmanager
     async def uninterrupted(self) -> AsyncIterator[None]:
         """See `Term.uninterrupted`."""
         if not self.valid or (self.reason and not self.work.holds.cover_caller):
-            raise self.error()
-        # Outside any job or block it has to be work itself, or the release would not wait for it.
-        with nullcontext() if self.work.encloses_caller else self.work.block():
-            async with self.work.uninterrupted():
-                yield
+            await self.refuse()
+        async with self.work.uninterrupted():
+            yield
 
     def call_later_if_leading(self, delay: float, callback: Callable[[], None]) -> None:
         self.clock.call_at(self.clock.now() + delay, lambda: callback() if self.leads else None)

@@ -7,8 +7,8 @@ cancel scope would cancel every later await too, and so cut `finally: await flus
 import asyncio
 import contextvars
 import threading
-from collections.abc import Awaitable, Callable, Iterator
-from contextlib import AbstractAsyncContextManager, ExitStack, contextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import ExitStack, asynccontextmanager, contextmanager, nullcontext
 from functools import partial
 from math import inf
 from typing import Any, TypeVar
@@ -86,7 +86,7 @@ class Work:
 
     @property
     def caller_is_cleaning_up(self) -> bool:
-        return self._cancelled and self.encloses_caller
+        return self._cancelled and self.encloses_caller and not self.holds.cover_caller
 
     def cancel(self) -> None:
         """Cancel all of the work now."""
@@ -107,8 +107,19 @@ class Work:
             if not self.holds.hold_back(piece, partial(self._cancel_safely, piece)):
                 self._cancel_safely(piece)
 
-    def uninterrupted(self) -> AbstractAsyncContextManager[None]:
-        return self.holds.block(self._pieces.intersection(_enclosing.get()))
+    @asynccontextmanager
+    async def uninterrupted(self) -> AsyncIterator[None]:
+        """Hold back the cancel of `stop` from the jobs and blocks that the caller is inside."""
+        around, task = self._pieces.intersection(_enclosing.get()), asyncio.current_task()
+        # Any other task has to become work itself, or the release would not wait for it once
+        # those have ended. Until then they pass a cancel on, and ours would be a second one.
+        with (
+            nullcontext()
+            if any(piece.task is task for piece in around)
+            else self.block(postpone=lambda _: not self._pieces.isdisjoint(around))
+        ):
+            async with self.holds.block(self._pieces.intersection(_enclosing.get())):
+                yield
 
     def start_recancelling(self) -> None:
         """Cancel the work again and again until it has ended, as it may have swallowed a cancel."""

@@ -137,6 +137,75 @@ async def test_outside_any_work_it_is_work_of_its_own(fake, candidate, diary):
     assert diary.at == {"a whole, stopping=False": 5, "released": 5}
 
 
+async def test_the_release_waits_for_a_child_task_that_outlives_its_job(fake, candidate, diary):
+    async def fail():
+        await asyncio.sleep(1)
+        raise KeyError
+
+    async def job(term):
+        await asyncio.gather(batches(diary, "child")(term), fail())
+
+    a, b = candidate("a", on_started_leading=job), candidate("b", on_started_leading=diary.job("b"))
+    async with a.running(), b.running():
+        await asyncio.sleep(10)
+        assert diary.at == {"child whole, stopping=False": 5, "b starts": 5}
+
+
+async def test_a_loss_cancels_a_child_task_only_once(fake, candidate, diary):
+    async def child(term):
+        async with term.uninterrupted():
+            await diary.job("child", cleanup=1)(term)
+
+    async def job(term):
+        async with asyncio.TaskGroup() as group:
+            group.create_task(child(term))
+
+    async with candidate("a", on_started_leading=job).running():
+        await asyncio.sleep(1)
+        fake.hand_over("work")
+        await asyncio.sleep(5)
+    assert diary.at == {"child starts": 0, "child is cancelled": 1, "child ends": 2}
+
+
+@pytest.mark.parametrize("step", ["batch", "save", "load"])
+async def test_a_loop_that_retries_every_error_at_once_can_be_cancelled(fake, candidate, step):
+    async def batch(term):
+        async with term.uninterrupted():
+            await asyncio.sleep(2)
+            raise KeyError
+
+    async def job(term):
+        if step != "batch":
+            await asyncio.sleep(2)
+        steps = {"batch": batch, "save": lambda t: t.save("k", 1), "load": lambda t: t.load("k")}
+        while len(errors) < 100:
+            try:
+                await steps[step](term)
+            except Exception as error:
+                errors.append(error)
+
+    errors = []
+    async with candidate("a", on_started_leading=job).running():
+        await asyncio.sleep(1)
+        if step != "batch":  # It wakes with its term over, before it is cancelled.
+            fake.freeze("a")
+            await asyncio.sleep(11)
+    assert 0 < len(errors) < 10
+
+
+async def test_no_thread_starts_inside_it_once_the_term_has_run_out(candidate, suspend):
+    async def job(term):
+        async with term.uninterrupted():
+            await a.resign()
+            suspend(11)
+            await term.to_thread(ran.append, True)
+
+    ran = []
+    async with (a := candidate("a", on_started_leading=job)).running():
+        await asyncio.sleep(1)
+    assert not ran
+
+
 async def test_a_cancel_from_outside_is_not_held(fake):
     with pytest.raises(TimeoutError):
         async with asyncio.timeout(1), leader("work", backend=fake) as term, term.uninterrupted():
