@@ -5,7 +5,7 @@ import json
 import signal
 import time
 
-from benchmarks.arena import OURS, RETRY, Arena, each, program
+from benchmarks.arena import OURS, RETRY, Arena, program
 from tests.support.proxy import Proxy
 from tests.support.waiting import wait_until
 
@@ -44,9 +44,11 @@ class Elections:
 
 
 def slow(arena, trials):
-    """The small cases only wait, so they go side by side."""
-    first, second = each(lambda case: _slow(arena, *case), SLOW_CASES[:2])
-    return first | second | _slow(arena, *SLOW_CASES[2])
+    """One case at a time, since each begins with a burst of handshakes."""
+    samples = {}
+    for count, delay in SLOW_CASES:
+        samples |= _slow(arena, count, delay)
+    return samples
 
 
 def _slow(arena, count, delay):
