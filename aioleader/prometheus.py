@@ -71,6 +71,7 @@ class _Metrics:
             registry=registry,
         )
         self.begun = counter("terms_begun", "Terms that began.")
+        self.by_proof = counter("takeovers_by_proof", "Terms that began on proof of a death.")
         self.ended = counter("terms_ended", "Terms that ended.", "reason")
         self.failures = counter("renewal_failures", "Requests to renew the Lease that failed.")
         self.overruns = counter("overruns", "Terms whose work still ran when the Lease expired.")
@@ -99,6 +100,7 @@ class _Series(Observer):
         self._status = metrics.status.labels(name)
         self._latency = metrics.latency.labels(name)
         self._begun = metrics.begun.labels(name)
+        self._by_proof = metrics.by_proof.labels(name)
         self._ended = {reason: metrics.ended.labels(name, reason.value) for reason in LossReason}
         self._failures = metrics.failures.labels(name)
         self._overruns = metrics.overruns.labels(name)
@@ -114,6 +116,8 @@ class _Series(Observer):
 
     def began(self, term: TermState) -> None:
         self._begun.inc()
+        if term.by_proof:
+            self._by_proof.inc()
         self._store_status()
 
     def ended(self, term: TermState, reason: LossReason) -> None:

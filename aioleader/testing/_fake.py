@@ -1,5 +1,6 @@
 """A cluster in memory, with faults on demand."""
 
+import asyncio
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager, closing, contextmanager
 from datetime import UTC, datetime
@@ -9,6 +10,7 @@ import attrs
 from aioleader._core.directory import Directory, Listing, Selection
 from aioleader._core.errors import BackendError, ConfigurationError
 from aioleader._core.names import check_name
+from aioleader._core.proofs import Proofs
 from aioleader._core.record import Record, Spec, stamp
 from aioleader._core.store import ORDINARY, Conflict, Need, Store
 from aioleader._core.timing import INT32_MAX
@@ -19,6 +21,7 @@ from aioleader.backends._choice import default_backend
 from aioleader.backends._memory import MemoryDirectory, MemoryLease, MemoryLeases, MemoryStore
 from aioleader.testing._clock import FakeWallClock
 from aioleader.testing._process import FakeProcess
+from aioleader.testing._proofs import Deaths, FakeProofs
 
 
 class FakeCluster(Backend):
@@ -67,11 +70,12 @@ class FakeCluster(Backend):
     def heal(self, candidate: Election | str) -> None:
         """Undo `cut_off`."""
         self._fake.cut_off.discard(_identity(candidate))
+        self._fake.deaths.tell_all()
 
     def kill(self, candidate: Election | str) -> None:
         """Crash an election, or an identity. Its work is cancelled, nothing more of it reaches the
-        cluster, and another leads after the expiry. To start it again, leave its `running()`
-        block or cancel its `run()`, and enter anew.
+        cluster, and another leads after the expiry, or 10 ms later if both have `fast_failover`.
+        To start it again, leave its `running()` block or cancel its `run()`, and enter anew.
 
         Raises:
             ConfigurationError: No such candidate is running on this cluster.
@@ -150,9 +154,19 @@ class FakeProvider(Provider):
         self.cut_off: set[str] = set()
         self._leases = MemoryLeases()
         self._processes: dict[Store, FakeProcess] = {}
+        self.deaths = Deaths()
+        # A candidate opens its proofs just before it asks for its process, in the same task.
+        self._without_process: dict[object, FakeProofs] = {}
 
     def process(self, store: Store, identity: str, kill: Callable[[], None]) -> FakeProcess:
-        self._processes[store] = FakeProcess(identity, kill)
+        proofs = self._without_process.pop(asyncio.current_task(), None)
+
+        def kill_and_prove() -> None:
+            kill()
+            if proofs:
+                self.deaths.add(proofs.own)
+
+        self._processes[store] = FakeProcess(identity, kill_and_prove)
         return self._processes[store]
 
     def processes(self, identity: str) -> list[FakeProcess]:
@@ -175,6 +189,12 @@ class FakeProvider(Provider):
         finally:
             store.close()
             self._processes.pop(store, None)
+
+    @asynccontextmanager
+    async def open_proofs(self, namespace: str | None, identity: str) -> AsyncIterator[Proofs]:
+        with closing(FakeProofs(self.deaths, lambda: identity in self.cut_off)) as proofs:
+            self._without_process[asyncio.current_task()] = proofs
+            yield proofs
 
     @asynccontextmanager
     async def open_directory(
