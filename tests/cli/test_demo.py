@@ -26,7 +26,8 @@ def test_the_demo_on_a_cluster_tells_its_story_and_removes_its_lease(
     demo = start("demo", "--backend", "kubernetes", env={"KUBECONFIG": kubeconfig})
     wait_until(lambda: leases(cluster, namespace), 90)
     assert demo.wait(120) == 0
-    assert_whole_story(demo.stdout)
+    assert_whole_story(demo.stdout, proof=False)
+    assert "no pods of their own" in demo.stdout
     assert demo.stderr == ""
     assert leases(cluster, namespace) == []
 
@@ -51,10 +52,10 @@ def test_a_demo_that_a_policy_stops_names_the_policy(cli, cluster, namespace, ku
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL], ids=lambda n: n.name)
 def test_a_demo_that_is_cut_short_leaves_no_process(start, tmp_path, number):
     demo = start("demo", env={"TMPDIR": tmp_path, "AIOLEADER_BACKEND": "kubernetes"})
-    demo.wait_for("charlie +starts")
+    demo.wait_for("delta +starts")
     demo.wait_for("leads", 60)
     processes = replicas(demo)
-    assert len(processes) == 3
+    assert len(processes) == 4
     demo.signal(number)
     assert demo.wait() == (143 if number == signal.SIGTERM else -number)
     wait_until(lambda: all(map(is_dead, processes)))

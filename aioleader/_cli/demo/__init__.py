@@ -1,1 +1,1 @@
-"""`aioleader demo`: a handover and a takeover among three processes."""
+"""`aioleader demo`: a handover, a kill and a freeze among four processes."""

@@ -25,10 +25,10 @@ from aioleader.backends._base import provider_of
 @click.command()
 @where_options
 def demo_command(where: Where) -> int:
-    """Watch three processes elect a leader.
+    """Watch four processes elect a leader.
 
-    One leader is stopped politely and the next is killed. The demo uses a temporary file, or
-    with --backend kubernetes a Lease of its own, and removes either at the end.
+    One leader is stopped politely, the next is killed, and the third freezes. The demo uses a
+    temporary file, or with --backend kubernetes a Lease of its own, and removes either at the end.
     """
     if where.backend == "standalone":
         raise click.UsageError("The standalone backend elects nobody: use local or kubernetes.")
@@ -45,8 +45,11 @@ async def _demo(where: Where) -> None:
             asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, task.cancel)
     lease = _in_cluster(where) if where.kubernetes_flag else _in_temporary_file()
     async with lease as (place, arguments), aclosing(DemoScript()) as script:
-        click.echo(f"Three processes compete for {printable(place)}.")
-        click.echo(f"It expires {replica.LEASE_DURATION} s after its last renewal.\n")
+        click.echo(f"Four processes compete for {printable(place)}.")
+        click.echo(f"It expires {replica.LEASE_DURATION} s after its last renewal.")
+        if where.kubernetes_flag:
+            click.echo("They have no pods of their own, so no kubelet can prove that one has died.")
+        click.echo()
         await script.run(arguments)
 
 

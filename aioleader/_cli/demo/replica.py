@@ -14,6 +14,8 @@ from aioleader.backends import KubernetesBackend, LocalBackend
 
 LEASE_DURATION = 4
 CLEANUP = 0.2
+STOP, FREEZE = b"s", b"f"
+"""What the demo may write to a replica."""
 
 
 def report(event: str, detail: object = "") -> None:
@@ -34,6 +36,7 @@ async def campaign(identity: str, name: str, path: str | None, **cluster: str | 
         name,
         identity=identity,
         lease_duration=LEASE_DURATION,
+        fast_failover=bool(path),
         backend=LocalBackend(path)
         if path
         else KubernetesBackend(
@@ -52,21 +55,36 @@ async def campaign(identity: str, name: str, path: str | None, **cluster: str | 
 
 class _ReportLogs(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        report("fails" if record.levelno >= logging.ERROR else "warns", record.getMessage())
+        if record.levelno >= logging.WARNING:
+            report("fails" if record.levelno >= logging.ERROR else "warns", record.getMessage())
+        elif "there is proof" in record.getMessage():
+            report("has proof")
+
+
+def _freeze() -> None:
+    """Block the loop for good. Not SIGSTOP, which Windows lacks, and which could strike while
+    this process has the Lease file locked."""
+    logging.disable()  # The watchdog would report the blocked loop.
+    report("frozen")
+    threading.Event().wait()
 
 
 def _watch_stdin(loop: asyncio.AbstractEventLoop) -> None:
-    """Raise SIGTERM when the demo writes, and exit when the demo has died.
+    """Raise SIGTERM or freeze, as the demo asks, and exit when the demo has died.
 
     The demo does not send the signal itself, since Windows would kill the process outright.
     """
-    while os.read(sys.stdin.fileno(), 1):
-        loop.call_soon_threadsafe(signal.raise_signal, signal.SIGTERM)
+    while order := os.read(sys.stdin.fileno(), 1):
+        if order == FREEZE:
+            loop.call_soon_threadsafe(_freeze)
+        else:
+            loop.call_soon_threadsafe(signal.raise_signal, signal.SIGTERM)
     os._exit(1)
 
 
 if __name__ == "__main__":
-    logging.getLogger("aioleader").addHandler(_ReportLogs(logging.WARNING))
+    logging.getLogger("aioleader").addHandler(_ReportLogs())
+    logging.getLogger("aioleader").setLevel(logging.INFO)
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the demo, which then ends us.
     try:
         asyncio.run(campaign(**json.loads(sys.argv[1])))

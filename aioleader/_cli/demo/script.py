@@ -17,8 +17,8 @@ from aioleader._cli.demo import replica
 from aioleader._cli.output import Table, format_seconds, styled
 from aioleader._core.names import printable
 
-COLOURS = {"alpha": "cyan", "bravo": "magenta", "charlie": "yellow"}
-WORK_TIME = 1.0  # How long each leader works before it is ended.
+COLOURS = {"alpha": "cyan", "bravo": "magenta", "charlie": "yellow", "delta": "blue"}
+WORK_TIME = 0.8  # How long each leader works before it is ended.
 STEP_TIMEOUT = 60  # Only a broken or starved machine comes near it.
 
 ReplicaArguments = dict[str, str | None]
@@ -41,6 +41,7 @@ class DemoScript:
         self._processes: dict[str, asyncio.subprocess.Process] = {}
         self._joined: set[str] = set()
         self._told_to_end: set[str] = set()
+        self._have_proof: set[str] = set()
         self._terms: list[_Term] = []
         self._work_ended: dict[str, float] = {}
         self._failure: str | None = None
@@ -71,45 +72,44 @@ class DemoScript:
         for identity in COLOURS:
             await self._start(identity, arguments)
         await self._until(lambda: self._terms and len(self._joined) == len(COLOURS), "all joined")
-        handover = await self._hand_over("gets SIGTERM, as in a rolling update", kill=False)
-        takeover = await self._hand_over("gets SIGKILL, as in a crash", kill=True)
-        last = await self._end_leader("gets SIGTERM, as the demo is over", kill=False)
+        handover = await self._hand_over("gets SIGTERM, as in a rolling update", replica.STOP)
+        kill = await self._hand_over("gets SIGKILL, as in a crash", None)
+        proven = self._terms[-1].holder in self._have_proof
+        freeze = await self._hand_over("freezes, as in a deadlock", replica.FREEZE)
+        last = await self._end_leader("gets SIGTERM, as the demo is over", replica.STOP)
         await self._until(lambda: self._processes[last].returncode is not None, f"{last} ended")
+        no_proof = "with no proof of death, the Lease had to expire"
+        rows = [
+            ("Handover after SIGTERM", handover, "the Lease was released"),
+            ("Takeover after SIGKILL", kill, "the kernel proved the death" if proven else no_proof),
+            ("Takeover after a freeze", freeze, "it might wake, so the Lease had to expire"),
+        ]
         click.echo()
         Table().show(
-            [
-                "Handover after SIGTERM",
-                styled(format_seconds(handover), bold=True),
-                "the Lease was released",
-            ],
-            [
-                "Takeover after SIGKILL",
-                styled(format_seconds(takeover), bold=True),
-                "the Lease had to expire",
-            ],
+            *([what, styled(format_seconds(gap), bold=True), why] for what, gap, why in rows)
         )
 
-    async def _hand_over(self, text: str, *, kill: bool) -> float:
+    async def _hand_over(self, text: str, order: bytes | None) -> float:
         """End the leader, and return the time for which nobody worked."""
-        old = await self._end_leader(text, kill=kill)
-        if kill:
-            self._work_ended[old] = time.monotonic()
+        old = await self._end_leader(text, order)
         await self._until(
             lambda: old in self._work_ended and self._terms[-1].holder != old, "another led"
         )
         return self._terms[-1].began - self._work_ended[old]
 
-    async def _end_leader(self, text: str, *, kill: bool) -> str:
+    async def _end_leader(self, text: str, order: bytes | None) -> str:
+        """Give the leader an order (see `replica._watch_stdin`), or with `None` kill it."""
         await asyncio.sleep(WORK_TIME)
         holder = self._terms[-1].holder
         self._told_to_end.add(holder)
         self._show(time.monotonic(), holder, styled(text, "red"))
         process = self._processes[holder]
-        if kill:
+        if order is None:
+            self._work_ended[holder] = time.monotonic()
             with suppress(ProcessLookupError):
                 process.kill()
         elif process.stdin:
-            process.stdin.write(b"\n")  # See `replica._watch_stdin`.
+            process.stdin.write(order)
         return holder
 
     async def _until(self, condition: Callable[[], object], what: str) -> None:
@@ -142,6 +142,11 @@ class DemoScript:
             case "cleaned up":
                 self._work_ended[identity] = when
                 self._show(when, identity, "finishes its cleanup, then releases the Lease")
+            case "frozen":
+                self._work_ended[identity] = when
+            case "has proof" if identity not in self._have_proof:
+                self._have_proof.add(identity)
+                self._show(when, identity, "finds that the kernel has freed the holder's lock")
             case "warns":
                 self._last_warning = detail
             case "fails":
