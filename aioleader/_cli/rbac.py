@@ -38,7 +38,7 @@ def rbac_command(
     """Print the least Role, for kubectl apply -f -.
 
     It is limited to the Lease NAME. Each feature has a Role and a binding of its own, so applying
-    one never takes away another. --events and --pod-label also work without a NAME.
+    one never takes away another. All but --heartbeat also work without a NAME.
     """
     if name is None and (HEARTBEAT in features or not features):
         raise click.UsageError("Give the NAME of the Lease, or with --heartbeat that of the node.")

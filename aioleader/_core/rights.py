@@ -5,7 +5,7 @@ looks up its remedy there. So a new feature needs only its rows in `RIGHTS` and 
 """
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 
 import attrs
 
@@ -17,11 +17,12 @@ ACCOUNT_USER = "system:serviceaccount:"
 LEASE = "lease"
 """The feature that has no flag: an election on one Lease."""
 HEARTBEAT = "heartbeat"
+FAST_FAILOVER = "fast-failover"
 
 FLAGS = {
     "events": "Also for Events on the Lease.",
     "pod-label": "Also for LeaderLabel.",
-    "fast-failover": "Also for fast failover, which reads pods.",
+    FAST_FAILOVER: "Also for fast failover, which reads pods.",
     HEARTBEAT: "For NodeHeartbeat. NAME is then the node's.",
 }
 """Each other feature, with the help text of its flag. The flag is `--` and the feature."""
@@ -48,10 +49,9 @@ RIGHTS = (
     Right(HEARTBEAT, ("get",), "", "nodes", _NAME, None),
     Right(LEASE, ("get", "watch", "create", "update"), _LEASES, "leases", _NAME, _NAMESPACE),
     Right("events", ("create",), "", "events", None, _NAMESPACE),
-    Right("fast-failover", ("get", "watch"), "", "pods", None, _NAMESPACE),
+    Right(FAST_FAILOVER, ("get", "watch"), "", "pods", None, _NAMESPACE),
     Right("pod-label", ("list", "watch", "patch"), "", "pods", None, _NAMESPACE),
 )
-"""Where two rows allow the same request, a remedy names the first."""
 
 
 def needed_rights(name: str | None, namespace: str, features: Collection[str]) -> list[Right]:
@@ -64,16 +64,16 @@ def needed_rights(name: str | None, namespace: str, features: Collection[str]) -
     return [_filled_in(right, name, namespace) for right in RIGHTS if right.feature in features]
 
 
-def right_that_allows(
+def rights_that_allow(
     verb: str, resource: str, name: str | None, namespace: str | None
-) -> Right | None:
-    """The right that allows this request, or `None` if no feature's does."""
+) -> Iterator[Right]:
+    """The right of each feature that may have made this request."""
     for row in RIGHTS:
         right = _filled_in(row, name, namespace)
-        in_scope = right.namespace == namespace and (name or not row.name)
+        names_its_object = row.name or row.feature == FAST_FAILOVER  # It asks for one pod.
+        in_scope = right.namespace == namespace and (name or not names_its_object)
         if verb in right.verbs and resource == right.resource and in_scope:
-            return right
-    return None
+            yield right
 
 
 def _filled_in(right: Right, name: str | None, namespace: str | None) -> Right:

@@ -6,7 +6,7 @@ and only the first is mended by a Role. The server's message does tell, so it is
 
 import re
 
-from aioleader._core.rights import HEARTBEAT, rbac_command_line, right_that_allows, service_account
+from aioleader._core.rights import HEARTBEAT, rbac_command_line, rights_that_allow, service_account
 
 # How the server opens a denial: the resource, and the object's name if the request had one.
 _FORBIDDEN = r'[a-z0-9.]+(?: "(?P<name>[a-z0-9.-]+)")? is forbidden: '
@@ -54,10 +54,13 @@ def rights_remedy(message: str) -> str | None:
     user, namespace = denied["user"], denied["namespace"]
     if user == "system:anonymous":
         return "The server got no credentials: check the kubeconfig's user, and that it uses https"
-    right = right_that_allows(denied["verb"], denied["resource"], denied["name"], namespace)
-    if right is None:
+    rights = list(rights_that_allow(denied["verb"], denied["resource"], denied["name"], namespace))
+    if not rights:
         return "Grant that right"
+    right, *others = rights
     # A heartbeat's Roles have a place of their own, so its --namespace is only the account's.
     command = rbac_command_line(right, user, None if right.feature == HEARTBEAT else namespace)
     remedy = f"Grant that right; `{command}` prints the Role"
+    for other in others:
+        remedy += f" (or, if that is the feature in use, with --{other.feature} as its last flag)"
     return remedy if service_account(user) else f"{remedy}, which you must bind to that user"

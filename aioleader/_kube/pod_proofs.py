@@ -27,11 +27,19 @@ def pods_path(namespace: str) -> str:
 
 async def check_own_pod(client: Client, namespace: str, uid: str) -> str | None:
     """Why followers would find no proof in this pod, if so. Raises `BackendError` if unknown."""
-    name, pod = pod_name(), None
+    return problem_of_own_pod(await read_own_pod(client, namespace), namespace, uid)
+
+
+async def read_own_pod(client: Client, namespace: str) -> Json | None:
     with suppress(ConfigurationError):
-        path = f"{pods_path(namespace)}/{check_name(name)}"
+        path = f"{pods_path(namespace)}/{check_name(pod_name())}"
         reply = await client.request("GET", path, timeout=CHECK_TIMEOUT, expect=(404,))
-        pod = reply.body if reply.status != 404 else None
+        return reply.body if reply.status != 404 else None
+    return None
+
+
+def problem_of_own_pod(pod: Json | None, namespace: str, uid: str) -> str | None:
+    name = pod_name()
     metadata = (pod or {}).get("metadata") or {}
     static_uid = (metadata.get("annotations") or {}).get("kubernetes.io/config.hash")
     if pod is None or uid not in (metadata.get("uid"), static_uid):

@@ -15,13 +15,16 @@ MOUNTS = Path("/proc/self/mountinfo")
 
 # The kubelet makes a new file for each start of a container, and mounts it at the container's
 # `terminationMessagePath`. Any other file at /dev/termination-log might be shared or reused.
-_SOURCE = re.compile(r"(?:/pods)?/(?P<uid>[0-9a-f-]{32,36})/containers/[a-z0-9-]+/[0-9a-f]+$")
+_SOURCE = re.compile(
+    r"(?:/pods)?/(?P<uid>[0-9a-f-]{32,36})/containers/(?P<container>[a-z0-9-]+)/[0-9a-f]+$"
+)
 
 
 @attrs.frozen
 class TerminationLog:
     path: Path
     pod_uid: str
+    container: str
 
 
 def find_termination_log() -> TerminationLog:
@@ -31,7 +34,7 @@ def find_termination_log() -> TerminationLog:
     except OSError:
         mounts = []
     found = [
-        TerminationLog(Path(_unescape(fields[4])), source["uid"])
+        TerminationLog(Path(_unescape(fields[4])), source["uid"], source["container"])
         for fields in mounts
         if (source := _SOURCE.search(fields[3]))
     ]
@@ -54,11 +57,15 @@ def leave_mark(log: TerminationLog) -> str:
     The mark itself must stand nowhere else. In a log, it could reach another container's message.
     """
     mark = MARK_PREFIX + secrets.token_hex(16)
+    append(log, f"\n{mark}\n")
+    return hash_of(mark)
+
+
+def append(log: TerminationLog, text: str) -> None:
     try:
         with os.fdopen(os.open(log.path, os.O_WRONLY | os.O_APPEND), "w") as file:
-            file.write(f"\n{mark}\n")
+            file.write(text)
     except OSError as error:
         raise BackendError(
             f"cannot write to the termination log {log.path} ({error.strerror}): make it writable"
         ) from None
-    return hash_of(mark)

@@ -19,6 +19,7 @@ from aioleader._core.errors import (
     LossReason,
     UsageError,
 )
+from aioleader._core.proofs import Proofs
 from aioleader._core.record import Record
 from aioleader._core.timing import RELEASE_BOUND
 from aioleader._pod import pod_name
@@ -60,6 +61,7 @@ class Candidate(Observer):
         """`None` until the first run, since the default is chosen then."""
         self.driver: Driver | None = None
         """`None` until the backend has opened."""
+        self.proofs: Proofs | None = None
         self.refusal: BackendError | None = None
         self._calls = ListenerCalls(self.options.name, self.listeners, self.jobs)
         # In this order, whoever wakes on `leading` finds the jobs started.
@@ -163,15 +165,14 @@ class Candidate(Observer):
         options, identity = self._options_on(provider), self.identity
         enter = stack.enter_async_context
         store = await enter(provider.open_lease(options.name, options.namespace, identity))
-        proofs = None
         if options.fast_failover:
-            proofs = await enter(provider.open_proofs(options.namespace, identity))
+            self.proofs = await enter(provider.open_proofs(options.namespace, identity))
         process = self.jobs.process = provider.process(store, identity, self._kill)
         clock = Clock(provider.wall_clock)
         driver = Driver(options, identity, store, clock, self._observers, process)
         self._observers += [ElectionLog(driver), EventRecorder(driver)]
-        if proofs:
-            self._observers.append(FastFailover(driver, proofs))
+        if self.proofs:
+            self._observers.append(FastFailover(driver, self.proofs))
         return driver
 
     async def _finish(self) -> None:

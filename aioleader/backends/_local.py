@@ -79,7 +79,7 @@ class LocalProvider(Provider):
     async def open_proofs(
         self, namespace: str | None, identity: str
     ) -> AsyncIterator[Proofs | None]:
-        async with self._use_file() as shared, self._proofs.use(shared.real_path) as proofs:
+        async with self._use_file() as shared, self._proofs.use(shared) as proofs:
             yield proofs
 
     def _use_file(self) -> AbstractAsyncContextManager["SharedFile"]:
@@ -109,7 +109,7 @@ async def _share(path: Path, setting: str) -> AsyncIterator["SharedFile"]:
         yield shared
 
 
-def _share_proofs(real_path: str) -> AbstractAsyncContextManager[Proofs | None]:
+def _share_proofs(shared: "SharedFile") -> AbstractAsyncContextManager[Proofs | None]:
     from aioleader.backends._local_proofs import open_local_proofs
 
-    return open_local_proofs(Path(real_path))
+    return open_local_proofs(shared)

@@ -15,11 +15,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import attrs
 
 from aioleader._core.errors import BackendError
-from aioleader.backends._local_file import LeaseFile
+
+if TYPE_CHECKING:  # `aioleader run` imports this module, also on a Python without sqlite3.
+    from aioleader.backends._local_file import LeaseFile
 
 SWEEP_AGE = 60.0
 """A younger file is never removed: its process may be just about to lock it."""
@@ -105,7 +108,7 @@ def has_died(lease_path: Path, mark: str) -> bool:
     return False
 
 
-def sweep(lease_path: Path) -> None:
+def sweep(lease_path: Path, leases: "LeaseFile") -> None:
     """Remove the files of ended processes, but none that a Lease names: that is still proof."""
     pattern = re.compile(rf"{re.escape(lease_path.name + _INFIX)}({_NAME})")
     with suppress(OSError, BackendError):
@@ -114,7 +117,7 @@ def sweep(lease_path: Path) -> None:
             for path in lease_path.parent.iterdir()
             if (found := pattern.fullmatch(path.name)) and _is_old_and_unlocked(path)
         ]
-        for name in LeaseFile(lease_path).words_in_no_lease(unused, timeout=0.1) if unused else ():
+        for name in leases.words_in_no_lease(unused, timeout=0.1) if unused else ():
             with suppress(OSError):  # It may be another user's.
                 _lock_path(lease_path, name).unlink()
 

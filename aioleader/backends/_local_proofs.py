@@ -5,6 +5,7 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from functools import cache
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import attrs
 
@@ -12,11 +13,16 @@ from aioleader._aio import Tasks, log, off_loop
 from aioleader._core.errors import BackendError
 from aioleader._core.record import ProcessId
 from aioleader.backends._local_lock import ProcessLock, has_died, is_mark, lock_own_file, sweep
-from aioleader.backends._local_watch import POLL_PERIOD
+
+if TYPE_CHECKING:
+    from aioleader.backends._local_store import SharedFile
+
+POLL_PERIOD = 0.01
 
 
 @asynccontextmanager
-async def open_local_proofs(lease_path: Path) -> AsyncIterator["LocalProofs | None"]:
+async def open_local_proofs(shared: "SharedFile") -> AsyncIterator["LocalProofs | None"]:
+    lease_path = Path(shared.real_path)  # So that all who reach it by links see the same locks.
     try:
         lock = await off_loop(lock_own_file, lease_path)
     except BackendError as error:
@@ -25,7 +31,7 @@ async def open_local_proofs(lease_path: Path) -> AsyncIterator["LocalProofs | No
     if lock is None:  # Where our own lock does not work, a holder's free lock proves nothing.
         yield None
         return
-    await off_loop(sweep, lease_path)
+    await off_loop(sweep, lease_path, shared.file)
     tasks = Tasks()
     try:
         yield LocalProofs(lease_path, lock, tasks)

@@ -63,6 +63,7 @@ def on_windows(tmp_path, local):
         ("resign job", 1, "no Lease 'job'"),
         ("rbac job -n shop --service-account app", 0, "kind: Role"),
         ("doctor job", 0, "Ready for job"),
+        ("doctor job --fast-failover", 1, "this system has no flock"),
         ("completion zsh", 0, "_AIOLEADER_COMPLETE"),
         ("run job -- true", 1, "error: 'aioleader run' needs POSIX"),
     ],
@@ -81,7 +82,7 @@ def test_on_windows_doctor_reaches_a_cluster(on_windows, kubeconfig):
 def test_on_windows_the_demo_tells_its_story(on_windows):
     result = on_windows("demo")
     assert (result.returncode, result.stderr) == (0, "")
-    assert_whole_story(result.stdout)
+    assert_whole_story(result.stdout, proof=False)
 
 
 @pytest.mark.parametrize(

@@ -35,6 +35,7 @@ def refusals(cluster, namespace, resource):
     [
         (["x"], [("shop", {**LEASES, "verbs": ["get", "watch", "create", "update"]})]),
         (["--events"], [("shop", core("events", "create"))]),
+        (["--fast-failover"], [("shop", core("pods", "get", "watch"))]),
         (["--pod-label"], [("shop", core("pods", "list", "watch", "patch"))]),
         (
             ["x", "--heartbeat"],

@@ -7,11 +7,13 @@ from typing import TYPE_CHECKING
 import attrs
 
 from aioleader._cli.doctor.dry_run import check_write
+from aioleader._cli.doctor.failover import examine_pod
 from aioleader._cli.doctor.findings import Finding, Verdict, lease_finding, round_trip
 from aioleader._cli.retries import TIMEOUT, retrying
 from aioleader._core.errors import BackendError
 from aioleader._core.record import Json
 from aioleader._core.rights import (
+    FAST_FAILOVER,
     HEARTBEAT,
     LEASE,
     Right,
@@ -67,6 +69,11 @@ class ClusterDoctor:
                 yield self._rights_finding(right, denied[right])
         except BackendError as error:  # An election needs no review, so go on and try the Lease.
             yield Finding("rights", f"not checked: {error}", Verdict.WARN)
+
+        if on_pods := next((right for right in needed if right.feature == FAST_FAILOVER), None):
+            may_read = "get" not in denied.get(on_pods, ())
+            async for finding in examine_pod(self._cluster, may_read=may_read):
+                yield finding
 
         # A request that is bound to fail for a cause reported above would only repeat it.
         on_lease = next(right for right in needed if right.resource == "leases")

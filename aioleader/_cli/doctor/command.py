@@ -9,6 +9,7 @@ import click
 
 from aioleader._aio import log
 from aioleader._cli.doctor.cluster import ClusterDoctor
+from aioleader._cli.doctor.failover import lock_finding
 from aioleader._cli.doctor.findings import Finding, Verdict
 from aioleader._cli.doctor.local import examine_local
 from aioleader._cli.options import (
@@ -21,6 +22,7 @@ from aioleader._cli.options import (
 from aioleader._cli.output import LONGEST_MESSAGE, Table, show_json, styled
 from aioleader._core.errors import BackendError, ConfigurationError, message_with_flags
 from aioleader._core.names import check_name, printable
+from aioleader._core.rights import FAST_FAILOVER
 from aioleader._core.timing import Timing
 from aioleader.backends import KubernetesBackend, LocalBackend
 from aioleader.backends._base import provider_of
@@ -102,8 +104,10 @@ async def _examine_backend(
         yield Finding("backend", f"local, for this machine only ({choice.why})")
         async for finding in examine_local(choice.backend, where.namespace, name, timing):
             yield finding
+        if FAST_FAILOVER in features:
+            yield lock_finding(provider_of(choice.backend).path)
     else:
         yield Finding("backend", f"standalone, so every replica leads ({choice.why})", Verdict.WARN)
-    if features:
+    if features - {FAST_FAILOVER}:
         detail = "Events, the pod label and the heartbeat need Kubernetes"
         yield Finding("features", detail, Verdict.FAIL, "Use --backend kubernetes.")

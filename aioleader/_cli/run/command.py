@@ -35,6 +35,7 @@ class _TakesCommand(click.Command):
 @click.argument("name")
 @click.option("--rejoin", is_flag=True, help="Campaign again after a loss, and start afresh.")
 @click.option("--identity", help="This replica's name in the Lease. Default: a unique one.")
+@click.option("--fast-failover", is_flag=True, help="Take over at once from a holder proven dead.")
 @timing_options
 @duration_option("--shutdown-grace", "The longest time from SIGTERM to SIGKILL.", "20s")
 @click.option("-q", "--quiet", is_flag=True, help="Log only warnings and errors.")

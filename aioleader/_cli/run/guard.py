@@ -135,9 +135,33 @@ class Terminal:
                 os.tcsetpgrp(terminal.fileno(), self._supervisor_group)
 
 
+class LockFile:
+    """The supervisor's, for fast failover on the local backend; see `backends/_local_lock.py`.
+
+    The guard shares the lock, so a follower gets no proof before the guard has ended. If that is
+    killed too, the command's children live on, so the file tells followers their group.
+    """
+
+    def __init__(self, descriptor: int, path: Path, pid_namespace: str) -> None:
+        self._descriptor, self._path, self._pid_namespace = descriptor, path, pid_namespace
+        os.set_inheritable(descriptor, False)
+
+    def name_group(self, group: int) -> None:
+        try:
+            os.pwrite(self._descriptor, message(group, self._pid_namespace), 0)
+        except OSError:  # Then there must be no proof at all.
+            self._path.unlink(missing_ok=True)
+
+    def clear(self) -> None:
+        with suppress(OSError):
+            os.ftruncate(self._descriptor, 0)
+
+
 class Guard:
-    def __init__(self, supervisor: socket.socket, grace: float, command: list[str]) -> None:
-        self._socket, self._grace, self._command = supervisor, grace, command
+    def __init__(
+        self, supervisor: socket.socket, grace: float, lock: LockFile | None, command: list[str]
+    ) -> None:
+        self._socket, self._grace, self._lock, self._command = supervisor, grace, lock, command
         self._partial_message = b""
         self._wakeup = _wake_on_signals()
         # Set once no more messages count. Nobody renews the Lease then, so the command must die.
@@ -169,6 +193,8 @@ class Guard:
             except BaseException:
                 signal_group(self._pid, signal.SIGKILL)
                 raise
+            if self._lock:
+                self._lock.clear()
             self._terminal.take_back()
             self._send("gone", self._status)
         # Let the supervisor close first. If it sent new times to a closed socket, the error would
@@ -203,6 +229,8 @@ class Guard:
         _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)  # Die with the guard.
         if os.getppid() != guard:  # It died before the line above took effect.
             os._exit(1)
+        if self._lock:  # Until its exec this child shares the lock, so no moment is uncovered.
+            self._lock.name_group(os.getpid())
         self._send("started", os.getpid())
 
     def _wait_until_all_ended(self) -> None:
@@ -328,6 +356,8 @@ def _wake_on_signals() -> int:
 
 
 if __name__ == "__main__":
-    with socket.socket(fileno=int(sys.argv[1])) as supervisor:
+    channel, grace, descriptor, path, pid_namespace, *command = sys.argv[1:]
+    lock = LockFile(int(descriptor), Path(path), pid_namespace) if descriptor else None
+    with socket.socket(fileno=int(channel)) as supervisor:
         supervisor.set_inheritable(False)
-        Guard(supervisor, float(sys.argv[2]), sys.argv[3:]).run()
+        Guard(supervisor, float(grace), lock, command).run()

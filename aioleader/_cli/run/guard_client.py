@@ -5,8 +5,8 @@ import os
 import signal
 import socket
 import sys
-from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager, closing, suppress
+from collections.abc import AsyncIterator, Iterator, Sequence
+from contextlib import asynccontextmanager, closing, contextmanager, suppress
 
 import attrs
 import click
@@ -15,6 +15,7 @@ from aioleader._aio import log, wait_uncancellable
 from aioleader._cli.run import guard
 from aioleader._core.timing import Timing
 from aioleader._runtime.term_state import TermState
+from aioleader.backends._local_lock import ProcessLock, pid_namespace
 
 KILL_LEAD = 0.2
 """How long before the expiry SIGKILL is sent, as a share of the time from deadline to expiry."""
@@ -39,17 +40,17 @@ class Outcome:
 
 @asynccontextmanager
 async def start_guard(
-    command: Sequence[str], identity: str, timing: Timing
+    command: Sequence[str], identity: str, timing: Timing, lock: ProcessLock | None
 ) -> AsyncIterator["GuardClient"]:
     """Start a guard. Doing so before the term keeps its start-up out of the handover."""
     ours, theirs = socket.socketpair()
     reader, writer = await asyncio.open_connection(sock=ours)
     with closing(writer):
-        with theirs:
+        with theirs, _lock_arguments(lock) as lock_arguments:
             theirs.set_inheritable(True)
             process = await asyncio.create_subprocess_exec(
                 *(sys.executable, "-I", "-S", guard.__file__),
-                *(str(theirs.fileno()), str(timing.shutdown_grace), *command),
+                *(str(theirs.fileno()), str(timing.shutdown_grace), *lock_arguments, *command),
                 env={**os.environ, "AIOLEADER_IDENTITY": identity},
                 close_fds=False,  # The command inherits what we did, such as a listening socket.
                 process_group=0,  # Out of reach of whatever kills or freezes our whole job.
@@ -59,6 +60,19 @@ async def start_guard(
         finally:
             writer.close()
             await wait_uncancellable(asyncio.ensure_future(process.wait()))
+
+
+@contextmanager
+def _lock_arguments(lock: ProcessLock | None) -> Iterator[tuple[str, str, str]]:
+    """What a guard that is started in this block needs for its `LockFile`."""
+    if lock is None:
+        yield "", "", ""
+        return
+    os.set_inheritable(lock.descriptor, True)
+    try:
+        yield str(lock.descriptor), str(lock.path), pid_namespace() or "unknown"
+    finally:
+        os.set_inheritable(lock.descriptor, False)
 
 
 @attrs.define

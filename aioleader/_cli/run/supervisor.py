@@ -20,6 +20,7 @@ from aioleader._core.errors import LeadershipLost
 from aioleader._election import Election, candidate_of
 from aioleader._runtime.candidate import Candidate
 from aioleader._runtime.observers import Observer
+from aioleader.backends._local_proofs import LocalProofs
 
 LOST = os.EX_TEMPFAIL
 """The exit status when the term ended before the command did."""
@@ -68,7 +69,8 @@ class _Supervisor(Observer):
     async def _one_term(self) -> int | None:
         """Wait for a term and run the command. Returns the exit status, or `None` to rejoin."""
         candidate, timing, status = self._candidate, self._candidate.options.timing, None
-        async with start_guard(self._command, candidate.identity, timing) as self._guard:
+        lock = candidate.proofs.lock if isinstance(candidate.proofs, LocalProofs) else None
+        async with start_guard(self._command, candidate.identity, timing, lock) as self._guard:
             try:
                 term = await candidate.next_term(give_up_if_refused=not self._rejoin)
             except LeadershipLost:
