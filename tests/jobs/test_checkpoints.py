@@ -118,9 +118,21 @@ async def test_a_save_that_cannot_be_confirmed_raises_and_is_not_written_later(f
         await a.leading.wait()
         for late in (term.save("cursor", 2), term.load("cursor")):
             with pytest.raises(LeadershipLost):
-                await late
+                await asyncio.wait_for(late, 1)
         await asyncio.sleep(5)
         assert text(fake) is None
+
+
+@pytest.mark.parametrize("end", ["resignation", "loss"])
+async def test_a_save_from_outside_the_work_raises_as_the_term_ends(fake, candidate, diary, end):
+    job = diary.job("a", cleanup=3 if end == "loss" else 0)
+    async with candidate("a", on_started_leading=job).running() as a:
+        await asyncio.sleep(1)
+        fake.cut_off(a)
+        saving = asyncio.create_task(a.term.save("cursor", 1))
+        await (a.resign() if end == "resignation" else asyncio.sleep(9.5))
+        with pytest.raises(LeadershipLost):
+            await asyncio.wait_for(saving, 0.1)
 
 
 async def test_a_leader_that_was_frozen_cannot_save(fake, candidate, suspend):

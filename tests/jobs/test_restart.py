@@ -74,6 +74,19 @@ async def test_a_job_does_not_start_again_once_its_term_is_over(fake, candidate,
         assert (starts, a.report().jobs["job"].state) == ([0], "idle")
 
 
+async def test_a_job_does_not_start_again_while_another_cleans_up(candidate, diary):
+    a = candidate("a", on_started_leading=diary.job("other", cleanup=5))
+
+    @a.job(on_error="restart")
+    async def flaky(term):
+        diary("flaky starts")
+        raise KeyError
+
+    async with a.running():
+        await asyncio.sleep(0.1)
+    assert diary.count("flaky starts") == 1
+
+
 async def test_a_failed_task_group_or_a_stray_cancel_is_a_failure_like_any_other(candidate):
     async def fail():
         raise KeyError

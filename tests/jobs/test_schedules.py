@@ -2,12 +2,15 @@
 
 import asyncio
 import json
+from contextlib import suppress
 from datetime import UTC, datetime, timedelta, timezone
 
 import pytest
 
 from aioleader import BackendError, ConfigurationError, Election
 from aioleader._core.saved import Section
+from aioleader._election import candidate_of
+from aioleader._runtime.observers import Observer
 from aioleader.backends._memory import MemoryStore
 from tests.jobs.lease import annotate, intercept_writes, text, values
 
@@ -78,6 +81,19 @@ async def test_a_slot_is_recorded_before_it_starts_and_starts_on_time(fake, cand
     assert timedelta() <= late < timedelta(milliseconds=1)
 
 
+async def test_no_run_starts_if_the_term_runs_out_just_after_its_mark(replica, runs, suspend):
+    class Pause(Observer):
+        def job_changed(self, name, report):
+            if report.state == "running" and not paused:
+                paused.append(suspend(11))
+
+    a, paused = replica("a"), []
+    candidate_of(a).observe(Pause())
+    async with a.running():
+        await asyncio.sleep(150)
+    assert runs == [("a", 100, 2)]
+
+
 async def test_a_voluntary_stop_waits_for_the_run_and_records_it(replica, runs):
     async with replica("a", takes=15).running():
         await until(101)
@@ -139,7 +155,8 @@ async def test_a_run_that_returns_because_it_was_told_to_stop_has_not_finished(
     @a.schedule(every=100)
     async def bill(run):
         while not run.term.stopping:
-            await asyncio.gather(asyncio.sleep(1), return_exceptions=True)
+            with suppress(asyncio.CancelledError):
+                await asyncio.sleep(1)
 
     async with a.running():
         await until(101)

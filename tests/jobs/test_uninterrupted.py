@@ -193,6 +193,33 @@ async def test_a_loop_that_retries_every_error_at_once_can_be_cancelled(fake, ca
     assert 0 < len(errors) < 10
 
 
+async def test_a_loss_leaves_no_held_cancel_to_cut_the_cleanup_short(fake, candidate, diary):
+    async def job(term):
+        try:
+            async with term.uninterrupted():
+                await a.resign()
+                fake.hand_over("work")
+                await asyncio.sleep(5)
+        finally:
+            await asyncio.sleep(1)
+            diary("cleaned up")
+
+    async with (a := candidate("a", on_started_leading=job)).running():
+        await asyncio.sleep(5)
+    assert diary.at == {"cleaned up": 1}
+
+
+async def test_it_cannot_be_entered_once_the_term_has_run_out(candidate, suspend, diary):
+    async with candidate("a").running() as a:
+        await a.leading.wait()
+        term = a.term
+        suspend(11)
+        with pytest.raises(LeadershipLost):
+            async with term.uninterrupted():
+                diary("entered")
+    assert not diary
+
+
 async def test_no_thread_starts_inside_it_once_the_term_has_run_out(candidate, suspend):
     async def job(term):
         async with term.uninterrupted():
