@@ -1,21 +1,18 @@
 """Pods that compete for one Lease, and the timeline that their work writes down."""
 
 import json
+import subprocess
+import sys
 
 from tests.faults.replicas import LEASE, Event, Fleet
 from tests.pods.node import container
 from tests.pods.pod import TIMEOUT
-from tests.support.cluster import account_user, lease_rule
+from tests.support.cluster import account_user
 from tests.support.waiting import wait_until
-
-RULES = [
-    lease_rule("get", "watch", "create", "update", names=[LEASE]),
-    {"apiGroups": [""], "resources": ["events"], "verbs": ["create"]},
-]
 
 
 class PodReplica:
-    """tests/faults/worker.py, as process 1 of a pod's first container."""
+    """tests/faults/worker.py, in a pod's first container."""
 
     def __init__(self, pod):
         self.pod, self.container = pod, pod.main
@@ -42,22 +39,45 @@ class PodReplica:
 
 
 class PodFleet(Fleet):
-    """Starts `PodReplica`s, with a read-only root, under a ServiceAccount that has `RULES`."""
+    """Starts `PodReplica`s with a read-only root, each under a uid of its own.
 
-    def __init__(self, node, namespace):
+    They have only the rights that `aioleader rbac` prints. With `fast_failover`, that command and
+    each replica get the flag.
+    """
+
+    def __init__(self, node, namespace, *, fast_failover=False):
         self.replicas = []
-        self._node, self._namespace = node, namespace
-        self.grant(RULES)
+        self._node, self._namespace, self._fast_failover = node, namespace, fast_failover
+        self._apply_roles()
 
-    def grant(self, rules):
-        """Give the replicas further rights."""
-        self._node.cluster.grant(account_user(self._namespace, "default"), rules, self._namespace)
+    def _apply_roles(self):
+        cluster, namespace = self._node.cluster, self._namespace
+        rbac = [sys.executable, "-m", "aioleader", "rbac", LEASE, "--namespace", namespace]
+        rbac += ["--service-account", "default", "--output", "json"]
+        rbac += ["--fast-failover"] if self._fast_failover else []
+        printed = subprocess.check_output(rbac, text=True)
+        cluster.kubectl("apply", "-f", "-", stdin=printed)
+        rules = [rule for each in json.loads(printed)["items"] for rule in each.get("rules", ())]
+        cluster.wait_for_rights(account_user(namespace, "default"), rules, namespace)
 
-    def start(self, timing, *, sidecars=(), pod_spec=None, container_spec=None, **settings):
-        """`settings` go to the worker, and the two specs are laid over those of the pod."""
+    def start(
+        self, timing, *, shell=None, sidecars=(), pod_spec=None, container_spec=None, **settings
+    ):
+        """`settings` go to the worker, and the two specs are laid over those of the pod.
+
+        The worker is process 1, unless that is the `shell` script, in which it is "$@".
+        """
         settings = {"name": LEASE, "orders": "/tmp/orders", **timing, **settings}
-        worker = container("worker", "python", "worker.py", json.dumps(settings))
-        worker |= {"securityContext": {"readOnlyRootFilesystem": True}, **(container_spec or {})}
+        settings["fast_failover"] = self._fast_failover
+        prefix = ["sh", "-c", shell, "sh"] if shell else []
+        worker = container("worker", *prefix, "python", "worker.py", json.dumps(settings))
+        worker["securityContext"] = {
+            "readOnlyRootFilesystem": True,
+            "runAsUser": 50_000 + len(self.replicas),
+            "allowPrivilegeEscalation": False,
+            "capabilities": {"drop": ["ALL"]},
+        }
+        worker |= container_spec or {}
         name = f"replica-{len(self.replicas)}"
         pod = self._node.start_pod(self._namespace, name, worker, *sidecars, **(pod_spec or {}))
         self.replicas.append(PodReplica(pod))
@@ -70,6 +90,10 @@ class PodFleet(Fleet):
             replica.wait_until_campaigning()
         leader = wait_until(lambda: [each for each in replicas if each.events("tick")])[0]
         return [leader, *(each for each in replicas if each is not leader)]
+
+    def term(self, number):
+        wait_until(lambda: len(self.events("start")) >= number, TIMEOUT)
+        return super().term(number)
 
     def replica_of(self, event):
         return next(each for each in self.replicas if each.pod.name == event.pid[0])

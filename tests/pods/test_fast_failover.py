@@ -1,0 +1,172 @@
+"""Fast failover on a real kubelet, with only the flag and the Role that `aioleader rbac` prints.
+
+Under `AMPLE` timings a takeover before the dead leader's deadline can only have come by proof.
+Under `BRIEF` ones, a test sits through the expiry.
+"""
+
+import time
+
+import pytest
+
+from aioleader._core.proofs import MARK_PREFIX
+from tests.faults.replicas import AMPLE, BRIEF, LEASE
+from tests.pods.fleet import PodFleet
+from tests.pods.node import container
+from tests.pods.pod import TIMEOUT
+from tests.support.waiting import wait_until
+
+PROOF = "there is proof that .* has died"
+TROUBLE = "WARNING|ERROR|Traceback"
+CANNOT_WORK = "WARNING fast failover cannot work here"
+POD_NAME = {"name": "POD_NAME", "valueFrom": {"fieldRef": {"fieldPath": "metadata.name"}}}
+
+
+@pytest.fixture
+def fleet(node, namespace):
+    fleet = PodFleet(node, namespace, fast_failover=True)
+    yield fleet
+    fleet.check_one_at_a_time()
+
+
+def succession(fleet, after):
+    """Wait for the first term to start `after`. Return the last act before it, and its start."""
+
+    def later():
+        return [start for start in fleet.events("start") if start.time > after]
+
+    start = wait_until(later, TIMEOUT)[0]
+    return [act for act in fleet.events("start", "tick") if act.token < start.token][-1], start
+
+
+def assert_followed_by_proof(fleet, killed):
+    last, start = succession(fleet, killed)
+    assert last.time < start.time < last.deadline
+    assert fleet.replica_of(start).container.find(PROOF, after=killed)
+    return start
+
+
+def assert_followed_after_the_expiry(fleet, silenced):
+    last, start = succession(fleet, silenced)
+    assert start.time > last.deadline + BRIEF["lease_duration"] - BRIEF["renew_deadline"]
+    assert not any(replica.container.find(PROOF) for replica in fleet.replicas)
+    return start
+
+
+def wait_for_reported_end(container):
+    """Return the `terminated` status of a container that was killed once."""
+
+    def terminated():
+        status = container.status()
+        return status["state"].get("terminated") or status["lastState"].get("terminated")
+
+    return wait_until(terminated, TIMEOUT)
+
+
+# Followed at once
+
+
+def test_each_killed_leader_is_followed_at_once_with_a_higher_token(fleet):
+    leader, *_ = fleet.elect(AMPLE, 3)
+    for _ in range(5):  # So some container is killed twice, and some restarted one leads.
+        start = assert_followed_by_proof(fleet, leader.container.kill())
+        leader = fleet.replica_of(start)
+    tokens = [start.token for start in fleet.events("start")]
+    assert len(tokens) == 6
+    assert tokens == sorted(set(tokens))
+    assert not any(replica.container.find(TROUBLE) for replica in fleet.replicas)
+
+
+def test_in_a_fleet_of_one_the_restarted_container_leads_at_once(fleet):
+    (only,) = fleet.elect(AMPLE, 1)
+    assert_followed_by_proof(fleet, only.container.kill())
+    assert len(only.container.runs()) == 2
+
+
+def test_a_moved_termination_log_and_pod_name_beside_another_host_name_work(fleet):
+    moved = {"terminationMessagePath": "/var/run/last words", "env": [POD_NAME]}
+    leader, _ = fleet.elect(AMPLE, container_spec=moved, pod_spec={"hostname": "another"})
+    assert_followed_by_proof(fleet, leader.container.kill())
+    assert not leader.container.find(TROUBLE)
+
+
+def test_the_applications_own_termination_message_is_kept(fleet):
+    leader, _ = fleet.elect(AMPLE, shell='printf earlier >/dev/termination-log; exec "$@"')
+    leader.container.run("sh", "-c", "echo later >>/dev/termination-log").check_returncode()
+    assert_followed_by_proof(fleet, leader.container.kill())
+    earlier, mark, later = wait_for_reported_end(leader.container)["message"].splitlines()
+    assert (earlier, later) == ("earlier", "later")
+    assert mark.startswith(MARK_PREFIX)
+
+
+# No proof
+
+
+def test_a_pod_deleted_by_force_is_not_followed_while_its_process_lives(node, namespace, fleet):
+    # The shell passes no SIGTERM on, so the worker works until the kubelet kills it.
+    grace = {"terminationGracePeriodSeconds": 2}
+    leader, _ = fleet.elect(BRIEF, shell='"$@"; exit', pod_spec=grace)
+    with node.kubelet_frozen():
+        leader.pod.delete(force=True)
+        deleted = time.monotonic()
+        assert leader.pod.get() is None
+        leader.wait_for("tick", after=deleted + 1)
+        assert node.cluster.holder(namespace, LEASE).startswith(leader.pod.name)
+    assert_followed_after_the_expiry(fleet, deleted)
+    leader.pod.wait_until_gone()
+
+
+def test_a_frozen_leader_is_waited_for(fleet):
+    leader, _ = fleet.elect(BRIEF)
+    frozen = time.monotonic()
+    leader.container.freeze()
+    assert_followed_after_the_expiry(fleet, frozen)
+
+
+def test_a_death_under_a_frozen_kubelet_is_waited_for_and_its_late_report_ends_no_term(node, fleet):
+    leader, follower = fleet.elect(BRIEF)
+    with node.kubelet_frozen():
+        killed = leader.container.kill()
+        start = assert_followed_after_the_expiry(fleet, killed)
+    assert MARK_PREFIX in wait_for_reported_end(leader.container)["message"]
+    leader.wait_until_campaigning(after=killed)
+    assert follower.wait_for("tick", after=time.monotonic() + 1).token == start.token
+
+
+def test_a_sidecars_death_is_no_proof_even_with_a_mark_of_its_own(fleet):
+    mark = MARK_PREFIX + "5" * 32
+    script = f"echo {mark} >/dev/termination-log; echo marked; exec sleep infinity"
+    leader, _ = fleet.elect(BRIEF, sidecars=[container("side", "sh", "-c", script)])
+    leader.pod["side"].wait_for("marked")
+    killed = leader.pod["side"].kill()
+    assert mark in wait_for_reported_end(leader.pod["side"])["message"]
+    leader.container.freeze()
+    assert_followed_after_the_expiry(fleet, killed)
+
+
+def test_a_dead_worker_in_a_living_container_is_waited_for(fleet):
+    # As under gunicorn, another worker takes its place, and adds its mark to the same log.
+    leader, _ = fleet.elect(BRIEF, shell='while true; do "$@"; done')
+    _, worker = leader.container.processes()
+    killed = time.monotonic()
+    worker.kill()
+    assert_followed_after_the_expiry(fleet, killed)
+    assert leader.container.status()["restartCount"] == 0
+
+
+@pytest.mark.parametrize(
+    ("pod_spec", "cause"),
+    [
+        ({"shareProcessNamespace": True}, "shareProcessNamespace"),
+        ({"hostname": "another"}, "set POD_NAME"),
+    ],
+    ids=["shared PID namespace", "another host name"],
+)
+def test_where_it_cannot_work_one_warning_says_why_and_a_death_is_waited_for(
+    fleet, pod_spec, cause
+):
+    leader, follower = fleet.elect(BRIEF, pod_spec=pod_spec)
+    leader.container.wait_for(CANNOT_WORK)
+    assert_followed_after_the_expiry(fleet, leader.container.kill())
+    for replica in (leader, follower):
+        (warning,) = [line.text for line in replica.container.runs()[0] if CANNOT_WORK in line.text]
+        assert cause in warning
