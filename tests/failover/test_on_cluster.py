@@ -14,6 +14,7 @@ from aioleader._kube import pod_proofs
 from aioleader.backends import KubernetesBackend
 from tests.faults.replicas import LEASE
 from tests.pods.recordings import Replay
+from tests.support.cluster import SCHEDULER_LEADS
 from tests.support.waiting import eventually
 
 MARK = "aioleader-mark-" + "a1" * 16
@@ -33,13 +34,13 @@ def account(new_account, cluster, namespace):
 def hold(cluster, namespace):
     """Make the Lease as a holder in the pod "holder" leaves it. This pins format 1."""
 
-    def make(note=NOTE):
-        claim = {"v": 1, "term": "t-1", "write": 1, "duration": 600, "holder": "h"}
+    def make(note=NOTE, duration=600):
+        claim = {"v": 1, "term": "t-1", "write": 1, "duration": duration, "holder": "h"}
         annotations = {
             "aioleader/term": json.dumps(claim),
             "aioleader/process": note if isinstance(note, str) else json.dumps(note),
         }
-        spec = {"holderIdentity": "h", "leaseDurationSeconds": 600, "renewTime": RENEWED}
+        spec = {"holderIdentity": "h", "leaseDurationSeconds": duration, "renewTime": RENEWED}
         cluster.create_lease(namespace, LEASE, spec, annotations=annotations)
 
     return make
@@ -147,6 +148,23 @@ async def test_a_garbled_or_outdated_note_is_no_proof_and_steers_no_request(
         await eventually(lambda: follower.report().holder)
         assert not await writes_sent(follower, account)
     assert len(cluster.requests(account.user)) == len(account.requests())
+
+
+async def test_a_go_holder_is_not_taken_over_on_the_proof_about_its_predecessor(
+    cluster, namespace, account, candidate, hold
+):
+    Replay(cluster, namespace, "killed").play(MARK)
+    hold(duration=1)
+    annotations = cluster.lease(namespace, LEASE)["metadata"]["annotations"]
+    with cluster.scheduler(namespace, LEASE, 90, 60, 0.3) as go:
+        await asyncio.to_thread(go.wait_for, SCHEDULER_LEADS, 60)
+        async with candidate(account.backend(), fast_failover=True).running() as follower:
+            await eventually(lambda: follower.report().holder)
+            seen = cluster.lease(namespace, LEASE)
+            assert seen["metadata"]["annotations"] == annotations  # Go has carried them along.
+            await eventually(lambda: cluster.lease(namespace, LEASE)["spec"] != seen["spec"])
+            assert not await writes_sent(follower, account)
+    assert not cluster.requests(account.user, resource="pods")
 
 
 async def test_a_replica_that_did_not_ask_looks_at_no_pod_and_names_none(

@@ -58,7 +58,7 @@ def test_a_leader_obeys_the_other_versions_resign_command(fleet, versions):
 
 def test_a_killed_leader_is_followed_after_the_expiry(fleet, versions):
     leader, follower = lead_and_follow(fleet, versions, BRIEF)
-    leader.process.signal(signal.SIGKILL)
+    fleet.kill(leader)
     start, last = follower.wait_for("start"), leader.events("tick")[-1]
     assert start.time > last.deadline + BRIEF["lease_duration"] - BRIEF["renew_deadline"]
     assert start.token > last.token
