@@ -16,7 +16,7 @@ from aioleader._cli.run.guard import LockFile
 from aioleader._kube.denials import rights_remedy
 from aioleader.backends._local_lock import create_lock, has_died
 from tests.cli.conftest import AIOLEADER
-from tests.cli.processes import is_dead, pids
+from tests.cli.processes import pids
 from tests.cli.test_run import LONG, STUBBORN, SUCCESSOR, delete_local_lease, linux
 from tests.failover.conftest import mounts
 from tests.support.cluster import ApiError
@@ -68,12 +68,17 @@ def successor(start, tmp_path):
     return wait_behind
 
 
+def wait_until_reaped(*ids):
+    """A process shows as a zombie while its other threads, and so its locks, still live."""
+    wait_until(lambda: not any(map(psutil.pid_exists, ids)))
+
+
 def kill_with_its_guard(supervisor):
     (guard,) = psutil.Process(supervisor).children()
     guard.suspend()
     os.kill(supervisor, signal.SIGKILL)
     guard.kill()
-    wait_until(lambda: is_dead(supervisor) and is_dead(guard.pid))
+    wait_until_reaped(supervisor, guard.pid)
 
 
 @linux
@@ -84,7 +89,7 @@ def test_a_killed_supervisor_is_followed_once_its_guard_has_ended_the_command(ho
     guard.suspend()
     try:
         os.kill(supervisor, signal.SIGKILL)
-        wait_until(lambda: is_dead(supervisor))
+        wait_until_reaped(supervisor)
         assert not is_proven()
     finally:
         guard.resume()
@@ -99,7 +104,7 @@ def test_a_group_that_outlives_supervisor_and_guard_is_waited_for(holder, succes
     second = successor([command, child])
     try:
         kill_with_its_guard(supervisor)
-        wait_until(lambda: not psutil.pid_exists(command))
+        wait_until_reaped(command)
         assert not is_proven()
         assert second.stdout == ""
     finally:

@@ -20,7 +20,7 @@ import pytest
 from aioleader import Election
 from aioleader.backends import LocalBackend, _local_lock, _local_proofs
 from aioleader.backends._local_lock import create_lock, has_died
-from tests.cli.processes import is_dead, pids
+from tests.cli.processes import pids
 from tests.support.local_file import freeze_outside_a_transaction
 from tests.support.paths import IMPORT_ROOT
 from tests.support.waiting import eventually
@@ -122,7 +122,7 @@ async def test_there_is_no_proof_while_a_forked_child_lives(holder, finds_no_pro
     (child,) = pids(first, "child")
     async with follower() as second:
         first.signal(signal.SIGKILL)
-        await eventually(lambda: is_dead(first.pid))
+        await eventually(lambda: first.returncode)
         await finds_no_proof(second)
         os.kill(child, signal.SIGKILL)
         await eventually(lambda: second.is_leader)
