@@ -18,6 +18,7 @@ from tests.support.waiting import wait_until
 PROOF = "there is proof that .* has died"
 TROUBLE = "WARNING|ERROR|Traceback"
 CANNOT_WORK = "WARNING fast failover cannot work here"
+DOCTOR = ["aioleader", "doctor", LEASE, "--fast-failover"]
 POD_NAME = {"name": "POD_NAME", "valueFrom": {"fieldRef": {"fieldPath": "metadata.name"}}}
 
 
@@ -98,6 +99,28 @@ def test_the_applications_own_termination_message_is_kept(fleet):
     assert mark.startswith(MARK_PREFIX)
 
 
+def test_doctor_approves_and_a_command_under_run_is_followed_at_once(node, namespace, fleet):
+    def start(name):
+        run = ["aioleader", "run", LEASE, "--fast-failover", "--lease-duration", "10m", "--"]
+        command = ["sh", "-c", "echo works with $AIOLEADER_TOKEN; exec sleep infinity"]
+        main = container("main", *run, *command, securityContext={"readOnlyRootFilesystem": True})
+        return node.start_pod(namespace, name, main, restartPolicy="Never").main
+
+    leader = start("leader")
+    first = leader.wait_for("^works with")
+    follower = start("follower")
+    follower.wait_for("waiting: ")
+    doctor = leader.run(*DOCTOR)
+    assert doctor.returncode == 0, doctor.stdout + doctor.stderr
+
+    killed = leader.kill()
+    second = follower.wait_for("^works with")
+    assert second.time > killed
+    assert int(second.text.split()[-1]) > int(first.text.split()[-1])
+    assert not leader.processes()
+    assert wait_for_reported_end(leader)["message"].count(MARK_PREFIX) == 1  # None is doctor's.
+
+
 # No proof
 
 
@@ -170,3 +193,6 @@ def test_where_it_cannot_work_one_warning_says_why_and_a_death_is_waited_for(
     for replica in (leader, follower):
         (warning,) = [line.text for line in replica.container.runs()[0] if CANNOT_WORK in line.text]
         assert cause in warning
+    doctor = follower.container.run(*DOCTOR)
+    assert doctor.returncode == 1
+    assert cause in " ".join(doctor.stdout.split())
