@@ -96,7 +96,7 @@ def soak(session: nox.Session) -> None:
 @nox.session
 def bench(session: nox.Session) -> None:
     """Measure aioleader beside other electors. Arguments after -- go to the benchmarks."""
-    session.install("--editable", ".", *group("bench"))
+    session.install("--editable", f".{EXTRAS}", *group("bench"))
     session.run("python", "-m", "benchmarks", *session.posargs)
 
 

@@ -130,10 +130,13 @@ class Arena:
                 process = self.cluster.scheduler(self.namespace, lease, user=user, port=port)
             else:
                 kubeconfig = self.kubeconfig(elector, role, port)
-                process = program(*_PROGRAMS[elector], kubeconfig, lease, identity or role)
+                process = self.launch(elector, kubeconfig, lease, identity or role)
             candidate = Candidate(stack.enter_context(process), elector == GO)
             candidate.wait_until_ready()
             return candidate
+
+    def launch(self, elector, kubeconfig, lease, identity):
+        return program(*_PROGRAMS[elector], kubeconfig, lease, identity)
 
     def pair(self, elector, *, proxied=False, identity=None):
         """A leader and a follower at a random phase. Only the leader is behind the proxy."""

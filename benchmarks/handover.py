@@ -35,8 +35,9 @@ def handover(arena, trials, electors=(*ELECTORS, FLOOR), idle=IDLE):
         for pair in pairs:
             for role in ("leader", "follower"):
                 user = arena.user(pair.elector, role)
-                sent = arena.cluster.requests(user, since=since, resource="leases", name=pair.lease)
-                count = sum(request.time < since + idle for request in sent)
+                names = (pair.lease, f"{pair.lease}.leader")  # The second is the leader's pod.
+                sent = arena.cluster.requests(user, since=since)
+                count = sum(one.time < since + idle and one.name in names for one in sent)
                 samples[f"requests/{role}/{pair.elector}"].append(count * 60 / idle)
             rss = psutil.Process(pair.leader.process.pid).memory_info().rss
             samples[f"rss/{pair.elector}"].append(rss)
@@ -63,12 +64,14 @@ def takeover(arena, trials):
 
     def trial(pair, number):
         random_phase()
+        signalled = time.time()
         pair.leader.process.signal(number)
         time.sleep(1)
         renewed = arena.cluster.lease(arena.namespace, pair.lease)["spec"]["renewTime"]
         first_step = pair.follower.wait_until_leading() + time.time() - time.monotonic()
         late = first_step - datetime.fromisoformat(renewed).timestamp() - DURATION
         samples[f"{number.name.lower()}/{pair.elector}"].append(late)
+        samples[f"{number.name.lower()}/gap/{pair.elector}"].append(first_step - signalled)
 
     for number, electors in [(signal.SIGKILL, ELECTORS), (signal.SIGSTOP, [OURS])]:
         with arena.pairs(electors, fault_trials(trials)) as pairs:

@@ -4,6 +4,7 @@ from contextlib import suppress
 from statistics import median
 
 from benchmarks.arena import FLOOR, GO, OURS, WITH_SCHEDULES, WITH_STATE
+from benchmarks.failover import FAST
 from benchmarks.figures import UNITS, figure
 from benchmarks.load import SLOW_CASES, STOP_COUNT
 
@@ -47,6 +48,9 @@ def rows(samples):
         slow,
         overload,
         jobs,
+        crash_pods,
+        crash_local,
+        fast_at_rest,
         memory,
         imports,
     ):
@@ -112,6 +116,29 @@ def jobs(s):
         title = f"With that and 100 idle schedules: {role}'s requests a minute"
         yield s.under(title, f"jobs/requests/{role}/{WITH_SCHEDULES}", "", most)
     yield s.under("A slot's start after its due time", "jobs/slot", "ms", 50)
+
+
+def crash_pods(s):
+    title, gaps = "Fast failover on pods", s["crash/pods"]
+    met = median(gaps) < 1 and max(gaps) < 1.5
+    yield f"{title}: after SIGKILL", figure(gaps, "s"), "under 1 s, and 1.5 s at worst", met
+    yield s.under(f"{title}: after the kubelet's report", "crash/report", "ms", 50)
+    theirs = s[f"sigkill/gap/{GO}"]
+    faster = median(theirs) / median(gaps)
+    result = f"{faster:.0f} x faster than {figure(theirs, 's')}"
+    yield f"{title}, against client-go", result, "20 x", faster >= 20
+
+
+def crash_local(s):
+    yield s.under("Fast failover on the local backend: after SIGKILL", "crash/local", "ms", 100)
+
+
+def fast_at_rest(s):
+    for role, most in (REQUESTS_AT_REST | {"follower": 1.99}).items():
+        title = f"With fast failover: {role}'s requests a minute"
+        yield s.under(title, f"fast/requests/{role}/{FAST}", "", most)
+    title = "Handover with fast failover, against without"
+    yield s.ratio(title, f"fast/sigterm/{FAST}", f"fast/sigterm/{OURS}", "ms", 1.2)
 
 
 def memory(s):

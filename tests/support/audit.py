@@ -26,7 +26,7 @@ def policy(ignored_users):
     resources = [
         {"group": "coordination.k8s.io", "resources": ["leases"]},
         {"group": "events.k8s.io", "resources": ["events"]},
-        {"group": "", "resources": ["pods", "nodes", "nodes/status", "events"]},
+        {"group": "", "resources": ["pods", "pods/status", "nodes", "nodes/status", "events"]},
     ]
     return {
         "apiVersion": "audit.k8s.io/v1",
