@@ -67,6 +67,8 @@ class OwnTerm:
     deadline: float = inf
     """When the term is lost, unless a renewal is confirmed first. `inf` with none to lose."""
     renew_at: float = inf
+    reply_due: float = -inf
+    """Until when the next renewal waits for the reply to a write that the watch has confirmed."""
     renew_until: float = inf
     """The end of the shutdown grace. Without it, stuck work would keep the Lease for ever."""
     ended_by: LossReason | None = None
@@ -218,6 +220,7 @@ class Campaign:
         is_current = request.id == self._retries.request_id
         if is_current:
             self._retries.on_success(now)
+        self._term.reply_due = -inf
         self._see_reply(request, record)
         if not is_current:
             return
@@ -253,8 +256,7 @@ class Campaign:
             if self._writes.standing is not standing:
                 # The watch confirmed our write, whose reply is just behind. A renewal that left
                 # before it would find the connection busy, and a new one is slow on a slow link.
-                soonest = self._now.time + self._timing.hedge_delay / 10
-                self._term.renew_at = max(self._term.renew_at, soonest)
+                self._term.reply_due = self._now.time + self._timing.hedge_delay / 10
 
     def _on_step_down(self, reason: LossReason) -> None:
         if reason is LossReason.STOPPED:
@@ -376,8 +378,9 @@ class Campaign:
         """When to renew, to save or to acquire."""
         term = self._term
         if self.holding:
-            in_grace = max(term.renew_at, self._now.time) < term.renew_until
-            return min(term.renew_at if in_grace else inf, self._saves.due_at)
+            renew_at = max(term.renew_at, term.reply_due)
+            in_grace = max(renew_at, self._now.time) < term.renew_until
+            return min(renew_at if in_grace else inf, self._saves.due_at)
         return inf if self.role is Role.OUSTED or self._stopped else self.acquire_at
 
     def _next_write(self) -> OwnWrite | None:

@@ -27,6 +27,9 @@ seconds, the proof would come too late."""
 RECENT = 0.25
 """The seconds over which round trips are compared, and the shortest silence that counts as one."""
 
+TURNS_IN_A_REQUEST = 6
+"""So many turns of the loop lie between a send and its answer, however near the server is."""
+
 
 def most_connections() -> int:
     """The bound. It leaves three quarters of the process's file descriptors to the application."""
@@ -55,7 +58,12 @@ class Capacity:
         self._bare_round_trip = 0.0  # What a write takes without our own load, as last seen.
         self._ceiling = most
         self._last_crowd = 0
-        self._now = asyncio.get_running_loop().time
+        self._loop = asyncio.get_running_loop()
+        self._now = self._loop.time
+        self._loop_turn = (
+            0.0  # How long a turn takes while we send. It rises at once, and falls slowly.
+        )
+        self._timing_a_turn = False
         self._sent: OrderedDict[Hashable, _Sent] = OrderedDict()  # The requests in flight.
         # (When it ended, its seconds) for each recent write that no later one was quicker than.
         # So the first entry is the quickest.
@@ -69,6 +77,11 @@ class Capacity:
     def quickest_round_trip(self) -> float:
         """Of the recent writes. The quickest shows the delay that is not of our own making."""
         return self._round_trips[0][1] if self._round_trips else 0.0
+
+    @property
+    def least_round_trip(self) -> float:
+        """What a request that is sent now will take at least, on a loop as slow as ours is now."""
+        return max(self.quickest_round_trip, TURNS_IN_A_REQUEST * self._loop_turn)
 
     @property
     def wanted(self) -> int:
@@ -111,6 +124,14 @@ class Capacity:
     def sent(self, request: Hashable, *, queued: bool) -> None:
         crowd = self._last_crowd = self.in_flight + 1
         self._sent[request] = _Sent(self._now(), crowd, queued and crowd > FEWEST_CONNECTIONS)
+        if not self._timing_a_turn:
+            self._timing_a_turn = True
+            self._loop.call_soon(self._note_loop_turn, self._now())
+
+    def _note_loop_turn(self, began: float) -> None:
+        self._timing_a_turn = False
+        seconds = self._now() - began
+        self._loop_turn = max(seconds, self._loop_turn + (seconds - self._loop_turn) / 8)
 
     def ended(self, request: Hashable, *, answered: bool, is_write: bool) -> None:
         sent = self._sent.pop(request)
@@ -136,9 +157,10 @@ class Capacity:
     def _set_ceiling(self, sent: _Sent, seconds: float) -> None:
         """Allow as many as would take `tolerable` seconds, if each one more slowed all of them."""
         quickest = self.quickest_round_trip
-        self._bare_round_trip = (
-            min(self._bare_round_trip, quickest) if sent.under_load else quickest
-        )
+        # A process that is short of CPU must not take its own slow loop for a distant server: the
+        # handshakes of more connections would slow it further, until no renewal is in time.
+        outside = max(quickest - TURNS_IN_A_REQUEST * self._loop_turn, 0.0)
+        self._bare_round_trip = min(self._bare_round_trip, outside) if sent.under_load else outside
         tolerable = 0.5 + 2 * self._bare_round_trip
         self._ceiling = int(sent.crowd * tolerable / max(seconds, 0.001))
         if quickest <= tolerable:  # Then there is no reason to send fewer than now.
@@ -148,4 +170,4 @@ class Capacity:
     @property
     def _overdue_after(self) -> float:
         """Twice a round trip, since a new connection takes one more for its handshake."""
-        return 1 + 2 * self.quickest_round_trip
+        return 1 + 2 * self.least_round_trip

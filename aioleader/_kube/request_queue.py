@@ -72,7 +72,7 @@ class RequestQueue:
         self._arrivals = itertools.count()
         self._turns_owed = 0.0  # To ranks 3 and 4.
         self._timer: asyncio.TimerHandle | None = None
-        self._warned_at = -inf
+        self._check_at = self._warned_at = -inf
 
     async def wait_for_turn(self, slot: Slot) -> None:
         """Return when the request may be sent. Whatever happens, `finish` must follow.
@@ -128,7 +128,7 @@ class RequestQueue:
         slot.left_queue.set()
 
     def _send(self, slot: Slot) -> None:
-        no_answer_before = self._capacity.quickest_round_trip
+        no_answer_before = self._capacity.least_round_trip
         if self._capacity.in_flight >= FEWEST_CONNECTIONS and no_answer_before > slot.timeout / 10:
             self._hold_up(slot)  # For the same reason as below, though it may not have waited.
         self._remove(slot)
@@ -149,6 +149,7 @@ class RequestQueue:
                 self._timer.cancel()
                 self._timer = None
         elif not self._timer:
+            self._check_at = self._loop.time() + CHECK_PERIOD
             self._timer = self._loop.call_later(CHECK_PERIOD, self._check)
 
     def _next(self) -> Slot:
@@ -198,8 +199,10 @@ class RequestQueue:
         return slot.deadline - self._loop.time() - self._time_needed(slot)
 
     def _check(self) -> None:
+        # While the loop is so busy that this timer is late, answers may be waiting to be read.
+        late = self._loop.time() - self._check_at
         self._timer = None
-        self._capacity.waited(CHECK_PERIOD)
+        self._capacity.waited(CHECK_PERIOD if late < CHECK_PERIOD else 0.0)
         self._send_what_fits()
         new, self._new = self._new, []
         if self._capacity.server_is_silent:

@@ -124,14 +124,15 @@ class Enforcer:
             if now < term.deadline:
                 return term.deadline - now
             self._logged_blocked = True
-            log.warning(
-                "%s: the term ran out while the event loop was blocked or the process frozen.\n"
-                "The loop is at:\n%s",
-                self._options.name,
-                watchdog.stack_of(self._loop_thread),
-            )
+            if stack := watchdog.stack_of(self._loop_thread):
+                log.warning(
+                    "%s: the term ran out while the event loop was blocked or the process frozen."
+                    "\nThe loop is at:\n%s",
+                    self._options.name,
+                    stack,
+                )
         if now < term.expiry:
             return term.expiry - now
         if term.work.running:
-            self._log_overrun(lambda: watchdog.stack_of(self._loop_thread))
+            self._log_overrun(lambda: watchdog.stack_of(self._loop_thread) or "  (as above)")
         return inf

@@ -112,6 +112,15 @@ async def test_a_server_that_is_at_its_limit_gets_no_flood_of_connections():
     assert network.most_open < MOST_CONNECTIONS / 2
 
 
+async def test_a_process_that_is_short_of_cpu_does_not_spend_it_on_handshakes(monkeypatch):
+    network = Network()
+    network.starve_client(1 / 30, monkeypatch)  # Each can still be renewed every 3.3 s.
+    async with running(network, 100) as terms:
+        await asyncio.sleep(40)
+        assert len(valid(terms)) == len(terms) == 100
+        assert network.opened < 100
+
+
 async def test_releases_that_wait_in_our_own_queue_all_get_out_and_none_is_sent_twice(
     few_connections,
 ):

@@ -38,6 +38,7 @@ class Network(KubernetesBackend):
     """
 
     def __init__(self, *, delay=0.0, rate=1000):
+        self._cost = self._blocked = 0.0
         self._kubernetes = _Provider(self)
         self.server = Server()
         self.delay, self.rate, self.down = delay, rate, False
@@ -54,6 +55,17 @@ class Network(KubernetesBackend):
         return sum(
             bool(each["spec"].get("holderIdentity")) for each in self.server.objects.values()
         )
+
+    def starve_client(self, seconds, monkeypatch):
+        """From now on a request, and a handshake, each block the client's loop for `seconds`."""
+        loop = asyncio.get_running_loop()
+        loop_time, self._cost = loop.time, seconds
+        monkeypatch.setattr(loop, "time", lambda: loop_time() + self._blocked)
+
+    async def compute(self, turns):
+        for _ in range(turns if self._cost else 0):
+            self._blocked += self._cost / turns
+            await asyncio.sleep(0)
 
     async def serve(self, method, path, query, body):
         self._busy_until = max(self._busy_until, now()) + 1 / self.rate
@@ -133,7 +145,9 @@ class _Connection:
         if self.dead or network.down:
             await asyncio.Event().wait()
         if not self._established:
+            await network.compute(turns=4)
             await asyncio.sleep(network.delay)
+        await network.compute(turns=4)
         reply = await network.serve(method, url, query, body)
         self.answered = self._established = True
         content = asyncio.Queue()

@@ -223,7 +223,7 @@ BAD = {
     "endless number": [10**5000],
     "nested more than 32": nested(100_000),
     "holds itself": holding_itself(),
-    "exceed its 16 KiB": "secret" * 10_000_000,
+    "exceed its 16 KiB": "secret" * 1_000_000,
     "would exceed": laughs(),
     "16 KiB. Keep": "é" * 3000,
 }

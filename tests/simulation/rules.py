@@ -47,7 +47,8 @@ class Mutant:
         if source.count(self.old) != 1:
             raise LookupError(f"{function.__qualname__} must contain {self.old!r} exactly once")
         module = compile(source.replace(self.old, self.new), f"<without {self.rule}>", "exec")
-        (mutated,) = (code for code in module.co_consts if isinstance(code, CodeType))
+        codes = (code for code in module.co_consts if isinstance(code, CodeType))
+        (mutated,) = (code for code in codes if code.co_name == function.__name__)
         original, function.__code__ = function.__code__, mutated
         try:
             yield

@@ -44,10 +44,10 @@ class _Watchdog:
             if not self._checks:
                 self._dismissed.set()
 
-    def stack_of(self, thread: int) -> str:
-        """One blocked loop may end a thousand terms. Its stack is worth showing once."""
-        if time_awake() < self._shown.get(thread, 0) + 0.5 and len(self._checks) > 10:
-            return "  (as above)"
+    def stack_of(self, thread: int) -> str | None:
+        """`None` if it was just shown: one blocked loop may end a thousand terms."""
+        if time_awake() < self._shown.get(thread, 0) + 5 and len(self._checks) > 10:
+            return None
         self._shown[thread] = time_awake()
         return thread_stack(thread)
 
