@@ -17,7 +17,7 @@ from typing import Any
 AFFECTED = sys.version_info < (3, 12)
 
 HINT = (
-    "\nOn Python 3.11, asyncio.wait_for can swallow a cancel: use asyncio.timeout instead."
+    "\nOn Python 3.11, asyncio.wait_for can swallow a cancel: use asyncio.timeout."
     if AFFECTED
     else ""
 )

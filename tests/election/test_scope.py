@@ -87,6 +87,8 @@ def test_a_tight_wait_for_loop_stops(stage):
             while True:
                 queue.put_nowait(None)
                 await asyncio.wait_for(queue.get(), 10)
+                if sys.version_info >= (3, 12):  # There it would never let the loop turn.
+                    await asyncio.sleep(0)
 
     stage.run(main())
 

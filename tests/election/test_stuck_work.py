@@ -84,6 +84,8 @@ async def from_backlog():
     while True:
         queue.put_nowait(None)
         yield await asyncio.wait_for(queue.get(), 5)
+        if sys.version_info >= (3, 12):  # There it would never let the loop turn.
+            await asyncio.sleep(0)
 
 
 @pytest.mark.looptime(False)
@@ -95,9 +97,12 @@ async def test_a_wait_for_over_a_backlog_stops_in_a_child_task_too(fake, candida
                     fake.hand_over("work")
 
     async def bystander():
-        async for _ in from_backlog():
-            pass
+        async with contextlib.aclosing(from_backlog()) as messages:
+            async for _ in messages:
+                if finished.is_set():
+                    return
 
+    finished = asyncio.Event()
     loop, outside = asyncio.get_running_loop(), asyncio.create_task(bystander())
     async with candidate("a", lease_duration=2, retry_period=0.1).running() as a:
         with pytest.raises(LeadershipLost):
@@ -105,12 +110,8 @@ async def test_a_wait_for_over_a_backlog_stops_in_a_child_task_too(fake, candida
                 group.create_task(consume())
     assert loop.get_task_factory() is None
     assert not outside.done()
-    for task in asyncio.all_tasks() - {asyncio.current_task()}:
-        task.cancel()
-    while not outside.done():
-        await asyncio.sleep(0)
-        for task in asyncio.all_tasks() - {asyncio.current_task()}:
-            task.cancel()
+    finished.set()
+    await outside
 
 
 async def test_a_wait_for_in_a_cleanup_is_not_cut_short(fake, candidate, diary):
