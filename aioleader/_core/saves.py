@@ -65,14 +65,15 @@ class Saves:
         return self.own | self._sent_as
 
     def carries_saves(self, record: Record) -> bool:
-        return bool(self._sent) and self._shows_sent(record)
+        """Also those of a term that is over: while they are refused, no release can follow."""
+        return bool(self._sent_as) and self._shows_sent(record)
 
     def _shows_sent(self, record: Record) -> bool:
         return all(record.saved[section] == saved for section, saved in self._sent_as.items())
 
     def on_write_failed(self, error: BackendError) -> list[m.SaveSettled]:
         """Save 5: returns the saves that are given up. Any others are sent again later."""
-        self._failed_tries += 1
+        self._failed_tries += bool(self._sent)
         if not (error.status in _REFUSALS or self._failed_tries >= TRIES):
             return []
         refused, waiting = self._sent, self._waiting
@@ -85,13 +86,15 @@ class Saves:
         self, confirmed_by: Record | None, now: float, round_trip: float
     ) -> list[m.SaveSettled]:
         """Save 1: the write in flight was confirmed by that record, or can no longer land."""
-        sent, self._sent = self._sent, []
-        if not sent:
+        if not self._sent_as:
             return []
+        # If they were given up, the renewal in their place counts towards a gap all the same.
+        sent, shown = self._sent, confirmed_by and self._shows_sent(confirmed_by)
+        self._sent, self._sent_as = [], {}
         # Another writer reads and then writes, and needs the Lease to stand still in between.
         gap = min(max(min(self._period / 10, USUAL_GAP), 3 * round_trip), self._period / 2)
         self._gap_ends, self._gap_is_due = now + gap, now + gap >= self._busy_since + self._period
-        if not (confirmed_by and self._shows_sent(confirmed_by)):
+        if not shown:
             self._waiting[:0] = sent
             return []
         self._failed_tries = 0

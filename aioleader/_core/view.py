@@ -165,7 +165,9 @@ class View:
         usual = max(self.duration, self._own_duration)
         if last and not _is_new_write(record, last):
             return usual
-        claim = record.holders_claim
+        claim, note = record.holders_claim, record.process_note
+        if note and note.term == record.term and not record.holders_process:
+            return INT32_MAX  # A Go replica under the same identity wrote since that annotation.
         if claim and claim.duration and not (last and last.claim == claim):
             return max(usual, claim.duration)  # We missed the write, but its annotation tells.
         return INT32_MAX
@@ -176,7 +178,13 @@ class View:
         A newcomer could prove that term's process dead, take over and release, while the holder
         of the later claim still works.
         """
-        if not record.holders_process or record.spec.acquired == last.spec.acquired:
+        if not record.holders_process or record.spec.renewed == last.spec.renewed:
+            return False
+        if record.claim and last.claim and record.claim.term == last.claim.term:
+            # A Go replica carries the annotation along, and under the same identity it keeps
+            # `acquired` too. But only the term's own writes raise its number.
+            return (record.claim.write or 0) <= (last.claim.write or 0)
+        if record.spec.acquired == last.spec.acquired:
             return False
         return record.term in self._past_terms or record.spec.transitions < last.spec.transitions
 

@@ -154,7 +154,9 @@ class ScheduledJob(Job, Observer):
             "run and resigns: mend the time synchronisation of whichever is wrong",
             *(self._election, abs(ahead), "ahead of" if ahead > 0 else "behind"),
         )
-        self._candidate.step_down(LossReason.RESIGNED)
+        # With a rest that grows. After a plain resignation, two replicas with wrong clocks would
+        # hand the Lease back and forth as fast as they can write.
+        self._candidate.step_down(LossReason.JOB_FAILED)
         return True
 
     def pause_after_failure(self) -> float:

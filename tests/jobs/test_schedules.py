@@ -227,6 +227,19 @@ async def test_a_leader_whose_clock_is_far_from_the_servers_resigns(
     assert f"clock is 90 s {'ahead of' if ahead > 0 else 'behind'} the API server's" in caplog.text
 
 
+async def test_replicas_whose_clocks_are_all_wrong_hand_over_rarely(
+    fake, replica, monkeypatch, caplog
+):
+    def server_time(store):
+        assert len(caplog.records) < 40
+        return fake.now().timestamp() - 90
+
+    monkeypatch.setattr(MemoryStore, "server_time", server_time)
+    async with replica("a").running(), replica("b").running():
+        await until(150)
+    assert 2 < caplog.text.count("so it starts no scheduled") < 20
+
+
 async def test_a_changed_schedule_starts_from_now_and_unknown_marks_are_kept(
     fake, replica, runs, caplog
 ):

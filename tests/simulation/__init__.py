@@ -5,4 +5,7 @@ A seed picks one of the `families`, and from it a `history`: a `cast` of process
 and `client_go` follows client-go's rules; both reach the `store` over a `link`. `conduct` and the
 `judge` check what they do against what really happened. `mutants` takes out each of the `rules`,
 to show that the checks have teeth.
+
+Where the work has `jobs` that save, they meet `save_faults`, and the `ledger` and `slots` check
+them. Where the processes run in `pods`, they meet `pod_faults`. A `first_release` knows of neither.
 """

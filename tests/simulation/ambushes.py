@@ -7,7 +7,7 @@ chance, and no plot knows what the outcome should be: that is left to the judge.
 
 import attrs
 
-from tests.simulation import faults
+from tests.simulation import faults, pod_faults
 from tests.simulation.cast import TIMINGS
 from tests.simulation.link import LOST
 
@@ -100,6 +100,35 @@ def eager_go_follower(history):
     _cut_off(history, victim)
 
 
+def old_term_put_back(history):
+    """A hand applies the claim of a process that is dead, or soon will be, over the victim's."""
+    world, random, cast = history.world, history.random, history.cast
+    history.draw_faults(random.choice([0, 0, 0, 1]), within=4)
+    first = cast.start("b", timing=random.choice(TIMINGS), plain=True)
+    first.cleanup = 0
+    world.run(SETTLE)
+    witness = cast.fill("a", timing=random.choice(SHORT))
+    if random.random() < 0.6:
+        world.run(SETTLE)
+    witness.link.cut()
+    history.strike(random.choice([faults.crash, faults.crash, faults.resign]), first)
+    victim = cast.start(random.choice("bbc"), is_go=cast.gophers > 0, timing=random.choice(LONG))
+    _wait_until_it_holds(history, victim)
+    if random.random() < 0.3:
+        history.strike(faults.reset_transitions)
+    witness.link.heal()
+    world.run(victim.timing.retry_period * random.uniform(0.5, 1.5))
+    _cut_off(history, victim)
+    witness.link.events = random.choice([0, 0, 0, LOST])
+    world.note("FAULT", "puts back a write of", first)
+    pod_faults.old_term_put_back(victim, 0, owner=first)
+    first.exit()
+    world.run(random.choice([SETTLE, 1]))
+    witness.link.heal()
+    if random.random() < 0.8:
+        _visit(history, dies=0.3)
+
+
 def _hand_over(history, witness_sees_it=True):
     """Returns the witness, which may have led before, and the victim, which should lead now."""
     world, random, cast = history.world, history.random, history.cast
@@ -112,13 +141,17 @@ def _hand_over(history, witness_sees_it=True):
         world.run(SETTLE)
     witness.link.cut()  # If it still leads, a Go victim will carry its annotation along.
     victim = cast.fill("b", is_go=cast.gophers > 0, timing=random.choice(LONG))
-    give_up_at = world.now + 12
-    while cast.holder is not victim and world.now < give_up_at:
-        world.run(0.1)
+    _wait_until_it_holds(history, victim)
     if witness_sees_it:
         witness.link.heal()
         world.run(victim.timing.retry_period * random.uniform(1, 1.5))
     return witness, victim
+
+
+def _wait_until_it_holds(history, process):
+    give_up_at = history.world.now + 12
+    while history.cast.holder is not process and history.world.now < give_up_at:
+        history.world.run(0.1)
 
 
 def _cut_off(history, victim):
@@ -136,7 +169,7 @@ def _edit(history, *likely):
 def _visit(history, dies=0.2):
     """A newcomer takes the Lease if it can within its short stay, and releases it or dies."""
     world = history.world
-    visitor = history.cast.start("guest", timing=TIMINGS[0])
+    visitor = history.cast.start("guest", timing=TIMINGS[0], plain=True)
     visitor.cleanup = 0
     world.run(SETTLE)
     if history.cast.holder is not visitor:

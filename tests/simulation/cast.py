@@ -4,9 +4,13 @@ from functools import partial
 
 import attrs
 
+from aioleader._core.schedule import MISSED, Schedule
+from aioleader._core.timetable import Grid
 from aioleader._core.timing import Timing
 from tests.simulation.client_go import GoReplica
+from tests.simulation.first_release import FirstRelease
 from tests.simulation.moments import Moment
+from tests.simulation.pods import Pod
 from tests.simulation.replica import Replica
 
 # Duration, deadline, retry period and grace. Only their ratios to each other and to one second
@@ -23,6 +27,7 @@ TIMINGS = [
         (8, 6, 2, 20),
     ]
 ]
+LEAKS = ["shareProcessNamespace", "hostPID", "ephemeral"]
 
 
 def slowest_promised_rate(timing, beside_go):
@@ -41,6 +46,9 @@ class Cast:
         self._world, self._family = world, family
         self._noise = random.choice(family.noise)
         self._drifts = random.random() < family.drifting
+        self._first_releases = random.choice(family.first_releases)
+        self._schedules = self._draw_schedules() if family.saves else []
+        self._skews = [0, 1, -4, 4, -4, 4, -20, 20, 200] if family.saves else [0, 1, -7200, 7200]
 
     @property
     def alive(self):
@@ -53,9 +61,11 @@ class Cast:
         return tenure.owner if tenure and tenure.owner.alive else None
 
     def calm_down(self):
-        self._noise = 0
+        self._noise, self._skews = 0, [0] if self._schedules else self._skews
         for process in self.everyone:
             process.link.noise = 0
+            if self._schedules:  # With a wrong clock it would give up every term.
+                process.skew = 0
 
     def fill(self, seat, is_go=False, timing=None):
         """Start a process in `seat`, now and again after each exit."""
@@ -67,16 +77,26 @@ class Cast:
         process.on_exit = partial(self._refill, seat, is_go, timing)
         return process
 
-    def _refill(self, *seat):
+    def _refill(self, seat, is_go, timing):
         delay = self._random.random() ** 2 * self.scale
+        if self._family.pods and self.gophers:  # As when the pod's image is changed.
+            is_go = self._random.random() < 0.4
         self._world.disturb(delay)
-        self._world.after(delay, self.fill, *seat)
+        self._world.after(delay, self.fill, seat, is_go, timing)
 
-    def start(self, seat, is_go=False, timing=None):
+    def start(self, seat, is_go=False, timing=None, plain=False):
+        """A `plain` one is sure to be of today's release, and in a pod that can give proof."""
         world, random = self._world, self._random
         name, timing = f"{seat}{len(self.everyone) + 1}", timing or random.choice(self.timings)
-        process = self._go(name, timing) if is_go else self._replica(seat, name, timing)
-        process.skew = random.choice([0, 1, -7200, 7200]) * random.random()
+        pod = self._pod_for(seat, name, plain) if self._family.pods else None
+        identity = pod and self._identity_in(pod, name, is_go)
+        if is_go:
+            process = self._go(name, timing, identity)
+        else:
+            process = self._replica(seat, name, timing, identity, plain)
+        if pod:
+            pod.start(process, process.keeps_saves and (plain or random.random() < 0.9))
+        process.skew = random.choice(self._skews) * random.random()
         process.link.noise = self._noise
         self.everyone.append(process)
         rate = ("and a clock rate of", process.rate) if self._drifts else ()
@@ -85,21 +105,56 @@ class Cast:
         world.reach(Moment.STARTED, process)
         return process
 
-    def _go(self, name, timing):
+    def _pod_for(self, seat, name, plain):
+        pod = self._world.pods.get(seat)
+        if pod and not (pod.process and pod.process.alive):
+            return pod
+        leaks = not plain and self._random.random() < self._family.leaky_pods
+        return Pod(
+            self._world, name if pod else seat, self._random.choice(LEAKS) if leaks else None
+        )
+
+    def _identity_in(self, pod, name, is_go):
+        """The pod's name. But a Go replica would take the Lease from a namesake that lives."""
+        namesakes = [process for process in self.alive if process.identity == pod.name]
+        clash = any(is_go or isinstance(process, GoReplica) for process in namesakes)
+        return name if clash else pod.name
+
+    def _go(self, name, timing, identity):
         if self._random.random() < 0.4:  # An eager one finds any gap that is left to it.
             timing = attrs.evolve(timing, retry_period=timing.retry_period / 4)
         gopher = GoReplica(self._world, f"go-{name}", timing, self._rate(timing))
+        gopher.identity = identity or gopher.name
         gopher.releases = not self._family.strict  # Its release may blank another's claim.
         return gopher
 
-    def _replica(self, seat, name, timing):
+    def _replica(self, seat, name, timing, identity, plain):
         random, family = self._random, self._family
-        identity, may_watch = random.choice([seat, seat, "a", name]), random.random() < 0.75
-        replica = Replica(self._world, name, timing, identity, may_watch, self._rate(timing))
+        identity = identity or random.choice([seat, seat, "a", name])
+        may_watch = random.random() < 0.75
+        kind = FirstRelease if not plain and random.random() < self._first_releases else Replica
+        name = name if kind is Replica else f"old-{name}"
+        replica = kind(self._world, name, timing, identity, may_watch, self._rate(timing))
         replica.work.exits_on_overrun = family.strict
-        if not (family.strict and self._drifts):  # Drift may leave no time for a cleanup.
+        if family.sound_network:  # So that each stop ends in a release.
+            replica.cleanup = 0.3 * random.random()
+        elif not (family.strict and self._drifts):  # Drift may leave no time for a cleanup.
             replica.cleanup = random.choice([0, 0.3, 1, 1, 2]) * random.random() * self.scale
+        if self._schedules and replica.keeps_saves:
+            replica.work.on_term = partial(self._start_jobs, random.choice(self._schedules))
         return replica
+
+    def _draw_schedules(self):
+        """One, or two versions of it that differ in their slots."""
+        random = self._random
+        missed, attempts = random.choice(MISSED), random.choice([1, 2, 3])
+        periods = random.sample([1, 2, 3], random.choice([1, 1, 2]))
+        return [Schedule(Grid(every), missed, attempts, too_late=2000) for every in periods]
+
+    def _start_jobs(self, schedule, jobs):
+        jobs.start(jobs.scheduled(schedule, longest_run=self._random.choice([0.1, 1, 4])))
+        for keys in self._random.choice([[], ["x"], ["xy"], ["x", "xy"]]):
+            jobs.start(jobs.checkpoints(keys, longest_pause=self.scale))
 
     def _rate(self, timing):
         if not self._drifts:

@@ -1,8 +1,9 @@
 """A model of client-go's elector, with the habits that matter to a peer.
 
 It polls. It compares records with their times cut to whole seconds, and ignores versions and
-annotations. It takes an absent or empty Lease at once. It carries annotations along. It leads on
-until its own deadline whatever it reads, and its release blanks whoever holds the Lease by then.
+annotations. It takes an absent or empty Lease at once. It carries annotations along. It takes
+any claim under its identity for its own. It leads on until its own deadline whatever it reads, and
+its release blanks whoever holds the Lease by then.
 """
 
 from functools import partial
@@ -73,7 +74,7 @@ class GoReplica(Process):
 
     def _claim(self, lease):
         now, sent = stamp(self.wall), self.world.now
-        spec = Spec(self.name, self.timing.lease_duration, now, now, 0)
+        spec = Spec(self.identity, self.timing.lease_duration, now, now, 0)
         if lease and self._is_named():
             spec = attrs.evolve(lease.spec, duration=spec.duration, renewed=now)
         elif lease:
@@ -97,7 +98,7 @@ class GoReplica(Process):
             self._observed, self._observed_at, self.timed_uid = observed, self.clock, lease.uid
 
     def _is_named(self):
-        return bool(self._lease) and self._lease.spec.holder == self.name
+        return bool(self._lease) and self._lease.spec.holder == self.identity
 
     def _is_unexpired(self):
         return self.clock < self._observed_at + (self._lease.spec.duration or 0)

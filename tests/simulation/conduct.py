@@ -5,10 +5,12 @@ Deadlines and expiries are on the replica's own clock here. The judge gets the w
 
 from aioleader._core import messages as m
 from aioleader._core.errors import LossReason
+from aioleader._core.saves import TRIES
 from tests.simulation.judge import Violation
 from tests.simulation.store import commit_of
 from tests.simulation.tenure import ROUNDING, Witness
 
+PER_SAVE = 2 * TRIES  # Each try of a save may be followed by a plain renewal.
 BURST = 12  # Requests at once; beyond them, a write and a read in each tenth of its hedge delay.
 
 
@@ -24,6 +26,7 @@ class Conduct:
         self._stalled = False  # Whether this step is held up until the deadline.
         self._rate = 20 / replica.timing.hedge_delay
         self._spent_until = 0.0
+        self._for_saves = 0  # Requests that do not count against that rate.
 
     @property
     def valid(self):
@@ -47,9 +50,13 @@ class Conduct:
     def stalled(self):
         self._stalled = True
 
+    def saves(self):
+        self._for_saves = min(self._for_saves + PER_SAVE, 3 * PER_SAVE)
+
     def requested(self, request):
         now = self._world.now
-        self._spent_until = max(self._spent_until, now) + 1 / self._rate
+        self._spent_until = max(self._spent_until, now) + (not self._for_saves) / self._rate
+        self._for_saves = max(self._for_saves - 1, 0)
         if (self._spent_until - now) * self._rate > BURST:
             self._fail("request rate", "floods the store")
         if any(waiting.id == request.id for waiting in self.queued):
@@ -83,9 +90,11 @@ class Conduct:
             self._fail("own write", "extends its term on no write of that term")
         self._lead(deadline, expiry)
 
-    def ended(self, reason, lost):
+    def ended(self, reason, lost, was_stopping):
         if not lost:
             return
+        if self._judge.sound_network and not was_stopping:
+            self._fail("term kept", f"loses its term as {reason}, though the store takes renewals")
         due = self._deadline and self._replica.clock >= self._deadline
         if not (due if reason is LossReason.DEADLINE else self._was_displaced()):
             self._fail("no needless loss", f"gives up a sound term as {reason}")

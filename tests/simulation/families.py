@@ -1,10 +1,11 @@
 """The kinds of history. A seed decides the family, and then all that happens in it."""
 
 from collections.abc import Callable
+from itertools import count, islice
 
 import attrs
 
-from tests.simulation import ambushes, faults
+from tests.simulation import ambushes, faults, moments, pod_faults, save_faults
 from tests.simulation.history import History
 
 
@@ -19,11 +20,26 @@ class Family:
     """Whether the judge excuses nothing. Such a family has to stay clear of every `Limit`: its
     processes exit rather than overrun, its Go replicas never release, and its hand edits wait
     until every follower has seen the claim."""
+    sound_network: bool = False
+    """Whether no message is lost or late, and no process is held up. Then a term must last until
+    it is given up, and saves and takeovers must be prompt."""
+    saves: bool = False  # Whether the work saves checkpoints, and runs a schedule.
+    pods: bool = False  # Whether the processes run in pods, most of them with fast failover.
+    leaky_pods: float = 0.0  # The share of pods in which a process can outlive its container.
     gophers: tuple = (0,)  # How many Go replicas there may be.
+    first_releases: tuple = (0,)  # What share of the replicas may be of the first release.
     noise: tuple = (0, 0, 0.05, 0.3)
     drifting: float = 0.0  # The share of its histories in which the clocks' rates differ.
     drift_excess: float = 1.0  # Above 1, they differ by more than is promised to be safe.
     weight: int = 1
+
+    @property
+    def topic(self):
+        return "saves" if self.saves else "proofs" if self.pods else "elections"
+
+    @property
+    def moments(self):
+        return moments.OF_ELECTIONS + self.saves * moments.OF_SAVES + self.pods * moments.OF_PROOFS
 
     def draw_kinds(self, random):
         kinds = []
@@ -33,8 +49,16 @@ class Family:
         return kinds
 
 
-def _ambush(name, plot, weight=1):
-    return Family(name, NO_HANDS, plot, gophers=(0, 1), noise=(0, 0, 0, 0.05), weight=weight)
+def _ambush(name, plot, **more):
+    return Family(name, NO_HANDS, plot, gophers=(0, 1), noise=(0, 0, 0, 0.05), **more)
+
+
+def _mixed(name, kinds, **more):
+    return Family(name, kinds, **{"gophers": (0, 0, 1), "first_releases": (0, 0.3)} | more)
+
+
+def _sound(name, kinds, **more):
+    return _mixed(name, kinds, strict=True, sound_network=True, noise=(0,), gophers=(0,), **more)
 
 
 def _without(pool, *unwanted):
@@ -43,6 +67,16 @@ def _without(pool, *unwanted):
 
 NO_HANDS = [(faults.NETWORK, 2, 1), (faults.PROCESS, 2, 1), (faults.REPLICA_ONLY, 2, 1)]
 GENTLE_HANDS = [*NO_HANDS, (faults.HARMLESS_EDITS, 1, 0.5), ([faults.mistype_duration], 1, 0.3)]
+ANY_HANDS = [
+    *NO_HANDS,
+    (faults.HARMLESS_EDITS, 1, 0.5),
+    (faults.EDITS, 3, 0.7),
+    ([faults.restore], 2, 0.2),
+]
+# With a duration of 1, two more edits can forge a release.
+PLAIN_EDITS = _without(faults.EDITS, faults.shorten_to_one, faults.scramble)
+DEATHS = [faults.crash, faults.crash, pod_faults.kills_in_a_row]
+POD_TROUBLE = [(DEATHS, 2, 1), (pod_faults.NO_PROOFS, 5, 1), (pod_faults.BAD_TIMING, 1, 0.5)]
 
 # A process that is frozen cannot cancel its work, and drift leaves no margin to exit in.
 DRIFT = Family(
@@ -60,36 +94,71 @@ DRIFT = Family(
 FAMILIES = [
     Family("replicas alone", GENTLE_HANDS, strict=True, weight=2),
     Family("beside Go", GENTLE_HANDS, strict=True, gophers=(1,)),
-    Family(
-        "edits that all can see",
-        # With a duration of 1, two more edits can forge a release.
-        [*NO_HANDS, (_without(faults.EDITS, faults.shorten_to_one, faults.scramble), 4, 1)],
-        strict=True,
-        weight=2,
-    ),
+    Family("edits that all can see", [*NO_HANDS, (PLAIN_EDITS, 4, 1)], strict=True, weight=2),
     Family("beside an eager Go", NO_HANDS, ambushes.eager_go_follower, strict=True, gophers=(1,)),
     DRIFT,
-    Family(
-        "everything at once",
-        [
-            *NO_HANDS,
-            (faults.HARMLESS_EDITS, 1, 0.5),
-            (faults.EDITS, 3, 0.7),
-            ([faults.restore], 2, 0.2),
-        ],
-        gophers=(0, 0, 0, 1, 1, 2),
-        drifting=0.2,
-        weight=3,
-    ),
+    Family("everything at once", ANY_HANDS, gophers=(0, 0, 0, 1, 1, 2), drifting=0.2, weight=3),
     _ambush("a wiped claim", ambushes.wiped_claim, weight=3),
     _ambush("a missed claim", ambushes.missed_claim),
     _ambush("a claim that comes back", ambushes.claim_that_comes_back),
     _ambush("a hidden claim", ambushes.hidden_claim),
     _ambush("an edit at a start", ambushes.edit_at_a_start),
     _ambush("a restore", ambushes.restore_to_a_free_lease),
+    _mixed(
+        "saves",
+        [*NO_HANDS, (faults.HARMLESS_EDITS, 1, 0.5), (save_faults.GENTLE, 3, 1)],
+        strict=True,
+        saves=True,
+        weight=2,
+    ),
+    _sound(
+        "saves on a sound network",
+        [
+            ([faults.stop, faults.resign, faults.ask_to_resign, faults.label], 3, 1),
+            ([save_faults.refused_saves], 1, 0.7),
+            ([save_faults.stale_copy_under_a_leader], 2, 0.7),
+            ([save_faults.removal_from_no_stale_copy], 1, 0.5),
+            ([save_faults.removal_from_a_stale_copy_under_a_leader], 2, 0.3),
+            ([save_faults.flood_of_saves], 1, 0.15),
+        ],
+        saves=True,
+    ),
+    _mixed(
+        "saves, pods and everything",
+        [*ANY_HANDS, (save_faults.ALL, 6, 1), (DEATHS, 1, 0.5)],
+        saves=True,
+        pods=True,
+        drifting=0.2,
+    ),
+    _mixed("pods", [*GENTLE_HANDS, *POD_TROUBLE], strict=True, pods=True, leaky_pods=0.3, weight=2),
+    _sound(
+        "kills on a sound network",
+        [(DEATHS, 4, 1), ([faults.stop, faults.label, *pod_faults.BAD_TIMING], 2, 1)],
+        pods=True,
+    ),
+    _mixed(
+        "pods, and edits that all can see",
+        [*NO_HANDS, (DEATHS, 3, 1), (PLAIN_EDITS, 2, 1), ([pod_faults.old_term_put_back], 3, 1)],
+        strict=True,
+        pods=True,
+        gophers=(0,),
+    ),
+    _mixed(
+        "pods and everything",
+        [*ANY_HANDS, *POD_TROUBLE, ([pod_faults.old_term_put_back], 2, 0.7)],
+        pods=True,
+        leaky_pods=0.2,
+        drifting=0.2,
+    ),
+    _ambush("an old term put back", ambushes.old_term_put_back, pods=True, first_releases=(0, 0.3)),
 ]
 _TURNS = [family for family in FAMILIES for _ in range(family.weight)]
 
 
 def family_of(seed):
     return _TURNS[seed % len(_TURNS)]
+
+
+def seeds_about(topic, number, first=0):
+    """So many seeds from `first` on, of the families that have this topic."""
+    return islice((seed for seed in count(first) if family_of(seed).topic == topic), number)

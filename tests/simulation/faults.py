@@ -157,7 +157,7 @@ def wipe_spec(process, _, **more):
 
 
 def replace(process, seconds):
-    wipe_spec(process, seconds, claim=None)
+    wipe_spec(process, seconds, claim=None, saved=Record().saved, process_note=None)
 
 
 def strip_annotation(process, _):

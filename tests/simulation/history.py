@@ -3,10 +3,9 @@
 from functools import partial
 
 from aioleader._core.record import Record
-from tests.simulation import faults
+from tests.simulation import faults, pod_faults
 from tests.simulation.cast import Cast
 from tests.simulation.judge import Violation
-from tests.simulation.moments import Moment
 from tests.simulation.replica import Replica
 from tests.simulation.store import HAND
 from tests.simulation.world import World
@@ -28,6 +27,7 @@ class History:
         self.seed, self.family = seed, family
         self.world = World(seed)
         self.world.judge.strict = family.strict
+        self.world.judge.sound_network = family.sound_network
         self.random = self.world.random
         self.cast = Cast(self.world, family)
         self.recovery = None  # The time from calm to a leader, as a share of the bound.
@@ -62,7 +62,7 @@ class History:
             if random.random() < 0.5:
                 world.after(time, strike)
             else:  # Earlier, since the moment is yet to come.
-                world.after(time / 2, world.on_next, random.choice(list(Moment)), strike)
+                world.after(time / 2, world.on_next, random.choice(self.family.moments), strike)
 
     def strike(self, fault, target=None):
         """Let `fault` hit `target`, or someone else if it cannot: most often the holder."""
@@ -71,7 +71,8 @@ class History:
             targets = [process for process in targets if isinstance(process, Replica)]
         if not targets or not self._stormy:
             return
-        if fault in faults.EDITS and self.family.strict and not self._make_edit_known():
+        wipes = fault in faults.EDITS or fault is pod_faults.old_term_put_back
+        if wipes and self.family.strict and not self._make_edit_known():
             return
         if target not in targets:
             hits_holder = holder in targets and random.random() < 0.6

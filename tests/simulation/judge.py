@@ -18,7 +18,7 @@ class Violation(AssertionError):
 
 
 class Limit(StrEnum):
-    """What no lease can promise. Nothing else excuses an overlap or a falling token."""
+    """What no lease can promise. Nothing else excuses an overlap, a falling token or a loss."""
 
     OVERRUN = "work ran on past its expiry"
     NEVER_SAW = "the claim was wiped by hand, and the successor never saw it"
@@ -26,8 +26,10 @@ class Limit(StrEnum):
     FORGED_RELEASE = "a hand made the Lease look released"
     RESTORE = "a restore took back the claim, and the successor could not tell"
     VERSION_REUSED = "after a restore, a write met its version on another record"
-    GO_TOOK = "a Go replica took a Lease that was deleted, blanked or shortened"
+    GO_TOOK = "a Go replica took a Lease that was deleted, blanked, shortened or given its name"
     GO_WROTE = "a Go replica's release or takeover wiped the claim"
+    GO_NAMESAKE = "a wiped Go claim was seen only once, under a namesake's shorter annotation"
+    SAVES_WIPED = "a hand or a restore took back saves, and no holder wrote over that"
 
 
 class Judge:
@@ -36,11 +38,14 @@ class Judge:
         self.first_sent = {}  # By the spec that was written.
         self.hasty = set()  # The terms acquired by a process that had seen a reason to wait.
         self.strict = False  # Whether nothing is excused.
+        self.sound_network = False  # Whether nothing is lost or late, so that more is promised.
         self.excused = Counter()
+        self.stamped_by = {}  # The process that wrote each `renewTime`.
         self.on_leader = lambda sent: None
         self._world = world
         self._tenures = []
         self._written = {}
+        self._tenure_by_spec = {}
         self._first_edited = {}
         self._working = []
         self._fenced = []  # The terms begun since the last restore.
@@ -57,6 +62,7 @@ class Judge:
                 commit.tenure, commit.sent = original.tenure, original.sent
             self._note_damage(commit, by)
             self._note_relapse(commit)
+            self._note_put_back(commit)
             return
         if written.uid and commit_of(written) is not last:
             for tenure in self._tenures:
@@ -69,6 +75,8 @@ class Judge:
             commit.tenure = self._tenure_of(record, last, by)
             commit.sent = self.first_sent.get((by, record.spec), 0.0)
             self._written[write_key(record)] = commit
+            self._tenure_by_spec[write_key(record)[1:]] = commit.tenure
+            self.stamped_by[record.spec.renewed] = by
         if last.tenure and last.tenure is not commit.tenure:
             last.tenure.displaced = True
             self._check_takeover(last.tenure, commit.tenure)
@@ -99,6 +107,9 @@ class Judge:
                 self.terms[term] = tenure
             elif last.tenure and is_go(by) and by.timed_uid != record.uid:
                 last.tenure.blanked = True  # To Go, a Lease made anew can look unchanged.
+            elif is_go(by) and last.record and last.record.spec.holder == by.identity:
+                for other in self._tenures[:-1]:  # If a hand named it, Go waits for nobody.
+                    other.blanked |= not last.tenure
         tenure.last = self._now
         return tenure
 
@@ -125,6 +136,12 @@ class Judge:
             since = self._first_edited.setdefault((record.spec, record.claim), self._now)
             for tenure in self._tenures:
                 tenure.wiped |= tenure.first > since
+
+    def _note_put_back(self, commit):
+        """So does one that applies an old write again, also to a Lease that was made anew."""
+        if old := commit.record and self._tenure_by_spec.get(write_key(commit.record)[1:]):
+            for tenure in self._tenures[self._tenures.index(old) + 1 :]:
+                tenure.wiped = tenure.blanked = tenure.displaced = True
 
     def _check_takeover(self, victim, successor):
         """A holder that stops in time by luck does not make an early takeover right."""
@@ -166,6 +183,11 @@ class Judge:
                 self._excuse(earlier, tenure, "rising tokens", f"{token} after {earlier.token}")
         self._fenced.append(tenure)
 
+    def excuse_lost_saves(self, detail):
+        if self.strict:
+            raise Violation("confirmed save", detail)
+        self.excused[Limit.SAVES_WIPED] += 1
+
     def _check_overlap(self, other, tenure):
         if tenure.expiry <= self._now:
             return  # Only Go starts so late.
@@ -196,6 +218,9 @@ class Judge:
 
     def _limit(self, victim, successor):
         """The limit that let `successor` in before the claim of `victim` had run out, if any."""
+        doubted = successor.term and victim in successor.owner.conduct.witness.doubted
+        if doubted and victim.displaced:
+            return Limit.GO_NAMESAKE
         if successor.term in self.hasty:
             return None
         if victim.overrun_blindly:

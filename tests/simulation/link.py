@@ -55,7 +55,7 @@ class Link:
         if self._mishap():  # It took effect, but the client sends it again or a proxy gives up.
             result = operation() if self._chance() < 0.5 else GATEWAY_TIMEOUT
         arrival = world.now + self._delay(self.back)
-        if arrival >= give_up_at:
+        if arrival >= give_up_at or result is TIMEOUT:
             arrival, result = give_up_at, TIMEOUT
         world.at(arrival, answer, result)
         if self._mishap():

@@ -4,7 +4,7 @@ from enum import Enum, auto
 
 
 class Moment(Enum):
-    """Each comes to one process, by `World.reach`. A history aims faults at all that are here."""
+    """Each comes to one process, by `World.reach`. A history aims faults at those that can come."""
 
     STARTED = auto()
     ACQUISITION_SENT = auto()
@@ -13,3 +13,11 @@ class Moment(Enum):
     WRITE_COMMITTED = auto()
     TERM_BEGUN = auto()
     WORK_CANCELLED = auto()
+    SAVE_MADE = auto()
+    RUN_STARTED = auto()
+    DEATH_PROVEN = auto()
+
+
+OF_SAVES = [Moment.SAVE_MADE, Moment.RUN_STARTED]
+OF_PROOFS = [Moment.DEATH_PROVEN]
+OF_ELECTIONS = [moment for moment in Moment if moment not in OF_SAVES + OF_PROOFS]

@@ -3,6 +3,7 @@
 import argparse
 import sys
 
+from tests.simulation.families import seeds_about
 from tests.simulation.rules import MUTANTS
 from tests.simulation.search import search
 
@@ -20,7 +21,7 @@ def main():
     parser = argparse.ArgumentParser(prog="python -m tests.simulation.mutants", description=__doc__)
     parser.add_argument("rule", nargs="?", default="", help="only rules that contain this text")
     parser.add_argument("--safety", action="store_true", help="only rules that safety rests on")
-    parser.add_argument("--histories", type=int, default=2000, help="the most to try on each")
+    parser.add_argument("--histories", type=int, default=5000, help="the most to try on each")
     parser.add_argument("--seed", type=int, default=0, help="the seed of the first history")
     options = parser.parse_args()
     survivors = 0
@@ -30,7 +31,7 @@ def main():
         if options.rule not in mutant.rule or (options.safety and not mutant.safety):
             continue
         with mutant.applied():
-            found = search(range(options.seed, options.seed + options.histories))
+            found = search(seeds_about(mutant.topic, options.histories, options.seed))
         failure, story = found.failure, story_fails(mutant)
         survivors += not story or (mutant.is_for_the_search and not failure)
         caught = (

@@ -11,11 +11,16 @@ class Process:
     """`rate` is the speed of its monotonic clock. The world's time is that of the fastest clock
     there can be, so no rate is above 1."""
 
+    keeps_saves = False  # Whether it knows of saves, or only carries their annotations along.
+
     def __init__(self, world, name, timing, rate=1.0):
         self.world, self.name, self.timing, self.rate = world, name, timing, rate
         self.link = Link(world, timeout=timing.renew_deadline / rate)
         self.alive = True
         self.skew = 0.0
+        self.identity = name
+        self.pod = None
+        self.process_id = None  # With fast failover, how others can follow it.
         self.on_exit = lambda: None
         self._frozen_until = 0.0
 
@@ -46,6 +51,8 @@ class Process:
             self.alive = False
             self.world.note(self.name, "is gone")
             self.world.judge.work_ended(self)
+            if self.pod:
+                self.pod.on_exit(self)
             self.on_exit()
 
     def run(self, function, *arguments):

@@ -26,11 +26,14 @@ SENT = {
 
 
 class Replica(Process):
+    keeps_saves = True
+
     def __init__(self, world, name, timing, identity=None, may_watch=True, rate=1.0):
         super().__init__(world, name, timing, rate)
+        self.identity = identity or name
         self.cleanup = 0.0  # How long its work takes to end, once cancelled.
         self.actions = []  # All that the campaign asked for, and when.
-        self.campaign = Campaign(identity or name, None, timing, world.random.getrandbits(64))
+        self.campaign = Campaign(self.identity, None, timing, world.random.getrandbits(64))
         self.conduct = Conduct(world, self)
         self.work = Work(self)
         self._runner = Runner(self.campaign, host=self, terms=self.work)
@@ -41,23 +44,45 @@ class Replica(Process):
         self._wake_at = inf  # What the runner asked for.
         self._timer_at = inf  # What is on the world's agenda, which may be earlier.
         self._backlog_until = 0.0
+        self._pod_watches = None
+        self._was_asked_to_go = False
         world.store.watchers.append(self._on_commit)
         world.after(0, self._open_watch)
         world.after(0, self.tick)
 
+    @property
+    def is_eager(self):
+        """Whether it takes the Lease as soon as it may, for all that its story tells."""
+        return self.alive and not self._was_asked_to_go
+
     # What happens to it.
+
+    def use_fast_failover(self, process_id, make_watches):
+        self.process_id, self._pod_watches = process_id, make_watches(self)
+        self.world.after(0, self._feed, m.OwnProcess(process_id))
+
+    def hear_of_death(self, process_id):
+        self._feed(m.Died(process_id))
+
+    def save(self, save):
+        self.conduct.saves()
+        self._step(save)
 
     def tick(self):
         self._feed(TICK)
 
     def stop(self):
-        self._feed(m.StepDown(LossReason.STOPPED))
+        self._step_down(LossReason.STOPPED)
 
     def resign(self):
-        self._feed(m.StepDown(LossReason.RESIGNED))
+        self._step_down(LossReason.RESIGNED)
 
     def fail_job(self):
-        self._feed(m.StepDown(LossReason.JOB_FAILED))
+        self._step_down(LossReason.JOB_FAILED)
+
+    def _step_down(self, reason):
+        self._was_asked_to_go = True
+        self._feed(m.StepDown(reason))
 
     def stand_back(self, seconds):
         self.run(self._stand_back, seconds)
@@ -129,12 +154,14 @@ class Replica(Process):
             self._step(m.Queued(request, False))
 
     def _call(self, request, answer):
-        store = self.world.store
         if type(request) is m.Write:
-            self.link.call(partial(store.write, request.record, self), answer, request.fresh)
+            self.link.call(partial(self._put, request.record), answer, request.fresh)
             self.world.reach(SENT[request.purpose], self)
         else:
-            self.link.call(store.read, answer, request.fresh)
+            self.link.call(self.world.store.read, answer, request.fresh)
+
+    def _put(self, record):
+        return self.world.store.write(record, self)
 
     def _on_answer(self, request, sightings, result):
         if result is None or type(result) is Record:
@@ -183,6 +210,8 @@ class Replica(Process):
             self._runner.step(events[0])
             events.popleft()
         self.conduct.stepped(self._wake_at)
+        if self._pod_watches:
+            self._pod_watches.stepped()
         if self.campaign.finished:
             self.conduct.finished()
             self.exit()

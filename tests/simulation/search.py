@@ -51,7 +51,7 @@ class Summary:
                     f"{self.by_family[name]:9} {self.excused_by_family[name]:9}  {name}"
                     for name in (family.name for family in FAMILIES)
                 ),
-                "Overlaps and falling tokens within the limits of a lease:",
+                "Overlaps, falling tokens and lost saves within the limits of a lease:",
                 *(f"{self.excused[limit]:9}  {limit}" for limit in Limit),
             ]
         )

@@ -7,6 +7,7 @@ from aioleader._core.store import Conflict
 from tests.simulation.moments import Moment
 
 HAND = "hand"
+ANNOTATIONS = ("claim", "resign", "saved", "process_note")
 
 
 @attrs.define(eq=False)
@@ -28,6 +29,8 @@ class Store:
         self.head = Commit(None, 0)
         self.log = [self.head]
         self.watchers = []
+        self.refusal = None  # The error for any write that brings a new save, until then:
+        self.refuses_until = 0.0
         self._world = world
         self._uids = 0
 
@@ -43,16 +46,22 @@ class Store:
         stored = self.record or Record()
         if (record.uid, record.version) != (stored.uid, stored.version):
             return Conflict.CONFLICT
+        if self._world.now < self.refuses_until and self._world.ledger.brings_a_save(record):
+            return self.refusal
         if self.record is None or record != stored:  # A write that changes nothing is no event.
             self._commit(record, by)
         return self.record
 
     def edit(self, **changes):
-        """Change fields of the spec, the `claim` or the `resign` by hand; or some other label."""
+        """Change fields of the spec or our annotations by hand; or some other label."""
         if record := self.record:
-            annotations = {key: changes.pop(key) for key in ("claim", "resign") if key in changes}
+            annotations = {key: changes.pop(key) for key in ANNOTATIONS if key in changes}
             spec = attrs.evolve(record.spec, **changes)
             self._commit(attrs.evolve(record, spec=spec, **annotations), HAND)
+
+    def put_back(self, old):
+        """Apply the spec of the record `old` by hand, with the annotations of its term."""
+        self.edit(**attrs.asdict(old.spec), claim=old.claim, process_note=old.process_note)
 
     def delete(self):
         if self.record:
@@ -65,6 +74,7 @@ class Store:
         self.head = self.log[-1]
         self._world.note("etcd", "is restored to", self.record)
         self._world.judge.restored(undone)
+        self._world.ledger.restored()
 
     def _commit(self, written, by):
         last = self.head
@@ -77,6 +87,7 @@ class Store:
         self.log.append(commit)
         self._world.note("store", commit.record, "by", by)
         self._world.judge.committed(last, commit, written, by)
+        self._world.ledger.committed(last, commit, written, by)
         for watcher in self.watchers:
             watcher(commit)
         if by is not HAND:

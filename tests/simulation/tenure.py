@@ -48,18 +48,28 @@ class Witness:
     def __init__(self, process, world):
         self.sightings = 0
         self.knows = {}
+        self.doubted = set()  # Go claims whose duration it cannot tell from a hand's.
         self.record = None
         self._process, self._world, self._judge = process, world, world.judge
         self._version = 0
+        self._seen_holding = set()
         self._written_by_then = {}  # Each tenure's latest write when it was last judged.
-        # The least that it has to wait, after what it saw. A release ends only the first.
-        self._claimed_until = self._wiped_until = 0.0
+        # The least that it has to wait, after what it saw. A release ends only the first, which is
+        # by the process that wrote, or `None` for a hand.
+        self._claimed_until, self._wiped_until = {}, 0.0
         self._shortest = process.timing.lease_duration  # Of all the durations that it knows.
         self._last_holders = 0  # That holder's duration, until edits have blurred it.
 
     @property
+    def awaited(self):
+        """The processes that it has to wait for unless they are dead; `None` is for a hand."""
+        now = self._world.now + ROUNDING
+        claims = [writer for writer, end in self._claimed_until.items() if now < end]
+        return claims + [None] * (now < self._wiped_until)
+
+    @property
     def has_reason_to_wait(self):
-        return self._world.now < max(self._claimed_until, self._wiped_until) - ROUNDING
+        return not all(each and each.process_id and not each.alive for each in self.awaited)
 
     def show(self, record, version, asked_after):
         """Say whether this is news."""
@@ -72,19 +82,33 @@ class Witness:
         tenure = record and commit_of(record).tenure
         if not tenure or tenure.owner is not self._process:
             self._learn(last, record, tenure)
+        if tenure and not tenure.term:
+            self._note_doubt(last, record, tenure)
+        if record and record.claim:
+            self._seen_holding.add(tenure)
         return True
+
+    def _note_doubt(self, last, record, tenure):
+        claim, note = record.holders_claim, record.process_note
+        is_longer = claim and claim.duration < record.spec.duration
+        can_tell = self._process.keeps_saves and note and note.term == record.term
+        if last and last.claim == record.claim:
+            if last.spec.renewed != record.spec.renewed:
+                self.doubted.discard(tenure)
+        elif is_longer and not can_tell and tenure not in self._seen_holding:
+            self.doubted.add(tenure)
 
     def _note_reasons_to_wait(self, last, record, version):
         now, tenure = self._world.now, record and commit_of(record).tenure
         deleted = not record and (last or version)
         if deleted or 0 < version < self._version or (last and last.uid != record.uid):
             end = now + max(self._shortest, self._last_holders)
-            self._wiped_until = max(self._wiped_until, self._claimed_until, end)
+            self._wiped_until = max(self._wiped_until, *self._claimed_until.values(), end)
             last = None
         if not record:
             return
         if looks_released(record) and not record.claim:
-            self._claimed_until = 0.0
+            self._claimed_until = {}
             return
         stated = [record.spec.duration, record.claim and record.claim.duration]
         self._shortest = min(filter(None, [self._shortest, *stated]))
@@ -93,28 +117,47 @@ class Witness:
         elif not (last and commit_of(last).tenure and record.claim in (last.claim, None)):
             self._last_holders = 0
         if tenure and tenure.owner is self._process:
-            self._claimed_until = self._wiped_until = 0.0
+            self._claimed_until, self._wiped_until = {}, 0.0
         elif not last or write_key(record) != write_key(last):
             duration = tenure.owner.timing.lease_duration if tenure else last and self._shortest
-            self._claimed_until = max(self._claimed_until, now + (duration or 0))
+            writer = self._judge.stamped_by.get(record.spec.renewed)
+            end = max(self._claimed_until.get(writer, 0.0), now + (duration or 0))
+            self._claimed_until[writer] = end
 
     def _learn(self, last, record, tenure):
         gone = not record or (last and (record.uid != last.uid or record.version < last.version))
         annotated = record and record.claim and self._judge.terms.get(record.claim.term)
+        # A claim whose wait a proof can lift shields no other process's.
+        writer = record and self._judge.stamped_by.get(record.spec.renewed)
+        provable = writer and writer.process_id and record.spec.holder and annotated
+        put_back = provable and last and self._is_plainly_put_back(last, record, annotated)
         for known, state in self.knows.items():
             # A Go holder can write again after a wiping, which is then old news.
             came_back = state is Knows.WIPING and known.last > self._written_by_then[known]
             if state is not Knows.CLAIM and not came_back:
                 continue
             self._written_by_then[known] = known.last
-            if gone:
+            if gone or (put_back and known is commit_of(last).tenure):
                 self.knows[known] = Knows.WIPING
-            elif known is not tenure and not known.is_covered_by(record):
+            elif known is not tenure and (
+                not known.is_covered_by(record) or (provable and writer is not known.owner)
+            ):
                 orderly = tenure or annotated or (looks_released(record) and not record.claim)
                 self.knows[known] = Knows.SUCCESSOR if orderly else Knows.WIPING
         for shown in (tenure, annotated):
             if shown:
                 self.knows[shown] = Knows.CLAIM
+
+    def _is_plainly_put_back(self, last, record, tenure):
+        """Whether `record` is of a `tenure` before that of `last`, and this process can tell."""
+        later = commit_of(last).tenure
+        if not self._process.keeps_saves:
+            return False  # The first release does not see that a write names a process.
+        if not later or later.first <= tenure.first or later.owner is tenure.owner:
+            return False
+        carried = last.claim and last.claim.term == tenure.term
+        seen = tenure in self._seen_holding
+        return seen or carried or record.spec.transitions < last.spec.transitions
 
 
 def write_key(record):

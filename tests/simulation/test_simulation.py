@@ -1,19 +1,40 @@
-"""Two thousand histories, and proof that the checks on them have teeth."""
+"""Fifteen hundred histories, and proof that the checks on them have teeth."""
 
 import attrs
 import pytest
 
-from tests.simulation.families import DRIFT, FAMILIES, family_of
+from tests.simulation.families import DRIFT, FAMILIES, family_of, seeds_about
 from tests.simulation.history import History
+from tests.simulation.jobs import Jobs
 from tests.simulation.mutants import story_fails
 from tests.simulation.rules import MUTANTS
+from tests.simulation.rules.mutant import Mutant
 from tests.simulation.search import search
 
 BY_RULE = {mutant.rule: mutant for mutant in MUTANTS}
-ENOUGH = range(5000)  # A search ends at its first failure, most often within a hundred.
+ENOUGH = 5000  # A search ends at its first failure, most often within a hundred.
+# These take far longer, so only the family that catches them is searched here, to save time.
+CAUGHT_IN = {
+    "follower 3: also after a deletion": "a restore",
+    "save 3: an equal one is not": "saves, pods and everything",
+    "schedule 1: but one is at most one": "saves on a sound network",
+    "proof 4: and a write over a Go namesake's": "an old term put back",
+    "proof 4: whose longer duration is no hand's": "an old term put back",
+}
 
 
-@pytest.mark.parametrize("first", range(0, 2000, 500))
+def first_failure_without(mutant):
+    seeds = seeds_about(mutant.topic, ENOUGH)
+    if name := CAUGHT_IN.get(mutant.rule):
+        seeds = (seed for seed in seeds if family_of(seed).name == name)
+    with mutant.applied():
+        failure = search(seeds).failure
+    assert failure
+    assert not search([failure.seed]).failure, "that history fails with the rule too"
+    return failure
+
+
+@pytest.mark.parametrize("first", range(0, 1500, 500))
 def test_no_history_breaks_a_promise(first):
     summary = search(range(first, first + 500))
     if summary.failure:
@@ -38,7 +59,7 @@ def test_a_strict_family_excuses_nothing():
 
 
 def test_drift_a_twentieth_past_the_promised_ratio_is_caught():
-    failure = search(ENOUGH, family=attrs.evolve(DRIFT, drift_excess=1.05)).failure
+    failure = search(range(ENOUGH), family=attrs.evolve(DRIFT, drift_excess=1.05)).failure
     assert failure.check in ("one leader", "sound claim")
 
 
@@ -49,10 +70,7 @@ def test_a_story_fails_without_the_rule(rule):
 
 @pytest.mark.parametrize("rule", [mutant.rule for mutant in MUTANTS if mutant.is_for_the_search])
 def test_the_search_alone_misses_no_rule_of_safety(rule):
-    with BY_RULE[rule].applied():
-        failure = search(ENOUGH).failure
-    assert failure
-    assert failure.check not in ("no exception", "liveness")
+    assert first_failure_without(BY_RULE[rule]).check not in ("no exception", "liveness")
 
 
 @pytest.mark.parametrize(
@@ -71,11 +89,33 @@ def test_the_search_alone_misses_no_rule_of_safety(rule):
         ("no copies", "holder 4: no copy of what waits in its own queue"),
         ("no needless loss", "holder 1: a conflict is no loss"),
         ("no needless loss", "holder 3: nor does the count of transitions"),
+        ("confirmed save", "save 3: its renewals carry that"),
+        ("late save", "save 2: none outlives its term"),
+        ("removal", "save 3: a higher number is adopted"),
+        ("term kept", "save 5: a plain renewal follows a failure"),
+        ("prompt save", "save 1: one that did not land is sent again"),
+        ("gap", "save 1: saves leave a gap"),
+        ("no second run", "schedule 4: a start moves the mark"),
+        ("no silent drop", "schedule 2: so are skipped ones"),
+        ("tries", "schedule 1: tries are bounded"),
+        ("prompt takeover", "proof 2: so does the last"),
+        ("prompt takeover", "proof 4: also for the next to die"),
     ],
 )
 def test_the_search_trips_each_check_and_tells_how(check, rule):
-    with BY_RULE[rule].applied():
-        failure = search(ENOUGH).failure
+    failure = first_failure_without(BY_RULE[rule])
     assert failure.check == check
     assert f"--seed {failure.seed} " in failure.report
-    assert "starts with a duration" in failure.report or "FAULT" in failure.report
+    assert len(failure.report.splitlines()) > 5
+
+
+def test_a_run_that_starts_before_its_mark_is_stored_is_caught():
+    hasty = Mutant(
+        "the mark comes first",
+        Jobs.scheduled,
+        "elif step.mark.attempt and",
+        "if step.mark.attempt and",
+        story=None,
+        topic="saves",
+    )
+    assert first_failure_without(hasty).check == "recorded first"

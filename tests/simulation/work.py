@@ -1,6 +1,7 @@
 """The user's work in a replica: the `Terms` of its `Runner`."""
 
 from aioleader._core.errors import LossReason
+from tests.simulation.jobs import Jobs
 from tests.simulation.moments import Moment
 
 
@@ -9,6 +10,8 @@ class Work:
         self.work_runs = False
         self.exits_on_overrun = False  # As with `exit_on="overrun"`, also if the loop is blocked.
         self.stalls = False  # Whether its next renewal is held up on the way to the term.
+        self.jobs = None  # While the work of a term runs.
+        self.on_term = lambda jobs: None  # Starts those that save.
         self._replica, self._world, self._conduct = replica, replica.world, replica.conduct
         self._reason = None
         self._latest = None  # The `Begin` or `Extend` that the work relies on.
@@ -24,6 +27,8 @@ class Work:
         self._conduct.began(begin.token, begin.deadline, begin.expiry)
         self.work_runs = True
         self._rely_on(begin)
+        self.jobs = Jobs(self._replica)
+        self.on_term(self.jobs)
         self._world.reach(Moment.TERM_BEGUN, self._replica)
 
     def extend(self, extend):
@@ -32,17 +37,26 @@ class Work:
         else:
             self._conduct.extended(extend.deadline, extend.expiry)
             self._rely_on(extend)
+            if self._world.judge.sound_network and self.jobs:
+                self.jobs.check_progress()
 
     def end(self, end):
         replica, world = self._replica, self._world
         replica.note_action(end)
         world.note(replica.name, end)
-        self._conduct.ended(end.reason, end.lost)
+        self._conduct.ended(end.reason, end.lost, was_stopping=bool(self._reason))
+        if self.jobs:
+            self.jobs.stop()
         if not self._reason:
             self._reason = end.reason
             world.disturb(replica.cleanup)
             world.after(replica.cleanup, replica.run, self._finish)
             world.reach(Moment.WORK_CANCELLED, replica)
+
+    def settle(self, settled):
+        self._replica.note_action(settled)
+        if self.jobs:
+            self.jobs.settle(settled)
 
     def retire(self):
         if self._reason is LossReason.JOB_FAILED:  # The back-off that follows is of that fault.
@@ -74,6 +88,8 @@ class Work:
     def _finish(self):
         self._world.note(self._replica.name, "ends its work")
         self.work_runs = False
+        if self.jobs:
+            self.jobs.over, self.jobs = True, None
         self._world.judge.work_ended(self._replica)
         self._conduct.work_ended()
         self._replica.tick()

@@ -7,6 +7,7 @@ from random import Random
 from aioleader._core import messages as m
 from aioleader._core.record import Record
 from tests.simulation.judge import Judge
+from tests.simulation.ledger import Ledger
 from tests.simulation.store import Store
 
 
@@ -18,7 +19,9 @@ class World:
         self.over = False
         self.trace = []
         self.judge = Judge(self)
+        self.ledger = Ledger(self)
         self.store = Store(self)
+        self.pods = {}  # By name.
         self._agenda = []
         self._order = count()
         self._waiting = {}
@@ -66,9 +69,11 @@ def describe(thing):
             return f"{thing:.3f}"
         case None:
             return "no Lease"
-        case Record(spec, claim, resign, uid, version):
+        case Record(spec, claim, resign, uid, version, saved):
             term = f" term={(claim.term or '?')[-6:]}#{claim.write}" if claim else ""
             term += " resign" if resign else ""
+            for each in saved.values():
+                term += f" {each.text}" if each.text else ""
             return f"[{uid} v{version} {spec.holder!r} {spec.duration}s{term}]"
         case m.Begin(token, deadline, expiry):
             return f"BEGINS with token {token}, deadline {deadline:.3f}, expiry {expiry:.3f}"

@@ -1,0 +1,73 @@
+"""The faults that meet checkpoints and marks. They are called as those of `faults` are."""
+
+from aioleader._core.errors import BackendError
+from aioleader._core.saved import Section
+from tests.simulation.link import TIMEOUT
+
+REFUSALS = [
+    BackendError("denied by a policy", status=403, refused=True),
+    BackendError("too long", status=422, refused=True),
+    BackendError("a webhook failed", status=500),
+    TIMEOUT,  # A webhook hangs, or only large packets are lost.
+]
+
+
+def refused_saves(process, seconds):
+    """It is no disturbance of the election, so no bound on a recovery waits for its end."""
+    store = process.world.store
+    store.refusal = process.world.random.choice(REFUSALS)
+    store.refuses_until = process.world.now + seconds
+
+
+def flood_of_saves(process, _):
+    if process.keeps_saves and (jobs := process.work.jobs):
+        seconds = 1.3 * process.timing.retry_period
+        jobs.start(jobs.flood("flood", seconds))
+        if process.world.random.random() < 0.4:
+            refused_saves(process, seconds)
+
+
+def stale_copy(process, _):
+    """As `kubectl apply` of a Lease that was exported a while ago, less its spec."""
+    world = process.world
+    if copies := world.ledger.copies:
+        world.store.edit(saved=world.random.choice(copies[-world.random.choice([2, 2, 9]) :]))
+
+
+def stale_copy_under_a_leader(process, seconds):
+    """The limit on stale copies is about one that no holder writes over. Stay clear of that."""
+    head = process.world.store.head
+    if process.keeps_saves and process.conduct.valid and head.tenure is process.conduct.tenure:
+        stale_copy(process, seconds)
+
+
+def removal(process, _):
+    world = process.world
+    section = world.random.choice([Section.STATE, Section.STATE, Section.SCHEDULES])
+    if keys := world.store.record and list(world.store.record.saved[section].values):
+        world.ledger.remove(section, world.random.choice([keys, [world.random.choice(keys)]]))
+
+
+def removal_from_no_stale_copy(process, seconds):
+    if not process.world.ledger.damaged:
+        removal(process, seconds)
+
+
+def removal_from_a_stale_copy(process, seconds):
+    stale_copy(process, seconds)
+    removal(process, seconds)
+
+
+def removal_from_a_stale_copy_under_a_leader(process, seconds):
+    if not process.world.ledger.damaged:
+        stale_copy_under_a_leader(process, seconds)
+        removal(process, seconds)
+
+
+def small_clock_step(process, seconds):
+    """Too small for a leader to notice, so it goes on starting runs."""
+    process.skew += process.world.random.choice([-2, -1, 1, 2]) * seconds
+
+
+GENTLE = [refused_saves, refused_saves, removal, small_clock_step]
+ALL = [*GENTLE, stale_copy, stale_copy, removal_from_a_stale_copy]
