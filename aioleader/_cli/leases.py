@@ -5,7 +5,7 @@ from contextlib import AbstractAsyncContextManager
 import click
 
 from aioleader._cli.retries import TIMEOUT, retrying
-from aioleader._core.directory import Directory, Listing, Selection
+from aioleader._core.directory import Directory, Listing, NameFilter
 from aioleader._core.errors import BackendError
 from aioleader._core.names import check_name
 from aioleader._core.record import Record
@@ -16,8 +16,8 @@ def open_leases(
     backend: Backend, namespace: str | None, name: str | None
 ) -> AbstractAsyncContextManager[Directory]:
     """The Leases of a namespace, or only the Lease `name`."""
-    selection = Selection(None if name is None else check_name(name))
-    return provider_of(backend).open_directory(selection, namespace)
+    names = NameFilter(None if name is None else check_name(name))
+    return provider_of(backend).open_directory(names, namespace)
 
 
 async def list_leases(directory: Directory, name: str | None) -> Listing:

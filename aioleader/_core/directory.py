@@ -9,7 +9,7 @@ from aioleader._core.record import Record
 
 
 @attrs.frozen
-class Selection:
+class NameFilter:
     """Which Leases a directory covers: the one with `name`, else all that start with `prefix`.
 
     On Kubernetes a `name` needs rights on that Lease only. Anything else needs them on all.
@@ -46,7 +46,7 @@ class DirectoryWatcher(Protocol):
 
 
 class Directory(Protocol):
-    """A selection of Leases in an open backend. The versions of all of them can be compared."""
+    """Some Leases in an open backend. The versions of all of them can be compared."""
 
     @property
     def place(self) -> str:
@@ -55,7 +55,7 @@ class Directory(Protocol):
     async def list(self, *, timeout: float) -> Listing:
         """The latest records, never from a cache. `timeout` is for each request that this takes.
 
-        Raises `BackendError`, also if the selection is one `name` and that cannot be read.
+        Raises `BackendError`, also if the filter is for one `name` that cannot be read.
         """
 
     def watch(self, watcher: DirectoryWatcher) -> None:

@@ -1,7 +1,7 @@
 """The Leases of one Kubernetes namespace as a directory."""
 
 from aioleader._aio import Tasks
-from aioleader._core.directory import DirectoryWatcher, Listing, Selection
+from aioleader._core.directory import DirectoryWatcher, Listing, NameFilter
 from aioleader._core.record import Json, Record, decode
 from aioleader._kube.connection import OpenCluster
 from aioleader._kube.leases import leases_path
@@ -11,9 +11,9 @@ from aioleader._kube.watch import Watch
 class LeaseDirectory:
     """The server cannot select by a prefix, so it sends every Lease, and the rest are dropped."""
 
-    def __init__(self, cluster: OpenCluster, namespace: str, selection: Selection) -> None:
+    def __init__(self, cluster: OpenCluster, namespace: str, names: NameFilter) -> None:
         self.place = f"namespace {namespace} at {cluster.client.target.server}"
-        self._cluster, self._namespace, self._selection = cluster, namespace, selection
+        self._cluster, self._namespace, self._names = cluster, namespace, names
         self._tasks = Tasks()
         self._watch: Watch | None = None
 
@@ -22,22 +22,22 @@ class LeaseDirectory:
         await self._tasks.close()
 
     async def list(self, *, timeout: float) -> Listing:
-        if name := self._selection.name:  # The Role of an election allows `get`, but not `list`.
+        if name := self._names.name:  # The Role of an election allows `get`, but not `list`.
             with self._cluster.lease(name, self._namespace) as store:
                 record = await store.read(timeout=timeout)
             return Listing({name: record}, record.version) if record else Listing({}, 0)
         path = leases_path(self._namespace)
         items, version = await self._cluster.client.list(path, timeout=timeout)
-        records = {name: each for name, each in map(_named, items) if self._selection.covers(name)}
+        records = {name: each for name, each in map(_named, items) if self._names.covers(name)}
         return Listing(records, int(version) if str(version).isdecimal() else 0)
 
     def watch(self, watcher: DirectoryWatcher) -> None:
         def on_event(kind: str, lease: Json) -> None:
             name, record = _named(lease)
-            if self._selection.covers(name):
+            if self._names.covers(name):
                 watcher.saw(name, None if kind == "DELETED" else record, record.version)
 
-        only = self._selection.name
+        only = self._names.name
         self._watch = Watch(
             self._cluster.client,
             self._tasks,

@@ -167,9 +167,9 @@ class Candidate(Observer):
         store = await enter(provider.open_lease(options.name, options.namespace, identity))
         if options.fast_failover:
             self.proofs = await enter(provider.open_proofs(options.namespace, identity))
-        process = self.jobs.process = provider.process(store, identity, self._kill)
+        hooks = self.jobs.hooks = provider.process_hooks(store, self.proofs, identity, self._kill)
         clock = Clock(provider.wall_clock)
-        driver = Driver(options, identity, store, clock, self._observers, process)
+        driver = Driver(options, identity, store, clock, self._observers, hooks)
         self._observers += [ElectionLog(driver), EventRecorder(driver)]
         if self.proofs:
             self._observers.append(FastFailover(driver, self.proofs))

@@ -25,7 +25,7 @@ from aioleader._runtime.clock import Clock
 from aioleader._runtime.observers import Observer
 from aioleader._runtime.options import Options
 from aioleader._runtime.term_manager import TermManager
-from aioleader.backends._process import Process
+from aioleader.backends._process_hooks import ProcessHooks
 
 
 class Driver:
@@ -38,7 +38,7 @@ class Driver:
         store: Store,
         clock: Clock,
         observers: Sequence[Observer],
-        process: Process,
+        hooks: ProcessHooks,
     ) -> None:
         self.options, self.identity, self.store = options, identity, store
         self.clock = clock
@@ -56,9 +56,11 @@ class Driver:
         self.loop_turn = 0.0
         """How long the last request had to wait for the event loop."""
         self.crash: AioleaderError | None = None
+        """Set by a bug of ours. The campaign gets no more events, and the work is cancelled."""
         self.killed = False
+        """As `crash`, but by `FakeCluster.kill`, and in silence."""
         self.done: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-        self._observers, self._process = observers, process
+        self._observers, self._hooks = observers, hooks
         self._stopped = False
         self._runner = Runner(self.campaign, self, self.terms)
         self._pid = os.getpid()
@@ -107,7 +109,7 @@ class Driver:
         self.feed(m.Watching(live))
 
     def feed(self, event: m.Event) -> None:
-        self._process.deliver(event, self._handle)
+        self._hooks.deliver(event, self._handle)
 
     def _handle(self, event: m.Event) -> None:
         if os.getpid() != self._pid and not self.done.done():

@@ -16,7 +16,7 @@ from aioleader._runtime.observers import Observer
 from aioleader._runtime.report import JobReport
 from aioleader._runtime.term import Term
 from aioleader._runtime.term_state import TermState
-from aioleader.backends._process import Process
+from aioleader.backends._process_hooks import ProcessHooks
 
 JobFunction = Callable[[Term], Awaitable[object]]
 
@@ -73,7 +73,7 @@ class Jobs(Observer):
     ) -> None:
         self.context = contextvars.Context()
         """What jobs see of context variables: those of the code that entered the election."""
-        self.process = Process()
+        self.hooks = ProcessHooks()
         self.by_name: dict[str, Job] = {}
         self._election, self._observers, self._step_down = election, observers, step_down
 
@@ -109,7 +109,7 @@ class Jobs(Observer):
 
     def start(self, job: Job, term: TermState) -> None:
         on_end = partial(self._on_end, job, term)
-        term.work.spawn(lambda: self.process.run_job(job.run(term)), on_end, self.context)
+        term.work.spawn(lambda: self.hooks.run_job(job.run(term)), on_end, self.context)
 
     def _on_end(self, job: Job, term: TermState, error: BaseException | None) -> None:
         if error is None or (not term.leads and _is_only_lost_leadership(error)):

@@ -17,7 +17,16 @@ from aioleader._core.errors import (
 )
 from aioleader._core.names import printable, quoted
 from aioleader._core.saved import Section
-from aioleader._core.schedule import LONGEST_CLOCK_ERROR, MISSED, Dropped, Mark, Schedule, Wait, Why
+from aioleader._core.schedule import (
+    LONGEST_CLOCK_ERROR,
+    MISSED,
+    Dropped,
+    Mark,
+    Schedule,
+    Step,
+    Wait,
+    Why,
+)
 from aioleader._core.timetable import MOST_COUNTED, Timetable
 from aioleader._core.timing import backoff
 from aioleader._runtime.callbacks import check_job
@@ -78,19 +87,24 @@ class ScheduledJob(Job, Observer):
                 continue
             # From the mark on, so that a voluntary stop wastes no try that it has recorded.
             async with term.uninterrupted():
-                if mark is None:  # It is new, or its mark was removed with a slot still to run.
-                    since = self._time(step.mark.through)
-                    log.info(
-                        "%s: %s has no mark, and starts from %s",
-                        self._election,
-                        self.describe(),
-                        since,
-                    )
-                if step.dropped:
-                    self._log_dropped(step.dropped)
-                await self._write_mark(term, step.mark)
+                await self._record(term, step, is_first=mark is None)
                 if step.mark.attempt:
                     await self._try(term, step.mark)
+
+    async def _record(self, term: TermState, step: Step, *, is_first: bool) -> None:
+        """Schedule 2: the log comes first, so that a crash can repeat a line but not lose it."""
+        if is_first:  # The schedule is new, or its mark was removed with a slot still to run.
+            since = self._time(step.mark.through)
+            log.info(
+                "%s: %s has no mark, and starts from %s", self._election, self.describe(), since
+            )
+        if dropped := step.dropped:
+            self._log_dropped(dropped)
+        await self._write_mark(term, step.mark)
+        if dropped:
+            abandoned = dropped.why is Why.ABANDONED
+            for observer in self.observers:
+                observer.runs_dropped(self.name, dropped.count, abandoned=abandoned)
 
     async def _try(self, term: TermState, mark: Mark) -> None:
         due = self._schedule.timetable.as_datetime(mark.due)
@@ -197,8 +211,6 @@ class ScheduledJob(Job, Observer):
                 "%s: the schedule %s drops missed slots (%s, from %s to %s), as missed=%r",
                 *(*who, count, first, last, self._schedule.missed),
             )
-        for observer in self.observers:
-            observer.runs_dropped(self.name, dropped.count, abandoned=dropped.why is Why.ABANDONED)
 
     def stepped(self) -> None:
         driver = self._candidate.driver

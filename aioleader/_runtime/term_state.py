@@ -59,7 +59,7 @@ class TermState:
     @property
     def is_stopping_for_caller(self) -> bool:
         """See `Term.stopping`."""
-        told_to_stop = self.reason is not None and not self.work.holds.cover_caller
+        told_to_stop = self.reason is not None and not self.work.uninterrupted_blocks.cover_caller
         return not self.valid or told_to_stop or caller_gave_up()
 
     @property
@@ -93,7 +93,7 @@ class TermState:
     @asynccontextmanager
     async def uninterrupted(self) -> AsyncIterator[None]:
         """See `Term.uninterrupted`."""
-        if not self.valid or (self.reason and not self.work.holds.cover_caller):
+        if not self.valid or (self.reason and not self.work.uninterrupted_blocks.cover_caller):
             await self.refuse()
         async with self.work.uninterrupted():
             yield

@@ -17,8 +17,8 @@ import attrs
 
 from aioleader._aio import wait_uncancellable
 from aioleader._core.errors import UsageError
-from aioleader._runtime.holds import Holds
 from aioleader._runtime.stacks import task_stack, thread_stack
+from aioleader._runtime.uninterrupted import UninterruptedBlocks
 from aioleader._runtime.wait_for import interrupt_wait_for
 
 T = TypeVar("T")
@@ -68,7 +68,7 @@ class Work:
         valid: Callable[[], bool],
         on_change: Callable[[], None],
     ) -> None:
-        self.holds = Holds()
+        self.uninterrupted_blocks = UninterruptedBlocks()
         self._cancelled = False
         self._error, self._valid, self._on_change = error, valid, on_change
         self._pieces: set[_Piece] = set()
@@ -86,12 +86,14 @@ class Work:
 
     @property
     def caller_is_cleaning_up(self) -> bool:
-        return self._cancelled and self.encloses_caller and not self.holds.cover_caller
+        return (
+            self._cancelled and self.encloses_caller and not self.uninterrupted_blocks.cover_caller
+        )
 
     def cancel(self) -> None:
         """Cancel all of the work now."""
         self._cancelled = True
-        self.holds.end(deliver=False)
+        self.uninterrupted_blocks.end(deliver=False)
         for piece in self._pieces:
             self._cancel_safely(piece)
 
@@ -104,7 +106,7 @@ class Work:
         for piece in self._pieces:
             if spare_unwinding and piece.task and piece.task.cancelling() > piece.cancelling:
                 continue
-            if not self.holds.hold_back(piece, partial(self._cancel_safely, piece)):
+            if not self.uninterrupted_blocks.hold_back(piece, partial(self._cancel_safely, piece)):
                 self._cancel_safely(piece)
 
     @asynccontextmanager
@@ -118,7 +120,7 @@ class Work:
             if any(piece.task is task for piece in around)
             else self.block(postpone=lambda _: not self._pieces.isdisjoint(around))
         ):
-            async with self.holds.block(self._pieces.intersection(_enclosing.get())):
+            async with self.uninterrupted_blocks.block(self._pieces.intersection(_enclosing.get())):
                 yield
 
     def start_recancelling(self) -> None:
@@ -128,7 +130,7 @@ class Work:
             self._cancel_again()
 
     def cut_cleanup_short(self, turns: int = 100) -> None:
-        """Cancel at each turn of the loop, so that no `await` in a cleanup completes.
+        """For `FakeCluster.kill`: cancel at each turn, so that no `await` in a cleanup completes.
 
         Only for so many turns: virtual time stands still meanwhile, and some work waits for it.
         """
@@ -168,7 +170,7 @@ class Work:
         cancelling, outside = task.cancelling(), _enclosing.get()
         piece = _Piece(task, postpone=postpone, cancelling=cancelling)
         _enclosing.set((*outside, piece))
-        self.holds.extend_to(piece)
+        self.uninterrupted_blocks.extend_to(piece)
         self._add(piece)
         try:
             try:

@@ -8,10 +8,10 @@ from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager, nullcontext
 from typing import Protocol, TypeVar
 
-from aioleader._core.directory import Directory, Selection
+from aioleader._core.directory import Directory, NameFilter
 from aioleader._core.proofs import Proofs
 from aioleader._core.store import Store
-from aioleader.backends._process import Process
+from aioleader.backends._process_hooks import ProcessHooks
 from aioleader.backends._wall_clock import WallClock
 
 
@@ -39,13 +39,15 @@ class Provider(ABC):
 
     @abstractmethod
     def open_directory(
-        self, selection: Selection, namespace: str | None, identity: str = ""
+        self, names: NameFilter, namespace: str | None, identity: str = ""
     ) -> AbstractAsyncContextManager[Directory]:
         """Open some of a namespace's Leases for looking at. This creates nothing."""
 
-    def process(self, store: Store, identity: str, kill: Callable[[], None]) -> Process:
-        """What the candidate on `store` runs in. Only `FakeCluster` ever calls `kill`."""
-        return Process()
+    def process_hooks(
+        self, store: Store, proofs: Proofs | None, identity: str, kill: Callable[[], None]
+    ) -> ProcessHooks:
+        """For the candidate on `store`. Only `FakeCluster` ever calls `kill`."""
+        return ProcessHooks()
 
     def open_proofs(
         self, namespace: str | None, identity: str

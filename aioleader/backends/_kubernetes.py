@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import attrs
 
 from aioleader._aio import Shared, import_off_loop
-from aioleader._core.directory import Directory, Selection
+from aioleader._core.directory import Directory, NameFilter
 from aioleader._core.errors import ConfigurationError
 from aioleader._core.names import check_label, check_namespace
 from aioleader._core.proofs import Proofs
@@ -113,12 +113,12 @@ class KubernetesProvider(Provider):
 
     @asynccontextmanager
     async def open_directory(
-        self, selection: Selection, namespace: str | None, identity: str = ""
+        self, names: NameFilter, namespace: str | None, identity: str = ""
     ) -> AsyncIterator[Directory]:
         async with self.connect() as connection:
             from aioleader._kube.directory import LeaseDirectory
 
-            directory = LeaseDirectory(connection, namespace or connection.namespace, selection)
+            directory = LeaseDirectory(connection, namespace or connection.namespace, names)
             async with aclosing(directory):
                 yield directory
 

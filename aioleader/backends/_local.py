@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from aioleader._aio import Shared, import_off_loop
-from aioleader._core.directory import Directory, Selection
+from aioleader._core.directory import Directory, NameFilter
 from aioleader._core.errors import ConfigurationError
 from aioleader._core.proofs import Proofs
 from aioleader._core.store import Store
@@ -67,12 +67,12 @@ class LocalProvider(Provider):
 
     @asynccontextmanager
     async def open_directory(
-        self, selection: Selection, namespace: str | None, identity: str = ""
+        self, names: NameFilter, namespace: str | None, identity: str = ""
     ) -> AsyncIterator[Directory]:
         async with self._use_file() as shared:
             from aioleader.backends._local_store import LocalDirectory
 
-            with closing(LocalDirectory(shared, namespace or "default", selection)) as directory:
+            with closing(LocalDirectory(shared, namespace or "default", names)) as directory:
                 yield directory
 
     @asynccontextmanager

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import attrs
 
-from aioleader._core.directory import Listing, Selection
+from aioleader._core.directory import Listing, NameFilter
 from aioleader._core.errors import BackendError, ConfigurationError
 from aioleader._core.record import Record, decode, encode
 from aioleader._core.store import Conflict
@@ -23,7 +23,7 @@ FORMAT = 1
 Key = tuple[str, str]
 """A namespace and a name."""
 
-Query = tuple[str, Selection]
+Query = tuple[str, NameFilter]
 """A namespace, and which of its Leases to read."""
 
 Rows = dict[str, bytes]
@@ -125,13 +125,13 @@ class LeaseFile:
         except (BackendError, *_FAILURES):
             return None
 
-    def read_listing(self, namespace: str, selection: Selection, timeout: float) -> Listing:
-        (rows,), version = self.read_rows([(namespace, selection)], timeout)
+    def read_listing(self, namespace: str, names: NameFilter, timeout: float) -> Listing:
+        (rows,), version = self.read_rows([(namespace, names)], timeout)
         records, unreadable = {}, {}
         for name, row in rows.items():
             if record := parse_row(row):
                 records[name] = record
-            elif selection.name:
+            elif names.name:
                 raise self._corrupt_row((namespace, name))
             else:
                 unreadable[name] = str(self._corrupt_row((namespace, name)))
@@ -272,7 +272,7 @@ class LeaseFile:
         )
 
     def _select(self, database: sqlite3.Connection, key: Key) -> Record | BackendError | None:
-        for row in _rows(database, key[0], Selection(key[1])).values():
+        for row in _rows(database, key[0], NameFilter(key[1])).values():
             return parse_row(row) or self._corrupt_row(key)
         return None
 
@@ -290,11 +290,11 @@ class LeaseFile:
         return f"or set {self.setting} to another file"
 
 
-def _rows(database: sqlite3.Connection, namespace: str, selection: Selection) -> Rows:
+def _rows(database: sqlite3.Connection, namespace: str, names: NameFilter) -> Rows:
     # A range of names is found through the primary key, so the other rows cost nothing. Rows come
     # as bytes, because SQLite would fail the whole query for one that is not UTF-8.
-    first = selection.name or selection.prefix
-    last = selection.name or selection.prefix + chr(sys.maxunicode)
+    first = names.name or names.prefix
+    last = names.name or names.prefix + chr(sys.maxunicode)
     found = database.execute(
         "SELECT name, CAST(ifnull(lease, '') AS BLOB) FROM leases "
         "WHERE namespace = ? AND name BETWEEN ? AND ?",

@@ -10,7 +10,7 @@ from typing import TypeVar
 import anyio
 import attrs
 
-from aioleader._core.directory import DirectoryWatcher, Listing, Selection
+from aioleader._core.directory import DirectoryWatcher, Listing, NameFilter
 from aioleader._core.record import Record
 from aioleader._core.store import ORDINARY, Conflict, Need, Watcher
 from aioleader.backends._local_batch import Batcher, CallQueue
@@ -57,9 +57,9 @@ class SharedFile:
 
 
 class LocalDirectory:
-    def __init__(self, shared: SharedFile, namespace: str, selection: Selection) -> None:
+    def __init__(self, shared: SharedFile, namespace: str, names: NameFilter) -> None:
         self.place = f"namespace {namespace} of {shared.file.path}"
-        self._shared, self._query = shared, (namespace, selection)
+        self._shared, self._query = shared, (namespace, names)
         self._subscription: Subscription | None = None
 
     def close(self) -> None:
@@ -96,7 +96,7 @@ class LocalStore:
         self.place = f"Lease {key[0]}/{key[1]} in {shared.file.path}"
         self.location = (shared.real_path, *key)
         self._shared, self._key = shared, key
-        self._directory = LocalDirectory(shared, key[0], Selection(key[1]))
+        self._directory = LocalDirectory(shared, key[0], NameFilter(key[1]))
 
     def close(self) -> None:
         self._directory.close()

@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable, Sequence
 import attrs
 
 from aioleader._aio import Tasks, log, off_loop
-from aioleader._core.directory import DirectoryWatcher, Selection
+from aioleader._core.directory import DirectoryWatcher, NameFilter
 from aioleader._core.errors import BackendError
 from aioleader.backends._local_file import LeaseFile, Query, Rows, Snapshot, parse_row
 
@@ -23,7 +23,7 @@ class Subscription:
     """One watcher, and what it has been told."""
 
     namespace: str
-    selection: Selection
+    names: NameFilter
     watcher: DirectoryWatcher
     _rows: Rows = attrs.Factory(dict)  # As last read. Only a row that differs is parsed.
     _versions: dict[str, int] = attrs.Factory(dict)  # Of the Leases that the watcher knows of.
@@ -102,7 +102,7 @@ class Poller:
         self._read_anyway = fingerprint != self._fingerprint
         self._fingerprint = fingerprint
         subscriptions = list(self._subscriptions)
-        queries = [(each.namespace, each.selection) for each in subscriptions]
+        queries = [(each.namespace, each.names) for each in subscriptions]
         snapshot = await self._read(queries, self._disturbed_reads >= UNLOCKED_TRIES)
         if snapshot is None:
             self._disturbed_reads += 1

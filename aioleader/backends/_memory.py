@@ -9,7 +9,7 @@ from contextlib import suppress
 
 import attrs
 
-from aioleader._core.directory import DirectoryWatcher, Listing, Selection
+from aioleader._core.directory import DirectoryWatcher, Listing, NameFilter
 from aioleader._core.record import Record
 from aioleader._core.store import ORDINARY, Conflict, Need, Watcher
 
@@ -44,12 +44,12 @@ class MemoryLeases:
         with self.lock:
             return self._leases.setdefault(key, MemoryLease(self, *key))
 
-    def records(self, namespace: str, selection: Selection) -> dict[str, Record]:
+    def records(self, namespace: str, names: NameFilter) -> dict[str, Record]:
         with self.lock:
             return {
                 lease.name: lease.record
                 for lease in self._leases.values()
-                if lease.record and lease.namespace == namespace and selection.covers(lease.name)
+                if lease.record and lease.namespace == namespace and names.covers(lease.name)
             }
 
 
@@ -136,9 +136,9 @@ class MemoryStore:
 class MemoryDirectory:
     """One user's view of `MemoryLeases`, on the running loop."""
 
-    def __init__(self, leases: MemoryLeases, namespace: str, selection: Selection) -> None:
+    def __init__(self, leases: MemoryLeases, namespace: str, names: NameFilter) -> None:
         self.place = f"namespace {namespace} in memory"
-        self._leases, self._namespace, self._selection = leases, namespace, selection
+        self._leases, self._namespace, self._names = leases, namespace, names
         self._loop = asyncio.get_running_loop()
         self._watcher: DirectoryWatcher | None = None
 
@@ -149,21 +149,21 @@ class MemoryDirectory:
 
     async def list(self, *, timeout: float) -> Listing:
         with self._leases.lock:
-            records = self._leases.records(self._namespace, self._selection)
+            records = self._leases.records(self._namespace, self._names)
             return Listing(records, self._leases.version)
 
     def watch(self, watcher: DirectoryWatcher) -> None:
         self._watcher = watcher
         with self._leases.lock:
             self._leases.subscribers.append(self._on_change)
-            for name, record in self._leases.records(self._namespace, self._selection).items():
+            for name, record in self._leases.records(self._namespace, self._names).items():
                 self._loop.call_soon(self._deliver, name, record, record.version)
 
     def rewatch(self, silent_for: float) -> None:
         pass
 
     def _on_change(self, lease: MemoryLease, version: int) -> None:
-        if lease.namespace == self._namespace and self._selection.covers(lease.name):
+        if lease.namespace == self._namespace and self._names.covers(lease.name):
             with suppress(RuntimeError):  # That user's loop has been closed.
                 self._loop.call_soon_threadsafe(self._deliver, lease.name, lease.record, version)
 

@@ -3,7 +3,7 @@
 from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, closing
 
-from aioleader._core.directory import Directory, Selection
+from aioleader._core.directory import Directory, NameFilter
 from aioleader._core.errors import ConfigurationError, Option, OptionMessage
 from aioleader._core.store import Store
 from aioleader.backends._base import Backend, Provider
@@ -36,7 +36,7 @@ class StandaloneProvider(Provider):
             yield store
 
     def open_directory(
-        self, selection: Selection, namespace: str | None, identity: str = ""
+        self, names: NameFilter, namespace: str | None, identity: str = ""
     ) -> AbstractAsyncContextManager[Directory]:
         backend = Option("backend")
         raise ConfigurationError(

@@ -1,13 +1,12 @@
 """A cluster in memory, with faults on demand."""
 
-import asyncio
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager, closing, contextmanager
 from datetime import UTC, datetime
 
 import attrs
 
-from aioleader._core.directory import Directory, Listing, Selection
+from aioleader._core.directory import Directory, Listing, NameFilter
 from aioleader._core.errors import BackendError, ConfigurationError
 from aioleader._core.names import check_name
 from aioleader._core.proofs import Proofs
@@ -155,15 +154,13 @@ class FakeProvider(Provider):
         self._leases = MemoryLeases()
         self._processes: dict[Store, FakeProcess] = {}
         self.deaths = Deaths()
-        # A candidate opens its proofs just before it asks for its process, in the same task.
-        self._without_process: dict[object, FakeProofs] = {}
 
-    def process(self, store: Store, identity: str, kill: Callable[[], None]) -> FakeProcess:
-        proofs = self._without_process.pop(asyncio.current_task(), None)
-
+    def process_hooks(
+        self, store: Store, proofs: Proofs | None, identity: str, kill: Callable[[], None]
+    ) -> FakeProcess:
         def kill_and_prove() -> None:
             kill()
-            if proofs:
+            if proofs and proofs.own:
                 self.deaths.add(proofs.own)
 
         self._processes[store] = FakeProcess(identity, kill_and_prove)
@@ -193,15 +190,14 @@ class FakeProvider(Provider):
     @asynccontextmanager
     async def open_proofs(self, namespace: str | None, identity: str) -> AsyncIterator[Proofs]:
         with closing(FakeProofs(self.deaths, lambda: identity in self.cut_off)) as proofs:
-            self._without_process[asyncio.current_task()] = proofs
             yield proofs
 
     @asynccontextmanager
     async def open_directory(
-        self, selection: Selection, namespace: str | None, identity: str = ""
+        self, names: NameFilter, namespace: str | None, identity: str = ""
     ) -> AsyncIterator[Directory]:
         directory = _FakeDirectory(
-            self._leases, namespace or "default", selection, lambda: identity in self.cut_off
+            self._leases, namespace or "default", names, lambda: identity in self.cut_off
         )
         with closing(directory):
             yield directory
@@ -247,10 +243,10 @@ class _FakeDirectory(MemoryDirectory):
         self,
         leases: MemoryLeases,
         namespace: str,
-        selection: Selection,
+        names: NameFilter,
         is_cut_off: Callable[[], bool],
     ) -> None:
-        super().__init__(leases, namespace, selection)
+        super().__init__(leases, namespace, names)
         self._is_cut_off = is_cut_off
 
     async def list(self, *, timeout: float) -> Listing:

@@ -10,14 +10,14 @@ from typing import Any
 from aioleader._aio import Notifier
 from aioleader._core import messages as m
 from aioleader._core.errors import LossReason
-from aioleader.backends._process import Process
+from aioleader.backends._process_hooks import ProcessHooks
 
 MOST_CANCELS_HELD = 100
 """An anyio scope cancels at every turn of the loop until its task leaves it, and virtual time
 stands still meanwhile. So a frozen job that is cancelled this often has to take a step."""
 
 
-class FakeProcess(Process):
+class FakeProcess(ProcessHooks):
     """One run of one candidate. `kill`, `freeze` and `thaw` work from any thread."""
 
     def __init__(self, identity: str, kill_candidate: Callable[[], None]) -> None:

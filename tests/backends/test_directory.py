@@ -8,7 +8,7 @@ import attrs
 import pytest
 
 from aioleader import BackendError, ConfigurationError
-from aioleader._core.directory import Selection
+from aioleader._core.directory import NameFilter
 from aioleader._core.record import Record, Spec
 from aioleader.backends import KubernetesBackend, LocalBackend, StandaloneBackend
 from aioleader.backends._base import provider_of
@@ -40,7 +40,7 @@ async def put(backend, name, holder="a", namespace=None):
 
 
 def open_directory(backend, **selection):
-    return provider_of(backend).open_directory(Selection(**selection), None)
+    return provider_of(backend).open_directory(NameFilter(**selection), None)
 
 
 @pytest.fixture
@@ -114,7 +114,7 @@ async def test_standalone_has_no_directory():
 
 async def test_an_identity_that_is_cut_off_from_the_fake_cannot_list_or_watch():
     fake = FakeCluster()
-    async with provider_of(fake).open_directory(Selection(), None, "a") as directory:
+    async with provider_of(fake).open_directory(NameFilter(), None, "a") as directory:
         directory.watch(watcher := Watcher())
         fake.cut_off("a")
         fake.hand_over("missed")

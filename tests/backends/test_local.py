@@ -14,7 +14,7 @@ from unittest.mock import Mock
 import pytest
 
 from aioleader import BackendError, ConfigurationError, Election, LeadershipLost, LossReason, leader
-from aioleader._core.directory import Selection
+from aioleader._core.directory import NameFilter
 from aioleader.backends import LocalBackend
 from aioleader.backends._base import provider_of
 from tests.backends.test_directory import Watcher, put
@@ -226,7 +226,7 @@ async def test_a_corrupt_row_harms_no_other_lease(path, row):
 async def test_a_corrupt_row_is_not_taken_for_a_deletion_and_counts_again_once_mended(path):
     backend = LocalBackend()
     before = await put(backend, "bad")
-    async with provider_of(backend).open_directory(Selection(), None) as directory:
+    async with provider_of(backend).open_directory(NameFilter(), None) as directory:
         directory.watch(watcher := Watcher())
         await eventually(lambda: watcher.records)
         execute(path, "UPDATE leases SET lease = '!' || lease")
@@ -245,7 +245,7 @@ async def test_the_poller_goes_on_after_a_while_with_no_thread_to_be_had(monkeyp
         raise RuntimeError("can't start new thread")
 
     backend = LocalBackend()
-    async with provider_of(backend).open_directory(Selection(), None) as directory:
+    async with provider_of(backend).open_directory(NameFilter(), None) as directory:
         with monkeypatch.context() as patch:
             patch.setattr(threading.Thread, "start", refuse)
             directory.watch(watcher := Watcher())
@@ -259,7 +259,7 @@ async def test_the_poller_goes_on_after_a_while_with_no_thread_to_be_had(monkeyp
 async def test_the_poller_goes_on_after_an_unexpected_error(monkeypatch, caplog):
     backend = LocalBackend()
     written = await put(backend, "work")
-    async with provider_of(backend).open_directory(Selection(), None) as directory:
+    async with provider_of(backend).open_directory(NameFilter(), None) as directory:
         with monkeypatch.context() as patch:
             patch.setattr(sqlite3, "connect", Mock(side_effect=MemoryError))
             directory.watch(watcher := Watcher())
@@ -271,7 +271,7 @@ async def test_the_poller_goes_on_after_an_unexpected_error(monkeypatch, caplog)
 async def test_watchers_are_told_to_poll_only_while_the_file_cannot_be_read(path):
     backend = LocalBackend()
     await put(backend, "work")
-    async with provider_of(backend).open_directory(Selection(), None) as directory:
+    async with provider_of(backend).open_directory(NameFilter(), None) as directory:
         directory.watch(watcher := Watcher())
         execute(path, "PRAGMA user_version = 2")
         await eventually(lambda: not watcher.live)
@@ -309,6 +309,6 @@ async def test_the_remedy_names_the_setting_that_is_in_effect(path):
 
 async def test_a_file_that_cannot_be_reached_does_not_pass_for_an_empty_one(path):
     path.symlink_to(path)
-    async with provider_of(LocalBackend()).open_directory(Selection(), None) as directory:
+    async with provider_of(LocalBackend()).open_directory(NameFilter(), None) as directory:
         with pytest.raises(BackendError, match="cannot be read"):
             await directory.list(timeout=30)

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from aioleader import BackendError
-from aioleader._core.directory import Selection
+from aioleader._core.directory import NameFilter
 from aioleader._core.record import Record, Spec
 from aioleader._core.store import Conflict, Need
 from aioleader.backends import LocalBackend, _local_file
@@ -21,7 +21,7 @@ from tests.backends.test_directory import Watcher, open_directory, put
 from tests.backends.test_local import execute
 from tests.support.waiting import eventually
 
-EVERY_LEASE = [("default", Selection())]
+EVERY_LEASE = [("default", NameFilter())]
 NEW = Record(spec=Spec("a", 15))
 
 
@@ -44,9 +44,9 @@ def half_done_write(path):
 async def test_a_watcher_that_is_frozen_in_mid_read_holds_up_no_writer(monkeypatch):
     frozen, thaw, rows = threading.Event(), threading.Event(), _local_file._rows
 
-    def freezing(database, namespace, selection):
-        found = rows(database, namespace, selection)
-        if selection.name is None:
+    def freezing(database, namespace, names):
+        found = rows(database, namespace, names)
+        if names.name is None:
             frozen.set()
             thaw.wait(60)
         return found

@@ -14,7 +14,7 @@ from aioleader._cli.lease_status import LeaseStatus
 from aioleader._cli.monitor import LeaseMonitor
 from aioleader._cli.resign import _resign
 from aioleader._cli.retries import retrying
-from aioleader._core.directory import Selection
+from aioleader._core.directory import NameFilter
 from aioleader._core.record import Claim, Record, Spec, stamp
 from aioleader.backends._base import provider_of
 from aioleader.testing import FakeCluster
@@ -62,7 +62,7 @@ async def monitored(fake):
             if not changes or changes[-1][1].state != status.state:
                 changes.append((now(), status))
 
-    async with provider_of(fake).open_directory(Selection(), None, "onlooker") as directory:
+    async with provider_of(fake).open_directory(NameFilter(), None, "onlooker") as directory:
         monitor = LeaseMonitor(directory, await directory.list(timeout=1))
         task = asyncio.create_task(monitor.run(listen))
         yield changes

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from aioleader._cli.doctor.findings import Finding, Verdict, lease_finding, round_trip
 from aioleader._cli.retries import TIMEOUT
-from aioleader._core.directory import Selection
+from aioleader._core.directory import NameFilter
 from aioleader._core.timing import Timing
 from aioleader.backends import LocalBackend
 from aioleader.backends._base import provider_of
@@ -24,7 +24,7 @@ async def examine_local(
         return
     LeaseFile(path).check()
     yield Finding("file", f"{path} is writable")
-    async with provider_of(backend).open_directory(Selection(name), namespace) as directory:
+    async with provider_of(backend).open_directory(NameFilter(name), namespace) as directory:
         read = partial(directory.list, timeout=TIMEOUT)
         yield lease_finding((await read()).records.get(name))
         yield await round_trip(read, timing)

@@ -1,4 +1,4 @@
-"""The process that a candidate runs in. `FakeCluster` has its own, which it can freeze and kill."""
+"""Where `FakeCluster` steps in to freeze or kill a candidate."""
 
 from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any
@@ -6,8 +6,8 @@ from typing import Any
 from aioleader._core import messages as m
 
 
-class Process:
-    """A real one, which holds nothing back."""
+class ProcessHooks:
+    """Those of every other backend, which hold nothing back."""
 
     def deliver(self, event: m.Event, handle: Callable[[m.Event], None]) -> None:
         """Every event of the candidate passes through here."""

@@ -11,35 +11,35 @@ from aioleader._aio import Notifier
 
 
 @attrs.define(eq=False)
-class _Hold:
+class _Block:
     """One `uninterrupted()` block."""
 
     pieces: set[object]
     """The jobs and blocks whose cancel would interrupt it."""
 
 
-_enclosing: contextvars.ContextVar[tuple[_Hold, ...]] = contextvars.ContextVar(
-    "aioleader_holds", default=()
+_enclosing: contextvars.ContextVar[tuple[_Block, ...]] = contextvars.ContextVar(
+    "aioleader_uninterrupted", default=()
 )
 
 
-class Holds:
+class UninterruptedBlocks:
     """The `uninterrupted()` blocks in one `Work`."""
 
     def __init__(self) -> None:
-        self._open: set[_Hold] = set()
+        self._open: set[_Block] = set()
         self._held_back: dict[object, Callable[[], None]] = {}  # Each piece's cancel.
         self._delivered = Notifier()
 
     @property
     def cover_caller(self) -> bool:
         """Whether the caller is inside a block that still holds. Any thread may ask."""
-        return any(hold in self._open for hold in _enclosing.get())
+        return any(block in self._open for block in _enclosing.get())
 
     def extend_to(self, piece: object) -> None:
         """`piece` begins where the caller is, so a cancel of it would interrupt the same blocks."""
-        for hold in self._open.intersection(_enclosing.get()):
-            hold.pieces.add(piece)
+        for block in self._open.intersection(_enclosing.get()):
+            block.pieces.add(piece)
 
     def hold_back(self, piece: object, cancel: Callable[[], None]) -> bool:
         """Keep `cancel` for later, and say so, if it would interrupt a block."""
@@ -48,7 +48,7 @@ class Holds:
         return held
 
     def _is_held(self, piece: object) -> bool:
-        return any(piece in hold.pieces for hold in self._open)
+        return any(piece in block.pieces for block in self._open)
 
     def end(self, *, deliver: bool) -> None:
         """No open block holds any longer. Without `deliver`, the caller cancels everything."""
@@ -64,19 +64,19 @@ class Holds:
 
     @asynccontextmanager
     async def block(self, pieces: Iterable[object]) -> AsyncIterator[None]:
-        hold, outside = _Hold(set(pieces)), _enclosing.get()
-        self._open.add(hold)
-        _enclosing.set((*outside, hold))
+        block, outside = _Block(set(pieces)), _enclosing.get()
+        self._open.add(block)
+        _enclosing.set((*outside, block))
         try:
             yield
         finally:
             _enclosing.set(outside)
-            stopped = not hold.pieces.isdisjoint(self._held_back)
-            self._open.discard(hold)
+            stopped = not block.pieces.isdisjoint(self._held_back)
+            self._open.discard(block)
             if stopped:
                 self._deliver()
         if stopped and not self.cover_caller:
             # Wait for the blocks of sibling tasks. If this task went on and raised at its next
             # entry, a task group would cancel them in the middle.
-            await self._delivered.until(lambda: hold.pieces.isdisjoint(self._held_back))
+            await self._delivered.until(lambda: block.pieces.isdisjoint(self._held_back))
             await asyncio.sleep(0)  # The cancel arrives here.
