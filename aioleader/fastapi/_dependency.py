@@ -62,7 +62,7 @@ def require_leader(election: Election) -> Callable[..., Awaitable[Term]]:
             if not term.leads:
                 # A cancel that waited for a thread lands here, not in a dependency's cleanup.
                 await asyncio.sleep(0)
-        request.held = term.valid and term.work.holds.cover_caller
+        request.held = term.valid and term.work.uninterrupted_blocks.cover_caller
         if not (term.leads or request.held):
             raise term.error()  # Now, while the response can still be a 503.
 
