@@ -1,6 +1,8 @@
 """An election as the library sees it. `Election` is its public face, and `candidate_of` the way
 from there to here, for components and the command line."""
 
+from __future__ import annotations
+
 import asyncio
 import contextvars
 import os
@@ -11,7 +13,6 @@ from typing import TYPE_CHECKING
 import attrs
 
 from aioleader._aio import Notifier, ReusableEvent, Tasks
-from aioleader._core import messages as m
 from aioleader._core.errors import (
     EXPLANATIONS,
     BackendError,
@@ -19,24 +20,24 @@ from aioleader._core.errors import (
     LossReason,
     UsageError,
 )
-from aioleader._core.proofs import Proofs
-from aioleader._core.record import Record
 from aioleader._core.timing import RELEASE_BOUND
 from aioleader._pod import pod_name
 from aioleader._runtime.clock import Clock
 from aioleader._runtime.jobs import Jobs
 from aioleader._runtime.listeners import ListenerCalls, Listeners
 from aioleader._runtime.observers import Observer
-from aioleader._runtime.options import Options
 from aioleader._runtime.process.exits import end_process
 from aioleader._runtime.report import Report
-from aioleader._runtime.term_state import TermState
-from aioleader.backends import Backend
 from aioleader.backends._base import Provider, provider_of
 from aioleader.backends._choice import choose_backend
 
 if TYPE_CHECKING:
+    from aioleader._core.proofs import Proofs
+    from aioleader._core.record import Record
     from aioleader._runtime.driver import Driver
+    from aioleader._runtime.options import Options
+    from aioleader._runtime.term_state import TermState
+    from aioleader.backends import Backend
 
 
 class Candidate(Observer):
@@ -122,7 +123,7 @@ class Candidate(Observer):
     # Running.
 
     @asynccontextmanager
-    async def open(self) -> AsyncIterator["Driver"]:
+    async def open(self) -> AsyncIterator[Driver]:
         """Campaign. Leaving stops the work, waits for its cleanup and releases the Lease."""
         if self.running:
             raise UsageError(
@@ -155,7 +156,7 @@ class Candidate(Observer):
         exit_on = options.exit_on if provider.may_exit else None
         return attrs.evolve(options, timing=timing, exit_on=exit_on)
 
-    async def _start_driver(self, provider: Provider, stack: AsyncExitStack) -> "Driver":
+    async def _start_driver(self, provider: Provider, stack: AsyncExitStack) -> Driver:
         # With the state machine, these would add half again to the time of `import aioleader`.
         from aioleader._runtime.driver import Driver
         from aioleader._runtime.election_log import ElectionLog
@@ -197,7 +198,7 @@ class Candidate(Observer):
 
     def step_down(self, reason: LossReason) -> None:
         if self.driver:
-            self.driver.feed(m.StepDown(reason))
+            self.driver.step_down(reason)
 
     async def next_term(self, *, give_up_if_refused: bool = False) -> TermState:
         while not (term := self.term):

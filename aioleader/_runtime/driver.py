@@ -51,8 +51,7 @@ class Driver:
             self.feed,
             lambda: bool(self._main.cancelling()),
         )
-        self.first_event: m.Event = m.Tick()
-        """What sets the campaign going once the store is ready."""
+        self._first_event: m.Event = m.Tick()  # It sets the campaign going once the store is ready.
         self.loop_turn = 0.0
         """How long the last request had to wait for the event loop."""
         self.crash: AioleaderError | None = None
@@ -77,14 +76,14 @@ class Driver:
                 self.store.watch(self)
         except Exception as error:
             self._on_crash(error)
-        self.feed(self.first_event)
+        self.feed(self._first_event)
         await asyncio.wait([self.done])  # This task stays, to show when the loop cancels all.
 
     async def close(self) -> None:
         """Stop the work, release, and end every task. A cancellation waits for all that."""
         closer = asyncio.current_task()
         self.terms.stopped_by_cancel = bool(closer and closer.cancelling())
-        self.feed(m.StepDown(LossReason.STOPPED))
+        self.step_down(LossReason.STOPPED)
         try:
             await wait_uncancellable(self.done)
         finally:
@@ -101,6 +100,13 @@ class Driver:
         self.feed(m.Tick())
 
     # Events.
+
+    def step_down(self, reason: LossReason) -> None:
+        self.feed(m.StepDown(reason))
+
+    def start_standing_back(self, seconds: float) -> None:
+        """Only before the driver's first step."""
+        self._first_event = m.StandBack(seconds)
 
     def saw(self, record: Record | None, version: int) -> None:
         self.feed(m.Watched(record, version))

@@ -1,10 +1,12 @@
 """Users' jobs: started in each term as part of its work, and what follows when one raises."""
 
+from __future__ import annotations
+
 import contextvars
 import itertools
 from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import attrs
 
@@ -15,8 +17,10 @@ from aioleader._core.timing import backoff
 from aioleader._runtime.observers import Observer
 from aioleader._runtime.report import JobReport
 from aioleader._runtime.term import Term
-from aioleader._runtime.term_state import TermState
 from aioleader.backends._process_hooks import ProcessHooks
+
+if TYPE_CHECKING:
+    from aioleader._runtime.term_state import TermState
 
 JobFunction = Callable[[Term], Awaitable[object]]
 

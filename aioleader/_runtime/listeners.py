@@ -1,20 +1,24 @@
 """Users' listeners, called one at a time and in order, apart from the driver's step."""
 
+from __future__ import annotations
+
 import asyncio
 import inspect
 from collections import deque
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import anyio
 
 from aioleader._aio import Tasks, log
-from aioleader._core.errors import LossReason
 from aioleader._runtime.jobs import Job, Jobs, name_of
 from aioleader._runtime.observers import Observer
-from aioleader._runtime.term import Term
-from aioleader._runtime.term_state import TermState
+
+if TYPE_CHECKING:
+    from aioleader._core.errors import LossReason
+    from aioleader._runtime.term import Term
+    from aioleader._runtime.term_state import TermState
 
 LISTENER_GRACE = 5.0
 

@@ -1,9 +1,14 @@
 """How a running election tells others what happens."""
 
-from aioleader._core import messages as m
-from aioleader._core.errors import BackendError, LossReason
-from aioleader._runtime.report import JobReport
-from aioleader._runtime.term_state import TermState
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from aioleader._core import messages as m
+    from aioleader._core.errors import BackendError, LossReason
+    from aioleader._runtime.report import JobReport
+    from aioleader._runtime.term_state import TermState
 
 
 class Observer:

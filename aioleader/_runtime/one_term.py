@@ -1,19 +1,20 @@
 """What `leader()` does: run a candidate for a single term."""
 
+from __future__ import annotations
+
 import asyncio
 from collections.abc import AsyncIterator, Hashable, Iterator
 from contextlib import ExitStack, asynccontextmanager, contextmanager, suppress
 from typing import TYPE_CHECKING
 
-from aioleader._core import messages as m
 from aioleader._core.errors import UsageError
-from aioleader._runtime.candidate import Candidate
 from aioleader._runtime.process.signals import exit_on_sigterm
-from aioleader._runtime.term import Term
-from aioleader._runtime.term_state import TermState
 
 if TYPE_CHECKING:
+    from aioleader._runtime.candidate import Candidate
     from aioleader._runtime.driver import Driver
+    from aioleader._runtime.term import Term
+    from aioleader._runtime.term_state import TermState
 
 _entered: set[tuple[object, Hashable]] = set()
 """The task and the Lease's location of each `leader()` that is waiting or leading."""
@@ -38,7 +39,7 @@ async def one_term(candidate: Candidate, timeout: float | None) -> AsyncIterator
 
 
 @contextmanager
-def _refuse_nesting(driver: "Driver") -> Iterator[None]:
+def _refuse_nesting(driver: Driver) -> Iterator[None]:
     entry = (asyncio.current_task(), driver.store.location)
     if entry in _entered:
         raise UsageError(
@@ -53,12 +54,12 @@ def _refuse_nesting(driver: "Driver") -> Iterator[None]:
 
 
 @contextmanager
-def _inherit_stand_back(driver: "Driver") -> Iterator[None]:
+def _inherit_stand_back(driver: Driver) -> Iterator[None]:
     """Each `leader()` is a new candidate. In a loop, it would take back what the last resigned."""
     key = (driver.store.location, driver.options.identity)
     inherited = _standing_back.get(key)
     if inherited:
-        driver.first_event = m.StandBack(inherited - driver.clock.now())
+        driver.start_standing_back(inherited - driver.clock.now())
     try:
         yield
     finally:
@@ -71,9 +72,7 @@ def _inherit_stand_back(driver: "Driver") -> Iterator[None]:
                 _standing_back.pop(each, None)
 
 
-async def _wait_for_term(
-    candidate: Candidate, driver: "Driver", timeout: float | None
-) -> TermState:
+async def _wait_for_term(candidate: Candidate, driver: Driver, timeout: float | None) -> TermState:
     def is_decided() -> object:
         campaign = driver.campaign
         must_wait = campaign.view.sightings and campaign.acquire_at > driver.clock.now()
@@ -89,7 +88,7 @@ async def _wait_for_term(
     raise TimeoutError(f"did not get the Lease {driver.options.name!r} within {timeout:g} s: {why}")
 
 
-def _why_not_free(driver: "Driver") -> str:
+def _why_not_free(driver: Driver) -> str:
     view, now = driver.campaign.view, driver.clock.now()
     holder = view.record and view.record.spec.holder
     if not view.sightings:

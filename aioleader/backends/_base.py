@@ -3,16 +3,20 @@
 The two are apart so that the rest of aioleader has plain names to call, and users see none of them.
 """
 
+from __future__ import annotations
+
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager, nullcontext
-from typing import Protocol, TypeVar
+from typing import TYPE_CHECKING, Protocol, TypeVar
 
-from aioleader._core.directory import Directory, NameFilter
-from aioleader._core.proofs import Proofs
-from aioleader._core.store import Store
 from aioleader.backends._process_hooks import ProcessHooks
 from aioleader.backends._wall_clock import WallClock
+
+if TYPE_CHECKING:
+    from aioleader._core.directory import Directory, NameFilter
+    from aioleader._core.proofs import Proofs
+    from aioleader._core.store import Store
 
 
 class Provider(ABC):

@@ -1,5 +1,7 @@
 """Election on a cluster's Leases."""
 
+from __future__ import annotations
+
 import os
 from collections.abc import AsyncIterator, Mapping
 from contextlib import AbstractAsyncContextManager, aclosing, asynccontextmanager
@@ -8,18 +10,18 @@ from typing import TYPE_CHECKING
 import attrs
 
 from aioleader._aio import Shared, import_off_loop
-from aioleader._core.directory import Directory, NameFilter
 from aioleader._core.errors import ConfigurationError
 from aioleader._core.names import check_label, check_namespace
-from aioleader._core.proofs import Proofs
-from aioleader._core.record import Json
-from aioleader._core.store import Store
 from aioleader._pod import pod_name
 from aioleader.backends._base import Backend, Provider
 
 if TYPE_CHECKING:
     from kubernetes_asyncio.client import Configuration
 
+    from aioleader._core.directory import Directory, NameFilter
+    from aioleader._core.proofs import Proofs
+    from aioleader._core.record import Json
+    from aioleader._core.store import Store
     from aioleader._kube.connection import OpenCluster
 
 _OWNER_KEYS = {"apiVersion", "kind", "name", "uid"}
@@ -46,7 +48,7 @@ class KubernetesBackend(Backend):
         *,
         kubeconfig: str | os.PathLike[str] | None = None,
         context: str | None = None,
-        configuration: "Configuration | None" = None,
+        configuration: Configuration | None = None,
         events: bool = True,
         labels: Mapping[str, str] | None = None,
         owner_reference: Mapping[str, str | bool] | None = None,
@@ -67,7 +69,7 @@ class KubernetesBackend(Backend):
         )
 
     @property
-    def _provider(self) -> "KubernetesProvider":
+    def _provider(self) -> KubernetesProvider:
         return self._kubernetes
 
 
@@ -76,20 +78,20 @@ class KubernetesProvider(Provider):
     _namespace: str | None = None
     _kubeconfig: str | os.PathLike[str] | None = None
     _context: str | None = None
-    _configuration: "Configuration | None" = None
+    _configuration: Configuration | None = None
     _events: bool = True
     _metadata: Json = attrs.Factory(dict)
-    _connections: "Shared[OpenCluster]" = attrs.field(init=False)
+    _connections: Shared[OpenCluster] = attrs.field(init=False)
 
     def __attrs_post_init__(self) -> None:
         self._connections = Shared(self._new_connection)
 
-    def connect(self) -> AbstractAsyncContextManager["OpenCluster"]:
+    def connect(self) -> AbstractAsyncContextManager[OpenCluster]:
         """Share the connection. This reads the configuration, and sends no request."""
         return self._connections.use()
 
     @asynccontextmanager
-    async def _new_connection(self) -> AsyncIterator["OpenCluster"]:
+    async def _new_connection(self) -> AsyncIterator[OpenCluster]:
         await import_off_loop("aioleader._kube.connection")
         from aioleader._kube.connection import connect
 

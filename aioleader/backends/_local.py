@@ -1,5 +1,7 @@
 """Election between the processes of one machine."""
 
+from __future__ import annotations
+
 import os
 from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager, aclosing, asynccontextmanager, closing
@@ -7,13 +9,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from aioleader._aio import Shared, import_off_loop
-from aioleader._core.directory import Directory, NameFilter
 from aioleader._core.errors import ConfigurationError
-from aioleader._core.proofs import Proofs
-from aioleader._core.store import Store
 from aioleader.backends._base import Backend, Provider
 
 if TYPE_CHECKING:
+    from aioleader._core.directory import Directory, NameFilter
+    from aioleader._core.proofs import Proofs
+    from aioleader._core.store import Store
     from aioleader.backends._local_store import SharedFile
 
 # The two ways to name the file. An error asks the user to change the one that is in effect.
@@ -37,7 +39,7 @@ class LocalBackend(Backend):
         self._local = LocalProvider(None if path is None else _absolute(path, _ARGUMENT))
 
     @property
-    def _provider(self) -> "LocalProvider":
+    def _provider(self) -> LocalProvider:
         return self._local
 
 
@@ -82,7 +84,7 @@ class LocalProvider(Provider):
         async with self._use_file() as shared, self._proofs.use(shared) as proofs:
             yield proofs
 
-    def _use_file(self) -> AbstractAsyncContextManager["SharedFile"]:
+    def _use_file(self) -> AbstractAsyncContextManager[SharedFile]:
         return self._files.use(self.path, _ARGUMENT if self._given else _VARIABLE)
 
 
@@ -99,7 +101,7 @@ def _absolute(path: str | os.PathLike[str], setting: str) -> Path:
 
 
 @asynccontextmanager
-async def _share(path: Path, setting: str) -> AsyncIterator["SharedFile"]:
+async def _share(path: Path, setting: str) -> AsyncIterator[SharedFile]:
     # Imported on first use, as a Python that was built without sqlite3 still serves on Kubernetes.
     await import_off_loop("aioleader.backends._local_store")
     from aioleader.backends._local_file import LeaseFile
@@ -109,7 +111,7 @@ async def _share(path: Path, setting: str) -> AsyncIterator["SharedFile"]:
         yield shared
 
 
-def _share_proofs(shared: "SharedFile") -> AbstractAsyncContextManager[Proofs | None]:
+def _share_proofs(shared: SharedFile) -> AbstractAsyncContextManager[Proofs | None]:
     from aioleader.backends._local_proofs import open_local_proofs
 
     return open_local_proofs(shared)

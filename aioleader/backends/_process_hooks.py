@@ -1,9 +1,12 @@
 """Where `FakeCluster` steps in to freeze or kill a candidate."""
 
-from collections.abc import Awaitable, Callable, Coroutine
-from typing import Any
+from __future__ import annotations
 
-from aioleader._core import messages as m
+from collections.abc import Awaitable, Callable, Coroutine
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from aioleader._core import messages as m
 
 
 class ProcessHooks:

@@ -1,13 +1,17 @@
 """No election at all."""
 
+from __future__ import annotations
+
 from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, closing
+from typing import TYPE_CHECKING
 
-from aioleader._core.directory import Directory, NameFilter
 from aioleader._core.errors import ConfigurationError, Option, OptionMessage
-from aioleader._core.store import Store
 from aioleader.backends._base import Backend, Provider
-from aioleader.backends._memory import MemoryLeases, MemoryStore
+
+if TYPE_CHECKING:
+    from aioleader._core.directory import Directory, NameFilter
+    from aioleader._core.store import Store
 
 
 class StandaloneBackend(Backend):
@@ -30,6 +34,8 @@ class StandaloneProvider(Provider):
     async def open_lease(
         self, name: str, namespace: str | None, identity: str = ""
     ) -> AsyncIterator[Store]:
+        from aioleader.backends._memory import MemoryLeases, MemoryStore
+
         with closing(MemoryStore(MemoryLeases().lease(name, namespace))) as store:
             store.place = "a standalone Lease, which excludes nobody"
             store.location = ("standalone", namespace or "default", name)
