@@ -172,6 +172,8 @@ class Campaign:
                 self._on_step_down(reason)
             case m.StandBack(seconds):
                 self._takeover.stand_back_until = now.time + seconds
+            case m.Rest(seconds):
+                self._takeover.rest(until=now.time + seconds)
             case m.Save():
                 self._on_save(event)
             case m.OwnProcess(process):

@@ -160,6 +160,13 @@ class StandBack:
     seconds: float
 
 
+@attrs.frozen
+class Rest:
+    """Acquire nothing for `seconds`. Unlike `StandBack`, it goes on when another has led."""
+
+    seconds: float
+
+
 @attrs.frozen(eq=False)
 class Save:
     """The term's work wants `value`, which is JSON, stored under `key`. `None` removes the key."""
@@ -196,6 +203,7 @@ Event = (
     | Watching
     | StepDown
     | StandBack
+    | Rest
     | Save
     | OwnProcess
     | Died

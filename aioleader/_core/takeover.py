@@ -26,7 +26,7 @@ class Takeover:
         self._view = view
         self._period = timing.stand_back
         self._jitter = jitter
-        self._rest_until = -inf  # After a failed job, or on a link that is too slow to lead on.
+        self._rest_until = -inf  # After a failed job, a wrong clock, or a link that is too slow.
         self._failed_terms = 0  # Terms in a row that a job's failure ended.
         self._late_starts = 0  # Acquisitions in a row that were confirmed too late to use.
         self._races_lost = 0  # For a released Lease, since this candidate last led.
@@ -62,6 +62,9 @@ class Takeover:
         self._late_starts += 1
         if self._late_starts > 1:
             self._rest_until = now + self._period / 3
+
+    def rest(self, until: float) -> None:
+        self._rest_until = max(self._rest_until, until)
 
     def on_term_begun(self) -> None:
         self._late_starts = self._races_lost = 0

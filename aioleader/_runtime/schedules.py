@@ -8,6 +8,7 @@ from contextlib import suppress
 from typing import Any
 
 from aioleader._aio import log
+from aioleader._core import messages as m
 from aioleader._core.errors import (
     VOLUNTARY,
     AioleaderError,
@@ -161,16 +162,17 @@ class ScheduledJob(Job, Observer):
         driver = self._candidate.driver
         server_time = driver.store.server_time() if driver else None
         ahead = 0.0 if server_time is None else term.clock.wall.now() - server_time
-        if abs(ahead) <= LONGEST_CLOCK_ERROR:
+        if driver is None or abs(ahead) <= LONGEST_CLOCK_ERROR:
             return False
         log.warning(
             "%s: this machine's clock is %.0f s %s the API server's, so it starts no scheduled "
             "run and resigns: mend the time synchronisation of whichever is wrong",
             *(self._election, abs(ahead), "ahead of" if ahead > 0 else "behind"),
         )
-        # With a rest that grows. After a plain resignation, two replicas with wrong clocks would
-        # hand the Lease back and forth as fast as they can write.
-        self._candidate.step_down(LossReason.JOB_FAILED)
+        # Without the rest, two replicas with wrong clocks would hand the Lease back and forth as
+        # fast as they can write.
+        driver.feed(m.Rest(2 * driver.options.timing.stand_back))
+        driver.step_down(LossReason.RESIGNED)
         return True
 
     def pause_after_failure(self) -> float:

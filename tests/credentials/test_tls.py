@@ -61,12 +61,10 @@ def test_an_old_authority_that_fails_strict_checks_is_trusted():
         shake_hands(context, serving(ca))
 
 
-@pytest.mark.parametrize("in_memory", [True, False])
+@pytest.mark.parametrize("in_memory", [True, False] if hasattr(os, "memfd_create") else [False])
 def test_an_inline_key_is_presented_and_leaves_no_file(monkeypatch, tmp_path, in_memory):
     if not in_memory:
         monkeypatch.delattr(os, "memfd_create", raising=False)
-    elif not hasattr(os, "memfd_create"):
-        pytest.skip("needs Linux")
     ca = trustme.CA()
     server = serving(ca)
     server.verify_mode = ssl.CERT_REQUIRED

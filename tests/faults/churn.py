@@ -19,7 +19,7 @@ TIMING = timings(90, 60, 10)
 async def holdings():
     await asyncio.sleep(0.3)  # Lets connections finish closing.
     gc.collect()
-    sys._clear_type_cache()
+    (sys._clear_internal_caches if sys.version_info >= (3, 13) else sys._clear_type_cache)()
     return {
         "tasks": len(asyncio.all_tasks()),
         "threads": threading.active_count(),

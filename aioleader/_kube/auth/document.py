@@ -66,7 +66,9 @@ def _load(data: bytes) -> object:
     try:
         _check_limits(data)
         return next(yaml.load_all(data, _Loader), None)  # Like kubectl, the first document only.
-    except yaml.YAMLError:
+    except yaml.YAMLError as error:
+        if "nesting depth" in str(getattr(error, "problem", "")):  # libyaml's own limit came first.
+            raise _OverLimitError(_TOO_DEEP) from None
         # Nearly all JSON is YAML, but not an emoji written as two escapes, for one.
         if sum(map(data.count, b",[{")) <= MAX_VALUES:
             with suppress(ValueError):

@@ -96,7 +96,7 @@ def _temporary_file(text: str) -> Iterator[str]:
     """Give `text` a path, since `ssl` loads keys from nothing else. On Linux it is on no disk."""
     with ExitStack() as stack:
         path = None
-        with suppress(AttributeError, OSError):  # Not Linux, or no /proc.
+        with suppress(AttributeError, OSError):  # Not Linux, a Python without it, or no /proc.
             descriptor = os.memfd_create("aioleader")
             stack.callback(os.close, descriptor)
             Path(f"/proc/self/fd/{descriptor}").write_bytes(text.encode())
