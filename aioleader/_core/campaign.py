@@ -166,6 +166,8 @@ class Campaign:
                 self._on_watched(record, version)
             case m.Queued(request, waits):
                 self._retries.on_queued(request, waits, now.time)
+            case m.Leaving(m.Write(record=record)):
+                self._writes.on_leaving(record, now.time)
             case m.Watching(live):
                 self._watch.reset(live=live)
             case m.StepDown(reason):
@@ -280,8 +282,6 @@ class Campaign:
             self._actions += self._saves.on_write_settled(confirmed_by, now, self.round_trip)
         if confirmed:
             self._on_confirmed(confirmed, record or confirmed.record)
-        if self.role is Role.FOLLOWER:
-            self._term.ended_by = None  # The store is in reach, whatever ended the last term.
         if not writes.standing:  # Holder 3.
             self._become_ousted(LossReason.DELETED if sighting.replaced else LossReason.OVERWRITTEN)
             if record and record.is_held:
@@ -396,6 +396,7 @@ class Campaign:
         if record and record.saved != self._saves.own:  # Saves 2 and 3.
             record = attrs.evolve(record, saved=dict(self._saves.own))
         if due:
+            self._term.ended_by = None  # How the last term ended has no bearing on this write.
             self._takeover.by_proof = self.view.holder_has_died(self._now.time)
             return writer.acquire(record, standing, self._now)
         if self.role is Role.FOLLOWER and record and self._writes.may_release(record):
@@ -422,6 +423,7 @@ class Campaign:
             "useful_for": useful_until - now,
         }
         if pending and not self._writes.needs_read:
+            self._writes.copies += 1
             self._actions.append(m.Write(record=pending.record, **common))
         else:
             self._actions.append(m.Read(sightings=self.view.sightings, **common))

@@ -30,7 +30,7 @@ class Departure:
             return cls(queue, inf, now + RELEASE_BOUND_AFTER_DEADLINE)
         # A slow server needs one round trip for the renewal in flight, and one for the release.
         due = now + RELEASE_BOUND + min(2 * round_trip, timing.renew_deadline)
-        return cls(queue, due - queue.total(now), max(due, now + timing.lease_duration))
+        return cls(queue, due - queue.total(now), max(due, now + 2 * timing.lease_duration))
 
     def give_up_at(self, now: float) -> float:
         due = inf if self._queue.request else self._due_less_queue + self._queue.total(now)

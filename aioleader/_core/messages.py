@@ -132,6 +132,13 @@ class Queued:
 
 
 @attrs.frozen
+class Leaving:
+    """A request that has waited in this process's own queue is about to be sent, and not before."""
+
+    request: Read | Write
+
+
+@attrs.frozen
 class Watched:
     """The watch delivered a record, or a deletion."""
 
@@ -199,6 +206,7 @@ Event = (
     Tick
     | Answered
     | Queued
+    | Leaving
     | Watched
     | Watching
     | StepDown

@@ -8,7 +8,7 @@ from typing import Any
 import attrs
 
 from aioleader._core.errors import BackendError
-from aioleader._core.saved import Saved, Section
+from aioleader._core.saved import NOTHING_SAVED, Saved, Section
 from aioleader._core.timing import INT32_MAX
 
 TERM_ANNOTATION = "aioleader/term"
@@ -85,9 +85,7 @@ class Record:
     """The id of the term that an operator asks to end."""
     uid: str = ""
     version: int = 0
-    saved: Mapping[Section, Saved] = attrs.field(
-        default=dict.fromkeys(Section, Saved()), hash=False
-    )
+    saved: Mapping[Section, Saved] = attrs.field(default=NOTHING_SAVED, hash=False)
     process_note: ProcessNote | None = None
     source: Mapping[str, Any] = attrs.field(factory=dict, eq=False, repr=False)
     """The object as it was read. A write carries along all of it that is not ours."""
@@ -162,7 +160,7 @@ def _decode(lease: Any) -> Record:
         ),
         claim=None if claim is None else _decode_claim(_fields(claim)),
         resign=None if resign is None else _term(_fields(resign)),
-        saved={section: Saved(_text(annotations.get(section.value))) for section in Section},
+        saved=_decode_saved(annotations),
         uid=str(metadata["uid"]),
         version=int(str(metadata["resourceVersion"])),
         process_note=_decode_process_note(annotations.get(PROCESS_ANNOTATION)),
@@ -177,6 +175,12 @@ def _decode_claim(fields: Json) -> Claim:
         return Claim(duration=duration)  # Every format keeps this key and its meaning.
     holder, address = _text(fields.get("holder")), _text(fields.get("address"))
     return Claim(term, _count(fields.get("write")), duration, holder, address)
+
+
+def _decode_saved(annotations: Json) -> Mapping[Section, Saved]:
+    if annotations.keys().isdisjoint(NOTHING_SAVED):
+        return NOTHING_SAVED
+    return {section: Saved(_text(annotations.get(section))) for section in Section}
 
 
 def _decode_process_note(annotation: str | None) -> ProcessNote | None:
@@ -249,7 +253,7 @@ def _encode_annotations(record: Record, found: Mapping[str, str]) -> dict[str, s
         annotations[PROCESS_ANNOTATION] = _annotation(fields, found.get(PROCESS_ANNOTATION))
     for section, saved in record.saved.items():
         if saved.text is None:
-            annotations.pop(section.value, None)
+            annotations.pop(section, None)
         else:
             annotations[section.value] = saved.text
     return annotations

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterable
-from enum import Enum
+from enum import StrEnum
 from functools import cached_property
 from typing import Any
 
@@ -16,7 +16,7 @@ DEEPEST_READ = 100
 """A deeper annotation counts as garbled. Python can parse some that it cannot copy or write."""
 
 
-class Section(Enum):
+class Section(StrEnum):
     """The two annotations that hold saved data. They follow the same rules."""
 
     STATE = "aioleader/state"
@@ -87,6 +87,10 @@ def _is_deeper(value: Any, depth: int) -> bool:
         level = [item for items in inner for item in items if isinstance(item, dict | list)]
         depth -= 1
     return depth < 0
+
+
+NOTHING_SAVED = dict.fromkeys(Section, Saved())
+"""Shared by most records, which makes them quick to compare. Never change it."""
 
 
 def unreadable_message(section: Section) -> str:

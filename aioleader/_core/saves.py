@@ -5,7 +5,7 @@ from math import inf
 from aioleader._core import messages as m
 from aioleader._core.errors import AioleaderError, BackendError
 from aioleader._core.record import Record
-from aioleader._core.saved import Saved, Section, too_large, unreadable_message
+from aioleader._core.saved import NOTHING_SAVED, Saved, Section, too_large, unreadable_message
 
 USUAL_GAP = 0.25
 """Shorter with a short retry period, and longer on a slow link."""
@@ -16,7 +16,7 @@ _REFUSALS = (400, 403, 413, 422)
 
 class Saves:
     def __init__(self, retry_period: float) -> None:
-        self.own = dict.fromkeys(Section, Saved())
+        self.own = dict(NOTHING_SAVED)
         """What `load` reads and what each write of ours carries. While the Lease is ours, only a
         higher sequence number replaces it. Else a stale copy that someone applied by hand would
         undo confirmed saves (save 3)."""

@@ -35,6 +35,8 @@ class Need:
     on_queue: Callable[[bool], None] = lambda waits: None
     """Gets `True` while the request is held up only by the store's own queue, and `False` once it
     is sent, or the server has stopped answering the others too. Most requests get neither."""
+    on_leaving: Callable[[], None] = lambda: None
+    """May be called for a request that had to wait, if none of it has left this process yet."""
 
 
 ORDINARY = Need()

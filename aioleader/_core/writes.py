@@ -116,6 +116,8 @@ class OwnWrites:
         """Sent, and may yet take effect, even if its request failed. No other write is made
         until the Lease is seen to have moved on. Else a release could be overtaken by a late
         renewal, which would hold the Lease for a process that has left (holder 6)."""
+        self.copies = 0
+        """How many requests have carried `pending`."""
         self.needs_read = False
         """Whether `pending` met a conflict. That may be with an earlier copy of itself, so only
         a read can tell what became of it (holder 1)."""
@@ -128,7 +130,22 @@ class OwnWrites:
         """How long the last confirmed write took."""
 
     def send(self, write: OwnWrite) -> None:
-        self.pending, self.needs_read = write, False
+        self.pending, self.needs_read, self.copies = write, False, 0
+
+    def on_leaving(self, record: Record, now: float) -> None:
+        """Holder 2: a write that has only waited in our own queue counts from when it leaves.
+
+        Nobody can have seen it before. Were that wait counted, it would be paid twice between a
+        send and the next confirmation, and a busy process could hold only half as many terms.
+        """
+        pending, standing = self.pending, self.standing
+        if not (pending and pending.record is record and self.copies == 1):
+            return
+        if standing and _same_second(standing.record.spec, record.spec):
+            return  # Its expiry cannot move, so neither may its deadline.
+        waited = now - pending.sent
+        deadline, expiry = pending.deadline + waited, pending.expiry + waited
+        self.pending = attrs.evolve(pending, sent=now, deadline=deadline, expiry=expiry)
 
     def take_out_saves(self, saved: Mapping[Section, Saved]) -> None:
         """Save 5: make `pending` a plain renewal that carries `saved`.

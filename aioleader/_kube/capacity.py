@@ -160,8 +160,8 @@ class Capacity:
         # A process that is short of CPU must not take its own slow loop for a distant server: the
         # handshakes of more connections would slow it further, until no renewal is in time.
         outside = max(quickest - TURNS_IN_A_REQUEST * self._loop_turn, 0.0)
-        self._bare_round_trip = min(self._bare_round_trip, outside) if sent.under_load else outside
-        tolerable = 0.5 + 2 * self._bare_round_trip
+        self._bare_round_trip = min(self._bare_round_trip, quickest) if sent.under_load else outside
+        tolerable = 0.12 + 2 * self._bare_round_trip
         self._ceiling = int(sent.crowd * tolerable / max(seconds, 0.001))
         if quickest <= tolerable:  # Then there is no reason to send fewer than now.
             modest = int(MODEST_RATE * self._bare_round_trip)

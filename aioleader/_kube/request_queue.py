@@ -98,9 +98,14 @@ class RequestQueue:
                 f"{self._server} has answered none of {self._capacity.in_flight} requests for "
                 f"{self._capacity.silence:.1f} s"
             )
+        if slot.held_up:
+            slot.need.on_leaving()
 
     def finish(self, slot: Slot, *, answered: bool) -> None:
-        """The request is over: it was answered, it failed, or it gave up waiting."""
+        """The request is over: it was answered, it failed, or it gave up waiting.
+
+        Its sender needs no word that the wait has ended, since it gets the result next.
+        """
         if slot.sent:
             self._capacity.ended(slot, answered=answered, is_write=slot.is_write)
         elif slot in self._waiting:
@@ -108,7 +113,6 @@ class RequestQueue:
         if slot.tell_of_send:
             slot.tell_of_send.cancel()
         self._send_what_fits()
-        self._end_hold_up(slot)
 
     def _add(self, slot: Slot) -> None:
         purpose = slot.need.purpose

@@ -148,6 +148,8 @@ class Driver:
         gives_up = self.crash or (self.killed and self._stopped)
         if self.campaign.finished or (gives_up and not self.terms.term):
             self.done.set_result(None)
+        elif isinstance(event, m.Queued | m.Leaving):
+            return  # Under load these are many. Whatever they set off, the next step shows.
         for observer in self._observers:
             observer.stepped()
 
@@ -189,6 +191,7 @@ class Driver:
             request.purpose,
             request.useful_for - self.loop_turn,
             on_queue=lambda waits: self.feed(m.Queued(request, waits)),
+            on_leaving=lambda: self.feed(m.Leaving(request)),
         )
         result: Record | Conflict | BackendError | None
         try:

@@ -274,6 +274,26 @@ def test_a_renewal_that_waits_in_its_own_queue_is_not_sent_twice():
     assert a.endings == []
 
 
+def test_a_renewal_counts_from_when_it_leaves_its_own_queue():
+    stage, a, _ = pair()
+    a.back_up(7)
+    stage.until(8)
+    extend = next(action for _, action in a.actions if isinstance(action, m.Extend))
+    assert extend.deadline == pytest.approx(17.1, abs=0.1)
+
+
+def test_a_copy_that_leaves_its_own_queue_late_moves_no_deadline():
+    stage, a, _ = pair()
+    a.link.back = a.link.events = LOST  # The renewal at 2 s lands, and so others see it then.
+    stage.until(3)
+    a.back_up(4)
+    stage.until(6)
+    a.link.heal()
+    stage.until(9)
+    extend = next(action for _, action in a.actions if isinstance(action, m.Extend))
+    assert extend.deadline == pytest.approx(12, abs=0.1)
+
+
 def test_a_renewal_is_sent_again_if_it_goes_unanswered_after_the_queue():
     stage, a, _ = pair()
     a.back_up(5)
@@ -363,12 +383,12 @@ def test_time_in_its_own_queue_is_not_taken_from_a_release():
     assert takes_over(stage, b, after=8.5)
 
 
-def test_a_queue_that_never_moves_holds_up_a_stop_for_one_duration():
+def test_a_queue_that_never_moves_holds_up_a_stop_for_two_durations():
     stage = Stage()
     a = stage.join("a")
     a.back_up(600)
     a.stop()
-    stage.wait(14.9)
+    stage.wait(29.9)
     assert a.alive
     stage.wait(0.2)
     assert not a.alive

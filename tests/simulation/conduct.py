@@ -18,6 +18,7 @@ class Conduct:
     def __init__(self, world, replica):
         self.witness = Witness(replica, world)
         self.tenure = None  # While its work runs.
+        self._first_asked = {}  # By the spec of a write, which may then wait in its own queue.
         self.queued = []  # Its requests that wait in its own queue.
         self._world, self._judge, self._replica = world, world.judge, replica
         self._deadline = None  # While its term is not known to be lost.
@@ -66,10 +67,15 @@ class Conduct:
         record = request.record
         if self.tenure and not record.spec.holder:
             self._fail("release after work", "releases while its work runs")
-        if (self._replica, record.spec) not in self._judge.first_sent:
-            self._judge.first_sent[self._replica, record.spec] = now
+        if record.spec not in self._first_asked:
+            self._first_asked[record.spec] = now
             if record.claim and record.claim.write == 1 and self.witness.has_reason_to_wait:
                 self._judge.hasty.add(record.claim.term)
+
+    def left(self, request):
+        """The request has left the process, so others may see it from now on."""
+        if type(request) is m.Write:
+            self._judge.first_sent.setdefault((self._replica, request.record.spec), self._world.now)
 
     def began(self, token, deadline, expiry):
         if self.tenure:
@@ -113,9 +119,11 @@ class Conduct:
     def _lead(self, deadline, expiry):
         replica, timing = self._replica, self._replica.timing
         sent = self._commit.sent * replica.rate
-        shortfall = sent + timing.lease_duration - expiry  # Up to the second that Go cannot see.
-        on_time = abs(deadline - min(sent + timing.renew_deadline, expiry)) < ROUNDING
-        if not on_time or not -ROUNDING < shortfall < 1 + ROUNDING:
+        asked = self._first_asked[self._commit.record.spec] * replica.rate
+        earliest, latest = (min(each + timing.renew_deadline, expiry) for each in (asked, sent))
+        on_time = earliest - ROUNDING < deadline < latest + ROUNDING
+        began = expiry - timing.lease_duration  # Early by up to the second that Go cannot see.
+        if not on_time or not asked - 1 - ROUNDING < began < sent + ROUNDING:
             self._fail("counted from the send", f"sent at {sent:.3f}, and expires at {expiry:.3f}")
         self._deadline = deadline
         # A slow clock uses up the margin after the deadline, but the deadline itself has to hold.

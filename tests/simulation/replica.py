@@ -150,10 +150,12 @@ class Replica(Process):
         if wait >= self.link.timeout:
             answer(TIMEOUT)
         else:
+            self._step(m.Leaving(request))
             self._call(request, answer)
             self._step(m.Queued(request, False))
 
     def _call(self, request, answer):
+        self.conduct.left(request)
         if type(request) is m.Write:
             self.link.call(partial(self._put, request.record), answer, request.fresh)
             self.world.reach(SENT[request.purpose], self)

@@ -100,6 +100,21 @@ MUTANTS = [
         safety=True,
     ),
     Mutant(
+        "holder 2: a write counts from when it leaves its own queue",
+        OwnWrites.on_leaving,
+        "waited = now - pending.sent",
+        "return",
+        holder.test_a_renewal_counts_from_when_it_leaves_its_own_queue,
+    ),
+    Mutant(
+        "holder 2: but not if a copy has left before",
+        OwnWrites.on_leaving,
+        " and self.copies == 1",
+        "",
+        holder.test_a_copy_that_leaves_its_own_queue_late_moves_no_deadline,
+        safety=True,
+    ),
+    Mutant(
         "holder 2: the same second moves no expiry",
         Writer._timed,
         "expiry = own.expiry",
@@ -310,7 +325,7 @@ MUTANTS = [
         Departure.give_up_at,
         "min(due, self._latest)",
         "due",
-        holder.test_a_queue_that_never_moves_holds_up_a_stop_for_one_duration,
+        holder.test_a_queue_that_never_moves_holds_up_a_stop_for_two_durations,
     ),
     Mutant(
         "holder 6: a slow server gets longer",
@@ -700,8 +715,8 @@ MUTANTS = [
     Mutant(
         "resign: so does a candidate that is told to",
         Campaign.step,
-        "now.time + seconds",
-        "now.time",
+        "until = now.time + seconds",
+        "until = now.time",
         holder.test_a_candidate_that_is_told_to_stand_back_leaves_a_free_lease_alone,
     ),
     Mutant(
