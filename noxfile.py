@@ -19,7 +19,7 @@ OLDEST_KUBERNETES = "1.29"
 @nox.session
 def lint(session: nox.Session) -> None:
     """Check style, types and the direction of imports."""
-    session.install("--editable", f".{EXTRAS}", *group("lint"))
+    session.install("--no-compile", "--editable", f".{EXTRAS}", *group("lint"))
     session.run("ruff", "check")
     session.run("ruff", "format", "--check")
     session.run("mypy")
@@ -36,7 +36,7 @@ def tests(session: nox.Session) -> None:
 @nox.session
 def docs(session: nox.Session) -> None:
     """Build the manual into site/."""
-    session.install("--editable", f".{EXTRAS}", *group("docs"))
+    session.install("--no-compile", "--editable", f".{EXTRAS}", *group("docs"))
     session.run("mkdocs", "build", "--strict")
 
 

@@ -80,7 +80,7 @@ class Enforcer:
                 self._term.work.stacks(),
                 wait_for.HINT,
             )
-        self._term.work.uninterrupted_blocks.end(deliver=True)
+        self._term.work.finish_stop()
 
     def _overrun(self) -> None:
         self._log_overrun(self._term.work.stacks)

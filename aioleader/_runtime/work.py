@@ -51,6 +51,8 @@ class _Piece:
     cancels: int = 0  # How often we called `Task.cancel()`, and so must call `uncancel()`.
     postpone: Postpone | None = None
     cancelling: float = inf  # For a block: what `Task.cancelling()` gave on entry.
+    spared: bool = False  # By `stop`, as it seemed to be cancelled already.
+    on_end: list[Callable[[], None]] = attrs.Factory(list)
 
 
 class Work:
@@ -105,21 +107,41 @@ class Work:
         self._cancelled = True
         for piece in self._pieces:
             if spare_unwinding and piece.task and piece.task.cancelling() > piece.cancelling:
-                continue
-            if not self.uninterrupted_blocks.hold_back(piece, partial(self._cancel_safely, piece)):
+                piece.spared = True
+            elif not self.uninterrupted_blocks.hold_back(
+                piece, partial(self._cancel_safely, piece)
+            ):
+                self._cancel_safely(piece)
+
+    def finish_stop(self) -> None:
+        """The grace is over: send the cancels that `stop` held back or left out."""
+        self.uninterrupted_blocks.end(deliver=True)
+        for piece in self._pieces:
+            if piece.spared and not piece.cancels:
                 self._cancel_safely(piece)
 
     @asynccontextmanager
     async def uninterrupted(self) -> AsyncIterator[None]:
         """Hold back the cancel of `stop` from the jobs and blocks that the caller is inside."""
         around, task = self._pieces.intersection(_enclosing.get()), asyncio.current_task()
+        cancelling = task.cancelling() if task else 0
+
+        def leave_to_parent(retry: Callable[[], None]) -> bool:
+            """A parent mostly passes its cancel on, and ours would then be a second one."""
+
+            def retry_unless_passed_on() -> None:
+                if task and task.cancelling() <= cancelling:
+                    retry()
+
+            parent = next(iter(self._pieces & around), None)
+            if parent:
+                parent.on_end.append(retry_unless_passed_on)
+            return parent is not None
+
         # Any other task has to become work itself, or the release would not wait for it once
-        # those have ended. Until then they pass a cancel on, and ours would be a second one.
-        with (
-            nullcontext()
-            if any(piece.task is task for piece in around)
-            else self.block(postpone=lambda _: not self._pieces.isdisjoint(around))
-        ):
+        # those have ended.
+        is_work = any(piece.task is task for piece in around)
+        with nullcontext() if is_work else self.block(postpone=leave_to_parent):
             async with self.uninterrupted_blocks.block(self._pieces.intersection(_enclosing.get())):
                 yield
 
@@ -247,6 +269,8 @@ class Work:
 
     def _remove(self, piece: _Piece) -> None:
         self._pieces.remove(piece)
+        for callback in piece.on_end:
+            callback()
         if not self._pieces:
             if self._recancel_timer:
                 self._recancel_timer.cancel()

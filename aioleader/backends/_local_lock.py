@@ -152,8 +152,11 @@ def _opened_if_unlocked(path: Path) -> Iterator[int | None]:
 
 
 def _is_old_and_unlocked(path: Path) -> bool:
-    with suppress(OSError), _opened_if_unlocked(path) as file:
-        return file is not None and time.time() - os.fstat(file).st_mtime > SWEEP_AGE
+    with suppress(OSError):
+        # The age first: our look at a new file could keep its maker from locking it.
+        if time.time() - path.lstat().st_mtime > SWEEP_AGE:
+            with _opened_if_unlocked(path) as file:
+                return file is not None
     return False
 
 

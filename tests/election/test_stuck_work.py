@@ -79,6 +79,28 @@ async def test_exit_on_never_strikes_before_the_deadline(fake, candidate, monkey
         assert term.remaining < exits[-1] < 15 - 0.99
 
 
+async def test_a_block_that_only_looked_cancelled_at_a_stop_is_cancelled_when_the_grace_ends(
+    candidate, diary
+):
+    async def block():
+        with contextlib.suppress(LeadershipLost, asyncio.CancelledError):
+            async with a.lead():
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(1):
+                        await diary.job("step", cleanup=1)(None)
+                await asyncio.Event().wait()
+        diary("block ends")
+
+    a = candidate("a", shutdown_grace=3)
+    running = asyncio.create_task(a.run())
+    await a.leading.wait()
+    leading = asyncio.create_task(block())
+    await asyncio.sleep(1.5)
+    running.cancel()
+    await asyncio.wait([running, leading])
+    assert diary.at["block ends"] == 4.5
+
+
 async def from_backlog():
     queue = asyncio.Queue()
     while True:

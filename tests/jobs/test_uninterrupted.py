@@ -1,6 +1,7 @@
 """`term.uninterrupted()`, on virtual time unless a thread is needed."""
 
 import asyncio
+import contextlib
 import threading
 
 import pytest
@@ -149,6 +150,26 @@ async def test_the_release_waits_for_a_child_task_that_outlives_its_job(fake, ca
     async with a.running(), b.running():
         await asyncio.sleep(10)
         assert diary.at == {"child whole, stopping=False": 5, "b starts": 5}
+
+
+@pytest.mark.parametrize(("end", "cancelled_at"), [("loss", 1), ("grace", 4)])
+async def test_a_child_whose_job_does_not_pass_the_cancel_on_gets_its_own(
+    fake, candidate, diary, end, cancelled_at
+):
+    async def child(term):
+        with contextlib.suppress(LeadershipLost):
+            await batches(diary, seconds=100)(term)
+        diary("child ends")
+
+    async def job(term):
+        await asyncio.wait([asyncio.create_task(child(term))])
+
+    async with candidate("a", shutdown_grace=3, on_started_leading=job).running():
+        await asyncio.sleep(1)
+        if end == "loss":
+            fake.hand_over("work")
+            await asyncio.sleep(20)
+    assert diary.at == {"child ends": cancelled_at}
 
 
 async def test_a_loss_cancels_a_child_task_only_once(fake, candidate, diary):
