@@ -27,9 +27,6 @@ seconds, the proof would come too late."""
 RECENT = 0.25
 """The seconds over which round trips are compared, and the shortest silence that counts as one."""
 
-OWN_DELAY = 0.1
-"""How much our own load may add to a round trip on a near server. More would gain no speed."""
-
 TURNS_IN_A_REQUEST = 6
 """So many turns of the loop lie between a send and its answer, however near the server is."""
 
@@ -138,7 +135,7 @@ class Capacity:
 
     def ended(self, request: Hashable, *, answered: bool, is_write: bool) -> None:
         sent = self._sent.pop(request)
-        if answered and self.silence >= RECENT:
+        if answered:
             # A server that turns slow by some seconds is first silent for as long.
             self._bare_round_trip = max(self._bare_round_trip, self.silence)
         if answered or not self._sent:
@@ -163,8 +160,8 @@ class Capacity:
         # A process that is short of CPU must not take its own slow loop for a distant server: the
         # handshakes of more connections would slow it further, until no renewal is in time.
         outside = max(quickest - TURNS_IN_A_REQUEST * self._loop_turn, 0.0)
-        self._bare_round_trip = min(self._bare_round_trip, outside) if sent.under_load else outside
-        tolerable = OWN_DELAY + 2 * self._bare_round_trip
+        self._bare_round_trip = min(self._bare_round_trip, quickest) if sent.under_load else outside
+        tolerable = 0.12 + 2 * self._bare_round_trip
         self._ceiling = int(sent.crowd * tolerable / max(seconds, 0.001))
         if quickest <= tolerable:  # Then there is no reason to send fewer than now.
             modest = int(MODEST_RATE * self._bare_round_trip)
