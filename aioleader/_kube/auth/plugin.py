@@ -60,12 +60,11 @@ class _Process(asyncio.SubprocessProtocol):
         return len(self.stdout) > MAX_STDOUT
 
     @property
-    def answered(self) -> bool:
-        """Whether stdout has ended, or holds a whole JSON document."""
+    def printed_json(self) -> bool:
         with suppress(ValueError, RecursionError):
             json.loads(self.stdout)
             return True
-        return 1 not in self.open_pipes
+        return False
 
     async def until(self, condition: Callable[[], object]) -> None:
         while not (self.printed_too_much or condition()):
@@ -112,13 +111,13 @@ class Plugin:
         self._latest, succeeded = process, False
         try:
             await process.until(process.exited.done)
-            if transport.get_returncode():
+            if not transport.get_returncode():
+                await process.until(lambda: process.printed_json or 1 not in process.open_pipes)
+                succeeded = not process.printed_too_much
+            if not (succeeded and process.printed_json):
                 with suppress(TimeoutError):  # Its complaint may still be in the pipe.
                     async with asyncio.timeout(LAST_OUTPUT_WAIT):
                         await process.until(lambda: 2 not in process.open_pipes)
-            else:
-                await process.until(lambda: process.answered)
-                succeeded = not process.printed_too_much
         finally:
             # What a successful run leaves behind may be meant to stay, as under kubectl.
             if not succeeded and (process.open_pipes or not process.exited.done()):
