@@ -118,11 +118,21 @@ class Jobs(Observer):
     def _on_end(self, job: Job, term: TermState, error: BaseException | None) -> None:
         if error is None or (not term.leads and _is_only_lost_leadership(error)):
             job.update(**({"state": "done", "failures": 0} if term.leads else {"state": "idle"}))
+            self._log_if_all_returned()
         elif isinstance(error, Exception):
             self._on_failure(job, term, error)
         else:  # The process or the loop is shutting down.
             job.update(state="idle")
             self._step_down(LossReason.JOB_FAILED)
+
+    def _log_if_all_returned(self) -> None:
+        # No warning, since work that is done once in each term is meant to return.
+        if all(job.report.state == "done" for job in self.by_name.values()):
+            log.info(
+                "%s: the last job has returned; this replica keeps the Lease, and runs no job "
+                "until its next term",
+                self._election,
+            )
 
     def _on_failure(self, job: Job, term: TermState, error: Exception) -> None:
         restarts = job.restarts and term.leads

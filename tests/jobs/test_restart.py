@@ -173,3 +173,25 @@ def test_jobs_of_one_name_are_numbered(candidate):
 def test_an_unknown_on_error_is_refused(candidate):
     with pytest.raises(ConfigurationError, match="'retry' is unknown: use 'resign' or 'restart'"):
         candidate("a").job(on_error="retry")
+
+
+async def test_the_log_says_once_in_each_term_that_the_last_job_has_returned(candidate, caplog):
+    caplog.set_level("INFO", "aioleader")
+    a = candidate("a")
+    a.job(lambda term: asyncio.sleep(1))
+    a.job(lambda term: asyncio.sleep(5))
+
+    def lines():
+        return caplog.text.count("the last job has returned")
+
+    async with a.running():
+        for term in range(2):
+            await a.leading.wait()
+            await asyncio.sleep(3)
+            assert lines() == term
+            await asyncio.sleep(60)
+            assert lines() == term + 1
+            await a.resign()
+        await a.leading.wait()
+        await asyncio.sleep(3)
+    assert lines() == 2  # A job that is cancelled has not returned.
