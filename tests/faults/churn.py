@@ -1,6 +1,7 @@
 """Go through 200 terms, and print what the process holds before and after them, as JSON."""
 
 import asyncio
+import functools
 import gc
 import json
 import sys
@@ -16,10 +17,20 @@ WARM_UP, TERMS = 40, 200
 TIMING = timings(90, 60, 10)
 
 
+def empty_bounded_caches():
+    """A cache that is still filling looks like a leak. aiohttp's keeps the last 128 URLs, and each
+    watch has a new one. A cache with no bound is left alone, so its growth counts."""
+    cached_function = type(functools.cache(print))
+    for each in gc.get_objects():
+        if type(each) is cached_function and each.cache_info().maxsize is not None:
+            each.cache_clear()
+    (sys._clear_internal_caches if sys.version_info >= (3, 13) else sys._clear_type_cache)()
+
+
 async def holdings():
     await asyncio.sleep(0.3)  # Lets connections finish closing.
+    empty_bounded_caches()
     gc.collect()
-    (sys._clear_internal_caches if sys.version_info >= (3, 13) else sys._clear_type_cache)()
     return {
         "tasks": len(asyncio.all_tasks()),
         "threads": threading.active_count(),
