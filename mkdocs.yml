@@ -1,29 +1,13 @@
+# Zensical builds the site from this file.
 site_name: aioleader
 site_description: Leader election for asyncio on Kubernetes Leases
 theme:
-  name: material
   font: false
   features: [content.code.copy, navigation.sections]
-plugins:
-  - search
-  - mkdocstrings:
-      handlers:
-        python:
-          options:
-            heading_level: 3
-            members_order: source
-            merge_init_into_class: true
-            separate_signature: true
-            show_root_heading: true
-            show_root_full_path: false
-            show_signature_annotations: true
-            show_source: false
-            filters: ["!^_"]
 markdown_extensions: [pymdownx.highlight, pymdownx.superfences, tables, { toc: { permalink: true } }]
 validation:
-  omitted_files: warn
-  unrecognized_links: warn
-  anchors: warn
+  invalid_links: true
+  invalid_link_anchors: true
 nav:
   - index.md
   - tutorial.md

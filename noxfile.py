@@ -36,8 +36,16 @@ def tests(session: nox.Session) -> None:
 @nox.session
 def docs(session: nox.Session) -> None:
     """Build the manual into site/."""
-    session.install("--no-compile", "--editable", f".{EXTRAS}", *group("docs"))
-    session.run("mkdocs", "build", "--strict")
+    session.install("--no-compile", *group("docs"))
+    session.run("python", "scripts/api_page.py", "--check")
+    session.run("zensical", "build", "--clean", "--strict")
+
+
+@nox.session
+def api(session: nox.Session) -> None:
+    """Write docs/api.md from the docstrings."""
+    session.install("--no-compile", *group("docs"))
+    session.run("python", "scripts/api_page.py")
 
 
 @nox.session

@@ -63,6 +63,11 @@ def test_ci_runs_the_test_command_that_the_readme_prints():
     assert last_line == printed.partition("#")[0].strip()
 
 
+def test_the_sites_navigation_names_each_page_once():
+    named = re.findall(r"(?m)[\w-]+\.md$", (CHECKOUT / "mkdocs.yml").read_text())
+    assert sorted(named) == sorted(page.name for page in (CHECKOUT / "docs").glob("*.md"))
+
+
 @of_kind("script", "asgi", "pytest")
 def test_an_example_runs_on_a_laptop(start, example):
     process = start(example)
