@@ -1,6 +1,7 @@
 """A term as the library sees it. Users get its `public` face, which can change nothing."""
 
 import asyncio
+import os
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from typing import TYPE_CHECKING, NoReturn
@@ -39,11 +40,12 @@ class TermState:
         self.work = Work(self.error, lambda: self.valid, on_work)
         self.public = Term(self)
         self._has_refused = False
+        self._pid = os.getpid()
 
     @property
     def remaining(self) -> float:
         left = self.deadline - self.clock.now()
-        if left <= 0:
+        if left <= 0 or os.getpid() != self._pid:  # A forked child would not hear of a release.
             self.over = True
         return 0.0 if self.over else left
 
