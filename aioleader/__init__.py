@@ -1,5 +1,6 @@
 """Leader election for asyncio on Kubernetes Leases."""
 
+from aioleader._background import BackgroundThread
 from aioleader._core.errors import (
     AioleaderError,
     BackendError,
@@ -15,6 +16,7 @@ from aioleader._runtime.term import Term
 __all__ = [
     "AioleaderError",
     "BackendError",
+    "BackgroundThread",
     "ConfigurationError",
     "Election",
     "JobReport",

@@ -29,17 +29,18 @@ async def off_loop(function: Callable[..., T], *args: object) -> T:
     While the system has no thread to give, as at a container's limit of processes, this waits.
     """
     result: concurrent.futures.Future[T] = concurrent.futures.Future()
-
-    def run() -> None:
-        if result.set_running_or_notify_cancel():
-            try:
-                result.set_result(function(*args))
-            except BaseException as error:
-                result.set_exception(error)
-
-    while not start_thread(run, "aioleader"):
+    while not start_thread(lambda: run_into(result, lambda: function(*args)), "aioleader"):
         await asyncio.sleep(THREAD_RETRY)
     return await asyncio.wrap_future(result)
+
+
+def run_into(result: concurrent.futures.Future[T], function: Callable[[], T]) -> None:
+    """Give `result` what `function` returns or raises, unless it was cancelled first."""
+    if result.set_running_or_notify_cancel():
+        try:
+            result.set_result(function())
+        except BaseException as error:
+            result.set_exception(error)
 
 
 _out_of_threads = threading.Event()

@@ -18,7 +18,7 @@ INTRODUCTION = """\
 <!-- Do not edit. `nox -s api` writes this page from the docstrings. -->
 
 Whatever is not listed here is private. A `Duration` is seconds or a `timedelta`. A `BackendName` is
-one of the [backends' names](backends.md)."""
+one of the [backends' names](backends.md). A `Runnable` is anything that has `running()`."""
 
 
 def page() -> str:
@@ -80,7 +80,9 @@ def is_private_class(name: griffe.Expr | str | None, user: griffe.Class, public:
     if not path.startswith("aioleader.") or path in public:
         return False
     found = user.modules_collection[path]
-    return found.is_class and found.canonical_path not in public
+    if not found.is_class or "Protocol" in map(str, found.bases):  # Users' objects fit a protocol.
+        return False
+    return found.canonical_path not in public
 
 
 def member_blocks(member: griffe.Function | griffe.Attribute) -> Iterator[str]:

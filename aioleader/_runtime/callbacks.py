@@ -33,5 +33,5 @@ def check_job(job: Callable[..., object], argument: str = "term") -> None:
     ):
         raise ConfigurationError(
             f"the job {inner.__name__} must be an 'async def', or it would block the event loop: "
-            "run sync code from an async job, in a thread"
+            "call sync code from an async job, with 'await term.to_thread(...)'"
         )

@@ -1,0 +1,152 @@
+"""`BackgroundThread`: elections in a program that has no event loop."""
+
+import asyncio
+import contextvars
+import os
+import threading
+import traceback
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import AbstractAsyncContextManager, AsyncExitStack
+from functools import partial
+from typing import ParamSpec, Protocol, TypeVar
+
+from aioleader._aio import log, run_into
+from aioleader._core.errors import ConfigurationError, UsageError
+
+T = TypeVar("T")
+P = ParamSpec("P")
+
+LOOK_EVERY = 0.1
+"""How often the thread looks whether it is to stop. Nothing announces the main thread's end."""
+
+_enclosing: contextvars.ContextVar["_Run"] = contextvars.ContextVar("aioleader_background")
+"""The run that the caller is part of. Jobs, listeners and their threads inherit it."""
+
+
+class Runnable(Protocol):
+    def running(self) -> AbstractAsyncContextManager[object]: ...
+
+
+class BackgroundThread:
+    """Runs elections for sync code, on a thread with an event loop of its own.
+
+    Making one starts nothing, so that is safe at import and before a fork. It handles no signal.
+
+    Args:
+        *elections: Anything that has `running()`, such as an `Election` or a `LeaderLabel`. They
+            are entered in this order, and left in the reverse.
+
+    Raises:
+        ConfigurationError: There is none, or one has no `running()`.
+    """
+
+    def __init__(self, *elections: Runnable) -> None:
+        if not elections or not all(callable(getattr(each, "running", None)) for each in elections):
+            raise ConfigurationError(
+                "BackgroundThread takes one or more objects that have running(), as in "
+                "BackgroundThread(election), and got "
+                + (", ".join(type(each).__name__ for each in elections) or "none")
+            )
+        self._elections = elections
+        self._lock = threading.Lock()
+        self._run: _Run | None = None
+
+    def start(self) -> None:
+        """Begin to campaign, without waiting to lead. If it runs already, this does nothing.
+
+        It runs until `stop()`, or else until the main thread ends, and may be started again.
+
+        Raises:
+            ConfigurationError: The backend's settings are wrong, such as its kubeconfig.
+            RuntimeError: This is gunicorn's master, or a child that was forked while it ran.
+        """
+        if _is_preloading_in_gunicorn():
+            raise UsageError(
+                "with --preload this is gunicorn's master, which would lead in place of its "
+                "workers: call start() from post_worker_init in gunicorn.conf.py"
+            )
+        if last := self._run:
+            if last.pid != os.getpid() and not last.ended:
+                raise UsageError(
+                    "this process was forked while its parent's election ran, and cannot take "
+                    "that over: call start() only after the fork"
+                )
+            if last.stopping:
+                last.wait()
+        with self._lock:
+            if self._run is None or self._run.ended:
+                self._run = _Run(self._elections)
+            run = self._run
+        run.entered.result()
+
+    def stop(self) -> None:
+        """Stop the work, wait for its cleanup and release. If it does not run, this does nothing.
+
+        Called from a job or a listener, it returns at once, since the release waits for those.
+        """
+        if run := self._run:
+            run.stopping = True
+            run.wait()
+
+
+class _Run:
+    """The thread, from one start to its end."""
+
+    def __init__(self, elections: Sequence[Runnable]) -> None:
+        self.pid = os.getpid()
+        self.entered: Future[None] = Future()
+        self.stopping = self.ended = False
+        # Python waits at exit for a thread that is no daemon, so the release gets out. An atexit
+        # hook would come too late: from 3.12 it can start no thread, and backends need them.
+        run = partial(contextvars.copy_context().run, self._run, elections)
+        self._thread = threading.Thread(target=run, name="aioleader background", daemon=False)
+        self._thread.start()
+
+    def wait(self) -> None:
+        if self.pid == os.getpid() and _enclosing.get(None) is not self:
+            self._thread.join()
+
+    def _run(self, elections: Sequence[Runnable]) -> None:
+        _enclosing.set(self)
+        try:
+            asyncio.run(self._campaign(elections))
+        except BaseException as error:  # Also a job's SystemExit, which a thread would hide.
+            self.ended = True  # First, so that a caller who tries again gets a new run.
+            if self.entered.done():
+                log.exception("the background thread failed, and its elections have stopped")
+            else:
+                self.entered.set_exception(error)
+        else:
+            self.ended = True
+
+    async def _campaign(self, elections: Sequence[Runnable]) -> None:
+        asyncio.get_running_loop().set_default_executor(_ThreadPerCall())
+        async with AsyncExitStack() as stack:
+            for each in elections:
+                await stack.enter_async_context(each.running())
+            self.entered.set_result(None)
+            while not self.stopping and threading.main_thread().is_alive():
+                await asyncio.sleep(LOOK_EVERY)
+
+
+class _ThreadPerCall(ThreadPoolExecutor):
+    """Takes the place of the loop's pool, whose type asyncio insists on.
+
+    At exit Python waits for every pool before it marks the main thread as ended. A sync job in a
+    pool would never be told to stop, and a cleanup would be refused its thread.
+    """
+
+    def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
+        result: Future[T] = Future()
+        call = partial(fn, *args, **kwargs)
+        threading.Thread(target=run_into, args=(result, call), name="aioleader call").start()
+        return result
+
+
+def _is_preloading_in_gunicorn() -> bool:
+    """Only the stack tells: workers inherit all else that the master has set by then."""
+    return any(
+        frame.f_globals.get("__name__") == "gunicorn.arbiter" and frame.f_code.co_name == "setup"
+        for frame, _ in traceback.walk_stack(None)
+    )
