@@ -21,6 +21,7 @@ nav:
       - backends.md
       - kubernetes-credentials.md
       - fastapi.md
+      - recipes.md
       - observability.md
       - testing.md
       - cli.md

@@ -30,6 +30,7 @@ def lint(session: nox.Session) -> None:
 def tests(session: nox.Session) -> None:
     """Test the built wheel. Arguments after -- go to pytest."""
     install_wheel(session, *group("test"))
+    install_recipes(session)
     run_pytest(session)
 
 
@@ -66,6 +67,7 @@ def oldest_kubernetes(session: nox.Session) -> None:
     """Run the tests that use a cluster on the oldest supported Kubernetes."""
     session.env["AIOLEADER_TEST_KUBERNETES"] = OLDEST_KUBERNETES
     install_wheel(session, *group("test"))
+    install_recipes(session)
     run_pytest(session, "-m", "cluster")
 
 
@@ -77,6 +79,7 @@ def lowest(session: nox.Session) -> None:
     resolve = ["pip", "compile", "pyproject.toml", "--all-extras", "--resolution", "lowest-direct"]
     session.run("uv", *resolve, "--no-annotate", "--output-file", str(pins))
     install_wheel(session, "--constraint", str(pins), *group("test"))
+    install_recipes(session, "--constraint", str(pins))
     run_pytest(session)
 
 
@@ -129,6 +132,11 @@ def install_wheel(session: nox.Session, *others: str) -> None:
     # In a reused environment, pip would keep an earlier build of the same version.
     session.install("--force-reinstall", "--no-deps", str(wheel))
     session.install(f"{wheel}{EXTRAS}", *others)
+
+
+def install_recipes(session: nox.Session, *options: str) -> None:
+    # These are large, and the tests import little of them.
+    session.install("--no-compile", *options, *group("recipes"))
 
 
 def run_pytest(session: nox.Session, *options: str) -> None:

@@ -4,16 +4,13 @@ import json
 import os
 import re
 import signal
-import sqlite3
 import sys
 import urllib.request
-from contextlib import closing
 
 import pytest
 import yaml
 
 from tests.support.cluster import account_user
-from tests.support.local_file import freeze_outside_a_transaction
 from tests.support.manual import examples, tutorial_application
 from tests.support.paths import CHECKOUT
 from tests.support.ports import free_port
@@ -53,7 +50,8 @@ def start(spawn, tmp_path):
 
 
 def test_every_example_is_of_a_kind_that_runs():
-    assert [example.kind for example in EXAMPLES if example.kind not in ARGUMENTS] == ["continues"]
+    known = {*ARGUMENTS, "recipe"}  # tests/recipes runs those.
+    assert [example.kind for example in EXAMPLES if example.kind not in known] == ["continues"]
 
 
 def test_ci_runs_the_test_command_that_the_readme_prints():
@@ -92,30 +90,6 @@ def test_a_service_hands_over_between_two_terminals(start, example):
     assert first.wait() == 143
     assert first.find("cleaning up")
     second.wait_for("^tick")
-
-
-def test_the_fence_refuses_the_write_of_a_leader_that_was_frozen(spawn, tmp_path):
-    (tmp_path / "fence.py").write_text(examples("docs/fencing.md")[0].code)
-    program = """
-import asyncio, os, sys, time, aioleader, fence
-async def main(name):
-    async with aioleader.leader("billing", lease_duration=3) as term:
-        print("checked", term.valid, flush=True)
-        while name == "old" and not os.path.exists("frozen"):
-            time.sleep(0.01)
-        fence.bill(term.token, name)
-asyncio.run(main(sys.argv[1]))
-"""
-    old = spawn([sys.executable, "-c", program, "old"], cwd=tmp_path)
-    old.wait_for("checked True")
-    freeze_outside_a_transaction(old)
-    (tmp_path / "frozen").touch()
-    assert spawn([sys.executable, "-c", program, "new"], cwd=tmp_path).wait() == 0
-    old.signal(signal.SIGCONT)
-    assert old.wait() == 1
-    assert old.find("^fence.Fenced")
-    with closing(sqlite3.connect(tmp_path / "shop.db")) as database:
-        assert database.execute("SELECT * FROM invoices").fetchall() == [("new",)]
 
 
 def test_the_tutorials_manifest_runs_its_application(cluster, namespace, spawn, tmp_path):

@@ -1,4 +1,4 @@
-"""Finds the Kubernetes programs and other Pythons, and installs the missing ones from conda-forge.
+"""Finds the servers that tests run and other Pythons, and installs missing ones from conda-forge.
 
 A program comes from KUBEBUILDER_ASSETS, else PATH, else a cache of the user's.
 AIOLEADER_TEST_KUBERNETES=1.29 takes every Kubernetes program from the cache, at that version.
@@ -54,9 +54,22 @@ def python(version):
     return _cached(program, "python", version)
 
 
-def cached_folder(name, fill):
+def postgres():
+    """Return the folder of PostgreSQL's programs. PATH serves only where conda-forge has none."""
+    # The server refuses to run as root. No other user can reach root's own cache, and the
+    # programs cannot be moved once they are installed.
+    cache = Path("/var/cache", CACHE.name) if os.geteuid() == 0 else CACHE
+    try:
+        return _cached("postgres", "postgresql", "17", cache).parent
+    except UnavailableError:
+        if found := shutil.which("postgres"):
+            return Path(found).resolve().parent
+        raise
+
+
+def cached_folder(name, fill, cache=None):
     """Return a folder in the cache. `fill(folder, lock)` makes it, once for all processes."""
-    folder = CACHE / f"{name}-{platform.machine()}"
+    folder = (cache or CACHE) / f"{name}-{platform.machine()}"
     complete = folder / ".complete"
     if complete.exists():
         return folder
@@ -76,9 +89,9 @@ def _on_this_machine(program):
     return Path(found).absolute() if found else None
 
 
-def _cached(program, package, version):
+def _cached(program, package, version, cache=None):
     install = functools.partial(_run_installer, f"{package} {version}.*")
-    prefix = cached_folder(f"{package}-{version}", install)
+    prefix = cached_folder(f"{package}-{version}", install, cache)
     return prefix / "bin" / program
 
 

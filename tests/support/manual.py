@@ -29,6 +29,12 @@ def examples(pattern, language="python"):
     return found
 
 
+def recipes():
+    """Return the files of the kind `recipe`, by the name that each gives in its first line."""
+    found = [each for kind in ("python", "sh", "sql") for each in examples("docs/*.md", kind)]
+    return {each.code.split()[1]: each.code for each in found if each.kind == "recipe"}
+
+
 def tutorial_application():
     """Return app.py as it stands at the end of the tutorial."""
     _, service, addition = examples("docs/tutorial.md")

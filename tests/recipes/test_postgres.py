@@ -1,0 +1,139 @@
+"""The fence, on a real PostgreSQL server."""
+
+import asyncio
+import runpy
+import secrets
+import signal
+from types import SimpleNamespace
+
+import psycopg
+import pytest
+
+from tests.recipes.postgres import postgres_server
+from tests.support.local_file import freeze_outside_a_transaction
+from tests.support.waiting import eventually
+
+
+@pytest.fixture(scope="session")
+def server():
+    with postgres_server() as folder:
+        yield folder
+
+
+@pytest.fixture
+def database(server, folder, monkeypatch):
+    """A connection to a new database, as its owner, who has no other right."""
+    name = f"shop_{secrets.token_hex(4)}"
+    settings = {"PGHOST": str(server), "PGPORT": "5432", "PGUSER": name, "PGDATABASE": name}
+    for variable, value in settings.items():
+        monkeypatch.setenv(variable, value)
+    for variable in ("PGHOSTADDR", "PGSERVICE"):  # These would lead to another server.
+        monkeypatch.delenv(variable, raising=False)
+    with psycopg.connect(user="postgres", dbname="postgres", autocommit=True) as admin:
+        admin.execute(f"CREATE ROLE {name} LOGIN")
+        admin.execute(f"CREATE DATABASE {name} OWNER {name}")
+    with psycopg.connect(autocommit=True) as connection:
+        connection.execute((folder / "schema.sql").read_text())
+        yield connection
+
+
+@pytest.fixture
+def fence(folder, database):
+    return SimpleNamespace(**runpy.run_path(str(folder / "fence.py")))
+
+
+def invoices(database):
+    return [customer for (customer,) in database.execute("SELECT * FROM invoices")]
+
+
+# It works outside any job, so that no cancel comes to the fence's aid.
+OLD_LEADER = """
+import asyncio, os, sys, time, aioleader, psycopg
+from fence import connect, fenced
+
+def stall():
+    print("stalling")
+    while not os.path.exists("woken"):
+        time.sleep(0.01)
+
+async def bill(token, where):
+    async with connect(token) as db, fenced(db, token):
+        await db.execute("INSERT INTO invoices VALUES ('stale')")
+        if where == "idle in transaction":
+            stall()
+        if where == "active":
+            async with db.cursor().copy("COPY invoices FROM STDIN") as copy:
+                await copy.write_row(["stale"])
+                stall()
+
+async def main():
+    async with aioleader.Election("billing", lease_duration=6).running() as election:
+        async with election.lead() as term:
+            pass
+        try:
+            await bill(term.token, sys.argv[1])
+        except psycopg.OperationalError:
+            print("cut off")
+        await bill(term.token, None)
+
+asyncio.run(main())
+"""
+
+
+@pytest.mark.parametrize("state", ["idle in transaction", "active"], ids=["idle", "in COPY"])
+def test_the_successor_passes_a_frozen_leader_which_is_then_refused(
+    python, database, folder, state
+):
+    old = python("-c", OLD_LEADER, state)
+    old.wait_for("stalling", 60)
+    freeze_outside_a_transaction(old)
+    sessions = "SELECT state FROM pg_stat_activity WHERE application_name LIKE 'billing %'"
+    assert database.execute(f"{sessions} AND usename = user").fetchall() == [(state,)]
+
+    assert python("fence.py").wait(60) == 0
+
+    (folder / "woken").touch()
+    old.signal(signal.SIGCONT)
+    assert old.wait() == 1
+    assert old.find("^cut off")
+    assert old.find("^fence.Fenced")
+    assert invoices(database) == ["acme"]
+
+
+@pytest.mark.parametrize(("stale", "current"), [(9, 10), (2**62, 2**62 + 1)])
+async def test_a_stale_leader_cannot_end_its_successors_session(fence, database, stale, current):
+    async def write_as_stale():
+        async with fence.connect(stale) as db, fence.fenced(db, stale):
+            await db.execute("INSERT INTO invoices VALUES ('stale')")
+
+    async with fence.connect(current) as db:
+        async with fence.fenced(db, current):
+            await db.execute("INSERT INTO invoices VALUES ('current')")
+            writing = asyncio.create_task(write_as_stale())
+            await eventually(lambda: writing.done() or someone_waits(database))
+        with pytest.raises(fence.Fenced):
+            await writing
+        async with fence.connect(current), fence.fenced(db, current):  # Nor can its own term.
+            pass
+    assert invoices(database) == ["current"]
+
+
+async def test_a_leader_that_connects_just_after_the_sweep_is_ended_by_the_next(fence, database):
+    async def succeed():
+        async with fence.connect(2) as db, fence.fenced(db, 2):
+            pass
+
+    async with fence.connect(1) as late:
+        await late.execute("SET application_name = 'not there yet'")
+        await late.execute("BEGIN")
+        await late.execute(fence.PASS_FENCE, [1])
+        successor = asyncio.create_task(succeed())
+        await eventually(lambda: someone_waits(database))  # The fence waits for the transaction.
+        await late.execute("SET application_name = 'billing 1'")
+        await asyncio.wait_for(successor, 30)
+        await late.close()
+
+
+def someone_waits(database):
+    waiting = "SELECT FROM pg_stat_activity WHERE wait_event_type = 'Lock' AND usename = user"
+    return database.execute(waiting).rowcount
