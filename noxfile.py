@@ -1,13 +1,14 @@
-"""The project's checks. `nox` runs lint, tests and docs; `nox --list` shows the others."""
+"""The project's checks. `nox` runs `check`; `nox --list` shows the others."""
 
 import shutil
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import nox
 
 nox.needs_version = ">=2025.2.9"
-nox.options.sessions = ["lint", "tests", "docs"]
+nox.options.sessions = ["check"]
 
 CHECKOUT = Path(__file__).resolve().parent
 PYPROJECT = nox.project.load_toml(CHECKOUT / "pyproject.toml")
@@ -17,13 +18,26 @@ OLDEST_KUBERNETES = "1.29"
 
 
 @nox.session
+def check(session: nox.Session) -> None:
+    """Run lint, docs and tests in one environment. Arguments after -- go to pytest."""
+    tools = [*group("lint"), *group("docs"), *group("test"), *group("recipes")]
+    install_wheel(session, "--no-compile", *tools)
+    # Collecting the tests compiles the modules that they use, which each of pytest's workers would
+    # otherwise do for itself. mypy leaves a core free for it.
+    collect = ["pytest", "--collect-only", str(stage(session) / "tests")]
+    with ThreadPoolExecutor() as pool:
+        collected = pool.submit(session.run, *collect, silent=True)
+        run_linters(session)
+        build_docs(session)
+    collected.result()
+    run_pytest(session)
+
+
+@nox.session
 def lint(session: nox.Session) -> None:
     """Check style, types and the direction of imports."""
     session.install("--no-compile", "--editable", f".{EXTRAS}", *group("lint"))
-    session.run("ruff", "check")
-    session.run("ruff", "format", "--check")
-    session.run("mypy")
-    session.run("lint-imports")
+    run_linters(session)
 
 
 @nox.session
@@ -38,8 +52,7 @@ def tests(session: nox.Session) -> None:
 def docs(session: nox.Session) -> None:
     """Build the manual into site/."""
     session.install("--no-compile", *group("docs"))
-    session.run("python", "scripts/api_page.py", "--check")
-    session.run("zensical", "build", "--clean", "--strict")
+    build_docs(session)
 
 
 @nox.session
@@ -126,6 +139,8 @@ def scratch(session: nox.Session, name: str) -> Path:
 
 
 def install_wheel(session: nox.Session, *others: str) -> None:
+    # The tests start hundreds of processes, pip among them, which must not all compile anew.
+    session.env["PYTHONDONTWRITEBYTECODE"] = None
     folder = scratch(session, "wheel")
     session.run("python", "-m", "pip", "wheel", "--quiet", "--no-deps", "-w", str(folder), ".")
     (wheel,) = folder.iterdir()
@@ -139,11 +154,29 @@ def install_recipes(session: nox.Session, *options: str) -> None:
     session.install("--no-compile", *options, *group("recipes"))
 
 
-def run_pytest(session: nox.Session, *options: str) -> None:
-    """Run pytest among links to all but the package, whose sources would hide the wheel."""
-    stage = scratch(session, "stage")
+def run_linters(session: nox.Session) -> None:
+    session.run("ruff", "check")
+    session.run("ruff", "format", "--check")
+    session.run("mypy")
+    session.run("lint-imports")
+
+
+def build_docs(session: nox.Session) -> None:
+    session.run("python", "scripts/api_page.py", "--check")
+    session.run("zensical", "build", "--clean", "--strict")
+
+
+def stage(session: nox.Session) -> Path:
+    """Return a folder of links to all but the package, whose sources would hide the wheel."""
+    folder = scratch(session, "stage")
     for entry in CHECKOUT.iterdir():
         if entry.name != "aioleader" and not entry.name.startswith("."):
-            (stage / entry.name).symlink_to(entry)
-    with session.chdir(stage):
-        session.run("pytest", "-n", "4", "--dist", "worksteal", *options, *session.posargs)
+            (folder / entry.name).symlink_to(entry)
+    return folder
+
+
+def run_pytest(session: nox.Session, *options: str) -> None:
+    session.env["GOGC"] = "400"  # The API servers save CPU by collecting their garbage less often.
+    with session.chdir(stage(session)):
+        # More workers than cores, since many tests wait for a Lease to run out.
+        session.run("pytest", "-n", "6", "--dist", "worksteal", *options, *session.posargs)

@@ -5,6 +5,7 @@ import contextlib
 import os
 
 import pytest
+import trustme
 
 from tests.support.binaries import UnavailableError
 from tests.support.cluster import Cluster
@@ -104,12 +105,23 @@ def proxy(cluster):
         yield lambda: proxies.enter_context(Proxy(cluster.port))
 
 
+@pytest.fixture(scope="session")
+def unused_authority(tmp_path_factory):
+    """A file with one CA, which has signed nothing."""
+    path = tmp_path_factory.mktemp("authority") / "ca.pem"
+    trustme.CA().cert_pem.write_to_path(path)
+    return path
+
+
 @pytest.fixture
-def spawn():
+def spawn(unused_authority):
     """`spawn(command, env=, cwd=)` starts a `Process`. A failing test shows its output."""
 
-    def start(command, **options):
-        process = Process(command, **options)
+    def start(command, env=None, cwd=None):
+        # aiohttp and the Kubernetes client parse the machine's CAs three times, which is a fifth
+        # of the cost of starting a replica. No test talks to a server that those have signed.
+        env = {"SSL_CERT_FILE": unused_authority, **(env or {})}
+        process = Process(command, env=env, cwd=cwd)
         cleanup.callback(lambda: print(process.describe()))
         cleanup.callback(process.close)
         return process

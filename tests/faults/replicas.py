@@ -41,10 +41,12 @@ class Replica:
     def __init__(self, process, proxy, orders, renew_deadline):
         self.process, self.proxy = process, proxy
         self._orders, self._renew_deadline = orders, renew_deadline
+        self._events = []
 
     def events(self, *kinds):
-        lines = self.process.stdout.splitlines()
-        return [event for line in lines if (event := Event(**json.loads(line))).kind in kinds]
+        unread = self.process.stdout.splitlines()[len(self._events) :]
+        self._events += [Event(**json.loads(line)) for line in unread]
+        return [event for event in self._events if event.kind in kinds]
 
     def wait_for(self, kind, after=0.0):
         self.process.wait_for(f'"kind": "{kind}"', 60, after=after)

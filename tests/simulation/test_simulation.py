@@ -1,5 +1,7 @@
 """Fifteen hundred histories, and proof that the checks on them have teeth."""
 
+import functools
+
 import attrs
 import pytest
 
@@ -23,6 +25,7 @@ CAUGHT_IN = {
 }
 
 
+@functools.cache  # Two tests ask about some rules.
 def first_failure_without(mutant):
     seeds = seeds_about(mutant.topic, ENOUGH)
     if name := CAUGHT_IN.get(mutant.rule):

@@ -1,5 +1,6 @@
 """A real etcd and kube-apiserver on loopback."""
 
+import collections
 import contextlib
 import http.client
 import json
@@ -7,6 +8,7 @@ import secrets
 import ssl
 import subprocess
 import tempfile
+import time
 from pathlib import Path
 
 from tests.support import audit, binaries
@@ -28,6 +30,7 @@ _MASTERS = "system:masters"
 _RBAC = "rbac.authorization.k8s.io"
 _START_TIMEOUT = 120
 _START_ATTEMPTS = 5
+_KEEP_IDLE = 30  # The API server closes an idle connection after 90 s.
 
 
 class ApiError(Exception):
@@ -53,11 +56,13 @@ class Cluster:
 
     def __init__(self, *, mount_tokens=False):
         self._mount_tokens = mount_tokens
+        self._idle = collections.deque()  # Connections, each with the time of its last reply.
 
     def __enter__(self):
         with contextlib.ExitStack() as self._cleanup:
             directory = tempfile.TemporaryDirectory(prefix="aioleader-cluster-")
             self._directory = Path(self._cleanup.enter_context(directory))
+            self._cleanup.callback(self._close_idle)
             self._write_configuration()
             _retry_port_race(self._start_etcd)
             _retry_port_race(self._start_apiserver_on_new_port)
@@ -82,8 +87,7 @@ class Cluster:
         }
         if isinstance(body, dict | list):
             body = json.dumps(body)
-        connection = http.client.HTTPSConnection(HOST, self.port, timeout=30, context=self._tls)
-        with contextlib.closing(connection):
+        with self._connection() as connection:
             connection.request(method, path, body, headers)
             reply = connection.getresponse()
             content = reply.read().decode()
@@ -282,6 +286,7 @@ class Cluster:
     def stop_apiserver(self):
         """Kill the API server. etcd keeps the data."""
         self.apiserver.close()
+        self._close_idle()
 
     def start_apiserver(self):
         """Start the API server on the port that it had, and wait until it is ready."""
@@ -308,6 +313,26 @@ class Cluster:
             "--audit-log-maxsize=100000",  # Megabytes: the log must never rotate.
         )
         wait_until(self._is_ready, _START_TIMEOUT)
+
+    @contextlib.contextmanager
+    def _connection(self):
+        """Lend a connection to one thread. Tests poll, and a handshake costs several requests."""
+        try:
+            connection, last_reply = self._idle.pop()
+            if time.monotonic() - last_reply > _KEEP_IDLE:
+                connection.close()  # It opens again by itself.
+        except IndexError:
+            connection = http.client.HTTPSConnection(HOST, self.port, timeout=30, context=self._tls)
+        try:
+            yield connection
+        except BaseException:
+            connection.close()
+            raise
+        self._idle.append((connection, time.monotonic()))
+
+    def _close_idle(self):
+        while self._idle:
+            self._idle.pop()[0].close()
 
     def _write_configuration(self):
         self._authority = Authority(self._directory)
