@@ -12,7 +12,6 @@ from aioleader._runtime.candidate import Candidate
 from aioleader._runtime.jobs import Job, JobFunction
 from aioleader._runtime.one_term import one_term
 from aioleader._runtime.options import Options
-from aioleader._runtime.process.signals import exit_on_sigterm
 from aioleader._runtime.report import Report
 from aioleader._runtime.scheduled_run import ScheduledRun
 from aioleader._runtime.term import Term
@@ -172,7 +171,7 @@ class Election:
             raise ConfigurationError(f"on_error={on_error!r} is unknown: use 'resign' or 'restart'")
 
         def add(fn: _Job) -> _Job:
-            check_job(fn)
+            check_job(fn, "term")
             jobs = self._candidate.jobs
             job = Job(jobs.unused_name(fn), fn, restarts=on_error == "restart")
             jobs.add(job, self._candidate.term)
@@ -255,11 +254,7 @@ class Election:
             SystemExit: SIGTERM came; see `handle_sigterm`.
             AioleaderError: The election crashed, and its work has stopped.
         """
-        candidate = self._candidate
-        sigterm = exit_on_sigterm(candidate.stop, wanted=candidate.options.handle_sigterm)
-        async with sigterm, candidate.open():
-            await candidate.changed.until(lambda: candidate.finished)
-            raise candidate.why_finished()
+        await self._candidate.run()
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator["Election"]:

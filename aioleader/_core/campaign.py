@@ -76,14 +76,21 @@ class OwnTerm:
 
 
 class Campaign:
-    def __init__(self, identity: str, address: str | None, timing: Timing, seed: int) -> None:
+    def __init__(
+        self,
+        identity: str,
+        address: str | None,
+        timing: Timing,
+        seed: int,
+        route: m.Route | None = None,
+    ) -> None:
         """`seed` is random. It makes term ids unique, and spreads out candidates' retries."""
         jitter = seed % 1000 / 1000
         self.view = View(timing.lease_duration)
         self.wake_at = -inf
         self.finished = False
         """Whether it was stopped, and has released or given that up. Send it no more events."""
-        self._timing = timing
+        self._timing, self._route = timing, route
         self._term = OwnTerm()
         self._writes = OwnWrites(Writer(identity, address, timing, nonce=f"{seed:016x}"))
         self._takeover = Takeover(self.view, timing, jitter)
@@ -149,6 +156,10 @@ class Campaign:
         awaited = [] if self.holding or self._stopped else self.view.awaited_processes(now)
         return [each for each in awaited if each != self._writes.writer.process][:MOST_FOLLOWED]
 
+    def silence(self, now: float) -> float:
+        """For how long the holder has not written, once that is long enough to be odd; else 0."""
+        return self.view.duration / 2 if now >= self.view.silent_at else 0.0
+
     # Events.
 
     def step(self, event: m.Event, now: Instant) -> list[m.Action]:
@@ -178,6 +189,8 @@ class Campaign:
                 self._takeover.rest(until=now.time + seconds)
             case m.Save():
                 self._on_save(event)
+            case m.ClaimShards(shards):
+                self._writes.writer.shards = shards
             case m.OwnProcess(process):
                 self._writes.writer.process = process
             case m.Died(process):
@@ -303,7 +316,8 @@ class Campaign:
         elif self.holding:
             self._term.deadline = write.deadline
             self._term.renew_at = write.sent + self._timing.retry_period
-            self._actions.append(m.Extend(write.deadline, write.expiry, self.round_trip))
+            times = (write.deadline, write.expiry, self.round_trip)
+            self._actions.append(m.Extend(*times, write.record.seat_note, shown_by.version))
 
     def _latest_start(self, acquisition: OwnWrite) -> float:
         """A term that began later would leave its first renewal too little time."""
@@ -380,7 +394,7 @@ class Campaign:
         """When to renew, to save or to acquire."""
         term = self._term
         if self.holding:
-            renew_at = max(term.renew_at, term.reply_due)
+            renew_at = -inf if self._writes.shards_changed else max(term.renew_at, term.reply_due)
             in_grace = max(renew_at, self._now.time) < term.renew_until
             return min(renew_at if in_grace else inf, self._saves.due_at)
         return inf if self.role is Role.OUSTED or self._stopped else self.acquire_at
@@ -421,6 +435,7 @@ class Campaign:
             "fresh": joins_unanswered,
             "purpose": purpose,
             "useful_for": useful_until - now,
+            "route": self._route,
         }
         if pending and not self._writes.needs_read:
             self._writes.copies += 1

@@ -17,6 +17,8 @@ class NameFilter:
 
     name: str | None = None
     prefix: str = ""
+    skip_label: str | None = None
+    """Only Leases that are not covered have this label. It spares a server sending them."""
 
     def covers(self, name: str) -> bool:
         return name == self.name if self.name else name.startswith(self.prefix)
@@ -58,9 +60,12 @@ class Directory(Protocol):
         Raises `BackendError`, also if the filter is for one `name` that cannot be read.
         """
 
-    def watch(self, watcher: DirectoryWatcher) -> None:
+    def watch(self, watcher: DirectoryWatcher, *, checked: bool = False) -> None:
         """Tell `watcher` of each Lease that exists, then of each change until the directory
-        closes. One watch serves them all. Call this at most once."""
+        closes. One watch serves them all. Call this at most once.
+
+        `checked` says that the caller notices a dead watch by itself, and calls `rewatch`. Any
+        other watch is replaced every minute, in case it has died."""
 
     def rewatch(self, silent_for: float) -> None:
         """Replace the watch, unless it showed life in the last `silent_for` seconds."""

@@ -91,9 +91,21 @@ class LossReason(StrEnum):
     """A job raised."""
     INTERNAL_ERROR = "internal_error"
     """aioleader itself raised an unexpected error."""
+    MOVED = "moved"
+    """The shard is to go to another replica."""
+    INELIGIBLE = "ineligible"
+    """The `eligible` check said no three times in a row."""
 
 
-VOLUNTARY = frozenset({LossReason.RESIGNED, LossReason.STOPPED, LossReason.JOB_FAILED})
+VOLUNTARY = frozenset(
+    {
+        LossReason.RESIGNED,
+        LossReason.STOPPED,
+        LossReason.JOB_FAILED,
+        LossReason.MOVED,
+        LossReason.INELIGIBLE,
+    }
+)
 """The reasons for which this process ends a term itself, while it still holds the Lease."""
 
 EXPLANATIONS = {
@@ -104,6 +116,8 @@ EXPLANATIONS = {
     LossReason.STOPPED: "the election was stopped",
     LossReason.JOB_FAILED: "a job raised",
     LossReason.INTERNAL_ERROR: "aioleader met an unexpected error",
+    LossReason.MOVED: "the shard moves to another replica",
+    LossReason.INELIGIBLE: "it is no longer eligible",
 }
 
 

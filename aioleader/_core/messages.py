@@ -1,11 +1,24 @@
 """What goes into the state machine (events), and what it asks for in return (actions)."""
 
+from collections.abc import Mapping
+
 import attrs
 
+from aioleader._core.directory import Listing
 from aioleader._core.errors import AioleaderError, BackendError, LossReason
-from aioleader._core.record import ProcessId, Record
+from aioleader._core.record import ProcessId, Record, SeatNote, ShardSet
 from aioleader._core.saved import Section
 from aioleader._core.store import Conflict, Purpose
+
+
+@attrs.frozen(eq=False)
+class Route:
+    """For a machine with several Leases: which a request is for, and so who gets the answer.
+
+    Each sender makes its own, so that a late answer reaches none that came after it.
+    """
+
+    lease: str
 
 
 @attrs.frozen(kw_only=True)
@@ -19,6 +32,7 @@ class Request:
     purpose: Purpose
     useful_for: float
     """The seconds from now after which the answer comes too late."""
+    route: Route | None = None
 
 
 @attrs.frozen(kw_only=True)
@@ -34,6 +48,16 @@ class Write(Request):
     """Write `record`, on the condition of its uid and version."""
 
     record: Record
+
+
+@attrs.frozen(kw_only=True)
+class ListLeases(Request):
+    """List the table and the seats of some shards."""
+
+    sightings: Mapping[str, int]
+    """As for a `Read`, by the Lease's name."""
+    after_claim: int
+    """The version of the sender's last confirmed claim, when it asked."""
 
 
 @attrs.frozen
@@ -62,6 +86,10 @@ class Extend:
     deadline: float
     expiry: float
     latency: float
+    seat_note: SeatNote | None
+    """What it claimed, if the Lease is a seat."""
+    version: int
+    """At which it was first seen."""
 
 
 @attrs.frozen
@@ -102,12 +130,16 @@ class SavesLost:
 class SaveSettled:
     """`save` is confirmed, or refused with `error`. One that outlives its term gets no answer."""
 
-    save: "Save"
+    save: "Save | Load"
     error: AioleaderError | None
 
 
-Notice = RenewalFailed | Refused | SavesLost
-Action = Read | Write | Rewatch | Begin | Extend | End | SaveSettled | Notice
+class ShardNotice:
+    """The base of the actions in `shards/messages.py`."""
+
+
+Notice = RenewalFailed | Refused | SavesLost | ShardNotice
+Action = Request | Rewatch | Begin | Extend | End | SaveSettled | Notice
 
 
 @attrs.frozen
@@ -119,15 +151,15 @@ class Tick:
 class Answered:
     """A request came back, or failed. `None` is a read that found no Lease."""
 
-    request: Read | Write
-    result: Record | Conflict | BackendError | None
+    request: Request
+    result: Record | Listing | Conflict | BackendError | None
 
 
 @attrs.frozen
 class Queued:
     """A request began, or ceased, to be held up only by this process's own queue."""
 
-    request: Read | Write
+    request: Request
     waits: bool
 
 
@@ -135,7 +167,7 @@ class Queued:
 class Leaving:
     """A request that has waited in this process's own queue is about to be sent, and not before."""
 
-    request: Read | Write
+    request: Request
 
 
 @attrs.frozen
@@ -183,6 +215,22 @@ class Save:
     value: object = attrs.field(repr=False)
 
 
+@attrs.frozen(eq=False)
+class Load:
+    """A shard's work wants to read what is saved. It is answered as a `Save` is."""
+
+
+@attrs.frozen
+class ClaimShards:
+    """The Lease is a seat. Its present term claims `shards`, from a renewal that is due at once."""
+
+    shards: ShardSet
+
+
+class ShardEvent:
+    """The base of the events in `shards/messages.py`."""
+
+
 @attrs.frozen
 class OwnProcess:
     """From now on, others can follow this candidate's process as `process`; or they cannot."""
@@ -213,6 +261,8 @@ Event = (
     | StandBack
     | Rest
     | Save
+    | ClaimShards
+    | ShardEvent
     | OwnProcess
     | Died
     | WorkEnded

@@ -165,8 +165,7 @@ class WatchHealth:
             return -inf
         if not self._live:
             return self._last_read + self._retry_period
-        # Half a duration without a renewal: the holder is gone, or the watch is. One read tells.
-        silent_at = view.changed_at + view.duration / 2
+        silent_at = view.silent_at
         held = view.record and view.record.spec.holder
         read_at = silent_at if held and self._last_read < silent_at else inf
         return min(read_at, self._last_reply + IDLE_READ_PERIOD)

@@ -8,9 +8,31 @@ from math import inf
 from typing import Protocol
 
 from aioleader._core import messages as m
-from aioleader._core.campaign import Campaign, Role
+from aioleader._core.campaign import Role
 from aioleader._core.errors import LossReason
+from aioleader._core.record import ProcessId
 from aioleader._core.timing import Instant
+
+
+class Machine(Protocol):
+    """A `Campaign`; or a `Member` of some shards, whose term is that of its seat."""
+
+    wake_at: float
+
+    @property
+    def finished(self) -> bool: ...
+
+    @property
+    def role(self) -> Role: ...
+
+    @property
+    def holding(self) -> bool: ...
+
+    def step(self, event: m.Event, now: Instant) -> list[m.Action]: ...
+
+    def processes_to_follow(self, now: float) -> list[ProcessId]: ...
+
+    def silence(self, now: float) -> float: ...
 
 
 class Host(Protocol):
@@ -21,7 +43,7 @@ class Host(Protocol):
     def set_timer(self, when: float) -> None:
         """Deliver a `Tick` at `when`, in place of any that was asked for before."""
 
-    def send(self, request: m.Read | m.Write) -> None: ...
+    def send(self, request: m.Request) -> None: ...
 
     def rewatch(self, silent_for: float) -> None: ...
 
@@ -51,7 +73,7 @@ class Terms(Protocol):
 
 
 class Runner:
-    def __init__(self, campaign: Campaign, host: Host, terms: Terms) -> None:
+    def __init__(self, campaign: Machine, host: Host, terms: Terms) -> None:
         self._campaign, self._host, self._terms = campaign, host, terms
 
     def step(self, event: m.Event) -> None:
@@ -72,7 +94,7 @@ class Runner:
 
     def _perform(self, action: m.Action) -> None:
         match action:
-            case m.Read() | m.Write():
+            case m.Request():
                 self._host.send(action)
             case m.Extend():
                 self._terms.extend(action)

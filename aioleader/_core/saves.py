@@ -11,7 +11,7 @@ USUAL_GAP = 0.25
 """Shorter with a short retry period, and longer on a slow link."""
 TRIES = 3
 """A save is given up once so many of its writes have failed, with a plain renewal after each."""
-_REFUSALS = (400, 403, 413, 422)
+REFUSALS = (400, 403, 413, 422)
 
 
 class Saves:
@@ -74,7 +74,7 @@ class Saves:
     def on_write_failed(self, error: BackendError) -> list[m.SaveSettled]:
         """Save 5: returns the saves that are given up. Any others are sent again later."""
         self._failed_tries += bool(self._sent)
-        if not (error.status in _REFUSALS or self._failed_tries >= TRIES):
+        if not (error.status in REFUSALS or self._failed_tries >= TRIES):
             return []
         refused, waiting = self._sent, self._waiting
         self._sent, self._waiting, self._failed_tries = [], [], 0

@@ -76,7 +76,8 @@ class View:
         self.duration = own_duration
         """The last holder's duration, or our own where we never saw a holder. A record that was
         wiped no longer says how long its holder may work, so this remembers it."""
-        self._version = 0  # Of the last sighting that had one, a deletion included.
+        self.version = 0
+        """Of the last sighting that had one, a deletion included."""
         self._own_duration = own_duration
         self._waits = Waits()
         self._past_terms: deque[str | None] = deque(maxlen=REMEMBERED)
@@ -90,9 +91,14 @@ class View:
     def wipe_ends_at(self) -> float:
         return self._waits.for_wipe
 
-    def on_missed_wipe(self, now: float) -> None:
-        """Follower 3: a Lease that we never saw has come and gone."""
-        self._waits.add_for_wipe(now, self.duration)
+    @property
+    def silent_at(self) -> float:
+        """Half a duration without a renewal: the holder is gone, or the watch is. A read tells."""
+        return self.changed_at + self.duration / 2
+
+    def on_missed_wipe(self, now: float, duration: int = 0) -> None:
+        """Follower 3: a claim was wiped out, though no sighting showed that by itself."""
+        self._waits.add_for_wipe(now, max(self.duration, duration))
 
     def on_death(self, process: ProcessId) -> None:
         if process not in self._waits.dead:
@@ -113,14 +119,14 @@ class View:
         Such a read wins even with a lower version, which is how a restored etcd shows.
         `asked_after` is what `sightings` was when the read was sent.
         """
-        return version > self._version or asked_after == self.sightings
+        return version > self.version or asked_after == self.sightings
 
     def see(self, record: Record | None, version: int, now: float) -> Sighting:
         last, self.record = self.record, record
         self.sightings += 1
         self.first_seen_at = min(self.first_seen_at, now)
-        went_back = 0 < version < self._version
-        self._version = version or self._version  # A read that finds nothing has no version.
+        went_back = 0 < version < self.version
+        self.version = version or self.version  # A read that finds nothing has no version.
         replaced = last is not None and (
             record is None or record.uid != last.uid or record.version < last.version
         )

@@ -5,7 +5,16 @@ from math import inf
 
 import attrs
 
-from aioleader._core.record import Claim, ProcessId, ProcessNote, Record, Spec, stamp
+from aioleader._core.record import (
+    Claim,
+    ProcessId,
+    ProcessNote,
+    Record,
+    SeatNote,
+    ShardSet,
+    Spec,
+    stamp,
+)
 from aioleader._core.saved import Saved, Section
 from aioleader._core.store import Purpose
 from aioleader._core.timing import INT32_MAX, Instant, Timing
@@ -46,6 +55,8 @@ class Writer:
     def __init__(self, identity: str, address: str | None, timing: Timing, nonce: str) -> None:
         self.process: ProcessId | None = None
         """If set, each write of a term names it, so that followers can look for its death."""
+        self.shards: ShardSet | None = None
+        """If set, the Lease is a seat, and each write of the present term claims these."""
         self._claim = Claim(None, None, timing.lease_duration, identity, address)
         self._timing = timing
         self._nonce = nonce
@@ -57,6 +68,7 @@ class Writer:
     def acquire(self, base: Record | None, own: OwnWrite | None, now: Instant) -> OwnWrite:
         """Start a term on `base`; `own` is the write of ours that `base` still shows, if any."""
         self._terms += 1
+        self.shards = self.shards and ShardSet(self.shards.count)
         wall = _wall(own, now)
         transitions = min(base.spec.transitions + (own is None), INT32_MAX) if base else 0
         spec = Spec(self._claim.holder, self._claim.duration, stamp(wall), stamp(wall), transitions)
@@ -75,9 +87,7 @@ class Writer:
         return self._timed(Purpose.RENEW, record, own, wall, now.time)
 
     def release(self, base: Record, now: Instant) -> OwnWrite:
-        spec = Spec("", 1, stamp(now.wall), stamp(now.wall), base.spec.transitions)
-        record = attrs.evolve(base, spec=spec, claim=None, resign=None)
-        return OwnWrite(Purpose.RELEASE, record, now.time)
+        return OwnWrite(Purpose.RELEASE, released(base, now.wall), now.time)
 
     def _timed(
         self, purpose: Purpose, record: Record, own: OwnWrite | None, wall: float, sent: float
@@ -90,7 +100,15 @@ class Writer:
         if self.process and record.term:  # Proof 1.
             note = ProcessNote(record.term, record.spec.renewed, self.process)
             record = attrs.evolve(record, process_note=note)
+        if self.shards and record.term:  # Shard 2.
+            seat_note = SeatNote(record.term, record.spec.renewed, record.version, self.shards)
+            record = attrs.evolve(record, seat_note=seat_note)
         return OwnWrite(purpose, record, sent, deadline, expiry, wall)
+
+
+def released(base: Record, wall: float) -> Record:
+    spec = Spec("", 1, stamp(wall), stamp(wall), base.spec.transitions)
+    return attrs.evolve(base, spec=spec, claim=None, resign=None)
 
 
 def _wall(own: OwnWrite | None, now: Instant) -> float:
@@ -128,6 +146,12 @@ class OwnWrites:
         """Kept after its term, to tell our emptied claim from a Go replica's (follower 4)."""
         self.round_trip = 0.0
         """How long the last confirmed write took."""
+
+    @property
+    def shards_changed(self) -> bool:
+        """Whether a seat's holder wants to claim other shards than its standing write does."""
+        shards, note = self.writer.shards, self.standing and self.standing.record.seat_note
+        return bool(shards and note and note.shards != shards)
 
     def send(self, write: OwnWrite) -> None:
         self.pending, self.needs_read, self.copies = write, False, 0

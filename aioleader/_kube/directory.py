@@ -2,10 +2,12 @@
 
 from aioleader._aio import Tasks
 from aioleader._core.directory import DirectoryWatcher, Listing, NameFilter
-from aioleader._core.record import Json, Record, decode
+from aioleader._core.record import Json, Record
+from aioleader._core.wire import decode
 from aioleader._kube.connection import OpenCluster
+from aioleader._kube.lease_watches import WATCH_SECONDS
 from aioleader._kube.leases import leases_path
-from aioleader._kube.watch import Watch
+from aioleader._kube.watch import SECONDS, Watch
 
 
 class LeaseDirectory:
@@ -14,6 +16,7 @@ class LeaseDirectory:
     def __init__(self, cluster: OpenCluster, namespace: str, names: NameFilter) -> None:
         self.place = f"namespace {namespace} at {cluster.client.target.server}"
         self._cluster, self._namespace, self._names = cluster, namespace, names
+        self._query = {"labelSelector": f"!{names.skip_label}"} if names.skip_label else {}
         self._tasks = Tasks()
         self._watch: Watch | None = None
 
@@ -27,11 +30,11 @@ class LeaseDirectory:
                 record = await store.read(timeout=timeout)
             return Listing({name: record}, record.version) if record else Listing({}, 0)
         path = leases_path(self._namespace)
-        items, version = await self._cluster.client.list(path, timeout=timeout)
+        items, version = await self._cluster.client.list(path, timeout=timeout, query=self._query)
         records = {name: each for name, each in map(_named, items) if self._names.covers(name)}
         return Listing(records, int(version) if str(version).isdecimal() else 0)
 
-    def watch(self, watcher: DirectoryWatcher) -> None:
+    def watch(self, watcher: DirectoryWatcher, *, checked: bool = False) -> None:
         def on_event(kind: str, lease: Json) -> None:
             name, record = _named(lease)
             if self._names.covers(name):
@@ -42,9 +45,10 @@ class LeaseDirectory:
             self._cluster.client,
             self._tasks,
             leases_path(self._namespace),
-            query={"fieldSelector": f"metadata.name={only}"} if only else {},
+            query={"fieldSelector": f"metadata.name={only}"} if only else self._query,
             on_event=on_event,
             on_state=lambda error: watcher.watching(error is None),
+            seconds=WATCH_SECONDS if checked else SECONDS,
         )
 
     def rewatch(self, silent_for: float) -> None:

@@ -7,8 +7,9 @@ import anyio
 
 from aioleader._aio import Tasks, log
 from aioleader._core.errors import BackendError
-from aioleader._core.record import Json, decode
+from aioleader._core.record import Json
 from aioleader._core.store import Watcher
+from aioleader._core.wire import decode
 from aioleader._kube.client import Client
 from aioleader._kube.watch import LONGEST_PAUSE, Watch
 

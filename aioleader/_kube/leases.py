@@ -10,8 +10,9 @@ from urllib.parse import urlsplit
 import attrs
 
 from aioleader._core.errors import BackendError
-from aioleader._core.record import Json, Record, decode, encode
+from aioleader._core.record import Json, Record
 from aioleader._core.store import ORDINARY, Conflict, Need, Watcher
+from aioleader._core.wire import decode, encode
 from aioleader._kube.client import Client
 from aioleader._kube.events import Events
 from aioleader._kube.lease_watches import LeaseWatches
@@ -79,7 +80,10 @@ class LeaseStore:
         # A creation is a PUT too: a Role that is limited to one name cannot allow a POST.
         lease = encode(record, self.name)
         if not record.uid:
-            lease["metadata"] = self._new_metadata | lease["metadata"]
+            new, own = self._new_metadata, lease["metadata"]
+            lease["metadata"] = new | own
+            if "labels" in new and "labels" in own:
+                lease["metadata"]["labels"] = new["labels"] | own["labels"]
         reply = await self._request("PUT", lease, 409, timeout, fresh, need)
         return Conflict.CONFLICT if reply.status == 409 else decode(reply.body)
 

@@ -23,8 +23,8 @@ def check_callback(role: str, function: Callable[..., object], *arguments: str) 
         ) from None
 
 
-def check_job(job: Callable[..., object], argument: str = "term") -> None:
-    check_callback("a job", job, argument)
+def check_job(job: Callable[..., object], *arguments: str) -> None:
+    check_callback("a job", job, *arguments)
     inner = inspect.unwrap(job)
     if (
         inspect.isfunction(inner)

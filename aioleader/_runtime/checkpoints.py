@@ -5,33 +5,37 @@ from collections.abc import Callable
 from typing import Any
 
 from aioleader._core import messages as m
-from aioleader._core.campaign import Campaign
 from aioleader._core.errors import BackendError, UsageError
-from aioleader._core.saved import Section, unreadable_message
+from aioleader._core.saved import Saved, Section, unreadable_message
 
 
 class Checkpoints:
     """The caller checks first that the term is valid."""
 
-    def __init__(self, campaign: Campaign, feed: Callable[[m.Event], None]) -> None:
-        self._campaign, self._feed = campaign, feed
+    def __init__(self, saved: Callable[[Section], Saved], feed: Callable[[Any], None]) -> None:
+        self._saved, self._feed = saved, feed
         self._loop = asyncio.get_running_loop()
-        self._unsettled: dict[m.Save, asyncio.Future[None]] = {}
+        self._unsettled: dict[m.Save | m.Load, asyncio.Future[None]] = {}
+
+    async def fetch(self) -> None:
+        """Make `read` work. An election's data came with its acquiring write."""
 
     def read(self, section: Section, key: str) -> Any:
         """The value itself, which the caller must not change; or `None`."""
-        values = self._campaign.saved(section).values
+        values = self._saved(section).values
         if values is None:
             raise BackendError(unreadable_message(section), refused=True)
         return values.get(key)
 
     async def write(self, section: Section, key: str, value: object) -> None:
+        await self._ask(m.Save(section, key, value))
+
+    async def _ask(self, save: m.Save | m.Load) -> None:
         if asyncio.get_running_loop() is not self._loop:
             raise UsageError(
                 "term.save() must run on its election's event loop: from a thread, pass it to "
                 "asyncio.run_coroutine_threadsafe()"
             )
-        save = m.Save(section, key, value)
         settled = self._unsettled[save] = self._loop.create_future()
         try:
             self._feed(save)
@@ -39,7 +43,7 @@ class Checkpoints:
         finally:
             del self._unsettled[save]
 
-    def settle(self, save: m.Save, error: Exception | None) -> None:
+    def settle(self, save: m.Save | m.Load, error: Exception | None) -> None:
         settled = self._unsettled.get(save)
         if settled is None or settled.done():
             return  # Its caller was cancelled.

@@ -1,26 +1,13 @@
-"""Runs a `Campaign` on asyncio: turns replies, watch events and one timer into its events, and
-sends its requests.
+"""The driver of an election: one `Campaign`, on one Lease."""
 
-Nothing here awaits between an event and its consequences. In particular the work is cancelled
-straight from a loop timer, which depends on no request.
-"""
-
-import asyncio
-import os
 import secrets
-from collections import deque
 from collections.abc import Sequence
-from contextlib import suppress
-from math import inf
 
-from aioleader._aio import Tasks, log, wait_uncancellable
 from aioleader._core import messages as m
 from aioleader._core.campaign import Campaign
-from aioleader._core.errors import AioleaderError, BackendError, LossReason
 from aioleader._core.record import Record
-from aioleader._core.runner import Runner
-from aioleader._core.store import Conflict, Need, Store
-from aioleader._core.timing import Instant
+from aioleader._core.store import Need, Store
+from aioleader._runtime.base_driver import BaseDriver, Result
 from aioleader._runtime.clock import Clock
 from aioleader._runtime.observers import Observer
 from aioleader._runtime.options import Options
@@ -28,9 +15,7 @@ from aioleader._runtime.term_manager import TermManager
 from aioleader.backends._process_hooks import ProcessHooks
 
 
-class Driver:
-    """The runtime's `Host` (see `_core/runner.py`), for one run of one election."""
-
+class Driver(BaseDriver[Campaign]):
     def __init__(
         self,
         options: Options,
@@ -40,69 +25,20 @@ class Driver:
         observers: Sequence[Observer],
         hooks: ProcessHooks,
     ) -> None:
-        self.options, self.identity, self.store = options, identity, store
-        self.clock = clock
-        self.campaign = Campaign(identity, options.address, options.timing, secrets.randbits(64))
-        self.terms = TermManager(
-            options,
-            self.campaign,
-            clock,
-            observers,
-            self.feed,
-            lambda: bool(self._main.cancelling()),
+        self.store = store
+        campaign = Campaign(identity, options.address, options.timing, secrets.randbits(64))
+        super().__init__(options, identity, campaign, clock, observers, hooks)
+
+    def _make_terms(self) -> TermManager:
+        saved, feed = self.campaign.saved, self.feed
+        return TermManager(
+            self.options, saved, self.clock, self._observers, feed, self._loop_is_closing
         )
-        self._first_event: m.Event = m.Tick()  # It sets the campaign going once the store is ready.
-        self.loop_turn = 0.0
-        """How long the last request had to wait for the event loop."""
-        self.crash: AioleaderError | None = None
-        """Set by a bug of ours. The campaign gets no more events, and the work is cancelled."""
-        self.killed = False
-        """As `crash`, but by `FakeCluster.kill`, and in silence."""
-        self.done: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-        self._observers, self._hooks = observers, hooks
-        self._stopped = False
-        self._runner = Runner(self.campaign, self, self.terms)
-        self._pid = os.getpid()
-        self._events: deque[m.Event] = deque()
-        self._timer: asyncio.TimerHandle | None = None
-        self._timer_at = inf
-        self._tasks = Tasks()
-        self._main = self._tasks.spawn(self._start())
 
-    async def _start(self) -> None:
-        try:
-            await self.store.prepare()
-            if not self.done.done():
-                self.store.watch(self)
-        except Exception as error:
-            self._on_crash(error)
-        self.feed(self._first_event)
-        await asyncio.wait([self.done])  # This task stays, to show when the loop cancels all.
-
-    async def close(self) -> None:
-        """Stop the work, release, and end every task. A cancellation waits for all that."""
-        closer = asyncio.current_task()
-        self.terms.stopped_by_cancel = bool(closer and closer.cancelling())
-        self.step_down(LossReason.STOPPED)
-        try:
-            await wait_uncancellable(self.done)
-        finally:
-            self.terms.close()
-            await self._tasks.close()
-
-    def kill(self) -> None:
-        """Play dead, for `FakeCluster`: end the work, and do nothing more until stopped."""
-        self.killed = True
-        self.set_timer(inf)
-        if term := self.terms.term:
-            self.terms.end(m.End(LossReason.DEADLINE, lost=True))
-            term.work.cut_cleanup_short()
-        self.feed(m.Tick())
-
-    # Events.
-
-    def step_down(self, reason: LossReason) -> None:
-        self.feed(m.StepDown(reason))
+    async def _prepare_and_watch(self) -> None:
+        await self.store.prepare()
+        if not self.done.done():
+            self.store.watch(self)
 
     def start_standing_back(self, seconds: float) -> None:
         """Only before the driver's first step."""
@@ -111,111 +47,8 @@ class Driver:
     def saw(self, record: Record | None, version: int) -> None:
         self.feed(m.Watched(record, version))
 
-    def watching(self, live: bool) -> None:
-        self.feed(m.Watching(live))
-
-    def feed(self, event: m.Event) -> None:
-        self._hooks.deliver(event, self._handle)
-
-    def _handle(self, event: m.Event) -> None:
-        if os.getpid() != self._pid and not self.done.done():
-            self.done.set_result(None)  # A forked child that unwinds must not release for us.
-        if self.done.done():
-            return
-        self._events.append(event)
-        if len(self._events) > 1:
-            return  # This call comes from within a step, whose loop below picks the event up.
-        while self._events:
-            try:
-                self._step(self._events[0])
-            except Exception as error:
-                self._on_crash(error)
-            except BaseException as error:  # From a signal handler, such as KeyboardInterrupt.
-                self._events.clear()
-                self._on_crash(error)
-                raise
-            self._events.popleft()
-
-    def _step(self, event: m.Event) -> None:
-        if self.done.done():
-            return
-        if isinstance(event, m.StepDown) and event.reason is LossReason.STOPPED:
-            self._stopped = True
-        if not (self.crash or self.killed):
-            self._runner.step(event)
-        elif not self.terms.work_runs:
-            self.terms.retire()
-        gives_up = self.crash or (self.killed and self._stopped)
-        if self.campaign.finished or (gives_up and not self.terms.term):
-            self.done.set_result(None)
-        elif isinstance(event, m.Queued | m.Leaving):
-            return  # Under load these are many. Whatever they set off, the next step shows.
-        for observer in self._observers:
-            observer.stepped()
-
-    def _on_crash(self, error: BaseException) -> None:
-        """In doubt, stop leading. The state cannot be trusted, so the Lease is left to expire."""
-        name = self.options.name
-        log.error("%s: the election crashed", name, exc_info=error)
-        if not self.crash:
-            self.crash = AioleaderError(f"the election for {name} crashed: {error!r}")
-            self.crash.__cause__ = error
-            with suppress(Exception):  # The work is cancelled before anything that could raise.
-                self.terms.end(m.End(LossReason.INTERNAL_ERROR, lost=True))
-            self.set_timer(inf)
-            self.feed(m.Tick())
-
-    # What the campaign asks for.
-
-    def now(self) -> Instant:
-        return self.clock.instant()
-
-    def set_timer(self, when: float) -> None:
-        if when != self._timer_at:
-            if self._timer:
-                self._timer.cancel()
-            self._timer_at = when
-            self._timer = None if when == inf else self.clock.call_at(when, self._on_timer)
-
-    def _on_timer(self) -> None:
-        self._timer, self._timer_at = None, inf
-        self.feed(m.Tick())
-
-    def send(self, request: m.Read | m.Write) -> None:
-        self._tasks.spawn(self._request(request, asked_at=self.clock.now()))
-
-    async def _request(self, request: m.Read | m.Write, asked_at: float) -> None:
-        self.loop_turn = self.clock.now() - asked_at
-        timeout, fresh = self.options.timing.renew_deadline, request.fresh
-        need = Need(
-            request.purpose,
-            request.useful_for - self.loop_turn,
-            on_queue=lambda waits: self.feed(m.Queued(request, waits)),
-            on_leaving=lambda: self.feed(m.Leaving(request)),
-        )
-        result: Record | Conflict | BackendError | None
-        try:
-            if isinstance(request, m.Write):
-                record = request.record
-                result = await self.store.write(record, timeout=timeout, fresh=fresh, need=need)
-            else:
-                result = await self.store.read(timeout=timeout, fresh=fresh, need=need)
-        except BackendError as error:
-            result = error.with_traceback(None)
-        except Exception as error:
-            log.exception("%s: a request met an unexpected error", self.options.name)
-            result = BackendError(f"unexpected {type(error).__name__}; see the log")
-        self.feed(m.Answered(request, result))
+    async def _perform(self, request: m.Request, need: Need) -> Result:
+        return await self._read_or_write(self.store, request, need)
 
     def rewatch(self, silent_for: float) -> None:
         self.store.rewatch(silent_for)
-
-    def notify(self, notice: m.Notice) -> None:
-        for observer in self._observers:
-            match notice:
-                case m.RenewalFailed(error):
-                    observer.renewal_failed(error)
-                case m.Refused(error):
-                    observer.refused(error)
-                case m.SavesLost():
-                    observer.saves_lost(notice)

@@ -5,12 +5,13 @@ from functools import partial
 from aioleader._core import messages as m
 from aioleader._core.proofs import Following, Proofs
 from aioleader._core.record import ProcessId
-from aioleader._runtime.driver import Driver
+from aioleader._core.runner import Machine
+from aioleader._runtime.base_driver import BaseDriver
 from aioleader._runtime.observers import Observer
 
 
 class FastFailover(Observer):
-    def __init__(self, driver: Driver, proofs: Proofs) -> None:
+    def __init__(self, driver: BaseDriver[Machine], proofs: Proofs) -> None:
         self._driver, self._proofs = driver, proofs
         self._following: dict[ProcessId, Following] = {}
         self._own: ProcessId | None = None
@@ -27,6 +28,6 @@ class FastFailover(Observer):
             on_death = partial(driver.feed, m.Died(process))
             self._following[process] = self._proofs.follow(process, on_death)
         # A silent holder with no proof: the connection that was to bring it may have died.
-        if now >= campaign.view.changed_at + (silence := campaign.view.duration / 2):
+        if silence := campaign.silence(now):
             for following in self._following.values():
                 following.refresh(silence)

@@ -127,7 +127,7 @@ class Jobs(Observer):
 
     def _log_if_all_returned(self) -> None:
         # No warning, since work that is done once in each term is meant to return.
-        if all(job.report.state == "done" for job in self.by_name.values()):
+        if {job.report.state for job in self.by_name.values()} == {"done"}:
             log.info(
                 "%s: the last job has returned; this replica keeps the Lease, and runs no job "
                 "until its next term",

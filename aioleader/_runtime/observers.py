@@ -47,5 +47,11 @@ class Observer:
     def runs_dropped(self, name: str, count: int, *, abandoned: bool) -> None:
         """A schedule dropped slots that it had missed, or abandoned one with no tries left."""
 
+    def shards_changed(self, notice: m.ShardNotice) -> None:
+        """Shards were started, stopped or found stuck. For them, the term above is the seat's."""
+
+    def shard_ended(self, reason: LossReason) -> None:
+        """The work of one shard was told to stop, whether by itself or with the seat."""
+
     def stepped(self) -> None:
         """The driver has handled an event, so anything may have changed."""

@@ -17,7 +17,7 @@ P = ParamSpec("P")
 
 
 class Term:
-    """One spell of leadership. Elections make terms; you receive them.
+    """One spell of leadership, or of owning a shard. You receive terms, and never make one.
 
     Its properties and `check` do no I/O, and work from any thread.
     """
@@ -30,7 +30,7 @@ class Term:
 
     @property
     def token(self) -> int:
-        """A fencing token: higher in each later term of this Lease, whoever holds it."""
+        """A fencing token: higher in each later term of this Lease or shard, whoever holds it."""
         return self._state.token
 
     @property
@@ -91,7 +91,9 @@ class Term:
         await self._state.checkpoints.write(Section.STATE, key, value)
 
     async def load(self, key: str, default: Any = None) -> Any:
-        """The value that this or an earlier leader last saved, else `default`. It sends no request.
+        """The value that this or an earlier leader last saved, else `default`.
+
+        It sends no request, except for the first `load` or `save` of a shard's term.
 
         Raises:
             BackendError: The stored state is garbled, or from a newer release.
@@ -99,7 +101,10 @@ class Term:
         """
         if not self.valid:
             await self._state.refuse()
-        value = self._state.checkpoints.read(Section.STATE, check_key(key))
+        check_key(key)
+        await self._state.checkpoints.fetch()
+        self.check()
+        value = self._state.checkpoints.read(Section.STATE, key)
         return default if value is None else copy.deepcopy(value)
 
     async def to_thread(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:

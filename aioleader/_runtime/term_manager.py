@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from math import inf
 
 from aioleader._core import messages as m
-from aioleader._core.campaign import Campaign
+from aioleader._core.saved import Saved, Section
 from aioleader._runtime.checkpoints import Checkpoints
 from aioleader._runtime.clock import Clock
 from aioleader._runtime.enforcer import Enforcer
@@ -12,20 +12,24 @@ from aioleader._runtime.observers import Observer
 from aioleader._runtime.options import Options
 from aioleader._runtime.process.watchdog import watchdog
 from aioleader._runtime.term_state import TermState
+from aioleader._runtime.work import Work
 
 
 class TermManager:
     """The runtime's `Terms`; see `_core/runner.py`.
 
     Args:
+        saved: Reads what the campaign knows to be saved.
         feed: Gives the campaign an event.
         loop_is_closing: Whether the loop has cancelled all tasks, as `asyncio.run` does at exit.
     """
 
+    _work_type = Work
+
     def __init__(
         self,
         options: Options,
-        campaign: Campaign,
+        saved: Callable[[Section], Saved],
         clock: Clock,
         observers: Sequence[Observer],
         feed: Callable[[m.Event], None],
@@ -36,7 +40,7 @@ class TermManager:
         self.stopped_by_cancel = False
         """Whether the election is left because its own task was cancelled."""
         self._options, self._clock, self._observers = options, clock, observers
-        self._campaign, self._feed, self._loop_is_closing = campaign, feed, loop_is_closing
+        self._saved, self._feed, self._loop_is_closing = saved, feed, loop_is_closing
         self._enforcer: Enforcer | None = None
         watchdog.add(self._check)  # Now, to keep the start of a thread off a handover's path.
 
@@ -57,8 +61,10 @@ class TermManager:
         return bool(self.term and self.term.over)
 
     def begin(self, begin: m.Begin) -> None:
-        checkpoints = Checkpoints(self._campaign, self._feed)
-        term = self.term = TermState(begin, self._clock, checkpoints, self._on_work_changed)
+        checkpoints = Checkpoints(self._saved, self._feed)
+        term = self.term = TermState(
+            begin, self._clock, checkpoints, self._on_work_changed, self._work_type
+        )
         self._enforcer = Enforcer(term, self._options, self._on_overrun)
         for observer in self._observers:
             observer.began(term)

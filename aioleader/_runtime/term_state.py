@@ -24,7 +24,12 @@ class TermState:
     """
 
     def __init__(
-        self, begin: m.Begin, clock: Clock, checkpoints: "Checkpoints", on_work: Callable[[], None]
+        self,
+        begin: m.Begin,
+        clock: Clock,
+        checkpoints: "Checkpoints",
+        on_work: Callable[[], None],
+        work_type: type[Work] = Work,
     ) -> None:
         self.token, self.by_proof = begin.token, begin.by_proof
         self.deadline = begin.deadline
@@ -37,7 +42,7 @@ class TermState:
         self.over = False
         """Set by a loss, and by whoever first finds the deadline passed. Without it, a renewal
         that the loop confirms just then could make the term valid again."""
-        self.work = Work(self.error, lambda: self.valid, on_work)
+        self.work = work_type(self.error, lambda: self.valid, on_work)
         self.public = Term(self)
         self._has_refused = False
         self._pid = os.getpid()

@@ -104,6 +104,8 @@ class Work:
 
         `spare_unwinding` leaves out the blocks that someone else has cancelled already.
         """
+        if self._cancelled:
+            return  # A shard that is moving when its seat stops. Its cleanup is not cut short.
         self._cancelled = True
         for piece in self._pieces:
             if spare_unwinding and piece.task and piece.task.cancelling() > piece.cancelling:

@@ -47,6 +47,10 @@ class Provider(ABC):
     ) -> AbstractAsyncContextManager[Directory]:
         """Open some of a namespace's Leases for looking at. This creates nothing."""
 
+    def for_shards(self) -> Provider:
+        """Where one run of some shards keeps its Leases, which all have to be in one place."""
+        return self
+
     def process_hooks(
         self, store: Store, proofs: Proofs | None, identity: str, kill: Callable[[], None]
     ) -> ProcessHooks:

@@ -13,8 +13,9 @@ import attrs
 
 from aioleader._core.directory import Listing, NameFilter
 from aioleader._core.errors import BackendError, ConfigurationError
-from aioleader._core.record import Record, decode, encode
+from aioleader._core.record import Record
 from aioleader._core.store import Conflict
+from aioleader._core.wire import decode, encode
 from aioleader.backends._memory import apply_write, next_version
 
 APPLICATION_ID = int.from_bytes(b"aiol")

@@ -70,7 +70,7 @@ class LocalDirectory:
         read = partial(self._shared.file.read_listing, *self._query)
         return await self._shared.call(read, timeout)
 
-    def watch(self, watcher: DirectoryWatcher) -> None:
+    def watch(self, watcher: DirectoryWatcher, *, checked: bool = False) -> None:
         self._subscription = Subscription(*self._query, watcher)
         self._shared.poller.add(self._subscription)
 

@@ -152,7 +152,7 @@ class MemoryDirectory:
             records = self._leases.records(self._namespace, self._names)
             return Listing(records, self._leases.version)
 
-    def watch(self, watcher: DirectoryWatcher) -> None:
+    def watch(self, watcher: DirectoryWatcher, *, checked: bool = False) -> None:
         self._watcher = watcher
         with self._leases.lock:
             self._leases.subscribers.append(self._on_change)

@@ -41,6 +41,9 @@ class StandaloneProvider(Provider):
             store.location = ("standalone", namespace or "default", name)
             yield store
 
+    def for_shards(self) -> Provider:
+        return _PrivateLeases()
+
     def open_directory(
         self, names: NameFilter, namespace: str | None, identity: str = ""
     ) -> AbstractAsyncContextManager[Directory]:
@@ -51,3 +54,31 @@ class StandaloneProvider(Provider):
                 *(backend, " local or ", backend, " kubernetes"),
             )
         )
+
+
+class _PrivateLeases(StandaloneProvider):
+    """Leases that one member has to itself, so that it owns all shards."""
+
+    def __init__(self) -> None:
+        from aioleader.backends._memory import MemoryLeases
+
+        self._leases = MemoryLeases()
+
+    @asynccontextmanager
+    async def open_lease(
+        self, name: str, namespace: str | None, identity: str = ""
+    ) -> AsyncIterator[Store]:
+        from aioleader.backends._memory import MemoryStore
+
+        with closing(MemoryStore(self._leases.lease(name, None))) as store:
+            yield store
+
+    @asynccontextmanager
+    async def open_directory(
+        self, names: NameFilter, namespace: str | None, identity: str = ""
+    ) -> AsyncIterator[Directory]:
+        from aioleader.backends._memory import MemoryDirectory
+
+        with closing(MemoryDirectory(self._leases, "default", names)) as directory:
+            directory.place = "standalone Leases, which exclude nobody"
+            yield directory

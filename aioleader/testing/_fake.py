@@ -18,6 +18,7 @@ from aioleader.backends import Backend
 from aioleader.backends._base import Provider
 from aioleader.backends._choice import default_backend
 from aioleader.backends._memory import MemoryDirectory, MemoryLease, MemoryLeases, MemoryStore
+from aioleader.shards import Shards
 from aioleader.testing._clock import FakeWallClock
 from aioleader.testing._process import FakeProcess
 from aioleader.testing._proofs import Deaths, FakeProofs
@@ -61,17 +62,17 @@ class FakeCluster(Backend):
         record = self._fake.lease(name, namespace).record
         return (record.spec.holder or None) if record else None
 
-    def cut_off(self, candidate: Election | str) -> None:
+    def cut_off(self, candidate: Election | Shards | str) -> None:
         """Cut an election, or an identity, off from the cluster. A leader finds out as it would
         in production: its term ends at the deadline, and another begins after the expiry."""
         self._fake.cut_off.add(_identity(candidate))
 
-    def heal(self, candidate: Election | str) -> None:
+    def heal(self, candidate: Election | Shards | str) -> None:
         """Undo `cut_off`."""
         self._fake.cut_off.discard(_identity(candidate))
         self._fake.deaths.tell_all()
 
-    def kill(self, candidate: Election | str) -> None:
+    def kill(self, candidate: Election | Shards | str) -> None:
         """Crash an election, or an identity. Its work is cancelled, nothing more of it reaches the
         cluster, and another leads after the expiry, or 10 ms later if both have `fast_failover`.
         To start it again, leave its `running()` block or cancel its `run()`, and enter anew.
@@ -82,7 +83,7 @@ class FakeCluster(Backend):
         for process in self._running(candidate):
             process.kill()
 
-    def freeze(self, candidate: Election | str) -> None:
+    def freeze(self, candidate: Election | Shards | str) -> None:
         """Pause an election, or an identity, until `thaw` or until it is stopped. It neither renews
         nor notices anything, and its jobs and scheduled runs stand still, while its clock runs on.
 
@@ -92,12 +93,12 @@ class FakeCluster(Backend):
         for process in self._running(candidate):
             process.freeze()
 
-    def thaw(self, candidate: Election | str) -> None:
+    def thaw(self, candidate: Election | Shards | str) -> None:
         """Undo `freeze`. A job that was due takes one step before the election can cancel it."""
         for process in self._fake.processes(_identity(candidate)):
             process.thaw()
 
-    def _running(self, candidate: Election | str) -> list[FakeProcess]:
+    def _running(self, candidate: Election | Shards | str) -> list[FakeProcess]:
         identity = _identity(candidate)
         if processes := self._fake.processes(identity):
             return processes
@@ -203,11 +204,11 @@ class FakeProvider(Provider):
             yield directory
 
 
-def _identity(candidate: Election | str) -> str:
-    if not isinstance(candidate, Election | str):
+def _identity(candidate: Election | Shards | str) -> str:
+    if not isinstance(candidate, Election | Shards | str):
         raise ConfigurationError(
-            f"{candidate!r} is no candidate: pass an Election or an identity. If it came from "
-            "holder(), wait until someone leads"
+            f"{candidate!r} is no candidate: pass an Election, Shards or an identity. If it came "
+            "from holder(), wait until someone leads"
         )
     return candidate if isinstance(candidate, str) else candidate.identity
 

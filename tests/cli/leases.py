@@ -3,7 +3,8 @@
 import json
 import time
 
-from aioleader._core.record import TERM_ANNOTATION, stamp
+from aioleader._core.record import stamp
+from aioleader._core.wire import TERM_ANNOTATION
 
 
 def spec(holder, *, acquired=0, renewed=0, duration=600, transitions=0):

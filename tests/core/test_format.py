@@ -5,8 +5,9 @@ import time
 
 import attrs
 
-from aioleader._core.record import Claim, Spec, decode, encode
+from aioleader._core.record import Claim, Spec
 from aioleader._core.timing import Instant, Timing
+from aioleader._core.wire import decode, encode
 from aioleader._core.writes import Writer
 
 TERM = (

@@ -11,8 +11,9 @@ from hypothesis import strategies as st
 
 from aioleader._core import names
 from aioleader._core.errors import BackendError, ConfigurationError
-from aioleader._core.record import TERM_ANNOTATION, Claim, Record, Spec, decode, encode, stamp
+from aioleader._core.record import Claim, Record, Spec, stamp
 from aioleader._core.timing import INT32_MAX, Timing, backoff
+from aioleader._core.wire import TERM_ANNOTATION, decode, encode
 
 steady = settings(
     derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)

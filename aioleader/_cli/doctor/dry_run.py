@@ -13,8 +13,9 @@ from aioleader._cli.doctor.findings import Finding, Verdict, speed_finding
 from aioleader._cli.output import format_seconds
 from aioleader._cli.retries import TIMEOUT, retrying
 from aioleader._core.errors import BackendError
-from aioleader._core.record import Record, Spec, encode, stamp
+from aioleader._core.record import Record, Spec, stamp
 from aioleader._core.timing import Timing
+from aioleader._core.wire import encode
 
 if TYPE_CHECKING:
     from aioleader._kube.client import Client

@@ -1,6 +1,6 @@
 """The rules of the holder and of the follower."""
 
-from aioleader._core import record, view, writes
+from aioleader._core import view, wire, writes
 from aioleader._core.campaign import Campaign
 from aioleader._core.departure import Departure
 from aioleader._core.record import Record, Spec
@@ -10,7 +10,7 @@ from aioleader._core.takeover import Takeover
 from aioleader._core.view import View, Waits
 from aioleader._core.writes import OwnWrite, OwnWrites, Writer
 from tests.core import test_follower as follower
-from tests.core import test_format as wire
+from tests.core import test_format as formats
 from tests.core import test_holder as holder
 from tests.simulation.rules.mutant import Mutant
 
@@ -177,24 +177,24 @@ MUTANTS = [
     ),
     Mutant(
         "holder 3: metadata is kept",
-        record._encode_annotations,
+        wire._encode_annotations,
         "dict(found)",
         "{}",
-        wire.test_a_write_keeps_the_format_its_condition_and_all_that_is_not_ours,
+        formats.test_a_write_keeps_the_format_its_condition_and_all_that_is_not_ours,
     ),
     Mutant(
         "holder 3: so are unknown keys in our annotations",
-        record._annotation,
-        '_term(old) == fields["term"]',
-        "False",
-        wire.test_keys_from_a_later_release_are_kept_for_as_long_as_their_term,
+        wire._annotation,
+        "old if is_same_term",
+        "old if False",
+        formats.test_keys_from_a_later_release_are_kept_for_as_long_as_their_term,
     ),
     Mutant(
         "holder 3: but not into the next term",
-        record._annotation,
-        '_term(old) == fields["term"]',
-        "True",
-        wire.test_keys_from_a_later_release_are_kept_for_as_long_as_their_term,
+        wire._annotation,
+        "old if is_same_term",
+        "old if True",
+        formats.test_keys_from_a_later_release_are_kept_for_as_long_as_their_term,
     ),
     Mutant(
         "holder 4: a renewal is one request",
@@ -278,10 +278,10 @@ MUTANTS = [
     ),
     Mutant(
         "holder 6: a write is conditional",
-        record.encode,
+        wire.encode,
         "record.version or 1",
         "1",
-        wire.test_a_write_keeps_the_format_its_condition_and_all_that_is_not_ours,
+        formats.test_a_write_keeps_the_format_its_condition_and_all_that_is_not_ours,
         safety=True,
         beyond_the_search="The simulated store takes records, and never their form on the wire.",
     ),
@@ -388,8 +388,8 @@ MUTANTS = [
     Mutant(
         "follower 2: old news is ignored",
         View.is_news,
-        "version > self._version",
-        "version != self._version",
+        "version > self.version",
+        "version != self.version",
         follower.test_a_late_event_is_ignored,
         safety=True,
     ),

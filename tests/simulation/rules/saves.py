@@ -193,7 +193,7 @@ MUTANTS = [
     Mutant(
         "save 5: a refusal raises at once",
         Saves.on_write_failed,
-        "error.status in _REFUSALS",
+        "error.status in REFUSALS",
         "False",
         stories.test_a_refused_save_raises_at_once_and_costs_no_term,
     ),

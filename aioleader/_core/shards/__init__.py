@@ -1,0 +1,1 @@
+"""Shards, as a pure state machine. Start with `member.py`."""

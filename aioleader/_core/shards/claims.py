@@ -1,0 +1,104 @@
+"""One seat term's claims on shards, and which of them run (shards 2 to 4, and 9).
+
+            claim confirmed        listed, and no rival's claim        told to stop
+    wanted -----------------> waiting ----------------------> running ------------> stopping
+                                 |                                                     |
+                                 +---- no longer wanted ----> dropped <-- spent <------+
+                                                                           work ended
+
+Each side first writes its claim, and only then looks at the others'. So of two that claim the same
+shard, at least one sees the other, and does not start.
+"""
+
+from collections import deque
+from math import inf
+
+from aioleader._core import messages as m
+from aioleader._core.errors import LossReason
+from aioleader._core.shards.messages import ShardsStuck, StartShards, StopShards
+
+
+class Claims:
+    """Every set of shards here is a mask; see `masks.py`."""
+
+    def __init__(self, grace: float) -> None:
+        self.running = 0
+        self.stopping = 0
+        self.stuck = 0
+        """Those of `stopping` whose grace is over."""
+        self.version = 0
+        """Of the last write that claimed a further shard."""
+        self._grace = grace
+        self._asked = 0  # What the seat's campaign was last told to claim.
+        self._confirmed = 0
+        self._waiting: dict[int, int] = {}  # By the version of the write that first claimed them.
+        self._spent = 0  # They run again only under a new claim, which gives a higher token.
+        self._listed_after = 0  # The last claim whose confirmation a list has followed.
+        self._graces: deque[tuple[float, int]] = deque()
+
+    @property
+    def needs_list(self) -> bool:
+        return any(version > self._listed_after for version in self._waiting)
+
+    @property
+    def wake_at(self) -> float:
+        return self._graces[0][0] if self._graces else inf
+
+    def on_confirmed(self, mask: int, version: int) -> None:
+        if new := mask & ~self._confirmed:
+            self._waiting[version], self.version = new, version
+        self._confirmed = mask
+        self._spent &= mask
+        self._keep_waiting(mask)
+
+    def on_listed(self, after_claim: int) -> None:
+        self._listed_after = max(self._listed_after, after_claim)
+
+    def on_ended(self, mask: int) -> None:
+        ended = mask & (self.running | self.stopping)
+        self._spent |= ended
+        self.running &= ~ended
+        self.stopping &= ~ended
+        self.stuck &= ~ended
+        self._graces = deque((at, left) for at, each in self._graces if (left := each & ~ended))
+
+    def stop(self, mask: int, now: float) -> int:
+        """Returns those of `mask` that were running. Their grace counts from `now`."""
+        if stopped := mask & self.running:
+            self.running &= ~stopped
+            self.stopping |= stopped
+            self._graces.append((now + self._grace, stopped))
+        return stopped
+
+    def follow(self, wanted: int, taken: int, now: float) -> list[m.ShardNotice]:
+        """Stop what is not `wanted`, and start what is. Others may be working on `taken`."""
+        actions: list[m.ShardNotice] = []
+        while self.wake_at <= now:  # Shard 9.
+            _, overdue = self._graces.popleft()
+            self.stuck |= overdue
+            actions.append(ShardsStuck(overdue))
+        if moved := self.stop(~wanted, now):
+            actions.append(StopShards(moved, LossReason.MOVED, lost=False))
+        for version, waiting in list(self._waiting.items()):
+            # Shard 3. One that is left out of `_asked` may be unclaimed by a write in flight.
+            ready = waiting & wanted & self._asked & ~taken
+            if ready and version <= self._listed_after:
+                self.running |= ready
+                self._keep_waiting(~ready)
+                actions.append(StartShards(ready, token=version))
+        return actions
+
+    def next_claim(self, wanted: int) -> int | None:
+        """What to claim from now on, if that is new.
+
+        One change is in flight at a time. Else a shard could be dropped and claimed again, and the
+        confirmation of the old claim be taken for that of the new one.
+        """
+        mask = (wanted & ~self._spent) | self.running | self.stopping  # Shard 4.
+        if self._asked != self._confirmed or mask == self._asked:
+            return None
+        self._asked = mask
+        return mask
+
+    def _keep_waiting(self, mask: int) -> None:
+        self._waiting = {at: kept for at, each in self._waiting.items() if (kept := each & mask)}

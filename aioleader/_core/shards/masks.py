@@ -1,0 +1,24 @@
+"""Sets of shards as integers: shard N is in the set if bit N is.
+
+A member compares such sets at every renewal of every seat. As integers, that costs next to nothing
+even for thousands of shards.
+"""
+
+from collections.abc import Iterable
+
+ALL = -1
+
+
+def mask_of(shards: Iterable[int]) -> int:
+    return sum(1 << shard for shard in set(shards))
+
+
+def shards_in(mask: int) -> list[int]:
+    return [shard for shard, bit in enumerate(reversed(f"{mask:b}")) if bit == "1"]
+
+
+def describe(mask: int) -> str:
+    """Such as "0-3, 7"."""
+    firsts, lasts = shards_in(mask & ~(mask << 1)), shards_in(mask & ~(mask >> 1))
+    runs = zip(firsts, lasts, strict=True)
+    return ", ".join(str(first) if first == last else f"{first}-{last}" for first, last in runs)

@@ -1,0 +1,284 @@
+"""One replica's part in some shards, as a pure state machine.
+
+A replica is a member while it holds a *seat*: an ordinary term, on one of the Leases `NAME.seat-K`.
+The *table* says which shards it should own. It *claims* those in its seat, and works on each that
+no other seat claims. So its one renewal keeps all of its shards.
+
+To a `Runner` it is a `Campaign`, whose term is the seat's. This file passes each event on to the
+parts that own the state. Comments name the rules of docs/protocol.md.
+
+    Seating           which seat to campaign for                shard 1
+    Claims            what the seat claims, and what runs       shards 2 to 4, and 9
+    Overview, Seats   what the table and the seats show         shards 3, 5, 6 and 10
+    Upkeep, plan      lists, fences, and writes of the table    shards 5 to 8
+    AllCheckpoints    the shards' saves                         shard 11
+"""
+
+from itertools import islice
+from math import inf
+
+import attrs
+
+from aioleader._core import messages as m
+from aioleader._core.campaign import MOST_FOLLOWED, Campaign, Role
+from aioleader._core.directory import Listing
+from aioleader._core.errors import BackendError, LeadershipLost, LossReason
+from aioleader._core.record import ProcessId, Record, ShardSet
+from aioleader._core.saved import Saved
+from aioleader._core.shards import messages as sm
+from aioleader._core.shards.checkpoints import AllCheckpoints
+from aioleader._core.shards.claims import Claims
+from aioleader._core.shards.masks import ALL
+from aioleader._core.shards.names import MOST_SEATS, LeaseNames
+from aioleader._core.shards.overview import Overview
+from aioleader._core.shards.seating import Seating
+from aioleader._core.shards.table import Entry, Unreadable
+from aioleader._core.shards.upkeep import Upkeep
+from aioleader._core.timing import Instant, Timing
+
+
+@attrs.frozen
+class ShardOptions:
+    names: LeaseNames
+    count: int
+    settle: float
+    """How long after it took its seat a member begins to take shards from live ones."""
+
+
+@attrs.define
+class SeatTerm:
+    """What lasts for one term of the seat."""
+
+    entry: Entry
+    """What the table should say of this member."""
+    claims: Claims
+    checkpoints: AllCheckpoints
+    settles_at: float
+    grace_ends_at: float = inf
+    """Set once the seat is being given up."""
+
+
+class Member:
+    def __init__(
+        self, identity: str, address: str | None, timing: Timing, seed: int, options: ShardOptions
+    ) -> None:
+        """`seed` is random, as for a `Campaign`."""
+        self.options = options
+        self.overview = Overview(options.names, timing)
+        self.wake_at = -inf
+        self.term: SeatTerm | None = None
+        """From the beginning of the seat's term until it is lost, or its work has ended."""
+        self._timing = timing
+        self._seating = Seating(
+            options.names,
+            self.overview,
+            seed,
+            lambda seed, route: Campaign(identity, address, timing, seed, route),
+        )
+        self._upkeep = Upkeep(options.names, self.overview, timing, jitter=seed % 1000 / 1000)
+        self._process: ProcessId | None = None
+        self._stopped = False
+        # These two last for one step.
+        self._now = Instant(-inf, 0.0)
+        self._actions: list[m.Action] = []
+
+    # What the runtime reads.
+
+    @property
+    def seat(self) -> int | None:
+        """The one that it holds or tries for."""
+        return self._seating.seat
+
+    @property
+    def campaign(self) -> Campaign | None:
+        return self._seating.campaign
+
+    @property
+    def role(self) -> Role:
+        return self.campaign.role if self.campaign else Role.FOLLOWER
+
+    @property
+    def holding(self) -> bool:
+        return self.term is not None
+
+    @property
+    def finished(self) -> bool:
+        return self._stopped and (self.campaign is None or self.campaign.finished)
+
+    @property
+    def error(self) -> BackendError | None:
+        return (self.campaign and self.campaign.error) or self._upkeep.error
+
+    def saved(self, shard: int) -> Saved:
+        """What `shard` has saved, once a `Load` has been confirmed."""
+        return self.term.checkpoints.saved(shard) if self.term else Saved()
+
+    def processes_to_follow(self, now: float) -> list[ProcessId]:
+        """Those on the next few seats, in a ring. Each costs a watch, so nobody follows all."""
+        seats, own = self.overview.seats, self.seat or 0
+        ring = sorted(seats.held, key=lambda seat: (seat - own - 1) % MOST_SEATS)
+        awaited = (each for seat in ring for each in seats.views[seat].awaited_processes(now))
+        others = (each for each in awaited if each != self._process)
+        return [] if self._stopped else list(islice(others, MOST_FOLLOWED))
+
+    def silence(self, now: float) -> float:
+        """As `Campaign.silence`, for any seat."""
+        views = (self.overview.seats.views[seat] for seat in self.overview.seats.held)
+        return max((view.duration / 2 for view in views if now >= view.silent_at), default=0.0)
+
+    # Events.
+
+    def step(self, event: m.Event, now: Instant) -> list[m.Action]:
+        self._now, self._actions = now, []
+        if self.campaign and now.time >= self.campaign.wake_at:
+            self._tell_campaign(m.Tick())  # First, so that no shard starts past the deadline.
+        match event:
+            case sm.LeaseWatched(name, record, version):
+                self.overview.see(name, record, version, now.time)
+                if self._seating.route and name == self._seating.route.lease:
+                    self._tell_campaign(m.Watched(record, version))
+            case m.Answered() | m.Queued() | m.Leaving():
+                self._route(event)
+            case sm.ShardsEnded():
+                self._on_shards_ended(event)
+            case sm.UseCheckpoints(shard, call):
+                if self.term:  # Else it has just been lost, which answers every call.
+                    self._use_checkpoints(self.term, shard, call)
+            case m.Died(process):
+                self.overview.seats.on_death(process)
+            case m.Tick():
+                pass
+            case _:
+                self._note(event)
+                self._tell_campaign(event)
+        self._act()
+        return self._actions
+
+    def _note(self, event: m.Event) -> None:
+        """Keep what a later campaign has to be told too."""
+        match event:
+            case m.Watching(live):
+                self.overview.watch_is_live = live
+            case m.OwnProcess(process):
+                self._process = process
+            case m.StepDown(LossReason.STOPPED):
+                self._stopped = True
+            case m.WorkEnded():
+                self.term = None
+
+    def _route(self, event: m.Answered | m.Queued | m.Leaving) -> None:
+        request, route, now = event.request, event.request.route, self._now.time
+        if route and route is self._seating.route:
+            self._tell_campaign(event)
+            if isinstance(event, m.Answered) and isinstance(event.result, Record):
+                self.overview.see(route.lease, event.result, event.result.version, now)
+        elif self._upkeep.has_sent(request):
+            if isinstance(event, m.Queued):
+                self._upkeep.retries.on_queued(request, event.waits, now)
+            elif isinstance(event, m.Answered):
+                self._upkeep.on_answer(event, now)
+                listed = isinstance(event.result, Listing)
+                if listed and self.term and isinstance(request, m.ListLeases):
+                    self.term.claims.on_listed(request.after_claim)
+        elif self.term:
+            for action in self.term.checkpoints.route(event, now):
+                self._actions.append(action)
+                if isinstance(action, sm.StopShards):
+                    self.term.claims.stop(action.mask, now)
+
+    # The seat.
+
+    def _tell_campaign(self, event: m.Event) -> None:
+        if self.campaign is None or self.campaign.finished:
+            return
+        for action in self.campaign.step(event, self._now):
+            self._actions.append(action)
+            match action:
+                case m.Begin():
+                    self._on_seated(action)
+                case m.Extend(seat_note=note, version=version) if note and self.term:
+                    self.term.claims.on_confirmed(note.shards.mask, version)
+                case m.End(lost=True):
+                    self.term = None
+                case m.End() if self.term:
+                    # The seat's `End` stops the work of all, and its grace is the campaign's.
+                    self.term.claims.stop(ALL, now=inf)
+                    self.term.grace_ends_at = self._now.time + self._timing.shutdown_grace
+                    self.term.entry = attrs.evolve(self.term.entry, leaving=True)
+                case m.Rewatch():
+                    self.overview.doubt()  # Shard 10: it has missed our own renewal.
+
+    def _on_seated(self, begin: m.Begin) -> None:
+        entry = Entry(
+            term=begin.record.term or "",
+            uid=begin.record.uid,
+            token=begin.token,
+            duration=self._timing.lease_duration,
+            count=self.options.count,
+        )
+        options, timing = self.options, self._timing
+        checkpoints = AllCheckpoints(options.names, options.count, timing)
+        settles_at = self._now.time + options.settle
+        self.term = SeatTerm(entry, Claims(timing.shutdown_grace), checkpoints, settles_at)
+
+    def _find_seat(self) -> None:
+        if self._seating.move_if_needed(self._now.time):
+            self._tell_campaign(m.ClaimShards(ShardSet(self.options.count)))
+            self._tell_campaign(m.OwnProcess(self._process))
+            self._tell_campaign(m.Watching(self.overview.watch_is_live))
+
+    # The shards.
+
+    def _wanted(self, term: SeatTerm, seat: int) -> int:
+        """What the table gives to this very term."""
+        table, entry = self.overview.table, self.overview.members.get(seat)
+        if term.entry.leaving or self.overview.unreadable is Unreadable.NEWER:
+            return 0
+        is_named = table and entry and entry.term == term.entry.term
+        return table.masks[seat] if table and is_named and table.count == self.options.count else 0
+
+    def _follow_table(self, term: SeatTerm, seat: int) -> None:
+        now, count, claims = self._now.time, self.options.count, term.claims
+        wanted = self._wanted(term, seat)
+        for action in claims.follow(wanted, self.overview.seats.taken(seat, term.entry, now), now):
+            self._actions.append(action)
+            if isinstance(action, sm.StartShards):
+                term.checkpoints.on_started(action)
+        if (mask := claims.next_claim(wanted)) is not None:
+            self._tell_campaign(m.ClaimShards(ShardSet(count, mask)))
+        settled, stuck = now >= term.settles_at, bool(claims.stuck)
+        if (settled, stuck) != (term.entry.settled, term.entry.stuck):
+            term.entry = attrs.evolve(term.entry, settled=settled, stuck=stuck)
+
+    def _on_shards_ended(self, ended: sm.ShardsEnded) -> None:
+        if self.term and self.term.entry.token == ended.seat_token:
+            self.term.claims.on_ended(ended.mask)
+            self.term.checkpoints.on_ended(ended.mask)
+
+    def _use_checkpoints(self, term: SeatTerm, shard: int, call: m.Save | m.Load) -> None:
+        grace_is_over = term.claims.stuck >> shard & 1 or self._now.time >= term.grace_ends_at
+        if isinstance(call, m.Save) and grace_is_over:  # Save 4.
+            reason = LossReason.STOPPED if term.entry.leaving else LossReason.MOVED
+            self._actions.append(sm.CheckpointSettled(shard, call, LeadershipLost(reason)))
+        else:
+            self._actions += term.checkpoints.use(shard, call, self._now.time)
+
+    # Deciding what to do next, at the end of every step.
+
+    def _act(self) -> None:
+        now, seats = self._now.time, self.overview.seats
+        seats.note_wipes(self.overview.members, now)
+        if not self._stopped:
+            self._find_seat()
+        term, seat = self.term, self.seat
+        times = [seats.wipe_ends_at if now < seats.wipe_ends_at else inf]
+        if term and seat is not None:
+            self._follow_table(term, seat)
+            self._actions += term.checkpoints.wake(now)
+            self._actions += self._upkeep.act((seat, term.entry), term.claims, self._now)
+            times += [inf if term.entry.settled else term.settles_at, term.claims.wake_at]
+            times += [term.checkpoints.wake_at, self._upkeep.wake_at]
+        elif not self._stopped:
+            self._actions += self._upkeep.act(None, None, self._now)
+            times.append(self._upkeep.wake_at)
+        self.wake_at = min(*times, self.campaign.wake_at if self.campaign else inf)

@@ -1,0 +1,73 @@
+"""The events and actions of a `Member`, beyond those of its seat's campaign."""
+
+import attrs
+
+from aioleader._core import messages as m
+from aioleader._core.errors import AioleaderError, LossReason
+from aioleader._core.record import Record
+
+
+@attrs.frozen
+class LeaseWatched(m.ShardEvent):
+    """The watch delivered a record of the Lease `name`, or its deletion."""
+
+    name: str
+    record: Record | None
+    version: int
+
+
+@attrs.frozen
+class ShardsEnded(m.ShardEvent):
+    """The last work of these shards has ended, after a `StopShards` or the seat's `End`."""
+
+    mask: int
+    seat_token: int
+    """Of the seat's term that they ran under. The news may come when that is over."""
+
+
+@attrs.frozen
+class UseCheckpoints(m.ShardEvent):
+    """The work of `shard`, whose term is valid, wants to save or to load."""
+
+    shard: int
+    call: m.Save | m.Load
+
+
+@attrs.frozen
+class StartShards(m.ShardNotice):
+    """Begin a term for each of these shards. It is valid for no longer than the seat's."""
+
+    mask: int
+    token: int
+
+
+@attrs.frozen
+class StopShards(m.ShardNotice):
+    """As `End`, for these shards alone. Report `ShardsEnded`."""
+
+    mask: int
+    reason: LossReason
+    lost: bool
+
+
+@attrs.frozen
+class ShardsStuck(m.ShardNotice):
+    """The work of these shards has outlasted the grace. Cancel it again and again."""
+
+    mask: int
+
+
+@attrs.frozen
+class CheckpointSettled(m.ShardNotice):
+    """`call` is confirmed, or refused with `error`. One that outlives its term gets no answer."""
+
+    shard: int
+    call: m.Save | m.Load
+    error: AioleaderError | None
+
+
+@attrs.frozen
+class CheckpointsLost(m.ShardNotice):
+    """The checkpoint Lease of `shard` was deleted, or showed older values than before."""
+
+    shard: int

@@ -1,0 +1,59 @@
+"""The names of the Leases that some shards use, and the limits on their number."""
+
+import re
+
+import attrs
+
+from aioleader._core.directory import NameFilter
+from aioleader._core.errors import ConfigurationError
+from aioleader._core.names import check_name, quoted
+
+MOST_SHARDS = 4096
+MOST_SEATS = 128
+CHECKPOINT_LABEL = "aioleader/checkpoint"
+"""Marks checkpoint Leases. They are many, and members leave them out of lists and watches."""
+_LONGEST_NAME = 253 - len(f".checkpoint-{MOST_SHARDS - 1}-of-{MOST_SHARDS}")
+
+
+def check_count(count: int) -> int:
+    if type(count) is int and 1 <= count <= MOST_SHARDS:
+        return count
+    raise ConfigurationError(
+        f"count={quoted(count)} is no number of shards: give a whole number from 1 to {MOST_SHARDS}"
+    )
+
+
+def _check_name(name: str) -> str:
+    if isinstance(name, str) and len(name) > _LONGEST_NAME:
+        raise ConfigurationError(
+            f"{quoted(name)} leaves no room for the names of its seats and checkpoints: use at "
+            f"most {_LONGEST_NAME} characters"
+        )
+    return check_name(name, "name for shards")
+
+
+@attrs.frozen
+class LeaseNames:
+    name: str = attrs.field(converter=_check_name)
+
+    @property
+    def table(self) -> str:
+        return f"{self.name}.shards"
+
+    def seat(self, number: int) -> str:
+        return f"{self.name}.seat-{number}"
+
+    def checkpoint(self, shard: int, count: int) -> str:
+        return f"{self.name}.checkpoint-{shard}-of-{count}"
+
+    @property
+    def watched(self) -> NameFilter:
+        """Covers the table and the seats, and perhaps Leases of others."""
+        return NameFilter(prefix=f"{self.name}.s", skip_label=CHECKPOINT_LABEL)
+
+    def seat_number(self, lease: str) -> int | None:
+        """`None` if `lease` is none of these seats."""
+        name, _, number = lease.rpartition(".seat-")
+        if name == self.name and re.fullmatch("0|[1-9][0-9]{0,2}", number):
+            return int(number) if int(number) < MOST_SEATS else None
+        return None

@@ -1,0 +1,118 @@
+"""What one process has seen of the table and the seats, and when it has to look again."""
+
+from collections.abc import Mapping
+from math import inf
+
+from aioleader._core.directory import Listing
+from aioleader._core.record import Record
+from aioleader._core.shards.names import LeaseNames
+from aioleader._core.shards.plan import replanned
+from aioleader._core.shards.seats import Seats
+from aioleader._core.shards.table import Entry, Table, Unreadable, read_table
+from aioleader._core.timing import Timing
+from aioleader._core.view import View
+
+
+class Overview:
+    def __init__(self, names: LeaseNames, timing: Timing) -> None:
+        self.seats = Seats(timing.lease_duration)
+        self.table: Table | None = None
+        """Shard 5: the last one that could be read. Work goes on by it while the Lease has none."""
+        self.unreadable: Unreadable | None = None
+        """Why the Lease does not hold `table`. One that is gone counts as garbled."""
+        self.watch_is_live = True
+        self.listed_at = -inf
+        self._table_view = View(timing.lease_duration)
+        self._names, self._timing = names, timing
+        self._in_doubt = True  # A request has shown, or may have caused, a change that we missed.
+        self._unrest_since = inf  # Since when the seats and the table have disagreed.
+
+    @property
+    def table_record(self) -> Record:
+        """What a write of the table is conditional on."""
+        return self._table_view.record or Record()
+
+    @property
+    def members(self) -> Mapping[int, Entry]:
+        return self.table.members if self.table else {}
+
+    @property
+    def sightings(self) -> dict[str, int]:
+        seats = {self._names.seat(seat): view.sightings for seat, view in self.seats.views.items()}
+        return seats | {self._names.table: self._table_view.sightings}
+
+    def see(
+        self,
+        name: str,
+        record: Record | None,
+        version: int,
+        now: float,
+        asked_after: int | None = None,
+    ) -> None:
+        """Follower 2 holds for each Lease; see `View.is_news`."""
+        if name == self._names.table:
+            if self._table_view.is_news(version, asked_after):
+                self._see_table(record, version, now)
+            return
+        seat = self._names.seat_number(name)
+        if seat is not None and self.seats.view(seat).is_news(version, asked_after):
+            self.seats.see(seat, record, version, now)
+
+    def _see_table(self, record: Record | None, version: int, now: float) -> None:
+        last = self._table_view.see(record, version, now).before
+        if record is None or record.table is None:
+            self.unreadable = Unreadable.GARBLED
+        elif last is None or last.table != record.table:
+            table = read_table(record.table)
+            if isinstance(table, Unreadable):
+                self.unreadable = table
+            else:
+                self.table, self.unreadable = table, None
+        # A token from the future comes from another store's history, as after a restore. No
+        # sighting would ever show that member gone.
+        if self.table and version and any(each.token > version for each in self.members.values()):
+            members = {seat: each for seat, each in self.members.items() if each.token <= version}
+            self.table = replanned(self.table, members)
+            self.unreadable = self.unreadable or Unreadable.GARBLED
+
+    def see_listing(self, listing: Listing, sightings: Mapping[str, int], now: float) -> None:
+        """`sightings` is what that property gave when the list was asked for."""
+        known = [self._names.seat(seat) for seat, view in self.seats.views.items() if view.record]
+        for name in dict.fromkeys([*listing.records, *known, self._names.table]):
+            record = listing.records.get(name)
+            version = record.version if record else listing.version
+            self.see(name, record, version, now, sightings.get(name, 0))
+        self.seats.listed_version, self.listed_at = listing.version, now
+        self._in_doubt = False
+
+    def doubt(self) -> None:
+        self._in_doubt = True
+
+    def list_at(self, now: float) -> float:
+        """Shard 10: when to list. At rest that is never, since the watch tells all."""
+        if self._in_doubt:
+            return -inf
+        timing, times = self._timing, [inf]
+        if not self.watch_is_live:
+            times.append(self.listed_at + timing.retry_period)
+        self._unrest_since = inf if self._is_at_rest() else min(self._unrest_since, now)
+        settled_by = self._unrest_since + timing.retry_period
+        times.append(max(settled_by, self.listed_at + timing.lease_duration / 2))
+        silent = (self.seats.views[seat].silent_at for seat in self.seats.held)
+        return min(*times, *(at for at in silent if at > self.listed_at))
+
+    def _is_at_rest(self) -> bool:
+        """Whether each seat claims what the table gives it. If not, we may have missed a change."""
+        claims = self.seats.claims
+        masks = self.table.masks if self.table else {}
+        return len(claims) == len(self.seats.held) and masks == {
+            seat: claim.mask for seat, claim in claims.items()
+        }
+
+    def owned(self, now: float) -> dict[int, int]:
+        """Who has which shards, by seat, as far as is known."""
+        seats = self.seats
+        live = {
+            seat: each for seat, each in seats.claims.items() if now < seats.views[seat].free_at
+        }
+        return self.table.owned(live) if self.table else {}

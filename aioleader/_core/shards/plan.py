@@ -1,0 +1,64 @@
+"""How a change of members changes the table: which count is active, and who gets which shard
+(shards 7 and 8). Whoever writes the table works out all the moves, so nobody overshoots."""
+
+import heapq
+from collections import Counter
+from collections.abc import Mapping
+
+import attrs
+
+from aioleader._core.shards.table import NOBODY, Entry, Table
+
+
+def replanned(table: Table, members: Mapping[int, Entry]) -> Table:
+    """`table` with these members."""
+    count = _active_count(table.count, members)
+    takers = {
+        seat: entry for seat, entry in members.items() if entry.count == count and not entry.leaving
+    }
+    # A new term on the same seat is another member, and under another count nothing is kept.
+    keepers = {
+        seat
+        for seat, entry in table.members.items()
+        if seat in takers and takers[seat].term == entry.term and count == table.count
+    }
+    had = [table.owners[shard] if keepers else NOBODY for shard in range(count)]
+    loads = {seat: had.count(seat) if seat in keepers else 0 for seat in takers}
+    room = _shares(loads, count, takers) if takers else {}
+    # Owners keep what they have, as far as their share goes.
+    owners = bytearray([NOBODY]) * count
+    for shard, seat in enumerate(had):
+        if seat in keepers and room[seat]:
+            owners[shard] = seat
+            room[seat] -= 1
+    places = (seat for seat, left in room.items() for _ in range(left))
+    dealt = bytes(next(places, NOBODY) if seat == NOBODY else seat for seat in owners)
+    return attrs.evolve(table, members=dict(members), owners=dealt)
+
+
+def _active_count(present: int, members: Mapping[int, Entry]) -> int:
+    """Shard 8. Stuck work keeps its count active, since no shard of another could start."""
+    stuck = [each.count for each in members.values() if each.stuck]
+    votes = Counter(stuck or [each.count for each in members.values() if not each.leaving])
+    return max([present, *votes], key=lambda count: (votes[count], count == present, count))
+
+
+def _shares(loads: dict[int, int], count: int, takers: Mapping[int, Entry]) -> dict[int, int]:
+    """Shard 7: how many shards each is to have, given how many it has."""
+
+    def load(seat: int) -> tuple[int, int]:
+        """On a tie the newest is the least loaded: in a rollout, it stays the longest."""
+        return loads[seat], -takers[seat].token
+
+    ownerless = count - sum(loads.values())
+    lightest = sorted((load(seat), seat) for seat in loads)
+    for _ in range(ownerless):
+        seat = lightest[0][1]
+        loads[seat] += 1
+        heapq.heapreplace(lightest, (load(seat), seat))
+    # Only a settled member takes from the living, so that one in a crash loop moves nothing.
+    settled = [seat for seat, entry in takers.items() if entry.settled] or list(takers)
+    while loads[most := max(loads, key=load)] >= loads[least := min(settled, key=load)] + 2:
+        loads[most] -= 1
+        loads[least] += 1
+    return loads

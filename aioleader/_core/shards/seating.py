@@ -1,0 +1,51 @@
+"""Which seat a process campaigns for (shard 1). The campaign itself is an ordinary one."""
+
+from collections.abc import Callable
+from itertools import islice
+from math import inf
+
+from aioleader._core import messages as m
+from aioleader._core.campaign import Campaign, Role
+from aioleader._core.shards.names import LeaseNames
+from aioleader._core.shards.overview import Overview
+from aioleader._core.takeover import GOLDEN_RATIO
+
+
+class Seating:
+    """`new_campaign` takes a seed and a route."""
+
+    def __init__(
+        self,
+        names: LeaseNames,
+        overview: Overview,
+        seed: int,
+        new_campaign: Callable[[int, m.Route], Campaign],
+    ) -> None:
+        self.seat: int | None = None
+        self.campaign: Campaign | None = None
+        self.route: m.Route | None = None
+        self._names, self._overview = names, overview
+        self._seed, self._new_campaign = seed, new_campaign
+        self._tries = 0  # Seats tried since this process last held one.
+
+    def move_if_needed(self, now: float) -> Campaign | None:
+        """Give up a seat that another has taken, and return the campaign for a free one."""
+        overview, seats, campaign = self._overview, self._overview.seats, self.campaign
+        if campaign and self.seat is not None:
+            if campaign.role is not Role.FOLLOWER:
+                self._tries = 0
+            if not campaign.settled or seats.is_free(self.seat, overview.members, now):
+                return None
+        self.seat = self.campaign = self.route = None
+        if overview.listed_at == -inf:
+            return None
+        # Replicas that start together all try the lowest. Those that lose spread out.
+        free = list(islice(seats.free(overview.members, now), 2 ** min(self._tries, 7)))
+        if not free:
+            return None
+        self._tries += 1
+        self._seed += 1  # Each campaign needs term ids of its own.
+        self.seat = free[int(self._seed % 1000 * GOLDEN_RATIO % 1 * len(free))]
+        self.route = m.Route(self._names.seat(self.seat))
+        self.campaign = self._new_campaign(self._seed, self.route)
+        return self.campaign

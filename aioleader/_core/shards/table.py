@@ -1,0 +1,131 @@
+"""The table: who the members are, and which of them should own each shard (shard 5).
+
+It is only the plan. What keeps two owners apart is in `claims.py` and `seats.py`, so a table that
+is wrong can cost moves and time, but no safety.
+"""
+
+import json
+import zlib
+from collections.abc import Mapping
+from enum import Enum, auto
+from functools import cached_property
+from typing import Any
+
+import attrs
+from attrs.validators import instance_of
+
+from aioleader._core.record import Json, ShardSet
+from aioleader._core.shards.names import MOST_SEATS, MOST_SHARDS
+
+FORMAT = 1
+NOBODY = 0xFF
+
+
+class Unreadable(Enum):
+    GARBLED = auto()
+    NEWER = auto()
+
+
+@attrs.frozen(kw_only=True)
+class Entry:
+    """One member: a term on a seat. Only that member adds or changes it."""
+
+    term: str = attrs.field(validator=instance_of(str))
+    uid: str = attrs.field(validator=instance_of(str))
+    """Of the seat. With `token` and `duration`, it lets a newcomer notice a wipe of that."""
+    token: int = attrs.field(validator=instance_of(int))
+    duration: int = attrs.field(validator=instance_of(int))
+    count: int = attrs.field(validator=attrs.validators.in_(range(1, MOST_SHARDS + 1)))
+    settled: bool = False
+    leaving: bool = False
+    stuck: bool = False
+    """Whether work of a shard that it was to give up has outlasted the grace."""
+    unknown: Json = attrs.field(factory=dict, eq=False, repr=False)
+    """The keys that a later release has added."""
+
+
+@attrs.frozen
+class Table:
+    members: Mapping[int, Entry]
+    """By seat."""
+    owners: bytes
+    """For each shard its owner's seat, or `NOBODY`."""
+    unknown: Json = attrs.field(factory=dict, eq=False, repr=False)
+
+    @classmethod
+    def empty(cls, count: int) -> "Table":
+        return cls({}, bytes([NOBODY]) * count)
+
+    @property
+    def count(self) -> int:
+        return len(self.owners)
+
+    @cached_property
+    def masks(self) -> dict[int, int]:
+        """Each member's shards, by seat."""
+        masks = dict.fromkeys(self.members, 0)
+        for shard, seat in enumerate(self.owners):
+            if seat != NOBODY:
+                masks[seat] |= 1 << shard
+        return masks
+
+    def owned(self, claims: Mapping[int, ShardSet]) -> dict[int, int]:
+        """Who has which shards now, going by the seats' `claims` too.
+
+        A shard that moves is claimed by both. It is the old owner's until that lets it go.
+        """
+        masks = {seat: each.mask for seat, each in claims.items() if each.count == self.count}
+        if any(each.mask for seat, each in claims.items() if seat not in masks):
+            return dict.fromkeys(claims, 0)  # Work under the last count has yet to end.
+        left_over = 0
+        for seat, mask in masks.items():
+            left_over |= mask & ~self.masks.get(seat, 0)
+        return {
+            seat: masks.get(seat, 0) & ~(left_over & self.masks.get(seat, 0)) for seat in claims
+        }
+
+
+_ENTRY_KEYS = [field.name for field in attrs.fields(Entry) if field.name != "unknown"]
+
+
+def table_text(table: Table) -> str:
+    members = {
+        str(seat): entry.unknown | {key: getattr(entry, key) for key in _ENTRY_KEYS}
+        for seat, entry in table.members.items()
+    }
+    fields = table.unknown | {"v": FORMAT, "members": members, "owners": table.owners.hex()}
+    return _compact(fields | {"crc": _checksum(fields)})
+
+
+def read_table(text: str) -> Table | Unreadable:
+    try:
+        fields = json.loads(text)
+        if type(fields["v"]) is int and fields["v"] > FORMAT:
+            return Unreadable.NEWER
+        # A hand's edit fails here, so nobody acts on a made-up member or an uneven split.
+        checksum = fields.pop("crc")
+        return _read(fields) if checksum == _checksum(fields) else Unreadable.GARBLED
+    except (AttributeError, KeyError, TypeError, ValueError, RecursionError):
+        return Unreadable.GARBLED
+
+
+def _read(fields: Json) -> Table | Unreadable:
+    members = {
+        int(seat): Entry(**{key: entry.pop(key) for key in _ENTRY_KEYS}, unknown=entry)
+        for seat, entry in fields.pop("members").items()
+    }
+    owners = bytes.fromhex(fields.pop("owners"))
+    is_sound = (
+        0 < len(owners) <= MOST_SHARDS
+        and all(0 <= seat < MOST_SEATS for seat in members)
+        and set(owners) <= {NOBODY, *members}
+    )
+    return Table(members, owners, fields) if is_sound else Unreadable.GARBLED
+
+
+def _compact(fields: Any) -> str:
+    return json.dumps(fields, separators=(",", ":"), sort_keys=True)
+
+
+def _checksum(fields: Json) -> int:
+    return zlib.crc32(_compact(fields).encode())

@@ -1,0 +1,165 @@
+"""A member's requests beyond its seat: lists, writes of the table, and fences (shards 5 and 6).
+
+One is in flight at a time. None is repeated as it was: each is worked out afresh from the latest
+sightings, and each write is conditional, so a late one does no harm.
+"""
+
+from math import inf
+from typing import Any
+
+import attrs
+
+from aioleader._core import messages as m
+from aioleader._core.directory import Listing
+from aioleader._core.errors import BackendError
+from aioleader._core.record import Record
+from aioleader._core.requests import RetrySchedule
+from aioleader._core.shards.claims import Claims
+from aioleader._core.shards.names import LeaseNames
+from aioleader._core.shards.overview import Overview
+from aioleader._core.shards.plan import replanned
+from aioleader._core.shards.table import Entry, Table, Unreadable, table_text
+from aioleader._core.store import Purpose
+from aioleader._core.timing import Instant, Timing, backoff
+from aioleader._core.writes import released
+
+TURNS_IN_A_PERIOD = 64
+"""What any member could do is left to the one on the lowest seat. Each further one waits another
+such share of the retry period, which is a few round trips, and then does whatever is left."""
+
+
+class Upkeep:
+    def __init__(
+        self, names: LeaseNames, overview: Overview, timing: Timing, jitter: float
+    ) -> None:
+        self.retries = RetrySchedule(timing, jitter)
+        self.wake_at = -inf
+        self._names, self._overview, self._seats = names, overview, overview.seats
+        self._turn = timing.retry_period / TURNS_IN_A_PERIOD
+        self._longest_pause, self._jitter = timing.hedge_delay, jitter
+        self._chores_since = inf  # Since when there has been a fence, a strike or a repair to do.
+        self._setbacks = 0  # Writes in a row that met a conflict or an error.
+        self._pause_until = -inf  # No write comes before this, after a setback.
+        self._failed_write: m.Write | None = None  # The last, until its pause is over.
+        self._write_error: BackendError | None = None  # A list that works does not end it.
+        self._routes: dict[str, m.Route] = {}
+
+    def has_sent(self, request: m.Request) -> bool:
+        return request.route is None or request.route is self._routes.get(request.route.lease)
+
+    @property
+    def error(self) -> BackendError | None:
+        return self.retries.failures.error or self._write_error
+
+    def on_answer(self, answer: m.Answered, now: float) -> None:
+        request, result = answer.request, answer.result
+        if request.id == self.retries.request_id:
+            if isinstance(result, BackendError):
+                self.retries.on_failure(request, result, now, inf)
+            else:
+                self.retries.on_success(now)
+                self.retries.reset_back_off()
+        if isinstance(request, m.ListLeases) and isinstance(result, Listing):
+            self._overview.see_listing(result, request.sightings, now)
+        elif isinstance(request, m.Write):
+            self._on_written(request, result, now)
+
+    def _on_written(self, write: m.Write, result: object, now: float) -> None:
+        self._write_error = result if isinstance(result, BackendError) else None
+        if isinstance(result, Record) and write.route:
+            self._overview.see(write.route.lease, result, result.version, now)
+            if result.table == write.record.table:  # Else a webhook could make us spin.
+                self._setbacks = 0
+                return
+        self._setbacks, self._failed_write = self._setbacks + 1, write
+        pause = backoff(self._setbacks, self._turn / 4, self._longest_pause)
+        self._pause_until = now + pause * (1 - self._jitter / 2)
+
+    def act(
+        self, own: tuple[int, Entry] | None, claims: Claims | None, now: Instant
+    ) -> list[m.Request]:
+        """`own` is this member's seat and entry, while it holds a term."""
+        overview, retries = self._overview, self.retries
+        if self._failed_write and now.time >= self._pause_until:
+            self._doubt_unless_explained(self._failed_write)
+        # After a failure, a list finds out when it is over.
+        must_list = retries.failures.error or (claims and claims.needs_list)
+        list_at = -inf if must_list else overview.list_at(now.time)
+        write_at = inf if overview.listed_at == -inf else self._write_at(own, now.time)
+        if write_at > now.time:
+            self._write_error = None
+        write_at = max(write_at, self._pause_until)
+        due_at = max(min(list_at, write_at), retries.due_at)
+        self.wake_at = min(due_at, self._pause_until if self._failed_write else inf)
+        if now.time < due_at:
+            return []
+        common: dict[str, Any] = {
+            "id": retries.request_id,
+            "fresh": retries.send(now.time),
+            "purpose": Purpose.ACQUIRE,
+            "useful_for": inf,
+        }
+        self.wake_at = retries.due_at
+        if now.time >= list_at:
+            after_claim = claims.version if claims else 0
+            return [m.ListLeases(sightings=overview.sightings, after_claim=after_claim, **common)]
+        name, record = self._next_write(own, now)
+        route = self._routes.setdefault(name, m.Route(name))
+        return [m.Write(record=record, route=route, **common)]
+
+    def _doubt_unless_explained(self, write: m.Write) -> None:
+        """The watch has mostly delivered the other write by now, which saves a list."""
+        self._failed_write = None
+        known = [self._overview.table_record, *self._seats.held.values()]
+        condition = (write.record.uid, write.record.version)
+        if any((record.uid, record.version) == condition for record in known):
+            self._overview.doubt()
+
+    def _write_at(self, own: tuple[int, Entry] | None, now: float) -> float:
+        seats, overview = self._seats, self._overview
+        due = [seats.views[seat].free_at for seat in seats.held]
+        if overview.unreadable is not Unreadable.NEWER:
+            if own and self._changes_own_entry(*own, now):
+                return -inf
+            due += [seats.struck_at(seat, entry) for seat, entry in overview.members.items()]
+            if overview.unreadable and overview.table:
+                due.append(-inf)
+        first = min(due, default=inf)
+        if first > now:
+            self._chores_since = inf
+            return first
+        self._chores_since = min(self._chores_since, now)
+        if any(seats.views[seat].holder_has_died(now) for seat in seats.held):
+            return (
+                -inf
+            )  # Only a few follow each member, so the one on the lowest seat may not know.
+        ahead = sum(
+            now < seats.views[seat].silent_at for seat in seats.held if own is None or seat < own[0]
+        )
+        return self._chores_since + ahead * self._turn
+
+    def _changes_own_entry(self, seat: int, own: Entry, now: float) -> bool:
+        entry = self._overview.members.get(seat)
+        if entry is None:
+            return not own.leaving
+        if entry.term != own.term:
+            return not own.leaving and self._seats.struck_at(seat, entry) <= now
+        return entry != own
+
+    def _next_write(self, own: tuple[int, Entry] | None, now: Instant) -> tuple[str, Record]:
+        seats, overview = self._seats, self._overview
+        for seat, record in seats.held.items():
+            if seats.views[seat].free_at <= now.time:
+                # Shard 6: the fence. Once it has landed, no late renewal of that member can.
+                self._chores_since = -inf  # Whoever fences also strikes, without waiting again.
+                return self._names.seat(seat), released(record, now.wall)
+        members = {
+            seat: entry
+            for seat, entry in overview.members.items()
+            if now.time < seats.struck_at(seat, entry)
+        }
+        if own and self._changes_own_entry(*own, now.time):
+            members[own[0]] = own[1]
+        table = overview.table or Table.empty(next(iter(members.values())).count)
+        text = table_text(replanned(table, members))
+        return self._names.table, attrs.evolve(overview.table_record, table=text)

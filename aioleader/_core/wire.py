@@ -1,0 +1,235 @@
+"""A Lease on the wire. Whatever we do not know in it is carried along."""
+
+import json
+import re
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import attrs
+
+from aioleader._core.errors import BackendError
+from aioleader._core.record import (
+    Claim,
+    Invitation,
+    Json,
+    ProcessId,
+    ProcessNote,
+    RankNote,
+    Record,
+    SeatNote,
+    ShardSet,
+    Spec,
+)
+from aioleader._core.saved import NOTHING_SAVED, Saved, Section
+from aioleader._core.timing import INT32_MAX
+
+TERM_ANNOTATION = "aioleader/term"
+RESIGN_ANNOTATION = "aioleader/resign"
+PROCESS_ANNOTATION = "aioleader/process"
+RANK_ANNOTATION = "aioleader/rank"
+INVITATION_ANNOTATION = "aioleader/invitation"
+SEAT_ANNOTATION = "aioleader/seat"
+TABLE_ANNOTATION = "aioleader/shards"
+OWNER_ANNOTATION = "aioleader/owner"
+FORMAT = 1
+
+
+def decode(lease: object) -> Record:
+    """Read a Lease object. Raises `BackendError` if it is none."""
+    try:
+        return _decode(lease)
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise BackendError(f"the store's reply is not a Lease ({error!r})") from None
+
+
+def _decode(lease: Any) -> Record:
+    # The server restores managedFields by itself, and they are most of a Lease's size.
+    metadata = {key: value for key, value in lease["metadata"].items() if key != "managedFields"}
+    annotations = metadata.get("annotations") or {}
+    spec = lease.get("spec") or {}
+    claim, resign = annotations.get(TERM_ANNOTATION), annotations.get(RESIGN_ANNOTATION)
+    notes = {
+        field: read(_fields(annotations[key]))
+        for key, (field, read) in _OPTIONAL_NOTES.items()
+        if key in annotations
+    }
+    return Record(
+        spec=Spec(
+            holder=_text(spec.get("holderIdentity")),
+            duration=_count(spec.get("leaseDurationSeconds")),
+            acquired=_text(spec.get("acquireTime")),
+            renewed=_text(spec.get("renewTime")),
+            transitions=_count(spec.get("leaseTransitions")) or 0,
+        ),
+        claim=None if claim is None else _decode_claim(_fields(claim)),
+        resign=None if resign is None else _term(_fields(resign)),
+        saved=_decode_saved(annotations),
+        uid=str(metadata["uid"]),
+        version=int(str(metadata["resourceVersion"])),
+        table=_text(annotations.get(TABLE_ANNOTATION)),
+        source={"metadata": metadata, "spec": spec},
+        **notes,
+    )
+
+
+def _decode_claim(fields: Json) -> Claim:
+    duration = _count(fields.get("duration"))
+    term = _term(fields)
+    if term is None:
+        return Claim(duration=duration)  # Every format keeps this key and its meaning.
+    holder, address = _text(fields.get("holder")), _text(fields.get("address"))
+    return Claim(term, _count(fields.get("write")), duration, holder, address)
+
+
+def _decode_saved(annotations: Json) -> Mapping[Section, Saved]:
+    if annotations.keys().isdisjoint(NOTHING_SAVED):
+        return NOTHING_SAVED
+    return {section: Saved(_text(annotations.get(section))) for section in Section}
+
+
+def _decode_process_note(fields: Json) -> ProcessNote | None:
+    term, renewed, mark = _term(fields), _text(fields.get("renewTime")), _text(fields.get("mark"))
+    if not (term and renewed and mark):
+        return None
+    return ProcessNote(term, renewed, ProcessId(mark, _text(fields.get("pod"))))
+
+
+def _decode_rank_note(fields: Json) -> RankNote | None:
+    term, rank = _term(fields), _number(fields.get("rank"))
+    return RankNote(term, rank) if term and rank is not None else None
+
+
+def _decode_invitation(fields: Json) -> Invitation | None:
+    term, transitions = _term(fields), _number(fields.get("transitions"))
+    to, accepted_by = fields.get("to"), _text(fields.get("acceptedBy"))
+    if not term or transitions is None or not isinstance(to, str | None):
+        return None
+    return Invitation(term, transitions, to, accepted_by)
+
+
+def _decode_seat_note(fields: Json) -> SeatNote | None:
+    term, count, mask = _term(fields), _count(fields.get("count")), _text(fields.get("shards"))
+    written_on = _number(fields.get("writtenOn"))
+    if not (term and count and mask and re.fullmatch("[0-9a-f]+", mask)) or written_on is None:
+        return None
+    renewed = _text(fields.get("renewTime"))
+    return SeatNote(term, renewed, written_on, ShardSet(count, int(mask, 16)))
+
+
+def _decode_owner_token(fields: Json) -> int | None:
+    return _number(fields.get("token"))  # Every format keeps this key and its meaning.
+
+
+_OPTIONAL_NOTES: dict[str, tuple[str, Callable[[Json], Any]]] = {
+    PROCESS_ANNOTATION: ("process_note", _decode_process_note),
+    RANK_ANNOTATION: ("rank_note", _decode_rank_note),
+    INVITATION_ANNOTATION: ("invitation", _decode_invitation),
+    SEAT_ANNOTATION: ("seat_note", _decode_seat_note),
+    OWNER_ANNOTATION: ("owner_token", _decode_owner_token),
+}
+"""Each with its field of `Record`. One that is garbled or newer reads as `None`."""
+
+
+def _fields(annotation: str) -> Json:
+    try:
+        fields = json.loads(annotation)
+    except (ValueError, RecursionError):
+        return {}
+    return fields if isinstance(fields, dict) else {}
+
+
+def _term(fields: Json) -> str | None:
+    return _text(fields.get("term")) if fields.get("v") == FORMAT else None
+
+
+def _text(value: object) -> str | None:
+    return value if isinstance(value, str) else None
+
+
+def _count(value: object) -> int | None:
+    return min(value, INT32_MAX) if type(value) is int and value > 0 else None
+
+
+def _number(value: object) -> int | None:
+    return value if type(value) is int and value >= 0 else None
+
+
+def encode(record: Record, name: str) -> Json:
+    """The Lease object that stores `record`."""
+    metadata = {**record.source.get("metadata", {}), "name": name}
+    metadata["annotations"] = _encode_annotations(record, metadata.get("annotations") or {})
+    # An update without the uid would silently re-create a deleted Lease. A creation carries a
+    # made-up version, so that the losers of a race get a conflict and not a refusal.
+    metadata["resourceVersion"] = str(record.version or 1)
+    if record.uid:
+        metadata["uid"] = record.uid
+    spec = {
+        **record.source.get("spec", {}),
+        "holderIdentity": record.spec.holder,
+        "leaseDurationSeconds": record.spec.duration,
+        "acquireTime": record.spec.acquired,
+        "renewTime": record.spec.renewed,
+        "leaseTransitions": record.spec.transitions,
+    }
+    return {
+        "apiVersion": "coordination.k8s.io/v1",
+        "kind": "Lease",
+        "metadata": metadata,
+        "spec": {key: value for key, value in spec.items() if value is not None},
+    }
+
+
+def _encode_annotations(record: Record, found: Mapping[str, str]) -> dict[str, str]:
+    annotations = dict(found)
+    if record.claim is None:
+        annotations.pop(TERM_ANNOTATION, None)
+    elif record.claim.term is not None:  # One that we cannot read is carried along as it is.
+        fields = attrs.asdict(record.claim, recurse=False)
+        annotations[TERM_ANNOTATION] = _annotation(fields, found.get(TERM_ANNOTATION))
+    resign = found.get(RESIGN_ANNOTATION)
+    if record.resign is not None:
+        annotations[RESIGN_ANNOTATION] = _annotation({"term": record.resign}, resign)
+    elif resign is not None and (record.claim is None or _term(_fields(resign))):
+        del annotations[RESIGN_ANNOTATION]  # One that we cannot read stays until the release.
+    invitation = found.get(INVITATION_ANNOTATION)
+    if invitation and record.invitation is None and _decode_invitation(_fields(invitation)):
+        del annotations[INVITATION_ANNOTATION]  # One that we cannot read is carried along.
+    for key, fields in _notes_of(record):
+        annotations[key] = _annotation(fields, found.get(key))
+    if record.table is not None:
+        annotations[TABLE_ANNOTATION] = record.table
+    for section, saved in record.saved.items():
+        if saved.text is None:
+            annotations.pop(section, None)
+        else:
+            annotations[section.value] = saved.text
+    return annotations
+
+
+def _notes_of(record: Record) -> Iterator[tuple[str, Json]]:
+    """Any others in the Lease stay. Each names a term or a write, so it misleads nobody."""
+    if note := record.process_note:
+        write = {"term": note.term, "renewTime": note.renewed}
+        yield PROCESS_ANNOTATION, write | attrs.asdict(note.process)
+    if record.rank_note:
+        yield RANK_ANNOTATION, attrs.asdict(record.rank_note)
+    if invitation := record.invitation:
+        term = {"term": invitation.term, "transitions": invitation.transitions}
+        people = {"to": invitation.to, "acceptedBy": invitation.accepted_by}
+        yield INVITATION_ANNOTATION, term | people
+    if seat := record.seat_note:
+        origin = {"term": seat.term, "renewTime": seat.renewed, "writtenOn": seat.written_on}
+        shards = {"count": seat.shards.count, "shards": f"{seat.shards.mask:x}"}
+        yield SEAT_ANNOTATION, origin | shards
+    if record.owner_token is not None:
+        yield OWNER_ANNOTATION, {"token": record.owner_token}
+
+
+def _annotation(fields: Json, found: str | None) -> str:
+    """`fields` as text, with the keys that a later release put into `found` for the same term."""
+    old = _fields(found) if found else {}
+    is_same_term = (old.get("v"), old.get("term")) == (FORMAT, fields.get("term"))
+    merged = {"v": FORMAT} | (old if is_same_term else {}) | fields
+    absent = {key for key, value in fields.items() if value is None}
+    kept = {key: value for key, value in merged.items() if key not in absent}
+    return json.dumps(kept, separators=(",", ":"))

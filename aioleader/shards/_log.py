@@ -1,0 +1,94 @@
+"""The log of one replica's shards: its seat, what it starts and stops, and why it waits."""
+
+import logging
+
+from aioleader._aio import log
+from aioleader._component import FailureLog
+from aioleader._core import messages as m
+from aioleader._core.errors import EXPLANATIONS, VOLUNTARY, LossReason
+from aioleader._core.shards import messages as sm
+from aioleader._core.shards.masks import describe
+from aioleader._core.shards.table import Unreadable
+from aioleader._runtime.observers import Observer
+from aioleader._runtime.term_state import TermState
+from aioleader.shards._driver import ShardDriver
+from aioleader.shards._terms import stacks_of
+from aioleader.shards._waiting import why_waiting
+
+
+class ShardLog(Observer):
+    def __init__(self, driver: ShardDriver) -> None:
+        self._driver, self._member = driver, driver.campaign
+        self._failures = FailureLog()
+        # What the log last said, so that it says only what has changed.
+        self._error: object = None
+        self._waiting: str | None = None
+        self._table_is_wiped = False
+        count, place = self._member.options.count, driver.leases.directory.place
+        self._say(logging.INFO, "sharing %d shards as %s, in %s", count, driver.identity, place)
+
+    def _say(self, level: int, message: str, *args: object) -> None:
+        log.log(level, f"%s: {message}", self._driver.options.name, *args)
+
+    def began(self, term: TermState) -> None:
+        self._say(logging.INFO, "a member, on seat %d", self._member.seat)
+
+    def ended(self, term: TermState, reason: LossReason) -> None:
+        if reason in VOLUNTARY:
+            self._say(logging.INFO, "giving up all shards: %s", EXPLANATIONS[reason])
+
+    def lost(self, term: TermState, reason: LossReason) -> None:
+        why, error = EXPLANATIONS[reason], self._member.error
+        if reason is LossReason.DEADLINE and error:
+            why += f" ({error})"
+        self._say(logging.WARNING, "lost its seat: %s; cancelling the work of all shards", why)
+
+    def shards_changed(self, notice: m.ShardNotice) -> None:
+        match notice:
+            case sm.StartShards(mask, token):
+                self._say(logging.INFO, "starting shards %s, with token %d", describe(mask), token)
+            case sm.StopShards(mask, lost=False):
+                self._say(logging.INFO, "giving up shards %s", describe(mask))
+            case sm.StopShards(mask):
+                message = "lost shard %s: its checkpoint Lease shows a later owner"
+                self._say(logging.WARNING, message, describe(mask))
+            case sm.ShardsStuck(mask):
+                terms = self._driver.shard_terms.items()
+                self._say(
+                    logging.WARNING,
+                    "shards %s cannot move, as their work still runs after shutdown_grace\n%s",
+                    describe(mask),
+                    stacks_of({shard: term.work for shard, term in terms if mask >> shard & 1}),
+                )
+            case sm.CheckpointsLost(shard):
+                message = (
+                    "the checkpoint Lease of shard %d was deleted, restored or edited; its owner "
+                    "puts its own values back"
+                )
+                self._say(logging.WARNING, message, shard)
+
+    def stepped(self) -> None:
+        self._log_failures()
+        overview = self._member.overview
+        table_is_wiped = bool(overview.table) and overview.unreadable is Unreadable.GARBLED
+        if table_is_wiped and not self._table_is_wiped:
+            self._say(logging.WARNING, "the table was deleted or edited; putting it back")
+        self._table_is_wiped = table_is_wiped
+        waiting = why_waiting(self._member, self._driver.clock.now())
+        if waiting and waiting != self._waiting:
+            self._say(logging.WARNING, "starting no shard: %s", waiting)
+        self._waiting = waiting
+        if self._driver.done.done():
+            campaign = self._member.campaign
+            if campaign is None or campaign.settled:
+                self._say(logging.INFO, "left the shards, holding nothing")
+            else:
+                self._say(logging.WARNING, "left without a confirmed release; the seat will expire")
+
+    def _log_failures(self) -> None:
+        error, name = self._member.error, self._driver.options.name
+        if error and error is not self._error:
+            self._failures.failed(error, "%s: request failed, retrying: %s", name, error)
+        elif not error and self._failures.recovered():
+            self._say(logging.INFO, "the backend answers again")
+        self._error = error

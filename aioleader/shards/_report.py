@@ -1,0 +1,53 @@
+"""What one replica knows of its shards."""
+
+from collections.abc import Mapping
+
+import attrs
+
+from aioleader._core.errors import BackendError
+
+
+@attrs.frozen
+class Owner:
+    """The replica that has a shard.
+
+    Attributes:
+        identity: Its identity.
+        address: Its `address`, if it gave one.
+    """
+
+    identity: str
+    address: str | None = None
+
+
+@attrs.frozen(kw_only=True)
+class ShardsReport:
+    """What this replica knows of its shards at one moment. Unknown is `None`.
+
+    Attributes:
+        name: The name of the shards.
+        identity: This replica's identity.
+        count: The number of shards that this replica was given.
+        active_count: The number that the replicas work by. While it differs from `count`, this
+            replica stands by.
+        is_member: Whether this replica holds a seat, and is not giving it up.
+        owned: This replica's shards, in order.
+        members: How many shards each member has, by identity.
+        unowned: The shards of `active_count` that no member has, in order.
+        waiting: Why this replica can start no shard now, or `None` if it can.
+        error: The latest failure, for as long as the backend fails.
+        healthy: False when a restart would help: a shard's work runs on past `shutdown_grace` or
+            the seat's expiry, or aioleader has crashed. An outage of the backend leaves it true.
+    """
+
+    name: str
+    identity: str
+    count: int
+    active_count: int | None = None
+    is_member: bool = False
+    owned: tuple[int, ...] = ()
+    members: Mapping[str, int] = attrs.field(factory=dict, hash=False)
+    unowned: tuple[int, ...] | None = None
+    waiting: str | None = None
+    error: BackendError | None = attrs.field(default=None, eq=str)
+    healthy: bool = True

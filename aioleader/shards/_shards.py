@@ -1,0 +1,179 @@
+"""`Shards`: the public face of one replica's part in them."""
+
+import hashlib
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager
+from typing import Literal, NoReturn, TypeVar
+
+from aioleader._core.errors import ConfigurationError
+from aioleader._core.names import quoted
+from aioleader._core.shards.member import ShardOptions
+from aioleader._core.shards.names import LeaseNames, check_count
+from aioleader._core.timing import Duration, Timing, seconds
+from aioleader._runtime.callbacks import check_job
+from aioleader._runtime.options import Options
+from aioleader._runtime.term import Term
+from aioleader.backends import Backend
+from aioleader.backends._choice import BackendName
+from aioleader.shards._replica import Replica, ShardJobFunction
+from aioleader.shards._report import Owner, ShardsReport
+
+_Job = TypeVar("_Job", bound=ShardJobFunction)
+
+
+class Shards:
+    """One replica's part in `count` shards, which are spread evenly over all replicas.
+
+    Making one does no I/O and needs no event loop. The options that are not listed here are those
+    of `Election`. They apply to the replica's *seat*: the one Lease that keeps all its shards.
+
+    Args:
+        name: Replicas that give the same name share the shards. Their Leases start with it.
+        count: The number of shards, from 1 to 4,096. They are numbered from 0.
+        settle: How long a new replica waits before it takes shards from running ones, so that a
+            rollout or a crash loop moves few. It gets shards that have no owner at once. Default:
+            `lease_duration`.
+
+    Raises:
+        ConfigurationError: An option is wrong.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        count: int,
+        *,
+        settle: Duration | None = None,
+        lease_duration: Duration | None = None,
+        renew_deadline: Duration | None = None,
+        retry_period: Duration | None = None,
+        identity: str | None = None,
+        backend: Backend | BackendName | None = None,
+        namespace: str | None = None,
+        address: str | None = None,
+        shutdown_grace: Duration = 20,
+        exit_on: Literal["overrun", "loss"] | None = None,
+        handle_sigterm: bool = True,
+        fast_failover: bool = False,
+    ) -> None:
+        timing = Timing.checked(lease_duration, renew_deadline, retry_period, shutdown_grace)
+        settle = timing.lease_duration if settle is None else seconds("settle", settle, least=0)
+        shard_options = ShardOptions(LeaseNames(name), check_count(count), settle)
+        options = Options(
+            name=name,
+            timing=timing,
+            identity=identity,
+            backend=backend,
+            namespace=namespace,
+            address=address,
+            exit_on=exit_on,
+            handle_sigterm=handle_sigterm,
+            fast_failover=fast_failover,
+        )
+        self._replica = Replica(options, shard_options)
+
+    def __repr__(self) -> str:
+        return f"Shards({self.name!r}, {self.count})"
+
+    @property
+    def name(self) -> str:
+        """The name that the replicas share."""
+        return self._replica.options.name
+
+    @property
+    def count(self) -> int:
+        """The number of shards."""
+        return self._replica.shard_options.count
+
+    @property
+    def identity(self) -> str:
+        """This replica's name in its seat."""
+        return self._replica.identity
+
+    @property
+    def owned(self) -> Mapping[int, Term]:
+        """This replica's shards now, each with its term. One that is being given up is left out."""
+        return self._replica.owned()
+
+    def shard_for(self, key: str | bytes | int) -> int:
+        """The shard of `key`, which is the same in every process and every release.
+
+        It is the first 8 bytes of the key's SHA-256, as a big-endian number, modulo `count`. A
+        `str` is hashed as UTF-8, and an `int` as its decimal text, so `7` and `"7"` go together.
+
+        Raises:
+            ConfigurationError: `key` is of another type.
+        """
+        if isinstance(key, str):
+            key = key.encode(errors="surrogatepass")
+        elif isinstance(key, int) and not isinstance(key, bool):
+            key = b"%d" % key
+        elif not isinstance(key, bytes):
+            raise ConfigurationError(
+                f"a shard's key is a str, bytes or an int, not a {type(key).__name__}: "
+                "pass str(key), if that is the same in every process"
+            )
+        return int.from_bytes(hashlib.sha256(key).digest()[:8]) % self.count
+
+    def owner(self, shard: int) -> Owner | None:
+        """Who has `shard`, as far as this replica knows. It does no I/O.
+
+        `None` if nobody does, if that is unknown, or while another count is active. The answer
+        may be out of date, so the replica that gets a request looks at its own `owned`.
+
+        Raises:
+            ConfigurationError: There is no such shard.
+        """
+        if type(shard) is not int or not 0 <= shard < self.count:
+            raise ConfigurationError(
+                f"{quoted(shard)} is no shard of {self!r}: give a number from 0 to "
+                f"{self.count - 1}, such as shard_for(key)"
+            )
+        return self._replica.owner(shard)
+
+    def report(self) -> ShardsReport:
+        """What this replica knows now. It does no I/O."""
+        return self._replica.report()
+
+    def job(self, fn: _Job) -> _Job:
+        """Decorate `async def fn(shard, term)` to run for each shard that this replica owns.
+
+        It is cancelled when that shard's term ends. One that returns is done for that term. One
+        that raises is logged and starts again, after 0.5 s, doubling to 30 s, and costs no shard.
+        """
+        check_job(fn, "shard", "term")
+        self._replica.add_job(fn)
+        return fn
+
+    async def run(self) -> NoReturn:
+        """Take part, and rejoin after each loss, until cancelled.
+
+        Raises:
+            ConfigurationError: The backend's settings are wrong, such as its kubeconfig.
+            SystemExit: SIGTERM came; see `handle_sigterm`.
+            AioleaderError: aioleader crashed, and the work has stopped.
+        """
+        await self._replica.run()
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator["Shards"]:
+        """Take part in the background. This enters at once, and never cancels its body.
+
+        Leaving stops the work, and passes each shard on as soon as its cleanup has ended.
+
+        Raises:
+            ConfigurationError: The backend's settings are wrong, such as its kubeconfig.
+        """
+        async with self._replica.open():
+            yield self
+
+    @asynccontextmanager
+    async def lifespan(self, app: object = None) -> AsyncIterator[None]:
+        """`running()` as an ASGI lifespan: `FastAPI(lifespan=shards.lifespan)`."""
+        async with self.running():
+            yield
+
+
+def replica_of(shards: Shards) -> Replica:
+    """The only way in to some shards, for the integrations."""
+    return shards._replica  # noqa: SLF001  This function is the interface.

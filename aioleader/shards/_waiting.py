@@ -1,0 +1,36 @@
+"""Why a replica can start no shard, in words for its log and its report."""
+
+from math import inf
+
+from aioleader._core.shards.member import Member
+from aioleader._core.shards.names import MOST_SEATS
+from aioleader._core.shards.table import Unreadable
+
+
+def why_waiting(member: Member, now: float) -> str | None:
+    """`None` also for what passes within a few requests, as a join does."""
+    overview, options = member.overview, member.options
+    seats, table = overview.seats, overview.table
+    if overview.unreadable is Unreadable.NEWER:
+        return (
+            f"the Lease {options.names.table} is from a newer aioleader: upgrade it here, or "
+            "delete that Lease if no newer replica runs"
+        )
+    if now < seats.wipe_ends_at:
+        return (
+            "a seat was deleted or emptied without a release, so its member may be working for "
+            "another lease duration"
+        )
+    if unknown := seats.held.keys() - seats.claims.keys():
+        return (
+            f"the Lease {options.names.seat(min(unknown))} is held, and does not say for which "
+            "shards: stop whatever else writes to it"
+        )
+    if member.seat is None and overview.listed_at > -inf and len(seats.held) >= MOST_SEATS:
+        return f"all {MOST_SEATS} seats are taken: run fewer replicas"
+    if table and table.count != options.count and member.seat in table.members:
+        return (
+            f"the others work by {table.count} shards, and this replica by {options.count}: it "
+            "stands by until more replicas have its count than theirs"
+        )
+    return None
