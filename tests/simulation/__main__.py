@@ -11,8 +11,8 @@ from tests.simulation.search import TRACE_LINES, Summary, search
 BATCH = 1000
 
 
-def main():
-    parser = argparse.ArgumentParser(prog="python -m tests.simulation", description=__doc__)
+def main(search=search, package=__package__):
+    parser = argparse.ArgumentParser(prog=f"python -m {package}", description=__doc__)
     parser.add_argument("--histories", type=positive, default=2000)
     parser.add_argument("--seed", type=int, default=0, help="the seed of the first history")
     parser.add_argument("--jobs", type=positive, default=os.cpu_count(), help="processes to use")

@@ -33,9 +33,7 @@ class Replica(Process):
         self.identity = identity or name
         self.cleanup = 0.0  # How long its work takes to end, once cancelled.
         self.actions = []  # All that the campaign asked for, and when.
-        self.campaign = Campaign(self.identity, None, timing, world.random.getrandbits(64))
-        self.conduct = Conduct(world, self)
-        self.work = Work(self)
+        self._assemble(world, timing)
         self._runner = Runner(self.campaign, host=self, terms=self.work)
         self._events = deque()
         self._may_watch = may_watch
@@ -49,6 +47,11 @@ class Replica(Process):
         world.store.watchers.append(self._on_commit)
         world.after(0, self._open_watch)
         world.after(0, self.tick)
+
+    def _assemble(self, world, timing):
+        self.campaign = Campaign(self.identity, None, timing, world.random.getrandbits(64))
+        self.conduct = Conduct(world, self)
+        self.work = Work(self)
 
     @property
     def is_eager(self):

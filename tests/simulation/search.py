@@ -5,7 +5,7 @@ from collections import Counter
 
 import attrs
 
-from tests.simulation.families import FAMILIES, family_of
+from tests.simulation.families import family_of
 from tests.simulation.history import History
 from tests.simulation.judge import Limit, Violation
 
@@ -49,7 +49,7 @@ class Summary:
                 "Histories, and those in which something was excused:",
                 *(
                     f"{self.by_family[name]:9} {self.excused_by_family[name]:9}  {name}"
-                    for name in (family.name for family in FAMILIES)
+                    for name in self.by_family
                 ),
                 "Overlaps, falling tokens and lost saves within the limits of a lease:",
                 *(f"{self.excused[limit]:9}  {limit}" for limit in Limit),
@@ -67,7 +67,7 @@ def search(seeds, trace_lines=TRACE_LINES, family=None):
         try:
             history.run()
         except Exception as error:
-            summary.failure = _failure(history, error, trace_lines)
+            summary.failure = failure_of(history, error, trace_lines)
             break
         judge = history.world.judge
         terms = sum(tenure.token is not None for tenure in judge.terms.values())
@@ -76,13 +76,13 @@ def search(seeds, trace_lines=TRACE_LINES, family=None):
     return summary
 
 
-def _failure(history, error, trace_lines):
+def failure_of(history, error, trace_lines, package=__package__):
     broken = isinstance(error, Violation)
     cause = str(error) if broken else "".join(traceback.format_exception(error, limit=-3))
     report = (
         f"Seed {history.seed} ({history.family.name}) fails at {history.world.now:.3f}. {cause}\n"
         f"{history.world.story(trace_lines)}\n"
-        f"Again: python -m tests.simulation --histories 1 --seed {history.seed} --lines 200"
+        f"Again: python -m {package} --histories 1 --seed {history.seed} --lines 200"
     )
     return Failure(
         history.seed, history.family.name, error.check if broken else "no exception", report

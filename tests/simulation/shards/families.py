@@ -1,0 +1,52 @@
+"""The kinds of history. A seed decides the family, and then all that happens in it."""
+
+import attrs
+
+from tests.simulation import moments
+from tests.simulation.moments import Moment
+from tests.simulation.shards import faults
+from tests.simulation.shards.replica import LIST_SENT
+
+
+@attrs.frozen
+class Family:
+    name: str
+    own_faults: list
+    """Each history draws two of these, and a few of those that every family meets."""
+    strict: bool = False
+    """Whether the judge excuses nothing. Its replicas exit rather than overrun."""
+    saving: float = 0.2  # The share of its histories in which the work saves.
+    in_pods: float = 0.15  # The same for fast failover,
+    drifting: float = 0.15  # and for clocks whose rates differ.
+    noise: tuple = (0, 0, 0, 0.05, 0.2)
+    moments = (*moments.OF_ELECTIONS, LIST_SENT, Moment.SAVE_MADE)
+
+    def draw_kinds(self, random):
+        usual = (faults.NETWORK, faults.PROCESS, faults.WATCHES, faults.MEMBERS)
+        kinds = [random.choice(pool) for pool in usual if random.random() < 0.7]
+        return kinds + random.choices(self.own_faults, k=2)
+
+
+EVERYTHING = [
+    *(faults.TABLE + faults.SEATS),
+    *[faults.change_count, faults.delete_all, faults.restore, faults.edit_checkpoints] * 4,
+]
+FAMILIES = [
+    Family("members come and go", faults.MEMBERS + faults.PROCESS, strict=True),
+    Family("changes of count", [faults.change_count] * 3 + [faults.stuck_work], strict=True),
+    Family("fast failover", faults.PROCESS, strict=True, in_pods=1),
+    Family("saves", faults.MEMBERS + faults.NETWORK, strict=True, saving=1),
+    Family("edits of the table", [*faults.TABLE, faults.change_count], strict=True),
+    Family("edits that leave seats held", faults.SEATS_STILL_HELD + faults.TABLE, strict=True),
+    # While the table stands, it tells even a newcomer whom to wait for.
+    Family("deleted seats", faults.SEATS_DELETED, strict=True),
+    Family("edits of seats", faults.SEATS),
+    Family("all Leases deleted", [faults.delete_all]),
+    Family("edits of checkpoints", [faults.edit_checkpoints], saving=1),
+    Family("a restore", [faults.restore] * 4 + [faults.old_table_put_back], saving=0.4),
+    Family("everything", EVERYTHING, saving=0.4),
+]
+
+
+def family_of(seed):
+    return FAMILIES[seed % len(FAMILIES)]

@@ -1,0 +1,201 @@
+"""The faults that only shards meet. Each takes the cast, a replica and a number of seconds."""
+
+import json
+from functools import wraps
+from types import SimpleNamespace
+
+import attrs
+
+from aioleader._core.record import ShardSet
+from aioleader._core.saved import Saved, Section
+from aioleader._core.shards.table import NOBODY, Table, read_table, table_text
+from tests.simulation import faults
+from tests.simulation.shards.cast import COUNTS, MOST_ALIVE
+from tests.simulation.shards.store import is_checkpoint
+
+
+def _of_a_process(fault):
+    return wraps(fault)(lambda _, replica, seconds: fault(replica, seconds))
+
+
+def _of_a_seat(edit):
+    """An edit of an election's Lease, made on the replica's seat."""
+
+    @wraps(edit)
+    def fault(_, replica, seconds):
+        if seat := _seat_of(replica):
+            world = SimpleNamespace(store=seat, random=replica.world.random)
+            edit(SimpleNamespace(world=world), seconds)
+
+    return fault
+
+
+def _seat_of(replica):
+    seats = replica.world.store.seats
+    own = [seat for seat in seats if seat.name == replica.work.seat]
+    return replica.world.random.choice(own or seats) if seats else None
+
+
+def _put_back(lease, random):
+    if old := [commit.record for commit in lease.log[:-1] if commit.record]:
+        lease.overwrite(random.choice(old[-random.choice([2, 5, 100]) :]))
+
+
+# Members.
+
+
+def join(cast, *_):
+    if len(cast.alive) < MOST_ALIVE:
+        cast.start()
+
+
+def leave(cast, replica, _):
+    if any(other is not replica and other.is_eager for other in cast.alive):
+        replica.on_exit = lambda: None
+        replica.stop()
+
+
+def stuck_work(cast, replica, seconds):
+    replica.work.stuck_until = max(replica.work.stuck_until, replica.world.now + seconds)
+    replica.world.disturb(seconds)
+    join(cast)  # So that there is something to give up.
+
+
+def change_count(cast, replica, seconds):
+    """A rollout, with a surge pod or without. It may stall halfway."""
+    world, old = replica.world, cast.alive
+    cast.count = world.random.choice(COUNTS)
+    if world.random.random() < 0.5:
+        join(cast)
+    for each in old[: world.random.randint(1, len(old) + 1)]:
+        delay = world.random.random() * seconds / 2
+        world.disturb(delay)
+        world.after(delay, each.stop)
+
+
+# The table.
+
+
+def garble_table(_, replica, __):
+    _set_table(replica, replica.world.random.choice([None, "", "{", '{"v":1}', "[]"]))
+
+
+def delete_table(_, replica, __):
+    replica.world.store.table.delete()
+
+
+def old_table_put_back(_, replica, __):
+    _put_back(replica.world.store.table, replica.world.random)
+
+
+def rewrite_owners(_, replica, __):
+    """With a valid checksum. The split may stay even, and members may be left out."""
+    if table := _stored_table(replica):
+        random = replica.world.random
+        members = {seat: each for seat, each in table.members.items() if random.random() < 0.9}
+        seats = [seat if seat in members else NOBODY for seat in table.owners]
+        if random.random() < 0.7:
+            random.shuffle(seats)
+        else:
+            seats = random.choices([*members, NOBODY], k=table.count)
+        _set_table(replica, table_text(Table(members, bytes(seats))))
+
+
+def rewrite_owners_only(_, replica, __):
+    if table := _stored_table(replica):
+        fields = json.loads(table_text(table)) | {"owners": table.owners[::-1].hex()}
+        _set_table(replica, json.dumps(fields))
+
+
+def newer_table(_, replica, seconds):
+    """A later release writes it, and is rolled back."""
+    world, lease = replica.world, replica.world.store.table
+    if before := lease.record:
+        _set_table(replica, '{"v":2}')
+        world.disturb(seconds)
+        if _stored_table(replica, before) and world.random.random() < 0.5:
+            world.after(seconds, lease.overwrite, before)
+        else:
+            world.after(seconds, lease.delete)
+
+
+def _stored_table(replica, record=None):
+    record = record or replica.world.store.table.record
+    table = read_table(record.table or "") if record else None
+    return table if isinstance(table, Table) else None
+
+
+def _set_table(replica, text):
+    lease = replica.world.store.table
+    if lease.record:
+        lease.overwrite(attrs.evolve(lease.record, table=text))
+
+
+# Seats.
+
+
+def strip_claims(_, replica, __):
+    if seat := _seat_of(replica):
+        seat.overwrite(attrs.evolve(seat.record, seat_note=None))
+
+
+def erase_claims(_, replica, __):
+    if (seat := _seat_of(replica)) and (note := seat.record.seat_note):
+        note = attrs.evolve(note, shards=ShardSet(note.shards.count))
+        seat.overwrite(attrs.evolve(seat.record, seat_note=note))
+
+
+def old_seat_put_back(_, replica, __):
+    if seat := _seat_of(replica):
+        _put_back(seat, replica.world.random)
+
+
+def delete_all(_, replica, __):
+    """As `kubectl delete lease --all`: one after the other."""
+    world, pause = replica.world, replica.world.random.choice([0, 0.004, 0.05])
+    for index, lease in enumerate(sorted(world.store.existing, key=lambda each: each.name)):
+        world.disturb(index * pause)
+        world.after(index * pause, lease.delete)
+
+
+def restore(_, replica, __):
+    replica.world.store.restore(replica.world.random.choice([1, 2, 4, 8, 16, 32]))
+
+
+# Checkpoints.
+
+
+def edit_checkpoints(_, replica, __):
+    store, random = replica.world.store, replica.world.random
+    if leases := [lease for lease in store.existing if is_checkpoint(lease.name)]:
+        lease = random.choice(leases)
+        stamp = random.choice([None, 1, store.version, store.version + 1000])
+        saved = lease.record.saved | {Section.STATE: Saved(random.choice([None, "{"]))}
+        match random.randrange(5):
+            case 0 | 1:
+                lease.delete()
+            case 2:
+                _put_back(lease, random)
+            case 3:
+                lease.overwrite(attrs.evolve(lease.record, owner_token=stamp))
+            case 4:
+                lease.overwrite(attrs.evolve(lease.record, saved=saved))
+
+
+_IN_A_REPLICA = [faults.backlog, faults.stall, faults.lossy_watch]
+_OF_WATCHES = [faults.silent_watch, faults.lossy_watch, faults.broken_watch]
+NETWORK = [_of_a_process(each) for each in faults.NETWORK]
+PROCESS = [_of_a_process(each) for each in faults.PROCESS + _IN_A_REPLICA]
+WATCHES = [_of_a_process(each) for each in _OF_WATCHES]
+MEMBERS = [join, join, leave, _of_a_process(faults.stop), stuck_work]
+TABLE = [
+    *(garble_table, delete_table, old_table_put_back, old_table_put_back),
+    *(rewrite_owners, rewrite_owners, rewrite_owners, rewrite_owners_only, newer_table),
+]
+SEATS_STILL_HELD = [
+    strip_claims,
+    *map(_of_a_seat, [faults.rename_holder, faults.clear_holder, *faults.HARMLESS_EDITS]),
+    _of_a_seat(faults.strip_annotation),
+]
+SEATS_DELETED = [_of_a_seat(faults.delete), _of_a_seat(faults.recreate_empty)]
+SEATS = [*map(_of_a_seat, faults.EDITS), strip_claims, erase_claims, *[old_seat_put_back] * 4]

@@ -1,0 +1,91 @@
+"""One history: a cast and its troubles drawn from a seed, then calm until all is at rest."""
+
+from collections import Counter
+
+from tests.simulation.history import History
+from tests.simulation.judge import Violation
+from tests.simulation.shards.cast import Cast
+from tests.simulation.shards.world import ShardWorld
+
+
+def split_bound(replicas):
+    """How long after the last fault the split is sure to be even. See docs/guarantees.md."""
+    duration = max(each.timing.lease_duration for each in replicas)
+    retry_period = max(each.timing.retry_period for each in replicas)
+    settle = max(each.options.settle for each in replicas)
+    cleanup = max(each.cleanup for each in replicas)
+    slowest = min(each.rate for each in replicas)
+    return (2 * duration + 2 * retry_period + settle) / slowest + 2 * cleanup
+
+
+def is_split_evenly(replicas):
+    """Whether all are members, and those of the active count share all of its shards."""
+    works = [each.work for each in replicas]
+    if not all(work.leads and not work.stopping for work in works):
+        return False
+    votes = Counter(work.tenure.count for work in works)
+    counts = {work.tenure.count for work in works if work.owned}
+    if len(counts) != 1:
+        return False
+    (count,) = counts
+    active = [work for work in works if work.tenure.count == count]
+    is_due = votes[count] == max(votes.values()) or any(work.was_stuck for work in active)
+    loads, shards = [len(w.owned) for w in active], sorted(s for w in active for s in w.owned)
+    return is_due and shards == list(range(count)) and max(loads) - min(loads) <= 1
+
+
+class ShardHistory(History):
+    def __init__(self, seed, family):
+        self.seed, self.family = seed, family
+        self.world = ShardWorld(seed)
+        self.world.judge.strict = family.strict
+        self.random = self.world.random
+        self.cast = Cast(self.world, family)
+        self.recovery = None  # The time from calm to an even split, as a share of the bound.
+
+    def run(self):
+        """Raises `Violation` if a promise is broken."""
+        world, random = self.world, self.random
+        length = self.cast.scale * random.uniform(0.5, 1.5)
+        for _ in range(random.choice([1, 2, 2, 2, 3])):
+            world.at(random.choice([0, 0.3]) * random.random(), self.cast.start)
+        self.draw_faults(random.randint(3, 9), length)
+        world.run(length)
+        self._calm_down()
+
+    def strike(self, fault, target=None):
+        alive = self.cast.alive
+        if alive and not self.cast.is_calm:
+            target = target if target in alive else self.random.choice(alive)
+            seconds = self._draw_seconds(target)
+            self.world.note("FAULT", fault.__name__, "at", target, "for", seconds)
+            fault(self.cast, target, seconds)
+
+    def _calm_down(self):
+        world, cast = self.world, self.cast
+        cast.calm_down()
+        world.disturb()
+        world.note("", "no new faults from here on")
+        # In this time a member at rest renews twice, and a restless one lists.
+        quiet = max(each.lease_duration / 2 + each.retry_period for each in cast.timings)
+        while True:
+            world.run(max(world.calm_at - world.now, 0.5))
+            bound, changed_at = split_bound(cast.everyone), world.judge.changed_at
+            due, is_even = world.calm_at + bound, is_split_evenly(cast.alive)
+            if (changed_at if is_even else world.now) > due:
+                raise Violation("even split", f"none {bound:.3f} s after {world.calm_at:.3f}")
+            if world.busy_at > due + quiet:
+                raise Violation("rest", f"more than renewals {bound + quiet:.3f} s after calm")
+            is_quiet = world.now >= max(world.calm_at, changed_at, world.busy_at) + quiet
+            if is_even and is_quiet and self._is_tidy(overdue=world.now > due + quiet):
+                self.recovery = max(changed_at - world.calm_at, 0) / bound
+                return
+
+    def _is_tidy(self, overdue):
+        """Whether each load and save has its answer, and only the living hold seats."""
+        alive = self.cast.alive
+        held = [seat for seat in self.world.store.seats if seat.record.is_held]
+        is_tidy = len(held) == len(alive) and not any(each.work.calls for each in alive)
+        if overdue and not is_tidy:
+            raise Violation("rest", "a seat is left held, or a checkpoint has no answer")
+        return is_tidy

@@ -1,0 +1,72 @@
+"""The promises about a shard's saves. Each save has a value that no other has."""
+
+from collections import defaultdict
+
+from aioleader._core.saved import Section
+from tests.simulation.judge import Limit, Violation
+from tests.simulation.shards.store import NAMES
+from tests.simulation.store import HAND
+
+
+def values_in(record):
+    return (record and record.saved[Section.STATE].values) or {}
+
+
+class Ledger:
+    def __init__(self, world):
+        self.confirmed = defaultdict(dict)  # For each Lease, the last value of each key.
+        self._world = world
+        self._values = 0
+        self._first_written, self._last_written = {}, {}  # By value, in the store's order.
+        self._edited_at = defaultdict(int)  # By Lease, as is the next.
+        self._loaded = {}  # The highest token that has loaded since the last edit.
+
+    def new_value(self):
+        self._values += 1
+        return self._values
+
+    def committed(self, commit, by, blind):
+        if by is HAND or blind:
+            self._edited(commit.name)
+        if by is HAND:
+            return
+        for value in values_in(commit.record).values():
+            is_new = value not in self._first_written
+            if is_new and commit.record.owner_token < self._loaded.get(commit.name, 0):
+                raise Violation("late save", f"{by} saves {value} after the next owner has loaded")
+            self._first_written.setdefault(value, commit.order)
+            self._last_written[value] = commit.order
+
+    def restored(self, undone):
+        self._loaded = {}
+        for commit in undone:
+            self._edited(commit.name)
+
+    def _edited(self, name):
+        self._edited_at[name] = self._world.store.order
+        self._loaded.pop(name, None)
+
+    def saved(self, ownership, key, value):
+        if value not in self._first_written:
+            raise Violation("confirmed save", f"{ownership} is told that {value} is stored")
+        confirmed, order = self.confirmed[_lease_of(ownership)], self._first_written.get
+        confirmed[key] = max(value, confirmed.get(key, value), key=order)
+
+    def loaded(self, ownership, values):
+        name = _lease_of(ownership)
+        stored = self._world.store[name].record
+        if self._edited_at[name] < ownership.claimed_at and not self._world.judge.has_restored:
+            if not stored or stored.owner_token is None or stored.owner_token < ownership.token:
+                raise Violation("stamp first", f"{ownership} loads before it has stamped")
+            self._loaded[name] = max(self._loaded.get(name, 0), ownership.token)
+        if ownership.shared and stored and (stored.owner_token or 0) > ownership.token:
+            return  # Its answer was overtaken by the saves of a second owner, which is excused.
+        for key, value in self.confirmed[name].items():
+            if self._first_written.get(values.get(key), 0) < self._first_written[value]:
+                edited = self._edited_at[name] >= self._last_written[value]
+                detail = f"{ownership} loads {values}, though {key}={value} was confirmed"
+                self._world.judge.excuse(edited and Limit.SAVES_WIPED, "confirmed save", detail)
+
+
+def _lease_of(ownership):
+    return NAMES.checkpoint(ownership.shard, ownership.tenure.count)

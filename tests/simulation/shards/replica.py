@@ -1,0 +1,75 @@
+"""A process that runs the real `Member`. It imitates `aioleader/shards/_driver.py`."""
+
+from functools import partial
+
+from aioleader._core import messages as m
+from aioleader._core.directory import Listing
+from aioleader._core.record import Record
+from aioleader._core.shards.member import Member, ShardOptions
+from aioleader._core.shards.messages import LeaseWatched
+from tests.simulation.replica import SENT, Replica
+from tests.simulation.shards.conduct import Conduct
+from tests.simulation.shards.store import NAMES, is_checkpoint
+from tests.simulation.shards.work import ShardWork
+
+LIST_SENT = "a list is sent"  # One more `Moment`.
+
+
+class ShardReplica(Replica):
+    def __init__(self, world, name, timing, count, settle, **options):
+        self.options = ShardOptions(NAMES, count, settle)
+        super().__init__(world, name, timing, **options)
+
+    def _assemble(self, world, timing):
+        seed = world.random.getrandbits(64)
+        self.campaign = Member(self.identity, None, timing, seed, self.options)
+        self.conduct = Conduct(world, self)
+        self.work = ShardWork(self)
+
+    def tell(self, event):
+        self._feed(event)
+
+    def notify(self, notice):
+        self.note_action(notice)
+        self.work.carry_out(notice)
+
+    def _call(self, request, answer):
+        store, moment = self.world.store, None
+        if type(request) is m.ListLeases:
+            operation, moment = store.list, LIST_SENT
+        elif type(request) is m.Write:
+            operation = partial(store[request.route.lease].write, request.record, self)
+            moment = SENT.get(request.purpose)
+        else:
+            operation = store[request.route.lease].read
+        self.link.call(operation, answer, request.fresh)
+        self.world.reach(moment, self)
+
+    def _on_answer(self, request, sightings, result):
+        if type(result) is Record:
+            self._show(request.route.lease, result, result.version)
+        elif type(result) is Listing:
+            known = [name for name, record in self.conduct.witness.latest.items() if record]
+            for name in dict.fromkeys([*result.records, *known]):
+                record = result.records.get(name)
+                self._show(name, record, record.version if record else result.version, sightings)
+        self._step(m.Answered(request, result))
+
+    def _open_watch(self, cache_lag=0):
+        """A watch starts with the Leases as the server's cache has them."""
+        self._watching = self._may_watch
+        self._feed(m.Watching(self._may_watch))
+        store = self.world.store
+        recent = store.log[-4 * cache_lag :] if cache_lag else []
+        for commit in dict.fromkeys([*recent, *(lease.head for lease in store.existing)]):
+            if not is_checkpoint(commit.name):
+                self._on_commit(commit)
+
+    def _on_event(self, commit):
+        self._heard_at = self.clock
+        self._show(commit.name, commit.record, commit.version)
+        self._step(LeaseWatched(commit.name, commit.record, commit.version))
+
+    def _show(self, name, *sighting):
+        if ".seat-" in name:
+            self.conduct.witness.show(name, *sighting)

@@ -1,0 +1,175 @@
+"""The user's work on a replica's shards. It imitates `aioleader/shards/_terms.py`."""
+
+from aioleader._core import messages as m
+from aioleader._core.saved import Section
+from aioleader._core.shards import messages as sm
+from aioleader._core.shards.masks import describe, mask_of, shards_in
+from tests.simulation.judge import Violation
+from tests.simulation.moments import Moment
+
+
+class ShardWork:
+    """The `Terms` of the replica's `Runner`, whose term is the seat's."""
+
+    def __init__(self, replica):
+        self.owned = {}  # By shard, from the beginning of its work until the end.
+        self.stopping = set()
+        self.calls = {}  # The saves and loads that have no answer yet, each with its ownership.
+        self.seat = None  # The name of its Lease.
+        self.tenure = None
+        self.seated_at = 0.0
+        self.was_stuck = False  # In this term of the seat.
+        self.stuck_until = 0.0  # Until then, the work of some shard does not end.
+        self.exits_on_overrun = False  # As with `exit_on="overrun"`, also if the loop is blocked.
+        self.stalls = False  # Whether its next renewal is held up on the way to the term.
+        self.on_started = lambda ownership: None
+        self._replica, self._world = replica, replica.world
+        self._token = 0
+        self._deadline = 0.0
+        self._is_ending = self._missed_extension = False
+        self._lost = set()
+
+    @property
+    def work_runs(self):
+        return bool(self.owned)
+
+    @property
+    def seen_lapsed(self):
+        return self._missed_extension and self._replica.clock >= self._deadline
+
+    @property
+    def leads(self):
+        return bool(self.tenure) and not self._is_ending and self._replica.clock < self._deadline
+
+    # The seat.
+
+    def begin(self, begin):
+        if self.owned:
+            self._fail("one term at a time", "takes a seat while the work of its last one runs")
+        self._world.note(self._replica.name, begin)
+        self.tenure, self._token = self._world.judge.tenures[begin.record.term], begin.token
+        self.seat, self.seated_at = begin.record.source["commit"].name, self._world.now
+        self._rely_on(begin)
+
+    def extend(self, extend):
+        replica = self._replica
+        if not self.stalls:
+            self._rely_on(extend)
+            return
+        # The loop's thread stops in mid-step, until another has found the term run out.
+        self.stalls, self._missed_extension = False, True
+        replica.freeze(replica.world_time(self._deadline) - self._world.now + 0.001)
+        replica.tick()
+
+    def end(self, end):
+        self._replica.note_action(end)
+        self._world.note(self._replica.name, end)
+        self._is_ending = True
+        self._stop(list(self.owned), end.lost)
+
+    def retire(self):
+        self.tenure = None
+        self._is_ending = self._missed_extension = self.was_stuck = False
+
+    def _rely_on(self, action):
+        replica, duration = self._replica, self._replica.timing.lease_duration
+        self._deadline = action.deadline
+        # A slow clock uses up the margin after the deadline, but the deadline itself has to hold.
+        counted_from = replica.world_time(action.expiry - duration)
+        expiry = max(counted_from + duration, replica.world_time(action.deadline))
+        self.tenure.expiry = expiry
+        if self.exits_on_overrun:
+            self._world.at(expiry, self._on_expiry, self.tenure)
+
+    def _on_expiry(self, tenure):
+        if self.owned and tenure is self.tenure and tenure.expiry <= self._world.now:
+            self._replica.exit()
+
+    # The shards.
+
+    def carry_out(self, notice):
+        match notice:
+            case sm.StartShards(mask, token):
+                self._start(mask, token)
+            case sm.StopShards(mask, reason, lost):
+                self._world.note(self._replica.name, "stops", describe(mask), "as", reason)
+                self._stop([each for each in shards_in(mask) if each in self.owned], lost)
+            case sm.ShardsStuck():
+                self.was_stuck = True
+            case sm.CheckpointSettled(_, call, error) if call in self.calls:
+                self._on_settled(self.calls.pop(call), call, error)
+
+    def _start(self, mask, token):
+        world = self._world
+        world.note(self._replica.name, "STARTS", describe(mask), "with token", token)
+        if not self.leads:
+            self._fail("within the seat", "starts a shard without a valid seat")
+        for shard in shards_in(mask):
+            self.owned[shard] = world.judge.begins(self.tenure, shard, token)
+            self.on_started(self.owned[shard])
+        world.reach(Moment.TERM_BEGUN, self._replica)
+
+    def _stop(self, shards, lost):
+        """Some of them end together, and the rest at another time."""
+        replica, world = self._replica, self._world
+        if lost:
+            self._lost.update(shards)
+            self.calls = {call: by for call, by in self.calls.items() if by.shard not in shards}
+        shards = [shard for shard in shards if shard not in self.stopping]
+        self.stopping.update(shards)
+        split = world.random.randint(0, len(shards))
+        ends_at = world.now + replica.cleanup
+        if split < len(shards):
+            world.at(max(ends_at, self.stuck_until), replica.run, self._finish, shards[split:])
+        if split:
+            delay = replica.cleanup * world.random.choice([0, 1, world.random.random()])
+            world.after(delay, replica.run, self._finish, shards[:split])
+        if shards:
+            world.reach(Moment.WORK_CANCELLED, replica)
+
+    def _finish(self, shards):
+        replica, world = self._replica, self._world
+        world.note(replica.name, "ends its work on", *shards)
+        for shard in shards:
+            world.judge.ends(self.owned.pop(shard))
+        self.stopping.difference_update(shards)
+        self._lost.difference_update(shards)
+        self.calls = {call: by for call, by in self.calls.items() if by.shard not in shards}
+        world.after(0, replica.tell, sm.ShardsEnded(mask_of(shards), self._token))
+        if not self.owned:
+            replica.tick()
+
+    # Checkpoints.
+
+    def load(self, ownership):
+        self._ask(ownership, m.Load())
+
+    def save(self, ownership, key):
+        """Returns whether that work can still save. It waits for its last save of `key`."""
+        waits = (by is ownership and getattr(c, "key", key) == key for c, by in self.calls.items())
+        if not any(waits):
+            self._ask(ownership, m.Save(Section.STATE, key, self._world.ledger.new_value()))
+            self._world.reach(Moment.SAVE_MADE, self._replica)
+        return self._is_valid(ownership)
+
+    def _is_valid(self, ownership):
+        is_ours = self.owned.get(ownership.shard) is ownership and ownership.shard not in self._lost
+        return is_ours and self._replica.clock < self._deadline
+
+    def _ask(self, ownership, call):
+        if self._is_valid(ownership):
+            self.calls[call] = ownership
+            self._replica.tell(sm.UseCheckpoints(ownership.shard, call))
+
+    def _on_settled(self, ownership, call, error):
+        if error:
+            return
+        if type(call) is m.Save:
+            self._world.ledger.saved(ownership, call.key, call.value)
+        else:
+            values = self._replica.campaign.saved(ownership.shard).values
+            self._world.note(self._replica.name, "loads", str(values), "of shard", ownership.shard)
+            self._world.ledger.loaded(ownership, values or {})
+
+    def _fail(self, check, detail):
+        raise Violation(check, f"{self._replica} {detail}")
