@@ -37,8 +37,12 @@ class Claims:
         self._graces: deque[tuple[float, int]] = deque()
 
     @property
+    def waits(self) -> bool:
+        return bool(self._waiting)
+
+    @property
     def needs_list(self) -> bool:
-        return any(version > self._listed_after for version in self._waiting)
+        return max(self._waiting, default=0) > self._listed_after
 
     @property
     def wake_at(self) -> float:
@@ -70,15 +74,19 @@ class Claims:
             self._graces.append((now + self._grace, stopped))
         return stopped
 
-    def follow(self, wanted: int, taken: int, now: float) -> list[m.ShardNotice]:
-        """Stop what is not `wanted`, and start what is. Others may be working on `taken`."""
+    def stop_unwanted(self, wanted: int, now: float) -> list[m.ShardNotice]:
         actions: list[m.ShardNotice] = []
+        if moved := self.stop(~wanted, now):
+            actions.append(StopShards(moved, LossReason.MOVED, lost=False))
         while self.wake_at <= now:  # Shard 9.
             _, overdue = self._graces.popleft()
             self.stuck |= overdue
             actions.append(ShardsStuck(overdue))
-        if moved := self.stop(~wanted, now):
-            actions.append(StopShards(moved, LossReason.MOVED, lost=False))
+        return actions
+
+    def start(self, wanted: int, taken: int) -> list[StartShards]:
+        """Others may be working on `taken`."""
+        actions = []
         for version, waiting in list(self._waiting.items()):
             # Shard 3. One that is left out of `_asked` may be unclaimed by a write in flight.
             ready = waiting & wanted & self._asked & ~taken

@@ -168,10 +168,10 @@ class Member:
 
     def _route(self, event: m.Answered | m.Queued | m.Leaving) -> None:
         request, route, now = event.request, event.request.route, self._now.time
+        if route and isinstance(event, m.Answered) and isinstance(event.result, Record):
+            self.overview.see(route.lease, event.result, event.result.version, now)
         if route and route is self._seating.route:
             self._tell_campaign(event)
-            if isinstance(event, m.Answered) and isinstance(event.result, Record):
-                self.overview.see(route.lease, event.result, event.result.version, now)
         elif self._upkeep.has_sent(request):
             if isinstance(event, m.Queued):
                 self._upkeep.retries.on_queued(request, event.waits, now)
@@ -240,15 +240,21 @@ class Member:
     def _follow_table(self, term: SeatTerm, seat: int) -> None:
         now, count, claims = self._now.time, self.options.count, term.claims
         wanted = self._wanted(term, seat)
-        for action in claims.follow(wanted, self.overview.seats.taken(seat, term.entry, now), now):
-            self._actions.append(action)
-            if isinstance(action, sm.StartShards):
+        self._actions += claims.stop_unwanted(wanted, now)
+        if claims.waits:
+            for action in claims.start(wanted, self.overview.seats.taken(seat, term.entry, now)):
+                self._actions.append(action)
                 term.checkpoints.on_started(action)
         if (mask := claims.next_claim(wanted)) is not None:
             self._tell_campaign(m.ClaimShards(ShardSet(count, mask)))
-        settled, stuck = now >= term.settles_at, bool(claims.stuck)
-        if (settled, stuck) != (term.entry.settled, term.entry.stuck):
-            term.entry = attrs.evolve(term.entry, settled=settled, stuck=stuck)
+
+    def _update_entry(self, term: SeatTerm) -> None:
+        entry, table = term.entry, self.overview.table
+        settled, stuck = self._now.time >= term.settles_at, bool(term.claims.stuck)
+        # Shard 9. Work that is always slow to end would else call off one change after another.
+        keeps_count = entry.keeps_count or bool(stuck and table and table.count != entry.count)
+        if (settled, stuck, keeps_count) != (entry.settled, entry.stuck, entry.keeps_count):
+            term.entry = attrs.evolve(entry, settled=settled, stuck=stuck, keeps_count=keeps_count)
 
     def _on_shards_ended(self, ended: sm.ShardsEnded) -> None:
         if self.term and self.term.entry.token == ended.seat_token:
@@ -267,18 +273,18 @@ class Member:
 
     def _act(self) -> None:
         now, seats = self._now.time, self.overview.seats
-        seats.note_wipes(self.overview.members, now)
         if not self._stopped:
             self._find_seat()
         term, seat = self.term, self.seat
         times = [seats.wipe_ends_at if now < seats.wipe_ends_at else inf]
         if term and seat is not None:
             self._follow_table(term, seat)
+            self._update_entry(term)
             self._actions += term.checkpoints.wake(now)
             self._actions += self._upkeep.act((seat, term.entry), term.claims, self._now)
             times += [inf if term.entry.settled else term.settles_at, term.claims.wake_at]
             times += [term.checkpoints.wake_at, self._upkeep.wake_at]
-        elif not self._stopped:
+        elif not self._stopped and self.role is Role.FOLLOWER:  # Else it might fence its own work.
             self._actions += self._upkeep.act(None, None, self._now)
             times.append(self._upkeep.wake_at)
         self.wake_at = min(*times, self.campaign.wake_at if self.campaign else inf)

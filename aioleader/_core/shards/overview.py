@@ -6,7 +6,7 @@ from math import inf
 from aioleader._core.directory import Listing
 from aioleader._core.record import Record
 from aioleader._core.shards.names import LeaseNames
-from aioleader._core.shards.plan import replanned
+from aioleader._core.shards.plan import follows_the_rules, replanned
 from aioleader._core.shards.seats import Seats
 from aioleader._core.shards.table import Entry, Table, Unreadable, read_table
 from aioleader._core.timing import Timing
@@ -66,14 +66,17 @@ class Overview:
             table = read_table(record.table)
             if isinstance(table, Unreadable):
                 self.unreadable = table
-            else:
+            elif follows_the_rules(table):
                 self.table, self.unreadable = table, None
+            else:
+                self.unreadable = Unreadable.GARBLED
         # A token from the future comes from another store's history, as after a restore. No
         # sighting would ever show that member gone.
         if self.table and version and any(each.token > version for each in self.members.values()):
             members = {seat: each for seat, each in self.members.items() if each.token <= version}
             self.table = replanned(self.table, members)
             self.unreadable = self.unreadable or Unreadable.GARBLED
+        self.seats.see_members(self.members, now)
 
     def see_listing(self, listing: Listing, sightings: Mapping[str, int], now: float) -> None:
         """`sightings` is what that property gave when the list was asked for."""
@@ -82,8 +85,8 @@ class Overview:
             record = listing.records.get(name)
             version = record.version if record else listing.version
             self.see(name, record, version, now, sightings.get(name, 0))
-        self.seats.listed_version, self.listed_at = listing.version, now
-        self._in_doubt = False
+        self.seats.on_listed(listing.version, now)
+        self.listed_at, self._in_doubt = now, False
 
     def doubt(self) -> None:
         self._in_doubt = True
@@ -92,22 +95,21 @@ class Overview:
         """Shard 10: when to list. At rest that is never, since the watch tells all."""
         if self._in_doubt:
             return -inf
-        timing, times = self._timing, [inf]
+        timing, listed_at = self._timing, self.listed_at
+        times = [at for at in self.seats.silent_at.values() if at > listed_at]
         if not self.watch_is_live:
-            times.append(self.listed_at + timing.retry_period)
-        self._unrest_since = inf if self._is_at_rest() else min(self._unrest_since, now)
-        settled_by = self._unrest_since + timing.retry_period
-        times.append(max(settled_by, self.listed_at + timing.lease_duration / 2))
-        silent = (self.seats.views[seat].silent_at for seat in self.seats.held)
-        return min(*times, *(at for at in silent if at > self.listed_at))
+            times.append(listed_at + timing.retry_period)
+        if self._is_at_rest():
+            self._unrest_since = inf
+        else:
+            self._unrest_since = min(self._unrest_since, now)
+            settled_by = self._unrest_since + timing.retry_period
+            times.append(max(settled_by, listed_at + timing.lease_duration / 2))
+        return min(times, default=inf)
 
     def _is_at_rest(self) -> bool:
         """Whether each seat claims what the table gives it. If not, we may have missed a change."""
-        claims = self.seats.claims
-        masks = self.table.masks if self.table else {}
-        return len(claims) == len(self.seats.held) and masks == {
-            seat: claim.mask for seat, claim in claims.items()
-        }
+        return bool(self.table and not self.unreadable and self.table.masks == self.seats.masks)
 
     def owned(self, now: float) -> dict[int, int]:
         """Who has which shards, by seat, as far as is known."""

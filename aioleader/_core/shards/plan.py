@@ -13,16 +13,14 @@ from aioleader._core.shards.table import NOBODY, Entry, Table
 def replanned(table: Table, members: Mapping[int, Entry]) -> Table:
     """`table` with these members."""
     count = _active_count(table.count, members)
-    takers = {
-        seat: entry for seat, entry in members.items() if entry.count == count and not entry.leaving
-    }
+    takers = _takers(members, count)
     # A new term on the same seat is another member, and under another count nothing is kept.
     keepers = {
         seat
         for seat, entry in table.members.items()
         if seat in takers and takers[seat].term == entry.term and count == table.count
     }
-    had = [table.owners[shard] if keepers else NOBODY for shard in range(count)]
+    had = table.owners if keepers else bytes([NOBODY]) * count
     loads = {seat: had.count(seat) if seat in keepers else 0 for seat in takers}
     room = _shares(loads, count, takers) if takers else {}
     # Owners keep what they have, as far as their share goes.
@@ -36,9 +34,23 @@ def replanned(table: Table, members: Mapping[int, Entry]) -> Table:
     return attrs.evolve(table, members=dict(members), owners=dealt)
 
 
+def follows_the_rules(table: Table) -> bool:
+    """Whether a member could have planned it. Any other would stand until the members change."""
+    takers = _takers(table.members, table.count)
+    loads = {seat: table.owners.count(seat) for seat in takers}
+    is_even = not takers or _shares(dict(loads), table.count, takers) == loads
+    return is_even and _active_count(table.count, table.members) == table.count
+
+
+def _takers(members: Mapping[int, Entry], count: int) -> dict[int, Entry]:
+    return {
+        seat: entry for seat, entry in members.items() if entry.count == count and not entry.leaving
+    }
+
+
 def _active_count(present: int, members: Mapping[int, Entry]) -> int:
     """Shard 8. Stuck work keeps its count active, since no shard of another could start."""
-    stuck = [each.count for each in members.values() if each.stuck]
+    stuck = [each.count for each in members.values() if each.stuck or each.keeps_count]
     votes = Counter(stuck or [each.count for each in members.values() if not each.leaving])
     return max([present, *votes], key=lambda count: (votes[count], count == present, count))
 

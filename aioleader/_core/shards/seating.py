@@ -34,13 +34,13 @@ class Seating:
         if campaign and self.seat is not None:
             if campaign.role is not Role.FOLLOWER:
                 self._tries = 0
-            if not campaign.settled or seats.is_free(self.seat, overview.members, now):
+            if not campaign.settled or seats.is_free(self.seat, now):
                 return None
         self.seat = self.campaign = self.route = None
         if overview.listed_at == -inf:
             return None
         # Replicas that start together all try the lowest. Those that lose spread out.
-        free = list(islice(seats.free(overview.members, now), 2 ** min(self._tries, 7)))
+        free = list(islice(seats.free(now), 2 ** min(self._tries, 7)))
         if not free:
             return None
         self._tries += 1

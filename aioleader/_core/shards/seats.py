@@ -31,10 +31,18 @@ class Seats:
         self.held: dict[int, Record] = {}
         self.claims: dict[int, ShardSet] = {}
         """Of the held seats. One that is missing here does not say what it claims."""
+        self.masks: dict[int, int] = {}
+        """The shards that each held seat claims, whatever its count."""
+        self.free_at: dict[int, float] = {}
+        self.silent_at: dict[int, float] = {}
+        """These two repeat the held seats' views. Every step asks, and most change one seat."""
+        self.gone: set[int] = set()
+        """The seats whose member in the table has ended, or was wiped."""
         self.wipe_ends_at = -inf
         """Until when a member whose seat was wiped may still be working, on any shard."""
-        self.listed_version = 0
         self._own_duration = own_duration
+        self._members: Mapping[int, Entry] = {}
+        self._listed_version = 0
         self._known_wipes: dict[int, str] = {}  # By seat, the term of the table's wiped member.
 
     def view(self, seat: int) -> View:
@@ -47,22 +55,51 @@ class Seats:
         view = self.view(seat)
         last = view.see(record, version, now).before
         note = record.current_seat_note if record else None
-        if note and last and last.spec.renewed != note.renewed and note.written_on < last.version:
-            # Shard 6: this write is older than the last sighting, so a hand has put it back.
+        if note and last and note.written_on < last.version and note != last.current_seat_note:
+            # Shard 6: no write since the last sighting has these claims, so a hand put them there.
             view.on_missed_wipe(now, last.longest_duration(unknown=0))
         elif record and last and _is_emptied(record) and not record.spec.is_same_write(last.spec):
             view.on_missed_wipe(now)  # It may hide a claim that we missed.
-        self.wipe_ends_at = max(self.wipe_ends_at, view.wipe_ends_at)
-        self.held.pop(seat, None)
-        self.claims.pop(seat, None)
         if record and record.is_held:
-            self.held[seat] = record
-            if note:
-                self.claims[seat] = note.shards
+            self.held[seat], self.masks[seat] = record, note.shards.mask if note else ALL
+            self.silent_at[seat] = view.silent_at
+        else:
+            for each in (self.held, self.masks, self.free_at, self.silent_at):
+                each.pop(seat, None)
+        if note:
+            self.claims[seat] = note.shards
+        else:
+            self.claims.pop(seat, None)
+        self._review(seat, now)
+
+    def see_members(self, members: Mapping[int, Entry], now: float) -> None:
+        self._members, self.gone = members, set()
+        for seat in members:
+            self._review(seat, now)
+
+    def on_listed(self, version: int, now: float) -> None:
+        self._listed_version = version
+        self.see_members(self._members, now)
 
     def on_death(self, process: ProcessId) -> None:
         for view in self.views.values():
             view.on_death(process)
+        self.free_at = {seat: self.views[seat].free_at for seat in self.held}
+
+    def _review(self, seat: int, now: float) -> None:
+        view, entry = self.view(seat), self._members.get(seat)
+        fate = self.fate(seat, entry) if entry else Fate.PRESENT
+        if fate is Fate.PRESENT:
+            self.gone.discard(seat)
+        else:
+            self.gone.add(seat)
+        if entry and fate is Fate.WIPED and self._known_wipes.get(seat) != entry.term:
+            # Shard 6: the table tells of members whose seats were wiped before we saw them.
+            self._known_wipes[seat] = entry.term
+            view.on_missed_wipe(now, entry.duration)
+        self.wipe_ends_at = max(self.wipe_ends_at, view.wipe_ends_at)
+        if seat in self.held:
+            self.free_at[seat] = view.free_at
 
     def taken(self, own_seat: int, own: Entry, now: float) -> int:
         """Shard 3: the shards on which another member may be working.
@@ -80,38 +117,28 @@ class Seats:
             taken |= claim.mask
         return taken
 
-    def free(self, members: Mapping[int, Entry], now: float) -> Iterator[int]:
+    def free(self, now: float) -> Iterator[int]:
         """Shard 1: the seats that can be taken now, the lowest first."""
-        return (seat for seat in range(MOST_SEATS) if self.is_free(seat, members, now))
+        return (seat for seat in range(MOST_SEATS) if self.is_free(seat, now))
 
-    def is_free(self, seat: int, members: Mapping[int, Entry], now: float) -> bool:
+    def is_free(self, seat: int, now: float) -> bool:
         view = self.views.get(seat)
         if seat in self.held or (view and view.sightings and now < view.free_at):
             return False
-        return seat not in members or self.struck_at(seat, members[seat]) <= now
+        return seat not in self._members or self.struck_at(seat) <= now
 
-    def note_wipes(self, members: Mapping[int, Entry], now: float) -> None:
-        """Shard 6: the table tells of members whose seats were wiped before we saw them."""
-        for seat, entry in members.items():
-            if self._known_wipes.get(seat) != entry.term and self._fate(seat, entry) is Fate.WIPED:
-                self._known_wipes[seat] = entry.term
-                view = self.view(seat)
-                view.on_missed_wipe(now, entry.duration)
-                self.wipe_ends_at = max(self.wipe_ends_at, view.wipe_ends_at)
+    def struck_at(self, seat: int) -> float:
+        """When this seat's member may be struck from the table. Until then it warns newcomers."""
+        return self.views[seat].wipe_ends_at if seat in self.gone else inf
 
-    def struck_at(self, seat: int, entry: Entry) -> float:
-        """When this member may be struck from the table. Until then it warns newcomers."""
-        return inf if self._fate(seat, entry) is Fate.PRESENT else self.view(seat).wipe_ends_at
-
-    def _fate(self, seat: int, entry: Entry) -> Fate:
-        view = self.views.get(seat)
-        record = view.record if view else None
-        if record is None:
-            seen_at = max(self.listed_version, view.version if view else 0)
-            return Fate.WIPED if seen_at >= entry.token else Fate.PRESENT
-        if record.version <= entry.token:
+    def fate(self, seat: int, entry: Entry) -> Fate:
+        view = self.view(seat)
+        record = view.record
+        if max(self._listed_version, view.version) < entry.token:
             return Fate.PRESENT
-        if record.uid != entry.uid or _is_emptied(record):
+        if not record or record.uid != entry.uid or _is_emptied(record):
+            return Fate.WIPED
+        if record.version < entry.token:  # A restore has undone that term.
             return Fate.WIPED
         if record.is_release:
             return Fate.ENDED

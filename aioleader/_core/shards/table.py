@@ -40,6 +40,8 @@ class Entry:
     leaving: bool = False
     stuck: bool = False
     """Whether work of a shard that it was to give up has outlasted the grace."""
+    keeps_count: bool = False
+    """Whether such work has ever held up a change of count."""
     unknown: Json = attrs.field(factory=dict, eq=False, repr=False)
     """The keys that a later release has added."""
 

@@ -18,6 +18,7 @@ from aioleader._core.shards.claims import Claims
 from aioleader._core.shards.names import LeaseNames
 from aioleader._core.shards.overview import Overview
 from aioleader._core.shards.plan import replanned
+from aioleader._core.shards.seats import Fate
 from aioleader._core.shards.table import Entry, Table, Unreadable, table_text
 from aioleader._core.store import Purpose
 from aioleader._core.timing import Instant, Timing, backoff
@@ -66,11 +67,10 @@ class Upkeep:
 
     def _on_written(self, write: m.Write, result: object, now: float) -> None:
         self._write_error = result if isinstance(result, BackendError) else None
-        if isinstance(result, Record) and write.route:
-            self._overview.see(write.route.lease, result, result.version, now)
-            if result.table == write.record.table:  # Else a webhook could make us spin.
-                self._setbacks = 0
-                return
+        # A webhook that changes the table could make us spin, so that is a setback too.
+        if isinstance(result, Record) and result.table == write.record.table:
+            self._setbacks = 0
+            return
         self._setbacks, self._failed_write = self._setbacks + 1, write
         pause = backoff(self._setbacks, self._turn / 4, self._longest_pause)
         self._pause_until = now + pause * (1 - self._jitter / 2)
@@ -117,11 +117,11 @@ class Upkeep:
 
     def _write_at(self, own: tuple[int, Entry] | None, now: float) -> float:
         seats, overview = self._seats, self._overview
-        due = [seats.views[seat].free_at for seat in seats.held]
+        due = list(seats.free_at.values())
         if overview.unreadable is not Unreadable.NEWER:
             if own and self._changes_own_entry(*own, now):
                 return -inf
-            due += [seats.struck_at(seat, entry) for seat, entry in overview.members.items()]
+            due += map(seats.struck_at, seats.gone)
             if overview.unreadable and overview.table:
                 due.append(-inf)
         first = min(due, default=inf)
@@ -130,33 +130,30 @@ class Upkeep:
             return first
         self._chores_since = min(self._chores_since, now)
         if any(seats.views[seat].holder_has_died(now) for seat in seats.held):
-            return (
-                -inf
-            )  # Only a few follow each member, so the one on the lowest seat may not know.
-        ahead = sum(
-            now < seats.views[seat].silent_at for seat in seats.held if own is None or seat < own[0]
-        )
+            return -inf  # Only a few follow each member, so the lowest seat's may not know.
+        ahead = sum(now < at for seat, at in seats.silent_at.items() if not own or seat < own[0])
         return self._chores_since + ahead * self._turn
 
     def _changes_own_entry(self, seat: int, own: Entry, now: float) -> bool:
         entry = self._overview.members.get(seat)
-        if entry is None:
-            return not own.leaving
-        if entry.term != own.term:
-            return not own.leaving and self._seats.struck_at(seat, entry) <= now
-        return entry != own
+        # A list may show our seat gone before its campaign knows. We would add and strike in turn.
+        if entry == own or self._seats.fate(seat, own) is not Fate.PRESENT:
+            return False
+        if entry and entry.term == own.term:
+            return True
+        return not own.leaving and (entry is None or self._seats.struck_at(seat) <= now)
 
     def _next_write(self, own: tuple[int, Entry] | None, now: Instant) -> tuple[str, Record]:
         seats, overview = self._seats, self._overview
         for seat, record in seats.held.items():
-            if seats.views[seat].free_at <= now.time:
+            if seats.free_at[seat] <= now.time:
                 # Shard 6: the fence. Once it has landed, no late renewal of that member can.
                 self._chores_since = -inf  # Whoever fences also strikes, without waiting again.
                 return self._names.seat(seat), released(record, now.wall)
         members = {
-            seat: entry
-            for seat, entry in overview.members.items()
-            if now.time < seats.struck_at(seat, entry)
+            seat: each
+            for seat, each in overview.members.items()
+            if now.time < seats.struck_at(seat)
         }
         if own and self._changes_own_entry(*own, now.time):
             members[own[0]] = own[1]
