@@ -6,6 +6,8 @@ from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from typing import TYPE_CHECKING, Literal, NoReturn, TypeVar, overload
 
 from aioleader._core.errors import ConfigurationError, UsageError
+from aioleader._core.names import check_successor
+from aioleader._core.preference import Preference
 from aioleader._core.timing import Duration, Timing, seconds
 from aioleader._runtime.callbacks import check_callback, check_job, is_async
 from aioleader._runtime.candidate import Candidate
@@ -55,6 +57,13 @@ class Election:
         fast_failover: Take over as soon as there is proof that the holder's process has ended,
             and leave others such proof. In a pod it needs the rights to get and watch pods, and
             adds a line to the termination log. Without proof, a replica waits as usual.
+        rank: Who fills a vacancy first. 0 is the first choice, as is a replica with no rank. Each
+            further rank, up to 8, waits an eighth of `retry_period` longer.
+        preempt_after: Ask a holder of a worse rank to make way, once this replica has been running
+            and eligible for so long during that holder's term. Default: never.
+        eligible: A function, async or run in a thread, that says whether this replica may lead.
+            It is asked each `retry_period`. An error, or no answer within that time, is a no. A
+            replica acquires only after a yes, and a leader steps down after three noes in a row.
         on_started_leading: See the method of this name.
         on_stopped_leading: See the method of this name.
         on_new_leader: See the method of this name.
@@ -78,10 +87,15 @@ class Election:
         exit_on: Literal["overrun", "loss"] | None = None,
         handle_sigterm: bool = True,
         fast_failover: bool = False,
+        rank: int | None = None,
+        preempt_after: Duration | None = None,
+        eligible: Callable[[], bool | Awaitable[bool]] | None = None,
         on_started_leading: Callable[[Term], object] | None = None,
         on_stopped_leading: Callable[[], object] | None = None,
         on_new_leader: Callable[[str], object] | None = None,
     ) -> None:
+        if eligible is not None:
+            check_callback("eligible", eligible)
         options = Options(
             name=name,
             timing=Timing.checked(lease_duration, renew_deadline, retry_period, shutdown_grace),
@@ -92,6 +106,8 @@ class Election:
             exit_on=exit_on,
             handle_sigterm=handle_sigterm,
             fast_failover=fast_failover,
+            preference=Preference.checked(rank, preempt_after, has_check=eligible is not None),
+            eligible=eligible,
         )
         self._candidate = Candidate(options)
         if on_started_leading is not None:
@@ -291,13 +307,24 @@ class Election:
         with term.work.block():
             yield term.public
 
-    async def resign(self) -> None:
+    async def resign(self, *, to: str | None = None) -> None:
         """Stop the work, release, and stand back until another leads or a lease duration passes.
 
         It returns once the Lease is released, or the attempt has failed for 2 s. Called from
         leader work, it returns at once. On a replica that holds no term it does nothing.
+
+        Args:
+            to: The identity or the pod's name of a successor. This replica then works on until
+                that one accepts, and from leader work the call returns only then. If it names
+                this replica, nothing happens.
+
+        Raises:
+            TimeoutError: Nobody accepted within a quarter of `lease_duration`, or 1 s if that is
+                longer. This replica never stopped, and leads on.
+            BackendError: The invitation could not be withdrawn, so it may yet be accepted.
+            LeadershipLost: The Lease was deleted or overwritten while the invitation stood.
         """
-        await self._candidate.resign()
+        await self._candidate.resign(None if to is None else check_successor(to))
 
 
 def candidate_of(election: Election) -> Candidate:
@@ -320,6 +347,9 @@ def leader(
     exit_on: Literal["overrun", "loss"] | None = None,
     handle_sigterm: bool = True,
     fast_failover: bool = False,
+    rank: int | None = None,
+    preempt_after: Duration | None = None,
+    eligible: Callable[[], bool | Awaitable[bool]] | None = None,
     on_started_leading: Callable[[Term], object] | None = None,
     on_stopped_leading: Callable[[], object] | None = None,
     on_new_leader: Callable[[str], object] | None = None,

@@ -8,6 +8,8 @@ state. Comments name the rules of docs/protocol.md.
     OwnWrites      which write of ours is on its way, and which stands holder 1 and 2
     OwnTerm        the role, and the times of the term                 holder 3 and 5
     Takeover       when to try for the Lease                           follower 5, holder 7
+    Succession     its turn at a vacancy; when to ask for the Lease    choices 1 to 3, 5 and 6
+    Inviter        whom the leader invites to follow it                choices 3, 4 and 6
     RetrySchedule  when to send a request again                        holder 4
     WatchHealth    when to read, and when to replace the watch         follower 1
     Saves          what the holder has saved, and has yet to           saves 1 to 6
@@ -34,11 +36,14 @@ import attrs
 from aioleader._core import messages as m
 from aioleader._core.departure import Departure
 from aioleader._core.errors import VOLUNTARY, BackendError, LeadershipLost, LossReason
+from aioleader._core.inviter import Inviter
+from aioleader._core.preference import NO_PREFERENCE, Preference
 from aioleader._core.record import ProcessId, Record
 from aioleader._core.requests import RetrySchedule, WatchHealth
 from aioleader._core.saved import Saved, Section
 from aioleader._core.saves import Saves
 from aioleader._core.store import Purpose
+from aioleader._core.succession import Succession
 from aioleader._core.takeover import Takeover
 from aioleader._core.timing import RELEASE_BOUND, Instant, Timing
 from aioleader._core.view import View
@@ -83,6 +88,7 @@ class Campaign:
         timing: Timing,
         seed: int,
         route: m.Route | None = None,
+        preference: Preference = NO_PREFERENCE,
     ) -> None:
         """`seed` is random. It makes term ids unique, and spreads out candidates' retries."""
         jitter = seed % 1000 / 1000
@@ -94,6 +100,9 @@ class Campaign:
         self._term = OwnTerm()
         self._writes = OwnWrites(Writer(identity, address, timing, nonce=f"{seed:016x}"))
         self._takeover = Takeover(self.view, timing, jitter)
+        self._writes.writer.rank = preference.rank
+        self._succession = Succession(self.view, self._takeover, timing, identity, preference)
+        self._inviter = Inviter(self.view, self._writes, timing)
         self._retries = RetrySchedule(timing, jitter)
         self._watch = WatchHealth(self.view, timing.retry_period)
         self._saves = Saves(timing.retry_period)
@@ -142,7 +151,20 @@ class Campaign:
 
     @property
     def acquire_at(self) -> float:
+        turn_at = self._succession.turn_at(own_claim_stands=bool(self._writes.standing))
+        return max(self.available_at, turn_at)
+
+    @property
+    def available_at(self) -> float:
+        """When it would acquire, were it eligible and of the first rank."""
         return self._takeover.due_at(own_claim_stands=bool(self._writes.standing))
+
+    def vacant_for(self, now: float) -> float:
+        return now - self._succession.vacant_at
+
+    @property
+    def is_inviting(self) -> bool:
+        return self._inviter.call is not None
 
     @property
     def stand_back_until(self) -> float:
@@ -189,11 +211,21 @@ class Campaign:
                 self._takeover.rest(until=now.time + seconds)
             case m.Save():
                 self._on_save(event)
+            case m.Invite():
+                self._actions += self._inviter.on_invite(event, now.time)
+            case m.Checked(eligible):
+                self._succession.on_checked(eligible, now.time)
+                if self._succession.must_step_down:
+                    self._on_step_down(LossReason.INELIGIBLE)
+            case m.Terminating():
+                self._succession.terminating = self._inviter.open_to_anyone = True
             case m.ClaimShards(shards):
                 self._writes.writer.shards = shards
             case m.OwnProcess(process):
                 self._writes.writer.process = process
             case m.Died(process):
+                if process in self.view.awaited_processes(now.time):
+                    self._succession.on_freed(now.time)
                 self.view.on_death(process)
             case m.WorkEnded():
                 self._become_follower()
@@ -287,6 +319,7 @@ class Campaign:
         """Take in news of the Lease, from a reply or from the watch."""
         now, writes, pending = self._now.time, self._writes, self._writes.pending
         sighting = self.view.see(record, version, now)
+        self._succession.see(sighting, now)
         confirmed = writes.see(sighting, now)
         self._actions += self._saves.see(record, ours=writes.may_release(record))
         if writes.pending is not pending:
@@ -305,8 +338,8 @@ class Campaign:
     def _on_confirmed(self, write: OwnWrite, shown_by: Record) -> None:
         self._retries.reset_back_off()
         if write.purpose is Purpose.ACQUIRE:
-            if self._stopped:
-                return  # It was on its way at the stop, and is released next.
+            if self._stopped or not self._succession.eligible:
+                return  # It was on its way at the stop or the no, and is released next.
             if self._now.time < self.view.wipe_ends_at:
                 return  # Follower 3: a creation can land after a wipe. It too is released next.
             if self._now.time < self._latest_start(write):
@@ -329,6 +362,7 @@ class Campaign:
         renew_at = write.sent + self._timing.retry_period
         self._term = OwnTerm(Role.LEADER, write.sent, write.deadline, renew_at)
         self._takeover.on_term_begun()
+        self._inviter.on_term_begun(record.term)
         # Follower 5: the token is the version at which the acquiring write was first seen.
         token, by_proof = record.version, self._takeover.by_proof
         self._actions.append(m.Begin(token, write.deadline, write.expiry, record, by_proof))
@@ -337,6 +371,7 @@ class Campaign:
         self._term.role, self._term.ended_by = Role.STEPPING_DOWN, reason
         self._term.renew_until = self._now.time + self._timing.shutdown_grace  # Holder 5.
         self._actions.append(m.End(reason, lost=False))
+        self._actions += self._inviter.on_term_ending(reason)
 
     def _become_ousted(self, reason: LossReason) -> None:
         if self.holding:
@@ -344,6 +379,7 @@ class Campaign:
             term.role, term.deadline, term.ended_by = Role.OUSTED, inf, term.ended_by or reason
             self._saves.drop_all()
             self._actions.append(m.End(reason, lost=True))
+            self._actions += self._inviter.on_term_ending(reason)
 
     def _become_follower(self) -> None:
         term, now = self._term, self._now.time
@@ -355,6 +391,8 @@ class Campaign:
 
     def _act(self) -> None:
         now, failures = self._now.time, self._retries.failures
+        self._actions += self._inviter.settle(now)
+        self._drop_needless_ask()
         if self._stopped and self.role is Role.FOLLOWER and self._has_departed():
             self.finished, self.wake_at = True, inf
             return
@@ -375,8 +413,21 @@ class Campaign:
             self._watch.rewatch_at,
             failures.tell_at,
             self._request_at(),
-            inf if self._writes.pending else self._write_at(),
+            inf if self._writes.pending else min(self._write_at(), self._ask_at()),
+            self._inviter.wake_at(now),
         )
+
+    def _drop_needless_ask(self) -> None:
+        """A request to resign claims nothing, so unlike any other write it can be dropped."""
+        pending, now = self._writes.pending, self._now.time
+        is_ask = pending and pending.purpose is Purpose.ASK
+        if is_ask and (self._stopped or not self._succession.could_follow(now)):
+            self._writes.pending = None
+            self._retries.start_new_request(now)
+
+    def _ask_at(self) -> float:
+        is_idle = self.role is Role.FOLLOWER and not (self._stopped or self._writes.standing)
+        return self._succession.ask_at(self._now.time) if is_idle else inf
 
     def _has_departed(self) -> bool:
         """Holder 6: whether the release is done, hopeless or out of time."""
@@ -394,7 +445,8 @@ class Campaign:
         """When to renew, to save or to acquire."""
         term = self._term
         if self.holding:
-            renew_at = -inf if self._writes.shards_changed else max(term.renew_at, term.reply_due)
+            has_news = self._writes.shards_changed or self._inviter.has_news(self._now.time)
+            renew_at = -inf if has_news else max(term.renew_at, term.reply_due)
             in_grace = max(renew_at, self._now.time) < term.renew_until
             return min(renew_at if in_grace else inf, self._saves.due_at)
         return inf if self.role is Role.OUSTED or self._stopped else self.acquire_at
@@ -405,7 +457,11 @@ class Campaign:
         if self.holding and record and standing:
             if not due:
                 return None
-            record = attrs.evolve(record, saved=self._saves.send(self._now.time))
+            record = attrs.evolve(
+                record,
+                saved=self._saves.send(self._now.time),
+                invitation=self._inviter.wanted(self._now.time),
+            )
             return writer.renew(record, standing, self._now)
         if record and record.saved != self._saves.own:  # Saves 2 and 3.
             record = attrs.evolve(record, saved=dict(self._saves.own))
@@ -415,6 +471,9 @@ class Campaign:
             return writer.acquire(record, standing, self._now)
         if self.role is Role.FOLLOWER and record and self._writes.may_release(record):
             return writer.release(record, self._now)
+        if record and self._now.time >= self._ask_at():
+            request = self._succession.request(record, self._now.time)
+            return OwnWrite(Purpose.ASK, request, self._now.time)
         return None
 
     def _request_at(self) -> float:
@@ -449,6 +508,8 @@ class Campaign:
             return Purpose.READ, inf
         if self._departure or pending.purpose is Purpose.RELEASE:
             return Purpose.RELEASE, inf  # Any write in flight stands in the release's way.
+        if pending.purpose is Purpose.ASK:
+            return Purpose.ASK, inf
         if pending.purpose is Purpose.ACQUIRE:
             return Purpose.ACQUIRE, self._latest_start(pending)
         # Once the term is over, a renewal is of no use, so any past time will do.

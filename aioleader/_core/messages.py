@@ -134,11 +134,19 @@ class SaveSettled:
     error: AioleaderError | None
 
 
+@attrs.frozen
+class InviteSettled:
+    """The term is ending, as `invite` wanted; or else `error` says why not."""
+
+    invite: "Invite"
+    error: Exception | None
+
+
 class ShardNotice:
     """The base of the actions in `shards/messages.py`."""
 
 
-Notice = RenewalFailed | Refused | SavesLost | ShardNotice
+Notice = RenewalFailed | Refused | SavesLost | InviteSettled | ShardNotice
 Action = Request | Rewatch | Begin | Extend | End | SaveSettled | Notice
 
 
@@ -216,6 +224,25 @@ class Save:
 
 
 @attrs.frozen(eq=False)
+class Invite:
+    """Resign if `to`, an identity or a pod's name, accepts. Send one at a time."""
+
+    to: str
+
+
+@attrs.frozen
+class Checked:
+    """The user's `eligible` check has answered."""
+
+    eligible: bool
+
+
+@attrs.frozen
+class Terminating:
+    """This candidate's pod is being deleted."""
+
+
+@attrs.frozen(eq=False)
 class Load:
     """A shard's work wants to read what is saved. It is answered as a `Save` is."""
 
@@ -261,6 +288,9 @@ Event = (
     | StandBack
     | Rest
     | Save
+    | Invite
+    | Checked
+    | Terminating
     | ClaimShards
     | ShardEvent
     | OwnProcess

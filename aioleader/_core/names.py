@@ -45,13 +45,22 @@ def check_label(key: str, value: str = "") -> None:
         )
 
 
+def _can_name_a_holder(name: object) -> bool:
+    return isinstance(name, str) and bool(name.strip()) and len(name) <= 1024 and name.isprintable()
+
+
+def check_successor(to: str) -> str:
+    if _can_name_a_holder(to):
+        return to
+    raise ConfigurationError(
+        OptionMessage(
+            Option("to"), f"={quoted(to)} names no replica: give its identity, or its pod's name"
+        )
+    )
+
+
 def check_identity(identity: str) -> str:
-    if (
-        isinstance(identity, str)
-        and identity.strip()
-        and len(identity) <= 1024
-        and identity.isprintable()
-    ):
+    if _can_name_a_holder(identity):
         return identity
     raise ConfigurationError(
         OptionMessage(

@@ -22,6 +22,8 @@ class Purpose(Enum):
     RENEW = auto()
     RELEASE = auto()
     ACQUIRE = auto()
+    ASK = auto()
+    """A follower's request that the holder resign. It carries the holder's claim, not its own."""
     READ = auto()
 
 

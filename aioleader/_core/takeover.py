@@ -26,6 +26,8 @@ class Takeover:
         self._view = view
         self._period = timing.stand_back
         self._jitter = jitter
+        # Choice 1: any longer, and it would let the next rank in first.
+        self._longest_stagger = min(LONGEST_STAGGER, timing.rank_step / 2)
         self._rest_until = -inf  # After a failed job, a wrong clock, or a link that is too slow.
         self._failed_terms = 0  # Terms in a row that a job's failure ended.
         self._late_starts = 0  # Acquisitions in a row that were confirmed too late to use.
@@ -33,25 +35,25 @@ class Takeover:
 
     def due_at(self, *, own_claim_stands: bool) -> float:
         """Holder 7: our own idle claim keeps nobody waiting, since we know that no work runs."""
-        turn = max(self._view.free_at, self._view.changed_at + self._stagger)
-        return max(self._resumes_at, self._view.wipe_ends_at if own_claim_stands else turn)
+        turn = max(self._view.free_at, self._view.changed_at + self.stagger)
+        return max(self.resumes_at, self._view.wipe_ends_at if own_claim_stands else turn)
 
     @property
-    def _resumes_at(self) -> float:
+    def resumes_at(self) -> float:
         return max(self.stand_back_until, self._rest_until)
 
     @property
-    def _stagger(self) -> float:
+    def stagger(self) -> float:
         """How long to let a release go by. To lose often is a sign of a crowd, whose writes
         would all conflict, and hold up the winner's."""
         if not self._races_lost:
             return 0.0
         share = (self._jitter + GOLDEN_RATIO * self._races_lost) % 1
-        return share * backoff(self._races_lost, FIRST_STAGGER, LONGEST_STAGGER)
+        return share * backoff(self._races_lost, FIRST_STAGGER, self._longest_stagger)
 
     def on_other_claim(self, sighting: Sighting, now: float) -> None:
         """The Lease was seen held, and not by a write of ours."""
-        if sighting.before and sighting.before.is_release and now >= self._resumes_at:
+        if sighting.before and sighting.before.is_release and now >= self.resumes_at:
             self._races_lost += 1
         if sighting.record and sighting.record.spec.holder:
             self.stand_back_until = -inf
@@ -65,6 +67,10 @@ class Takeover:
 
     def rest(self, until: float) -> None:
         self._rest_until = max(self._rest_until, until)
+
+    def on_asked_to_follow(self) -> None:
+        """The others leave the next release to this candidate, so there is no crowd to wait for."""
+        self._races_lost = 0
 
     def on_term_begun(self) -> None:
         self._late_starts = self._races_lost = 0

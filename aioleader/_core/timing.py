@@ -82,9 +82,23 @@ class Timing:
         """How long a request goes unanswered before a copy is sent. Two fit before a deadline."""
         return min(self.retry_period, (self.renew_deadline - self.retry_period) / 3)
 
+    @property
+    def rank_step(self) -> float:
+        """How much longer each rank waits for a vacancy than the one before it."""
+        return self.retry_period / 8
+
+    @property
+    def invitation_wait(self) -> float:
+        return invitation_wait(self.stand_back)
+
     def endless(self) -> "Timing":
         """These timings with a term that never runs out, for where nobody can take over."""
         return attrs.evolve(self, lease_duration=INT32_MAX, renew_deadline=2e9, retry_period=1e9)
+
+
+def invitation_wait(lease_duration: float) -> float:
+    """Choice 4: how long a named successor has to accept."""
+    return max(lease_duration / 4, 1.0)
 
 
 def seconds(option: str, value: Duration, *, least: float = 0.001) -> float:

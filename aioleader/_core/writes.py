@@ -9,6 +9,7 @@ from aioleader._core.record import (
     Claim,
     ProcessId,
     ProcessNote,
+    RankNote,
     Record,
     SeatNote,
     ShardSet,
@@ -34,12 +35,17 @@ class OwnWrite:
     wall: float = 0.0
     """The wall time that it is stamped with."""
 
+    @property
+    def is_claim(self) -> bool:
+        """Choice 3: a request to resign repeats the holder's claim, and earns nothing."""
+        return self.purpose in (Purpose.ACQUIRE, Purpose.RENEW)
+
     def is_shown_by(self, seen: Record) -> bool:
         """Holder 1: only that very record confirms a write, never our name alone.
 
         A renewal is known by its spec, since stripping the annotation is a metadata change.
         """
-        if self.purpose is Purpose.RELEASE or not seen.spec.is_same_write(self.record.spec):
+        if not (self.is_claim and seen.spec.is_same_write(self.record.spec)):
             return False
         return self.purpose is Purpose.RENEW or seen.claim == self.record.claim
 
@@ -55,6 +61,8 @@ class Writer:
     def __init__(self, identity: str, address: str | None, timing: Timing, nonce: str) -> None:
         self.process: ProcessId | None = None
         """If set, each write of a term names it, so that followers can look for its death."""
+        self.rank: int | None = None
+        """If set, each write of a term names it, so that a better rank can preempt."""
         self.shards: ShardSet | None = None
         """If set, the Lease is a seat, and each write of the present term claims these."""
         self._claim = Claim(None, None, timing.lease_duration, identity, address)
@@ -73,7 +81,9 @@ class Writer:
         transitions = min(base.spec.transitions + (own is None), INT32_MAX) if base else 0
         spec = Spec(self._claim.holder, self._claim.duration, stamp(wall), stamp(wall), transitions)
         claim = attrs.evolve(self._claim, term=f"{self._nonce}-{self._terms}", write=1)
-        record = attrs.evolve(base or Record(), spec=spec, claim=claim, resign=None)
+        record = attrs.evolve(
+            base or Record(), spec=spec, claim=claim, resign=None, invitation=None
+        )
         return self._timed(Purpose.ACQUIRE, record, own, wall, now.time)
 
     def renew(self, base: Record, own: OwnWrite, now: Instant) -> OwnWrite:
@@ -100,6 +110,8 @@ class Writer:
         if self.process and record.term:  # Proof 1.
             note = ProcessNote(record.term, record.spec.renewed, self.process)
             record = attrs.evolve(record, process_note=note)
+        if self.rank is not None and record.term:
+            record = attrs.evolve(record, rank_note=RankNote(record.term, self.rank))
         if self.shards and record.term:  # Shard 2.
             seat_note = SeatNote(record.term, record.spec.renewed, record.version, self.shards)
             record = attrs.evolve(record, seat_note=seat_note)

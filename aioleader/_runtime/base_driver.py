@@ -220,3 +220,5 @@ class BaseDriver(ABC, Generic[M_co]):
                     observer.refused(error)
                 case m.SavesLost():
                     observer.saves_lost(notice)
+                case m.InviteSettled():
+                    observer.invite_settled(notice)

@@ -4,12 +4,16 @@ from there to here, for components and the command line."""
 from __future__ import annotations
 
 import asyncio
-from contextlib import AsyncExitStack, suppress
+from contextlib import AsyncExitStack, nullcontext, suppress
 from typing import TYPE_CHECKING
+
+import attrs
 
 from aioleader._aio import ReusableEvent
 from aioleader._core.errors import BackendError, LossReason, UsageError
+from aioleader._core.preference import is_named
 from aioleader._core.timing import RELEASE_BOUND
+from aioleader._pod import pod_name
 from aioleader._runtime.clock import Clock
 from aioleader._runtime.listeners import ListenerCalls, Listeners
 from aioleader._runtime.participant import Participant
@@ -17,8 +21,10 @@ from aioleader._runtime.report import Report
 from aioleader.backends._base import Provider
 
 if TYPE_CHECKING:
+    from aioleader._core.messages import Invite, InviteSettled
     from aioleader._core.record import Record
     from aioleader._runtime.driver import Driver
+    from aioleader._runtime.eligibility import Eligibility
     from aioleader._runtime.options import Options
     from aioleader._runtime.term_state import TermState
     from aioleader.backends import Backend
@@ -28,11 +34,15 @@ class Candidate(Participant["Driver"]):
     def __init__(self, options: Options) -> None:
         self.listeners = Listeners()
         self.leading = ReusableEvent()
+        self._terminating = False
         super().__init__(options)
 
     def _reset(self, backend: Backend | None = None) -> None:
         super()._reset(backend)
         self.refusal: BackendError | None = None
+        self.eligibility: Eligibility | None = None
+        """`None` without a check."""
+        self._outcomes: dict[Invite, InviteSettled | None] = {}  # Of calls of `resign(to=)`.
         self._calls = ListenerCalls(self.options.name, self.listeners, self.jobs)
         self._observers.insert(0, self._calls)
 
@@ -45,7 +55,12 @@ class Candidate(Participant["Driver"]):
     def report(self) -> Report:
         driver = self.driver
         if driver is None:
-            return Report(name=self.options.name, identity=self.identity, jobs=self.jobs.reports())
+            return Report(
+                name=self.options.name,
+                identity=self.identity,
+                jobs=self.jobs.reports(),
+                eligible=None if self.options.eligible else True,
+            )
         term, record = driver.terms.term, self._trusted_record()
         return Report(
             name=self.options.name,
@@ -56,6 +71,8 @@ class Candidate(Participant["Driver"]):
             error=driver.campaign.error,
             healthy=not driver.crash and not (term and term.overruns),
             jobs=self.jobs.reports(),
+            holder_rank=record.holders_rank if record else None,
+            eligible=self.eligibility.answer if self.eligibility else True,
         )
 
     def _trusted_record(self) -> Record | None:
@@ -81,12 +98,22 @@ class Candidate(Participant["Driver"]):
         from aioleader._runtime.event_recorder import EventRecorder
 
         options, identity = self._options_on(provider), self.identity
+        preference = attrs.evolve(options.preference, pod=pod_name())
+        if provider.sole_holder:  # There is no better rank to wait for.
+            preference = attrs.evolve(preference, rank=None, preempt_after=None)
+        options = attrs.evolve(options, preference=preference)
         lease = provider.open_lease(options.name, options.namespace, identity)
         store = await stack.enter_async_context(lease)
         hooks = await self._open_process(provider, store, stack)
         clock = Clock(provider.wall_clock)
         driver = Driver(options, identity, store, clock, self._observers, hooks)
         self._observers += [ElectionLog(driver), EventRecorder(driver)]
+        if options.eligible:
+            from aioleader._runtime.eligibility import Eligibility
+
+            period = self.options.timing.retry_period  # As given: on standalone it is endless.
+            self.eligibility = Eligibility(driver, options.eligible, period, self.jobs.context)
+            stack.push_async_callback(self.eligibility.aclose)
         return driver
 
     async def _after_run(self) -> None:
@@ -102,11 +129,22 @@ class Candidate(Participant["Driver"]):
             await self.changed.wait()
         return term
 
-    async def resign(self) -> None:
+    def note_terminating(self) -> None:
+        """This pod is being deleted. A later run hears of it with its first step."""
+        self._terminating = True
+        if self.driver:
+            self.driver.note_terminating()
+
+    async def resign(self, to: str | None = None) -> None:
         driver = self.driver
         if driver is None or (term := driver.terms.term) is None:
             return
-        self.step_down(LossReason.RESIGNED)
+        if to is None:
+            self.step_down(LossReason.RESIGNED)
+        elif is_named(to, driver.identity, driver.options.preference.pod):
+            return
+        else:
+            await self._invite(driver, term, to)
         if term.work.encloses_caller:
             return  # The release waits for the caller.
         await self.changed.until(lambda: driver.terms.term is not term)
@@ -116,7 +154,31 @@ class Candidate(Participant["Driver"]):
                     lambda: driver.campaign.settled or driver.terms.term or driver.done.done()
                 )
 
+    async def _invite(self, driver: Driver, term: TermState, to: str) -> None:
+        """Returns once `term` is ending."""
+        from aioleader._core.messages import Invite
+
+        # The acceptance cancels leader work. That cancel waits until this call has returned.
+        is_work = term.work.encloses_caller and term.leads
+        async with term.work.uninterrupted(ends_in_cancel=False) if is_work else nullcontext():
+            await self.changed.until(lambda: not (term.leads and driver.campaign.is_inviting))
+            if term.reason:
+                return
+            invite, outcomes = Invite(to), self._outcomes
+            outcomes[invite] = None
+            try:
+                driver.feed(invite)
+                await self.changed.until(lambda: outcomes[invite] or term.reason)
+            finally:
+                outcome = outcomes.pop(invite)
+        if outcome and outcome.error:
+            raise outcome.error
+
     # As an observer of its own driver.
+
+    def invite_settled(self, settled: InviteSettled) -> None:
+        if settled.invite in self._outcomes:  # Else its caller was cancelled.
+            self._outcomes[settled.invite] = settled
 
     def began(self, term: TermState) -> None:
         self.leading.set()
@@ -129,5 +191,7 @@ class Candidate(Participant["Driver"]):
 
     def stepped(self) -> None:
         super().stepped()
+        if self._terminating and self.driver:
+            self.driver.note_terminating()
         if record := self._trusted_record():
             self._calls.note_holder(record.spec.holder)

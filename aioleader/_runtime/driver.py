@@ -26,7 +26,9 @@ class Driver(BaseDriver[Campaign]):
         hooks: ProcessHooks,
     ) -> None:
         self.store = store
-        campaign = Campaign(identity, options.address, options.timing, secrets.randbits(64))
+        self._knows_of_termination = False
+        seed, preference = secrets.randbits(64), options.preference
+        campaign = Campaign(identity, options.address, options.timing, seed, preference=preference)
         super().__init__(options, identity, campaign, clock, observers, hooks)
 
     def _make_terms(self) -> TermManager:
@@ -43,6 +45,11 @@ class Driver(BaseDriver[Campaign]):
     def start_standing_back(self, seconds: float) -> None:
         """Only before the driver's first step."""
         self._first_event = m.StandBack(seconds)
+
+    def note_terminating(self) -> None:
+        if not self._knows_of_termination:
+            self._knows_of_termination = True
+            self.feed(m.Terminating())
 
     def saw(self, record: Record | None, version: int) -> None:
         self.feed(m.Watched(record, version))

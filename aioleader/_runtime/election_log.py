@@ -45,7 +45,10 @@ class ElectionLog(Observer):
 
     def ended(self, term: TermState, reason: LossReason) -> None:
         if reason in VOLUNTARY:
-            why = EXPLANATIONS[reason]
+            why, record = EXPLANATIONS[reason], self._campaign.view.record
+            invitation = record.current_invitation if record else None
+            if invitation and invitation.accepted_by:
+                why += f" in favour of {printable(invitation.accepted_by)}"
             self._say(logging.INFO, "stepping down: %s; the Lease is kept until work ends", why)
 
     def lost(self, term: TermState, reason: LossReason) -> None:
@@ -145,6 +148,8 @@ class ElectionLog(Observer):
             self._say(
                 logging.INFO, "there is proof that %s has died; taking over", printable(holder)
             )
+        elif holder and left <= 0 and self._campaign.acquire_at == inf:
+            self._say(logging.INFO, "%s has stopped renewing", printable(holder))
         elif holder and left <= 0:
             self._say(logging.INFO, "%s has stopped renewing; taking over", printable(holder))
         elif holder == self._identity:

@@ -38,6 +38,9 @@ class Observer:
     def saves_lost(self, lost: m.SavesLost) -> None:
         """Saved data vanished from the Lease, or an older copy took its place."""
 
+    def invite_settled(self, settled: m.InviteSettled) -> None:
+        """A `resign(to=)` has its answer."""
+
     def job_changed(self, name: str, report: JobReport) -> None:
         """A job or a schedule was added, or its report has changed."""
 

@@ -74,9 +74,10 @@ def _inherit_stand_back(driver: Driver) -> Iterator[None]:
 
 async def _wait_for_term(candidate: Candidate, driver: Driver, timeout: float | None) -> TermState:
     def is_decided() -> object:
-        campaign = driver.campaign
-        must_wait = campaign.view.sightings and campaign.acquire_at > driver.clock.now()
-        attempt_failed = timeout == 0 and (must_wait or campaign.error)
+        campaign, eligibility = driver.campaign, candidate.eligibility
+        must_wait = campaign.view.sightings and campaign.available_at > driver.clock.now()
+        is_ineligible = eligibility and eligibility.answer is False
+        attempt_failed = timeout == 0 and (must_wait or is_ineligible or campaign.error)
         return candidate.term or candidate.finished or candidate.refusal or attempt_failed
 
     with suppress(TimeoutError):
@@ -85,6 +86,8 @@ async def _wait_for_term(candidate: Candidate, driver: Driver, timeout: float | 
     if candidate.term or candidate.finished or candidate.refusal:
         return await candidate.next_term(give_up_if_refused=True)
     why = driver.campaign.error or _why_not_free(driver)
+    if candidate.eligibility and not candidate.eligibility.answer:
+        why = f"this replica is not eligible: {candidate.eligibility.why_not}"
     raise TimeoutError(f"did not get the Lease {driver.options.name!r} within {timeout:g} s: {why}")
 
 
@@ -94,10 +97,10 @@ def _why_not_free(driver: Driver) -> str:
     if not view.sightings:
         return "the backend had not answered yet"
     if view.free_at <= now:
-        standing_back = driver.campaign.stand_back_until > now
-        return (
-            "this process stands back after a resignation" if standing_back else "it was not free"
-        )
+        if driver.campaign.stand_back_until > now:
+            return "this process stands back after a resignation"
+        waits_its_turn = driver.campaign.acquire_at > now >= driver.campaign.available_at
+        return "this replica's rank made it wait longer" if waits_its_turn else "it was not free"
     needed = f"only an acquire_timeout above {view.free_at - view.changed_at:.0f} s outlasts"
     if not holder:
         return f"it was deleted or emptied without a release, and {needed} its last holder"

@@ -1,9 +1,12 @@
 """The options of an election, once checked. `Election` documents them."""
 
+from collections.abc import Callable
+
 import attrs
 
 from aioleader._core.errors import ConfigurationError
 from aioleader._core.names import check_address, check_identity, check_name, check_namespace
+from aioleader._core.preference import NO_PREFERENCE, Preference
 from aioleader._core.timing import Timing
 from aioleader.backends import Backend
 from aioleader.backends._choice import check_backend
@@ -32,6 +35,8 @@ class Options:
     exit_on: str | None = attrs.field(converter=_check_exit_on)
     handle_sigterm: bool
     fast_failover: bool = attrs.field(converter=_check_fast_failover)
+    preference: Preference = NO_PREFERENCE
+    eligible: Callable[[], object] | None = None
     log_stuck_work: bool = True
     """Off for `aioleader run`, whose work is another process. Our stacks say nothing about that
     one, and its guard has ended it in time even if we were frozen."""

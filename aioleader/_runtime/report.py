@@ -43,6 +43,8 @@ class Report:
         is_leader: Whether this replica leads.
         holder: Who holds the Lease. `None` if nobody does, or if the backend cannot tell.
         address: The holder's `address`, if it gave one.
+        holder_rank: The holder's `rank`, if it gave one.
+        eligible: The last answer of this replica's `eligible` check. True if it has none.
         error: The latest failure, for as long as the backend fails.
         healthy: False when a restart would help: work runs on past the Lease's expiry, or the
             election has crashed. An outage of the backend leaves it true.
@@ -58,3 +60,5 @@ class Report:
     error: BackendError | None = attrs.field(default=None, eq=str)
     healthy: bool = True
     jobs: Mapping[str, JobReport] = attrs.field(factory=dict, eq=False, repr=False)
+    holder_rank: int | None = None
+    eligible: bool | None = True

@@ -63,7 +63,8 @@ class UninterruptedBlocks:
         self._delivered.notify()
 
     @asynccontextmanager
-    async def block(self, pieces: Iterable[object]) -> AsyncIterator[None]:
+    async def block(self, pieces: Iterable[object], *, ends_in_cancel: bool) -> AsyncIterator[None]:
+        """Without `ends_in_cancel`, the cancel arrives at the first await after the block."""
         block, outside = _Block(set(pieces)), _enclosing.get()
         self._open.add(block)
         _enclosing.set((*outside, block))
@@ -75,7 +76,7 @@ class UninterruptedBlocks:
             self._open.discard(block)
             if stopped:
                 self._deliver()
-        if stopped and not self.cover_caller:
+        if stopped and ends_in_cancel and not self.cover_caller:
             # Wait for the blocks of sibling tasks. If this task went on and raised at its next
             # entry, a task group would cancel them in the middle.
             await self._delivered.until(lambda: block.pieces.isdisjoint(self._held_back))

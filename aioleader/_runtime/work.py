@@ -123,7 +123,7 @@ class Work:
                 self._cancel_safely(piece)
 
     @asynccontextmanager
-    async def uninterrupted(self) -> AsyncIterator[None]:
+    async def uninterrupted(self, *, ends_in_cancel: bool = True) -> AsyncIterator[None]:
         """Hold back the cancel of `stop` from the jobs and blocks that the caller is inside."""
         around, task = self._pieces.intersection(_enclosing.get()), asyncio.current_task()
         cancelling = task.cancelling() if task else 0
@@ -144,7 +144,8 @@ class Work:
         # those have ended.
         is_work = any(piece.task is task for piece in around)
         with nullcontext() if is_work else self.block(postpone=leave_to_parent):
-            async with self.uninterrupted_blocks.block(self._pieces.intersection(_enclosing.get())):
+            pieces = self._pieces.intersection(_enclosing.get())
+            async with self.uninterrupted_blocks.block(pieces, ends_in_cancel=ends_in_cancel):
                 yield
 
     def start_recancelling(self) -> None:

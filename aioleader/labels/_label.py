@@ -31,7 +31,8 @@ class LeaderLabel(Component):
 
     Enter it with `async with` on every replica, beside `election.running()`. It enters at once
     and works in the background. A leader that steps down, or leaves the block, removes its label
-    before the Lease is released.
+    before the Lease is released. One whose pod is being deleted hands over to any replica that
+    accepts, without waiting for SIGTERM, and works on if none does.
 
     Args:
         election: The election to follow. Its backend must be Kubernetes.

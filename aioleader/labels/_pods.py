@@ -11,6 +11,7 @@ from aioleader._core.errors import BackendError
 from aioleader._core.record import Json
 from aioleader._core.store import Conflict
 from aioleader._kube.client import Client
+from aioleader._kube.pod_proofs import pods_path
 from aioleader._kube.replies import failure
 from aioleader._kube.watch import Watch
 
@@ -46,7 +47,7 @@ class Pods:
 
     @property
     def path(self) -> str:
-        return f"/api/v1/namespaces/{self.namespace}/pods"
+        return pods_path(self.namespace)
 
     async def patch(
         self, name: str, *, labelled: bool, by: str, version: int | None = None

@@ -10,7 +10,7 @@ from aioleader._component import FailureLog, pause
 from aioleader._core.errors import BackendError
 from aioleader._core.store import Store
 from aioleader._core.timing import backoff
-from aioleader._election import Election
+from aioleader._election import Election, candidate_of
 from aioleader._runtime.term import Term
 from aioleader.labels._pods import Pod, Pods, PodView, field_manager
 
@@ -60,6 +60,8 @@ class Reconciler(ABC):
         """Start a correction for each pod that is wrong and has none under way."""
         if self._own in self._view.known:
             self._own_pod_missing.recovered()
+            if self._view.known[self._own].terminating:
+                candidate_of(self._election).note_terminating()
         elif self._view.listed:
             self._own_pod_missing.failed("missing", "%s", self._without_own_pod())
         for name in (self._view.labelled | {self._own}) - self._correcting:
@@ -119,7 +121,7 @@ class LeaderReconciler(Reconciler):
         own = self._view.known.get(self._own)
         terminating = bool(own and own.terminating)
         if terminating and not self._was_terminating:  # Each rollout does this, so no warning.
-            log.info("pod %s leads but is terminating, so no pod gets the label", self._own)
+            log.info("pod %s leads but is terminating, so it invites a successor", self._own)
         self._was_terminating = terminating
 
     def _without_own_pod(self) -> str:

@@ -18,16 +18,16 @@ MUTANTS = [
     Mutant(
         "holder 1: a name confirms no write",
         OwnWrite.is_shown_by,
-        "    if self.purpose is Purpose.RELEASE or",
+        "    if not (self.is_claim",
         "    if self.record.spec.holder and seen.spec.holder == self.record.spec.holder:\n"
         "        return True\n"
-        "    if self.purpose is Purpose.RELEASE or",
+        "    if not (self.is_claim",
         holder.test_of_two_namesakes_that_race_only_one_leads,
         safety=True,
     ),
     Mutant(
         "holder 1: a name frees no Lease",
-        Campaign.acquire_at,
+        Campaign.available_at,
         "bool(self._writes.standing)",
         "self._writes.standing or (seen := self.view.record)\n"
         " and seen.spec.holder == self._writes.writer._claim.holder",
