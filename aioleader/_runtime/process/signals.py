@@ -29,7 +29,7 @@ class _Receiver:
 
 
 _receivers: list[_Receiver] = []
-_receiver_left = Notifier()
+_all_left = Notifier()
 _forking = threading.local()
 
 
@@ -70,7 +70,7 @@ async def exit_on_sigterm(stop: Callable[[], None], *, wanted: bool) -> AsyncIte
         if not any(other.task is receiver.task for other in _receivers):
             if receiver.cancels > cancels and any(other.signalled for other in _receivers):
                 raise asyncio.CancelledError  # As above: the one that cancels also waits for us.
-            await _receiver_left.until(lambda: not any(other.signalled for other in _receivers))
+            await _all_left.until(lambda: not any(other.signalled for other in _receivers))
         raise _quiet_exit(receiver.loop)
 
 
@@ -94,7 +94,9 @@ def _quiet_exit(loop: asyncio.AbstractEventLoop) -> SystemExit:
 def _remove(receiver: _Receiver) -> None:
     if receiver in _receivers:
         _receivers.remove(receiver)
-        _receiver_left.notify()
+        # Only the last wakes those who wait. If each did, a stop of thousands would crawl.
+        if receiver.signalled and not any(other.signalled for other in _receivers):
+            _all_left.notify()
     _restore_if_unused()
 
 
