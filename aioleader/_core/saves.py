@@ -106,6 +106,8 @@ class Saves:
 
     def see(self, record: Record | None, *, ours: bool) -> list[m.SavesLost]:
         """`ours` says that the claim in `record` is this candidate's."""
+        if record and record.saved == self._last_shown == self.own:
+            return []  # As at most renewals.
         lost = []
         for section, shown in (record or Record()).saved.items():
             last, own = self._last_shown[section], self.own[section]
