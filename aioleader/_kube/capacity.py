@@ -1,31 +1,37 @@
 """How many requests for Leases may be in flight at once, going by how fast the server answers.
 
 Each request in flight takes a connection. A few keep a near server busy, and more would only cost
-handshakes. A slow server needs many, because each spends most of its time waiting.
+handshakes and memory. A distant server needs many, because each spends most of its time waiting.
 
 But round trips are also slow when the server, or this process, is short of CPU. Then each request
-more only makes all of them slower, until none is in time. So the number stops growing once round
-trips are much slower than they were without the load.
+more only makes all of them slower, until none is in time. What tells the two apart is the *bare*
+round trip: the quickest that a write takes without our own load. The rule is:
+
+    connections = 2 x answers a second x bare round trip
+
+Half of that carries the present traffic. So the number doubles for as long as more connections
+bring more answers, and stops once they do not.
+
+With round trips of seconds, doubling would be too late for the terms. But a server that turns so
+slow first falls silent, which a busy one does not. So a silence opens many connections at once.
 """
 
 import asyncio
 import os
 from collections import OrderedDict, deque
 from collections.abc import Hashable
+from math import inf
 from typing import NamedTuple
 
 FEWEST_CONNECTIONS = 16
 MOST_CONNECTIONS = 256
 
-REQUESTS_A_SECOND = 500
-"""Connections are added until they could carry this many. It is about what one process can send."""
+RECENT = 2.0
+"""The seconds over which answers are counted and compared. A slow spell of a busy machine is
+shorter, so one quick answer in that time shows that the server is near."""
 
-MODEST_RATE = 50
-"""So many requests a second are tried without proof that they can be served. With round trips of
-seconds, the proof would come too late."""
-
-RECENT = 0.25
-"""The seconds over which round trips are compared, and the shortest silence that counts as one."""
+LONGEST_PAUSE = 0.5
+"""A near server may answer nothing for this long, as when it collects garbage."""
 
 TURNS_IN_A_REQUEST = 6
 """So many turns of the loop lie between a send and its answer, however near the server is."""
@@ -41,8 +47,6 @@ def most_connections() -> int:
 
 class _Sent(NamedTuple):
     at: float
-    crowd: int
-    """How many were in flight with it, itself included."""
     under_load: bool
     """Whether it or others had to wait for a turn, with more than the fewest connections in use."""
 
@@ -50,19 +54,19 @@ class _Sent(NamedTuple):
 class Capacity:
     def __init__(self, most: int) -> None:
         self.most = most
+        self.wanted = FEWEST_CONNECTIONS
+        """How many connections the server's present speed calls for."""
         self.usual_round_trip = 0.0
         """A moving average, over writes. Reads are left out, as they may be far quicker."""
         self.silence = 0.0
         """For how long requests have waited in the queue since the last answer."""
         self._waited_at = 0.0
-        self._bare_round_trip = 0.0  # What a write takes without our own load, as last seen.
-        self._ceiling = most
-        self._last_crowd = 0
+        self._silence_ended_at = -inf
+        self._bare_round_trip = 0.0  # Under load it can only fall.
+        self._answered_at: deque[float] = deque()
         self._loop = asyncio.get_running_loop()
         self._now = self._loop.time
-        self._loop_turn = (
-            0.0  # How long a turn takes while we send. It rises at once, and falls slowly.
-        )
+        self._loop_turn = 0.0  # Its seconds while we send. It rises at once, and falls slowly.
         self._timing_a_turn = False
         self._sent: OrderedDict[Hashable, _Sent] = OrderedDict()  # The requests in flight.
         # (When it ended, its seconds) for each recent write that no later one was quicker than.
@@ -84,12 +88,6 @@ class Capacity:
         return max(self.quickest_round_trip, TURNS_IN_A_REQUEST * self._loop_turn)
 
     @property
-    def wanted(self) -> int:
-        """How many connections the server's present speed calls for."""
-        needed = int(REQUESTS_A_SECOND * self.quickest_round_trip)
-        return max(min(needed, self._ceiling, self.most), FEWEST_CONNECTIONS)
-
-    @property
     def server_is_silent(self) -> bool:
         return self.silence > self._overdue_after
 
@@ -98,7 +96,7 @@ class Capacity:
             return False
         if self.in_flight < self.wanted:
             return True
-        if self.silence >= max(RECENT, self.usual_round_trip / 2):
+        if self.silence >= max(LONGEST_PAUSE, self.usual_round_trip / 2):
             # The server has turned slow, or the network is down. Half of the connections open at
             # once, for the first case. The rest open over 8 s, so that in the second case some are
             # left to find out that it is back.
@@ -122,8 +120,7 @@ class Capacity:
         self._waited_at = now
 
     def sent(self, request: Hashable, *, queued: bool) -> None:
-        crowd = self._last_crowd = self.in_flight + 1
-        self._sent[request] = _Sent(self._now(), crowd, queued and crowd > FEWEST_CONNECTIONS)
+        self._sent[request] = _Sent(self._now(), queued and self.in_flight >= FEWEST_CONNECTIONS)
         if not self._timing_a_turn:
             self._timing_a_turn = True
             self._loop.call_soon(self._note_loop_turn, self._now())
@@ -134,16 +131,31 @@ class Capacity:
         self._loop_turn = max(seconds, self._loop_turn + (seconds - self._loop_turn) / 8)
 
     def ended(self, request: Hashable, *, answered: bool, is_write: bool) -> None:
-        sent = self._sent.pop(request)
-        if answered:
+        sent, now = self._sent.pop(request), self._now()
+        if answered and self.silence >= LONGEST_PAUSE:
             # A server that turns slow by some seconds is first silent for as long.
             self._bare_round_trip = max(self._bare_round_trip, self.silence)
+            self._silence_ended_at = now
         if answered or not self._sent:
             self.silence = 0.0
         if answered and is_write:
-            seconds = self._now() - sent.at
-            self._note_round_trip(seconds)
-            self._set_ceiling(sent, seconds)
+            self._note_round_trip(now - sent.at)
+            if not sent.under_load or self.quickest_round_trip < self._bare_round_trip:
+                self._bare_round_trip = self.quickest_round_trip
+        if answered:
+            self._note_answer()
+
+    def _note_answer(self) -> None:
+        now, bare = self._now(), self._bare_round_trip
+        span = max(RECENT, bare)  # A distant server's answers come in bursts, a round trip apart.
+        self._answered_at.append(now)
+        while self._answered_at[0] < now - span:
+            self._answered_at.popleft()
+        needed = int(2 * len(self._answered_at) / span * bare)
+        if now - self._silence_ended_at < 3 * bare:
+            # The connections that the silence opened need this long to show what they can carry.
+            needed = self.most
+        self.wanted = max(min(needed, self.most), FEWEST_CONNECTIONS)
 
     def _note_round_trip(self, seconds: float) -> None:
         now, trips = self._now(), self._round_trips
@@ -153,19 +165,6 @@ class Capacity:
         trips.append((now, seconds))
         while trips[0][0] < now - RECENT:
             trips.popleft()
-
-    def _set_ceiling(self, sent: _Sent, seconds: float) -> None:
-        """Allow as many as would take `tolerable` seconds, if each one more slowed all of them."""
-        quickest = self.quickest_round_trip
-        # A process that is short of CPU must not take its own slow loop for a distant server: the
-        # handshakes of more connections would slow it further, until no renewal is in time.
-        outside = max(quickest - TURNS_IN_A_REQUEST * self._loop_turn, 0.0)
-        self._bare_round_trip = min(self._bare_round_trip, quickest) if sent.under_load else outside
-        tolerable = 0.12 + 2 * self._bare_round_trip
-        self._ceiling = int(sent.crowd * tolerable / max(seconds, 0.001))
-        if quickest <= tolerable:  # Then there is no reason to send fewer than now.
-            modest = int(MODEST_RATE * self._bare_round_trip)
-            self._ceiling = max(self._ceiling, self._last_crowd, modest)
 
     @property
     def _overdue_after(self) -> float:

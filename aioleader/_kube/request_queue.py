@@ -39,6 +39,10 @@ RESERVE = 0.15
 again as soon as its period is over. So rank 1 goes first only once it has less time to spare than
 this share of the renew deadline. The more it has beyond that, the more turns others get."""
 
+SHARE_FOR_OTHERS = 3
+"""The share of the turns that others get, for each share of the deadline beyond `RESERVE`. With
+less, the first terms are renewed sooner than they need be, while the last wait to begin."""
+
 
 @attrs.define(eq=False)
 class Slot:
@@ -163,7 +167,7 @@ class RequestQueue:
             return safe
         if tight := self._last_in_time(self._tight):
             return tight
-        self._turns_owed += min(1.2 * plenty, 1)
+        self._turns_owed += min(SHARE_FOR_OTHERS * plenty, 1)
         if safe and self._turns_owed < 1:
             return safe
         self._turns_owed -= 1

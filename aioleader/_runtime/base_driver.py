@@ -20,7 +20,7 @@ from aioleader._core.directory import Listing
 from aioleader._core.errors import AioleaderError, BackendError, LossReason
 from aioleader._core.record import Record
 from aioleader._core.runner import Machine, Runner
-from aioleader._core.store import Conflict, Need, Store
+from aioleader._core.store import Conflict, Need, Purpose, Store
 from aioleader._core.timing import Instant
 from aioleader._runtime.clock import Clock
 from aioleader._runtime.observers import Observer
@@ -30,6 +30,10 @@ from aioleader.backends._process_hooks import ProcessHooks
 
 M_co = TypeVar("M_co", bound=Machine, covariant=True)
 Result = Record | Listing | Conflict | None
+
+REPLY_GRACE = 0.2
+"""How long the reply to a release is awaited once the watch has confirmed it. To cancel the request
+would close its connection, and cost the next election that stops a handshake."""
 
 
 class BaseDriver(ABC, Generic[M_co]):
@@ -57,6 +61,7 @@ class BaseDriver(ABC, Generic[M_co]):
         """As `crash`, but by `FakeCluster.kill`, and in silence."""
         self.done: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._stopped = False
+        self._last_purpose: Purpose | None = None
         self._runner = Runner(self.campaign, self, self.terms)
         self._pid = os.getpid()
         self._events: deque[m.Event] = deque()
@@ -98,7 +103,8 @@ class BaseDriver(ABC, Generic[M_co]):
             await wait_uncancellable(self.done)
         finally:
             self.terms.close()
-            await self._tasks.close()
+            released = self._last_purpose is Purpose.RELEASE and self.campaign.settled
+            await self._tasks.close(grace=REPLY_GRACE if released else 0)
 
     def kill(self) -> None:
         """Play dead, for `FakeCluster`: end the work, and do nothing more until stopped."""
@@ -185,6 +191,7 @@ class BaseDriver(ABC, Generic[M_co]):
         self.feed(m.Tick())
 
     def send(self, request: m.Request) -> None:
+        self._last_purpose = request.purpose
         self._tasks.spawn(self._request(request, asked_at=self.clock.now()))
 
     async def _request(self, request: m.Request, asked_at: float) -> None:

@@ -101,15 +101,36 @@ async def test_when_the_server_slows_down_the_terms_that_can_be_renewed_are_kept
     assert logged(caplog, "this process is overloaded")
 
 
-async def test_a_server_that_is_at_its_limit_gets_no_flood_of_connections():
-    network = Network(rate=25)  # With all 256 in flight, no answer would come within the deadline.
-    async with running(network, 300) as terms:
+@pytest.mark.parametrize("rate", [10, 25])
+async def test_a_server_that_is_at_its_limit_gets_no_flood_of_connections(rate):
+    network = Network(rate=rate)  # With all 256 in flight, no answer would come in time.
+    async with running(network, 10 * rate) as terms:
         await asyncio.sleep(15)
         before = valid(terms)
         await asyncio.sleep(15)
         assert valid(terms) >= before
-        assert len(before) >= 25 * 2
-    assert network.most_open < MOST_CONNECTIONS / 2
+        assert len(before) >= rate * 2
+    assert network.most_open <= 40
+
+
+async def test_a_busy_server_that_pauses_is_not_taken_for_a_distant_one():
+    network = Network(rate=200)
+    async with running(network, 250) as terms:
+        for _ in range(3):
+            await asyncio.sleep(1)
+            network.pause(0.4)
+        await asyncio.sleep(3)
+        assert len(valid(terms)) == 250
+    assert network.most_open <= 40
+
+
+async def test_connections_are_added_for_as_long_as_they_bring_more_answers():
+    network = Network(delay=0.3)  # Too quick to count as a silence. 16 carry 53 writes a second.
+    async with running(network, 200):
+        await asyncio.sleep(8)
+        before = len(network.statuses)
+        await asyncio.sleep(4)
+        assert len(network.statuses) - before >= 0.95 * 200 * 2
 
 
 async def test_a_process_that_is_short_of_cpu_does_not_spend_it_on_handshakes(monkeypatch):
@@ -131,6 +152,15 @@ async def test_releases_that_wait_in_our_own_queue_all_get_out_and_none_is_sent_
     assert now() - stopped > 4
     assert network.held() == 0
     assert network.statuses.count(409) == 0
+
+
+async def test_a_release_that_the_watch_confirms_first_costs_no_connection():
+    network = Network()
+    async with running(network, 60):
+        await asyncio.sleep(1)
+        network.reply_lag, opened = 0.02, network.opened
+    assert network.held() == 0
+    assert network.opened == opened
 
 
 async def test_a_stop_is_quick_when_the_server_is_silent_however_long_the_queue(few_connections):

@@ -29,6 +29,7 @@ class Network(KubernetesBackend):
 
     Attributes:
         delay: How late each reply, watch event and handshake comes.
+        reply_lag: How much later than its watch event a reply comes.
         rate: How many requests the server takes a second.
         down: While it is true, each connection that is used dies silently.
         refuse_watch: Given the name that a watch asks for, or None, it says whether to answer 403.
@@ -42,6 +43,7 @@ class Network(KubernetesBackend):
         self._kubernetes = _Provider(self)
         self.server = Server()
         self.delay, self.rate, self.down = delay, rate, False
+        self.reply_lag = 0.0
         self.refuse_watch = lambda name: False
         self.connections, self.opened, self.most_open = set(), 0, 0
         self.statuses, self.watches = [], []
@@ -50,6 +52,9 @@ class Network(KubernetesBackend):
     def kill_open(self):
         for connection in self.connections:
             connection.dead = True
+
+    def pause(self, seconds):
+        self._busy_until = max(self._busy_until, now()) + seconds
 
     def held(self):
         return sum(
@@ -72,7 +77,7 @@ class Network(KubernetesBackend):
         await until(self._busy_until)
         reply = self.server.answer(method, path, query, body)
         self.statuses.append(reply.status)
-        await asyncio.sleep(self.delay)
+        await asyncio.sleep(self.delay + self.reply_lag)
         return reply
 
 
