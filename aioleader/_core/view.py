@@ -4,7 +4,6 @@ These are the follower's rules 2 to 4 in docs/protocol.md, and proof 4. Every wa
 process's own sight of a change, so no decision compares two machines' clocks.
 """
 
-from collections import deque
 from math import inf
 
 import attrs
@@ -24,7 +23,7 @@ class Waits:
         """By the process that was seen holding the Lease; `None` for all that named none. A release
         ends them all, since whoever released had waited them out. Proof of death ends only that
         process's: a hand may have put its claim back over that of a holder that still works."""
-        self.dead: deque[ProcessId] = deque(maxlen=REMEMBERED)
+        self.dead: list[ProcessId] = []
         """Kept, since a write that a process sent before it died may be seen after the proof."""
         self.for_wipe = -inf
         """For a holder whose claim was wiped out. No release ends it: a newcomer that never saw
@@ -80,7 +79,7 @@ class View:
         """Of the last sighting that had one, a deletion included."""
         self._own_duration = own_duration
         self._waits = Waits()
-        self._past_terms: deque[str | None] = deque(maxlen=REMEMBERED)
+        self._past_terms: list[str] = []
 
     @property
     def free_at(self) -> float:
@@ -103,6 +102,7 @@ class View:
     def on_death(self, process: ProcessId) -> None:
         if process not in self._waits.dead:
             self._waits.dead.append(process)
+            del self._waits.dead[:-REMEMBERED]
 
     def awaited_processes(self, now: float) -> list[ProcessId]:
         """Those whose death would end a wait, the latest first."""
@@ -150,6 +150,7 @@ class View:
             self._waits.add_for_wipe(now, self.duration)
         if record.term and record.term not in self._past_terms:
             self._past_terms.append(record.term)
+            del self._past_terms[:-REMEMBERED]
         if record.is_release:  # Follower 4.
             self._waits.end_by_release()
         elif last and self._wipes(record, last):  # Follower 3, as is the branch below.

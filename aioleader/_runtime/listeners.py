@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import inspect
-from collections import deque
 from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -38,7 +37,7 @@ class ListenerCalls(Observer):
     def __init__(self, name: str, listeners: Listeners, jobs: Jobs) -> None:
         self._name, self._listeners, self._jobs = name, listeners, jobs
         self._tasks = Tasks()
-        self._calls: deque[Callable[[], object]] = deque()
+        self._calls: list[Callable[[], object]] = []
         self._calling: asyncio.Task[None] | None = None
         self._last_holder: str | None = None
 
@@ -84,7 +83,7 @@ class ListenerCalls(Observer):
     async def _call_all(self) -> None:
         while self._calls:
             try:
-                result = self._calls.popleft()()
+                result = self._calls.pop(0)()
                 if inspect.isawaitable(result):
                     await result
             except asyncio.CancelledError:
