@@ -8,7 +8,6 @@ straight from a loop timer, which depends on no request.
 import asyncio
 import os
 from abc import ABC, abstractmethod
-from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
 from math import inf
@@ -30,10 +29,6 @@ from aioleader.backends._process_hooks import ProcessHooks
 
 M_co = TypeVar("M_co", bound=Machine, covariant=True)
 Result = Record | Listing | Conflict | None
-
-REPLY_GRACE = 0.2
-"""How long the reply to a release is awaited once the watch has confirmed it. To cancel the request
-would close its connection, and cost the next election that stops a handshake."""
 
 
 class BaseDriver(ABC, Generic[M_co]):
@@ -64,7 +59,7 @@ class BaseDriver(ABC, Generic[M_co]):
         self._last_purpose: Purpose | None = None
         self._runner = Runner(self.campaign, self, self.terms)
         self._pid = os.getpid()
-        self._events: deque[m.Event] = deque()
+        self._events: list[m.Event] = []
         self._timer: asyncio.TimerHandle | None = None
         self._timer_at = inf
         self._tasks = Tasks()
@@ -103,8 +98,10 @@ class BaseDriver(ABC, Generic[M_co]):
             await wait_uncancellable(self.done)
         finally:
             self.terms.close()
-            released = self._last_purpose is Purpose.RELEASE and self.campaign.settled
-            await self._tasks.close(grace=REPLY_GRACE if released else 0)
+            await self._tasks.close(self._grace_for_requests())
+
+    def _grace_for_requests(self) -> float:
+        return 0
 
     def kill(self) -> None:
         """Play dead, for `FakeCluster`: end the work, and do nothing more until stopped."""
@@ -143,7 +140,7 @@ class BaseDriver(ABC, Generic[M_co]):
                 self._events.clear()
                 self._on_crash(error)
                 raise
-            self._events.popleft()
+            del self._events[0]
 
     def _step(self, event: m.Event) -> None:
         if self.done.done():

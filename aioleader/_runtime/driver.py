@@ -6,13 +6,17 @@ from collections.abc import Sequence
 from aioleader._core import messages as m
 from aioleader._core.campaign import Campaign
 from aioleader._core.record import Record
-from aioleader._core.store import Need, Store
+from aioleader._core.store import Need, Purpose, Store
 from aioleader._runtime.base_driver import BaseDriver, Result
 from aioleader._runtime.clock import Clock
 from aioleader._runtime.observers import Observer
 from aioleader._runtime.options import Options
 from aioleader._runtime.term_manager import TermManager
 from aioleader.backends._process_hooks import ProcessHooks
+
+REPLY_GRACE = 0.2
+"""How long the reply to a release is awaited once the watch has confirmed it. To cancel the request
+would close its connection, and cost the next election that stops a handshake."""
 
 
 class Driver(BaseDriver[Campaign]):
@@ -56,6 +60,10 @@ class Driver(BaseDriver[Campaign]):
 
     async def _perform(self, request: m.Request, need: Need) -> Result:
         return await self._read_or_write(self.store, request, need)
+
+    def _grace_for_requests(self) -> float:
+        released = self._last_purpose is Purpose.RELEASE and self.campaign.settled
+        return REPLY_GRACE if released else 0
 
     def rewatch(self, silent_for: float) -> None:
         self.store.rewatch(silent_for)
