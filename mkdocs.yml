@@ -19,7 +19,6 @@ nav:
       - fencing.md
       - sync-code.md
       - backends.md
-      - kubernetes-credentials.md
       - fastapi.md
       - recipes.md
       - observability.md

@@ -68,7 +68,7 @@ def main(parts, trials, folder, publish):
         click.echo(f"{report.listing(samples)}\n\n{report.targets_table(samples)}")
         return
     tables = report.tables(samples, results["handover"]["kubernetes"])
-    click.echo(tables)
+    click.echo(f"{tables}\n\n{report.targets_table(samples)}")
     if publish:
         report.publish(tables, samples)
 

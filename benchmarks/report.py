@@ -47,8 +47,7 @@ def tables(samples, kubernetes):
             f"{versions}. Each cell is the median (lowest to highest) of "
             f"{len(samples[f'sigterm/{OURS}'])} trials, or of "
             f"{len(samples[f'sigkill/{OURS}'])} for a fault.",
-            "### Targets",
-            targets_table(samples),
+            _table(["Measure", "Result"], [row[:2] for row in targets.rows(samples)]),
             "### Beside other electors",
             _table(["", *ELECTORS], peers),
             "### Seconds with two leaders",
