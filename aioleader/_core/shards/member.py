@@ -134,6 +134,7 @@ class Member:
             self._tell_campaign(m.Tick())  # First, so that no shard starts past the deadline.
         match event:
             case sm.LeaseWatched(name, record, version):
+                self.overview.watch_is_live = True
                 self.overview.see(name, record, version, now.time)
                 if self._seating.route and name == self._seating.route.lease:
                     self._tell_campaign(m.Watched(record, version))

@@ -12,10 +12,11 @@ from functools import cached_property
 from typing import Any
 
 import attrs
-from attrs.validators import instance_of
+from attrs.validators import in_, instance_of
 
 from aioleader._core.record import Json, ShardSet
 from aioleader._core.shards.names import MOST_SEATS, MOST_SHARDS
+from aioleader._core.timing import INT32_MAX
 
 FORMAT = 1
 NOBODY = 0xFF
@@ -26,6 +27,10 @@ class Unreadable(Enum):
     NEWER = auto()
 
 
+def _up_to(most: int) -> Any:
+    return [instance_of(int), in_(range(1, most + 1))]
+
+
 @attrs.frozen(kw_only=True)
 class Entry:
     """One member: a term on a seat. Only that member adds or changes it."""
@@ -34,8 +39,8 @@ class Entry:
     uid: str = attrs.field(validator=instance_of(str))
     """Of the seat. With `token` and `duration`, it lets a newcomer notice a wipe of that."""
     token: int = attrs.field(validator=instance_of(int))
-    duration: int = attrs.field(validator=instance_of(int))
-    count: int = attrs.field(validator=attrs.validators.in_(range(1, MOST_SHARDS + 1)))
+    duration: int = attrs.field(validator=_up_to(INT32_MAX))
+    count: int = attrs.field(validator=_up_to(MOST_SHARDS))
     settled: bool = False
     leaving: bool = False
     stuck: bool = False

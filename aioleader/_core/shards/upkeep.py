@@ -67,8 +67,10 @@ class Upkeep:
 
     def _on_written(self, write: m.Write, result: object, now: float) -> None:
         self._write_error = result if isinstance(result, BackendError) else None
-        # A webhook that changes the table could make us spin, so that is a setback too.
-        if isinstance(result, Record) and result.table == write.record.table:
+        # A write that lands but leaves its own cause is a setback too, or we would spin. A webhook
+        # may change the table, and after a restore our own token may be from the future.
+        is_stored = isinstance(result, Record) and result.table == write.record.table
+        if is_stored and not (write.record.table and self._overview.unreadable):
             self._setbacks = 0
             return
         self._setbacks, self._failed_write = self._setbacks + 1, write

@@ -73,6 +73,17 @@ def change_count(cast, replica, seconds):
         world.after(delay, each.stop)
 
 
+def lost_lists(_, replica, seconds):
+    replica.lists_lost_until = replica.world.now + seconds
+    replica.world.disturb(seconds + replica.link.timeout)
+
+
+def deaf(cast, replica, seconds):
+    """Its own writes still work, so it keeps its seat but learns nothing of the others."""
+    faults.lossy_watch(replica, seconds)
+    replica.world.after(0.05, lost_lists, cast, replica, seconds)
+
+
 # The table.
 
 
@@ -145,6 +156,13 @@ def erase_claims(_, replica, __):
         seat.overwrite(attrs.evolve(seat.record, seat_note=note))
 
 
+def old_claims_put_back(_, replica, __):
+    if seat := _seat_of(replica):
+        notes = [commit.record.seat_note for commit in seat.log[-6:] if commit.record]
+        note = replica.world.random.choice(notes or [None])
+        seat.overwrite(attrs.evolve(seat.record, seat_note=note))
+
+
 def old_seat_put_back(_, replica, __):
     if seat := _seat_of(replica):
         _put_back(seat, replica.world.random)
@@ -186,16 +204,18 @@ _IN_A_REPLICA = [faults.backlog, faults.stall, faults.lossy_watch]
 _OF_WATCHES = [faults.silent_watch, faults.lossy_watch, faults.broken_watch]
 NETWORK = [_of_a_process(each) for each in faults.NETWORK]
 PROCESS = [_of_a_process(each) for each in faults.PROCESS + _IN_A_REPLICA]
-WATCHES = [_of_a_process(each) for each in _OF_WATCHES]
+WATCHES = [*map(_of_a_process, _OF_WATCHES), lost_lists, deaf]
 MEMBERS = [join, join, leave, _of_a_process(faults.stop), stuck_work]
 TABLE = [
     *(garble_table, delete_table, old_table_put_back, old_table_put_back),
     *(rewrite_owners, rewrite_owners, rewrite_owners, rewrite_owners_only, newer_table),
 ]
 SEATS_STILL_HELD = [
-    strip_claims,
+    *(strip_claims, old_claims_put_back),
     *map(_of_a_seat, [faults.rename_holder, faults.clear_holder, *faults.HARMLESS_EDITS]),
     _of_a_seat(faults.strip_annotation),
 ]
 SEATS_DELETED = [_of_a_seat(faults.delete), _of_a_seat(faults.recreate_empty)]
 SEATS = [*map(_of_a_seat, faults.EDITS), strip_claims, erase_claims, *[old_seat_put_back] * 4]
+EDITS = {*TABLE, *SEATS_STILL_HELD, *SEATS_DELETED, *SEATS, delete_all, restore}
+cut_off, lossy_watch = _of_a_process(faults.black_hole), _of_a_process(faults.lossy_watch)

@@ -4,6 +4,7 @@ from collections import Counter
 
 from tests.simulation.history import History
 from tests.simulation.judge import Violation
+from tests.simulation.shards import faults
 from tests.simulation.shards.cast import Cast
 from tests.simulation.shards.world import ShardWorld
 
@@ -49,7 +50,7 @@ class ShardHistory(History):
         length = self.cast.scale * random.uniform(0.5, 1.5)
         for _ in range(random.choice([1, 2, 2, 2, 3])):
             world.at(random.choice([0, 0.3]) * random.random(), self.cast.start)
-        self.draw_faults(random.randint(3, 9), length)
+        self.draw_faults(random.randint(2, 8), length)
         world.run(length)
         self._calm_down()
 
@@ -59,7 +60,19 @@ class ShardHistory(History):
             target = target if target in alive else self.random.choice(alive)
             seconds = self._draw_seconds(target)
             self.world.note("FAULT", fault.__name__, "at", target, "for", seconds)
+            if fault in faults.EDITS:
+                self._make_it_count(target)
             fault(self.cast, target, seconds)
+
+    def _make_it_count(self, target):
+        """An edit does the most harm if its victim or a rival misses it, or a newcomer follows."""
+        random = self.random
+        if random.random() < 0.4:
+            self.strike(random.choice([faults.cut_off, faults.lossy_watch]), target)
+        if random.random() < 0.2:
+            self.strike(faults.lossy_watch)
+        if random.random() < 0.3:
+            self.world.after(random.random() / 4, self.strike, faults.join)
 
     def _calm_down(self):
         world, cast = self.world, self.cast

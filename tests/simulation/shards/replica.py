@@ -7,6 +7,7 @@ from aioleader._core.directory import Listing
 from aioleader._core.record import Record
 from aioleader._core.shards.member import Member, ShardOptions
 from aioleader._core.shards.messages import LeaseWatched
+from tests.simulation.link import TIMEOUT
 from tests.simulation.replica import SENT, Replica
 from tests.simulation.shards.conduct import Conduct
 from tests.simulation.shards.store import NAMES, is_checkpoint
@@ -18,6 +19,7 @@ LIST_SENT = "a list is sent"  # One more `Moment`.
 class ShardReplica(Replica):
     def __init__(self, world, name, timing, count, settle, **options):
         self.options = ShardOptions(NAMES, count, settle)
+        self.lists_lost_until = 0.0  # They are the heaviest requests, and a server may shed them.
         super().__init__(world, name, timing, **options)
 
     def _assemble(self, world, timing):
@@ -36,7 +38,7 @@ class ShardReplica(Replica):
     def _call(self, request, answer):
         store, moment = self.world.store, None
         if type(request) is m.ListLeases:
-            operation, moment = store.list, LIST_SENT
+            operation, moment = self._list, LIST_SENT
         elif type(request) is m.Write:
             operation = partial(store[request.route.lease].write, request.record, self)
             moment = SENT.get(request.purpose)
@@ -44,6 +46,9 @@ class ShardReplica(Replica):
             operation = store[request.route.lease].read
         self.link.call(operation, answer, request.fresh)
         self.world.reach(moment, self)
+
+    def _list(self):
+        return TIMEOUT if self.world.now < self.lists_lost_until else self.world.store.list()
 
     def _on_answer(self, request, sightings, result):
         if type(result) is Record:

@@ -23,6 +23,7 @@ class ShardWork:
         self.exits_on_overrun = False  # As with `exit_on="overrun"`, also if the loop is blocked.
         self.stalls = False  # Whether its next renewal is held up on the way to the term.
         self.on_started = lambda ownership: None
+        self.split = lambda shards: replica.world.random.randint(0, len(shards))
         self._replica, self._world = replica, replica.world
         self._token = 0
         self._deadline = 0.0
@@ -46,6 +47,7 @@ class ShardWork:
     def begin(self, begin):
         if self.owned:
             self._fail("one term at a time", "takes a seat while the work of its last one runs")
+        self._replica.note_action(begin)
         self._world.note(self._replica.name, begin)
         self.tenure, self._token = self._world.judge.tenures[begin.record.term], begin.token
         self.seat, self.seated_at = begin.record.source["commit"].name, self._world.now
@@ -110,14 +112,14 @@ class ShardWork:
         world.reach(Moment.TERM_BEGUN, self._replica)
 
     def _stop(self, shards, lost):
-        """Some of them end together, and the rest at another time."""
+        """Those up to the `split` end together, and the rest at another time."""
         replica, world = self._replica, self._world
         if lost:
             self._lost.update(shards)
             self.calls = {call: by for call, by in self.calls.items() if by.shard not in shards}
         shards = [shard for shard in shards if shard not in self.stopping]
         self.stopping.update(shards)
-        split = world.random.randint(0, len(shards))
+        split = self.split(shards)
         ends_at = world.now + replica.cleanup
         if split < len(shards):
             world.at(max(ends_at, self.stuck_until), replica.run, self._finish, shards[split:])

@@ -1,0 +1,80 @@
+"""Stories of a shard's saves: shard 11."""
+
+from aioleader._core.errors import BackendError, LeadershipLost
+from aioleader._core.shards import messages as sm
+from tests.simulation.shards.stage import Stage
+
+
+def saver(**options):
+    stage = Stage()
+    a = stage.join("a", **options)
+    a.save_to(3)
+    return stage, a
+
+
+def test_the_next_owner_loads_what_the_last_one_saved():
+    stage, _ = saver()
+    assert stage.join("b").load(3) == {"x": 1}
+
+
+def test_no_save_of_the_last_owner_lands_after_a_load():
+    stage, a = saver()
+    a.link.out = 16
+    a.save_to(3)
+    a.exit()
+    b = stage.join("b")
+    stage.wait(15)
+    assert b.load(3) == {"x": 1}
+    stage.wait(2)
+    assert stage.stored(3) == {"x": 1}
+
+
+def test_an_owner_that_finds_a_higher_stamp_has_lost_the_shard_and_claims_it_anew():
+    stage, a = saver()
+    token = a.work.owned[3].token
+    stage.edit(stage.checkpoints(3), owner_token=token + 1)
+    a.save_to(3)
+    assert stage.stored(3) == {"x": 1}
+    assert a.work.owned[3].token > token
+
+
+def test_a_stamp_above_the_version_of_its_lease_is_void():
+    stage, a = saver()
+    stage.edit(stage.checkpoints(3), owner_token=10**6)
+    a.save_to(3)
+    assert stage.stored(3) == {"x": 2}
+
+
+def test_the_owner_writes_its_own_copy_over_a_deletion_and_warns():
+    stage, a = saver()
+    stage.checkpoints(3).delete()
+    a.save_to(3, "y")
+    assert stage.stored(3) == {"x": 1, "y": 2}
+    assert a.did(sm.CheckpointsLost) == [sm.CheckpointsLost(3)]
+
+
+def test_a_save_that_meets_a_conflict_is_sent_again():
+    stage, a = saver()
+    stage.checkpoints(3).edit()
+    a.save_to(3)
+    assert stage.stored(3) == {"x": 2}
+
+
+def test_saves_work_during_a_cleanup_until_the_grace_ends():
+    stage, a = saver(cleanup=5, grace=1)
+    a.work.split = lambda _: 0
+    stage.join("b")
+    a.save_to(3)
+    stage.wait(1)
+    a.save_to(3)
+    assert stage.stored(3) == {"x": 2}
+    assert isinstance(a.did(sm.CheckpointSettled)[-1].error, LeadershipLost)
+
+
+def test_a_save_that_the_server_refuses_raises_and_costs_no_shard():
+    stage, a = saver()
+    refusal = BackendError("403", status=403, refused=True)
+    stage.checkpoints(3).write = lambda *_: refusal
+    a.save_to(3)
+    assert a.did(sm.CheckpointSettled)[-1].error is refusal
+    assert a.shards == {0, 1, 2, 3}

@@ -1,0 +1,102 @@
+"""The world of shards with no chance faults, for stories. Its judge excuses nothing."""
+
+import attrs
+
+from aioleader._core import messages as m
+from aioleader._core.saved import Section
+from aioleader._core.shards.table import read_table, table_text
+from aioleader._core.timing import Timing
+from tests.simulation.shards.replica import ShardReplica
+from tests.simulation.shards.store import NAMES
+from tests.simulation.shards.world import ShardWorld
+
+MOMENT = 0.2  # Enough for a whole move.
+
+
+class Actor(ShardReplica):
+    @property
+    def shards(self):
+        return set(self.work.owned) - self.work.stopping
+
+    @property
+    def seat(self):
+        """The Lease of its last term."""
+        return self.world.store[self.work.seat]
+
+    def did(self, kind, since=0):
+        return [each for time, each in self.actions if isinstance(each, kind) and time >= since]
+
+    def table_writes(self, since=0):
+        return [each for each in self.did(m.Write, since) if each.route.lease == NAMES.table]
+
+    def load(self, shard):
+        self.work.load(self.work.owned[shard])
+        self.world.wait()
+        return self.campaign.saved(shard).values
+
+    def save_to(self, shard, key="x"):
+        self.work.save(self.work.owned[shard], key)
+        self.world.wait(2 * MOMENT)  # After a conflict there is a pause.
+
+
+class Stage(ShardWorld):
+    def __init__(self, seed=0):
+        super().__init__(seed)
+        self.judge.strict = True
+
+    def start(self, name, *timings, count=4, settle=0, cleanup=0, grace=20, **options):
+        """At 15/10/2 s unless told otherwise."""
+        timing = Timing.checked(*timings, shutdown_grace=grace)
+        actor = Actor(self, name, timing, count, settle, **options)
+        actor.cleanup = cleanup
+        return actor
+
+    def join(self, name, *timings, **options):
+        actor = self.start(name, *timings, **options)
+        self.wait()
+        return actor
+
+    def wait(self, seconds=MOMENT):
+        self.run(seconds)
+
+    def until(self, moment):
+        """Run up to the step in which `moment` next comes to anyone."""
+        self.on_next(moment, lambda _: setattr(self, "over", True))
+        self.run(60)
+        assert self.over
+        self.over = False
+
+    @property
+    def table(self):
+        return read_table(self.store.table.record.table)
+
+    def edit(self, lease, **changes):
+        lease.overwrite(attrs.evolve(lease.record, **changes))
+
+    def edit_table(self, **changes):
+        """With a valid checksum."""
+        self.edit(self.store.table, table=table_text(attrs.evolve(self.table, **changes)))
+
+    def checkpoints(self, shard, count=4):
+        return self.store[NAMES.checkpoint(shard, count)]
+
+    def stored(self, shard):
+        return self.checkpoints(shard).record.saved[Section.STATE].values
+
+
+def pair(seed=0, **options):
+    """A stage on which `a` has shards 0 and 1, and `b` has 2 and 3. `options` are for `a`."""
+    stage = Stage(seed)
+    a, b = stage.join("a", **options), stage.join("b")
+    stage.wait(options.get("cleanup", 0))
+    assert (a.shards, b.shards) == ({0, 1}, {2, 3})
+    return stage, a, b
+
+
+def gets_all(stage, actor, after):
+    """Whether `actor` starts the last shards `after` so many seconds, give or take a renewal."""
+    before = actor.shards
+    stage.wait(after - 2.5)
+    has_waited = actor.shards <= before
+    stage.wait(3)
+    return has_waited and actor.shards == {0, 1, 2, 3}
