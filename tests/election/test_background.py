@@ -192,3 +192,33 @@ def test_a_forked_child_does_not_lead_and_its_exit_leaves_the_parent_alone(spawn
     assert program.stdout == "child: False False False\nparent: True True\ncleaned up\n"
     assert "call start() only after the fork" in program.stderr
     assert is_released()
+
+
+SHARDS = """
+import os, threading, time
+from aioleader import BackgroundThread
+from aioleader.shards import Shards
+
+shards, working = Shards("work", 40, backend="local"), threading.Barrier(41)
+
+def work(term):
+    working.wait()  # For more threads than asyncio's own pool ever has.
+    while not term.stopping:
+        time.sleep(0.05)
+    os.write(1, b"cleaned up\\n")
+
+shards.job(lambda shard, term: term.to_thread(work, term))
+BackgroundThread(shards).start()
+working.wait()
+if not os.fork():
+    print("child:", len(shards.owned))
+    os._exit(0)
+os.wait()
+print("parent:", len(shards.owned))
+"""
+
+
+def test_shards_run_a_sync_job_each_and_a_forked_child_owns_none(spawn):
+    program = spawn([sys.executable, "-c", SHARDS])
+    assert program.wait() == 0
+    assert program.stdout == "child: 0\nparent: 40\n" + "cleaned up\n" * 40
