@@ -393,6 +393,9 @@ class Campaign:
         now, failures = self._now.time, self._retries.failures
         self._actions += self._inviter.settle(now)
         self._drop_needless_ask()
+        # Choice 3: at the usual pace, a successor with no watch would miss its head start.
+        is_next = self._succession.awaits_handover(now)
+        self._watch.poll_period = self._timing.rank_step if is_next else self._timing.retry_period
         if self._stopped and self.role is Role.FOLLOWER and self._has_departed():
             self.finished, self.wake_at = True, inf
             return

@@ -151,6 +151,8 @@ class WatchHealth:
     def __init__(self, view: View, retry_period: float) -> None:
         self.rewatch_at = inf
         """When the watch counts as dead, unless it delivers something first."""
+        self.poll_period = retry_period
+        """The time between reads while there is no watch."""
         self._view = view
         self._retry_period = retry_period
         self._live = True
@@ -164,7 +166,7 @@ class WatchHealth:
         if not view.sightings:
             return -inf
         if not self._live:
-            return self._last_read + self._retry_period
+            return self._last_read + self.poll_period
         silent_at = view.silent_at
         held = view.record and view.record.spec.holder
         read_at = silent_at if held and self._last_read < silent_at else inf

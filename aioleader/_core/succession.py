@@ -28,6 +28,8 @@ class Succession:
         self.terminating = False
         self._view, self._takeover, self._step = view, takeover, timing.rank_step
         self._identity, self._preference = identity, preference
+        self._longest_handover = timing.shutdown_grace + timing.lease_duration
+        self._outlived: Invitation | None = None  # Seen under a later holder than its own.
         self._eligible_since = inf if preference.has_check else -inf
         self._noes = 0  # In a row.
         self._freed_at = -inf  # The last news that may have made the Lease free.
@@ -55,6 +57,10 @@ class Succession:
 
     def see(self, sighting: Sighting, now: float) -> None:
         record, before = sighting.record, sighting.before
+        if record and record.spec.holder:
+            # Go and the first release carry an invitation along. If `leaseTransitions` is reset
+            # or not raised, it would pass for one of the release that ends their own term.
+            self._outlived = None if record.current_invitation else record.invitation
         if record is None or before is None:
             if record or before or self._view.sightings == 1:
                 self._freed_at = self._term_seen_at = self._invitation_seen_at = now
@@ -77,13 +83,21 @@ class Succession:
     def _rank_steps(self) -> int:
         return LAST_RANK + 1 if self.terminating else min(self._preference.rank or 0, LAST_RANK)
 
+    @property
+    def _successor(self) -> str | None:
+        """Who has accepted to follow the present term, or the one that was just released."""
+        invitation = self._view.record and self._view.record.current_invitation
+        return invitation.accepted_by if invitation and invitation != self._outlived else None
+
     def _steps_to_wait(self) -> int:
-        record = self._view.record
-        invitation = record.current_invitation if record and record.is_release else None
-        if invitation is None or invitation.accepted_by is None:
+        if self._successor is None:
             return self._rank_steps
-        is_successor = invitation.accepted_by == self._identity and not self.terminating
+        is_successor = self._successor == self._identity and not self.terminating
         return 0 if is_successor else self._rank_steps + HEAD_START
+
+    def awaits_handover(self, now: float) -> bool:
+        """Whether the holder is making way for this candidate. A Go namesake never does."""
+        return now < self._asked_at + self._longest_handover and self._successor == self._identity
 
     def could_follow(self, now: float) -> bool:
         """Whether there is a holder to ask, and this candidate would take its place."""
@@ -116,6 +130,8 @@ class Succession:
         rank, after = self._preference.rank or 0, self._preference.preempt_after
         if after is None or rank >= (record.holders_rank or 0):
             return inf
+        if (invitation := record.current_invitation) and invitation.to is not None:
+            return inf  # Whoever invited would take this request for the invitee's acceptance.
         return max(self._eligible_since, self._term_seen_at) + after + self._rank_steps * self._step
 
     def request(self, record: Record, now: float) -> Record:
