@@ -152,8 +152,9 @@ class Capacity:
         while self._answered_at[0] < now - span:
             self._answered_at.popleft()
         needed = int(2 * len(self._answered_at) / span * bare)
-        if now - self._silence_ended_at < 3 * bare:
-            # The connections that the silence opened need this long to show what they can carry.
+        # The connections that a silence opened need three round trips to show what they carry. But
+        # if our own loop is what is slow, more handshakes would only slow it further.
+        if now - self._silence_ended_at < 3 * bare and bare > TURNS_IN_A_REQUEST * self._loop_turn:
             needed = self.most
         self.wanted = max(min(needed, self.most), FEWEST_CONNECTIONS)
 
