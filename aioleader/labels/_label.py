@@ -17,6 +17,7 @@ from aioleader._pod import pod_name
 from aioleader._runtime.term import Term
 from aioleader.backends._base import provider_of
 from aioleader.backends._choice import choose_backend
+from aioleader.labels._own_pod import OwnPod
 from aioleader.labels._pods import Pods
 from aioleader.labels._reconcilers import FollowerReconciler, LeaderReconciler, retry_pause
 from aioleader.labels._selector import check_selector
@@ -67,6 +68,7 @@ class LeaderLabel(Component):
         self._election, self._key = election, key
         self._selector = check_selector(selector, key)
         self._pod = check_name(pod_name() if pod is None else pod, "pod name (pod= or POD_NAME)")
+        self._own = OwnPod(self._pod, self._candidate.note_terminating)
         self._namespace = options.namespace if namespace is None else check_namespace(namespace)
 
     def __repr__(self) -> str:
@@ -110,7 +112,7 @@ class LeaderLabel(Component):
             await pause(0)
 
     async def _follow(self, pods: Pods, lease: Store) -> None:
-        reconciler = FollowerReconciler(pods, self._election, self._pod, lease)
+        reconciler = FollowerReconciler(pods, self._election, self._own, lease)
         async with aclosing(reconciler):
             while not self._election.is_leader:
                 reconciler.review()
@@ -119,7 +121,7 @@ class LeaderLabel(Component):
     async def _lead(self, pods: Pods) -> None:
         async with self._election.lead() as term:  # The release waits for this block.
             try:
-                reconciler = LeaderReconciler(pods, self._election, self._pod, self._selector, term)
+                reconciler = LeaderReconciler(pods, self._election, self._own, self._selector, term)
                 async with aclosing(reconciler):
                     await anyio.sleep_forever()
             finally:

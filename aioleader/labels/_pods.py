@@ -17,6 +17,7 @@ from aioleader._kube.watch import Watch
 
 _LIST_HEADERS = {"Accept": METADATA_ONLY["Accept"].replace("Metadata", "MetadataList")}
 _PATCH_HEADERS = {**METADATA_ONLY, "Content-Type": "application/merge-patch+json"}
+_MIRROR = "kubernetes.io/config.mirror"
 
 # A patch that conflicts proves that a pod has changed. A watch that has been silent for this many
 # seconds by then has missed that change, so it is replaced.
@@ -31,9 +32,12 @@ def field_manager(identity: str) -> str:
 @attrs.frozen
 class Pod:
     name: str
+    uid: str
     version: int
     labelled: bool
     terminating: bool
+    is_mirror: bool
+    """Whether it only shows a static pod, which runs on when this is deleted and made again."""
     labelled_by: frozenset[str]
     """The field managers that own the label."""
 
@@ -77,9 +81,11 @@ class Pods:
             metadata = pod["metadata"]
             return Pod(
                 name=metadata["name"],
+                uid=metadata["uid"],
                 version=int(metadata["resourceVersion"]),
                 labelled=(metadata.get("labels") or {}).get(self.key) == "true",
                 terminating=bool(metadata.get("deletionTimestamp")),
+                is_mirror=_MIRROR in (metadata.get("annotations") or ()),
                 labelled_by=self._managers(metadata),
             )
         except (AttributeError, KeyError, TypeError, ValueError) as error:

@@ -10,8 +10,9 @@ from aioleader._component import FailureLog, pause
 from aioleader._core.errors import BackendError
 from aioleader._core.store import Store
 from aioleader._core.timing import backoff
-from aioleader._election import Election, candidate_of
+from aioleader._election import Election
 from aioleader._runtime.term import Term
+from aioleader.labels._own_pod import OwnPod
 from aioleader.labels._pods import Pod, Pods, PodView, field_manager
 
 PATCHES_AT_ONCE = 10
@@ -33,7 +34,9 @@ class Reconciler(ABC):
     Each patch is conditional on the version that was judged, so a late one undoes nothing newer.
     """
 
-    def __init__(self, pods: Pods, election: Election, own: str, query: Mapping[str, str]) -> None:
+    def __init__(
+        self, pods: Pods, election: Election, own: OwnPod, query: Mapping[str, str]
+    ) -> None:
         self._pods, self._election, self._own = pods, election, own
         self._tasks = Tasks()
         self._slots = asyncio.Semaphore(PATCHES_AT_ONCE)
@@ -58,13 +61,12 @@ class Reconciler(ABC):
 
     def review(self) -> None:
         """Start a correction for each pod that is wrong and has none under way."""
-        if self._own in self._view.known:
+        if own := self._view.known.get(self._own.name):
             self._own_pod_missing.recovered()
-            if self._view.known[self._own].terminating:
-                candidate_of(self._election).note_terminating()
+            self._own.see(own)
         elif self._view.listed:
             self._own_pod_missing.failed("missing", "%s", self._without_own_pod())
-        for name in (self._view.labelled | {self._own}) - self._correcting:
+        for name in (self._view.labelled | {self._own.name}) - self._correcting:
             if self._wrong_pod(name):
                 self._correcting.add(name)
                 self._tasks.spawn(self._correct(name))
@@ -111,22 +113,22 @@ class Reconciler(ABC):
 class LeaderReconciler(Reconciler):
     """Takes the label off every other pod that matches, and then puts it on its own."""
 
-    def __init__(self, pods: Pods, election: Election, own: str, selector: str, term: Term) -> None:
+    def __init__(
+        self, pods: Pods, election: Election, own: OwnPod, selector: str, term: Term
+    ) -> None:
         super().__init__(pods, election, own, {"labelSelector": selector})
         self._selector, self._term = selector, term
         self._was_terminating = False
 
     def review(self) -> None:
         super().review()
-        own = self._view.known.get(self._own)
-        terminating = bool(own and own.terminating)
-        if terminating and not self._was_terminating:  # Each rollout does this, so no warning.
-            log.info("pod %s leads but is terminating, so it invites a successor", self._own)
-        self._was_terminating = terminating
+        if self._own.terminating and not self._was_terminating:
+            self._was_terminating = True  # Each rollout does this, so it is no warning.
+            log.info("pod %s leads but is terminating, so it invites a successor", self._own.name)
 
     def _without_own_pod(self) -> str:
         return (
-            f"this process leads, but no pod {self._pods.namespace}/{self._own} matches "
+            f"this process leads, but no pod {self._pods.namespace}/{self._own.name} matches "
             f"{self._selector!r}, so none gets the label: check pod= or POD_NAME, namespace= "
             "and selector="
         )
@@ -134,7 +136,7 @@ class LeaderReconciler(Reconciler):
     def _is_wrong(self, pod: Pod) -> bool:
         if self._term.stopping:  # It reads the clock, so it holds even before the cancel comes.
             return False
-        if pod.name != self._own or pod.terminating:
+        if pod.name != self._own.name or pod.terminating or self._own.terminating:
             return pod.labelled
         return not self._view.labelled
 
@@ -142,14 +144,14 @@ class LeaderReconciler(Reconciler):
 class FollowerReconciler(Reconciler):
     """Takes a leftover label off its own pod, unless another worker in that pod holds the Lease."""
 
-    def __init__(self, pods: Pods, election: Election, own: str, lease: Store) -> None:
-        super().__init__(pods, election, own, {"fieldSelector": f"metadata.name={own}"})
+    def __init__(self, pods: Pods, election: Election, own: OwnPod, lease: Store) -> None:
+        super().__init__(pods, election, own, {"fieldSelector": f"metadata.name={own.name}"})
         self._lease = lease
 
     def _without_own_pod(self) -> str:
         return (
-            f"there is no pod {self._pods.namespace}/{self._own}, so none will get the label when "
-            "this process leads: check pod= or POD_NAME, and namespace="
+            f"there is no pod {self._pods.namespace}/{self._own.name}, so none will get the label "
+            "when this process leads: check pod= or POD_NAME, and namespace="
         )
 
     def _is_wrong(self, pod: Pod) -> bool:

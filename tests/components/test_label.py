@@ -1,49 +1,19 @@
 import asyncio
-import contextlib
 
 import pytest
 
 from aioleader import BackendError, Election
 from aioleader.labels import LeaderLabel
+from tests.components.labelled import LEASE, hold, on_pods, replica, story
 from tests.components.virtual import PODS, Link, now
 
 pytestmark = pytest.mark.looptime
-
-LEASE = "/apis/coordination.k8s.io/v1/namespaces/default/leases/web"
 
 
 @pytest.fixture(autouse=True)
 def pods(server):
     for name in ("a", "b", "c"):
         server.set_label(name, None)
-
-
-@contextlib.asynccontextmanager
-async def replica(link, pod, **options):
-    election = Election("web", backend=link, **options)
-    async with election.running(), LeaderLabel(election, selector="app=web", pod=pod):
-        await asyncio.sleep(0.01)
-        yield election
-
-
-def story(server, since=0):
-    """Each change of a label, and each release."""
-    told = []
-    for _, path, subject in server.events[since:]:
-        if path.startswith(PODS):
-            metadata = subject["metadata"]
-            told.append(("+" if metadata["labels"]["leader"] else "-") + metadata["name"])
-        elif not subject["spec"]["holderIdentity"]:
-            told.append("release")
-    return told
-
-
-def on_pods(fault, name=None):
-    return lambda call: fault if call.resource == "pods" and name in (None, call.name) else None
-
-
-def hold(server, holder):
-    server.store(LEASE, {}, spec={"holderIdentity": holder, "leaseDurationSeconds": 3600})
 
 
 async def test_stale_labels_go_ten_at_a_time_and_before_the_new_one(server, link):

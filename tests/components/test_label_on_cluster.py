@@ -10,12 +10,10 @@ from aioleader import Election
 from aioleader.labels import LeaderLabel
 from tests.support.cluster import lease_rule
 from tests.support.paths import IMPORT_ROOT
+from tests.support.pods import LABEL_RULE, Pods
 from tests.support.waiting import eventually
 
-RULES = [
-    lease_rule("get", "watch", "create", "update", names=["web"]),
-    {"apiGroups": [""], "resources": ["pods"], "verbs": ["list", "watch", "patch"]},
-]
+RULES = [lease_rule("get", "watch", "create", "update", names=["web"]), LABEL_RULE]
 SHORT = {"lease_duration": 5, "renew_deadline": 4, "retry_period": 0.5}
 
 REPLICA = f"""
@@ -30,32 +28,6 @@ async def main():
 
 asyncio.run(main())
 """
-
-
-class Pods:
-    def __init__(self, cluster, namespace):
-        self._cluster, self._path = cluster, f"/api/v1/namespaces/{namespace}/pods"
-
-    def create(self, name, labels=(), **metadata):
-        metadata = {"name": name, "labels": {"app": "web", **dict(labels)}, **metadata}
-        spec = {"containers": [{"name": "app", "image": "app"}]}
-        return self._cluster.request("POST", self._path, {"metadata": metadata, "spec": spec})
-
-    def request(self, method, name, body=None):
-        return self._cluster.request(method, f"{self._path}/{name}", body)
-
-    def label(self, name, value):
-        self.request("PATCH", name, {"metadata": {"labels": {"leader": value}}})
-
-    def version(self, name):
-        return int(self.request("GET", name)["metadata"]["resourceVersion"])
-
-    def labelled(self):
-        found = self._cluster.get(f"{self._path}?labelSelector=leader%3Dtrue")
-        return {pod["metadata"]["name"] for pod in found["items"]}
-
-    async def settle_on(self, *names):
-        await eventually(lambda: self.labelled() == set(names))
 
 
 @pytest.fixture
@@ -176,6 +148,38 @@ async def test_a_terminating_leader_loses_the_label(pods, replica):
         pods.label("b", "true")
         await pods.settle_on()
         assert election.is_leader
+
+
+async def test_a_terminating_leader_hands_over_with_the_labels_own_rights(
+    cluster, namespace, pods, replica
+):
+    async with replica("a") as (first, _):
+        await pods.settle_on("a")
+        async with replica("b") as (second, _):
+            pods.delete("a")
+            await pods.settle_on("b")
+            assert pods.version("a") < second.term.token
+            await eventually(lambda: first.report().holder == second.identity)
+    assert not cluster.requests(namespace=namespace, status=403)
+
+
+async def test_a_leader_whose_pod_is_deleted_by_force_hands_over_to_its_namesake(
+    cluster, namespace, pods, replica
+):
+    def annotations():
+        return cluster.lease(namespace, "web")["metadata"]["annotations"]
+
+    async with replica("a") as (old, _):
+        await pods.settle_on("a")
+        pods.delete("a", force=True)
+        await eventually(lambda: "aioleader/invitation" in annotations())
+        pods.create("a", {"leader": "true"})
+        await pods.settle_on()
+        assert old.is_leader
+        async with replica("a") as (new, _):
+            await pods.settle_on("a")
+            assert new.term.token < pods.version("a")
+            assert "aioleader/invitation" not in annotations()
 
 
 async def test_a_follower_worker_in_the_leaders_pod_never_removes_the_label(cluster, pods, replica):
