@@ -78,7 +78,7 @@ class BaseDriver(ABC, Generic[M_co]):
     @abstractmethod
     def rewatch(self, silent_for: float) -> None: ...
 
-    def _loop_is_closing(self) -> bool:
+    def loop_is_closing(self) -> bool:
         return bool(self._main.cancelling())
 
     async def _start(self) -> None:

@@ -38,7 +38,7 @@ class Driver(BaseDriver[Campaign]):
     def _make_terms(self) -> TermManager:
         saved, feed = self.campaign.saved, self.feed
         return TermManager(
-            self.options, saved, self.clock, self._observers, feed, self._loop_is_closing
+            self.options, saved, self.clock, self._observers, feed, self.loop_is_closing
         )
 
     async def _prepare_and_watch(self) -> None:

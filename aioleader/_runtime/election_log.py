@@ -1,9 +1,7 @@
 """The log of one election: who leads, why this replica waits, and why a term ended."""
 
-import asyncio
 import logging
 from math import inf
-from weakref import WeakKeyDictionary
 
 from aioleader._aio import log
 from aioleader._core import messages as m
@@ -12,15 +10,11 @@ from aioleader._core.errors import EXPLANATIONS, VOLUNTARY, BackendError, LossRe
 from aioleader._core.names import printable
 from aioleader._runtime.driver import Driver
 from aioleader._runtime.observers import Observer
+from aioleader._runtime.slowness import SlownessLog
 from aioleader._runtime.term_state import TermState
 
 FAR_LONGER = 4
 """A wait of more than so many of our own durations is worth a warning."""
-TURNS_IN_A_RENEWAL = 6
-WARNING_PERIOD = 60.0
-
-# When each kind of slowness was last logged. It strikes all of a loop's elections together.
-_warned_at: WeakKeyDictionary[asyncio.AbstractEventLoop, dict[str, float]] = WeakKeyDictionary()
 
 
 class ElectionLog(Observer):
@@ -31,7 +25,7 @@ class ElectionLog(Observer):
         # What the log last said, so that it says only what has changed.
         self._failing = False
         self._wait: object = None
-        self._slowness: dict[str, str] = {}
+        self._slowness = SlownessLog(driver.options)
         self._say(logging.INFO, "campaigning as %s for %s", driver.identity, driver.store.place)
 
     def _say(self, level: int, message: str, *args: object) -> None:
@@ -54,7 +48,8 @@ class ElectionLog(Observer):
     def lost(self, term: TermState, reason: LossReason) -> None:
         why, record = EXPLANATIONS[reason], self._campaign.view.record
         if reason is LossReason.DEADLINE:
-            causes = [self._campaign.error, *self._find_slowness().values()]
+            slowness = self._slowness.find(self._campaign.round_trip, self._driver.loop_turn)
+            causes = [self._campaign.error, *slowness.values()]
             why += "".join(f" ({cause})" for cause in causes if cause)
         elif reason is LossReason.OVERWRITTEN and record:
             why += f" (its holder is now '{printable(record.spec.holder or '')}')"
@@ -76,7 +71,7 @@ class ElectionLog(Observer):
 
     def stepped(self) -> None:
         self._log_failures()
-        self._log_slowness()
+        self._slowness.warn(self._campaign.round_trip, self._driver.loop_turn)
         self._log_wait()
         if not self._driver.done.done():
             return
@@ -92,33 +87,6 @@ class ElectionLog(Observer):
         elif self._failing and not error:
             self._say(logging.INFO, "the backend answers again")
         self._failing = bool(error)
-
-    def _find_slowness(self) -> dict[str, str]:
-        """What is past half of its limit. Two round trips in a row must fit in the deadline."""
-        round_trip, turn, found = self._campaign.round_trip, self._driver.loop_turn, {}
-        limit = self._timing.renew_deadline / 2
-        if turn > limit / TURNS_IN_A_RENEWAL / 2:
-            found["loop"] = (
-                f"the event loop is slow: one turn took {turn:.2f} s, and turns of "
-                f"{limit / TURNS_IN_A_RENEWAL:.2g} s in a row can cost a term. Move blocking "
-                "code to a thread, give the process more CPU, or lengthen the timings"
-            )
-        elif round_trip > limit / 2:
-            found["write"] = (
-                f"the backend is slow: a write took {round_trip:.1f} s, and a term survives only "
-                f"round trips under {limit:.3g} s. Look for an overloaded server or a dead "
-                "admission webhook, or lengthen the timings"
-            )
-        return found
-
-    def _log_slowness(self) -> None:
-        known, self._slowness = self._slowness, self._find_slowness()
-        for kind, text in self._slowness.items() - known.items():
-            loop = asyncio.get_running_loop()
-            warned_at = _warned_at.setdefault(loop, {})
-            if loop.time() >= warned_at.get(kind, -inf) + WARNING_PERIOD:
-                warned_at[kind] = loop.time()
-                self._say(logging.WARNING, "%s", text)
 
     def _log_wait(self) -> None:
         view = self._campaign.view

@@ -63,6 +63,9 @@ class Job:
         """What raised, for the log."""
         return f"the job {printable(getattr(self.function, '__qualname__', self.name))}"
 
+    def log_failure(self, election: str, error: Exception, outcome: str) -> None:
+        log.error("%s: %s raised%s", election, self.describe(), outcome, exc_info=error)
+
 
 class Jobs(Observer):
     """The jobs and schedules of one election.
@@ -142,7 +145,7 @@ class Jobs(Observer):
             observer.job_failed(job.name)
         pause = job.pause_after_failure()
         outcome = f"; it goes on in {pause:g} s" if restarts else ""
-        log.error("%s: %s raised%s", self._election, job.describe(), outcome, exc_info=error)
+        job.log_failure(self._election, error, outcome)
         if restarts:
             # In a new task, because a failed one may be left with a cancel that nobody withdrew.
             term.call_later_if_leading(pause, partial(self.start, job, term))

@@ -5,43 +5,63 @@ import logging
 from aioleader._aio import log
 from aioleader._component import FailureLog
 from aioleader._core import messages as m
-from aioleader._core.errors import EXPLANATIONS, VOLUNTARY, LossReason
+from aioleader._core.errors import EXPLANATIONS, VOLUNTARY, BackendError, LossReason
+from aioleader._core.names import printable
 from aioleader._core.shards import messages as sm
 from aioleader._core.shards.masks import describe
 from aioleader._core.shards.table import Unreadable
 from aioleader._runtime.observers import Observer
+from aioleader._runtime.slowness import SlownessLog
 from aioleader._runtime.term_state import TermState
-from aioleader.shards._driver import ShardDriver
+from aioleader.shards._driver import Fence, ShardDriver
 from aioleader.shards._terms import stacks_of
 from aioleader.shards._waiting import why_waiting
+
+SEAT_EXPLANATIONS = EXPLANATIONS | {
+    LossReason.STOPPED: "this replica is stopping",
+    LossReason.JOB_FAILED: "the process or its event loop is ending",
+}
 
 
 class ShardLog(Observer):
     def __init__(self, driver: ShardDriver) -> None:
         self._driver, self._member = driver, driver.campaign
-        self._failures = FailureLog()
+        self._failures, self._slowness = FailureLog(), SlownessLog(driver.options)
         # What the log last said, so that it says only what has changed.
         self._error: object = None
         self._waiting: str | None = None
         self._table_is_wiped = False
+        self._fence: Fence | None = None
         count, place = self._member.options.count, driver.leases.directory.place
         self._say(logging.INFO, "sharing %d shards as %s, in %s", count, driver.identity, place)
 
     def _say(self, level: int, message: str, *args: object) -> None:
         log.log(level, f"%s: {message}", self._driver.options.name, *args)
 
+    @property
+    def _round_trip(self) -> float:
+        return self._member.campaign.round_trip if self._member.campaign else 0.0
+
     def began(self, term: TermState) -> None:
         self._say(logging.INFO, "a member, on seat %d", self._member.seat)
 
     def ended(self, term: TermState, reason: LossReason) -> None:
         if reason in VOLUNTARY:
-            self._say(logging.INFO, "giving up all shards: %s", EXPLANATIONS[reason])
+            self._say(logging.INFO, "giving up all shards: %s", SEAT_EXPLANATIONS[reason])
 
     def lost(self, term: TermState, reason: LossReason) -> None:
-        why, error = EXPLANATIONS[reason], self._member.error
-        if reason is LossReason.DEADLINE and error:
-            why += f" ({error})"
+        why = SEAT_EXPLANATIONS[reason]
+        if reason is LossReason.DEADLINE:
+            slowness = self._slowness.find(self._round_trip, self._driver.loop_turn)
+            causes = [self._member.error, *slowness.values()]
+            why += "".join(f" ({cause})" for cause in causes if cause)
         self._say(logging.WARNING, "lost its seat: %s; cancelling the work of all shards", why)
+
+    def renewed(self, latency: float) -> None:
+        self._say(logging.DEBUG, "renewed in %.0f ms", latency * 1000)
+
+    def refused(self, error: BackendError) -> None:
+        self._say(logging.ERROR, "cannot take part in the shards: %s", error)
 
     def shards_changed(self, notice: m.ShardNotice) -> None:
         match notice:
@@ -69,6 +89,8 @@ class ShardLog(Observer):
 
     def stepped(self) -> None:
         self._log_failures()
+        self._slowness.warn(self._round_trip, self._driver.loop_turn)
+        self._log_fence()
         overview = self._member.overview
         table_is_wiped = bool(overview.table) and overview.unreadable is Unreadable.GARBLED
         if table_is_wiped and not self._table_is_wiped:
@@ -84,6 +106,17 @@ class ShardLog(Observer):
                 self._say(logging.INFO, "left the shards, holding nothing")
             else:
                 self._say(logging.WARNING, "left without a confirmed release; the seat will expire")
+
+    def _log_fence(self) -> None:
+        fence, self._fence = self._fence, self._driver.last_fence
+        if self._fence is None or self._fence == fence:
+            return
+        view = self._member.overview.seats.views[self._fence.seat]
+        if view.holder_has_died(self._driver.clock.now()):
+            message = "there is proof that %s has died; freeing seat %d and its shards"
+        else:
+            message = "%s has stopped renewing; freeing seat %d and its shards"
+        self._say(logging.INFO, message, printable(self._fence.holder), self._fence.seat)
 
     def _log_failures(self) -> None:
         error, name = self._member.error, self._driver.options.name

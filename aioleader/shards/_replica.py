@@ -2,9 +2,7 @@
 from there to here."""
 
 from collections import Counter
-from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack
-from functools import partial
 
 import attrs
 
@@ -12,46 +10,42 @@ from aioleader._core.errors import UsageError
 from aioleader._core.shards.masks import shards_in
 from aioleader._core.shards.member import ShardOptions
 from aioleader._runtime.clock import Clock
-from aioleader._runtime.jobs import Job, name_of
 from aioleader._runtime.options import Options
 from aioleader._runtime.participant import Participant
 from aioleader._runtime.term import Term
 from aioleader.backends._base import Provider
 from aioleader.shards._driver import Leases, ShardDriver
+from aioleader.shards._jobs import JobOfAllShards, ShardJob, ShardJobFunction
 from aioleader.shards._log import ShardLog
 from aioleader.shards._report import Owner, ShardsReport
 from aioleader.shards._terms import ShardTerm
 from aioleader.shards._waiting import why_waiting
-
-ShardJobFunction = Callable[[int, Term], Awaitable[object]]
-
-
-class ShardJob(Job):
-    """One job, for one term of one shard."""
-
-    def __init__(self, function: ShardJobFunction, shard: int) -> None:
-        super().__init__(name_of(function), partial(function, shard), restarts=True)
-        self._shard = shard
-
-    def describe(self) -> str:
-        return f"{super().describe()} of shard {self._shard}"
 
 
 class Replica(Participant[ShardDriver]):
     def __init__(self, options: Options, shard_options: ShardOptions) -> None:
         super().__init__(options)
         self.shard_options = shard_options
-        self._functions: list[ShardJobFunction] = []
+        self._shard_jobs: list[JobOfAllShards] = []
 
     def add_job(self, function: ShardJobFunction) -> None:
-        self._functions.append(function)
+        job = JobOfAllShards(self.options.name, function)
+        self._shard_jobs.append(job)
         if self.driver:
             for shard in self.owned():
-                self.jobs.start(ShardJob(function, shard), self.driver.shard_terms[shard])
+                self._start_job(job, shard, self.driver.shard_terms[shard])
 
     def _start_jobs(self, shard: int, term: ShardTerm) -> None:
-        for function in self._functions:
-            self.jobs.start(ShardJob(function, shard), term)
+        for job in self._shard_jobs:
+            self._start_job(job, shard, term)
+
+    def _start_job(self, job: JobOfAllShards, shard: int, term: ShardTerm) -> None:
+        if self.driver:
+            self.jobs.start(ShardJob(job, shard, self.driver.loop_is_closing), term)
+
+    async def _after_run(self) -> None:
+        for job in self._shard_jobs:
+            job.summarize_all()
 
     def _already_running(self) -> UsageError:
         return UsageError(
@@ -84,35 +78,39 @@ class Replica(Participant[ShardDriver]):
         self._observers.append(ShardLog(driver))
         return driver
 
-    def owned(self) -> dict[int, Term]:
-        return self.driver.owned() if self.driver else {}
+    # What follows may run on any thread, as a sync route does, while the loop changes the state.
 
-    def _owners(self) -> dict[int, tuple[Owner, int]] | None:
-        """Each member's shards, by seat. `None` while this replica's view may be out of date."""
+    def owned(self) -> dict[int, Term]:
+        driver = self.driver
+        return driver.owned() if driver else {}
+
+    def _owners(self) -> list[tuple[Owner, int]] | None:
+        """Each member with its shards. `None` while this replica's view may be out of date."""
         driver = self.driver
         if driver is None or driver.crash or driver.killed or driver.done.done():
             return None
         member = driver.campaign
         if member.overview.table is None or (member.error and not member.holding):
             return None
-        owners = {}
+        owners = []
         for seat, mask in member.overview.owned(driver.clock.now()).items():
-            record = member.overview.seats.held[seat]
-            owners[seat] = Owner(record.spec.holder or "", record.address), mask
+            if record := member.overview.seats.held.get(seat):
+                owners.append((Owner(record.spec.holder or "", record.address), mask))
         return owners
 
     def owner(self, shard: int) -> Owner | None:
         driver = self.driver
         if driver is None:
             return None
+        this_replica = Owner(driver.identity, self.options.address)
         if (term := driver.shard_terms.get(shard)) and term.leads:
-            return Owner(driver.identity, self.options.address)
+            return this_replica
         table = driver.campaign.overview.table
         if table is None or table.count != self.shard_options.count:
             return None
-        for seat, (owner, mask) in (self._owners() or {}).items():
+        for owner, mask in self._owners() or []:
             # If it is ours and does not run, a request would be sent round in a circle.
-            if mask >> shard & 1 and seat != driver.campaign.seat:
+            if mask >> shard & 1 and owner != this_replica:
                 return owner
         return None
 
@@ -122,19 +120,21 @@ class Replica(Participant[ShardDriver]):
         if driver is None:
             return report
         member, seat = driver.campaign, driver.terms.term
-        is_stuck = bool(member.term and member.term.claims.stuck) or bool(seat and seat.overruns)
+        seat_term = member.term
+        is_stuck = bool(seat_term and seat_term.claims.stuck) or bool(seat and seat.overruns)
         report = attrs.evolve(
             report,
             is_member=bool(seat and seat.leads),
             owned=tuple(sorted(self.owned())),
             error=member.error,
+            waiting=None if self.finished else why_waiting(member, driver.clock.now()),
             healthy=not driver.crash and not is_stuck,
         )
         owners, table = self._owners(), member.overview.table
         if owners is None or table is None:
             return report
         members, unowned = Counter[str](), (1 << table.count) - 1
-        for owner, mask in owners.values():
+        for owner, mask in owners:
             members[owner.identity] += mask.bit_count()
             unowned &= ~mask
         return attrs.evolve(
@@ -142,5 +142,4 @@ class Replica(Participant[ShardDriver]):
             active_count=table.count,
             members=dict(members),
             unowned=tuple(shards_in(unowned)),
-            waiting=why_waiting(member, driver.clock.now()),
         )

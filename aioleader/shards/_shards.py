@@ -15,7 +15,8 @@ from aioleader._runtime.options import Options
 from aioleader._runtime.term import Term
 from aioleader.backends import Backend
 from aioleader.backends._choice import BackendName
-from aioleader.shards._replica import Replica, ShardJobFunction
+from aioleader.shards._jobs import ShardJobFunction
+from aioleader.shards._replica import Replica
 from aioleader.shards._report import Owner, ShardsReport
 
 _Job = TypeVar("_Job", bound=ShardJobFunction)
@@ -26,6 +27,7 @@ class Shards:
 
     Making one does no I/O and needs no event loop. The options that are not listed here are those
     of `Election`. They apply to the replica's *seat*: the one Lease that keeps all its shards.
+    `owned`, `owner`, `report` and `shard_for` work from any thread.
 
     Args:
         name: Replicas that give the same name share the shards. Their Leases start with it.

@@ -29,8 +29,11 @@ def why_waiting(member: Member, now: float) -> str | None:
     if member.seat is None and overview.listed_at > -inf and len(seats.held) >= MOST_SEATS:
         return f"all {MOST_SEATS} seats are taken: run fewer replicas"
     if table and table.count != options.count and member.seat in table.members:
+        until = "more replicas have its count than theirs"
+        if held_up := [at for at, each in table.members.items() if each.keeps_count]:
+            until = f"the member on seat {held_up[0]} has left, whose work would not stop"
         return (
             f"the others work by {table.count} shards, and this replica by {options.count}: it "
-            "stands by until more replicas have its count than theirs"
+            f"stands by until {until}"
         )
     return None

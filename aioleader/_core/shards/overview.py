@@ -113,8 +113,6 @@ class Overview:
 
     def owned(self, now: float) -> dict[int, int]:
         """Who has which shards, by seat, as far as is known."""
-        seats = self.seats
-        live = {
-            seat: each for seat, each in seats.claims.items() if now < seats.views[seat].free_at
-        }
+        claims, views = self.seats.claims.copy(), self.seats.views  # Any thread may be asking.
+        live = {seat: each for seat, each in claims.items() if now < views[seat].free_at}
         return self.table.owned(live) if self.table else {}
