@@ -14,6 +14,7 @@ nav:
   - Using it:
       - elections.md
       - jobs.md
+      - shards.md
       - guarantees.md
       - timings.md
       - fencing.md

@@ -1,5 +1,6 @@
 """Every stored format still opens whole. tests/released/record.py made the released files."""
 
+import asyncio
 import json
 import os
 import shutil
@@ -8,11 +9,15 @@ import sys
 import time
 from contextlib import closing
 from datetime import UTC, datetime
+from pathlib import Path
 
 import pytest
 
 from aioleader import Election, LeadershipLost, LossReason, leader
+from aioleader._core.wire import decode
 from aioleader.backends import KubernetesBackend
+from aioleader.shards import Owner, Shards
+from aioleader.testing import FakeCluster
 from aioleader.upstream import ClusterUpstream
 from tests.released.record import FIXTURES
 from tests.support.paths import IMPORT_ROOT
@@ -32,6 +37,10 @@ SCHEDULES_1 = (
     '"sweep":{"every":300.0,"through":1699999800000,'
     '"due":1699999800000,"succeeded":1699999800120}}}'
 )
+
+# Format 1 of shards: all the Leases of two members with six shards, as a real server returned them
+# after web-1 had saved on shard 5. A new format gets a new file.
+SHARDS_1 = json.loads((Path(__file__).parent / "shards" / "format_1.json").read_text())
 
 
 def recorded(stem):
@@ -213,3 +222,52 @@ async def test_a_program_with_no_save_and_no_schedule_writes_neither(cluster, na
         renewed = cluster.lease(namespace, "job")
     assert annotations(acquired).keys() == annotations(renewed).keys() == {TERM}
     assert annotations(cluster.lease(namespace, "job")) == {}
+
+
+@pytest.mark.looptime
+async def test_shards_go_on_from_leases_of_format_1():
+    """In memory, since no real server would give them their uids and versions again."""
+    fake = FakeCluster()
+    for lease in SHARDS_1:
+        fake._provider.lease(lease["metadata"]["name"], None).record = decode(lease)
+    fake._provider.lease("other", None).delete()  # The store's version is now past theirs.
+    async with Shards("job", 6, backend=fake, identity="new").running() as shards:
+        await asyncio.sleep(DURATION - 0.1)
+        assert shards.report().members == {"web-0": 3, "web-1": 3, "new": 0}
+        assert [shards.owner(2), shards.owner(3)] == [
+            Owner(HOLDER, ADDRESS),
+            Owner("web-1", "http://web-1:80"),
+        ]
+        await asyncio.sleep(0.5)
+        assert (len(shards.owned), await shards.owned[5].load("cursor")) == (6, 42)
+
+
+def lasting_parts(leases):
+    """What two runs of the same program have in common."""
+    varying = {"term", "write", "renewTime", "writtenOn", "token", "uid", "crc", "duration"}
+
+    def blank(fields):
+        return {key: type(value) if key in varying else value for key, value in fields.items()}
+
+    return {
+        lease["metadata"]["name"]: (
+            lease["metadata"].get("labels"),
+            {key: json.loads(text, object_hook=blank) for key, text in annotations(lease).items()},
+        )
+        for lease in leases
+    }
+
+
+async def test_shards_are_written_in_format_1(cluster, namespace, backend):
+    options = {"backend": backend, "settle": 0, "lease_duration": 90}
+    first, second = (
+        Shards("job", 6, identity=who, address=f"http://{who}:80", **options)
+        for who in (HOLDER, "web-1")
+    )
+    async with first.running():
+        await eventually(lambda: first.owned)
+        async with second.running():
+            await eventually(lambda: second.owned)
+            await second.owned[5].save("cursor", 42)
+            written = cluster.get(f"/apis/coordination.k8s.io/v1/namespaces/{namespace}/leases")
+    assert lasting_parts(written["items"]) == lasting_parts(SHARDS_1)

@@ -1,0 +1,211 @@
+"""Options, keys, the largest sizes, and what shards cost the process."""
+
+import asyncio
+import gc
+import subprocess
+import sys
+import threading
+import uuid
+from collections import Counter
+from contextlib import ExitStack
+
+import attrs
+import pytest
+
+from aioleader import BackgroundThread, ConfigurationError, Term
+from aioleader._core.record import ShardSet
+from aioleader._core.shards.plan import replanned
+from aioleader._core.shards.table import Entry, Table, read_table, table_text
+from aioleader.shards import Shards
+from tests.faults.probes import logged
+from tests.shards.team import NAME, forever
+from tests.support.paths import IMPORT_ROOT
+from tests.support.waiting import wait_until
+
+virtual = pytest.mark.looptime
+
+
+# Each is what `printf %s KEY | sha256sum | cut -c1-16` prints. These never change.
+@pytest.mark.parametrize(
+    ("keys", "digest"),
+    [
+        (["", b""], 0xE3B0C44298FC1C14),
+        (["customer-7", b"customer-7"], 0xACADE5FE58D0B5A8),
+        ([7, "7"], 0x7902699BE42C8A8E),
+        ([-7], 0xA770D3270C9DCDED),
+        ([2**64], 0x8B292FC2D32F1FD4),
+        (["Zoë", b"Zo\xc3\xab"], 0xC6A12698582FC110),
+        ([b"\xff\x00"], 0xEA5DBF9596D187E9),
+        (["\udc80", b"\xed\xb2\x80"], 0x37098E13FAF72A01),  # As in a file name that is not UTF-8.
+    ],
+)
+def test_a_keys_shard_is_pinned(keys, digest):
+    for count in (1, 64, 1000, 4093, 4096):
+        assert {Shards(NAME, count).shard_for(key) for key in keys} == {digest % count}
+
+
+@pytest.mark.parametrize("key", [None, 1.0, True, ("a",), uuid.UUID(int=1)])
+def test_a_key_of_another_type_is_refused(key):
+    with pytest.raises(ConfigurationError, match=rf"not a {type(key).__name__}: pass str\(key\)"):
+        Shards(NAME, 4).shard_for(key)
+
+
+@pytest.mark.parametrize("shard", [-1, 4, "1", 1.0, True, None])
+def test_the_owner_of_no_shard_is_refused(shard):
+    with pytest.raises(ConfigurationError, match="from 0 to 3"):
+        Shards(NAME, 4).owner(shard)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        *(({"count": each}, "from 1 to 4096") for each in (0, -1, 4097, "4", 4.0, True, None)),
+        ({"name": "x" * 230}, "at most 229 characters"),
+        *(({"name": each}, "name for shards") for each in ("", "Work", "a/b", None)),
+        *(({"settle": each}, "settle") for each in (-1, "5", float("nan"))),
+        ({"lease_duration": 5, "renew_deadline": 5}, "renew_deadline"),
+        ({"exit_on": "always"}, "exit_on"),
+        ({"backend": "etcd"}, "backend"),
+    ],
+)
+def test_a_bad_option_is_refused_when_the_shards_are_made(options, message):
+    with pytest.raises(ConfigurationError, match=message):
+        Shards(**({"name": NAME, "count": 4} | options))
+
+
+def test_a_job_that_could_never_run_is_refused():
+    async def of_an_election(term): ...
+
+    def blocking(shard, term): ...
+
+    for job, message in [(of_an_election, r"f\(shard, term\)"), (blocking, "async def")]:
+        with pytest.raises(ConfigurationError, match=message):
+            Shards(NAME, 4).job(job)
+
+
+@virtual
+async def test_the_longest_name_works_with_the_most_shards(fake):
+    async with Shards("x" * 229, 4096, backend=fake).running() as shards:
+        await asyncio.sleep(1)
+        await shards.owned[4095].save("k", 1)
+        assert len(shards.owned) == 4096
+
+
+@virtual
+async def test_shards_whose_names_begin_alike_keep_apart(fake):
+    names = [NAME, f"{NAME}.s", f"{NAME}.seat-0", f"{NAME}.shards"]
+    a, b, c, d = all_four = [Shards(name, 3, backend=fake) for name in names]
+    async with a.running(), b.running(), c.running(), d.running():
+        await asyncio.sleep(1)
+        assert [list(each.report().members.values()) for each in all_four] == [[3]] * 4
+
+
+@virtual
+async def test_a_replica_past_the_last_seat_waits_for_a_free_one(team, caplog):
+    async with team:
+        first = await team.join("first")
+        # Real replicas would cost minutes in one process, since each hears every renewal.
+        held = attrs.evolve(team.lease(f"{NAME}.seat-0").record, uid="", version=0)
+        note = attrs.evolve(held.seat_note, shards=ShardSet(4), written_on=0)
+        for seat in range(1, 127):
+            team.lease(f"{NAME}.seat-{seat}").write(attrs.evolve(held, seat_note=note))
+        await team.join("last")
+        assert (team.fake.holder(f"{NAME}.seat-127"), team.split["last"]) == ("last", 2)
+        extra = await team.join("extra")
+        assert (extra.report().is_member, extra.owned) == (False, {})
+        assert extra.report().waiting == "all 128 seats are taken: run fewer replicas"
+        assert extra.owner(3).identity == "last"
+        await team.stop(first)
+        await asyncio.sleep(0.25)
+        assert team.split == {"last": 2, "extra": 2}
+    assert len(logged(caplog, "seats are taken")) == 1
+
+
+def test_the_largest_table_is_even_and_fits_in_a_lease():
+    entry = Entry(term="0" * 32, uid=str(uuid.UUID(int=1)), token=2**62, duration=15, count=4096)
+    text = table_text(replanned(Table.empty(4096), dict.fromkeys(range(128), entry)))
+    assert [mask.bit_count() for mask in read_table(text).masks.values()] == [32] * 128
+    assert len(text) < 64 * 1024  # A quarter of what Kubernetes allows.
+
+
+@virtual
+async def test_standalone_owns_all_for_good_whoever_else_runs():
+    a, b = (Shards(NAME, 8, backend="standalone") for _ in range(2))
+    async with a.running(), b.running():
+        await asyncio.sleep(0.1)
+        terms = a.owned
+        await terms[7].save("k", 1)
+        await asyncio.sleep(100_000)
+        assert (len(terms), len(b.owned), a.owned, await terms[7].load("k")) == (8, 8, terms, 1)
+        assert a.owner(0).identity == a.identity
+    assert not terms[7].valid
+
+
+@virtual
+async def test_many_moves_leave_nothing_behind(fake):
+    async def job(shard, term):
+        await term.save("k", shard)
+        await forever()
+
+    async def objects_after(rounds):
+        for _ in range(rounds):
+            async with b.running():
+                await asyncio.sleep(1)
+                assert len(b.owned) == 8
+            await asyncio.sleep(1)
+        await asyncio.sleep(70)  # Cancelled timers stay in the loop until they are due.
+        gc.collect()
+        return Counter(map(type, gc.get_objects()))
+
+    tasks = asyncio.all_tasks()
+    a, b = (Shards(NAME, 16, backend=fake, identity=who, settle=0) for who in "ab")
+    a.job(b.job(job))
+    async with a.running():
+        await asyncio.sleep(1)
+        before = await objects_after(1)
+        grown = await objects_after(20) - before
+        # The watchdog's thread may still hold on to one past run.
+        assert not [kind for kind in grown if "aioleader" in str(kind) and grown[kind] >= 15]
+    assert asyncio.all_tasks() == tasks
+
+
+def test_other_threads_may_ask_while_shards_move(fake):
+    a, b = (Shards(NAME, 8, backend=fake, identity=who, settle=0) for who in "ab")
+    done, interval = threading.Event(), sys.getswitchinterval()
+
+    async def come_and_go():
+        try:
+            for _ in range(15):
+                async with b.running():
+                    while not b.owned:
+                        await asyncio.sleep(0)
+        finally:
+            done.set()
+
+    with ExitStack() as stack:
+        background = BackgroundThread(a)
+        background.start()
+        stack.callback(background.stop)
+        wait_until(lambda: a.owned)
+        sys.setswitchinterval(1e-6)
+        other = threading.Thread(target=asyncio.run, args=[come_and_go()])
+        other.start()
+        try:
+            while not done.is_set():
+                assert all(isinstance(term, Term) for term in a.owned.values())
+                assert attrs.astuple(a.owner(0)) == ("a", None)
+                assert a.owner(7) or a.report().healthy
+        finally:
+            sys.setswitchinterval(interval)
+            other.join()
+
+
+def test_importing_aioleader_loads_no_shards_and_making_some_loads_no_client():
+    program = (
+        "import sys, aioleader; aioleader.Election('work');"
+        "print([name for name in sys.modules if '.shards' in name]);"
+        "from aioleader.shards import Shards; Shards('work', 4, backend='kubernetes');"
+        "print(sys.modules.keys() & {'aiohttp', 'kubernetes_asyncio', 'sqlite3'})"
+    )
+    printed = subprocess.check_output([sys.executable, "-c", program], cwd=IMPORT_ROOT, text=True)
+    assert printed == "[]\nset()\n"
