@@ -12,7 +12,7 @@ from pathlib import Path
 
 import click
 
-from benchmarks import failover, footprint, handover, jobs, load, overlap, report
+from benchmarks import failover, footprint, handover, jobs, load, overlap, report, shards
 from benchmarks.arena import Arena
 from tests.support.cluster import Cluster
 
@@ -32,6 +32,10 @@ PARTS = {
         failover.crash_pods,
         failover.crash_local,
         failover.fast_at_rest,
+        shards.shards_at_rest,
+        shards.shards_moves,
+        shards.shards_crash,
+        shards.shards_footprint,
     )
 }
 
@@ -48,7 +52,7 @@ PARTS = {
 )
 @click.option("--publish", is_flag=True, help="Rewrite the figures and the chart in docs/.")
 def main(parts, trials, folder, publish):
-    """Measure PARTS, or everything. A whole run takes over 35 minutes, and 12 GB of memory."""
+    """Measure PARTS, or everything. A whole run takes over 40 minutes, and 12 GB of memory."""
     files = {name: folder / f"{name}.json" for name in PARTS} if folder else {}
     results = {name: json.loads(file.read_text()) for name, file in files.items() if file.exists()}
     parts = parts or [name for name in PARTS if name not in results]

@@ -7,6 +7,7 @@ from benchmarks.arena import FLOOR, GO, OURS, WITH_SCHEDULES, WITH_STATE
 from benchmarks.failover import FAST
 from benchmarks.figures import UNITS, figure
 from benchmarks.load import SLOW_CASES, STOP_COUNT
+from benchmarks.shards import COUNT, COUNTS_AT_REST, FEW, MANY, REPLICAS, SHARDS
 
 REQUESTS_AT_REST = {"leader": 30, "follower": 0.99}  # In a minute, which has 30 renewals.
 
@@ -51,6 +52,10 @@ def rows(samples):
         crash_pods,
         crash_local,
         fast_at_rest,
+        shards_at_rest,
+        shards_moves,
+        shards_crash,
+        shards_footprint,
         memory,
         imports,
     ):
@@ -139,6 +144,39 @@ def fast_at_rest(s):
         yield s.under(title, f"fast/requests/{role}/{FAST}", "", most)
     title = "Handover with fast failover, against without"
     yield s.ratio(title, f"fast/sigterm/{FAST}", f"fast/sigterm/{OURS}", "ms", 1.2)
+
+
+def shards_at_rest(s):
+    for count in COUNTS_AT_REST[SHARDS]:
+        title = f"{count:,} shards: a replica's requests in a retry period"
+        yield s.under(title, f"shards/requests/{SHARDS}/{count}", "", 1)
+    gaps = [s.mid(f"shards/imbalance/{SHARDS}/{count}") for count in COUNTS_AT_REST[SHARDS]]
+    yield "Shards: the most loaded replica's lead", figure(gaps), "at most 1", max(gaps) <= 1
+    yield s.under("A rollout: moves for each shard", f"shards/rollout/{SHARDS}", "", 1.1)
+
+
+def shards_moves(s):
+    moves, fewest = s[f"shards/join/{SHARDS}"], COUNT // (REPLICAS + 1)
+    yield "A join: shards that move", figure(moves), f"{fewest}", set(moves) == {fewest}
+    others = s[f"shards/needless moves/{SHARDS}"]
+    yield "A polite stop: others' shards that move", figure(others), "0", not any(others)
+    title = "A polite stop: a shard's pause, against a handover"
+    yield s.ratio(title, f"shards/pause/{SHARDS}", "shards/handover", "ms", 5)
+
+
+def shards_crash(s):
+    yield s.under("Killed member: all shards owned, past its expiry", "shards/expiry", "ms", 200)
+    yield s.under("The same after SIGKILL, with local fast failover", "shards/proof", "ms", 200)
+
+
+def shards_footprint(s):
+    each_adds = (s.mid(f"shards/rss/{MANY}") - s.mid(f"shards/rss/{FEW}")) / (MANY - FEW) / 1000
+    yield "Memory that an idle shard adds", f"{each_adds:.1f} KB", "under 10 KB", each_adds < 10
+    sizes = f"{MANY:,} shards against {FEW}"
+    title = f"CPU to start and stop a shard, {sizes}"
+    yield s.ratio(title, f"shards/move cpu/{MANY}", f"shards/move cpu/{FEW}", "ms", 1.2)
+    title = f"CPU a second at rest, {sizes}"
+    yield s.ratio(title, f"shards/idle cpu/{MANY}", f"shards/idle cpu/{FEW}", "ms", MANY // FEW)
 
 
 def memory(s):

@@ -1,0 +1,199 @@
+"""Shards, beside an election for each shard: their load, their balance, and how they move."""
+
+import contextlib
+import json
+import random
+import signal
+import time
+from collections import defaultdict
+from datetime import datetime
+from statistics import median
+
+from benchmarks.arena import DURATION, OURS, RETRY, Arena, each, fault_trials, program, random_phase
+from tests.shards.crew import Crew
+from tests.shards.team import NAME
+from tests.support.cluster import lease_rule
+from tests.support.processes import Process
+from tests.support.waiting import wait_until
+
+SHARDS, ELECTIONS = "shards", "elections"
+COUNT, REPLICAS = 256, 3
+COUNTS_AT_REST = {SHARDS: (16, COUNT, 4096), ELECTIONS: (16, COUNT)}
+FEW, MANY = 400, 4000
+IDLE = 20
+
+
+class Group(contextlib.ExitStack):
+    """The replicas of one service, in a namespace of their own. Leaving kills them."""
+
+    def __init__(self, arena, kind=SHARDS, count=COUNT, settle=0, **options):
+        super().__init__()
+        self.arena, self.kind, self.count = Arena(arena.cluster, arena.folder), kind, count
+        self.user, self.members = self.arena.user(OURS, kind), []
+        options |= {"kubeconfig": str(_kubeconfig(self.arena, kind)), ELECTIONS: kind == ELECTIONS}
+        self.crew = Crew(
+            self._spawn, count, "benchmarks.programs.sharded", settle=settle, **options
+        )
+
+    def _spawn(self, command, **options):
+        return self.enter_context(Process(command, **options))
+
+    def join(self):
+        self.members.append(self.crew.start())
+        self.members[-1].wait_for("^ready", 120)
+
+    def fill(self):
+        while len(self.members) < REPLICAS:
+            self.join()
+        self.wait_until_owned()
+
+    def stop_oldest(self):
+        leaver = self.members.pop(0)
+        leaver.signal(signal.SIGTERM)
+        time.sleep(1)  # Polling any sooner would take CPU from the move.
+        leaver.wait(60)
+        return leaver
+
+    def wait_until_owned(self):
+        time.sleep(1)  # A replica prints a move only once that is over.
+        wait_until(lambda: sum(self.loads) == self.count, 120)
+        self.crew.check_one_owner_at_a_time()
+
+    @property
+    def loads(self):
+        return [len(self.crew.running(member)) for member in self.members]
+
+    @property
+    def imbalance(self):
+        return max(self.loads) - min(self.loads)
+
+    def starts(self, since, among=()):
+        spells = (spell for one in among or self.members for spell in self.crew.spells(one))
+        return [spell for spell in spells if spell.began > since]
+
+
+def _kubeconfig(arena, role):
+    path = arena.kubeconfig(OURS, role)
+    arena.cluster.grant(arena.user(OURS, role), [lease_rule("list")], arena.namespace)
+    return path
+
+
+def shards_at_rest(arena, trials):
+    """All groups rest side by side. Then those of `COUNT` are rolled out, one after the other."""
+    samples = {}
+    with contextlib.ExitStack() as stack:
+        groups = [
+            stack.enter_context(Group(arena, kind, count, settle=None))
+            for kind, counts in COUNTS_AT_REST.items()
+            for count in counts
+        ]
+        each(Group.fill, groups, at_once=2)
+        time.sleep(DURATION + RETRY)  # Until all have settled.
+        since = time.time()
+        time.sleep(IDLE + 1)
+        for group in groups:
+            sent = sum(
+                r.time < since + IDLE for r in arena.cluster.requests(group.user, since=since)
+            )
+            key = f"{group.kind}/{group.count}"
+            samples[f"shards/requests/{key}"] = [sent / REPLICAS / (IDLE / RETRY)]
+            samples[f"shards/imbalance/{key}"] = [group.imbalance]
+            if group.count != COUNT:
+                group.close()
+        for group in reversed(groups):
+            if group.count == COUNT:
+                samples[f"shards/rollout/{group.kind}"] = [_roll_out(group) / COUNT]
+                group.close()
+    return samples
+
+
+def _roll_out(group):
+    """Each old replica is stopped once a new one is ready. Returns the number of moves."""
+    began, everyone = time.monotonic(), list(group.members)
+    for _ in range(REPLICAS):
+        group.join()
+        everyone.append(group.members[-1])
+        group.stop_oldest()
+    if group.kind == SHARDS:
+        time.sleep(DURATION)  # Until the last has settled.
+    group.wait_until_owned()
+    return len(group.starts(began, everyone))
+
+
+def shards_moves(arena, trials):
+    """Each trial is a join and then a polite stop, and a single election's handover."""
+    samples = defaultdict(list)
+    for kind, times in [(SHARDS, fault_trials(trials)), (ELECTIONS, 1)]:
+        with Group(arena, kind) as group:
+            group.fill()
+            for _ in range(times):
+                for measure, value in _join_and_stop(group).items():
+                    samples[f"shards/{measure}/{kind}"].append(value)
+    with Group(arena, ELECTIONS, count=1) as pair:
+        pair.join()
+        for _ in range(fault_trials(trials)):
+            pair.join()
+            random_phase()
+            signalled = time.monotonic()
+            pair.stop_oldest()
+            pair.wait_until_owned()
+            samples["shards/handover"].append(pair.starts(signalled)[0].began - signalled)
+    return samples
+
+
+def _join_and_stop(group):
+    began = time.monotonic()
+    group.join()
+    group.wait_until_owned()
+    result = {"join": len(group.starts(began)), "imbalance after a join": group.imbalance}
+    random_phase()
+    had, signalled = group.crew.running(group.members[0]), time.monotonic()
+    group.stop_oldest()
+    group.wait_until_owned()
+    moves = group.starts(signalled)
+    started = {spell.shard: spell.began for spell in moves}
+    pauses = [started[spell.shard] - spell.ended for spell in had]
+    return result | {"needless moves": len(moves) - len(had), "pause": median(pauses)}
+
+
+def shards_crash(arena, trials):
+    """Until the last of a killed member's shards has started again."""
+    samples = defaultdict(list)
+
+    def kill(group):
+        time.sleep(0.5 + random.random())
+        killed = time.monotonic()
+        group.crew.kill(group.members.pop(0))
+        return killed
+
+    def last_start(group, since):
+        group.wait_until_owned()
+        return max(spell.began for spell in group.starts(since))
+
+    def past_expiry(group):
+        killed = kill(group)
+        time.sleep(1)
+        seat = arena.cluster.lease(group.arena.namespace, f"{NAME}.seat-0")
+        renewed = datetime.fromisoformat(seat["spec"]["renewTime"]).timestamp()
+        expiry = renewed - time.time() + time.monotonic() + DURATION
+        time.sleep(expiry - time.monotonic())
+        return last_start(group, killed) - expiry
+
+    with contextlib.ExitStack() as stack:
+        groups = [stack.enter_context(Group(arena)) for _ in range(fault_trials(trials))]
+        each(Group.fill, groups, at_once=2)
+        samples["shards/expiry"] = each(past_expiry, groups)
+    with Group(arena, file=str(arena.folder / "leases"), fast_failover=True) as group:
+        for _ in range(fault_trials(trials)):
+            group.fill()
+            samples["shards/proof"].append(last_start(group, killed := kill(group)) - killed)
+    return samples
+
+
+def shards_footprint(arena, trials):
+    samples = {}
+    for count in (FEW, MANY):
+        with program("many_shards", _kubeconfig(arena, f"many-{count}"), count, 6) as process:
+            result = json.loads(process.wait_for("^{", 120).text)
+        samples |= {f"shards/{measure}/{count}": [value] for measure, value in result.items()}
+    return samples
