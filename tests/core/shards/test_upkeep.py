@@ -131,10 +131,11 @@ def test_claims_stand_until_the_fence_has_landed_however_old_they_look():
 
 
 def test_proof_of_death_lets_whoever_has_it_fence_at_once():
-    stage, a, b = pair()
-    c = stage.start("c", 150)  # Its turn would come after more than a moment.
+    stage = Stage()
+    a = stage.start("a")
     a.tell(m.OwnProcess(ProcessId("a")))
-    stage.wait(3)
+    stage.wait()
+    b, c = stage.join("b"), stage.join("c", 150)  # Its turn would take more than a moment.
     a.exit()
     c.hear_of_death(ProcessId("a"))
     stage.wait()
