@@ -1,7 +1,7 @@
-"""Prometheus metrics of elections."""
+"""Prometheus metrics of elections and shards."""
 
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Literal
 from weakref import WeakKeyDictionary, WeakSet
 
@@ -21,24 +21,29 @@ from aioleader._runtime.observers import Observer
 from aioleader._runtime.report import JobReport
 from aioleader._runtime.schedules import ScheduledJob
 from aioleader._runtime.term_state import TermState
+from aioleader.shards._replica import Replica
+from aioleader.shards._shards import Shards, replica_of
 
 __all__ = ["instrument"]
 
 
-def instrument(election: Election, registry: CollectorRegistry = REGISTRY) -> None:
+def instrument(election: Election | Shards, registry: CollectorRegistry = REGISTRY) -> None:
     """Export the metrics of `election`, with its Lease's name as the label `name`.
 
     A registry takes any number of elections. Those of one name share their series, and a second
     call for the same election changes nothing. The registry keeps no election alive.
 
     Args:
-        election: What to measure, from now on.
+        election: What to measure, from now on. For `Shards`, the label is their name.
         registry: Where the metrics go. Default: prometheus_client's own.
     """
     with _lock:
         if registry not in _metrics:
             _metrics[registry] = _Metrics(registry)
-        _metrics[registry].series(election.name).add(election)
+        if isinstance(election, Shards):
+            _metrics[registry].shard_series(election.name).add(election)
+        else:
+            _metrics[registry].series(election.name).add(election)
 
 
 class _Metrics:
@@ -82,28 +87,68 @@ class _Metrics:
         self.last_success = timestamp("last_success", "When a run last succeeded, or 0.", "max")
         # A dead worker's value may come from an older rule, and lie far in the future.
         self.next_run = timestamp("next_run", "The first slot not yet started, or 0.", "livemax")
+        self.owned = Gauge(
+            "aioleader_shards_owned",
+            "Shards that this process owns.",
+            ["name"],
+            registry=registry,
+            multiprocess_mode="livesum",
+        )
+        self.unowned = Gauge(
+            "aioleader_shards_unowned",
+            "Shards for which this process knows no owner.",
+            ["name"],
+            registry=registry,
+            multiprocess_mode="livemin",
+        )
+        self.moves = counter("shard_moves", "Shards that this process gave up or lost.", "reason")
         self._series: dict[str, _Series] = {}
+        self._shard_series: dict[str, _ShardSeries] = {}
 
     def series(self, name: str) -> "_Series":
         if name not in self._series:
             self._series[name] = _Series(self, name)
         return self._series[name]
 
+    def shard_series(self, name: str) -> "_ShardSeries":
+        if name not in self._shard_series:
+            self._shard_series[name] = _ShardSeries(self, name)
+        return self._shard_series[name]
 
-class _Series(Observer):
-    """The series of one name. All start at 0, or `increase()` would miss their first event."""
+
+class _LeaseSeries(Observer):
+    """The series of one name that an election shares with a seat.
+
+    All counters start at 0, or `increase()` would miss their first event.
+    """
 
     def __init__(self, metrics: _Metrics, name: str) -> None:
+        self._metrics, self._name = metrics, name
+        self._latency = metrics.latency.labels(name)
+        self._failures = metrics.failures.labels(name)
+        self._overruns = metrics.overruns.labels(name)
+
+    def renewed(self, latency: float) -> None:
+        self._latency.observe(latency)
+
+    def renewal_failed(self, error: BackendError) -> None:
+        self._failures.inc()
+
+    def overran(self) -> None:
+        self._overruns.inc()
+
+
+class _Series(_LeaseSeries):
+    """The series of the elections of one name."""
+
+    def __init__(self, metrics: _Metrics, name: str) -> None:
+        super().__init__(metrics, name)
         # The registry lives for ever, and must not keep an election that the program has dropped.
         self._elections: WeakSet[Election] = WeakSet()
-        self._metrics = metrics
         self._status = metrics.status.labels(name)
-        self._latency = metrics.latency.labels(name)
         self._begun = metrics.begun.labels(name)
         self._by_proof = metrics.by_proof.labels(name)
         self._ended = {reason: metrics.ended.labels(name, reason.value) for reason in LossReason}
-        self._failures = metrics.failures.labels(name)
-        self._overruns = metrics.overruns.labels(name)
         self._status.set_function(self._leads)
 
     def add(self, election: Election) -> None:
@@ -123,15 +168,6 @@ class _Series(Observer):
     def ended(self, term: TermState, reason: LossReason) -> None:
         self._ended[reason].inc()
         self._store_status()
-
-    def renewed(self, latency: float) -> None:
-        self._latency.observe(latency)
-
-    def renewal_failed(self, error: BackendError) -> None:
-        self._failures.inc()
-
-    def overran(self) -> None:
-        self._overruns.inc()
 
     def _leads(self) -> bool:
         with _lock:  # A scrape may come from another thread, while an election is being added.
@@ -170,6 +206,54 @@ class _JobSeries(Observer):
     def runs_dropped(self, name: str, count: int, *, abandoned: bool) -> None:
         counter = self._metrics.abandoned if abandoned else self._metrics.missed
         counter.labels(self._name, name).inc(count)
+
+
+class _ShardSeries(_LeaseSeries):
+    """The series of the shards of one name. They have no leader's status: it would always be 0."""
+
+    def __init__(self, metrics: _Metrics, name: str) -> None:
+        super().__init__(metrics, name)
+        self._owned, self._unowned = metrics.owned.labels(name), metrics.unowned.labels(name)
+        self._moves = {reason: metrics.moves.labels(name, reason.value) for reason in LossReason}
+        # By replica. A scrape's thread cannot work it out, as the loop may be changing the seats.
+        self._last_unowned: WeakKeyDictionary[Replica, int] = WeakKeyDictionary()
+        self._owned.set_function(self._count_owned)
+
+    def add(self, shards: Shards) -> None:
+        replica = replica_of(shards)
+        if replica not in self._last_unowned:
+            self.store(replica, unowned=shards.count)
+            replica.observe(self)
+            replica.observe(_AfterEachStep(lambda: self.store(replica, replica.count_unowned())))
+            for name in replica.job_names:
+                self.job_changed(name, JobReport())
+
+    def store(self, replica: Replica, unowned: int) -> None:
+        with _lock:
+            self._last_unowned[replica] = unowned
+            self._unowned.set(min(self._last_unowned.values()))
+            self._owned.set(self._count_owned())  # For multiprocess mode, as with the status.
+
+    def _count_owned(self) -> int:
+        with _lock:
+            return sum(len(replica.owned()) for replica in self._last_unowned)
+
+    def shard_ended(self, reason: LossReason) -> None:
+        self._moves[reason].inc()
+
+    def job_changed(self, name: str, report: JobReport) -> None:
+        self._metrics.job_failures.labels(self._name, name)  # This starts a new series at 0.
+
+    def job_failed(self, name: str) -> None:
+        self._metrics.job_failures.labels(self._name, name).inc()
+
+
+class _AfterEachStep(Observer):
+    def __init__(self, call: Callable[[], None]) -> None:
+        self._call = call
+
+    def stepped(self) -> None:
+        self._call()
 
 
 _lock = threading.RLock()

@@ -13,10 +13,10 @@ from aioleader._cli.doctor.command import doctor_command
 from aioleader._cli.options import WHERE_FLAGS
 from aioleader._cli.output import escape_unencodable_output, show_error, show_logs
 from aioleader._cli.rbac import rbac_command
-from aioleader._cli.resign import resign_command
+from aioleader._cli.resign.command import resign_command
 from aioleader._cli.run.command import run_command
 from aioleader._cli.state.command import state_command
-from aioleader._cli.status import status_command
+from aioleader._cli.status.command import status_command
 from aioleader._core.errors import (
     AioleaderError,
     BackendError,

@@ -5,37 +5,69 @@ from contextlib import AbstractAsyncContextManager
 import click
 
 from aioleader._cli.retries import TIMEOUT, retrying
+from aioleader._cli.shard_status import ShardsStatus
 from aioleader._core.directory import Directory, Listing, NameFilter
-from aioleader._core.errors import BackendError
+from aioleader._core.errors import BackendError, ConfigurationError
 from aioleader._core.names import check_name
 from aioleader._core.record import Record
+from aioleader._core.shards.names import CHECKPOINT_LABEL, LeaseKind, LeaseNames, split_lease_name
 from aioleader.backends._base import Backend, provider_of
 
 
 def open_leases(
     backend: Backend, namespace: str | None, name: str | None
 ) -> AbstractAsyncContextManager[Directory]:
-    """The Leases of a namespace, or only the Lease `name`."""
-    names = NameFilter(None if name is None else check_name(name))
+    """Only the Lease `name`, or those of a namespace. Shards' checkpoints may then be left out."""
+    names = (
+        NameFilter(skip_label=CHECKPOINT_LABEL) if name is None else NameFilter(check_name(name))
+    )
     return provider_of(backend).open_directory(names, namespace)
 
 
-async def list_leases(directory: Directory, name: str | None) -> Listing:
-    """List a directory that was opened for `name`."""
+def open_shards(
+    backend: Backend, namespace: str | None, name: str
+) -> AbstractAsyncContextManager[Directory]:
+    """The table and the seats of the shards `name`, and perhaps other Leases."""
+    return provider_of(backend).open_directory(LeaseNames(name).watched, namespace)
+
+
+async def list_leases(directory: Directory) -> Listing:
+    return await retrying(lambda: directory.list(timeout=TIMEOUT))
+
+
+async def list_if_allowed(directory: Directory) -> Listing | None:
     try:
-        return await retrying(lambda: directory.list(timeout=TIMEOUT))
+        return await list_leases(directory)
     except BackendError as error:
-        if name or error.status != 403:
+        if error.status != 403:
             raise
-        # The usual remedy, the Role that `aioleader rbac` prints, does not grant `list`.
-        raise click.ClickException(
-            f"you may not list the Leases in {directory.place}: give a NAME ({error})"
-        ) from None
+        return None
 
 
-async def read_lease(directory: Directory, name: str) -> Record:
-    if record := (await list_leases(directory, name)).records.get(name):
-        return record
-    raise click.ClickException(
-        f"there is no Lease {name!r} in {directory.place}: check the name, -n and --context"
+def may_name_shards(name: str) -> bool:
+    try:
+        LeaseNames(name)
+    except ConfigurationError:
+        return False
+    return True
+
+
+async def find_shards(backend: Backend, namespace: str | None, name: str) -> ShardsStatus | None:
+    """`None` also under the Role of an election, which hides them."""
+    if not may_name_shards(name):
+        return None
+    async with open_shards(backend, namespace, name) as directory:
+        listing = await list_if_allowed(directory)
+    return ShardsStatus.by_clock(name, listing) if listing else None
+
+
+async def read_lease(directory: Directory, name: str) -> Record | None:
+    return (await list_leases(directory)).records.get(name)
+
+
+def no_such_lease(directory: Directory, name: str) -> click.ClickException:
+    _, kind = split_lease_name(name) or ("", None)
+    why = "a shard's is made on first use, so " if kind is LeaseKind.CHECKPOINT else ""
+    return click.ClickException(
+        f"there is no Lease {name!r} in {directory.place}: {why}check the name, -n and --context"
     )

@@ -33,6 +33,12 @@ class Update(NamedTuple):
     status: LeaseStatus
 
 
+def updates_by_clock(listing: Listing) -> list[Update]:
+    """For one look, without a monitor."""
+    records = sorted(listing.records.items())
+    return [Update(name, record, LeaseStatus.by_clock(record)) for name, record in records]
+
+
 @attrs.define
 class _Lease:
     """What is known of one Lease. Times are on the loop's clock."""

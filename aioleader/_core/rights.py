@@ -10,6 +10,7 @@ from collections.abc import Collection, Iterator
 import attrs
 
 from aioleader._core.names import check_name
+from aioleader._core.shards.names import LeaseNames, split_lease_name
 
 ACCOUNT_USER = "system:serviceaccount:"
 """What the API server puts before a ServiceAccount's NAMESPACE:NAME."""
@@ -18,12 +19,14 @@ LEASE = "lease"
 """The feature that has no flag: an election on one Lease."""
 HEARTBEAT = "heartbeat"
 FAST_FAILOVER = "fast-failover"
+SHARDS = "shards"
 
 FLAGS = {
     "events": "Also for Events on the Lease.",
     "pod-label": "Also for LeaderLabel.",
     FAST_FAILOVER: "Also for fast failover, which reads pods.",
     HEARTBEAT: "For NodeHeartbeat. NAME is then the node's.",
+    SHARDS: "For Shards, which need all of the namespace's Leases. NAME is then theirs.",
 }
 """Each other feature, with the help text of its flag. The flag is `--` and the feature."""
 
@@ -48,6 +51,10 @@ RIGHTS = (
     Right(HEARTBEAT, ("get", "create", "update"), _LEASES, "leases", _NAME, "kube-node-lease"),
     Right(HEARTBEAT, ("get",), "", "nodes", _NAME, None),
     Right(LEASE, ("get", "watch", "create", "update"), _LEASES, "leases", _NAME, _NAMESPACE),
+    # A Role cannot name Leases by their prefix, and members list and watch them all at once.
+    Right(
+        SHARDS, ("get", "list", "watch", "create", "update"), _LEASES, "leases", None, _NAMESPACE
+    ),
     Right("events", ("create",), "", "events", None, _NAMESPACE),
     Right(FAST_FAILOVER, ("get", "watch"), "", "pods", None, _NAMESPACE),
     Right("pod-label", ("list", "watch", "patch"), "", "pods", None, _NAMESPACE),
@@ -55,9 +62,11 @@ RIGHTS = (
 
 
 def needed_rights(name: str | None, namespace: str, features: Collection[str]) -> list[Right]:
-    """The rights for `features`, and for the Lease `name` unless that names a heartbeat's node."""
+    """The rights for `features`, and for the Lease `name` unless that names a node or shards."""
     if name is not None and HEARTBEAT in features:
         check_name(name, "node name")
+    elif name is not None and SHARDS in features:
+        LeaseNames(name)
     elif name is not None:
         check_name(name)
         features = {LEASE, *features}
@@ -68,7 +77,11 @@ def rights_that_allow(
     verb: str, resource: str, name: str | None, namespace: str | None
 ) -> Iterator[Right]:
     """The right of each feature that may have made this request."""
+    # The Role for one Lease would mend this one request of some shards, and their next would fail.
+    is_for_shards = name is None or split_lease_name(name) is not None
     for row in RIGHTS:
+        if row.feature == (LEASE if is_for_shards else SHARDS):
+            continue
         right = _filled_in(row, name, namespace)
         names_its_object = row.name or row.feature == FAST_FAILOVER  # It asks for one pod.
         in_scope = right.namespace == namespace and (name or not names_its_object)

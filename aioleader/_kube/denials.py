@@ -6,7 +6,13 @@ and only the first is mended by a Role. The server's message does tell, so it is
 
 import re
 
-from aioleader._core.rights import HEARTBEAT, rbac_command_line, rights_that_allow, service_account
+from aioleader._core.rights import (
+    HEARTBEAT,
+    SHARDS,
+    rbac_command_line,
+    rights_that_allow,
+    service_account,
+)
 
 # How the server opens a denial: the resource, and the object's name if the request had one.
 _FORBIDDEN = r'[a-z0-9.]+(?: "(?P<name>[a-z0-9.-]+)")? is forbidden: '
@@ -60,7 +66,9 @@ def rights_remedy(message: str) -> str | None:
     right, *others = rights
     # A heartbeat's Roles have a place of their own, so its --namespace is only the account's.
     command = rbac_command_line(right, user, None if right.feature == HEARTBEAT else namespace)
-    remedy = f"Grant that right; `{command}` prints the Role"
+    # Others list Leases too, such as `aioleader status`, and need less than shards do.
+    purpose = " for shards" if right.feature == SHARDS else ""
+    remedy = f"Grant that right; `{command}` prints the Role{purpose}"
     for other in others:
         remedy += f" (or, if that is the feature in use, with --{other.feature} as its last flag)"
     return remedy if service_account(user) else f"{remedy}, which you must bind to that user"

@@ -16,7 +16,7 @@ from aioleader._election import Election, candidate_of
 from aioleader._runtime.term import Term
 from aioleader._runtime.term_state import TermState
 from aioleader.fastapi._refusal import Refusal
-from aioleader.fastapi._started import checked_report
+from aioleader.fastapi._started import checked_report, refuse_shards
 
 
 @attrs.define
@@ -33,7 +33,11 @@ def require_leader(election: Election) -> Callable[..., Awaitable[Term]]:
     is leader work, up to the end of its response and background tasks. If the term ends first,
     the request is cancelled and answered 503, and the Lease is not released before it has ended.
     Code in FastAPI's thread pool cannot be cancelled, so it is waited for.
+
+    Raises:
+        ConfigurationError: `election` is a `Shards`.
     """
+    refuse_shards(election, "require_leader")
 
     async def around_request(connection: HTTPConnection) -> AsyncIterator[_LeaderRequest]:
         term = candidate_of(election).term

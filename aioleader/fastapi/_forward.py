@@ -20,7 +20,7 @@ from aioleader.fastapi._headers import FORWARDED, forwards_left
 from aioleader.fastapi._refusal import Refusal
 from aioleader.fastapi._relay import ERRORS, Relay
 from aioleader.fastapi._router import ACTIVE, HEALTHZ, REPORT
-from aioleader.fastapi._started import checked_report
+from aioleader.fastapi._started import checked_report, refuse_shards
 
 # How long a holder that has been replaced has to finish its answers. It may be frozen or gone.
 REPLACED_GRACE = 5.0
@@ -52,10 +52,11 @@ class ForwardToLeader:
         paths: Each covers itself and all below it: `/orders` covers `/orders/7`.
 
     Raises:
-        ConfigurationError: `paths` is wrong.
+        ConfigurationError: `paths` is wrong, or `election` is a `Shards`.
     """
 
     def __init__(self, app: ASGIApp, *, election: Election, paths: Iterable[str]) -> None:
+        refuse_shards(election, "ForwardToLeader")
         self._app, self._election = app, election
         self._prefixes = _prefixes(paths)
         self._authorities = Authorities()

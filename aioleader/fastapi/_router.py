@@ -9,11 +9,12 @@ from urllib.parse import urlsplit
 from fastapi import APIRouter, Response, status
 from pydantic import BaseModel, Field
 
-from aioleader._core.errors import ConfigurationError
+from aioleader._core.errors import BackendError, ConfigurationError
 from aioleader._core.names import check_address
 from aioleader._election import Election
 from aioleader._runtime.report import Report
-from aioleader.fastapi._started import checked_report
+from aioleader.fastapi._started import checked_report, checked_shards_report
+from aioleader.shards._shards import Shards
 
 REPORT, HEALTHZ, ACTIVE = "/leader", "/leader/healthz", "/leader/active"
 
@@ -43,20 +44,49 @@ class LeaderReport(BaseModel):
     jobs: dict[str, JobStatus] = Field(description="Each job and schedule, by name.")
 
 
-def router(election: Election) -> APIRouter:
+class ShardsStatus(BaseModel):
+    """What this replica knows of its shards. Unknown is null."""
+
+    name: str = Field(description="The name of the shards.")
+    identity: str = Field(description="This replica's identity.")
+    count: int = Field(description="The number of shards that this replica was given.")
+    active_count: int | None = Field(description="The number that the replicas work by.")
+    is_member: bool = Field(description="Whether this replica holds a seat.")
+    owned: list[int] = Field(description="This replica's shards.")
+    members: dict[str, int] = Field(description="How many shards each member has, by identity.")
+    unowned: list[int] | None = Field(description="The shards that no member has.")
+    waiting: str | None = Field(description="Why this replica can start no shard now.")
+    error: Literal["refused", "unavailable"] | None = Field(
+        description="How the backend fails. The replica's log has the details."
+    )
+    healthy: bool = Field(description="False when a restart would help.")
+
+
+def router(election: Election | Shards) -> APIRouter:
     """The status routes of `election`, for `app.include_router()`.
 
     Each answers with the report as JSON. `GET /leader` is always 200, `/leader/healthz` is 503
-    when a restart would help, and `/leader/active` is 503 on every replica but the leader.
+    when a restart would help, and `/leader/active` is 503 on every replica but the leader. For
+    `Shards` it is 503 on a replica that owns none.
     """
     routes = APIRouter(tags=["leader"])
+    if isinstance(election, Shards):
+        endpoints = _add_shards_routes(routes, election)
+    else:
+        endpoints = _add_election_routes(routes, election)
+    # RFC 9110 wants HEAD wherever GET is served. The server leaves out the body.
+    for path, endpoint in endpoints.items():
+        routes.add_api_route(path, endpoint, methods=["HEAD"], include_in_schema=False)
+    return routes
 
+
+def _add_election_routes(routes: APIRouter, election: Election) -> dict[str, Callable[..., object]]:
     @routes.get(REPORT)
     async def leader_report() -> LeaderReport:
         """What this replica knows of the election."""
         return _public(checked_report(election))
 
-    @routes.get(HEALTHZ, responses=_unavailable("A restart would help."))
+    @routes.get(HEALTHZ, responses=_unavailable(LeaderReport, "A restart would help."))
     async def leader_healthz(response: Response) -> LeaderReport:
         """For a liveness probe. It passes on followers, and during an outage of the backend."""
         report = checked_report(election)
@@ -64,7 +94,7 @@ def router(election: Election) -> APIRouter:
             response.status_code = status.HTTP_503_SERVICE_UNAVAILABLE
         return _public(report)
 
-    @routes.get(ACTIVE, responses=_unavailable("This replica does not lead."))
+    @routes.get(ACTIVE, responses=_unavailable(LeaderReport, "This replica does not lead."))
     async def leader_active(response: Response) -> LeaderReport:
         """For a load balancer that is to find the leader. It is no readiness probe."""
         report = checked_report(election)
@@ -72,33 +102,53 @@ def router(election: Election) -> APIRouter:
             response.status_code = status.HTTP_503_SERVICE_UNAVAILABLE
         return _public(report)
 
-    # RFC 9110 wants HEAD wherever GET is served. The server leaves out the body.
-    endpoints: dict[str, Callable[..., object]] = {
-        REPORT: leader_report,
-        HEALTHZ: leader_healthz,
-        ACTIVE: leader_active,
-    }
-    for path, endpoint in endpoints.items():
-        routes.add_api_route(path, endpoint, methods=["HEAD"], include_in_schema=False)
-    return routes
+    return {REPORT: leader_report, HEALTHZ: leader_healthz, ACTIVE: leader_active}
 
 
-def _unavailable(description: str) -> dict[int | str, dict[str, Any]]:
-    return {
-        status.HTTP_503_SERVICE_UNAVAILABLE: {"model": LeaderReport, "description": description}
-    }
+def _add_shards_routes(routes: APIRouter, shards: Shards) -> dict[str, Callable[..., object]]:
+    @routes.get(REPORT)
+    async def shards_report() -> ShardsStatus:
+        """What this replica knows of the shards."""
+        report = checked_shards_report(shards)
+        fields = {name: getattr(report, name) for name in ShardsStatus.model_fields}
+        return ShardsStatus.model_validate(fields | {"error": _public_error(report.error)})
+
+    @routes.get(HEALTHZ, responses=_unavailable(ShardsStatus, "A restart would help."))
+    async def shards_healthz(response: Response) -> ShardsStatus:
+        """For a liveness probe. It passes with no shard, and during an outage of the backend."""
+        report = await shards_report()
+        if not report.healthy:
+            response.status_code = status.HTTP_503_SERVICE_UNAVAILABLE
+        return report
+
+    @routes.get(ACTIVE, responses=_unavailable(ShardsStatus, "This replica owns no shard."))
+    async def shards_active(response: Response) -> ShardsStatus:
+        """For a load balancer that is to find the owners. It is no readiness probe."""
+        report = await shards_report()
+        if not report.owned:
+            response.status_code = status.HTTP_503_SERVICE_UNAVAILABLE
+        return report
+
+    return {REPORT: shards_report, HEALTHZ: shards_healthz, ACTIVE: shards_active}
+
+
+def _unavailable(model: type[BaseModel], description: str) -> dict[int | str, dict[str, Any]]:
+    return {status.HTTP_503_SERVICE_UNAVAILABLE: {"model": model, "description": description}}
+
+
+def _public_error(error: BackendError | None) -> Literal["refused", "unavailable"] | None:
+    """An error's text names the API server and the account, and may quote a credential plugin."""
+    return None if error is None else "refused" if error.refused else "unavailable"
 
 
 def _public(report: Report) -> LeaderReport:
-    # An error's text names the API server and the account, and may quote a credential plugin.
-    error = report.error
     return LeaderReport(
         name=report.name,
         identity=report.identity,
         is_leader=report.is_leader,
         holder=report.holder,
         address=_public_address(report.address),
-        error=None if error is None else "refused" if error.refused else "unavailable",
+        error=_public_error(report.error),
         healthy=report.healthy,
         jobs={
             name: JobStatus.model_validate(job, from_attributes=True)

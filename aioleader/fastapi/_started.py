@@ -1,12 +1,15 @@
-"""Noticing an application that serves an election's routes and never runs it."""
+"""Noticing an application that never runs what its routes are for, or mistakes it for a leader."""
 
 from weakref import WeakSet
 
 from aioleader._aio import log
+from aioleader._core.errors import ConfigurationError
 from aioleader._election import Election, candidate_of
 from aioleader._runtime.report import Report
+from aioleader.shards._report import ShardsReport
+from aioleader.shards._shards import Shards, replica_of
 
-_warned: WeakSet[Election] = WeakSet()
+_warned: WeakSet[Election | Shards] = WeakSet()
 
 
 def checked_report(election: Election) -> Report:
@@ -18,3 +21,22 @@ def checked_report(election: Election) -> Report:
             election.name,
         )
     return election.report()
+
+
+def checked_shards_report(shards: Shards) -> ShardsReport:
+    if replica_of(shards).backend is None and shards not in _warned:
+        _warned.add(shards)
+        log.warning(
+            "%s: the shards were never started, so this replica can own none: use "
+            "FastAPI(lifespan=shards.lifespan), or shards.running() in your own lifespan",
+            shards.name,
+        )
+    return shards.report()
+
+
+def refuse_shards(election: object, user: str) -> None:
+    if isinstance(election, Shards):
+        raise ConfigurationError(
+            f"{user} needs an Election, and {election!r} have no leader: in the route, look for "
+            "shards.shard_for(key) in shards.owned, or else redirect to shards.owner(shard)"
+        )

@@ -12,6 +12,7 @@ from aioleader._core.shards.member import ShardOptions
 from aioleader._runtime.clock import Clock
 from aioleader._runtime.options import Options
 from aioleader._runtime.participant import Participant
+from aioleader._runtime.report import JobReport
 from aioleader._runtime.term import Term
 from aioleader.backends._base import Provider
 from aioleader.shards._driver import Leases, ShardDriver
@@ -31,9 +32,15 @@ class Replica(Participant[ShardDriver]):
     def add_job(self, function: ShardJobFunction) -> None:
         job = JobOfAllShards(self.options.name, function)
         self._shard_jobs.append(job)
+        for observer in self._added_observers:
+            observer.job_changed(job.name, JobReport())
         if self.driver:
             for shard in self.owned():
                 self._start_job(job, shard, self.driver.shard_terms[shard])
+
+    @property
+    def job_names(self) -> list[str]:
+        return [job.name for job in self._shard_jobs]
 
     def _start_jobs(self, shard: int, term: ShardTerm) -> None:
         for job in self._shard_jobs:
@@ -97,6 +104,17 @@ class Replica(Participant[ShardDriver]):
             if record := member.overview.seats.held.get(seat):
                 owners.append((Owner(record.spec.holder or "", record.address), mask))
         return owners
+
+    def count_unowned(self) -> int:
+        """For how many shards this replica knows no owner. It is quicker than a report."""
+        owners = self._owners()
+        table = self.driver.campaign.overview.table if self.driver else None
+        if owners is None or table is None:
+            return self.shard_options.count
+        owned = 0
+        for _, mask in owners:
+            owned |= mask
+        return table.count - owned.bit_count()
 
     def owner(self, shard: int) -> Owner | None:
         driver = self.driver

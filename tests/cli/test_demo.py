@@ -32,6 +32,21 @@ def test_the_demo_on_a_cluster_tells_its_story_and_removes_its_lease(
     assert leases(cluster, namespace) == []
 
 
+@pytest.mark.parametrize("backend", ["local", "kubernetes"])
+def test_the_demo_of_shards_moves_the_fewest_and_leaves_nothing(start, request, backend):
+    on_cluster = backend == "kubernetes"
+    env = {"KUBECONFIG": request.getfixturevalue("kubeconfig")} if on_cluster else {}
+    demo = start("demo", "--shards", "--backend", backend, env=env)
+    assert (demo.wait(180), demo.stderr) == (0, "")
+    pause = r"of 12 +longest pause [0-9.]+ m?s +"  # One with a minus sign would be an overlap.
+    how = "with no proof" if on_cluster else "the kernel proved the death"
+    summary = f"join +moved 3 {pause}.*SIGTERM +moved 3 {pause}.*SIGKILL +moved 4 {pause}{how}"
+    assert re.search(summary, demo.stdout, re.DOTALL), demo.stdout
+    assert all(map(is_dead, replicas(demo)))
+    if on_cluster:
+        assert leases(*map(request.getfixturevalue, ("cluster", "namespace"))) == []
+
+
 def test_the_demo_makes_no_lease_that_it_could_not_remove(cli, cluster, namespace, tmp_path):
     token = cluster.service_account(namespace, "app", [lease_rule("get", "create", "update")])
     config = cluster.kubeconfig(tmp_path / "config", namespace=namespace, token=token)

@@ -12,7 +12,7 @@ import pytest
 from aioleader import BackendError
 from aioleader._cli.lease_status import LeaseStatus
 from aioleader._cli.monitor import LeaseMonitor
-from aioleader._cli.resign import _resign
+from aioleader._cli.resign.command import _resign
 from aioleader._cli.retries import retrying
 from aioleader._core.directory import NameFilter
 from aioleader._core.record import Claim, Record, Spec, stamp

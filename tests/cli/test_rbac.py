@@ -18,7 +18,9 @@ from tests.support.cluster import account_user
 from tests.support.waiting import eventually
 
 TO = ["-n", "shop", "--service-account", "app"]
-LEASES = {"apiGroups": ["coordination.k8s.io"], "resources": ["leases"], "resourceNames": ["x"]}
+ALL_LEASES = {"apiGroups": ["coordination.k8s.io"], "resources": ["leases"]}
+LEASES = {**ALL_LEASES, "resourceNames": ["x"]}
+SHARDS_VERBS = ["get", "list", "watch", "create", "update"]
 
 
 def core(resource, *verbs, **more):
@@ -34,6 +36,7 @@ def refusals(cluster, namespace, resource):
     ("arguments", "granted"),
     [
         (["x"], [("shop", {**LEASES, "verbs": ["get", "watch", "create", "update"]})]),
+        (["x", "--shards"], [("shop", {**ALL_LEASES, "verbs": SHARDS_VERBS})]),
         (["--events"], [("shop", core("events", "create"))]),
         (["--fast-failover"], [("shop", core("pods", "get", "watch"))]),
         (["--pod-label"], [("shop", core("pods", "list", "watch", "patch"))]),

@@ -34,7 +34,7 @@ def test_the_holder_stops_and_the_new_holder_is_printed(start, cli, flags):
 
 
 def test_with_no_other_candidate_it_says_so(start, cli, local, monkeypatch):
-    monkeypatch.setattr("aioleader._cli.resign.VACANCY_SHARE", 0)
+    monkeypatch.setattr("aioleader._cli.resign.handover.VACANCY_SHARE", 0)
     only = start("run", "job", "--identity=a", *WORK)
     only.wait_for("^working")
     result = cli("resign", "job")

@@ -125,7 +125,7 @@ def test_a_full_disk_is_not_called_a_bug(cli, monkeypatch):
     def write(value):
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr("aioleader._cli.status.show_json", write)
+    monkeypatch.setattr("aioleader._cli.status.command.show_json", write)
     result = cli("status", "--backend=local", "-o", "json")
     assert result.status == 1
     assert "No space left" in result.stderr
@@ -147,7 +147,7 @@ def test_no_error_injects_terminal_codes(cli):
 
 
 def test_a_bug_shows_no_traceback(cli, local, monkeypatch):
-    monkeypatch.setattr("aioleader._cli.status.open_leases", lambda *_: 1 / 0)
+    monkeypatch.setattr("aioleader._cli.status.command.open_leases", lambda *_: 1 / 0)
     result = cli("status")
     assert result.status == 1
     assert result.stderr.startswith("error: unexpected ZeroDivisionError")

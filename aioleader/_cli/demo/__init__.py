@@ -1,1 +1,1 @@
-"""`aioleader demo`: a handover, a kill and a freeze among four processes."""
+"""`aioleader demo`: an election or shards among four processes."""

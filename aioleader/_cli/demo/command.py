@@ -1,4 +1,4 @@
-"""The flags of `aioleader demo`, and its Lease, which is removed at the end."""
+"""The flags of `aioleader demo`, and its Leases, which are removed at the end."""
 
 import asyncio
 import secrets
@@ -14,7 +14,10 @@ import click
 
 from aioleader._aio import log, wait_uncancellable
 from aioleader._cli.demo import replica
-from aioleader._cli.demo.script import DemoScript, ReplicaArguments
+from aioleader._cli.demo.election_script import ElectionScript
+from aioleader._cli.demo.script import ReplicaArguments
+from aioleader._cli.demo.shards_script import ShardsScript
+from aioleader._cli.leases import list_leases, open_shards
 from aioleader._cli.options import Where, where_options
 from aioleader._cli.retries import TIMEOUT, retrying
 from aioleader._core.errors import BackendError
@@ -23,65 +26,94 @@ from aioleader.backends._base import provider_of
 
 
 @click.command()
+@click.option("--shards", is_flag=True, help="Show shards: a join, a polite stop and a kill.")
 @where_options
-def demo_command(where: Where) -> int:
-    """Watch four processes elect a leader.
+def demo_command(where: Where, shards: bool) -> int:
+    """Watch four processes elect a leader, or share shards.
 
     One leader is stopped politely, the next is killed, and the third freezes. The demo uses a
-    temporary file, or with --backend kubernetes a Lease of its own, and removes either at the end.
+    temporary file, or with --backend kubernetes Leases of its own, and removes them at the end.
     """
     if where.backend == "standalone":
         raise click.UsageError("The standalone backend elects nobody: use local or kubernetes.")
     try:
-        asyncio.run(_demo(where))
+        asyncio.run(_demo(where, shards=shards))
     except asyncio.CancelledError:
         return 128 + signal.SIGTERM
     return 0
 
 
-async def _demo(where: Where) -> None:
+async def _demo(where: Where, *, shards: bool) -> None:
     if task := asyncio.current_task():
         with suppress(NotImplementedError):  # On Windows, where nobody can send SIGTERM.
             asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, task.cancel)
-    lease = _in_cluster(where) if where.kubernetes_flag else _in_temporary_file()
-    async with lease as (place, arguments), aclosing(DemoScript()) as script:
-        click.echo(f"Four processes compete for {printable(place)}.")
-        click.echo(f"It expires {replica.LEASE_DURATION} s after its last renewal.")
+    leases = (
+        _in_cluster(where, shards=shards)
+        if where.kubernetes_flag
+        else _in_temporary_file(shards=shards)
+    )
+    new_script = ShardsScript if shards else ElectionScript
+    async with leases as (place, arguments), aclosing(new_script()) as script:
+        expires = f"expires {replica.LEASE_DURATION} s after its last renewal"
+        if shards:
+            click.echo(f"Four processes share {replica.SHARDS} shards, in {printable(place)}.")
+            click.echo(f"Each holds one seat, which {expires}.")
+        else:
+            click.echo(f"Four processes compete for {printable(place)}.")
+            click.echo(f"It {expires}.")
         if where.kubernetes_flag:
             click.echo("They have no pods of their own, so no kubelet can prove that one has died.")
         click.echo()
-        await script.run(arguments)
+        await script.run({**arguments, "shards": shards})
 
 
 @asynccontextmanager
-async def _in_temporary_file() -> AsyncIterator[tuple[str, ReplicaArguments]]:
+async def _in_temporary_file(*, shards: bool) -> AsyncIterator[tuple[str, ReplicaArguments]]:
     with tempfile.TemporaryDirectory(prefix="aioleader-demo-") as folder:
         path = str(Path(folder, "leases.sqlite3"))
-        yield "one Lease on the local backend", {"name": "demo", "path": path}
+        yield (
+            "Leases on the local backend" if shards else "one Lease on the local backend",
+            {"name": "demo", "path": path},
+        )
 
 
 @asynccontextmanager
-async def _in_cluster(where: Where) -> AsyncIterator[tuple[str, ReplicaArguments]]:
-    name = f"aioleader-demo-{secrets.token_hex(3)}"
-    async with provider_of(where.kubernetes()).connect() as connection:
-        with connection.lease(name) as lease:
-            request = connection.client.request
-            delete = partial(request, "DELETE", lease.path, timeout=TIMEOUT, expect=(404,))
+async def _in_cluster(where: Where, *, shards: bool) -> AsyncIterator[tuple[str, ReplicaArguments]]:
+    name, backend = f"aioleader-demo-{secrets.token_hex(3)}", where.kubernetes()
+    async with provider_of(backend).connect() as connection:
+
+        async def delete(lease_name: str) -> None:
+            with connection.lease(lease_name) as lease:
+                request = connection.client.request
+                await retrying(
+                    partial(request, "DELETE", lease.path, timeout=TIMEOUT, expect=(404,))
+                )
+
+        async def remove_all() -> None:
+            await delete(name)
+            if shards:
+                async with open_shards(backend, where.namespace, name) as directory:
+                    for each in (await list_leases(directory)).records:
+                        await delete(each)
+
+        try:
+            await remove_all()  # Make nothing that cannot be removed.
+        except BackendError as error:
+            if error.status != 403:
+                raise
+            raise click.ClickException(
+                f"the demo may not {'list and delete' if shards else 'delete'} Leases in "
+                f"{connection.namespace}, so it would leave its own behind: name a namespace in "
+                f"which you may, with -n ({error})"
+            ) from None
+        what = f"the Leases {name}.*" if shards else f"the Lease {name}"
+        place = f"{what} in namespace {connection.namespace} at {connection.client.target.server}"
+        try:
+            yield place, {"name": name, "path": None, **attrs.asdict(where)}
+        finally:
             try:
-                await retrying(delete)  # Make nothing that cannot be removed.
-            except BackendError as error:
-                if error.status != 403:
-                    raise
-                raise click.ClickException(
-                    f"the demo may not delete Leases in {lease.namespace}, so it would leave its "
-                    f"own behind: name a namespace in which you may, with -n ({error})"
-                ) from None
-            try:
-                yield f"the {lease.place}", {"name": name, "path": None, **attrs.asdict(where)}
-            finally:
-                try:
-                    await wait_uncancellable(asyncio.ensure_future(retrying(delete)))
-                except BackendError as error:  # Raising would hide why the demo ended.
-                    log.warning("could not remove the %s: %s", lease.place, error)
-                else:
-                    click.echo(f"Removed the Lease {name}.")
+                await wait_uncancellable(asyncio.ensure_future(remove_all()))
+            except BackendError as error:  # Raising would hide why the demo ended.
+                log.warning("could not remove %s: %s", place, error)
+            else:
+                click.echo(f"Removed {what}.")

@@ -8,12 +8,16 @@ import signal
 import sys
 import threading
 import time
+from collections import defaultdict
+from typing import Any
 
 from aioleader import AioleaderError, Election, Term
 from aioleader.backends import KubernetesBackend, LocalBackend
+from aioleader.shards import Shards
 
 LEASE_DURATION = 4
 CLEANUP = 0.2
+SHARDS, SETTLE = 12, 0.5
 STOP, FREEZE = b"s", b"f"
 """What the demo may write to a replica."""
 
@@ -31,26 +35,59 @@ async def work(term: Term) -> None:
         report("cleaned up")
 
 
-async def campaign(identity: str, name: str, path: str | None, **cluster: str | None) -> None:
-    election = Election(
-        name,
-        identity=identity,
-        lease_duration=LEASE_DURATION,
-        fast_failover=bool(path),
-        backend=LocalBackend(path)
+_unreported: defaultdict[str, list[str]] = defaultdict(list)
+
+
+def _report_shard(event: str, shard: int) -> None:
+    """Shards that start or stop in the same turn of the loop share a line."""
+    if event not in _unreported:
+        asyncio.get_running_loop().call_soon(
+            lambda: report(event, " ".join(_unreported.pop(event)))
+        )
+    _unreported[event].append(str(shard))
+
+
+async def work_on_shard(shard: int, term: Term) -> None:
+    _report_shard("starts", shard)
+    try:
+        await asyncio.Event().wait()
+    finally:
+        await asyncio.sleep(CLEANUP)
+        _report_shard("has stopped", shard)
+
+
+async def take_part(
+    identity: str, name: str, path: str | None, *, shards: bool, **cluster: str | None
+) -> None:
+    backend = (
+        LocalBackend(path)
         if path
         else KubernetesBackend(
             cluster["namespace"],
             kubeconfig=cluster["kubeconfig"],
             context=cluster["context"],
             events=False,
-        ),
-        on_started_leading=work,
-        on_new_leader=lambda holder: report("sees", holder),
+        )
     )
+    options: dict[str, Any] = {
+        "identity": identity,
+        "lease_duration": LEASE_DURATION,
+        "fast_failover": bool(path),
+        "backend": backend,
+    }
     loop = asyncio.get_running_loop()
     threading.Thread(target=_watch_stdin, args=[loop], daemon=True).start()
-    await election.run()
+    if shards:
+        member = Shards(name, SHARDS, settle=SETTLE, **options)
+        member.job(work_on_shard)
+        await member.run()
+    else:
+        await Election(
+            name,
+            on_started_leading=work,
+            on_new_leader=lambda holder: report("sees", holder),
+            **options,
+        ).run()
 
 
 class _ReportLogs(logging.Handler):
@@ -87,6 +124,6 @@ if __name__ == "__main__":
     logging.getLogger("aioleader").setLevel(logging.INFO)
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the demo, which then ends us.
     try:
-        asyncio.run(campaign(**json.loads(sys.argv[1])))
+        asyncio.run(take_part(**json.loads(sys.argv[1])))
     except AioleaderError as error:
         report("fails", error)

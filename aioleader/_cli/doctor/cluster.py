@@ -8,19 +8,28 @@ import attrs
 
 from aioleader._cli.doctor.dry_run import check_write
 from aioleader._cli.doctor.failover import examine_pod
-from aioleader._cli.doctor.findings import Finding, Verdict, lease_finding, round_trip
+from aioleader._cli.doctor.findings import (
+    Finding,
+    Verdict,
+    lease_finding,
+    round_trip,
+    shards_finding,
+)
 from aioleader._cli.retries import TIMEOUT, retrying
+from aioleader._core.directory import Listing
 from aioleader._core.errors import BackendError
 from aioleader._core.record import Json
 from aioleader._core.rights import (
     FAST_FAILOVER,
     HEARTBEAT,
     LEASE,
+    SHARDS,
     Right,
     needed_rights,
     rbac_command_line,
     service_account,
 )
+from aioleader._core.shards.names import LeaseNames
 from aioleader._core.timing import Timing
 
 if TYPE_CHECKING:
@@ -78,14 +87,26 @@ class ClusterDoctor:
         # A request that is bound to fail for a cause reported above would only repeat it.
         on_lease = next(right for right in needed if right.resource == "leases")
         denied_on_lease = set(denied.get(on_lease, ()))
-        if "get" in denied_on_lease:
+        if denied_on_lease & {"get", "list"}:
             return
-        with self._cluster.lease(self._name, on_lease.namespace) as store:
+        names = LeaseNames(self._name) if on_lease.feature == SHARDS else None
+        lease = names.seat(0) if names else self._name
+        with self._cluster.lease(lease, on_lease.namespace) as store:
             read = partial(store.read, timeout=TIMEOUT)
-            yield lease_finding(await retrying(read))
+            if names:
+                yield shards_finding(names.name, await self._list(names))
+            else:
+                yield lease_finding(await retrying(read))
             yield await round_trip(read, self._timing)
             if not (no_namespace or denied_on_lease & {"create", "update"}):
                 yield await check_write(self._cluster.client, store, self._timing)
+
+    async def _list(self, names: LeaseNames) -> Listing:
+        # Imported this late, so that the other commands need not load the Kubernetes client.
+        from aioleader._kube.directory import LeaseDirectory
+
+        directory = LeaseDirectory(self._cluster, self._cluster.namespace, names.watched)
+        return await retrying(partial(directory.list, timeout=TIMEOUT))
 
     async def _ask(self, method: str, path: str, body: Json | None, *expect: int) -> "Reply":
         request = self._cluster.client.request
@@ -134,7 +155,7 @@ class ClusterDoctor:
         if not denied:
             return Finding("rights", f"may {', '.join(right.verbs)} {subject}")
         detail, verdict = f"may not {', '.join(denied)} {subject}", Verdict.FAIL
-        if right.feature == LEASE and denied == ["watch"]:
+        if right.feature in (LEASE, SHARDS) and denied == ["watch"]:
             detail, verdict = f"{detail}, so followers poll and hand over slower", Verdict.WARN
         command = rbac_command_line(right, self._user, self._cluster.namespace)
         if self._user and not service_account(self._user):

@@ -22,7 +22,8 @@ from aioleader._cli.options import (
 from aioleader._cli.output import LONGEST_MESSAGE, Table, show_json, styled
 from aioleader._core.errors import BackendError, ConfigurationError, message_with_flags
 from aioleader._core.names import check_name, printable
-from aioleader._core.rights import FAST_FAILOVER
+from aioleader._core.rights import FAST_FAILOVER, SHARDS
+from aioleader._core.shards.names import LeaseNames
 from aioleader._core.timing import Timing
 from aioleader.backends import KubernetesBackend, LocalBackend
 from aioleader.backends._base import provider_of
@@ -52,7 +53,8 @@ def doctor_command(
     """
     timing = Timing.checked(lease_duration, renew_deadline, retry_period)
     log.setLevel(logging.ERROR)  # The library's warnings would only repeat the findings.
-    examination = _examine(where, check_name(name), timing, features)
+    name = LeaseNames(name).name if SHARDS in features else check_name(name)
+    examination = _examine(where, name, timing, features)
     findings = asyncio.run(_collect(examination, show=output != "json"))
     failed = sum(finding.verdict is Verdict.FAIL for finding in findings)
     if output == "json":
@@ -102,12 +104,15 @@ async def _examine_backend(
         return
     if isinstance(choice.backend, LocalBackend):
         yield Finding("backend", f"local, for this machine only ({choice.why})")
-        async for finding in examine_local(choice.backend, where.namespace, name, timing):
+        shards = SHARDS in features
+        async for finding in examine_local(
+            choice.backend, where.namespace, name, timing, shards=shards
+        ):
             yield finding
         if FAST_FAILOVER in features:
             yield lock_finding(provider_of(choice.backend).path)
     else:
         yield Finding("backend", f"standalone, so every replica leads ({choice.why})", Verdict.WARN)
-    if features - {FAST_FAILOVER}:
+    if features - {FAST_FAILOVER, SHARDS}:
         detail = "Events, the pod label and the heartbeat need Kubernetes"
         yield Finding("features", detail, Verdict.FAIL, "Use --backend kubernetes.")

@@ -10,6 +10,8 @@ import attrs
 from aioleader._cli.lease_status import LeaseState, LeaseStatus
 from aioleader._cli.output import format_age, format_seconds
 from aioleader._cli.retries import retrying
+from aioleader._cli.shard_status import ShardsStatus
+from aioleader._core.directory import Listing
 from aioleader._core.names import printable
 from aioleader._core.record import Record
 from aioleader._core.timing import Timing
@@ -41,6 +43,17 @@ def lease_finding(record: Record | None) -> Finding:
     renewed = "never" if status.renewed_ago is None else f"{format_age(status.renewed_ago)} ago"
     looks = "held by" if status.state is LeaseState.HELD else "stale, last held by"
     return Finding("lease", f"{looks} {holder}, renewed {renewed}")
+
+
+def shards_finding(name: str, listing: Listing) -> Finding:
+    if listing.unreadable:
+        return Finding("shards", min(listing.unreadable.values()), Verdict.FAIL)
+    status = ShardsStatus.by_clock(name, listing)
+    if status is None:
+        return Finding("shards", "not there yet; the first member creates their Leases")
+    if problem := status.table_problem:
+        return Finding("shards", f"{status.summary}; {problem}", Verdict.WARN)
+    return Finding("shards", status.summary)
 
 
 async def round_trip(read: Callable[[], Awaitable[object]], timing: Timing) -> Finding:

@@ -5,9 +5,16 @@ from collections.abc import AsyncIterator
 from functools import partial
 from pathlib import Path
 
-from aioleader._cli.doctor.findings import Finding, Verdict, lease_finding, round_trip
+from aioleader._cli.doctor.findings import (
+    Finding,
+    Verdict,
+    lease_finding,
+    round_trip,
+    shards_finding,
+)
 from aioleader._cli.retries import TIMEOUT
 from aioleader._core.directory import NameFilter
+from aioleader._core.shards.names import LeaseNames
 from aioleader._core.timing import Timing
 from aioleader.backends import LocalBackend
 from aioleader.backends._base import provider_of
@@ -15,7 +22,7 @@ from aioleader.backends._local_file import LeaseFile
 
 
 async def examine_local(
-    backend: LocalBackend, namespace: str | None, name: str, timing: Timing
+    backend: LocalBackend, namespace: str | None, name: str, timing: Timing, *, shards: bool
 ) -> AsyncIterator[Finding]:
     yield Finding("namespace", f"{namespace} (--namespace)" if namespace else "default")
     path = provider_of(backend).path
@@ -24,9 +31,11 @@ async def examine_local(
         return
     LeaseFile(path).check()
     yield Finding("file", f"{path} is writable")
-    async with provider_of(backend).open_directory(NameFilter(name), namespace) as directory:
+    names = LeaseNames(name).watched if shards else NameFilter(name)
+    async with provider_of(backend).open_directory(names, namespace) as directory:
         read = partial(directory.list, timeout=TIMEOUT)
-        yield lease_finding((await read()).records.get(name))
+        listing = await read()
+        yield shards_finding(name, listing) if shards else lease_finding(listing.records.get(name))
         yield await round_trip(read, timing)
 
 

@@ -7,14 +7,16 @@ import attrs
 import click
 
 from aioleader._cli.edit import Edit
-from aioleader._cli.leases import open_leases, read_lease
+from aioleader._cli.leases import find_shards, no_such_lease, open_leases, read_lease
 from aioleader._cli.options import Where, output_option, where_options
+from aioleader._cli.shard_status import shards_lease
 from aioleader._cli.state.display import show_state
 from aioleader._core.names import quoted
 from aioleader._core.record import Record
 from aioleader._core.saved import Saved, Section, unreadable_message
+from aioleader._core.shards.names import LeaseKind
 from aioleader._core.store import Store
-from aioleader.backends._base import provider_of
+from aioleader.backends._base import Backend, provider_of
 
 ENTRY = {Section.STATE: "checkpoint", Section.SCHEDULES: "schedule"}
 
@@ -87,8 +89,8 @@ def state_command(
 ) -> None:
     """Show or remove checkpoints and schedules' marks.
 
-    They are kept in the Lease NAME. A running leader takes a removal over, but may save the same
-    key again.
+    They are kept in the Lease NAME, which for a shard is SHARDS.checkpoint-SHARD-of-COUNT. A
+    running leader takes a removal over, but may save the same key again.
     """
     removal = _Removal(
         {Section.STATE: remove, Section.SCHEDULES: remove_schedule},
@@ -106,11 +108,25 @@ async def _state(where: Where, name: str, removal: _Removal) -> Record:
     backend = where.choose().backend
     async with open_leases(backend, where.namespace, name) as directory:
         record = await read_lease(directory, name)
+        if record is None:
+            await _refuse_shards(backend, where.namespace, name)
+            raise no_such_lease(directory, name)
+        shards, kind = shards_lease(name, record) or ("", None)
+        if kind in (LeaseKind.TABLE, LeaseKind.SEAT):
+            await _refuse_shards(backend, where.namespace, shards)
         if removal.applied(record) == record:
             removal.check(name, record)
             return record
         async with provider_of(backend).open_lease(name, where.namespace) as store:
             return await _remove(store, name, record, removal)
+
+
+async def _refuse_shards(backend: Backend, namespace: str | None, name: str) -> None:
+    if shards := await find_shards(backend, namespace, name):
+        raise click.ClickException(
+            f"the shards {name} keep their checkpoints in one Lease for each shard: for shard 0, "
+            f"run 'aioleader state {name}.checkpoint-0-of-{shards.count or 'COUNT'}'"
+        )
 
 
 async def _remove(store: Store, name: str, record: Record, removal: _Removal) -> Record:

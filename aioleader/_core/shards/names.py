@@ -1,6 +1,7 @@
 """The names of the Leases that some shards use, and the limits on their number."""
 
 import re
+from enum import Enum, auto
 
 import attrs
 
@@ -30,6 +31,26 @@ def _check_name(name: str) -> str:
             f"most {_LONGEST_NAME} characters"
         )
     return check_name(name, "name for shards")
+
+
+class LeaseKind(Enum):
+    TABLE = auto()
+    SEAT = auto()
+    CHECKPOINT = auto()
+
+
+def split_lease_name(lease: str) -> tuple[str, LeaseKind] | None:
+    """The shards that would have a Lease of this name, and what for. So might an election."""
+    name, _, ending = lease.rpartition(".")
+    if not name or len(name) > _LONGEST_NAME:
+        return None
+    if ending == "shards":
+        return name, LeaseKind.TABLE
+    if re.fullmatch("seat-[0-9]+", ending):
+        return name, LeaseKind.SEAT
+    if re.fullmatch("checkpoint-[0-9]+-of-[0-9]+", ending):
+        return name, LeaseKind.CHECKPOINT
+    return None
 
 
 @attrs.frozen

@@ -1,24 +1,18 @@
-"""`aioleader resign`: ask the holder to step down, and see who follows."""
+"""Following a Lease to its next holder, once the present one was asked to resign."""
 
 import asyncio
 from collections.abc import Sequence
 from contextlib import suppress
 from math import inf
 
-import attrs
 import click
 
-from aioleader._cli.edit import Edit
 from aioleader._cli.lease_status import LeaseState, LeaseStatus
-from aioleader._cli.leases import open_leases, read_lease
 from aioleader._cli.monitor import LeaseMonitor, Update
-from aioleader._cli.options import Where, duration_option, output_option, where_options
-from aioleader._cli.output import format_age, format_seconds, show_json, styled
+from aioleader._cli.output import format_age
 from aioleader._core.directory import Directory, Listing
 from aioleader._core.names import printable
 from aioleader._core.record import Record
-from aioleader._core.store import Store
-from aioleader.backends._base import provider_of
 
 # How long a released Lease may stay free before we conclude that there is no other candidate: a
 # share of the lease duration, but at least some seconds. A candidate that polls, as Go's do, needs
@@ -26,84 +20,7 @@ from aioleader.backends._base import provider_of
 VACANCY_SHARE, LEAST_VACANCY = 0.5, 3.0
 
 
-@click.command()
-@click.argument("name")
-@duration_option("--timeout", "How long to wait for the new holder.", "60s")
-@output_option("text")
-@where_options
-def resign_command(name: str, where: Where, timeout: float, output: str) -> None:
-    """Ask the holder to stop its work and release.
-
-    The request binds only the current term of the Lease NAME, and clears no claim. The exit status
-    is 0 once another candidate leads.
-    """
-    asyncio.run(_resign(where, name, timeout, as_json=output == "json"))
-
-
-async def _resign(where: Where, name: str, timeout: float, *, as_json: bool) -> None:
-    backend = where.choose().backend
-    async with open_leases(backend, where.namespace, name) as directory:
-        record = await read_lease(directory, name)
-        _check_holder(name, record)
-        async with provider_of(backend).open_lease(name, where.namespace) as store:
-            asked = await _ask(store, record)
-        if not as_json:
-            click.echo(f"Asked {printable(asked.spec.holder or '')} to resign from {name}.")
-        handover = _Handover(directory, name, asked)
-        holder = await handover.wait(timeout)
-    if as_json:
-        show_json({"name": name, "previous": asked.spec.holder, "holder": holder})
-    else:
-        leader = styled(printable(holder), "green", bold=True)
-        click.echo(f"{leader} leads now, {format_seconds(handover.took)} later.")
-
-
-def _check_holder(name: str, record: Record) -> None:
-    holder, claim = record.spec.holder, record.claim
-    if not holder:
-        raise click.ClickException(f"nobody holds {name}, so there is nobody to ask")
-    if _term(record):
-        return
-    why = "it does not use aioleader (a Go controller, say)"
-    if claim and claim.term is None:
-        why = "its annotation is garbled, or from a newer aioleader"
-    raise click.ClickException(
-        f"{printable(holder)} cannot be asked to resign, as {why}: stop that process instead"
-    )
-
-
-def _term(record: Record | None) -> str | None:
-    """The id of the holder's term. A Go holder carries along its predecessor's, which is not."""
-    if record and record.claim and record.claim.holder == record.spec.holder:
-        return record.claim.term
-    return None
-
-
-async def _ask(store: Store, record: Record) -> Record:
-    """Write the request, and return the Lease as the term that was asked last had it.
-
-    A renewal may get in between, and then we write again. A new term must not inherit the request.
-    """
-    term = _term(record)
-    edit = Edit(store, "request", "aioleader status")
-
-    def change(latest: Record) -> Record | None:
-        nonlocal record
-        if _term(latest) != term:
-            return None
-        record = latest
-        return attrs.evolve(latest, resign=term)
-
-    if written := await edit.apply(record, change):
-        return written
-    if edit.may_have_arrived:  # It may be our request that ended the term.
-        return record
-    raise click.ClickException(
-        "the term ended before the request arrived, so nobody was asked: see 'aioleader status'"
-    )
-
-
-class _Handover:
+class Handover:
     """Follows the Lease from the request to the next term."""
 
     def __init__(self, directory: Directory, name: str, asked: Record) -> None:
@@ -135,7 +52,7 @@ class _Handover:
 
     @property
     def _successor(self) -> str | None:
-        if self._record is None or _term(self._record) == _term(self._asked):
+        if self._record is None or self._record.term == self._asked.term:
             return None
         return self._record.spec.holder or None
 

@@ -1,0 +1,1 @@
+"""`aioleader resign`: ask the holder to step down, and see who follows."""

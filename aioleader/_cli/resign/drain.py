@@ -1,0 +1,96 @@
+"""Following a member's shards to their next owners, once its seat was asked to resign."""
+
+import asyncio
+from collections.abc import Sequence
+from contextlib import suppress
+
+import click
+
+from aioleader._cli.monitor import LeaseMonitor, Update
+from aioleader._cli.shard_status import MemberState, MemberStatus, ShardSorter, ShardsStatus
+from aioleader._core.directory import Directory, Listing
+from aioleader._core.names import printable
+from aioleader._core.record import Record
+from aioleader._core.shards.masks import describe
+
+
+class Drain:
+    """`first` is a listing of the shards `name`, from before the seat became `asked`."""
+
+    def __init__(self, directory: Directory, first: Listing, name: str, asked: Record) -> None:
+        self.took = 0.0
+        self.mask = asked.seat_note.shards.mask if asked.seat_note else 0
+        """The shards that the member had."""
+        self._name, self._asked = name, asked
+        self._monitor, self._sorter = LeaseMonitor(directory, first), ShardSorter()
+        self._status: ShardsStatus | None = None
+        self._now = asyncio.get_running_loop().time
+        self._began = self._now()
+
+    async def wait(self, timeout: float) -> list[str]:
+        """Return the members that have those shards now, or raise with the reason why not."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(timeout):
+                await self._monitor.run(self._see, until=self._is_over)
+        if self._has_released and not self._unowned:
+            return sorted(
+                each.record.spec.holder or "" for each in self._others if each.mask & self.mask
+            )
+        raise click.ClickException(self._why_not(timeout))
+
+    def _see(self, updates: Sequence[Update]) -> None:
+        _, shards = self._sorter.sort(updates)
+        self._status, self.took = shards.get(self._name, self._status), self._now() - self._began
+
+    @property
+    def _members(self) -> Sequence[MemberStatus]:
+        return self._status.members if self._status else ()
+
+    @property
+    def _others(self) -> list[MemberStatus]:
+        own = self._asked.spec.holder
+        return [each for each in self._members if each.record.spec.holder != own]
+
+    @property
+    def _has_released(self) -> bool:
+        terms = [each.record.term for each in self._members]
+        return self._status is not None and self._asked.term not in terms
+
+    @property
+    def _unowned(self) -> int:
+        """Those of its shards that no other member has."""
+        note, status = self._asked.seat_note, self._status
+        if note and status and status.count != note.shards.count:  # Those shards are no more.
+            return self.mask if status.unowned != 0 else 0
+        mask = self.mask
+        for each in self._others:
+            mask &= ~each.mask
+        return mask
+
+    @property
+    def _nobody_is_left(self) -> bool:
+        return all(each.state is MemberState.SILENT for each in self._others)
+
+    def _is_over(self) -> bool:
+        return self._has_released and (not self._unowned or self._nobody_is_left)
+
+    def _why_not(self, timeout: float) -> str:
+        old, follow = (
+            printable(self._asked.spec.holder or ""),
+            f"'aioleader status {self._name} --watch'",
+        )
+        if self._monitor.error:
+            return f"cannot see what became of the shards ({self._monitor.error}): see {follow}"
+        if not self._has_released:
+            return (
+                f"{old} has not released its seat within {timeout:g} s, and may still be cleaning "
+                f"up. The request stands: follow it with {follow}"
+            )
+        if self._nobody_is_left:
+            return (
+                f"{old} released its seat, but there is no other member for its shards: start one"
+            )
+        return (
+            f"{old} released its seat, but no other member has taken the shards "
+            f"{printable(describe(self._unowned))} within {timeout:g} s: see {follow}"
+        )

@@ -1,0 +1,1 @@
+"""`aioleader status`: who holds which Lease, and who owns which shards."""

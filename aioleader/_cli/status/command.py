@@ -1,0 +1,147 @@
+"""The flags of `aioleader status`, and which Leases it looks at."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
+from typing import NamedTuple
+
+import click
+
+from aioleader._aio import log
+from aioleader._cli.leases import (
+    list_if_allowed,
+    list_leases,
+    may_name_shards,
+    no_such_lease,
+    open_leases,
+    open_shards,
+)
+from aioleader._cli.monitor import LeaseMonitor, updates_by_clock
+from aioleader._cli.options import Where, output_option, where_options
+from aioleader._cli.output import show_json
+from aioleader._cli.shard_status import shards_lease
+from aioleader._cli.status import display
+from aioleader._cli.status.changes import Changes
+from aioleader._cli.status.selection import Selection
+from aioleader._core.directory import Directory, Listing
+from aioleader._core.errors import BackendError
+from aioleader._core.names import printable
+from aioleader._core.shards.names import LeaseKind, LeaseNames
+from aioleader.backends import Backend
+
+CLOCK_NOTE = (
+    "These states compare the holders' clocks with this machine's, and are wrong if those differ. "
+    "--watch judges by the renewals that it sees."
+)
+
+
+class _Source(NamedTuple):
+    directory: Directory
+    first: Listing
+
+
+@click.command()
+@click.argument("name", required=False)
+@click.option(
+    "-w", "--watch", is_flag=True, help="Go on, and print each change of leader or owner."
+)
+@output_option("table")
+@where_options
+def status_command(name: str | None, where: Where, watch: bool, output: str) -> None:
+    """Show who holds each Lease, or the Lease or shards NAME.
+
+    A Lease looks stale once its last renewal is older than its duration, by this machine's clock.
+    With --watch, only the renewals that are seen count, and no clocks are compared.
+    """
+    show = _watch if watch else _show
+    asyncio.run(show(where, name, as_json=output == "json"))
+
+
+async def _show(where: Where, name: str | None, *, as_json: bool) -> None:
+    async with _open(where, name) as sources:
+        updates = [update for _, first in sources for update in updates_by_clock(first)]
+    leases, shards = Selection(name).of(updates)
+    unreadable = [problem for _, first in sources for problem in first.unreadable.values()]
+    for problem in unreadable:
+        log.warning("%s", problem)
+    if name and not (leases or shards):
+        raise no_such_lease(sources[0].directory, name)
+    if as_json:
+        show_json(
+            display.one_as_json(name, leases, shards)
+            if name
+            else display.all_as_json(leases, shards)
+        )
+        return
+    display.show_tables(leases, shards, with_members=bool(name))
+    if not (leases or shards or unreadable):
+        click.echo(f"No Leases in {printable(sources[0].directory.place)}.", err=True)
+    for lease, record, _ in leases:
+        if (part := shards_lease(lease, record)) and part[1] is not LeaseKind.SEAT:
+            click.echo(f"Nobody ever holds this Lease: see 'aioleader status {part[0]}'.", err=True)
+    judged = [lease.status for lease in leases]
+    judged += [member.lease for each in shards for member in each.members]
+    if any(status.clocks_may_differ for status in judged):
+        click.echo(CLOCK_NOTE, err=True)
+
+
+async def _watch(where: Where, name: str | None, *, as_json: bool) -> None:
+    async with _open(where, name) as sources:
+        updates = [update for _, first in sources for update in updates_by_clock(first)]
+        if not any(Selection(name).of(updates)):
+            place = printable(sources[0].directory.place)
+            click.echo(f"Waiting for {name or 'a Lease'} in {place}.", err=True)
+        show = Changes(name, as_json=as_json).show
+        monitors = [asyncio.create_task(LeaseMonitor(*each).run(show)) for each in sources]
+        try:
+            await asyncio.gather(*monitors)  # A task group would wrap a closed pipe's error.
+        finally:
+            for monitor in monitors:
+                monitor.cancel()
+
+
+@asynccontextmanager
+async def _open(where: Where, name: str | None) -> AsyncIterator[list[_Source]]:
+    """The namespace; or the Lease `name`, and after it the shards `name` if there may be any."""
+    backend = where.choose().backend
+    async with AsyncExitStack() as stack:
+        directory = await stack.enter_async_context(open_leases(backend, where.namespace, name))
+        first = await (list_leases(directory) if name else _list_all(directory))
+        sources = [_Source(directory, first)]
+        if name and may_name_shards(name):
+            has_table = await _has_table(backend, where.namespace, name)
+            # Beside an election, only a table is worth a list: a namespace may have many Leases.
+            if has_table or not first.records:
+                shards = await stack.enter_async_context(
+                    open_shards(backend, where.namespace, name)
+                )
+                if listing := await list_if_allowed(shards):
+                    sources.append(_Source(shards, listing))
+                elif has_table:
+                    problem = (
+                        f"{name} has shards, but you may not list the Leases in {shards.place}: "
+                        "'aioleader rbac --shards' prints a Role that may"
+                    )
+                    if not first.records:
+                        raise click.ClickException(problem)
+                    log.warning("%s", problem)
+        yield sources
+
+
+async def _list_all(directory: Directory) -> Listing:
+    try:
+        return await list_leases(directory)
+    except BackendError as error:
+        if error.status != 403:
+            raise
+        # The Role that `aioleader rbac` prints for an election does not grant `list`.
+        raise click.ClickException(
+            f"you may not list the Leases in {directory.place}: give a NAME ({error})"
+        ) from None
+
+
+async def _has_table(backend: Backend, namespace: str | None, name: str) -> bool:
+    table = LeaseNames(name).table
+    async with open_leases(backend, namespace, table) as directory:
+        listing = await list_if_allowed(directory)
+    return bool(listing and table in listing.records)

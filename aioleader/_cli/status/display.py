@@ -1,0 +1,151 @@
+"""The rows and the JSON of `aioleader status`."""
+
+from collections.abc import Sequence
+
+import click
+
+from aioleader._aio import log
+from aioleader._cli.lease_status import LeaseState, LeaseStatus
+from aioleader._cli.monitor import Update
+from aioleader._cli.output import Table, bold, format_age, styled
+from aioleader._cli.shard_status import MemberState, MemberStatus, ShardsStatus
+from aioleader._core.names import printable
+from aioleader._core.record import Json, Record
+from aioleader._core.shards.masks import describe, shards_in
+
+HEADER = ("NAME", "STATE", "HOLDER", "HELD", "RENEWED", "TRANSITIONS")
+MEMBER_HEADER = ("SEAT", "STATE", "MEMBER", "HELD", "RENEWED", "OWNS", "SHARDS")
+SHARDS_HEADER = ("NAME", "SHARDS", "MEMBERS", "UNOWNED", "NOTES")
+COLOURS = {LeaseState.HELD: "green", LeaseState.STALE: "red", LeaseState.DELETED: "red"}
+MEMBER_COLOURS = {
+    MemberState.ACTIVE: "green",
+    MemberState.STUCK: "red",
+    MemberState.SILENT: "red",
+    MemberState.UNKNOWN: "red",
+}
+LONGEST_CELL = 120
+
+
+def show_tables(
+    leases: Sequence[Update], shards: Sequence[ShardsStatus], *, with_members: bool
+) -> None:
+    if leases:
+        Table().show(bold(*HEADER), *(lease_row(*lease) for lease in leases))
+    if leases and shards:
+        click.echo()
+    if shards and not with_members:
+        Table().show(bold(*SHARDS_HEADER), *map(_shards_row, shards))
+        return
+    for each in shards:
+        click.echo(f"{each.name}: {each.summary}")
+        rows = [member_row(member) for member in each.members]
+        if rows := [*rows, unowned_row(each.unowned)] if each.unowned else rows:
+            Table().show(bold(*MEMBER_HEADER), *rows)
+        if each.table_problem:
+            log.warning("%s", each.table_problem)
+
+
+def lease_row(name: str, record: Record | None, status: LeaseStatus) -> list[str]:
+    return [
+        printable(name),
+        styled(status.state, COLOURS.get(status.state)),
+        *_holder_cells(record, status),
+        str(record.spec.transitions) if record else "-",
+    ]
+
+
+def member_row(member: MemberStatus) -> list[str]:
+    shards = printable(describe(member.mask), LONGEST_CELL) or "-"
+    if member.state is MemberState.STANDBY:
+        shards = f"(its count is {member.count})"
+    return [
+        member.seat,
+        styled(member.state, MEMBER_COLOURS.get(member.state)),
+        *_holder_cells(member.record, member.lease),
+        str(member.mask.bit_count()),
+        shards,
+    ]
+
+
+def unowned_row(mask: int) -> list[str]:
+    state = styled("unowned", "red" if mask else None)
+    shards = printable(describe(mask), LONGEST_CELL) or "-"
+    return ["-", state, "<none>", "-", "-", str(mask.bit_count()), shards]
+
+
+def _shards_row(shards: ShardsStatus) -> list[str]:
+    unowned = "-" if shards.unowned is None else str(shards.unowned.bit_count())
+    return [
+        shards.name,
+        str(shards.count or "-"),
+        str(len(shards.members)),
+        styled(unowned, "red" if shards.unowned else None),
+        ", ".join(shards.notes) or "-",
+    ]
+
+
+def _holder_cells(record: Record | None, status: LeaseStatus) -> list[str]:
+    holder = record and record.spec.holder
+    return [
+        printable(holder, LONGEST_CELL) if holder else "<none>",
+        "-" if status.held_for is None else format_age(max(status.held_for, 0)),
+        _ago(status.renewed_ago),
+    ]
+
+
+def _ago(seconds: float | None) -> str:
+    if seconds is None:
+        return "-"
+    return f"in {format_age(seconds)}" if seconds <= -1 else f"{format_age(seconds)} ago"
+
+
+def all_as_json(leases: Sequence[Update], shards: Sequence[ShardsStatus]) -> Json:
+    items = {"items": [_lease_fields(*lease) for lease in leases]}
+    return items | {"shards": [_shards_fields(each) for each in shards]} if shards else items
+
+
+def one_as_json(name: str, leases: Sequence[Update], shards: Sequence[ShardsStatus]) -> Json:
+    """Each has at most one. Shards come with a Lease's keys too, so that no reader misses one."""
+    no_lease = dict.fromkeys(_lease_fields(name, None, LeaseStatus(LeaseState.DELETED)))
+    fields = _lease_fields(*leases[0]) if leases else no_lease | {"name": name}
+    return fields | {"shards": _shards_fields(shards[0])} if shards else fields
+
+
+def _lease_fields(name: str, record: Record | None, status: LeaseStatus) -> Json:
+    lease = record or Record()
+    return {
+        "name": name,
+        "state": status.state,
+        **_holder_fields(lease),
+        "transitions": lease.spec.transitions,
+    }
+
+
+def _holder_fields(lease: Record) -> Json:
+    return {
+        "holder": lease.spec.holder or None,
+        "address": lease.address,
+        "acquireTime": lease.spec.acquired,
+        "renewTime": lease.spec.renewed,
+        "leaseDurationSeconds": lease.spec.duration,
+    }
+
+
+def _shards_fields(shards: ShardsStatus) -> Json:
+    members = [
+        {
+            "seat": member.seat,
+            "state": member.state,
+            **_holder_fields(member.record),
+            "count": member.count,
+            "owned": shards_in(member.mask),
+        }
+        for member in shards.members
+    ]
+    return {
+        "name": shards.name,
+        "table": shards.table,
+        "count": shards.count,
+        "members": members,
+        "unowned": None if shards.unowned is None else shards_in(shards.unowned),
+    }
