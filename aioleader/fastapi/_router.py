@@ -42,6 +42,8 @@ class LeaderReport(BaseModel):
     )
     healthy: bool = Field(description="False when a restart would help.")
     jobs: dict[str, JobStatus] = Field(description="Each job and schedule, by name.")
+    holder_rank: int | None = Field(description="The holder's rank, if it gave one.")
+    eligible: bool | None = Field(description="Whether this replica may lead now.")
 
 
 class ShardsStatus(BaseModel):
@@ -150,6 +152,8 @@ def _public(report: Report) -> LeaderReport:
         address=_public_address(report.address),
         error=_public_error(report.error),
         healthy=report.healthy,
+        holder_rank=report.holder_rank,
+        eligible=report.eligible,
         jobs={
             name: JobStatus.model_validate(job, from_attributes=True)
             for name, job in report.jobs.items()

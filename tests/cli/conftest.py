@@ -1,6 +1,8 @@
 """Ways to run the command line: as a process, or in this one where that shows as much."""
 
+import asyncio
 import sys
+from functools import partial
 
 import attrs
 import pytest
@@ -44,6 +46,12 @@ def cli(monkeypatch, capsys):
         return Result(ended.value.code or 0, *capsys.readouterr())
 
     return call
+
+
+@pytest.fixture
+def run(cli):
+    """`await run(*arguments)` is `cli`, while this test's own replicas go on."""
+    return partial(asyncio.to_thread, cli)
 
 
 @pytest.fixture

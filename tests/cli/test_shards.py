@@ -215,12 +215,6 @@ async def test_watch_follows_shards_from_before_they_exist_and_prints_no_renewal
         assert killed.endswith("6 shards, 1 member, 6 without an owner, 1 silent\n")
 
 
-@pytest.fixture
-def run(cli):
-    """As `cli`, while the members in this process go on."""
-    return partial(asyncio.to_thread, cli)
-
-
 async def test_resigning_a_seat_drains_that_member(local, join, run):
     a, b = await join("a"), await join("b")
     result = await run("resign", "mail.seat-0")
@@ -237,6 +231,7 @@ def test_a_member_that_does_not_answer_keeps_its_seat(troubled, cli, kubeconfig)
     result = cli("resign", "mail.seat-0", "--timeout=200ms", "--kubeconfig", kubeconfig)
     assert result.status == 1
     assert "a has not released its seat within 0.2 s" in result.stderr
+    assert cli("resign", "mail.seat-1", "--to=a", "--kubeconfig", kubeconfig).status == 2
 
 
 async def test_state_works_on_a_shards_lease_and_other_names_lead_there(local, join, run):

@@ -53,6 +53,7 @@ def test_json_gives_one_object_for_a_name_and_items_for_all(cli, cluster, namesp
         "renewTime": lease["renewTime"],
         "leaseDurationSeconds": 600,
         "transitions": 2,
+        "holderRank": None,
     }
     every = cli("status", "--kubeconfig", kubeconfig, "-o", "json").stdout
     assert json.loads(every) == {"items": [one]}

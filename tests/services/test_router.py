@@ -50,7 +50,20 @@ async def test_the_report_names_the_holder_and_leaves_out_the_query_of_its_addre
         "error": None,
         "healthy": True,
         "jobs": {},
+        "holder_rank": None,
+        "eligible": True,
     }
+
+
+async def test_the_report_has_the_holders_rank_and_whether_this_replica_is_eligible(join):
+    async def is_warm():
+        return False
+
+    await join("a", rank=2)
+    b = await join("b", rank=1, eligible=is_warm)
+    shown = (await call(app_of(b), "/leader")).json()
+    assert (shown["holder_rank"], shown["eligible"]) == (2, False)
+    assert await statuses(b) == [200, 200, 503]
 
 
 async def test_jobs_show_their_states_and_no_error_text_or_saved_value(join, fake):

@@ -1,6 +1,7 @@
 """The flags of `aioleader resign`, and its request."""
 
 import asyncio
+from collections.abc import Callable
 
 import attrs
 import click
@@ -18,38 +19,41 @@ from aioleader._cli.options import Where, duration_option, output_option, where_
 from aioleader._cli.output import format_seconds, show_json, styled
 from aioleader._cli.resign.drain import Drain
 from aioleader._cli.resign.handover import Handover
+from aioleader._cli.resign.invitation import SuccessorInvitation
 from aioleader._cli.shard_status import counted, shards_lease
-from aioleader._core.names import printable
+from aioleader._core.directory import Directory
+from aioleader._core.names import check_successor, printable
+from aioleader._core.preference import is_named
 from aioleader._core.record import Json, Record
 from aioleader._core.shards.names import LeaseKind
 from aioleader._core.store import Store
-from aioleader.backends._base import provider_of
+from aioleader.backends._base import Backend, provider_of
 
 
 @click.command()
 @click.argument("name")
+@click.option(
+    "--to",
+    metavar="SUCCESSOR",
+    help="An identity or a pod's name. The holder works on unless that one accepts.",
+)
 @duration_option("--timeout", "How long to wait for the new holder.", "60s")
 @output_option("text")
 @where_options
-def resign_command(name: str, where: Where, timeout: float, output: str) -> None:
+def resign_command(name: str, where: Where, to: str | None, timeout: float, output: str) -> None:
     """Ask the holder to stop its work and release.
 
     The request binds only the current term of the Lease NAME, and clears no claim. The exit status
     is 0 once another candidate leads, or for a seat once other members have its shards.
     """
-    asyncio.run(_resign(where, name, timeout, as_json=output == "json"))
+    successor = None if to is None else check_successor(to)
+    asyncio.run(_resign(where, name, timeout, as_json=output == "json", to=successor))
 
 
-async def _resign(where: Where, name: str, timeout: float, *, as_json: bool) -> None:
+async def _resign(
+    where: Where, name: str, timeout: float, *, as_json: bool, to: str | None = None
+) -> None:
     backend = where.choose().backend
-
-    async def ask(record: Record) -> Record:
-        async with provider_of(backend).open_lease(name, where.namespace) as store:
-            asked = await _ask(store, record)
-        if not as_json:
-            click.echo(f"Asked {printable(asked.spec.holder or '')} to resign from {name}.")
-        return asked
-
     async with open_leases(backend, where.namespace, name) as directory:
         record = await read_lease(directory, name)
         if record is None:
@@ -61,32 +65,76 @@ async def _resign(where: Where, name: str, timeout: float, *, as_json: bool) -> 
             raise no_such_lease(directory, name)
         _check_holder(name, record)
         shards, kind = shards_lease(name, record) or ("", None)
-        if kind is LeaseKind.SEAT:
-            async with open_shards(backend, where.namespace, shards) as seats:
-                first = await list_leases(seats)  # Before the request, in case it is refused.
-                drain = Drain(seats, first, shards, await ask(record))
-                fields, text = await _drained(drain, timeout)
-        else:
-            fields, text = await _handed_over(Handover(directory, name, await ask(record)), timeout)
+        if kind is LeaseKind.SEAT and to:
+            raise click.UsageError("A seat's shards are spread over all members: leave out --to.")
+        async with provider_of(backend).open_lease(name, where.namespace) as store:
+            say = (lambda _: None) if as_json else click.echo
+            resignation = _Resignation(backend, where.namespace, name, record, store, timeout, say)
+            if kind is LeaseKind.SEAT:
+                fields = await resignation.drain(shards)
+            elif to:
+                fields = await resignation.hand_over_to(to, directory)
+            else:
+                fields = await resignation.hand_over(directory)
     if as_json:
         show_json({"name": name, "previous": record.spec.holder, **fields})
-    else:
-        click.echo(text)
 
 
-async def _handed_over(handover: Handover, timeout: float) -> tuple[Json, str]:
-    holder = await handover.wait(timeout)
-    leader = styled(printable(holder), "green", bold=True)
-    return {"holder": holder}, f"{leader} leads now, {format_seconds(handover.took)} later."
+@attrs.frozen
+class _Resignation:
+    """The ways to end the term of `record`. Each says what came of it, and returns its JSON."""
 
+    _backend: Backend
+    _namespace: str | None
+    _name: str
+    _record: Record
+    _store: Store
+    _timeout: float
+    _say: Callable[[str], None]
 
-async def _drained(drain: Drain, timeout: float) -> tuple[Json, str]:
-    owners = await drain.wait(timeout)
-    text = "It had no shard, and has released its seat"
-    if drain.mask:
-        takers = styled(printable(", ".join(owners)) or "others", "green", bold=True)
-        text = f"Its {counted(drain.mask.bit_count(), 'shard')} went to {takers}"
-    return {"holder": None, "owners": owners}, f"{text}, {format_seconds(drain.took)} later."
+    async def hand_over(self, directory: Directory) -> Json:
+        handover = Handover(directory, self._name, await self._ask())
+        return self._leads_now(await handover.wait(self._timeout), handover.took)
+
+    async def hand_over_to(self, to: str, directory: Directory) -> Json:
+        old, process = self._record.spec.holder or "", self._record.holders_process
+        if is_named(to, old, process.pod if process else None):
+            self._say(f"{printable(old)} leads already.")
+            return {"holder": old}
+        async with open_leases(self._backend, self._namespace, self._name) as own_directory:
+            invitation = SuccessorInvitation(own_directory, self._store, self._record, to)
+            handover = Handover(directory, self._name, self._record)
+            self._say(f"Inviting {printable(to)} to take {self._name} from {printable(old)}.")
+            await invitation.offer(self._timeout)
+            holder = await handover.wait(self._timeout)
+        if not invitation.is_successor(holder):
+            raise click.ClickException(
+                f"the term ended, but {printable(holder)} took the Lease before {printable(to)} "
+                "did: run this again"
+            )
+        return self._leads_now(holder, handover.took)
+
+    async def drain(self, shards: str) -> Json:
+        async with open_shards(self._backend, self._namespace, shards) as directory:
+            first = await list_leases(directory)  # Before the request, in case it is refused.
+            drain = Drain(directory, first, shards, await self._ask())
+            owners = await drain.wait(self._timeout)
+        text = "It had no shard, and has released its seat"
+        if drain.mask:
+            takers = styled(printable(", ".join(owners)) or "others", "green", bold=True)
+            text = f"Its {counted(drain.mask.bit_count(), 'shard')} went to {takers}"
+        self._say(f"{text}, {format_seconds(drain.took)} later.")
+        return {"holder": None, "owners": owners}
+
+    async def _ask(self) -> Record:
+        asked = await _write_request(self._store, self._record)
+        self._say(f"Asked {printable(asked.spec.holder or '')} to resign from {self._name}.")
+        return asked
+
+    def _leads_now(self, holder: str, took: float) -> Json:
+        leader = styled(printable(holder), "green", bold=True)
+        self._say(f"{leader} leads now, {format_seconds(took)} later.")
+        return {"holder": holder}
 
 
 def _check_holder(name: str, record: Record) -> None:
@@ -109,7 +157,7 @@ def _check_holder(name: str, record: Record) -> None:
     )
 
 
-async def _ask(store: Store, record: Record) -> Record:
+async def _write_request(store: Store, record: Record) -> Record:
     """Write the request, and return the Lease as the term that was asked last had it.
 
     A renewal may get in between, and then we write again. A new term must not inherit the request.

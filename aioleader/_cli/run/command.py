@@ -36,6 +36,8 @@ class _TakesCommand(click.Command):
 @click.option("--rejoin", is_flag=True, help="Campaign again after a loss, and start afresh.")
 @click.option("--identity", help="This replica's name in the Lease. Default: a unique one.")
 @click.option("--fast-failover", is_flag=True, help="Take over at once from a holder proven dead.")
+@click.option("--rank", type=int, metavar="N", help="Who fills a vacancy first. 0 is the best.")
+@duration_option("--preempt-after", "Ask a holder of a worse rank to make way after so long.")
 @timing_options
 @duration_option("--shutdown-grace", "The longest time from SIGTERM to SIGKILL.", "20s")
 @click.option("-q", "--quiet", is_flag=True, help="Log only warnings and errors.")

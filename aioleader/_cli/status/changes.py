@@ -24,6 +24,7 @@ class Changes:
         self._table = Table(0, len(name) if name else 16, *widths)
         self._member_table = Table(0, len(f"{name}.seat-00"), *widths)
         self._header: Sequence[str] = ()  # Of the rows that were printed last.
+        self._ranked = False
         self._printed: dict[str, object] = {}  # The state and term in each Lease's last row.
         self._printed_shards: dict[str, ShardsStatus] = {}
 
@@ -34,7 +35,8 @@ class Changes:
             for lease in changed:
                 _show_line(display.one_as_json(lease.name, [lease], []))
         else:
-            self._show_rows([display.lease_row(*lease) for lease in changed])
+            self._ranked |= display.any_ranked(changed)
+            self._show_rows([display.lease_row(lease, ranked=self._ranked) for lease in changed])
         for shards in all_shards:
             last, self._printed_shards[shards.name] = self._printed_shards.get(shards.name), shards
             if last is None or _outline(last) != _outline(shards):
@@ -60,8 +62,9 @@ class Changes:
     def _show_rows(self, rows: list[list[str]], *, of_members: bool = False) -> None:
         if not rows:
             return
-        table = self._member_table if of_members else self._table
-        header = display.MEMBER_HEADER if of_members else display.HEADER
+        table, header = self._table, display.RANKED_HEADER if self._ranked else display.HEADER
+        if of_members:
+            table, header = self._member_table, display.MEMBER_HEADER
         headers = [] if header == self._header else [bold("TIME", *header)]
         clock, self._header = styled(time.strftime("%H:%M:%S"), dim=True), header
         table.show(*headers, *([clock, *row] for row in rows))

@@ -14,6 +14,7 @@ from aioleader._core.record import Json, Record
 from aioleader._core.shards.masks import describe, shards_in
 
 HEADER = ("NAME", "STATE", "HOLDER", "HELD", "RENEWED", "TRANSITIONS")
+RANKED_HEADER = (*HEADER, "RANK")
 MEMBER_HEADER = ("SEAT", "STATE", "MEMBER", "HELD", "RENEWED", "OWNS", "SHARDS")
 SHARDS_HEADER = ("NAME", "SHARDS", "MEMBERS", "UNOWNED", "NOTES")
 COLOURS = {LeaseState.HELD: "green", LeaseState.STALE: "red", LeaseState.DELETED: "red"}
@@ -30,7 +31,9 @@ def show_tables(
     leases: Sequence[Update], shards: Sequence[ShardsStatus], *, with_members: bool
 ) -> None:
     if leases:
-        Table().show(bold(*HEADER), *(lease_row(*lease) for lease in leases))
+        ranked = any_ranked(leases)
+        header = bold(*(RANKED_HEADER if ranked else HEADER))
+        Table().show(header, *(lease_row(lease, ranked=ranked) for lease in leases))
     if leases and shards:
         click.echo()
     if shards and not with_members:
@@ -45,12 +48,20 @@ def show_tables(
             log.warning("%s", each.table_problem)
 
 
-def lease_row(name: str, record: Record | None, status: LeaseStatus) -> list[str]:
+def any_ranked(leases: Sequence[Update]) -> bool:
+    """Only then is there a column for the rank, since most elections have none."""
+    return any(each.record and each.record.holders_rank is not None for each in leases)
+
+
+def lease_row(lease: Update, *, ranked: bool) -> list[str]:
+    name, record, status = lease
+    rank = record.holders_rank if record else None
     return [
         printable(name),
         styled(status.state, COLOURS.get(status.state)),
         *_holder_cells(record, status),
         str(record.spec.transitions) if record else "-",
+        *(["-" if rank is None else printable(str(rank), 10)] if ranked else []),
     ]
 
 
@@ -118,6 +129,7 @@ def _lease_fields(name: str, record: Record | None, status: LeaseStatus) -> Json
         "state": status.state,
         **_holder_fields(lease),
         "transitions": lease.spec.transitions,
+        "holderRank": lease.holders_rank,
     }
 
 
