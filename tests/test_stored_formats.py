@@ -1,4 +1,4 @@
-"""Every stored format still opens whole. tests/released/record.py made the released files."""
+"""Every stored format still opens whole. tests/released/record.py made the recorded files."""
 
 import asyncio
 import json
@@ -16,14 +16,17 @@ import pytest
 from aioleader import Election, LeadershipLost, LossReason, leader
 from aioleader._core.wire import decode
 from aioleader.backends import KubernetesBackend
+from aioleader.labels import LeaderLabel
 from aioleader.shards import Owner, Shards
 from aioleader.testing import FakeCluster
 from aioleader.upstream import ClusterUpstream
 from tests.released.record import FIXTURES
 from tests.support.paths import IMPORT_ROOT
+from tests.support.pods import Pods
 from tests.support.waiting import eventually
 
 TERM, RESIGN, UPSTREAM = "aioleader/term", "aioleader/resign", "aioleader/upstream"
+RANK, INVITATION = "aioleader/rank", "aioleader/invitation"
 HOLDER, ADDRESS, DURATION = "web-0", "http://web-0:80", 3
 
 # Format 1 of what leaders save. Leases hold this very text, so a new format gets new lines.
@@ -205,6 +208,57 @@ async def test_schedules_go_on_from_marks_of_format_1(cluster, namespace, backen
         datetime(2023, 11, 14, 22, 10, 0, 120_000, UTC),
         marks["sweep"] | {"through": 1700000100000, "due": 1700000100000, "attempt": 1},
     )
+
+
+async def test_format_1_of_a_rank_and_an_invitation_is_read_and_accepted(
+    cluster, namespace, backend, restore
+):
+    restore("invitation")
+    # But for its acceptance, this rank would leave the release to others for 40 s.
+    timing = {"lease_duration": 120, "renew_deadline": 90, "retry_period": 40}
+    election = Election("job", backend=backend, identity="web-1", rank=8, **timing)
+    async with election.running():
+        await eventually(lambda: RESIGN in annotations(cluster.lease(namespace, "job")))
+        assert annotations(cluster.lease(namespace, "job")) == annotations(recorded("accepted"))
+        assert election.report().holder_rank == 3
+        release = {
+            "metadata": {"annotations": {TERM: None, RESIGN: None}},
+            "spec": {"holderIdentity": "", "leaseDurationSeconds": 1},
+        }
+        cluster.patch_lease(namespace, "job", release)
+        await eventually(lambda: election.is_leader)
+
+
+async def test_format_1_of_an_open_invitation_is_accepted_by_anyone(
+    cluster, namespace, backend, restore
+):
+    offered = json.loads(annotations(restore("open"))[INVITATION])
+    async with Election("job", backend=backend, identity="anyone").running():
+        await eventually(lambda: RESIGN in annotations(cluster.lease(namespace, "job")))
+    accepted = json.loads(annotations(cluster.lease(namespace, "job"))[INVITATION])
+    assert accepted == offered | {"acceptedBy": "anyone"}
+
+
+async def test_a_rank_and_both_kinds_of_invitation_are_written_in_format_1(
+    cluster, namespace, backend
+):
+    def choices(lease):
+        found = annotations(lease)
+        return [found.get(key, "").replace(term_id(lease), "TERM") for key in (RANK, INVITATION)]
+
+    def written():
+        return choices(cluster.lease(namespace, "job"))
+
+    pods = Pods(cluster, namespace)
+    pods.create(HOLDER)
+    election = Election("job", backend=backend, rank=3, lease_duration=120, retry_period=0.5)
+    async with election.running(), LeaderLabel(election, selector="app=web", pod=HOLDER):
+        await eventually(lambda: election.is_leader)
+        pods.delete(HOLDER)
+        await eventually(lambda: written() == choices(recorded("open")))
+        resigning = asyncio.create_task(election.resign(to="web-1"))
+        await eventually(lambda: written() == choices(recorded("invitation")))
+    await resigning
 
 
 async def test_a_program_with_no_save_and_no_schedule_writes_neither(cluster, namespace, backend):
