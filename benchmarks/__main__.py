@@ -12,7 +12,7 @@ from pathlib import Path
 
 import click
 
-from benchmarks import failover, footprint, handover, jobs, load, overlap, report, shards
+from benchmarks import choosing, failover, footprint, handover, jobs, load, overlap, report, shards
 from benchmarks.arena import Arena
 from tests.support.cluster import Cluster
 
@@ -36,6 +36,8 @@ PARTS = {
         shards.shards_moves,
         shards.shards_crash,
         shards.shards_footprint,
+        choosing.successor,
+        choosing.terminating,
     )
 }
 

@@ -56,6 +56,8 @@ def rows(samples):
         shards_moves,
         shards_crash,
         shards_footprint,
+        successor,
+        terminating,
         memory,
         imports,
     ):
@@ -177,6 +179,21 @@ def shards_footprint(s):
     yield s.ratio(title, f"shards/move cpu/{MANY}", f"shards/move cpu/{FEW}", "ms", 1.2)
     title = f"CPU a second at rest, {sizes}"
     yield s.ratio(title, f"shards/idle cpu/{MANY}", f"shards/idle cpu/{FEW}", "ms", MANY // FEW)
+
+
+def successor(s):
+    plain = "successor/plain"
+    yield s.ratio("Handover to a named successor, against any", "successor/named", plain, "ms", 2)
+    yield s.ratio("Handover to rank 0, against no rank", "successor/rank 0", plain, "ms", 1.2)
+    for role, most in REQUESTS_AT_REST.items():
+        title = f"With ranks, preemption and a check: {role}'s requests a minute"
+        yield s.under(title, f"successor/requests/{role}", "", most)
+
+
+def terminating(s):
+    gaps = s["terminating/label"]
+    title = "From the deletion of the leader's pod to the label on the next"
+    yield title, figure(gaps, "ms"), "under 1 s at worst", max(gaps) < 1
 
 
 def memory(s):
