@@ -25,7 +25,8 @@ def test_a_creation_that_lands_after_a_wipe_starts_no_term_until_the_wait_is_ove
     else:
         (read,) = step(m.Answered(creation, Conflict.CONFLICT), 1)
         step(m.Answered(read, None), 1)
-    (release,) = land(creation, 8, 2)
+    release, *_ = land(creation, 8, 2)
+    assert not campaign.holding
     assert release.record.is_release
     assert land(release, 9, 2) == []
     assert campaign.acquire_at == 16

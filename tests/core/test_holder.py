@@ -282,6 +282,16 @@ def test_a_renewal_counts_from_when_it_leaves_its_own_queue():
     assert extend.deadline == pytest.approx(17.1, abs=0.1)
 
 
+def test_a_renewal_that_client_go_cannot_see_gains_nothing_by_waiting_in_its_own_queue():
+    stage = Stage()
+    a = stage.join("a", 4, 3, 0.3)
+    a.back_up(1.5)  # The first renewal is stamped in the same second as the acquisition.
+    stage.until(2)
+    begin, extend = [each for _, each in a.actions if isinstance(each, m.Begin | m.Extend)][:2]
+    assert extend.expiry == begin.expiry
+    assert extend.deadline == pytest.approx(3.3, abs=0.05)
+
+
 def test_a_copy_that_leaves_its_own_queue_late_moves_no_deadline():
     stage, a, _ = pair()
     a.link.back = a.link.events = LOST  # The renewal at 2 s lands, and so others see it then.

@@ -97,6 +97,10 @@ def eager_go_follower(history):
     cast.fill("b", is_go=True, timing=attrs.evolve(timing, retry_period=0.1))
     history.draw_faults(random.choice([0, 0, 1]), within=3)
     world.run(3 * random.random())
+    if random.random() < 0.3:  # Its last renewal has waited in its own queue.
+        wait = random.uniform(timing.retry_period, timing.renew_deadline)
+        faults.backlog(victim, wait)
+        world.run(wait + 0.01)
     _cut_off(history, victim)
 
 

@@ -132,8 +132,8 @@ class Cast:
         random, family = self._random, self._family
         identity = identity or random.choice([seat, seat, "a", name])
         may_watch = random.random() < 0.75
-        kind = FirstRelease if not plain and random.random() < self._first_releases else Replica
-        name = name if kind is Replica else f"old-{name}"
+        is_old = not plain and random.random() < self._first_releases
+        kind, name = (FirstRelease, f"old-{name}") if is_old else (self._kind_for(seat), name)
         replica = kind(self._world, name, timing, identity, may_watch, self._rate(timing))
         replica.work.exits_on_overrun = family.strict
         if family.sound_network:  # So that each stop ends in a release.
@@ -143,6 +143,9 @@ class Cast:
         if self._schedules and replica.keeps_saves:
             replica.work.on_term = partial(self._start_jobs, random.choice(self._schedules))
         return replica
+
+    def _kind_for(self, seat):
+        return Replica
 
     def _draw_schedules(self):
         """One, or two versions of it that differ in their slots."""

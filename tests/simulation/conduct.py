@@ -6,6 +6,7 @@ Deadlines and expiries are on the replica's own clock here. The judge gets the w
 from aioleader._core import messages as m
 from aioleader._core.errors import LossReason
 from aioleader._core.saves import TRIES
+from aioleader._core.store import Purpose
 from tests.simulation.judge import Violation
 from tests.simulation.store import commit_of
 from tests.simulation.tenure import ROUNDING, Witness
@@ -62,7 +63,7 @@ class Conduct:
             self._fail("request rate", "floods the store")
         if any(waiting.id == request.id for waiting in self.queued):
             self._fail("no copies", "repeats a request that has not left its own queue")
-        if type(request) is not m.Write:
+        if type(request) is not m.Write or request.purpose is Purpose.ASK:
             return
         record = request.record
         if self.tenure and not record.spec.holder:

@@ -6,7 +6,7 @@ from aioleader._core.errors import BackendError
 from aioleader._core.record import Claim, Record
 from aioleader._core.timing import INT32_MAX
 from tests.simulation.link import LOST
-from tests.simulation.store import HAND
+from tests.simulation.store import HAND, later_annotations
 
 ERRORS = [
     BackendError("connection refused"),
@@ -157,7 +157,7 @@ def wipe_spec(process, _, **more):
 
 
 def replace(process, seconds):
-    wipe_spec(process, seconds, claim=None, saved=Record().saved, process_note=None)
+    wipe_spec(process, seconds, claim=None, **later_annotations(Record()))
 
 
 def strip_annotation(process, _):

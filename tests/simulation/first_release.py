@@ -1,4 +1,4 @@
-"""A model of a replica of the first release, which knows neither saves nor proofs.
+"""A model of a replica of the first release, which knows neither saves, proofs nor ranks.
 
 Its election is today's. It is blind to the newer annotations, and carries them along as it read
 them. `tests/jobs` and `tests/failover` run the release itself.
@@ -9,7 +9,7 @@ import attrs
 from aioleader._core import messages as m
 from aioleader._core.record import Record
 from tests.simulation.replica import Replica
-from tests.simulation.store import commit_of
+from tests.simulation.store import commit_of, later_annotations
 
 
 class FirstRelease(Replica):
@@ -29,4 +29,4 @@ class FirstRelease(Replica):
 
 
 def _with_annotations_of(source, record):
-    return attrs.evolve(record, saved=source.saved, process_note=source.process_note)
+    return attrs.evolve(record, **later_annotations(source))

@@ -15,21 +15,23 @@ def liveness_bound(processes):
     """How long after the last fault a leader is sure to have been confirmed.
 
     One duration may go by on an outdated view, until the takeover conflicts; a second one on the
-    record that is read then; and a retry period before each, in back-off or between polls.
+    record that is read then; and a retry period before each, in back-off or between polls. Each
+    of the two takeovers also waits for its turn.
     """
     duration = max(process.timing.lease_duration for process in processes)
     retry_period = max(process.timing.retry_period for process in processes)
-    return (2 * duration + 2 * retry_period) / min(process.rate for process in processes)
+    turn = max(process.longest_turn for process in processes)
+    return 2 * (duration + retry_period + turn) / min(process.rate for process in processes)
 
 
 class History:
-    def __init__(self, seed, family):
+    def __init__(self, seed, family, make_world=World, make_cast=Cast):
         self.seed, self.family = seed, family
-        self.world = World(seed)
+        self.world = make_world(seed)
         self.world.judge.strict = family.strict
         self.world.judge.sound_network = family.sound_network
         self.random = self.world.random
-        self.cast = Cast(self.world, family)
+        self.cast = make_cast(self.world, family)
         self.recovery = None  # The time from calm to a leader, as a share of the bound.
         self._stormy = True
 

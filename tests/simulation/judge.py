@@ -65,10 +65,7 @@ class Judge:
             self._note_put_back(commit)
             return
         if written.uid and commit_of(written) is not last:
-            for tenure in self._tenures:
-                tenure.overrun_blindly |= (
-                    tenure.last + tenure.owner.timing.lease_duration > self._now
-                )
+            self.met_reused_version()
         elif not record.spec.holder and not is_go(by):
             self._check_release(last, by)
         if record.spec.holder:
@@ -82,6 +79,10 @@ class Judge:
             self._check_takeover(last.tenure, commit.tenure)
         if is_go(by):
             self._note_damage(commit, by)
+
+    def met_reused_version(self):
+        for tenure in self._tenures:
+            tenure.overrun_blindly |= tenure.last + tenure.owner.timing.lease_duration > self._now
 
     def restored(self, undone):
         self._fenced, self._restored_at = [], self._now

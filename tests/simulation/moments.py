@@ -16,8 +16,11 @@ class Moment(Enum):
     SAVE_MADE = auto()
     RUN_STARTED = auto()
     DEATH_PROVEN = auto()
+    INVITED = auto()
+    ASK_SENT = auto()
 
 
 OF_SAVES = [Moment.SAVE_MADE, Moment.RUN_STARTED]
 OF_PROOFS = [Moment.DEATH_PROVEN]
-OF_ELECTIONS = [moment for moment in Moment if moment not in OF_SAVES + OF_PROOFS]
+OF_CHOICES = [Moment.INVITED, Moment.ASK_SENT]
+OF_ELECTIONS = [moment for moment in Moment if moment not in OF_SAVES + OF_PROOFS + OF_CHOICES]

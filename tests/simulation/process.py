@@ -12,6 +12,7 @@ class Process:
     there can be, so no rate is above 1."""
 
     keeps_saves = False  # Whether it knows of saves, or only carries their annotations along.
+    longest_turn = 0.0  # How long it may let a vacancy go by, for another that is preferred.
 
     def __init__(self, world, name, timing, rate=1.0):
         self.world, self.name, self.timing, self.rate = world, name, timing, rate

@@ -22,6 +22,7 @@ SENT = {
     Purpose.ACQUIRE: Moment.ACQUISITION_SENT,
     Purpose.RENEW: Moment.RENEWAL_SENT,
     Purpose.RELEASE: Moment.RELEASE_SENT,
+    Purpose.ASK: Moment.ASK_SENT,
 }
 
 
@@ -43,7 +44,7 @@ class Replica(Process):
         self._timer_at = inf  # What is on the world's agenda, which may be earlier.
         self._backlog_until = 0.0
         self._pod_watches = None
-        self._was_asked_to_go = False
+        self.was_asked_to_go = False
         world.store.watchers.append(self._on_commit)
         world.after(0, self._open_watch)
         world.after(0, self.tick)
@@ -56,7 +57,7 @@ class Replica(Process):
     @property
     def is_eager(self):
         """Whether it takes the Lease as soon as it may, for all that its story tells."""
-        return self.alive and not self._was_asked_to_go
+        return self.alive and not self.was_asked_to_go
 
     # What happens to it.
 
@@ -84,7 +85,7 @@ class Replica(Process):
         self._step_down(LossReason.JOB_FAILED)
 
     def _step_down(self, reason):
-        self._was_asked_to_go = True
+        self.was_asked_to_go = True
         self._feed(m.StepDown(reason))
 
     def stand_back(self, seconds):

@@ -59,15 +59,18 @@ class Summary:
 
 def search(seeds, trace_lines=TRACE_LINES, family=None):
     """Run one history for each seed, up to the first that fails. Each seed has its `family`."""
+    return run_all((History(seed, family or family_of(seed)) for seed in seeds), trace_lines)
+
+
+def run_all(histories, trace_lines=TRACE_LINES, package=__package__):
     summary = Summary()
-    for seed in seeds:
-        history = History(seed, family or family_of(seed))
+    for history in histories:
         name = history.family.name
         summary.by_family[name] += 1
         try:
             history.run()
         except Exception as error:
-            summary.failure = failure_of(history, error, trace_lines)
+            summary.failure = failure_of(history, error, trace_lines, package)
             break
         judge = history.world.judge
         terms = sum(tenure.token is not None for tenure in judge.terms.values())

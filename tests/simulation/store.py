@@ -7,7 +7,7 @@ from aioleader._core.store import Conflict
 from tests.simulation.moments import Moment
 
 HAND = "hand"
-ANNOTATIONS = ("claim", "resign", "saved", "process_note")
+ANNOTATIONS = ("claim", "resign", "saved", "process_note", "rank_note", "invitation")
 
 
 @attrs.define(eq=False)
@@ -22,6 +22,11 @@ class Commit:
 
 def commit_of(record):
     return record.source["commit"]
+
+
+def later_annotations(record):
+    """Those that the first release does not know."""
+    return {key: getattr(record, key) for key in ANNOTATIONS if key not in ("claim", "resign")}
 
 
 class Store:

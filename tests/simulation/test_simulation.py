@@ -17,6 +17,7 @@ BY_RULE = {mutant.rule: mutant for mutant in MUTANTS}
 ENOUGH = 5000  # A search ends at its first failure, most often within a hundred.
 # These take far longer, so only the family that catches them is searched here, to save time.
 CAUGHT_IN = {
+    "holder 2: nor if it is stamped in the same second": "beside an eager Go",
     "follower 3: also after a deletion": "a restore",
     "save 3: an equal one is not": "saves, pods and everything",
     "schedule 1: but one is at most one": "saves on a sound network",

@@ -1,5 +1,7 @@
 """The rules of the holder and of the follower."""
 
+from functools import partial
+
 from aioleader._core import view, wire, writes
 from aioleader._core.campaign import Campaign
 from aioleader._core.departure import Departure
@@ -9,10 +11,16 @@ from aioleader._core.runner import Runner
 from aioleader._core.takeover import Takeover
 from aioleader._core.view import View, Waits
 from aioleader._core.writes import OwnWrite, OwnWrites, Writer
+from tests.core import test_creation as creation
 from tests.core import test_follower as follower
 from tests.core import test_format as formats
 from tests.core import test_holder as holder
 from tests.simulation.rules.mutant import Mutant
+
+creation_after_a_wipe = (
+    creation.test_a_creation_that_lands_after_a_wipe_starts_no_term_until_the_wait_is_over
+)
+NEVER_SAW = "the creator never saw the wiped claim, so the judge would excuse the overlap"
 
 MUTANTS = [
     Mutant(
@@ -112,6 +120,14 @@ MUTANTS = [
         " and self.copies == 1",
         "",
         holder.test_a_copy_that_leaves_its_own_queue_late_moves_no_deadline,
+        safety=True,
+    ),
+    Mutant(
+        "holder 2: nor if it is stamped in the same second",
+        OwnWrites.on_leaving,
+        "standing and _same_second(standing.record.spec, record.spec)",
+        "False",
+        holder.test_a_renewal_that_client_go_cannot_see_gains_nothing_by_waiting_in_its_own_queue,
         safety=True,
     ),
     Mutant(
@@ -543,6 +559,24 @@ MUTANTS = [
         "        self._wait_for_holder(record, last, now)\n    elif record.is_held or",
         follower.test_a_shortening_by_hand_is_not_taken_for_the_holders_duration,
         safety=True,
+    ),
+    Mutant(
+        "follower 3: a creation that met a wipe starts no term",
+        Campaign._on_confirmed,
+        "self._now.time < self.view.wipe_ends_at",
+        "False",
+        partial(creation_after_a_wipe, "a deletion event"),
+        safety=True,
+        beyond_the_search=NEVER_SAW,
+    ),
+    Mutant(
+        "follower 3: a conflict and then no Lease is such a wipe",
+        Campaign._on_reply,
+        "self.view.on_missed_wipe(now)",
+        "pass",
+        partial(creation_after_a_wipe, "a conflict, and then no Lease"),
+        safety=True,
+        beyond_the_search=NEVER_SAW,
     ),
     Mutant(
         "follower 3: a new term wipes nothing",

@@ -1,0 +1,97 @@
+"""One history, which goes on after a leader has returned: until the right one leads, at rest."""
+
+from aioleader._core import messages as m
+from aioleader._core.store import Purpose
+from tests.simulation.choices.cast import ChoiceCast
+from tests.simulation.choices.conduct import rank_of
+from tests.simulation.choices.replica import Chooser
+from tests.simulation.choices.requests import ChoiceWorld, names_the_term
+from tests.simulation.history import History, liveness_bound
+from tests.simulation.judge import Violation, is_go
+
+
+class ChoiceHistory(History):
+    def __init__(self, seed, family):
+        super().__init__(seed, family, ChoiceWorld, ChoiceCast)
+        self.world.cast = self.cast
+
+    def run(self):
+        super().run()
+        world = self.world
+        world.over, world.judge.on_leader = False, lambda sent: None
+        self.cast.stop_flipping()
+        world.note("", "no check changes its answer from here on")
+        if self._settle():
+            self._check_rest()
+
+    def _settle(self):
+        """Run until one term has lasted for a while, with nobody who should take its place."""
+        world, cast = self.world, self.cast
+        pause = max(timing.lease_duration for timing in cast.timings)
+        tenure, since, handovers = None, world.now, 0
+        while not self._may_go_on_preempting():
+            world.run(pause / 2)
+            if (holds := world.store.head.tenure) and holds is not tenure:
+                tenure, since, handovers = holds, world.now, handovers + 1
+            flaw = self._flaw()
+            if not flaw and world.now >= since + pause:
+                return True
+            # Each may lose one term by its check or its pod's end, and one to a better rank.
+            if handovers > 2 * len(cast.alive) + 2:
+                raise Violation("right leader", "the Lease keeps changing hands")
+            if world.now > max(since, world.calm_at) + pause + liveness_bound(cast.everyone):
+                raise Violation("right leader", flaw)
+        return False
+
+    def _may_go_on_preempting(self):
+        """A favourite with no watch needs a head start that is as long as its own step of rank."""
+        favourites = (each for each in self.cast.choosers if self._preempts(each))
+        return not self.cast.keeps_one_pace and any(each.polls for each in favourites)
+
+    def _preempts(self, process):
+        return process.preference.preempt_after is not None and self._could_follow(process)
+
+    def _could_follow(self, process):
+        return self.cast.stays_eligible(process) and not process.terminating
+
+    def _flaw(self):
+        holder, record = self.cast.holder, self.world.store.record
+        if not holder or not (is_go(holder) or holder.conduct.valid):
+            return "nobody leads"
+        if is_go(holder):
+            return None
+        if record.term and record.resign == record.term:
+            return f"{holder} is asked to resign"
+        if not isinstance(holder, Chooser):
+            return None
+        if not (holder.conduct.leads and self.cast.stays_eligible(holder)):
+            return f"{holder} should have stepped down"
+        if names_the_term(record) and (record.invitation.to or not holder.terminating):
+            return f"{holder} leaves an invitation standing"
+        for other in self.cast.choosers:
+            if self._preempts(other) and rank_of(other) < rank_of(holder):
+                return f"{holder} leads, and {other} outranks it"
+            if holder.terminating and self._could_follow(other):
+                return f"{holder} is terminating, and {other} could follow"
+        return None
+
+    def _check_rest(self):
+        """The holder renews, those with no watch poll, and that is all."""
+        world, holder = self.world, self.cast.holder
+        if is_go(holder) or self.family.saves or not self.cast.keeps_one_pace:
+            return  # Saves are requests too, and followers read when the holder seems silent.
+        start = world.now
+        world.run(3 * holder.timing.retry_period)
+        world.requests.count["rests"] += 1
+        for replica in self.cast.choosers:
+            sent = [
+                (time, action.purpose)
+                for time, action in replica.actions
+                if time > start and isinstance(action, m.Request)
+            ]
+            is_silent = holder.timing.retry_period > holder.timing.lease_duration / 2 - 0.01
+            reads = replica.polls or is_silent
+            allowed = Purpose.RENEW if replica is holder else reads and Purpose.READ
+            most = 3 * (2 if is_silent and replica is not holder else 1)
+            if len(sent) > most or any(purpose is not allowed for _, purpose in sent):
+                raise Violation("at rest", f"{replica} sends {sent}")

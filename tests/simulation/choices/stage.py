@@ -1,0 +1,68 @@
+"""The stage of the election's stories, with replicas that have a preference."""
+
+from itertools import chain, repeat
+
+from aioleader._core import messages as m
+from aioleader._core.preference import Preference
+from aioleader._core.record import Invitation
+from aioleader._core.timing import Timing
+from tests.core import stage
+from tests.simulation.choices.replica import Chooser
+from tests.simulation.choices.requests import ChoiceWorld
+from tests.simulation.first_release import FirstRelease
+from tests.simulation.store import HAND
+
+
+class Actor(Chooser, stage.Actor):
+    @property
+    def outcomes(self):
+        """Of each `resign(to=)`: the class of its error, or `None`."""
+        settled = (action for _, action in self.actions if isinstance(action, m.InviteSettled))
+        return [each.error and type(each.error) for each in settled]
+
+    def rest(self, seconds):
+        self.run(self._step, m.Rest(seconds))
+
+    def answer(self, *answers):
+        """Its check gives these from now on, and the last one for ever."""
+        self.answers = chain(answers, repeat(answers[-1]))
+
+
+class OldActor(FirstRelease, stage.Actor):
+    pass
+
+
+class Stage(stage.Stage, ChoiceWorld):
+    def join(self, name, rank=None, preempt_after=None, eligible=None, identity=None, polls=False):
+        """Start a replica at 15/10/2 s. `eligible` is what its check says, if it has one."""
+        preference = Preference(rank, preempt_after, eligible is not None, pod=f"pod-{name}")
+        actor = Actor(self, name, Timing.checked(), identity, not polls, preference=preference)
+        actor.answer(eligible)
+        self.wait()
+        return actor
+
+    def join_old(self, name):
+        actor = OldActor(self, name, Timing.checked())
+        self.wait()
+        return actor
+
+    def operator_invites(self, to):
+        record = self.store.record
+        self.requests.invited(record.term, to, HAND)
+        self.store.edit(invitation=Invitation(record.term, record.spec.transitions, to))
+
+    def time_until_led_by(self, actor):
+        start, terms = self.now, len(actor.tokens)
+        while len(actor.tokens) == terms:
+            assert self.now < start + 60
+            self.wait()
+        return actor.times(m.Begin)[terms] - start
+
+
+def led_by_a(rank=None, **options):
+    stage = Stage()
+    a = stage.join("a", rank, **options)
+    while not a.leads:
+        assert stage.now < 3
+        stage.wait()
+    return stage, a
