@@ -1,10 +1,13 @@
 """The kinds of history. A seed decides the family, and then all that happens in it."""
 
+from collections.abc import Callable
+
 import attrs
 
 from tests.simulation import moments
 from tests.simulation.moments import Moment
-from tests.simulation.shards import faults
+from tests.simulation.shards import ambushes, faults
+from tests.simulation.shards.history import ShardHistory
 from tests.simulation.shards.replica import LIST_SENT
 
 
@@ -13,6 +16,7 @@ class Family:
     name: str
     own_faults: list
     """Each history draws two of these, and a few of those that every family meets."""
+    plot: Callable = ShardHistory.storm
     strict: bool = False
     """Whether the judge excuses nothing. Its replicas exit rather than overrun."""
     saving: float = 0.2  # The share of its histories in which the work saves.
@@ -25,6 +29,10 @@ class Family:
         usual = (faults.NETWORK, faults.PROCESS, faults.WATCHES, faults.MEMBERS)
         kinds = [random.choice(pool) for pool in usual if random.random() < 0.7]
         return kinds + random.choices(self.own_faults, k=2)
+
+
+def _ambush(name, plot, own_faults=(), **more):
+    return Family(name, own_faults, plot, saving=0, in_pods=0, noise=(0,), **more)
 
 
 EVERYTHING = [
@@ -45,6 +53,9 @@ FAMILIES = [
     Family("edits of checkpoints", [faults.edit_checkpoints], saving=1),
     Family("a restore", [faults.restore] * 4 + [faults.old_table_put_back], saving=0.4),
     Family("everything", EVERYTHING, saving=0.4),
+    _ambush("newcomers after a wipe", ambushes.newcomers_after_a_wipe, strict=True),
+    _ambush("an edit under a rival's eyes", ambushes.an_edit_under_a_rivals_eyes, faults.SEATS),
+    _ambush("shards to and fro", ambushes.shards_to_and_fro, strict=True),
 ]
 
 

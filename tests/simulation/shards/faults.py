@@ -112,6 +112,12 @@ def rewrite_owners(_, replica, __):
         _set_table(replica, table_text(Table(members, bytes(seats))))
 
 
+def swap_owners(_, replica, __):
+    """With a valid checksum, and the split stays even."""
+    if table := _stored_table(replica):
+        _set_table(replica, table_text(attrs.evolve(table, owners=table.owners[::-1])))
+
+
 def rewrite_owners_only(_, replica, __):
     if table := _stored_table(replica):
         fields = json.loads(table_text(table)) | {"owners": table.owners[::-1].hex()}
@@ -208,7 +214,7 @@ WATCHES = [*map(_of_a_process, _OF_WATCHES), lost_lists, deaf]
 MEMBERS = [join, join, leave, _of_a_process(faults.stop), stuck_work]
 TABLE = [
     *(garble_table, delete_table, old_table_put_back, old_table_put_back),
-    *(rewrite_owners, rewrite_owners, rewrite_owners, rewrite_owners_only, newer_table),
+    *(rewrite_owners, rewrite_owners, swap_owners, rewrite_owners_only, newer_table),
 ]
 SEATS_STILL_HELD = [
     *(strip_claims, old_claims_put_back),
@@ -216,6 +222,6 @@ SEATS_STILL_HELD = [
     _of_a_seat(faults.strip_annotation),
 ]
 SEATS_DELETED = [_of_a_seat(faults.delete), _of_a_seat(faults.recreate_empty)]
-SEATS = [*map(_of_a_seat, faults.EDITS), strip_claims, erase_claims, *[old_seat_put_back] * 4]
+SEATS = [*map(_of_a_seat, faults.EDITS), strip_claims, *[erase_claims, old_seat_put_back] * 3]
 EDITS = {*TABLE, *SEATS_STILL_HELD, *SEATS_DELETED, *SEATS, delete_all, restore}
 cut_off, lossy_watch = _of_a_process(faults.black_hole), _of_a_process(faults.lossy_watch)

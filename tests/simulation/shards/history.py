@@ -44,15 +44,13 @@ class ShardHistory(History):
         self.cast = Cast(self.world, family)
         self.recovery = None  # The time from calm to an even split, as a share of the bound.
 
-    def run(self):
-        """Raises `Violation` if a promise is broken."""
+    def storm(self):
         world, random = self.world, self.random
         length = self.cast.scale * random.uniform(0.5, 1.5)
         for _ in range(random.choice([1, 2, 2, 2, 3])):
             world.at(random.choice([0, 0.3]) * random.random(), self.cast.start)
         self.draw_faults(random.randint(2, 8), length)
         world.run(length)
-        self._calm_down()
 
     def strike(self, fault, target=None):
         alive = self.cast.alive

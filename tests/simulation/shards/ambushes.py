@@ -1,0 +1,80 @@
+"""Plots for harm that takes several steps in a row, which a storm would seldom find."""
+
+from aioleader._core.record import Record
+from aioleader._core.writes import released
+from tests.simulation.link import LOST
+from tests.simulation.shards import faults
+from tests.simulation.shards.cast import TIMINGS
+
+
+def _settled(history, members):
+    """Start so many members, one after the other."""
+    history.cast.settle = 0
+    for _ in range(members):
+        replica = history.cast.start()
+        replica.cleanup = min(replica.cleanup, 0.05)
+        history.world.run(0.15)
+    return history.cast.alive
+
+
+def newcomers_after_a_wipe(history):
+    """Nobody saw the claims, and their owner notices nothing. Only the table can tell."""
+    world, cast, random = history.world, history.cast, history.random
+    cast.timings = [TIMINGS[0], TIMINGS[-1]]
+    (earlier,) = _settled(history, 1)
+    earlier.on_exit = lambda: None
+    earlier.stop()
+    world.run(0.2)
+    (victim,) = _settled(history, 1)
+    faults.cut_off(cast, victim, victim.timing.lease_duration)
+    seat = world.store[victim.work.seat or "x.seat-0"]
+    world.note("FAULT", "a wipe of", seat.name)
+    match random.randrange(5):
+        case 0:
+            seat.delete()
+        case 1:
+            seat.delete()
+            seat.overwrite(released(Record(), victim.wall))
+        case 2:
+            seat.overwrite(Record())
+        case 3 if len({commit.tenure for commit in seat.log}) > 2:
+            seat.overwrite(seat.log[0].record)
+        case _:
+            faults.old_claims_put_back(cast, victim, 0)
+    if random.random() < 0.5:
+        newcomer = cast.start()
+        newcomer.on_exit = cast.start
+        world.after(0.1, newcomer.stop)
+    else:
+        cast.start()
+    world.run(1)
+
+
+def an_edit_under_a_rivals_eyes(history):
+    """A rival already waits for the shards of the member whose seat is edited."""
+    world, cast = history.world, history.cast
+    victim, *_ = _settled(history, 1)
+    faults.cut_off(cast, victim, victim.timing.lease_duration)
+    _settled(history, 1)
+    for _ in range(history.random.randint(1, 2)):
+        history.strike(history.random.choice(history.family.own_faults), victim)
+        world.run(0.2)
+
+
+def shards_to_and_fro(history):
+    """The table changes faster than the members can follow, each over a link of its own pace."""
+    world, cast, random = history.world, history.cast, history.random
+    cast.count = max(cast.count, 2)
+    members = _settled(history, 2)
+    for _ in range(random.randint(3, 6)):
+        for link in (member.link for member in members):
+            link.out, link.back = random.choices([0, 0, 0, 0.1, 0.3], k=2)
+            link.events = random.choice([0, 0, 0.1, LOST])
+        faults.swap_owners(cast, members[0], 0)
+        world.run(random.choice([0.02, 0.06, 0.15]))
+    for member in members:
+        member.link.heal()
+    if random.random() < 0.2:
+        for member in members:
+            faults.deaf(cast, member, 1.5 * cast.scale)
+    world.run(0.5)
