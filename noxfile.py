@@ -112,9 +112,10 @@ def pods(session: nox.Session) -> None:
 
 @nox.session
 def soak(session: nox.Session) -> None:
-    """Simulate a million histories. Arguments after -- go to the simulation."""
+    """Simulate many histories of elections, then of shards. Arguments after -- go to both."""
     session.install("--editable", ".", *group("test"))
-    session.run("python", "-m", "tests.simulation", "--histories", "1000000", *session.posargs)
+    for package, histories in ("tests.simulation", 1_000_000), ("tests.simulation.shards", 200_000):
+        session.run("python", "-m", package, "--histories", str(histories), *session.posargs)
 
 
 @nox.session

@@ -53,11 +53,12 @@ class Seats:
     def see(self, seat: int, record: Record | None, version: int, now: float) -> None:
         """The caller has checked that this is news."""
         view = self.view(seat)
+        last_duration = view.duration  # Not the last record's own, which a hand may have mistyped.
         last = view.see(record, version, now).before
         note = record.current_seat_note if record else None
         if note and last and note.written_on < last.version and note != last.current_seat_note:
             # Shard 6: no write since the last sighting has these claims, so a hand put them there.
-            view.on_missed_wipe(now, last.longest_duration(unknown=0))
+            view.on_missed_wipe(now, last_duration)
         elif record and last and _is_emptied(record) and not record.spec.is_same_write(last.spec):
             view.on_missed_wipe(now)  # It may hide a claim that we missed.
         if record and record.is_held:

@@ -216,6 +216,15 @@ def test_an_older_write_that_is_put_back_is_a_wipe():
     assert not b.shards
 
 
+def test_a_mistyped_duration_is_not_waited_for_once_an_older_write_is_put_back():
+    stage, a, b = pair()
+    a.link.cut()
+    a.seat.edit(duration=10**6)
+    stage.wait()
+    a.seat.overwrite(a.seat.log[0].record)
+    assert gets_all(stage, b, after=15)
+
+
 def test_claims_that_a_hand_erased_are_a_wipe():
     stage = Stage()
     a, b = stage.join("a"), stage.join("b", settle=1)

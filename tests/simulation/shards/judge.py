@@ -152,10 +152,11 @@ class Judge:
         """Tokens compare within one history of the store."""
         if new.claimed_at < self._restored_at:
             return
-        highest = self._highest.get(new.key)
-        if highest and highest.token >= new.token:
-            self._excuse(highest, new, "rising tokens", f"{new}: {new.token} after {highest.token}")
-        else:
+        for old in self._highest.values():
+            shares_keys = old.shard == new.shard or old.tenure.count != new.tenure.count
+            if shares_keys and old.token >= new.token:
+                self._excuse(old, new, "rising tokens", f"{new}: {new.token} after {old.token}")
+        if new.token > self._highest.setdefault(new.key, new).token:
             self._highest[new.key] = new
 
     def _excuse(self, old, new, check, detail):

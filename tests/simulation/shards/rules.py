@@ -16,6 +16,8 @@ from tests.core.shards import test_plan as plans
 from tests.core.shards import test_upkeep as upkeep
 from tests.simulation.rules.mutant import Mutant
 
+RARE = "it takes more coincidences than a short search meets"
+
 MUTANTS = [
     Mutant(
         "shard 1: the lowest seat",
@@ -106,6 +108,7 @@ MUTANTS = [
         "self.term.claims.version",
         claims.test_a_list_that_was_sent_before_the_claim_does_not_count,
         safety=True,
+        beyond_the_search=RARE,
     ),
     Mutant(
         "shard 3: no start on a claim that is being dropped",
@@ -252,6 +255,7 @@ MUTANTS = [
         "{each for each in self.held if now < self.free_at[each]} - {own_seat}",
         upkeep.test_claims_stand_until_the_fence_has_landed_however_old_they_look,
         safety=True,
+        beyond_the_search=RARE,
     ),
     Mutant(
         "shard 6: or on proof of death",
@@ -347,6 +351,13 @@ MUTANTS = [
         safety=True,
     ),
     Mutant(
+        "shard 6: whose wait is no mistyped duration",
+        Seats.see,
+        "(now, last_duration)",
+        "(now, last.spec.duration)",
+        upkeep.test_a_mistyped_duration_is_not_waited_for_once_an_older_write_is_put_back,
+    ),
+    Mutant(
         "shard 6: and erased claims",
         Seats.see,
         "note != last.current_seat_note",
@@ -361,6 +372,7 @@ MUTANTS = [
         "pass  #",
         upkeep.test_a_seat_that_changed_unseen_and_is_empty_may_hide_a_claim,
         safety=True,
+        beyond_the_search=RARE,
     ),
     Mutant(
         "shard 6: and a version below the token",
@@ -368,7 +380,6 @@ MUTANTS = [
         "record.version < entry.token",
         "False",
         upkeep.test_a_member_whose_seat_is_older_than_its_token_counts_as_wiped,
-        safety=True,
     ),
     Mutant(
         "shard 6: a token from the future is struck",
@@ -534,6 +545,7 @@ MUTANTS = [
         "False",
         saves.test_an_owner_that_finds_a_higher_stamp_has_lost_the_shard_and_claims_it_anew,
         safety=True,
+        beyond_the_search="two owners at once take a wipe, which excuses their saves too",
     ),
     Mutant(
         "shard 11: unless it is void",

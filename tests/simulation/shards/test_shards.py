@@ -1,0 +1,86 @@
+"""A thousand histories of shards, and proof that the checks on them have teeth."""
+
+from itertools import chain
+
+import attrs
+import pytest
+
+from tests.simulation.mutants import story_fails
+from tests.simulation.shards.families import FAMILIES, family_of
+from tests.simulation.shards.history import ShardHistory
+from tests.simulation.shards.rules import MUTANTS
+from tests.simulation.shards.search import search
+
+BY_RULE = {mutant.rule: mutant for mutant in MUTANTS}
+# The check that each trips, and a seed that shows it. They only save time: after a change of the
+# histories, `python -m tests.simulation.shards.mutants` finds new ones.
+CAUGHT = {
+    "shard 1: a shard's term lies within its seat's": ("within the seat", 150),
+    "shard 5: failed writes back off": ("no spinning", 10),
+    "shard 6: a silent member is fenced": ("even split", 0),
+    "shard 6: no fence while its own work runs": ("release after work", 490),
+    "shard 10: and never at rest": ("rest", 0),
+    "shard 2: a seat that does not say claims all": ("one owner", 5),
+    "shard 2: claims count for their own write only": ("one owner", 162),
+    "shard 3: no start on a rival's claim": ("one owner", 0),
+    "shard 3: a list comes first": ("one owner", 269),
+    "shard 3: no start on a claim that is being dropped": ("own claim", 89),
+    "shard 3: the token is the claim's version": ("rising tokens", 45),
+    "shard 4: a claim stays until the work has ended": ("release after work", 0),
+    "shard 4: one change is in flight": ("own claim", 179),
+    "shard 6: no sooner than free_at": ("sound fence", 30),
+    "shard 6: no start after a wipe": ("one owner", 13),
+    "shard 6: the table tells of wipes": ("one owner", 12),
+    "shard 6: and of their duration": ("one owner", 102),
+    "shard 6: a wiped member is struck only after it": ("one owner", 57),
+    "shard 6: a new uid is a wipe": ("one owner", 57),
+    "shard 6: so is an emptied seat": ("one owner", 147),
+    "shard 6: and an earlier term": ("one owner", 12),
+    "shard 6: and an older write": ("one owner", 103),
+    "shard 6: and erased claims": ("one owner", 163),
+    "shard 8: no start beside another count": ("one count", 1),
+    "shard 11: a load stamps first": ("stamp first", 3),
+    "shard 11: the stamp carries what was saved": ("confirmed save", 3),
+}
+
+
+@pytest.mark.parametrize("first", range(0, 1000, 250))
+def test_no_history_breaks_a_promise(first):
+    summary = search(range(first, first + 250))
+    if summary.failure:
+        pytest.fail(summary.failure.report, pytrace=False)
+    assert summary.terms > summary.histories == 250
+    assert len(summary.by_family) == len(FAMILIES)
+
+
+def test_a_seed_always_gives_the_same_history():
+    def story(seed):
+        history = ShardHistory(seed, family_of(seed))
+        history.run()
+        return history.world.story(lines=10_000)
+
+    assert story(11) == story(11) != story(26)
+
+
+def test_a_strict_family_excuses_nothing():
+    (lenient,) = (family for family in FAMILIES if family.name == "edits of checkpoints")
+    failure = search(range(100), family=attrs.evolve(lenient, strict=True)).failure
+    assert failure.check == "confirmed save"
+    assert search([failure.seed], family=lenient).excused
+
+
+@pytest.mark.parametrize("rule", BY_RULE)
+def test_a_story_fails_without_the_rule(rule):
+    assert story_fails(BY_RULE[rule])
+
+
+@pytest.mark.parametrize(
+    "rule", sorted({*CAUGHT, *(m.rule for m in MUTANTS if m.is_for_the_search)})
+)
+def test_the_search_alone_catches_the_want_of_a_rule(rule):
+    check, seed = CAUGHT[rule]
+    with BY_RULE[rule].applied():
+        failures = (search([each]).failure for each in chain([seed], range(2000)))
+        failure = next(each for each in failures if each and each.check == check)
+    assert f"tests.simulation.shards --histories 1 --seed {failure.seed} " in failure.report
+    assert not search([failure.seed]).failure, "that history fails with the rule too"
