@@ -53,6 +53,8 @@ class Inviter:
     def has_news(self, now: float) -> bool:
         """Whether that is worth an early renewal. What our own last write said is not said again
         early, or a webhook that removes it could make us spin."""
+        if self.call and now >= self._call_ends_at:
+            return True  # Its caller waits for the withdrawal, whoever wrote the invitation.
         record, standing = self._view.record, self._writes.standing
         known = (record and record.invitation, standing and standing.record.invitation)
         return self.wanted(now) not in known

@@ -349,6 +349,17 @@ def test_a_withdrawal_that_is_not_confirmed_is_an_error_of_the_backend():
     assert (a.outcomes, a.endings) == ([BackendError], [])
 
 
+def test_a_withdrawal_is_prompt_also_if_an_operator_wrote_the_same_invitation_first():
+    stage = Stage()
+    stage.timing = Timing.checked(30, 25, 15)
+    a = stage.join("a")
+    stage.operator_invites("b")
+    stage.wait()
+    a.invite("b")
+    stage.wait(10)
+    assert a.outcomes == [TimeoutError]
+
+
 def test_a_term_that_is_lost_meanwhile_is_told_as_that():
     stage, a = led_by_a()
     a.invite("nobody")

@@ -28,6 +28,9 @@ class ChoiceCast(Cast):
         """Whether all count the same time for a step of rank."""
         return len(self.timings) == 1 and not self._drifts
 
+    def prefer(self, seat, rank, preempt_after=None):
+        self._preferences[seat] = Preference(rank, preempt_after, pod=f"pod-{seat}")
+
     def calm_down(self):
         """A leader is promised only while someone stays eligible. The others may flip on."""
         super().calm_down()

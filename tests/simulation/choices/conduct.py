@@ -3,7 +3,7 @@
 from math import inf
 
 from aioleader._core import messages as m
-from aioleader._core.errors import LossReason
+from aioleader._core.errors import BackendError, LossReason
 from aioleader._core.store import Purpose
 from tests.simulation.choices.requests import names_the_term
 from tests.simulation.conduct import Conduct
@@ -48,6 +48,8 @@ class ChoiceConduct(Conduct):
             if not self.leads or self._replica.clock < self._timeout_from - ROUNDING:
                 self._fail("works on", "is told that nobody accepted, early or having stopped")
             self._world.requests.withdrawn(self._invited_in, settled.invite.to, self._replica)
+        elif isinstance(settled.error, BackendError) and self._judge.sound_network:
+            self._fail("answered", "cannot withdraw its invitation, though the store takes writes")
         elif settled.error is None and self.leads:
             self._fail("works on", "is told that its term is ending, which it is not")
 

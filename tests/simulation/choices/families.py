@@ -3,6 +3,7 @@
 import attrs
 
 from tests.simulation import faults, moments, pod_faults, save_faults
+from tests.simulation.choices import ambushes
 from tests.simulation.choices.faults import FITNESS, INVITATIONS
 from tests.simulation.families import ANY_HANDS, DEATHS, DRIFT, GENTLE_HANDS, POD_TROUBLE, Family
 
@@ -23,6 +24,10 @@ def _family(name, kinds, **more):
 
 def _mixed(name, kinds, **more):
     return _family(name, kinds, **{"gophers": (0, 0, 1), "first_releases": (0, 0.4)} | more)
+
+
+def _ambush(name, plot):
+    return _family(name, GENTLE_HANDS, plot=plot, strict=True, noise=(0, 0, 0, 0.05))
 
 
 FAMILIES = [
@@ -49,6 +54,8 @@ FAMILIES = [
         pods=True,
         drifting=0.2,
     ),
+    _ambush("a late acceptance", ambushes.late_acceptance),
+    _ambush("a returning favourite", ambushes.returning_favourite),
 ]
 
 

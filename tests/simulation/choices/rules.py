@@ -256,6 +256,13 @@ MUTANTS = [
         stories.test_an_invitation_that_is_still_on_its_way_is_not_yet_withdrawn,
     ),
     Mutant(
+        "choice 4: and at once, whoever wrote it",
+        Inviter.has_news,
+        "self.call and now >= self._call_ends_at",
+        "False",
+        stories.test_a_withdrawal_is_prompt_also_if_an_operator_wrote_the_same_invitation_first,
+    ),
+    Mutant(
         "choice 4: an unconfirmed withdrawal is told",
         Inviter.settle,
         "now >= self._give_up_at",

@@ -33,16 +33,18 @@ class OldActor(FirstRelease, stage.Actor):
 
 
 class Stage(stage.Stage, ChoiceWorld):
+    timing = Timing.checked()
+
     def join(self, name, rank=None, preempt_after=None, eligible=None, identity=None, polls=False):
-        """Start a replica at 15/10/2 s. `eligible` is what its check says, if it has one."""
+        """Start a replica. `eligible` is what its check says, if it has one."""
         preference = Preference(rank, preempt_after, eligible is not None, pod=f"pod-{name}")
-        actor = Actor(self, name, Timing.checked(), identity, not polls, preference=preference)
+        actor = Actor(self, name, self.timing, identity, not polls, preference=preference)
         actor.answer(eligible)
         self.wait()
         return actor
 
     def join_old(self, name):
-        actor = OldActor(self, name, Timing.checked())
+        actor = OldActor(self, name, self.timing)
         self.wait()
         return actor
 
