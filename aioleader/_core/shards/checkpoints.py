@@ -65,9 +65,10 @@ class AllCheckpoints:
     def wake(self, now: float) -> list[m.Action]:
         if now < self.wake_at:
             return []
-        self.wake_at = inf
         busy = [each for each in self._by_shard.values() if each.wake_at < inf]
-        return [action for each in busy for action in self._step(each, m.Tick(), now)]
+        self.wake_at = min((each.wake_at for each in busy if each.wake_at > now), default=inf)
+        due = [each for each in busy if each.wake_at <= now]
+        return [action for each in due for action in self._step(each, m.Tick(), now)]
 
     def _step(
         self, checkpoints: "ShardCheckpoints | None", event: m.Event | m.Load, now: float

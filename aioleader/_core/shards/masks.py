@@ -4,6 +4,7 @@ A member compares such sets at every renewal of every seat. As integers, that co
 even for thousands of shards.
 """
 
+import re
 from collections.abc import Iterable
 
 ALL = -1
@@ -14,7 +15,8 @@ def mask_of(shards: Iterable[int]) -> int:
 
 
 def shards_in(mask: int) -> list[int]:
-    return [shard for shard, bit in enumerate(reversed(f"{mask:b}")) if bit == "1"]
+    """A loop over every bit would cost as much for one shard as for thousands."""
+    return [bit.start() for bit in re.finditer("1", f"{mask:b}"[::-1])]
 
 
 def describe(mask: int) -> str:
