@@ -81,8 +81,14 @@ async def test_a_cleanup_saves_until_its_grace_ends(team, cause):
 
 @pytest.mark.parametrize("call", ["load", "save"])
 async def test_a_call_that_waits_out_an_outage_ends_with_the_term(team, fake, call):
+    async def slow_to_stop(shard, term):
+        try:
+            await forever()
+        finally:
+            await asyncio.sleep(3)
+
     async with team:
-        a = await team.join("a", 2, work=None)
+        a = await team.join("a", 2, slow_to_stop)
         fake.cut_off(a)
         with pytest.raises(LeadershipLost) as lost:
             async with asyncio.timeout(11):

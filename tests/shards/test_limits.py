@@ -2,23 +2,23 @@
 
 import asyncio
 import gc
+import random
 import subprocess
 import sys
-import threading
 import uuid
 from collections import Counter
-from contextlib import ExitStack
 
 import attrs
 import pytest
 
-from aioleader import BackgroundThread, ConfigurationError, Term
-from aioleader._core.record import ShardSet
+from aioleader import BackgroundThread, ConfigurationError
+from aioleader._core.record import ShardSet, Spec
 from aioleader._core.shards.plan import replanned
 from aioleader._core.shards.table import Entry, Table, read_table, table_text
-from aioleader.shards import Shards
+from aioleader.shards import Owner, Shards
+from aioleader.shards._shards import replica_of
 from tests.faults.probes import logged
-from tests.shards.team import NAME, forever
+from tests.shards.team import NAME, forever, now
 from tests.support.paths import IMPORT_ROOT
 from tests.support.waiting import wait_until
 
@@ -169,35 +169,38 @@ async def test_many_moves_leave_nothing_behind(fake):
     assert asyncio.all_tasks() == tasks
 
 
-def test_other_threads_may_ask_while_shards_move(fake):
-    a, b = (Shards(NAME, 8, backend=fake, identity=who, settle=0) for who in "ab")
-    done, interval = threading.Event(), sys.getswitchinterval()
+def test_sync_code_runs_shards_on_a_background_thread(fake):
+    shards = Shards(NAME, 4, backend=fake)
+    background = BackgroundThread(shards)
+    background.start()
+    try:
+        terms = wait_until(lambda: len(shards.owned) == 4 and shards.owned)
+        assert shards.owner(0) == Owner(shards.identity)
+    finally:
+        background.stop()
+    assert not any(term.valid for term in terms.values())
 
-    async def come_and_go():
-        try:
-            for _ in range(15):
-                async with b.running():
-                    while not b.owned:
-                        await asyncio.sleep(0)
-        finally:
-            done.set()
 
-    with ExitStack() as stack:
-        background = BackgroundThread(a)
-        background.start()
-        stack.callback(background.stop)
-        wait_until(lambda: a.owned)
-        sys.setswitchinterval(1e-6)
-        other = threading.Thread(target=asyncio.run, args=[come_and_go()])
-        other.start()
+@virtual
+async def test_another_thread_may_ask_in_the_middle_of_a_step(team):
+    """A thread can be paused at any line. At each, this has a member come or go."""
+
+    def on_line(frame, event, argument):
+        if event == "line":
+            seats.see(2, dice.choice([held, released]), held.version, now())
+        return on_line
+
+    async with team:
+        a, b, _ = [await team.join(who, 6) for who in "abc"]
+        seats, dice = replica_of(a).driver.campaign.overview.seats, random.Random(0)
+        held, tracer, shard = seats.held[2], sys.gettrace(), min(b.owned)
+        released = attrs.evolve(held, spec=Spec("", 1), claim=None)
+        sys.settrace(on_line)
         try:
-            while not done.is_set():
-                assert all(isinstance(term, Term) for term in a.owned.values())
-                assert attrs.astuple(a.owner(0)) == ("a", None)
-                assert a.owner(7) or a.report().healthy
+            answers = [(a.owner(shard), a.report().members["b"], len(a.owned)) for _ in range(5)]
         finally:
-            sys.setswitchinterval(interval)
-            other.join()
+            sys.settrace(tracer)
+        assert set(answers) == {(Owner("b"), 2, 2)}
 
 
 def test_importing_aioleader_loads_no_shards_and_making_some_loads_no_client():
