@@ -10,7 +10,7 @@ from benchmarks import targets
 from benchmarks.arena import ELECTORS, FLOOR, GO, OURS, PYTHON_PEERS
 from benchmarks.figures import figure
 from benchmarks.overlap import FAULTS
-from benchmarks.shards import COUNT, ELECTIONS, SHARDS
+from benchmarks.shards import COUNTS, ELECTIONS, SHARDS
 from tests.support.paths import CHECKOUT
 
 
@@ -41,10 +41,10 @@ def tables(samples, kubernetes):
     ]
     overlaps = [across(fault[0].upper() + fault[1:], f"overlap/{fault}", "s") for fault in FAULTS]
     sharding = [
-        [title, *(figure(samples.get(key.format(kind)), unit) for kind in (SHARDS, ELECTIONS))]
+        [title, *(figure(samples.get(key.format(*kind)), unit) for kind in COUNTS.items())]
         for title, key, unit in [
-            ("A replica's requests in a retry period", f"shards/requests/{{}}/{COUNT}", ""),
-            ("The most loaded replica's lead", f"shards/imbalance/{{}}/{COUNT}", ""),
+            ("A replica's requests in a retry period", "shards/requests/{}/{}", ""),
+            ("The most loaded replica's lead", "shards/imbalance/{}/{}", ""),
             ("Shards that a fourth replica gets", "shards/join/{}", ""),
             ("A shard's pause after a polite stop", "shards/pause/{}", "ms"),
             ("A rollout's moves for each shard", "shards/rollout/{}", ""),
@@ -63,8 +63,8 @@ def tables(samples, kubernetes):
             _table(["", *ELECTORS], peers),
             "### Seconds with two leaders",
             _table(["Fault", *ELECTORS], overlaps),
-            f"### {COUNT} shards on three replicas",
-            _table(["", "Shards", "An election for each"], sharding),
+            "### Shards on three replicas, beside an election for each",
+            _table(["", f"{COUNTS[SHARDS]} shards", f"{COUNTS[ELECTIONS]} elections"], sharding),
         ]
     )
 

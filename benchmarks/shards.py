@@ -18,7 +18,9 @@ from tests.support.waiting import wait_until
 
 SHARDS, ELECTIONS = "shards", "elections"
 COUNT, REPLICAS = 256, 3
-COUNTS_AT_REST = {SHARDS: (16, COUNT, 4096), ELECTIONS: (16, COUNT)}
+COUNTS = {SHARDS: COUNT, ELECTIONS: 64}
+"""The renewals of as many elections would slow down everything that is measured beside them."""
+COUNTS_AT_REST = {SHARDS: (16, COUNT, 4096), ELECTIONS: (COUNTS[ELECTIONS],)}
 FEW, MANY = 400, 4000
 IDLE = 20
 
@@ -79,7 +81,7 @@ def _kubeconfig(arena, role):
 
 
 def shards_at_rest(arena, trials):
-    """All groups rest side by side. Then those of `COUNT` are rolled out, one after the other."""
+    """All groups rest side by side. Then one of each kind is rolled out."""
     samples = {}
     with contextlib.ExitStack() as stack:
         groups = [
@@ -98,11 +100,11 @@ def shards_at_rest(arena, trials):
             key = f"{group.kind}/{group.count}"
             samples[f"shards/requests/{key}"] = [sent / REPLICAS / (IDLE / RETRY)]
             samples[f"shards/imbalance/{key}"] = [group.imbalance]
-            if group.count != COUNT:
+            if group.count != COUNTS[group.kind]:
                 group.close()
         for group in reversed(groups):
-            if group.count == COUNT:
-                samples[f"shards/rollout/{group.kind}"] = [_roll_out(group) / COUNT]
+            if group.count == COUNTS[group.kind]:
+                samples[f"shards/rollout/{group.kind}"] = [_roll_out(group) / group.count]
                 group.close()
     return samples
 
@@ -124,7 +126,7 @@ def shards_moves(arena, trials):
     """Each trial is a join and then a polite stop, and a single election's handover."""
     samples = defaultdict(list)
     for kind, times in [(SHARDS, fault_trials(trials)), (ELECTIONS, 1)]:
-        with Group(arena, kind) as group:
+        with Group(arena, kind, COUNTS[kind]) as group:
             group.fill()
             for _ in range(times):
                 for measure, value in _join_and_stop(group).items():
