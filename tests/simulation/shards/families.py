@@ -49,7 +49,7 @@ FAMILIES = [
     # While the table stands, it tells even a newcomer whom to wait for.
     Family("deleted seats", faults.SEATS_DELETED, strict=True),
     Family("edits of seats", faults.SEATS),
-    Family("all Leases deleted", [faults.delete_all]),
+    Family("all Leases deleted", [faults.delete_all] * 2 + [faults.mistype_duration]),
     Family("edits of checkpoints", [faults.edit_checkpoints], saving=1),
     Family("a restore", [faults.restore] * 4 + [faults.old_table_put_back], saving=0.4),
     Family("everything", EVERYTHING, saving=0.4),

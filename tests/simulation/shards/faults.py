@@ -9,6 +9,7 @@ import attrs
 from aioleader._core.record import ShardSet
 from aioleader._core.saved import Saved, Section
 from aioleader._core.shards.table import NOBODY, Table, read_table, table_text
+from aioleader._core.timing import INT32_MAX
 from tests.simulation import faults
 from tests.simulation.shards.cast import COUNTS, MOST_ALIVE
 from tests.simulation.shards.store import is_checkpoint
@@ -167,6 +168,16 @@ def old_claims_put_back(_, replica, __):
         notes = [commit.record.seat_note for commit in seat.log[-6:] if commit.record]
         note = replica.world.random.choice(notes or [None])
         seat.overwrite(attrs.evolve(seat.record, seat_note=note))
+
+
+def mistype_duration(_, replica, seconds):
+    """Later, that write is put back as it was, or the first that the seat ever had."""
+    world, seat = replica.world, _seat_of(replica)
+    if seat and seat.record.term and seat.record.spec.duration != INT32_MAX:
+        old = world.random.choice([seat.record, seat.log[0].record])
+        seat.edit(duration=INT32_MAX)
+        world.disturb(seconds)
+        world.after(seconds, seat.overwrite, old)
 
 
 def old_seat_put_back(_, replica, __):
