@@ -112,9 +112,10 @@ def pods(session: nox.Session) -> None:
 
 @nox.session
 def soak(session: nox.Session) -> None:
-    """Simulate many histories of elections, then of shards. Arguments after -- go to both."""
+    """Simulate many histories of elections, shards and choices. Arguments after -- go to all."""
     session.install("--editable", ".", *group("test"))
-    for package, histories in ("tests.simulation", 1_000_000), ("tests.simulation.shards", 200_000):
+    for part, histories in ("", 1_000_000), (".shards", 200_000), (".choices", 200_000):
+        package = f"tests.simulation{part}"
         session.run("python", "-m", package, "--histories", str(histories), *session.posargs)
 
 

@@ -29,6 +29,7 @@ class Succession:
         self._view, self._takeover, self._step = view, takeover, timing.rank_step
         self._identity, self._preference = identity, preference
         self._longest_handover = timing.shutdown_grace + timing.lease_duration
+        self._own_acceptance: Invitation | None = None
         self._outlived: Invitation | None = None  # Seen under a later holder than its own.
         self._eligible_since = inf if preference.has_check else -inf
         self._noes = 0  # In a row.
@@ -84,20 +85,25 @@ class Succession:
         return LAST_RANK + 1 if self.terminating else min(self._preference.rank or 0, LAST_RANK)
 
     @property
-    def _successor(self) -> str | None:
-        """Who has accepted to follow the present term, or the one that was just released."""
-        invitation = self._view.record and self._view.record.current_invitation
-        return invitation.accepted_by if invitation and invitation != self._outlived else None
+    def _acceptance(self) -> Invitation | None:
+        """That of the present term, or of the one that was just released."""
+        invitation = self._view.record.current_invitation if self._view.record else None
+        counts = invitation and invitation.accepted_by and invitation != self._outlived
+        return invitation if counts else None
+
+    @property
+    def _is_successor(self) -> bool:
+        """Its identity would not tell. A namesake could get in first at every preemption."""
+        return self._acceptance is not None and self._acceptance == self._own_acceptance
 
     def _steps_to_wait(self) -> int:
-        if self._successor is None:
+        if self._acceptance is None:
             return self._rank_steps
-        is_successor = self._successor == self._identity and not self.terminating
-        return 0 if is_successor else self._rank_steps + HEAD_START
+        return 0 if self._is_successor and not self.terminating else self._rank_steps + HEAD_START
 
     def awaits_handover(self, now: float) -> bool:
         """Whether the holder is making way for this candidate. A Go namesake never does."""
-        return now < self._asked_at + self._longest_handover and self._successor == self._identity
+        return now < self._asked_at + self._longest_handover and self._is_successor
 
     def could_follow(self, now: float) -> bool:
         """Whether there is a holder to ask, and this candidate would take its place."""
@@ -140,5 +146,5 @@ class Succession:
         self._asked_at, term = now, record.term or ""
         invitation = record.current_invitation
         to = invitation.to if invitation and now >= self._accept_at(record) else self._identity
-        accepted = Invitation(term, record.spec.transitions, to, accepted_by=self._identity)
-        return attrs.evolve(record, resign=term, invitation=accepted)
+        self._own_acceptance = Invitation(term, record.spec.transitions, to, self._identity)
+        return attrs.evolve(record, resign=term, invitation=self._own_acceptance)

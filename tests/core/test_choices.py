@@ -164,6 +164,14 @@ def test_the_others_wait_two_steps_more_for_a_successor_that_has_died():
     assert stage.time_until_led_by(b) == about(1 + 0.75)
 
 
+def test_a_namesake_of_the_successor_has_no_head_start():
+    stage, a = led_by_a()
+    _, c = stage.join("twin", identity="c"), stage.join("c", rank=4)
+    c.link.events = 0.1
+    a.invite("pod-c")
+    assert stage.time_until_led_by(c) < 0.3
+
+
 def test_a_successor_with_no_watch_keeps_its_head_start():
     stage, a = led_by_a()
     a.cleanup = 3

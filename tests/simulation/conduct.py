@@ -19,7 +19,7 @@ class Conduct:
     def __init__(self, world, replica):
         self.witness = Witness(replica, world)
         self.tenure = None  # While its work runs.
-        self._first_asked = {}  # By the spec of a write, which may then wait in its own queue.
+        self._first_asked = {}  # By the stamps of a write, which may then wait in its own queue.
         self.queued = []  # Its requests that wait in its own queue.
         self._world, self._judge, self._replica = world, world.judge, replica
         self._deadline = None  # While its term is not known to be lost.
@@ -68,8 +68,8 @@ class Conduct:
         record = request.record
         if self.tenure and not record.spec.holder:
             self._fail("release after work", "releases while its work runs")
-        if record.spec not in self._first_asked:
-            self._first_asked[record.spec] = now
+        if _stamps_of(record) not in self._first_asked:
+            self._first_asked[_stamps_of(record)] = now
             if record.claim and record.claim.write == 1 and self.witness.has_reason_to_wait:
                 self._judge.hasty.add(record.claim.term)
 
@@ -120,7 +120,7 @@ class Conduct:
     def _lead(self, deadline, expiry):
         replica, timing = self._replica, self._replica.timing
         sent = self._commit.sent * replica.rate
-        asked = self._first_asked[self._commit.record.spec] * replica.rate
+        asked = self._first_asked[_stamps_of(self._commit.record)] * replica.rate
         earliest, latest = (min(each + timing.renew_deadline, expiry) for each in (asked, sent))
         on_time = earliest - ROUNDING < deadline < latest + ROUNDING
         began = expiry - timing.lease_duration  # Early by up to the second that Go cannot see.
@@ -134,3 +134,8 @@ class Conduct:
 
     def _fail(self, check, detail):
         raise Violation(check, f"{self._replica} {detail}")
+
+
+def _stamps_of(record):
+    """Not the whole spec, whose count of transitions a hand may reset before the write is seen."""
+    return record.spec.holder, record.spec.acquired, record.spec.renewed

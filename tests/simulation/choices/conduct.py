@@ -20,6 +20,7 @@ class ChoiceConduct(Conduct):
         self._noes = 0
         self._step = replica.timing.retry_period / 8
         self._write_seen_at = replica.clock
+        self._own_request = None
         self._term = None  # Its latest.
         self._carried = None  # An invitation that it saw a later holder carry along.
         self._invited_in, self._timeout_from = None, inf
@@ -85,6 +86,7 @@ class ChoiceConduct(Conduct):
         if request.purpose is Purpose.ASK:
             if not any(record is each for each in self._judged):
                 self._judged.append(record)
+                self._own_request = record.invitation
                 self._check_request(commit_of(record).record)
         elif record.claim.write == 1 and record.claim.term not in self._judged:
             self._judged.append(record.claim.term)
@@ -113,7 +115,7 @@ class ChoiceConduct(Conduct):
         ends_it = record.is_release and invitation.transitions == record.spec.transitions
         if not (ends_it or names_the_term(record)):
             return steps
-        is_successor = invitation.accepted_by == replica.identity and not replica.terminating
+        is_successor = invitation == self._own_request and not replica.terminating
         return 0 if is_successor else steps + 2
 
     def _check_acquisition(self, base):

@@ -5,7 +5,15 @@ import attrs
 from tests.simulation import faults, moments, pod_faults, save_faults
 from tests.simulation.choices import ambushes
 from tests.simulation.choices.faults import FITNESS, INVITATIONS
-from tests.simulation.families import ANY_HANDS, DEATHS, DRIFT, GENTLE_HANDS, POD_TROUBLE, Family
+from tests.simulation.families import (
+    ANY_HANDS,
+    DEATHS,
+    DRIFT,
+    GENTLE_HANDS,
+    NO_HANDS,
+    POD_TROUBLE,
+    Family,
+)
 
 CHOICES = [(INVITATIONS, 4, 0.8), (FITNESS, 3, 0.7)]
 HANDOVERS = [faults.stop, faults.resign, faults.reset_transitions, faults.ask_to_resign]
@@ -45,7 +53,10 @@ FAMILIES = [
     _mixed("choices and everything", ANY_HANDS, gophers=(0, 0, 1, 2), drifting=0.2),
     _mixed("choices in pods", [*GENTLE_HANDS, *POD_TROUBLE], strict=True, pods=True),
     _mixed(
-        "choices and saves", [*GENTLE_HANDS, (save_faults.GENTLE, 3, 1)], strict=True, saves=True
+        "choices and saves",
+        [*NO_HANDS, (faults.HARMLESS_EDITS, 1, 0.5), (save_faults.GENTLE, 3, 1)],
+        strict=True,
+        saves=True,
     ),
     _mixed(
         "choices, saves, pods and everything",

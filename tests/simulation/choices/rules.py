@@ -174,9 +174,16 @@ MUTANTS = [
     Mutant(
         "choice 3: the successor skips its wait",
         Succession._steps_to_wait,
-        "0 if is_successor",
-        "self._rank_steps if is_successor",
+        "return 0 if",
+        "return self._rank_steps if",
         stories.test_an_invitee_of_any_rank_follows_at_once,
+    ),
+    Mutant(
+        "choice 3: but not its namesake",
+        Succession._is_successor,
+        "self._acceptance == self._own_acceptance",
+        "self._acceptance.accepted_by == self._identity",
+        stories.test_a_namesake_of_the_successor_has_no_head_start,
     ),
     Mutant(
         "choice 3: the others wait longer",
@@ -187,9 +194,9 @@ MUTANTS = [
     ),
     Mutant(
         "choice 3: also after an expiry",
-        Succession._successor,
-        "invitation and invitation !=",
-        "invitation and not self._view.record.is_held and invitation !=",
+        Succession._acceptance,
+        "if counts",
+        "if counts and self._view.record.is_release",
         stories.test_a_successor_comes_first_also_if_the_leader_dies_in_its_cleanup,
     ),
     Mutant(
@@ -229,7 +236,7 @@ MUTANTS = [
     ),
     Mutant(
         "choice 3: one that was seen to outlive its term is void",
-        Succession._successor,
+        Succession._acceptance,
         " and invitation != self._outlived",
         "",
         stories.test_nor_does_it_if_the_count_of_transitions_was_reset,
