@@ -170,6 +170,9 @@ class WatchHealth:
         silent_at = view.silent_at
         held = view.record and view.record.spec.holder
         read_at = silent_at if held and self._last_read < silent_at else inf
+        again_at = max(self._last_read, view.changed_at) + view.duration
+        if again_at < view.edit_ends_at:  # No try for the Lease will show that it was put back.
+            read_at = min(read_at, again_at)
         return min(read_at, self._last_reply + IDLE_READ_PERIOD)
 
     def on_reply(self, now: float) -> None:

@@ -91,6 +91,10 @@ class View:
         return self._waits.for_wipe
 
     @property
+    def edit_ends_at(self) -> float:
+        return self._waits.for_edit
+
+    @property
     def silent_at(self) -> float:
         """Half a duration without a renewal: the holder is gone, or the watch is. A read tells."""
         return self.changed_at + self.duration / 2

@@ -404,3 +404,14 @@ def test_a_takeover_decided_on_a_free_lease_conflicts_with_whoever_was_faster():
     assert b.tokens == []
     assert c.endings == []
     assert c.leads
+
+
+def test_a_mistyped_duration_is_seen_put_back_though_the_watch_has_died():
+    stage, a, b = pair()
+    a.exit()
+    stage.store.edit(duration=100_000)
+    stage.wait(10)  # Past the read that silence prompts.
+    b.silence_watch()
+    stage.store.edit(duration=15)
+    stage.wait(30)
+    assert b.leads

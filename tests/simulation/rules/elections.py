@@ -395,6 +395,13 @@ MUTANTS = [
         follower.test_a_silent_watch_is_replaced_before_the_holder_seems_dead,
     ),
     Mutant(
+        "follower 1: and more while a hand's duration stands",
+        WatchHealth.read_at,
+        "again_at < view.edit_ends_at",
+        "False",
+        follower.test_a_mistyped_duration_is_seen_put_back_though_the_watch_has_died,
+    ),
+    Mutant(
         "follower 1: a silent watch is replaced",
         WatchHealth.expect_event,
         "if self._live",
