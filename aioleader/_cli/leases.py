@@ -10,7 +10,13 @@ from aioleader._core.directory import Directory, Listing, NameFilter
 from aioleader._core.errors import BackendError, ConfigurationError
 from aioleader._core.names import check_name
 from aioleader._core.record import Record
-from aioleader._core.shards.names import CHECKPOINT_LABEL, LeaseKind, LeaseNames, split_lease_name
+from aioleader._core.shards.names import (
+    CHECKPOINT_LABEL,
+    LeaseKind,
+    LeaseNames,
+    check_shards_name,
+    split_lease_name,
+)
 from aioleader.backends._base import Backend, provider_of
 
 
@@ -46,7 +52,7 @@ async def list_if_allowed(directory: Directory) -> Listing | None:
 
 def may_name_shards(name: str) -> bool:
     try:
-        LeaseNames(name)
+        check_shards_name(name)
     except ConfigurationError:
         return False
     return True

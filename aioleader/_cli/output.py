@@ -96,3 +96,7 @@ class _OneLineHandler(logging.Handler):
             click.echo(f"{prefix} {printable(text, LONGEST_MESSAGE)}", err=True)
         except OSError:  # An election outlives the reader of its log.
             return
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"

@@ -9,6 +9,7 @@ import attrs
 
 from aioleader._cli.lease_status import LeaseState, LeaseStatus
 from aioleader._cli.monitor import Update, updates_by_clock
+from aioleader._cli.output import counted
 from aioleader._core.directory import Listing
 from aioleader._core.record import Record
 from aioleader._core.shards.names import MOST_SHARDS, LeaseKind, LeaseNames, split_lease_name
@@ -30,7 +31,7 @@ class MemberState(StrEnum):
     STANDBY = "standby"
     LEAVING = "leaving"
     STUCK = "stuck"
-    SILENT = "silent"
+    STALE = "stale"
     UNKNOWN = "unknown"
 
 
@@ -60,7 +61,7 @@ class ShardsStatus:
     @classmethod
     def by_clock(cls, name: str, listing: Listing) -> "ShardsStatus | None":
         """`None` if there are no such shards."""
-        _, found = ShardSorter().sort(updates_by_clock(listing))
+        _, found = ShardSplitter().split(updates_by_clock(listing))
         return found.get(name)
 
     @property
@@ -89,11 +90,7 @@ class ShardsStatus:
         return None
 
 
-def counted(count: int, noun: str) -> str:
-    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
-
-
-def shards_lease(name: str, record: Record | None) -> tuple[str, LeaseKind] | None:
+def shards_and_kind(name: str, record: Record | None) -> tuple[str, LeaseKind] | None:
     """The shards that wrote this Lease, and what for. Its name alone may be an election's."""
     split = split_lease_name(name)
     if split is None or record is None:
@@ -106,17 +103,17 @@ def shards_lease(name: str, record: Record | None) -> tuple[str, LeaseKind] | No
     return None if marks[split[1]] is None else split
 
 
-class ShardSorter:
+class ShardSplitter:
     """Tells the Leases of shards from the rest, and keeps the latest of each."""
 
     def __init__(self) -> None:
         self._leases: dict[str, dict[str, Update]] = {}  # By the shards' name, then by their own.
 
-    def sort(self, updates: Sequence[Update]) -> tuple[list[Update], dict[str, ShardsStatus]]:
+    def split(self, updates: Sequence[Update]) -> tuple[list[Update], dict[str, ShardsStatus]]:
         """The other Leases among `updates`, and the status of the shards that they touch."""
         others, touched = [], set()
         for update in updates:
-            marked = shards_lease(update.name, update.record)
+            marked = shards_and_kind(update.name, update.record)
             if marked and marked[1] is not LeaseKind.CHECKPOINT:
                 self._leases.setdefault(marked[0], {})
         for update in updates:
@@ -125,7 +122,7 @@ class ShardSorter:
             if name in self._leases and kind is not LeaseKind.CHECKPOINT:
                 self._leases[name][update.name] = update
                 touched.add(name)
-            elif not shards_lease(update.name, update.record):
+            elif not shards_and_kind(update.name, update.record):
                 others.append(update)
         return others, {name: _status(name, self._leases[name]) for name in sorted(touched)}
 
@@ -151,7 +148,7 @@ def _status(name: str, leases: Mapping[str, Update]) -> ShardsStatus:
         mask, own_count = masks.get(seat, 0) & everything, None
         unowned &= ~mask
         if seat not in live:
-            state = MemberState.SILENT
+            state = MemberState.STALE
         elif seat not in claims:
             state = MemberState.UNKNOWN
         else:

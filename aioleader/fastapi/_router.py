@@ -19,7 +19,7 @@ from aioleader.shards._shards import Shards
 REPORT, HEALTHZ, ACTIVE = "/leader", "/leader/healthz", "/leader/active"
 
 
-class JobStatus(BaseModel):
+class JobReport(BaseModel):
     """One job or schedule. The replica's log has its errors."""
 
     state: str = Field(description="Such as idle, running, waiting, restarting, done or failed.")
@@ -41,12 +41,12 @@ class LeaderReport(BaseModel):
         description="How the backend fails. The replica's log has the details."
     )
     healthy: bool = Field(description="False when a restart would help.")
-    jobs: dict[str, JobStatus] = Field(description="Each job and schedule, by name.")
+    jobs: dict[str, JobReport] = Field(description="Each job and schedule, by name.")
     holder_rank: int | None = Field(description="The holder's rank, if it gave one.")
     eligible: bool | None = Field(description="Whether this replica may lead now.")
 
 
-class ShardsStatus(BaseModel):
+class ShardsReport(BaseModel):
     """What this replica knows of its shards. Unknown is null."""
 
     name: str = Field(description="The name of the shards.")
@@ -109,22 +109,22 @@ def _add_election_routes(routes: APIRouter, election: Election) -> dict[str, Cal
 
 def _add_shards_routes(routes: APIRouter, shards: Shards) -> dict[str, Callable[..., object]]:
     @routes.get(REPORT)
-    async def shards_report() -> ShardsStatus:
+    async def shards_report() -> ShardsReport:
         """What this replica knows of the shards."""
         report = checked_shards_report(shards)
-        fields = {name: getattr(report, name) for name in ShardsStatus.model_fields}
-        return ShardsStatus.model_validate(fields | {"error": _public_error(report.error)})
+        fields = {name: getattr(report, name) for name in ShardsReport.model_fields}
+        return ShardsReport.model_validate(fields | {"error": _public_error(report.error)})
 
-    @routes.get(HEALTHZ, responses=_unavailable(ShardsStatus, "A restart would help."))
-    async def shards_healthz(response: Response) -> ShardsStatus:
+    @routes.get(HEALTHZ, responses=_unavailable(ShardsReport, "A restart would help."))
+    async def shards_healthz(response: Response) -> ShardsReport:
         """For a liveness probe. It passes with no shard, and during an outage of the backend."""
         report = await shards_report()
         if not report.healthy:
             response.status_code = status.HTTP_503_SERVICE_UNAVAILABLE
         return report
 
-    @routes.get(ACTIVE, responses=_unavailable(ShardsStatus, "This replica owns no shard."))
-    async def shards_active(response: Response) -> ShardsStatus:
+    @routes.get(ACTIVE, responses=_unavailable(ShardsReport, "This replica owns no shard."))
+    async def shards_active(response: Response) -> ShardsReport:
         """For a load balancer that is to find the owners. It is no readiness probe."""
         report = await shards_report()
         if not report.owned:
@@ -155,7 +155,7 @@ def _public(report: Report) -> LeaderReport:
         holder_rank=report.holder_rank,
         eligible=report.eligible,
         jobs={
-            name: JobStatus.model_validate(job, from_attributes=True)
+            name: JobReport.model_validate(job, from_attributes=True)
             for name, job in report.jobs.items()
         },
     )

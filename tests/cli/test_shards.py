@@ -77,7 +77,7 @@ def test_status_shows_each_members_state_and_shards_and_those_with_no_owner(trou
         ["mail.seat-0", "active", "a", "2", "0-1"],
         ["mail.seat-1", "leaving", "b", "1", "2"],
         ["mail.seat-2", "stuck", "c", "2", "3-4"],
-        ["mail.seat-3", "silent", "d", "0", "-"],
+        ["mail.seat-3", "stale", "d", "0", "-"],
         ["mail.seat-4", "standby", "e", "0", "(its count is 16)"],
         ["mail.seat-10", "joining", "f", "0", "-"],
         ["-", "unowned", "<none>", "3", "5-7"],
@@ -86,7 +86,7 @@ def test_status_shows_each_members_state_and_shards_and_those_with_no_owner(trou
     shown = json.loads(status("mail", "-ojson").stdout)
     assert (shown["name"], shown["state"], shown["holder"]) == ("mail", None, None)
     shards = shown["shards"]
-    assert (shards["table"], shards["count"], shards["unowned"]) == ("ok", 8, [5, 6, 7])
+    assert (shards["tableState"], shards["activeCount"], shards["unowned"]) == ("ok", 8, [5, 6, 7])
     picked = [shards["members"][2][key] for key in ("seat", "state", "holder", "count", "owned")]
     assert picked == ["mail.seat-2", "stuck", "c", 8, [3, 4]]
 
@@ -101,7 +101,7 @@ def test_status_with_no_name_sums_shards_up_and_keeps_elections_with_names_like_
         cluster.create_lease(namespace, name, spec("go"))
     shown = rows(status().stdout)
     assert [row[0] for row in shown[1:4]] == elections
-    notes = "1 joining, 1 leaving, 1 silent, 1 standby, 1 stuck"
+    notes = "1 joining, 1 leaving, 1 stale, 1 standby, 1 stuck"
     assert shown[6:] == [["mail", "8", "6", "3", notes]]
     shown = json.loads(status("-ojson").stdout)
     assert [each["name"] for each in shown["items"]] == elections
@@ -117,7 +117,7 @@ def test_an_election_and_shards_of_one_name_are_both_shown_as_far_as_the_role_al
     cluster.create_lease(namespace, "mail", spec("go"))
     assert re.search(r"(?s)mail +held +go.*\n\nmail: 8 shards", status("mail").stdout)
     both = json.loads(status("mail", "-ojson").stdout)
-    assert (both["holder"], both["shards"]["count"]) == ("go", 8)
+    assert (both["holder"], both["shards"]["activeCount"]) == ("go", 8)
     limited = cli("status", "mail", "-ojson", "--kubeconfig", account("mail")())
     assert (limited.status, limited.stderr) == (0, "")
     assert json.loads(limited.stdout) == {key: both[key] for key in both.keys() - {"shards"}}
@@ -146,7 +146,7 @@ def test_without_a_readable_table_status_goes_by_the_seats(write, status, text, 
     assert [row[3:] for row in members_in(result.stdout)] == [["3", "0-2"], ["5", "3-7"]]
     assert (result.status, state in result.stderr) == (0, True)
     assert "\x1b" not in result.stdout
-    assert json.loads(status("mail", "-ojson").stdout)["shards"]["table"] == state
+    assert json.loads(status("mail", "-ojson").stdout)["shards"]["tableState"] == state
 
 
 def test_a_seat_with_no_readable_claim_leaves_open_which_shards_have_no_owner(
@@ -203,16 +203,16 @@ async def test_watch_follows_shards_from_before_they_exist_and_prints_no_renewal
         lines = [json.loads(text.splitlines()[-1])["shards"] for text in (joined.out, killed)]
         assert [[(m["holder"], m["state"], m["owned"]) for m in e["members"]] for e in lines] == [
             [("a", "active", [0, 1, 2]), ("b", "active", [3, 4, 5])],
-            [("a", "silent", [])],
+            [("a", "stale", [])],
         ]
     elif name:
         assert re.search(r"mail.seat-1 +active +b .* 3 +3-5\n", joined.out)
-        story = r"seat-1 +gone.*seat-0 +active +a .* 6 +0-5.*seat-0 +silent.*unowned .* 0-5\n$"
+        story = r"seat-1 +gone.*seat-0 +active +a .* 6 +0-5.*seat-0 +stale.*unowned .* 0-5\n$"
         assert re.search(story, killed, re.DOTALL), killed
     else:
         assert "seat" not in joined.out + killed
         assert joined.out.endswith("6 shards, 2 members, none without an owner\n")
-        assert killed.endswith("6 shards, 1 member, 6 without an owner, 1 silent\n")
+        assert killed.endswith("6 shards, 1 member, 6 without an owner, 1 stale\n")
 
 
 async def test_resigning_a_seat_drains_that_member(local, join, run):

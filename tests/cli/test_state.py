@@ -80,7 +80,7 @@ def test_it_shows_checkpoints_and_schedules(cli, filled):
         'cursor {"offset": 4182}',
         "zero 0",
         "",
-        "SCHEDULE RULE LAST RUN OPEN TRY LAST SUCCESS NEXT RUN",
+        "SCHEDULE RULE LAST RUN ATTEMPT LAST SUCCESS NEXT RUN",
         "invoice 30 2 * * * (Europe/Berlin) 2027-01-02T02:30:00+01:00 2 "
         "2027-01-01T02:31:12+01:00 2027-01-03T02:30:00+01:00",
         "sweep every 300s - - - 2027-01-01T00:05:00+00:00",
@@ -98,7 +98,7 @@ def test_it_shows_checkpoints_and_schedules(cli, filled):
                 "lastRun": "2027-01-02T02:30:00+01:00",
                 "lastSuccess": "2027-01-01T02:31:12+01:00",
                 "nextRun": "2027-01-03T02:30:00+01:00",
-                "openTry": 2,
+                "openAttempt": 2,
             }
         },
         "unreadable": {},

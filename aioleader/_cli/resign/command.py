@@ -16,11 +16,11 @@ from aioleader._cli.leases import (
     read_lease,
 )
 from aioleader._cli.options import Where, duration_option, output_option, where_options
-from aioleader._cli.output import format_seconds, show_json, styled
+from aioleader._cli.output import counted, format_seconds, show_json, styled
 from aioleader._cli.resign.drain import Drain
 from aioleader._cli.resign.handover import Handover
 from aioleader._cli.resign.invitation import SuccessorInvitation
-from aioleader._cli.shard_status import counted, shards_lease
+from aioleader._cli.shard_status import shards_and_kind
 from aioleader._core.directory import Directory
 from aioleader._core.names import check_successor, printable
 from aioleader._core.preference import is_named
@@ -64,7 +64,7 @@ async def _resign(
                 )
             raise no_such_lease(directory, name)
         _check_holder(name, record)
-        shards, kind = shards_lease(name, record) or ("", None)
+        shards, kind = shards_and_kind(name, record) or ("", None)
         if kind is LeaseKind.SEAT and to:
             raise click.UsageError("A seat's shards are spread over all members: leave out --to.")
         async with provider_of(backend).open_lease(name, where.namespace) as store:
@@ -139,7 +139,7 @@ class _Resignation:
 
 def _check_holder(name: str, record: Record) -> None:
     holder, claim = record.spec.holder, record.claim
-    shards, kind = shards_lease(name, record) or ("", None)
+    shards, kind = shards_and_kind(name, record) or ("", None)
     if not holder and kind in (LeaseKind.TABLE, LeaseKind.CHECKPOINT):
         raise click.ClickException(
             f"nobody ever holds {name}: to drain a member, resign its seat, which "

@@ -7,7 +7,7 @@ from contextlib import suppress
 import click
 
 from aioleader._cli.monitor import LeaseMonitor, Update
-from aioleader._cli.shard_status import MemberState, MemberStatus, ShardSorter, ShardsStatus
+from aioleader._cli.shard_status import MemberState, MemberStatus, ShardSplitter, ShardsStatus
 from aioleader._core.directory import Directory, Listing
 from aioleader._core.names import printable
 from aioleader._core.record import Record
@@ -22,7 +22,7 @@ class Drain:
         self.mask = asked.seat_note.shards.mask if asked.seat_note else 0
         """The shards that the member had."""
         self._name, self._asked = name, asked
-        self._monitor, self._sorter = LeaseMonitor(directory, first), ShardSorter()
+        self._monitor, self._splitter = LeaseMonitor(directory, first), ShardSplitter()
         self._status: ShardsStatus | None = None
         self._now = asyncio.get_running_loop().time
         self._began = self._now()
@@ -39,7 +39,7 @@ class Drain:
         raise click.ClickException(self._why_not(timeout))
 
     def _see(self, updates: Sequence[Update]) -> None:
-        _, shards = self._sorter.sort(updates)
+        _, shards = self._splitter.split(updates)
         self._status, self.took = shards.get(self._name, self._status), self._now() - self._began
 
     @property
@@ -69,7 +69,7 @@ class Drain:
 
     @property
     def _nobody_is_left(self) -> bool:
-        return all(each.state is MemberState.SILENT for each in self._others)
+        return all(each.state is MemberState.STALE for each in self._others)
 
     def _is_over(self) -> bool:
         return self._has_released and (not self._unowned or self._nobody_is_left)

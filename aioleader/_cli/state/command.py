@@ -9,7 +9,7 @@ import click
 from aioleader._cli.edit import Edit
 from aioleader._cli.leases import find_shards, no_such_lease, open_leases, read_lease
 from aioleader._cli.options import Where, output_option, where_options
-from aioleader._cli.shard_status import shards_lease
+from aioleader._cli.shard_status import shards_and_kind
 from aioleader._cli.state.display import show_state
 from aioleader._core.names import quoted
 from aioleader._core.record import Record
@@ -111,7 +111,7 @@ async def _state(where: Where, name: str, removal: _Removal) -> Record:
         if record is None:
             await _refuse_shards(backend, where.namespace, name)
             raise no_such_lease(directory, name)
-        shards, kind = shards_lease(name, record) or ("", None)
+        shards, kind = shards_and_kind(name, record) or ("", None)
         if kind in (LeaseKind.TABLE, LeaseKind.SEAT):
             await _refuse_shards(backend, where.namespace, shards)
         if removal.applied(record) == record:

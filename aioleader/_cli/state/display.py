@@ -18,7 +18,7 @@ from aioleader._core.names import printable, quoted
 from aioleader._core.record import Json, Record
 from aioleader._core.saved import Section, copy_as_json, unreadable_message
 
-SCHEDULE_HEADER = ("SCHEDULE", "RULE", "LAST RUN", "OPEN TRY", "LAST SUCCESS", "NEXT RUN")
+SCHEDULE_HEADER = ("SCHEDULE", "RULE", "LAST RUN", "ATTEMPT", "LAST SUCCESS", "NEXT RUN")
 UNREADABLE = "<unreadable>"
 LONGEST_VALUE = 120
 
@@ -101,7 +101,7 @@ def _schedule(name: str, schedule: str, stored: object) -> Json | None:
         dict.fromkeys(("cron", "tz", "every", "lastRun", "lastSuccess", "nextRun"))
         | rule
         | {key: time.isoformat() for key, time in times.items()}
-        | {"openTry": mark.attempt or None}
+        | {"openAttempt": mark.attempt or None}
     )
 
 
@@ -115,7 +115,7 @@ def _schedule_row(name: str, fields: Json | None) -> list[str]:
         printable(name),
         printable(rule),
         _time(fields["lastRun"]),
-        str(fields["openTry"] or "-"),
+        str(fields["openAttempt"] or "-"),
         _time(fields["lastSuccess"]),
         _time(fields["nextRun"]),
     ]

@@ -19,7 +19,7 @@ from aioleader._cli.leases import (
 from aioleader._cli.monitor import LeaseMonitor, updates_by_clock
 from aioleader._cli.options import Where, output_option, where_options
 from aioleader._cli.output import show_json
-from aioleader._cli.shard_status import shards_lease
+from aioleader._cli.shard_status import shards_and_kind
 from aioleader._cli.status import display
 from aioleader._cli.status.changes import Changes
 from aioleader._cli.status.selection import Selection
@@ -77,7 +77,7 @@ async def _show(where: Where, name: str | None, *, as_json: bool) -> None:
     if not (leases or shards or unreadable):
         click.echo(f"No Leases in {printable(sources[0].directory.place)}.", err=True)
     for lease, record, _ in leases:
-        if (part := shards_lease(lease, record)) and part[1] is not LeaseKind.SEAT:
+        if (part := shards_and_kind(lease, record)) and part[1] is not LeaseKind.SEAT:
             click.echo(f"Nobody ever holds this Lease: see 'aioleader status {part[0]}'.", err=True)
     judged = [lease.status for lease in leases]
     judged += [member.lease for each in shards for member in each.members]

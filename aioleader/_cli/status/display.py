@@ -21,7 +21,7 @@ COLOURS = {LeaseState.HELD: "green", LeaseState.STALE: "red", LeaseState.DELETED
 MEMBER_COLOURS = {
     MemberState.ACTIVE: "green",
     MemberState.STUCK: "red",
-    MemberState.SILENT: "red",
+    MemberState.STALE: "red",
     MemberState.UNKNOWN: "red",
 }
 LONGEST_CELL = 120
@@ -156,8 +156,8 @@ def _shards_fields(shards: ShardsStatus) -> Json:
     ]
     return {
         "name": shards.name,
-        "table": shards.table,
-        "count": shards.count,
+        "tableState": shards.table,
+        "activeCount": shards.count,
         "members": members,
         "unowned": None if shards.unowned is None else shards_in(shards.unowned),
     }

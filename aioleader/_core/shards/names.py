@@ -24,7 +24,7 @@ def check_count(count: int) -> int:
     )
 
 
-def _check_name(name: str) -> str:
+def check_shards_name(name: str) -> str:
     if isinstance(name, str) and len(name) > _LONGEST_NAME:
         raise ConfigurationError(
             f"{quoted(name)} leaves no room for the names of its seats and checkpoints: use at "
@@ -55,7 +55,7 @@ def split_lease_name(lease: str) -> tuple[str, LeaseKind] | None:
 
 @attrs.frozen
 class LeaseNames:
-    name: str = attrs.field(converter=_check_name)
+    name: str = attrs.field(converter=check_shards_name)
 
     @property
     def table(self) -> str:
