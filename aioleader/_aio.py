@@ -43,6 +43,14 @@ def run_into(result: concurrent.futures.Future[T], function: Callable[[], T]) ->
             result.set_exception(error)
 
 
+def without_stop_iteration(function: Callable[[], T]) -> T:
+    """Call users' code in a thread. Python 3.11 never completes a future with that one error."""
+    try:
+        return function()
+    except StopIteration as error:
+        raise RuntimeError("the function raised StopIteration") from error
+
+
 _out_of_threads = threading.Event()
 
 

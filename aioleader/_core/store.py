@@ -17,7 +17,11 @@ class Conflict(Enum):
 
 
 class Purpose(Enum):
-    """What a request is for. A read that settles a write has that write's purpose."""
+    """What a request is for. A read that settles a write has that write's purpose.
+
+    It also ranks requests in a queue. Shards send their upkeep as `ACQUIRE`, and their checkpoints
+    as `READ`, for those ranks.
+    """
 
     RENEW = auto()
     RELEASE = auto()

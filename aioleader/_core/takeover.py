@@ -25,6 +25,8 @@ class Takeover:
         """Whether the latest try rested on proof of the holder's death. It is only reported."""
         self._view = view
         self._period = timing.stand_back
+        # Choice 3: by then a successor that accepted has gone, and every rank has had its turn.
+        self._successors_time = min(2 * timing.retry_period, timing.stand_back)
         self._jitter = jitter
         # Choice 1: any longer, and it would let the next rank in first.
         self._longest_stagger = min(LONGEST_STAGGER, timing.rank_step / 2)
@@ -80,7 +82,10 @@ class Takeover:
         if lasted > longest_rest:
             self._failed_terms = 0
         if reason is LossReason.RESIGNED:
-            self.stand_back_until = now + self._period
+            record = self._view.record
+            invitation = record.current_invitation if record else None
+            has_successor = invitation and invitation.accepted_by
+            self.stand_back_until = now + (self._successors_time if has_successor else self._period)
         elif reason is LossReason.JOB_FAILED:
             self._failed_terms += 1
             self._rest_until = now + backoff(self._failed_terms, self._period / 3, longest_rest)

@@ -47,7 +47,7 @@ class BaseDriver(ABC, Generic[M_co]):
         self.campaign = campaign
         self._observers, self._hooks = observers, hooks
         self.terms = self._make_terms()
-        self._first_event: m.Event = m.Tick()  # It sets the campaign going once the store is ready.
+        self._until_ready: list[m.Event] | None = []
         self.loop_turn = 0.0
         """How long the last request had to wait for the event loop."""
         self.crash: AioleaderError | None = None
@@ -78,6 +78,11 @@ class BaseDriver(ABC, Generic[M_co]):
     @abstractmethod
     def rewatch(self, silent_for: float) -> None: ...
 
+    @property
+    def is_live(self) -> bool:
+        """Whether the campaign still gets events, so that what it knows is current."""
+        return not (self.crash or self.killed or self.done.done())
+
     def loop_is_closing(self) -> bool:
         return bool(self._main.cancelling())
 
@@ -86,7 +91,9 @@ class BaseDriver(ABC, Generic[M_co]):
             await self._prepare_and_watch()
         except Exception as error:
             self._on_crash(error)
-        self.feed(self._first_event)
+        held, self._until_ready = self._until_ready, None
+        for event in held or [m.Tick()]:
+            self.feed(event)
         await asyncio.wait([self.done])  # This task stays, to show when the loop cancels all.
 
     async def close(self) -> None:
@@ -119,6 +126,14 @@ class BaseDriver(ABC, Generic[M_co]):
 
     def watching(self, live: bool) -> None:
         self.feed(m.Watching(live))
+
+    def feed_when_ready(self, event: m.Event) -> None:
+        """The first event sets the campaign going, and the slow part of opening the store would
+        then pass for a server that does not answer."""
+        if self._until_ready is None:
+            self.feed(event)
+        else:
+            self._until_ready.append(event)
 
     def feed(self, event: m.Event) -> None:
         self._hooks.deliver(event, self._handle)

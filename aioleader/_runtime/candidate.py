@@ -11,7 +11,6 @@ import attrs
 
 from aioleader._aio import ReusableEvent
 from aioleader._core.errors import BackendError, LossReason, UsageError
-from aioleader._core.preference import is_named
 from aioleader._core.timing import RELEASE_BOUND
 from aioleader._pod import pod_name
 from aioleader._runtime.clock import Clock
@@ -77,7 +76,7 @@ class Candidate(Participant["Driver"]):
 
     def _trusted_record(self) -> Record | None:
         driver = self.driver
-        if driver is None or driver.crash or driver.killed or driver.done.done():
+        if driver is None or not driver.is_live:
             return None
         term = driver.terms.term
         lapsed = term and driver.campaign.holding and not term.valid  # The driver has yet to see.
@@ -108,6 +107,8 @@ class Candidate(Participant["Driver"]):
         clock = Clock(provider.wall_clock)
         driver = Driver(options, identity, store, clock, self._observers, hooks)
         self._observers += [ElectionLog(driver), EventRecorder(driver)]
+        if self._terminating:
+            driver.note_terminating()
         if options.eligible:
             from aioleader._runtime.eligibility import Eligibility
 
@@ -126,13 +127,16 @@ class Candidate(Participant["Driver"]):
                 raise self.why_finished()
             if give_up_if_refused and self.refusal:
                 raise self.refusal
+            ending = self.driver.terms.term if self.driver else None
+            if ending and ending.work.uninterrupted_blocks.cover_caller:
+                await ending.refuse()  # The next term waits for the caller.
             await self.changed.wait()
         return term
 
     def note_terminating(self) -> None:
-        """This pod is being deleted. A later run hears of it with its first step."""
-        self._terminating = True
-        if self.driver:
+        """This pod is being deleted. That holds for later runs too."""
+        is_news, self._terminating = not self._terminating, True
+        if is_news and self.driver:
             self.driver.note_terminating()
 
     async def resign(self, to: str | None = None) -> None:
@@ -141,7 +145,7 @@ class Candidate(Participant["Driver"]):
             return
         if to is None:
             self.step_down(LossReason.RESIGNED)
-        elif is_named(to, driver.identity, driver.options.preference.pod):
+        elif to in (driver.identity, driver.options.preference.pod):
             return
         else:
             await self._invite(driver, term, to)
@@ -191,7 +195,5 @@ class Candidate(Participant["Driver"]):
 
     def stepped(self) -> None:
         super().stepped()
-        if self._terminating and self.driver:
-            self.driver.note_terminating()
         if record := self._trusted_record():
             self._calls.note_holder(record.spec.holder)

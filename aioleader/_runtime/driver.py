@@ -30,7 +30,6 @@ class Driver(BaseDriver[Campaign]):
         hooks: ProcessHooks,
     ) -> None:
         self.store = store
-        self._knows_of_termination = False
         seed, preference = secrets.randbits(64), options.preference
         campaign = Campaign(identity, options.address, options.timing, seed, preference=preference)
         super().__init__(options, identity, campaign, clock, observers, hooks)
@@ -47,13 +46,10 @@ class Driver(BaseDriver[Campaign]):
             self.store.watch(self)
 
     def start_standing_back(self, seconds: float) -> None:
-        """Only before the driver's first step."""
-        self._first_event = m.StandBack(seconds)
+        self.feed_when_ready(m.StandBack(seconds))
 
     def note_terminating(self) -> None:
-        if not self._knows_of_termination:
-            self._knows_of_termination = True
-            self.feed(m.Terminating())
+        self.feed_when_ready(m.Terminating())
 
     def saw(self, record: Record | None, version: int) -> None:
         self.feed(m.Watched(record, version))

@@ -8,10 +8,11 @@ import concurrent.futures
 import contextvars
 import inspect
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
+from functools import partial
 from typing import Any, NoReturn
 
-from aioleader._aio import Tasks, log, run_into, start_thread
+from aioleader._aio import Tasks, log, run_into, start_thread, without_stop_iteration
 from aioleader._core import messages as m
 from aioleader._core.names import printable
 from aioleader._runtime.callbacks import is_async
@@ -19,13 +20,20 @@ from aioleader._runtime.driver import Driver
 
 _SAYS_NO = "its check says no"
 
+_abandoned: dict[Hashable, "concurrent.futures.Future[object]"] = {}
+"""Sync calls that outlived their run, by Lease and identity. The next run waits for such a call, or
+a loop around `leader()` would add a thread each time."""
+
 
 class _OwnThread(concurrent.futures.Executor):
-    """A daemon thread for each call. The loop's pool could be full, or hold up the exit. Unlike
+    """A daemon thread for one call. The loop's pool could be full, or hold up the exit. Unlike
     `off_loop` this goes through `run_in_executor`, for which a loop on virtual time waits."""
 
+    def __init__(self) -> None:
+        self.result: concurrent.futures.Future[object] = concurrent.futures.Future()
+
     def submit(self, fn: Callable[..., Any], /, *args: Any, **_: Any) -> Any:
-        result: concurrent.futures.Future[object] = concurrent.futures.Future()
+        result = self.result
         if not start_thread(lambda: run_into(result, lambda: fn(*args)), "aioleader eligible"):
             result.set_exception(RuntimeError("there was no thread to run it in"))
         return result
@@ -45,7 +53,8 @@ class Eligibility:
         self.why_not = "its check has not answered yet"
         self._driver, self._check, self._period, self._context = driver, check, period, context
         self._asking: asyncio.Task[str | None] | None = None
-        self._in_thread = False
+        self._thread: _OwnThread | None = None
+        self._key = (driver.store.location, driver.options.identity)
         self._error: Exception | None = None
         self._warned_of_vacancy = False
         self._tasks = Tasks()
@@ -53,6 +62,8 @@ class Eligibility:
 
     async def aclose(self) -> None:
         await self._tasks.close()
+        if self._thread and self._in_thread:
+            _abandoned[self._key] = self._thread.result
         if self._asking and self._asking.cancel():  # Bounded, since it may swallow that.
             await asyncio.wait([self._asking], timeout=min(self._period, 1))
 
@@ -68,14 +79,15 @@ class Eligibility:
         hung = f"its check took more than {self._period:g} s"
         # While the last call hangs no other is made, so that no threads or tasks pile up.
         if self._asking and not self._asking.done():
-            return hung
+            await asyncio.wait([self._asking], timeout=self._period)
+            if not self._asking.done():
+                return hung
         asking = self._asking = asyncio.Task(self._ask(), context=self._context.copy())
         await asyncio.wait([asking], timeout=self._period)
         if asking.done():
             return "its check was cancelled" if asking.cancelled() else asking.result()
         if not self._in_thread:  # Cancelled, it would hide that its thread goes on.
             asking.cancel()
-            await asyncio.sleep(0)
         return hung
 
     async def _ask(self) -> str | None:
@@ -89,12 +101,16 @@ class Eligibility:
             return f"its check raised {printable(type(error).__name__)}"
 
     async def _call_in_thread(self) -> object:
-        self._in_thread = True
-        try:
-            run = contextvars.copy_context().run
-            return await asyncio.get_running_loop().run_in_executor(_OwnThread(), run, self._check)
-        finally:
-            self._in_thread = False
+        while self._key in _abandoned and not _abandoned[self._key].done():
+            await asyncio.sleep(self._period / 100)
+        _abandoned.pop(self._key, None)
+        self._thread = _OwnThread()
+        call = partial(contextvars.copy_context().run, without_stop_iteration, self._check)
+        return await asyncio.get_running_loop().run_in_executor(self._thread, call)
+
+    @property
+    def _in_thread(self) -> bool:
+        return bool(self._thread and not self._thread.result.done())
 
     def _on_answer(self, why_not: str | None) -> None:
         name, error, self._error = self._driver.options.name, self._error, None
@@ -105,7 +121,7 @@ class Eligibility:
             level = logging.INFO if why_not == _SAYS_NO else logging.WARNING
             log.log(level, "%s: not eligible to lead: %s", name, why_not, exc_info=error)
         self.answer, self.why_not = why_not is None, why_not or self.why_not
-        self._driver.feed(m.Checked(self.answer))
+        self._driver.feed_when_ready(m.Checked(self.answer))
         self._warn_of_vacancy()
 
     def _warn_of_vacancy(self) -> None:

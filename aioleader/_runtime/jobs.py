@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextvars
 import itertools
 from collections.abc import Awaitable, Callable, Sequence
@@ -55,6 +56,10 @@ class Job:
             await self.function(term.public)
         finally:
             timer.cancel()
+
+    def outcome_of_cancel(self, cancel: asyncio.CancelledError) -> BaseException:
+        """What a cancel counts as that came from other code, and not from the term."""
+        return cancel
 
     def pause_after_failure(self) -> float:
         return backoff(self.report.failures, FIRST_PAUSE, LONGEST_PAUSE)
@@ -119,6 +124,8 @@ class Jobs(Observer):
         term.work.spawn(lambda: self.hooks.run_job(job.run(term)), on_end, self.context)
 
     def _on_end(self, job: Job, term: TermState, error: BaseException | None) -> None:
+        if isinstance(error, asyncio.CancelledError):
+            error = job.outcome_of_cancel(error)
         if error is None or (not term.leads and _is_only_lost_leadership(error)):
             job.update(**({"state": "done", "failures": 0} if term.leads else {"state": "idle"}))
             self._log_if_all_returned()

@@ -96,7 +96,8 @@ class Term:
         It sends no request, except for the first `load` or `save` of a shard's term.
 
         Raises:
-            BackendError: The stored state is garbled, or from a newer release.
+            BackendError: The stored state is garbled, or from a newer release. Or the server
+                refused a shard's request, or failed it for a whole `renew_deadline`.
             LeadershipLost: The term is over.
         """
         if not self.valid:

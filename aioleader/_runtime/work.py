@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 
 import attrs
 
-from aioleader._aio import wait_uncancellable
+from aioleader._aio import wait_uncancellable, without_stop_iteration
 from aioleader._core.errors import UsageError
 from aioleader._runtime.stacks import task_stack, thread_stack
 from aioleader._runtime.uninterrupted import UninterruptedBlocks
@@ -24,6 +24,8 @@ from aioleader._runtime.wait_for import interrupt_wait_for
 T = TypeVar("T")
 
 CANCEL_EVERY = 0.1
+TIME_TO_PASS_ON = 0.01
+"""After a loss, how long a job has to pass its cancel on to a child before we cancel that too."""
 
 Postpone = Callable[[Callable[[], None]], bool]
 """May put a cancel off: it then returns true, and calls its argument when the time has come."""
@@ -40,6 +42,11 @@ _caller_gave_up: contextvars.ContextVar[Callable[[], bool]] = contextvars.Contex
 def caller_gave_up() -> bool:
     """In a thread of `Work.to_thread`: whether the task that awaits it has been cancelled."""
     return _caller_gave_up.get()()
+
+
+def caller_is_work() -> bool:
+    """Whether the caller is inside some term's job or block, or a task started by one."""
+    return bool(_enclosing.get())
 
 
 @attrs.define(eq=False)
@@ -126,7 +133,7 @@ class Work:
     async def uninterrupted(self, *, ends_in_cancel: bool = True) -> AsyncIterator[None]:
         """Hold back the cancel of `stop` from the jobs and blocks that the caller is inside."""
         around, task = self._pieces.intersection(_enclosing.get()), asyncio.current_task()
-        cancelling = task.cancelling() if task else 0
+        cancelling, parents = task.cancelling() if task else 0, set(around)
 
         def leave_to_parent(retry: Callable[[], None]) -> bool:
             """A parent mostly passes its cancel on, and ours would then be a second one."""
@@ -135,9 +142,15 @@ class Work:
                 if task and task.cancelling() <= cancelling:
                     retry()
 
-            parent = next(iter(self._pieces & around), None)
+            def stop_waiting() -> None:
+                parents.clear()
+                retry_unless_passed_on()
+
+            parent = next(iter(self._pieces & parents), None)
             if parent:
                 parent.on_end.append(retry_unless_passed_on)
+                if not self._valid():
+                    asyncio.get_running_loop().call_later(TIME_TO_PASS_ON, stop_waiting)
             return parent is not None
 
         # Any other task has to become work itself, or the release would not wait for it once
@@ -249,10 +262,7 @@ class Work:
         def run() -> T:
             piece.thread = threading.get_ident()
             _caller_gave_up.set(lambda: bool(caller and caller.cancelling() > cancelling))
-            try:
-                return function()
-            except StopIteration as error:  # Python 3.11 would never complete the future.
-                raise RuntimeError("the function raised StopIteration") from error
+            return without_stop_iteration(function)
 
         piece, caller = _Piece(), asyncio.current_task()
         cancelling = caller.cancelling() if caller else 0

@@ -8,6 +8,7 @@ import threading
 import pytest
 
 from aioleader import LossReason, leader
+from aioleader.backends._memory import MemoryStore
 
 virtual = pytest.mark.looptime
 
@@ -177,3 +178,59 @@ async def test_a_sync_check_that_blocks_takes_one_thread_and_delays_no_release(c
         assert fake.holder("work") is None
     finally:
         unblock.set()
+
+
+@virtual
+async def test_each_slow_call_counts_as_one_no(start, diary):
+    calls = itertools.count(1)
+
+    async def check():
+        try:
+            return next(calls) not in (3, 4) or await asyncio.Event().wait()
+        finally:
+            await asyncio.sleep(0.01)
+
+    await start("a", eligible=check)
+    await asyncio.sleep(60)
+    assert diary == ["a starts"]
+
+
+async def test_a_sync_check_that_raises_stop_iteration_is_asked_again(fake):
+    answers = iter([iter([]), iter([True])])
+    timings = {"lease_duration": 90, "retry_period": 0.2, "acquire_timeout": 30}
+    async with leader(
+        "work", backend=fake, eligible=lambda: next(next(answers, iter([True]))), **timings
+    ) as term:
+        assert term.valid
+
+
+async def test_a_loop_around_leader_adds_no_thread_to_one_that_blocks(fake):
+    unblock, calls = threading.Event(), []
+
+    def check():
+        calls.append(1)
+        return unblock.wait()
+
+    try:
+        for _ in range(5):
+            with pytest.raises(TimeoutError, match="not eligible"):
+                await leader(
+                    "work", backend=fake, eligible=check, acquire_timeout=0.05
+                ).__aenter__()
+        assert len(calls) <= 1
+    finally:
+        unblock.set()
+    async with leader("work", backend=fake, eligible=check, acquire_timeout=30) as term:
+        assert term.valid
+
+
+@virtual
+async def test_a_yes_sends_no_request_before_the_store_is_ready(fake, monkeypatch):
+    async def read(store, **_):
+        reads.append(asyncio.get_running_loop().time())
+
+    reads = []
+    monkeypatch.setattr(MemoryStore, "prepare", lambda _: asyncio.sleep(7))
+    monkeypatch.setattr(MemoryStore, "read", read)
+    async with leader("work", backend=fake, eligible=Check(True)):
+        assert reads == [7]

@@ -167,3 +167,20 @@ async def test_a_leader_block_can_be_the_successor(start, fake):
 async def test_a_name_that_no_replica_can_have_is_refused(candidate, to):
     with pytest.raises(ConfigurationError, match="names no replica"):
         await candidate("a").resign(to=to)
+
+
+async def test_if_nobody_follows_after_all_the_old_leader_soon_returns(start, fake):
+    a = await start("a", cleanup=1)
+    await start("b")
+    asyncio.get_running_loop().call_later(0.5, fake.kill, "b")
+    await a.resign(to="b")
+    await a.leading.wait()
+    assert now() == 5
+
+
+async def test_a_successor_whose_name_begins_the_leaders_is_invited(start, fake):
+    numbered = await start("worker_2")
+    await start("worker")
+    await numbered.resign(to="worker")
+    await asyncio.sleep(1)
+    assert fake.holder("work") == "worker"

@@ -111,6 +111,22 @@ async def test_sigterm_stops_the_work_releases_and_exits_with_143(program, main)
     await assert_released("a", "b", "c")
 
 
+async def test_sigterm_does_not_wait_out_the_grace_for_a_leader_inside_a_scheduled_run(program):
+    process = program("""
+        election = Election("a", backend="local", shutdown_grace=600)
+        @election.schedule(every=0.1)
+        async def run(_):
+            async with leader("b"):
+                await work("b")
+        await election.run()
+        """)
+    process.wait_for("b works")
+    process.signal(signal.SIGTERM)
+    assert process.wait() == 143
+    assert process.find("b cleaned up")
+    await assert_released("a", "b")
+
+
 def test_the_exit_can_be_caught_by_each_block(program):
     process = program("""
         async def catching(name):

@@ -277,3 +277,40 @@ async def test_a_thread_inside_it_is_not_told_to_stop(candidate):
     async with a.running():
         await asyncio.to_thread(started.wait, 30)
     assert seen == [(LossReason.STOPPED, False)]
+
+
+async def test_a_loss_does_not_wait_for_the_job_of_a_bare_child_task(candidate, fake, diary):
+    a, children = candidate("a"), []
+
+    async def child(term):
+        with pytest.raises(LeadershipLost):
+            async with term.uninterrupted():
+                await diary.job("child")(term)
+
+    @a.job
+    async def parent(term):
+        children.append(asyncio.create_task(child(term)))
+        await diary.job("parent", cleanup=3)(term)
+
+    async with a.running():
+        await asyncio.sleep(1)
+        fake.hand_over("work")
+        await asyncio.sleep(0.1)
+        assert "child ends" in diary
+    await children[0]
+
+
+async def test_lead_inside_a_block_that_holds_back_a_stop_raises_at_once(candidate, diary):
+    a = candidate("a")
+
+    @a.job
+    async def job(term):
+        async with term.uninterrupted():
+            await asyncio.sleep(2)
+            with pytest.raises(LeadershipLost):
+                await a.lead().__aenter__()
+            diary("refused")
+
+    async with a.running():
+        await asyncio.sleep(1)
+    assert diary.at["refused"] == 2

@@ -11,7 +11,8 @@ from typing import Any
 import attrs
 
 from aioleader._aio import Notifier, log
-from aioleader._core.errors import LeadershipLost
+from aioleader._core.errors import LeadershipLost, LossReason
+from aioleader._runtime.work import caller_is_work
 
 
 @attrs.define(eq=False)
@@ -70,6 +71,8 @@ async def exit_on_sigterm(stop: Callable[[], None], *, wanted: bool) -> AsyncIte
         if not any(other.task is receiver.task for other in _receivers):
             if receiver.cancels > cancels and any(other.signalled for other in _receivers):
                 raise asyncio.CancelledError  # As above: the one that cancels also waits for us.
+            if caller_is_work() and any(other.signalled for other in _receivers):
+                raise LeadershipLost(LossReason.STOPPED)  # So does one that holds its cancel back.
             await _all_left.until(lambda: not any(other.signalled for other in _receivers))
         raise _quiet_exit(receiver.loop)
 

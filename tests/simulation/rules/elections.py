@@ -749,8 +749,8 @@ MUTANTS = [
     Mutant(
         "resign: the holder stands back",
         Takeover.on_term_ended,
-        "now + self._period\n",
-        "now\n",
+        "else self._period)",
+        "else 0)",
         holder.test_a_lone_holder_that_resigns_stands_back_for_one_duration,
     ),
     Mutant(
