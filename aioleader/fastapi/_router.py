@@ -57,7 +57,7 @@ class ShardsReport(BaseModel):
     owned: list[int] = Field(description="This replica's shards.")
     members: dict[str, int] = Field(description="How many shards each member has, by identity.")
     unowned: list[int] | None = Field(description="The shards that no member has.")
-    waiting: str | None = Field(description="Why this replica can start no shard now.")
+    waiting_reason: str | None = Field(description="Why this replica can start no shard now.")
     error: Literal["refused", "unavailable"] | None = Field(
         description="How the backend fails. The replica's log has the details."
     )

@@ -51,7 +51,7 @@ class Fence:
     version: int
 
 
-class SeatTerms(TermManager):
+class SeatTermManager(TermManager):
     """The seat's terms. Those of its shards end with each."""
 
     _work_type = SeatWork
@@ -89,7 +89,7 @@ class ShardDriver(BaseDriver[Member]):
         super().__init__(options, identity, member, clock, observers, hooks)
 
     def _make_terms(self) -> TermManager:
-        self._seat_terms = SeatTerms(
+        self._seat_terms = SeatTermManager(
             self.options,
             lambda _: Saved(),
             self.clock,
@@ -178,7 +178,7 @@ class ShardDriver(BaseDriver[Member]):
                 for shard in shards_in(mask):
                     self._on_started(shard, shards.begin(shard, begin))
             case sm.StopShards():
-                shards.stop(notice)
+                shards.stop(notice, self.options.timing.shutdown_grace)
             case sm.ShardsStuck(mask):
                 for term in shards.among(mask).values():
                     term.work.start_recancelling()

@@ -7,12 +7,10 @@ from functools import partial
 import attrs
 
 from aioleader._aio import log
-from aioleader._component import cancel_requested
 from aioleader._core.names import printable
 from aioleader._core.shards.masks import describe
 from aioleader._runtime.jobs import Job, name_of
 from aioleader._runtime.term import Term
-from aioleader._runtime.term_state import TermState
 
 ShardJobFunction = Callable[[int, Term], Awaitable[object]]
 
@@ -75,14 +73,13 @@ class ShardJob(Job):
         super().__init__(job.name, partial(job.function, shard), restarts=True)
         self._job, self._shard, self._loop_is_closing = job, shard, loop_is_closing
 
-    async def run(self, term: TermState) -> None:
-        try:
-            await super().run(term)
-        except asyncio.CancelledError as cancel:
-            # An election takes such a cancel for a shutdown. Here that would cost every shard.
-            if term.leads and cancel_requested() and not self._loop_is_closing():
-                raise RuntimeError("other code cancelled the job's task") from cancel
-            raise
+    def outcome_of_cancel(self, cancel: asyncio.CancelledError) -> BaseException:
+        if self._loop_is_closing():
+            return cancel
+        # An election takes such a cancel for a shutdown. Here that would cost every shard.
+        error = RuntimeError("other code cancelled the job's task")
+        error.__cause__ = cancel
+        return error
 
     def describe(self) -> str:
         return f"the job {self.name} of shard {self._shard}"

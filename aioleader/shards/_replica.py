@@ -94,13 +94,13 @@ class Replica(Participant[ShardDriver]):
     def _owners(self) -> list[tuple[Owner, int]] | None:
         """Each member with its shards. `None` while this replica's view may be out of date."""
         driver = self.driver
-        if driver is None or driver.crash or driver.killed or driver.done.done():
+        if driver is None or not driver.is_live:
             return None
         member = driver.campaign
         if member.overview.table is None or (member.error and not member.holding):
             return None
         owners = []
-        for seat, mask in member.overview.owned(driver.clock.now()).items():
+        for seat, mask in member.owned(driver.clock.now()).items():
             if record := member.overview.seats.held.get(seat):
                 owners.append((Owner(record.spec.holder or "", record.address), mask))
         return owners
@@ -111,10 +111,7 @@ class Replica(Participant[ShardDriver]):
         table = self.driver.campaign.overview.table if self.driver else None
         if owners is None or table is None:
             return self.shard_options.count
-        owned = 0
-        for _, mask in owners:
-            owned |= mask
-        return table.count - owned.bit_count()
+        return _unowned(owners, table.count).bit_count()
 
     def owner(self, shard: int) -> Owner | None:
         driver = self.driver
@@ -145,19 +142,25 @@ class Replica(Participant[ShardDriver]):
             is_member=bool(seat and seat.leads),
             owned=tuple(sorted(self.owned())),
             error=member.error,
-            waiting=None if self.finished else why_waiting(member, driver.clock.now()),
+            waiting_reason=None if self.finished else why_waiting(member, driver.clock.now()),
             healthy=not driver.crash and not is_stuck,
         )
         owners, table = self._owners(), member.overview.table
         if owners is None or table is None:
             return report
-        members, unowned = Counter[str](), (1 << table.count) - 1
+        members = Counter[str]()
         for owner, mask in owners:
             members[owner.identity] += mask.bit_count()
-            unowned &= ~mask
         return attrs.evolve(
             report,
             active_count=table.count,
             members=dict(members),
-            unowned=tuple(shards_in(unowned)),
+            unowned=tuple(shards_in(_unowned(owners, table.count))),
         )
+
+
+def _unowned(owners: list[tuple[Owner, int]], count: int) -> int:
+    unowned = (1 << count) - 1
+    for _, mask in owners:
+        unowned &= ~mask
+    return unowned

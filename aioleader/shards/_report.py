@@ -32,9 +32,9 @@ class ShardsReport:
             replica stands by.
         is_member: Whether this replica holds a seat, and is not giving it up.
         owned: This replica's shards, in order.
-        members: How many shards each member has, by identity.
+        members: How many shards each member has, by identity. Empty if that is unknown.
         unowned: The shards of `active_count` that no member has, in order.
-        waiting: Why this replica can start no shard now, or `None` if it can.
+        waiting_reason: Why this replica can start no shard now, or `None` if it can.
         error: The latest failure, for as long as the backend fails.
         healthy: False when a restart would help: a shard's work runs on past `shutdown_grace` or
             the seat's expiry, or aioleader has crashed. An outage of the backend leaves it true.
@@ -48,6 +48,6 @@ class ShardsReport:
     owned: tuple[int, ...] = ()
     members: Mapping[str, int] = attrs.field(factory=dict, hash=False)
     unowned: tuple[int, ...] | None = None
-    waiting: str | None = None
+    waiting_reason: str | None = None
     error: BackendError | None = attrs.field(default=None, eq=str)
     healthy: bool = True

@@ -13,6 +13,7 @@ from aioleader._core.errors import LossReason
 from aioleader._core.saved import Saved, Section
 from aioleader._core.shards import messages as sm
 from aioleader._core.shards.masks import shards_in
+from aioleader._core.shards.member import LEAST_GRACE
 from aioleader._runtime.checkpoints import Checkpoints
 from aioleader._runtime.term import Term
 from aioleader._runtime.term_state import TermState
@@ -138,8 +139,12 @@ class ShardTerms:
     def among(self, mask: int) -> dict[int, ShardTerm]:
         return {shard: self.by_shard[shard] for shard in shards_in(mask) if shard in self.by_shard}
 
-    def stop(self, stop: sm.StopShards) -> None:
-        for shard, term in self.among(stop.mask).items():
+    def stop(self, stop: sm.StopShards, grace: float) -> None:
+        clock, terms = self._seat.clock, self.among(stop.mask)
+        if grace < LEAST_GRACE:  # Else the cancels of `ShardsStuck` come in time.
+            for term in terms.values():
+                clock.call_at(clock.now() + grace, term.work.finish_stop)
+        for shard, term in terms.items():
             self._end(shard, term, m.End(stop.reason, stop.lost))
             if stop.lost:
                 term.work.cancel()

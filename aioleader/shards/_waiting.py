@@ -18,8 +18,8 @@ def why_waiting(member: Member, now: float) -> str | None:
         )
     if now < seats.wipe_ends_at:
         return (
-            "a seat was deleted or emptied without a release, so its member may be working for "
-            "another lease duration"
+            "a seat was deleted or emptied by hand, so a member of it may be working for another "
+            "lease duration"
         )
     if unknown := seats.held.keys() - seats.claims.keys():
         return (

@@ -58,12 +58,12 @@ async def test_the_routes_show_the_split_and_only_owners_are_active(member, star
         "owned": [0, 1],
         "members": {"a": 2, "b": 2, "c": 0},
         "unowned": [],
-        "waiting": None,
+        "waiting_reason": None,
         "error": None,
         "healthy": True,
     }
     assert (await statuses(a), await statuses(other)) == ([200, 200, 200], [200, 200, 503])
-    assert "stands by" in (await call(app_of(other), "/leader")).json()["waiting"]
+    assert "stands by" in (await call(app_of(other), "/leader")).json()["waiting_reason"]
     assert (await call(app_of(other), "/leader/active", "HEAD")).status_code == 503
     assert list(app_of(a).openapi()["paths"]) == PATHS
 

@@ -190,7 +190,7 @@ async def test_another_count_stands_by_until_it_has_the_majority(team, caplog):
         await asyncio.sleep(30)
         report = new.report()
         assert (team.split, new.owner(0), report.active_count) == ({"old": 4}, None, 4)
-        assert "work by 4 shards" in report.waiting
+        assert "work by 4 shards" in report.waiting_reason
         assert len(logged(caplog, "stands by")) == 1
         switched = now()
         await team.join("newer", 6)
@@ -229,9 +229,9 @@ async def test_a_table_of_a_newer_release_is_left_alone(team):
         team.edit(TABLE, table='{"v":2}')
         await asyncio.sleep(20)
         assert (a.owned, team.lease(TABLE).record.table) == ({}, '{"v":2}')
-        assert "newer aioleader" in a.report().waiting
+        assert "newer aioleader" in a.report().waiting_reason
         late = await team.join("late")
-        assert "newer aioleader" in late.report().waiting
+        assert "newer aioleader" in late.report().waiting_reason
         team.lease(TABLE).delete()
         await asyncio.sleep(1)
         assert team.split == {"a": 2, "late": 2}
@@ -244,7 +244,7 @@ async def test_nobody_takes_the_shards_of_a_member_that_missed_its_seats_deletio
         team.lease(f"{NAME}.seat-1").delete()
         await asyncio.sleep(14)
         assert team.split == {"a": 2}
-        assert "deleted or emptied" in a.report().waiting
+        assert "deleted or emptied" in a.report().waiting_reason
         assert len(a.report().unowned) == 2
         await asyncio.sleep(1.25)
         assert team.split == {"a": 4}

@@ -211,7 +211,7 @@ async def test_stuck_work_calls_a_change_of_count_off(team):
         seen = team.split
         may_end.set()
         assert seen == {"old": 2}
-        assert "seat 0 has left, whose work would not stop" in new.report().waiting
+        assert "seat 0 has left, whose work would not stop" in new.report().waiting_reason
         await team.stop(old)
         await asyncio.sleep(1)
         assert team.split == {"new": 2, "newer": 2}

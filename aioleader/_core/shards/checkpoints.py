@@ -4,6 +4,7 @@ Such a Lease is never held. The owner's first write stamps its token there, and 
 conditional. So no save of an earlier owner can land after the next has loaded.
 """
 
+from collections import OrderedDict
 from math import inf
 from typing import Any
 
@@ -26,6 +27,10 @@ from aioleader._core.shards.names import CHECKPOINT_LABEL, LeaseNames
 from aioleader._core.store import Purpose
 from aioleader._core.timing import Timing
 
+MOST_AT_ONCE = 64
+"""So many shards may have a request under way, and the rest wait their turn. In an outage, the
+retries of thousands would stall the loop that also has to renew the seat."""
+
 _ABSENT = Record(source={"metadata": {"labels": {CHECKPOINT_LABEL: "true"}}})
 
 
@@ -33,12 +38,13 @@ class AllCheckpoints:
     """Those of all the shards that run under one term of a seat."""
 
     def __init__(self, names: LeaseNames, count: int, timing: Timing) -> None:
-        self.wake_at = inf
-        """No later than that of any shard. It may be earlier, which saves a search at each step."""
         self._names, self._count, self._timing = names, count, timing
         self._tokens: dict[int, int] = {}
-        self._by_shard: dict[int, ShardCheckpoints] = {}  # Made on first use.
-        self._by_route: dict[m.Route | None, ShardCheckpoints] = {}
+        self._by_shard: dict[int, CheckpointLease] = {}  # Made on first use.
+        self._by_route: dict[m.Route | None, CheckpointLease] = {}
+        # Ordered sets, of those with calls to answer.
+        self._active: dict[CheckpointLease, None] = {}
+        self._queue: OrderedDict[CheckpointLease, None] = OrderedDict()
 
     def saved(self, shard: int) -> Saved:
         return self._by_shard[shard].saved if shard in self._by_shard else Saved()
@@ -49,43 +55,50 @@ class AllCheckpoints:
     def on_ended(self, mask: int) -> None:
         for shard in shards_in(mask):
             self._tokens.pop(shard, None)
-            if checkpoints := self._by_shard.pop(shard, None):
-                del self._by_route[checkpoints.route]
+            if lease := self._by_shard.pop(shard, None):
+                del self._by_route[lease.route]
+                self._active.pop(lease, None)
+                self._queue.pop(lease, None)
 
     def use(self, shard: int, call: m.Save | m.Load, now: float) -> list[m.Action]:
         if shard not in self._by_shard and shard in self._tokens:
-            lease = self._names.checkpoint(shard, self._count)
-            new = ShardCheckpoints(shard, self._tokens[shard], lease, self._timing)
+            name = self._names.checkpoint(shard, self._count)
+            new = CheckpointLease(shard, self._tokens[shard], name, self._timing)
             self._by_shard[shard] = self._by_route[new.route] = new
-        return self._step(self._by_shard.get(shard), call, now)
+        return self._tell(self._by_shard.get(shard), call, now)
 
     def route(self, event: m.Answered | m.Queued | m.Leaving, now: float) -> list[m.Action]:
-        return self._step(self._by_route.get(event.request.route), event, now)
+        return self._tell(self._by_route.get(event.request.route), event, now)
 
-    def wake(self, now: float) -> list[m.Action]:
-        if now < self.wake_at:
-            return []
-        busy = [each for each in self._by_shard.values() if each.wake_at < inf]
-        self.wake_at = min((each.wake_at for each in busy if each.wake_at > now), default=inf)
-        due = [each for each in busy if each.wake_at <= now]
-        return [action for each in due for action in self._step(each, m.Tick(), now)]
-
-    def _step(
-        self, checkpoints: "ShardCheckpoints | None", event: m.Event | m.Load, now: float
+    def _tell(
+        self, lease: "CheckpointLease | None", event: m.Event | m.Load, now: float
     ) -> list[m.Action]:
-        if checkpoints is None:
+        if lease is None:
             return []
-        actions = checkpoints.step(event, now)
-        self.wake_at = min(self.wake_at, checkpoints.wake_at)
+        actions = lease.take(event, now)
+        # An answer ends its turn, or shards that never stop saving would keep the others waiting.
+        is_answered = any(isinstance(action, CheckpointSettled) for action in actions)
+        if not lease.is_busy or (is_answered and isinstance(event, m.Answered)):
+            self._active.pop(lease, None)
+        if lease.is_busy and lease not in self._active:
+            self._queue[lease] = None
         return actions
 
+    def send(self, now: float) -> list[m.Request]:
+        while self._queue and len(self._active) < MOST_AT_ONCE:
+            self._active[self._queue.popitem(last=False)[0]] = None
+        return [lease.send(now) for lease in self._active if now >= lease.request_at]
 
-class ShardCheckpoints:
-    """Those of one shard, for one owner."""
+    @property
+    def wake_at(self) -> float:
+        return min((lease.request_at for lease in self._active), default=inf)
+
+
+class CheckpointLease:
+    """That of one shard, as one owner uses it."""
 
     def __init__(self, shard: int, token: int, lease: str, timing: Timing) -> None:
         self._shard, self.route = shard, m.Route(lease)
-        self.wake_at = inf
         self._token, self._timing = token, timing
         self._saves = Saves(timing.retry_period)
         self._retries = RetrySchedule(timing, jitter=shard % 16 / 16)
@@ -100,7 +113,11 @@ class ShardCheckpoints:
     def saved(self) -> Saved:
         return self._saves.own[Section.STATE]
 
-    def step(self, event: m.Event | m.Load, now: float) -> list[m.Action]:
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._calls) and not self._lost
+
+    def take(self, event: m.Event | m.Load, now: float) -> list[m.Action]:
         self._actions = []
         match event:
             case m.Save() | m.Load():
@@ -114,9 +131,6 @@ class ShardCheckpoints:
                     self._on_reply(request, result if isinstance(result, Record) else None, now)
             case m.Queued(request, waits):
                 self._retries.on_queued(request, waits, now)
-        if now >= self._request_at():
-            self._send(now)
-        self.wake_at = self._request_at()
         return self._actions
 
     def _admit(self, call: m.Save | m.Load) -> None:
@@ -135,7 +149,7 @@ class ShardCheckpoints:
         fail this one Lease for good."""
         self._retries.on_failure(request, error, now, inf)
         self._failing_since = min(self._failing_since, now)
-        lasts = error.status and now >= self._failing_since + self._timing.renew_deadline
+        lasts = now >= self._failing_since + self._timing.renew_deadline
         if lasts or error.status in REFUSALS:
             self._saves.drop_all()
             self._settle([m.SaveSettled(call, error) for call in self._calls])
@@ -170,13 +184,12 @@ class ShardCheckpoints:
             for call in list(self._calls):
                 self._admit(call)
 
-    def _request_at(self) -> float:
-        if self._lost or not self._calls:
-            return inf
-        is_busy = self._write or self._record is None or not self._stamped
-        return max(self._retries.due_at, -inf if is_busy else self._saves.due_at)
+    @property
+    def request_at(self) -> float:
+        is_under_way = self._write or self._record is None or not self._stamped
+        return max(self._retries.due_at, -inf if is_under_way else self._saves.due_at)
 
-    def _send(self, now: float) -> None:
+    def send(self, now: float) -> m.Request:
         common: dict[str, Any] = {
             "id": self._retries.request_id,
             "fresh": self._retries.send(now),
@@ -185,9 +198,8 @@ class ShardCheckpoints:
             "route": self.route,
         }
         if self._record is None:
-            self._actions.append(m.Read(sightings=0, **common))
-            return
+            return m.Read(sightings=0, **common)
         if self._write is None:
             saved, self._sent_at = self._saves.send(now), now
             self._write = attrs.evolve(self._record, saved=saved, owner_token=self._token)
-        self._actions.append(m.Write(record=self._write, **common))
+        return m.Write(record=self._write, **common)

@@ -36,6 +36,8 @@ from aioleader._core.shards.table import Entry, Unreadable
 from aioleader._core.shards.upkeep import Upkeep
 from aioleader._core.timing import Instant, Timing
 
+LEAST_GRACE = 0.5
+
 
 @attrs.frozen
 class ShardOptions:
@@ -112,6 +114,13 @@ class Member:
     def saved(self, shard: int) -> Saved:
         """What `shard` has saved, once a `Load` has been confirmed."""
         return self.term.checkpoints.saved(shard) if self.term else Saved()
+
+    def owned(self, now: float) -> dict[int, int]:
+        """Who works on which shards, by seat, as far as is known. Any thread may ask."""
+        owned, term, seat = self.overview.owned(now), self.term, self.seat
+        if term and seat is not None and seat in owned:
+            owned[seat] &= term.claims.running | term.claims.stopping
+        return owned
 
     def processes_to_follow(self, now: float) -> list[ProcessId]:
         """Those on the next few seats, in a ring. Each costs a watch, so nobody follows all."""
@@ -219,8 +228,10 @@ class Member:
         )
         options, timing = self.options, self._timing
         checkpoints = AllCheckpoints(options.names, options.count, timing)
+        # With no grace at all, even work that stops at once would count as stuck.
+        claims = Claims(max(timing.shutdown_grace, LEAST_GRACE))
         settles_at = self._now.time + options.settle
-        self.term = SeatTerm(entry, Claims(timing.shutdown_grace), checkpoints, settles_at)
+        self.term = SeatTerm(entry, claims, checkpoints, settles_at)
 
     def _find_seat(self) -> None:
         if self._seating.move_if_needed(self._now.time):
@@ -252,7 +263,7 @@ class Member:
     def _update_entry(self, term: SeatTerm) -> None:
         entry, table = term.entry, self.overview.table
         settled, stuck = self._now.time >= term.settles_at, bool(term.claims.stuck)
-        # Shard 9. Work that is always slow to end would else call off one change after another.
+        # Shard 9. It stays set, or work that is always slow to end would undo change after change.
         keeps_count = entry.keeps_count or bool(stuck and table and table.count != entry.count)
         if (settled, stuck, keeps_count) != (entry.settled, entry.stuck, entry.keeps_count):
             term.entry = attrs.evolve(entry, settled=settled, stuck=stuck, keeps_count=keeps_count)
@@ -281,7 +292,7 @@ class Member:
         if term and seat is not None:
             self._follow_table(term, seat)
             self._update_entry(term)
-            self._actions += term.checkpoints.wake(now)
+            self._actions += term.checkpoints.send(now)
             self._actions += self._upkeep.act((seat, term.entry), term.claims, self._now)
             times += [inf if term.entry.settled else term.settles_at, term.claims.wake_at]
             times += [term.checkpoints.wake_at, self._upkeep.wake_at]

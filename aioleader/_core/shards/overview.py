@@ -115,4 +115,8 @@ class Overview:
         """Who has which shards, by seat, as far as is known."""
         claims, views = self.seats.claims.copy(), self.seats.views  # Any thread may be asking.
         live = {seat: each for seat, each in claims.items() if now < views[seat].free_at}
-        return self.table.owned(live) if self.table else {}
+        owned = self.table.owned(live) if self.table else {}
+        if now < self.seats.wipe_ends_at:
+            before = self.seats.masks_before_wipe
+            return {seat: mask & before.get(seat, 0) for seat, mask in owned.items()}
+        return owned

@@ -1,14 +1,14 @@
 """Which seat a process campaigns for (shard 1). The campaign itself is an ordinary one."""
 
+import hashlib
 from collections.abc import Callable
 from itertools import islice
 from math import inf
 
 from aioleader._core import messages as m
 from aioleader._core.campaign import Campaign, Role
-from aioleader._core.shards.names import LeaseNames
+from aioleader._core.shards.names import MOST_SEATS, LeaseNames
 from aioleader._core.shards.overview import Overview
-from aioleader._core.takeover import GOLDEN_RATIO
 
 
 class Seating:
@@ -40,12 +40,13 @@ class Seating:
         if overview.listed_at == -inf:
             return None
         # Replicas that start together all try the lowest. Those that lose spread out.
-        free = list(islice(seats.free(now), 2 ** min(self._tries, 7)))
+        free = list(islice(seats.free(now), min(2**self._tries, MOST_SEATS)))
         if not free:
             return None
-        self._tries += 1
-        self._seed += 1  # Each campaign needs term ids of its own.
-        self.seat = free[int(self._seed % 1000 * GOLDEN_RATIO % 1 * len(free))]
+        self._tries = min(self._tries + 1, MOST_SEATS)
+        # Each campaign needs term ids of its own. A hash also keeps rivals from moving in step.
+        self._seed = int.from_bytes(hashlib.sha256(b"%d" % self._seed).digest()[:8])
+        self.seat = free[self._seed % len(free)]
         self.route = m.Route(self._names.seat(self.seat))
         self.campaign = self._new_campaign(self._seed, self.route)
         return self.campaign

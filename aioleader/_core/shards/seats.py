@@ -40,6 +40,8 @@ class Seats:
         """The seats whose member in the table has ended, or was wiped."""
         self.wipe_ends_at = -inf
         """Until when a member whose seat was wiped may still be working, on any shard."""
+        self.masks_before_wipe: dict[int, int] = {}
+        """What was claimed when that wait began. Nobody has started on a later claim."""
         self._own_duration = own_duration
         self._members: Mapping[int, Entry] = {}
         self._listed_version = 0
@@ -98,6 +100,8 @@ class Seats:
             # Shard 6: the table tells of members whose seats were wiped before we saw them.
             self._known_wipes[seat] = entry.term
             view.on_missed_wipe(now, entry.duration)
+        if self.wipe_ends_at <= now < view.wipe_ends_at:
+            self.masks_before_wipe = dict(self.masks)
         self.wipe_ends_at = max(self.wipe_ends_at, view.wipe_ends_at)
         if seat in self.held:
             self.free_at[seat] = view.free_at
@@ -129,7 +133,10 @@ class Seats:
         return seat not in self._members or self.struck_at(seat) <= now
 
     def struck_at(self, seat: int) -> float:
-        """When this seat's member may be struck from the table. Until then it warns newcomers."""
+        """When this seat's member may be struck from the table.
+
+        The entry of a wiped one stays for the wait, since it alone tells a newcomer of the wipe.
+        """
         return self.views[seat].wipe_ends_at if seat in self.gone else inf
 
     def fate(self, seat: int, entry: Entry) -> Fate:

@@ -37,7 +37,7 @@ class Entry:
 
     term: str = attrs.field(validator=instance_of(str))
     uid: str = attrs.field(validator=instance_of(str))
-    """Of the seat. With `token` and `duration`, it lets a newcomer notice a wipe of that."""
+    """Of the seat. If the seat is gone or has another, a newcomer knows to wait `duration`."""
     token: int = attrs.field(validator=instance_of(int))
     duration: int = attrs.field(validator=_up_to(INT32_MAX))
     count: int = attrs.field(validator=_up_to(MOST_SHARDS))
@@ -92,12 +92,24 @@ class Table:
         }
 
 
-_ENTRY_KEYS = [field.name for field in attrs.fields(Entry) if field.name != "unknown"]
+_ENTRY_KEYS = {
+    "term": "term",
+    "uid": "uid",
+    "token": "token",
+    "duration": "duration",
+    "count": "count",
+    "settled": "settled",
+    "leaving": "leaving",
+    "stuck": "stuck",
+    "keepsCount": "keeps_count",
+}
+"""The stored keys, each with its field."""
 
 
 def table_text(table: Table) -> str:
     members = {
-        str(seat): entry.unknown | {key: getattr(entry, key) for key in _ENTRY_KEYS}
+        str(seat): entry.unknown
+        | {key: getattr(entry, field) for key, field in _ENTRY_KEYS.items()}
         for seat, entry in table.members.items()
     }
     fields = table.unknown | {"v": FORMAT, "members": members, "owners": table.owners.hex()}
@@ -118,7 +130,9 @@ def read_table(text: str) -> Table | Unreadable:
 
 def _read(fields: Json) -> Table | Unreadable:
     members = {
-        int(seat): Entry(**{key: entry.pop(key) for key in _ENTRY_KEYS}, unknown=entry)
+        int(seat): Entry(
+            **{field: entry.pop(key) for key, field in _ENTRY_KEYS.items()}, unknown=entry
+        )
         for seat, entry in fields.pop("members").items()
     }
     owners = bytes.fromhex(fields.pop("owners"))

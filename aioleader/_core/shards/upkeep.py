@@ -41,7 +41,7 @@ class Upkeep:
         self._chores_since = inf  # Since when there has been a fence, a strike or a repair to do.
         self._setbacks = 0  # Writes in a row that met a conflict or an error.
         self._pause_until = -inf  # No write comes before this, after a setback.
-        self._failed_write: m.Write | None = None  # The last, until its pause is over.
+        self._failed_write: m.Write | None = None  # Looked into once the pause is over.
         self._write_error: BackendError | None = None  # A list that works does not end it.
         self._routes: dict[str, m.Route] = {}
 

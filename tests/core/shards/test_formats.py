@@ -15,7 +15,7 @@ ENTRY = Entry(term="t-1", uid="u", token=7, duration=15, count=3, settled=True)
 TABLE = Table({0: ENTRY, 17: ENTRY}, bytes([0, 17, 0xFF]))
 STORED_ENTRY = {
     **{"term": "t-1", "uid": "u", "token": 7, "duration": 15, "count": 3},
-    **{"settled": True, "leaving": False, "stuck": False, "keeps_count": False},
+    **{"settled": True, "leaving": False, "stuck": False, "keepsCount": False},
 }
 STORED = {"v": 1, "members": {"0": STORED_ENTRY, "17": STORED_ENTRY}, "owners": "0011ff"}
 

@@ -2,7 +2,7 @@
 
 from aioleader._core.record import Record
 from aioleader._core.shards import plan, table
-from aioleader._core.shards.checkpoints import ShardCheckpoints
+from aioleader._core.shards.checkpoints import CheckpointLease
 from aioleader._core.shards.claims import Claims
 from aioleader._core.shards.member import Member
 from aioleader._core.shards.overview import Overview
@@ -22,14 +22,14 @@ MUTANTS = [
     Mutant(
         "shard 1: the lowest seat",
         Seating.move_if_needed,
-        "2 ** min(self._tries, 7)",
+        "min(2**self._tries, MOST_SEATS)",
         "128",
         claims.test_a_newcomer_takes_the_lowest_free_seat,
     ),
     Mutant(
         "shard 1: losers spread out",
         Seating.move_if_needed,
-        "2 ** min(self._tries, 7)",
+        "min(2**self._tries, MOST_SEATS)",
         "1",
         claims.test_replicas_that_start_together_spread_over_the_seats_in_a_few_tries,
     ),
@@ -524,7 +524,7 @@ MUTANTS = [
     ),
     Mutant(
         "shard 11: a load stamps first",
-        ShardCheckpoints._on_reply,
+        CheckpointLease._on_reply,
         "if is_ours and not self._stamped",
         "if not self._stamped",
         saves.test_no_save_of_the_last_owner_lands_after_a_load,
@@ -532,7 +532,7 @@ MUTANTS = [
     ),
     Mutant(
         "shard 11: the stamp carries what was saved",
-        ShardCheckpoints._send,
+        CheckpointLease.send,
         "self._saves.send(now), now",
         "self._saves.send(now) if self._stamped else Record().saved, now",
         saves.test_the_next_owner_loads_what_the_last_one_saved,
@@ -540,7 +540,7 @@ MUTANTS = [
     ),
     Mutant(
         "shard 11: a higher stamp ends the term",
-        ShardCheckpoints._on_reply,
+        CheckpointLease._on_reply,
         "self._token < stamp <= base.version",
         "False",
         saves.test_an_owner_that_finds_a_higher_stamp_has_lost_the_shard_and_claims_it_anew,
@@ -549,14 +549,14 @@ MUTANTS = [
     ),
     Mutant(
         "shard 11: unless it is void",
-        ShardCheckpoints._on_reply,
+        CheckpointLease._on_reply,
         " <= base.version",
         "",
         saves.test_a_stamp_above_the_version_of_its_lease_is_void,
     ),
     Mutant(
         "shard 11: the owner's own copy stands",
-        ShardCheckpoints._on_reply,
+        CheckpointLease._on_reply,
         "ours=self._stamped",
         "ours=False",
         saves.test_the_owner_writes_its_own_copy_over_a_deletion_and_warns,
@@ -570,7 +570,7 @@ MUTANTS = [
     ),
     Mutant(
         "shard 11: a refusal raises",
-        ShardCheckpoints._on_failure,
+        CheckpointLease._on_failure,
         " or error.status in REFUSALS",
         "",
         saves.test_a_save_that_the_server_refuses_raises_and_costs_no_shard,

@@ -1,0 +1,109 @@
+"""Trouble with one shard, or with thousands at once, stays small. On virtual time."""
+
+import asyncio
+
+import pytest
+
+from aioleader import BackendError
+from aioleader.backends._memory import MemoryStore
+from tests.shards.team import NAME, forever, now
+
+pytestmark = pytest.mark.looptime
+
+
+@pytest.fixture
+def checkpoints_fail(monkeypatch):
+    """While `failing[0]` is set, writes of checkpoint Leases time out. `tried` has each."""
+
+    async def write(store, record, **options):
+        if record.owner_token and failing[0]:
+            tried.append(record)
+            raise BackendError("timed out")
+        return await real_write(store, record, **options)
+
+    failing, tried, real_write = [True], [], MemoryStore.write
+    monkeypatch.setattr(MemoryStore, "write", write)
+    return failing, tried
+
+
+async def test_an_outage_has_only_a_few_shards_retry_and_all_save_after_it(team, checkpoints_fail):
+    (failing, tried), saved = checkpoints_fail, set()
+
+    async def work(shard, term):
+        await term.save("n", 1)
+        saved.add(shard)
+
+    await team.join("a", count=500, work=work)
+    await asyncio.sleep(3)
+    assert len(tried) < 500
+    failing[0] = False
+    await asyncio.sleep(3)
+    assert len(saved) == 500
+
+
+async def test_shards_that_never_stop_saving_leave_turns_for_the_others(team, monkeypatch):
+    async def write(store, record, **options):
+        await asyncio.sleep(0.01)
+        return await real_write(store, record, **options)
+
+    async def keep_saving(shard, term, key):
+        while True:
+            await term.save(key, 1)
+            saved.add(shard)
+
+    async def work(shard, term):
+        await asyncio.gather(keep_saving(shard, term, "a"), keep_saving(shard, term, "b"))
+
+    saved, real_write = set(), MemoryStore.write
+    monkeypatch.setattr(MemoryStore, "write", write)
+    await team.join("a", count=70, work=work)
+    assert len(saved) == 70
+
+
+async def test_a_checkpoint_lease_that_never_answers_raises_in_the_end(team, checkpoints_fail):
+    a = await team.join("a")
+    with pytest.raises(BackendError, match="timed out"):
+        await asyncio.wait_for(a.owned[0].load("n"), 60)
+    assert now() < 15
+    assert len(a.owned) == 4
+
+
+async def test_with_no_grace_work_that_stops_at_once_holds_up_no_change_of_count(team, caplog):
+    async def work(shard, term):
+        async with term.uninterrupted():
+            await forever()
+
+    await team.join("a", count=4, work=work, shutdown_grace=0)
+    for who in "bc":
+        await team.join(who, count=8)
+    assert team.split == {"b": 4, "c": 4}
+    assert "cannot move" not in caplog.text
+
+
+async def test_a_cancel_of_a_moving_shards_task_costs_no_other_shard(team):
+    tasks = {}
+
+    async def work(shard, term):
+        tasks[shard] = asyncio.current_task()
+        async with term.uninterrupted():
+            await forever()
+
+    a = await team.join("a", work=work, shutdown_grace=1)
+    await team.join("b")
+    tasks[3].cancel()
+    await asyncio.sleep(0.1)
+    assert sorted(a.owned) == [0, 1]
+
+
+async def test_shards_that_wait_out_a_wipe_are_reported_as_unowned_by_all(team):
+    a, b, c = [await team.join(who, count=6) for who in "abc"]
+    await team.stop(await team.join("spare", count=6, settle=60))
+    await asyncio.sleep(1)
+    team.lease(f"{NAME}.seat-3").delete()
+    left = tuple(sorted(c.owned))
+    await team.stop(c)
+    await asyncio.sleep(10)
+    assert a.report().unowned == b.report().unowned == left
+    assert [a.owner(shard) for shard in left] == [None, None]
+    await asyncio.sleep(6)
+    assert a.report().unowned == ()
