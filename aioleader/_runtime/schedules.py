@@ -72,6 +72,7 @@ class ScheduledJob(Job, Observer):
         self._candidate, self._schedule = candidate, schedule
         self._election = candidate.options.name
         self._trying: Mark | None = None  # The try that runs, or that has just raised.
+        self._unmarked_since: dict[int, int] = {}  # For the one term with that token.
         self._reported: Any = None  # The stored mark that the report shows.
 
     async def run(self, term: TermState) -> None:
@@ -80,7 +81,9 @@ class ScheduledJob(Job, Observer):
             if self._resigns_over_clock(term):
                 return
             mark = self._read_mark(term)
-            step = self._schedule.plan(mark, self._now(term))
+            now, since = self._now(term), None if mark else self._unmarked_since.get(term.token)
+            self._unmarked_since = {} if mark else {term.token: since or now}
+            step = self._schedule.plan(mark, now, since)
             if isinstance(step, Wait):
                 if self.report.state != "waiting":
                     self.update(state="waiting")

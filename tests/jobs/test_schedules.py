@@ -279,6 +279,19 @@ async def test_a_finished_run_is_not_repeated_when_its_record_is_refused_for_a_w
     assert "succeeded" in text(fake, Section.SCHEDULES)
 
 
+async def test_a_new_schedule_whose_first_mark_is_refused_for_a_while_skips_no_slot(
+    replica, runs, monkeypatch
+):
+    async def refuse(record):
+        if record.saved[Section.SCHEDULES].text and asyncio.get_running_loop().time() < 25:
+            raise BackendError("denied", status=403, refused=True)
+
+    intercept_writes(monkeypatch, refuse)
+    async with replica("a", every=10, missed="all").running():
+        await until(45)
+    assert [slot for _, slot, _ in runs] == [10, 20, 30, 40]
+
+
 @pytest.mark.parametrize("stored", ["{", '{"v":1,"seq":9,"values":{"bill":{"through":"soon"}}}'])
 async def test_a_garbled_mark_runs_nothing_until_it_is_removed(
     fake, candidate, replica, runs, stored

@@ -97,13 +97,14 @@ class Jobs:
             yield self.make_save(Section.STATE, key, {})
 
     def scheduled(self, schedule, longest_run):
-        replica = self._replica
+        replica, unmarked_since = self._replica, None
         while self._stopped_at is None and replica.conduct.valid:
             if abs(replica.wall - EPOCH - self._world.now) > LONGEST_CLOCK_ERROR:
                 replica.fail_job()
                 return
             stored = replica.campaign.saved(Section.SCHEDULES).values.get(SCHEDULE)
-            step = schedule.plan(Mark.decode(stored), self._now)
+            unmarked_since = None if stored else unmarked_since or self._now
+            step = schedule.plan(Mark.decode(stored), self._now, unmarked_since)
             if isinstance(step, Wait):
                 yield min((step.until - self._now) / 1000, 2)
                 continue

@@ -117,8 +117,8 @@ MUTANTS = [
     Mutant(
         "schedule 5: a new one starts from now",
         Schedule.plan,
-        "through=now",
-        "through=now - 5000",
+        "since or now",
+        "since or now - 5000",
         stories.test_a_new_schedule_starts_from_now,
     ),
     Mutant(
