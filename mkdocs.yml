@@ -22,15 +22,12 @@ nav:
       - backends.md
       - fastapi.md
       - recipes.md
+      - components.md
       - observability.md
       - testing.md
       - cli.md
       - troubleshooting.md
       - migrating.md
-  - Components:
-      - leader-label.md
-      - heartbeat.md
-      - upstream.md
   - api.md
   - Maintaining it:
       - protocol.md
