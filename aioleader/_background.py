@@ -34,8 +34,8 @@ class BackgroundThread:
     Making one starts nothing, so that is safe at import and before a fork. It handles no signal.
 
     Args:
-        *elections: Anything that has `running()`, such as an `Election` or a `LeaderLabel`. They
-            are entered in this order, and left in the reverse.
+        *elections: Anything that has `running()`, such as an `Election` or `Shards`. They are
+            entered in this order, and left in the reverse.
 
     Raises:
         ConfigurationError: There is none, or one has no `running()`.

@@ -60,7 +60,7 @@ class Election:
         rank: Who fills a vacancy first. 0 is the first choice, as is a replica with no rank. Each
             further rank, up to 8, waits an eighth of `retry_period` longer.
         preempt_after: Ask a holder of a worse rank to make way, once this replica has been running
-            and eligible for so long during that holder's term. Default: never.
+            and eligible for so long during that holder's term. It needs `rank`. Default: never.
         eligible: A function, async or run in a thread, that says whether this replica may lead.
             It is asked each `retry_period`. An error, or no answer within that time, is a no. A
             replica acquires only after a yes, and a leader steps down after three noes in a row.
@@ -209,7 +209,8 @@ class Election:
 
         Each slot is recorded in the Lease before it starts, and one that is recorded as finished
         never runs again. A run that raises or is cut short is tried again, with the same
-        `run.due`. A voluntary stop waits for a run, and no failure ends the term.
+        `run.due`. A voluntary stop waits for a run, for at most `shutdown_grace`. No failure ends
+        the term.
 
         Args:
             cron: A cron expression, such as `"30 2 * * *"`.
@@ -315,8 +316,8 @@ class Election:
 
         Args:
             to: The identity or the pod's name of a successor. This replica then works on until
-                that one accepts, and from leader work the call returns only then. If it names
-                this replica, nothing happens.
+                that one accepts, and from leader work the call returns only then. Standing back
+                then takes two retry periods at most. If `to` names this replica, nothing happens.
 
         Raises:
             TimeoutError: Nobody accepted within a quarter of `lease_duration`, or 1 s if that is

@@ -18,7 +18,7 @@ class StandaloneBackend(Backend):
     """Election switched off: every candidate leads at once, as the holder `standalone`.
 
     Its terms never run out, and it excludes nobody. Its tokens come from the wall clock, so they
-    rise across restarts.
+    rise across restarts. It ignores `exit_on`, `rank` and `preempt_after`.
     """
 
     @property

@@ -30,7 +30,8 @@ class Shards:
     `owned`, `owner`, `report` and `shard_for` work from any thread.
 
     Args:
-        name: Replicas that give the same name share the shards. Their Leases start with it.
+        name: Replicas that give the same name share the shards. Their Leases start with it, so it
+            has at most 229 characters.
         count: The number of shards, from 1 to 4,096. They are numbered from 0.
         settle: How long a new replica waits before it takes shards from running ones, so that a
             rollout or a crash loop moves few. It gets shards that have no owner at once. Default:

@@ -27,8 +27,8 @@ from aioleader.testing._proofs import Deaths, FakeProofs
 class FakeCluster(Backend):
     """A backend in memory, on which the real election runs. Pass it as `backend=`.
 
-    It works on virtual time, and its methods may be called from any thread. Elections on it
-    ignore `exit_on`, which would end the test runner.
+    It works on virtual time, and its methods may be called from any thread. The faults strike
+    `Shards` as they do an election. `exit_on` is ignored, as it would end the test runner.
     """
 
     def __init__(self) -> None:
