@@ -77,7 +77,7 @@ class OwnTerm:
     renew_until: float = inf
     """The end of the shutdown grace. Without it, stuck work would keep the Lease for ever."""
     ended_by: LossReason | None = None
-    """The first reason. It decides how long to stand back, and how long to try to release."""
+    """The first reason. It decides how long to stand back."""
 
 
 class Campaign:
@@ -107,6 +107,7 @@ class Campaign:
         self._watch = WatchHealth(self.view, timing.retry_period)
         self._saves = Saves(timing.retry_period)
         self._stopped = False
+        self._stopped_in_lost_term = False  # By a missed deadline, of which its caller has to hear.
         self._departure: Departure | None = None
         # These two last for one step.
         self._now = Instant(-inf, 0.0)
@@ -197,10 +198,12 @@ class Campaign:
                     self._on_reply(request, result if isinstance(result, Record) else None)
             case m.Watched(record, version):
                 self._on_watched(record, version)
-            case m.Queued(request, waits):
-                self._retries.on_queued(request, waits, now.time)
-            case m.Leaving(m.Write(record=record)):
-                self._writes.on_leaving(record, now.time)
+            case m.Queued() | m.Leaving():
+                self._on_queue_news(event)
+                if now.time < self.wake_at and not self._stopped:
+                    # A busy process gets three of these for each request. They make nothing due.
+                    self.wake_at = min(self.wake_at, self._request_at())
+                    return self._actions
             case m.Watching(live):
                 self._watch.reset(live=live)
             case m.StepDown(reason):
@@ -231,6 +234,12 @@ class Campaign:
                 self._become_follower()
         self._act()
         return self._actions
+
+    def _on_queue_news(self, event: m.Queued | m.Leaving) -> None:
+        if isinstance(event, m.Queued):
+            self._retries.on_queued(event.request, event.waits, self._now.time)
+        elif isinstance(event.request, m.Write):
+            self._writes.on_leaving(event.request.record, self._now.time)
 
     def _on_save(self, save: m.Save) -> None:
         # Save 4. A schedule may save after the grace, to record that its run was cancelled.
@@ -384,6 +393,7 @@ class Campaign:
     def _become_follower(self) -> None:
         term, now = self._term, self._now.time
         term.role, term.deadline = Role.FOLLOWER, inf
+        self._stopped_in_lost_term = self._stopped and term.ended_by is LossReason.DEADLINE
         self._saves.drop_all()
         self._takeover.on_term_ended(term.ended_by, lasted=now - term.began, now=now)
 
@@ -391,11 +401,10 @@ class Campaign:
 
     def _act(self) -> None:
         now, failures = self._now.time, self._retries.failures
-        self._actions += self._inviter.settle(now)
-        self._drop_needless_ask()
-        # Choice 3: at the usual pace, a successor with no watch would miss its head start.
-        is_next = self._succession.awaits_handover(now)
-        self._watch.poll_period = self._timing.rank_step if is_next else self._timing.retry_period
+        if self._inviter.call:
+            self._actions += self._inviter.settle(now)
+        if self.role is Role.FOLLOWER:
+            self._review_own_ask()
         if self._stopped and self.role is Role.FOLLOWER and self._has_departed():
             self.finished, self.wake_at = True, inf
             return
@@ -420,9 +429,12 @@ class Campaign:
             self._inviter.wake_at(now),
         )
 
-    def _drop_needless_ask(self) -> None:
-        """A request to resign claims nothing, so unlike any other write it can be dropped."""
+    def _review_own_ask(self) -> None:
         pending, now = self._writes.pending, self._now.time
+        # Choice 3: at the usual pace, a successor with no watch would miss its head start.
+        is_next = self._succession.awaits_handover(now)
+        self._watch.poll_period = self._timing.rank_step if is_next else self._timing.retry_period
+        # A request to resign claims nothing, so unlike any other write it can be dropped.
         is_ask = pending and pending.purpose is Purpose.ASK
         if is_ask and (self._stopped or not self._succession.could_follow(now)):
             self._writes.pending = None
@@ -436,7 +448,7 @@ class Campaign:
         """Holder 6: whether the release is done, hopeless or out of time."""
         now, retries = self._now.time, self._retries
         if self._departure is None:
-            missed = self._term.ended_by is LossReason.DEADLINE
+            missed = self._stopped_in_lost_term
             self._departure = Departure.start(
                 retries.queue, self._timing, now, self.round_trip, missed_deadline=missed
             )
@@ -469,7 +481,6 @@ class Campaign:
         if record and record.saved != self._saves.own:  # Saves 2 and 3.
             record = attrs.evolve(record, saved=dict(self._saves.own))
         if due:
-            self._term.ended_by = None  # How the last term ended has no bearing on this write.
             self._takeover.by_proof = self.view.holder_has_died(self._now.time)
             return writer.acquire(record, standing, self._now)
         if self.role is Role.FOLLOWER and record and self._writes.may_release(record):

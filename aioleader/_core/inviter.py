@@ -56,6 +56,8 @@ class Inviter:
         if self.call and now >= self._call_ends_at:
             return True  # Its caller waits for the withdrawal, whoever wrote the invitation.
         record, standing = self._view.record, self._writes.standing
+        if not (self.call or self.open_to_anyone or self._shown or (record and record.invitation)):
+            return False
         known = (record and record.invitation, standing and standing.record.invitation)
         return self.wanted(now) not in known
 

@@ -39,9 +39,9 @@ RESERVE = 0.15
 again as soon as its period is over. So rank 1 goes first only once it has less time to spare than
 this share of the renew deadline. The more it has beyond that, the more turns others get."""
 
-SHARE_FOR_OTHERS = 3
+SHARE_FOR_OTHERS = 1.5
 """The share of the turns that others get, for each share of the deadline beyond `RESERVE`. With
-less, the first terms are renewed sooner than they need be, while the last wait to begin."""
+less, the last terms wait long to begin. With more, so many begin that a slow spell costs some."""
 
 
 @attrs.define(eq=False)

@@ -195,5 +195,6 @@ class Candidate(Participant["Driver"]):
 
     def stepped(self) -> None:
         super().stepped()
-        if record := self._trusted_record():
-            self._calls.note_holder(record.spec.holder)
+        shown = self.driver.campaign.view.record if self.driver else None
+        if shown and shown.spec.holder != self._calls.last_holder and self._trusted_record():
+            self._calls.note_holder(shown.spec.holder)

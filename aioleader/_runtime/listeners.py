@@ -39,7 +39,7 @@ class ListenerCalls(Observer):
         self._tasks = Tasks()
         self._calls: list[Callable[[], object]] = []
         self._calling: asyncio.Task[None] | None = None
-        self._last_holder: str | None = None
+        self.last_holder: str | None = None
 
     async def close(self) -> None:
         """Every wait is bounded, because a listener may itself be waiting for this close."""
@@ -62,8 +62,8 @@ class ListenerCalls(Observer):
             self._enqueue(listener)
 
     def note_holder(self, holder: str | None) -> None:
-        if holder and holder != self._last_holder:
-            self._last_holder = holder
+        if holder and holder != self.last_holder:
+            self.last_holder = holder
             for listener in self._listeners.new_leader:
                 self._enqueue(partial(listener, holder))
 

@@ -3,6 +3,7 @@ start on a backend to its end."""
 
 from __future__ import annotations
 
+import asyncio
 import contextvars
 import os
 from abc import ABC, abstractmethod
@@ -89,8 +90,11 @@ class Participant(Observer, ABC, Generic[D]):
         return (self.driver and self.driver.crash) or LeadershipLost(LossReason.STOPPED)
 
     async def run(self) -> NoReturn:
-        async with exit_on_sigterm(self.stop, wanted=self.options.handle_sigterm), self.open():
-            await self.changed.until(lambda: self.finished)
+        async with (
+            exit_on_sigterm(self.stop, wanted=self.options.handle_sigterm),
+            self.open() as driver,
+        ):
+            await asyncio.wait([driver.done])  # Not on `changed`, which wakes at every step.
             raise self.why_finished()
 
     @asynccontextmanager

@@ -20,6 +20,7 @@ class SlownessLog:
     def __init__(self, options: Options) -> None:
         self._options = options
         self._known: dict[str, str] = {}
+        self._figures = (0.0, 0.0)
 
     def find(self, round_trip: float, turn: float) -> dict[str, str]:
         """What is past half of its limit. Two round trips in a row must fit in the deadline."""
@@ -39,6 +40,9 @@ class SlownessLog:
         return found
 
     def warn(self, round_trip: float, turn: float) -> None:
+        if (round_trip, turn) == self._figures:
+            return  # This runs after every step.
+        self._figures = round_trip, turn
         known, self._known = self._known, self.find(round_trip, turn)
         for kind, text in self._known.items() - known.items():
             loop = asyncio.get_running_loop()
