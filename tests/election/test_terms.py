@@ -17,6 +17,7 @@ from aioleader._runtime import enforcer
 from aioleader.backends._base import provider_of
 from aioleader.backends._memory import MemoryStore
 from aioleader.testing import FakeCluster
+from tests.jobs.lease import intercept_writes
 
 pytestmark = pytest.mark.looptime
 
@@ -561,3 +562,16 @@ async def test_a_signal_handler_that_raises_within_a_step_leaves_no_hang(
             patch.setattr(Campaign, "step", interrupted)
             await a.resign()
     assert diary.at["a ends"] == 1
+
+
+async def test_a_stop_long_after_a_missed_deadline_has_the_usual_time_to_release(
+    candidate, fake, monkeypatch
+):
+    async with candidate("a").running() as a:
+        await a.leading.wait()
+        fake.cut_off(a)
+        await asyncio.sleep(11)
+        assert not a.is_leader
+        intercept_writes(monkeypatch, lambda _: asyncio.sleep(0.3))
+        fake.heal(a)
+    assert fake.holder("work") is None
