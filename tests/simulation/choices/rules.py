@@ -166,7 +166,7 @@ MUTANTS = [
     ),
     Mutant(
         "choice 3: which holds up no stop",
-        Campaign._drop_needless_ask,
+        Campaign._review_own_ask,
         "self._stopped or ",
         "",
         stories.test_an_acceptance_on_its_way_holds_up_no_stop,
@@ -201,7 +201,7 @@ MUTANTS = [
     ),
     Mutant(
         "choice 3: a successor with no watch polls faster",
-        Campaign._act,
+        Campaign._review_own_ask,
         "if is_next",
         "if False",
         stories.test_a_successor_with_no_watch_keeps_its_head_start,
