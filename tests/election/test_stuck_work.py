@@ -8,8 +8,7 @@ from datetime import UTC, datetime
 import pytest
 
 from aioleader import LeadershipLost
-from aioleader._runtime import candidate as candidate_module
-from aioleader._runtime import enforcer
+from aioleader._runtime import enforcer, participant
 from aioleader.backends._base import provider_of
 
 pytestmark = pytest.mark.looptime
@@ -52,7 +51,7 @@ async def test_exit_on_loss_hears_of_a_loss_that_follows_a_resignation(
 ):
     monkeypatch.setattr(provider_of(fake), "may_exit", True)
     monkeypatch.setattr("faulthandler.dump_traceback_later", lambda *args, **options: None)
-    monkeypatch.setattr(candidate_module, "end_process", lambda _, name, why: diary(why))
+    monkeypatch.setattr(participant, "end_process", lambda _, name, why: diary(why))
     a = candidate("a", exit_on="loss", on_stopped_leading=lambda: diary("stopped"))
     a.job(diary.job("a", cleanup=3))
     async with a.running():

@@ -33,12 +33,13 @@ async def test_an_outage_has_only_a_few_shards_retry_and_all_save_after_it(team,
         await term.save("n", 1)
         saved.add(shard)
 
-    await team.join("a", count=500, work=work)
-    await asyncio.sleep(3)
-    assert len(tried) < 500
-    failing[0] = False
-    await asyncio.sleep(3)
-    assert len(saved) == 500
+    async with team:
+        await team.join("a", count=500, work=work)
+        await asyncio.sleep(3)
+        assert len(tried) < 500
+        failing[0] = False
+        await asyncio.sleep(3)
+        assert len(saved) == 500
 
 
 async def test_shards_that_never_stop_saving_leave_turns_for_the_others(team, monkeypatch):
@@ -56,16 +57,18 @@ async def test_shards_that_never_stop_saving_leave_turns_for_the_others(team, mo
 
     saved, real_write = set(), MemoryStore.write
     monkeypatch.setattr(MemoryStore, "write", write)
-    await team.join("a", count=70, work=work)
-    assert len(saved) == 70
+    async with team:
+        await team.join("a", count=70, work=work)
+        assert len(saved) == 70
 
 
 async def test_a_checkpoint_lease_that_never_answers_raises_in_the_end(team, checkpoints_fail):
-    a = await team.join("a")
-    with pytest.raises(BackendError, match="timed out"):
-        await asyncio.wait_for(a.owned[0].load("n"), 60)
-    assert now() < 15
-    assert len(a.owned) == 4
+    async with team:
+        a = await team.join("a")
+        with pytest.raises(BackendError, match="timed out"):
+            await asyncio.wait_for(a.owned[0].load("n"), 60)
+        assert now() < 15
+        assert len(a.owned) == 4
 
 
 async def test_with_no_grace_work_that_stops_at_once_holds_up_no_change_of_count(team, caplog):
@@ -73,11 +76,12 @@ async def test_with_no_grace_work_that_stops_at_once_holds_up_no_change_of_count
         async with term.uninterrupted():
             await forever()
 
-    await team.join("a", count=4, work=work, shutdown_grace=0)
-    for who in "bc":
-        await team.join(who, count=8)
-    assert team.split == {"b": 4, "c": 4}
-    assert "cannot move" not in caplog.text
+    async with team:
+        await team.join("a", count=4, work=work, shutdown_grace=0)
+        for who in "bc":
+            await team.join(who, count=8)
+        assert team.split == {"b": 4, "c": 4}
+        assert "cannot move" not in caplog.text
 
 
 async def test_a_cancel_of_a_moving_shards_task_costs_no_other_shard(team):
@@ -88,22 +92,24 @@ async def test_a_cancel_of_a_moving_shards_task_costs_no_other_shard(team):
         async with term.uninterrupted():
             await forever()
 
-    a = await team.join("a", work=work, shutdown_grace=1)
-    await team.join("b")
-    tasks[3].cancel()
-    await asyncio.sleep(0.1)
-    assert sorted(a.owned) == [0, 1]
+    async with team:
+        a = await team.join("a", work=work, shutdown_grace=1)
+        await team.join("b")
+        tasks[3].cancel()
+        await asyncio.sleep(0.1)
+        assert sorted(a.owned) == [0, 1]
 
 
 async def test_shards_that_wait_out_a_wipe_are_reported_as_unowned_by_all(team):
-    a, b, c = [await team.join(who, count=6) for who in "abc"]
-    await team.stop(await team.join("spare", count=6, settle=60))
-    await asyncio.sleep(1)
-    team.lease(f"{NAME}.seat-3").delete()
-    left = tuple(sorted(c.owned))
-    await team.stop(c)
-    await asyncio.sleep(10)
-    assert a.report().unowned == b.report().unowned == left
-    assert [a.owner(shard) for shard in left] == [None, None]
-    await asyncio.sleep(6)
-    assert a.report().unowned == ()
+    async with team:
+        a, b, c = [await team.join(who, count=6) for who in "abc"]
+        await team.stop(await team.join("spare", count=6, settle=60))
+        await asyncio.sleep(1)
+        team.lease(f"{NAME}.seat-3").delete()
+        left = tuple(sorted(c.owned))
+        await team.stop(c)
+        await asyncio.sleep(10)
+        assert a.report().unowned == b.report().unowned == left
+        assert [a.owner(shard) for shard in left] == [None, None]
+        await asyncio.sleep(6)
+        assert a.report().unowned == ()
