@@ -6,8 +6,13 @@ import contextvars
 import importlib
 import logging
 import threading
-from collections.abc import AsyncIterator, Callable, Coroutine, Hashable
-from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
+from collections.abc import AsyncIterator, Callable, Coroutine, Hashable, Iterator
+from contextlib import (
+    AbstractAsyncContextManager,
+    AsyncExitStack,
+    asynccontextmanager,
+    contextmanager,
+)
 from typing import Any, Generic, Literal, NoReturn, TypeVar
 
 import anyio
@@ -74,6 +79,17 @@ async def import_off_loop(module: str) -> None:
     if module not in _imported:  # sys.modules also lists one that another thread is importing.
         async with _importing.use(module):
             _imported.add(module)
+
+
+@contextmanager
+def move_on_after(seconds: float) -> Iterator[anyio.CancelScope]:
+    """anyio's, which by itself swallows a `Task.cancel()` that coincides with its deadline."""
+    task = asyncio.current_task()
+    cancelling = task.cancelling() if task else 0
+    with anyio.move_on_after(seconds) as scope:
+        yield scope
+    if scope.cancelled_caught and task and task.cancelling() > cancelling:
+        raise asyncio.CancelledError
 
 
 async def wait_uncancellable(future: "asyncio.Future[T]") -> T:

@@ -9,10 +9,9 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-import anyio
 import attrs
 
-from aioleader._aio import Notifier, log
+from aioleader._aio import Notifier, log, move_on_after
 from aioleader._cli.lease_status import LeaseState, LeaseStatus
 from aioleader._cli.retries import TIMEOUT
 from aioleader._core.directory import Directory, Listing
@@ -94,7 +93,7 @@ class LeaseMonitor:
             if self._pending:
                 listener(self._pending.popleft())
             elif (wait := self._next_check_at - self._now()) > 0:
-                with anyio.move_on_after(wait):
+                with move_on_after(wait):
                     await self._changed.until(lambda: self._pending)
             else:  # This looks at every Lease, which would be too slow to do for each renewal.
                 self._next_check_at = self._now() + POLL_PERIOD

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, TypeVar
 
 import anyio
 
-from aioleader._aio import Tasks, import_off_loop, off_loop
+from aioleader._aio import Tasks, import_off_loop, move_on_after, off_loop
 from aioleader._core.errors import BackendError
 from aioleader._core.record import Json
 from aioleader._core.store import Need
@@ -113,7 +113,7 @@ class Client:
         try:
             if slot:
                 await self._queue.wait_for_turn(slot)
-            with anyio.move_on_after(timeout):
+            with move_on_after(timeout):
                 return await self._exchange(
                     pool, method, path, query, headers, body, consume, fresh=fresh
                 )
@@ -190,7 +190,7 @@ class Client:
         query = {**query, "watch": "1", "timeoutSeconds": str(seconds)}
         await self._opening.acquire()
         try:
-            with anyio.move_on_after(WATCH_OPEN_TIMEOUT) as bound:
+            with move_on_after(WATCH_OPEN_TIMEOUT) as bound:
                 # The last watch may have ended because its connection, and the idle ones, died.
                 return await self._exchange(
                     self._other_pool, "GET", path, query, headers, None, consume, fresh=True

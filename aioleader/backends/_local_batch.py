@@ -12,9 +12,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Generic, TypeVar
 
-import anyio
-
-from aioleader._aio import Tasks, off_loop
+from aioleader._aio import Tasks, move_on_after, off_loop
 from aioleader._core.errors import BackendError
 from aioleader._core.store import ORDINARY, Need
 
@@ -98,7 +96,7 @@ class Batcher(Generic[Item, Result]):
         try:
             with (
                 self._queue.waiting(need, in_company=len(self._waiting) > 1),
-                anyio.move_on_after(timeout),
+                move_on_after(timeout),
             ):
                 result = await answer
                 if isinstance(result, Exception):
@@ -117,7 +115,7 @@ class Batcher(Generic[Item, Result]):
             # This stands if the thread hangs, or this task is cancelled.
             results: Sequence[Result | Exception] = [self._busy() for _ in batch]
             try:
-                with anyio.move_on_after(timeout):
+                with move_on_after(timeout):
                     call = partial(self._function, list(batch.values()))
                     results = await self._queue.call(call, timeout)
             except Exception as error:

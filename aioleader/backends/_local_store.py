@@ -7,9 +7,9 @@ from functools import partial
 from math import inf
 from typing import TypeVar
 
-import anyio
 import attrs
 
+from aioleader._aio import move_on_after
 from aioleader._core.directory import DirectoryWatcher, Listing, NameFilter
 from aioleader._core.record import Record
 from aioleader._core.store import ORDINARY, Conflict, Need, Watcher
@@ -45,7 +45,7 @@ class SharedFile:
         await self._checks.submit(key, timeout=inf)
 
     async def call(self, function: Callable[[float], T], timeout: float) -> T:
-        with anyio.move_on_after(timeout):
+        with move_on_after(timeout):
             async with self._queue.lock:
                 return await self._queue.call(function, timeout)
         raise self.file.busy()

@@ -5,6 +5,7 @@ import time
 from contextlib import asynccontextmanager
 from unittest.mock import Mock
 
+import anyio
 import attrs
 import click
 import pytest
@@ -141,3 +142,23 @@ async def test_retries_are_bounded_and_obey_the_server(error, calls, seconds):
     with pytest.raises(BackendError):
         await retrying(request)
     assert (request.calls, now()) == (calls, pytest.approx(seconds))
+
+
+async def test_a_cancel_that_coincides_with_the_monitors_own_timer_ends_it(fake, monkeypatch):
+    def keep_scope(seconds):
+        scopes.append(real(seconds))
+        return scopes[-1]
+
+    async def follow():
+        async with provider_of(fake).open_directory(NameFilter("job"), None) as directory:
+            monitor = LeaseMonitor(directory, await directory.list(timeout=1))
+            await monitor.run(lambda _: None, until=lambda: now() > 10)
+
+    scopes, real = [], anyio.move_on_after
+    monkeypatch.setattr(anyio, "move_on_after", keep_scope)
+    task = asyncio.create_task(follow())
+    await asyncio.sleep(0.1)
+    scopes[-1].cancel()  # As its timer does. The task has not woken when the cancel follows.
+    task.cancel()
+    await asyncio.wait([task])
+    assert task.cancelled()

@@ -5,11 +5,10 @@ A holder of this release would withdraw it too, but an earlier one knows nothing
 
 import asyncio
 
-import anyio
 import attrs
 import click
 
-from aioleader._aio import Notifier, wait_uncancellable
+from aioleader._aio import Notifier, move_on_after, wait_uncancellable
 from aioleader._cli.edit import Edit
 from aioleader._cli.retries import TIMEOUT, retrying
 from aioleader._core.directory import Directory
@@ -44,11 +43,11 @@ class SuccessorInvitation:
         """Return once the term is ending. Raise if it goes on, or if that is unknown."""
         wait = min(invitation_wait(self._first.longest_duration(unknown=0)), timeout)
         self._directory.watch(self)
-        with anyio.move_on_after(WATCH_WAIT):  # A whole handover takes less than opening a watch.
+        with move_on_after(WATCH_WAIT):  # A whole handover takes less than opening a watch.
             await self._changed.until(lambda: self._version)
         try:
             await self._invite()
-            with anyio.move_on_after(wait):
+            with move_on_after(wait):
                 await self._changed.until(lambda: not self._stands)
         except asyncio.CancelledError:
             await wait_uncancellable(asyncio.ensure_future(self._withdraw()))
