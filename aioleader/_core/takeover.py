@@ -4,7 +4,7 @@ No try comes before `View.free_at`, except over this candidate's own idle claim.
 delays a try further, so that another candidate gets a turn.
 """
 
-from math import inf
+from math import inf, sqrt
 
 from aioleader._core.errors import LossReason
 from aioleader._core.timing import Timing, backoff
@@ -50,8 +50,10 @@ class Takeover:
         would all conflict, and hold up the winner's."""
         if not self._races_lost:
             return 0.0
-        share = (self._jitter + GOLDEN_RATIO * self._races_lost) % 1
-        return share * backoff(self._races_lost, FIRST_STAGGER, self._longest_stagger)
+        # The root thins out the early shares, so that few others write while the first one does.
+        share = sqrt((self._jitter + GOLDEN_RATIO * self._races_lost) % 1)
+        doublings = 2 * self._races_lost - 1  # Two for each loss, or a crowd is slow to learn.
+        return share * backoff(doublings, FIRST_STAGGER, self._longest_stagger)
 
     def on_other_claim(self, sighting: Sighting, now: float) -> None:
         """The Lease was seen held, and not by a write of ours."""

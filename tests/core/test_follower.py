@@ -59,7 +59,7 @@ def test_a_crowd_learns_not_to_write_all_at_once():
         stage.wait(0.5)
         writers.append(sum(bool(each.times(m.Write, since)) for each in crowd))
     assert writers[0] > 25
-    assert max(writers[-3:]) < 7
+    assert max(writers[3:]) < 7
 
 
 def test_without_the_right_to_watch_it_polls():
