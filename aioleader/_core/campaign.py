@@ -180,7 +180,7 @@ class Campaign:
         return [each for each in awaited if each != self._writes.writer.process][:MOST_FOLLOWED]
 
     def silence(self, now: float) -> float:
-        """For how long the holder has not written, once that is long enough to be odd; else 0."""
+        """Half a duration, once the holder has been silent for so long; until then 0."""
         return self.view.duration / 2 if now >= self.view.silent_at else 0.0
 
     # Events.
@@ -403,6 +403,7 @@ class Campaign:
         now, failures = self._now.time, self._retries.failures
         if self._inviter.call:
             self._actions += self._inviter.settle(now)
+        self._inviter.note_shown(now)
         if self.role is Role.FOLLOWER:
             self._review_own_ask()
         if self._stopped and self.role is Role.FOLLOWER and self._has_departed():

@@ -32,19 +32,24 @@ class Inviter:
         self._give_up_at = self._call_ends_at + RELEASE_BOUND + 2 * self._writes.round_trip
         return [] if self._term else self._answer(None)
 
+    def note_shown(self, now: float) -> None:
+        """Choice 4: an invitation's time runs from when the leader first sees it in the Lease."""
+        shown = self._view.record.invitation if self._view.record else None
+        if shown and shown.term != self._term:
+            shown = None
+        if shown != self._shown:
+            self._shown, self._shown_ends_at = shown, now + self._wait
+        if self.call:
+            self._shown_ends_at = -inf  # Ours is withdrawn when the call's own time is up.
+
     def wanted(self, now: float) -> Invitation | None:
         """What the holder's next write is to carry. Once it steps down, that stays as it is."""
         record, term = self._view.record or Record(), self._term
         if term is None:
             return record.invitation
-        shown = record.invitation if record.invitation and record.invitation.term == term else None
-        if shown != self._shown:
-            self._shown, self._shown_ends_at = shown, now + self._wait
-        transitions = record.spec.transitions
-        if self.call:
-            self._shown_ends_at = -inf  # Ours is withdrawn when the call's own time is up.
-            if now < self._call_ends_at:
-                return Invitation(term, transitions, self.call.to)
+        shown, transitions = self._shown, record.spec.transitions
+        if self.call and now < self._call_ends_at:
+            return Invitation(term, transitions, self.call.to)
         # One from `aioleader resign --to` is withdrawn too, in case that command has died.
         if shown and shown.to is not None and now < self._shown_ends_at:
             return shown
