@@ -7,7 +7,7 @@ from typing import NoReturn
 
 import anyio
 
-from aioleader._aio import Tasks, log, wait_uncancellable
+from aioleader._aio import Tasks, log, move_on_after, wait_uncancellable
 from aioleader._component import Component, FailureLog, kubernetes_backend, pause
 from aioleader._core.errors import BackendError, ConfigurationError, LeadershipLost
 from aioleader._core.names import check_label, check_name, check_namespace
@@ -131,7 +131,7 @@ class LeaderLabel(Component):
     async def _step_down(self, pods: Pods, term: Term) -> None:
         """Remove the label while the term lasts. After that it is a leftover, for a follower."""
         failures = FailureLog()
-        with anyio.move_on_after(min(STEP_DOWN_BOUND, term.remaining)) as bound:
+        with move_on_after(min(STEP_DOWN_BOUND, term.remaining)) as bound:
             for attempt in itertools.count(1):
                 if not term.valid or await self._remove(pods, failures):
                     return

@@ -3,10 +3,9 @@
 import asyncio
 from datetime import UTC, datetime
 
-import anyio
 import attrs
 
-from aioleader._aio import log
+from aioleader._aio import log, move_on_after
 from aioleader._component import FailureLog, cancel_requested
 from aioleader._core.errors import AioleaderError, BackendError
 from aioleader.upstream._types import Upstream, UpstreamState
@@ -27,7 +26,7 @@ class Announcer:
     async def send(self, elected: str | None) -> None:
         """Make one announcement. Its outcome goes into `state` and the log, and is not raised."""
         try:
-            with anyio.move_on_after(self._timeout) as bound:
+            with move_on_after(self._timeout) as bound:
                 await self._call_upstream(elected)
         except Exception as error:
             # The text of a custom upstream's error may hold its URL, and so its credentials.
