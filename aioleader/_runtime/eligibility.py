@@ -22,7 +22,8 @@ _SAYS_NO = "its check says no"
 
 _abandoned: dict[Hashable, "concurrent.futures.Future[object]"] = {}
 """Sync calls that outlived their run, by Lease and identity. The next run waits for such a call, or
-a loop around `leader()` would add a thread each time."""
+a loop around `leader()` would add a thread each time. Runs with no identity of their own are one
+replica here, as they are when one stands back after a resignation."""
 
 
 class _OwnThread(concurrent.futures.Executor):

@@ -195,13 +195,15 @@ async def test_each_slow_call_counts_as_one_no(start, diary):
     assert diary == ["a starts"]
 
 
-async def test_a_sync_check_that_raises_stop_iteration_is_asked_again(fake):
+@virtual
+async def test_a_sync_check_that_raises_stop_iteration_is_asked_again(fake, caplog):
     answers = iter([iter([]), iter([True])])
     timings = {"lease_duration": 90, "retry_period": 0.2, "acquire_timeout": 30}
     async with leader(
         "work", backend=fake, eligible=lambda: next(next(answers, iter([True]))), **timings
     ) as term:
         assert term.valid
+    assert "its check raised RuntimeError" in caplog.text
 
 
 async def test_a_loop_around_leader_adds_no_thread_to_one_that_blocks(fake):
