@@ -4,9 +4,9 @@ from aioleader._aio import Tasks
 from aioleader._core.directory import DirectoryWatcher, Listing, NameFilter
 from aioleader._core.record import Json, Record
 from aioleader._core.wire import decode
-from aioleader._kube.connection import OpenCluster
 from aioleader._kube.lease_watches import WATCH_SECONDS
 from aioleader._kube.leases import leases_path
+from aioleader._kube.open_cluster import OpenCluster
 from aioleader._kube.watch import SECONDS, Watch
 
 

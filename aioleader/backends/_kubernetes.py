@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from aioleader._core.proofs import Proofs
     from aioleader._core.record import Json
     from aioleader._core.store import Store
-    from aioleader._kube.connection import OpenCluster
+    from aioleader._kube.open_cluster import OpenCluster
 
 _OWNER_KEYS = {"apiVersion", "kind", "name", "uid"}
 
@@ -81,19 +81,19 @@ class KubernetesProvider(Provider):
     _configuration: Configuration | None = None
     _events: bool = True
     _metadata: Json = attrs.Factory(dict)
-    _connections: Shared[OpenCluster] = attrs.field(init=False)
+    _clusters: Shared[OpenCluster] = attrs.field(init=False)
 
     def __attrs_post_init__(self) -> None:
-        self._connections = Shared(self._new_connection)
+        self._clusters = Shared(self._open_cluster)
 
     def connect(self) -> AbstractAsyncContextManager[OpenCluster]:
-        """Share the connection. This reads the configuration, and sends no request."""
-        return self._connections.use()
+        """Share the open cluster. This reads the configuration, and sends no request."""
+        return self._clusters.use()
 
     @asynccontextmanager
-    async def _new_connection(self) -> AsyncIterator[OpenCluster]:
-        await import_off_loop("aioleader._kube.connection")
-        from aioleader._kube.connection import connect
+    async def _open_cluster(self) -> AsyncIterator[OpenCluster]:
+        await import_off_loop("aioleader._kube.open_cluster")
+        from aioleader._kube.open_cluster import connect
 
         async with connect(
             kubeconfig=self._kubeconfig,
@@ -102,32 +102,32 @@ class KubernetesProvider(Provider):
             namespace=self._namespace,
             metadata=self._metadata,
             event_host=pod_name() if self._events else None,
-        ) as connection:
-            yield connection
+        ) as cluster:
+            yield cluster
 
     @asynccontextmanager
     async def open_lease(
         self, name: str, namespace: str | None, identity: str = ""
     ) -> AsyncIterator[Store]:
-        async with self.connect() as connection:
-            with connection.lease(name, namespace) as store:
+        async with self.connect() as cluster:
+            with cluster.lease(name, namespace) as store:
                 yield store
 
     @asynccontextmanager
     async def open_directory(
         self, names: NameFilter, namespace: str | None, identity: str = ""
     ) -> AsyncIterator[Directory]:
-        async with self.connect() as connection:
+        async with self.connect() as cluster:
             from aioleader._kube.directory import LeaseDirectory
 
-            directory = LeaseDirectory(connection, namespace or connection.namespace, names)
+            directory = LeaseDirectory(cluster, namespace or cluster.namespace, names)
             async with aclosing(directory):
                 yield directory
 
     @asynccontextmanager
     async def open_proofs(self, namespace: str | None, identity: str) -> AsyncIterator[Proofs]:
-        async with self.connect() as connection:
-            proofs = connection.proofs(namespace or connection.namespace)
+        async with self.connect() as cluster:
+            proofs = cluster.proofs(namespace or cluster.namespace)
             await proofs.wait_for_mark()
             yield proofs
 

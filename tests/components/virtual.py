@@ -12,7 +12,7 @@ import attrs
 
 from aioleader import BackendError
 from aioleader._aio import Tasks
-from aioleader._kube.connection import OpenCluster
+from aioleader._kube.open_cluster import OpenCluster
 from aioleader._kube.replies import Reply, failure
 from aioleader.backends import KubernetesBackend
 from aioleader.backends._kubernetes import KubernetesProvider
@@ -98,7 +98,7 @@ class LinkProvider(KubernetesProvider):
         self._link = link
 
     @contextlib.asynccontextmanager
-    async def _new_connection(self):
+    async def _open_cluster(self):
         tasks = Tasks()
         try:
             yield OpenCluster(self._link, "default", tasks, None, {})

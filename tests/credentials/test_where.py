@@ -5,7 +5,7 @@ import trustme
 
 from aioleader import ConfigurationError
 from aioleader._core.errors import message_with_flags
-from aioleader._kube.connection import connect
+from aioleader._kube.open_cluster import connect
 
 CA = trustme.CA().cert_pem.bytes()
 

@@ -8,7 +8,7 @@ import types
 
 from aioleader._aio import Tasks
 from aioleader._kube.client import Client
-from aioleader._kube.connection import OpenCluster
+from aioleader._kube.open_cluster import OpenCluster
 from aioleader._kube.replies import Reply, failure
 from aioleader.backends import KubernetesBackend
 from aioleader.backends._kubernetes import KubernetesProvider
@@ -87,7 +87,7 @@ class _Provider(KubernetesProvider):
         self._network = network
 
     @contextlib.asynccontextmanager
-    async def _new_connection(self):
+    async def _open_cluster(self):
         client, tasks = _Client(self._network), Tasks()
         try:
             yield OpenCluster(client, "default", tasks, None, {})

@@ -33,7 +33,7 @@ from aioleader._core.shards.names import LeaseNames
 from aioleader._core.timing import Timing
 
 if TYPE_CHECKING:
-    from aioleader._kube.connection import OpenCluster
+    from aioleader._kube.open_cluster import OpenCluster
     from aioleader._kube.replies import Reply
 
 _WHO_AM_I = "/apis/authentication.k8s.io/v1/selfsubjectreviews"

@@ -13,7 +13,7 @@ from aioleader._core.record import Json
 from aioleader.backends._local_lock import create_lock
 
 if TYPE_CHECKING:
-    from aioleader._kube.connection import OpenCluster
+    from aioleader._kube.open_cluster import OpenCluster
 
 _finding = partial(Finding, "failover")
 
