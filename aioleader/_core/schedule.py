@@ -62,7 +62,7 @@ class Mark:
 _NUMBERS = ("through", "due", "attempt", "spared", "succeeded")
 
 
-class Why(Enum):
+class DropReason(Enum):
     MISSED = auto()
     CHANGED = auto()
     ABANDONED = auto()
@@ -72,7 +72,7 @@ class Why(Enum):
 class Dropped:
     """Slots that will never finish. For a changed schedule, any of its old ones in that span."""
 
-    why: Why
+    reason: DropReason
     first: int
     last: int
     count: int
@@ -107,7 +107,7 @@ class Schedule:
         if mark.attempt:
             return self._retry_or_abandon(mark)
         if mark.rule != rule:
-            unrun = Dropped(Why.CHANGED, mark.through, max(mark.through, now), count=0)
+            unrun = Dropped(DropReason.CHANGED, mark.through, max(mark.through, now), count=0)
             return Step(attrs.evolve(mark, rule=rule, through=unrun.last), unrun)
         first = self.timetable.after(mark.through)
         if first > now:
@@ -125,7 +125,7 @@ class Schedule:
         """Schedule 1."""
         if self.has_tries_left(mark):
             return Step(attrs.evolve(mark, attempt=mark.attempt + 1))
-        abandoned = Dropped(Why.ABANDONED, mark.due, mark.due, count=1)
+        abandoned = Dropped(DropReason.ABANDONED, mark.due, mark.due, count=1)
         return Step(attrs.evolve(mark, attempt=0, spared=0), abandoned)
 
     def _start(self, mark: Mark, first: int, now: int) -> Step:
@@ -139,4 +139,4 @@ class Schedule:
         return Step(attrs.evolve(mark, through=due, due=due, attempt=1), dropped)
 
     def _missed(self, first: int, last: int) -> Dropped:
-        return Dropped(Why.MISSED, first, last, self.timetable.count(first, last))
+        return Dropped(DropReason.MISSED, first, last, self.timetable.count(first, last))

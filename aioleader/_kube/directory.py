@@ -4,10 +4,9 @@ from aioleader._aio import Tasks
 from aioleader._core.directory import DirectoryWatcher, Listing, NameFilter
 from aioleader._core.record import Json, Record
 from aioleader._core.wire import decode
-from aioleader._kube.lease_watches import WATCH_SECONDS
 from aioleader._kube.leases import leases_path
 from aioleader._kube.open_cluster import OpenCluster
-from aioleader._kube.watch import SECONDS, Watch
+from aioleader._kube.watch import CHECKED_WATCH_SECONDS, UNCHECKED_WATCH_SECONDS, Watch
 
 
 class LeaseDirectory:
@@ -48,7 +47,7 @@ class LeaseDirectory:
             query={"fieldSelector": f"metadata.name={only}"} if only else self._query,
             on_event=on_event,
             on_state=lambda error: watcher.watching(error is None),
-            seconds=WATCH_SECONDS if checked else SECONDS,
+            seconds=CHECKED_WATCH_SECONDS if checked else UNCHECKED_WATCH_SECONDS,
         )
 
     def rewatch(self, silent_for: float) -> None:

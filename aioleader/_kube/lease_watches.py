@@ -11,13 +11,10 @@ from aioleader._core.record import Json
 from aioleader._core.store import Watcher
 from aioleader._core.wire import decode
 from aioleader._kube.client import Client
-from aioleader._kube.watch import LONGEST_PAUSE, Watch
+from aioleader._kube.watch import CHECKED_WATCH_SECONDS, LONGEST_PAUSE, Watch
 
 SHARE_FROM = 5
 """A shared watch also hears every other Lease in the namespace, so a few names do without."""
-
-WATCH_SECONDS = 2400
-"""An election notices a dead watch when renewals stop coming, so it need not be replaced often."""
 
 FAILURES_TO_WARN = 8
 """A watch has failed this often in a row after about 10 s, which is more than a passing fault."""
@@ -69,7 +66,7 @@ class LeaseWatches:
             query={"fieldSelector": f"metadata.name={name}"} if name else {},
             on_event=self._on_event,
             on_state=partial(self._on_named_state, name) if name else self._on_shared_state,
-            seconds=WATCH_SECONDS,
+            seconds=CHECKED_WATCH_SECONDS,
         )
 
     def _close_those_by_name(self) -> None:

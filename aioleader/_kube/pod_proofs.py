@@ -16,7 +16,7 @@ from aioleader._kube.termination_log import find_termination_log, leave_mark
 from aioleader._kube.watch import Watch
 from aioleader._pod import pod_name
 
-WATCH_SECONDS = 150
+POD_WATCH_SECONDS = 150
 """A dead watch costs only speed, and is replaced when the holder falls silent."""
 CHECK_TIMEOUT, CHECK_AGAIN = 10.0, 45.0
 
@@ -135,7 +135,7 @@ class PodProofs:
                 pod
             ),  # A deletion proves nothing, but its status may.
             on_state=on_state,
-            seconds=WATCH_SECONDS,
+            seconds=POD_WATCH_SECONDS,
         )
         return watch
 

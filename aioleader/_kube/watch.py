@@ -16,9 +16,14 @@ from aioleader._kube.replies import Reply, failure
 LONGEST_PAUSE = 45.0
 """With the time that an attempt may take, a failed watch is tried again within a minute."""
 
-SECONDS = 40
-"""A quiet watch looks just like one whose connection has died, unless the server has been asked to
-end it. This, a fifth more and the client's allowance for opening it come to under a minute."""
+UNCHECKED_WATCH_SECONDS = 40
+"""After how long the server is asked to end a watch. A quiet watch looks just like one whose
+connection has died, until that end fails to come. With a fifth more at random, and the client's
+allowance for opening it, a dead watch is noticed in under a minute."""
+
+CHECKED_WATCH_SECONDS = 2400
+"""The same, where the caller notices a dead watch by itself. An election does, as it stops hearing
+of renewals."""
 
 PASSING_REFUSALS = 5
 """A server that is starting answers 403 until it has read the Roles. These span about 15 s."""
@@ -51,7 +56,7 @@ class Watch:
         query: Mapping[str, str] | None = None,
         headers: Mapping[str, str] | None = None,
         start: Callable[[], Awaitable[str]] = _from_current_state,
-        seconds: int = SECONDS,
+        seconds: int = UNCHECKED_WATCH_SECONDS,
     ) -> None:
         self.error: BackendError | None = None
         self.failures = 0

@@ -22,11 +22,11 @@ from aioleader._core.schedule import (
     LONGEST_CLOCK_ERROR,
     MISSED,
     Dropped,
+    DropReason,
     Mark,
     Schedule,
     Step,
     Wait,
-    Why,
 )
 from aioleader._core.timetable import MOST_COUNTED, Timetable
 from aioleader._core.timing import backoff
@@ -106,7 +106,7 @@ class ScheduledJob(Job, Observer):
             self._log_dropped(dropped)
         await self._write_mark(term, step.mark)
         if dropped:
-            abandoned = dropped.why is Why.ABANDONED
+            abandoned = dropped.reason is DropReason.ABANDONED
             for observer in self.observers:
                 observer.runs_dropped(self.name, dropped.count, abandoned=abandoned)
 
@@ -200,11 +200,11 @@ class ScheduledJob(Job, Observer):
             self._time(dropped.first),
             self._time(dropped.last),
         )
-        if dropped.why is Why.ABANDONED:
+        if dropped.reason is DropReason.ABANDONED:
             log.error(
                 "%s: the schedule %s has no tries left, and abandons its run for %s", *who, first
             )
-        elif dropped.why is Why.CHANGED:
+        elif dropped.reason is DropReason.CHANGED:
             log.warning(
                 "%s: the schedule %s has changed, and starts from %s; any slot of the old one "
                 "after %s is dropped",

@@ -115,14 +115,14 @@ class LeaseFile:
         if self.is_blank():
             return [{} for _ in queries], 0
         try:
-            before = self._mark()
+            before = self._write_stamp()
             if self._has_journal():
                 return None
             with self._connect_unlocked() as database:
                 if not self._has_tables(database, create=False):
                     return None
                 snapshot = [_rows(database, *query) for query in queries], _last_version(database)
-            return None if self._has_journal() or self._mark() != before else snapshot
+            return None if self._has_journal() or self._write_stamp() != before else snapshot
         except (BackendError, *_FAILURES):
             return None
 
@@ -175,7 +175,7 @@ class LeaseFile:
             "process that has it open, and resume or end that"
         )
 
-    def _mark(self) -> object:
+    def _write_stamp(self) -> object:
         """A value that changes with each write, also two within one tick of the file's clock."""
         with self._connect_unlocked() as database:
             return _last_version(database), self.fingerprint()

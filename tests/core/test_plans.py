@@ -2,7 +2,7 @@
 
 import attrs
 
-from aioleader._core.schedule import Dropped, Mark, Schedule, Wait, Why
+from aioleader._core.schedule import Dropped, DropReason, Mark, Schedule, Wait
 from aioleader._core.timetable import Grid
 
 FRESH = Mark(rule={"every": 1}, through=10_000)
@@ -29,7 +29,10 @@ def test_an_open_slot_is_tried_again_and_then_abandoned_aloud():
     second = every_second().plan(first, 15_000)
     assert second == attrs.evolve(second, mark=attrs.evolve(first, attempt=2), dropped=None)
     last = every_second().plan(second.mark, 15_000)
-    assert (last.mark.attempt, last.dropped) == (0, Dropped(Why.ABANDONED, 11_000, 11_000, 1))
+    assert (last.mark.attempt, last.dropped) == (
+        0,
+        Dropped(DropReason.ABANDONED, 11_000, 11_000, 1),
+    )
 
 
 def test_a_voluntary_stop_spares_a_try_unless_one_is_the_most():
@@ -53,8 +56,8 @@ def test_missed_slots_are_run_or_dropped_aloud():
         return step.mark.due, step.mark.through, step.dropped
 
     assert plan("all") == (11_000, 11_000, None)
-    assert plan("latest") == (15_000, 15_000, Dropped(Why.MISSED, 11_000, 14_000, 4))
-    assert plan("skip") == (0, 13_000, Dropped(Why.MISSED, 11_000, 13_000, 3))
+    assert plan("latest") == (15_000, 15_000, Dropped(DropReason.MISSED, 11_000, 14_000, 4))
+    assert plan("skip") == (0, 13_000, Dropped(DropReason.MISSED, 11_000, 13_000, 3))
 
 
 def test_a_new_schedule_starts_from_now():
@@ -66,4 +69,4 @@ def test_a_changed_one_says_so_and_starts_from_the_later_of_now_and_its_mark():
     for now, start in [(15_500, 15_500), (5000, 10_000)]:
         step = every_second().plan(old, now)
         assert step.mark == attrs.evolve(FRESH, through=start)
-        assert step.dropped == Dropped(Why.CHANGED, 10_000, start, 0)
+        assert step.dropped == Dropped(DropReason.CHANGED, 10_000, start, 0)

@@ -60,7 +60,7 @@ async def test_a_list_that_never_ends_is_refused(front, items, pages):
 async def test_a_watch_whose_connection_died_silently_is_replaced_and_misses_nothing(
     cluster, namespace, proxy, tmp_path, monkeypatch
 ):
-    assert watch.SECONDS * 6 / 5 + clients.WATCH_OPEN_TIMEOUT < 60
+    assert watch.UNCHECKED_WATCH_SECONDS * 6 / 5 + clients.WATCH_OPEN_TIMEOUT < 60
     monkeypatch.setattr(clients, "WATCH_OPEN_TIMEOUT", 2)
     link, tasks, names, states = proxy(), Tasks(), [], []
     version = cluster.get(leases_path(namespace))["metadata"]["resourceVersion"]

@@ -224,7 +224,7 @@ class Credentials:
             self._failure = BackendError(problems[-1])
         else:
             if new or not issuer:
-                self._schedule(new.expires - time.time() if new else math.inf)
+                self._set_lifetime(new.expires - time.time() if new else math.inf)
             self._secret = secret
             self._grant = Grant(secret.authorization, self._context) if secret else None
         for problem in problems:
@@ -234,7 +234,7 @@ class Credentials:
         self._refresh_wanted.clear()
         self._refreshed.notify()
 
-    def _schedule(self, lifetime: float) -> None:
+    def _set_lifetime(self, lifetime: float) -> None:
         self._failure = None
         if lifetime <= 0:
             # Expired on arrival. This machine's clock may be wrong, so let the server decide.

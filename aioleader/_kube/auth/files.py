@@ -9,7 +9,7 @@ from aioleader._core.errors import ConfigurationError
 MAX_BYTES = 16 * 2**20
 
 
-def decode(data: bytes, origin: str) -> str:
+def decode_text(data: bytes, origin: str) -> str:
     """Return the text of a token or a PEM file: UTF-8, or what its byte-order mark says."""
     # Throughout this package, an error is raised after the block that caught the original one.
     # Raised inside, it would keep the original as its context, and that holds the secret.
@@ -33,7 +33,7 @@ def read_bytes(path: Path) -> bytes:
 
 
 def read_text(path: Path) -> str:
-    return decode(read_bytes(path), str(path))
+    return decode_text(read_bytes(path), str(path))
 
 
 def is_absent(path: Path) -> bool:

@@ -10,7 +10,7 @@ import attrs
 
 from aioleader._core.errors import ConfigurationError, Option, OptionMessage
 from aioleader._kube.auth.document import parse
-from aioleader._kube.auth.files import decode
+from aioleader._kube.auth.files import decode_text
 from aioleader._kube.auth.tls import Pem
 
 T = TypeVar("T")
@@ -58,9 +58,8 @@ class Section:
             return Pem.at(self.file.parent / name) if name else None
         origin = f"{key}-data of {self}"
         with suppress(ValueError):
-            return Pem(
-                origin, decode(base64.b64decode("".join(data.split()), validate=True), origin)
-            )
+            content = base64.b64decode("".join(data.split()), validate=True)
+            return Pem(origin, decode_text(content, origin))
         raise ConfigurationError(f"{origin} must be PEM text, encoded as base64")
 
 
