@@ -25,12 +25,8 @@ def pods_path(namespace: str) -> str:
     return f"/api/v1/namespaces/{namespace}/pods"
 
 
-async def check_own_pod(client: Client, namespace: str, uid: str) -> str | None:
-    """Why followers would find no proof in this pod, if so. Raises `BackendError` if unknown."""
-    return problem_of_own_pod(await read_own_pod(client, namespace), namespace, uid)
-
-
 async def read_own_pod(client: Client, namespace: str) -> Json | None:
+    """`None` if the namespace has no pod of our name. Raises `BackendError` if that is unknown."""
     with suppress(ConfigurationError):
         path = f"{pods_path(namespace)}/{check_name(pod_name())}"
         reply = await client.request("GET", path, timeout=CHECK_TIMEOUT, expect=(404,))
@@ -39,6 +35,7 @@ async def read_own_pod(client: Client, namespace: str) -> Json | None:
 
 
 def problem_of_own_pod(pod: Json | None, namespace: str, uid: str) -> str | None:
+    """Why followers would find no proof in `pod`, if so. `uid` is that of the pod we run in."""
     name = pod_name()
     metadata = (pod or {}).get("metadata") or {}
     static_uid = (metadata.get("annotations") or {}).get("kubernetes.io/config.hash")
@@ -87,14 +84,12 @@ class PodProofs:
         # Safety does not rest on this check: in a wrong pod, a follower would just find no mark.
         while True:
             try:
-                problem = await check_own_pod(
-                    self._client, self._namespace, termination_log.pod_uid
-                )
+                pod = await read_own_pod(self._client, self._namespace)
                 break
             except BackendError as error:
                 self._warn_if_forbidden(error)
             await asyncio.sleep(CHECK_AGAIN)
-        if problem:
+        if problem := problem_of_own_pod(pod, self._namespace, termination_log.pod_uid):
             self.own = None
             self._warn_about_self(problem)
 
@@ -131,9 +126,8 @@ class PodProofs:
             self._tasks,
             pods_path(self._namespace),
             query={"fieldSelector": f"metadata.name={name}"},
-            on_event=lambda kind, pod: on_pod(
-                pod
-            ),  # A deletion proves nothing, but its status may.
+            # A deletion proves nothing, but the status that comes with it may.
+            on_event=lambda kind, pod: on_pod(pod),
             on_state=on_state,
             seconds=POD_WATCH_SECONDS,
         )

@@ -51,7 +51,7 @@ class ClusterDoctor:
 
     async def examine(self, *, namespace_given: bool) -> AsyncIterator[Finding]:
         target, namespace = self._cluster.client.target, self._cluster.namespace
-        source = "--namespace" if namespace_given else target.namespace_source
+        source = "--namespace" if namespace_given else target.default_namespace.source
         yield Finding("cluster", f"{target.server} ({target.source})")
         for warning in target.server_warnings:
             yield Finding("cluster", warning, Verdict.WARN)

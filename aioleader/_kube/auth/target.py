@@ -43,10 +43,6 @@ class Target:
     def namespace(self) -> str:
         return self.default_namespace.name
 
-    @property
-    def namespace_source(self) -> str:
-        return self.default_namespace.source
-
 
 @cache  # A loop around `leader()` opens the backend again for each term.
 def warn_once(warning: str) -> None:
