@@ -8,10 +8,12 @@ from aioleader._core.record import Record
 from aioleader._core.saved import NOTHING_SAVED, Saved, Section, too_large, unreadable_message
 
 USUAL_GAP = 0.25
-"""Shorter with a short retry period, and longer on a slow link."""
+"""Save 1: the seconds for which a run of saves pauses in each retry period, so that another writer
+gets through. The gap is shorter with a short retry period, and longer on a slow link."""
 TRIES = 3
 """A save is given up once so many of its writes have failed, with a plain renewal after each."""
 REFUSALS = (400, 403, 413, 422)
+"""The statuses after which a save is given up at once, as another try would get the same."""
 
 
 class Saves:

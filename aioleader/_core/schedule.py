@@ -18,6 +18,7 @@ MISSED = ("latest", "all", "skip")
 
 _LAST_MOMENT = 200_000_000_000_000  # In the year 8307. A later one could overflow a datetime.
 _RULE_KEYS = ("cron", "tz", "every")
+_NUMBERS = ("through", "due", "attempt", "spared", "succeeded")
 
 
 @attrs.frozen(kw_only=True)
@@ -25,6 +26,7 @@ class Mark:
     """How far one schedule has got. Times are milliseconds since the epoch."""
 
     rule: dict[str, Any]
+    """The timetable that its slots belong to. If ours differs, the schedule has changed."""
     through: int
     """No slot up to here is started afresh. It never moves back, so no skew can double a run."""
     due: int = 0
@@ -59,9 +61,6 @@ class Mark:
         return attrs.evolve(self, attempt=0, spared=0, succeeded=now)
 
 
-_NUMBERS = ("through", "due", "attempt", "spared", "succeeded")
-
-
 class DropReason(Enum):
     MISSED = auto()
     CHANGED = auto()
@@ -87,11 +86,15 @@ class Step:
 
 @attrs.frozen
 class Wait:
+    """No slot is due before `until`."""
+
     until: int
 
 
 @attrs.frozen
 class Schedule:
+    """A timetable, and what the user chose for slots that are missed or that fail."""
+
     timetable: Timetable
     missed: str
     attempts: int

@@ -72,7 +72,7 @@ class ScheduledJob(Job, Observer):
         self._candidate, self._schedule = candidate, schedule
         self._election = candidate.options.name
         self._trying: Mark | None = None  # The try that runs, or that has just raised.
-        self._unmarked_since: dict[int, int] = {}  # For the one term with that token.
+        self._unmarked_since: dict[int, int] = {}  # By token, for the latest term only.
         self._reported: Any = None  # The stored mark that the report shows.
 
     async def run(self, term: TermState) -> None:
@@ -195,11 +195,8 @@ class ScheduledJob(Job, Observer):
         return self._schedule.timetable.as_datetime(moment).isoformat()
 
     def _log_dropped(self, dropped: Dropped) -> None:
-        who, first, last = (
-            (self._election, self.name),
-            self._time(dropped.first),
-            self._time(dropped.last),
-        )
+        who = (self._election, self.name)
+        first, last = self._time(dropped.first), self._time(dropped.last)
         if dropped.reason is DropReason.ABANDONED:
             log.error(
                 "%s: the schedule %s has no tries left, and abandons its run for %s", *who, first

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
 
 
 class ProcessHooks:
-    """Those of every other backend, which hold nothing back."""
+    """These pass everything straight on. Only `FakeCluster` overrides them."""
 
     def deliver(self, event: m.Event, handle: Callable[[m.Event], None]) -> None:
         """Every event of the candidate passes through here."""

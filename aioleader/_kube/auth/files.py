@@ -10,7 +10,9 @@ MAX_BYTES = 16 * 2**20
 
 
 def decode_text(data: bytes, origin: str) -> str:
-    """Return the text of a token or a PEM file: UTF-8, or what its byte-order mark says."""
+    """Return the text of a token or a PEM file, also as Windows tools save it: with a byte-order
+    mark, or in UTF-16. No one codec reads both, so the encoding is found as `json.loads` finds it.
+    """
     # Throughout this package, an error is raised after the block that caught the original one.
     # Raised inside, it would keep the original as its context, and that holds the secret.
     with suppress(UnicodeDecodeError):
