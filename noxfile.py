@@ -106,8 +106,9 @@ def released(session: nox.Session) -> None:
 @nox.session
 def pods(session: nox.Session) -> None:
     """Run real pods under a kubelet, with no Docker. Arguments after -- go to pytest."""
-    session.install("--editable", f".{EXTRAS}", *group("test"))
-    session.run("pytest", "tests/pods", *session.posargs)
+    install_wheel(session, *group("test"))
+    with session.chdir(stage(session)):
+        session.run("pytest", "tests/pods", *session.posargs)
 
 
 @nox.session

@@ -1,6 +1,7 @@
-"""The node's one image: this Python, the checkout's package with what it needs, and busybox.
+"""The node's one image: this Python, aioleader with what it needs, and busybox.
 
-Nothing is downloaded. /app holds the tutorial's app.py, and tests/faults/worker.py.
+Nothing is downloaded. aioleader is the one that the tests import, which under nox is the installed
+wheel. /app holds the tutorial's app.py, service.py and tests/faults/worker.py.
 """
 
 import hashlib
@@ -20,6 +21,7 @@ from pathlib import Path
 
 from packaging.requirements import Requirement
 
+import aioleader
 from tests.support.manual import tutorial_application
 from tests.support.paths import CHECKOUT
 
@@ -116,13 +118,14 @@ def _packaged_files():
 
 
 def _add_application(files):
-    _add(files, CHECKOUT / "aioleader", "packages/aioleader")
+    _add(files, Path(aioleader.__file__).parent, "packages/aioleader")
     for path in importlib.metadata.files("aioleader"):
         if path.name == "METADATA":
             _add(files, path.locate(), f"packages/{path}")
     for name in ("aioleader", "uvicorn"):
         _add_text(files, f"usr/local/bin/{name}", f'#!/bin/sh\nexec python -m {name} "$@"\n')
     _add(files, CHECKOUT / "tests" / "faults" / "worker.py", "app/worker.py")
+    _add(files, Path(__file__).with_name("service.py"), "app/service.py")
     _add_text(files, "app/app.py", tutorial_application())
 
 

@@ -8,6 +8,7 @@ import pytest
 import yaml
 
 from tests.pods import image
+from tests.pods.deployment import Deployment
 from tests.pods.pod import TIMEOUT
 from tests.support.manual import examples
 from tests.support.waiting import wait_until
@@ -15,33 +16,14 @@ from tests.support.waiting import wait_until
 TICK = r"^tick, with token (\d+)"
 
 
-class Ticker:
-    """The tutorial's Deployment, and every pod that it has had."""
+class Ticker(Deployment):
+    """The tutorial's Deployment."""
 
     def __init__(self, node, namespace):
-        self._node, self._namespace = node, namespace
-        self.pods = {}
+        super().__init__(node, namespace, "ticker")
         self.leases = node.cluster.watch(
             f"/apis/coordination.k8s.io/v1/namespaces/{namespace}/leases"
         )
-
-    def kubectl(self, *args, stdin=None):
-        return self._node.cluster.kubectl("--namespace", self._namespace, *args, stdin=stdin)
-
-    def settle(self):
-        """Wait until three pods of the latest template are ready, and no other is left."""
-
-        def settled():
-            pods = self._node.pods(self._namespace)
-            self.pods |= {pod.name: pod for pod in pods}
-            path = f"/apis/apps/v1/namespaces/{self._namespace}/deployments/ticker"
-            deployment = self._node.cluster.get(path)
-            status = deployment["status"]
-            counts = {len(pods), status.get("updatedReplicas"), status.get("readyReplicas")}
-            current = status.get("observedGeneration") == deployment["metadata"]["generation"]
-            return current and counts == {3}
-
-        wait_until(settled, 3 * TIMEOUT)
 
     def leader(self):
         """Return the one pod that the Service selects, once it is seen to work."""
