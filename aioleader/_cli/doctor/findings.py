@@ -36,7 +36,9 @@ class Finding:
 def lease_finding(record: Record | None) -> Finding:
     status = LeaseStatus.by_clock(record)
     if record is None:
-        return Finding("lease", "not there yet; the first candidate creates it")
+        return Finding(
+            "lease", "not there yet; the first candidate creates it (for shards: --shards)"
+        )
     if status.state is LeaseState.RELEASED:
         return Finding("lease", "released")
     holder = printable(record.spec.holder or "<none>")
