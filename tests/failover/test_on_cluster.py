@@ -6,12 +6,15 @@ The leases are longer than any test may wait, so a takeover can only come by pro
 import asyncio
 import json
 import logging
+from contextlib import asynccontextmanager
 
 import pytest
 
 from aioleader._core.proofs import hash_of
 from aioleader._kube import pod_proofs
 from aioleader.backends import KubernetesBackend
+from aioleader.shards import Shards
+from tests.faults.conftest import Account
 from tests.faults.replicas import LEASE
 from tests.pods.recordings import Replay
 from tests.support.cluster import SCHEDULER_LEADS
@@ -34,14 +37,16 @@ def account(new_account, cluster, namespace):
 def hold(cluster, namespace):
     """Make the Lease as a holder in the pod "holder" leaves it. This pins format 1."""
 
-    def make(note=NOTE, duration=600):
+    def make(note=NOTE, duration=600, name=LEASE, seat=None):
         claim = {"v": 1, "term": "t-1", "write": 1, "duration": duration, "holder": "h"}
         annotations = {
             "aioleader/term": json.dumps(claim),
             "aioleader/process": note if isinstance(note, str) else json.dumps(note),
         }
+        if seat:
+            annotations["aioleader/seat"] = json.dumps(seat)
         spec = {"holderIdentity": "h", "leaseDurationSeconds": duration, "renewTime": RENEWED}
-        cluster.create_lease(namespace, LEASE, spec, annotations=annotations)
+        cluster.create_lease(namespace, name, spec, annotations=annotations)
 
     return make
 
@@ -122,6 +127,55 @@ async def test_any_other_report_is_no_proof(
             version = cluster.get(f"/api/v1/namespaces/{namespace}/pods/holder")["metadata"]
             await eventually(lambda: statuses[-1]["metadata"] == version)
         assert not await writes_sent(follower, account)
+
+
+@pytest.fixture
+def waiting_member(cluster, namespace, tmp_path, hold):
+    """Four shards, all claimed by "h" on seat 0, and a member that waits to start them."""
+    seat = {"v": 1, "term": "t-1", "renewTime": RENEWED, "writtenOn": 0, "count": 4, "shards": "f"}
+    hold(name="w.seat-0", seat=seat)
+    (folder := tmp_path / "member").mkdir()
+    account = Account(cluster, namespace, folder, "get list watch create update", names=())
+    cluster.grant(account.user, [POD_RULE], namespace)
+    shards = Shards("w", 4, backend=account.backend(), fast_failover=True)
+
+    def claims_all():
+        annotations = cluster.lease(namespace, "w.seat-1")["metadata"]["annotations"]
+        return json.loads(annotations["aioleader/seat"])["shards"] == "f"
+
+    @asynccontextmanager
+    async def running():
+        async with shards.running():
+            await eventually(lambda: shards.report().is_member and claims_all())
+            yield shards
+
+    return running
+
+
+async def test_a_dead_members_shards_are_all_taken_at_once(
+    cluster, namespace, waiting_member, statuses, caplog
+):
+    caplog.set_level(logging.INFO, "aioleader")
+    replay = Replay(cluster, namespace, "killed")
+    async with waiting_member() as shards:
+        await eventually(lambda: statuses)
+        assert not shards.owned
+        await asyncio.to_thread(replay.play, MARK)
+        await eventually(lambda: len(shards.owned) == 4)
+    assert caplog.text.count("there is proof that h has died; freeing seat 0") == 1
+
+
+async def test_a_member_whose_pod_was_deleted_by_force_keeps_its_shards(
+    cluster, namespace, waiting_member, statuses
+):
+    replay = Replay(cluster, namespace, "deleted_by_force")
+    async with waiting_member() as shards:
+        await eventually(lambda: statuses)
+        await asyncio.to_thread(replay.play, MARK)
+        await eventually(lambda: statuses[-1]["metadata"].get("deletionGracePeriodSeconds") == 0)
+        await asyncio.sleep(0.2)
+        assert not shards.owned
+    assert cluster.lease(namespace, "w.seat-0")["spec"]["holderIdentity"] == "h"
 
 
 @pytest.mark.parametrize(
