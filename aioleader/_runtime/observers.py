@@ -51,7 +51,7 @@ class Observer:
         """A schedule dropped slots that it had missed, or abandoned one with no tries left."""
 
     def shards_changed(self, notice: m.ShardNotice) -> None:
-        """Shards were started, stopped or found stuck. For them, the term above is the seat's."""
+        """Something has happened to shards or a seat. For them, the term above is the seat's."""
 
     def shard_ended(self, reason: LossReason) -> None:
         """The work of one shard was told to stop, whether by itself or with the seat."""

@@ -15,7 +15,7 @@ from aioleader._core.saved import Saved
 from aioleader._core.shards import messages as sm
 from aioleader._core.shards.masks import shards_in
 from aioleader._core.shards.member import Member, ShardOptions
-from aioleader._core.store import Need, Purpose, Store
+from aioleader._core.store import Need, Store
 from aioleader._runtime.base_driver import BaseDriver, Result
 from aioleader._runtime.clock import Clock
 from aioleader._runtime.observers import Observer
@@ -40,15 +40,6 @@ class Leases:
         if name not in self._stores:
             self._stores[name] = await self._stack.enter_async_context(self._open(name))
         return self._stores[name]
-
-
-@attrs.frozen
-class Fence:
-    """Shard 6: a write that frees the seat of a silent member."""
-
-    seat: int
-    holder: str
-    version: int
 
 
 class SeatTermManager(TermManager):
@@ -82,8 +73,6 @@ class ShardDriver(BaseDriver[Member]):
         on_started: Callable[[int, ShardTerm], None],
     ) -> None:
         self.leases, self._on_started = leases, on_started
-        self.last_fence: Fence | None = None
-        """For the log."""
         seed = secrets.randbits(64)
         member = Member(identity, options.address, options.timing, seed, shard_options)
         super().__init__(options, identity, member, clock, observers, hooks)
@@ -120,15 +109,6 @@ class ShardDriver(BaseDriver[Member]):
 
     def rewatch(self, silent_for: float) -> None:
         self.leases.directory.rewatch(silent_for)
-
-    def send(self, request: m.Request) -> None:
-        member, route = self.campaign, request.route
-        if isinstance(request, m.Write) and route and request.purpose is not Purpose.RELEASE:
-            seat = member.options.names.seat_number(route.lease)
-            held = member.overview.seats.held
-            if request.record.is_release and seat is not None and seat in held:
-                self.last_fence = Fence(seat, held[seat].spec.holder or "", held[seat].version)
-        super().send(request)
 
     async def _perform(self, request: m.Request, need: Need) -> Result:
         if request.route is None:

@@ -13,7 +13,7 @@ from aioleader._core.shards.table import Unreadable
 from aioleader._runtime.observers import Observer
 from aioleader._runtime.slowness import SlownessLog
 from aioleader._runtime.term_state import TermState
-from aioleader.shards._driver import Fence, ShardDriver
+from aioleader.shards._driver import ShardDriver
 from aioleader.shards._terms import stacks_of
 from aioleader.shards._waiting import why_waiting
 
@@ -31,7 +31,7 @@ class ShardLog(Observer):
         self._error: object = None
         self._waiting: str | None = None
         self._table_is_wiped = False
-        self._fence: Fence | None = None
+        self._fence: sm.SeatFenced | None = None
         count, place = self._member.options.count, driver.leases.directory.place
         self._say(logging.INFO, "sharing %d shards as %s, in %s", count, driver.identity, place)
 
@@ -80,6 +80,8 @@ class ShardLog(Observer):
                     describe(mask),
                     stacks_of({shard: term.work for shard, term in terms if mask >> shard & 1}),
                 )
+            case sm.SeatFenced() if notice != self._fence:
+                self._log_fence(notice)
             case sm.CheckpointsLost(shard):
                 message = (
                     "the checkpoint Lease of shard %d was deleted, restored or edited; its owner "
@@ -90,7 +92,6 @@ class ShardLog(Observer):
     def stepped(self) -> None:
         self._log_failures()
         self._slowness.warn(self._round_trip, self._driver.loop_turn)
-        self._log_fence()
         overview = self._member.overview
         table_is_wiped = bool(overview.table) and overview.unreadable is Unreadable.GARBLED
         if table_is_wiped and not self._table_is_wiped:
@@ -107,16 +108,13 @@ class ShardLog(Observer):
             else:
                 self._say(logging.WARNING, "left without a confirmed release; the seat will expire")
 
-    def _log_fence(self) -> None:
-        fence, self._fence = self._fence, self._driver.last_fence
-        if self._fence is None or self._fence == fence:
-            return
-        view = self._member.overview.seats.views[self._fence.seat]
-        if view.holder_has_died(self._driver.clock.now()):
+    def _log_fence(self, fence: sm.SeatFenced) -> None:
+        if fence.has_died:
             message = "there is proof that %s has died; freeing seat %d and its shards"
         else:
             message = "%s has stopped renewing; freeing seat %d and its shards"
-        self._say(logging.INFO, message, printable(self._fence.holder), self._fence.seat)
+        self._say(logging.INFO, message, printable(fence.holder), fence.seat)
+        self._fence = fence
 
     def _log_failures(self) -> None:
         error, name = self._member.error, self._driver.options.name

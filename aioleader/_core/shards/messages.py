@@ -58,6 +58,18 @@ class ShardsStuck(m.ShardNotice):
 
 
 @attrs.frozen
+class SeatFenced(m.ShardNotice):
+    """Shard 6: a write to free another's seat is being sent. Each further try tells of it again."""
+
+    seat: int
+    holder: str
+    version: int
+    """Of the holder's last write, on which the fence is conditional."""
+    has_died: bool = attrs.field(eq=False)
+    """Whether there is proof of that. Else the holder has been silent for its duration."""
+
+
+@attrs.frozen
 class CheckpointSettled(m.ShardNotice):
     """`call` is confirmed, or refused with `error`. One that outlives its term gets no answer."""
 

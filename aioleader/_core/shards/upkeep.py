@@ -15,6 +15,7 @@ from aioleader._core.errors import BackendError
 from aioleader._core.record import Record
 from aioleader._core.requests import RetrySchedule
 from aioleader._core.shards.claims import Claims
+from aioleader._core.shards.messages import SeatFenced
 from aioleader._core.shards.names import LeaseNames
 from aioleader._core.shards.overview import Overview
 from aioleader._core.shards.plan import replanned
@@ -79,7 +80,7 @@ class Upkeep:
 
     def act(
         self, own: tuple[int, Entry] | None, claims: Claims | None, now: Instant
-    ) -> list[m.Request]:
+    ) -> list[m.Action]:
         """`own` is this member's seat and entry, while it holds a term."""
         overview, retries = self._overview, self.retries
         if self._failed_write and now.time >= self._pause_until:
@@ -105,9 +106,16 @@ class Upkeep:
         if now.time >= list_at:
             after_claim = claims.version if claims else 0
             return [m.ListLeases(sightings=overview.sightings, after_claim=after_claim, **common)]
-        name, record = self._next_write(own, now)
-        route = self._routes.setdefault(name, m.Route(name))
-        return [m.Write(record=record, route=route, **common)]
+        if fence := self._due_fence(now.time):
+            self._chores_since = -inf  # Whoever fences also strikes, without waiting again.
+            record = released(self._seats.held[fence.seat], now.wall)
+            route = self._route_to(self._names.seat(fence.seat))
+            return [m.Write(record=record, route=route, **common), fence]
+        record = self._next_table(own, now.time)
+        return [m.Write(record=record, route=self._route_to(self._names.table), **common)]
+
+    def _route_to(self, lease: str) -> m.Route:
+        return self._routes.setdefault(lease, m.Route(lease))
 
     def _doubt_unless_explained(self, write: m.Write) -> None:
         """The watch has mostly delivered the other write by now, which saves a list."""
@@ -145,20 +153,22 @@ class Upkeep:
             return True
         return not own.leaving and (entry is None or self._seats.struck_at(seat) <= now)
 
-    def _next_write(self, own: tuple[int, Entry] | None, now: Instant) -> tuple[str, Record]:
-        seats, overview = self._seats, self._overview
+    def _due_fence(self, now: float) -> SeatFenced | None:
+        """Shard 6: once a fence has landed, no late renewal of that member can."""
+        seats = self._seats
         for seat, record in seats.held.items():
-            if seats.free_at[seat] <= now.time:
-                # Shard 6: the fence. Once it has landed, no late renewal of that member can.
-                self._chores_since = -inf  # Whoever fences also strikes, without waiting again.
-                return self._names.seat(seat), released(record, now.wall)
+            if seats.free_at[seat] <= now:
+                has_died = seats.views[seat].holder_has_died(now)
+                return SeatFenced(seat, record.spec.holder or "", record.version, has_died)
+        return None
+
+    def _next_table(self, own: tuple[int, Entry] | None, now: float) -> Record:
+        seats, overview = self._seats, self._overview
         members = {
-            seat: each
-            for seat, each in overview.members.items()
-            if now.time < seats.struck_at(seat)
+            seat: each for seat, each in overview.members.items() if now < seats.struck_at(seat)
         }
-        if own and self._changes_own_entry(*own, now.time):
+        if own and self._changes_own_entry(*own, now):
             members[own[0]] = own[1]
         table = overview.table or Table.empty(next(iter(members.values())).count)
         text = table_text(replanned(table, members))
-        return self._names.table, attrs.evolve(overview.table_record, table=text)
+        return attrs.evolve(overview.table_record, table=text)
