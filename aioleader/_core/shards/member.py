@@ -33,7 +33,7 @@ from aioleader._core.shards.names import MOST_SEATS, LeaseNames
 from aioleader._core.shards.overview import Overview
 from aioleader._core.shards.seating import Seating
 from aioleader._core.shards.table import Entry, Unreadable
-from aioleader._core.shards.upkeep import Upkeep
+from aioleader._core.shards.upkeep import OwnSeat, Upkeep
 from aioleader._core.timing import Instant, Timing
 
 LEAST_GRACE = 0.5
@@ -293,10 +293,10 @@ class Member:
             self._follow_table(term, seat)
             self._update_entry(term)
             self._actions += term.checkpoints.send(now)
-            self._actions += self._upkeep.act((seat, term.entry), term.claims, self._now)
+            self._actions += self._upkeep.act(OwnSeat(seat, term.entry, term.claims), self._now)
             times += [inf if term.entry.settled else term.settles_at, term.claims.wake_at]
             times += [term.checkpoints.wake_at, self._upkeep.wake_at]
         elif not self._stopped and self.role is Role.FOLLOWER:  # Else it might fence its own work.
-            self._actions += self._upkeep.act(None, None, self._now)
+            self._actions += self._upkeep.act(None, self._now)
             times.append(self._upkeep.wake_at)
         self.wake_at = min(*times, self.campaign.wake_at if self.campaign else inf)

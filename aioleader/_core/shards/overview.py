@@ -91,8 +91,11 @@ class Overview:
     def doubt(self) -> None:
         self._in_doubt = True
 
-    def list_at(self, now: float) -> float:
-        """Shard 10: when to list. At rest that is never, since the watch tells all."""
+    def schedule_list(self, now: float) -> float:
+        """Shard 10: returns when to list. At rest that is never, since the watch tells all.
+
+        The first call that finds the seats and the table at odds starts the wait for them to agree.
+        """
         if self._in_doubt:
             return -inf
         timing, listed_at = self._timing, self.listed_at
@@ -103,8 +106,8 @@ class Overview:
             self._unrest_since = inf
         else:
             self._unrest_since = min(self._unrest_since, now)
-            settled_by = self._unrest_since + timing.retry_period
-            times.append(max(settled_by, listed_at + timing.lease_duration / 2))
+            agree_by = self._unrest_since + timing.retry_period
+            times.append(max(agree_by, listed_at + timing.lease_duration / 2))
         return min(times, default=inf)
 
     def _is_at_rest(self) -> bool:

@@ -30,6 +30,15 @@ TURNS_IN_A_PERIOD = 64
 such share of the retry period, which is a few round trips, and then does whatever is left."""
 
 
+@attrs.frozen
+class OwnSeat:
+    """This member, while it holds a term."""
+
+    seat: int
+    entry: Entry
+    claims: Claims
+
+
 class Upkeep:
     def __init__(
         self, names: LeaseNames, overview: Overview, timing: Timing, jitter: float
@@ -78,17 +87,14 @@ class Upkeep:
         pause = backoff(self._setbacks, self._turn / 4, self._longest_pause)
         self._pause_until = now + pause * (1 - self._jitter / 2)
 
-    def act(
-        self, own: tuple[int, Entry] | None, claims: Claims | None, now: Instant
-    ) -> list[m.Action]:
-        """`own` is this member's seat and entry, while it holds a term."""
+    def act(self, own: OwnSeat | None, now: Instant) -> list[m.Action]:
         overview, retries = self._overview, self.retries
         if self._failed_write and now.time >= self._pause_until:
             self._doubt_unless_explained(self._failed_write)
         # After a failure, a list finds out when it is over.
-        must_list = retries.failures.error or (claims and claims.needs_list)
-        list_at = -inf if must_list else overview.list_at(now.time)
-        write_at = inf if overview.listed_at == -inf else self._write_at(own, now.time)
+        must_list = retries.failures.error or (own and own.claims.needs_list)
+        list_at = -inf if must_list else overview.schedule_list(now.time)
+        write_at = inf if overview.listed_at == -inf else self._schedule_write(own, now.time)
         if write_at > now.time:
             self._write_error = None
         write_at = max(write_at, self._pause_until)
@@ -104,7 +110,7 @@ class Upkeep:
         }
         self.wake_at = retries.due_at
         if now.time >= list_at:
-            after_claim = claims.version if claims else 0
+            after_claim = own.claims.version if own else 0
             return [m.ListLeases(sightings=overview.sightings, after_claim=after_claim, **common)]
         if fence := self._due_fence(now.time):
             self._chores_since = -inf  # Whoever fences also strikes, without waiting again.
@@ -125,11 +131,12 @@ class Upkeep:
         if any((record.uid, record.version) == condition for record in known):
             self._overview.doubt()
 
-    def _write_at(self, own: tuple[int, Entry] | None, now: float) -> float:
+    def _schedule_write(self, own: OwnSeat | None, now: float) -> float:
+        """Returns when to write. The first call that finds a chore starts the wait for our turn."""
         seats, overview = self._seats, self._overview
         due = list(seats.free_at.values())
         if overview.unreadable is not Unreadable.NEWER:
-            if own and self._changes_own_entry(*own, now):
+            if own and self._changes_own_entry(own.seat, own.entry, now):
                 return -inf
             due += map(seats.struck_at, seats.gone)
             if overview.unreadable and overview.table:
@@ -141,7 +148,7 @@ class Upkeep:
         self._chores_since = min(self._chores_since, now)
         if any(seats.views[seat].holder_has_died(now) for seat in seats.held):
             return -inf  # Only a few follow each member, so the lowest seat's may not know.
-        ahead = sum(now < at for seat, at in seats.silent_at.items() if not own or seat < own[0])
+        ahead = sum(now < at for seat, at in seats.silent_at.items() if not own or seat < own.seat)
         return self._chores_since + ahead * self._turn
 
     def _changes_own_entry(self, seat: int, own: Entry, now: float) -> bool:
@@ -162,13 +169,13 @@ class Upkeep:
                 return SeatFenced(seat, record.spec.holder or "", record.version, has_died)
         return None
 
-    def _next_table(self, own: tuple[int, Entry] | None, now: float) -> Record:
+    def _next_table(self, own: OwnSeat | None, now: float) -> Record:
         seats, overview = self._seats, self._overview
         members = {
             seat: each for seat, each in overview.members.items() if now < seats.struck_at(seat)
         }
-        if own and self._changes_own_entry(*own, now):
-            members[own[0]] = own[1]
+        if own and self._changes_own_entry(own.seat, own.entry, now):
+            members[own.seat] = own.entry
         table = overview.table or Table.empty(next(iter(members.values())).count)
         text = table_text(replanned(table, members))
         return attrs.evolve(overview.table_record, table=text)

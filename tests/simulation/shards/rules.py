@@ -172,14 +172,14 @@ MUTANTS = [
     ),
     Mutant(
         "shard 5: a table is put back",
-        Upkeep._write_at,
+        Upkeep._schedule_write,
         "due.append(-inf)",
         "pass",
         upkeep.test_a_deleted_table_is_put_back_by_the_lowest_seat_and_work_goes_on,
     ),
     Mutant(
         "shard 5: the lowest seat goes first",
-        Upkeep._write_at,
+        Upkeep._schedule_write,
         " + ahead * self._turn",
         "",
         upkeep.test_a_deleted_table_is_put_back_by_the_lowest_seat_and_work_goes_on,
@@ -200,7 +200,7 @@ MUTANTS = [
     ),
     Mutant(
         "shard 5: a newer table is left alone",
-        Upkeep._write_at,
+        Upkeep._schedule_write,
         "overview.unreadable is not Unreadable.NEWER",
         "True",
         upkeep.test_a_table_of_a_newer_format_is_left_alone_and_gives_no_shard,
@@ -235,7 +235,7 @@ MUTANTS = [
     ),
     Mutant(
         "shard 6: a silent member is fenced",
-        Upkeep._write_at,
+        Upkeep._schedule_write,
         "list(seats.free_at.values())",
         "[]",
         upkeep.test_a_silent_member_is_fenced_after_its_duration_and_then_struck,
@@ -266,7 +266,7 @@ MUTANTS = [
     ),
     Mutant(
         "shard 6: which does not wait for its turn",
-        Upkeep._write_at,
+        Upkeep._schedule_write,
         "seats.views[seat].holder_has_died(now)",
         "False",
         upkeep.test_proof_of_death_lets_whoever_has_it_fence_at_once,
@@ -281,7 +281,7 @@ MUTANTS = [
     ),
     Mutant(
         "shard 6: a member that has ended is struck",
-        Upkeep._write_at,
+        Upkeep._schedule_write,
         "map(seats.struck_at, seats.gone)",
         "[]",
         upkeep.test_a_silent_member_is_fenced_after_its_duration_and_then_struck,
@@ -489,7 +489,7 @@ MUTANTS = [
     ),
     Mutant(
         "shard 10: after silence",
-        Overview.list_at,
+        Overview.schedule_list,
         "if at > listed_at",
         "if False",
         upkeep.test_a_seat_that_is_silent_for_half_a_duration_leads_to_a_list,
@@ -510,14 +510,14 @@ MUTANTS = [
     ),
     Mutant(
         "shard 10: without a watch",
-        Overview.list_at,
+        Overview.schedule_list,
         "not self.watch_is_live",
         "False",
         upkeep.test_a_member_that_may_not_watch_lists_in_each_retry_period,
     ),
     Mutant(
         "shard 10: and never at rest",
-        Overview.list_at,
+        Overview.schedule_list,
         "self._is_at_rest()",
         "False",
         upkeep.test_at_rest_each_member_sends_one_request_in_each_retry_period,
