@@ -125,7 +125,7 @@ class Campaign:
         return self._term.role in (Role.LEADER, Role.STEPPING_DOWN)
 
     @property
-    def settled(self) -> bool:
+    def holds_nothing(self) -> bool:
         """Whether no work runs, and no claim of ours stands or can still land."""
         idle = self.role is Role.FOLLOWER and not self._writes.pending
         return idle and not self._writes.may_release(self.view.record)
@@ -455,7 +455,7 @@ class Campaign:
             )
             retries.hurry(now, hedge_delay=RELEASE_BOUND / 4 + self.round_trip)
         hopeless = now >= retries.failures.lasting_refusal_at
-        return self.settled or hopeless or now >= self._departure.give_up_at(now)
+        return self.holds_nothing or hopeless or now >= self._departure.give_up_at(now)
 
     def _write_at(self) -> float:
         """When to renew, to save or to acquire."""

@@ -1,4 +1,4 @@
-"""Carries out what a `Campaign` asks for, through two interfaces.
+"""Carries out what a state machine asks for, through two interfaces.
 
 The runtime implements them on asyncio, and the simulation on its own clock and network. So both
 run every action in the same way, and what the simulation shows holds in production too.
@@ -73,23 +73,23 @@ class Terms(Protocol):
 
 
 class Runner:
-    def __init__(self, campaign: Machine, host: Host, terms: Terms) -> None:
-        self._campaign, self._host, self._terms = campaign, host, terms
+    def __init__(self, machine: Machine, host: Host, terms: Terms) -> None:
+        self._machine, self._host, self._terms = machine, host, terms
 
     def step(self, event: m.Event) -> None:
         """Not re-entrant: an event that an action causes has to wait until this has returned."""
-        campaign = self._campaign
-        if campaign.holding and self._terms.seen_lapsed:
+        machine = self._machine
+        if machine.holding and self._terms.seen_lapsed:
             self._advance(m.StepDown(LossReason.DEADLINE))  # Holder 2: nothing revives it.
         self._advance(event)
-        if campaign.role in (Role.STEPPING_DOWN, Role.OUSTED) and not self._terms.work_runs:
+        if machine.role in (Role.STEPPING_DOWN, Role.OUSTED) and not self._terms.work_runs:
             self._terms.retire()
             self._advance(m.WorkEnded())
-        self._host.set_timer(inf if campaign.finished else campaign.wake_at)
+        self._host.set_timer(inf if machine.finished else machine.wake_at)
 
     def _advance(self, event: m.Event) -> None:
-        if not self._campaign.finished:
-            for action in self._campaign.step(event, self._host.now()):
+        if not self._machine.finished:
+            for action in self._machine.step(event, self._host.now()):
                 self._perform(action)
 
     def _perform(self, action: m.Action) -> None:

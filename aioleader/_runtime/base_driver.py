@@ -11,7 +11,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from contextlib import suppress
 from math import inf
-from typing import Generic, TypeVar
 
 from aioleader._aio import Tasks, log, wait_uncancellable
 from aioleader._core import messages as m
@@ -27,37 +26,36 @@ from aioleader._runtime.options import Options
 from aioleader._runtime.term_manager import TermManager
 from aioleader.backends._process_hooks import ProcessHooks
 
-M_co = TypeVar("M_co", bound=Machine, covariant=True)
 Result = Record | Listing | Conflict | None
 
 
-class BaseDriver(ABC, Generic[M_co]):
+class BaseDriver(ABC):
     """The runtime's `Host` (see `_core/runner.py`), for one run of an election or of shards."""
 
     def __init__(
         self,
         options: Options,
         identity: str,
-        campaign: M_co,
+        machine: Machine,
         clock: Clock,
         observers: Sequence[Observer],
         hooks: ProcessHooks,
     ) -> None:
         self.options, self.identity, self.clock = options, identity, clock
-        self.campaign = campaign
+        self.machine = machine
         self._observers, self._hooks = observers, hooks
         self.terms = self._make_terms()
         self._until_ready: list[m.Event] | None = []
         self.loop_turn = 0.0
         """How long the last request had to wait for the event loop."""
         self.crash: AioleaderError | None = None
-        """Set by a bug of ours. The campaign gets no more events, and the work is cancelled."""
+        """Set by a bug of ours. The machine gets no more events, and the work is cancelled."""
         self.killed = False
         """As `crash`, but by `FakeCluster.kill`, and in silence."""
         self.done: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._stopped = False
         self._last_purpose: Purpose | None = None
-        self._runner = Runner(self.campaign, self, self.terms)
+        self._runner = Runner(self.machine, self, self.terms)
         self._pid = os.getpid()
         self._events: list[m.Event] = []
         self._timer: asyncio.TimerHandle | None = None
@@ -80,7 +78,7 @@ class BaseDriver(ABC, Generic[M_co]):
 
     @property
     def is_live(self) -> bool:
-        """Whether the campaign still gets events, so that what it knows is current."""
+        """Whether the machine still gets events, so that what it knows is current."""
         return not (self.crash or self.killed or self.done.done())
 
     def loop_is_closing(self) -> bool:
@@ -128,7 +126,7 @@ class BaseDriver(ABC, Generic[M_co]):
         self.feed(m.Watching(live))
 
     def feed_when_ready(self, event: m.Event) -> None:
-        """The first event sets the campaign going, and the slow part of opening the store would
+        """The first event sets the machine going, and the slow part of opening the store would
         then pass for a server that does not answer."""
         if self._until_ready is None:
             self.feed(event)
@@ -167,7 +165,7 @@ class BaseDriver(ABC, Generic[M_co]):
         elif not self.terms.work_runs:
             self.terms.retire()
         gives_up = self.crash or (self.killed and self._stopped)
-        if self.campaign.finished or (gives_up and not self.terms.term):
+        if self.machine.finished or (gives_up and not self.terms.term):
             self.done.set_result(None)
         elif isinstance(event, m.Queued | m.Leaving):
             return  # Under load these are many. Whatever they set off, the next step shows.
@@ -186,7 +184,7 @@ class BaseDriver(ABC, Generic[M_co]):
             self.set_timer(inf)
             self.feed(m.Tick())
 
-    # What the campaign asks for.
+    # What the machine asks for.
 
     def now(self) -> Instant:
         return self.clock.instant()

@@ -155,7 +155,7 @@ class Candidate(Participant["Driver"]):
         with suppress(TimeoutError):
             async with asyncio.timeout(RELEASE_BOUND):
                 await self.changed.until(
-                    lambda: driver.campaign.settled or driver.terms.term or driver.done.done()
+                    lambda: driver.campaign.holds_nothing or driver.terms.term or driver.done.done()
                 )
 
     async def _invite(self, driver: Driver, term: TermState, to: str) -> None:

@@ -19,7 +19,7 @@ REPLY_GRACE = 0.2
 would close its connection, and cost the next election that stops a handshake."""
 
 
-class Driver(BaseDriver[Campaign]):
+class Driver(BaseDriver):
     def __init__(
         self,
         options: Options,
@@ -31,8 +31,10 @@ class Driver(BaseDriver[Campaign]):
     ) -> None:
         self.store = store
         seed, preference = secrets.randbits(64), options.preference
-        campaign = Campaign(identity, options.address, options.timing, seed, preference=preference)
-        super().__init__(options, identity, campaign, clock, observers, hooks)
+        self.campaign = Campaign(
+            identity, options.address, options.timing, seed, preference=preference
+        )
+        super().__init__(options, identity, self.campaign, clock, observers, hooks)
 
     def _make_terms(self) -> TermManager:
         saved, feed = self.campaign.saved, self.feed
@@ -58,7 +60,7 @@ class Driver(BaseDriver[Campaign]):
         return await self._read_or_write(self.store, request, need)
 
     def _grace_for_requests(self) -> float:
-        released = self._last_purpose is Purpose.RELEASE and self.campaign.settled
+        released = self._last_purpose is Purpose.RELEASE and self.campaign.holds_nothing
         return REPLY_GRACE if released else 0
 
     def rewatch(self, silent_for: float) -> None:

@@ -75,7 +75,7 @@ class ElectionLog(Observer):
         self._log_wait()
         if not self._driver.done.done():
             return
-        if self._campaign.settled:
+        if self._campaign.holds_nothing:
             self._say(logging.INFO, "left the election, holding nothing")
         else:
             self._say(logging.WARNING, "left without a confirmed release; the Lease will expire")

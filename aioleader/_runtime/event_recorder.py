@@ -20,7 +20,7 @@ class EventRecorder(Observer):
 
     def stepped(self) -> None:
         # An end is recorded only after the release, to keep it off the path of the handover.
-        if self._leading_on and self._campaign.settled:
+        if self._leading_on and self._campaign.holds_nothing:
             self._record_end()
 
     def _record_end(self) -> None:

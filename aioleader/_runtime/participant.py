@@ -25,7 +25,6 @@ from aioleader.backends._choice import choose_backend
 
 if TYPE_CHECKING:
     from aioleader._core.proofs import Proofs
-    from aioleader._core.runner import Machine
     from aioleader._core.store import Store
     from aioleader._runtime.base_driver import BaseDriver
     from aioleader._runtime.options import Options
@@ -33,7 +32,7 @@ if TYPE_CHECKING:
     from aioleader.backends import Backend
     from aioleader.backends._process_hooks import ProcessHooks
 
-D = TypeVar("D", bound="BaseDriver[Machine]")
+D = TypeVar("D", bound="BaseDriver")
 
 
 class Participant(Observer, ABC, Generic[D]):

@@ -58,7 +58,7 @@ class SeatTermManager(TermManager):
         super().retire()
 
 
-class ShardDriver(BaseDriver[Member]):
+class ShardDriver(BaseDriver):
     """`on_started` gets each shard and its term, to start the jobs."""
 
     def __init__(
@@ -74,8 +74,8 @@ class ShardDriver(BaseDriver[Member]):
     ) -> None:
         self.leases, self._on_started = leases, on_started
         seed = secrets.randbits(64)
-        member = Member(identity, options.address, options.timing, seed, shard_options)
-        super().__init__(options, identity, member, clock, observers, hooks)
+        self.member = Member(identity, options.address, options.timing, seed, shard_options)
+        super().__init__(options, identity, self.member, clock, observers, hooks)
 
     def _make_terms(self) -> TermManager:
         self._seat_terms = SeatTermManager(
@@ -99,7 +99,7 @@ class ShardDriver(BaseDriver[Member]):
         return dict(shards.owned) if seat and shards and seat.leads else {}
 
     async def _prepare_and_watch(self) -> None:
-        table = await self.leases.store(self.campaign.options.names.table)
+        table = await self.leases.store(self.member.options.names.table)
         await table.prepare()
         if not self.done.done():
             self.leases.directory.watch(self, checked=True)
@@ -120,7 +120,7 @@ class ShardDriver(BaseDriver[Member]):
         return await self._read_or_write(store, request, need)
 
     async def _list(self) -> Listing:
-        names = self.campaign.options.names
+        names = self.member.options.names
         listing = await self.leases.directory.list(timeout=self.options.timing.renew_deadline)
         for name, why in listing.unreadable.items():
             if name == names.table or names.seat_number(name) is not None:
@@ -141,7 +141,7 @@ class ShardDriver(BaseDriver[Member]):
             self._seat_terms.shards = ShardTerms(
                 seat,
                 cast(SeatWork, seat.work),
-                lambda shard, _: self.campaign.saved(shard),
+                lambda shard, _: self.member.saved(shard),
                 self.feed,
                 self._on_shard_ended,
             )

@@ -25,7 +25,7 @@ SEAT_EXPLANATIONS = EXPLANATIONS | {
 
 class ShardLog(Observer):
     def __init__(self, driver: ShardDriver) -> None:
-        self._driver, self._member = driver, driver.campaign
+        self._driver, self._member = driver, driver.member
         self._failures, self._slowness = FailureLog(), SlownessLog(driver.options)
         # What the log last said, so that it says only what has changed.
         self._error: object = None
@@ -103,7 +103,7 @@ class ShardLog(Observer):
         self._waiting = waiting
         if self._driver.done.done():
             campaign = self._member.campaign
-            if campaign is None or campaign.settled:
+            if campaign is None or campaign.holds_nothing:
                 self._say(logging.INFO, "left the shards, holding nothing")
             else:
                 self._say(logging.WARNING, "left without a confirmed release; the seat will expire")

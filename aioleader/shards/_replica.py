@@ -96,7 +96,7 @@ class Replica(Participant[ShardDriver]):
         driver = self.driver
         if driver is None or not driver.is_live:
             return None
-        member = driver.campaign
+        member = driver.member
         if member.overview.table is None or (member.error and not member.holding):
             return None
         owners = []
@@ -108,7 +108,7 @@ class Replica(Participant[ShardDriver]):
     def count_unowned(self) -> int:
         """For how many shards this replica knows no owner. It is quicker than a report."""
         owners = self._owners()
-        table = self.driver.campaign.overview.table if self.driver else None
+        table = self.driver.member.overview.table if self.driver else None
         if owners is None or table is None:
             return self.shard_options.count
         return _unowned(owners, table.count).bit_count()
@@ -120,7 +120,7 @@ class Replica(Participant[ShardDriver]):
         this_replica = Owner(driver.identity, self.options.address)
         if (term := driver.shard_terms.get(shard)) and term.leads:
             return this_replica
-        table = driver.campaign.overview.table
+        table = driver.member.overview.table
         if table is None or table.count != self.shard_options.count:
             return None
         for owner, mask in self._owners() or []:
@@ -134,7 +134,7 @@ class Replica(Participant[ShardDriver]):
         report = ShardsReport(name=self.options.name, identity=self.identity, count=count)
         if driver is None:
             return report
-        member, seat = driver.campaign, driver.terms.term
+        member, seat = driver.member, driver.terms.term
         seat_term = member.term
         is_stuck = bool(seat_term and seat_term.claims.stuck) or bool(seat and seat.overruns)
         report = attrs.evolve(

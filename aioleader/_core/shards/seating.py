@@ -34,7 +34,7 @@ class Seating:
         if campaign and self.seat is not None:
             if campaign.role is not Role.FOLLOWER:
                 self._tries = 0
-            if not campaign.settled or seats.is_free(self.seat, now):
+            if not campaign.holds_nothing or seats.is_free(self.seat, now):
                 return None
         self.seat = self.campaign = self.route = None
         if overview.listed_at == -inf:
