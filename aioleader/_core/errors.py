@@ -113,7 +113,7 @@ EXPLANATIONS = {
     LossReason.DELETED: "the Lease was deleted",
     LossReason.OVERWRITTEN: "another writer changed the Lease",
     LossReason.RESIGNED: "it was asked to resign",
-    LossReason.STOPPED: "the election was stopped",
+    LossReason.STOPPED: "it was stopped",
     LossReason.JOB_FAILED: "a job raised",
     LossReason.INTERNAL_ERROR: "aioleader met an unexpected error",
     LossReason.MOVED: "the shard moves to another replica",

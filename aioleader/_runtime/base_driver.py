@@ -32,6 +32,8 @@ Result = Record | Listing | Conflict | None
 class BaseDriver(ABC):
     """The runtime's `Host` (see `_core/runner.py`), for one run of an election or of shards."""
 
+    _crash_message: str
+
     def __init__(
         self,
         options: Options,
@@ -175,9 +177,9 @@ class BaseDriver(ABC):
     def _on_crash(self, error: BaseException) -> None:
         """In doubt, stop leading. The state cannot be trusted, so the Lease is left to expire."""
         name = self.options.name
-        log.error("%s: the election crashed", name, exc_info=error)
+        log.error("%s: %s", name, self._crash_message, exc_info=error)
         if not self.crash:
-            self.crash = AioleaderError(f"the election for {name} crashed: {error!r}")
+            self.crash = AioleaderError(f"{name}: {self._crash_message}: {error!r}")
             self.crash.__cause__ = error
             with suppress(Exception):  # The work is cancelled before anything that could raise.
                 self.terms.end(m.End(LossReason.INTERNAL_ERROR, lost=True))

@@ -20,6 +20,8 @@ would close its connection, and cost the next election that stops a handshake.""
 
 
 class Driver(BaseDriver):
+    _crash_message = "the election crashed"
+
     def __init__(
         self,
         options: Options,

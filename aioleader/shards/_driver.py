@@ -61,6 +61,8 @@ class SeatTermManager(TermManager):
 class ShardDriver(BaseDriver):
     """`on_started` gets each shard and its term, to start the jobs."""
 
+    _crash_message = "the shards crashed"
+
     def __init__(
         self,
         options: Options,
