@@ -3,39 +3,30 @@
 import logging
 from math import inf
 
-from aioleader._aio import log
 from aioleader._core import messages as m
 from aioleader._core.campaign import Role
 from aioleader._core.errors import EXPLANATIONS, VOLUNTARY, BackendError, LossReason
 from aioleader._core.names import printable
 from aioleader._runtime.driver import Driver
-from aioleader._runtime.observers import Observer
-from aioleader._runtime.slowness import SlownessLog
+from aioleader._runtime.driver_log import DriverLog
 from aioleader._runtime.term_state import TermState
 
 FAR_LONGER = 4
 """A wait of more than so many of our own durations is worth a warning."""
 
 
-class ElectionLog(Observer):
+class ElectionLog(DriverLog):
     def __init__(self, driver: Driver) -> None:
-        self._name, self._timing = driver.options.name, driver.options.timing
-        self._identity = driver.identity
+        super().__init__(driver)
+        self._identity, self._timing = driver.identity, driver.options.timing
         self._driver, self._campaign = driver, driver.campaign
         # What the log last said, so that it says only what has changed.
         self._failing = False
         self._wait: object = None
-        self._slowness = SlownessLog(driver.options)
         self._say(logging.INFO, "campaigning as %s for %s", driver.identity, driver.store.place)
-
-    def _say(self, level: int, message: str, *args: object) -> None:
-        log.log(level, f"%s: {message}", self._name, *args)
 
     def began(self, term: TermState) -> None:
         self._say(logging.INFO, "leading as %s, with token %d", self._identity, term.token)
-
-    def renewed(self, latency: float) -> None:
-        self._say(logging.DEBUG, "renewed in %.0f ms", latency * 1000)
 
     def ended(self, term: TermState, reason: LossReason) -> None:
         if reason in VOLUNTARY:
@@ -48,9 +39,8 @@ class ElectionLog(Observer):
     def lost(self, term: TermState, reason: LossReason) -> None:
         why, record = EXPLANATIONS[reason], self._campaign.view.record
         if reason is LossReason.DEADLINE:
-            slowness = self._slowness.find(self._campaign.round_trip, self._driver.loop_turn)
-            causes = [self._campaign.error, *slowness.values()]
-            why += "".join(f" ({cause})" for cause in causes if cause)
+            campaign, loop_turn = self._campaign, self._driver.loop_turn
+            why += self._causes_of_delay(campaign.error, campaign.round_trip, loop_turn)
         elif reason is LossReason.OVERWRITTEN and record:
             why += f" (its holder is now '{printable(record.spec.holder or '')}')"
         self._say(logging.WARNING, "lost leadership: %s; cancelling the work", why)

@@ -13,25 +13,29 @@ _warned: WeakSet[Election | Shards] = WeakSet()
 
 
 def checked_report(election: Election) -> Report:
-    if candidate_of(election).backend is None and election not in _warned:
-        _warned.add(election)
-        log.warning(
+    if candidate_of(election).backend is None:
+        _warn_once(
+            election,
             "%s: the election was never started, so this replica cannot lead: use "
             "FastAPI(lifespan=election.lifespan), or election.running() in your own lifespan",
-            election.name,
         )
     return election.report()
 
 
 def checked_shards_report(shards: Shards) -> ShardsReport:
-    if replica_of(shards).backend is None and shards not in _warned:
-        _warned.add(shards)
-        log.warning(
+    if replica_of(shards).backend is None:
+        _warn_once(
+            shards,
             "%s: the shards were never started, so this replica can own none: use "
             "FastAPI(lifespan=shards.lifespan), or shards.running() in your own lifespan",
-            shards.name,
         )
     return shards.report()
+
+
+def _warn_once(about: Election | Shards, message: str) -> None:
+    if about not in _warned:
+        _warned.add(about)
+        log.warning(message, about.name)
 
 
 def refuse_shards(election: object, user: str) -> None:

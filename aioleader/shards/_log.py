@@ -2,7 +2,6 @@
 
 import logging
 
-from aioleader._aio import log
 from aioleader._component import FailureLog
 from aioleader._core import messages as m
 from aioleader._core.errors import EXPLANATIONS, VOLUNTARY, BackendError, LossReason
@@ -10,8 +9,7 @@ from aioleader._core.names import printable
 from aioleader._core.shards import messages as sm
 from aioleader._core.shards.masks import describe
 from aioleader._core.shards.table import Unreadable
-from aioleader._runtime.observers import Observer
-from aioleader._runtime.slowness import SlownessLog
+from aioleader._runtime.driver_log import DriverLog
 from aioleader._runtime.term_state import TermState
 from aioleader.shards._driver import ShardDriver
 from aioleader.shards._terms import stacks_of
@@ -23,10 +21,11 @@ SEAT_EXPLANATIONS = EXPLANATIONS | {
 }
 
 
-class ShardLog(Observer):
+class ShardLog(DriverLog):
     def __init__(self, driver: ShardDriver) -> None:
+        super().__init__(driver)
         self._driver, self._member = driver, driver.member
-        self._failures, self._slowness = FailureLog(), SlownessLog(driver.options)
+        self._failures = FailureLog()
         # What the log last said, so that it says only what has changed.
         self._error: object = None
         self._waiting: str | None = None
@@ -34,9 +33,6 @@ class ShardLog(Observer):
         self._fence: sm.SeatFenced | None = None
         count, place = self._member.options.count, driver.leases.directory.place
         self._say(logging.INFO, "sharing %d shards as %s, in %s", count, driver.identity, place)
-
-    def _say(self, level: int, message: str, *args: object) -> None:
-        log.log(level, f"%s: {message}", self._driver.options.name, *args)
 
     @property
     def _round_trip(self) -> float:
@@ -52,13 +48,9 @@ class ShardLog(Observer):
     def lost(self, term: TermState, reason: LossReason) -> None:
         why = SEAT_EXPLANATIONS[reason]
         if reason is LossReason.DEADLINE:
-            slowness = self._slowness.find(self._round_trip, self._driver.loop_turn)
-            causes = [self._member.error, *slowness.values()]
-            why += "".join(f" ({cause})" for cause in causes if cause)
+            error, loop_turn = self._member.error, self._driver.loop_turn
+            why += self._causes_of_delay(error, self._round_trip, loop_turn)
         self._say(logging.WARNING, "lost its seat: %s; cancelling the work of all shards", why)
-
-    def renewed(self, latency: float) -> None:
-        self._say(logging.DEBUG, "renewed in %.0f ms", latency * 1000)
 
     def refused(self, error: BackendError) -> None:
         self._say(logging.ERROR, "cannot take part in the shards: %s", error)
