@@ -47,19 +47,22 @@ async def test_shards_that_never_stop_saving_leave_turns_for_the_others(team, mo
         await asyncio.sleep(0.01)
         return await real_write(store, record, **options)
 
-    async def keep_saving(shard, term, key):
-        while True:
-            await term.save(key, 1)
-            saved.add(shard)
+    async def save(shard, term):
+        await term.save("at", now())
+        saved.add(shard)
 
     async def work(shard, term):
-        await asyncio.gather(keep_saving(shard, term, "a"), keep_saving(shard, term, "b"))
+        async with asyncio.TaskGroup() as saves:
+            while True:  # Faster than a write, so each answer finds the next save waiting.
+                saves.create_task(save(shard, term))
+                await asyncio.sleep(0.007)
 
     saved, real_write = set(), MemoryStore.write
     monkeypatch.setattr(MemoryStore, "write", write)
+    monkeypatch.setattr("aioleader._core.shards.checkpoints.MOST_AT_ONCE", 2)
     async with team:
-        await team.join("a", count=70, work=work)
-        assert len(saved) == 70
+        await team.join("a", count=3, work=work)
+        assert saved == {0, 1, 2}
 
 
 async def test_a_checkpoint_lease_that_never_answers_raises_in_the_end(team, checkpoints_fail):
