@@ -100,6 +100,30 @@ def test_the_successor_passes_a_frozen_leader_which_is_then_refused(
     assert invoices(database) == ["acme"]
 
 
+async def test_with_a_row_and_a_name_for_each_shard_only_its_own_successor_fences_it(
+    folder, database
+):
+    def fence_of(shard):
+        """The recipe, changed as "Fencing shards" says."""
+        path = folder / f"fence_{shard}.py"
+        path.write_text((folder / "fence.py").read_text().replace("billing", f"billing-{shard}"))
+        return SimpleNamespace(**runpy.run_path(str(path)))
+
+    async def bill(fence, token, customer):
+        async with fence.connect(token) as db, fence.fenced(db, token):
+            await db.execute("INSERT INTO invoices VALUES (%s)", [customer])
+
+    first, second = fence_of(1), fence_of(10)
+    async with first.connect(5) as db:
+        await bill(second, 20, "of another shard")
+        async with first.fenced(db, 5):
+            await db.execute("INSERT INTO invoices VALUES ('of the owner')")
+    await bill(first, 6, "of its successor")
+    with pytest.raises(first.Fenced):
+        await bill(first, 5, "stale")
+    assert invoices(database) == ["of another shard", "of the owner", "of its successor"]
+
+
 @pytest.mark.parametrize(("stale", "current"), [(9, 10), (2**62, 2**62 + 1)])
 async def test_a_stale_leader_cannot_end_its_successors_session(fence, database, stale, current):
     async def write_as_stale():
