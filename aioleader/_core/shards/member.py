@@ -37,6 +37,8 @@ from aioleader._core.shards.upkeep import OwnSeat, Upkeep
 from aioleader._core.timing import Instant, Timing
 
 LEAST_GRACE = 0.5
+"""Work needs a moment to unwind after its last cancel, so none counts as stuck before this. Else a
+grace of 0 would hold up each change of count. The cancel itself comes at the true grace."""
 
 
 @attrs.frozen
@@ -228,7 +230,6 @@ class Member:
         )
         options, timing = self.options, self._timing
         checkpoints = AllCheckpoints(options.names, options.count, timing)
-        # With no grace at all, even work that stops at once would count as stuck.
         claims = Claims(max(timing.shutdown_grace, LEAST_GRACE))
         settles_at = self._now.time + options.settle
         self.term = SeatTerm(entry, claims, checkpoints, settles_at)
