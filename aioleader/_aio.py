@@ -82,7 +82,7 @@ async def import_off_loop(module: str) -> None:
 
 
 @contextmanager
-def move_on_after(seconds: float) -> Iterator[anyio.CancelScope]:
+def move_on_after(seconds: float) -> "Iterator[anyio.CancelScope]":
     """anyio's. Its older releases swallow a `Task.cancel()` that coincides with its deadline."""
     task = asyncio.current_task()
     cancelling = task.cancelling() if task else 0

@@ -119,3 +119,11 @@ def test_importing_and_making_an_election_loads_no_client_and_no_extra():
         f"print(sorted({heavy} & set(sys.modules)))"
     )
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "[]\n"
+
+
+def test_importing_loads_none_of_what_anyio_puts_off():
+    program = (
+        "import sys, anyio; before = set(sys.modules); import aioleader;"
+        "print([name for name in set(sys.modules) - before if name.startswith('anyio')])"
+    )
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "[]\n"
