@@ -101,12 +101,12 @@ class Schedule:
     too_late: int
     """For `missed="skip"`: the milliseconds after which a slot is dropped."""
 
-    def plan(self, mark: Mark | None, now: int, unmarked_since: int | None = None) -> Step | Wait:
-        """`unmarked_since` is when this term first found no mark, if it has found none since. A
-        save of that first mark may have failed and yet land, and a later one would skip slots."""
+    def plan(self, mark: Mark | None, now: int, unsaved: Step | None = None) -> Step | Wait:
+        """`unsaved` is this term's last step, if its save failed. That may land all the same, and
+        a mark that starts from now would then pass over slots in silence."""
         rule = self.timetable.rule
         if mark is None:  # Schedule 5, as is the test of the rule below.
-            return Step(Mark(rule=rule, through=unmarked_since or now))
+            return unsaved or Step(Mark(rule=rule, through=now))
         if mark.attempt:
             return self._retry_or_abandon(mark)
         if mark.rule != rule:

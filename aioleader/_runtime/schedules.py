@@ -72,7 +72,7 @@ class ScheduledJob(Job, Observer):
         self._candidate, self._schedule = candidate, schedule
         self._election = candidate.options.name
         self._trying: Mark | None = None  # The try that runs, or that has just raised.
-        self._unmarked_since: dict[int, int] = {}  # By token, for the latest term only.
+        self._unsaved: dict[int, Step] = {}  # By token, for the latest term only.
         self._reported: Any = None  # The stored mark that the report shows.
 
     async def run(self, term: TermState) -> None:
@@ -81,9 +81,7 @@ class ScheduledJob(Job, Observer):
             if self._resigns_over_clock(term):
                 return
             mark = self._read_mark(term)
-            now, since = self._now(term), None if mark else self._unmarked_since.get(term.token)
-            self._unmarked_since = {} if mark else {term.token: since or now}
-            step = self._schedule.plan(mark, now, since)
+            step = self._schedule.plan(mark, self._now(term), self._unsaved.pop(term.token, None))
             if isinstance(step, Wait):
                 if self.report.state != "waiting":
                     self.update(state="waiting")
@@ -104,7 +102,9 @@ class ScheduledJob(Job, Observer):
             )
         if dropped := step.dropped:
             self._log_dropped(dropped)
+        self._unsaved = {term.token: step}
         await self._write_mark(term, step.mark)
+        self._unsaved = {}
         if dropped:
             abandoned = dropped.reason is DropReason.ABANDONED
             for observer in self.observers:

@@ -64,6 +64,12 @@ def test_a_new_schedule_starts_from_now():
     assert every_second().plan(None, 15_500).mark == attrs.evolve(FRESH, through=15_500)
 
 
+def test_with_no_mark_a_step_whose_save_failed_is_made_again():
+    for mark in (None, FRESH):  # The schedule is new, or a hand has removed its mark since.
+        failed = every_second().plan(mark, 11_000)
+        assert every_second().plan(None, 15_500, failed) == failed
+
+
 def test_a_changed_one_says_so_and_starts_from_the_later_of_now_and_its_mark():
     old = attrs.evolve(FRESH, rule={"every": 2})
     for now, start in [(15_500, 15_500), (5000, 10_000)]:

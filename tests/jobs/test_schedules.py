@@ -292,6 +292,22 @@ async def test_a_new_schedule_whose_first_mark_is_refused_for_a_while_skips_no_s
     assert [slot for _, slot, _ in runs] == [10, 20, 30, 40]
 
 
+async def test_a_removal_drops_no_slot_whose_record_failed_and_may_yet_land(
+    fake, replica, runs, monkeypatch
+):
+    async def fail(record):
+        opens_a_slot = "attempt" in (record.saved[Section.SCHEDULES].text or "")
+        if opens_a_slot and asyncio.get_running_loop().time() < 120:
+            raise BackendError("no answer")
+
+    intercept_writes(monkeypatch, fail)
+    async with replica("a").running():
+        await until(110)
+        annotate(fake, '{"v":1,"seq":9,"values":{}}', Section.SCHEDULES)
+        await until(250)
+    assert runs == [("a", 100, 1), ("a", 200, 1)]
+
+
 @pytest.mark.parametrize("stored", ["{", '{"v":1,"seq":9,"values":{"bill":{"through":"soon"}}}'])
 async def test_a_garbled_mark_runs_nothing_until_it_is_removed(
     fake, candidate, replica, runs, stored

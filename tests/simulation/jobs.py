@@ -97,14 +97,13 @@ class Jobs:
             yield self.make_save(Section.STATE, key, {})
 
     def scheduled(self, schedule, longest_run):
-        replica, unmarked_since = self._replica, None
+        replica, unsaved = self._replica, None
         while self._stopped_at is None and replica.conduct.valid:
             if abs(replica.wall - EPOCH - self._world.now) > LONGEST_CLOCK_ERROR:
                 replica.fail_job()
                 return
             stored = replica.campaign.saved(Section.SCHEDULES).values.get(SCHEDULE)
-            unmarked_since = None if stored else unmarked_since or self._now
-            step = schedule.plan(Mark.decode(stored), self._now, unmarked_since)
+            step, unsaved = schedule.plan(Mark.decode(stored), self._now, unsaved), None
             if isinstance(step, Wait):
                 yield min((step.until - self._now) / 1000, 2)
                 continue
@@ -113,6 +112,7 @@ class Jobs:
                 self._ledger.slots.logged.append((step.dropped.first, step.dropped.last))
             error = yield self._save_mark(step.mark)
             if error:
+                unsaved = step
                 yield PAUSE
             elif step.mark.attempt and replica.conduct.valid:
                 yield from self._try(schedule, step.mark, longest_run)

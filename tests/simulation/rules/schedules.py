@@ -117,9 +117,17 @@ MUTANTS = [
     Mutant(
         "schedule 5: a new one starts from now",
         Schedule.plan,
-        "since or now",
-        "since or now - 5000",
+        "through=now",
+        "through=now - 5000",
         stories.test_a_new_schedule_starts_from_now,
+    ),
+    Mutant(
+        "schedule 5: but not over a save that may yet land",
+        Schedule.plan,
+        "unsaved or ",
+        "",
+        stories.test_with_no_mark_a_step_whose_save_failed_is_made_again,
+        safety=True,
     ),
     Mutant(
         "schedule 5: a change is logged",
