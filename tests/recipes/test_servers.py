@@ -21,8 +21,7 @@ def test_litestar_hands_over_to_aiohttp_which_releases_too(python):
         server.signal(signal.SIGTERM)
         server.wait()
         assert server.find("^cleaning up")
-        assert server.find("left the election, holding nothing")
-        assert not server.find("Traceback|taking over")
+        assert not server.find("Traceback")
 
     first = start("litestar")
     first.wait_for("^tick")
@@ -32,3 +31,7 @@ def test_litestar_hands_over_to_aiohttp_which_releases_too(python):
     stop(first)
     second.wait_for("^tick")
     stop(second)
+    # The successor tells of the first release. Litestar logs from a thread, which may not get to
+    # its last line before uvicorn ends the process.
+    assert not second.find("taking over")
+    assert second.find("left the election, holding nothing")
