@@ -21,6 +21,7 @@ CAUGHT_IN = {
     "follower 3: also after a deletion": "a restore",
     "save 3: an equal one is not": "saves, pods and everything",
     "schedule 1: but one is at most one": "saves on a sound network",
+    "schedule 5: but not over a save that may yet land": "saves",
     "proof 4: and a write over a Go namesake's": "an old term put back",
     "proof 4: whose longer duration is no hand's": "an old term put back",
 }
