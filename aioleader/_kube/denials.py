@@ -54,6 +54,12 @@ def admission_remedy(message: str) -> str | None:
 
 def rights_remedy(message: str) -> str | None:
     """The remedy if the server says that a right is missing."""
+    if re.fullmatch(_FORBIDDEN, message):
+        # An update that creates the Lease needs both rights, and Kubernetes 1.29 names only one.
+        return (
+            "An older server gives no reason if the right to `create` is missing. "
+            "Grant that right; `aioleader rbac` prints the Role"
+        )
     denied = _MISSING_RIGHT.match(message)
     if not denied:
         return None

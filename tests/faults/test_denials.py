@@ -10,6 +10,7 @@ from kubernetes_asyncio.client import Configuration
 from aioleader._kube.replies import Reply, failure
 from aioleader.backends import KubernetesBackend
 from tests.faults.front import reply
+from tests.support import binaries
 from tests.support.admission import dead_webhook, denying_policy, denying_webhook, full_quota
 from tests.support.ports import HOST
 from tests.support.waiting import eventually
@@ -74,8 +75,11 @@ async def test_a_webhook_that_is_down_is_named_and_is_no_refusal(
 
 async def test_a_missing_right_to_create_still_comes_with_its_command(new_account, candidate):
     error = await first_error(candidate(new_account("get update watch").backend()))
-    assert "cannot create" in str(error)
-    assert str(error).endswith("--service-account account-0` prints the Role")
+    if binaries.kubernetes_version() <= (1, 29):  # It names neither the right nor the user.
+        assert "`create` is missing. Grant that right; `aioleader rbac` prints" in str(error)
+    else:
+        assert "cannot create" in str(error)
+        assert str(error).endswith("--service-account account-0` prints the Role")
 
 
 async def test_a_request_without_credentials_is_not_told_to_get_a_role(
@@ -99,6 +103,7 @@ async def test_a_gateways_own_403_is_passed_on(front, candidate):
     [
         (403, FORBIDDEN + "cannot set an ownerRef on a resource you can't delete: , <nil>", "too"),
         (403, FORBIDDEN + "cannot set blockOwnerDeletion if an ownerReference", "`finalizers`"),
+        (403, FORBIDDEN, "`aioleader rbac` prints the Role"),
         (403, FORBIDDEN + "for a cause that is new to us", "new to us"),
         (403, FORBIDDEN + cannot("system:serviceaccount:shop:app", "delete"), "Grant that right"),
         (403, FORBIDDEN + cannot("alice", "get"), "which you must bind to that user"),

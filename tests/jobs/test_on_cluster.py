@@ -57,7 +57,8 @@ async def refusal_of_a_save(election, annotations, caplog, value):
 
 @pytest.mark.parametrize(
     "quote",
-    ["''", "value", "strings.quote(value)"],
+    # The last is CEL's strings.quote(), which Kubernetes 1.29 lacks.
+    ["''", "value", r"""'"' + value.replace('"', '\\"') + '"'"""],
     ids=["in its own words", "repeating the value", "quoting the value"],
 )
 async def test_a_save_that_a_policy_denies_raises_costs_no_term_and_logs_no_value(

@@ -11,11 +11,12 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import trustme
 
+from tests.support import binaries
 from tests.support.cluster import ApiError
 from tests.support.ports import HOST
 from tests.support.waiting import wait_until
 
-_API = "/apis/admissionregistration.k8s.io/v1"
+_API = "/apis/admissionregistration.k8s.io"
 
 
 def _match(namespace):
@@ -40,11 +41,13 @@ def _complaint(cluster, namespace, **metadata):
 
 @contextmanager
 def _installed(cluster, resource, name, **fields):
-    cluster.request("POST", f"{_API}/{resource}", {"metadata": {"name": name}, **fields})
+    is_beta = "admissionpolic" in resource and binaries.kubernetes_version() < (1, 30)
+    path = f"{_API}/{'v1beta1' if is_beta else 'v1'}/{resource}"
+    cluster.request("POST", path, {"metadata": {"name": name}, **fields})
     try:
         yield
     finally:
-        cluster.request("DELETE", f"{_API}/{resource}/{name}")
+        cluster.request("DELETE", f"{path}/{name}")
 
 
 def _webhook(cluster, namespace, name, client, **fields):

@@ -9,6 +9,7 @@ import fcntl
 import functools
 import os
 import platform
+import re
 import shutil
 import subprocess
 import sys
@@ -42,6 +43,13 @@ def find(program):
     if forced := os.environ.get("AIOLEADER_TEST_KUBERNETES"):
         return _cached(program, package, forced)
     return _on_this_machine(program) or _cached(program, package, DEFAULT_VERSION)
+
+
+@functools.cache
+def kubernetes_version():
+    """Return the API server's version, such as (1, 34)."""
+    printed = subprocess.check_output([find("kube-apiserver"), "--version"], text=True)
+    return tuple(map(int, re.search(r"v(\d+)\.(\d+)", printed).groups()))
 
 
 def python(version):

@@ -28,6 +28,11 @@ SCHEDULER_LOST = r"(?i)leaderelection lost"
 _HARNESS = "harness"  # Makes this module's own requests, which the audit log leaves out.
 _MASTERS = "system:masters"
 _RBAC = "rbac.authorization.k8s.io"
+# Before Kubernetes 1.30, admission policies are off by default.
+_BETA_POLICIES = (
+    "--feature-gates=ValidatingAdmissionPolicy=true",
+    "--runtime-config=admissionregistration.k8s.io/v1beta1=true",
+)
 _START_TIMEOUT = 120
 _START_ATTEMPTS = 5
 _KEEP_IDLE = 30  # The API server closes an idle connection after 90 s.
@@ -311,6 +316,7 @@ class Cluster:
             f"--audit-policy-file={self._directory / 'audit-policy.json'}",
             f"--audit-log-path={self._audit.path}",
             "--audit-log-maxsize=100000",  # Megabytes: the log must never rotate.
+            *(_BETA_POLICIES if binaries.kubernetes_version() < (1, 30) else ()),
         )
         wait_until(self._is_ready, _START_TIMEOUT)
 
