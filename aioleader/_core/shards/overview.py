@@ -102,6 +102,8 @@ class Overview:
         times = [at for at in self.seats.silent_at.values() if at > listed_at]
         if not self.watch_is_live:
             times.append(listed_at + timing.retry_period)
+            # A seat can seem to expire between two lists, and we would try to fence the living.
+            times += [at for at in self.seats.free_at.values() if at > listed_at]
         if self._is_at_rest():
             self._unrest_since = inf
         else:

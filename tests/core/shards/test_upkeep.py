@@ -354,6 +354,16 @@ def test_a_table_that_cannot_be_read_is_looked_at_again():
     assert b.shards == {2, 3}
 
 
+def test_a_member_that_polls_seldom_lists_before_it_takes_another_for_dead():
+    stage = Stage()
+    a, b = stage.join("a", 15, 10, 4, may_watch=False), stage.join("b", 4, 3, 2.4)
+    stage.wait(120)
+    assert not a.did(sm.SeatFenced)
+    b.exit()
+    stage.wait(4 + 4 + 1)  # Its next list, and then the duration.
+    assert a.shards == {0, 1, 2, 3}
+
+
 def test_a_member_that_may_not_watch_lists_in_each_retry_period():
     stage = Stage()
     a, b = stage.join("a", may_watch=False), stage.join("b")

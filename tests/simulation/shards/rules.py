@@ -490,8 +490,8 @@ MUTANTS = [
     Mutant(
         "shard 10: after silence",
         Overview.schedule_list,
-        "if at > listed_at",
-        "if False",
+        "silent_at.values() if at > listed_at",
+        "silent_at.values() if False",
         upkeep.test_a_seat_that_is_silent_for_half_a_duration_leads_to_a_list,
     ),
     Mutant(
@@ -514,6 +514,13 @@ MUTANTS = [
         "not self.watch_is_live",
         "False",
         upkeep.test_a_member_that_may_not_watch_lists_in_each_retry_period,
+    ),
+    Mutant(
+        "shard 10: and then before a fence",
+        Overview.schedule_list,
+        "self.seats.free_at.values()",
+        "()",
+        upkeep.test_a_member_that_polls_seldom_lists_before_it_takes_another_for_dead,
     ),
     Mutant(
         "shard 10: and never at rest",
