@@ -216,6 +216,15 @@ def test_a_restore_that_follows_a_deletion_starts_a_wait_too():
     assert view.free_at == 16 + 15
 
 
+def test_a_restore_that_takes_the_lease_away_is_waited_out_twice():
+    view = View(own_duration=15)
+    view.see(Record(uid="old", version=50), 50, now=0)
+    view.see(None, 0, now=1)  # A read that finds nothing has no version, so it may be a deletion.
+    assert view.free_at == 1 + 15
+    view.see(Record(uid="new", version=9), 9, now=16)  # And a restore may have come only now.
+    assert view.free_at == 16 + 15
+
+
 def test_a_claim_wiped_in_two_steps_is_waited_out_too():
     stage, _, b = unaware_holder()
     stage.store.edit(claim=None)

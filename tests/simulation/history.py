@@ -11,17 +11,19 @@ from tests.simulation.store import HAND
 from tests.simulation.world import World
 
 
-def liveness_bound(processes):
+def liveness_bound(processes, gone_after_restore=False):
     """How long after the last fault a leader is sure to have been confirmed.
 
     One duration may go by on an outdated view, until the takeover conflicts; a second one on the
     record that is read then; and a retry period before each, in back-off or between polls. Each
-    of the two takeovers also waits for its turn.
+    of the two takeovers also waits for its turn. A Lease that is gone after a restore shows its
+    lower version only once it is made anew, which starts a third wait.
     """
     duration = max(process.timing.lease_duration for process in processes)
     retry_period = max(process.timing.retry_period for process in processes)
     turn = max(process.longest_turn for process in processes)
-    return 2 * (duration + retry_period + turn) / min(process.rate for process in processes)
+    waits = 3 if gone_after_restore else 2
+    return waits * (duration + retry_period + turn) / min(process.rate for process in processes)
 
 
 class History:
@@ -34,6 +36,7 @@ class History:
         self.cast = make_cast(self.world, family)
         self.recovery = None  # The time from calm to a leader, as a share of the bound.
         self._stormy = True
+        self._gone_after_restore = False
 
     def run(self):
         """Raises `Violation` if a promise is broken."""
@@ -110,8 +113,9 @@ class History:
         world.disturb()
         world.note("", "no new faults from here on")
         world.judge.on_leader = self._on_leader
+        self._gone_after_restore = world.judge.has_restored and world.store.record is None
         while not world.over:
-            bound = liveness_bound(self.cast.everyone)
+            bound = self._bound()
             if (left := world.calm_at + bound - world.now) <= 1e-9:
                 raise Violation("liveness", f"no leader {bound} s after {world.calm_at:.3f}")
             world.run(left)
@@ -119,5 +123,8 @@ class History:
     def _on_leader(self, sent):
         world = self.world
         if sent > world.calm_at:
-            self.recovery = (world.now - world.calm_at) / liveness_bound(self.cast.everyone)
+            self.recovery = (world.now - world.calm_at) / self._bound()
             world.over = True
+
+    def _bound(self):
+        return liveness_bound(self.cast.everyone, self._gone_after_restore)
