@@ -9,6 +9,7 @@ from aioleader._core.timing import INT32_MAX, Instant, Timing
 from aioleader._core.view import View
 from tests.core.stage import Stage, pair, takes_over
 from tests.simulation import faults
+from tests.simulation.judge import Limit
 from tests.simulation.link import LOST
 from tests.simulation.store import HAND
 
@@ -223,6 +224,30 @@ def test_a_restore_that_takes_the_lease_away_is_waited_out_twice():
     assert view.free_at == 1 + 15
     view.see(Record(uid="new", version=9), 9, now=16)  # And a restore may have come only now.
     assert view.free_at == 16 + 15
+
+
+def old_write_put_back(stage, a):
+    old = stage.store.record
+    stage.wait(9)
+    a.link.cut()
+    stage.store.put_back(old)
+
+
+def test_a_write_that_is_put_back_is_waited_out_by_whoever_saw_a_later_one():
+    stage, a, b = pair()
+    old_write_put_back(stage, a)
+    assert takes_over(stage, b, after=15)
+    assert not stage.judge.excused
+
+
+def test_but_to_a_follower_that_saw_none_it_looks_like_a_change_of_metadata():
+    stage, a, b = pair()
+    b.link.cut()
+    old_write_put_back(stage, a)
+    b.link.heal()
+    stage.until(17)
+    assert b.leads
+    assert stage.judge.excused == {Limit.RENEWALS_UNDONE: 1}
 
 
 def test_a_claim_wiped_in_two_steps_is_waited_out_too():

@@ -24,6 +24,7 @@ class Limit(StrEnum):
     NEVER_SAW = "the claim was wiped by hand, and the successor never saw it"
     MISSED_WIPING = "the claim was wiped by hand, and the successor saw only who came next"
     FORGED_RELEASE = "a hand made the Lease look released"
+    RENEWALS_UNDONE = "a hand put back the write that the successor had seen last"
     RESTORE = "a restore took back the claim, and the successor could not tell"
     VERSION_REUSED = "after a restore, a write met its version on another record"
     GO_TOOK = "a Go replica took a Lease that was deleted, blanked, shortened or given its name"
@@ -60,6 +61,7 @@ class Judge:
         if by is HAND:
             if original := record and self._written.get(write_key(record)):
                 commit.tenure, commit.sent = original.tenure, original.sent
+                commit.tenure.rewound |= original.sent < commit.tenure.last_sent
             self._note_damage(commit, by)
             self._note_relapse(commit)
             self._note_put_back(commit)
@@ -71,6 +73,7 @@ class Judge:
         if record.spec.holder:
             commit.tenure = self._tenure_of(record, last, by)
             commit.sent = self.first_sent.get((by, record.spec), 0.0)
+            commit.tenure.last_sent = max(commit.tenure.last_sent, commit.sent)
             self._written[write_key(record)] = commit
             self._tenure_by_spec[write_key(record)[1:]] = commit.tenure
             self.stamped_by[record.spec.renewed] = by
@@ -149,6 +152,8 @@ class Judge:
         at_work = victim in self._working and victim.expiry > self._now
         if not at_work or not successor or self.has_restored:
             return
+        if victim.rewound and successor.term and successor.term not in self.hasty:
+            return  # If the two then work at once, that is judged as an overlap.
         if successor.term or (victim.term and not victim.blanked):
             raise Violation("sound claim", f"{successor.owner} takes it from {victim.owner}")
 
@@ -234,7 +239,7 @@ class Judge:
         if victim.undone:
             return Limit.RESTORE
         if knows is Knows.CLAIM and not victim.released_by:
-            return None
+            return victim.rewound and Limit.RENEWALS_UNDONE
         if victim.wiped and victim not in self._go_wiped and not knows:
             return Limit.NEVER_SAW
         if victim.released_by:

@@ -17,6 +17,7 @@ class Tenure:
     term: str | None  # A Go replica has none.
     first: float  # When its first and its latest write were committed.
     last: float
+    last_sent: float = 0.0  # When that latest write was first sent.
     token: int | None = None
     expiry: float = 0.0
     # What others did to its claim.
@@ -24,6 +25,7 @@ class Tenure:
     blanked: bool = False  # The spec alone no longer tells anyone to wait for it.
     wiped: bool = False  # Nor does the annotation.
     undone: bool = False  # A restore took back one of its writes.
+    rewound: bool = False  # A hand put one of its writes back over a later one.
     overrun_blindly: bool = False  # By a write that was meant for the version before a restore.
     released_by: object = None  # Who made the Lease look released in its stead.
 
