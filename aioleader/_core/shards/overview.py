@@ -114,7 +114,10 @@ class Overview:
 
     def _is_at_rest(self) -> bool:
         """Whether each seat claims what the table gives it. If not, we may have missed a change."""
-        return bool(self.table and not self.unreadable and self.table.masks == self.seats.masks)
+        if not self.table or self.unreadable:
+            return False
+        # A seat with no shards may be missing from the table for long, and no list would mend that.
+        return not any(mask for _, mask in self.table.masks.items() ^ self.seats.masks.items())
 
     def owned(self, now: float) -> dict[int, int]:
         """Who has which shards, by seat, as far as is known."""

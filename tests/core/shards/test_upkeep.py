@@ -341,6 +341,22 @@ def test_claims_that_differ_from_the_table_lead_to_a_list():
     assert (a.shards, b.shards) == ({2, 3}, {0, 1})
 
 
+def test_a_member_with_no_shard_that_missed_its_removal_keeps_nobody_listing():
+    stage = Stage()
+    a = stage.join("a", count=1)
+    without_b = stage.store.table.record.table
+    b = stage.join("b", count=1)
+    b.link.events = LOST
+    stage.edit(stage.store.table, table=without_b)
+    b.link.heal()
+    since = stage.now
+    stage.wait(60)
+    assert not a.did(m.ListLeases, since)
+    a.stop()
+    stage.wait(1)
+    assert b.shards == {0}
+
+
 def test_a_table_that_cannot_be_read_is_looked_at_again():
     stage = Stage()
     stage.join("a")
