@@ -80,8 +80,10 @@ class ChoiceHistory(History):
         world, holder = self.world, self.cast.holder
         if is_go(holder) or self.family.saves or not self.cast.keeps_one_pace:
             return  # Saves are requests too, and followers read when the holder seems silent.
-        start = world.now
+        start, started = world.now, len(self.cast.everyone)
         world.run(3 * holder.timing.retry_period)
+        if len(self.cast.everyone) > started:
+            return  # A replica that had exited was restarted only now, which is no rest.
         world.requests.count["rests"] += 1
         for replica in self.cast.choosers:
             sent = [
