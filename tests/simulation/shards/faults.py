@@ -14,6 +14,8 @@ from tests.simulation import faults
 from tests.simulation.shards.cast import COUNTS, MOST_ALIVE
 from tests.simulation.shards.store import is_checkpoint
 
+NEWER_TABLE = '{"v":2}'
+
 
 def _of_a_process(fault):
     return wraps(fault)(lambda _, replica, seconds: fault(replica, seconds))
@@ -96,8 +98,12 @@ def delete_table(_, replica, __):
     replica.world.store.table.delete()
 
 
-def old_table_put_back(_, replica, __):
-    _put_back(replica.world.store.table, replica.world.random)
+def old_table_put_back(_, replica, seconds):
+    world, lease = replica.world, replica.world.store.table
+    _put_back(lease, world.random)
+    if lease.record and lease.record.table == NEWER_TABLE:  # Members leave it, so a hand must not.
+        world.disturb(seconds)
+        world.after(seconds, lease.delete)
 
 
 def rewrite_owners(_, replica, __):
@@ -129,7 +135,7 @@ def newer_table(_, replica, seconds):
     """A later release writes it, and is rolled back."""
     world, lease = replica.world, replica.world.store.table
     if before := lease.record:
-        _set_table(replica, '{"v":2}')
+        _set_table(replica, NEWER_TABLE)
         world.disturb(seconds)
         if _stored_table(replica, before) and world.random.random() < 0.5:
             world.after(seconds, lease.overwrite, before)
