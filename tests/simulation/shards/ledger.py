@@ -18,6 +18,7 @@ class Ledger:
         self._world = world
         self._values = 0
         self._first_written, self._last_written = {}, {}  # By value, in the store's order.
+        self._savers = {}  # By value, the ownership that was told it is stored.
         self._edited_at = defaultdict(int)  # By Lease, as is the next.
         self._loaded = {}  # The highest token that has loaded since the last edit.
 
@@ -49,6 +50,7 @@ class Ledger:
     def saved(self, ownership, key, value):
         if value not in self._first_written:
             raise Violation("confirmed save", f"{ownership} is told that {value} is stored")
+        self._savers[value] = ownership
         confirmed, order = self.confirmed[_lease_of(ownership)], self._first_written.get
         confirmed[key] = max(value, confirmed.get(key, value), key=order)
 
@@ -64,6 +66,8 @@ class Ledger:
         for key, value in self.confirmed[name].items():
             if self._first_written.get(values.get(key), 0) < self._first_written[value]:
                 edited = self._edited_at[name] >= self._last_written[value]
+                # Of two owners after a restore, the earlier may have the higher stamp, and win.
+                edited |= self._world.judge.has_restored and self._savers[value].shared
                 detail = f"{ownership} loads {values}, though {key}={value} was confirmed"
                 self._world.judge.excuse(edited and Limit.SAVES_WIPED, "confirmed save", detail)
 
