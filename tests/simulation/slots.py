@@ -18,19 +18,23 @@ class Slots:
         # By slot. A serial is that of the mark which recorded the event.
         self._finished = {}  # Its serial.
         self._tries = defaultdict(dict)  # For each serial, whether the try counts.
+        self._taken_back = set()  # The serials of marks that a hand removed or replaced.
 
     def started(self, mark, serial, is_recorded, attempts):
         if not is_recorded:
             raise Violation("recorded first", f"the slot {mark.due} starts, and is in no mark")
         if mark.due in self._finished:
             raise Violation("no second run", f"the slot {mark.due} is recorded as finished")
+        if serial in self._taken_back:
+            return  # Between its record and its start, so no later leader can know of this try.
         tries = self._tries[mark.due]
         tries[serial] = True
         if (len(tries) if attempts == 1 else sum(tries.values())) > attempts:
             raise Violation("tries", f"the slot {mark.due} gets more than {attempts}")
 
     def cut_short_by_stop(self, mark, serial):
-        self._tries[mark.due][serial] = False
+        if serial not in self._taken_back:
+            self._tries[mark.due][serial] = False
 
     def stored(self, mark):
         last, self._mark = self._mark, mark
@@ -45,7 +49,9 @@ class Slots:
 
     def rewind(self, mark):
         """A hand has put the schedule back to `mark`. Say whether a finished slot is forgotten."""
-        self._mark, serial = mark, mark["n"] if mark else 0
+        last, self._mark, serial = self._mark, mark, mark["n"] if mark else 0
+        if last and last["n"] > serial:
+            self._taken_back.add(last["n"])
         before = len(self._finished)
         self._finished = {due: n for due, n in self._finished.items() if n <= serial}
         for due, tries in self._tries.items():
