@@ -203,6 +203,7 @@ class Member:
     def _tell_campaign(self, event: m.Event) -> None:
         if self.campaign is None or self.campaign.finished:
             return
+        view, last_version = self.campaign.view, self.campaign.view.version
         for action in self.campaign.step(event, self._now):
             self._actions.append(action)
             match action:
@@ -219,6 +220,8 @@ class Member:
                     self.term.entry = attrs.evolve(self.term.entry, leaving=True)
                 case m.Rewatch():
                     self.overview.doubt()  # Shard 10: it has missed our own renewal.
+        if self.seat is not None and view.version != last_version:
+            self.overview.on_own_seat_seen(self.seat, view.version)
 
     def _on_seated(self, begin: m.Begin) -> None:
         entry = Entry(

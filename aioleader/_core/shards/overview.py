@@ -91,6 +91,12 @@ class Overview:
     def doubt(self) -> None:
         self._in_doubt = True
 
+    def on_own_seat_seen(self, seat: int, version: int) -> None:
+        """Shard 10: the seat's campaign has news. If that is older than what is known here, etcd
+        may have been restored. Only a list can tell, as no other sighting may lower a version."""
+        if version < self.seats.view(seat).version:
+            self.doubt()
+
     def schedule_list(self, now: float) -> float:
         """Shard 10: returns when to list. At rest that is never, since the watch tells all.
 

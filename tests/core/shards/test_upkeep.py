@@ -11,6 +11,7 @@ from aioleader._core.shards import messages as sm
 from aioleader._core.shards.table import table_text
 from aioleader._core.writes import released
 from tests.simulation.link import LOST
+from tests.simulation.moments import Moment
 from tests.simulation.shards.stage import Stage, gets_all, pair
 
 ALL = {0, 1, 2, 3}
@@ -321,6 +322,19 @@ def test_a_watch_that_misses_the_own_renewal_is_replaced_and_made_up_for():
     stage.wait(4.5)
     assert a.did(m.Rewatch, since)
     assert a.did(m.ListLeases, since)
+
+
+def test_a_newcomer_whose_list_a_restore_has_undone_lists_again():
+    stage = Stage()
+    a = stage.join("a")
+    stage.wait(600)  # So that versions take long to catch up.
+    a.stop()
+    stage.wait()
+    b = stage.start("b")
+    stage.until(Moment.WRITE_COMMITTED)  # It strikes `a`, so nobody is left to fall silent.
+    stage.store.restore(len(stage.store.log) - 1)
+    stage.wait(2 * (15 + 2))
+    assert b.shards == ALL
 
 
 def test_a_seat_that_is_silent_for_half_a_duration_leads_to_a_list():

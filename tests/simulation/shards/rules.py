@@ -488,6 +488,13 @@ MUTANTS = [
         upkeep.test_a_watch_that_misses_the_own_renewal_is_replaced_and_made_up_for,
     ),
     Mutant(
+        "shard 10: after its own seat went back",
+        Overview.on_own_seat_seen,
+        "self.doubt()",
+        "pass",
+        upkeep.test_a_newcomer_whose_list_a_restore_has_undone_lists_again,
+    ),
+    Mutant(
         "shard 10: after silence",
         Overview.schedule_list,
         "silent_at.values() if at > listed_at",
