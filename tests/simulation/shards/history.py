@@ -35,6 +35,16 @@ def is_split_evenly(replicas):
     return is_due and shards == list(range(count)) and max(loads) - min(loads) <= 1
 
 
+def _is_hidden(seat, replicas):
+    """Whether `seat` claims nothing, and lossy watches kept its whole term from all `replicas`.
+
+    They have no reason to list, and it holds nobody up. Whoever lists next will fence it.
+    """
+    tenure = seat.head.tenure
+    is_idle = tenure and not tenure.mask
+    return is_idle and not any(tenure in each.conduct.witness.saw_claim for each in replicas)
+
+
 class ShardHistory(History):
     def __init__(self, seed, family):
         self.seed, self.family = seed, family
@@ -95,7 +105,8 @@ class ShardHistory(History):
     def _is_tidy(self, overdue):
         """Whether each load and save has its answer, and only the living hold seats."""
         alive = self.cast.alive
-        held = [seat for seat in self.world.store.seats if seat.record.is_held]
+        seats = self.world.store.seats
+        held = [seat for seat in seats if seat.record.is_held and not _is_hidden(seat, alive)]
         is_tidy = len(held) == len(alive) and not any(each.work.calls for each in alive)
         if overdue and not is_tidy:
             raise Violation("rest", "a seat is left held, or a checkpoint has no answer")
