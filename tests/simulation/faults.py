@@ -136,10 +136,11 @@ def scramble(process, _):
 def mistype_duration(process, seconds):
     """It is put back later. Or the Lease is deleted, once its holder can no longer be working.
 
-    Only where the annotation names the holder can every process tell this from a long holder.
+    Only where the holder wrote the annotation can every process tell this from a long holder. A Go
+    replica may carry a namesake's, and docs/guarantees.md states that limit.
     """
     world, store = process.world, process.world.store
-    if store.head.tenure and store.record.term:
+    if store.head.tenure and store.head.tenure.term and store.record.term:
         duration = store.record.spec.duration
         store.edit(duration=INT32_MAX)
         world.disturb(seconds)
