@@ -19,6 +19,7 @@ class Ledger:
         self._world, self._judge = world, world.judge
         self._serials = count(1)
         self._unlanded = {}  # The term that made each save, by its serial.
+        self._ever_stored = []  # Unlike the store's log, it keeps what a restore takes back.
         # These three are by section and key.
         self._confirmed = {}  # The serial of the latest confirmed save.
         self._removed_at = {}  # That of the latest removal, by anyone.
@@ -50,8 +51,7 @@ class Ledger:
 
     def _latest_stored(self, save):
         """A save that shared its write with a later one of the same key is not stored itself."""
-        records = (commit.record for commit in self._world.store.log if commit.record)
-        stored = [_serial(record.saved, (save.section, save.key)) for record in records]
+        stored = [_serial(saved, (save.section, save.key)) for saved in self._ever_stored]
         return max([*stored, self._removed_at.get((save.section, save.key), 0)])
 
     def loaded(self, tenure, saved):
@@ -71,7 +71,8 @@ class Ledger:
         store.edit(saved={**store.record.saved, section: rest})
 
     def committed(self, last, commit, written, by):
-        record = commit.record
+        if record := commit.record:
+            self._ever_stored.append(record.saved)
         if by is HAND:
             self._on_edit(last.record, record)
             return
