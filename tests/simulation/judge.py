@@ -171,6 +171,9 @@ class Judge:
         tenure.expiry = expiry
         if tenure not in self._working:
             self._working.append(tenure)
+            if tenure.term:
+                earlier = frozenset(self._tenures[: self._tenures.index(tenure)])
+                tenure.unseen_at_start = earlier.difference(tenure.owner.conduct.witness.knows)
         for other in self._working:
             if other.owner is not tenure.owner and (other.term or tenure.term):
                 self._check_overlap(other, tenure)
@@ -234,6 +237,8 @@ class Judge:
         if is_go(successor.owner):
             return Limit.GO_TOOK if victim.blanked else victim.undone and Limit.RESTORE
         knows = successor.owner.conduct.witness.knows.get(victim)
+        if knows is Knows.CLAIM and victim in successor.unseen_at_start:
+            knows = None  # A hand put that claim back, when the successor had already started.
         if knows is Knows.WIPING:
             return None
         if victim.undone:

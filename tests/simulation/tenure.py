@@ -20,6 +20,7 @@ class Tenure:
     last_sent: float = 0.0  # When that latest write was first sent.
     token: int | None = None
     expiry: float = 0.0
+    unseen_at_start: frozenset = frozenset()  # Earlier claims that its owner had not been shown.
     # What others did to its claim.
     displaced: bool = False  # The spec was changed in any way, or the Lease deleted.
     blanked: bool = False  # The spec alone no longer tells anyone to wait for it.
