@@ -16,6 +16,7 @@ import pytest
 
 from tests.cli.conftest import AIOLEADER
 from tests.cli.processes import is_dead, pids
+from tests.support.descendants import descendants
 from tests.support.local_file import freeze_outside_a_transaction
 from tests.support.paths import IMPORT_ROOT
 from tests.support.waiting import wait_until
@@ -332,7 +333,7 @@ def test_as_pid_1_it_reaps_orphans_and_obeys_sigterm(spawn, cli, kubeconfig, clu
     (init,) = psutil.Process(process.pid).children()
 
     def orphans():
-        return [each for each in init.children(recursive=True) if "601" in each.cmdline()]
+        return descendants(init, lambda each: "601" in each.cmdline())
 
     wait_until(lambda: len(orphans()) == 2)
     for orphan in orphans():

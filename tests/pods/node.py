@@ -18,6 +18,7 @@ from tests.pods.logs import Logs
 from tests.pods.pod import TIMEOUT, Pod
 from tests.support.certificates import SERVICE_ADDRESS
 from tests.support.cluster import Cluster
+from tests.support.descendants import descendants
 from tests.support.ports import HOST
 from tests.support.processes import Process
 from tests.support.waiting import wait_until
@@ -81,10 +82,14 @@ class Node:
         """Return a `psutil.Process` for everything on the node, parents before their children."""
         return self._init.children(recursive=True)
 
+    def kubelet(self):
+        (kubelet,) = descendants(self._init, lambda each: each.name() == "kubelet")
+        return kubelet
+
     @contextlib.contextmanager
     def kubelet_frozen(self):
         """Stop the kubelet for the block. Containers run on, and nothing about them is reported."""
-        (kubelet,) = [each for each in self._init.children() if each.name() == "kubelet"]
+        kubelet = self.kubelet()
         kubelet.suspend()
         try:
             yield

@@ -11,7 +11,7 @@ from tests.support.waiting import wait_until
 
 
 def test_the_node_has_its_own_namespaces_no_privilege_and_no_uplink(node):
-    (kubelet,) = [each for each in node.processes() if each.name() == "kubelet"]
+    kubelet = node.kubelet()
     for kind in ("user", "net", "mnt", "pid", "uts", "ipc"):
         ours, its = (Path(f"/proc/{pid}/ns/{kind}").readlink() for pid in ("self", kubelet.pid))
         assert ours != its
