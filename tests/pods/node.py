@@ -83,7 +83,8 @@ class Node:
         return self._init.children(recursive=True)
 
     def kubelet(self):
-        (kubelet,) = descendants(self._init, lambda each: each.name() == "kubelet")
+        # What the kubelet forks has its name for an instant, so only direct children count.
+        (kubelet,) = descendants(self._init, lambda each: each.name() == "kubelet", recursive=False)
         return kubelet
 
     @contextlib.contextmanager
