@@ -5,6 +5,8 @@ import contextlib
 import http.client
 import json
 import secrets
+import shutil
+import signal
 import ssl
 import subprocess
 import tempfile
@@ -288,6 +290,21 @@ class Cluster:
 
     # The servers
 
+    def back_up_etcd(self):
+        """Return a copy of etcd's data as it is now."""
+        self.etcd.signal(signal.SIGSTOP)
+        try:
+            return shutil.copytree(self._etcd_data, self._directory / secrets.token_hex(5))
+        finally:
+            self.etcd.signal(signal.SIGCONT)
+
+    def restore_etcd(self, backup):
+        """Restart both servers on a backup. Versions go back to where they were then."""
+        self.stop_apiserver()
+        self.etcd.close()
+        _retry_port_race(lambda: self._start_etcd(backup))
+        self.start_apiserver()
+
     def stop_apiserver(self):
         """Kill the API server. etcd keeps the data."""
         self.apiserver.close()
@@ -352,12 +369,13 @@ class Cluster:
         (self._directory / "audit-policy.json").write_text(json.dumps(audit.policy([_HARNESS])))
         self._audit = audit.AuditLog(self._directory / "audit.log")
 
-    def _start_etcd(self):
+    def _start_etcd(self, data=None):
+        self._etcd_data = data or tempfile.mkdtemp(dir=self._directory)
         self._etcd_url = f"http://{HOST}:{free_port()}"
         peer_url = f"http://{HOST}:{free_port()}"
         self.etcd = self._spawn(
             "etcd",
-            f"--data-dir={tempfile.mkdtemp(dir=self._directory)}",
+            f"--data-dir={self._etcd_data}",
             f"--listen-client-urls={self._etcd_url}",
             f"--advertise-client-urls={self._etcd_url}",
             f"--listen-peer-urls={peer_url}",
