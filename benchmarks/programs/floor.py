@@ -30,13 +30,15 @@ async def main(kubeconfig, name, identity):
         metadata = await api.put(lease["metadata"], identity)
         job = asyncio.create_task(work())
         warm.cancel()
-        while not stop.is_set():
+        while True:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(2):
                     await stop.wait()
             if stop.is_set():
-                job.cancel()
-            metadata = await api.put(metadata, "" if stop.is_set() else identity)
+                break
+            metadata = await api.put(metadata, identity)
+        job.cancel()
+        await api.put(metadata, "")
 
 
 asyncio.run(main(*sys.argv[1:]))
