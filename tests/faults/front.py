@@ -108,8 +108,11 @@ class Front:
 
     async def _forward(self, head, body, client):
         head = [*head, f"Authorization: Bearer {self._token}", "Connection: close", "", ""]
-        reader, writer = await asyncio.open_connection(HOST, self._cluster.port, ssl=self._tls)
+        # TLS starts as a step of its own. If open_connection(ssl=) is cancelled just as its
+        # handshake ends, it shuts down politely, and the socket outlives the test's loop.
+        reader, writer = await asyncio.open_connection(HOST, self._cluster.port)
         try:
+            await writer.start_tls(self._tls, server_hostname=HOST)
             writer.write("\r\n".join(head).encode() + body)
             while chunk := await reader.read(1 << 16):
                 client.write(chunk)
