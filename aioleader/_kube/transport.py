@@ -78,15 +78,9 @@ class HttpConnection:
         self.tls = tls
         self.answered = False
         """Whether the server has answered the latest request."""
-        connector = _Connector(
-            ssl=tls,
-            resolver=_Resolver(),
-            keepalive_timeout=KEEP_IDLE,
-            socket_factory=_socket_with_keepalive,
-        )
         self._client = copy.copy(rest_client)
         self._client.pool_manager = aiohttp.ClientSession(
-            connector=connector,
+            connector=_Connector(tls),
             cookie_jar=aiohttp.DummyCookieJar(),
             trust_env=False,
             middlewares=(_refuse_redirect,),
@@ -131,8 +125,30 @@ def _socket_with_keepalive(address: aiohttp.AddrInfoType) -> socket.socket:
 
 
 class _Connector(aiohttp.TCPConnector):
+    def __init__(self, tls: ssl.SSLContext) -> None:
+        opening: list[socket.socket] = []
+
+        def new_socket(address: aiohttp.AddrInfoType) -> socket.socket:
+            opening.append(_socket_with_keepalive(address))
+            return opening[-1]
+
+        super().__init__(
+            ssl=tls, resolver=_Resolver(), keepalive_timeout=KEEP_IDLE, socket_factory=new_socket
+        )
+        self._opening = opening
+
     async def connect(self, *args: Any, **kwargs: Any) -> Connection:
-        connection = await super().connect(*args, **kwargs)
+        try:
+            connection = await super().connect(*args, **kwargs)
+        except asyncio.CancelledError:
+            # If the handshake has just ended, asyncio waits for a polite TLS shutdown, and gives
+            # us no transport to abort. It closes a socket at once that has been shut down.
+            for opened in self._opening:
+                with suppress(OSError):  # It is closed already.
+                    opened.shutdown(socket.SHUT_RDWR)
+            raise
+        finally:
+            self._opening.clear()
         if transport := connection.transport:
             loop = asyncio.get_running_loop()
             connection.add_callback(lambda: _abort_if_dropped(loop, transport))
