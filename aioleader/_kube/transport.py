@@ -11,6 +11,7 @@ from typing import Any
 
 import aiohttp
 from aiohttp.abc import AbstractResolver, ResolveResult
+from aiohttp.client_proto import ResponseHandler
 from aiohttp.connector import Connection
 
 from aioleader._aio import Shared, off_loop
@@ -126,26 +127,34 @@ def _socket_with_keepalive(address: aiohttp.AddrInfoType) -> socket.socket:
 
 class _Connector(aiohttp.TCPConnector):
     def __init__(self, tls: ssl.SSLContext) -> None:
-        opening: list[socket.socket] = []
+        super().__init__(
+            ssl=tls,
+            resolver=_Resolver(),
+            keepalive_timeout=KEEP_IDLE,
+            socket_factory=_socket_with_keepalive,
+        )
+        # A connect that is cancelled returns nothing. Only its protocol leads to its transport, and
+        # aiohttp has no public hook for that.
+        make_protocol = self._factory
+        opening: list[ResponseHandler] = []
 
-        def new_socket(address: aiohttp.AddrInfoType) -> socket.socket:
-            opening.append(_socket_with_keepalive(address))
+        def make_and_keep_protocol() -> ResponseHandler:
+            opening.append(make_protocol())
             return opening[-1]
 
-        super().__init__(
-            ssl=tls, resolver=_Resolver(), keepalive_timeout=KEEP_IDLE, socket_factory=new_socket
-        )
+        self._factory = make_and_keep_protocol  # type: ignore[assignment]
         self._opening = opening
 
     async def connect(self, *args: Any, **kwargs: Any) -> Connection:
         try:
             connection = await super().connect(*args, **kwargs)
         except asyncio.CancelledError:
-            # If the handshake has just ended, asyncio waits for a polite TLS shutdown, and gives
-            # us no transport to abort. It closes a socket at once that has been shut down.
-            for opened in self._opening:
-                with suppress(OSError):  # It is closed already.
-                    opened.shutdown(socket.SHUT_RDWR)
+            # If the handshake has just ended, asyncio would wait for a polite TLS shutdown. uvloop
+            # may go on with TLS over the socket that it has closed, and log an error.
+            for protocol in self._opening:
+                if protocol.transport:
+                    with suppress(AttributeError):  # See `_abort_if_dropped`.
+                        protocol.transport.abort()
             raise
         finally:
             self._opening.clear()

@@ -2,7 +2,10 @@
 
 import asyncio
 import ssl
-from asyncio.sslproto import SSLProtocol
+import time
+
+import pytest
+import uvloop
 
 from aioleader._kube.auth.target import locate
 from aioleader._kube.transport import HttpConnection, build_rest_client
@@ -11,25 +14,43 @@ from tests.support.ports import HOST
 from tests.support.waiting import eventually
 
 
-async def test_its_socket_closes_without_a_word_from_the_server(
-    cluster, kubeconfig, proxy, monkeypatch
+def stall_each_turn(seconds, until):
+    if not until.done():
+        loop = asyncio.get_running_loop()
+        # What a timer schedules comes last in the next turn, so after whatever that turn sends.
+        loop.call_later(0.001, loop.call_soon, stall_each_turn, seconds, until)
+        time.sleep(seconds)
+
+
+@pytest.mark.parametrize("run", [asyncio.run, uvloop.run], ids=["asyncio", "uvloop"])
+@pytest.mark.parametrize("turn", [0, 0.1], ids=["quick loop", "slow loop"])
+def test_it_closes_quietly_without_a_word_from_the_server(
+    cluster, kubeconfig, proxy, caplog, run, turn
 ):
-    link, end_handshake = proxy(), SSLProtocol._on_handshake_complete
+    """On a slow loop, the handshake ends before the task that connects has begun to wait for it."""
+    link = proxy()
+    client = build_rest_client(locate(kubeconfig=kubeconfig, context=None, configuration=None))
 
-    def end_handshake_and_cancel(protocol, error):
-        link.black_hole()
-        end_handshake(protocol, error)
-        request.cancel()
+    async def main():
+        class CancelAfterHandshake(ssl.SSLObject):
+            def do_handshake(self):
+                super().do_handshake()  # Raises until the handshake is over.
+                link.black_hole()
+                request.cancel()
 
-    monkeypatch.setattr(SSLProtocol, "_on_handshake_complete", end_handshake_and_cancel)
-    target = locate(kubeconfig=kubeconfig, context=None, configuration=None)
-    client = await asyncio.to_thread(build_rest_client, target)
-    connection = HttpConnection(client, ssl.create_default_context(cafile=cluster.ca_file))
-    request = asyncio.create_task(
-        connection.send("GET", f"https://{HOST}:{link.port}", {}, {}, None)
-    )
-    await asyncio.wait([request])
-    await connection.aclose()
+        tls = ssl.create_default_context(cafile=cluster.ca_file)
+        tls.sslobject_class = CancelAfterHandshake
+        connection = HttpConnection(client, tls)
+        request = asyncio.create_task(
+            connection.send("GET", f"https://{HOST}:{link.port}", {}, {}, None)
+        )
+        stall_each_turn(turn, until=request)
+        await asyncio.wait([request])
+        await connection.aclose()
 
-    assert request.cancelled()
-    await eventually(lambda: sockets_to(link.port) == 0, timeout=10)
+        assert request.cancelled()
+        await eventually(lambda: sockets_to(link.port) == 0, timeout=10)
+
+    run(main())
+
+    assert not [record for record in caplog.records if record.name == "asyncio"]
