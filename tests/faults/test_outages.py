@@ -162,10 +162,10 @@ async def test_connections_are_added_when_the_server_turns_slow(new_account, can
 
 
 async def test_renewals_stay_on_time_while_watches_fill_the_applications_own_pool(
-    new_account, candidate, namespace
+    new_account, candidate, proxy, namespace
 ):
-    account, configuration = new_account(names=()), Configuration()
-    await load_kube_config(str(account.kubeconfig()), client_configuration=configuration)
+    link, account, configuration = proxy(), new_account(names=()), Configuration()
+    await load_kube_config(str(account.kubeconfig(link)), client_configuration=configuration)
     backend = KubernetesBackend(namespace, configuration=configuration)
     async with ApiClient(configuration) as client, AsyncExitStack() as watches:
         api = CoordinationV1Api(client)
@@ -187,6 +187,9 @@ async def test_renewals_stay_on_time_while_watches_fill_the_applications_own_poo
         assert not own_request.done()  # So the pool was full throughout.
         own_request.cancel()
         await asyncio.wait([own_request])
+    # aiohttp does not wait for the watches' TLS shutdowns. A socket that outlived this loop would
+    # fail whichever test ran when it was collected.
+    await eventually(lambda: sockets_to(link.port) == 0)
 
 
 async def test_renewals_and_dns_need_none_of_the_applications_threads(account, candidate, proxy):
