@@ -45,9 +45,15 @@ async def test_the_schedule_runs_apschedulers_slots_and_loses_none_at_a_handover
 
 
 TASKS = """
-from celery import Celery
-app = Celery(broker="memory://")
-app.conf.beat_schedule = {"tick": {"task": "tasks.tick", "schedule": 0.5}}
+import os, celery, celery.schedules
+class UntilToldToRest(celery.schedules.schedule):
+    def is_due(self, last_run_at):
+        if not os.path.exists("rest"):
+            return super().is_due(last_run_at)
+        os.write(1, b"resting\\n")
+        return False, 3600
+app = celery.Celery(broker="memory://")
+app.conf.beat_schedule = {"tick": {"task": "tasks.tick", "schedule": UntilToldToRest(0.5)}}
 """
 
 
@@ -65,6 +71,9 @@ def test_one_beat_sends_and_hands_over_on_sigterm(spawn, folder):
     waiting = second.wait_for("waiting: .* leads", 60)
     first.wait_for("Sending due task tick", after=waiting.time)
     assert not second.find("leading as|beat: Starting")
+    # Beat's own handler can deadlock on the broker's lock if the signal interrupts a send.
+    (folder / "first" / "rest").touch()
+    first.wait_for("^resting")
     first.signal(signal.SIGTERM)
     assert first.wait() == 0
     second.wait_for("Sending due task tick", 90)
