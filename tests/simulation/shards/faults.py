@@ -99,9 +99,14 @@ def delete_table(_, replica, __):
 
 
 def old_table_put_back(_, replica, seconds):
-    world, lease = replica.world, replica.world.store.table
-    _put_back(lease, world.random)
-    if lease.record and lease.record.table == NEWER_TABLE:  # Members leave it, so a hand must not.
+    _put_back(replica.world.store.table, replica.world.random)
+    _end_a_newer_table(replica.world, seconds)
+
+
+def _end_a_newer_table(world, seconds):
+    """Members leave such a table alone, so a fault that brings it back needs a hand to end it."""
+    lease = world.store.table
+    if lease.record and lease.record.table == NEWER_TABLE:
         world.disturb(seconds)
         world.after(seconds, lease.delete)
 
@@ -199,8 +204,9 @@ def delete_all(_, replica, __):
         world.after(index * pause, lease.delete)
 
 
-def restore(_, replica, __):
+def restore(_, replica, seconds):
     replica.world.store.restore(replica.world.random.choice([1, 2, 4, 8, 16, 32]))
+    _end_a_newer_table(replica.world, seconds)
 
 
 # Checkpoints.
