@@ -107,6 +107,7 @@ class CheckpointLease:
         self._write: Record | None = None  # In flight, or of unknown outcome.
         self._sent_at = self._failing_since = inf
         self._stamped = self._lost = False
+        self._highest_version = 0
         self._actions: list[m.Action] = []
 
     @property
@@ -164,15 +165,14 @@ class CheckpointLease:
             self._record = None  # The conflict may be with an earlier copy of that very write.
             return
         base = self._record = record or _ABSENT
-        stamp = base.owner_token or 0
-        # A stamp above the Lease's own version comes from another store's history, and is void.
-        if self._token < stamp <= base.version:
+        self._highest_version = max(self._highest_version, base.version)
+        if self._shows_a_rival(base):
             self._lost = True
             self._actions.append(StopShards(1 << self._shard, LossReason.OVERWRITTEN, lost=True))
             return
         if self._saves.see(record, ours=self._stamped):
             self._actions.append(CheckpointsLost(self._shard))
-        is_ours, sent, self._write = stamp == self._token, self._write, None
+        is_ours, sent, self._write = base.owner_token == self._token, self._write, None
         round_trip = now - self._sent_at
         self._settle(self._saves.on_write_settled(record if is_ours else None, now, round_trip))
         if sent and not (is_ours and base.saved == sent.saved):
@@ -183,6 +183,14 @@ class CheckpointLease:
             self._stamped = True
             for call in list(self._calls):
                 self._admit(call)
+
+    def _shows_a_rival(self, record: Record) -> bool:
+        stamp = record.owner_token or 0
+        if self._stamped and record.version < self._highest_version:
+            # etcd was restored. Tokens went back too, so a later owner's may be the lower one.
+            return stamp not in (0, self._token)
+        # A stamp above the Lease's own version comes from another store's history, and is void.
+        return self._token < stamp <= record.version
 
     @property
     def request_at(self) -> float:

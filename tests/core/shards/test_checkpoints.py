@@ -45,6 +45,35 @@ def test_a_stamp_above_the_version_of_its_lease_is_void():
     assert stage.stored(3) == {"x": 2}
 
 
+def saver_after_a_restore():
+    """Its seat is as it was, but its last saves are undone."""
+    stage, a = saver()
+    for _ in range(8):
+        a.work.save(a.work.owned[3], "x")
+        stage.wait(0.05)
+    assert stage.stored(3) == {"x": 9}
+    stage.store.restore(8)
+    assert stage.stored(3) == {"x": 1}
+    return stage, a
+
+
+def test_an_owner_that_finds_a_lower_stamp_after_a_restore_writes_nothing_over_it():
+    stage, a = saver_after_a_restore()
+    token = a.work.owned[3].token
+    stage.edit(stage.checkpoints(3), owner_token=token - 1)  # Tokens went back too.
+    rivals = stage.checkpoints(3).record
+    a.save_to(3)
+    assert stage.checkpoints(3).record == rivals
+    assert [(each.mask, each.lost) for each in a.did(sm.StopShards)] == [(1 << 3, True)]
+
+
+def test_an_owner_that_finds_its_own_stamp_after_a_restore_puts_its_values_back():
+    stage, a = saver_after_a_restore()
+    a.save_to(3, "y")
+    assert stage.stored(3) == {"x": 9, "y": 10}
+    assert not a.did(sm.StopShards)
+
+
 def test_the_owner_writes_its_own_copy_over_a_deletion_and_warns():
     stage, a = saver()
     stage.checkpoints(3).delete()

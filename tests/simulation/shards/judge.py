@@ -54,9 +54,9 @@ class Judge:
         self.working = []
         self.terms = 0
         self.changed_at = 0.0  # When work last began or ended.
+        self.restored_at = 0  # In the store's order.
         self._world = world
         self._highest = {}  # For each shard, the ownership with the highest token.
-        self._restored_at = 0  # In the store's order.
 
     # What happens in the store.
 
@@ -108,14 +108,14 @@ class Judge:
                     raise Violation("sound fence", f"{by} fences {each}")
 
     def restored(self, undone):
-        self._highest, self._restored_at = {}, self._world.store.order
+        self._highest, self.restored_at = {}, self._world.store.order
         for commit in undone:
             if tenure := commit.tenure:
                 tenure.damage = tenure.damage or Limit.RESTORE
 
     @property
     def has_restored(self):
-        return self._restored_at > 0
+        return self.restored_at > 0
 
     # What happens in the replicas.
 
@@ -150,7 +150,7 @@ class Judge:
 
     def _check_token(self, new):
         """Tokens compare within one history of the store."""
-        if new.claimed_at < self._restored_at:
+        if new.claimed_at < self.restored_at:
             return
         for old in self._highest.values():
             shares_keys = old.shard == new.shard or old.tenure.count != new.tenure.count

@@ -18,7 +18,10 @@ class Ledger:
         self._world = world
         self._values = 0
         self._first_written, self._last_written = {}, {}  # By value, in the store's order.
-        self._savers = {}  # By value, the ownership that was told it is stored.
+        self._versions = {}  # By value, that of its first write.
+        # By the Lease, the process and its token: the order of its first write there, and the
+        # highest version that a confirmed save has shown it.
+        self._stamped_at, self._known = {}, defaultdict(int)
         self._edited_at = defaultdict(int)  # By Lease, as is the next.
         self._loaded = {}  # The highest token that has loaded since the last edit.
 
@@ -26,17 +29,32 @@ class Ledger:
         self._values += 1
         return self._values
 
-    def committed(self, commit, by, blind):
+    def committed(self, last, commit, by, blind):
         if by is HAND or blind:
             self._edited(commit.name)
         if by is HAND:
             return
+        if self._misses_a_restore(last, commit, by):
+            self._edited_at[commit.name] = max(self._edited_at[commit.name], last.order)
         for value in values_in(commit.record).values():
             is_new = value not in self._first_written
             if is_new and commit.record.owner_token < self._loaded.get(commit.name, 0):
                 raise Violation("late save", f"{by} saves {value} after the next owner has loaded")
             self._first_written.setdefault(value, commit.order)
             self._last_written[value] = commit.order
+            self._versions.setdefault(value, commit.version)
+
+    def _misses_a_restore(self, last, commit, by):
+        """Whether an owner from before a restore writes over another's stamp, once versions have
+        caught up. It cannot tell that from a stale copy."""
+        token = commit.record.owner_token
+        owner = commit.name, by, token
+        return (
+            self._stamped_at.setdefault(owner, commit.order) < self._world.judge.restored_at
+            and bool(last.record)
+            and last.record.owner_token not in (None, token)
+            and last.version >= self._known[owner]
+        )
 
     def restored(self, undone):
         self._loaded = {}
@@ -50,7 +68,8 @@ class Ledger:
     def saved(self, ownership, key, value):
         if value not in self._first_written:
             raise Violation("confirmed save", f"{ownership} is told that {value} is stored")
-        self._savers[value] = ownership
+        owner = _lease_of(ownership), ownership.tenure.owner, ownership.token
+        self._known[owner] = max(self._known[owner], self._versions[value])
         confirmed, order = self.confirmed[_lease_of(ownership)], self._first_written.get
         confirmed[key] = max(value, confirmed.get(key, value), key=order)
 
@@ -66,8 +85,6 @@ class Ledger:
         for key, value in self.confirmed[name].items():
             if self._first_written.get(values.get(key), 0) < self._first_written[value]:
                 edited = self._edited_at[name] >= self._last_written[value]
-                # Of two owners after a restore, the earlier may have the higher stamp, and win.
-                edited |= self._world.judge.has_restored and self._savers[value].shared
                 detail = f"{ownership} loads {values}, though {key}={value} was confirmed"
                 self._world.judge.excuse(edited and Limit.SAVES_WIPED, "confirmed save", detail)
 

@@ -561,8 +561,8 @@ MUTANTS = [
     ),
     Mutant(
         "shard 11: a higher stamp ends the term",
-        CheckpointLease._on_reply,
-        "self._token < stamp <= base.version",
+        CheckpointLease._shows_a_rival,
+        "self._token < stamp <= record.version",
         "False",
         saves.test_an_owner_that_finds_a_higher_stamp_has_lost_the_shard_and_claims_it_anew,
         safety=True,
@@ -570,10 +570,19 @@ MUTANTS = [
     ),
     Mutant(
         "shard 11: unless it is void",
-        CheckpointLease._on_reply,
-        " <= base.version",
+        CheckpointLease._shows_a_rival,
+        " <= record.version",
         "",
         saves.test_a_stamp_above_the_version_of_its_lease_is_void,
+    ),
+    Mutant(
+        "shard 11: after a restore, any other stamp ends it",
+        CheckpointLease._shows_a_rival,
+        "record.version < self._highest_version",
+        "False",
+        saves.test_an_owner_that_finds_a_lower_stamp_after_a_restore_writes_nothing_over_it,
+        safety=True,
+        beyond_the_search=RARE,
     ),
     Mutant(
         "shard 11: the owner's own copy stands",

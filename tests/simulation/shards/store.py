@@ -118,7 +118,7 @@ class Leases:
         # After a restore, a write may meet its version on a record that its sender never saw.
         blind = by is not HAND and bool(written.uid) and commit_of(written) is not last
         if is_checkpoint(lease.name):
-            world.ledger.committed(commit, by, blind)
+            world.ledger.committed(last, commit, by, blind)
         else:
             if lease.name != NAMES.table:
                 world.judge.committed(last, commit, by, blind)
