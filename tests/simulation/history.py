@@ -1,6 +1,7 @@
 """One history: a cast and its troubles drawn from a seed, then calm until someone leads."""
 
 from functools import partial
+from math import inf
 
 from aioleader._core.record import Record
 from tests.simulation import faults, pod_faults
@@ -11,7 +12,7 @@ from tests.simulation.store import HAND
 from tests.simulation.world import World
 
 
-def liveness_bound(processes, gone_after_restore=False):
+def liveness_bound(processes, hidden_restore=False):
     """How long after the last fault a leader is sure to have been confirmed.
 
     One duration may go by on an outdated view, until the takeover conflicts; a second one on the
@@ -22,7 +23,7 @@ def liveness_bound(processes, gone_after_restore=False):
     duration = max(process.timing.lease_duration for process in processes)
     retry_period = max(process.timing.retry_period for process in processes)
     turn = max(process.longest_turn for process in processes)
-    waits = 3 if gone_after_restore else 2
+    waits = 3 if hidden_restore else 2
     return waits * (duration + retry_period + turn) / min(process.rate for process in processes)
 
 
@@ -36,7 +37,7 @@ class History:
         self.cast = make_cast(self.world, family)
         self.recovery = None  # The time from calm to a leader, as a share of the bound.
         self._stormy = True
-        self._gone_after_restore = False
+        self._gone_at = inf  # When the faults stopped, if they left no Lease.
 
     def run(self):
         """Raises `Violation` if a promise is broken."""
@@ -113,7 +114,8 @@ class History:
         world.disturb()
         world.note("", "no new faults from here on")
         world.judge.on_leader = self._on_leader
-        self._gone_after_restore = world.judge.has_restored and world.store.record is None
+        if world.store.record is None:
+            self._gone_at = world.now
         while not world.over:
             bound = self._bound()
             if (left := world.calm_at + bound - world.now) <= 1e-9:
@@ -127,4 +129,6 @@ class History:
             world.over = True
 
     def _bound(self):
-        return liveness_bound(self.cast.everyone, self._gone_after_restore)
+        everyone = self.cast.everyone
+        hidden = any(each.conduct.witness.saw_restore_at >= self._gone_at for each in everyone)
+        return liveness_bound(everyone, hidden)

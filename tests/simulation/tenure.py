@@ -53,6 +53,7 @@ class Witness:
         self.knows = {}
         self.doubted = set()  # Go claims whose duration it cannot tell from a hand's.
         self.record = None
+        self.saw_restore_at = -1.0  # When it last saw a version go back.
         self._process, self._world, self._judge = process, world, world.judge
         self._version = 0
         self._seen_holding = set()
@@ -81,6 +82,8 @@ class Witness:
         last, self.record = self.record, record
         self.sightings += 1
         self._note_reasons_to_wait(last, record, version)
+        if 0 < version < self._version:
+            self.saw_restore_at = self._world.now
         self._version = version or self._version
         tenure = record and commit_of(record).tenure
         if not tenure or tenure.owner is not self._process:
