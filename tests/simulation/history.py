@@ -130,5 +130,6 @@ class History:
 
     def _bound(self):
         everyone = self.cast.everyone
-        hidden = any(each.conduct.witness.saw_restore_at >= self._gone_at for each in everyone)
+        witnesses = (each.conduct.witness for each in everyone if isinstance(each, Replica))
+        hidden = any(each.saw_restore_at >= self._gone_at for each in witnesses)
         return liveness_bound(everyone, hidden)
