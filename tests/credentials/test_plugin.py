@@ -154,13 +154,23 @@ def is_gone(pid):
 
 
 @pytest.mark.parametrize("last_line", ["wait", "exit"])
+@pytest.mark.parametrize("still_starting", [False, True], ids=["started", "starting"])
 async def test_closing_kills_a_hung_plugin_with_its_children(
-    find, write_kubeconfig, write_plugin, tmp_path, last_line
+    find, write_kubeconfig, write_plugin, tmp_path, last_line, still_starting
 ):
+    async def connect_late(*args):  # The plugin runs before asyncio has connected its pipes.
+        await closing.wait()
+        return await connect(*args)
+
+    loop, closing = asyncio.get_running_loop(), asyncio.Event()
+    connect = loop.connect_read_pipe
+    if still_starting:
+        loop.connect_read_pipe = connect_late
     user = write_plugin(f"sleep 600 & echo $$ $! > new; mv new pids; {last_line}")
     target = find(write_kubeconfig(user))
     waiter = asyncio.create_task(target.credentials.current())
     await eventually((tmp_path / "pids").exists)
+    closing.set()
     await target.credentials.aclose()
     await eventually(
         lambda: all(is_gone(int(pid)) for pid in (tmp_path / "pids").read_text().split())

@@ -72,6 +72,22 @@ class _Process(asyncio.SubprocessProtocol):
             await self._changed.wait()
 
 
+async def _end(
+    transport: asyncio.SubprocessTransport, process: _Process, *, succeeded: bool
+) -> None:
+    # What a successful run leaves behind may be meant to stay, as under kubectl.
+    if not succeeded and (process.open_pipes or not process.exited.done()):
+        with suppress(OSError):
+            if hasattr(os, "killpg"):
+                os.killpg(transport.get_pid(), signal.SIGKILL)
+            else:  # Windows.
+                transport.kill()
+    try:
+        await wait_uncancellable(process.exited)
+    finally:
+        transport.close()
+
+
 @attrs.define
 class Plugin:
     """A command that prints an ExecCredential."""
@@ -91,11 +107,10 @@ class Plugin:
             await off_loop(Tls(client=secret.client, verify=False).context)
         return secret
 
-    async def _run(self) -> bytearray:
-        self._latest = None
+    async def _start(self) -> tuple[asyncio.SubprocessTransport, _Process]:
         try:
             # In a session of its own, the plugin has no terminal, and its children die with it.
-            transport, process = await asyncio.get_running_loop().subprocess_exec(
+            return await asyncio.get_running_loop().subprocess_exec(
                 _Process,
                 *self.argv,
                 stdin=DEVNULL,
@@ -108,6 +123,17 @@ class Plugin:
         except (OSError, ValueError) as error:  # The second: a NUL in an argument or a variable.
             reason = getattr(error, "strerror", error)
             raise ConfigurationError(f"cannot start {self.name}: {reason}") from None
+
+    async def _run(self) -> bytearray:
+        self._latest = None
+        # If its start is cancelled, asyncio kills the plugin but leaves the plugin's children.
+        starting = asyncio.ensure_future(self._start())
+        try:
+            transport, process = await wait_uncancellable(starting)
+        except asyncio.CancelledError:
+            if not (starting.cancelled() or starting.exception()):
+                await _end(*starting.result(), succeeded=False)
+            raise
         self._latest, succeeded = process, False
         try:
             await process.until(process.exited.done)
@@ -119,17 +145,7 @@ class Plugin:
                     async with asyncio.timeout(LAST_OUTPUT_WAIT):
                         await process.until(lambda: 2 not in process.open_pipes)
         finally:
-            # What a successful run leaves behind may be meant to stay, as under kubectl.
-            if not succeeded and (process.open_pipes or not process.exited.done()):
-                with suppress(OSError):
-                    if hasattr(os, "killpg"):
-                        os.killpg(transport.get_pid(), signal.SIGKILL)
-                    else:  # Windows.
-                        transport.kill()
-            try:
-                await wait_uncancellable(process.exited)
-            finally:
-                transport.close()
+            await _end(transport, process, succeeded=succeeded)
         if process.printed_too_much:
             raise ConfigurationError(f"{self.name} printed over {MAX_STDOUT // 2**20} MiB")
         if status := transport.get_returncode():
