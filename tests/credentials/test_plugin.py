@@ -5,6 +5,7 @@ import json
 import logging
 import os
 import signal
+import sys
 from contextlib import suppress
 
 import psutil
@@ -177,6 +178,26 @@ async def test_closing_kills_a_hung_plugin_with_its_children(
     )
     with pytest.raises(BackendError, match="closed"):
         await waiter
+
+
+EXIT_AT_EACH_TURN = """
+import asyncio
+from aioleader._kube.auth.plugin import Plugin
+
+async def main(turns):
+    global task
+    task = asyncio.create_task(Plugin("sleep", ("sleep", "600"), {})._run())
+    for _ in range(turns):
+        await asyncio.sleep(0)
+
+for turns in range(12):
+    asyncio.run(main(turns))
+    assert task.cancelled()
+"""
+
+
+def test_a_program_can_exit_while_its_plugin_starts(spawn):
+    assert spawn([sys.executable, "-c", EXIT_AT_EACH_TURN]).wait(60) == 0
 
 
 async def test_a_hung_plugin_is_given_up_on(find, write_kubeconfig, write_plugin, monkeypatch):

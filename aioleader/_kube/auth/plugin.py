@@ -88,6 +88,17 @@ async def _end(
         transport.close()
 
 
+async def _abandon(starting: asyncio.Task[tuple[asyncio.SubprocessTransport, _Process]]) -> None:
+    if starting.cancelling():
+        # Every task was cancelled, as when `asyncio.run` exits. The start then waits for pipes
+        # that nobody will connect, until it is cancelled again.
+        asyncio.get_running_loop().call_soon(starting.cancel)
+    with suppress(asyncio.CancelledError, BackendError, ConfigurationError):
+        await wait_uncancellable(starting)
+    if not (starting.cancelled() or starting.exception()):
+        await _end(*starting.result(), succeeded=False)
+
+
 @attrs.define
 class Plugin:
     """A command that prints an ExecCredential."""
@@ -127,13 +138,13 @@ class Plugin:
     async def _run(self) -> bytearray:
         self._latest = None
         # If its start is cancelled, asyncio kills the plugin but leaves the plugin's children.
-        starting = asyncio.ensure_future(self._start())
+        starting = asyncio.create_task(self._start())
         try:
-            transport, process = await wait_uncancellable(starting)
+            await asyncio.wait([starting])
         except asyncio.CancelledError:
-            if not (starting.cancelled() or starting.exception()):
-                await _end(*starting.result(), succeeded=False)
+            await _abandon(starting)
             raise
+        transport, process = starting.result()
         self._latest, succeeded = process, False
         try:
             await process.until(process.exited.done)
