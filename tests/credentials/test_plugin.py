@@ -184,15 +184,18 @@ EXIT_AT_EACH_TURN = """
 import asyncio
 from aioleader._kube.auth.plugin import Plugin
 
-async def main(turns):
+async def main(turns, cancel_first):
     global task
     task = asyncio.create_task(Plugin("sleep", ("sleep", "600"), {})._run())
     for _ in range(turns):
         await asyncio.sleep(0)
+    if cancel_first:
+        task.cancel()
 
 for turns in range(12):
-    asyncio.run(main(turns))
-    assert task.cancelled()
+    for cancel_first in False, True:
+        asyncio.run(main(turns, cancel_first))
+        assert task.cancelled()
 """
 
 

@@ -11,6 +11,7 @@ from datetime import UTC, datetime
 from itertools import pairwise
 from subprocess import DEVNULL
 
+import anyio
 import attrs
 
 from aioleader._aio import off_loop, wait_uncancellable
@@ -89,12 +90,13 @@ async def _end(
 
 
 async def _abandon(starting: asyncio.Task[tuple[asyncio.SubprocessTransport, _Process]]) -> None:
-    if starting.cancelling():
-        # Every task was cancelled, as when `asyncio.run` exits. The start then waits for pipes
-        # that nobody will connect, until it is cancelled again.
-        asyncio.get_running_loop().call_soon(starting.cancel)
-    with suppress(asyncio.CancelledError, BackendError, ConfigurationError):
-        await wait_uncancellable(starting)
+    while not starting.done():
+        if starting.cancelling():
+            # Every task was cancelled, as when `asyncio.run` exits. The start then waits for
+            # pipes that nobody will connect, until it is cancelled again.
+            asyncio.get_running_loop().call_soon(starting.cancel)
+        with anyio.CancelScope(shield=True), suppress(asyncio.CancelledError):
+            await asyncio.wait([starting])
     if not (starting.cancelled() or starting.exception()):
         await _end(*starting.result(), succeeded=False)
 
