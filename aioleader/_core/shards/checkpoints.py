@@ -107,7 +107,7 @@ class CheckpointLease:
         self._write: Record | None = None  # In flight, or of unknown outcome.
         self._sent_at = self._failing_since = inf
         self._stamped = self._lost = False
-        self._highest_version = 0
+        self._highest_version = token  # A token is the version of a write.
         self._actions: list[m.Action] = []
 
     @property

@@ -67,6 +67,21 @@ def test_an_owner_that_finds_a_lower_stamp_after_a_restore_writes_nothing_over_i
     assert [(each.mask, each.lost) for each in a.did(sm.StopShards)] == [(1 << 3, True)]
 
 
+def test_a_version_below_the_owners_token_shows_a_restore_too():
+    stage = Stage()
+    stage.join("a")
+    stage.wait(120)
+    b = stage.join("b")
+    token = b.work.owned[3].token
+    stage.store.restore(20)
+    b.save_to(3)
+    stage.edit(stage.checkpoints(3), owner_token=1)
+    rivals = stage.checkpoints(3).record
+    assert rivals.version < token
+    b.save_to(3)
+    assert stage.checkpoints(3).record == rivals
+
+
 def test_an_owner_that_finds_its_own_stamp_after_a_restore_puts_its_values_back():
     stage, a = saver_after_a_restore()
     a.save_to(3, "y")

@@ -585,6 +585,15 @@ MUTANTS = [
         beyond_the_search=RARE,
     ),
     Mutant(
+        "shard 11: the owner has seen the version of its token",
+        CheckpointLease.__init__,
+        "self._highest_version = token",
+        "self._highest_version = 0",
+        saves.test_a_version_below_the_owners_token_shows_a_restore_too,
+        safety=True,
+        beyond_the_search=RARE,
+    ),
+    Mutant(
         "shard 11: the owner's own copy stands",
         CheckpointLease._on_reply,
         "ours=self._stamped",
