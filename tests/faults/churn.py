@@ -10,6 +10,7 @@ import threading
 import psutil
 
 from aioleader import Election, leader
+from aioleader._kube.pool import ConnectionPool
 from aioleader.backends import KubernetesBackend
 from tests.faults.replicas import LEASE, timings
 
@@ -27,7 +28,17 @@ def empty_bounded_caches():
     (sys._clear_internal_caches if sys.version_info >= (3, 13) else sys._clear_type_cache)()
 
 
+def close_idle_connections():
+    """When replies are late, requests overlap, and the pool keeps their connections for reuse.
+    That is a bounded cache too, whose bound has tests of its own."""
+    for each in gc.get_objects():
+        while type(each) is ConnectionPool and each._idle:
+            each._close_oldest()
+
+
 async def holdings():
+    await asyncio.sleep(0.3)  # Lets the last replies arrive.
+    close_idle_connections()
     await asyncio.sleep(0.3)  # Lets connections finish closing.
     empty_bounded_caches()
     gc.collect()
