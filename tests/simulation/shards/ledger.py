@@ -1,6 +1,7 @@
 """The promises about a shard's saves. Each save has a value that no other has."""
 
 from collections import defaultdict
+from math import inf
 
 from aioleader._core.saved import Section
 from tests.simulation.judge import Limit, Violation
@@ -83,10 +84,22 @@ class Ledger:
         if ownership.shared and stored and (stored.owner_token or 0) > ownership.token:
             return  # Its answer was overtaken by the saves of a second owner, which is excused.
         for key, value in self.confirmed[name].items():
+            if self._is_overtaken_across_a_restore(ownership, value):
+                continue
             if self._first_written.get(values.get(key), 0) < self._first_written[value]:
                 edited = self._edited_at[name] >= self._last_written[value]
                 detail = f"{ownership} loads {values}, though {key}={value} was confirmed"
                 self._world.judge.excuse(edited and Limit.SAVES_WIPED, "confirmed save", detail)
+
+    def _is_overtaken_across_a_restore(self, ownership, value):
+        """A restore has let in a second owner, whose token may be the lower one. It saved `value`
+        after the stamp, whose reply answers the load."""
+        owner = _lease_of(ownership), ownership.tenure.owner, ownership.token
+        return (
+            ownership.shared
+            and ownership.claimed_at < self._world.judge.restored_at
+            and self._stamped_at.get(owner, inf) < self._first_written[value]
+        )
 
 
 def _lease_of(ownership):
