@@ -34,7 +34,7 @@ class Ownership:
     token: int
     claimed_at: int
     began: float
-    shared: bool = False  # Whether it met another owner, and that was excused.
+    shared: Limit | None = None  # What excused it, if it met another owner.
 
     @property
     def key(self):
@@ -162,8 +162,8 @@ class Judge:
     def _excuse(self, old, new, check, detail):
         # Whoever claimed last had to see the other's claim, whichever of them started first.
         victim, successor = sorted((old, new), key=lambda each: each.claimed_at)
-        self.excuse(_limit(victim, successor, new), check, detail)
-        old.shared = new.shared = True
+        old.shared = new.shared = _limit(victim, successor, new)
+        self.excuse(new.shared, check, detail)
 
     def excuse(self, limit, check, detail):
         if self.strict or not limit:
