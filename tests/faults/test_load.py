@@ -9,6 +9,7 @@ import pytest
 from aioleader import Election
 from aioleader._kube import capacity
 from aioleader._kube.capacity import FEWEST_CONNECTIONS, MOST_CONNECTIONS
+from aioleader._kube.pool import ENOUGH_IDLE
 from tests.faults.probes import logged
 from tests.faults.virtual import Network, now
 
@@ -71,6 +72,14 @@ async def test_the_connections_that_a_slow_spell_needed_are_closed_after_it():
         network.delay = 0
         await asyncio.sleep(12)
         assert len(network.connections) <= FEWEST_CONNECTIONS
+
+
+async def test_a_burst_of_requests_on_new_connections_leaves_few_open():
+    network = Network()
+    async with network._kubernetes._open_cluster() as cluster:
+        for _ in range(3 * ENOUGH_IDLE):
+            await cluster.client.request("GET", "/leases/a", timeout=1, expect={404}, fresh=True)
+        assert (network.opened, network.most_open) == (3 * ENOUGH_IDLE, ENOUGH_IDLE)
 
 
 async def test_a_process_that_starts_too_many_elections_keeps_those_that_it_can_renew(
