@@ -55,6 +55,9 @@ class ChosenBackend:
 
     backend: Backend
     why: str
+    is_fallback: bool = False
+    """Whether this is the local backend only because nobody chose one, as on a developer's
+    machine."""
 
 
 @contextmanager
@@ -111,7 +114,8 @@ def choose_backend(backend: Backend | str | None) -> ChosenBackend:
                 "or to 'local' or 'standalone' if there is only ever one host"
             )
     _warn_of_local_default()
-    return ChosenBackend(_named("local"), "this is no pod, and AIOLEADER_BACKEND is not set")
+    why = "this is no pod, and AIOLEADER_BACKEND is not set"
+    return ChosenBackend(_named("local"), why, is_fallback=True)
 
 
 @cache
