@@ -11,20 +11,21 @@ class StandInPod:
 
     Attributes:
         launcher: Arguments for Python, before the path of a program that is to run "in" the pod.
+        log: The path of the termination log.
     """
 
     def __init__(self, replay, folder):
         self._replay = replay
-        self._log, mounts = folder / f"{replay.name}.log", folder / f"{replay.name}.mounts"
-        self._log.touch()
+        self.log, mounts = folder / f"{replay.name}.log", folder / f"{replay.name}.mounts"
+        self.log.touch()
         source = f"/var/lib/kubelet/pods/{replay.uid}/containers/main/1a2b3c4d"
-        target = str(self._log).replace(" ", r"\040")
+        target = str(self.log).replace(" ", r"\040")
         mounts.write_text(f"99 22 8:1 {source} {target} rw - ext4 /dev/sda1 rw\n")
         self.launcher = [__file__, replay.name, mounts]
 
     def report_death(self):
         """Play the kubelet's reports, with what the program wrote to its termination log."""
-        self._replay.play(self._log.read_text())
+        self._replay.play(self.log.read_text())
 
 
 if __name__ == "__main__":

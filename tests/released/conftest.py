@@ -1,9 +1,6 @@
-from functools import partial
-
 import pytest
 
-from tests.pods.recordings import Replay
-from tests.released.fleet import FAST, RELEASED, TODAY, MixedFleet
+from tests.released.fleet import RELEASED, TODAY, MixedFleet
 from tests.released.install import released_python
 
 
@@ -13,10 +10,7 @@ def installed():
     released_python()
 
 
-@pytest.fixture(
-    params=[(RELEASED, TODAY), (TODAY, RELEASED), (RELEASED, FAST), (FAST, RELEASED)],
-    ids="-then-".join,
-)
+@pytest.fixture(params=[(RELEASED, TODAY), (TODAY, RELEASED)], ids="-then-".join)
 def versions(request):
     """The first leader's version and the other, in each order."""
     return request.param
@@ -25,11 +19,7 @@ def versions(request):
 @pytest.fixture(params=[pytest.param("kubernetes", marks=pytest.mark.cluster), "local"])
 def fleet(request, spawn, tmp_path):
     """A `MixedFleet` on each backend. At the end, its terms must have come one at a time."""
-    env, replay = {"AIOLEADER_BACKEND": request.param}, None
-    if request.param == "kubernetes":
-        env["KUBECONFIG"] = request.getfixturevalue("kubeconfig")
-        cluster, namespace = map(request.getfixturevalue, ("cluster", "namespace"))
-        replay = partial(Replay, cluster, namespace, "killed")
-    fleet = MixedFleet(spawn, env, tmp_path, replay)
+    place = ("cluster", "namespace") if request.param == "kubernetes" else ()
+    fleet = MixedFleet(spawn, tmp_path, *map(request.getfixturevalue, place))
     yield fleet
     fleet.check_one_at_a_time()

@@ -7,7 +7,7 @@ import venv
 from tests.support.binaries import cached_folder
 from tests.support.paths import CHECKOUT
 
-COMMIT = "5b81389"
+COMMIT = "1837843"
 
 
 def released_python():

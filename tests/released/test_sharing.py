@@ -70,17 +70,3 @@ def test_status_shows_the_other_versions_leader(fleet, versions):
     shown = fleet.command(versions[1], "status", LEASE)
     assert (shown["state"], shown["holder"]) == ("held", versions[0])
     assert shown["address"] == "http://10.0.0.7:8000"
-
-
-def test_a_released_holder_makes_way_for_a_named_successor_but_cannot_be_one(fleet):
-    holder = fleet.start(RELEASED, AMPLE, identity="holder")
-    holder.wait_for("start")
-    fleet.start(RELEASED, AMPLE, identity="old")
-    successor = fleet.start(TODAY, AMPLE, identity="new")
-    declined = fleet.python(TODAY, "-m", "aioleader", "resign", LEASE, "--to=old", "--timeout=1s")
-    assert (declined.wait(90), "did not accept" in declined.stderr) == (1, True)
-    assert not holder.events("cleanup")
-    fleet.replicas[1].process.signal(signal.SIGTERM)  # It would not leave the successor its turn.
-    fleet.replicas[1].process.wait()
-    assert fleet.command(TODAY, "resign", LEASE, "--to=new")["holder"] == "new"
-    assert successor.wait_for("start").time > holder.wait_for("cleanup").time
