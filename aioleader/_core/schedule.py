@@ -26,7 +26,8 @@ class Mark:
     """How far one schedule has got. Times are milliseconds since the epoch."""
 
     rule: dict[str, Any]
-    """The timetable that its slots belong to. If ours differs, the schedule has changed."""
+    """The timetable that its slots belong to. It keeps its spelling for as long as it means the
+    same as ours, because a leader of commit 1837843 drops a slot when the spelling differs."""
     through: int
     """No slot up to here is started afresh. It never moves back, so no skew can double a run."""
     due: int = 0
@@ -109,13 +110,17 @@ class Schedule:
             return unsaved or Step(Mark(rule=rule, through=now))
         if mark.attempt:
             return self._retry_or_abandon(mark)
-        if mark.rule != rule:
+        if not self.has_timetable_of(mark):
             unrun = Dropped(DropReason.CHANGED, mark.through, max(mark.through, now), count=0)
             return Step(attrs.evolve(mark, rule=rule, through=unrun.last), unrun)
         first = self.timetable.after(mark.through)
         if first > now:
             return Wait(first)
         return self._start(mark, first, now)
+
+    def has_timetable_of(self, mark: Mark) -> bool:
+        """Whether the record's timetable has the same slots as ours, however it is spelled."""
+        return self.timetable.equals(mark.rule, since=mark.through)
 
     def has_tries_left(self, mark: Mark) -> bool:
         return mark.attempt - mark.spared < self.attempts

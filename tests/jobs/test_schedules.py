@@ -256,6 +256,27 @@ async def test_a_changed_schedule_starts_from_now_and_unknown_marks_are_kept(
     assert "bill has changed, and starts from 2027-01-01T00:05:50+00:00" in caplog.text
 
 
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        (("2 0 * * mon-fri", None), ("02 00 * * MON-FRI", "Etc/UTC")),
+        (("32 5 * * *", "Asia/Calcutta"), ("32 5 * * *", "Asia/Kolkata")),
+    ],
+)
+async def test_a_slot_that_passes_during_a_rollout_to_another_spelling_is_made_up(
+    fake, replica, runs, caplog, before, after
+):
+    async with replica("a", before[0], tz=before[1]).running():
+        await until(1)
+    await until(150)
+    async with replica("b", after[0], tz=after[1]).running():
+        await until(160)
+    assert runs == [("b", 120, 1)]
+    assert "has changed" not in caplog.text
+    stored = values(fake, Section.SCHEDULES)["bill"]
+    assert (stored["cron"], stored["tz"]) == (before[0], before[1] or "UTC")
+
+
 async def test_a_changed_schedule_does_not_go_back_behind_its_mark(fake, replica, runs):
     async with replica("a").running():
         await until(110)
@@ -420,7 +441,7 @@ async def bill(run):
 
 
 BAD = [
-    ({"cron": "61 * * * *"}, r"'61 \* \* \* \*' is wrong.*Bad minute"),
+    ({"cron": "61 * * * *"}, r"'61 \* \* \* \*' is wrong.*'61' is no minute"),
     ({"cron": "every day"}, "'every day' is wrong"),
     ({"cron": "0 0 30 2 *"}, r"'0 0 30 2 \*'.*never fires"),
     ({"cron": "0 0 */31 2 1#2"}, "never fires"),

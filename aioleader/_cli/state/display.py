@@ -5,7 +5,6 @@ Saved values go to standard output alone, never into a warning.
 
 import json
 import shlex
-from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any
 
@@ -71,9 +70,9 @@ def _checkpoint_row(key: str, value: object) -> list[str]:
 
 
 def _schedule(name: str, schedule: str, stored: object) -> Json | None:
-    # These load cronsim and zoneinfo, which would slow the start of every other command.
+    # These load zoneinfo, which would slow the start of every other command.
     from aioleader._core.schedule import Mark
-    from aioleader._core.timetable import make_timetable
+    from aioleader._core.timetable import read_timetable
 
     mark = Mark.decode(stored)
     if mark is None:
@@ -85,13 +84,11 @@ def _schedule(name: str, schedule: str, stored: object) -> Json | None:
     moments = {"lastRun": mark.due, "lastSuccess": mark.succeeded}
     rule: Json = {}
     times = {key: datetime.fromtimestamp(ms / 1000, UTC) for key, ms in moments.items() if ms}
-    # A made-up rule can fail anywhere in cronsim, zoneinfo or datetime. The rest is still shown.
-    with suppress(Exception):
-        timetable = make_timetable(*(mark.rule.get(key) for key in ("cron", "every", "tz")))
+    if timetable := read_timetable(mark.rule):
         moments["nextRun"] = timetable.after(mark.through)
         times = {key: timetable.as_datetime(ms) for key, ms in moments.items() if ms}
         rule = timetable.rule
-    if not rule:
+    else:
         log.warning(
             "the next run of %s is unknown: its rule is garbled or newer, or this machine lacks "
             "its time zone (pip install tzdata)",
