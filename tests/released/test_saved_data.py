@@ -63,4 +63,4 @@ def test_the_state_command_shows_what_the_other_version_saved(fleet, versions):
     fleet.wait_for_progress()
     fleet.stop(replica)
     _, cursor = replica.events("saved")[-1].detail
-    assert fleet.command(versions[1], "state", LEASE)["values"] == {"cursor": cursor}
+    assert fleet.command(versions[1], "state", LEASE)["checkpoints"] == {"cursor": cursor}
