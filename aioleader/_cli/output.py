@@ -3,7 +3,6 @@
 import io
 import json
 import logging
-import os
 import sys
 from collections.abc import Sequence
 
@@ -11,6 +10,7 @@ import click
 
 from aioleader._aio import log
 from aioleader._core.names import printable
+from aioleader._environment import variable
 
 LONGEST_MESSAGE = 2000
 
@@ -23,7 +23,7 @@ def escape_unencodable_output() -> None:
 
 def styled(text: str, colour: str | None = None, *, bold: bool = False, dim: bool = False) -> str:
     """Style `text`. `click.echo` takes the style off again unless it writes to a terminal."""
-    if os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb":
+    if variable("NO_COLOR") or variable("TERM") == "dumb":
         return text
     return click.style(text, fg=colour, bold=bold or None, dim=dim or None)
 

@@ -1,6 +1,5 @@
 """Which backend an election uses when it is given a name, or nothing."""
 
-import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -10,6 +9,7 @@ import attrs
 
 from aioleader._aio import log
 from aioleader._core.errors import ConfigurationError
+from aioleader._environment import variable
 from aioleader.backends._base import Backend
 from aioleader.backends._kubernetes import KubernetesBackend
 from aioleader.backends._local import LocalBackend
@@ -91,7 +91,7 @@ def choose_backend(backend: Backend | str | None) -> ChosenBackend:
         return ChosenBackend(innermost[0], "it was made the default")
     if backend is not None:
         return ChosenBackend(_named(backend), "it was asked for")
-    if name := os.environ.get("AIOLEADER_BACKEND", "").strip():
+    if name := variable("AIOLEADER_BACKEND"):
         check_backend(name, "AIOLEADER_BACKEND")
         return ChosenBackend(_named(name), "AIOLEADER_BACKEND names it")
     from aioleader._kube.auth import pod  # Here, so that `import aioleader` loads none of _kube.
@@ -106,10 +106,10 @@ def choose_backend(backend: Backend | str | None) -> ChosenBackend:
             "pass the pod's environment on to this process, or set AIOLEADER_BACKEND=kubernetes "
             "with a kubeconfig, or to 'local' or 'standalone' if there is only ever one pod"
         )
-    for variable, platform in _PLATFORMS.items():
-        if os.environ.get(variable):
+    for name, platform in _PLATFORMS.items():
+        if variable(name):
             raise ConfigurationError(
-                f"{variable} shows that this runs on {platform}, where replicas share no disk, so "
+                f"{name} shows that this runs on {platform}, where replicas share no disk, so "
                 "there is no default backend: set AIOLEADER_BACKEND=kubernetes with a kubeconfig, "
                 "or to 'local' or 'standalone' if there is only ever one host"
             )

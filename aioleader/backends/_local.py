@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import os
 from collections.abc import AsyncIterator
-from contextlib import AbstractAsyncContextManager, aclosing, asynccontextmanager, closing
+from contextlib import AbstractAsyncContextManager, aclosing, asynccontextmanager, closing, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from aioleader._aio import Shared, import_off_loop
 from aioleader._core.errors import ConfigurationError
+from aioleader._core.names import quoted
+from aioleader._environment import expand_home, raw_variable, variable
 from aioleader.backends._base import Backend, Provider
 
 if TYPE_CHECKING:
@@ -21,22 +23,25 @@ if TYPE_CHECKING:
 # The two ways to name the file. An error asks the user to change the one that is in effect.
 _ARGUMENT, _VARIABLE = "path=", "AIOLEADER_LOCAL_PATH"
 
+# Not under XDG_STATE_HOME: a shell and a cron job that differ in it would both lead.
+_DEFAULT = "~/.local/state/aioleader/leases.sqlite3"
+
 
 class LocalBackend(Backend):
-    """Elects one leader among the processes of one machine, through a SQLite file.
+    """Elects one leader among the processes of one machine that use the same SQLite file.
 
     Args:
-        path: The file, on a local disk. Default: `AIOLEADER_LOCAL_PATH`, else
-            `~/.local/state/aioleader/leases.sqlite3`.
+        path: The file, on a local disk. Default: the absolute path in `AIOLEADER_LOCAL_PATH`,
+            else `~/.local/state/aioleader/leases.sqlite3`, which differs from user to user.
     """
 
     def __init__(self, path: str | os.PathLike[str] | None = None) -> None:
-        named = isinstance(path, str | os.PathLike) and os.fspath(path) not in ("", ":memory:")
+        named = isinstance(path, str | os.PathLike) and _trimmed(path) not in ("", ":memory:")
         if path is not None and not named:
             raise ConfigurationError(
                 f"path={path!r} names no file: give the path of one that all candidates share"
             )
-        self._local = LocalProvider(None if path is None else _absolute(path, _ARGUMENT))
+        self._local = LocalProvider(None if path is None else _place(path, _ARGUMENT))
 
     @property
     def _provider(self) -> LocalProvider:
@@ -51,9 +56,15 @@ class LocalProvider(Provider):
 
     @property
     def path(self) -> Path:
-        # Not XDG_STATE_HOME: a shell and a cron job that differ in it would both lead.
-        default = os.environ.get(_VARIABLE) or "~/.local/state/aioleader/leases.sqlite3"
-        return self._given or _absolute(default, _VARIABLE)
+        if self._given:
+            return self._given
+        value = variable(_VARIABLE)
+        if value and not (value.startswith("~") or Path(value).is_absolute()):
+            raise ConfigurationError(
+                f"{_VARIABLE}={quoted(value)} is a relative path, so processes that start in "
+                "different directories would all lead: set it to an absolute path"
+            )
+        return _place(raw_variable(_VARIABLE) or _DEFAULT, _VARIABLE)
 
     @asynccontextmanager
     async def open_lease(
@@ -88,16 +99,40 @@ class LocalProvider(Provider):
         return self._files.use(self.path, _ARGUMENT if self._given else _VARIABLE)
 
 
-def _absolute(path: str | os.PathLike[str], setting: str) -> Path:
+def _trimmed(path: str | os.PathLike[str]) -> str:
+    return os.fspath(path).strip()
+
+
+def _place(as_written: str | os.PathLike[str], setting: str) -> Path:
+    """The absolute path of the file that `setting` names."""
+    name = _trimmed(as_written) or _DEFAULT
     try:
-        return Path(path).expanduser().absolute()
-    except RuntimeError:
-        problem = "there is no home directory"
-    except OSError:
-        problem = "the working directory is gone"
-    raise ConfigurationError(
-        f"cannot place {path}, as {problem}: set {setting} to an absolute path"
-    )
+        path = expand_home(name).absolute()
+        earlier = Path(as_written).expanduser().absolute()
+    except (RuntimeError, OSError) as error:
+        no_home = isinstance(error, RuntimeError)
+        problem = "there is no home directory" if no_home else "the working directory is gone"
+        raise ConfigurationError(
+            f"cannot place {name}, as {problem}: set {setting} to an absolute path"
+        ) from None
+    if earlier != path and os.access(earlier, os.F_OK):
+        _link_to_earlier_file(path, earlier)
+    return path
+
+
+def _link_to_earlier_file(path: Path, earlier: Path) -> None:
+    """Earlier versions took white space around the path, or around HOME, for part of the name.
+    Their replicas may still be using that file, and it has the checkpoints. With a link, every
+    process reaches it, whichever way its own setting is spelled."""
+    with suppress(OSError):
+        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        path.symlink_to(earlier)
+    if path.resolve() != earlier.resolve():
+        raise ConfigurationError(
+            f"an earlier aioleader kept its Leases in {quoted(str(earlier))}, and {path} is not "
+            "that file, so replicas could lead on both: stop them all, and keep only the file "
+            "whose checkpoints you want, under the second name"
+        )
 
 
 @asynccontextmanager

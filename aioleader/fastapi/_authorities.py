@@ -6,9 +6,18 @@ import anyio
 import httpx
 
 from aioleader._aio import off_loop
+from aioleader._environment import variable
 
 REREAD_AFTER = 10.0
 """Reading them takes tens of milliseconds, which is too much for each request that fails."""
+
+
+def _read_authorities() -> ssl.SSLContext:
+    if file := variable("SSL_CERT_FILE"):
+        return ssl.create_default_context(cafile=file)
+    if directory := variable("SSL_CERT_DIR"):
+        return ssl.create_default_context(capath=directory)
+    return httpx.create_ssl_context(trust_env=False)
 
 
 class Authorities:
@@ -23,7 +32,7 @@ class Authorities:
         async with self._lock:
             if self._context is None:
                 try:
-                    self._context = await off_loop(httpx.create_ssl_context)
+                    self._context = await off_loop(_read_authorities)
                 except OSError as error:
                     why = f"cannot read the CAs ({error.strerror}): check SSL_CERT_FILE"
                     raise OSError(None, why) from error

@@ -22,6 +22,7 @@ from aioleader._cli.options import Where, where_options
 from aioleader._cli.retries import TIMEOUT, retrying
 from aioleader._core.errors import BackendError
 from aioleader._core.names import printable
+from aioleader._environment import temporary_directory
 from aioleader.backends._base import provider_of
 
 
@@ -69,7 +70,7 @@ async def _demo(where: Where, *, shards: bool) -> None:
 
 @asynccontextmanager
 async def _in_temporary_file(*, shards: bool) -> AsyncIterator[tuple[str, ReplicaArguments]]:
-    with tempfile.TemporaryDirectory(prefix="aioleader-demo-") as folder:
+    with tempfile.TemporaryDirectory(prefix="aioleader-demo-", dir=temporary_directory()) as folder:
         path = str(Path(folder, "leases.sqlite3"))
         yield (
             "Leases on the local backend" if shards else "one Lease on the local backend",

@@ -15,6 +15,7 @@ import click
 from aioleader._aio import Notifier, Tasks, wait_uncancellable
 from aioleader._cli.demo import replica
 from aioleader._cli.output import Table, styled
+from aioleader._environment import child_environment
 
 COLOURS = {"alpha": "cyan", "bravo": "magenta", "charlie": "yellow", "delta": "blue"}
 WORK_TIME = 0.8  # The pause before each step.
@@ -40,7 +41,7 @@ class DemoScript(ABC):
         process = self._processes[identity] = await asyncio.create_subprocess_exec(
             *(sys.executable, "-P", replica.__file__),
             json.dumps({"identity": identity, **arguments}),
-            env={**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)},
+            env={**child_environment(), "PYTHONPATH": os.pathsep.join(sys.path)},
             stdin=PIPE,
             stdout=PIPE,
             process_group=0,  # Keeps Ctrl-C from one that is still starting.

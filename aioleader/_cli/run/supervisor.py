@@ -3,7 +3,6 @@
 import asyncio
 import errno
 import os
-import shutil
 import signal
 from collections.abc import Sequence
 from contextlib import suppress
@@ -18,6 +17,7 @@ from aioleader._cli.run.guard_client import CannotStart, GuardClient, Outcome, s
 from aioleader._cli.run.pid1 import fork_off_init
 from aioleader._core.errors import LeadershipLost
 from aioleader._election import Election, candidate_of
+from aioleader._environment import find_program
 from aioleader._runtime.candidate import Candidate
 from aioleader._runtime.observers import Observer
 from aioleader.backends._local_proofs import LocalProofs
@@ -40,8 +40,8 @@ def supervise(name: str, command: Sequence[str], *, rejoin: bool, **options: Any
 
 def _check_program(program: str) -> None:
     """A replica that cannot run the command should not take the Lease from one that can."""
-    if not shutil.which(program):
-        exists = shutil.which(program, os.F_OK) or (os.sep in program and Path(program).is_dir())
+    if not find_program(program):
+        exists = find_program(program, os.F_OK) or (os.sep in program and Path(program).is_dir())
         code = errno.EACCES if exists else errno.ENOENT
         raise CannotStart(program, OSError(code, os.strerror(code)))
 

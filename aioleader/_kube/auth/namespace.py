@@ -4,12 +4,12 @@ A doubt never changes the choice. During an upgrade, replicas of two releases th
 differently would use two Leases, and both would lead.
 """
 
-import os
 from contextlib import suppress
 
 import attrs
 
 from aioleader._core.errors import ConfigurationError
+from aioleader._environment import variable
 from aioleader._kube.auth import pod
 from aioleader._kube.auth.kubeconfig import Section
 
@@ -43,9 +43,9 @@ def default_namespace(context: Section | None = None) -> DefaultNamespace:
             if (mounted := pod.mounted_namespace()) and mounted != name:
                 doubts.append(f"{signs}; with it, the pod's own {mounted!r} would be used")
     # In a pod, client-go prefers this variable to the service account's file.
-    variable = os.environ.get("POD_NAMESPACE", "").strip()
-    if (pod.service_host() or signs) and variable and variable != name:
-        doubts.append(f"POD_NAMESPACE says {variable!r}")
+    preferred = variable("POD_NAMESPACE")
+    if (pod.service_host() or signs) and preferred and preferred != name:
+        doubts.append(f"POD_NAMESPACE says {preferred!r}")
 
     warnings = tuple(
         f"the Lease is kept in the namespace {name!r} ({source}), but {doubt}. Replicas that use "

@@ -16,6 +16,7 @@ import attrs
 
 from aioleader._aio import off_loop, wait_uncancellable
 from aioleader._core.errors import BackendError, ConfigurationError
+from aioleader._environment import child_environment
 from aioleader._kube.auth.login import Issuer, Secret, header
 from aioleader._kube.auth.redact import redact, secret_values
 from aioleader._kube.auth.tls import Pem, Tls
@@ -127,7 +128,7 @@ class Plugin:
                 _Process,
                 *self.argv,
                 stdin=DEVNULL,
-                env=os.environ | self.env,
+                env={**child_environment(), **self.env},
                 start_new_session=True,
             )
         except (BlockingIOError, RuntimeError) as error:
@@ -177,7 +178,7 @@ class Plugin:
             text = text.partition("\n")[2]
         flags = [pair for pair in pairwise(self.argv) if pair[0].startswith("-")]
         joined_flags = [word.partition("=")[::2] for word in self.argv]
-        given = [*os.environ.items(), *self.env.items(), *flags, *joined_flags]
+        given = [*child_environment().items(), *self.env.items(), *flags, *joined_flags]
         return redact(text, secret_values(given))
 
     def _saying(self) -> str:

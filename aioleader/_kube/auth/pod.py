@@ -7,6 +7,7 @@ files off. Replicas that then guess differently use different Leases, and all of
 import os
 from pathlib import Path
 
+from aioleader._environment import variable
 from aioleader._kube.auth.files import is_absent, read_text
 
 SERVICE_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
@@ -14,11 +15,11 @@ SERVICE_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
 
 def service_host() -> str:
     """The API server's address. Where it is set, the process counts as being in a pod."""
-    return os.environ.get("KUBERNETES_SERVICE_HOST", "")
+    return variable("KUBERNETES_SERVICE_HOST")
 
 
 def service_port() -> str:
-    return os.environ.get("KUBERNETES_SERVICE_PORT", "")
+    return variable("KUBERNETES_SERVICE_PORT")
 
 
 def partial_signs() -> str:

@@ -1,11 +1,11 @@
 """Which proxy kubectl would use for a server."""
 
-import os
 from contextlib import suppress
 from ipaddress import ip_address, ip_network
 from urllib.parse import urlsplit
 
 from aioleader._core.errors import ConfigurationError
+from aioleader._environment import variable
 
 
 def check_proxy(proxy: str, origin: str) -> str:
@@ -21,15 +21,15 @@ def proxy_from_environment(server: str) -> str | None:
     """The proxy that HTTPS_PROXY or HTTP_PROXY names for `server`, unless it is exempt."""
     url = urlsplit(server)
     host, port = url.hostname or "", url.port or (443 if url.scheme == "https" else 80)
-    variable = f"{url.scheme.upper()}_PROXY"
-    exempt = ["localhost", "127.0.0.0/8", "::1", *_variable("NO_PROXY").lower().split(",")]
-    if not _variable(variable) or any(_covers(entry.strip(), host, port) for entry in exempt):
+    name = f"{url.scheme.upper()}_PROXY"
+    exempt = ["localhost", "127.0.0.0/8", "::1", *_either_case("NO_PROXY").lower().split(",")]
+    if not _either_case(name) or any(_covers(entry.strip(), host, port) for entry in exempt):
         return None
-    return check_proxy(_variable(variable), variable)
+    return check_proxy(_either_case(name), name)
 
 
-def _variable(name: str) -> str:
-    return os.environ.get(name) or os.environ.get(name.lower(), "")
+def _either_case(name: str) -> str:
+    return variable(name) or variable(name.lower())
 
 
 def _covers(entry: str, host: str, port: int) -> bool:

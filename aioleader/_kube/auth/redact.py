@@ -23,7 +23,7 @@ _LABELLED = [
 
 def secret_values(pairs: Iterable[tuple[str, str]]) -> list[str]:
     """The values among variables or flags whose names suggest a secret."""
-    named = [value for name, value in pairs if re.search(_SECRET_NAME, name, re.IGNORECASE)]
+    named = [value.strip() for name, value in pairs if re.search(_SECRET_NAME, name, re.I)]
     return [value for value in named if len(value) >= 6]  # Not the "1" or "true" of a switch.
 
 

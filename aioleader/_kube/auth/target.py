@@ -13,6 +13,8 @@ import attrs
 
 from aioleader._aio import log, off_loop
 from aioleader._core.errors import ConfigurationError, Option, OptionMessage
+from aioleader._core.names import quoted
+from aioleader._environment import expand_home, raw_variable, variable
 from aioleader._kube.auth import pod
 from aioleader._kube.auth.credentials import Credentials
 from aioleader._kube.auth.files import is_absent
@@ -57,7 +59,8 @@ def locate(
         return _from_configuration(configuration)
     if kubeconfig is not None:
         return _from_kubeconfig([_absolute(kubeconfig)], context)
-    listed = [_absolute(name) for name in os.getenv("KUBECONFIG", "").split(os.pathsep) if name]
+    entries = (entry.strip() for entry in variable("KUBECONFIG").split(os.pathsep))
+    listed = [_absolute(entry) for entry in entries if entry]
     paths = list(dict.fromkeys(listed or [_absolute("~/.kube/config")]))
     where = ", ".join(map(str, paths))
     found = not all(map(is_absent, paths))
@@ -67,6 +70,8 @@ def locate(
             doubt = f"KUBECONFIG names {where}, which is missing, so the pod's own cluster is used"
             return _with_doubt(target, doubt, "mend or unset KUBECONFIG")
         return target
+    if pod.service_host() and not context:
+        _check_that_earlier_versions_agree()
     signs = "" if context else pod.partial_signs()
     if not found:
         remedy = "run in a pod and name no context"
@@ -81,6 +86,20 @@ def locate(
     return target
 
 
+def _check_that_earlier_versions_agree() -> None:
+    """Earlier versions took white space in KUBECONFIG for part of a file's name. In a pod, they
+    then found no file and used the pod's own cluster. If we used the kubeconfig's cluster during
+    a rolling update, each cluster would have a leader."""
+    value = raw_variable("KUBECONFIG")
+    as_written = [_absolute(entry) for entry in value.split(os.pathsep) if entry]
+    if all(map(is_absent, as_written)) and not is_absent(pod.SERVICE_ACCOUNT / "token"):
+        raise ConfigurationError(
+            f"KUBECONFIG={quoted(value)} has white space around a file's name, so replicas of an "
+            "earlier aioleader use the pod's own cluster and would lead beside this one: unset it "
+            "to use that cluster too, or stop those replicas and remove the white space"
+        )
+
+
 def _with_doubt(target: Target, doubt: str, remedy: str) -> Target:
     warning = f"{doubt}. Replicas that use different clusters all lead: {remedy}"
     return attrs.evolve(target, server_warnings=(*target.server_warnings, warning))
@@ -88,7 +107,7 @@ def _with_doubt(target: Target, doubt: str, remedy: str) -> Target:
 
 def _absolute(name: str | os.PathLike[str]) -> Path:
     with suppress(RuntimeError):  # A container's user may have no home.
-        name = Path(name).expanduser()
+        name = expand_home(name)
     return Path(name).absolute()
 
 

@@ -11,6 +11,7 @@ from pathlib import Path
 import attrs
 
 from aioleader._core.errors import ConfigurationError
+from aioleader._environment import temporary_directory, variable
 from aioleader._kube.auth.files import read_text
 
 _CERTIFICATE = re.compile(r"-----BEGIN CERTIFICATE-----[^-]+-----END CERTIFICATE-----")
@@ -58,10 +59,21 @@ class Tls:
         elif self.authority:
             _load_authority(context, self.authority)
         else:
-            context.load_default_certs()
+            _load_system_authorities(context)
         if self.client:
             _load_client_certificate(context, self.client)
         return context
+
+
+def _load_system_authorities(context: ssl.SSLContext) -> None:
+    context.load_default_certs()
+    # OpenSSL has just read these two variables, but found nothing if they have white space around
+    # them. Like OpenSSL, pass over a file that is missing.
+    if file := variable("SSL_CERT_FILE"):
+        with suppress(OSError):
+            context.load_verify_locations(cafile=file)
+    if directory := variable("SSL_CERT_DIR"):
+        context.load_verify_locations(capath=directory)
 
 
 def _load_authority(context: ssl.SSLContext, authority: Pem) -> None:
@@ -102,6 +114,6 @@ def _temporary_file(text: str) -> Iterator[str]:
             Path(f"/proc/self/fd/{descriptor}").write_bytes(text.encode())
             path = f"/proc/self/fd/{descriptor}"
         if path is None:
-            path = stack.enter_context(tempfile.NamedTemporaryFile()).name
+            path = stack.enter_context(tempfile.NamedTemporaryFile(dir=temporary_directory())).name
             Path(path).write_bytes(text.encode())
         yield path

@@ -3,10 +3,10 @@
 import base64
 import json
 import os
-import shutil
 from pathlib import Path
 
 from aioleader._core.errors import ConfigurationError
+from aioleader._environment import find_program
 from aioleader._kube.auth.kubeconfig import Context, Section
 from aioleader._kube.auth.login import Login, Secret, TokenFile, header
 from aioleader._kube.auth.plugin import Plugin
@@ -77,7 +77,7 @@ def _plugin(section: Section, cluster: Section, tls: Tls) -> Plugin:
         raise ConfigurationError(
             f"{section} needs a terminal, and gets none; set interactiveMode to IfAvailable"
         )
-    found = shutil.which(section.file.parent / command if os.sep in command else command)
+    found = find_program(section.file.parent / command if os.sep in command else command)
     if not found:
         hint = section.get("installHint", str).strip() or "install it, or mend the command or PATH"
         raise ConfigurationError(f"cannot find the program {command!r} for {section}; {hint}")
