@@ -81,8 +81,8 @@ class Inviter:
             return self._answer(
                 TimeoutError(
                     f"{quoted(call.to)} did not accept within {self._wait:g} s, so this replica "
-                    "goes on leading: see that it runs this aioleader or a later one, is eligible, "
-                    "and has that identity or pod name"
+                    "goes on leading: see that it is running, is eligible, and has that identity "
+                    "or pod name"
                 )
             )
         return self._answer(_unconfirmed(call)) if now >= self._give_up_at else []

@@ -59,8 +59,8 @@ class Succession:
     def see(self, sighting: Sighting, now: float) -> None:
         record, before = sighting.record, sighting.before
         if record and record.spec.holder:
-            # Go and the first release carry an invitation along. If `leaseTransitions` is reset
-            # or not raised, it would pass for one of the release that ends their own term.
+            # A Go replica carries an invitation along. If `leaseTransitions` is reset or not
+            # raised, it would pass for one of the release that ends the Go replica's own term.
             self._outlived = None if record.current_invitation else record.invitation
         if record is None or before is None:
             if record or before or self._view.sightings == 1:
@@ -141,7 +141,7 @@ class Succession:
         return max(self._eligible_since, self._term_seen_at) + after + self._rank_steps * self._step
 
     def request(self, record: Record, now: float) -> Record:
-        """Choice 3: the usual request to resign, which any release obeys, and who is to follow."""
+        """Choice 3: the usual request to resign, and who is to follow."""
         self._takeover.on_asked_to_follow()
         self._asked_at, term = now, record.term or ""
         invitation = record.current_invitation

@@ -21,7 +21,7 @@ NAMED = '{"v":1,"term":"00000000000000ff-3","transitions":4,"to":"web-1"}'
 ACCEPTED = (
     '{"v":1,"term":"00000000000000ff-3","transitions":4,"to":"web-1","acceptedBy":"web-1_c3d4"}'
 )
-FIRST_RELEASE_SENT = [
+PLAIN_WRITES = [
     '{"apiVersion":"coordination.k8s.io/v1","kind":"Lease","metadata":{"name":"billing",' + rest
     for rest in (
         r'"annotations":{"aioleader/term":"{\"v\":1,\"term\":\"00000000000000ff-1\",\"write\":1,'
@@ -120,7 +120,7 @@ def test_keys_from_a_later_release_are_kept_for_as_long_as_their_term():
     assert "zone" not in taken_over(record, rank=2)["aioleader/rank"]
 
 
-def test_a_candidate_with_no_preference_sends_the_bytes_that_the_first_release_sent():
+def test_a_candidate_with_no_preference_writes_no_annotation_but_the_term():
     campaign, sent = Campaign("a", None, Timing.checked(), seed=255), []
 
     def step(event, time):
@@ -137,4 +137,4 @@ def test_a_candidate_with_no_preference_sends_the_bytes_that_the_first_release_s
     step(m.Tick(), 2)
     step(m.StepDown(LossReason.STOPPED), 3)
     step(m.WorkEnded(), 3)
-    assert sent == FIRST_RELEASE_SENT
+    assert sent == PLAIN_WRITES

@@ -8,7 +8,7 @@ from aioleader._core import messages as m
 from aioleader._core.campaign import Campaign
 from aioleader._core.errors import BackendError, LeadershipLost, LossReason
 from aioleader._core.preference import Preference
-from aioleader._core.record import ProcessId
+from aioleader._core.record import Invitation, ProcessId
 from aioleader._core.timing import Instant, Timing
 from tests.simulation.choices.stage import Stage, led_by_a
 from tests.simulation.link import LOST
@@ -227,54 +227,53 @@ def test_an_acceptance_whose_reply_was_lost_is_no_acquisition_when_it_is_read_ba
     assert twin.tokens == []
 
 
-def test_a_leader_of_the_first_release_makes_way_for_an_operators_invitee():
-    stage = Stage()
-    old, _, c = stage.join_old("old"), stage.join("b"), stage.join("c", rank=4)
+def test_a_leader_makes_way_for_an_operators_invitee():
+    stage, a = led_by_a()
+    _, c = stage.join("b"), stage.join("c", rank=4)
     stage.operator_invites("c")
     assert stage.time_until_led_by(c) < 0.05
-    assert old.endings == [LossReason.RESIGNED]
+    assert a.endings == [LossReason.RESIGNED]
 
 
-def test_an_invitation_that_was_carried_into_the_next_term_is_not_accepted():
+def test_an_invitation_of_an_earlier_term_is_not_accepted():
     stage, a = led_by_a()
-    old = stage.join_old("old")
-    a.invite("c")
-    stage.wait()
-    a.stop()
-    stage.wait()
-    stage.store.edit(transitions=0)
     c = stage.join("c")
+    a.link.events = 1  # Else the leader would remove it before anyone could accept.
+    stage.store.edit(invitation=Invitation("earlier", stage.store.record.spec.transitions, "c"))
     stage.wait(10)
-    assert stage.store.record.invitation.to == "c"
-    assert (old.endings, c.times(m.Write)) == ([], [])
+    assert (a.endings, c.times(m.Write)) == ([], [])
 
 
-def carry_an_acceptance_into_the_next_term():
+def carry_an_acceptance_into_the_term_of_a_go_replica():
     stage, a = led_by_a()
-    old, c = stage.join_old("old"), stage.join("c")
-    c.link.events = 0.01  # The first release knows of no head start.
+    c = stage.join("c")
+    a.cleanup = 0.5
     a.invite("c")
-    stage.wait(1)
-    a.exit()
+    stage.wait(0.2)
     c.exit()
-    assert old.leads
-    assert stage.store.record.invitation.accepted_by == "c"
-    return stage, old
+    stage.wait(0.5)
+    a.exit()
+    gopher = stage.join_go()
+    assert (stage.holder, stage.store.record.invitation.accepted_by) == ("go", "c")
+    return stage, gopher
 
 
 def test_an_acceptance_delays_nobody_at_a_later_release():
-    stage, old = carry_an_acceptance_into_the_next_term()
-    old.stop()
-    stage.wait()
+    stage, gopher = carry_an_acceptance_into_the_term_of_a_go_replica()
+    gopher.stop()
+    stage.wait_for_holder("")
     assert stage.join("b").leads
 
 
-def test_nor_does_it_if_the_count_of_transitions_was_reset():
-    stage, old = carry_an_acceptance_into_the_next_term()
+def test_an_acceptance_delays_nobody_at_a_later_release_if_the_transitions_were_reset():
+    stage, gopher = carry_an_acceptance_into_the_term_of_a_go_replica()
     stage.store.edit(transitions=0)
     b = stage.join("b")
-    old.stop()
-    assert stage.time_until_led_by(b) < 0.05
+    gopher.stop()
+    while stage.holder == "go":
+        stage.wait()
+    stage.wait()
+    assert b.leads
 
 
 def test_a_candidate_that_rests_accepts_nothing():
@@ -310,12 +309,10 @@ def test_an_acceptance_on_its_way_holds_up_no_stop():
 # 4. Withdrawal.
 
 
-@pytest.mark.parametrize("invitee", ["absent", "ineligible", "frozen", "old", "terminating"])
+@pytest.mark.parametrize("invitee", ["absent", "ineligible", "frozen", "terminating"])
 def test_an_invitee_that_cannot_follow_costs_the_leader_nothing(invitee):
     stage, a = led_by_a()
-    if invitee == "old":
-        stage.join_old("b")
-    elif invitee != "absent":
+    if invitee != "absent":
         b = stage.join("b", eligible=invitee != "ineligible")
         b.freeze(10 * (invitee == "frozen"))
         if invitee == "terminating":
@@ -457,13 +454,13 @@ def test_a_check_that_flips_at_each_call_preempts_nobody():
 
 def test_a_holder_does_not_inherit_the_rank_that_it_carries_along():
     stage, a = led_by_a(rank=5)
-    old = stage.join_old("old")
+    unranked = stage.join("unranked")
     a.stop()
     stage.wait()
     stage.join("b", rank=0, preempt_after=1)
     stage.wait(10)
     assert stage.store.record.rank_note.rank == 5
-    assert old.leads
+    assert unranked.leads
 
 
 def test_a_go_holder_is_not_asked():
@@ -505,7 +502,6 @@ def test_a_terminating_leader_hands_over_to_the_best_rank():
 
 def test_a_terminating_leader_works_on_until_someone_can_follow():
     stage, a = led_by_a()
-    stage.join_old("old").link.events = 0.01
     stage.join("b").terminate()
     a.terminate()
     stage.wait(30)

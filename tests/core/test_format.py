@@ -67,7 +67,7 @@ def written(record):
     return encode(record, "billing")["metadata"]["annotations"]
 
 
-def test_a_term_is_written_byte_for_byte_as_the_first_release_wrote_it():
+def test_a_term_is_written_byte_for_byte_in_the_released_format():
     writer = Writer("wéb-0", "http://10.0.0.7:8000", Timing.checked(), nonce="00000000000000ff")
     first = writer.acquire(None, None, NOW)
     lease = encode(first.record, "billing")

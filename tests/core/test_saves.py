@@ -7,9 +7,7 @@ import pytest
 from aioleader._core import messages as m
 from aioleader._core.errors import BackendError, ConfigurationError, LeadershipLost
 from aioleader._core.saved import Saved, Section
-from aioleader._core.timing import Timing
 from tests.core.stage import Stage, pair
-from tests.simulation.first_release import FirstRelease
 from tests.simulation.judge import Limit
 from tests.simulation.link import LOST, TIMEOUT
 
@@ -117,16 +115,13 @@ def test_the_next_leader_reads_what_was_confirmed():
     assert loaded(b) == stored(stage) == {"x": 2}
 
 
-def test_saves_survive_terms_of_go_and_of_the_first_release():
+def test_saves_survive_the_term_of_a_go_replica():
     stage = Stage()
     a = stage.join("a")
     save(a, "x", 1)
     stage.wait()
-    first = FirstRelease(stage, "first", Timing.checked())
-    a.stop()
-    stage.wait_for_holder("first")
     gopher = stage.join_go()
-    first.stop()
+    a.stop()
     stage.wait_for_holder("go")
     b = stage.join("b")
     gopher.stop()

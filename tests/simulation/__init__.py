@@ -3,9 +3,9 @@
 A seed picks one of the `families`, and from it a `history`: a `cast` of processes, and a storm of
 `faults` or one of the `ambushes`. A `replica` and its `work` run a `Campaign` as the runtime does,
 and `client_go` follows client-go's rules; both reach the `store` over a `link`. `conduct` and the
-`judge` check what they do against what really happened. `mutants` takes out each of the `rules`,
-to show that the checks have teeth.
+`judge` check what they do against what really happened, and excuse only the stated `limits`.
+`mutants` takes out each of the `rules`, to show that the checks have teeth.
 
 Where the work has `jobs` that save, they meet `save_faults`, and the `ledger` and `slots` check
-them. Where the processes run in `pods`, they meet `pod_faults`. A `first_release` knows of neither.
+them. Where the processes run in `pods`, they meet `pod_faults`.
 """

@@ -8,7 +8,6 @@ from aioleader._core.schedule import MISSED, Schedule
 from aioleader._core.timetable import Grid
 from aioleader._core.timing import Timing
 from tests.simulation.client_go import GoReplica
-from tests.simulation.first_release import FirstRelease
 from tests.simulation.moments import Moment
 from tests.simulation.pods import Pod
 from tests.simulation.replica import Replica
@@ -46,7 +45,6 @@ class Cast:
         self._world, self._family = world, family
         self._noise = random.choice(family.noise)
         self._drifts = random.random() < family.drifting
-        self._first_releases = random.choice(family.first_releases)
         self._schedules = self._draw_schedules() if family.saves else []
         self._skews = [0, 1, -4, 4, -4, 4, -20, 20, 200] if family.saves else [0, 1, -7200, 7200]
 
@@ -85,7 +83,7 @@ class Cast:
         self._world.after(delay, self.fill, seat, is_go, timing)
 
     def start(self, seat, is_go=False, timing=None, plain=False):
-        """A `plain` one is sure to be of today's release, and in a pod that can give proof."""
+        """A `plain` one is sure to be in a pod that can give proof."""
         world, random = self._world, self._random
         name, timing = f"{seat}{len(self.everyone) + 1}", timing or random.choice(self.timings)
         pod = self._pod_for(seat, name, plain) if self._family.pods else None
@@ -93,9 +91,9 @@ class Cast:
         if is_go:
             process = self._go(name, timing, identity)
         else:
-            process = self._replica(seat, name, timing, identity, plain)
+            process = self._replica(seat, name, timing, identity)
         if pod:
-            pod.start(process, process.keeps_saves and (plain or random.random() < 0.9))
+            pod.start(process, not is_go and (plain or random.random() < 0.9))
         process.skew = random.choice(self._skews) * random.random()
         process.link.noise = self._noise
         self.everyone.append(process)
@@ -128,19 +126,18 @@ class Cast:
         gopher.releases = not self._family.strict  # Its release may blank another's claim.
         return gopher
 
-    def _replica(self, seat, name, timing, identity, plain):
+    def _replica(self, seat, name, timing, identity):
         random, family = self._random, self._family
         identity = identity or random.choice([seat, seat, "a", name])
         may_watch = random.random() < 0.75
-        is_old = not plain and random.random() < self._first_releases
-        kind, name = (FirstRelease, f"old-{name}") if is_old else (self._kind_for(seat), name)
+        kind = self._kind_for(seat)
         replica = kind(self._world, name, timing, identity, may_watch, self._rate(timing))
-        replica.work.exits_on_overrun = family.strict
+        replica.work.overrun.exit_on = "overrun" if family.strict else None
         if family.sound_network:  # So that each stop ends in a release.
             replica.cleanup = 0.3 * random.random()
         elif not (family.strict and self._drifts):  # Drift may leave no time for a cleanup.
             replica.cleanup = random.choice([0, 0.3, 1, 1, 2]) * random.random() * self.scale
-        if self._schedules and replica.keeps_saves:
+        if self._schedules:
             replica.work.on_term = partial(self._start_jobs, random.choice(self._schedules))
         return replica
 

@@ -18,7 +18,7 @@ class Family:
     plot: Callable = History.storm
     strict: bool = False
     """Whether the judge excuses nothing. Such a family has to stay clear of every `Limit`: its
-    processes exit rather than overrun, its Go replicas never release, and its hand edits wait
+    replicas have `exit_on="overrun"`, its Go replicas never release, and its hand edits wait
     until every follower has seen the claim."""
     sound_network: bool = False
     """Whether no message is lost or late, and no process is held up. Then a term must last until
@@ -27,7 +27,6 @@ class Family:
     pods: bool = False  # Whether the processes run in pods, most of them with fast failover.
     leaky_pods: float = 0.0  # The share of pods in which a process can outlive its container.
     gophers: tuple = (0,)  # How many Go replicas there may be.
-    first_releases: tuple = (0,)  # What share of the replicas may be of the first release.
     noise: tuple = (0, 0, 0.05, 0.3)
     drifting: float = 0.0  # The share of its histories in which the clocks' rates differ.
     drift_excess: float = 1.0  # Above 1, they differ by more than is promised to be safe.
@@ -54,7 +53,7 @@ def _ambush(name, plot, **more):
 
 
 def _mixed(name, kinds, **more):
-    return Family(name, kinds, **{"gophers": (0, 0, 1), "first_releases": (0, 0.3)} | more)
+    return Family(name, kinds, **{"gophers": (0, 0, 1)} | more)
 
 
 def _sound(name, kinds, **more):
@@ -84,7 +83,7 @@ DRIFT = Family(
     [
         (faults.NETWORK, 3, 1),
         (_without(faults.PROCESS, faults.freeze), 1, 1),
-        (_without(faults.REPLICA_ONLY, faults.stall), 1, 1),
+        (_without(faults.REPLICA_ONLY, faults.stall, faults.blocking_work), 1, 1),
     ],
     strict=True,
     gophers=(0, 0, 1),
@@ -150,7 +149,7 @@ FAMILIES = [
         leaky_pods=0.2,
         drifting=0.2,
     ),
-    _ambush("an old term put back", ambushes.old_term_put_back, pods=True, first_releases=(0, 0.3)),
+    _ambush("an old term put back", ambushes.old_term_put_back, pods=True),
 ]
 _TURNS = [family for family in FAMILIES for _ in range(family.weight)]
 

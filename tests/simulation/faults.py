@@ -6,7 +6,7 @@ from aioleader._core.errors import BackendError
 from aioleader._core.record import Claim, Record
 from aioleader._core.timing import INT32_MAX
 from tests.simulation.link import LOST
-from tests.simulation.store import HAND, later_annotations
+from tests.simulation.store import ANNOTATIONS, HAND
 
 ERRORS = [
     BackendError("connection refused"),
@@ -81,6 +81,11 @@ def backlog(replica, seconds):
 
 def stall(replica, _):
     replica.work.stalls = True
+
+
+def blocking_work(replica, seconds):
+    if replica.work.work_runs:
+        replica.work.overrun.block_loop(seconds)
 
 
 def silent_watch(replica, _):
@@ -158,7 +163,7 @@ def wipe_spec(process, _, **more):
 
 
 def replace(process, seconds):
-    wipe_spec(process, seconds, claim=None, **later_annotations(Record()))
+    wipe_spec(process, seconds, **{key: getattr(Record(), key) for key in ANNOTATIONS})
 
 
 def strip_annotation(process, _):
@@ -186,7 +191,7 @@ def restore(process, _):
 NETWORK = [black_hole, black_hole, muted, slow_requests, slow_replies, dead_connections, errors]
 PROCESS = [freeze, freeze, crash, stop, stop, clock_step]
 REPLICA_ONLY = [
-    *(resign, resign, job_fails, stand_back, backlog, backlog, stall),
+    *(resign, resign, job_fails, stand_back, backlog, backlog, stall, blocking_work),
     *(silent_watch, lossy_watch, broken_watch),
 ]
 HARMLESS_EDITS = [label, ask_to_resign, reset_transitions]

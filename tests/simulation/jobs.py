@@ -35,8 +35,7 @@ class Jobs:
         self._unsettled = {}
         self._last_serial = {}  # By section.
         self._stopped_at = None
-        if replica.keeps_saves:
-            self._check_loads()
+        self._check_loads()
 
     def start(self, job):
         self._world.after(0, self._replica.run, self._resume, job, None)

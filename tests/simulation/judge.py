@@ -4,43 +4,18 @@ Work is protected from the beginning of its term until it ends or the term expir
 term was lost. That covers the time in which the term is valid, as no deadline is past its expiry.
 """
 
-from collections import Counter
-from enum import StrEnum
-
+from tests.simulation.limits import Lenience, Limit, Violation
 from tests.simulation.store import HAND, commit_of
 from tests.simulation.tenure import Knows, Tenure, looks_released, write_key
 
 
-class Violation(AssertionError):
-    def __init__(self, check, detail):
-        super().__init__(f"{check}: {detail}")
-        self.check = check
-
-
-class Limit(StrEnum):
-    """What no lease can promise. Nothing else excuses an overlap, a falling token or a loss."""
-
-    OVERRUN = "work ran on past its expiry"
-    NEVER_SAW = "the claim was wiped by hand, and the successor never saw it"
-    MISSED_WIPING = "the claim was wiped by hand, and the successor saw only who came next"
-    FORGED_RELEASE = "a hand made the Lease look released"
-    RENEWALS_UNDONE = "a hand put back the write that the successor had seen last"
-    RESTORE = "a restore took back the claim, and the successor could not tell"
-    VERSION_REUSED = "after a restore, a write met its version on another record"
-    GO_TOOK = "a Go replica took a Lease that was deleted, blanked, shortened or given its name"
-    GO_WROTE = "a Go replica's release or takeover wiped the claim"
-    GO_NAMESAKE = "a wiped Go claim was seen only once, under a namesake's shorter annotation"
-    SAVES_WIPED = "a hand or a restore took back saves, and no holder wrote over that"
-
-
-class Judge:
+class Judge(Lenience):
     def __init__(self, world):
+        super().__init__()
         self.terms = {}
         self.first_sent = {}  # By the spec that was written.
         self.hasty = set()  # The terms acquired by a process that had seen a reason to wait.
-        self.strict = False  # Whether nothing is excused.
         self.sound_network = False  # Whether nothing is lost or late, so that more is promised.
-        self.excused = Counter()
         self.stamped_by = {}  # The process that wrote each `renewTime`.
         self.on_leader = lambda sent: None
         self._world = world
@@ -192,38 +167,36 @@ class Judge:
                 self._excuse(earlier, tenure, "rising tokens", f"{token} after {earlier.token}")
         self._fenced.append(tenure)
 
-    def excuse_lost_saves(self, detail):
-        if self.strict:
-            raise Violation("confirmed save", detail)
-        self.excused[Limit.SAVES_WIPED] += 1
-
     def _check_overlap(self, other, tenure):
+        pair = frozenset((other, tenure))
         if tenure.expiry <= self._now:
-            return  # Only Go starts so late.
-        if other.expiry > self._now:
+            self._skip_once(Limit.GO_LATE, "one leader", pair)  # No replica starts so late.
+        elif other.expiry > self._now:
             detail = f"{tenure.owner} works while {other.owner} may, until {other.expiry:.3f}"
             self._excuse(other, tenure, "one leader", detail)
-        elif other.term and self.strict:
-            raise Violation("one leader", f"{tenure.owner} works while {other.owner} overruns")
-        elif other.term:
-            self._count(Limit.OVERRUN, other, tenure)
+        elif not other.term:
+            self._skip_once(Limit.GO_LATE, "one leader", pair)
+        elif not (limit := other.owner.work.overrun.excuse) or self._is_new(limit, pair):
+            self.excuse(limit, "one leader", f"{tenure.owner} works while {other.owner} overruns")
 
     def _excuse(self, one, other, check, detail):
-        if frozenset((one, other)) in self._judged:
+        if not self._is_new(frozenset((one, other))):
             return
         earlier, later = sorted((one, other), key=lambda tenure: tenure.first)
         limit = self._limit(earlier, later)
         if not limit and earlier.last > later.first:  # After a restore, the earlier came back.
             limit = self._limit(later, earlier)
-        if not limit or self.strict:
-            raise Violation(check, detail)
-        self._count(limit, one, other)
+        self.excuse(limit, check, detail)
 
-    def _count(self, limit, *pair):
-        key = (limit, *pair) if limit is Limit.OVERRUN else frozenset(pair)
-        if key not in self._judged:
-            self._judged.add(key)
-            self.excused[limit] += 1
+    def _skip_once(self, limit, check, subject):
+        if self._is_new(limit, check, subject):
+            self.skip(limit, check)
+
+    def _is_new(self, *case):
+        """Each renewal shows an overlap again, and it is to be counted once."""
+        is_new = case not in self._judged
+        self._judged.add(case)
+        return is_new
 
     def _limit(self, victim, successor):
         """The limit that let `successor` in before the claim of `victim` had run out, if any."""

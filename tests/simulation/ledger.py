@@ -7,7 +7,7 @@ from collections import Counter
 from itertools import count
 
 from aioleader._core.saved import Section
-from tests.simulation.judge import Violation
+from tests.simulation.limits import Limit, Violation
 from tests.simulation.slots import SCHEDULE, Slots
 from tests.simulation.store import HAND, commit_of
 
@@ -88,7 +88,7 @@ class Ledger:
             if 0 < _serial(record.saved, key) <= serial:
                 raise Violation("removal", f"{by} brings back {_name([key])}")
         if self.damaged and self.slots.rewind(_mark_in(record)):
-            self._judge.excuse_lost_saves("a slot is no longer recorded as finished")
+            self._judge.excuse(Limit.SAVES_WIPED, "confirmed save", "a finished slot is forgotten")
         self.damaged = False
         self._removals_since_damage.clear()
         self.slots.stored(_mark_in(record))
@@ -123,7 +123,7 @@ class Ledger:
         """Nobody who could put back what a hand took has done so."""
         missing = self._missing_from(record.saved) if record else list(self._confirmed)
         if missing:
-            self._judge.excuse_lost_saves(f"{_name(missing)} is lost")
+            self._judge.excuse(Limit.SAVES_WIPED, "confirmed save", f"{_name(missing)} is lost")
         for key in missing:
             del self._confirmed[key]
         self._void_below, self.copies, self.damaged = next(self._serials), [], True
@@ -156,7 +156,7 @@ class Ledger:
 
 def _knows_better(writer, tenure):
     """Whether `writer` has its own copy of the saves, to write over a hand's."""
-    return bool(tenure) and tenure.owner is writer and writer.keeps_saves and not tenure.displaced
+    return bool(tenure) and tenure.owner is writer and bool(tenure.term) and not tenure.displaced
 
 
 def _serial(saved, key):

@@ -11,7 +11,7 @@ class Process:
     """`rate` is the speed of its monotonic clock. The world's time is that of the fastest clock
     there can be, so no rate is above 1."""
 
-    keeps_saves = False  # Whether it knows of saves, or only carries their annotations along.
+    keeps_saves = False
     longest_turn = 0.0  # How long it may let a vacancy go by, for another that is preferred.
 
     def __init__(self, world, name, timing, rate=1.0):
@@ -23,7 +23,7 @@ class Process:
         self.pod = None
         self.process_id = None  # With fast failover, how others can follow it.
         self.on_exit = lambda: None
-        self._frozen_until = 0.0
+        self.frozen_until = 0.0
 
     def __str__(self):
         return self.name
@@ -44,7 +44,7 @@ class Process:
         return time
 
     def freeze(self, seconds):
-        self._frozen_until = max(self._frozen_until, self.world.now + seconds)
+        self.frozen_until = max(self.frozen_until, self.world.now + seconds)
         self.world.disturb(seconds)
 
     def exit(self):
@@ -59,8 +59,8 @@ class Process:
     def run(self, function, *arguments):
         """Call `function` in this process. What piles up while it is frozen runs in any order."""
         world = self.world
-        if world.now < self._frozen_until:
-            thaw = self._frozen_until + world.random.random() / 1000
+        if world.now < self.frozen_until:
+            thaw = self.frozen_until + world.random.random() / 1000
             world.at(thaw, self.run, function, *arguments)
         elif self.alive:
             function(*arguments)

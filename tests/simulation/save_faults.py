@@ -2,6 +2,7 @@
 
 from aioleader._core.errors import BackendError
 from aioleader._core.saved import Section
+from tests.simulation.judge import is_go
 from tests.simulation.link import TIMEOUT
 
 REFUSALS = [
@@ -20,7 +21,7 @@ def refused_saves(process, seconds):
 
 
 def flood_of_saves(process, _):
-    if process.keeps_saves and (jobs := process.work.jobs):
+    if not is_go(process) and (jobs := process.work.jobs):
         seconds = 1.3 * process.timing.retry_period
         jobs.start(jobs.flood("flood", seconds))
         if process.world.random.random() < 0.4:
@@ -37,7 +38,7 @@ def stale_copy(process, _):
 def stale_copy_under_a_leader(process, seconds):
     """The limit on stale copies is about one that no holder writes over. Stay clear of that."""
     head = process.world.store.head
-    if process.keeps_saves and process.conduct.valid and head.tenure is process.conduct.tenure:
+    if not is_go(process) and process.conduct.valid and head.tenure is process.conduct.tenure:
         stale_copy(process, seconds)
 
 

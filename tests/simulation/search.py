@@ -7,7 +7,7 @@ import attrs
 
 from tests.simulation.families import family_of
 from tests.simulation.history import History
-from tests.simulation.judge import Limit, Violation
+from tests.simulation.limits import Limit, Violation
 
 TRACE_LINES = 40
 
@@ -27,6 +27,7 @@ class Summary:
     terms: int = 0
     slowest_recovery: float = 0.0
     excused: Counter = attrs.Factory(Counter)
+    skipped: Counter = attrs.Factory(Counter)
     failure: Failure | None = None
 
     @property
@@ -39,9 +40,16 @@ class Summary:
         self.terms += other.terms
         self.slowest_recovery = max(self.slowest_recovery, other.slowest_recovery)
         self.excused += other.excused
+        self.skipped += other.skipped
         self.failure = self.failure or other.failure
 
+    def count_lenience(self, family_name, judge):
+        self.excused_by_family[family_name] += bool(judge.excused)
+        self.excused += judge.excused
+        self.skipped += judge.skipped
+
     def __str__(self):
+        skipped = sorted((check, str(limit), n) for (check, limit), n in self.skipped.items())
         return "\n".join(
             [
                 f"{self.histories} histories, {self.terms} terms",
@@ -51,8 +59,10 @@ class Summary:
                     f"{self.by_family[name]:9} {self.excused_by_family[name]:9}  {name}"
                     for name in self.by_family
                 ),
-                "Overlaps, falling tokens and lost saves within the limits of a lease:",
-                *(f"{self.excused[limit]:9}  {limit}" for limit in Limit),
+                "Harm that was excused, by the limit in docs/guarantees.md that allows it:",
+                *(f"{self.excused[limit]:9}  {limit}" for limit in Limit if self.excused[limit]),
+                "Checks that were skipped, each with the limit that kept it from applying:",
+                *(f"{number:9}  {check} ({limit})" for check, limit, number in skipped),
             ]
         )
 
@@ -74,8 +84,8 @@ def run_all(histories, trace_lines=TRACE_LINES, package=__package__):
             break
         judge = history.world.judge
         terms = sum(tenure.token is not None for tenure in judge.terms.values())
-        summary.excused_by_family[name] += bool(judge.excused)
-        summary.add(Summary(terms=terms, slowest_recovery=history.recovery, excused=judge.excused))
+        summary.count_lenience(name, judge)
+        summary.add(Summary(terms=terms, slowest_recovery=history.recovery))
     return summary
 
 

@@ -8,10 +8,13 @@ import pytest
 from tests.simulation.families import DRIFT, FAMILIES, family_of, seeds_about
 from tests.simulation.history import History
 from tests.simulation.jobs import Jobs
+from tests.simulation.limits import Limit
 from tests.simulation.mutants import story_fails
+from tests.simulation.overrun import OverrunExit
 from tests.simulation.rules import MUTANTS
 from tests.simulation.rules.mutant import Mutant
 from tests.simulation.search import search
+from tests.support.paths import CHECKOUT
 
 BY_RULE = {mutant.rule: mutant for mutant in MUTANTS}
 ENOUGH = 5000  # A search ends at its first failure, most often within a hundred.
@@ -19,7 +22,7 @@ ENOUGH = 5000  # A search ends at its first failure, most often within a hundred
 CAUGHT_IN = {
     "holder 2: nor if it is stamped in the same second": "beside an eager Go",
     "follower 3: also after a deletion": "a restore",
-    "save 3: an equal one is not": "saves, pods and everything",
+    "save 3: an equal one is not": "saves on a sound network",
     "schedule 1: but one is at most one": "saves on a sound network",
     "schedule 5: but not over a save that may yet land": "saves",
     "proof 4: and a write over a Go namesake's": "an old term put back",
@@ -28,8 +31,8 @@ CAUGHT_IN = {
 
 
 @functools.cache  # Two tests ask about some rules.
-def first_failure_without(mutant):
-    seeds = seeds_about(mutant.topic, ENOUGH)
+def first_failure_without(mutant, first_seed=0):
+    seeds = seeds_about(mutant.topic, ENOUGH, first_seed)
     if name := CAUGHT_IN.get(mutant.rule):
         seeds = (seed for seed in seeds if family_of(seed).name == name)
     with mutant.applied():
@@ -61,6 +64,18 @@ def test_a_strict_family_excuses_nothing():
     (lenient,) = (family for family in FAMILIES if family.name == "a hidden claim")
     assert search(range(20), family=lenient).excused
     assert search(range(20), family=attrs.evolve(lenient, strict=True)).failure
+
+
+def test_each_excuse_names_a_limit_that_the_manual_states():
+    manual = (CHECKOUT / "docs" / "guarantees.md").read_text()
+    assert [limit.name for limit in Limit if f"**{limit.heading}.**" not in manual] == []
+
+
+def test_an_overrun_that_the_default_exit_prevents_is_not_excused():
+    no_exit = Mutant("the exit", OverrunExit._check, "process.exit()", "pass", story=None)
+    (lenient,) = (family for family in FAMILIES if family.name == "everything at once")
+    with no_exit.applied():
+        assert "overruns" in search(range(ENOUGH), family=lenient).failure.report
 
 
 def test_drift_a_twentieth_past_the_promised_ratio_is_caught():
@@ -109,6 +124,9 @@ def test_the_search_alone_misses_no_rule_of_safety(rule):
 )
 def test_the_search_trips_each_check_and_tells_how(check, rule):
     failure = first_failure_without(BY_RULE[rule])
+    for _ in range(5):  # The lack of one rule can trip several checks, in any order.
+        if failure.check != check:
+            failure = first_failure_without(BY_RULE[rule], failure.seed + 1)
     assert failure.check == check
     assert f"--seed {failure.seed} " in failure.report
     assert len(failure.report.splitlines()) > 5

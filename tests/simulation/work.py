@@ -3,12 +3,13 @@
 from aioleader._core.errors import LossReason
 from tests.simulation.jobs import Jobs
 from tests.simulation.moments import Moment
+from tests.simulation.overrun import OverrunExit
 
 
 class Work:
     def __init__(self, replica):
         self.work_runs = False
-        self.exits_on_overrun = False  # As with `exit_on="overrun"`, also if the loop is blocked.
+        self.overrun = OverrunExit(replica, self)
         self.stalls = False  # Whether its next renewal is held up on the way to the term.
         self.jobs = None  # While the work of a term runs.
         self.on_term = lambda jobs: None  # Starts those that save.
@@ -69,12 +70,7 @@ class Work:
         replica = self._replica
         replica.note_action(action)
         self._latest = action
-        if self.exits_on_overrun:
-            self._world.at(replica.world_time(action.expiry), self._on_expiry, action)
-
-    def _on_expiry(self, action):
-        if self.work_runs and action is self._latest:
-            self._replica.exit()
+        self.overrun.follow(action)
 
     def _stall(self):
         """The loop's thread stops in mid-step, until another has found the term run out."""

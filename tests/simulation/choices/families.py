@@ -31,7 +31,7 @@ def _family(name, kinds, **more):
 
 
 def _mixed(name, kinds, **more):
-    return _family(name, kinds, **{"gophers": (0, 0, 1), "first_releases": (0, 0.4)} | more)
+    return _family(name, kinds, **{"gophers": (0, 0, 1)} | more)
 
 
 def _ambush(name, plot):

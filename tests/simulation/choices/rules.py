@@ -158,11 +158,11 @@ MUTANTS = [
         stories.test_a_candidate_that_waits_out_a_wipe_accepts_nothing,
     ),
     Mutant(
-        "choice 3: by the request that the first release obeys",
+        "choice 3: by the usual request to resign",
         Succession.request,
         "resign=term, ",
         "",
-        stories.test_a_leader_of_the_first_release_makes_way_for_an_operators_invitee,
+        stories.test_a_leader_makes_way_for_an_operators_invitee,
     ),
     Mutant(
         "choice 3: which holds up no stop",
@@ -225,7 +225,7 @@ MUTANTS = [
         Record.current_invitation,
         "invitation.term == self.term",
         "True",
-        stories.test_an_invitation_that_was_carried_into_the_next_term_is_not_accepted,
+        stories.test_an_invitation_of_an_earlier_term_is_not_accepted,
     ),
     Mutant(
         "choice 3: and the count of transitions",
@@ -239,7 +239,7 @@ MUTANTS = [
         Succession._acceptance,
         " and invitation != self._outlived",
         "",
-        stories.test_nor_does_it_if_the_count_of_transitions_was_reset,
+        stories.test_an_acceptance_delays_nobody_at_a_later_release_if_the_transitions_were_reset,
     ),
     Mutant(
         "choice 4: an invitation is withdrawn",

@@ -9,7 +9,6 @@ from aioleader._core.timing import Timing
 from tests.core import stage
 from tests.simulation.choices.replica import Chooser
 from tests.simulation.choices.requests import ChoiceWorld
-from tests.simulation.first_release import FirstRelease
 from tests.simulation.store import HAND
 
 
@@ -28,10 +27,6 @@ class Actor(Chooser, stage.Actor):
         self.answers = chain(answers, repeat(answers[-1]))
 
 
-class OldActor(FirstRelease, stage.Actor):
-    pass
-
-
 class Stage(stage.Stage, ChoiceWorld):
     timing = Timing.checked()
 
@@ -40,11 +35,6 @@ class Stage(stage.Stage, ChoiceWorld):
         preference = Preference(rank, preempt_after, eligible is not None, pod=f"pod-{name}")
         actor = Actor(self, name, self.timing, identity, not polls, preference=preference)
         actor.answer(eligible)
-        self.wait()
-        return actor
-
-    def join_old(self, name):
-        actor = OldActor(self, name, self.timing)
         self.wait()
         return actor
 
