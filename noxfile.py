@@ -113,11 +113,12 @@ def pods(session: nox.Session) -> None:
 
 @nox.session
 def soak(session: nox.Session) -> None:
-    """Simulate many histories of elections, shards and choices. Arguments after -- go to all."""
+    """Run the simulations, which get the arguments after --, and check cron in every zone."""
     session.install("--editable", ".", *group("test"))
     for part, histories in ("", 1_000_000), (".shards", 200_000), (".choices", 200_000):
         package = f"tests.simulation{part}"
         session.run("python", "-m", package, "--histories", str(histories), *session.posargs)
+    session.run("python", "-m", "tests.timetables.walk")
 
 
 @nox.session

@@ -196,14 +196,11 @@ class Expression:
 
 
 def six_fields(text: str) -> list[str]:
-    """The fields in upper case, with the seconds first, and `*` for a `?` in either day field."""
-    fields = text.upper().split()
+    """The fields in upper case, with the seconds first, and with `*` for `?`."""
+    fields = text.upper().replace("?", "*").split()
     if len(fields) not in (5, 6):
         raise CronError(
             "it needs five fields with spaces between them: write minute, hour, day, month and "
             "weekday, as in '30 2 * * *', or use every="
         )
-    return [
-        "*" if each == "?" and field in (MONTH_DAY, WEEKDAY) else each
-        for field, each in zip(FIELDS, ["0", *fields][-6:], strict=True)
-    ]
+    return ["0", *fields][-6:]

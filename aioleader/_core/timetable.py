@@ -5,28 +5,28 @@ A slot is a whole number of milliseconds since the epoch, so that all replicas g
 
 import functools
 from abc import ABC, abstractmethod
+from contextlib import suppress
 from datetime import UTC, datetime, timedelta, timezone, tzinfo
 from typing import Any
 
 from aioleader._core.cron import DAY, CronError, Expression
+from aioleader._core.cron_input import LONGEST_CRON, checked_cron
 from aioleader._core.errors import ConfigurationError
 from aioleader._core.names import quoted
 from aioleader._core.timing import Duration, seconds
-from aioleader._core.zones import find_zone, keep_the_same_time, next_change, offset_at
+from aioleader._core.zones import (
+    checked_zone,
+    find_zone,
+    keep_the_same_time,
+    next_change,
+    offset_at,
+)
 
 MOST_COUNTED = 1000
 """Cron slots can only be counted one by one, and a year of them would block the loop."""
-LONGEST_CRON = 500
 
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _FAR_FUTURE = 4_102_444_800_000  # The year 2100, when each zone follows only its standing rule.
-_SHORTHANDS = {
-    "@hourly": "0 * * * *",
-    "@daily": "0 0 * * *",
-    "@weekly": "0 0 * * 0",
-    "@monthly": "0 0 1 * *",
-    "@yearly": "0 0 1 1 *",
-}
 
 
 class Timetable(ABC):
@@ -144,9 +144,11 @@ def make_timetable(cron: object, every: Duration | None, tz: object) -> Timetabl
         )
     if every is None:
         try:
-            if not isinstance(cron, str) or len(cron) > LONGEST_CRON:
-                raise CronError(f"give a str of at most {LONGEST_CRON} characters, or use every=")
-            return Cron(" ".join(_SHORTHANDS.get(cron, cron).split()), find_zone(tz))
+            text, own_zone = checked_cron(cron)
+            zone = checked_zone(own_zone or tz)
+            if tz is not None and str(checked_zone(tz)) != str(zone):
+                raise CronError(f"it names another zone than tz={quoted(tz)}: leave one out")
+            return Cron(text, zone)
         except CronError as error:
             raise ConfigurationError(
                 f"the cron expression {quoted(cron)} is wrong: {error}"
@@ -173,10 +175,12 @@ def read_timetable(rule: dict[str, Any]) -> Timetable | None:
 # two caches make that cheap.
 @functools.lru_cache(maxsize=1024)
 def _read(cron: str | None, tz: str | None, every: float | None) -> Timetable | None:
-    try:
-        return Grid(every or 0) if cron is None else Cron(cron, find_zone(tz))
-    except (ConfigurationError, CronError):
-        return None
+    with suppress(ConfigurationError, CronError):
+        if every is not None:
+            return Grid(every)
+        if cron is not None and (zone := find_zone("UTC" if tz is None else tz)):
+            return Cron(cron, zone)
+    return None
 
 
 @functools.lru_cache(maxsize=1024)

@@ -444,7 +444,7 @@ BAD = [
     ({"cron": "61 * * * *"}, r"'61 \* \* \* \*' is wrong.*'61' is no minute"),
     ({"cron": "every day"}, "'every day' is wrong"),
     ({"cron": "0 0 30 2 *"}, r"'0 0 30 2 \*'.*never fires"),
-    ({"cron": "0 0 */31 2 1#2"}, "never fires"),
+    ({"cron": "0 0 1 2 +1#2"}, "never fires"),
     ({"cron": "1," * 10_000}, "at most 500 characters"),
     ({"cron": 300}, "300 is wrong.*every="),
     ({"cron": "* * * * *", "tz": "Mars/Olympus"}, "'Mars/Olympus' is no known time zone"),

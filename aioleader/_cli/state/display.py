@@ -91,7 +91,7 @@ def _schedule(name: str, schedule: str, stored: object) -> Json | None:
     else:
         log.warning(
             "the next run of %s is unknown: its rule is garbled or newer, or this machine lacks "
-            "its time zone (pip install tzdata)",
+            "its time zone (pip install --upgrade tzdata)",
             quoted(schedule),
         )
     return (
