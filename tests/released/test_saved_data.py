@@ -31,6 +31,17 @@ def test_slots_that_pass_with_no_leader_are_made_up_by_the_other_version(fleet, 
     fleet.check_slots(every=1)
 
 
+def test_an_upgrade_that_respells_a_timetable_and_its_rollback_drop_no_slot(fleet):
+    old = {"cron": "* * * * * sun-sat", "tz": "Asia/Calcutta", "missed": "all"}
+    new = {"cron": "*/1 * * ? * *", "tz": "Asia/Kolkata", "missed": "all"}
+    for version, rule in (RELEASED, old), (TODAY, new), (RELEASED, old):
+        time.sleep(1.1 if fleet.replicas else 0)  # A slot passes with no leader.
+        replica = fleet.start(version, AMPLE, schedules={"billing": rule})
+        fleet.wait_for_progress()
+        fleet.stop(replica)
+    fleet.check_slots(every=1)
+
+
 def test_the_other_version_goes_on_after_a_crash_and_repeats_the_open_slot(fleet, versions):
     slow = {"billing": {"every": 1, "missed": "all", "takes": 600}}
     first = fleet.start(versions[0], BRIEF, **WORK | {"schedules": slow})
