@@ -1,12 +1,18 @@
 """Prometheus metrics of elections and shards."""
 
+import os
 import threading
+import time
 from collections.abc import Callable, Mapping
+from contextlib import suppress
+from math import inf
+from pathlib import Path
 from typing import Literal
 from weakref import WeakKeyDictionary, WeakSet
 
 try:
     from prometheus_client import REGISTRY, CollectorRegistry, Counter, Gauge, Histogram
+    from prometheus_client.multiprocess import mark_process_dead
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError(
         f"aioleader.prometheus needs the extra 'prometheus', as {error.name} is missing: in a "
@@ -15,9 +21,12 @@ except ModuleNotFoundError as error:
     ) from error
 
 from aioleader._core.errors import BackendError, LossReason
+from aioleader._core.messages import ShardNotice
+from aioleader._core.shards.messages import StartShards
 from aioleader._election import Election, candidate_of
 from aioleader._runtime.jobs import Job
 from aioleader._runtime.observers import Observer
+from aioleader._runtime.process.dead_workers import announce_this_worker, forget_dead_workers
 from aioleader._runtime.report import JobReport
 from aioleader._runtime.schedules import ScheduledJob
 from aioleader._runtime.term_state import TermState
@@ -99,7 +108,8 @@ class _Metrics:
             "Shards for which this process knows no owner.",
             ["name"],
             registry=registry,
-            multiprocess_mode="livemin",
+            # Not the least: a forked child starts each gauge at 0, and a frozen worker keeps its 0.
+            multiprocess_mode="livemostrecent",
         )
         self.moves = counter("shard_moves", "Shards that this process gave up or lost.", "reason")
         self._series: dict[str, _Series] = {}
@@ -137,6 +147,9 @@ class _LeaseSeries(Observer):
     def overran(self) -> None:
         self._overruns.inc()
 
+    def stepped(self) -> None:
+        _dead_workers.sweep()
+
 
 class _Series(_LeaseSeries):
     """The series of the elections of one name."""
@@ -160,6 +173,7 @@ class _Series(_LeaseSeries):
             self._store_status()
 
     def began(self, term: TermState) -> None:
+        _dead_workers.sweep(at_once=True)  # Or a killed leader and its successor would add up to 2.
         self._begun.inc()
         if term.by_proof:
             self._by_proof.inc()
@@ -195,10 +209,10 @@ class _JobSeries(Observer):
         metrics.missed.labels(*labels)
         metrics.abandoned.labels(*labels)
         times = {metrics.last_success: report.last_success, metrics.next_run: report.next_run}
-        for gauge, time in times.items():
+        for gauge, moment in times.items():
             series = gauge.labels(*labels)
-            if time:  # The last known time stays, so that a garbled mark shows as overdue.
-                series.set(time.timestamp())
+            if moment:  # The last known time stays, so that a garbled mark shows as overdue.
+                series.set(moment.timestamp())
 
     def job_failed(self, name: str) -> None:
         self._metrics.job_failures.labels(self._name, name).inc()
@@ -238,6 +252,10 @@ class _ShardSeries(_LeaseSeries):
         with _lock:
             return sum(len(replica.owned()) for replica in self._last_unowned)
 
+    def shards_changed(self, notice: ShardNotice) -> None:
+        if isinstance(notice, StartShards):  # They may be a killed worker's, and count twice.
+            _dead_workers.sweep(at_once=True)
+
     def shard_ended(self, reason: LossReason) -> None:
         self._moves[reason].inc()
 
@@ -256,5 +274,24 @@ class _AfterEachStep(Observer):
         self._call()
 
 
+class _DeadWorkers:
+    """In multiprocess mode, a worker's gauges count until someone calls `mark_process_dead`.
+
+    uvicorn has no hook for that, so the living workers do it, at most once a second.
+    """
+
+    def __init__(self) -> None:
+        self._due = -inf
+
+    def sweep(self, *, at_once: bool = False) -> None:
+        folder = os.environ.get("PROMETHEUS_MULTIPROC_DIR")
+        if folder and os.name == "posix" and (at_once or time.monotonic() >= self._due):
+            self._due = time.monotonic() + 1
+            with suppress(OSError):  # Metrics must never stop an election.
+                announce_this_worker(Path(folder))
+                forget_dead_workers(Path(folder), mark_process_dead)
+
+
+_dead_workers = _DeadWorkers()
 _lock = threading.RLock()
 _metrics: WeakKeyDictionary[CollectorRegistry, _Metrics] = WeakKeyDictionary()

@@ -1,0 +1,43 @@
+"""Finds the workers of a server that have ended, from the files that they left in a shared folder.
+
+Each worker locks a file that is named after its process id, and the kernel frees that lock when
+the worker ends. It is a POSIX record lock, which a forked child does not inherit.
+"""
+
+import os
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+_LOCK_NAME = re.compile(r"aioleader_([1-9][0-9]{0,8})\.lock")
+_locked: set[Path] = set()
+
+
+def announce_this_worker(folder: Path) -> None:
+    """Lock this process's file, for as long as the process lives. Raises `OSError`."""
+    import fcntl
+
+    path = folder / f"aioleader_{os.getpid()}.lock"
+    if path not in _locked:
+        _locked.add(path)  # First, so that a failure is not tried again with one more descriptor.
+        fcntl.lockf(os.open(path, os.O_RDWR | os.O_CREAT, 0o644), fcntl.LOCK_EX)
+
+
+def forget_dead_workers(folder: Path, forget: Callable[[int], None]) -> None:
+    """Call `forget` with the id of each worker that has ended, and remove its file."""
+    import fcntl
+
+    for path in folder.glob("aioleader_*.lock"):
+        if not (name := _LOCK_NAME.fullmatch(path.name)):
+            continue
+        # Both checks are needed. A new worker may have a dead one's id and no lock yet, and a
+        # worker in another container has an id that means nothing here.
+        with suppress(OSError):
+            try:
+                os.kill(int(name[1]), 0)
+            except ProcessLookupError:
+                with path.open("rb") as file:
+                    fcntl.lockf(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+                    forget(int(name[1]))
+                    path.unlink()
