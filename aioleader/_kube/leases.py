@@ -33,7 +33,8 @@ class LeaseStore:
     _client: Client
     _watches: LeaseWatches
     _events: Events | None
-    _new_metadata: Json
+    _metadata: Json
+    """The backend's `labels` and `ownerReferences`."""
     _watcher: Watcher | None = None
     _date: tuple[str, float] = ("", 0.0)  # The last `Date` header, and the loop's time then.
 
@@ -79,11 +80,10 @@ class LeaseStore:
     ) -> Record | Conflict:
         # A creation is a PUT too: a Role that is limited to one name cannot allow a POST.
         lease = encode(record, self.name)
-        if not record.uid:
-            new, own = self._new_metadata, lease["metadata"]
-            lease["metadata"] = new | own
-            if "labels" in new and "labels" in own:
-                lease["metadata"]["labels"] = new["labels"] | own["labels"]
+        if not record.uid:  # A Lease that exists gets no owner, whose deletion would take it along.
+            lease["metadata"] = self._metadata | lease["metadata"]
+        if labels := self._metadata.get("labels"):  # A policy may ask for them on any write.
+            lease["metadata"]["labels"] = (lease["metadata"].get("labels") or {}) | labels
         reply = await self._request("PUT", lease, 409, timeout, fresh, need)
         return Conflict.CONFLICT if reply.status == 409 else decode(reply.body)
 

@@ -59,7 +59,7 @@ async def connect(
     metadata: Json,
     event_host: str | None,
 ) -> AsyncIterator[OpenCluster]:
-    """`metadata` goes on new Leases. Without an `event_host`, no Events are recorded."""
+    """`metadata` goes on the Leases. Without an `event_host`, no Events are recorded."""
     target = await off_loop(
         partial(locate, kubeconfig=kubeconfig, context=context, configuration=configuration)
     )

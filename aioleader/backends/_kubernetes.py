@@ -12,6 +12,7 @@ import attrs
 from aioleader._aio import Shared, import_off_loop
 from aioleader._core.errors import ConfigurationError
 from aioleader._core.names import check_label, check_namespace
+from aioleader._core.shards.names import CHECKPOINT_LABEL
 from aioleader._pod import pod_name
 from aioleader.backends._base import Backend, Provider
 
@@ -37,7 +38,7 @@ class KubernetesBackend(Backend):
         context: The kubeconfig context. Default: the current one.
         configuration: A kubernetes_asyncio `Configuration`, in place of a kubeconfig.
         events: Whether to record an Event on the Lease when a replica starts or stops leading.
-        labels: Labels for the Leases that this backend creates.
+        labels: Labels that each write puts on its Lease. The Lease's other labels stay.
         owner_reference: The owner of the Leases that this backend creates, as in a manifest:
             `apiVersion`, `kind`, `name` and `uid`. Deleting the owner deletes them.
     """
@@ -139,6 +140,11 @@ def _labels(labels: Mapping[str, str] | None) -> Json:
         raise ConfigurationError(f"labels={labels!r} must be a mapping, such as {{'app': 'web'}}")
     for key, value in labels.items():
         check_label(key, value)
+    if CHECKPOINT_LABEL in labels:  # On a seat, it would hide that member's claims from the others.
+        raise ConfigurationError(
+            f"labels= cannot have {CHECKPOINT_LABEL!r}, by which aioleader tells the checkpoints "
+            "of shards from their seats: choose another key"
+        )
     return {"labels": dict(labels)}
 
 

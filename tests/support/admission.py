@@ -81,6 +81,12 @@ def annotation_policy(cluster, namespace, name, word, message):
     return _policy(cluster, namespace, validation, annotations={name: word})
 
 
+def label_policy(cluster, namespace, key, value):
+    """One that denies each write of a Lease that lacks this label."""
+    expression = f"object.metadata.?labels[?'{key}'].orValue('') == '{value}'"
+    return _policy(cluster, namespace, {"expression": expression, "message": f"needs {key}"})
+
+
 @contextmanager
 def _policy(cluster, namespace, validation, **denied_metadata):
     def in_force():
