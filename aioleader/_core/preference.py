@@ -1,5 +1,7 @@
 """How much a candidate wants to lead, as its user gave that."""
 
+import re
+
 import attrs
 
 from aioleader._core.errors import ConfigurationError, Option, OptionMessage
@@ -43,5 +45,9 @@ NO_PREFERENCE = Preference()
 
 
 def is_named(name: str, identity: str, pod: str | None = None) -> bool:
-    """Whether `name` stands for this replica. A default identity is its pod's name and a suffix."""
-    return name in (identity, pod, identity.rpartition("_")[0])
+    """Whether the successor `name` is the replica with this identity, in this pod if that is known.
+
+    A default identity is its pod's name, `_` and eight hex digits, so it tells the pod too. No
+    other does: `worker_2` may be a replica beside `worker`.
+    """
+    return name in (identity, pod, re.sub("_[0-9a-f]{8}$", "", identity))

@@ -184,3 +184,16 @@ async def test_a_successor_whose_name_begins_the_leaders_is_invited(start, fake)
     await numbered.resign(to="worker")
     await asyncio.sleep(1)
     assert fake.holder("work") == "worker"
+
+
+async def test_a_replica_whose_identity_only_begins_with_the_successors_name_does_not_accept(
+    start, fake
+):
+    first = await start("first")
+    await start("worker_2")
+    with pytest.raises(TimeoutError):
+        await first.resign(to="worker")
+    await start("worker", rank=8)
+    await first.resign(to="worker")
+    await asyncio.sleep(1)
+    assert fake.holder("work") == "worker"

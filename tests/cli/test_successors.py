@@ -58,9 +58,16 @@ async def test_an_absent_successor_or_the_holder_itself_costs_the_holder_nothing
     assert json.loads(moved.stdout) == {"name": "job", "previous": "a", "holder": "web-1_0badf00d"}
 
 
+async def test_the_command_and_the_replicas_agree_that_worker_is_not_worker_2(local, join, run):
+    first, _ = await join("a"), await join("worker_2")
+    async with first.lead():
+        result = await run("resign", "job", "--to=worker", "--timeout=200ms")
+    assert (result.status, "'worker' did not accept" in result.stderr) == (1, True)
+
+
 @pytest.fixture
 def annotations(cluster, namespace):
-    """Those of a Lease whose holder, as an earlier release does, ignores invitations."""
+    """Those of a Lease whose holder is frozen, and so withdraws no invitation."""
     cluster.create_lease(namespace, "job", spec("a"), annotations=claim("a"))
     return lambda: parsed(cluster.lease(namespace, "job")["metadata"]["annotations"])
 

@@ -1,7 +1,6 @@
 """The flags of `aioleader resign`, and its request."""
 
 import asyncio
-import re
 from collections.abc import Callable
 
 import attrs
@@ -24,6 +23,7 @@ from aioleader._cli.resign.invitation import SuccessorInvitation
 from aioleader._cli.shard_status import shards_and_kind
 from aioleader._core.directory import Directory
 from aioleader._core.names import check_successor, printable
+from aioleader._core.preference import is_named
 from aioleader._core.record import Json, Record
 from aioleader._core.shards.names import LeaseKind
 from aioleader._core.store import Store
@@ -98,7 +98,7 @@ class _Resignation:
 
     async def hand_over_to(self, to: str, directory: Directory) -> Json:
         old, process = self._record.spec.holder or "", self._record.holders_process
-        if _is_holder(to, old, process.pod if process else None):
+        if is_named(to, old, process.pod if process else None):
             self._say(f"{printable(old)} leads already.")
             return {"holder": old}
         async with open_leases(self._backend, self._namespace, self._name) as own_directory:
@@ -179,8 +179,3 @@ async def _write_request(store: Store, record: Record) -> Record:
     raise click.ClickException(
         "the term ended before the request arrived, so nobody was asked: see 'aioleader status'"
     )
-
-
-def _is_holder(name: str, identity: str, pod: str | None) -> bool:
-    """Only a default identity surely names its pod: `worker` may be a replica beside `worker_2`."""
-    return name == pod or bool(re.fullmatch(rf"{re.escape(name)}(_[0-9a-f]{{8}})?", identity))
