@@ -1,6 +1,7 @@
 """`aioleader resign --to`: invite a successor, and withdraw that if it does not accept.
 
-A holder of this release would withdraw it too, but an earlier one knows nothing of invitations.
+The holder would withdraw it too, but only after its own wait. The command may end sooner, by
+`--timeout` or Ctrl-C, and no acceptance must land after it has said that nothing changed.
 """
 
 import asyncio
@@ -56,8 +57,7 @@ class SuccessorInvitation:
         if self._goes_on:
             raise click.ClickException(
                 f"{quoted(self._to)} did not accept within {wait:g} s, so {self._holder} keeps the "
-                "Lease: see that it runs this aioleader or a later one, is eligible, and has that "
-                "identity or pod name"
+                "Lease: see that it is running, is eligible, and has that identity or pod name"
             )
 
     @property
