@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterator
 import attrs
 
 from aioleader._core.names import check_name
-from aioleader._core.shards.names import check_shards_name, split_lease_name
+from aioleader._core.shards.names import check_own_lease_name, check_shards_name, split_lease_name
 
 ACCOUNT_USER = "system:serviceaccount:"
 """What the API server puts before a ServiceAccount's NAMESPACE:NAME."""
@@ -68,7 +68,7 @@ def needed_rights(name: str | None, namespace: str, features: Collection[str]) -
     elif name is not None and SHARDS in features:
         check_shards_name(name)
     elif name is not None:
-        check_name(name)
+        check_own_lease_name(name)
         features = {LEASE, *features}
     return [_filled_in(right, name, namespace) for right in RIGHTS if right.feature in features]
 

@@ -5,8 +5,8 @@ from typing import Literal
 
 from aioleader._component import backend_chooser
 from aioleader._core.errors import BackendError
-from aioleader._core.names import check_name
 from aioleader._core.record import Json
+from aioleader._core.shards.names import check_own_lease_name
 from aioleader._core.store import Conflict
 from aioleader._core.timing import Duration, whole_seconds
 from aioleader._presence import PresenceLease
@@ -97,4 +97,4 @@ async def stay_connected(hub: ClusterUpstream, stack: AsyncExitStack) -> None:
 
 
 def check_member(member: str) -> str:
-    return check_name(member, "member name for a ClusterUpstream's Lease")
+    return check_own_lease_name(member, "member name for a ClusterUpstream's Lease")

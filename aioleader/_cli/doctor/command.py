@@ -21,9 +21,9 @@ from aioleader._cli.options import (
 )
 from aioleader._cli.output import LONGEST_MESSAGE, Table, show_json, styled
 from aioleader._core.errors import BackendError, ConfigurationError, message_with_flags
-from aioleader._core.names import check_name, printable
+from aioleader._core.names import printable
 from aioleader._core.rights import FAST_FAILOVER, SHARDS
-from aioleader._core.shards.names import check_shards_name
+from aioleader._core.shards.names import check_own_lease_name, check_shards_name
 from aioleader._core.timing import Timing
 from aioleader.backends import KubernetesBackend, LocalBackend
 from aioleader.backends._base import provider_of
@@ -53,7 +53,7 @@ def doctor_command(
     """
     timing = Timing.checked(lease_duration, renew_deadline, retry_period)
     log.setLevel(logging.ERROR)  # The library's warnings would only repeat the findings.
-    name = check_shards_name(name) if SHARDS in features else check_name(name)
+    name = check_shards_name(name) if SHARDS in features else check_own_lease_name(name)
     examination = _examine(where, name, timing, features)
     findings = asyncio.run(_collect(examination, show=output != "json"))
     failed = sum(finding.verdict is Verdict.FAIL for finding in findings)

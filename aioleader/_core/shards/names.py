@@ -2,12 +2,15 @@
 
 import re
 from enum import Enum, auto
+from typing import TYPE_CHECKING
 
 import attrs
 
-from aioleader._core.directory import NameFilter
 from aioleader._core.errors import ConfigurationError
 from aioleader._core.names import check_name, quoted
+
+if TYPE_CHECKING:  # `import aioleader` needs this module, and not the slower one.
+    from aioleader._core.directory import NameFilter
 
 MOST_SHARDS = 4096
 MOST_SEATS = 128
@@ -53,6 +56,26 @@ def split_lease_name(lease: str) -> tuple[str, LeaseKind] | None:
     return None
 
 
+def check_own_lease_name(name: str, what: str = "Lease name") -> str:
+    """Check the name of a Lease that is to have a holder, and is not to be mistaken for a shard's.
+
+    A holder on a seat keeps every shard from starting, and one on a checkpoint Lease shares that
+    shard's saved values. Only the very names that shards use are refused. `NAME.shards` is not
+    among them: the table and an election keep different parts of that Lease, so both work.
+    """
+    shards, kind = split_lease_name(check_name(name, what)) or ("", None)
+    if kind is LeaseKind.SEAT and LeaseNames(shards).seat_number(name) is not None:
+        role = "a seat"
+    elif kind is LeaseKind.CHECKPOINT and LeaseNames(shards).is_checkpoint(name):
+        role = "the checkpoints of a shard"
+    else:
+        return name
+    raise ConfigurationError(
+        f"{quoted(name)} cannot be a {what}, since Shards({shards!r}) keeps {role} in a Lease of "
+        f"that name: choose another, such as {'-'.join(name.rsplit('.', 1))!r}"
+    )
+
+
 @attrs.frozen
 class LeaseNames:
     name: str = attrs.field(converter=check_shards_name)
@@ -67,9 +90,17 @@ class LeaseNames:
     def checkpoint(self, shard: int, count: int) -> str:
         return f"{self.name}.checkpoint-{shard}-of-{count}"
 
+    def is_checkpoint(self, lease: str) -> bool:
+        """Whether some count of these shards has a checkpoint Lease of this name."""
+        numbers = re.search(r"([0-9]+)-of-([0-9]+)$", lease)
+        shard, count = map(int, numbers.groups()) if numbers else (0, 0)
+        return shard < count <= MOST_SHARDS and lease == self.checkpoint(shard, count)
+
     @property
-    def watched(self) -> NameFilter:
+    def watched(self) -> "NameFilter":
         """Covers the table and the seats, and perhaps Leases of others."""
+        from aioleader._core.directory import NameFilter
+
         return NameFilter(prefix=f"{self.name}.s", skip_label=CHECKPOINT_LABEL)
 
     def seat_number(self, lease: str) -> int | None:
