@@ -3,14 +3,17 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
-from typing import Literal
+from pathlib import Path
+from typing import Literal, cast
 
 import attrs
 
 from aioleader._aio import log
 from aioleader._core.errors import ConfigurationError
+from aioleader._core.names import printable
 from aioleader._environment import variable
-from aioleader.backends._base import Backend
+from aioleader.backends._base import Backend, provider_of
+from aioleader.backends._deployment import sign_of_deployment
 from aioleader.backends._kubernetes import KubernetesBackend
 from aioleader.backends._local import LocalBackend
 from aioleader.backends._standalone import StandaloneBackend
@@ -101,21 +104,25 @@ def choose_backend(backend: Backend | str | None) -> ChosenBackend:
             _named("kubernetes"), "KUBERNETES_SERVICE_HOST is set, so this is a pod"
         )
     if signs := pod.partial_signs():
-        raise ConfigurationError(
-            f"{signs}. On the local backend every pod would lead, so there is no default backend: "
-            "pass the pod's environment on to this process, or set AIOLEADER_BACKEND=kubernetes "
-            "with a kubeconfig, or to 'local' or 'standalone' if there is only ever one pod"
-        )
+        raise _no_default(signs, "Pass the pod's environment on to this process, or set")
     for name, platform in _PLATFORMS.items():
         if variable(name):
-            raise ConfigurationError(
-                f"{name} shows that this runs on {platform}, where replicas share no disk, so "
-                "there is no default backend: set AIOLEADER_BACKEND=kubernetes with a kubeconfig, "
-                "or to 'local' or 'standalone' if there is only ever one host"
-            )
-    _warn_of_local_default()
-    why = "this is no pod, and AIOLEADER_BACKEND is not set"
-    return ChosenBackend(_named("local"), why, is_fallback=True)
+            raise _no_default(f"{name} shows that this runs on {platform}")
+    if sign := sign_of_deployment():
+        raise _no_default(f"{sign}, so it counts as a deployed service")
+    local = _named("local")
+    _warn_of_local_default(provider_of(cast(LocalBackend, local)).path)
+    why = "this is no pod or deployed service, and AIOLEADER_BACKEND is not set"
+    return ChosenBackend(local, why, is_fallback=True)
+
+
+def _no_default(sign: str, remedy: str = "Set") -> ConfigurationError:
+    return ConfigurationError(
+        f"{sign}. There is no default backend here, since replicas that each have a disk of their "
+        f"own would all lead on the local one. {remedy} AIOLEADER_BACKEND to 'kubernetes', with a "
+        "kubeconfig; to 'local', if all replicas run on one machine and AIOLEADER_LOCAL_PATH names "
+        "a file that they share; or to 'standalone', if there is only ever one process"
+    )
 
 
 @cache
@@ -125,8 +132,11 @@ def _named(name: str) -> Backend:
 
 
 @cache
-def _warn_of_local_default() -> None:
+def _warn_of_local_default(path: Path) -> None:
     log.warning(
-        "this process uses the local backend, which elects one leader on this machine only. Set "
-        "AIOLEADER_BACKEND=local to confirm that, or AIOLEADER_BACKEND=kubernetes for a cluster."
+        "this process uses the local backend, which elects one leader among the processes that use "
+        "the file %s. Those of other users, containers and machines have their own files by "
+        "default, and lead as well. Set AIOLEADER_BACKEND=local to confirm that, or "
+        "AIOLEADER_BACKEND=kubernetes for a cluster.",
+        printable(str(path)),
     )

@@ -1,6 +1,7 @@
 """Which backend serves an election that names none; and the standalone backend."""
 
 import asyncio
+import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -29,6 +30,7 @@ def test_the_environment_picks_the_default(monkeypatch, tmp_path, environment, e
         monkeypatch.setenv(name, value)
     assert type(choose_backend(None).backend) is expected
     assert choose_backend(None).backend is choose_backend(None).backend
+    assert choose_backend(None).is_fallback == (not environment)
 
 
 @pytest.mark.parametrize(
@@ -86,6 +88,7 @@ asyncio.run(main())
     )
     (warning,) = run.stderr.splitlines()
     assert "AIOLEADER_BACKEND=local" in warning
+    assert f"the file {os.environ['AIOLEADER_LOCAL_PATH']}. Those of other users" in warning
 
 
 @pytest.mark.looptime
