@@ -19,6 +19,8 @@ collect_ignore = ["pods", "released"]
 
 AMBIENT_VARIABLES = [
     "AIOLEADER_BACKEND",
+    "KUBECTL_KUBERC",
+    "KUBERC",
     "KUBERNETES_SERVICE_HOST",
     "KUBERNETES_SERVICE_PORT",
     "POD_NAME",

@@ -1,7 +1,8 @@
-"""The bytes of a kubeconfig as plain Python values: typed as kubectl types them, within limits."""
+"""A kubeconfig or a kuberc as plain Python values: typed as kubectl types them, within limits."""
 
 import json
 from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 from typing import Any, cast
 
@@ -15,9 +16,11 @@ MAX_DEPTH = 100
 
 _TOO_LARGE = (
     f"holds over {MAX_VALUES:,} keys and values, or over {MAX_BYTES // 2**20} MiB with its aliases "
-    "expanded; use a kubeconfig with only the context that you need"
+    "expanded; keep only the entries that you need"
 )
-_TOO_DEEP = f"is nested over {MAX_DEPTH} levels deep, which no kubeconfig needs; check the path"
+_TOO_DEEP = (
+    f"is nested over {MAX_DEPTH} levels deep, which no file of kubectl's needs; check the path"
+)
 
 
 class _OverLimitError(Exception):
@@ -42,10 +45,17 @@ _Loader.add_constructor(None, _Loader.construct_scalar)  # Every tag without a c
 
 
 def parse(data: bytes, path: Path) -> dict[str, Any]:
-    """Return the top-level mapping of a kubeconfig in YAML or JSON. Errors never quote the file."""
-    invalid = "is not a kubeconfig in valid YAML or JSON{}; mend it or fetch it again"
+    """Return the top-level mapping of a kubeconfig. Like kubectl, read only its first document."""
+    return next(iter(parse_all(data, path, "kubeconfig", first_only=True)), {})
+
+
+def parse_all(
+    data: bytes, path: Path, kind: str, *, first_only: bool = False
+) -> list[dict[str, Any]]:
+    """Return the mapping of each document in YAML or JSON. Errors never quote the file."""
+    invalid = f"is not a {kind} in valid YAML or JSON{{}}; mend it or fetch it again"
     try:
-        document = _load(data)
+        documents = _load(data, first_only)
     except _OverLimitError as error:
         problem = str(error)
     except RecursionError:
@@ -56,28 +66,28 @@ def parse(data: bytes, path: Path) -> dict[str, Any]:
         mark = getattr(error, "problem_mark", None)
         problem = invalid.format(f" (line {mark.line + 1})" if mark else "")
     else:
-        if isinstance(document, dict | None):
-            return document or {}
+        if all(isinstance(document, dict | None) for document in documents):
+            return [document or {} for document in documents]
         problem = invalid.format("")
     raise ConfigurationError(f"{path} {problem}")
 
 
-def _load(data: bytes) -> object:
+def _load(data: bytes, first_only: bool) -> list[Any]:
     try:
-        _check_limits(data)
-        return next(yaml.load_all(data, _Loader), None)  # Like kubectl, the first document only.
+        _check_limits(data, first_only)
+        return list(islice(yaml.load_all(data, _Loader), 1 if first_only else None))
     except yaml.YAMLError as error:
         if "nesting depth" in str(getattr(error, "problem", "")):  # libyaml's own limit came first.
             raise _OverLimitError(_TOO_DEEP) from None
         # Nearly all JSON is YAML, but not an emoji written as two escapes, for one.
         if sum(map(data.count, b",[{")) <= MAX_VALUES:
             with suppress(ValueError):
-                return json.loads(data)
+                return [json.loads(data)]
         raise
 
 
-def _check_limits(data: bytes) -> None:
-    """Measure the first document without building it.
+def _check_limits(data: bytes, first_only: bool) -> None:
+    """Measure the documents without building them.
 
     PyYAML has no limits of its own, and deep nesting crashes its C code. An alias counts as a
     copy of what it refers to, since that is what merging, comparing or printing it costs.
@@ -86,7 +96,7 @@ def _check_limits(data: bytes) -> None:
     unfinished: list[tuple[str | None, int, int]] = []  # Each node's anchor, and the counts before.
     sizes: dict[str | None, tuple[int, int]] = {}  # The values and characters under each anchor.
     for event in yaml.parse(data, _Loader):
-        if isinstance(event, yaml.DocumentEndEvent):
+        if first_only and isinstance(event, yaml.DocumentEndEvent):
             return
         if isinstance(event, yaml.AliasEvent):
             if not (size := sizes.get(event.anchor)):  # It is unknown, or contains itself.

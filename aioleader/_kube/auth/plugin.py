@@ -17,6 +17,7 @@ import attrs
 from aioleader._aio import off_loop, wait_uncancellable
 from aioleader._core.errors import BackendError, ConfigurationError
 from aioleader._environment import child_environment
+from aioleader._kube.auth.kuberc import check_plugin_policy
 from aioleader._kube.auth.login import Issuer, Secret, header
 from aioleader._kube.auth.redact import redact, secret_values
 from aioleader._kube.auth.tls import Pem, Tls
@@ -116,6 +117,7 @@ class Plugin:
         return Issuer(self.name, self._issue, costly=True, said=self._said)
 
     async def _issue(self) -> Secret:
+        await off_loop(check_plugin_policy, self.argv[0])  # It may have changed since the start.
         secret = self._parse(await self._run())
         if secret.client:  # Try it here, so that a bad one counts as a failure of the plugin.
             await off_loop(Tls(client=secret.client, verify=False).context)

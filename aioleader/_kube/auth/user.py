@@ -8,6 +8,7 @@ from pathlib import Path
 from aioleader._core.errors import ConfigurationError
 from aioleader._environment import find_program
 from aioleader._kube.auth.kubeconfig import Context, Section
+from aioleader._kube.auth.kuberc import check_plugin_policy
 from aioleader._kube.auth.login import Login, Secret, TokenFile, header
 from aioleader._kube.auth.plugin import Plugin
 from aioleader._kube.auth.tls import Tls
@@ -88,6 +89,7 @@ def _plugin(section: Section, cluster: Section, tls: Tls) -> Plugin:
     env = {item.get("name", str): item.get("value", str) for item in section.children("env")}
     env["KUBERNETES_EXEC_INFO"] = json.dumps(info)
     argv = (str(Path(found).absolute()), *section.items("args", str))
+    check_plugin_policy(argv[0])
     return Plugin(f"the credential plugin {command!r} ({section})", argv, env)
 
 
