@@ -8,6 +8,7 @@ from functools import partial
 import attrs
 
 from aioleader._aio import Tasks, off_loop
+from aioleader._core.errors import ConfigurationError
 from aioleader._core.names import check_namespace
 from aioleader._core.record import Json
 from aioleader._kube.auth.target import locate, warn_once
@@ -27,8 +28,15 @@ class OpenCluster:
     _metadata: Json
     _warnings: tuple[str, ...] = ()
     """What is doubtful about `namespace`. A Lease that names its own is not concerned."""
+    _conflict: str | None = None
+    """Why replicas with the same settings might not all arrive at `namespace`."""
     _watches: dict[str, LeaseWatches] = attrs.Factory(dict)
     _proofs: dict[str, PodProofs] = attrs.Factory(dict)
+
+    def check_replicas_agree(self, namespace: str | None) -> None:
+        """Refuse to use the default namespace for Leases that replicas have to share."""
+        if self._conflict and not namespace:
+            raise ConfigurationError(self._conflict)
 
     def proofs(self, namespace: str) -> PodProofs:
         if namespace not in self._proofs:
@@ -66,6 +74,7 @@ async def connect(
     for warning in target.server_warnings:
         warn_once(warning)
     warnings = () if namespace else target.default_namespace.warnings
+    conflict = None if namespace else target.default_namespace.conflict
     namespace = check_namespace(namespace or target.namespace)
     client, tasks = Client(target), Tasks()
     events = Events(client, event_host) if event_host else None
@@ -75,4 +84,4 @@ async def connect(
         stack.push_async_callback(tasks.close)
         if events:
             stack.push_async_callback(events.aclose)
-        yield OpenCluster(client, namespace, tasks, events, metadata, warnings)
+        yield OpenCluster(client, namespace, tasks, events, metadata, warnings, conflict)

@@ -111,6 +111,7 @@ class KubernetesProvider(Provider):
         self, name: str, namespace: str | None, identity: str = ""
     ) -> AsyncIterator[Store]:
         async with self.connect() as cluster:
+            cluster.check_replicas_agree(namespace)
             with cluster.lease(name, namespace) as store:
                 yield store
 
@@ -121,6 +122,7 @@ class KubernetesProvider(Provider):
         async with self.connect() as cluster:
             from aioleader._kube.directory import LeaseDirectory
 
+            cluster.check_replicas_agree(namespace)
             directory = LeaseDirectory(cluster, namespace or cluster.namespace, names)
             async with aclosing(directory):
                 yield directory

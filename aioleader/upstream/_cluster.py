@@ -60,8 +60,11 @@ class ClusterUpstream:
             BackendError: The hub cannot be reached, or refuses.
             ConfigurationError: `member` cannot name a Lease, or the backend's settings are wrong.
         """
-        provider = provider_of(self._choose_backend())
-        async with provider.open_lease(check_member(member), None) as store:
+        check_member(member)
+        async with AsyncExitStack() as stack:
+            # Not `open_lease`, which may insist on a namespace: no two replicas compete for this.
+            hub = await stack.enter_async_context(provider_of(self._choose_backend()).connect())
+            store = stack.enter_context(hub.lease(member))
             lease = self._leases.setdefault(
                 member, PresenceLease(member, self._duration, timeout=self._duration)
             )

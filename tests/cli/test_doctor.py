@@ -175,12 +175,12 @@ def in_pod(cluster, namespace, monkeypatch, tmp_path):
     monkeypatch.setenv("KUBERNETES_SERVICE_PORT", str(cluster.port))
 
 
-def test_a_pod_and_a_context_that_disagree_get_a_warning_until_a_namespace_is_named(
+def test_a_pod_and_a_context_that_disagree_fail_until_a_namespace_is_named(
     cli, cluster, namespace, tmp_path, in_pod
 ):
     config = cluster.kubeconfig(tmp_path / "config", namespace="shop")
     ok, found = checks(cli, "--kubeconfig", config)
-    assert (ok, found["namespace"]["verdict"]) == (True, "warn")
+    assert (ok, found["namespace"]["verdict"]) == (False, "fail")
     for words in (repr(namespace), "'shop'", "namespace="):
         assert words in found["namespace"]["detail"]
     _, found = checks(cli, "--kubeconfig", config, "-n", namespace)

@@ -1,11 +1,13 @@
-"""Doubts about where the Lease lives are warnings, and never change the choice."""
+"""Doubts about where the Lease lives are warnings or refusals, and never change the choice."""
 
 import pytest
 import trustme
 
-from aioleader import ConfigurationError
+from aioleader import ConfigurationError, Election
 from aioleader._core.errors import message_with_flags
 from aioleader._kube.open_cluster import connect
+from aioleader.backends import KubernetesBackend
+from aioleader.shards import Shards
 
 CA = trustme.CA().cert_pem.bytes()
 
@@ -30,6 +32,27 @@ async def test_a_context_that_disagrees_with_the_pod_is_logged_unless_a_namespac
     (warning,) = warnings(cluster.client.target)
     assert all(part in warning for part in ("'blue'", "'shop'", "namespace="))
     assert caplog.messages == [warning] * warns
+
+
+@pytest.mark.parametrize("lost_its_variable", [False, True])
+async def test_replicas_that_could_end_up_in_two_namespaces_must_name_one(
+    cluster, namespace, kubeconfig, mount_service_account, monkeypatch, lost_its_variable
+):
+    """With this kubeconfig, a replica in the pod would use "blue", and one under cron would not."""
+    mount_service_account(ca=CA, namespace="blue", host="127.0.0.1", port=cluster.port)
+    if lost_its_variable:
+        monkeypatch.delenv("KUBERNETES_SERVICE_HOST")
+    backend = KubernetesBackend(kubeconfig=kubeconfig)
+    for replica in (Election("work", backend=backend), Shards("work", 2, backend=backend)):
+        with pytest.raises(ConfigurationError, match=r"'blue'.*the same namespace="):
+            async with replica.running():
+                pytest.fail("entered")
+    for election in (
+        Election("work", backend=backend, namespace=namespace),
+        Election("work", backend=KubernetesBackend(namespace, kubeconfig=kubeconfig)),
+    ):
+        async with election.running(), election.lead():
+            assert cluster.holder(namespace, "work") == election.identity
 
 
 @pytest.mark.parametrize("named", [{}, {"namespace": "blue"}])

@@ -59,7 +59,8 @@ class ClusterDoctor:
         # A heartbeat's Lease is always in kube-node-lease, whichever namespace is the default.
         if not (namespace_given or HEARTBEAT in self._features):
             for warning in target.default_namespace.warnings:
-                yield Finding("namespace", warning, Verdict.WARN)
+                refused = warning == target.default_namespace.conflict
+                yield Finding("namespace", warning, Verdict.FAIL if refused else Verdict.WARN)
         server = await self._check_server()
         yield server
         if server.verdict is Verdict.FAIL:

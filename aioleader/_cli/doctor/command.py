@@ -103,7 +103,7 @@ async def _examine_backend(
                 yield finding
         return
     if isinstance(choice.backend, LocalBackend):
-        yield Finding("backend", f"local, for this machine only ({choice.why})")
+        yield Finding("backend", f"local, for the processes that use its file ({choice.why})")
         shards = SHARDS in features
         async for finding in examine_local(
             choice.backend, where.namespace, name, timing, shards=shards

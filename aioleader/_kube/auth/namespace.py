@@ -1,7 +1,8 @@
 """The namespace of the Leases when the user names none, and what is doubtful about that choice.
 
 A doubt never changes the choice. During an upgrade, replicas of two releases that chose
-differently would use two Leases, and both would lead.
+differently would use two Leases, and both would lead. Where even replicas with the same kubeconfig
+could choose differently, an election is refused until it is given a namespace.
 """
 
 from contextlib import suppress
@@ -19,6 +20,8 @@ class DefaultNamespace:
     name: str
     source: str
     warnings: tuple[str, ...]
+    conflict: str | None = None
+    """The warning, if any, that is reason to refuse an election."""
 
 
 def default_namespace(context: Section | None = None) -> DefaultNamespace:
@@ -34,22 +37,23 @@ def default_namespace(context: Section | None = None) -> DefaultNamespace:
     source = "the pod's own" if own else str(context) if named else "the default"
 
     doubts = []
-    if named and named != name:
+    if named and named != name:  # A replica outside this pod's namespace would not use `name`.
         doubts.append(f"{context} says {named!r}")
-    if pod.service_host() and not own:
-        doubts.append(f"this is a pod whose {pod.namespace_file()} is missing or empty")
-    if signs := pod.partial_signs():
+    if signs := pod.partial_signs():  # Nor would one in this pod that has kept the variables.
         with suppress(ConfigurationError):
             if (mounted := pod.mounted_namespace()) and mounted != name:
                 doubts.append(f"{signs}; with it, the pod's own {mounted!r} would be used")
+    has_conflict = bool(doubts)
+    if pod.service_host() and not own:
+        doubts.append(f"this is a pod whose {pod.namespace_file()} is missing or empty")
     # In a pod, client-go prefers this variable to the service account's file.
     preferred = variable("POD_NAMESPACE")
     if (pod.service_host() or signs) and preferred and preferred != name:
         doubts.append(f"POD_NAMESPACE says {preferred!r}")
 
     warnings = tuple(
-        f"the Lease is kept in the namespace {name!r} ({source}), but {doubt}. Replicas that use "
+        f"the Lease's default namespace is {name!r} ({source}), but {doubt}. Replicas that use "
         "different namespaces all lead: give every replica the same namespace= (or --namespace)"
         for doubt in doubts
     )
-    return DefaultNamespace(name, source, warnings)
+    return DefaultNamespace(name, source, warnings, warnings[0] if has_conflict else None)
