@@ -16,6 +16,7 @@ from aioleader._aio import Tasks, log, wait_uncancellable
 from aioleader._core import messages as m
 from aioleader._core.directory import Listing
 from aioleader._core.errors import AioleaderError, BackendError, LossReason
+from aioleader._core.interference import Interference
 from aioleader._core.record import Record
 from aioleader._core.runner import Machine, Runner
 from aioleader._core.store import Conflict, Need, Purpose, Store
@@ -45,6 +46,7 @@ class BaseDriver(ABC):
     ) -> None:
         self.options, self.identity, self.clock = options, identity, clock
         self.machine = machine
+        self.interference = Interference(options.timing)
         self._observers, self._hooks = observers, hooks
         self.terms = self._make_terms()
         self._until_ready: list[m.Event] | None = []
@@ -82,6 +84,11 @@ class BaseDriver(ABC):
     def is_live(self) -> bool:
         """Whether the machine still gets events, so that what it knows is current."""
         return not (self.crash or self.killed or self.done.done())
+
+    @property
+    def interference_error(self) -> BackendError | None:
+        """What keeps this replica's writes from having their effect, though none of them fails."""
+        return self.interference.error(self.clock.now())
 
     def loop_is_closing(self) -> bool:
         return bool(self._main.cancelling())
@@ -204,6 +211,8 @@ class BaseDriver(ABC):
 
     def send(self, request: m.Request) -> None:
         self._last_purpose = request.purpose
+        if isinstance(request, m.Write):
+            self.interference.on_sent(request)
         self._tasks.spawn(self._request(request, asked_at=self.clock.now()))
 
     async def _request(self, request: m.Request, asked_at: float) -> None:
@@ -222,7 +231,15 @@ class BaseDriver(ABC):
         except Exception as error:
             log.exception("%s: a request met an unexpected error", self.options.name)
             result = BackendError(f"unexpected {type(error).__name__}; see the log")
+        known, now = self.interference_error, self.clock.now()
+        is_void = isinstance(request, m.Write) and self.interference.on_answered(
+            request, result, now
+        )
+        if (found := self.interference_error) and found.refused and found is not known:
+            self.notify(m.Refused(found))
         self.feed(m.Answered(request, result))
+        if is_void:  # Or a member of some shards would go on to create every seat, at full speed.
+            self.feed(m.Rest(self.options.timing.lease_duration))
 
     async def _read_or_write(self, store: Store, request: m.Request, need: Need) -> Result:
         timeout, fresh = self.options.timing.renew_deadline, request.fresh

@@ -6,6 +6,7 @@ from math import inf
 from aioleader._core import messages as m
 from aioleader._core.campaign import Role
 from aioleader._core.errors import EXPLANATIONS, VOLUNTARY, BackendError, LossReason
+from aioleader._core.interference import who_deletes
 from aioleader._core.names import printable
 from aioleader._runtime.driver import Driver
 from aioleader._runtime.driver_log import DriverLog
@@ -23,6 +24,7 @@ class ElectionLog(DriverLog):
         # What the log last said, so that it says only what has changed.
         self._failing = False
         self._wait: object = None
+        self._vacancy_warning_at: float | None = None
         self._say(logging.INFO, "campaigning as %s for %s", driver.identity, driver.store.place)
 
     def began(self, term: TermState) -> None:
@@ -43,7 +45,8 @@ class ElectionLog(DriverLog):
             why += self._causes_of_delay(campaign.error, campaign.round_trip, loop_turn)
         elif reason is LossReason.OVERWRITTEN and record:
             why += f" (its holder is now '{printable(record.spec.holder or '')}')"
-        self._say(logging.WARNING, "lost leadership: %s; cancelling the work", why)
+        advice = self._advice(reason, record)
+        self._say(logging.WARNING, "lost leadership: %s; cancelling the work%s", why, advice)
 
     def refused(self, error: BackendError) -> None:
         self._say(logging.ERROR, "cannot take part in the election: %s", error)
@@ -62,7 +65,9 @@ class ElectionLog(DriverLog):
     def stepped(self) -> None:
         self._log_failures()
         self._slowness.warn(self._campaign.round_trip, self._driver.loop_turn)
+        self._look_for_interference(self._campaign.view.record)
         self._log_wait()
+        self._log_long_vacancy()
         if not self._driver.done.done():
             return
         if self._campaign.holds_nothing:
@@ -89,7 +94,10 @@ class ElectionLog(DriverLog):
         if (wait := (holder, left > 0, far_longer)) == self._wait:
             return
         self._wait = wait
-        if holder != self._identity or not self._campaign.shows_own_claim:
+        is_own = self._campaign.shows_own_claim or self._driver.interference.is_own_write(
+            view.record
+        )
+        if holder != self._identity or not is_own:
             self._explain_wait(holder, left)
         if far_longer:
             self._say(
@@ -99,6 +107,22 @@ class ElectionLog(DriverLog):
                 "a restart forgets a long duration that the Lease no longer shows",
                 left,
                 self._timing.lease_duration,
+            )
+
+    def _log_long_vacancy(self) -> None:
+        """Each deletion or edit starts the wait anew, so a run of them lets nobody lead."""
+        view, now = self._campaign.view, self._driver.clock.now()
+        if not view.sightings or view.free_at <= now or (view.record and view.record.spec.holder):
+            self._vacancy_warning_at = None
+        elif self._vacancy_warning_at is None:
+            self._vacancy_warning_at = view.free_at + view.duration
+        elif now >= self._vacancy_warning_at:
+            self._vacancy_warning_at = inf
+            self._say(
+                logging.WARNING,
+                "nobody can lead: the Lease keeps being deleted, replaced or emptied, and each "
+                "time the wait for its last holder starts again. %s",
+                who_deletes(self._last_record),
             )
 
     def _explain_wait(self, holder: str | None, left: float) -> None:

@@ -29,11 +29,16 @@ def _match(namespace):
     return [rule], {"matchLabels": {"kubernetes.io/metadata.name": namespace}}
 
 
+def _probe(cluster, namespace, **metadata):
+    """What the server would store of a new Lease."""
+    path = f"/apis/coordination.k8s.io/v1/namespaces/{namespace}/leases?dryRun=All"
+    return cluster.request("POST", path, {"metadata": {"name": "probe", **metadata}})
+
+
 def _complaint(cluster, namespace, **metadata):
     """What the server has against a new Lease, if anything."""
-    path = f"/apis/coordination.k8s.io/v1/namespaces/{namespace}/leases?dryRun=All"
     try:
-        cluster.request("POST", path, {"metadata": {"name": "probe", **metadata}})
+        _probe(cluster, namespace, **metadata)
     except ApiError as error:
         return str(error)
     return ""
@@ -50,7 +55,7 @@ def _installed(cluster, resource, name, **fields):
         cluster.request("DELETE", f"{path}/{name}")
 
 
-def _webhook(cluster, namespace, name, client, **fields):
+def _webhook(cluster, namespace, name, client, kind="validating", **fields):
     rules, selector = _match(namespace)
     webhook = {
         "name": f"{name}.aioleader.test",
@@ -61,7 +66,7 @@ def _webhook(cluster, namespace, name, client, **fields):
         "sideEffects": "None",
         **fields,
     }
-    return _installed(cluster, "validatingwebhookconfigurations", namespace, webhooks=[webhook])
+    return _installed(cluster, f"{kind}webhookconfigurations", namespace, webhooks=[webhook])
 
 
 def denying_policy(cluster, namespace, reason="Forbidden", message="Leases are frozen"):
@@ -128,15 +133,36 @@ def dead_webhook(cluster, namespace, failure_policy):
 @contextmanager
 def denying_webhook(cluster, namespace, status):
     """A webhook that denies every write with the HTTP `status`, saying "Leases are frozen"."""
+    response = {"allowed": False, "status": {"code": status, "message": "Leases are frozen"}}
+    with _answering(response) as client, _webhook(cluster, namespace, "denying", client):
+        wait_until(lambda: "Leases are frozen" in _complaint(cluster, namespace))
+        yield
 
-    class Deny(BaseHTTPRequestHandler):
+
+@contextmanager
+def replacing_webhook(cluster, namespace):
+    """A mutating webhook that replaces a Lease's annotations, where it meant to add one.
+
+    Kyverno applies a policy's JSON patch through such a webhook.
+    """
+    patch = [{"op": "add", "path": "/metadata/annotations", "value": {"team": "shop"}}]
+    encoded = base64.b64encode(json.dumps(patch).encode()).decode()
+    with (
+        _answering({"allowed": True, "patchType": "JSONPatch", "patch": encoded}) as client,
+        _webhook(cluster, namespace, "replacing", client, "mutating"),
+    ):
+        wait_until(lambda: "annotations" in _probe(cluster, namespace)["metadata"])
+        yield
+
+
+@contextmanager
+def _answering(response):
+    """Serves `response` to each admission review, and gives the webhook's `clientConfig`."""
+
+    class Answer(BaseHTTPRequestHandler):
         def do_POST(self):
             review = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-            review["response"] = {
-                "uid": review.pop("request")["uid"],
-                "allowed": False,
-                "status": {"code": status, "message": "Leases are frozen"},
-            }
+            review["response"] = {"uid": review.pop("request")["uid"], **response}
             self.send_response(200)
             self.send_header("Content-Type", "application/json")
             self.end_headers()
@@ -144,17 +170,14 @@ def denying_webhook(cluster, namespace, status):
 
     authority, tls = trustme.CA(), ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
     authority.issue_cert(HOST).configure_cert(tls)
-    with ThreadingHTTPServer((HOST, 0), Deny) as server:
+    with ThreadingHTTPServer((HOST, 0), Answer) as server:
         server.socket = tls.wrap_socket(server.socket, server_side=True)
         threading.Thread(target=server.serve_forever, args=[0.05], daemon=True).start()
-        client = {
-            "url": f"https://{HOST}:{server.server_port}",
-            "caBundle": base64.b64encode(authority.cert_pem.bytes()).decode(),
-        }
         try:
-            with _webhook(cluster, namespace, "denying", client):
-                wait_until(lambda: "Leases are frozen" in _complaint(cluster, namespace))
-                yield
+            yield {
+                "url": f"https://{HOST}:{server.server_port}",
+                "caBundle": base64.b64encode(authority.cert_pem.bytes()).decode(),
+            }
         finally:
             server.shutdown()
 

@@ -1,7 +1,7 @@
 """A write that the API server checks and does not store.
 
 Admission policies, webhooks and quotas see only writes, so no read and no review of rights can
-show that one of them would refuse an election, or slow it down.
+show that one of them would refuse an election's writes, change them, or slow them down.
 """
 
 import time
@@ -13,9 +13,10 @@ from aioleader._cli.doctor.findings import Finding, Verdict, speed_finding
 from aioleader._cli.output import format_seconds
 from aioleader._cli.retries import TIMEOUT, retrying
 from aioleader._core.errors import BackendError
-from aioleader._core.record import Record, Spec, stamp
+from aioleader._core.interference import alteration_error, altered_parts
+from aioleader._core.record import Claim, Record, Spec, stamp
 from aioleader._core.timing import Timing
-from aioleader._core.wire import encode
+from aioleader._core.wire import decode, encode
 
 if TYPE_CHECKING:
     from aioleader._kube.client import Client
@@ -42,7 +43,11 @@ async def check_write(client: "Client", store: "LeaseStore", timing: Timing) -> 
             timeout=TIMEOUT,
             expect=(409,),
         )
-        return None if reply.status == 409 else time.monotonic() - began
+        if reply.status == 409:
+            return None
+        if altered := altered_parts(record, decode(reply.body)):
+            raise alteration_error(altered, refused=True)
+        return time.monotonic() - began
 
     for _ in range(ATTEMPTS):
         try:
@@ -64,4 +69,5 @@ def _record_to_write(found: Record | None, timing: Timing) -> Record:
         return found
     record, now = found or Record(), stamp(time.time())
     spec = Spec("aioleader-doctor", timing.lease_duration, now, now, record.spec.transitions)
-    return attrs.evolve(record, spec=spec)
+    claim = Claim("dry-run", 1, timing.lease_duration, spec.holder)
+    return attrs.evolve(record, spec=spec, claim=claim)
