@@ -99,7 +99,7 @@ async def follow_and_take_over(backend):
     async with election.running():
         term = await eventually(lambda: election.term)
         assert time.monotonic() - began >= DURATION  # The holder's, which is the longer.
-        assert addresses[HOLDER] == ADDRESS
+        assert addresses[HOLDER] is None  # Its last renewal is long past.
         return term.token
 
 
@@ -115,7 +115,8 @@ async def test_a_term_is_written_with_the_released_fields(cluster, namespace, ba
     released = annotations(recorded("term"))
     assert written.keys() == released.keys()
     varying = {"term": None, "write": None}
-    assert json.loads(written[TERM]) | varying == json.loads(released[TERM]) | varying
+    added = {"retryMs": 400}
+    assert json.loads(written[TERM]) | varying == json.loads(released[TERM]) | varying | added
 
 
 async def test_a_released_request_to_resign_is_obeyed(cluster, namespace, backend):
@@ -288,10 +289,8 @@ async def test_shards_go_on_from_leases_of_format_1():
     async with Shards("job", 6, backend=fake, identity="new").running() as shards:
         await asyncio.sleep(DURATION - 0.1)
         assert shards.report().members == {"web-0": 3, "web-1": 3, "new": 0}
-        assert [shards.owner(2), shards.owner(3)] == [
-            Owner(HOLDER, ADDRESS),
-            Owner("web-1", "http://web-1:80"),
-        ]
+        # Their last renewals are long past, so their addresses are withheld.
+        assert [shards.owner(2), shards.owner(3)] == [Owner(HOLDER), Owner("web-1")]
         await asyncio.sleep(0.5)
         assert (len(shards.owned), await shards.owned[5].load("cursor")) == (6, 42)
 
@@ -301,6 +300,7 @@ def lasting_parts(leases):
     varying = {"term", "write", "renewTime", "writtenOn", "token", "uid", "crc", "duration"}
 
     def blank(fields):
+        fields.pop("retryMs", None)  # It was added after these Leases were recorded.
         return {key: type(value) if key in varying else value for key, value in fields.items()}
 
     return {

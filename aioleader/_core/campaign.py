@@ -5,6 +5,7 @@
 state. Comments name the rules of docs/protocol.md.
 
     View           what the Lease shows, and how long to wait for it   follower 2 to 4, proof 4
+    Renewals       for how long the holder's address can be trusted    follower 6
     OwnWrites      which write of ours is on its way, and which stands holder 1 and 2
     OwnTerm        the role, and the times of the term                 holder 3 and 5
     Takeover       when to try for the Lease                           follower 5, holder 7
@@ -149,6 +150,20 @@ class Campaign:
         and a follower's view may be out of date while its requests fail."""
         doubtful = not self.holding and (self._writes.standing or self.error)
         return None if doubtful else self.view.record
+
+    def address_trusted_until(self, now: Instant, *, strict: bool = False) -> float:
+        """Follower 6: until when the holder's address may be used. `Renewals` explains `strict`."""
+        if self.holding:
+            return inf
+        if (record := self.view.record) is None:
+            return -inf
+        period, polling = self._timing.retry_period, self._watch.polling
+        return self.view.renewals.trusted_until(record, now, period, polling, strict=strict)
+
+    @property
+    def renewal_due_by(self) -> float:
+        """By when a living holder that has an address will have been seen to write again."""
+        return self.view.renewals.next_due_by(self._timing.retry_period, self._watch.polling)
 
     @property
     def acquire_at(self) -> float:
@@ -420,7 +435,9 @@ class Campaign:
         if now >= failures.tell_at and failures.error:
             failures.mark_told()
             self._actions.append(m.Refused(failures.error))
+        address_until = self.address_trusted_until(self._now)
         self.wake_at = min(
+            address_until if now < address_until else inf,  # The report changes then.
             self._term.deadline,
             self._departure.give_up_at(now) if self._departure else inf,
             self._watch.rewatch_at,

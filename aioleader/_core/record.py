@@ -44,6 +44,8 @@ class Claim:
     duration: int | None = None
     holder: str | None = None
     address: str | None = None
+    retry_ms: int | None = None
+    """The holder's retry period in milliseconds. It says how long its address can be trusted."""
 
 
 @attrs.frozen

@@ -160,6 +160,10 @@ class WatchHealth:
         self._last_reply = inf
 
     @property
+    def polling(self) -> bool:
+        return not self._live
+
+    @property
     def read_at(self) -> float:
         """When a candidate that holds nothing should read."""
         view = self._view

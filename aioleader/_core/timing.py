@@ -52,7 +52,7 @@ class Timing:
         deadline = min(duration * 2 / 3, duration - 1)
         if renew_deadline is not None:
             deadline = seconds("renew_deadline", renew_deadline)
-        retry = min(duration * 2 / 15, deadline / 2)
+        retry = min(default_retry_period(duration), deadline / 2)
         if retry_period is not None:
             retry = seconds("retry_period", retry_period)
         if duration < deadline + 1:
@@ -94,6 +94,10 @@ class Timing:
     def endless(self) -> "Timing":
         """These timings with a term that never runs out, for where nobody can take over."""
         return attrs.evolve(self, lease_duration=INT32_MAX, renew_deadline=2e9, retry_period=1e9)
+
+
+def default_retry_period(lease_duration: int) -> float:
+    return lease_duration * 2 / 15
 
 
 def invitation_wait(lease_duration: float) -> float:

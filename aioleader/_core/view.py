@@ -9,6 +9,7 @@ from math import inf
 import attrs
 
 from aioleader._core.record import ProcessId, Record
+from aioleader._core.renewals import Renewals
 from aioleader._core.timing import INT32_MAX
 
 REMEMBERED = 32
@@ -77,6 +78,7 @@ class View:
         wiped no longer says how long its holder may work, so this remembers it."""
         self.version = 0
         """Of the last sighting that had one, a deletion included."""
+        self.renewals = Renewals()
         self._own_duration = own_duration
         self._waits = Waits()
         self._past_terms: list[str] = []
@@ -107,6 +109,8 @@ class View:
         if process not in self._waits.dead:
             self._waits.dead.append(process)
             del self._waits.dead[:-REMEMBERED]
+        if self.record and self.record.holders_process == process:
+            self.renewals.on_death()
 
     def awaited_processes(self, now: float) -> list[ProcessId]:
         """Those whose death would end a wait, the latest first."""
@@ -128,6 +132,7 @@ class View:
     def see(self, record: Record | None, version: int, now: float) -> Sighting:
         last, self.record = self.record, record
         self.sightings += 1
+        self.renewals.see(record, now)
         self.first_seen_at = min(self.first_seen_at, now)
         went_back = 0 < version < self.version
         self.version = version or self.version  # A read that finds nothing has no version.

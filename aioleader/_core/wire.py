@@ -78,7 +78,8 @@ def _decode_claim(fields: Json) -> Claim:
     if term is None:
         return Claim(duration=duration)  # Every format keeps this key and its meaning.
     holder, address = _text(fields.get("holder")), _text(fields.get("address"))
-    return Claim(term, _count(fields.get("write")), duration, holder, address)
+    retry_ms = _count(fields.get("retryMs"))
+    return Claim(term, _count(fields.get("write")), duration, holder, address, retry_ms)
 
 
 def _decode_saved(annotations: Json) -> Mapping[Section, Saved]:
@@ -185,6 +186,7 @@ def _encode_annotations(record: Record, found: Mapping[str, str]) -> dict[str, s
         annotations.pop(TERM_ANNOTATION, None)
     elif record.claim.term is not None:  # One that we cannot read is carried along as it is.
         fields = attrs.asdict(record.claim, recurse=False)
+        fields["retryMs"] = fields.pop("retry_ms")
         annotations[TERM_ANNOTATION] = _annotation(fields, found.get(TERM_ANNOTATION))
     resign = found.get(RESIGN_ANNOTATION)
     if record.resign is not None:

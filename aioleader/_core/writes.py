@@ -1,7 +1,7 @@
 """A candidate's own writes: how they are built, and what has become of them (holder 1 and 2)."""
 
 from collections.abc import Mapping
-from math import inf
+from math import ceil, inf
 
 import attrs
 
@@ -65,7 +65,8 @@ class Writer:
         """If set, each write of a term names it, so that a better rank can preempt."""
         self.shards: ShardSet | None = None
         """If set, the Lease is a seat, and each write of the present term claims these."""
-        self._claim = Claim(None, None, timing.lease_duration, identity, address)
+        retry_ms = min(ceil(timing.retry_period * 1000), INT32_MAX) if address else None
+        self._claim = Claim(None, None, timing.lease_duration, identity, address, retry_ms)
         self._timing = timing
         self._nonce = nonce
         self._terms = 0

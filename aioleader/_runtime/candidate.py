@@ -61,12 +61,14 @@ class Candidate(Participant["Driver"]):
                 eligible=None if self.options.eligible else True,
             )
         term, record = driver.terms.term, self._trusted_record()
+        now = driver.clock.instant()
+        is_renewing = now.time < driver.campaign.address_trusted_until(now)
         return Report(
             name=self.options.name,
             identity=driver.identity,
             is_leader=bool(term and term.leads),
             holder=(record and record.spec.holder) or None,
-            address=record.address if record else None,
+            address=record.address if record and is_renewing else None,
             error=driver.campaign.error,
             healthy=not driver.crash and not (term and term.overruns),
             jobs=self.jobs.reports(),

@@ -42,7 +42,8 @@ class Report:
         identity: This replica's identity.
         is_leader: Whether this replica leads.
         holder: Who holds the Lease. `None` if nobody does, or if the backend cannot tell.
-        address: The holder's `address`, if it gave one.
+        address: The holder's `address`, if it gave one and its renewals are arriving. A dead pod's
+            address passes to another pod, so look it up for each use.
         holder_rank: The holder's `rank`, if it gave one.
         eligible: The last answer of this replica's `eligible` check. True if it has none.
         error: The latest failure, for as long as the backend fails.

@@ -1,6 +1,6 @@
-"""Which requests a follower forwards, where to, and for how long."""
+"""Which requests a follower forwards, and to whom."""
 
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Iterable
 from contextlib import suppress
 from functools import partial
 
@@ -11,19 +11,20 @@ from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 from starlette.websockets import WebSocketClose
 
+from aioleader._aio import Tasks
 from aioleader._component import FailureLog
 from aioleader._core.errors import ConfigurationError
 from aioleader._core.names import check_address, printable
 from aioleader._election import Election, candidate_of
 from aioleader.fastapi._authorities import Authorities
 from aioleader.fastapi._headers import FORWARDED, forwards_left
+from aioleader.fastapi._peer import Peer
 from aioleader.fastapi._refusal import Refusal
-from aioleader.fastapi._relay import ERRORS, Relay
 from aioleader.fastapi._router import ACTIVE, HEALTHZ, REPORT
 from aioleader.fastapi._started import checked_report, refuse_shards
 
-# How long a holder that has been replaced has to finish its answers. It may be frozen or gone.
-REPLACED_GRACE = 5.0
+_Holder = tuple[str, str | None]
+"""An identity, and the address that the Lease gives for it."""
 
 _NO_ADDRESS = (
     "%s: cannot forward, as the holder %s gave no http or https address: give every replica's "
@@ -33,10 +34,6 @@ _MISDIRECTED = (
     "%s: a forwarded request reached this replica, but %s leads. Unless the leader has just "
     "changed, check that each replica has an address= of its own, with one worker behind it"
 )
-_REDIRECT_LOOPS = (
-    "%s: the holder %s redirects an https request to https, so its client loops: make its server "
-    "trust X-Forwarded-Proto from the other replicas, as with uvicorn's --forwarded-allow-ips"
-)
 
 
 class ForwardToLeader:
@@ -44,7 +41,8 @@ class ForwardToLeader:
 
     Add it with `app.add_middleware(ForwardToLeader, election=election, paths=["/orders"])`.
     Bodies are streamed both ways. A request makes one hop at most and is never sent twice. The
-    answer is 503 when no leader is known, and 502 when it cannot be reached.
+    answer is 503 when no leader is known or its renewals have stopped, and 502 when it cannot be
+    reached.
 
     Args:
         app: The application, which serves all other paths, and these too on the leader.
@@ -57,15 +55,20 @@ class ForwardToLeader:
 
     def __init__(self, app: ASGIApp, *, election: Election, paths: Iterable[str]) -> None:
         refuse_shards(election, "ForwardToLeader")
-        self._app, self._election = app, election
+        self._app, self._election, self._candidate = app, election, candidate_of(election)
         self._prefixes = _prefixes(paths)
         self._authorities = Authorities()
+        self._peers: dict[_Holder, Peer] = {}
+        self._tasks = Tasks()  # One for each peer. It ends with the election at the latest.
         self._no_address, self._misdirected = FailureLog(), FailureLog()
-        self._redirect_loops, self._unreachable = FailureLog(), FailureLog()
-        self._holder: str | None = None  # The one that those warnings are about.
+        self._warned_of: _Holder | None = None  # The holder that those warnings are about.
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] == "lifespan" or not self._covers(scope) or self._election.is_leader:
+        is_covered = scope["type"] != "lifespan" and self._covers(scope)
+        if is_covered and (seconds := self._time_to_await_renewal()) > 0:
+            with anyio.move_on_after(seconds):
+                await self._candidate.changed.until(lambda: self._time_to_await_renewal() <= 0)
+        if not is_covered or self._election.is_leader:
             await self._app(scope, receive, send)
         elif scope["type"] == "websocket":
             close = WebSocketClose(status.WS_1013_TRY_AGAIN_LATER, Refusal.NOT_LEADER.value)
@@ -84,63 +87,57 @@ class ForwardToLeader:
         return f"{path}/".startswith(self._prefixes) and forwards_left(scope) != 0
 
     async def _forward(self, scope: Scope, receive: Receive, send: Send) -> Refusal | None:
-        report = checked_report(self._election)
-        if report.holder != self._holder:
-            self._holder = report.holder
+        name, holder = self._election.name, self._holder()
+        if holder != self._warned_of:
+            self._warned_of = holder
             self._no_address, self._misdirected = FailureLog(), FailureLog()
-            self._redirect_loops, self._unreachable = FailureLog(), FailureLog()
-        holder = printable(report.holder or "nobody")
-        if any(name == FORWARDED for name, _ in scope["headers"]):
-            self._misdirected.failed("misdirected", _MISDIRECTED, report.name, holder)
+        if any(header == FORWARDED for header, _ in scope["headers"]):
+            leader = printable(holder[0]) if holder else "nobody"
+            self._misdirected.failed("misdirected", _MISDIRECTED, name, leader)
             return Refusal.NOT_LEADER
-        if report.holder is None or report.holder == report.identity:  # The latter steps down.
+        if holder is None or holder[0] == self._election.identity:  # In that case we step down.
             return Refusal.NO_LEADER
-        if (leader := _url(report.address)) is None:
-            self._no_address.failed("no address", _NO_ADDRESS, report.name, holder)
-            return Refusal.NO_ADDRESS
-        self._no_address.recovered()
-        relay = Relay(scope, receive, send, leader)
-        failure = await self._run(relay, report.holder)
-        if relay.started:
-            self._unreachable.recovered()
-        if relay.redirect_loops:
-            self._redirect_loops.failed("loop", _REDIRECT_LOOPS, report.name, holder)
-        elif relay.started:
-            self._redirect_loops.recovered()
-        if relay.finished:
-            return None
-        message = f"forwarding to {holder} at {leader} failed: {failure}"
-        if relay.started:  # Only an exception makes the server show the client a broken response.
-            raise ConnectionError(message)
-        self._unreachable.failed(failure, "%s: %s", report.name, message)
-        return Refusal.UNREACHABLE
+        if holder not in self._peers:
+            identity, address = holder
+            if (url := _url(address)) is None:
+                self._no_address.failed("no address", _NO_ADDRESS, name, printable(identity))
+                return Refusal.NO_ADDRESS
+            is_renewing = partial(self._is_renewing, holder)
+            self._peers[holder] = Peer(name, identity, url, self._authorities, is_renewing)
+            self._tasks.spawn(self._close_when_replaced(holder))
+        return await self._peers[holder].forward(scope, receive, send)
 
-    async def _run(self, relay: Relay, holder: str) -> str:
-        """Relay until the end, or until it is of no more use. Say why it may be unfinished."""
-        failure = "another replica has taken over"
-        async with anyio.create_task_group() as group:
+    def _holder(self) -> _Holder | None:
+        """Unlike the report, this has the address even while no renewals arrive."""
+        driver = self._candidate.driver
+        record = driver.campaign.trusted_record if driver and driver.is_live else None
+        return (record.spec.holder, record.address) if record and record.spec.holder else None
 
-            async def stop_after(event: Callable[[], Awaitable[None]]) -> None:
-                await event()
-                group.cancel_scope.cancel()
+    def _is_renewing(self, holder: _Holder) -> bool:
+        if (driver := self._candidate.driver) is None or self._holder() != holder:
+            return False
+        now = driver.clock.instant()
+        return now.time < driver.campaign.address_trusted_until(now, strict=True)
 
-            group.start_soon(stop_after, relay.client_left)
-            group.start_soon(stop_after, partial(self._replaced, holder))
-            try:
-                await relay.run(self._authorities)
-            except ERRORS as error:
-                failure = type(error).__name__
-                # The text of any other error may quote a header of the request.
-                if isinstance(error, OSError) and error.strerror:
-                    failure += f": {printable(error.strerror)}"
-            group.cancel_scope.cancel()
-        return failure
+    def _time_to_await_renewal(self) -> float:
+        """A replica that has just started cannot tell a living holder from a dead one until it sees
+        a renewal. Requests wait for that, so that a new replica does not begin by refusing them."""
+        driver, holder = self._candidate.driver, self._holder()
+        if not (driver and holder and holder[1]) or self._is_renewing(holder):
+            return 0
+        return driver.campaign.renewal_due_by - driver.clock.now()
 
-    async def _replaced(self, holder: str) -> None:
-        election = self._election
-        changed = candidate_of(election).changed
-        await changed.until(lambda: checked_report(election).holder not in (holder, None))
-        await anyio.sleep(REPLACED_GRACE)
+    async def _close_when_replaced(self, holder: _Holder) -> None:
+        candidate, peer = self._candidate, self._peers[holder]
+        try:
+            await candidate.changed.until(
+                lambda: candidate.finished or self._holder() not in (holder, None)
+            )
+        finally:
+            del self._peers[holder]
+            peer.close()
+        if not candidate.finished:
+            peer.abandon_requests()
 
 
 def _prefixes(paths: Iterable[str]) -> tuple[str, ...]:

@@ -12,6 +12,8 @@ Headers = list[tuple[bytes, bytes]]
 FORWARDED = b"aioleader-forwarded"
 """Marks a request that has made its one hop."""
 
+_LOCATIONS = (b"location", b"content-location")
+
 _HOP_BY_HOP = {
     b"connection",
     b"keep-alive",
@@ -44,7 +46,7 @@ def to_leader(scope: Scope) -> Headers:
 def to_client(received: Headers, http_version: str, scope: Scope, leader: httpx.URL) -> Headers:
     """This replica's server adds a `Date` and a `Server` of its own."""
     kept = [
-        (name, _redirects.for_client(value, scope, leader) if name == b"location" else value)
+        (name, _redirects.for_client(value, scope, leader) if name in _LOCATIONS else value)
         for name, value in _end_to_end(received, b"date", b"server", b"via")
     ]
     return [*kept, (b"via", _via(received, http_version))]

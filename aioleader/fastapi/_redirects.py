@@ -1,5 +1,7 @@
 """Redirects from the leader to its own address, which a client outside the cluster cannot use."""
 
+import re
+
 import httpx
 from starlette.types import Scope
 
@@ -29,8 +31,7 @@ def _asks_for_https(location: bytes, leader: httpx.URL) -> bool:
 
 
 def _path_on_leader(location: bytes, leader: httpx.URL) -> bytes | None:
-    base = leader.netloc + leader.raw_path.rstrip(b"/") + b"/"
-    for prefix in (b"http://" + base, b"https://" + base):
-        if location.startswith(prefix):
-            return b"/" + location.removeprefix(prefix).lstrip(b"/\\")  # "//x" names a host.
+    base = re.escape(leader.netloc + leader.raw_path.rstrip(b"/"))
+    if match := re.match(rb"(?i:https?:)?//" + base + rb"(?=[/?#]|$)", location):
+        return b"/" + location[match.end() :].lstrip(b"/\\\t")  # "//x" would name a host.
     return None

@@ -1,6 +1,6 @@
 """One request's trip to the leader and back."""
 
-import ssl
+import asyncio
 from collections.abc import AsyncIterator
 from urllib.parse import quote
 
@@ -11,8 +11,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.types import Receive, Scope, Send
 
 from aioleader.fastapi import _headers, _redirects
-from aioleader.fastapi._authorities import Authorities
-from aioleader.fastapi._network import Network
+from aioleader.fastapi._network import Connection
 
 ERRORS = (
     OSError,
@@ -27,61 +26,51 @@ ERRORS = (
 
 
 class Relay:
-    """Sends the request once, on a connection of its own.
-
-    A kept connection may be closed just as it is reused, which is only mended by a replay.
+    """Sends the request once, and passes the response on.
 
     Attributes:
-        started: Whether the client has been sent the start of a response.
+        status: That of the response, once the client has been sent its start. Until then 0.
+        answered_at: When that start arrived, by the event loop's clock.
         finished: Whether the client needs nothing more: it has the whole response, or has left.
         redirect_loops: Whether the leader redirected to https though the client had used that.
     """
 
     def __init__(self, scope: Scope, receive: Receive, send: Send, leader: httpx.URL) -> None:
-        self.started = self.finished = self.redirect_loops = False
+        self.status, self.answered_at = 0, 0.0
+        self.finished = self.redirect_loops = False
         self._scope, self._receive, self._send, self._leader = scope, receive, send, leader
-        self._body_read = anyio.Event()
+        self._body_read = asyncio.Event()
 
-    async def run(self, authorities: Authorities) -> None:
-        tls = await authorities.context() if self._leader.scheme == "https" else None
-        # A bare pool has no proxy variables, netrc, cookies, redirects or retries.
-        async with httpcore.AsyncConnectionPool(ssl_context=tls, network_backend=Network()) as pool:
-            try:
-                response = await pool.handle_async_request(self._request())
-            except ClientDisconnect:
-                self.finished = True
-            except ssl.SSLCertVerificationError:
-                authorities.verification_failed()
-                raise
-            else:
-                await self._respond(response)
+    async def run(self, connection: Connection) -> None:
+        try:
+            response = await connection.http.handle_async_request(self._request())
+        except ClientDisconnect:
+            self.finished = True
+        else:
+            await self._respond(response)
 
-    async def client_left(self) -> None:
-        """Return once the client has gone."""
+    async def cancel_when_client_leaves(self, exchange: anyio.CancelScope) -> None:
         await self._body_read.wait()
         while (await self._receive())["type"] != "http.disconnect":
             pass
         self.finished = True
+        exchange.cancel()
 
     def _request(self) -> httpcore.Request:
+        leader = self._leader
+        headers = [(b"host", leader.netloc), *_headers.to_leader(self._scope)]
         has_body = _may_have_body(self._scope)
         if not has_body:
             self._body_read.set()
-        leader = self._leader
-        request = httpx.Request(  # It adds `Host`, and the header that frames the body.
-            self._scope["method"],
-            leader,
-            headers=_headers.to_leader(self._scope),
-            content=self._body() if has_body else None,
-        )
+        elif all(name != b"content-length" for name, _ in headers):
+            headers.append((b"transfer-encoding", b"chunked"))
         # The client's path is never parsed as a URL, so it cannot name another host.
         target = leader.raw_path.rstrip(b"/") + _target(self._scope)
         url = httpcore.URL(
             scheme=leader.scheme, host=leader.raw_host, port=leader.port, target=target
         )
-        return httpcore.Request(
-            request.method, url, headers=request.headers.raw, content=request.stream
-        )
+        content = self._body() if has_body else None
+        return httpcore.Request(self._scope["method"], url, headers=headers, content=content)
 
     async def _body(self) -> AsyncIterator[bytes]:
         async for chunk in Request(self._scope, self._receive).stream():
@@ -99,12 +88,13 @@ class Relay:
             for name, value in response.headers
             if name.lower() == b"location"
         )
-        self.started = True
+        self.status, self.answered_at = response.status, anyio.current_time()
         await self._send(
             {"type": "http.response.start", "status": response.status, "headers": headers}
         )
         async for chunk in response.aiter_stream():
             await self._send({"type": "http.response.body", "body": chunk, "more_body": True})
+        await response.aclose()  # This makes the connection ready for another request.
         await self._send({"type": "http.response.body"})
         self.finished = True
 

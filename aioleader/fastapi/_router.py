@@ -10,7 +10,7 @@ from fastapi import APIRouter, Response, status
 from pydantic import BaseModel, Field
 
 from aioleader._core.errors import BackendError, ConfigurationError
-from aioleader._core.names import check_address
+from aioleader._core.names import check_address, quoted
 from aioleader._election import Election
 from aioleader._runtime.report import Report
 from aioleader.fastapi._started import checked_report, checked_shards_report
@@ -36,7 +36,9 @@ class LeaderReport(BaseModel):
     identity: str = Field(description="This replica's identity.")
     is_leader: bool = Field(description="Whether this replica leads.")
     holder: str | None = Field(description="Who holds the Lease.")
-    address: str | None = Field(description="The holder's address, without its query.")
+    address: str | None = Field(
+        description="The holder's address, without its query. Null without `show_address`."
+    )
     error: Literal["refused", "unavailable"] | None = Field(
         description="How the backend fails. The replica's log has the details."
     )
@@ -64,29 +66,41 @@ class ShardsReport(BaseModel):
     healthy: bool = Field(description="False when a restart would help.")
 
 
-def router(election: Election | Shards) -> APIRouter:
+def router(election: Election | Shards, *, show_address: bool = False) -> APIRouter:
     """The status routes of `election`, for `app.include_router()`.
 
     Each answers with the report as JSON. `GET /leader` is always 200, `/leader/healthz` is 503
     when a restart would help, and `/leader/active` is 503 on every replica but the leader. For
     `Shards` it is 503 on a replica that owns none.
+
+    Args:
+        election: What to report on.
+        show_address: Whether to show the leader's `address`. The routes ask for no credentials,
+            so by default it is null. The report of `Shards` has no addresses.
+
+    Raises:
+        ConfigurationError: `show_address` is not a bool.
     """
+    if not isinstance(show_address, bool):  # The string "false" would count as true.
+        raise ConfigurationError(f"show_address={quoted(show_address)} must be True or False")
     routes = APIRouter(tags=["leader"])
     if isinstance(election, Shards):
         endpoints = _add_shards_routes(routes, election)
     else:
-        endpoints = _add_election_routes(routes, election)
+        endpoints = _add_election_routes(routes, election, show_address)
     # RFC 9110 wants HEAD wherever GET is served. The server leaves out the body.
     for path, endpoint in endpoints.items():
         routes.add_api_route(path, endpoint, methods=["HEAD"], include_in_schema=False)
     return routes
 
 
-def _add_election_routes(routes: APIRouter, election: Election) -> dict[str, Callable[..., object]]:
+def _add_election_routes(
+    routes: APIRouter, election: Election, show_address: bool
+) -> dict[str, Callable[..., object]]:
     @routes.get(REPORT)
     async def leader_report() -> LeaderReport:
         """What this replica knows of the election."""
-        return _public(checked_report(election))
+        return _public(checked_report(election), show_address)
 
     @routes.get(HEALTHZ, responses=_unavailable(LeaderReport, "A restart would help."))
     async def leader_healthz(response: Response) -> LeaderReport:
@@ -94,7 +108,7 @@ def _add_election_routes(routes: APIRouter, election: Election) -> dict[str, Cal
         report = checked_report(election)
         if not report.healthy:
             response.status_code = status.HTTP_503_SERVICE_UNAVAILABLE
-        return _public(report)
+        return _public(report, show_address)
 
     @routes.get(ACTIVE, responses=_unavailable(LeaderReport, "This replica does not lead."))
     async def leader_active(response: Response) -> LeaderReport:
@@ -102,7 +116,7 @@ def _add_election_routes(routes: APIRouter, election: Election) -> dict[str, Cal
         report = checked_report(election)
         if not report.is_leader:
             response.status_code = status.HTTP_503_SERVICE_UNAVAILABLE
-        return _public(report)
+        return _public(report, show_address)
 
     return {REPORT: leader_report, HEALTHZ: leader_healthz, ACTIVE: leader_active}
 
@@ -143,13 +157,13 @@ def _public_error(error: BackendError | None) -> Literal["refused", "unavailable
     return None if error is None else "refused" if error.refused else "unavailable"
 
 
-def _public(report: Report) -> LeaderReport:
+def _public(report: Report, show_address: bool) -> LeaderReport:
     return LeaderReport(
         name=report.name,
         identity=report.identity,
         is_leader=report.is_leader,
         holder=report.holder,
-        address=_public_address(report.address),
+        address=_public_address(report.address) if show_address else None,
         error=_public_error(report.error),
         healthy=report.healthy,
         holder_rank=report.holder_rank,

@@ -7,6 +7,7 @@ from contextlib import AsyncExitStack
 import attrs
 
 from aioleader._core.errors import UsageError
+from aioleader._core.record import Record
 from aioleader._core.shards.masks import shards_in
 from aioleader._core.shards.member import ShardOptions
 from aioleader._runtime.clock import Clock
@@ -91,8 +92,8 @@ class Replica(Participant[ShardDriver]):
         driver = self.driver
         return driver.owned() if driver else {}
 
-    def _owners(self) -> list[tuple[Owner, int]] | None:
-        """Each member with its shards. `None` while this replica's view may be out of date."""
+    def _owners(self) -> list[tuple[int, Record, int]] | None:
+        """Each member's seat, record and shards. `None` while our view may be out of date."""
         driver = self.driver
         if driver is None or not driver.is_live:
             return None
@@ -102,7 +103,7 @@ class Replica(Participant[ShardDriver]):
         owners = []
         for seat, mask in member.owned(driver.clock.now()).items():
             if record := member.overview.seats.held.get(seat):
-                owners.append((Owner(record.spec.holder or "", record.address), mask))
+                owners.append((seat, record, mask))
         return owners
 
     def count_unowned(self) -> int:
@@ -123,10 +124,13 @@ class Replica(Participant[ShardDriver]):
         table = driver.member.overview.table
         if table is None or table.count != self.shard_options.count:
             return None
-        for owner, mask in self._owners() or []:
+        for seat, record, mask in self._owners() or []:
+            owner = Owner(record.spec.holder or "", record.address)
             # If it is ours and does not run, a request would be sent round in a circle.
             if mask >> shard & 1 and owner != this_replica:
-                return owner
+                if driver.member.overview.address_is_trusted(seat, record, driver.clock.instant()):
+                    return owner
+                return Owner(owner.identity)
         return None
 
     def report(self) -> ShardsReport:
@@ -149,8 +153,8 @@ class Replica(Participant[ShardDriver]):
         if owners is None or table is None:
             return report
         members = Counter[str]()
-        for owner, mask in owners:
-            members[owner.identity] += mask.bit_count()
+        for _, record, mask in owners:
+            members[record.spec.holder or ""] += mask.bit_count()
         return attrs.evolve(
             report,
             active_count=table.count,
@@ -159,8 +163,8 @@ class Replica(Participant[ShardDriver]):
         )
 
 
-def _unowned(owners: list[tuple[Owner, int]], count: int) -> int:
+def _unowned(owners: list[tuple[int, Record, int]], count: int) -> int:
     unowned = (1 << count) - 1
-    for _, mask in owners:
+    for *_, mask in owners:
         unowned &= ~mask
     return unowned

@@ -13,7 +13,8 @@ class Owner:
 
     Attributes:
         identity: Its identity.
-        address: Its `address`, if it gave one.
+        address: Its `address`, if it gave one and its renewals are arriving. A dead pod's address
+            passes to another pod, so look it up for each use.
     """
 
     identity: str

@@ -15,6 +15,7 @@ import pytest
 
 from aioleader import BackendError, ConfigurationError, Election, LeadershipLost, LossReason, leader
 from aioleader._core.directory import NameFilter
+from aioleader._election import candidate_of
 from aioleader.backends import LocalBackend
 from aioleader.backends._base import provider_of
 from tests.backends.test_directory import Watcher, put
@@ -75,7 +76,9 @@ async def test_a_format_1_file_opens_whole(path):
     execute(path, FORMAT_1)
     async with Election("work", backend=LocalBackend()).running() as election:
         await eventually(lambda: election.report().holder)
-        assert (election.report().holder, election.report().address) == ("a", "http://a")
+        # The report withholds the address of a holder that no longer renews.
+        stored = candidate_of(election).driver.campaign.view.record
+        assert (election.report().holder, stored.address) == ("a", "http://a")
         await election.leading.wait()
         assert election.term.token > 9000000000000000
 

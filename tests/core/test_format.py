@@ -17,7 +17,7 @@ TERM = (
 RESIGN = '{"v":1,"term":"00000000000000ff-3"}'
 FIRST_WRITE = (
     '{"v":1,"term":"00000000000000ff-1","write":1,"duration":15,'
-    '"holder":"w\\u00e9b-0","address":"http://10.0.0.7:8000"}'
+    '"holder":"w\\u00e9b-0","address":"http://10.0.0.7:8000","retryMs":2000}'
 )
 NOW = Instant(0, wall=1_800_000_000.0)
 LEASE = {
@@ -67,7 +67,7 @@ def written(record):
     return encode(record, "billing")["metadata"]["annotations"]
 
 
-def test_a_term_is_written_byte_for_byte_in_the_released_format():
+def test_a_term_is_written_in_the_released_format_with_the_retry_period_added():
     writer = Writer("wéb-0", "http://10.0.0.7:8000", Timing.checked(), nonce="00000000000000ff")
     first = writer.acquire(None, None, NOW)
     lease = encode(first.record, "billing")

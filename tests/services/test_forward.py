@@ -16,13 +16,15 @@ from tests.services.serving import call, refusal, websocket
 from tests.support.manual import examples
 from tests.support.waiting import eventually
 
+pytestmark = pytest.mark.looptime
+
 LEADER = "http://a.test:8000"
 
 
 def app_of(election, paths=("/orders",)):
     app = FastAPI()
     app.add_middleware(ForwardToLeader, election=election, paths=paths)
-    app.include_router(router(election))
+    app.include_router(router(election, show_address=True))
 
     @app.get("/{path:path}")
     async def local():
@@ -120,12 +122,17 @@ async def test_no_path_or_header_changes_the_target_host(follower, upstream, pat
     [
         (f"{LEADER}/orders/?a=1", "/orders/?a=1"),
         (f"{LEADER}//other.test", "/other.test"),
+        (LEADER, "/"),
+        (f"{LEADER}?a=1", "/?a=1"),
+        ("//a.test:8000/orders", "/orders"),
+        (f"{LEADER}1/orders", f"{LEADER}1/orders"),
         ("https://other.test/login", "https://other.test/login"),
     ],
 )
 async def test_a_redirect_is_left_to_the_client(follower, upstream, location, passed):
-    upstream.respond(307, headers={"Location": location})
-    assert (await call(app_of(follower), "/orders")).headers["Location"] == passed
+    upstream.respond(307, headers={"Location": location, "Content-Location": location})
+    headers = (await call(app_of(follower), "/orders")).headers
+    assert headers["Location"] == headers["Content-Location"] == passed
     assert upstream.call_count == 1
 
 
@@ -160,9 +167,74 @@ async def test_a_failure_is_a_502_and_is_never_replayed(follower, upstream, erro
     assert upstream.call_count == 1
     assert f"forwarding to a at {LEADER} failed: {error.__name__}" in caplog.text
     assert "secret" not in caplog.text + response.text
+    assert "a.test" not in response.text + str(response.headers)
 
 
-@pytest.mark.looptime
+async def test_nothing_is_sent_to_a_leader_whose_renewals_have_stopped(
+    follower, upstream, fake, caplog
+):
+    app = app_of(follower)
+    assert (await call(app, "/orders")).json() == "forwarded"
+    fake.kill("a")
+    await asyncio.sleep(4.1)
+    for _ in range(10):
+        assert refusal(await call(app, "/orders", "POST")) == (503, "no_leader", "a")
+        await asyncio.sleep(1)
+    assert upstream.call_count == 1
+    assert caplog.text.count("not forwarding to a, as its renewals are not arriving") == 1
+
+
+async def test_forwarding_resumes_with_the_leaders_renewals(follower, upstream, fake):
+    app = app_of(follower)
+    await asyncio.sleep(2.1)
+    fake.cut_off("a")
+    await asyncio.sleep(5)
+    assert (await call(app, "/orders")).status_code == 503
+    fake.heal("a")
+    await asyncio.sleep(2)
+    assert (await call(app, "/orders")).json() == "forwarded"
+
+
+async def test_a_leader_that_renews_less_often_than_the_follower_gets_every_request(join, upstream):
+    await join("a", address=LEADER, retry_period=6)
+    app = app_of(await join("b", retry_period=0.5))
+    for _ in range(30):
+        assert (await call(app, "/orders")).json() == "forwarded"
+        await asyncio.sleep(0.5)
+
+
+async def test_a_follower_that_has_just_started_holds_a_request_until_it_sees_a_renewal(
+    join, upstream
+):
+    await join("a", address=LEADER)
+    request = asyncio.create_task(call(app_of(await join("b")), "/orders"))
+    await asyncio.sleep(1.5)
+    assert not upstream.called
+    assert (await asyncio.wait_for(request, 0.6)).json() == "forwarded"
+
+
+async def test_a_follower_that_starts_after_the_leaders_death_sends_nothing_whatever_its_clock_says(
+    join, upstream, fake
+):
+    await join("a", address=LEADER)
+    died_at = fake.now()
+    fake.kill("a")
+    await asyncio.sleep(8)
+    fake.set_time(died_at)
+    async with asyncio.timeout(4.5):
+        response = await call(app_of(await join("b")), "/orders")
+    assert refusal(response) == (503, "no_leader", "a")
+    assert not upstream.called
+
+
+async def test_a_request_that_is_held_is_served_here_if_this_replica_takes_over(join, upstream):
+    a = await join("a", address=LEADER)
+    request = asyncio.create_task(call(app_of(await join("b")), "/orders"))
+    await asyncio.sleep(0.5)
+    await a.resign()
+    assert (await request).json() == "local"
+
+
 async def test_a_silent_leader_is_waited_for_until_it_has_been_replaced(join, upstream, fake):
     async def hang(request):
         await asyncio.sleep(10_000)
@@ -188,7 +260,6 @@ async def test_a_holder_without_a_web_address_gets_no_request(join, upstream, ad
     assert refusal(await call(app_of(await join("b")), "/orders")) == (503, "no_address", "a")
 
 
-@pytest.mark.looptime
 async def test_requests_follow_the_lease_to_its_next_holder(join, upstream):
     a = await join("a", address=LEADER)
     others = [await join(name, address=f"http://{name}.test") for name in "bc"]
@@ -211,6 +282,7 @@ async def test_wrong_paths_are_refused_with_an_example(fake, paths):
         ForwardToLeader(FastAPI(), election=Election("web", backend=fake), paths=paths)
 
 
+@pytest.mark.looptime(False)
 @pytest.mark.parametrize(
     ("wrote_it", "address"),
     [
@@ -269,7 +341,6 @@ async def test_max_forwards_counts_down_for_options_and_trace(
     assert [each.request.headers["Max-Forwards"] for each in upstream.calls] == sent
 
 
-@pytest.mark.looptime
 async def test_each_holder_without_an_address_is_warned_of_once(join, upstream, fake, caplog):
     await join("a")
     app = app_of(election := await join("b"))

@@ -36,6 +36,20 @@ class Pair:
 
 
 @pytest.fixture
+def join(join):
+    """The leader renews at once when a follower has joined, so that no request waits for that.
+    The lease is so long that load cannot make a renewal late."""
+    elections = []
+
+    async def join_and_see_a_renewal(identity, **options):
+        elections.append(await join(identity, **{"lease_duration": 300, **options}))
+        await elections[0].term.save("replicas", len(elections))
+        return elections[-1]
+
+    return join_and_see_a_renewal
+
+
+@pytest.fixture
 def dead_end():
     """A URL that refuses connections."""
     with socket.socket() as bound:

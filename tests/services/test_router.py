@@ -8,7 +8,7 @@ import anyio.to_thread
 import pytest
 from fastapi import FastAPI
 
-from aioleader import Election
+from aioleader import ConfigurationError, Election
 from aioleader.fastapi import router
 from tests.services.serving import call
 from tests.support.waiting import eventually
@@ -18,9 +18,9 @@ pytestmark = pytest.mark.looptime
 PATHS = ["/leader", "/leader/healthz", "/leader/active"]
 
 
-def app_of(election):
+def app_of(election, **options):
     app = FastAPI()
-    app.include_router(router(election))
+    app.include_router(router(election, **options))
     return app
 
 
@@ -39,9 +39,22 @@ async def test_an_election_that_has_not_started_is_healthy_and_not_active(fake, 
     assert "lifespan=election.lifespan" in warning
 
 
-async def test_the_report_names_the_holder_and_leaves_out_the_query_of_its_address(join):
+async def test_no_route_shows_the_leaders_address_by_default(join):
+    for election in (await join("a", address="http://a.test:8000"), await join("b")):
+        for path in PATHS:
+            response = await call(app_of(election), path)
+            assert response.json()["address"] is None
+            assert "a.test" not in response.text
+
+
+async def test_show_address_refuses_a_string_that_would_count_as_true(fake):
+    with pytest.raises(ConfigurationError, match="show_address='false' must be True or False"):
+        router(Election("web", backend=fake), show_address="false")
+
+
+async def test_show_address_shows_the_holders_address_without_its_query(join):
     await join("a", address="http://a.test:8000/api?key=secret#secret")
-    assert (await call(app_of(await join("b")), "/leader")).json() == {
+    assert (await call(app_of(await join("b"), show_address=True), "/leader")).json() == {
         "name": "web",
         "identity": "b",
         "is_leader": False,

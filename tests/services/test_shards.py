@@ -7,7 +7,7 @@ import weakref
 from functools import partial
 
 import pytest
-from prometheus_client import CollectorRegistry
+from prometheus_client import CollectorRegistry, generate_latest
 
 from aioleader import ConfigurationError
 from aioleader.fastapi import ForwardToLeader, require_leader
@@ -83,6 +83,22 @@ async def test_an_outage_fails_no_probe_and_shows_no_error_text(member, start, f
     assert reply.json()["error"] == "unavailable"
     assert "secret" not in reply.text
     assert str(a.report().error) not in reply.text
+
+
+async def test_neither_routes_nor_metrics_show_an_address_or_an_errors_text(start, fake):
+    a = Shards("mail", 4, identity="a", address="http://secret.test", backend=fake)
+    registry = CollectorRegistry()
+    instrument(a, registry)
+
+    @a.job
+    async def failing(shard, term):
+        raise KeyError("secret")
+
+    await start(a)
+    shown = [(await call(app_of(a), path)).text for path in PATHS]
+    metrics = generate_latest(registry).decode()
+    assert 'job_name="failing"' in metrics
+    assert "secret" not in "".join([*shown, metrics])
 
 
 async def test_work_that_will_not_move_fails_the_liveness_probe(member, start):

@@ -9,7 +9,7 @@ from aioleader._core.shards.names import LeaseNames
 from aioleader._core.shards.plan import follows_the_rules, replanned
 from aioleader._core.shards.seats import Seats
 from aioleader._core.shards.table import Entry, Table, Unreadable, read_table
-from aioleader._core.timing import Timing
+from aioleader._core.timing import Instant, Timing
 from aioleader._core.view import View
 
 
@@ -124,6 +124,12 @@ class Overview:
             return False
         # A seat with no shards may be missing from the table for long, and no list would mend that.
         return not any(mask for _, mask in self.table.masks.items() ^ self.seats.masks.items())
+
+    def address_is_trusted(self, seat: int, record: Record, now: Instant) -> bool:
+        """Follower 6: whether the member that wrote `record` is still renewing that seat."""
+        period, polling = self._timing.retry_period, not self.watch_is_live
+        renewals = self.seats.views[seat].renewals
+        return now.time < renewals.trusted_until(record, now, period, polling)
 
     def owned(self, now: float) -> dict[int, int]:
         """Who has which shards, by seat, as far as is known."""
