@@ -19,6 +19,9 @@ class NameFilter:
     prefix: str = ""
     skip_label: str | None = None
     """Only Leases that are not covered have this label. It spares a server sending them."""
+    label: str | None = None
+    """All Leases that are covered have this label, which spares a server sending the others.
+    There may be thousands of them, and a list is still one request."""
 
     def covers(self, name: str) -> bool:
         return name == self.name if self.name else name.startswith(self.prefix)

@@ -9,6 +9,8 @@ import attrs
 from aioleader._core.saved import NOTHING_SAVED, Saved, Section
 
 Json = dict[str, Any]
+TABLE_FORMAT = 1
+"""The format in which this version writes the table of shards, and the newest that it reads."""
 
 
 @attrs.frozen
@@ -103,6 +105,8 @@ class SeatNote:
     written_on: int
     """The version on which that write was conditional."""
     shards: ShardSet
+    table_format: int = TABLE_FORMAT
+    """The newest format of the table that the seat's holder reads."""
 
 
 @attrs.frozen

@@ -56,7 +56,7 @@ class Saved:
 
     @property
     def sequence(self) -> int:
-        """How many writes have changed it. Every later format keeps this key and its meaning."""
+        """It rises with each change. Every later format keeps this key and its meaning."""
         number = self._fields and self._fields.get("seq")
         return number if type(number) is int and 0 < number < 2**63 else 0
 
@@ -67,7 +67,7 @@ class Saved:
         values = fields.get("values") if fields and fields.get("v") == FORMAT else None
         return values if isinstance(values, dict) else None
 
-    def changed(self, changes: Iterable[tuple[str, object]]) -> "Saved":
+    def changed(self, changes: Iterable[tuple[str, object]], least_sequence: int = 0) -> "Saved":
         """The next version, with these keys set. `None` removes one."""
         values = dict(self.values or {})
         for key, value in changes:
@@ -76,7 +76,8 @@ class Saved:
             else:
                 values[key] = value
         known = (self._fields or {}) if self.values is not None else {}
-        fields = known | {"v": FORMAT, "seq": self.sequence + 1, "values": values}
+        sequence = max(self.sequence + 1, least_sequence)
+        fields = known | {"v": FORMAT, "seq": sequence, "values": values}
         return Saved(json.dumps(fields, separators=(",", ":")))
 
 

@@ -28,6 +28,7 @@ T = TypeVar("T")
 PAGE_SIZE = 100
 MOST_PAGES = 500
 LIST_SIZE_LIMIT = 64 * 2**20
+LARGE_LIST_SIZE_LIMIT = 256 * 2**20  # Room for 4,096 shards with 16 KiB of checkpoints each.
 """For all the pages of a list together. One page of large objects may exceed `SIZE_LIMIT`."""
 
 WATCH_OPEN_TIMEOUT = 10.0
@@ -129,14 +130,18 @@ class Client:
         timeout: float,
         query: Mapping[str, str] | None = None,
         headers: Mapping[str, str] | None = None,
+        large: bool = False,
     ) -> tuple[list[Json], str]:
-        """Every object under `path`, and the version to watch from. `timeout` is for each page."""
+        """Every object under `path`, and the version to watch from. `timeout` is for each page.
+
+        A `large` list may take more bytes, and asks for all of its objects in one page.
+        """
+        bytes_left = LARGE_LIST_SIZE_LIMIT if large else LIST_SIZE_LIMIT
         too_long = BackendError(
             f"refused the list of {path}: it goes on past {MOST_PAGES} pages of {PAGE_SIZE} "
-            f"objects, or past {LIST_SIZE_LIMIT >> 20} MiB",
+            f"objects, or past {bytes_left >> 20} MiB",
             refused=True,
         )
-        bytes_left = LIST_SIZE_LIMIT
 
         async def read(response: "Response") -> Reply:
             nonlocal bytes_left
@@ -147,7 +152,7 @@ class Client:
             return _reply(response, content)
 
         items: list[Json] = []
-        query = {**(query or {}), "limit": str(PAGE_SIZE)}
+        query = {**(query or {}), "limit": str(MOST_PAGES * PAGE_SIZE if large else PAGE_SIZE)}
         for _ in range(MOST_PAGES):
             page = await self.request(
                 "GET", path, timeout=timeout, query=query, headers=headers, read=read

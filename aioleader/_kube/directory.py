@@ -15,7 +15,8 @@ class LeaseDirectory:
     def __init__(self, cluster: OpenCluster, namespace: str, names: NameFilter) -> None:
         self.place = f"namespace {namespace} at {cluster.client.target.server}"
         self._cluster, self._namespace, self._names = cluster, namespace, names
-        self._query = {"labelSelector": f"!{names.skip_label}"} if names.skip_label else {}
+        selector = names.label or (names.skip_label and f"!{names.skip_label}")
+        self._query = {"labelSelector": selector} if selector else {}
         self._tasks = Tasks()
         self._watch: Watch | None = None
 
@@ -29,7 +30,9 @@ class LeaseDirectory:
                 record = await store.read(timeout=timeout)
             return Listing({name: record}, record.version) if record else Listing({}, 0)
         path = leases_path(self._namespace)
-        items, version = await self._cluster.client.list(path, timeout=timeout, query=self._query)
+        items, version = await self._cluster.client.list(
+            path, timeout=timeout, query=self._query, large=bool(self._names.label)
+        )
         records = {name: each for name, each in map(_named, items) if self._names.covers(name)}
         return Listing(records, int(version) if str(version).isdecimal() else 0)
 

@@ -1,8 +1,9 @@
 """The names of the Leases that some shards use, and the limits on their number."""
 
 import re
+from collections.abc import Mapping
 from enum import Enum, auto
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 import attrs
 
@@ -11,6 +12,8 @@ from aioleader._core.names import check_name, quoted
 
 if TYPE_CHECKING:  # `import aioleader` needs this module, and not the slower one.
     from aioleader._core.directory import NameFilter
+
+T = TypeVar("T")
 
 MOST_SHARDS = 4096
 MOST_SEATS = 128
@@ -56,6 +59,21 @@ def split_lease_name(lease: str) -> tuple[str, LeaseKind] | None:
     return None
 
 
+class Shard(NamedTuple):
+    """Shard `number` of `count`. Each count has checkpoints of its own."""
+
+    number: int
+    count: int  # type: ignore[assignment]  # It hides `tuple.count`, which nothing needs.
+
+
+def split_checkpoint_name(lease: str) -> tuple[str, Shard] | None:
+    """The shards that keep checkpoints in a Lease of exactly this name, and which of them does."""
+    found = re.fullmatch(r"(.+)\.checkpoint-(0|[1-9][0-9]{0,3})-of-([1-9][0-9]{0,3})", lease)
+    if found and len(found[1]) <= _LONGEST_NAME and int(found[2]) < int(found[3]) <= MOST_SHARDS:
+        return found[1], Shard(int(found[2]), int(found[3]))
+    return None
+
+
 def check_own_lease_name(name: str, what: str = "Lease name") -> str:
     """Check the name of a Lease that is to have a holder, and is not to be mistaken for a shard's.
 
@@ -66,7 +84,7 @@ def check_own_lease_name(name: str, what: str = "Lease name") -> str:
     shards, kind = split_lease_name(check_name(name, what)) or ("", None)
     if kind is LeaseKind.SEAT and LeaseNames(shards).seat_number(name) is not None:
         role = "a seat"
-    elif kind is LeaseKind.CHECKPOINT and LeaseNames(shards).is_checkpoint(name):
+    elif split_checkpoint_name(name):
         role = "the checkpoints of a shard"
     else:
         return name
@@ -90,11 +108,17 @@ class LeaseNames:
     def checkpoint(self, shard: int, count: int) -> str:
         return f"{self.name}.checkpoint-{shard}-of-{count}"
 
-    def is_checkpoint(self, lease: str) -> bool:
-        """Whether some count of these shards has a checkpoint Lease of this name."""
-        numbers = re.search(r"([0-9]+)-of-([0-9]+)$", lease)
-        shard, count = map(int, numbers.groups()) if numbers else (0, 0)
-        return shard < count <= MOST_SHARDS and lease == self.checkpoint(shard, count)
+    def checkpoints_among(self, by_lease: Mapping[str, T]) -> dict[Shard, T]:
+        """Those entries whose key is the name of a checkpoint Lease of these shards."""
+        splits = ((split_checkpoint_name(lease), each) for lease, each in by_lease.items())
+        return {split[1]: each for split, each in splits if split and split[0] == self.name}
+
+    @property
+    def checkpoints(self) -> "NameFilter":
+        """Covers the checkpoint Leases of all counts, and perhaps Leases of others."""
+        from aioleader._core.directory import NameFilter
+
+        return NameFilter(prefix=f"{self.name}.checkpoint-", label=CHECKPOINT_LABEL)
 
     @property
     def watched(self) -> "NameFilter":
