@@ -45,6 +45,7 @@ def decode(lease: object) -> Record:
 def _decode(lease: Any) -> Record:
     # The server restores managedFields by itself, and they are most of a Lease's size.
     metadata = {key: value for key, value in lease["metadata"].items() if key != "managedFields"}
+    managers = [entry.get("manager") for entry in lease["metadata"].get("managedFields") or ()]
     annotations = metadata.get("annotations") or {}
     spec = lease.get("spec") or {}
     claim, resign = annotations.get(TERM_ANNOTATION), annotations.get(RESIGN_ANNOTATION)
@@ -67,7 +68,7 @@ def _decode(lease: Any) -> Record:
         uid=str(metadata["uid"]),
         version=int(str(metadata["resourceVersion"])),
         table=_text(annotations.get(TABLE_ANNOTATION)),
-        source={"metadata": metadata, "spec": spec},
+        source={"metadata": metadata, "spec": spec, "managers": managers},
         **notes,
     )
 

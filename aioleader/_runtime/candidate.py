@@ -11,6 +11,7 @@ import attrs
 
 from aioleader._aio import ReusableEvent
 from aioleader._core.errors import BackendError, LossReason, UsageError
+from aioleader._core.preference import is_named
 from aioleader._core.timing import RELEASE_BOUND
 from aioleader._pod import pod_name
 from aioleader._runtime.clock import Clock
@@ -69,7 +70,7 @@ class Candidate(Participant["Driver"]):
             is_leader=bool(term and term.leads),
             holder=(record and record.spec.holder) or None,
             address=record.address if record and is_renewing else None,
-            error=driver.campaign.error,
+            error=driver.campaign.error or driver.interference_error,
             healthy=not driver.crash and not (term and term.overruns),
             jobs=self.jobs.reports(),
             holder_rank=record.holders_rank if record else None,
@@ -147,7 +148,7 @@ class Candidate(Participant["Driver"]):
             return
         if to is None:
             self.step_down(LossReason.RESIGNED)
-        elif to in (driver.identity, driver.options.preference.pod):
+        elif is_named(to, driver.identity, driver.options.preference.pod):
             return
         else:
             await self._invite(driver, term, to)

@@ -145,7 +145,7 @@ class Replica(Participant[ShardDriver]):
             report,
             is_member=bool(seat and seat.leads),
             owned=tuple(sorted(self.owned())),
-            error=member.error,
+            error=member.error or driver.interference_error,
             waiting_reason=None if self.finished else why_waiting(member, driver.clock.now()),
             healthy=not driver.crash and not is_stuck,
         )
