@@ -235,15 +235,42 @@ def test_the_whole_group_dies_when_the_guard_is_killed_as_the_command_starts(run
     assert all(map(is_dead, pids(process, "pids")))
 
 
+# One child stays in the command's group. One makes a group of its own, as `timeout` does, and one
+# becomes a daemon.
+SCATTERED = """
+trap '' TERM IO
+sleep 600 & member=$!
+timeout 600 sleep 600 & job=$!
+daemon=$(setsid sh -c 'sleep 600 >/dev/null & echo $!')
+echo pids $$ $member $job $daemon
+while :; do wait; done
+"""
+
+
 @linux
-def test_the_command_dies_when_supervisor_and_guard_are_killed_together(run):
-    process = run(POLITE, *LONG)
-    (command,) = pids(process, "pids")
+@pytest.mark.parametrize("with_supervisor", [False, True])
+def test_every_descendant_dies_when_the_guard_is_killed(run, with_supervisor):
+    process = run(SCATTERED, "--lease-duration=5s", "--renew-deadline=4s")
+    started = pids(process, "pids")
     (guard,) = psutil.Process(process.pid).children()
-    process.signal(signal.SIGSTOP)
+    # The guard keeps two sockets for each of the three groups, and one to the supervisor.
+    wait_until(lambda: len(guard.net_connections("unix")) >= 7)
+    if with_supervisor:
+        process.signal(signal.SIGSTOP)
     guard.kill()
-    process.signal(signal.SIGKILL)
-    wait_until(lambda: is_dead(command))
+    if with_supervisor:
+        process.signal(signal.SIGKILL)
+    wait_until(lambda: all(map(is_dead, started)))
+
+
+def test_the_command_is_stopped_at_a_loss_though_its_guard_was_frozen(run):
+    process = run(STUBBORN, *LONG, "--retry-period=300ms", "--shutdown-grace=200ms")
+    group = pids(process, "pids")
+    (guard,) = psutil.Process(process.pid).children()
+    guard.suspend()
+    delete_local_lease()
+    assert process.wait(60) == 75
+    assert all(map(is_dead, group))
 
 
 def test_rejoin_starts_the_command_afresh_after_a_loss(run):

@@ -5,7 +5,8 @@
 The supervisor renews the Lease, but it can be frozen or killed, and the command must then stop
 before another replica starts. So after each renewal it tells the guard two times: the deadline,
 at which the command gets SIGTERM, and a later one, at which it gets SIGKILL. If no newer times
-come, the guard acts on those that it has. If the socket closes, it kills the command at once.
+come, the guard acts on those that it has. If the socket closes, it kills the command at once. If
+the guard itself is killed, the kernel does that; see `DeadMansSwitch`.
 
 It runs as a script, on the standard library alone, and its messages are lines of words:
 
@@ -22,7 +23,9 @@ It runs as a script, on the standard library alone, and its messages are lines o
 """
 
 import ctypes
+import fcntl
 import os
+import re
 import selectors
 import signal
 import socket
@@ -43,6 +46,8 @@ _TTY = Path("/dev/tty")
 # A wait's timeout does not run while the machine is suspended, so look at the clock this often.
 LONGEST_WAIT = 0.2
 SHORT_WAIT = 0.01
+MOST_GROUPS = 256
+"""How many process groups die with the guard. Each takes two of its 1,024 or more descriptors."""
 
 STOPPING = (signal.SIGTERM, signal.SIGINT)
 # These go to the whole group, as they would from a terminal. The rest of `PASSED_ON` go to the
@@ -87,24 +92,91 @@ def _prctl(option: int, value: int) -> None:
         ctypes.CDLL(None).prctl(option, *map(ctypes.c_ulong, (value, 0, 0, 0)))
 
 
-def _kill_escaped() -> bool:
-    """Kill the descendants that left the command's group, and return whether there were any.
+def _descendants() -> list[int]:
+    """The guard's descendants, parents first. Only Linux can list them.
 
-    They become the guard's children when their parents die. Only Linux can list them.
+    That includes daemons, as they become the guard's children when their parents exit.
     """
-    children: list[str] = []
+    found = []
     with suppress(OSError):
-        children = Path("/proc/thread-self/children").read_text().split()
-    found = False
-    for pid in map(int, children):
-        with suppress(ChildProcessError, PermissionError):
-            # This raises unless `pid` is our child. A /proc that was mounted for another PID
-            # namespace gives numbers that mean other processes here, and those must not be killed.
-            ended, _ = os.waitpid(pid, os.WNOHANG)
-            found = True
-            if not ended:
-                os.kill(pid, signal.SIGKILL)
+        # The numbers in a /proc that was mounted for another PID namespace mean other processes
+        # here, and those must not be killed. Our own status then has an id for each namespace.
+        if not re.search(rb"NSpid:\t\d+\t", Path("/proc/self/status").read_bytes()):
+            found = _children(os.getpid())
+    for pid in found:  # This goes on to the ones that it adds.
+        found += _children(pid)
     return found
+
+
+def _children(pid: int) -> list[int]:
+    found: list[int] = []
+    with suppress(OSError):  # A process or thread may end at any moment.
+        for thread in Path(f"/proc/{pid}/task").iterdir():
+            with suppress(OSError):
+                found += map(int, (thread / "children").read_bytes().split())
+    return found
+
+
+def _kill_descendants() -> None:
+    for pid in _descendants():
+        with suppress(ProcessLookupError, PermissionError):
+            os.kill(pid, signal.SIGKILL)
+
+
+class DeadMansSwitch:
+    """Makes Linux kill a process group when the guard dies, even if the supervisor dies with it.
+
+    `pkill -9 python` kills both. The command's children would then work on beside the next leader.
+
+    A socket can be told to send any signal to a group when its peer closes. The guard holds both
+    ends of such a pair and nobody else holds either, so its death closes one and fires the other.
+    """
+
+    def __init__(self) -> None:
+        self._ends = socket.socketpair()
+
+    def aim_at(self, group: int) -> None:
+        if sys.platform == "linux":
+            for end in self._ends:
+                with suppress(OSError):  # The group may have ended.
+                    fcntl.fcntl(end, fcntl.F_SETOWN, -group)
+                    fcntl.fcntl(end, fcntl.F_SETSIG, signal.SIGKILL)
+                    fcntl.fcntl(end, fcntl.F_SETFL, os.O_ASYNC)
+
+    def fire(self) -> None:
+        for end in self._ends:
+            end.close()
+
+
+class Switches:
+    """A `DeadMansSwitch` for each process group of the command's descendants.
+
+    Programs leave the command's group more often than one expects: `timeout` does, a shell with
+    job control does, and so does every daemon. Nothing announces that, so the guard has to look.
+    """
+
+    def __init__(self) -> None:
+        self.by_group: dict[int, DeadMansSwitch] = {}
+        self._next_look = -inf
+
+    def update(self) -> None:
+        began = now()
+        if began < self._next_look:
+            return
+        cpu = time.process_time()
+        for ended in [group for group in self.by_group if not signal_group(group, 0)]:
+            self.by_group.pop(ended).fire()
+        descendants = _descendants()
+        for pid in descendants:
+            with suppress(OSError):
+                group = os.getpgid(pid)
+                # A descendant can also join a group of strangers, but only within our session.
+                is_ours = group in descendants or os.getsid(pid) != os.getsid(0)
+                if group not in self.by_group and len(self.by_group) < MOST_GROUPS and is_ours:
+                    self.by_group[group] = DeadMansSwitch()
+                    self.by_group[group].aim_at(group)
+        # However many threads the command has, these looks take about a hundredth of a core.
+        self._next_look = began + 100 * (time.process_time() - cpu)
 
 
 class Terminal:
@@ -180,6 +252,7 @@ class Guard:
         # The guard sends one SIGTERM of its own accord, as a second could cut a cleanup short.
         self._sent_sigterm = False
         self._sent_sigkill = False
+        self._switches = Switches()
 
         self._terminal = Terminal()
         self._wants_terminal = False  # The kernel has stopped the command for using the terminal.
@@ -209,8 +282,9 @@ class Guard:
             self._send("gone", 0)
             return False
         _prctl(_PR_SET_CHILD_SUBREAPER, 1)  # Orphans become ours, to reap and to wait for.
+        switch = DeadMansSwitch()
         try:
-            prepare = partial(self._prepare_child, os.getpid())
+            prepare = partial(self._prepare_child, os.getpid(), switch)
             self._process = subprocess.Popen(
                 self._command, process_group=0, close_fds=False, preexec_fn=prepare
             )
@@ -218,29 +292,33 @@ class Guard:
             self._send("failed", error.errno)
             return False
         self._pid = self._process.pid
+        self._switches.by_group[self._pid] = switch
         # The guard is never in the foreground, so SIGTTOU would stop it for lending the terminal.
         # It is ignored only now, or the command would inherit that.
         signal.signal(signal.SIGTTOU, signal.SIG_IGN)
         return True
 
-    def _prepare_child(self, guard: int) -> None:
+    def _prepare_child(self, guard: int, switch: DeadMansSwitch) -> None:
         """Runs in the child, before the command does. From its first instruction on, the command
         can then be stopped without the guard: by the kernel, and by the supervisor."""
         _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)  # Die with the guard.
         if os.getppid() != guard:  # It died before the line above took effect.
             os._exit(1)
+        switch.aim_at(os.getpid())
         if self._lock:  # Until its exec this child shares the lock, so no moment is uncovered.
             self._lock.name_group(os.getpid())
         self._send("started", os.getpid())
 
     def _wait_until_all_ended(self) -> None:
         while True:
-            self._reap()
+            has_children = self._reap()
             if self._status is not None and not signal_group(self._pid, 0):
-                if not _kill_escaped():
+                if not has_children:
                     return
+                _kill_descendants()  # They have left the command's group.
             else:
                 self._send_due_signals()
+            self._switches.update()
             if self._wants_terminal and self._terminal.lend(self._pid):
                 self._wants_terminal = False
                 signal_group(self._pid, signal.SIGCONT)
@@ -255,10 +333,7 @@ class Guard:
         if self._supervisor_gone or now() >= min(self._kill_at, self._grace_ends):
             signal_group(self._pid, signal.SIGKILL)
             self._pass_on(signal.SIGKILL)  # The command itself may have left its group.
-            if self._status is not None:
-                # A dead member stays in the group until its parent reaps it, and that parent may
-                # be one that escaped. So these cannot wait until the group is empty.
-                _kill_escaped()
+            _kill_descendants()
             if not self._sent_sigkill:
                 self._sent_sigkill = True
                 self._send("killed")
@@ -285,7 +360,8 @@ class Guard:
             with suppress(PermissionError):
                 os.kill(self._pid, number)
 
-    def _reap(self) -> None:
+    def _reap(self) -> bool:
+        """Return whether any child is left."""
         with suppress(ChildProcessError):
             while (found := os.waitpid(-1, os.WNOHANG | os.WUNTRACED))[0]:
                 pid, status = found
@@ -293,6 +369,8 @@ class Guard:
                     self._on_stopped(os.WSTOPSIG(status))
                 elif pid == self._pid and self._process and self._status is None:
                     self._status = self._process.returncode = exit_status(status)
+            return True
+        return False
 
     def _on_stopped(self, number: int) -> None:
         if number in (signal.SIGTTIN, signal.SIGTTOU):

@@ -56,7 +56,7 @@ async def start_guard(
                 process_group=0,  # Out of reach of whatever kills or freezes our whole job.
             )
         try:
-            yield GuardClient(command[0], reader, writer)
+            yield GuardClient(command[0], process, reader, writer)
         finally:
             writer.close()
             await wait_uncancellable(asyncio.ensure_future(process.wait()))
@@ -80,6 +80,7 @@ class GuardClient:
     """Sends a guard its messages and reads its answers; `guard` lists both."""
 
     _program: str
+    _guard: asyncio.subprocess.Process
     _reader: asyncio.StreamReader
     _writer: asyncio.StreamWriter
     _term: TermState | None = None
@@ -107,6 +108,7 @@ class GuardClient:
                     await asyncio.wait([reading])
                 except asyncio.CancelledError:
                     self._send("end")
+                    self._wake_guard()
             return reading.result()
         finally:
             self._term = None
@@ -121,6 +123,12 @@ class GuardClient:
 
     def send_signal(self, number: int) -> None:
         self._send("stop" if number in guard.STOPPING else "signal", int(number))
+
+    def _wake_guard(self) -> None:
+        """A guard that someone has stopped with SIGSTOP would let the command run for ever."""
+        if self._guard.returncode is None:
+            with suppress(ProcessLookupError):
+                os.kill(self._guard.pid, signal.SIGCONT)
 
     def _send(self, *words: object) -> None:
         if not self._writer.is_closing():
@@ -145,6 +153,7 @@ class GuardClient:
         raise click.ClickException("the command's guard process was killed, so the command was too")
 
     async def _kill_unguarded(self, term: TermState) -> None:
+        await self._guard.wait()  # By then its switches have killed the other process groups.
         # Bounded, since zombies stay in the group if nobody reaps them.
         expiry = term.expiry
         while self._group and guard.signal_group(self._group, signal.SIGKILL):
