@@ -194,9 +194,9 @@ class Campaign:
         awaited = [] if self.holding or self._stopped else self.view.awaited_processes(now)
         return [each for each in awaited if each != self._writes.writer.process][:MOST_FOLLOWED]
 
-    def silence(self, now: float) -> float:
-        """Half a duration, once the holder has been silent for so long; until then 0."""
-        return self.view.duration / 2 if now >= self.view.silent_at else 0.0
+    def silent_views(self, now: float) -> list[View]:
+        """The view of the Lease, once that has not changed for half a duration."""
+        return [self.view] if now >= self.view.silent_at else []
 
     # Events.
 

@@ -12,6 +12,7 @@ from aioleader._core.campaign import Role
 from aioleader._core.errors import LossReason
 from aioleader._core.record import ProcessId
 from aioleader._core.timing import Instant
+from aioleader._core.view import View
 
 
 class Machine(Protocol):
@@ -32,7 +33,7 @@ class Machine(Protocol):
 
     def processes_to_follow(self, now: float) -> list[ProcessId]: ...
 
-    def silence(self, now: float) -> float: ...
+    def silent_views(self, now: float) -> list[View]: ...
 
 
 class Host(Protocol):

@@ -9,16 +9,25 @@ import attrs
 from aioleader._aio import Tasks, log, off_loop
 from aioleader._core.errors import BackendError, ConfigurationError
 from aioleader._core.names import check_name, quoted
-from aioleader._core.proofs import marks_of_dead, shares_processes
+from aioleader._core.proofs import (
+    hash_of,
+    marks_of_dead,
+    message_limit,
+    shares_processes,
+    why_no_proof_in,
+)
 from aioleader._core.record import Json, ProcessId
 from aioleader._kube.client import Client
-from aioleader._kube.termination_log import find_termination_log, leave_mark
+from aioleader._kube.termination_log import READ_BY_KUBELET, TerminationLog, find_termination_log
 from aioleader._kube.watch import Watch
 from aioleader._pod import pod_name
 
 POD_WATCH_SECONDS = 150
 """A dead watch costs only speed, and is replaced when the holder falls silent."""
 CHECK_TIMEOUT, CHECK_AGAIN = 10.0, 45.0
+MARK_CHECK_PERIOD = 5.0
+"""How often a process looks whether the application has erased its mark."""
+_CANNOT_WORK = "fast failover cannot work here, so"
 
 
 def pods_path(namespace: str) -> str:
@@ -61,6 +70,7 @@ class PodProofs:
         self._pods: dict[str, _PodWatch] = {}
         self._warned: set[str] = set()
         self._marked = asyncio.Event()
+        self._message_limit = READ_BY_KUBELET  # Until we know how many containers this pod has.
         tasks.spawn(self._mark_and_check())
 
     async def wait_for_mark(self) -> None:
@@ -76,12 +86,19 @@ class PodProofs:
             return
         while self.own is None:
             try:
-                self.own = ProcessId(await off_loop(leave_mark, termination_log), pod_name())
+                mark = await off_loop(termination_log.leave_mark)
+                self.own = ProcessId(hash_of(mark), pod_name())
             except BackendError as error:
                 self._warn_about_self(error)
             self._marked.set()
             await asyncio.sleep(0 if self.own else CHECK_AGAIN)
-        # Safety does not rest on this check: in a wrong pod, a follower would just find no mark.
+        self._tasks.spawn(self._check_own_pod(termination_log.pod_uid))
+        while self.own:
+            await self._keep_mark(termination_log, mark)
+            await asyncio.sleep(MARK_CHECK_PERIOD)
+
+    async def _check_own_pod(self, uid: str) -> None:
+        """Safety does not rest on this: in a wrong pod, a follower would just find no mark."""
         while True:
             try:
                 pod = await read_own_pod(self._client, self._namespace)
@@ -89,21 +106,39 @@ class PodProofs:
             except BackendError as error:
                 self._warn_if_forbidden(error)
             await asyncio.sleep(CHECK_AGAIN)
-        if problem := problem_of_own_pod(pod, self._namespace, termination_log.pod_uid):
+        if problem := problem_of_own_pod(pod, self._namespace, uid):
             self.own = None
             self._warn_about_self(problem)
+        elif pod:
+            self._message_limit = message_limit(pod)
+
+    async def _keep_mark(self, termination_log: TerminationLog, mark: str) -> None:
+        """Put the mark back if the application's own writes have displaced it."""
+        try:
+            if await off_loop(termination_log.restore, mark, self._message_limit):
+                self._warn_once(
+                    "erased",
+                    f"fast failover lost its mark, because the termination log "
+                    f"{termination_log.path} was overwritten or grew by 4 KiB. The mark is back, "
+                    "but a crash just after such a write will take a lease duration: only append "
+                    "short messages to that file",
+                )
+        except BackendError as error:
+            self._warn_about_self(error)
 
     def _warn_about_self(self, problem: object) -> None:
-        self._warn("a crash of this replica will take a lease duration:", problem)
+        effect = "a crash of this replica will take a lease duration"
+        self._warn_once(str(problem), f"{_CANNOT_WORK} {effect}: {problem}")
 
     def _warn_if_forbidden(self, error: BackendError) -> None:
         if error.status == 403:  # The election itself reports a server that is in trouble.
-            self._warn("takeovers wait for the expiry until this is mended:", error)
+            effect = "takeovers wait for the expiry until this is mended"
+            self._warn_once("forbidden", f"{_CANNOT_WORK} {effect}: {error}")
 
-    def _warn(self, effect: str, cause: object) -> None:
-        if effect not in self._warned:
-            self._warned.add(effect)
-            log.warning("fast failover cannot work here, so %s %s", effect, cause)
+    def _warn_once(self, cause: str, message: str) -> None:
+        if cause not in self._warned:
+            self._warned.add(cause)
+            log.warning("%s", message)
 
     def follow(self, process: ProcessId, on_death: Callable[[], None]) -> "_Following":
         try:
@@ -116,7 +151,7 @@ class PodProofs:
         self._pods[name].add(following)
         return following
 
-    def _open_watch(self, name: str, on_pod: Callable[[Json], None]) -> Watch:
+    def _open_watch(self, name: str, on_event: Callable[[str, Json], None]) -> Watch:
         def on_state(error: BackendError | None) -> None:
             if error and watch.forbidden:
                 self._warn_if_forbidden(error)
@@ -126,8 +161,7 @@ class PodProofs:
             self._tasks,
             pods_path(self._namespace),
             query={"fieldSelector": f"metadata.name={name}"},
-            # A deletion proves nothing, but the status that comes with it may.
-            on_event=lambda kind, pod: on_pod(pod),
+            on_event=on_event,
             on_state=on_state,
             seconds=POD_WATCH_SECONDS,
         )
@@ -139,11 +173,15 @@ class _PodWatch:
 
     def __init__(
         self,
-        open_watch: Callable[[str, Callable[[Json], None]], Watch],
+        open_watch: Callable[[str, Callable[[str, Json], None]], Watch],
         name: str,
         on_close: Callable[[], object],
     ) -> None:
-        self.watch = open_watch(name, self._on_pod)
+        self.watch = open_watch(name, self._on_event)
+        self._name = name
+        self._first_seen: Json = {}
+        self._last_seen: Json = {}
+        self._deleted = False
         self._followers: set[_Following] = set()
         self._dead: set[str] = set()
         self._on_close = on_close
@@ -159,7 +197,19 @@ class _PodWatch:
             self.watch.close()
             self._on_close()
 
-    def _on_pod(self, pod: Json) -> None:
+    def why_no_proof(self, mark: str) -> str:
+        if self.watch.error:
+            return f"its pod {self._name} cannot be watched: {self.watch.error}"
+        if not self._last_seen:
+            return f"no pod {self._name} was seen in the Lease's namespace"
+        if self._deleted:
+            return f"its pod {self._name} was deleted, which does not show that its processes ended"
+        return f"its pod {self._name} {why_no_proof_in(self._last_seen, mark, self._first_seen)}"
+
+    def _on_event(self, kind: str, pod: Json) -> None:
+        self._first_seen, self._last_seen = self._first_seen or pod, pod
+        # A deletion proves nothing, but the status that comes with it may.
+        self._deleted = kind == "DELETED"
         self._dead = marks_of_dead(pod)
         for following in list(self._followers):
             if following.mark in self._dead:
@@ -175,6 +225,9 @@ class _Following:
     def refresh(self, silent_for: float) -> None:
         if self._pod:
             self._pod.watch.restart(silent_for)
+
+    def why_no_proof(self) -> str:
+        return self._pod.why_no_proof(self.mark) if self._pod else "it names no valid pod"
 
     def close(self) -> None:
         if self._pod:

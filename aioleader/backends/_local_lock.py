@@ -27,6 +27,8 @@ if TYPE_CHECKING:  # `aioleader run` imports this module, also on a Python witho
 SWEEP_AGE = 60.0
 """A younger file is never removed: its process may be just about to lock it."""
 
+NO_LOCK_FILE = "it names no valid lock file"
+
 _INFIX = "-process-"
 _NAME = "[0-9a-f]{32}"
 _MARK = re.compile(rf"(?P<name>{_NAME})-(?P<fingerprint>[0-9a-f]{{16}})")
@@ -94,18 +96,26 @@ def is_mark(text: str) -> bool:
     return bool(_MARK.fullmatch(text))
 
 
-def has_died(lease_path: Path, mark: str) -> bool:
-    """Whether there is proof of that. `mark` comes from a Lease, so it may be anything."""
+def doubt_of_death(lease_path: Path, mark: str) -> str | None:
+    """Why the process with this mark may be alive, or `None` if there is proof that it is not.
+
+    `mark` comes from a Lease, so it may be anything.
+    """
     parts = _MARK.fullmatch(mark)
     if not parts:
-        return False
-    with suppress(OSError), _opened_if_unlocked(_lock_path(lease_path, parts["name"])) as file:
-        if file is not None:
+        return NO_LOCK_FILE
+    path = _lock_path(lease_path, parts["name"])
+    try:
+        with _opened_if_unlocked(path) as file:
+            if file is None:
+                return f"{path} is still locked, by the holder or by a child that it forked"
             status = os.fstat(file)
             # Nobody ever locked a copy. And a guard that cannot write to the file removes it.
-            if status.st_nlink and _fingerprint(status) == parts["fingerprint"]:
-                return _command_is_gone(os.read(file, 256).decode("latin-1"))
-    return False
+            if not status.st_nlink or _fingerprint(status) != parts["fingerprint"]:
+                return f"its lock file {path} was replaced, or was locked under another kernel"
+            return _doubt_about_command(os.read(file, 256).decode("latin-1"))
+    except OSError as error:
+        return f"its lock file {path} cannot be read ({error.strerror})"
 
 
 def sweep(lease_path: Path, leases: "LeaseFile") -> None:
@@ -173,14 +183,19 @@ def _boot_id() -> str:
     return os.uname().nodename
 
 
-def _command_is_gone(content: str) -> bool:
+def _doubt_about_command(content: str) -> str | None:
     if not content:
-        return True
+        return None
     command = _COMMAND.fullmatch(content)
-    if not command or command["namespace"] != pid_namespace():
-        return False  # From another container, a living group would look gone.
+    if not command:
+        return "its lock file is garbled"
+    if command["namespace"] != pid_namespace():  # From here, a living group would look gone.
+        return "its command ran in another container, whose processes cannot be seen from here"
     # The command's own id is its group's, and it may have moved to another group.
-    return not (_exists(-int(command["group"])) or _exists(int(command["group"])))
+    group = int(command["group"])
+    if _exists(-group) or _exists(group):
+        return f"its command's process group {group} still has members, if only unreaped ones"
+    return None
 
 
 def _exists(target: int) -> bool:

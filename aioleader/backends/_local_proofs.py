@@ -12,7 +12,14 @@ import attrs
 from aioleader._aio import Tasks, log, off_loop
 from aioleader._core.errors import BackendError
 from aioleader._core.record import ProcessId
-from aioleader.backends._local_lock import ProcessLock, has_died, is_mark, lock_own_file, sweep
+from aioleader.backends._local_lock import (
+    NO_LOCK_FILE,
+    ProcessLock,
+    doubt_of_death,
+    is_mark,
+    lock_own_file,
+    sweep,
+)
 
 if TYPE_CHECKING:
     from aioleader.backends._local_store import SharedFile
@@ -67,7 +74,7 @@ class LocalProofs:
 
     async def _watch(self, mark: str, watch: "_LockWatch") -> None:
         try:
-            died = await off_loop(self._wait_for_death, mark, watch.over)
+            died = await off_loop(self._wait_for_death, mark, watch)
         finally:
             watch.over.set()
             if self._watches.get(mark) is watch:
@@ -75,20 +82,23 @@ class LocalProofs:
         for following in list(watch.followers) if died else ():
             following.on_death()
 
-    def _wait_for_death(self, mark: str, over: threading.Event) -> bool:
+    def _wait_for_death(self, mark: str, watch: "_LockWatch") -> bool:
         # Not a blocking flock, which nothing could end while the holder lives.
-        while not has_died(self._lease_path, mark):
-            if over.wait(POLL_PERIOD):
+        while doubt := doubt_of_death(self._lease_path, mark):
+            watch.doubt = doubt
+            if watch.over.wait(POLL_PERIOD):
                 return False
         return True
 
 
-@attrs.frozen
+@attrs.define
 class _LockWatch:
     """One thread that looks at one process's file, for all the elections that it leads."""
 
     followers: set["_Following"] = attrs.Factory(set)
     over: threading.Event = attrs.Factory(threading.Event)
+    doubt: str = NO_LOCK_FILE
+    """Why the thread's last look gave no proof."""
 
 
 @attrs.frozen(eq=False)
@@ -98,6 +108,9 @@ class _Following:
 
     def refresh(self, silent_for: float) -> None:
         pass
+
+    def why_no_proof(self) -> str:
+        return self._watch.doubt
 
     def close(self) -> None:
         self._watch.followers.remove(self)

@@ -71,6 +71,9 @@ class _Following:
     def refresh(self, silent_for: float) -> None:
         pass
 
+    def why_no_proof(self) -> str:
+        return "it was not killed, or this replica is cut off"
+
     def close(self) -> None:
         with suppress(ValueError):
             self._among.remove(self)

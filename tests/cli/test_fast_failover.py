@@ -6,6 +6,7 @@ import json
 import os
 import re
 import signal
+import subprocess
 import sys
 from pathlib import Path
 
@@ -14,11 +15,11 @@ import pytest
 
 from aioleader._cli.run.guard import LockFile
 from aioleader._kube.denials import rights_remedy
-from aioleader.backends._local_lock import create_lock, has_died
+from aioleader.backends._local_lock import create_lock, doubt_of_death
 from tests.cli.conftest import AIOLEADER
 from tests.cli.processes import pids
 from tests.cli.test_run import LONG, STUBBORN, SUCCESSOR, delete_local_lease, linux
-from tests.failover.conftest import mounts
+from tests.failover.conftest import KATA_SOURCE, mounts
 from tests.support.cluster import ApiError
 from tests.support.paths import IMPORT_ROOT
 from tests.support.waiting import wait_until
@@ -51,7 +52,11 @@ def holder(spawn, path):
         process = spawn([sys.executable, "-c", REAPER, *run], cwd=IMPORT_ROOT)
         process.wait_for("^pids ", 60)
         (mark,) = re.findall(rb"[0-9a-f]{32}-[0-9a-f]{16}", path.read_bytes())[:1]
-        return process, *pids(process, "supervisor"), lambda: has_died(path, mark.decode())
+        return (
+            process,
+            *pids(process, "supervisor"),
+            lambda: not doubt_of_death(path, mark.decode()),
+        )
 
     return start
 
@@ -102,13 +107,12 @@ def test_a_group_that_outlives_supervisor_and_guard_is_waited_for(holder, succes
     first, supervisor, is_proven = holder(STUBBORN)
     command, child = pids(first, "pids")
     second = successor([command, child])
-    try:
+    # The kernel kills this member too, but it stays in the group until we reap it.
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE, process_group=command):
         kill_with_its_guard(supervisor)
-        wait_until_reaped(command)
+        wait_until_reaped(command, child)
         assert not is_proven()
         assert second.stdout == ""
-    finally:
-        os.kill(child, signal.SIGKILL)
     assert (second.wait(60), second.stdout) == (0, "next\n")
 
 
@@ -132,7 +136,7 @@ def test_a_guard_that_cannot_name_the_group_leaves_no_proof(path, monkeypatch):
     monkeypatch.setattr(os, "pwrite", full)
     LockFile(lock.descriptor, lock.path, "here").name_group(os.getpgrp())
     os.close(lock.descriptor)
-    assert not has_died(path, lock.mark)
+    assert doubt_of_death(path, lock.mark)
 
 
 def test_outside_a_pod_run_warns_once_and_runs(start, account):
@@ -172,6 +176,8 @@ def test_doctor_passes_under_the_printed_role_and_leaves_no_mark(cli, account, p
     ("case", "words"),
     [
         ("no pod", "this process is in no pod"),
+        ("kata", "Kata"),
+        ("crowded", "keeps only 2048 bytes"),
         ("no right", "--fast-failover | kubectl apply"),
         ("read-only", "cannot write to the termination log"),
         ("shareProcessNamespace", "can outlive its container"),
@@ -179,8 +185,14 @@ def test_doctor_passes_under_the_printed_role_and_leaves_no_mark(cli, account, p
         ("host name", "set POD_NAME"),
     ],
 )
-def test_doctor_names_each_cause(cli, account, pod, monkeypatch, case, words):
-    if case != "no pod":
+def test_doctor_names_each_cause(cli, account, pod, mounts, monkeypatch, case, words):
+    if case == "kata":
+        mounts(None, source=KATA_SOURCE)
+    elif case == "crowded":
+        pod(initContainers=[{"name": name, "image": "app"} for name in "abcde"]).write_text(
+            "x" * 3000
+        )
+    elif case != "no pod":
         log = pod(**{case: True} if case in ("shareProcessNamespace", "hostPID") else {})
     if case == "read-only":
         log.unlink()

@@ -143,6 +143,10 @@ def test_a_container_that_the_runtime_has_lost_is_not_dead():
     assert holder_survives(pod_faults.lost_container)
 
 
+def test_an_exit_code_that_the_runtime_made_up_is_no_proof():
+    assert holder_survives(pod_faults.lost_shim)
+
+
 def test_a_sidecar_that_dies_quoting_the_lease_proves_nothing():
     assert holder_survives(pod_faults.sidecar_dies)
 

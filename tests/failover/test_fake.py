@@ -2,13 +2,16 @@
 
 import asyncio
 import threading
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
 
 import pytest
 from prometheus_client import CollectorRegistry
 
 from aioleader import Election
+from aioleader._core.record import ProcessId
 from aioleader.prometheus import instrument
+from aioleader.shards import Shards
+from aioleader.testing import _proofs
 from tests.election.conftest import diary, fake
 
 __all__ = ["diary", "fake"]
@@ -60,17 +63,35 @@ async def test_a_kill_is_followed_at_once_and_only_after_the_work_has_ended(
 
 
 @pytest.mark.parametrize("asks", [(True, False), (False, True)])
-async def test_both_sides_must_have_asked(fake, pair, asks):
+async def test_both_sides_must_have_asked(fake, pair, caplog, asks):
     async with pair(*asks) as (a, b):
         fake.kill(a)
         assert await wait_of(b) >= 14
+    assert caplog.text.count("it runs without fast failover") == asks[1]
 
 
 @pytest.mark.parametrize("fault", ["freeze", "cut_off"])
-async def test_a_holder_that_lives_is_waited_for(fake, pair, fault):
+async def test_a_holder_that_lives_is_waited_for_and_one_warning_says_why(
+    fake, pair, caplog, fault
+):
     async with pair() as (a, b):
         getattr(fake, fault)(a)
         assert await wait_of(b) >= 14
+    (warning,) = (each for each in caplog.messages if "fast failover" in each)
+    assert warning.startswith("work: a has been silent for 7.5 s")
+    assert "it was not killed" in warning
+
+
+async def test_a_member_of_some_shards_says_why_another_is_waited_for(fake, caplog):
+    a = Shards("work", 4, backend=fake, identity="a")
+    b = Shards("work", 4, backend=fake, identity="b", fast_failover=True)
+    async with a.running(), b.running():
+        await asyncio.sleep(60)
+        assert "fast failover" not in caplog.text
+        fake.kill(a)
+        await asyncio.sleep(30)
+        assert len(b.owned) == 4
+    assert caplog.text.count("it runs without fast failover") == 1
 
 
 async def test_another_candidates_death_proves_nothing_of_the_holder(fake, pair):
@@ -114,3 +135,29 @@ async def test_a_metric_counts_takeovers_by_proof(fake, pair, fault, count):
         await wait_of(b)
     value = registry.get_sample_value("aioleader_takeovers_by_proof_total", {"name": "work"})
     assert value == count
+
+
+async def test_workers_that_share_a_containers_mark_wait_for_each_other(
+    fake, pair, caplog, monkeypatch
+):
+    monkeypatch.setattr(_proofs, "ProcessId", lambda _: ProcessId("one container"))
+    async with pair() as (a, b):
+        fake.freeze(a)
+        assert await wait_of(b) >= 14
+    assert "it ran in this container" in caplog.text
+
+
+async def test_one_proof_frees_the_seats_of_all_workers_of_a_container(fake, monkeypatch):
+    workers = [Shards("work", 12, backend=fake, fast_failover=True) for _ in range(5)]
+    survivor = Shards("work", 12, backend=fake, fast_failover=True)
+    async with AsyncExitStack() as stack:
+        await stack.enter_async_context(survivor.running())
+        monkeypatch.setattr(_proofs, "ProcessId", lambda _: ProcessId("one container"))
+        for worker in workers:
+            await stack.enter_async_context(worker.running())
+        await asyncio.sleep(60)
+        assert len(survivor.owned) == 2
+        for worker in workers:
+            fake.kill(worker)
+        await asyncio.sleep(1)
+        assert len(survivor.owned) == 12

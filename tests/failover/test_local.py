@@ -19,7 +19,7 @@ import pytest
 
 from aioleader import Election
 from aioleader.backends import LocalBackend, _local_lock, _local_proofs
-from aioleader.backends._local_lock import create_lock, has_died
+from aioleader.backends._local_lock import create_lock, doubt_of_death
 from tests.cli.processes import pids
 from tests.support.local_file import freeze_outside_a_transaction
 from tests.support.paths import IMPORT_ROOT
@@ -37,8 +37,8 @@ def lock_files(path):
 
 @pytest.fixture
 def holder(spawn):
-    def start(habit="plain"):
-        command = [sys.executable, "-m", "tests.failover.replica", 600, habit]
+    def start(habit="plain", duration=600):
+        command = [sys.executable, "-m", "tests.failover.replica", duration, habit]
         process = spawn(command, cwd=IMPORT_ROOT)
         (process.token,) = pids(process, "leads")
         return process
@@ -57,19 +57,20 @@ async def follower(name="job", backend="local"):
 @pytest.fixture
 def finds_no_proof(monkeypatch):
     """`await finds_no_proof(election)` lets it look at the holder's file a few more times."""
-    answers = []
+    doubts = []
 
     def look(*arguments):
-        answers.append(answer := has_died(*arguments))
-        return answer
+        doubts.append(doubt := doubt_of_death(*arguments))
+        return doubt
 
-    async def check(election):
-        enough = len(answers) + 5
-        await eventually(lambda: len(answers) >= enough or any(answers))
-        assert not any(answers)
+    async def check(election, cause="is still locked"):
+        enough = len(doubts) + 5
+        await eventually(lambda: len(doubts) >= enough or not all(doubts))
+        assert all(doubts)
+        assert cause in doubts[-1]
         assert not election.is_leader
 
-    monkeypatch.setattr(_local_proofs, "has_died", look)
+    monkeypatch.setattr(_local_proofs, "doubt_of_death", look)
     return check
 
 
@@ -146,11 +147,11 @@ async def test_a_living_holders_file_that_is_removed_or_replaced_is_no_proof(
     copy = Path(shutil.copy2(file, path.with_name("copy")))
     async with follower() as second:
         file.unlink()
-        await finds_no_proof(second)
+        await finds_no_proof(second, "No such file")
         assert not file.exists()
         for make in (Path.touch, os.mkfifo, lambda at: at.symlink_to(copy), copy.rename):
             make(file)
-            await finds_no_proof(second)
+            await finds_no_proof(second, "its lock file")
             file.unlink()
 
 
@@ -166,7 +167,7 @@ def dead(path):
     """The lock of a process that has ended."""
     lock = create_lock(path)
     os.close(lock.descriptor)
-    assert has_died(path, lock.mark)
+    assert not doubt_of_death(path, lock.mark)
     return lock
 
 
@@ -176,12 +177,12 @@ def dead(path):
 def test_a_garbled_mark_is_no_proof_and_opens_no_file(path, dead, monkeypatch, form):
     with monkeypatch.context() as patch:
         patch.delattr(os, "open")
-        assert not has_died(path, form.format(mark=dead.mark, name=dead.mark[:32]))
+        assert doubt_of_death(path, form.format(mark=dead.mark, name=dead.mark[:32]))
 
 
 def test_a_lock_of_another_kernel_is_no_proof(path, dead, monkeypatch):
     monkeypatch.setattr(_local_lock, "_boot_id", lambda: "another")
-    assert not has_died(path, dead.mark)
+    assert "another kernel" in doubt_of_death(path, dead.mark)
 
 
 @pytest.mark.parametrize(
@@ -199,7 +200,7 @@ def test_a_lock_of_another_kernel_is_no_proof(path, dead, monkeypatch):
 def test_a_command_in_the_file_must_be_seen_to_be_gone(path, dead, content, proof):
     here = _local_lock.pid_namespace()
     dead.path.write_text(content.format(here=here, group=os.getpgrp(), pid=os.getpid()))
-    assert has_died(path, dead.mark) is proof
+    assert (doubt_of_death(path, dead.mark) is None) is proof
 
 
 def no_locks(descriptor, operation):
@@ -227,7 +228,9 @@ async def test_where_locks_do_not_work_one_warning_says_so_and_the_election_runs
 async def test_many_elections_share_one_file_and_one_thread_for_a_holder(holder, path, monkeypatch):
     looks = Counter()
     monkeypatch.setattr(
-        _local_proofs, "has_died", lambda *_: looks.update([threading.current_thread()])
+        _local_proofs,
+        "doubt_of_death",
+        lambda *_: looks.update([threading.current_thread()]) or "alive",
     )
     holder()
     async with follower(), follower(), follower():
@@ -241,3 +244,12 @@ async def test_an_election_that_did_not_ask_makes_no_file(path):
     async with Election("job", backend="local").running() as election:
         await election.leading.wait()
     assert not lock_files(path)
+
+
+async def test_a_follower_logs_why_a_dead_holder_is_waited_for(holder, path, caplog):
+    first = holder(duration=4)
+    (file,) = lock_files(path)
+    file.unlink()
+    kill(first)
+    async with follower():
+        await eventually(lambda: f"its lock file {file} cannot be read" in caplog.text)

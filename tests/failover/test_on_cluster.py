@@ -11,9 +11,13 @@ from contextlib import asynccontextmanager
 import pytest
 
 from aioleader._core.proofs import hash_of
+from aioleader._core.record import ProcessId
 from aioleader._kube import pod_proofs
+from aioleader._kube.termination_log import TerminationLog
 from aioleader.backends import KubernetesBackend
+from aioleader.backends._base import provider_of
 from aioleader.shards import Shards
+from tests.failover.conftest import KATA_SOURCE
 from tests.faults.conftest import Account
 from tests.faults.replicas import LEASE
 from tests.pods.recordings import Replay
@@ -249,7 +253,8 @@ async def test_a_holders_own_mark_proves_its_death_and_stands_nowhere_else(
         assert mark[-32:] not in json.dumps(cluster.lease(namespace, LEASE)) + caplog.text
         await eventually(lambda: cluster.requests(account.user, resource="pods"))
         assert warnings(caplog) == []
-        monkeypatch.setattr(pod_proofs, "leave_mark", lambda log: "another process's")
+        monkeypatch.setattr(TerminationLog, "leave_mark", lambda log: "another container's")
+        monkeypatch.setattr(TerminationLog, "restore", lambda *_: False)
         async with follower.running():
             link.refuse()
             await asyncio.to_thread(replay.play, log.read_text())
@@ -259,6 +264,8 @@ async def test_a_holders_own_mark_proves_its_death_and_stands_nowhere_else(
 
 CAUSES = {
     "no pod": "this process is in no pod",
+    "kata": "Kata",
+    "crowded": "keeps only 2048 bytes",
     "two logs": "has 2 termination logs",
     "read-only": "cannot write to the termination log",
     "host name": "set POD_NAME",
@@ -273,10 +280,15 @@ async def test_where_it_cannot_work_one_warning_says_why_and_the_election_runs(
     cluster, namespace, new_account, account, candidate, mounts, monkeypatch, caplog, case
 ):
     fate = "killed_with_shared_processes" if case == "shared" else "killed"
-    uid = Replay(cluster, namespace, fate).uid
+    uid = Replay(cluster, namespace, fate, sidecars=5 if case == "crowded" else 0).uid
+    monkeypatch.setattr(pod_proofs, "MARK_CHECK_PERIOD", 0.05)
     monkeypatch.setenv("POD_NAME", "Not_A_Pod" if case == "host name" else "holder")
-    if case != "no pod":
+    if case == "kata":
+        mounts(uid, source=KATA_SOURCE)
+    elif case != "no pod":
         log = mounts("0" * 32 if case == "namesake" else uid)
+    if case == "crowded":
+        log.write_text("x" * 3000)
     if case == "two logs":
         mounts(uid, "another")
     if case == "read-only":
@@ -304,3 +316,38 @@ async def test_a_right_that_comes_late_is_enough(
         await eventually(lambda: "wait for the expiry until this is mended" in caplog.text)
         await asyncio.to_thread(cluster.grant, account.user, [POD_RULE], namespace)
         await eventually(lambda: follower.is_leader)
+
+
+async def test_a_mark_that_the_application_erases_is_put_back_with_one_warning(
+    cluster, namespace, account, candidate, mounts, monkeypatch, caplog
+):
+    monkeypatch.setenv("POD_NAME", "holder")
+    monkeypatch.setattr(pod_proofs, "MARK_CHECK_PERIOD", 0.05)
+    log = mounts(Replay(cluster, namespace, "killed").uid)
+    async with candidate(account.backend(), fast_failover=True).running():
+        mark = log.read_text().split()[-1]
+        for text in ("overwritten", f"{mark}\n{'x' * 5000}"):
+            log.write_text(text)
+            await eventually(lambda text=text: log.read_text() == f"{text}\n{mark}\n")
+    (warning,) = warnings(caplog)
+    assert "was overwritten" in warning
+
+
+@pytest.mark.parametrize(
+    ("fate", "words"),
+    [
+        ("killed", "'main' ended, but without the holder's mark"),
+        ("deleted_by_force", "its pod holder was deleted"),
+        (None, "no pod holder was seen"),
+    ],
+)
+async def test_a_follower_can_say_why_it_has_no_proof(
+    cluster, namespace, account, statuses, fate, words
+):
+    replay = fate and Replay(cluster, namespace, fate)
+    async with provider_of(account.backend()).open_proofs(None, "follower") as proofs:
+        following = proofs.follow(ProcessId(hash_of(MARK), "holder"), pytest.fail)
+        if replay:
+            await eventually(lambda: statuses)
+            await asyncio.to_thread(replay.play, "a traceback")
+        await eventually(lambda: words in following.why_no_proof())

@@ -40,10 +40,12 @@ class Replay:
         name, uid: The pod's.
     """
 
-    def __init__(self, cluster, namespace, fate, name="holder"):
+    def __init__(self, cluster, namespace, fate, name="holder", *, sidecars=0):
         self._cluster, self._recording, self.name = cluster, load(fate), name
         self._path = f"/api/v1/namespaces/{namespace}/pods/{name}"
         ready = [event for event in self._recording["events"] if event["at"] < 0][-1]["object"]
+        first = ready["spec"]["containers"][0]
+        ready["spec"]["containers"] += [first | {"name": f"more-{n}"} for n in range(sidecars)]
         pod = {"metadata": {"name": name}, "spec": ready["spec"]}
         self.uid = cluster.request("POST", self._path.rpartition("/")[0], pod)["metadata"]["uid"]
         self._report(ready["status"])

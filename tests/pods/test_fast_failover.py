@@ -5,7 +5,9 @@ Under `BRIEF` ones, a test sits through the expiry.
 """
 
 import time
+from pathlib import Path
 
+import psutil
 import pytest
 
 from aioleader._core.proofs import MARK_PREFIX
@@ -20,6 +22,21 @@ TROUBLE = "WARNING|ERROR|Traceback"
 CANNOT_WORK = "WARNING fast failover cannot work here"
 DOCTOR = ["aioleader", "doctor", LEASE, "--fast-failover"]
 POD_NAME = {"name": "POD_NAME", "valueFrom": {"fieldRef": {"fieldPath": "metadata.name"}}}
+
+# Each worker leaves its mark as the election opens. Forks of one process save 45 imports.
+RECYCLED_WORKERS = f"""
+import asyncio, os, kubernetes_asyncio, aioleader, aioleader._kube.open_cluster
+
+async def work():
+    async with aioleader.Election("{LEASE}", fast_failover=True, eligible=lambda: False).running():
+        pass
+
+for _ in range(45):
+    if not os.fork():
+        asyncio.run(work())
+        os._exit(0)
+    assert os.wait()[1] == 0
+"""
 
 
 @pytest.fixture
@@ -99,6 +116,17 @@ def test_the_applications_own_termination_message_is_kept(fleet):
     assert mark.startswith(MARK_PREFIX)
 
 
+def test_a_pod_with_six_containers_and_45_recycled_workers_is_followed_at_once(fleet):
+    sidecars = [container(f"side-{number}", "sleep", "infinity") for number in range(5)]
+    shell = f"python -c '{RECYCLED_WORKERS}' && exec \"$@\""
+    leader = fleet.start(AMPLE, shell=shell, sidecars=sidecars)
+    leader.wait_for("tick")
+    fleet.start(AMPLE).wait_until_campaigning()
+    assert_followed_by_proof(fleet, leader.container.kill())
+    assert wait_for_reported_end(leader.container)["message"].count(MARK_PREFIX) == 1
+    assert not leader.container.find(TROUBLE)
+
+
 def test_doctor_approves_and_a_command_under_run_is_followed_at_once(node, namespace, fleet):
     def start(name):
         run = ["aioleader", "run", LEASE, "--fast-failover", "--lease-duration", "10m", "--"]
@@ -122,6 +150,33 @@ def test_doctor_approves_and_a_command_under_run_is_followed_at_once(node, names
 
 
 # No proof
+
+
+def test_the_status_after_a_lost_shim_is_no_proof_as_the_process_lives_on(node, namespace, fleet):
+    def start(name):
+        run = ["aioleader", "run", LEASE, "--fast-failover", "--", "sleep", "infinity"]
+        return node.start_pod(namespace, name, container("main", *run), restartPolicy="Never").main
+
+    leader = start("leader")
+    leader.wait_for("leading as")
+    follower = start("follower")
+    follower.wait_for("waiting: ")
+    first = leader.processes()[0]
+    shim = first.parent()
+    runc = Path(shim.exe()).with_name("runc")
+    hidden = runc.rename(runc.with_name("hidden-runc"))
+    try:
+        shim.kill()
+        ended = wait_for_reported_end(leader)
+    finally:
+        hidden.rename(runc)
+    assert (ended["exitCode"], ended["reason"]) == (255, "Error")
+    assert MARK_PREFIX in ended["message"]
+    assert first.status() != psutil.STATUS_ZOMBIE
+    first.kill()
+    follower.wait_for("leading as")
+    assert follower.find("cannot shorten the wait: .* exit code 255")
+    assert not follower.find(PROOF)
 
 
 def test_a_pod_deleted_by_force_is_not_followed_while_its_process_lives(node, namespace, fleet):
@@ -167,13 +222,14 @@ def test_a_sidecars_death_is_no_proof_even_with_a_mark_of_its_own(fleet):
 
 
 def test_a_dead_worker_in_a_living_container_is_waited_for(fleet):
-    # As under gunicorn, another worker takes its place, and adds its mark to the same log.
-    leader, _ = fleet.elect(BRIEF, shell='while true; do "$@"; done')
+    # As under gunicorn, another worker takes its place, and shares the container's mark.
+    leader, follower = fleet.elect(BRIEF, shell='while true; do "$@"; done')
     _, worker = leader.container.processes()
     killed = time.monotonic()
     worker.kill()
     assert_followed_after_the_expiry(fleet, killed)
     assert leader.container.status()["restartCount"] == 0
+    assert follower.container.find("cannot shorten the wait: .* only a worker")
 
 
 @pytest.mark.parametrize(

@@ -6,16 +6,23 @@ def _runs_in_its_pod(process):
 
 
 def lost_container(process, _):
-    """containerd reports a task that it has lost as ended, with its message."""
+    """A runtime reports a container that it has lost as ended, with its message and any code."""
     if _runs_in_its_pod(process):
-        process.pod.end_container("Unknown")
+        process.pod.end_container("Unknown", 137)
+
+
+def lost_shim(process, _):
+    """The runtime makes up an exit code, and gives the reason that a real exit would have."""
+    if _runs_in_its_pod(process):
+        reason = process.world.random.choice(["Error", "OOMKilled"])
+        process.pod.end_container(reason, process.world.random.choice([255, 255, -1, 128]))
 
 
 def first_process_dies(process, _):
     """Where processes are shared, the candidate may be a child that outlives its container."""
     for pod in process.world.pods.values():
         if pod.leak and pod.process and pod.process.alive:
-            pod.end_container("Error")
+            pod.end_container("Error", 1)
 
 
 def sidecar_dies(process, _):
@@ -73,5 +80,12 @@ def old_term_put_back(process, _, owner=None):
         store.put_back(old)
 
 
-NO_PROOFS = [lost_container, first_process_dies, sidecar_dies, node_given_up, forced_deletion]
+NO_PROOFS = [
+    lost_container,
+    lost_shim,
+    first_process_dies,
+    sidecar_dies,
+    node_given_up,
+    forced_deletion,
+]
 BAD_TIMING = [stalled_kubelet, old_report_again]

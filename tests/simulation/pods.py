@@ -9,6 +9,7 @@ from tests.simulation.moments import Moment
 
 RELIST = 1.0  # The kubelet looks at its containers once in so many seconds.
 PROMPT = 0.4  # For a few round trips, after the longest pause of one that keeps losing races.
+EXITS = [("Error", 137), ("OOMKilled", 137), ("Completed", 0)]
 
 
 class Pod:
@@ -46,17 +47,18 @@ class Pod:
     def on_exit(self, process):
         if process is self.process:
             proves = process.process_id and not self.leak
-            self.end_container(self._world.random.choice(["Error", "OOMKilled", "Completed"]))
+            self.end_container(*self._world.random.choice(EXITS))
             self._state = (self._state[0], process if proves else None)
 
     # Reports that prove nothing, as the process lives on.
 
-    def end_container(self, reason):
-        self._state = ({"terminated": {"reason": reason, "message": self._message}}, None)
+    def end_container(self, reason, code):
+        ended = {"reason": reason, "exitCode": code, "message": self._message}
+        self._state = ({"terminated": ended}, None)
         self._relist()
 
     def end_sidecar(self, message):
-        self._sidecar = {"terminated": {"reason": "Error", "message": message}}
+        self._sidecar = {"terminated": {"reason": "Error", "exitCode": 1, "message": message}}
         self._relist()
 
     def fail(self):

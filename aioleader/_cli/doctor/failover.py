@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from aioleader._cli.doctor.findings import Finding, Verdict
 from aioleader._cli.retries import retrying
 from aioleader._core.errors import BackendError
+from aioleader._core.proofs import message_limit
 from aioleader._core.record import Json
 from aioleader.backends._local_lock import create_lock
 
@@ -34,18 +35,20 @@ def lock_finding(lease_path: Path) -> Finding:
 async def examine_pod(cluster: "OpenCluster", *, may_read: bool) -> AsyncIterator[Finding]:
     # Imported this late, so that the other commands need not load the Kubernetes client.
     from aioleader._kube.pod_proofs import problem_of_own_pod, read_own_pod
-    from aioleader._kube.termination_log import append, find_termination_log
+    from aioleader._kube.termination_log import NO_POD, find_termination_log
 
     try:
         log = find_termination_log()
     except BackendError as error:
-        yield _finding(str(error), Verdict.FAIL, "Run doctor in the candidate's container.")
+        remedy = "Run doctor in the candidate's container." if str(error) == NO_POD else None
+        yield _finding(str(error), Verdict.FAIL, remedy)
         return
     try:
-        append(log, "")
+        log.check()
         yield _finding(f"the termination log {log.path} is writable")
     except BackendError as error:
         yield _finding(str(error), Verdict.FAIL)
+        return
     if not may_read:  # The check of the rights has said so.
         return
     try:
@@ -56,6 +59,11 @@ async def examine_pod(cluster: "OpenCluster", *, may_read: bool) -> AsyncIterato
     if problem := problem_of_own_pod(pod, cluster.namespace, log.pod_uid):
         yield _finding(problem, Verdict.FAIL)
     elif pod:
+        try:
+            log.check(message_limit(pod))
+        except BackendError as error:
+            yield _finding(str(error), Verdict.FAIL)
+            return
         yield _finding(f"the status of pod {pod['metadata']['name']} will prove a container's end")
         if _falls_back_to_logs(pod, log.container):
             detail = (

@@ -35,6 +35,7 @@ from aioleader._core.shards.seating import Seating
 from aioleader._core.shards.table import Entry, Unreadable
 from aioleader._core.shards.upkeep import OwnSeat, Upkeep
 from aioleader._core.timing import Instant, Timing
+from aioleader._core.view import View
 
 LEAST_GRACE = 0.5
 """Work needs a moment to unwind after its last cancel, so none counts as stuck before this. Else a
@@ -132,10 +133,10 @@ class Member:
         others = (each for each in awaited if each != self._process)
         return [] if self._stopped else list(islice(others, MOST_FOLLOWED))
 
-    def silence(self, now: float) -> float:
-        """As `Campaign.silence`, for any seat."""
+    def silent_views(self, now: float) -> list[View]:
+        """As `Campaign.silent_views`, for every held seat."""
         views = (self.overview.seats.views[seat] for seat in self.overview.seats.held)
-        return max((view.duration / 2 for view in views if now >= view.silent_at), default=0.0)
+        return [view for view in views if now >= view.silent_at]
 
     # Events.
 

@@ -76,10 +76,18 @@ MUTANTS = [
     ),
     Mutant(
         "proof 3: Unknown is no exit",
-        proofs.marks_of_dead,
+        proofs._is_an_exit,
         'ended.get("reason") in _REASONS_OF_AN_EXIT',
         "True",
         stories.test_a_container_that_the_runtime_has_lost_is_not_dead,
+        safety=True,
+    ),
+    Mutant(
+        "proof 3: an exit code that a runtime makes up is no exit",
+        proofs._is_an_exit,
+        'ended.get("exitCode") in _CODES_OF_AN_EXIT',
+        "True",
+        stories.test_an_exit_code_that_the_runtime_made_up_is_no_proof,
         safety=True,
     ),
     Mutant(
