@@ -17,7 +17,7 @@ def variable(name: str) -> str:
 
 
 def raw_variable(name: str) -> str:
-    """The value as earlier versions took it, to find out where their replicas keep the Lease."""
+    """The value as it is, only to find what other code made of it, such as an earlier version."""
     return os.environ.get(name, "")
 
 

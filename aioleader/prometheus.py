@@ -24,6 +24,7 @@ from aioleader._core.errors import BackendError, LossReason
 from aioleader._core.messages import ShardNotice
 from aioleader._core.shards.messages import StartShards
 from aioleader._election import Election, candidate_of
+from aioleader._environment import raw_variable
 from aioleader._runtime.jobs import Job
 from aioleader._runtime.observers import Observer
 from aioleader._runtime.process.dead_workers import announce_this_worker, forget_dead_workers
@@ -284,7 +285,7 @@ class _DeadWorkers:
         self._due = -inf
 
     def sweep(self, *, at_once: bool = False) -> None:
-        folder = os.environ.get("PROMETHEUS_MULTIPROC_DIR")
+        folder = raw_variable("PROMETHEUS_MULTIPROC_DIR")  # Exactly where prometheus_client writes.
         if folder and os.name == "posix" and (at_once or time.monotonic() >= self._due):
             self._due = time.monotonic() + 1
             with suppress(OSError):  # Metrics must never stop an election.

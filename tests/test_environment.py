@@ -5,6 +5,7 @@ tests/credentials/test_white_space.py has the variables that lead to a cluster.
 
 import ast
 import asyncio
+import sys
 import tempfile
 from pathlib import Path
 
@@ -15,20 +16,21 @@ from aioleader._cli.output import styled
 from aioleader._environment import temporary_directory
 from aioleader.backends import LocalBackend, StandaloneBackend
 from aioleader.backends._choice import choose_backend
-from tests.support.paths import CHECKOUT
+from tests.support.paths import CHECKOUT, IMPORT_ROOT
 
 # These read variables as they are, by themselves or through the arguments of these names.
 RAW_READERS = {
     *("environ", "environb", "getenv", "getenvb", "expanduser", "expandvars", "home", "which"),
     *("get_exec_path", "gettempdir", "getproxies", "proxy_bypass", "load_default_certs"),
-    *("set_default_verify_paths", "envvar", "auto_envvar_prefix"),
+    *("set_default_verify_paths", "envvar", "auto_envvar_prefix", "raw_variable"),
 }
 ALLOWED = {
     "_cli/run/guard.py": {"environ"},  # It only sets a variable.
-    "_cli/run/guard_client.py": {"environ"},  # It only hands the variables on.
     "_kube/auth/home.py": {"environ", "home"},  # It imitates what kubernetes_asyncio does.
+    "_kube/auth/target.py": {"raw_variable"},  # It finds an earlier version's cluster.
     "_kube/auth/tls.py": {"load_default_certs"},  # It then loads the trimmed paths too.
-    "backends/_local.py": {"expanduser"},  # It looks for the file of an earlier version.
+    "backends/_local.py": {"expanduser", "raw_variable"},  # It finds an earlier version's file.
+    "prometheus.py": {"raw_variable"},  # It must look where prometheus_client writes.
 }
 
 
@@ -82,6 +84,14 @@ def test_temporary_files_go_to_the_same_directory(monkeypatch, pad, tmp_path):
     assert Path(tempfile.mkdtemp(dir=temporary_directory())).parent == tmp_path
     monkeypatch.setenv("TMPDIR", pad(tmp_path / "absent"))
     assert temporary_directory() is None
+
+
+def test_run_finds_its_command_on_the_path(spawn, tmp_path):
+    (tmp_path / "greet").write_text("#!/bin/sh\necho hello\n")
+    (tmp_path / "greet").chmod(0o755)
+    command = [sys.executable, "-m", "aioleader", "run", "work", "--", "greet"]
+    process = spawn(command, env={"PATH": f"{tmp_path}\n"}, cwd=IMPORT_ROOT)
+    assert (process.wait(90), process.stdout) == (0, "hello\n")
 
 
 @pytest.fixture(params=["AIOLEADER_LOCAL_PATH", "HOME", "path="])

@@ -14,6 +14,7 @@ import click
 from aioleader._aio import log, wait_uncancellable
 from aioleader._cli.run import guard
 from aioleader._core.timing import Timing
+from aioleader._environment import child_environment
 from aioleader._runtime.term_state import TermState
 from aioleader.backends._local_lock import ProcessLock, pid_namespace
 
@@ -51,7 +52,7 @@ async def start_guard(
             process = await asyncio.create_subprocess_exec(
                 *(sys.executable, "-I", "-S", guard.__file__),
                 *(str(theirs.fileno()), str(timing.shutdown_grace), *lock_arguments, *command),
-                env={**os.environ, "AIOLEADER_IDENTITY": identity},
+                env={**child_environment(), "AIOLEADER_IDENTITY": identity},
                 close_fds=False,  # The command inherits what we did, such as a listening socket.
                 process_group=0,  # Out of reach of whatever kills or freezes our whole job.
             )
