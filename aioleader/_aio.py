@@ -13,6 +13,7 @@ from contextlib import (
     asynccontextmanager,
     contextmanager,
 )
+from functools import partial
 from typing import Any, Generic, Literal, NoReturn, TypeVar
 
 import anyio
@@ -39,6 +40,32 @@ async def off_loop(function: Callable[..., T], *args: object) -> T:
     return await asyncio.wrap_future(result)
 
 
+class OwnThread(concurrent.futures.Executor):
+    """A daemon thread for one call, for `run_in_executor`. Unlike `off_loop`, that makes a loop on
+    virtual time wait for the call."""
+
+    def __init__(self, name: str) -> None:
+        self.result: concurrent.futures.Future[Any] = concurrent.futures.Future()
+        self.started = False
+        self._name = name
+
+    def submit(self, fn: Callable[..., Any], /, *args: Any, **_: Any) -> Any:
+        result = self.result
+        self.started = start_thread(lambda: run_into(result, lambda: fn(*args)), self._name)
+        return result
+
+    async def start(self, function: Callable[[], T]) -> "asyncio.Future[T]":
+        """Call users' code in the caller's context, as soon as the system has a thread to give."""
+        call = partial(contextvars.copy_context().run, _without_stop_iteration, function)
+        while True:
+            future = asyncio.get_running_loop().run_in_executor(self, call)
+            if self.started:
+                return future
+            self.result.cancel()
+            self.result = concurrent.futures.Future()
+            await asyncio.sleep(THREAD_RETRY)
+
+
 def run_into(result: concurrent.futures.Future[T], function: Callable[[], T]) -> None:
     """Give `result` what `function` returns or raises, unless it was cancelled first."""
     if result.set_running_or_notify_cancel():
@@ -48,8 +75,8 @@ def run_into(result: concurrent.futures.Future[T], function: Callable[[], T]) ->
             result.set_exception(error)
 
 
-def without_stop_iteration(function: Callable[[], T]) -> T:
-    """Call users' code in a thread. Python 3.11 never completes a future with that one error."""
+def _without_stop_iteration(function: Callable[[], T]) -> T:
+    """Python 3.11 never completes a future with that one error."""
     try:
         return function()
     except StopIteration as error:

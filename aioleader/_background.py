@@ -13,6 +13,7 @@ from typing import ParamSpec, Protocol, TypeVar
 
 from aioleader._aio import log, run_into
 from aioleader._core.errors import ConfigurationError, UsageError
+from aioleader._runtime.process import signals
 
 T = TypeVar("T")
 P = ParamSpec("P")
@@ -31,7 +32,9 @@ class Runnable(Protocol):
 class BackgroundThread:
     """Runs elections for sync code, on a thread with an event loop of its own.
 
-    Making one starts nothing, so that is safe at import and before a fork. It handles no signal.
+    Making one starts nothing, so that is safe at import and before a fork. If it is started
+    from the main thread and SIGTERM has no handler, it answers that signal: it stops the work,
+    releases, and raises `SystemExit(143)` in the main thread.
 
     Args:
         *elections: Anything that has `running()`, such as an `Election` or `Shards`. They are
@@ -79,6 +82,7 @@ class BackgroundThread:
                 self._run = _Run(self._elections)
             run = self._run
         run.entered.result()
+        signals.install_if_wanted()
 
     def stop(self) -> None:
         """Stop the work, wait for its cleanup and release. If it does not run, this does nothing.
@@ -88,6 +92,7 @@ class BackgroundThread:
         if run := self._run:
             run.stopping = True
             run.wait()
+            signals.restore_if_unused()
 
 
 class _Run:
@@ -109,13 +114,16 @@ class _Run:
 
     def _run(self, elections: Sequence[Runnable]) -> None:
         _enclosing.set(self)
+        signals.on_behalf_of_main.set(True)
         try:
             asyncio.run(self._campaign(elections))
         except BaseException as error:  # Also a job's SystemExit, which a thread would hide.
             self.ended = True  # First, so that a caller who tries again gets a new run.
-            if self.entered.done():
+            if isinstance(error, SystemExit) and error.code == signals.STATUS:
+                signals.exit_main_thread()
+            elif self.entered.done():
                 log.exception("the background thread failed, and its elections have stopped")
-            else:
+            if not self.entered.done():
                 self.entered.set_exception(error)
         else:
             self.ended = True

@@ -17,6 +17,7 @@ from aioleader._runtime.options import Options
 from aioleader._runtime.report import Report
 from aioleader._runtime.scheduled_run import ScheduledRun
 from aioleader._runtime.term import Term
+from aioleader._runtime.work.callers import note_calling_application
 from aioleader.backends import Backend
 from aioleader.backends._choice import BackendName
 
@@ -24,7 +25,7 @@ if TYPE_CHECKING:
     from zoneinfo import ZoneInfo
 
 _Job = TypeVar("_Job", bound=JobFunction)
-_Scheduled = TypeVar("_Scheduled", bound=Callable[[ScheduledRun], Awaitable[object]])
+_Scheduled = TypeVar("_Scheduled", bound=Callable[[ScheduledRun], object])
 _Started = TypeVar("_Started", bound=Callable[[Term], object])
 _Stopped = TypeVar("_Stopped", bound=Callable[[], object])
 _NewLeader = TypeVar("_NewLeader", bound=Callable[[str], object])
@@ -48,12 +49,15 @@ class Election:
         address: A URL at which others reach this replica while it leads.
         shutdown_grace: How long the Lease is renewed for work that is cleaning up after a
             voluntary stop.
-        exit_on: `"overrun"` ends the process just before the Lease expires if work still runs,
-            even with the loop blocked. `"loss"` also ends it after any involuntary loss, once
-            the work has stopped. The exit status is 1.
-        handle_sigterm: Whether `run()` and `leader()` answer SIGTERM by stopping the work,
-            releasing and raising `SystemExit(143)`. They do so only on the main thread, and only
-            where the signal has no handler yet.
+        exit_on: When to end the process, with status 1. By default, just before the Lease expires
+            if work is still running: a thread, a child process, or a task that blocks the loop
+            or has ignored its cancel. `"overrun"` ends it then if any work has not ended, even a
+            sleeping job, and even while C code holds the GIL. `"loss"` also ends it after any
+            involuntary loss, once the work has stopped. `"never"` lets stuck work run beside the
+            next leader. That is the default if nobody chose a backend and the local one is used.
+        handle_sigterm: Whether `run()`, `running()` and `leader()` answer SIGTERM by stopping the
+            work, releasing and raising `SystemExit(143)`. They do so only on the main thread or
+            in a `BackgroundThread`, and only where the signal has no handler yet.
         fast_failover: Take over as soon as there is proof that the holder's process has ended,
             and leave others such proof. In a pod it needs the rights to get and watch pods, and
             adds a line to the termination log. Without proof, a replica waits as usual.
@@ -84,7 +88,7 @@ class Election:
         namespace: str | None = None,
         address: str | None = None,
         shutdown_grace: Duration = 20,
-        exit_on: Literal["overrun", "loss"] | None = None,
+        exit_on: Literal["never", "overrun", "loss"] | None = None,
         handle_sigterm: bool = True,
         fast_failover: bool = False,
         rank: int | None = None,
@@ -175,7 +179,9 @@ class Election:
     ) -> _Job | Callable[[_Job], _Job]:
         """Decorate `async def fn(term)` to run in every term, and be cancelled when it ends.
 
-        A job that returns is done for that term. One that raises is logged.
+        The tasks, threads and child processes that it starts are work too. A job that returns is
+        done for that term. One that raises is logged, and all that it started is stopped. A plain
+        `def` runs in a thread of its own, and should return once `term.stopping` is true.
 
         Args:
             fn: The job. Leave it out to pass options: `@election.job(on_error="restart")`.
@@ -210,7 +216,7 @@ class Election:
         Each slot is recorded in the Lease before it starts, and one that is recorded as finished
         never runs again. A run that raises or is cut short is tried again, with the same
         `run.due`. A voluntary stop waits for a run, for at most `shutdown_grace`. No failure ends
-        the term.
+        the term. A plain `def` runs in a thread of its own.
 
         Args:
             cron: A cron expression, such as `"30 2 * * *"`.
@@ -246,7 +252,7 @@ class Election:
         """Decorate `fn(term)` to be called when a term begins. An async `fn` is a job."""
         check_callback("on_started_leading", fn, "term")
         if is_async(fn):
-            self.job(fn)  # type: ignore[type-var]
+            self.job(fn)
         else:
             self._candidate.listeners.started.append(fn)
         return fn
@@ -275,20 +281,25 @@ class Election:
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator["Election"]:
-        """Campaign in the background. This enters at once, and never cancels its body.
+        """Campaign in the background. This enters at once, and no loss cancels its body.
 
-        Leaving stops the work, waits for its cleanup and releases the Lease.
+        Leaving stops the work, waits for its cleanup and releases the Lease. So does SIGTERM,
+        which then cancels the body.
 
         Raises:
             ConfigurationError: The backend's settings are wrong, such as its kubeconfig.
+            SystemExit: SIGTERM came; see `handle_sigterm`.
         """
-        async with self._candidate.open():
+        async with self._candidate.open_until_sigterm():
             yield self
 
     @asynccontextmanager
     async def lifespan(self, app: object = None) -> AsyncIterator[None]:
-        """`running()` as an ASGI lifespan: `FastAPI(lifespan=election.lifespan)`."""
-        async with self.running():
+        """`running()` as an ASGI lifespan: `FastAPI(lifespan=election.lifespan)`.
+
+        It leaves SIGTERM to the server.
+        """
+        async with self._candidate.open():
             yield
 
     @asynccontextmanager
@@ -304,8 +315,9 @@ class Election:
                 f"the election {self.name!r} is not running: enter "
                 "'async with election.running():' first, or start election.run()"
             )
+        note_calling_application()
         term = await self._candidate.next_term()
-        with term.work.block():
+        async with term.work.repeatable_block():
             yield term.public
 
     async def resign(self, *, to: str | None = None) -> None:
@@ -345,7 +357,7 @@ def leader(
     namespace: str | None = None,
     address: str | None = None,
     shutdown_grace: Duration = 20,
-    exit_on: Literal["overrun", "loss"] | None = None,
+    exit_on: Literal["never", "overrun", "loss"] | None = None,
     handle_sigterm: bool = True,
     fast_failover: bool = False,
     rank: int | None = None,
@@ -358,7 +370,8 @@ def leader(
     """Wait until this process leads, run the block for that one term, and release.
 
     The block is cancelled if the term ends first. It excludes; it does not run once: each
-    replica gets its turn. The other options are those of `Election`.
+    replica gets its turn. Leaving the block cancels the tasks that it left running. The other
+    options are those of `Election`.
 
     Args:
         name: The Lease's name. Replicas that give the same name compete.

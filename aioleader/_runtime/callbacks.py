@@ -2,8 +2,10 @@
 
 import inspect
 from collections.abc import Callable
+from functools import partial
 
 from aioleader._core.errors import ConfigurationError
+from aioleader._runtime.work.callers import note_application_function
 
 
 def is_async(function: Callable[..., object]) -> bool:
@@ -23,15 +25,19 @@ def check_callback(role: str, function: Callable[..., object], *arguments: str) 
         ) from None
 
 
+def is_blocking(job: Callable[..., object]) -> bool:
+    """Whether it is a plain `def`. A lambda is taken to return something to await."""
+    while isinstance(job, partial):
+        job = job.func
+    inner = inspect.unwrap(job)
+    return not (is_async(job) or is_async(inner) or getattr(inner, "__name__", "") == "<lambda>")
+
+
 def check_job(job: Callable[..., object], *arguments: str) -> None:
     check_callback("a job", job, *arguments)
-    inner = inspect.unwrap(job)
-    if (
-        inspect.isfunction(inner)
-        and inner.__name__ != "<lambda>"
-        and not (is_async(job) or is_async(inner))
-    ):
+    if not is_async(job) and (inspect.isgeneratorfunction(job) or inspect.isasyncgenfunction(job)):
         raise ConfigurationError(
-            f"the job {inner.__name__} must be an 'async def', or it would block the event loop: "
-            "call sync code from an async job, with 'await term.to_thread(...)'"
+            f"the job {job!r} is a generator, so calling it would run none of its code: remove "
+            "its 'yield'"
         )
+    note_application_function(job)

@@ -9,10 +9,9 @@ import contextvars
 import inspect
 import logging
 from collections.abc import Callable, Hashable
-from functools import partial
-from typing import Any, NoReturn
+from typing import NoReturn
 
-from aioleader._aio import Tasks, log, run_into, start_thread, without_stop_iteration
+from aioleader._aio import OwnThread, Tasks, log
 from aioleader._core import messages as m
 from aioleader._core.names import printable
 from aioleader._runtime.callbacks import is_async
@@ -24,20 +23,6 @@ _abandoned: dict[Hashable, "concurrent.futures.Future[object]"] = {}
 """Sync calls that outlived their run, by Lease and identity. The next run waits for such a call, or
 a loop around `leader()` would add a thread each time. Runs with no identity of their own are one
 replica here, as they are when one stands back after a resignation."""
-
-
-class _OwnThread(concurrent.futures.Executor):
-    """A daemon thread for one call. The loop's pool could be full, or hold up the exit. Unlike
-    `off_loop` this goes through `run_in_executor`, for which a loop on virtual time waits."""
-
-    def __init__(self) -> None:
-        self.result: concurrent.futures.Future[object] = concurrent.futures.Future()
-
-    def submit(self, fn: Callable[..., Any], /, *args: Any, **_: Any) -> Any:
-        result = self.result
-        if not start_thread(lambda: run_into(result, lambda: fn(*args)), "aioleader eligible"):
-            result.set_exception(RuntimeError("there was no thread to run it in"))
-        return result
 
 
 class Eligibility:
@@ -54,7 +39,7 @@ class Eligibility:
         self.why_not = "its check has not answered yet"
         self._driver, self._check, self._period, self._context = driver, check, period, context
         self._asking: asyncio.Task[str | None] | None = None
-        self._thread: _OwnThread | None = None
+        self._thread: OwnThread | None = None
         self._key = (driver.store.location, driver.options.identity)
         self._error: Exception | None = None
         self._warned_of_vacancy = False
@@ -105,13 +90,12 @@ class Eligibility:
         while self._key in _abandoned and not _abandoned[self._key].done():
             await asyncio.sleep(self._period / 100)
         _abandoned.pop(self._key, None)
-        self._thread = _OwnThread()
-        call = partial(contextvars.copy_context().run, without_stop_iteration, self._check)
-        return await asyncio.get_running_loop().run_in_executor(self._thread, call)
+        self._thread = OwnThread("aioleader eligible")  # The loop's pool could be full.
+        return await (await self._thread.start(self._check))
 
     @property
     def _in_thread(self) -> bool:
-        return bool(self._thread and not self._thread.result.done())
+        return bool(self._thread and self._thread.started and not self._thread.result.done())
 
     def _on_answer(self, why_not: str | None) -> None:
         name, error, self._error = self._driver.options.name, self._error, None

@@ -1,20 +1,25 @@
-"""What happens to work that does not stop: more cancels, an overrun, and the end of the process.
+"""What happens to work that does not stop: more cancels, and then the end of the process.
 
 deadline                                   expiry
    |---------------- margin -----------------|
  cancel                          | | | | | | | | | |  a cancel every 100 ms, from the last fifth
                                    ^ ^       ^
-                   exit_on: the watchdog,    an overrun
-                     then the backstop
+                            the exit |       an overrun, if the process is still there
+                                     the backstop, for `exit_on="overrun"` and `"loss"`
+
+By default the process is ended only for work that is really running: a thread or a child process,
+a task that blocks the loop, or a task that has outlived its cancels. A job that is asleep while
+other code blocks the loop does no harm, and is cancelled as soon as the loop turns again.
 """
 
 import asyncio
+import sys
 import threading
 from collections.abc import Callable
 from math import inf
+from typing import NoReturn
 
 from aioleader._aio import log
-from aioleader._runtime import wait_for
 from aioleader._runtime.options import Options
 from aioleader._runtime.process.exits import backstop, end_process
 from aioleader._runtime.process.watchdog import watchdog
@@ -25,6 +30,17 @@ from aioleader._runtime.term_state import TermState
 CANCEL_AGAIN, EXIT, BACKSTOP = 0.2, 0.15, 0.1
 # How late the loop may be before the watchdog calls it blocked.
 LOOP_SLACK = 0.1
+TIME_TO_UNWIND = 0.5
+"""What tasks get to obey their cancel after a stall, before that counts as ignoring it."""
+SIGHTINGS_OF_A_BLOCK = 3
+"""Work is blocking the loop if the watchdog finds it there so often in a row, within `LOOP_SLACK`.
+Once would not do: after a freeze, a job that was due takes one step before it is cancelled."""
+
+WAIT_FOR_HINT = (
+    "\nOn Python 3.11, asyncio.wait_for can swallow a cancel: use asyncio.timeout."
+    if sys.version_info < (3, 12)
+    else ""
+)
 
 
 class Enforcer:
@@ -37,6 +53,8 @@ class Enforcer:
         self._loop_acted = False  # On the loss. If it has not, the watchdog says where it is.
         self._overran = False
         self._logged_overrun = self._logged_blocked = False
+        self._is_strict = options.exit_on in ("overrun", "loss")
+        self._sightings_on_loop = 0
 
     def close(self) -> None:
         for timer in self._timers:
@@ -57,18 +75,40 @@ class Enforcer:
         self._at(grace_ends, self._on_grace_ended)
 
     def on_lost(self) -> None:
+        """Cancel the work, and plan for the case that it does not stop."""
+        term, now = self._term, self._term.clock.now()
         self._loop_acted = True
-        self._at(self._term.expiry, self._overrun)
-        self._at(self._term.before_expiry(CANCEL_AGAIN), self._term.work.start_recancelling)
-        # The watchdog does this too, but the process may have had no thread for it.
-        self._at(self._term.before_expiry(EXIT), self._exit_if_due)
+        self._at(term.expiry, self._overrun)
+        self._at(term.before_expiry(CANCEL_AGAIN), term.work.start_recancelling)
+        if self._options.exit_on != "never":
+            at = term.before_expiry(EXIT)
+            self._exit_at(at if self._is_strict else max(at, now + TIME_TO_UNWIND))
+        if now < term.before_expiry(CANCEL_AGAIN):
+            term.work.cancel()
+        else:
+            # Another replica may lead already, so no task waits for its parent.
+            term.work.start_recancelling()
 
     def _at(self, when: float, callback: Callable[[], object]) -> None:
         self._timers.append(self._term.clock.call_at(when, callback))
 
+    def _exit_at(self, when: float) -> None:
+        def exit_if_work_runs() -> None:
+            if self._term.work.running:
+                self._exit("work has not stopped though it was cancelled")
+
+        def exit_unless_stalled() -> None:
+            now = self._term.clock.now()
+            if self._is_strict or now < when + LOOP_SLACK:
+                exit_if_work_runs()
+            else:  # The loop has stood still, so the tasks had no chance to stop.
+                self._at(now + TIME_TO_UNWIND, exit_if_work_runs)
+
+        self._at(when, exit_unless_stalled)
+
     def _set_backstop(self) -> None:
         """Keep the backstop just before the expiry, for as long as there is work."""
-        if self._options.exit_on:
+        if self._is_strict:
             left = self._term.before_expiry(BACKSTOP) - self._term.clock.now()
             backstop.set(self, left if self._term.work.running else None)
 
@@ -78,7 +118,7 @@ class Enforcer:
                 "%s: work still runs after shutdown_grace, so the Lease is no longer renewed\n%s%s",
                 self._options.name,
                 self._term.work.stacks(),
-                wait_for.HINT,
+                WAIT_FOR_HINT,
             )
         self._term.work.finish_stop()
 
@@ -100,21 +140,32 @@ class Enforcer:
 
     def check(self) -> float:
         """Runs on the watchdog's thread, and returns the seconds until it should again."""
-        return min(self._log_if_loop_is_late(), self._exit_if_due())
+        return min(self._exit_if_due(), self._log_if_loop_is_late())
 
     def _exit_if_due(self) -> float:
-        if not (self._options.exit_on and self._term.work.running):
+        work = self._term.work
+        if self._options.exit_on == "never" or not work.running:
             return inf
         left = self._term.before_expiry(EXIT) - self._term.clock.now()
+        if left > LOOP_SLACK:
+            return left - LOOP_SLACK
+        is_on_loop = work.includes(asyncio.current_task(work.loop))
+        self._sightings_on_loop = self._sightings_on_loop + 1 if is_on_loop else 0
         if left <= 0:
-            end_process(
-                "%s: ending the process, as work still runs and the Lease is about to "
-                "expire (exit_on)\n%s\nThe event loop is at:\n%s",
-                self._options.name,
-                self._term.work.stacks(),
-                thread_stack(self._loop_thread),
-            )
-        return left
+            if self._is_strict:
+                self._exit("work still runs")
+            if work.runs_off_loop:
+                self._exit("a thread or a child process of the work still runs")
+            if self._sightings_on_loop >= SIGHTINGS_OF_A_BLOCK:
+                self._exit("work is blocking the event loop")
+        return min(LOOP_SLACK / 2, left if left > 0 else inf)
+
+    def _exit(self, why: str) -> NoReturn:
+        end_process(
+            "%s: ending the process, because %s, and another replica is about to take over "
+            "(see the option exit_on)\n%s\nThe event loop is at:\n%s",
+            *(self._options.name, why, self._term.work.stacks(), thread_stack(self._loop_thread)),
+        )
 
     def _log_if_loop_is_late(self) -> float:
         """The loop should act at the deadline, and again at the expiry."""

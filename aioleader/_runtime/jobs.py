@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import asyncio
 import contextvars
+import inspect
 import itertools
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -15,15 +16,18 @@ from aioleader._aio import log
 from aioleader._core.errors import ConfigurationError, LeadershipLost, LossReason
 from aioleader._core.names import printable
 from aioleader._core.timing import backoff
+from aioleader._runtime.callbacks import is_blocking
 from aioleader._runtime.observers import Observer
 from aioleader._runtime.report import JobReport
 from aioleader._runtime.term import Term
+from aioleader._runtime.work.pieces import Scope
+from aioleader._runtime.work.tree import when_gone
 from aioleader.backends._process_hooks import ProcessHooks
 
 if TYPE_CHECKING:
     from aioleader._runtime.term_state import TermState
 
-JobFunction = Callable[[Term], Awaitable[object]]
+JobFunction = Callable[[Term], object]
 
 FIRST_PAUSE, LONGEST_PAUSE = 0.5, 30.0
 RECOVERED_AFTER = 60.0
@@ -38,7 +42,7 @@ def name_of(function: object) -> str:
 class Job:
     """One job, through all the terms of its election."""
 
-    def __init__(self, name: str, function: Callable[[Any], Awaitable[object]], *, restarts: bool):
+    def __init__(self, name: str, function: Callable[[Any], Any], *, restarts: bool):
         self.name, self.function, self.restarts = name, function, restarts
         self.report = JobReport()
         self.observers: Sequence[Observer] = ()
@@ -53,9 +57,16 @@ class Job:
         recovered = partial(self.update, failures=0)
         timer = term.clock.call_at(term.clock.now() + RECOVERED_AFTER, recovered)
         try:
-            await self.function(term.public)
+            await self.call_function(term, term.public)
         finally:
             timer.cancel()
+
+    async def call_function(self, term: TermState, argument: object) -> None:
+        """A plain `def` gets a thread of its own."""
+        if not is_blocking(self.function):
+            await self.function(argument)
+        elif inspect.isawaitable(result := await term.public.to_thread(self.function, argument)):
+            await result  # It was a decorator around an async function, which hid that.
 
     def outcome_of_cancel(self, cancel: asyncio.CancelledError) -> BaseException:
         """What a cancel counts as that came from other code, and not from the term."""
@@ -121,16 +132,16 @@ class Jobs(Observer):
 
     def start(self, job: Job, term: TermState) -> None:
         on_end = partial(self._on_end, job, term)
-        term.work.spawn(lambda: self.hooks.run_job(job.run(term)), on_end, self.context)
+        term.work.spawn(partial(job.run, term), on_end, self.context, self.hooks.wrap_task)
 
-    def _on_end(self, job: Job, term: TermState, error: BaseException | None) -> None:
+    def _on_end(self, job: Job, term: TermState, error: BaseException | None, scope: Scope) -> None:
         if isinstance(error, asyncio.CancelledError):
             error = job.outcome_of_cancel(error)
         if error is None or (not term.leads and _is_only_lost_leadership(error)):
             job.update(**({"state": "done", "failures": 0} if term.leads else {"state": "idle"}))
             self._log_if_all_returned()
         elif isinstance(error, Exception):
-            self._on_failure(job, term, error)
+            self._on_failure(job, term, error, scope)
         else:  # The process or the loop is shutting down.
             job.update(state="idle")
             self._step_down(LossReason.JOB_FAILED)
@@ -144,7 +155,7 @@ class Jobs(Observer):
                 self._election,
             )
 
-    def _on_failure(self, job: Job, term: TermState, error: Exception) -> None:
+    def _on_failure(self, job: Job, term: TermState, error: Exception, scope: Scope) -> None:
         restarts = job.restarts and term.leads
         state = "restarting" if restarts else "failed"
         job.update(state=state, failures=job.report.failures + 1, error=error)
@@ -154,8 +165,10 @@ class Jobs(Observer):
         outcome = f"; it goes on in {pause:g} s" if restarts else ""
         job.log_failure(self._election, error, outcome)
         if restarts:
-            # In a new task, because a failed one may be left with a cancel that nobody withdrew.
-            term.call_later_if_leading(pause, partial(self.start, job, term))
+            # In a new task, because a failed one may be left with a cancel that nobody withdrew,
+            # and only once all that the failed one started has ended.
+            restart = partial(term.call_later_if_leading, 0, partial(self.start, job, term))
+            term.call_later_if_leading(pause, partial(when_gone, scope, restart))
         elif not job.restarts:
             self._step_down(LossReason.JOB_FAILED)
 

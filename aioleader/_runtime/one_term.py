@@ -7,14 +7,19 @@ from collections.abc import AsyncIterator, Hashable, Iterator
 from contextlib import ExitStack, asynccontextmanager, contextmanager, suppress
 from typing import TYPE_CHECKING
 
+from aioleader._aio import log
 from aioleader._core.errors import UsageError
 from aioleader._runtime.process.signals import exit_on_sigterm
+from aioleader._runtime.work.tree import descendants
 
 if TYPE_CHECKING:
     from aioleader._runtime.candidate import Candidate
     from aioleader._runtime.driver import Driver
     from aioleader._runtime.term import Term
     from aioleader._runtime.term_state import TermState
+    from aioleader._runtime.work.pieces import Scope
+
+LEFTOVERS_NAMED = 10
 
 _entered: set[tuple[object, Hashable]] = set()
 """The task and the Lease's location of each `leader()` that is waiting or leading."""
@@ -30,12 +35,26 @@ async def one_term(candidate: Candidate, timeout: float | None) -> AsyncIterator
                 after_release.enter_context(_refuse_nesting(driver))
                 after_release.enter_context(_inherit_stand_back(driver))
                 term = await _wait_for_term(candidate, driver, timeout)
-                with term.work.block():
+                with term.work.block() as scope:
                     try:
                         yield term.public
                     finally:
+                        if term.leads:
+                            _warn_of_leftovers(candidate.options.name, scope)
                         # While the block still counts as work, so that no second term begins.
                         candidate.stop()
+
+
+def _warn_of_leftovers(name: str, scope: Scope) -> None:
+    busy = [each for piece in descendants(scope) if (each := piece.describe_if_busy())]
+    if busy:
+        more = f", and {len(busy) - LEFTOVERS_NAMED} more" if len(busy) > LEFTOVERS_NAMED else ""
+        log.warning(
+            "%s: leaving leader() ends the term, and so stops what the block left running: %s%s. "
+            "Await it inside the block. For a task that is to outlive the term, pass "
+            "context=contextvars.Context() to create_task",
+            *(name, ", ".join(busy[:LEFTOVERS_NAMED]), more),
+        )
 
 
 @contextmanager

@@ -13,8 +13,10 @@ from aioleader.backends._choice import check_backend
 
 
 def _check_exit_on(exit_on: str | None) -> str | None:
-    if exit_on not in (None, "overrun", "loss"):
-        raise ConfigurationError(f"exit_on={exit_on!r} is unknown: use 'overrun' or 'loss'")
+    if exit_on not in (None, "never", "overrun", "loss"):
+        raise ConfigurationError(
+            f"exit_on={exit_on!r} is unknown: use 'never', 'overrun' or 'loss', or leave it out"
+        )
     return exit_on
 
 

@@ -20,6 +20,7 @@ from aioleader._runtime.jobs import Jobs
 from aioleader._runtime.observers import Observer
 from aioleader._runtime.process.exits import end_process
 from aioleader._runtime.process.signals import exit_on_sigterm
+from aioleader._runtime.work.callers import note_calling_application
 from aioleader.backends._base import Provider, provider_of
 from aioleader.backends._choice import choose_backend
 
@@ -47,6 +48,8 @@ class Participant(Observer, ABC, Generic[D]):
         self.running = False
         self._suffixes: dict[int, str] = {}  # Of the default identity, by process id.
         self._tasks = Tasks()
+        self._backend_is_fallback = False
+        note_calling_application()
         self._reset()
 
     def _reset(self, backend: Backend | None = None) -> None:
@@ -97,18 +100,32 @@ class Participant(Observer, ABC, Generic[D]):
             raise self.why_finished()
 
     @asynccontextmanager
+    async def open_until_sigterm(self) -> AsyncIterator[None]:
+        """As `open`. On SIGTERM it stops, cancels the body and raises `SystemExit`."""
+        async with (
+            exit_on_sigterm(self.stop, wanted=self.options.handle_sigterm) as receiver,
+            self.open() as driver,
+        ):
+            if receiver:
+                receiver.cancel_body_after(driver.done)
+            yield
+
+    @asynccontextmanager
     async def open(self) -> AsyncIterator[D]:
         """Take part. Leaving stops the work, waits for its cleanup and releases the Lease."""
         from aioleader._runtime.fast_failover import FastFailover
+        from aioleader._runtime.work.hooks import hooks_installed
 
         if self.running:
             raise self._already_running()
-        backend = choose_backend(self.options.backend).backend
+        choice = choose_backend(self.options.backend)
+        backend, self._backend_is_fallback = choice.backend, choice.is_fallback
         self._reset(backend)
         self.jobs.context = contextvars.copy_context()
         self.running = True
         try:
             async with AsyncExitStack() as stack:
+                stack.enter_context(hooks_installed())
                 driver = self.driver = await self._start_driver(provider_of(backend), stack)
                 if self.proofs:
                     self._observers.append(FastFailover(driver, self.proofs))
@@ -128,7 +145,9 @@ class Participant(Observer, ABC, Generic[D]):
     def _options_on(self, provider: Provider) -> Options:
         options = self.options
         timing = options.timing.endless() if provider.sole_holder else options.timing
-        exit_on = options.exit_on if provider.may_exit else None
+        # On a backend that nobody chose, work that stands still is mostly at a breakpoint.
+        default = "never" if self._backend_is_fallback else None
+        exit_on = (options.exit_on or default) if provider.may_exit else "never"
         return attrs.evolve(options, timing=timing, exit_on=exit_on)
 
     async def _open_process(

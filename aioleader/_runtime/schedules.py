@@ -3,8 +3,9 @@
 import asyncio
 import itertools
 import shlex
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from aioleader._aio import log
@@ -59,7 +60,7 @@ class ScheduledJob(Job, Observer):
         self,
         candidate: Candidate,
         schedule: Schedule,
-        function: Callable[[ScheduledRun], Awaitable[object]],
+        function: Callable[[ScheduledRun], object],
         name: str | None,
     ) -> None:
         check_job(function, "run")
@@ -117,7 +118,8 @@ class ScheduledJob(Job, Observer):
         log.debug("%s: %s starts", self._election, self.describe())
         term.check()
         try:
-            await self.function(ScheduledRun(due=due, attempt=mark.attempt, term=term.public))
+            run = ScheduledRun(due=due, attempt=mark.attempt, term=term.public)
+            await term.work.call(partial(self.call_function, term, run))
             if term.is_stopping_for_caller:
                 raise term.error()  # It was told to stop, so it may have returned half done.
         except BaseException:

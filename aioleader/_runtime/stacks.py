@@ -3,6 +3,7 @@
 import asyncio
 import sys
 import traceback
+from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
@@ -12,11 +13,14 @@ def thread_stack(thread: int | None) -> str:
     return "".join(traceback.format_stack(frame)) if frame else "  (a thread that has not started)"
 
 
-def task_stack(task: "asyncio.Task[Any]") -> str:
+def awaiting_frames(task: "asyncio.Task[Any]") -> Iterator[FrameType]:
     """`Task.get_stack` shows only the outermost frame of a waiting task, so follow its awaits."""
-    frames: list[tuple[FrameType, int]] = []
     awaited: object = task.get_coro()
     while frame := getattr(awaited, "cr_frame", None):
-        frames.append((frame, frame.f_lineno))
+        yield frame
         awaited = getattr(awaited, "cr_await", None)
+
+
+def task_stack(task: "asyncio.Task[Any]") -> str:
+    frames = ((frame, frame.f_lineno) for frame in awaiting_frames(task))
     return "".join(traceback.StackSummary.extract(frames).format())

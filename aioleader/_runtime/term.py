@@ -48,7 +48,7 @@ class Term:
         """Whether the work should wind down, for sync code, which no cancellation reaches.
 
         It is true from a voluntary stop on, while the term is still valid, and after a loss.
-        Within `to_thread` it is also true once that call has been cancelled. Inside
+        In a thread of the work it is also true once that call has been cancelled. Inside
         `uninterrupted()` it stays false for as long as that holds the stop back.
         """
         return self._state.is_stopping_for_caller
@@ -67,6 +67,7 @@ class Term:
 
         It holds back the cancel of the job or block that it is in, also from a child task. That
         cancel arrives as the outermost such block exits. It cannot hold back anyone else's cancel.
+        A task that tries to enter during a stop first waits for the blocks of its sibling tasks.
 
         Raises:
             LeadershipLost: The term is ending, and no such block is open around this one.
@@ -109,7 +110,7 @@ class Term:
         return default if value is None else copy.deepcopy(value)
 
     async def to_thread(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
-        """Run `fn(*args, **kwargs)` in a thread, as work that the term waits for.
+        """Run `fn(*args, **kwargs)` in a thread of its own, as work that the term waits for.
 
         A thread cannot be cancelled: a cancellation is raised here once `fn` has returned, and
         the Lease is not released before that. A long `fn` should look at `stopping` as it goes.

@@ -12,7 +12,7 @@ from aioleader._runtime.observers import Observer
 from aioleader._runtime.options import Options
 from aioleader._runtime.process.watchdog import watchdog
 from aioleader._runtime.term_state import TermState
-from aioleader._runtime.work import Work
+from aioleader._runtime.work.scope import Work
 
 
 class TermManager:
@@ -63,7 +63,7 @@ class TermManager:
     def begin(self, begin: m.Begin) -> None:
         checkpoints = Checkpoints(self._saved, self._feed)
         term = self.term = TermState(
-            begin, self._clock, checkpoints, self._on_work_changed, self._work_type
+            self._options, begin, self._clock, checkpoints, self._on_work_changed, self._work_type
         )
         self._enforcer = Enforcer(term, self._options, self._on_overrun)
         for observer in self._observers:
@@ -84,14 +84,12 @@ class TermManager:
         term.end(end)
         if end.lost:
             enforcer.on_lost()
-            term.work.cancel()
             term.checkpoints.fail_all(term.error)
         else:
             enforcer.on_stepping_down()
-            # A second cancel would cut short the cleanup of work that has had one: from a loop
-            # that is closing, or from a task group that cancelled it together with the election.
-            if not self._loop_is_closing():
-                term.work.stop(spare_unwinding=self.stopped_by_cancel)
+            term.work.stop(
+                spare_unwinding=self.stopped_by_cancel, loop_is_closing=self._loop_is_closing()
+            )
         for observer in self._observers:
             if first:
                 observer.ended(term, end.reason)

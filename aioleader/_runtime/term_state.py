@@ -10,10 +10,12 @@ from aioleader._core import messages as m
 from aioleader._core.errors import LeadershipLost, LossReason
 from aioleader._runtime.clock import Clock
 from aioleader._runtime.term import Term
-from aioleader._runtime.work import Work, caller_gave_up
+from aioleader._runtime.work.scope import Work
+from aioleader._runtime.work.threads import caller_gave_up
 
 if TYPE_CHECKING:
     from aioleader._runtime.checkpoints import Checkpoints
+    from aioleader._runtime.options import Options
 
 
 class TermState:
@@ -25,12 +27,14 @@ class TermState:
 
     def __init__(
         self,
+        options: "Options",
         begin: m.Begin,
         clock: Clock,
         checkpoints: "Checkpoints",
         on_work: Callable[[], None],
         work_type: type[Work] = Work,
     ) -> None:
+        self.options = options
         self.token, self.by_proof = begin.token, begin.by_proof
         self.deadline = begin.deadline
         """When the term stops being valid, on `clock`."""
@@ -42,7 +46,8 @@ class TermState:
         self.over = False
         """Set by a loss, and by whoever first finds the deadline passed. Without it, a renewal
         that the loop confirms just then could make the term valid again."""
-        self.work = work_type(self.error, lambda: self.valid, on_work)
+        grace = options.timing.shutdown_grace
+        self.work = work_type(options.name, grace, self.error, lambda: self.valid, on_work)
         self.public = Term(self)
         self._has_refused = False
         self._pid = os.getpid()
@@ -101,6 +106,8 @@ class TermState:
     async def uninterrupted(self) -> AsyncIterator[None]:
         """See `Term.uninterrupted`."""
         if not self.valid or (self.reason and not self.work.uninterrupted_blocks.cover_caller):
+            if self.valid:
+                await self.work.wait_for_busy_siblings()
             await self.refuse()
         async with self.work.uninterrupted():
             yield

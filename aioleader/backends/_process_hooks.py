@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -12,10 +12,9 @@ if TYPE_CHECKING:
 class ProcessHooks:
     """These pass everything straight on. Only `FakeCluster` overrides them."""
 
+    wrap_task: Callable[[Any], Any] | None = None
+    """Applied to the coroutine of every job, and of every task that a job starts."""
+
     def deliver(self, event: m.Event, handle: Callable[[m.Event], None]) -> None:
         """Every event of the candidate passes through here."""
         handle(event)
-
-    def run_job(self, job: Coroutine[Any, Any, None]) -> Awaitable[None]:
-        """Every job is awaited through this."""
-        return job

@@ -16,6 +16,8 @@ class Refusal(StrEnum):
         detail = {"reason": self.value, "message": _MESSAGES[self], "holder": holder}
         if self is Refusal.UNREACHABLE:
             return HTTPException(status.HTTP_502_BAD_GATEWAY, detail)
+        if self is Refusal.LEADERSHIP_LOST:  # Not 503, which service meshes send again.
+            return HTTPException(status.HTTP_500_INTERNAL_SERVER_ERROR, detail)
         return HTTPException(status.HTTP_503_SERVICE_UNAVAILABLE, detail, {"Retry-After": "1"})
 
 

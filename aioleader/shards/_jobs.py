@@ -1,7 +1,7 @@
 """The jobs of shards. Each runs once for each shard, so thousands may fail together."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from functools import partial
 
 import attrs
@@ -12,7 +12,7 @@ from aioleader._core.shards.masks import describe
 from aioleader._runtime.jobs import Job, name_of
 from aioleader._runtime.term import Term
 
-ShardJobFunction = Callable[[int, Term], Awaitable[object]]
+ShardJobFunction = Callable[[int, Term], object]
 
 SUMMARY_PERIOD = 60.0
 """After a traceback, that job's further errors of the same type are only counted for so long."""

@@ -55,7 +55,7 @@ class Shards:
         namespace: str | None = None,
         address: str | None = None,
         shutdown_grace: Duration = 20,
-        exit_on: Literal["overrun", "loss"] | None = None,
+        exit_on: Literal["never", "overrun", "loss"] | None = None,
         handle_sigterm: bool = True,
         fast_failover: bool = False,
     ) -> None:
@@ -143,6 +143,7 @@ class Shards:
 
         It is cancelled when that shard's term ends. One that returns is done for that term. One
         that raises is logged and starts again, after 0.5 s, doubling to 30 s, and costs no shard.
+        A plain `def` gets a thread for each shard, and should return once `term.stopping` is true.
         """
         check_job(fn, "shard", "term")
         self._replica.add_job(fn)
@@ -160,20 +161,25 @@ class Shards:
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator["Shards"]:
-        """Take part in the background. This enters at once, and never cancels its body.
+        """Take part in the background. This enters at once, and no loss cancels its body.
 
-        Leaving stops the work, and passes each shard on as soon as its cleanup has ended.
+        Leaving stops the work, and passes each shard on as soon as its cleanup has ended. So does
+        SIGTERM, which then cancels the body.
 
         Raises:
             ConfigurationError: The backend's settings are wrong, such as its kubeconfig.
+            SystemExit: SIGTERM came; see `handle_sigterm`.
         """
-        async with self._replica.open():
+        async with self._replica.open_until_sigterm():
             yield self
 
     @asynccontextmanager
     async def lifespan(self, app: object = None) -> AsyncIterator[None]:
-        """`running()` as an ASGI lifespan: `FastAPI(lifespan=shards.lifespan)`."""
-        async with self.running():
+        """`running()` as an ASGI lifespan: `FastAPI(lifespan=shards.lifespan)`.
+
+        It leaves SIGTERM to the server.
+        """
+        async with self._replica.open():
             yield
 
 

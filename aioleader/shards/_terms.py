@@ -7,6 +7,7 @@ cancelling, for the grace and for `exit_on` hold for shards without a second cop
 import asyncio
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 from aioleader._core import messages as m
 from aioleader._core.errors import LossReason
@@ -17,7 +18,7 @@ from aioleader._core.shards.member import LEAST_GRACE
 from aioleader._runtime.checkpoints import Checkpoints
 from aioleader._runtime.term import Term
 from aioleader._runtime.term_state import TermState
-from aioleader._runtime.work import Work
+from aioleader._runtime.work.scope import Work
 
 STACKS_SHOWN = 3
 
@@ -37,7 +38,7 @@ class ShardTerm(TermState):
     def __init__(
         self, seat: TermState, begin: m.Begin, checkpoints: Checkpoints, on_work: Callable[[], None]
     ) -> None:
-        super().__init__(begin, seat.clock, checkpoints, on_work)
+        super().__init__(seat.options, begin, seat.clock, checkpoints, on_work)
         self._seat = seat
 
     @property
@@ -54,11 +55,14 @@ class SeatWork(Work):
 
     def __init__(
         self,
+        name: str,
+        grace: float,
         error: Callable[[], Exception],
         valid: Callable[[], bool],
         on_change: Callable[[], None],
     ) -> None:
-        super().__init__(error, valid, on_change)
+        super().__init__(name, grace, error, valid, on_change)
+        self._on_change = on_change
         self._busy: dict[int, Work] = {}
 
     def update(self, shard: int, work: Work) -> None:
@@ -75,13 +79,20 @@ class SeatWork(Work):
     def running(self) -> bool:
         return bool(self._busy)
 
+    @property
+    def runs_off_loop(self) -> bool:
+        return any(work.runs_off_loop for work in list(self._busy.values()))
+
+    def includes(self, task: "asyncio.Task[Any] | None") -> bool:
+        return any(work.includes(task) for work in list(self._busy.values()))
+
     def cancel(self) -> None:
         for work in self._busy.values():
             work.cancel()
 
-    def stop(self, *, spare_unwinding: bool) -> None:
+    def stop(self, *, spare_unwinding: bool = False, loop_is_closing: bool = False) -> None:
         for work in self._busy.values():
-            work.stop(spare_unwinding=spare_unwinding)
+            work.stop(spare_unwinding=spare_unwinding, loop_is_closing=loop_is_closing)
 
     def finish_stop(self) -> None:
         for work in self._busy.values():
@@ -149,7 +160,7 @@ class ShardTerms:
             if stop.lost:
                 term.work.cancel()
             else:
-                term.work.stop(spare_unwinding=False)
+                term.work.stop()
 
     def end_all(self, end: m.End) -> None:
         """The seat's term is ending, and cancels the work itself."""

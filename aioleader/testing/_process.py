@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import deque
-from collections.abc import Awaitable, Callable, Coroutine, Generator
+from collections.abc import Callable, Coroutine, Generator
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -27,6 +27,7 @@ class FakeProcess(ProcessHooks):
         self._kill_candidate = kill_candidate
         self._loop = asyncio.get_running_loop()
         self._held: deque[Callable[[], None]] = deque()
+        self.wrap_task = partial(_Freezable, process=self)
 
     def kill(self) -> None:
         if not self.killed:
@@ -70,12 +71,9 @@ class FakeProcess(ProcessHooks):
         else:
             handle(event)
 
-    def run_job(self, job: Coroutine[Any, Any, None]) -> Awaitable[None]:
-        return _FreezableJob(job, self)
 
-
-class _FreezableJob(Generator[Any, Any, None]):
-    """Stands between a job and its task, and passes on no wake-up while the process is frozen."""
+class _Freezable(Coroutine[Any, Any, Any], Generator[Any, Any, Any]):
+    """Stands between a job's coroutine and its task, and passes on no wake-up during a freeze."""
 
     def __init__(self, job: Coroutine[Any, Any, None], process: FakeProcess) -> None:
         self._job, self._process = job, process
@@ -86,7 +84,7 @@ class _FreezableJob(Generator[Any, Any, None]):
     def __getattr__(self, name: str) -> Any:
         return getattr(self._job, name)  # So that a stack in the log goes on into the job.
 
-    def __await__(self) -> Generator[Any, Any, None]:
+    def __await__(self) -> Generator[Any, Any, Any]:
         return self
 
     def send(self, value: object) -> Any:

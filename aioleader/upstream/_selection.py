@@ -10,7 +10,7 @@ from typing import Generic, TypeVar
 from aioleader._aio import log
 from aioleader._component import cancel_requested
 from aioleader._core.timing import backoff
-from aioleader._runtime.work import Work
+from aioleader._runtime.work.scope import Work
 from aioleader.upstream._types import Upstream, UpstreamLost
 
 U = TypeVar("U", bound=Upstream)
@@ -21,11 +21,15 @@ LONGEST_JOB_PAUSE = 30.0
 class Selection(Generic[U]):
     """Valid until `end`. `on_done` is called once it has ended and all its work has too."""
 
-    def __init__(self, upstream: U, on_done: Callable[[], None]) -> None:
+    def __init__(self, upstream: U, grace: float, on_done: Callable[[], None]) -> None:
         self.upstream = upstream
         self.valid = True
         self.work = Work(
-            partial(UpstreamLost, upstream.name), lambda: self.valid, self._finish_if_idle
+            f"upstream {upstream.name}",
+            grace,
+            partial(UpstreamLost, upstream.name),
+            lambda: self.valid,
+            self._finish_if_idle,
         )
         self._loop = asyncio.get_running_loop()
         self.done: asyncio.Future[None] = self._loop.create_future()
@@ -37,20 +41,20 @@ class Selection(Generic[U]):
     ) -> None:
         # `_run_job` logs and retries each failure. Only a cancel or an exit of the process gets
         # past it, so there is nothing left for the callback to do.
-        self.work.spawn(partial(self._run_job, job), lambda _: None, context)
+        self.work.spawn(partial(self._run_job, job), lambda *_: None, context)
 
-    def end(self, grace: float) -> None:
-        """Cancel the work, and go on cancelling whatever still runs after `grace` seconds."""
+    def end(self) -> None:
+        """Cancel the work, and go on cancelling whatever still runs after the grace."""
         if self.valid:
             self.valid = False
-            self._timer = self._loop.call_later(grace, self._start_recancelling)
+            self._timer = self._loop.call_later(self.work.grace, self._start_recancelling)
             self.work.cancel()
             self._finish_if_idle()
 
     async def _run_job(self, job: Callable[[U], Awaitable[object]]) -> None:
         for failures in itertools.count(1):
             try:
-                await job(self.upstream)
+                await self.work.call(partial(job, self.upstream))
                 return
             except (Exception, asyncio.CancelledError) as error:
                 if isinstance(error, asyncio.CancelledError) and cancel_requested():

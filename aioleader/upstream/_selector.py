@@ -12,7 +12,10 @@ from aioleader._aio import Notifier, Tasks, log, wait_uncancellable
 from aioleader._component import Component, FailureLog, check_count, every
 from aioleader._core.errors import ConfigurationError, UsageError
 from aioleader._core.timing import Duration, seconds
-from aioleader._runtime.callbacks import check_callback, check_job, is_async
+from aioleader._runtime.callbacks import check_callback, check_job, is_async, is_blocking
+from aioleader._runtime.jobs import name_of
+from aioleader._runtime.work.callers import note_calling_application
+from aioleader._runtime.work.hooks import hooks_installed
 from aioleader.upstream._announcer import Announcer
 from aioleader.upstream._cluster import ClusterUpstream, check_member, stay_connected
 from aioleader.upstream._selection import Selection, U
@@ -90,6 +93,11 @@ class UpstreamSelector(Component, Generic[U]):
         after a pause that grows from 1 s to 30 s.
         """
         check_job(fn, "upstream")
+        if is_blocking(fn):
+            raise ConfigurationError(
+                f"the job {name_of(fn)} must be an 'async def', since nothing could tell a thread "
+                "that its upstream is gone"
+            )
         self._jobs.append(fn)
         if self._selection and self._selection.valid:
             self._selection.start_job(fn, self._context)
@@ -105,11 +113,12 @@ class UpstreamSelector(Component, Generic[U]):
         """
         if not self._running:
             raise UsageError("the selector is not running: enter 'async with selector:' first")
+        note_calling_application()
         while not (self._selection and self._selection.valid):
             await self._changed.wait()
             if not self._running:
                 raise UpstreamLost(None)
-        with self._selection.work.block():
+        async with self._selection.work.repeatable_block():
             yield self._selection.upstream
 
     @property
@@ -119,6 +128,7 @@ class UpstreamSelector(Component, Generic[U]):
     async def _start(self, stack: AsyncExitStack) -> None:
         for cluster in self._clusters:
             await stay_connected(cluster, stack)
+        stack.enter_context(hooks_installed())
         stack.callback(self._forget_states)
         tasks = Tasks()
         stack.push_async_callback(tasks.close)
@@ -135,7 +145,7 @@ class UpstreamSelector(Component, Generic[U]):
         self._running = False
         self._changed.notify()
         if selection := self._selection:
-            selection.end(self._grace)
+            selection.end()
             await wait_uncancellable(selection.done)
 
     def _forget_states(self) -> None:
@@ -152,7 +162,7 @@ class UpstreamSelector(Component, Generic[U]):
         states = self.states
         if self._selection:
             if not states[self._selection.upstream.name].connected:
-                self._selection.end(self._grace)
+                self._selection.end()
             return
         # A pick made before all have been tried would favour the fastest.
         all_tried = all(state.connected or state.failures for state in states.values())
@@ -171,7 +181,7 @@ class UpstreamSelector(Component, Generic[U]):
 
     def _elect(self, name: str) -> None:
         log.info("upstream %s is elected", name)
-        self._selection = Selection(self._upstreams[name], self._on_work_ended)
+        self._selection = Selection(self._upstreams[name], self._grace, self._on_work_ended)
         for job in self._jobs:
             self._selection.start_job(job, self._context)
         self._changed.notify()

@@ -47,12 +47,16 @@ def test_a_password_in_an_address_is_refused_and_not_repeated():
     assert "hunter2" not in str(refusal.value)
 
 
-def test_a_sync_job_is_refused():
+def test_a_generator_is_refused_as_a_job():
     def sweep(term):
-        pass
+        yield
 
-    with pytest.raises(ConfigurationError, match="sweep must be an 'async def'"):
-        Election("work").job(sweep)
+    async def async_sweep(term):
+        yield
+
+    for job in (sweep, async_sweep):
+        with pytest.raises(ConfigurationError, match="remove its 'yield'"):
+            Election("work").job(job)
 
 
 def test_leader_has_every_option_of_election():

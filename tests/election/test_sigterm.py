@@ -10,7 +10,8 @@ from aioleader import leader
 
 PRELUDE = """
 import asyncio, functools, multiprocessing, signal, time
-from aioleader import Election, leader
+from aioleader import BackgroundThread, Election, leader
+from aioleader.shards import Shards
 leader = functools.partial(leader, backend="local", lease_duration=600)
 print = functools.partial(print, flush=True)
 
@@ -21,6 +22,11 @@ async def work(name, cleanup=0.1):
     finally:
         await asyncio.sleep(cleanup)
         print(name, "cleaned up")
+
+def election(name, cleanup=0.1):
+    made = Election(name, backend="local", lease_duration=600)
+    made.job(lambda term: work(name, cleanup))
+    return made
 
 leading = asyncio.Barrier(3)
 
@@ -57,6 +63,42 @@ PROGRAMS = {
         election = Election("b", backend="local")
         election.job(lambda term: work("b"))
         await election.run()
+        """,
+    "running": """
+        async with election("b").running():
+            await asyncio.Event().wait()
+        """,
+    "running around a leader()": """
+        async with election("a", 0.5).running(), leader("b"):
+            await work("b")
+        """,
+    "running inside a leader()": """
+        async with leader("a"), election("b").running():
+            await asyncio.Event().wait()
+        """,
+    "running, with a body that waits in lead()": """
+        async with election("b").running() as b, election("a", 0).running() as a:
+            while True:
+                async with a.lead():
+                    await asyncio.Event().wait()
+        """,
+    "running in several tasks": """
+        async def serve(name, cleanup):
+            async with election(name, cleanup).running():
+                await asyncio.Event().wait()
+        await asyncio.gather(serve("a", 0), serve("b", 0.3), serve("c", 0))
+        """,
+    "running, entered by a task that has ended": """
+        running = election("b").running()
+        await asyncio.create_task(running.__aenter__())
+        try:
+            await asyncio.Event().wait()
+        finally:
+            await running.__aexit__(None, None, None)
+        """,
+    "a BackgroundThread": """
+        BackgroundThread(election("a", 0), election("b")).start()
+        time.sleep(600)
         """,
     "an error in the cleanup": """
         while True:
@@ -111,6 +153,34 @@ async def test_sigterm_stops_the_work_releases_and_exits_with_143(program, main)
     await assert_released("a", "b", "c")
 
 
+def test_nested_running_blocks_stop_together_and_their_body_is_cancelled_last(program):
+    process = program("""
+        a, shards = Election("a", backend="local"), Shards("b", 1, backend="local")
+        together = asyncio.Barrier(2)
+        async def job(*_):
+            try:
+                await together.wait()
+                print("both work")
+                await asyncio.Event().wait()
+            finally:
+                await together.wait()  # One after the other, neither cleanup could end.
+                print("cleaned up")
+        a.job(job), shards.job(job)
+        async with a.running(), shards.running():
+            try:
+                await asyncio.Event().wait()
+            finally:
+                async with leader("a", acquire_timeout=0):
+                    print("the body ends after the release")
+        """)
+    process.wait_for("both work")
+    process.signal(signal.SIGTERM)
+    assert process.wait() == 143
+    assert process.stdout.splitlines()[2:] == ["cleaned up"] * 2 + [
+        "the body ends after the release"
+    ]
+
+
 async def test_sigterm_does_not_wait_out_the_grace_for_a_leader_inside_a_scheduled_run(program):
     process = program("""
         election = Election("a", backend="local", shutdown_grace=600)
@@ -161,7 +231,9 @@ def test_the_signal_is_left_to_whoever_has_spoken_for_it(program):
         async with leader("a"):
             assert handler() != signal.SIG_DFL
         assert handler() == signal.SIG_DFL
-        async with leader("a", handle_sigterm=False), Election("b", backend="local").running():
+        async with leader("a", handle_sigterm=False), Election("b", backend="local").lifespan():
+            assert handler() == signal.SIG_DFL
+        async with Election("b", backend="local", handle_sigterm=False).running():
             assert handler() == signal.SIG_DFL
         async def off_main_thread():
             async with leader("a"):

@@ -78,7 +78,7 @@ async def test_exit_on_never_strikes_before_the_deadline(fake, candidate, monkey
         assert term.remaining < exits[-1] < 15 - 0.99
 
 
-async def test_a_block_that_only_looked_cancelled_at_a_stop_is_cancelled_when_the_grace_ends(
+async def test_a_block_that_only_looked_cancelled_at_a_stop_is_cancelled_after_its_timeout(
     candidate, diary
 ):
     async def block():
@@ -97,7 +97,7 @@ async def test_a_block_that_only_looked_cancelled_at_a_stop_is_cancelled_when_th
     await asyncio.sleep(1.5)
     running.cancel()
     await asyncio.wait([running, leading])
-    assert diary.at["block ends"] == 4.5
+    assert diary.at["block ends"].expected == pytest.approx(2, abs=0.11)
 
 
 async def from_backlog():

@@ -469,11 +469,3 @@ def test_bad_input_is_refused_when_it_is_declared(candidate, options, message):
     with pytest.raises(ConfigurationError, match=message):
         a.schedule(**options)(bill)
     assert list(a.report().jobs) == ["taken"]
-
-
-def test_a_sync_function_is_refused(candidate):
-    def sync(run):
-        pass
-
-    with pytest.raises(ConfigurationError, match="async def"):
-        candidate("a").schedule(every=1)(sync)

@@ -1,7 +1,6 @@
 """`term.uninterrupted()`, on virtual time unless a thread is needed."""
 
 import asyncio
-import contextlib
 import threading
 
 import pytest
@@ -106,6 +105,30 @@ async def test_each_child_task_finishes_its_block(candidate, diary, caplog, how)
     assert "raised" not in caplog.text
 
 
+@pytest.mark.parametrize("how", ["task group", "gather"])
+async def test_a_task_that_enters_after_the_stop_does_not_cancel_its_busy_sibling(
+    candidate, diary, caplog, how
+):
+    async def fast(term):
+        while True:
+            await asyncio.sleep(0.3)  # The stop comes here, outside any block.
+            async with term.uninterrupted():
+                assert term.reason is None
+
+    async def job(term):
+        children = [fast(term), batches(diary, "slow")(term)]
+        if how == "gather":
+            await asyncio.gather(*children)
+        async with asyncio.TaskGroup() as group:
+            for child in children:
+                group.create_task(child)
+
+    async with candidate("a", on_started_leading=job).running():
+        await asyncio.sleep(1)
+    assert diary.at == {"slow whole, stopping=False": 5, "slow cancelled": 5}
+    assert "raised" not in caplog.text
+
+
 async def test_it_works_in_a_leader_block_that_is_asked_to_resign(fake, diary):
     asyncio.get_running_loop().call_later(1, ask_to_resign, fake)
     with pytest.raises(LeadershipLost, match="resign"):
@@ -149,27 +172,22 @@ async def test_the_release_waits_for_a_child_task_that_outlives_its_job(fake, ca
     a, b = candidate("a", on_started_leading=job), candidate("b", on_started_leading=diary.job("b"))
     async with a.running(), b.running():
         await asyncio.sleep(10)
-        assert diary.at == {"child whole, stopping=False": 5, "b starts": 5}
+        assert diary.at == {"child whole, stopping=False": 5, "child cancelled": 5, "b starts": 5}
 
 
 @pytest.mark.parametrize(("end", "cancelled_at"), [("loss", 1), ("grace", 4)])
 async def test_a_child_whose_job_does_not_pass_the_cancel_on_gets_its_own(
     fake, candidate, diary, end, cancelled_at
 ):
-    async def child(term):
-        with contextlib.suppress(LeadershipLost):
-            await batches(diary, seconds=100)(term)
-        diary("child ends")
-
     async def job(term):
-        await asyncio.wait([asyncio.create_task(child(term))])
+        await asyncio.wait([asyncio.create_task(batches(diary, "child", 100)(term))])
 
     async with candidate("a", shutdown_grace=3, on_started_leading=job).running():
         await asyncio.sleep(1)
         if end == "loss":
             fake.hand_over("work")
             await asyncio.sleep(20)
-    assert diary.at == {"child ends": cancelled_at}
+    assert diary.at == {"child cancelled": cancelled_at}
 
 
 async def test_a_loss_cancels_a_child_task_only_once(fake, candidate, diary):
@@ -283,9 +301,8 @@ async def test_a_loss_does_not_wait_for_the_job_of_a_bare_child_task(candidate, 
     a, children = candidate("a"), []
 
     async def child(term):
-        with pytest.raises(LeadershipLost):
-            async with term.uninterrupted():
-                await diary.job("child")(term)
+        async with term.uninterrupted():
+            await diary.job("child")(term)
 
     @a.job
     async def parent(term):
@@ -297,7 +314,7 @@ async def test_a_loss_does_not_wait_for_the_job_of_a_bare_child_task(candidate, 
         fake.hand_over("work")
         await asyncio.sleep(0.1)
         assert "child ends" in diary
-    await children[0]
+    assert children[0].cancelled()
 
 
 async def test_lead_inside_a_block_that_holds_back_a_stop_raises_at_once(candidate, diary):

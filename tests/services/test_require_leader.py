@@ -13,11 +13,10 @@ from fastapi.responses import StreamingResponse
 
 from aioleader import Election, Term
 from aioleader.fastapi import require_leader
-from aioleader.fastapi._dependency import after_next_step
 from tests.services.serving import Server, call, refusal, websocket
 from tests.support.waiting import eventually
 
-LOST = (503, "leadership_lost")
+LOST = (500, "leadership_lost")
 
 
 async def pass_on(request, call_next):
@@ -102,7 +101,7 @@ async def test_the_errors_of_a_handler_stay_its_own_and_cost_no_term(join, new_a
 
 
 @pytest.mark.looptime
-@pytest.mark.parametrize("end", ["cut off", "resign"])
+@pytest.mark.parametrize("end", ["cut off", "the grace ends"])
 async def test_an_async_handler_is_cancelled_and_cleans_up_under_the_lease(
     join, fake, new_app, end
 ):
@@ -120,17 +119,18 @@ async def test_an_async_handler_is_cancelled_and_cleans_up_under_the_lease(
 
     requests = asyncio.gather(call(app, "/"), call(app, "/"))
     await asyncio.sleep(1)
-    if end == "resign":
+    if end == "the grace ends":
         await a.resign()
     else:
         fake.cut_off(a)
     assert [refusal(response)[:2] for response in await requests] == [LOST, LOST]
+    assert not any("Retry-After" in response.headers for response in await requests)
     assert holders == ["a", "a"]
     await eventually(lambda: fake.holder("web") == "b")
 
 
 @pytest.mark.looptime
-async def test_a_handler_that_swallows_the_cancel_still_answers_503(join, fake, new_app):
+async def test_a_handler_that_swallows_the_cancel_still_reports_the_loss(join, fake, new_app):
     app = new_app(await join("a"))
 
     @app.get("/")
@@ -162,7 +162,7 @@ async def test_a_cancel_from_the_server_stays_a_cancel_and_frees_the_term(join, 
 async def test_the_lease_is_kept_for_the_thread_pool_and_nothing_new_starts(
     join, fake, new_app, path
 ):
-    a, blocker, seen = await join("a"), Blocker(), []
+    a, blocker, seen = await join("a", shutdown_grace=0), Blocker(), []
 
     async def session():
         try:
@@ -208,8 +208,8 @@ async def test_a_sync_handler_can_stop_itself_with_check(join, fake, new_app):
 
 
 @pytest.mark.looptime
-async def test_a_sync_handler_that_waits_for_a_thread_never_starts(join, new_app):
-    a = await join("a")
+async def test_a_sync_handler_that_is_still_queued_after_the_grace_never_starts(join, new_app):
+    a = await join("a", shutdown_grace=0.5)
     app = new_app(a)
     app.get("/")(lambda: pytest.fail("started after the term"))
     anyio.to_thread.current_default_thread_limiter().total_tokens = 1
@@ -286,22 +286,138 @@ async def test_a_websocket_is_closed_when_the_term_ends_and_then_refused(join, f
     assert await websocket(app, "/") == [("websocket.close", 1013)]
 
 
-@pytest.mark.parametrize("already_woken", [False, True])
-async def test_this_python_still_tells_what_a_task_awaits(already_woken):
-    """`require_leader` reads the private `Task._fut_waiter`. This fails where that has moved."""
-    woken, steps = asyncio.Event(), []
+@pytest.mark.looptime
+async def test_a_resignation_lets_a_request_finish_with_its_tasks_and_be_answered(join, new_app):
+    a, b, seen = await join("a"), await join("b"), []
+    app = new_app(a)
 
-    async def three_steps():
-        await (asyncio.sleep(0) if already_woken else woken.wait())
-        steps.append("second")
-        await asyncio.sleep(0)
-        steps.append("third")
+    async def step(name, seconds):
+        await asyncio.sleep(seconds)
+        seen.append((name, b.is_leader))
 
-    task = asyncio.create_task(three_steps())
-    await asyncio.sleep(0)
-    after_next_step(task, lambda: steps.append("callback"))
-    for _ in range(5):
-        await asyncio.sleep(0)
-    woken.set()
-    await task
-    assert steps == ["second", "callback", "third"]
+    async def session():
+        yield
+        await step("commit", 1)
+
+    @app.post("/", dependencies=[Depends(session), Depends(require_leader(a))])
+    async def handler(tasks: BackgroundTasks):
+        await asyncio.gather(step("fast", 1), step("slow", 5))
+        tasks.add_task(step, "background", 1)
+        return "done"
+
+    request = asyncio.create_task(call(app, "/", "POST"))
+    await asyncio.sleep(0.5)
+    resigning = asyncio.create_task(a.resign())
+    await asyncio.sleep(0.1)
+    assert refusal(await call(app, "/", "POST"))[:2] == (503, "not_leader")
+    await resigning
+    assert (await request).json() == "done"
+    assert seen == [(name, False) for name in ("fast", "slow", "background", "commit")]
+    await b.leading.wait()
+
+
+@pytest.mark.looptime
+@pytest.mark.parametrize("end", ["resign", "loss"])
+async def test_a_post_runs_once_behind_a_proxy_that_retries_503(join, fake, new_app, end):
+    a, b, runs = await join("a"), await join("b"), []
+
+    def app_of(election):
+        async def handler():
+            runs.append(election.identity)
+            await asyncio.sleep(30 if end == "loss" else 2)
+
+        app = new_app(election)
+        app.post("/")(handler)
+        return app
+
+    async def through_proxy():
+        response = await call(app_of(a), "/", "POST")
+        if response.status_code == 503:
+            await b.leading.wait()
+            response = await call(app_of(b), "/", "POST")
+        return response.status_code
+
+    request = asyncio.create_task(through_proxy())
+    await asyncio.sleep(1)
+    await a.resign() if end == "resign" else fake.cut_off(a)
+    assert (await request, runs) == (200 if end == "resign" else 500, ["a"])
+
+
+@pytest.mark.looptime
+async def test_a_route_can_resign_and_answer(join, fake, new_app):
+    a = await join("a")
+    app = new_app(a)
+
+    @app.post("/")
+    async def handler():
+        await a.resign()
+        return "resigned"
+
+    assert (await call(app, "/", "POST")).json() == "resigned"
+    await eventually(lambda: fake.holder("web") is None)
+
+
+@pytest.mark.looptime
+@pytest.mark.parametrize("resign_at", [1, 3], ids=["in the handler", "in the stream"])
+async def test_a_stream_does_not_hold_up_a_resignation_and_its_tasks_stop(join, new_app, resign_at):
+    a, started = await join("a"), []
+    app = new_app(a)
+
+    async def chunks():
+        started.append(asyncio.create_task(asyncio.sleep(1000)))
+        while True:
+            yield "chunk"
+            await asyncio.sleep(1)
+
+    @app.get("/")
+    async def handler():
+        await asyncio.sleep(2)
+        return StreamingResponse(chunks())
+
+    request = asyncio.create_task(call(app, "/"))
+    await asyncio.sleep(resign_at)
+    await asyncio.wait_for(a.resign(), 1.2)
+    assert started[0].cancelled()
+    await asyncio.gather(request, return_exceptions=True)
+
+
+@pytest.mark.looptime
+@pytest.mark.parametrize("answered", [True, False], ids=["after its response", "after a loss"])
+async def test_what_a_route_leaves_running_is_work_only_if_it_was_cut_short(
+    join, fake, new_app, answered
+):
+    a, tasks = await join("a"), []
+    app = new_app(a)
+
+    async def start_another():
+        await asyncio.sleep(2)
+        tasks.append(asyncio.create_task(asyncio.sleep(50)))
+        await asyncio.sleep(50)
+
+    @app.get("/")
+    async def handler():
+        tasks.append(asyncio.create_task(start_another()))
+        await asyncio.sleep(1 if answered else 1000)
+
+    request = asyncio.create_task(call(app, "/"))
+    await asyncio.sleep(3)
+    fake.hand_over("web")
+    await request
+    await asyncio.wait(tasks)
+    assert [task.cancelled() for task in tasks] == [not answered] * 2
+
+
+@pytest.mark.parametrize("start", [asyncio.to_thread, run_in_threadpool])
+async def test_the_lease_is_kept_for_a_thread_that_a_request_starts_under_gather(
+    join, fake, new_app, start
+):
+    a, blocker = await join("a", shutdown_grace=0), Blocker()
+    app = new_app(a)
+
+    @app.get("/")
+    async def handler():
+        await asyncio.gather(start(blocker.run), asyncio.sleep(1000))
+
+    request = asyncio.create_task(call(app, "/"))
+    assert await blocker.outlives_resignation(a, fake)
+    assert refusal(await request)[:2] == LOST

@@ -29,7 +29,7 @@ def term_of(election):
 
 
 def uninterrupted(election):
-    """The dependency that the manual shows."""
+    """A dependency that keeps a block open for the whole request."""
 
     async def hold(term: term_of(election)):
         async with term.uninterrupted():
@@ -73,7 +73,7 @@ async def test_async_and_sync_handlers_share_a_checkpoint_with_the_next_leader(j
 
 @pytest.mark.looptime
 @pytest.mark.parametrize("raises", [False, True])
-async def test_a_resignation_waits_for_a_handlers_block_and_cancels_it_there(join, app, raises):
+async def test_a_resignation_waits_for_a_handler_with_a_block_of_its_own(join, app, raises):
     a, b, seen = await join("a"), await join("b"), []
 
     @app.get("/", dependencies=[Depends(require_leader(a)), session(seen)])
@@ -88,8 +88,9 @@ async def test_a_resignation_waits_for_a_handlers_block_and_cancels_it_there(joi
     request = asyncio.create_task(call(app, "/"))
     await asyncio.sleep(1)
     await a.resign()
-    assert refusal(await request)[:2] == LOST
-    assert (seen, await saved_by_next_leader(b)) == (["closed"], 1)
+    assert (await request).status_code == (409 if raises else 200)
+    assert seen == (["closed"] if raises else ["went on", "closed"])
+    assert await saved_by_next_leader(b) == 1
 
 
 @pytest.mark.looptime
@@ -157,5 +158,5 @@ async def test_a_sync_handler_can_save_after_a_resignation_but_not_after_a_loss(
         fake.hand_over("web")
         await eventually(lambda: not a.is_leader)
         blocker.may_end.set()
-    assert refusal(await request)[:2] == LOST
+    assert (await request).status_code == (200 if end == "resign" else 500)
     assert saved.is_set() == (end == "resign")

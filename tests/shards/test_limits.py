@@ -76,9 +76,10 @@ def test_a_bad_option_is_refused_when_the_shards_are_made(options, message):
 def test_a_job_that_could_never_run_is_refused():
     async def of_an_election(term): ...
 
-    def blocking(shard, term): ...
+    def generator(shard, term):
+        yield
 
-    for job, message in [(of_an_election, r"f\(shard, term\)"), (blocking, "async def")]:
+    for job, message in [(of_an_election, r"f\(shard, term\)"), (generator, "yield")]:
         with pytest.raises(ConfigurationError, match=message):
             Shards(NAME, 4).job(job)
 

@@ -33,7 +33,8 @@ def supervise(name: str, command: Sequence[str], *, rejoin: bool, **options: Any
     """Run `command` while leading, and return the exit status. `options` are `Election`'s."""
     _check_program(command[0])
     candidate = candidate_of(Election(name, **options))
-    candidate.options = attrs.evolve(candidate.options, log_stuck_work=False)
+    # The guard kills a command that will not stop, so this process has no reason to exit.
+    candidate.options = attrs.evolve(candidate.options, log_stuck_work=False, exit_on="never")
     fork_off_init()
     return asyncio.run(_Supervisor(candidate, command, rejoin=rejoin).run())
 

@@ -7,19 +7,44 @@ import threading
 from contextlib import suppress
 from typing import NoReturn
 
-from aioleader._aio import log
+from aioleader._aio import log, start_thread
 from aioleader._runtime.clock import time_awake
+from aioleader._runtime.work import processes
+
+TIME_TO_LOG = 0.2
 
 
 def end_process(message: str, *args: object) -> NoReturn:
     """Log `message` and exit with status 1, from any thread. Nothing can catch this."""
-    try:
-        log.critical(message, *args)
+    logged = threading.Event()
+
+    def say_why() -> None:
+        with suppress(Exception):
+            log.critical(message, *args)
         for stream in (sys.stdout, sys.stderr):
             with suppress(Exception):
                 stream.flush()
+        logged.set()
+
+    try:
+        _kill_children()
+        # The stuck work may hold the log's lock, or have filled the pipe that the log goes to.
+        if start_thread(say_why, "aioleader exit"):
+            logged.wait(TIME_TO_LOG)
+        else:
+            say_why()
+        _kill_children()  # Work that saw its child die may have started another.
     finally:
         os._exit(1)
+
+
+def _kill_children() -> None:
+    """Outside a container they would outlive this process, and work on beside the next leader."""
+    processes.kill_all()
+    if multiprocessing := sys.modules.get("multiprocessing"):
+        with suppress(Exception):
+            for worker in multiprocessing.active_children():  # Such as those of a process pool.
+                worker.kill()
 
 
 class _Backstop:

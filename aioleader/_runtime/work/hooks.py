@@ -1,0 +1,267 @@
+"""The hooks through which we learn that work has started a task, a thread or a child process.
+
+They are in place only while an election runs on the loop. Outside work, each only reads one
+context variable and calls the original.
+
+    loop.create_task                      create_task, ensure_future, gather, shield, task groups
+    loop.run_in_executor                  run_in_executor, asyncio.to_thread
+    loop.subprocess_exec and _shell       create_subprocess_exec and _shell, anyio's processes
+    anyio's run_sync_in_worker_thread     anyio.to_thread, and with it Starlette's thread calls
+
+The loop's methods are replaced on the loop object itself. A task factory would be lost as soon as
+the application set one of its own, as it does to get eager tasks. This way all factories work as
+before, whenever they are set.
+"""
+
+import asyncio
+import concurrent.futures
+import inspect
+import sys
+import threading
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import anyio.abc
+import anyio.to_thread
+
+from aioleader._aio import wait_uncancellable
+from aioleader._runtime.work.callers import Caller, caller_of, is_applications
+from aioleader._runtime.work.pieces import Piece
+from aioleader._runtime.work.processes import ChildProcess
+from aioleader._runtime.work.scope import Work, adopting
+from aioleader._runtime.work.threads import PoolCall, ThreadCall
+
+Function = Callable[..., Any]
+
+_frame = sys._getframe  # noqa: SLF001  A documented function.
+_lock = threading.Lock()
+_installed: dict[Hashable, tuple[int, Callable[[], bool]]] = {}
+"""For each hooked method, the number of its users, and how to put the original back."""
+
+
+@contextmanager
+def hooks_installed() -> Iterator[None]:
+    """Hook the running loop and anyio, until the last such block has been left."""
+    loop = asyncio.get_running_loop()
+    anyio.to_thread.current_default_thread_limiter()  # This makes anyio load its backend.
+    with ExitStack() as stack:
+        stack.enter_context(_hooked(loop, "create_task", _create_task))
+        stack.enter_context(_hooked(loop, "run_in_executor", _run_in_executor))
+        stack.enter_context(_hooked(loop, "subprocess_exec", _start_subprocess))
+        stack.enter_context(_hooked(loop, "subprocess_shell", _start_subprocess))
+        for backend in anyio.abc.AsyncBackend.__subclasses__():
+            if "asyncio" in backend.__module__:
+                stack.enter_context(_hooked(backend, "run_sync_in_worker_thread", _run_in_anyio))
+        yield
+
+
+@contextmanager
+def _hooked(target: object, name: str, make_hook: Callable[[Function], Function]) -> Iterator[None]:
+    key = (target, name)
+    with _lock:
+        users, undo = _installed.get(key) or (0, _replace(target, name, make_hook))
+        _installed[key] = (users + 1, undo)
+    try:
+        yield
+    finally:
+        with _lock:
+            users, undo = _installed.pop(key)
+            if users > 1 or not undo():
+                _installed[key] = (users - 1, undo)
+
+
+def _replace(
+    target: object, name: str, make_hook: Callable[[Function], Function]
+) -> Callable[[], bool]:
+    """Returns a function that undoes this, unless someone else has wrapped our hook meanwhile."""
+    before, hook = vars(target).get(name), make_hook(getattr(target, name))
+    installed = staticmethod(hook) if inspect.isclass(target) else hook
+    setattr(target, name, installed)
+
+    def undo() -> bool:
+        if vars(target).get(name) is not installed:
+            return False
+        if before is None:
+            delattr(target, name)
+        else:
+            setattr(target, name, before)
+        return True
+
+    return undo
+
+
+def _owners(frame: Any) -> list[tuple[Work, Piece | None]]:
+    """The work that a new thread call or process belongs to, each with the piece that starts it.
+
+    Unlike a task, these count also when a library starts them, as Django does for each query of an
+    async job. They are part of what the calling task is doing.
+    """
+    scopes = adopting.get()
+    if not scopes or caller_of(frame) is Caller.PLUMBING:
+        return []
+    found = [(work, *work.parent_within(scope)) for work, scope in scopes]
+    return [(work, parent) for work, belongs, parent in found if belongs]
+
+
+# Tasks.
+
+
+def _create_task(original: Function) -> Function:
+    current_scopes = adopting.get
+
+    def create_task(coro: Any, **options: Any) -> Any:
+        if not (scopes := current_scopes()):
+            return original(coro, **options) if options else original(coro)
+        if options and (context := options.get("context")) is not None:
+            scopes = context.get(adopting, ())  # An empty context means that it is not work.
+        caller = caller_of(_frame(1))
+        is_shielded = caller is Caller.APPLICATION_UNDER_SHIELD
+        if not (caller is Caller.APPLICATION or is_shielded or _is_work_callback(caller, coro)):
+            token = adopting.set(())  # The task copies this, so what it starts is no work either.
+            try:
+                return original(coro, **options)
+            finally:
+                adopting.reset(token)
+        create = partial(original, **options) if options else original
+        for work, scope in scopes:
+            belongs, parent = work.parent_within(scope)
+            if belongs:
+                create = partial(work.adopt_task, create, scope, parent, is_shielded)
+        return create(coro)
+
+    return create_task
+
+
+def _is_work_callback(caller: Caller, coroutine: object) -> bool:
+    """`run_coroutine_threadsafe` and `call_soon(create_task, ...)` leave no trace of who asked."""
+    return caller is Caller.LOOP and is_applications(coroutine)
+
+
+# Threads and pools.
+
+
+def _run_in_executor(original: Function) -> Function:
+    def run_in_executor(executor: Any, func: Function, *args: Any) -> Any:
+        if not (owners := _owners(_frame(1))):
+            return original(executor, func, *args)
+        if executor is not None and type(executor) is not concurrent.futures.ThreadPoolExecutor:
+            return original(_WatchedExecutor(executor, owners), func, *args)
+        if inspect.iscoroutinefunction(func):
+            return original(executor, func, *args)  # The loop may refuse this mistake.
+        calls = [work.thread_call(parent, caller=None) for work, parent in owners]
+        for call in calls:
+            func = partial(call.run, func)
+        try:
+            return _stand_in(original(executor, func, *args), calls)
+        except BaseException:
+            _give_up(calls)
+            raise
+
+    return run_in_executor
+
+
+def _stand_in(actual: "asyncio.Future[Any]", calls: list[ThreadCall]) -> "asyncio.Future[Any]":
+    """A future for the caller to cancel. `actual` stays pending while its thread runs, so that a
+    loop on virtual time waits for that thread."""
+    given = actual.get_loop().create_future()
+
+    def on_result(_: object) -> None:
+        _give_up(calls)
+        if actual.cancelled():
+            given.cancel()
+        elif (error := actual.exception()) and not given.done():
+            given.set_exception(error)
+        elif not given.done():
+            given.set_result(actual.result())
+
+    def on_given_done(_: object) -> None:
+        _give_up(calls)
+        if calls[-1].future.cancelled():
+            actual.cancel()
+
+    actual.add_done_callback(on_result)
+    given.add_done_callback(on_given_done)
+    return given
+
+
+def _give_up(calls: list[ThreadCall]) -> None:
+    for call in reversed(calls):
+        call.interrupt()
+
+
+class _WatchedExecutor:
+    """For a pool that may pickle its calls, which therefore cannot be wrapped."""
+
+    def __init__(self, executor: Any, owners: list[tuple[Work, Piece | None]]) -> None:
+        self._executor, self._owners = executor, owners
+
+    def submit(self, function: Function, *args: Any) -> Any:
+        future = self._executor.submit(function, *args)
+        for work, parent in self._owners:
+            work.add_call(PoolCall(future), parent)
+        return future
+
+
+def _run_in_anyio(original: Function) -> Function:
+    async def run_sync_in_worker_thread(func: Function, *args: Any, **options: Any) -> Any:
+        owners, caller = _owners(_frame(1)), asyncio.current_task()
+        if not owners:
+            return await original(func, *args, **options)
+        calls = [work.thread_call(parent, caller) for work, parent in owners]
+        for call in calls:
+            func = partial(call.run, func)
+        try:
+            return await original(func, *args, **options)
+        except asyncio.CancelledError:
+            _give_up(calls)
+            # Older versions of anyio abandon the thread at our cancel. FastAPI would then close
+            # a request's database session while its sync handler is still using it.
+            by_us = any(work.is_cancelled for work, _ in owners)
+            if by_us and calls[0].runs_off_loop and not options.get("abandon_on_cancel"):
+                await wait_uncancellable(asyncio.wrap_future(calls[0].future))
+            raise
+        finally:
+            _give_up(calls)
+
+    return run_sync_in_worker_thread
+
+
+# Child processes.
+
+
+def _start_subprocess(original: Function) -> Function:
+    async def start_subprocess(protocol_factory: Function, *args: Any, **options: Any) -> Any:
+        if not _owners(_frame(1)):
+            return await original(protocol_factory, *args, **options)
+        watcher = _ExitWatcher(protocol_factory)
+        transport, _ = await original(watcher.make_protocol, *args, **options)
+        if transport.get_returncode() is None:
+            owners = _owners(_frame(1))  # Afresh, since the loop has turned meanwhile.
+            watcher.children = [work.add_process(transport, parent) for work, parent in owners]
+        return transport, watcher.protocol
+
+    return start_subprocess
+
+
+class _ExitWatcher:
+    """Stands in for a subprocess's protocol, to hear of the exit."""
+
+    def __init__(self, protocol_factory: Function) -> None:
+        self._factory = protocol_factory
+        self.children: list[ChildProcess] = []
+
+    def make_protocol(self) -> "_ExitWatcher":
+        self.protocol = self._factory()
+        return self
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.protocol, name)
+
+    def process_exited(self) -> None:
+        try:
+            self.protocol.process_exited()
+        finally:
+            for child in self.children:
+                child.on_exit()

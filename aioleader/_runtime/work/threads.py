@@ -1,0 +1,98 @@
+"""Calls that work makes in a thread or a pool. They cannot be cancelled, so they are waited for."""
+
+import asyncio
+import concurrent.futures
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, TypeVar
+
+from aioleader._runtime.stacks import thread_stack
+from aioleader._runtime.work.pieces import Piece
+
+T = TypeVar("T")
+
+# This is no context variable. On free-threaded Python a new thread inherits those, so the threads
+# of a pool that first started inside some call would seem to be inside it for ever.
+_running = threading.local()
+
+
+def caller_gave_up() -> bool:
+    """In a thread that work has started: whether its result is no longer wanted."""
+    call: ThreadCall | None = getattr(_running, "call", None)
+    return bool(call and call.is_unwanted)
+
+
+class PoolCall(Piece):
+    """A call that an executor has taken, perhaps to another process. `future` is the executor's."""
+
+    def __init__(self, future: concurrent.futures.Future[Any]) -> None:
+        self.future = future
+
+    def when_done(self, callback: Callable[[], None]) -> None:
+        """Call `callback` on this loop once the call has returned, or can no longer start."""
+        loop = asyncio.get_running_loop()
+
+        def on_any_thread(_: object) -> None:
+            with suppress(RuntimeError):  # The loop has been closed.
+                loop.call_soon_threadsafe(callback)
+
+        self.future.add_done_callback(on_any_thread)
+
+    @property
+    def runs_off_loop(self) -> bool:
+        return self.future.running()
+
+    def interrupt(self) -> None:
+        """If the call is still queued, it never starts."""
+        self.future.cancel()
+
+    def stack(self) -> str:
+        return "  (a call in an executor)"
+
+
+class ThreadCall(PoolCall):
+    """A call for a thread of this process, which has to go through `run`.
+
+    Args:
+        error: Makes the exception for a call that may no longer start.
+        may_start: Asked in the thread, as the call may have been queued until after the term.
+        caller: The task whose cancellation means that the result is no longer wanted.
+    """
+
+    def __init__(
+        self,
+        error: Callable[[], Exception],
+        may_start: Callable[[], bool],
+        caller: "asyncio.Task[Any] | None",
+    ) -> None:
+        super().__init__(concurrent.futures.Future())
+        self._error, self._may_start = error, may_start
+        self._caller, self._cancelling = caller, caller.cancelling() if caller else 0
+        self._interrupted = False
+        self._thread: int | None = None
+
+    @property
+    def is_unwanted(self) -> bool:
+        caller = self._caller
+        return self._interrupted or bool(caller and caller.cancelling() > self._cancelling)
+
+    def run(self, function: Callable[..., T], *args: object) -> T:
+        if not self.future.set_running_or_notify_cancel():
+            raise self._error()
+        outer = getattr(_running, "call", None)
+        self._thread, _running.call = threading.get_ident(), self
+        try:
+            if not self._may_start():
+                raise self._error()
+            return function(*args)
+        finally:
+            _running.call = outer
+            self.future.set_result(None)
+
+    def interrupt(self) -> None:
+        self._interrupted = True
+        super().interrupt()
+
+    def stack(self) -> str:
+        return thread_stack(self._thread)

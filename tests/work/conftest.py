@@ -1,0 +1,3 @@
+from tests.election.conftest import candidate, diary, fake, suspend
+
+__all__ = ["candidate", "diary", "fake", "suspend"]
