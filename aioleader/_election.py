@@ -44,7 +44,8 @@ class Election:
         identity: This replica's name in the Lease. Default: the pod or host name, `_` and a
             random suffix that differs in each process.
         backend: Where the Lease is kept: a backend, or `"kubernetes"`, `"local"` or
-            `"standalone"`. Default: `AIOLEADER_BACKEND`, else Kubernetes in a pod, else local.
+            `"standalone"`. Default: `AIOLEADER_BACKEND`, else Kubernetes in a pod, else local;
+            but a deployed service, such as a container, must name one.
         namespace: The Lease's namespace. Default: the backend's.
         address: A URL at which others reach this replica while it leads.
         shutdown_grace: How long the Lease is renewed for work that is cleaning up after a

@@ -27,7 +27,7 @@ from aioleader._runtime.stacks import thread_stack
 from aioleader._runtime.term_state import TermState
 
 # Shares of the margin, counted back from the expiry.
-CANCEL_AGAIN, EXIT, BACKSTOP = 0.2, 0.15, 0.1
+CANCEL_AGAIN, LAST_CANCELS, EXIT, BACKSTOP = 0.2, 0.175, 0.15, 0.1
 # How late the loop may be before the watchdog calls it blocked.
 LOOP_SLACK = 0.1
 TIME_TO_UNWIND = 0.5
@@ -81,6 +81,8 @@ class Enforcer:
         self._at(term.expiry, self._overrun)
         self._at(term.before_expiry(CANCEL_AGAIN), term.work.start_recancelling)
         if self._options.exit_on != "never":
+            # Work that swallows only a few cancels is not worth the whole process.
+            self._at(term.before_expiry(LAST_CANCELS), term.work.cut_cleanup_short)
             at = term.before_expiry(EXIT)
             self._exit_at(at if self._is_strict else max(at, now + TIME_TO_UNWIND))
         if now < term.before_expiry(CANCEL_AGAIN):

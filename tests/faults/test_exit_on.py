@@ -11,10 +11,12 @@ WIDE = timings(9, 3, 1)
 
 
 @pytest.mark.parametrize(
-    "mishaps", [["block"], ["fork", "hold_gil"]], ids=["time.sleep", "the GIL, after a fork"]
+    ("exit_on", "mishaps"),
+    [(None, ["block"]), ("overrun", ["fork", "hold_gil"])],
+    ids=["by default, in time.sleep", "with overrun, holding the GIL after a fork"],
 )
-def test_overrun_ends_a_stuck_process_before_another_leads(fleet, mishaps):
-    leader, follower = fleet.elect(WIDE, exit_on="overrun")
+def test_a_stuck_process_ends_before_another_leads(fleet, exit_on, mishaps):
+    leader, follower = fleet.elect(WIDE, exit_on=exit_on)
     leader.order(*mishaps)
     follower.wait_for("start")
     assert leader.process.returncode == 1

@@ -61,8 +61,8 @@ def test_a_frozen_leader_knows_on_waking_that_it_lost_and_leaves_its_successor_a
     follower.wait_for_renewals()
 
 
-def test_a_leader_with_a_blocked_loop_is_succeeded_and_logs_the_blocking_line(fleet):
-    leader, follower = fleet.elect(BRIEF)
+def test_a_blocked_leader_that_may_not_exit_is_succeeded_and_logs_the_blocking_line(fleet):
+    leader, follower = fleet.elect(BRIEF, exit_on="never")
     leader.order("block")
     successor = follower.wait_for("start")
     leader.process.wait_for(r"time\.sleep\(TICK\)")

@@ -8,6 +8,7 @@ The JSON has the options of the election, and
 """
 
 import asyncio
+import contextvars
 import json
 import logging
 import os
@@ -83,7 +84,8 @@ async def freeze_while_saving(term, cursor):
         else:
             note("saved", token=term.token, detail=cursor)
 
-    accepted = asyncio.create_task(save("before"))  # A task of its own, which no loss cancels.
+    # With an empty context the task is no work, so the loss does not cancel it.
+    accepted = asyncio.create_task(save("before"), context=contextvars.Context())
     await asyncio.sleep(0)
     note("froze", detail=cursor)
     signal.raise_signal(signal.SIGSTOP)

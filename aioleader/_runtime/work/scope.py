@@ -147,7 +147,7 @@ class Work:
         self._stopper.force(list(self._pieces))
 
     def cut_cleanup_short(self, turns: int = 100) -> None:
-        """For `FakeCluster.kill`: cancel at each turn, so that no `await` in a cleanup completes.
+        """Cancel at each turn of the loop, so that no `await` in a cleanup completes.
 
         Only for so many turns: virtual time stands still meanwhile, and some work waits for it.
         """
