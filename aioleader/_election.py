@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Literal, NoReturn, TypeVar, overload
 from aioleader._core.errors import ConfigurationError, UsageError
 from aioleader._core.names import check_successor
 from aioleader._core.preference import Preference
+from aioleader._core.shards.names import check_own_lease_name
 from aioleader._core.timing import Duration, Timing, seconds
 from aioleader._runtime.callbacks import check_callback, check_job, is_async
 from aioleader._runtime.candidate import Candidate
@@ -35,7 +36,8 @@ class Election:
     """One candidate for the Lease `name`. Making one does no I/O and needs no event loop.
 
     Args:
-        name: The Lease's name. Replicas that give the same name compete.
+        name: The Lease's name. Replicas that give the same name compete. The names of shards'
+            seats and checkpoints, such as `mail.seat-0`, are refused.
         lease_duration: How long others wait for a holder that has gone silent. Whole seconds,
             at least `renew_deadline` + 1. Default 15.
         renew_deadline: How long a term lasts without a confirmed renewal. More than 1.2 times
@@ -102,7 +104,7 @@ class Election:
         if eligible is not None:
             check_callback("eligible", eligible)
         options = Options(
-            name=name,
+            name=check_own_lease_name(name),
             timing=Timing.checked(lease_duration, renew_deadline, retry_period, shutdown_grace),
             identity=identity,
             backend=backend,

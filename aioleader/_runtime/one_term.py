@@ -104,7 +104,7 @@ async def _wait_for_term(candidate: Candidate, driver: Driver, timeout: float | 
             await candidate.changed.until(is_decided)
     if candidate.term or candidate.finished or candidate.refusal:
         return await candidate.next_term(give_up_if_refused=True)
-    why = driver.campaign.error or _why_not_free(driver)
+    why = driver.campaign.error or driver.interference_error or _why_not_free(driver)
     if candidate.eligibility and not candidate.eligibility.answer:
         why = f"this replica is not eligible: {candidate.eligibility.why_not}"
     raise TimeoutError(f"did not get the Lease {driver.options.name!r} within {timeout:g} s: {why}")
