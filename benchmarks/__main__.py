@@ -20,6 +20,7 @@ PARTS = {
     part.__name__: part
     for part in (
         footprint.imports,
+        footprint.tasks,
         handover.handover,
         handover.takeover,
         handover.cancellation,

@@ -2,7 +2,7 @@
 
 from statistics import median
 
-UNITS = {"ms": 1e3, "s": 1, "MB": 1e-6, "": 1}
+UNITS = {"µs": 1e6, "ms": 1e3, "s": 1, "MB": 1e-6, "": 1}
 
 
 def figure(values, unit=""):

@@ -27,6 +27,12 @@ def many(arena, trials, runs=((OURS, 1000, 120), (OURS, 100, 20), (FLOOR, 1000, 
     return samples
 
 
+def tasks(arena, trials):
+    with program("tasks", arena.kubeconfig(OURS, "tasks"), arena.new_lease(), trials) as process:
+        samples = json.loads(process.wait_for("^{", 60 + 20 * trials).text)
+    return {f"tasks/{key}": values for key, values in samples.items()}
+
+
 def imports(arena, trials):
     timed = "import time; t = time.perf_counter(); import {}; print(time.perf_counter() - t)"
     programs = {

@@ -48,6 +48,7 @@ def rows(samples):
         many,
         slow,
         overload,
+        tasks,
         jobs,
         crash_pods,
         crash_local,
@@ -113,6 +114,20 @@ def overload(s):
     result = f"{kept:,}: {kept / best:.0%} of {best:,}"
     title = f"{count:,} elections, which is too many: terms kept"
     yield title, result, "at least 80% of the best", kept >= 0.8 * best
+
+
+def tasks(s):
+    cases = {
+        "one_by_one": "One task",
+        "all_at_once": "One of 20,000 tasks",
+        "thread_calls": "A thread call",
+    }
+    for loop in ("asyncio", "uvloop"):
+        for case, title in cases.items():
+            key = f"tasks/{case}/{loop}"
+            for where, limit in (("outside", 1.1), ("inside", 2)):
+                row = f"{title} {where} work on {loop}, against no election"
+                yield s.ratio(row, f"{key}/{where}", f"{key}/no election", "µs", limit)
 
 
 def jobs(s):

@@ -127,6 +127,8 @@ def _create_task(original: Function) -> Function:
         create = partial(original, **options) if options else original
         for work, scope in scopes:
             belongs, parent = work.parent_within(scope)
+            if belongs and len(scopes) == 1:  # The usual case, in one step less.
+                return work.adopt_task(create, scope, parent, is_shielded, coro)
             if belongs:
                 create = partial(work.adopt_task, create, scope, parent, is_shielded)
         return create(coro)

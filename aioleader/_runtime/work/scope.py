@@ -56,7 +56,10 @@ class Work:
         self._tree = Tree(on_change, self._stop_leftovers)
         self._pieces, self._stopper = self._tree.running, self._tree.stopper
         self.uninterrupted_blocks = UninterruptedBlocks(self._stopper)
-        self._by_task: dict[object, TaskPiece] = {}  # The innermost piece that each task is in.
+        self._by_task: dict[object, TaskPiece] = {}
+        self._blocks: dict[object, Scope] = {}  # The innermost that each task is in.
+        # Made once and not for each task, which would keep the garbage collector busy.
+        self._on_task_done, self._no_context = self._end_task, contextvars.Context()
         self._starting: TaskPiece | None = None
         """The piece whose task is being made. An eager task takes its first step meanwhile."""
 
@@ -77,7 +80,7 @@ class Work:
 
     def includes(self, task: "asyncio.Task[Any] | None") -> bool:
         """Whether `task`, which the loop is running now, is part of it. Any thread may ask."""
-        return task in self._by_task or self._starting is not None
+        return task in self._by_task or task in self._blocks or self._starting is not None
 
     @property
     def encloses_caller(self) -> bool:
@@ -99,7 +102,7 @@ class Work:
         return next((scope for work, scope in scopes if work is self and scope.is_in_tree), None)
 
     def _piece_of(self, task: "asyncio.Task[Any] | None") -> TaskPiece | None:
-        piece = self._by_task.get(task)
+        piece = self._blocks.get(task) or self._by_task.get(task)
         if piece is None and task and self._starting and not hasattr(self._starting, "task"):
             piece = self._by_task[task] = self._starting
             piece.task = task
@@ -184,7 +187,7 @@ class Work:
         if not is_root:
             scope.cancelled_above = scope.cancelling_on_entry
         enclosing, adopters = _enclosing.get(), adopting.get()
-        self._by_task[task] = scope
+        outer_block, self._blocks[task] = self._blocks.get(task), scope
         self._tree.add(scope, outer_piece or self._scope_among(enclosing))
         self._enter(scope)
         self.uninterrupted_blocks.extend_to(scope)
@@ -211,9 +214,9 @@ class Work:
         finally:
             _enclosing.set(enclosing)
             adopting.set(adopters)
-            self._by_task.pop(task, None)
-            if outer_piece and not outer_piece.ended:
-                self._by_task[task] = outer_piece
+            self._blocks.pop(task, None)
+            if outer_block and not outer_block.ended:
+                self._blocks[task] = outer_block
             self._tree.end(scope, failed=failed)
 
     @asynccontextmanager
@@ -247,7 +250,7 @@ class Work:
             try:
                 on_end(error, scope)
             finally:
-                self._end_task(scope, failed=error is not None)
+                self._end_task(task, failed=error is not None)
 
         scope, context = Scope(is_root=True), context.copy()
         scope.wrap = wrap
@@ -273,7 +276,7 @@ class Work:
                 self._tree.move(
                     scope, None
                 )  # What it leaves behind outlasts a later try's failure.
-            self._end_task(scope, failed=failed)
+            self._end_task(task, failed=failed)
 
         caller = self._piece_around_caller()
         for earlier in list(caller.children or ()) if caller else []:
@@ -342,7 +345,7 @@ class Work:
     def parent_within(self, scope: Scope) -> tuple[bool, Piece | None]:
         """Whether what the caller starts now is part of this work, and if so whose child it is."""
         task = asyncio.current_task()
-        if piece := self._by_task.get(task) or self._piece_of(task):
+        if piece := self._piece_of(task):
             return True, piece
         # The caller is a callback, or a task that was made without `create_task`.
         is_over = not self.running and (self.is_cancelled or not self._valid())
@@ -371,8 +374,8 @@ class Work:
             raise
         finally:
             self._starting = outer
-        self._by_task.setdefault(task, piece)
-        task.add_done_callback(partial(self._end_task, piece))
+        self._by_task[task] = piece
+        task.add_done_callback(self._on_task_done, context=self._no_context)
         if piece.stage:
             # On Python 3.11, `wait_for` drops a cancel if its task has finished, which over a
             # queue with a backlog it always has. Forced work gets no new task, which ends that.
@@ -408,13 +411,13 @@ class Work:
                     continue
                 if isinstance(piece, ChildProcess):
                     piece.forget()
-                elif isinstance(piece, TaskPiece) and self._by_task.get(piece.task) is piece:
+                elif isinstance(piece, TaskPiece):
                     del self._by_task[piece.task]
                 self._tree.end(piece)
 
-    def _end_task(self, piece: TaskPiece, _: object = None, *, failed: bool = False) -> None:
-        self._by_task.pop(piece.task, None)
-        self._tree.end(piece, failed=failed)
+    def _end_task(self, task: "asyncio.Task[Any]", *, failed: bool = False) -> None:
+        if piece := self._by_task.pop(task, None):  # Else it was disowned.
+            self._tree.end(piece, failed=failed)
 
 
 def _failure_of(task: "asyncio.Task[None]", *, cancelled_by_us: bool) -> BaseException | None:
