@@ -12,6 +12,7 @@ import attrs
 from aioleader._aio import Shared, import_off_loop
 from aioleader._core.errors import ConfigurationError
 from aioleader._core.names import check_label, check_namespace
+from aioleader._core.shards.names import CHECKPOINT_LABEL
 from aioleader._pod import pod_name
 from aioleader.backends._base import Backend, Provider
 
@@ -141,8 +142,6 @@ def _labels(labels: Mapping[str, str] | None) -> Json:
         raise ConfigurationError(f"labels={labels!r} must be a mapping, such as {{'app': 'web'}}")
     for key, value in labels.items():
         check_label(key, value)
-    from aioleader._core.shards.names import CHECKPOINT_LABEL  # `import aioleader` loads no shards.
-
     if CHECKPOINT_LABEL in labels:  # On a seat, it would hide that member's claims from the others.
         raise ConfigurationError(
             f"labels= cannot have {CHECKPOINT_LABEL!r}, by which aioleader tells the checkpoints "

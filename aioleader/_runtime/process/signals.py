@@ -13,7 +13,7 @@ import attrs
 
 from aioleader._aio import Notifier, log
 from aioleader._core.errors import LeadershipLost, LossReason
-from aioleader._runtime.work.scope import caller_is_work
+from aioleader._runtime.work.context import caller_is_work
 
 STATUS = 128 + signal.SIGTERM
 

@@ -28,9 +28,10 @@ import anyio.to_thread
 
 from aioleader._aio import wait_uncancellable
 from aioleader._runtime.work.callers import Caller, caller_of, is_applications
+from aioleader._runtime.work.context import adopting
 from aioleader._runtime.work.pieces import Piece
 from aioleader._runtime.work.processes import ChildProcess
-from aioleader._runtime.work.scope import Work, adopting
+from aioleader._runtime.work.scope import Work
 from aioleader._runtime.work.threads import PoolCall, ThreadCall
 
 Function = Callable[..., Any]

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 from aioleader._aio import OwnThread, log, wait_uncancellable
 from aioleader._core.errors import UsageError
 from aioleader._runtime.work.callers import is_applications
+from aioleader._runtime.work.context import Scopes, adopting, enclosing
 from aioleader._runtime.work.pieces import Piece, Scope, Stage, TaskPiece
 from aioleader._runtime.work.processes import ChildProcess
 from aioleader._runtime.work.threads import PoolCall, ThreadCall
@@ -17,19 +18,6 @@ from aioleader._runtime.work.tree import Tree, descendants, stacks, until_gone
 from aioleader._runtime.work.uninterrupted import UninterruptedBlocks
 
 T = TypeVar("T")
-
-Scopes = tuple[tuple["Work", Scope], ...]
-"""For each `Work` that some code is inside, the innermost scope around it."""
-
-_enclosing: contextvars.ContextVar[Scopes] = contextvars.ContextVar("aioleader_work", default=())
-adopting: contextvars.ContextVar[Scopes] = contextvars.ContextVar("aioleader_adopting", default=())
-"""The scopes to which the caller's new tasks, threads and processes belong. It is the same as
-`_enclosing`, except that it is empty in a library's own tasks."""
-
-
-def caller_is_work() -> bool:
-    """Whether the caller is inside some term's job or block, or a task started by one."""
-    return any(work.encloses_caller for work, _ in _enclosing.get())
 
 
 class Work:
@@ -96,7 +84,7 @@ class Work:
         with suppress(RuntimeError):  # The caller is a thread with no loop.
             if piece := self._piece_of(asyncio.current_task()):
                 return piece
-        return self._scope_among(_enclosing.get())
+        return self._scope_among(enclosing.get())
 
     def _scope_among(self, scopes: Scopes) -> Scope | None:
         return next((scope for work, scope in scopes if work is self and scope.is_in_tree), None)
@@ -186,9 +174,9 @@ class Work:
         scope.task, scope.cancelling_on_entry = task, task.cancelling()
         if not is_root:
             scope.cancelled_above = scope.cancelling_on_entry
-        enclosing, adopters = _enclosing.get(), adopting.get()
+        outer_scopes, adopters = enclosing.get(), adopting.get()
         outer_block, self._blocks[task] = self._blocks.get(task), scope
-        self._tree.add(scope, outer_piece or self._scope_among(enclosing))
+        self._tree.add(scope, outer_piece or self._scope_among(outer_scopes))
         self._enter(scope)
         self.uninterrupted_blocks.extend_to(scope)
         failed = True
@@ -212,7 +200,7 @@ class Work:
                 raise self._error()
             failed = False
         finally:
-            _enclosing.set(enclosing)
+            enclosing.set(outer_scopes)
             adopting.set(adopters)
             self._blocks.pop(task, None)
             if outer_block and not outer_block.ended:
@@ -255,7 +243,7 @@ class Work:
         scope, context = Scope(is_root=True), context.copy()
         scope.wrap = wrap
         # The election may have been entered inside other work, of which its jobs are no part.
-        context.run(_enclosing.set, ())
+        context.run(enclosing.set, ())
         context.run(adopting.set, ())
         self._start(scope, run(), context, parent=None).add_done_callback(done)
 
@@ -305,7 +293,7 @@ class Work:
     def _enter(self, scope: Scope) -> None:
         if outer := self._scope_among(adopting.get()):
             scope.wrap = outer.wrap
-        for variable in (_enclosing, adopting):
+        for variable in (enclosing, adopting):
             others = [each for each in variable.get() if each[0] is not self and each[0].running]
             variable.set((*others, (self, scope)))
 

@@ -1,0 +1,21 @@
+"""Which work the running code is inside. Tasks and threads inherit that with their context."""
+
+from contextvars import ContextVar
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from aioleader._runtime.work.pieces import Scope
+    from aioleader._runtime.work.scope import Work
+
+Scopes = tuple[tuple["Work", "Scope"], ...]
+"""For each `Work` that some code is inside, the innermost scope around it."""
+
+enclosing: ContextVar[Scopes] = ContextVar("aioleader_work", default=())
+adopting: ContextVar[Scopes] = ContextVar("aioleader_adopting", default=())
+"""The scopes to which the caller's new tasks, threads and processes belong. It is the same as
+`enclosing`, except that it is empty in a library's own tasks."""
+
+
+def caller_is_work() -> bool:
+    """Whether the caller is inside some term's job or block, or a task started by one."""
+    return any(work.encloses_caller for work, _ in enclosing.get())
