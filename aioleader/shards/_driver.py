@@ -32,6 +32,8 @@ class Leases:
     """All the Leases of some shards. Each store opens on first use, and closes with `stack`."""
 
     directory: Directory
+    """Of the table and the seats."""
+    checkpoints: Directory
     _open: Callable[[str], AbstractAsyncContextManager[Store]]
     _stack: AsyncExitStack
     _stores: dict[str, Store] = attrs.Factory(dict)
@@ -113,6 +115,8 @@ class ShardDriver(BaseDriver):
         self.leases.directory.rewatch(silent_for)
 
     async def _perform(self, request: m.Request, need: Need) -> Result:
+        if isinstance(request, sm.ListCheckpoints):
+            return await self.leases.checkpoints.list(timeout=self.options.timing.renew_deadline)
         if request.route is None:
             return await self._list()
         try:

@@ -1,6 +1,7 @@
 """The log of one replica's shards: its seat, what it starts and stops, and why it waits."""
 
 import logging
+from math import inf
 
 from aioleader._component import FailureLog
 from aioleader._core import messages as m
@@ -31,6 +32,7 @@ class ShardLog(DriverLog):
         self._waiting: str | None = None
         self._table_is_wiped = False
         self._fence: sm.SeatFenced | None = None
+        self._warned_at: dict[type, float] = {}
         count, place = self._member.options.count, driver.leases.directory.place
         self._say(logging.INFO, "sharing %d shards as %s, in %s", count, driver.identity, place)
 
@@ -74,12 +76,31 @@ class ShardLog(DriverLog):
                 )
             case sm.SeatFenced() if notice != self._fence:
                 self._log_fence(notice)
-            case sm.CheckpointsLost(shard):
+            case sm.CheckpointsPutBack((shard, count), is_latest=True):
                 message = (
-                    "the checkpoint Lease of shard %d was deleted, restored or edited; its owner "
-                    "puts its own values back"
+                    "the checkpoint Lease of shard %d of %d was deleted, restored or edited; put "
+                    "its values back"
                 )
-                self._say(logging.WARNING, message, shard)
+                self._say(self._level_of(notice), message, shard, count)
+            case sm.CheckpointsPutBack((shard, count)):
+                message = (
+                    "the checkpoint Lease of shard %d of %d was deleted, and its last owner has "
+                    "not put it back; restored a copy that may be out of date"
+                )
+                self._say(logging.WARNING, message, shard, count)
+            case sm.CheckFailed(None, error):
+                self._say(self._level_of(notice), "cannot list the checkpoint Leases: %s", error)
+            case sm.CheckFailed((shard, count), error):
+                message = "cannot check or put back the checkpoint Lease of shard %d of %d: %s"
+                self._say(self._level_of(notice), message, shard, count, error)
+
+    def _level_of(self, notice: m.ShardNotice) -> int:
+        """One warning a minute for each kind, since a clean-up may strike thousands of shards."""
+        now, kind = self._driver.clock.now(), type(notice)
+        if now < self._warned_at.get(kind, -inf) + 60:
+            return logging.INFO
+        self._warned_at[kind] = now
+        return logging.WARNING
 
     def stepped(self) -> None:
         self._log_failures()

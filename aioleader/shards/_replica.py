@@ -66,8 +66,10 @@ class Replica(Participant[ShardDriver]):
         options, identity = self._options_on(provider), self.identity
         names, namespace = self.shard_options.names, options.namespace
         directory = provider.open_directory(names.watched, namespace, identity)
+        checkpoints = provider.open_directory(names.checkpoints, namespace, identity)
         leases = Leases(
             await stack.enter_async_context(directory),
+            await stack.enter_async_context(checkpoints),
             lambda name: provider.open_lease(name, namespace, identity),
             stack,
         )

@@ -13,8 +13,8 @@ def why_waiting(member: Member, now: float) -> str | None:
     seats, table = overview.seats, overview.table
     if overview.unreadable is Unreadable.NEWER:
         return (
-            f"the Lease {options.names.table} is from a newer aioleader: upgrade it here, or "
-            "delete that Lease if no newer replica runs"
+            f"the Lease {options.names.table} is from a newer aioleader: upgrade it here, or stop "
+            "the newer replicas, after which this one replaces that table"
         )
     if now < seats.wipe_ends_at:
         return (

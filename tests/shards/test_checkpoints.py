@@ -5,6 +5,7 @@ import asyncio
 import pytest
 
 from aioleader import BackendError, ConfigurationError, LeadershipLost, LossReason
+from aioleader._core.directory import NameFilter
 from tests.faults.probes import logged
 from tests.shards.team import NAME, forever
 
@@ -130,13 +131,61 @@ async def test_an_owner_puts_back_the_values_of_a_deleted_checkpoint_lease(team,
         assert [await term.load("old"), await term.load("new")] == [1, 2]
 
 
-async def test_another_count_has_checkpoints_of_its_own(team):
+async def test_a_change_of_count_is_refused_with_its_remedies_and_going_back_loses_nothing(team):
     async with team:
-        for count, finds in [(2, None), (3, None), (2, 2)]:
-            a = await team.join("a", count)
-            assert await a.owned[1].load("count") == finds
-            await a.owned[1].save("count", count)
-            await team.stop(a)
+        a = await team.join("a", 2)
+        await a.owned[1].save("k", 1)
+        await team.stop(a)
+        b = await team.join("b", 3)
+        for call in (b.owned[0].load, b.owned[0].save):
+            remedies = "back to count=2.*work.checkpoint-0-of-3 --set.*work --clear other-counts"
+            with pytest.raises(ConfigurationError, match=remedies):
+                await call("k", 2)
+        await team.stop(b)
+        assert await (await team.join("c", 2)).owned[1].load("k") == 1
+
+
+async def count_terms(shard, term):
+    await term.save("terms", await term.load("terms", 0) + 1)
+    await forever()
+
+
+@pytest.mark.parametrize("stops", [0, 1, 3])
+@pytest.mark.parametrize("deleted", ["checkpoint", ""], ids=["the checkpoints", "all"])
+async def test_no_cursor_goes_back_when_leases_are_deleted_and_members_stop_at_once(
+    team, caplog, deleted, stops
+):
+    async with team:
+        members = [await team.join(who, 12, count_terms) for who in "abc"]
+        await asyncio.sleep(1)
+        for name in team.fake._provider._leases.records("default", NameFilter()):
+            if deleted in name:
+                team.lease(name).delete()
+        await asyncio.gather(*map(team.stop, members[:stops]))
+        await asyncio.sleep(1)
+        members.append(await team.join("newcomer", 12, count_terms))
+        await asyncio.sleep(20)
+        terms = {shard: term for each in members for shard, term in each.owned.items()}
+        assert [await terms[n].load("terms") for n in range(12)] == [
+            len(team.of(n)) for n in range(12)
+        ]
+    warnings = [each for each in logged(caplog, "checkpoint Lease") if each.levelname == "WARNING"]
+    assert 1 <= len(warnings) <= 3
+
+
+async def test_the_next_owner_warns_that_its_copy_of_a_dead_owners_checkpoints_may_be_old(
+    team, fake, caplog
+):
+    async with team:
+        a, b = await team.join("a", 2), await team.join("b", 2)
+        await b.owned[1].save("k", 1)
+        await a.owned[0].load("k")
+        await b.owned[1].save("k", 2)
+        fake.kill(b)
+        team.lease(CHECKPOINT).delete()
+        await asyncio.sleep(16)
+        assert await a.owned[1].load("k") == 1
+        assert "shard 1 of 2" in logged(caplog, "may be out of date")[0].getMessage()
 
 
 async def test_a_checkpoint_lease_that_the_server_refuses_costs_no_shard(team, monkeypatch):

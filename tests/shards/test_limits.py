@@ -152,20 +152,20 @@ async def test_many_moves_leave_nothing_behind(fake):
         for _ in range(rounds):
             async with b.running():
                 await asyncio.sleep(1)
-                assert len(b.owned) == 8
+                assert len(b.owned) == 4
             await asyncio.sleep(1)
         await asyncio.sleep(70)  # Cancelled timers stay in the loop until they are due.
         gc.collect()
         return Counter(map(type, gc.get_objects()))
 
     tasks = asyncio.all_tasks()
-    a, b = (Shards(NAME, 16, backend=fake, identity=who, settle=0) for who in "ab")
+    a, b = (Shards(NAME, 8, backend=fake, identity=who, settle=0) for who in "ab")
     a.job(b.job(job))
     async with a.running():
         await asyncio.sleep(1)
         before = await objects_after(1)
         grown = await objects_after(20) - before
-        # The watchdog's thread may still hold on to one past run.
+        # The watchdog's thread may still hold on to one past run, with its copy of each shard.
         assert not [kind for kind in grown if "aioleader" in str(kind) and grown[kind] >= 15]
     assert asyncio.all_tasks() == tasks
 

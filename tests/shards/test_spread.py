@@ -223,18 +223,17 @@ async def test_a_deleted_or_garbled_table_is_put_back_and_no_work_stops(team, ca
         assert logged(caplog, "putting it back")
 
 
-async def test_a_table_of_a_newer_release_is_left_alone(team):
+async def test_a_table_of_a_newer_version_that_no_member_reads_is_replaced(team):
     async with team:
         a = await team.join("a")
         team.edit(TABLE, table='{"v":2}')
-        await asyncio.sleep(20)
+        await asyncio.sleep(14)
         assert (a.owned, team.lease(TABLE).record.table) == ({}, '{"v":2}')
         assert "newer aioleader" in a.report().waiting_reason
         late = await team.join("late")
         assert "newer aioleader" in late.report().waiting_reason
-        team.lease(TABLE).delete()
         await asyncio.sleep(1)
-        assert team.split == {"a": 2, "late": 2}
+        assert (team.split, a.report().waiting_reason) == ({"a": 2, "late": 2}, None)
 
 
 async def test_nobody_takes_the_shards_of_a_member_that_missed_its_seats_deletion(team, fake):

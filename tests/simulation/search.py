@@ -7,7 +7,7 @@ import attrs
 
 from tests.simulation.families import family_of
 from tests.simulation.history import History
-from tests.simulation.limits import Limit, Violation
+from tests.simulation.limits import Violation
 
 TRACE_LINES = 40
 
@@ -60,7 +60,7 @@ class Summary:
                     for name in self.by_family
                 ),
                 "Harm that was excused, by the limit in docs/guarantees.md that allows it:",
-                *(f"{self.excused[limit]:9}  {limit}" for limit in Limit if self.excused[limit]),
+                *(f"{self.excused[limit]:9}  {limit}" for limit in sorted(self.excused, key=str)),
                 "Checks that were skipped, each with the limit that kept it from applying:",
                 *(f"{number:9}  {check} ({limit})" for check, limit, number in skipped),
             ]

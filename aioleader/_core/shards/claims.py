@@ -96,13 +96,17 @@ class Claims:
                 actions.append(StartShards(ready, token=version))
         return actions
 
-    def next_claim(self, wanted: int) -> int | None:
+    def next_claim(self, wanted: int, unchecked: int, after_wipe: bool) -> int | None:
         """What to claim from now on, if that is new.
+
+        Shard 12: the claims on `unchecked` stay. A wipe has removed them, so they are then made
+        anew, in case the write-backs take longer than everyone waits.
 
         One change is in flight at a time. Else a shard could be dropped and claimed again, and the
         confirmation of the old claim be taken for that of the new one.
         """
         mask = (wanted & ~self._spent) | self.running | self.stopping  # Shard 4.
+        mask |= unchecked if after_wipe else unchecked & self._asked
         if self._asked != self._confirmed or mask == self._asked:
             return None
         self._asked = mask

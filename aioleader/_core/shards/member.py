@@ -11,7 +11,7 @@ parts that own the state. Comments name the rules of docs/protocol.md.
     Claims            what the seat claims, and what runs       shards 2 to 4, and 9
     Overview, Seats   what the table and the seats show         shards 3, 5, 6 and 10
     Upkeep, plan      lists, fences, and writes of the table    shards 5 to 8
-    AllCheckpoints    the shards' saves                         shard 11
+    AllCheckpoints    the shards' saves, and their write-backs  shards 11 to 13
 """
 
 from itertools import islice
@@ -57,7 +57,6 @@ class SeatTerm:
     entry: Entry
     """What the table should say of this member."""
     claims: Claims
-    checkpoints: AllCheckpoints
     settles_at: float
     grace_ends_at: float = inf
     """Set once the seat is being given up."""
@@ -80,7 +79,9 @@ class Member:
             seed,
             lambda seed, route: Campaign(identity, address, timing, seed, route),
         )
-        self._upkeep = Upkeep(options.names, self.overview, timing, jitter=seed % 1000 / 1000)
+        jitter = seed % 1000 / 1000
+        self._upkeep = Upkeep(options.names, self.overview, timing, jitter)
+        self._checkpoints = AllCheckpoints(options.names, options.count, timing, jitter)
         self._process: ProcessId | None = None
         self._stopped = False
         # These two last for one step.
@@ -108,7 +109,8 @@ class Member:
 
     @property
     def finished(self) -> bool:
-        return self._stopped and (self.campaign is None or self.campaign.finished)
+        has_left = self._stopped and (self.campaign is None or self.campaign.finished)
+        return has_left and not self._checkpoints.is_checking
 
     @property
     def error(self) -> BackendError | None:
@@ -116,7 +118,7 @@ class Member:
 
     def saved(self, shard: int) -> Saved:
         """What `shard` has saved, once a `Load` has been confirmed."""
-        return self.term.checkpoints.saved(shard) if self.term else Saved()
+        return self._checkpoints.saved(shard)
 
     def owned(self, now: float) -> dict[int, int]:
         """Who works on which shards, by seat, as far as is known. Any thread may ask."""
@@ -154,9 +156,11 @@ class Member:
                 self._route(event)
             case sm.ShardsEnded():
                 self._on_shards_ended(event)
-            case sm.UseCheckpoints(shard, call):
+            case m.WorkEnded():
+                self._on_work_ended()
+            case sm.UseCheckpoints():
                 if self.term:  # Else it has just been lost, which answers every call.
-                    self._use_checkpoints(self.term, shard, call)
+                    self._use_checkpoints(self.term, event)
             case m.Died(process):
                 self.overview.seats.on_death(process)
             case m.Tick():
@@ -176,8 +180,8 @@ class Member:
                 self._process = process
             case m.StepDown(LossReason.STOPPED):
                 self._stopped = True
-            case m.WorkEnded():
-                self.term = None
+                round_trip = self.campaign.round_trip if self.campaign else 0.0
+                self._checkpoints.on_stopped(self._now.time, round_trip)
 
     def _route(self, event: m.Answered | m.Queued | m.Leaving) -> None:
         request, route, now = event.request, event.request.route, self._now.time
@@ -193,10 +197,10 @@ class Member:
                 listed = isinstance(event.result, Listing)
                 if listed and self.term and isinstance(request, m.ListLeases):
                     self.term.claims.on_listed(request.after_claim)
-        elif self.term:
-            for action in self.term.checkpoints.route(event, now):
+        else:
+            for action in self._checkpoints.route(event, now):
                 self._actions.append(action)
-                if isinstance(action, sm.StopShards):
+                if isinstance(action, sm.StopShards) and self.term:
                     self.term.claims.stop(action.mask, now)
 
     # The seat.
@@ -214,6 +218,7 @@ class Member:
                     self.term.claims.on_confirmed(note.shards.mask, version)
                 case m.End(lost=True):
                     self.term = None
+                    self._checkpoints.on_seat_lost(self._now.time)
                 case m.End() if self.term:
                     # The seat's `End` stops the work of all, and its grace is the campaign's.
                     self.term.claims.stop(ALL, now=inf)
@@ -232,11 +237,19 @@ class Member:
             duration=self._timing.lease_duration,
             count=self.options.count,
         )
-        options, timing = self.options, self._timing
-        checkpoints = AllCheckpoints(options.names, options.count, timing)
-        claims = Claims(max(timing.shutdown_grace, LEAST_GRACE))
-        settles_at = self._now.time + options.settle
-        self.term = SeatTerm(entry, claims, checkpoints, settles_at)
+        claims = Claims(max(self._timing.shutdown_grace, LEAST_GRACE))
+        self.term = SeatTerm(entry, claims, settles_at=self._now.time + self.options.settle)
+
+    def _on_work_ended(self) -> None:
+        """Shard 12: the seat's release hands all shards on, so it waits for their checks. The
+        runner repeats this event after each step, until the campaign has been told."""
+        if self.term:
+            # `ShardsEnded` for the last of them comes only in the next turn of the loop.
+            self.term.claims.on_ended(ALL)
+            self._checkpoints.on_ended((1 << self.options.count) - 1, self._now.time)
+        if not (self.term and self._checkpoints.is_checking):
+            self.term = None
+            self._tell_campaign(m.WorkEnded())
 
     def _find_seat(self) -> None:
         if self._seating.move_if_needed(self._now.time):
@@ -261,8 +274,9 @@ class Member:
         if claims.waits:
             for action in claims.start(wanted, self.overview.seats.taken(seat, term.entry, now)):
                 self._actions.append(action)
-                term.checkpoints.on_started(action)
-        if (mask := claims.next_claim(wanted)) is not None:
+                self._checkpoints.on_started(action)
+        after_wipe = now < self.overview.seats.wipe_ends_at
+        if (mask := claims.next_claim(wanted, self._checkpoints.unchecked, after_wipe)) is not None:
             self._tell_campaign(m.ClaimShards(ShardSet(count, mask)))
 
     def _update_entry(self, term: SeatTerm) -> None:
@@ -276,15 +290,16 @@ class Member:
     def _on_shards_ended(self, ended: sm.ShardsEnded) -> None:
         if self.term and self.term.entry.token == ended.seat_token:
             self.term.claims.on_ended(ended.mask)
-            self.term.checkpoints.on_ended(ended.mask)
+            self._checkpoints.on_ended(ended.mask, self._now.time)
 
-    def _use_checkpoints(self, term: SeatTerm, shard: int, call: m.Save | m.Load) -> None:
+    def _use_checkpoints(self, term: SeatTerm, use: sm.UseCheckpoints) -> None:
+        shard, call = use.shard, use.call
         grace_is_over = term.claims.stuck >> shard & 1 or self._now.time >= term.grace_ends_at
         if isinstance(call, m.Save) and grace_is_over:  # Save 4.
             reason = LossReason.STOPPED if term.entry.leaving else LossReason.MOVED
             self._actions.append(sm.CheckpointSettled(shard, call, LeadershipLost(reason)))
         else:
-            self._actions += term.checkpoints.use(shard, call, self._now.time)
+            self._actions += self._checkpoints.use(use, self._now.time)
 
     # Deciding what to do next, at the end of every step.
 
@@ -293,15 +308,19 @@ class Member:
         if not self._stopped:
             self._find_seat()
         term, seat = self.term, self.seat
+        self._checkpoints.on_wipe(now, self.overview.wipe_ends_at)
+        self._actions += self._checkpoints.send(now)
         times = [seats.wipe_ends_at if now < seats.wipe_ends_at else inf]
         if term and seat is not None:
             self._follow_table(term, seat)
             self._update_entry(term)
-            self._actions += term.checkpoints.send(now)
             self._actions += self._upkeep.act(OwnSeat(seat, term.entry, term.claims), self._now)
             times += [inf if term.entry.settled else term.settles_at, term.claims.wake_at]
-            times += [term.checkpoints.wake_at, self._upkeep.wake_at]
-        elif not self._stopped and self.role is Role.FOLLOWER:  # Else it might fence its own work.
-            self._actions += self._upkeep.act(None, self._now)
             times.append(self._upkeep.wake_at)
+        elif self.role is Role.OUSTED or not self._stopped:
+            # While its lost work still runs, a process must not fence its own seat. But it does
+            # put a deleted table back, since nothing else tells a newcomer to wait for that work.
+            self._actions += self._upkeep.act(None, self._now, self.role is Role.FOLLOWER)
+            times.append(self._upkeep.wake_at)
+        times.append(self._checkpoints.wake_at)
         self.wake_at = min(*times, self.campaign.wake_at if self.campaign else inf)

@@ -1,10 +1,13 @@
 """The events and actions of a `Member`, beyond those of its seat's campaign."""
 
+from collections.abc import Mapping
+
 import attrs
 
 from aioleader._core import messages as m
-from aioleader._core.errors import AioleaderError, LossReason
+from aioleader._core.errors import AioleaderError, BackendError, LossReason
 from aioleader._core.record import Record
+from aioleader._core.shards.names import Shard
 
 
 @attrs.frozen
@@ -31,6 +34,14 @@ class UseCheckpoints(m.ShardEvent):
 
     shard: int
     call: m.Save | m.Load
+
+
+@attrs.frozen(kw_only=True)
+class ListCheckpoints(m.Request):
+    """List the checkpoint Leases of all counts."""
+
+    versions: Mapping[Shard, int] = attrs.field(repr=False)
+    """Of the sender's copies when it asked. A copy that has changed since may be the newer."""
 
 
 @attrs.frozen
@@ -79,7 +90,18 @@ class CheckpointSettled(m.ShardNotice):
 
 
 @attrs.frozen
-class CheckpointsLost(m.ShardNotice):
-    """The checkpoint Lease of `shard` was deleted, or showed older values than before."""
+class CheckpointsPutBack(m.ShardNotice):
+    """The checkpoint Lease of `shard` was deleted or showed older values, and has ours again."""
 
-    shard: int
+    shard: Shard
+    is_latest: bool
+    """Whether this process was their last owner. Else it had them from a list."""
+
+
+@attrs.frozen
+class CheckFailed(m.ShardNotice):
+    """The checkpoint Lease of `shard` could not be read or put back; with `None`, the list of all
+    of them failed. It is tried again later."""
+
+    shard: Shard | None
+    error: BackendError

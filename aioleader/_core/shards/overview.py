@@ -8,7 +8,7 @@ from aioleader._core.record import Record
 from aioleader._core.shards.names import LeaseNames
 from aioleader._core.shards.plan import follows_the_rules, replanned
 from aioleader._core.shards.seats import Seats
-from aioleader._core.shards.table import Entry, Table, Unreadable, read_table
+from aioleader._core.shards.table import Entry, Table, Unreadable, format_of_newer, read_table
 from aioleader._core.timing import Instant, Timing
 from aioleader._core.view import View
 
@@ -26,11 +26,32 @@ class Overview:
         self._names, self._timing = names, timing
         self._in_doubt = True  # A request has shown, or may have caused, a change that we missed.
         self._unrest_since = inf  # Since when the seats and the table have disagreed.
+        self._newer_format = 0  # Of the Lease's table, if that is newer than we can read.
+        self._newer_since = inf
 
     @property
     def table_record(self) -> Record:
         """What a write of the table is conditional on."""
         return self._table_view.record or Record()
+
+    @property
+    def table_writable_at(self) -> float:
+        """Shard 5: a table in a newer format is replaced once no seat's holder can read it.
+
+        It may be the only trace of a member whose seat was deleted, and who still works. So it
+        also stands for a lease duration from our first sight of it.
+        """
+        if self.unreadable is not Unreadable.NEWER:
+            return -inf
+        notes = (record.current_seat_note for record in self.seats.held.values())
+        if any(note is None or note.table_format >= self._newer_format for note in notes):
+            return inf
+        return self._newer_since + self._timing.lease_duration
+
+    @property
+    def wipe_ends_at(self) -> float:
+        """A lease duration after the last deletion or reset of the table or a seat."""
+        return max(self._table_view.wipe_ends_at, self.seats.wipe_ends_at)
 
     @property
     def members(self) -> Mapping[int, Entry]:
@@ -64,6 +85,9 @@ class Overview:
             self.unreadable = Unreadable.GARBLED
         elif last is None or last.table != record.table:
             table = read_table(record.table)
+            if table is Unreadable.NEWER:
+                self._newer_format = format_of_newer(record.table)
+                self._newer_since = self._newer_since if self.unreadable is table else now
             if isinstance(table, Unreadable):
                 self.unreadable = table
             elif follows_the_rules(table):

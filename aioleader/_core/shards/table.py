@@ -14,11 +14,10 @@ from typing import Any
 import attrs
 from attrs.validators import in_, instance_of
 
-from aioleader._core.record import Json, ShardSet
+from aioleader._core.record import TABLE_FORMAT, Json, ShardSet
 from aioleader._core.shards.names import MOST_SEATS, MOST_SHARDS
 from aioleader._core.timing import INT32_MAX
 
-FORMAT = 1
 NOBODY = 0xFF
 
 
@@ -112,14 +111,19 @@ def table_text(table: Table) -> str:
         | {key: getattr(entry, field) for key, field in _ENTRY_KEYS.items()}
         for seat, entry in table.members.items()
     }
-    fields = table.unknown | {"v": FORMAT, "members": members, "owners": table.owners.hex()}
+    fields = table.unknown | {"v": TABLE_FORMAT, "members": members, "owners": table.owners.hex()}
     return _compact(fields | {"crc": _checksum(fields)})
+
+
+def format_of_newer(text: str) -> int:
+    """The format of a table that `read_table` found to be newer."""
+    return int(json.loads(text)["v"])
 
 
 def read_table(text: str) -> Table | Unreadable:
     try:
         fields = json.loads(text)
-        if type(fields["v"]) is int and fields["v"] > FORMAT:
+        if type(fields["v"]) is int and fields["v"] > TABLE_FORMAT:
             return Unreadable.NEWER
         # A hand's edit fails here, so nobody acts on a made-up member or an uneven split.
         checksum = fields.pop("crc")

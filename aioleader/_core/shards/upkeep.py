@@ -20,7 +20,7 @@ from aioleader._core.shards.names import LeaseNames
 from aioleader._core.shards.overview import Overview
 from aioleader._core.shards.plan import replanned
 from aioleader._core.shards.seats import Fate
-from aioleader._core.shards.table import Entry, Table, Unreadable, table_text
+from aioleader._core.shards.table import Entry, Table, table_text
 from aioleader._core.store import Purpose
 from aioleader._core.timing import Instant, Timing, backoff
 from aioleader._core.writes import released
@@ -87,14 +87,15 @@ class Upkeep:
         pause = backoff(self._setbacks, self._turn / 4, self._longest_pause)
         self._pause_until = now + pause * (1 - self._jitter / 2)
 
-    def act(self, own: OwnSeat | None, now: Instant) -> list[m.Action]:
+    def act(self, own: OwnSeat | None, now: Instant, may_fence: bool = True) -> list[m.Action]:
         overview, retries = self._overview, self.retries
         if self._failed_write and now.time >= self._pause_until:
             self._doubt_unless_explained(self._failed_write)
         # After a failure, a list finds out when it is over.
         must_list = retries.failures.error or (own and own.claims.needs_list)
         list_at = -inf if must_list else overview.schedule_list(now.time)
-        write_at = inf if overview.listed_at == -inf else self._schedule_write(own, now.time)
+        has_listed = overview.listed_at > -inf
+        write_at = self._schedule_write(own, now.time, may_fence) if has_listed else inf
         if write_at > now.time:
             self._write_error = None
         write_at = max(write_at, self._pause_until)
@@ -112,7 +113,7 @@ class Upkeep:
         if now.time >= list_at:
             after_claim = own.claims.version if own else 0
             return [m.ListLeases(sightings=overview.sightings, after_claim=after_claim, **common)]
-        if fence := self._due_fence(now.time):
+        if may_fence and (fence := self._due_fence(now.time)):
             self._chores_since = -inf  # Whoever fences also strikes, without waiting again.
             record = released(self._seats.held[fence.seat], now.wall)
             route = self._route_to(self._names.seat(fence.seat))
@@ -131,11 +132,14 @@ class Upkeep:
         if any((record.uid, record.version) == condition for record in known):
             self._overview.doubt()
 
-    def _schedule_write(self, own: OwnSeat | None, now: float) -> float:
+    def _schedule_write(self, own: OwnSeat | None, now: float, may_fence: bool) -> float:
         """Returns when to write. The first call that finds a chore starts the wait for our turn."""
         seats, overview = self._seats, self._overview
-        due = list(seats.free_at.values())
-        if overview.unreadable is not Unreadable.NEWER:
+        due = list(seats.free_at.values()) if may_fence else []
+        writable_at = overview.table_writable_at
+        if now < writable_at:
+            due.append(writable_at)
+        else:
             if own and self._changes_own_entry(own.seat, own.entry, now):
                 return -inf
             due += map(seats.struck_at, seats.gone)

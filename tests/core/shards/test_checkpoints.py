@@ -4,6 +4,8 @@ from aioleader._core.errors import BackendError, LeadershipLost
 from aioleader._core.shards import messages as sm
 from tests.simulation.shards.stage import Stage
 
+FORBIDDEN = BackendError("403", status=403, refused=True)
+
 
 def saver(**options):
     stage = Stage()
@@ -14,7 +16,7 @@ def saver(**options):
 
 def test_the_next_owner_loads_what_the_last_one_saved():
     stage, _ = saver()
-    assert stage.join("b").load(3) == {"x": 1}
+    assert stage.join("b").load(3) == stage.stored(3) == {"x": 1}
 
 
 def test_no_save_of_the_last_owner_lands_after_a_load():
@@ -94,7 +96,7 @@ def test_the_owner_writes_its_own_copy_over_a_deletion_and_warns():
     stage.checkpoints(3).delete()
     a.save_to(3, "y")
     assert stage.stored(3) == {"x": 1, "y": 2}
-    assert a.did(sm.CheckpointsLost) == [sm.CheckpointsLost(3)]
+    assert a.did(sm.CheckpointsPutBack) == [sm.CheckpointsPutBack((3, 4), is_latest=True)]
 
 
 def test_a_save_that_meets_a_conflict_is_sent_again():
@@ -115,9 +117,39 @@ def test_saves_work_during_a_cleanup_until_the_grace_ends():
     assert isinstance(a.did(sm.CheckpointSettled)[-1].error, LeadershipLost)
 
 
-def test_a_save_that_the_server_refuses_raises_and_costs_no_shard():
+def test_a_load_and_a_save_wait_out_the_403_of_a_server_that_is_starting():
     stage, a = saver()
-    refusal = BackendError("403", status=403, refused=True)
+    a.link.error = FORBIDDEN
+    stage.after(5, a.link.heal)
+    a.save_to(3)
+    a.load(2)
+    stage.wait(7)
+    assert [each.error for each in a.did(sm.CheckpointSettled)] == [None] * 3
+    assert stage.stored(3) == {"x": 2}
+
+
+def test_a_first_load_waits_out_a_403_for_its_list():
+    stage, _ = saver()
+    b = stage.join("b")
+    b.link.error = FORBIDDEN
+    stage.after(5, b.link.heal)
+    b.load(3)
+    stage.wait(7)
+    assert b.last_error() is None
+
+
+def test_a_403_that_lasts_for_a_renew_deadline_raises_and_costs_no_shard():
+    stage, a = saver()
+    stage.checkpoints(3).write = lambda *_: FORBIDDEN
+    a.save_to(3)
+    stage.wait(12)
+    assert a.did(sm.CheckpointSettled)[-1].error is FORBIDDEN
+    assert a.shards == {0, 1, 2, 3}
+
+
+def test_a_save_that_the_server_finds_invalid_raises_at_once_and_costs_no_shard():
+    stage, a = saver()
+    refusal = BackendError("422", status=422, refused=True)
     stage.checkpoints(3).write = lambda *_: refusal
     a.save_to(3)
     assert a.did(sm.CheckpointSettled)[-1].error is refusal

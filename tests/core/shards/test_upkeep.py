@@ -51,12 +51,68 @@ def test_an_uneven_table_is_put_back_even_with_a_valid_checksum():
     assert (a.shards, b.shards) == ({0, 1}, {2, 3})
 
 
-def test_a_table_of_a_newer_format_is_left_alone_and_gives_no_shard():
+def upgraded_table(table_format=2):
+    """A member of a later version has joined two of this one, and has written its own format."""
     stage, a, b = pair()
+    newer = stage.start("newer")
+    newer.table_format = table_format
+    stage.wait()
     stage.edit(stage.store.table, table='{"v":2}')
-    stage.wait(5)
+    return stage, a, b, newer
+
+
+def test_a_table_of_a_newer_format_is_left_alone_and_gives_no_shard():
+    stage, a, b, _ = upgraded_table()
+    stage.wait(60)
     assert stage.store.table.record.table == '{"v":2}'
     assert not a.shards | b.shards
+
+
+def test_a_newer_table_is_replaced_as_soon_as_the_last_member_that_reads_it_has_left():
+    stage, a, b, newer = upgraded_table(table_format=3)
+    stage.wait(60)
+    newer.stop()
+    stage.wait()
+    assert (len(a.shards), a.shards | b.shards) == (2, {0, 1, 2, 3})
+
+
+def test_a_newer_table_is_replaced_once_its_dead_reader_is_fenced():
+    stage, a, b, newer = upgraded_table()
+    stage.wait(60)
+    newer.exit()
+    stage.wait(16)
+    assert a.shards | b.shards == {0, 1, 2, 3}
+
+
+def test_a_newer_table_stays_while_a_seat_does_not_say_what_it_claims():
+    stage, _, _, newer = upgraded_table(table_format=1)
+    stage.wait(10)
+    newer.exit()
+    stage.edit(newer.seat, seat_note=None)
+    stage.wait(10)
+    assert stage.store.table.record.table == '{"v":2}'
+
+
+def test_a_newcomer_waits_a_duration_for_the_deleted_seats_that_a_newer_table_may_name():
+    stage = Stage()
+    unseen = stage.join("unseen")
+    unseen.link.cut()
+    unseen.seat.delete()
+    stage.edit(stage.store.table, table='{"v":2}')
+    assert gets_all(stage, stage.join("a"), after=15)
+
+
+def test_a_member_puts_the_table_back_while_its_lost_work_still_cleans_up():
+    stage = Stage()
+    a = stage.join("a", cleanup=3)
+    a.work.split = lambda _: 0
+    stage.delete_all()
+    stage.wait()
+    newcomer = stage.join("newcomer")
+    stage.wait(12)
+    assert not newcomer.shards
+    stage.wait(4)
+    assert len(newcomer.shards) == 2
 
 
 def test_writes_of_the_table_that_are_refused_back_off():
@@ -146,7 +202,7 @@ def test_proof_of_death_lets_whoever_has_it_fence_at_once():
 def test_a_process_does_not_fence_its_own_seat_while_its_lost_work_runs():
     stage = Stage()
     a = stage.join("a", cleanup=30)
-    a.work.split = lambda _: 0
+    a.work.split, a.work.overrun.exit_on = lambda _: 0, "never"
     a.freeze(11)
     stage.wait(30)
     assert a.seat.record.is_held
@@ -373,7 +429,8 @@ def test_a_member_with_no_shard_that_missed_its_removal_keeps_nobody_listing():
 
 def test_a_table_that_cannot_be_read_is_looked_at_again():
     stage = Stage()
-    stage.join("a")
+    stage.start("a").table_format = 2  # So that `b` leaves the newer table alone.
+    stage.wait()
     b, table = stage.join("b", settle=20), stage.table
     stage.edit(stage.store.table, table='{"v":2}')
     stage.wait()

@@ -78,3 +78,46 @@ def shards_to_and_fro(history):
         for member in members:
             faults.deaf(cast, member, 1.5 * cast.scale)
     world.run(0.5)
+
+
+def _saving_for_a_while(history):
+    """Members whose jobs have saved, and may now be idle. No shard is on the move."""
+    members = _settled(history, history.random.randint(1, 3))
+    history.world.run(history.cast.scale)
+    history.cast.saves_pause = history.random.random() < 0.7
+    return members
+
+
+def a_clean_up_and_a_rollout(history):
+    """Only the owners have the checkpoints, and each is soon to give its shards up."""
+    world, cast, random = history.world, history.cast, history.random
+    members = _saving_for_a_while(history)
+    world.note("FAULT", "a clean-up")
+    faults.clean_up(cast, members[0], 0)
+    for member in members:
+        world.run(random.choice([0, 0.01, 0.3]))
+        random.choice([member.stop, member.stop, member.resign, cast.start])()
+    world.run(1)
+
+
+def all_leases_deleted_at_rest(history):
+    """In any order, and each may be replaced by an empty one. Some members then stop at once."""
+    world, cast, random = history.world, history.cast, history.random
+    members = _saving_for_a_while(history)
+    leases = sorted(world.store.existing, key=lambda each: each.name)
+    pause, is_replaced = random.choice([0, 0.004, 0.05]), random.random() < 0.3
+    world.note("FAULT", "all Leases are deleted")
+    for lease in leases if random.random() < 0.6 else reversed(leases):
+        lease.delete()
+        if is_replaced:
+            lease.overwrite(Record())
+        world.run(pause)
+    leavers = members[: random.randint(0, len(members))]
+    for member in leavers:
+        member.on_exit = lambda: None
+        member.stop()
+    # A member with no watch learns of it at its next renewal. Only then is the table sure to be
+    # back, which tells newcomers to wait.
+    world.run(max(timing.retry_period for timing in cast.timings) + 0.2)
+    for _ in leavers:
+        cast.start()

@@ -5,6 +5,7 @@ from functools import partial
 from aioleader._core.timing import Timing
 from tests.simulation.cast import slowest_promised_rate
 from tests.simulation.moments import Moment
+from tests.simulation.overrun import EXIT
 from tests.simulation.pods import Pod
 from tests.simulation.shards.replica import ShardReplica
 
@@ -32,7 +33,7 @@ class Cast:
         self.count = random.choice(COUNTS)  # Of the replicas that start from now on.
         self.settle = random.choice([0, 0, 0.2, 0.5]) * self.scale
         self.everyone = []
-        self.is_calm = False
+        self.is_calm = self.saves_pause = False
         self._world, self._family = world, family
         self._noise = random.choice(family.noise)
         self._drifts = random.random() < family.drifting
@@ -53,6 +54,8 @@ class Cast:
         world, random = self._world, self._random
         name, timing = f"p{len(self.everyone) + 1}", random.choice(self.timings)
         slowest = slowest_promised_rate(timing, beside_go=False) if self._drifts else 1.0
+        if self._family.strict:  # A slower clock would bring the exit after the expiry.
+            slowest = max(slowest, 1 - EXIT * (1 - timing.renew_deadline / timing.lease_duration))
         may_watch = random.random() < 0.9
         replica = ShardReplica(
             world,
@@ -64,12 +67,11 @@ class Cast:
             may_watch=may_watch,
             rate=random.choice([1.0, slowest, random.uniform(slowest, 1)]),
         )
-        # To the others, a seat whose clock is slow may look silent.
-        replica.conduct.lists_at_rest = self._drifts or not may_watch
+        replica.conduct.may_watch, replica.conduct.clocks_drift = may_watch, self._drifts
         replica.cleanup = random.choice([0, 0.02, 0.1, 0.5]) * random.random() * self.scale
         replica.skew = random.choice([0, 1, -7200, 7200]) * random.random()
         replica.link.noise = self._noise
-        replica.work.exits_on_overrun = self._family.strict
+        replica.work.overrun.exit_on = "overrun" if self._family.strict else None
         replica.work.on_started = partial(self._start_job, replica)
         replica.on_exit = self.start_later
         if self._in_pods:
@@ -95,5 +97,7 @@ class Cast:
         self._world.after(pause, replica.run, self._save, replica, ownership)
 
     def _save(self, replica, ownership):
-        if not self.is_calm and replica.work.save(ownership, self._random.choice("xxy")):
+        if not (self.is_calm or self.saves_pause) and replica.work.save(
+            ownership, self._random.choice("xxy")
+        ):
             self._save_later(replica, ownership)

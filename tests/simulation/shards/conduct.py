@@ -1,10 +1,13 @@
 """The promises that each member keeps by itself, checked on the requests that it sends."""
 
 from collections import defaultdict
+from math import inf
 
 from aioleader._core import messages as m
+from aioleader._core.shards.messages import ListCheckpoints
 from aioleader._core.store import Purpose
-from tests.simulation.judge import Violation
+from tests.simulation.limits import Violation
+from tests.simulation.shards.limits import ShardLimit
 from tests.simulation.shards.witness import Witness
 
 BURST, RATE = 20, 20  # Requests for one Lease: at once, and in each second beyond that.
@@ -14,10 +17,12 @@ class Conduct:
     def __init__(self, world, replica):
         self.witness = Witness(world)
         self.queued = []  # Its requests that wait in its own queue.
-        self.lists_at_rest = False  # Whether it has a reason to, such as no right to watch.
+        self.may_watch = True
+        self.clocks_drift = False  # To the others, a seat whose clock is slow may look silent.
         self._world, self._replica = world, replica
         self._spent_until = defaultdict(float)
         self._renewal_due = 0.0
+        self._checkpoints_listed_at = -inf
 
     def stepped(self, wake_at):
         if wake_at <= self._replica.clock:
@@ -34,9 +39,14 @@ class Conduct:
             self._world.busy_at = now
 
     def _is_routine(self, request):
-        """At rest there is one renewal in each retry period, and nothing else."""
+        """At rest there is one renewal in each retry period, and one list in each minute."""
+        if type(request) is ListCheckpoints:
+            last, self._checkpoints_listed_at = self._checkpoints_listed_at, self._replica.clock
+            return self._replica.clock >= last + 60 > -inf
         if type(request) is m.ListLeases:
-            return self.lists_at_rest
+            if self.may_watch and self.clocks_drift and self._world.now > self._world.calm_at:
+                self._world.judge.skip(ShardLimit.SLOW_SEAT, "rest")
+            return self.clocks_drift or not self.may_watch
         if request.purpose is not Purpose.RENEW:
             return False
         clock, due = self._replica.clock, self._renewal_due

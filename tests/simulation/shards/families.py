@@ -18,7 +18,7 @@ class Family:
     """Each history draws two of these, and a few of those that every family meets."""
     plot: Callable = ShardHistory.storm
     strict: bool = False
-    """Whether the judge excuses nothing. Its replicas exit rather than overrun."""
+    """Whether the judge excuses nothing. Its replicas have `exit_on="overrun"`."""
     saving: float = 0.2  # The share of its histories in which the work saves.
     in_pods: float = 0.15  # The same for fast failover,
     drifting: float = 0.15  # and for clocks whose rates differ.
@@ -32,13 +32,15 @@ class Family:
 
 
 def _ambush(name, plot, own_faults=(), **more):
-    return Family(name, own_faults, plot, saving=0, in_pods=0, noise=(0,), **more)
+    return Family(name, own_faults, plot, in_pods=0, noise=(0,), **{"saving": 0} | more)
 
 
 EVERYTHING = [
     *(faults.TABLE + faults.SEATS),
     *[faults.change_count, faults.delete_all, faults.restore, faults.edit_checkpoints] * 4,
+    *(faults.clean_up, faults.clear_a_shard, faults.clear_other_counts),
 ]
+OF_AN_OPERATOR = [*[faults.change_count] * 4, faults.clear_other_counts, faults.clear_a_shard]
 FAMILIES = [
     Family("members come and go", faults.MEMBERS + faults.PROCESS, strict=True),
     Family("changes of count", [faults.change_count] * 3 + [faults.stuck_work], strict=True),
@@ -49,13 +51,16 @@ FAMILIES = [
     # While the table stands, it tells even a newcomer whom to wait for.
     Family("deleted seats", faults.SEATS_DELETED, strict=True),
     Family("edits of seats", faults.SEATS),
-    Family("all Leases deleted", [faults.delete_all] * 2 + [faults.mistype_duration]),
-    Family("edits of checkpoints", [faults.edit_checkpoints], saving=1),
+    Family("all Leases deleted", [faults.delete_all] * 2 + [faults.mistype_duration], saving=0.7),
+    Family("edits of checkpoints", [faults.edit_checkpoints, faults.clean_up], saving=1),
     Family("a restore", [faults.restore] * 4 + [faults.old_table_put_back], saving=0.4),
     Family("everything", EVERYTHING, saving=0.4),
     _ambush("newcomers after a wipe", ambushes.newcomers_after_a_wipe, strict=True),
     _ambush("an edit under a rival's eyes", ambushes.an_edit_under_a_rivals_eyes, faults.SEATS),
     _ambush("shards to and fro", ambushes.shards_to_and_fro, strict=True),
+    _ambush("a clean-up, and a rollout", ambushes.a_clean_up_and_a_rollout, strict=True, saving=1),
+    _ambush("all deleted at rest", ambushes.all_leases_deleted_at_rest, strict=True, saving=1),
+    Family("saves under several counts", OF_AN_OPERATOR, strict=True, saving=1),
 ]
 
 

@@ -6,13 +6,15 @@ from types import SimpleNamespace
 
 import attrs
 
+from aioleader._cli.state.change import Change
 from aioleader._core.record import ShardSet
 from aioleader._core.saved import Saved, Section
+from aioleader._core.shards.names import split_checkpoint_name
 from aioleader._core.shards.table import NOBODY, Table, read_table, table_text
 from aioleader._core.timing import INT32_MAX
 from tests.simulation import faults
 from tests.simulation.shards.cast import COUNTS, MOST_ALIVE
-from tests.simulation.shards.store import is_checkpoint
+from tests.simulation.shards.store import OPERATOR
 
 NEWER_TABLE = '{"v":2}'
 
@@ -98,17 +100,8 @@ def delete_table(_, replica, __):
     replica.world.store.table.delete()
 
 
-def old_table_put_back(_, replica, seconds):
+def old_table_put_back(_, replica, __):
     _put_back(replica.world.store.table, replica.world.random)
-    _end_a_newer_table(replica.world, seconds)
-
-
-def _end_a_newer_table(world, seconds):
-    """Members leave such a table alone, so a fault that brings it back needs a hand to end it."""
-    lease = world.store.table
-    if lease.record and lease.record.table == NEWER_TABLE:
-        world.disturb(seconds)
-        world.after(seconds, lease.delete)
 
 
 def rewrite_owners(_, replica, __):
@@ -136,20 +129,19 @@ def rewrite_owners_only(_, replica, __):
         _set_table(replica, json.dumps(fields))
 
 
-def newer_table(_, replica, seconds):
-    """A later release writes it, and is rolled back."""
-    world, lease = replica.world, replica.world.store.table
-    if before := lease.record:
-        _set_table(replica, NEWER_TABLE)
+def newer_table(cast, replica, seconds):
+    """A later version writes it, and is rolled back: its member stops, dies or is already gone."""
+    world = replica.world
+    if world.random.random() < 0.7:
+        newer = cast.start()
+        newer.table_format, newer.on_exit = 2, lambda: None
         world.disturb(seconds)
-        if _stored_table(replica, before) and world.random.random() < 0.5:
-            world.after(seconds, lease.overwrite, before)
-        else:
-            world.after(seconds, lease.delete)
+        world.after(seconds, world.random.choice([newer.stop, newer.exit]))
+    _set_table(replica, NEWER_TABLE)
 
 
-def _stored_table(replica, record=None):
-    record = record or replica.world.store.table.record
+def _stored_table(replica):
+    record = replica.world.store.table.record
     table = read_table(record.table or "") if record else None
     return table if isinstance(table, Table) else None
 
@@ -204,9 +196,8 @@ def delete_all(_, replica, __):
         world.after(index * pause, lease.delete)
 
 
-def restore(_, replica, seconds):
+def restore(_, replica, __):
     replica.world.store.restore(replica.world.random.choice([1, 2, 4, 8, 16, 32]))
-    _end_a_newer_table(replica.world, seconds)
 
 
 # Checkpoints.
@@ -214,7 +205,7 @@ def restore(_, replica, seconds):
 
 def edit_checkpoints(_, replica, __):
     store, random = replica.world.store, replica.world.random
-    if leases := [lease for lease in store.existing if is_checkpoint(lease.name)]:
+    if leases := store.checkpoints:
         lease = random.choice(leases)
         stamp = random.choice([None, 1, store.version, store.version + 1000])
         saved = lease.record.saved | {Section.STATE: Saved(random.choice([None, "{"]))}
@@ -229,7 +220,34 @@ def edit_checkpoints(_, replica, __):
                 lease.overwrite(attrs.evolve(lease.record, saved=saved))
 
 
-_IN_A_REPLICA = [faults.backlog, faults.stall, faults.lossy_watch]
+def clean_up(_, replica, __):
+    """A job deletes the Leases that have no holder. It may spare the table."""
+    store, spares_table = replica.world.store, replica.world.random.random() < 0.5
+    for lease in store.existing:
+        if not lease.record.is_held and not (spares_table and lease not in store.checkpoints):
+            lease.delete()
+
+
+def clear(lease, as_of=None):
+    """As `aioleader state` does it."""
+    change = Change(replaced={Section.STATE: {}}, as_of=as_of)
+    lease.write(change.applied(lease.name, lease.record), OPERATOR)
+
+
+def clear_a_shard(_, replica, __):
+    store = replica.world.store
+    if store.checkpoints:
+        clear(replica.world.random.choice(store.checkpoints), as_of=store.version)
+
+
+def clear_other_counts(_, replica, __):
+    if table := _stored_table(replica):
+        for lease in replica.world.store.checkpoints:
+            if split_checkpoint_name(lease.name)[1].count != table.count:
+                clear(lease)
+
+
+_IN_A_REPLICA = [faults.backlog, faults.stall, faults.lossy_watch, faults.blocking_work]
 _OF_WATCHES = [faults.silent_watch, faults.lossy_watch, faults.broken_watch]
 NETWORK = [_of_a_process(each) for each in faults.NETWORK]
 PROCESS = [_of_a_process(each) for each in faults.PROCESS + _IN_A_REPLICA]

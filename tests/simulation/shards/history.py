@@ -3,9 +3,10 @@
 from collections import Counter
 
 from tests.simulation.history import History
-from tests.simulation.judge import Violation
+from tests.simulation.limits import Violation
 from tests.simulation.shards import faults
 from tests.simulation.shards.cast import Cast
+from tests.simulation.shards.limits import ShardLimit
 from tests.simulation.shards.world import ShardWorld
 
 
@@ -19,18 +20,24 @@ def split_bound(replicas):
     return (2 * duration + 2 * retry_period + settle) / slowest + 2 * cleanup
 
 
+def has_most_votes(replicas):
+    """Whether the count that runs is the one of most members."""
+    votes = Counter(each.work.tenure.count for each in replicas)
+    running = next(each.work.tenure.count for each in replicas if each.work.owned)
+    return votes[running] == max(votes.values())
+
+
 def is_split_evenly(replicas):
     """Whether all are members, and those of the active count share all of its shards."""
     works = [each.work for each in replicas]
     if not all(work.leads and not work.stopping for work in works):
         return False
-    votes = Counter(work.tenure.count for work in works)
     counts = {work.tenure.count for work in works if work.owned}
     if len(counts) != 1:
         return False
     (count,) = counts
     active = [work for work in works if work.tenure.count == count]
-    is_due = votes[count] == max(votes.values()) or any(work.was_stuck for work in active)
+    is_due = has_most_votes(replicas) or any(work.was_stuck for work in active)
     loads, shards = [len(w.owned) for w in active], sorted(s for w in active for s in w.owned)
     return is_due and shards == list(range(count)) and max(loads) - min(loads) <= 1
 
@@ -100,7 +107,23 @@ class ShardHistory(History):
             is_quiet = world.now >= max(world.calm_at, changed_at, world.busy_at) + quiet
             if is_even and is_quiet and self._is_tidy(overdue=world.now > due + quiet):
                 self.recovery = max(changed_at - world.calm_at, 0) / bound
+                self._count_what_passed()
+                self._wait_for_write_backs()
                 return
+
+    def _count_what_passed(self):
+        judge, alive = self.world.judge, self.cast.alive
+        if not has_most_votes(alive):
+            judge.skip(ShardLimit.HELD_COUNT, "even split")
+        if sum(seat.record.is_held for seat in self.world.store.seats) > len(alive):
+            judge.skip(ShardLimit.IDLE_SEAT, "rest")
+
+    def _wait_for_write_backs(self):
+        """An owner notices within a minute that its checkpoints are gone."""
+        if self.world.ledger.not_put_back():
+            self.world.run(61 / min(each.rate for each in self.cast.alive))
+            if names := self.world.ledger.not_put_back():
+                raise Violation("write-back", f"{names} still lack what a living owner has")
 
     def _is_tidy(self, overdue):
         """Whether each load and save has its answer, and only the living hold seats."""

@@ -4,11 +4,9 @@ A shard's work is protected until it ends or its seat's term expires. The judge 
 table, so no edit of that can excuse anything.
 """
 
-from collections import Counter
-
 import attrs
 
-from tests.simulation.judge import Limit, Violation
+from tests.simulation.limits import Lenience, Limit, Violation
 from tests.simulation.shards.witness import claimed_by, is_weakened
 from tests.simulation.store import HAND
 
@@ -23,6 +21,7 @@ class Tenure:
     mask: int = 0  # What its last write claimed.
     claimed_at: dict = attrs.Factory(dict)  # For each shard, the order of its last new claim.
     damage: Limit | None = None  # What took its claims out of the store, other than a member.
+    ending: list = attrs.Factory(list)  # The ownerships that ended politely, and are still claimed.
 
 
 @attrs.define(eq=False)
@@ -35,6 +34,8 @@ class Ownership:
     claimed_at: int
     began: float
     shared: Limit | None = None  # What excused it, if it met another owner.
+    ended_at: int = 0  # In the store's order.
+    handed_on: bool = False  # Whether its member dropped the claim while it still had the seat.
 
     @property
     def key(self):
@@ -44,13 +45,13 @@ class Ownership:
         return f"{self.tenure.owner} (shard {self.shard} of {self.tenure.count})"
 
 
-class Judge:
+class Judge(Lenience):
     sound_network = False  # Pods ask.
 
     def __init__(self, world):
+        super().__init__()
         self.tenures = {}  # By the term's id.
-        self.strict = False  # Whether nothing is excused.
-        self.excused = Counter()
+        self.shared_counts = None  # What excused it, if two counts ran at once.
         self.working = []
         self.terms = 0
         self.changed_at = 0.0  # When work last began or ended.
@@ -69,7 +70,9 @@ class Judge:
             commit.tenure = self._claimed(commit, by)
         if tenure and blind:
             tenure.damage = tenure.damage or Limit.VERSION_REUSED
-        elif tenure and not tenure.damage:
+        if tenure and tenure.damage:
+            self.skip(tenure.damage, "release after work")
+        elif tenure:
             self._check_claims_kept(tenure, commit, by)
 
     def _claimed(self, commit, by):
@@ -106,8 +109,14 @@ class Judge:
                     raise Violation("release after work", f"{each} drops its claim while it works")
                 if tenure.expiry > self._world.now:
                     raise Violation("sound fence", f"{by} fences {each}")
+        if by is tenure.owner:
+            for each in [each for each in tenure.ending if not kept >> each.shard & 1]:
+                tenure.ending.remove(each)
+                each.handed_on = True
+                self._world.ledger.handed_on(each)
 
     def restored(self, undone):
+        self.skip(Limit.RESTORE, "rising tokens")
         self._highest, self.restored_at = {}, self._world.store.order
         for commit in undone:
             if tenure := commit.tenure:
@@ -121,12 +130,15 @@ class Judge:
 
     def begins(self, tenure, shard, token):
         now = self.changed_at = self._world.now
-        if not tenure.mask >> shard & 1 and not tenure.damage:
-            raise Violation("own claim", f"{tenure.owner} starts shard {shard} without a claim")
+        if not tenure.mask >> shard & 1:
+            if not tenure.damage:
+                raise Violation("own claim", f"{tenure.owner} starts shard {shard} without a claim")
+            self.skip(tenure.damage, "own claim")
         new = Ownership(tenure, shard, token, tenure.claimed_at.get(shard, 0), now)
         for other in self.working:
             if other.tenure.count != tenure.count:
                 self._check_overlap(other, new, "one count")
+                self.shared_counts = new.shared
             elif other.shard == shard:
                 self._check_overlap(other, new, "one owner")
         self._check_token(new)
@@ -134,8 +146,11 @@ class Judge:
         self.terms += 1
         return new
 
-    def ends(self, ownership):
+    def ends(self, ownership, lost):
         self.working.remove(ownership)
+        ownership.ended_at = self._world.store.order
+        if not lost:
+            ownership.tenure.ending.append(ownership)
         self.changed_at = self._world.now
 
     def work_ended(self, process):
@@ -146,11 +161,12 @@ class Judge:
         if other.tenure.expiry > self._world.now or other.tenure.owner is new.tenure.owner:
             self._excuse(other, new, check, detail)
         else:
-            self.excuse(Limit.OVERRUN, check, detail)
+            self.excuse(other.tenure.owner.work.overrun.excuse, check, detail)
 
     def _check_token(self, new):
         """Tokens compare within one history of the store."""
         if new.claimed_at < self.restored_at:
+            self.skip(Limit.RESTORE, "rising tokens")
             return
         for old in self._highest.values():
             shares_keys = old.shard == new.shard or old.tenure.count != new.tenure.count
@@ -164,11 +180,6 @@ class Judge:
         victim, successor = sorted((old, new), key=lambda each: each.claimed_at)
         old.shared = new.shared = _limit(victim, successor, new)
         self.excuse(new.shared, check, detail)
-
-    def excuse(self, limit, check, detail):
-        if self.strict or not limit:
-            raise Violation(check, detail)
-        self.excused[limit] += 1
 
 
 def _limit(victim, successor, starter):

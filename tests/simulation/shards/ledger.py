@@ -4,8 +4,10 @@ from collections import defaultdict, namedtuple
 from math import inf
 
 from aioleader._core.saved import Section
-from tests.simulation.judge import Limit, Violation
-from tests.simulation.shards.store import NAMES
+from aioleader._core.shards.names import split_checkpoint_name
+from tests.simulation.limits import Limit, Violation
+from tests.simulation.shards.limits import ShardLimit
+from tests.simulation.shards.store import NAMES, OPERATOR
 from tests.simulation.store import HAND
 
 Owner = namedtuple("Owner", "lease process token")
@@ -25,25 +27,38 @@ class Ledger:
         # By `Owner`: the order of its first write, and the highest version that a confirmed save
         # has shown it.
         self._stamped_at, self._known = {}, defaultdict(int)
-        self._edited_at = defaultdict(int)  # By Lease, as is the next.
+        # The rest are by Lease. An edit is a deletion too, and a restore counts as one as well.
+        self._edited_at, self._restored_at = defaultdict(int), defaultdict(int)
+        self._stamp_edited_at, self._cleared_at = defaultdict(int), defaultdict(int)
+        self._cleared = defaultdict(set)  # The confirmed values that an operator removed.
         self._loaded = {}  # The highest token that has loaded since the last edit.
+        self._keepers = {}  # The last ownership that loaded.
 
     def new_value(self):
         self._values += 1
         return self._values
 
+    # What happens in the store.
+
     def committed(self, last, commit, by, blind):
-        if by is HAND or blind:
-            self._edited(commit.name)
-        if by is HAND:
+        name = commit.name
+        if by is OPERATOR:
+            self._cleared[name].update(self.confirmed.pop(name, {}).values())
+            self._cleared_at[name] = commit.order
             return
-        owner = Owner(commit.name, by, commit.record.owner_token)
+        if by is HAND or blind:
+            self._edited(name, is_restore=blind)
+        if by is HAND:
+            if commit.record and last.record and commit.record.saved == last.record.saved:
+                self._stamp_edited_at[name] = commit.order
+            return
+        owner = Owner(name, by, commit.record.owner_token)
         self._stamped_at.setdefault(owner, commit.order)
         if self._misses_a_restore(last, owner):
-            self._edited_at[commit.name] = max(self._edited_at[commit.name], last.order)
+            self._edited_at[name] = self._restored_at[name] = max(self._edited_at[name], last.order)
         for value in values_in(commit.record).values():
             is_new = value not in self._first_written
-            if is_new and owner.token < self._loaded.get(commit.name, 0):
+            if is_new and owner.token < self._loaded.get(name, 0):
                 raise Violation("late save", f"{by} saves {value} after the next owner has loaded")
             self._first_written.setdefault(value, commit.order)
             self._last_written[value] = commit.order
@@ -61,39 +76,107 @@ class Ledger:
         )
 
     def restored(self, undone):
-        self._loaded = {}
+        for name in {*self._loaded, *(commit.name for commit in undone)}:
+            self._forget_load(name, Limit.RESTORE)
         for commit in undone:
-            self._edited(commit.name)
+            self._edited(commit.name, is_restore=True)
 
-    def _edited(self, name):
+    def _edited(self, name, is_restore):
         self._edited_at[name] = self._world.store.order
-        self._loaded.pop(name, None)
+        if is_restore:
+            self._restored_at[name] = self._world.store.order
+        self._forget_load(name, Limit.RESTORE if is_restore else ShardLimit.STAMP_GONE)
+
+    def _forget_load(self, name, limit):
+        if self._loaded.pop(name, None):
+            self._world.judge.skip(limit, "late save")
+
+    def _lacking(self, name, values):
+        """The confirmed values of that Lease for which `values` has nothing as new."""
+        order = self._first_written
+        confirmed = self.confirmed[name].items()
+        return {k: v for k, v in confirmed if order.get(values.get(k), 0) < order[v]}
+
+    # What happens in the replicas.
 
     def saved(self, ownership, key, value):
         if value not in self._first_written:
             raise Violation("confirmed save", f"{ownership} is told that {value} is stored")
-        owner = _owner(ownership)
+        owner, name = _owner(ownership), _lease_of(ownership)
         self._known[owner] = max(self._known[owner], self._versions[value])
-        confirmed, order = self.confirmed[_lease_of(ownership)], self._first_written.get
-        confirmed[key] = max(value, confirmed.get(key, value), key=order)
+        if self._last_written[value] > self._cleared_at[name]:
+            confirmed, order = self.confirmed[name], self._first_written.get
+            confirmed[key] = max(value, confirmed.get(key, value), key=order)
 
     def loaded(self, ownership, values):
-        name = _lease_of(ownership)
+        name, judge = _lease_of(ownership), self._world.judge
         stored = self._world.store[name].record
-        if self._edited_at[name] < ownership.claimed_at and not self._world.judge.has_restored:
-            if not stored or stored.owner_token is None or stored.owner_token < ownership.token:
-                raise Violation("stamp first", f"{ownership} loads before it has stamped")
+        if judge.has_restored or self._edited_at[name] >= ownership.claimed_at:
+            judge.skip(
+                Limit.RESTORE if judge.has_restored else ShardLimit.STAMP_GONE, "stamp first"
+            )
+        elif not stored or (stored.owner_token or 0) < ownership.token:
+            raise Violation("stamp first", f"{ownership} loads before it has stamped")
+        else:
             self._loaded[name] = max(self._loaded.get(name, 0), ownership.token)
-        for key, value in self.confirmed[name].items():
-            if self._first_written.get(values.get(key), 0) < self._first_written[value]:
-                detail = f"{ownership} loads {values}, though {key}={value} was confirmed"
-                self._world.judge.excuse(self._limit(ownership, value), "confirmed save", detail)
+        self._check_other_counts(ownership)
+        self._check_nothing_came_back(ownership, values)
+        for key, value in self._lacking(name, values).items():
+            detail = f"{ownership} loads {values}, though {key}={value} was confirmed"
+            judge.excuse(self._limit(ownership, value), "confirmed save", detail)
+            del self.confirmed[name][key]  # Each loss counts once.
+        self._keepers[name] = ownership
+
+    def _check_nothing_came_back(self, ownership, values):
+        name = _lease_of(ownership)
+        back = self._cleared[name].intersection(values.values())
+        if back and ownership.claimed_at > self._cleared_at[name]:
+            # A replica that has yet to see the empty annotation knows only that it was deleted.
+            limit = (
+                ShardLimit.CLEAR_DELETED if self._edited_at[name] > self._cleared_at[name] else None
+            )
+            limit = limit or (self._world.judge.has_restored and Limit.RESTORE)
+            self._world.judge.excuse(limit, "cleared for good", f"{ownership} loads {back}")
+            self._cleared[name] -= back
+
+    def _check_other_counts(self, ownership):
+        """No load succeeds if another count has saved since this shard's Lease was last used."""
+        name, judge, store = _lease_of(ownership), self._world.judge, self._world.store
+        used_at = max(
+            [each.order for each in store[name].log if each.order < ownership.claimed_at],
+            default=0,
+        )
+        for other, confirmed in self.confirmed.items():
+            saved_at = max(map(self._first_written.get, confirmed.values()), default=0)
+            is_other_count = split_checkpoint_name(other)[1].count != ownership.tenure.count
+            if is_other_count and saved_at > max(used_at, self._cleared_at[name]):
+                if judge.has_restored:
+                    limit = Limit.RESTORE
+                elif self._edited_at[other] or self._edited_at[name]:
+                    limit = ShardLimit.OTHER_COUNT_DELETED
+                else:
+                    limit = judge.shared_counts
+                judge.excuse(limit, "no silent reset", f"{ownership} loads, though {other} saved")
+                return
 
     def _limit(self, ownership, value):
         """The limit that let `ownership` load without `value`, if any."""
-        if self._edited_at[_lease_of(ownership)] >= self._last_written[value]:
-            return Limit.SAVES_WIPED
-        return self._is_overtaken(ownership, value) and ownership.shared
+        name = _lease_of(ownership)
+        keeper, written_at = self._keepers.get(name), self._last_written[value]
+        if self._restored_at[name] >= written_at:
+            return Limit.RESTORE
+        if self._edited_at[name] < written_at:
+            return self._is_overtaken(ownership, value) and ownership.shared
+        if self._stamp_edited_at[name]:
+            return ShardLimit.STAMP_EDITED
+        if keeper and keeper.tenure.owner is ownership.tenure.owner:
+            # It had the value itself, so only what another owner has written since may stand.
+            later = [owner for owner, at in self._stamped_at.items() if at > written_at]
+            if all(each.process is keeper.tenure.owner for each in later if each.lease == name):
+                return self._world.judge.has_restored and Limit.RESTORE
+        # `handed_on` has checked every handover that came after the edit.
+        is_between = keeper and keeper.handed_on and keeper.ended_at <= self._edited_at[name]
+        return ShardLimit.BETWEEN_OWNERS if is_between else ShardLimit.OWNER_GONE
 
     def _is_overtaken(self, ownership, value):
         """Whether a second owner saved `value` after the stamp, whose reply answers the load.
@@ -104,6 +187,41 @@ class Ledger:
             and self._stamped_at.get(owner, inf) < self._first_written[value]
             and (saver.token > owner.token or ownership.claimed_at < self._world.judge.restored_at)
         )
+
+    def handed_on(self, ownership):
+        """Its member has dropped the claim of its own accord, so the Lease has to be whole."""
+        name, judge = _lease_of(ownership), self._world.judge
+        if self._keepers.get(name) is not ownership or self._edited_at[name] > ownership.ended_at:
+            return
+        if lacking := self._lacking(name, values_in(self._world.store[name].record)):
+            limit = self._limit_on_write_back(ownership) or (
+                ownership.tenure.owner.checkpoints_are_slow and ShardLimit.OWNER_GONE
+            )
+            if not limit:
+                raise Violation("write-back", f"{ownership} is handed on without {lacking}")
+            judge.skip(limit, "write-back")
+
+    def _limit_on_write_back(self, keeper):
+        if self._world.judge.has_restored:
+            return Limit.RESTORE
+        return (
+            ShardLimit.STAMP_EDITED if self._stamp_edited_at[_lease_of(keeper)] else keeper.shared
+        )
+
+    def not_put_back(self):
+        """The Leases that lack values which their last owner, who is alive, still has."""
+        names = []
+        for name, keeper in self._keepers.items():
+            record = self._world.store[name].record
+            is_last = not any(
+                owner.lease == name and owner.token > keeper.token for owner in self._stamped_at
+            )
+            if keeper.tenure.owner.alive and is_last and self._lacking(name, values_in(record)):
+                if limit := self._limit_on_write_back(keeper):
+                    self._world.judge.skip(limit, "write-back")
+                else:
+                    names.append(name)
+        return names
 
 
 def _owner(ownership):

@@ -1,12 +1,16 @@
 """A process that runs the real `Member`. It imitates `aioleader/shards/_driver.py`."""
 
 from functools import partial
+from math import inf
+
+import attrs
 
 from aioleader._core import messages as m
 from aioleader._core.directory import Listing
-from aioleader._core.record import Record
+from aioleader._core.errors import BackendError
+from aioleader._core.record import TABLE_FORMAT, Record
 from aioleader._core.shards.member import Member, ShardOptions
-from aioleader._core.shards.messages import LeaseWatched
+from aioleader._core.shards.messages import LeaseWatched, ListCheckpoints
 from tests.simulation.link import TIMEOUT
 from tests.simulation.replica import SENT, Replica
 from tests.simulation.shards.conduct import Conduct
@@ -14,12 +18,16 @@ from tests.simulation.shards.store import NAMES, is_checkpoint
 from tests.simulation.shards.work import ShardWork
 
 LIST_SENT = "a list is sent"  # One more `Moment`.
+SLOW = 0.3  # The seconds after which an answer counts as slow.
 
 
 class ShardReplica(Replica):
     def __init__(self, world, name, timing, count, settle, **options):
         self.options = ShardOptions(NAMES, count, settle)
         self.lists_lost_until = 0.0  # They are the heaviest requests, and a server may shed them.
+        self.table_format = TABLE_FORMAT  # What its seat says that it reads.
+        self._asked = {}  # When each open request for checkpoints was sent, by its `id()`.
+        self._trouble_at = -inf  # When one of them last failed or was slow.
         super().__init__(world, name, timing, **options)
 
     def _assemble(self, world, timing):
@@ -31,6 +39,18 @@ class ShardReplica(Replica):
     def tell(self, event):
         self._feed(event)
 
+    @property
+    def checkpoints_are_slow(self):
+        """Whether its requests for checkpoints have lately failed or taken long."""
+        now = self.world.now
+        is_waiting = any(now > sent + SLOW for sent in self._asked.values())
+        return is_waiting or now < self._trouble_at + self.link.timeout
+
+    def send(self, request):
+        if request.route and is_checkpoint(request.route.lease):
+            self._asked[id(request)] = self.world.now
+        super().send(request)
+
     def notify(self, notice):
         self.note_action(notice)
         self.work.carry_out(notice)
@@ -39,21 +59,31 @@ class ShardReplica(Replica):
         store, moment = self.world.store, None
         if type(request) is m.ListLeases:
             operation, moment = self._list, LIST_SENT
+        elif type(request) is ListCheckpoints:
+            operation = partial(self._list, checkpoints=True)
         elif type(request) is m.Write:
-            operation = partial(store[request.route.lease].write, request.record, self)
+            record = request.record
+            if record.seat_note and self.table_format != TABLE_FORMAT:
+                note = attrs.evolve(record.seat_note, table_format=self.table_format)
+                record = attrs.evolve(record, seat_note=note)
+            operation = partial(store[request.route.lease].write, record, self)
             moment = SENT.get(request.purpose)
         else:
             operation = store[request.route.lease].read
         self.link.call(operation, answer, request.fresh)
         self.world.reach(moment, self)
 
-    def _list(self):
-        return TIMEOUT if self.world.now < self.lists_lost_until else self.world.store.list()
+    def _list(self, checkpoints=False):
+        is_lost = self.world.now < self.lists_lost_until
+        return TIMEOUT if is_lost else self.world.store.list(checkpoints)
 
     def _on_answer(self, request, sightings, result):
+        sent = self._asked.pop(id(request), None)
+        if sent is not None and (type(result) is BackendError or self.world.now > sent + SLOW):
+            self._trouble_at = self.world.now
         if type(result) is Record:
             self._show(request.route.lease, result, result.version)
-        elif type(result) is Listing:
+        elif type(result) is Listing and type(request) is m.ListLeases:
             known = [name for name, record in self.conduct.witness.latest.items() if record]
             for name in dict.fromkeys([*result.records, *known]):
                 record = result.records.get(name)

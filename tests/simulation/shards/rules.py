@@ -1,10 +1,14 @@
 """Each rule of shards, the edit that takes it out, and the story that then fails."""
 
 from aioleader._core.record import Record
-from aioleader._core.shards import plan, table
-from aioleader._core.shards.checkpoints import CheckpointLease
+from aioleader._core.shards import copies, plan, table
+from aioleader._core.shards.checkpoint_lease import CheckpointLease
+from aioleader._core.shards.checkpoint_lists import CheckpointLists
+from aioleader._core.shards.checkpoints import AllCheckpoints
 from aioleader._core.shards.claims import Claims
+from aioleader._core.shards.copies import Copies, Copy
 from aioleader._core.shards.member import Member
+from aioleader._core.shards.other_counts import OtherCounts
 from aioleader._core.shards.overview import Overview
 from aioleader._core.shards.seating import Seating
 from aioleader._core.shards.seats import Seats
@@ -12,8 +16,10 @@ from aioleader._core.shards.upkeep import Upkeep
 from aioleader._core.writes import OwnWrites, Writer
 from tests.core.shards import test_checkpoints as saves
 from tests.core.shards import test_claims as claims
+from tests.core.shards import test_other_counts as counts
 from tests.core.shards import test_plan as plans
 from tests.core.shards import test_upkeep as upkeep
+from tests.core.shards import test_write_backs as write_backs
 from tests.simulation.rules.mutant import Mutant
 
 RARE = "it takes more coincidences than a short search meets"
@@ -200,10 +206,42 @@ MUTANTS = [
     ),
     Mutant(
         "shard 5: a newer table is left alone",
-        Upkeep._schedule_write,
-        "overview.unreadable is not Unreadable.NEWER",
-        "True",
+        Overview.table_writable_at,
+        " or note.table_format >= self._newer_format",
+        "",
         upkeep.test_a_table_of_a_newer_format_is_left_alone_and_gives_no_shard,
+    ),
+    Mutant(
+        "shard 5: a seat that does not say may read a newer table",
+        Overview.table_writable_at,
+        "note is None or",
+        "note and",
+        upkeep.test_a_newer_table_stays_while_a_seat_does_not_say_what_it_claims,
+    ),
+    Mutant(
+        "shard 5: a newer table that nobody reads is replaced",
+        Overview.table_writable_at,
+        "self._newer_since +",
+        "inf +",
+        upkeep.test_a_newer_table_is_replaced_as_soon_as_the_last_member_that_reads_it_has_left,
+    ),
+    Mutant(
+        "shard 5: a newer table stands for a duration",
+        Overview.table_writable_at,
+        " + self._timing.lease_duration",
+        "",
+        upkeep.test_a_newcomer_waits_a_duration_for_the_deleted_seats_that_a_newer_table_may_name,
+        safety=True,
+        beyond_the_search=RARE,
+    ),
+    Mutant(
+        "shard 5: the table is put back while lost work still runs",
+        Member._act,
+        "self.role is Role.OUSTED or not self._stopped",
+        "self.role is Role.FOLLOWER and not self._stopped",
+        upkeep.test_a_member_puts_the_table_back_while_its_lost_work_still_cleans_up,
+        safety=True,
+        beyond_the_search="the judge excuses any newcomer that never saw the claim",
     ),
     Mutant(
         "shard 5: and gives no shard",
@@ -274,10 +312,11 @@ MUTANTS = [
     Mutant(
         "shard 6: no fence while its own work runs",
         Member._act,
-        " and self.role is Role.FOLLOWER",
-        "",
+        "self.role is Role.FOLLOWER",
+        "True",
         upkeep.test_a_process_does_not_fence_its_own_seat_while_its_lost_work_runs,
         safety=True,
+        beyond_the_search="the default exit ends such a process before it could fence itself",
     ),
     Mutant(
         "shard 6: a member that has ended is struck",
@@ -546,8 +585,8 @@ MUTANTS = [
     Mutant(
         "shard 11: a load stamps first",
         CheckpointLease._on_reply,
-        "if is_ours and not self._stamped",
-        "if not self._stamped",
+        "if is_ours and not self.is_stamped",
+        "if not self.is_stamped",
         saves.test_no_save_of_the_last_owner_lands_after_a_load,
         safety=True,
     ),
@@ -555,14 +594,14 @@ MUTANTS = [
         "shard 11: the stamp carries what was saved",
         CheckpointLease.send,
         "self._saves.send(now), now",
-        "self._saves.send(now) if self._stamped else Record().saved, now",
+        "self._saves.send(now) if self.is_stamped else Record().saved, now",
         saves.test_the_next_owner_loads_what_the_last_one_saved,
         safety=True,
     ),
     Mutant(
         "shard 11: a higher stamp ends the term",
         CheckpointLease._shows_a_rival,
-        "self._token < stamp <= record.version",
+        "stamp_of(record) > self.token",
         "False",
         saves.test_an_owner_that_finds_a_higher_stamp_has_lost_the_shard_and_claims_it_anew,
         safety=True,
@@ -570,9 +609,9 @@ MUTANTS = [
     ),
     Mutant(
         "shard 11: unless it is void",
-        CheckpointLease._shows_a_rival,
-        " <= record.version",
-        "",
+        copies.stamp_of,
+        "stamp <= record.version",
+        "True",
         saves.test_a_stamp_above_the_version_of_its_lease_is_void,
     ),
     Mutant(
@@ -587,18 +626,11 @@ MUTANTS = [
     Mutant(
         "shard 11: the owner has seen the version of its token",
         CheckpointLease.__init__,
-        "self._highest_version = token",
+        "self._highest_version = token or 0",
         "self._highest_version = 0",
         saves.test_a_version_below_the_owners_token_shows_a_restore_too,
         safety=True,
         beyond_the_search=RARE,
-    ),
-    Mutant(
-        "shard 11: the owner's own copy stands",
-        CheckpointLease._on_reply,
-        "ours=self._stamped",
-        "ours=False",
-        saves.test_the_owner_writes_its_own_copy_over_a_deletion_and_warns,
     ),
     Mutant(
         "shard 11: saves end with the grace",
@@ -608,10 +640,265 @@ MUTANTS = [
         saves.test_saves_work_during_a_cleanup_until_the_grace_ends,
     ),
     Mutant(
-        "shard 11: a refusal raises",
+        "shard 11: an invalid save raises at once",
         CheckpointLease._on_failure,
-        " or error.status in REFUSALS",
+        " or error.status in INVALID",
         "",
-        saves.test_a_save_that_the_server_refuses_raises_and_costs_no_shard,
+        saves.test_a_save_that_the_server_finds_invalid_raises_at_once_and_costs_no_shard,
+    ),
+    Mutant(
+        "shard 11: a save waits out a 403",
+        CheckpointLease._on_failure,
+        "error.status in INVALID",
+        "error.refused",
+        saves.test_a_load_and_a_save_wait_out_the_403_of_a_server_that_is_starting,
+    ),
+    Mutant(
+        "shard 11: so does the list before a load",
+        CheckpointLists.is_ended_by,
+        "now < self._failing_since + self._timing.renew_deadline",
+        "False",
+        saves.test_a_first_load_waits_out_a_403_for_its_list,
+    ),
+    Mutant(
+        "shard 11: a lasting refusal raises",
+        CheckpointLease._on_failure,
+        "lasts or ",
+        "",
+        saves.test_a_403_that_lasts_for_a_renew_deadline_raises_and_costs_no_shard,
+    ),
+    Mutant(
+        "shard 12: a copy is written where the values are gone",
+        Copy.is_lacking_in,
+        "return True",
+        "return False",
+        saves.test_the_owner_writes_its_own_copy_over_a_deletion_and_warns,
+        safety=True,
+    ),
+    Mutant(
+        "shard 12: an owner's copy is written over an older one",
+        Copy.is_lacking_in,
+        "self.is_own and",
+        "False and",
+        write_backs.test_the_later_of_two_owners_wins_whichever_writes_back_first,
+        safety=True,
+    ),
+    Mutant(
+        "shard 12: no copy is written over a later one",
+        Copy.is_lacking_in,
+        " and recency(stored) < recency(self.record)",
+        "",
+        write_backs.test_no_owner_undoes_a_removal,
+        safety=True,
+    ),
+    Mutant(
+        "shard 12: stamps count before sequence numbers",
+        copies.recency,
+        "<= record.version, latest,",
+        "<= record.version, 0,",
+        write_backs.test_a_write_back_overwrites_nothing_that_a_later_owner_saved,
+        safety=True,
+        beyond_the_search=RARE,
+    ),
+    Mutant(
+        "shard 12: a write-back lowers no stamp",
+        CheckpointLease.send,
+        "stamp_of(self._record)",
+        "0",
+        write_backs.test_a_write_back_keeps_the_stamp_of_a_later_owner,
+    ),
+    Mutant(
+        "shard 12: a list in each minute",
+        CheckpointLists.request_at,
+        "if has_values",
+        "if False",
+        write_backs.test_an_idle_owner_puts_a_deleted_lease_back_within_a_minute,
+        safety=True,
+    ),
+    Mutant(
+        "shard 12: no list at rest without checkpoints",
+        CheckpointLists.request_at,
+        "if has_values",
+        "if self.done",
+        write_backs.test_shards_that_load_and_never_save_cost_no_request_at_rest,
+    ),
+    Mutant(
+        "shard 12: a check after a shard's work has ended",
+        AllCheckpoints.on_ended,
+        "self._check(shard, None, now)",
+        "pass",
+        write_backs.test_an_owner_puts_a_deleted_lease_back_before_its_shard_moves,
+        safety=True,
+    ),
+    Mutant(
+        "shard 12: the claim stays until that check is over",
+        Claims.next_claim,
+        "unchecked & self._asked",
+        "0",
+        write_backs.test_an_owner_puts_a_deleted_lease_back_before_its_shard_moves,
+        safety=True,
+    ),
+    Mutant(
+        "shard 12: after a wipe the claim is made anew",
+        Claims.next_claim,
+        "if after_wipe",
+        "if False",
+        write_backs.test_no_other_member_starts_a_shard_during_its_write_back_after_a_wipe,
+        safety=True,
+        beyond_the_search=RARE,
+    ),
+    Mutant(
+        "shard 12: one list checks many shards",
+        AllCheckpoints.on_ended,
+        "len(saved) > MOST_AT_ONCE",
+        "False",
+        write_backs.test_one_list_checks_the_many_shards_that_end_together,
+    ),
+    Mutant(
+        "shard 12: the release waits for that check",
+        Member._on_work_ended,
+        "self.term and self._checkpoints.is_checking",
+        "False",
+        write_backs.test_an_owner_puts_a_deleted_lease_back_before_it_releases_its_seat,
+        safety=True,
+    ),
+    Mutant(
+        "shard 12: the exit waits for the write-backs",
+        Member.finished,
+        " and not self._checkpoints.is_checking",
+        "",
+        write_backs.test_a_stop_right_after_all_leases_were_deleted_waits_for_the_write_back,
+        safety=True,
+    ),
+    Mutant(
+        "shard 12: a list after a deleted table or seat",
+        AllCheckpoints.on_wipe,
+        "self._await_list(now)",
+        "pass",
+        write_backs.test_a_deleted_table_makes_an_owner_look_at_once,
+    ),
+    Mutant(
+        "shard 12: more lists until shards may start",
+        CheckpointLists.send,
+        "self.ask_soon()",
+        "pass",
+        write_backs.test_a_lease_that_is_deleted_after_the_seats_is_back_before_any_shard_starts,
+    ),
+    Mutant(
+        "shard 12: a list after one Lease was found gone",
+        AllCheckpoints._tell,
+        "self._lists.ask_soon()",
+        "pass",
+        write_backs.test_a_save_that_finds_its_lease_deleted_makes_the_owner_look_at_the_others,
+    ),
+    Mutant(
+        "shard 12: a list after a lost seat",
+        AllCheckpoints.on_seat_lost,
+        "self._await_list(now)",
+        "pass",
+        write_backs.test_a_member_that_lost_its_seat_in_an_outage_looks_once_that_is_over,
+    ),
+    Mutant(
+        "shard 12: a list that failed is sent again",
+        CheckpointLists.is_ended_by,
+        "self.ask(now + self._timing.lease_duration / 3)",
+        "pass",
+        write_backs.test_a_member_that_lost_its_seat_in_an_outage_looks_once_that_is_over,
+    ),
+    Mutant(
+        "shard 12: a list before the exit",
+        AllCheckpoints.on_stopped,
+        "self._await_list(now)",
+        "pass",
+        write_backs.test_a_process_that_stops_looks_at_the_shards_that_it_was_the_last_to_use,
+    ),
+    Mutant(
+        "shard 12: a stop waits only briefly for an answer",
+        AllCheckpoints.on_stopped,
+        "RELEASE_BOUND",
+        "self._patience",
+        write_backs.test_a_stop_waits_two_seconds_more_for_a_server_that_is_out_of_reach,
+    ),
+    Mutant(
+        "shard 12: a stop waits longer for a known loss",
+        AllCheckpoints._end_a_long_wait,
+        "any(map(self._copies.is_missing, shards))",
+        "False",
+        write_backs.test_a_stop_waits_out_a_403_for_a_lease_that_it_knows_to_be_gone,
+    ),
+    Mutant(
+        "shard 12: other members leave the write-back to the last owner",
+        AllCheckpoints._see_listing,
+        "copies[shard].is_own",
+        "True",
+        write_backs.test_a_member_leaves_the_write_back_to_the_last_owner,
+    ),
+    Mutant(
+        "shard 12: the next owner uses the copy that it listed",
+        Copy.is_lacking_in,
+        "return True",
+        "return self.is_own",
+        write_backs.test_the_next_owner_restores_the_copy_that_it_listed_if_the_last_one_is_gone,
+    ),
+    Mutant(
+        "shard 13: no load beside later checkpoints of another count",
+        OtherCounts._is_outdated,
+        "bool(self._latest",
+        "bool(False",
+        counts.test_a_new_count_can_neither_load_nor_save_while_the_old_one_has_checkpoints,
+        safety=True,
+    ),
+    Mutant(
+        "shard 13: a shard's own Lease may be the older",
+        Copies.is_older,
+        " or recency(self[shard].record) < recency(self[other].record)",
+        "",
+        counts.test_going_back_to_a_count_loads_none_of_its_stale_checkpoints,
+        safety=True,
+        beyond_the_search=RARE,
+    ),
+    Mutant(
+        "shard 13: an empty Lease of another count does not count",
+        Copies.latest_of_other_counts,
+        " and copy.has_values",
+        "",
+        counts.test_a_count_that_saved_nothing_holds_no_other_up,
+    ),
+    Mutant(
+        "shard 13: what an operator sets counts as the latest",
+        copies.recency,
+        "sequence if sequence <= record.version else 0",
+        "0",
+        counts.test_each_shard_is_judged_alone,
+    ),
+    Mutant(
+        "shard 13: a new list after the member had no shard",
+        OtherCounts.on_first_shard_started,
+        "self._lists.next",
+        "1",
+        counts.test_a_member_that_stood_by_looks_again_at_what_the_other_count_saved,
+        safety=True,
+        beyond_the_search=RARE,
+    ),
+    Mutant(
+        "shard 13: refusals share a list",
+        OtherCounts.admits,
+        " + self._timing.retry_period",
+        "",
+        counts.test_refused_shards_share_one_list_in_each_retry_period,
+    ),
+    Mutant(
+        "shard 13: checkpoints that a shard waits for are put back",
+        AllCheckpoints._see_listing,
+        "self._other_counts.holds_up_a_shard",
+        "False",
+        counts.test_a_deletion_does_not_discard_the_checkpoints_that_a_shard_waits_for,
+    ),
+    Mutant(
+        "shard 13: no other Lease of another count is put back",
+        AllCheckpoints._see_listing,
+        "self._other_counts.holds_up_a_shard",
+        "True",
+        counts.test_the_leases_of_an_old_count_that_no_shard_waits_for_can_be_deleted,
     ),
 ]

@@ -17,8 +17,6 @@ def search(seeds, trace_lines=TRACE_LINES, family=None):
         except Exception as error:
             summary.failure = failure_of(history, error, trace_lines, __package__)
             break
-        summary.excused_by_family[name] += bool(judge.excused)
-        outcome = Summary(terms=judge.terms, slowest_recovery=history.recovery)
-        outcome.excused = judge.excused
-        summary.add(outcome)
+        summary.count_lenience(name, judge)
+        summary.add(Summary(terms=judge.terms, slowest_recovery=history.recovery))
     return summary

@@ -4,6 +4,7 @@ import attrs
 
 from aioleader._core import messages as m
 from aioleader._core.saved import Section
+from aioleader._core.shards.messages import CheckpointSettled
 from aioleader._core.shards.table import read_table, table_text
 from aioleader._core.timing import Timing
 from tests.simulation.shards.replica import ShardReplica
@@ -33,6 +34,9 @@ class Actor(ShardReplica):
         self.work.load(self.work.owned[shard])
         self.world.wait()
         return self.campaign.saved(shard).values
+
+    def last_error(self):
+        return self.did(CheckpointSettled)[-1].error
 
     def save_to(self, shard, key="x"):
         self.work.save(self.work.owned[shard], key)
@@ -80,8 +84,14 @@ class Stage(ShardWorld):
     def checkpoints(self, shard, count=4):
         return self.store[NAMES.checkpoint(shard, count)]
 
-    def stored(self, shard):
-        return self.checkpoints(shard).record.saved[Section.STATE].values
+    def stored(self, shard, count=4):
+        """`None` if the shard has no checkpoint Lease."""
+        record = self.checkpoints(shard, count).record
+        return record and record.saved[Section.STATE].values
+
+    def delete_all(self):
+        for lease in self.store.existing:
+            lease.delete()
 
 
 def pair(seed=0, **options):

@@ -12,6 +12,7 @@ from tests.simulation.store import HAND, Store, commit_of
 
 NAMES = LeaseNames("x")
 WATCHED = NAMES.watched
+OPERATOR = "aioleader state"
 
 
 @attrs.define(eq=False)
@@ -100,9 +101,13 @@ class Leases:
     def table(self):
         return self[NAMES.table]
 
-    def list(self):
-        watched = (lease for lease in self.existing if not is_checkpoint(lease.name))
-        return Listing({lease.name: lease.record for lease in watched}, self.version)
+    @property
+    def checkpoints(self):
+        return [lease for lease in self.existing if is_checkpoint(lease.name)]
+
+    def list(self, checkpoints=False):
+        listed = (each for each in self.existing if is_checkpoint(each.name) == checkpoints)
+        return Listing({lease.name: lease.record for lease in listed}, self.version)
 
     def commit(self, lease, written, by):
         world, last = self._world, lease.head
@@ -124,7 +129,7 @@ class Leases:
                 world.judge.committed(last, commit, by, blind)
             for watcher in self.watchers:
                 watcher(commit)
-        if by is not HAND:
+        if by not in (HAND, OPERATOR):
             world.reach(Moment.WRITE_COMMITTED, by)
 
     def restore(self, commits_back):

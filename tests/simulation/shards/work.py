@@ -4,8 +4,9 @@ from aioleader._core import messages as m
 from aioleader._core.saved import Section
 from aioleader._core.shards import messages as sm
 from aioleader._core.shards.masks import describe, mask_of, shards_in
-from tests.simulation.judge import Violation
+from tests.simulation.limits import Violation
 from tests.simulation.moments import Moment
+from tests.simulation.overrun import OverrunExit
 
 
 class ShardWork:
@@ -20,12 +21,12 @@ class ShardWork:
         self.seated_at = 0.0
         self.was_stuck = False  # In this term of the seat.
         self.stuck_until = 0.0  # Until then, the work of some shard does not end.
-        self.exits_on_overrun = False  # As with `exit_on="overrun"`, also if the loop is blocked.
+        self.overrun = OverrunExit(replica, self)
         self.stalls = False  # Whether its next renewal is held up on the way to the term.
         self.on_started = lambda ownership: None
         self.split = lambda shards: replica.world.random.randint(0, len(shards))
         self._replica, self._world = replica, replica.world
-        self._token = 0
+        self._token, self._last_tenure = 0, None
         self._deadline = 0.0
         self._is_ending = self._missed_extension = False
         self._lost = set()
@@ -50,11 +51,14 @@ class ShardWork:
         self._replica.note_action(begin)
         self._world.note(self._replica.name, begin)
         self.tenure, self._token = self._world.judge.tenures[begin.record.term], begin.token
+        self._last_tenure = self.tenure
         self.seat, self.seated_at = begin.record.source["commit"].name, self._world.now
         self._rely_on(begin)
 
     def extend(self, extend):
         replica = self._replica
+        if not self.tenure:
+            return  # Its work has ended, and the seat is kept only for the checkpoints' sake.
         if not self.stalls:
             self._rely_on(extend)
             return
@@ -66,6 +70,10 @@ class ShardWork:
     def end(self, end):
         self._replica.note_action(end)
         self._world.note(self._replica.name, end)
+        if end.lost:
+            self._last_tenure.ending.clear()
+        if not self.tenure:
+            return
         self._is_ending = True
         self._stop(list(self.owned), end.lost)
 
@@ -80,12 +88,7 @@ class ShardWork:
         counted_from = replica.world_time(action.expiry - duration)
         expiry = max(counted_from + duration, replica.world_time(action.deadline))
         self.tenure.expiry = expiry
-        if self.exits_on_overrun:
-            self._world.at(expiry, self._on_expiry, self.tenure)
-
-    def _on_expiry(self, tenure):
-        if self.owned and tenure is self.tenure and tenure.expiry <= self._world.now:
-            self._replica.exit()
+        self.overrun.follow(action)
 
     # The shards.
 
@@ -133,7 +136,7 @@ class ShardWork:
         replica, world = self._replica, self._world
         world.note(replica.name, "ends its work on", *shards)
         for shard in shards:
-            world.judge.ends(self.owned.pop(shard))
+            world.judge.ends(self.owned.pop(shard), lost=shard in self._lost)
         self.stopping.difference_update(shards)
         self._lost.difference_update(shards)
         self.calls = {call: by for call, by in self.calls.items() if by.shard not in shards}

@@ -1,0 +1,101 @@
+"""One change that `aioleader state` makes to the saved values in one Lease."""
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import attrs
+import click
+
+from aioleader._cli.edit import Edit
+from aioleader._core.names import quoted
+from aioleader._core.record import Record
+from aioleader._core.saved import Saved, Section, too_large, unreadable_message
+from aioleader._core.shards.checkpoint_lease import with_checkpoint_label
+from aioleader._core.shards.copies import stamp_of
+from aioleader._core.shards.names import split_checkpoint_name
+from aioleader._core.store import Store
+
+ENTRY = {Section.STATE: "checkpoint", Section.SCHEDULES: "schedule"}
+
+
+@attrs.frozen(kw_only=True)
+class Change:
+    """It replaces whole sections first, then removes keys, and then sets checkpoints."""
+
+    replaced: Mapping[Section, Mapping[str, Any]] = attrs.Factory(dict)
+    removed: Mapping[Section, Collection[str]] = attrs.Factory(dict)
+    checkpoints: Mapping[str, Any] = attrs.Factory(dict)
+    as_of: int | None = None
+    """For a shard's Lease, the store's present version, if the values are to count as saved now.
+    They then win over each replica's copy, and over the checkpoints of other counts."""
+
+    def __bool__(self) -> bool:
+        return bool(self.replaced or any(self.removed.values()) or self.checkpoints)
+
+    def describe(self, name: str) -> str:
+        parts = [f"all {section.contents}" for section in self.replaced]
+        for section, keys in self.removed.items():
+            parts += [f"the {ENTRY[section]} {quoted(key)}" for key in keys]
+        sentences = [f"Removed {' and '.join(parts)} from {name}."] if parts else []
+        if self.checkpoints:
+            sentences.append(f"Set {' and '.join(map(quoted, self.checkpoints))} in {name}.")
+        return " ".join(sentences)
+
+    async def write(self, store: Store, name: str, record: Record) -> Record:
+        """`record` is what the Lease was last seen to hold, and `Record()` creates it."""
+        edit = Edit(store, "change", f"aioleader state {name}")
+        seen = record
+
+        def change(latest: Record) -> Record | None:
+            nonlocal seen
+            before, seen = seen, latest
+            if edit.may_have_arrived and latest.saved != before.saved:
+                return None  # A second change would undo what the holder saved since the first.
+            return self.applied(name, latest)
+
+        if self.as_of is None and self.applied(name, record).saved == record.saved:
+            return record
+        if written := await edit.apply(record, change):
+            return written
+        if not edit.may_have_arrived:
+            raise click.ClickException(f"the Lease {name} was deleted meanwhile: try again")
+        if any(self._values(*each) != each[1].values for each in seen.saved.items()):
+            raise edit.unsure("its reply was lost, and the Lease has changed since")
+        return seen
+
+    def applied(self, name: str, record: Record) -> Record:
+        saved = {each: self._next(name, each, record) for each in Section}
+        if self.checkpoints and len(saved[Section.STATE].text or "") > Section.STATE.size_limit:
+            raise too_large(Section.STATE, next(iter(self.checkpoints)))
+        if split_checkpoint_name(name):
+            record = with_checkpoint_label(attrs.evolve(record, owner_token=stamp_of(record)))
+        return attrs.evolve(record, saved=saved)
+
+    def _next(self, name: str, section: Section, record: Record) -> Saved:
+        """A replica writes its own copy over an annotation that is missing, or whose sequence
+        number is lower. So an emptied annotation stays, and each change raises the number."""
+        saved, keys = record.saved[section], self.removed.get(section, ())
+        sets = section is Section.STATE and bool(self.checkpoints)
+        if not (keys or sets or section in self.replaced):
+            return saved
+        if saved.values is None and (keys or section not in self.replaced):
+            raise click.ClickException(unreadable_message(section))
+        for key in keys:
+            if key not in (saved.values or {}):  # A mistyped key must not pass for a removed one.
+                raise click.ClickException(
+                    f"{name} has no {ENTRY[section]} {quoted(key)}, so nothing was removed: "
+                    f"see 'aioleader state {name}'"
+                )
+        values = self._values(section, saved) or {}
+        changes = [*((key, None) for key in saved.values or {} if key not in values)]
+        # With no number to go by, the Lease's version is above any that a replica has.
+        outranks = self.as_of is not None or not saved.sequence
+        least = max(record.version, self.as_of or 0) if outranks else 0
+        return saved.changed([*changes, *values.items()], least_sequence=least)
+
+    def _values(self, section: Section, saved: Saved) -> dict[str, Any] | None:
+        values = self.replaced.get(section, saved.values)
+        if values is None:
+            return None
+        kept = {key: values[key] for key in values if key not in self.removed.get(section, ())}
+        return kept | dict(self.checkpoints) if section is Section.STATE else kept

@@ -1,0 +1,91 @@
+"""When a member lists the checkpoint Leases (shards 12 and 13).
+
+Members do not watch them, since each would then hear every save of all the others. One list shows
+which of them were deleted, and whether another count has checkpoints.
+"""
+
+from collections.abc import Mapping
+from math import inf
+
+from aioleader._core import messages as m
+from aioleader._core.errors import BackendError
+from aioleader._core.requests import RetrySchedule
+from aioleader._core.shards.messages import ListCheckpoints
+from aioleader._core.shards.names import LeaseNames, Shard
+from aioleader._core.store import Purpose
+from aioleader._core.timing import Timing
+
+LIST_PERIOD = 60.0
+"""The time between lists at rest, for a member that knows of any checkpoints."""
+
+
+class CheckpointLists:
+    """One list is under way at a time, and they are numbered. Whoever needs a list that is sent
+    from now on notes `next`, asks for a list, and waits until `done` reaches that number."""
+
+    def __init__(self, names: LeaseNames, timing: Timing, jitter: float) -> None:
+        self.route = m.Route(names.checkpoints.prefix)
+        self.done = 0
+        """The number of the last list that was answered or given up."""
+        self.sent_at = -inf
+        self.round_trip = 0.0
+        """How long the last list took. One of thousands of Leases may take seconds."""
+        self.often_until = -inf
+        """Until then, one list follows another after a third of a lease duration."""
+        self._retries, self._timing = RetrySchedule(timing, jitter), timing
+        self._sent = 0
+        self._asked_for = inf
+        self._failing_since = inf
+
+    @property
+    def next(self) -> int:
+        return self._sent + 1
+
+    def ask(self, at: float) -> None:
+        self._asked_for = min(self._asked_for, at)
+
+    def ask_soon(self) -> None:
+        """While Leases are being deleted one by one, a list after each would be too many."""
+        self.ask(self.sent_at + self._timing.lease_duration / 3)
+
+    def request_at(self, has_values: bool) -> float:
+        if self._sent > self.done:
+            return self._retries.due_at
+        at_rest = self.sent_at + LIST_PERIOD if has_values else inf
+        return max(min(self._asked_for, at_rest), self._retries.due_at)
+
+    def send(self, now: float, versions: Mapping[Shard, int]) -> ListCheckpoints:
+        if self._sent == self.done:  # Else this repeats the list that is under way.
+            self._sent, self.sent_at, self._asked_for = self._sent + 1, now, inf
+            if now + self._timing.lease_duration / 3 < self.often_until:
+                self.ask_soon()
+        return ListCheckpoints(
+            id=self._retries.request_id,
+            fresh=self._retries.send(now),
+            purpose=Purpose.READ,
+            useful_for=inf,
+            route=self.route,
+            versions=versions,
+        )
+
+    def on_queued(self, queued: m.Queued, now: float) -> None:
+        self._retries.on_queued(queued.request, queued.waits, now)
+
+    def is_ended_by(self, answer: m.Answered, now: float) -> bool:
+        """Whether this is the list, or a failure after a whole renew deadline of them."""
+        retries, result = self._retries, answer.result
+        if answer.request.id != retries.request_id:
+            return False
+        if isinstance(result, BackendError):
+            retries.on_failure(answer.request, result, now, inf)
+            self._failing_since = min(self._failing_since, now)
+            if now < self._failing_since + self._timing.renew_deadline:
+                return False
+            retries.start_new_request(now)
+            self.ask(now + self._timing.lease_duration / 3)
+        else:
+            retries.on_success(now)
+            retries.reset_back_off()
+            self.round_trip = now - self.sent_at if self._failing_since == inf else 0.0
+        self.done, self._failing_since = self._sent, inf
+        return True

@@ -1,0 +1,83 @@
+"""Keeps a change of count from resetting a cursor in silence (shard 13).
+
+Another count gives most keys another shard, so its checkpoints cannot be carried over. A shard
+that went on without them would start from nothing, or from what it saved before the last change.
+"""
+
+from math import inf
+
+from aioleader._core.errors import BackendError, ConfigurationError
+from aioleader._core.shards import messages as sm
+from aioleader._core.shards.checkpoint_lists import CheckpointLists
+from aioleader._core.shards.copies import Copies
+from aioleader._core.shards.names import LeaseNames, Shard
+from aioleader._core.timing import Timing
+
+
+class OtherCounts:
+    """Holds a shard's first load or save until a list shows that no other count saved later."""
+
+    def __init__(
+        self, names: LeaseNames, count: int, timing: Timing, copies: Copies, lists: CheckpointLists
+    ) -> None:
+        self._names, self._count, self._timing = names, count, timing
+        self._copies, self._lists = copies, lists
+        self._latest: Shard | None = None  # The shard of another count that saved last.
+        self._listed = 0  # The number of the last list that was answered.
+        self._needed = 1  # No list before this one tells what other counts hold now.
+        self._held: list[tuple[int, sm.UseCheckpoints]] = []  # Each with the list that it awaits.
+        self._refused: set[int] = set()
+
+    @property
+    def holds_up_a_shard(self) -> bool:
+        return any(map(self._is_outdated, self._refused))
+
+    def on_first_shard_started(self) -> None:
+        """Another count can run only while this member has no shard. So one list from now on does
+        for all the shards that it starts, until it has none again."""
+        self._needed = self._lists.next
+
+    def on_ended(self, mask: int) -> None:
+        self._held = [(awaited, use) for awaited, use in self._held if not mask >> use.shard & 1]
+
+    def admits(self, use: sm.UseCheckpoints) -> bool:
+        """If not, `on_list_ended` gives the verdict."""
+        lists = self._lists
+        if self._listed < self._needed:
+            awaited, at = max(self._needed, lists.done + 1), -inf
+        elif self._is_outdated(use.shard):
+            # Only a new list refuses, since an operator may have moved the checkpoints by now.
+            awaited, at = lists.next, lists.sent_at + self._timing.retry_period
+        else:
+            return True
+        if awaited == lists.next:
+            lists.ask(at)
+        self._held.append((awaited, use))
+        return False
+
+    def on_list_ended(
+        self, failure: BackendError | None
+    ) -> list[tuple[sm.UseCheckpoints, BackendError | ConfigurationError | None]]:
+        """Returns the calls that waited for that list, each with the error that refuses it."""
+        done = self._lists.done
+        if not failure:
+            self._listed, self._latest = done, self._copies.latest_of_other_counts(self._count)
+        due = [use for awaited, use in self._held if awaited <= done]
+        self._held = [(awaited, use) for awaited, use in self._held if awaited > done]
+        return [(use, failure or self._refusal(use.shard)) for use in due]
+
+    def _is_outdated(self, shard: int) -> bool:
+        return bool(self._latest and self._copies.is_older(Shard(shard, self._count), self._latest))
+
+    def _refusal(self, shard: int) -> ConfigurationError | None:
+        if not (self._latest and self._is_outdated(shard)):
+            return None
+        self._refused.add(shard)
+        name, lease = self._names.name, self._names.checkpoint(shard, self._count)
+        return ConfigurationError(
+            f"the shards {name} last saved checkpoints with count={self._latest.count}, so shard "
+            f"{shard} of {self._count} has none that are up to date. Go back to "
+            f"count={self._latest.count}; or move this shard's values over with 'aioleader state "
+            f"{lease} --set KEY=JSON'; or discard the other count's with 'aioleader state {name} "
+            "--clear other-counts'"
+        )
