@@ -106,12 +106,54 @@ def test_it_shows_checkpoints_and_schedules(cli, filled):
     assert stored() == filled
 
 
-def test_with_nothing_saved_it_says_so_and_writes_nothing(cli, store):
+def test_with_nothing_saved_it_says_so_and_a_clear_still_leaves_empty_annotations(cli, store):
     assert "no Lease 'job'" in cli("state", "job", "--clear=all").stderr
     before = store()
     assert cli("state", "job").stderr == "job has no checkpoints and no schedules.\n"
-    assert as_json(cli("state", "job", "--clear=all", "-ojson"))["checkpoints"] == {}
     assert stored() == before
+    assert as_json(cli("state", "job", "--clear=all", "-ojson"))["checkpoints"] == {}
+    # A replica may still have a copy, which it would put where an annotation is missing.
+    assert [each.sequence for each in stored().saved.values()] == [before.version] * 2
+
+
+@pytest.mark.parametrize(
+    "typed", ['cursor={"a": "é=1"}', ' cursor = {"a":"é=1"}\r\n', 'cursor=\ufeff{"a": "é=1"}\r']
+)
+def test_set_changes_one_checkpoint_however_it_was_typed_or_saved(cli, filled, typed):
+    assert cli("state", "job", "--set", typed).stdout == "Set 'cursor' in job.\n"
+    after = stored().saved
+    assert after[Section.STATE].values == {"cursor": {"a": "é=1"}, "zero": 0}
+    assert after[Section.SCHEDULES] == filled.saved[Section.SCHEDULES]
+
+
+def test_set_creates_the_lease_and_the_first_leader_loads_the_value_at_once(cli, local):
+    async def load():
+        async with leader("job", acquire_timeout=10, lease_duration=600) as term:
+            return await term.load("cursor")
+
+    assert "creates it" in cli("state", "job", "--set=cursor=7").stderr
+    assert asyncio.run(load()) == 7
+
+
+@pytest.mark.parametrize(
+    ("typed", "says"),
+    [
+        ("secret", "KEY=JSON"),
+        ("cursor=secret", "needs double quotes"),
+        ("cursor=", "is not JSON"),
+        ("cursor=" + "[" * 100_000, "is not JSON"),
+        ("cursor=null", "use --remove"),
+        ("cursor=NaN", "NaN"),
+        ("=1", "1 to 253 characters"),
+        ('cursor="' + "secret" * 2725 + '"', "16 KiB"),
+    ],
+    ids=lambda text: text[:14],
+)
+def test_a_bad_setting_changes_nothing_and_shows_no_value(cli, filled, typed, says):
+    result = cli("state", "job", "--set=good=1", "--remove=zero", "--set", typed)
+    assert (bool(result.status), stored()) == (True, filled)
+    assert says in result.stderr
+    assert "secret" not in result.stderr
 
 
 @pytest.mark.parametrize(
@@ -142,11 +184,11 @@ def test_a_mistyped_key_removes_nothing(cli, filled, others):
 @pytest.mark.parametrize(
     ("text", "number"),
     [
-        (f"secret{CODES[:-1]}", 1),
+        (f"secret{CODES[:-1]}", None),
         (section({"a": "secret"}, v=2), 8),
-        ("[" * 100_000, 1),
-        ("", 1),
-        (section({"a": json.loads("[" * 600 + "]" * 600)}), 1),
+        ("[" * 100_000, None),
+        ("", None),
+        (section({"a": json.loads("[" * 600 + "]" * 600)}), None),
     ],
     ids=["garbled", "newer", "deep", "empty", "too deep to copy"],
 )
@@ -168,7 +210,7 @@ def test_the_remedy_for_unreadable_state_works_and_spares_the_marks(cli, store, 
     assert cli(*remedy.split()).stdout == "Removed all checkpoints from job.\n"
     assert asyncio.run(load()) == "default"
     after = stored().saved
-    assert after[Section.STATE].sequence == number
+    assert after[Section.STATE].sequence >= (number or before.version)
     assert after[Section.SCHEDULES] == before.saved[Section.SCHEDULES]
 
 

@@ -1,1 +1,1 @@
-"""`aioleader state`: the checkpoints and the schedules' marks in a Lease."""
+"""`aioleader state`: the checkpoints and the records of schedules that are saved in Leases."""

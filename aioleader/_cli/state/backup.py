@@ -1,0 +1,107 @@
+"""`aioleader state --backup` and `--restore`. docs/protocol.md has the format of the file.
+
+It holds only the values. A Lease's holder, stamp and sequence numbers mean nothing in another
+cluster or backend, and put back in the same one they would undo a term.
+"""
+
+import json
+from typing import IO, Any, NoReturn
+
+import click
+
+from aioleader._cli.lease_status import LeaseState
+from aioleader._cli.monitor import updates_by_clock
+from aioleader._cli.output import counted
+from aioleader._cli.state.change import Change
+from aioleader._cli.state.leases import StateLeases
+from aioleader._core.directory import Listing
+from aioleader._core.names import quoted
+from aioleader._core.record import Record
+from aioleader._core.saved import Saved, Section, unreadable_message
+from aioleader._core.shards.copies import recency
+from aioleader._core.shards.names import LeaseNames, split_checkpoint_name
+
+FORMAT = 1
+LARGEST_FILE = 256 * 2**20
+
+Backup = dict[str, dict[Section, dict[str, Any]]]
+"""By the name of the Lease. The shards' come in the order in which they were saved, and a restore
+keeps that order, since it decides which count's checkpoints are the latest."""
+
+
+async def make_backup(leases: StateLeases) -> str:
+    shards = sorted((await leases.checkpoints()).items(), key=lambda each: recency(each[1]))
+    records = {leases.name: leases.record} if leases.record else {}
+    records |= {LeaseNames(leases.name).checkpoint(*shard): record for shard, record in shards}
+    if not records:
+        raise leases.no_such_lease()
+    entries = [_entry(name, record) for name, record in records.items()]
+    # One line for each Lease. Indenting the values too would make the file several times larger.
+    return f'{{"v": {FORMAT}, "leases": [\n' + ",\n".join(map(json.dumps, entries)) + "\n]}\n"
+
+
+def _entry(name: str, record: Record) -> dict[str, Any]:
+    entry: dict[str, Any] = {"name": name}
+    for section, saved in record.saved.items():
+        if saved.values is None:
+            raise click.ClickException(f"cannot back up {name}: {unreadable_message(section)}")
+        if saved.values or section is Section.STATE or not split_checkpoint_name(name):
+            entry[section.contents] = saved.values
+    return entry
+
+
+def read_backup(file: IO[bytes], name: str) -> Backup:
+    """All of it is checked before anything is written."""
+
+    def refuse(problem: str) -> NoReturn:
+        raise click.ClickException(
+            f"nothing was restored, since the file {problem}: give one that "
+            f"'aioleader state {name} --backup FILE' wrote"
+        )
+
+    content = file.read(LARGEST_FILE + 1)
+    if len(content) > LARGEST_FILE:
+        refuse(f"is larger than {LARGEST_FILE >> 20} MiB")
+    try:
+        fields = json.loads(content)
+        if fields["v"] != FORMAT:
+            refuse("is in the format of a newer aioleader")
+        backup = {
+            entry["name"]: {
+                each: entry[each.contents] for each in Section if each.contents in entry
+            }
+            for entry in fields["leases"]
+        }
+        for lease, sections in backup.items():
+            shards, _ = split_checkpoint_name(lease) or (None, None)
+            if name not in (lease, shards):
+                refuse(f"is a backup of {quoted(shards or lease)}")
+            for section, values in sections.items():
+                saved = Saved().changed(values.items())
+                # Schedules' records may grow a little past their limit.
+                if saved.values is None or len(saved.text or "") > 2 * section.size_limit:
+                    refuse(f"has {section.contents} for {lease} that are too large or too deep")
+    except json.JSONDecodeError as error:
+        refuse(f"is not JSON in line {error.lineno}")
+    except (AttributeError, KeyError, TypeError, ValueError, RecursionError):
+        refuse("is no backup")
+    return backup
+
+
+async def restore(leases: StateLeases, backup: Backup) -> str:
+    """Returns what it did."""
+    name, members = leases.name, await leases.members(leases.name)
+    updates = updates_by_clock(Listing({name: leases.record} if leases.record else {}, 0))
+    is_led = name in backup and any(each.status.state is LeaseState.HELD for each in updates)
+    if is_led or (members.running_counts and backup.keys() - {name}):
+        raise click.ClickException(
+            f"nothing was restored, since {name} is running, and its jobs would save their own "
+            "values again: stop all replicas first"
+        )
+    found = {LeaseNames(name).checkpoint(*k): v for k, v in (await leases.checkpoints()).items()}
+    version = members.version
+    for lease, sections in backup.items():
+        record = leases.record if lease == name else found.get(lease)
+        change = Change(replaced=sections, as_of=None if lease == name else version)
+        version = (await leases.write(lease, record, change)).version
+    return f"Restored {counted(len(backup), 'Lease')} of {name}."
