@@ -1,6 +1,7 @@
 """The application's code that runs under a term, with all that it starts.
 
 scope.py          `Work`: jobs and blocks, and the calls that stop them
+context.py        which work the running code is inside
 tree.py           which pieces run, and who started whom
 pieces.py         the pieces that are tasks, and when each is due to be cancelled
 threads.py        the pieces that are calls in a thread or a pool
