@@ -1,7 +1,7 @@
 """Notices when something else in the cluster keeps a replica's writes from having their effect.
 
-No request fails in these cases, so without this nobody would lead and nothing would say why. All
-of it serves the log and the report, and none of it bears on safety.
+No request fails in these cases, so without this nobody would lead and nothing would say why. None
+of it bears on safety: it names the cause, and stops tries that cannot succeed.
 """
 
 from math import inf
@@ -119,6 +119,17 @@ def altered_parts(sent: Record, stored: Record) -> set[str]:
     if attrs.evolve(sent, uid=stored.uid, version=stored.version) == stored:
         return set()
     return {part for part, _ in _parts(sent).items() - _parts(stored).items()}
+
+
+def removed_saves(request: m.Request, result: object) -> BackendError | None:
+    """The error for saves, if the server stored their write without them or their owner's stamp."""
+    if not (isinstance(request, m.Write) and isinstance(result, Record)):
+        return None
+    sent = request.record
+    if (sent.saved, sent.owner_token) == (result.saved, result.owner_token):
+        return None
+    altered = altered_parts(sent, result)
+    return alteration_error(altered, refused=True) if altered else None
 
 
 def _parts(record: Record) -> dict[str, object]:
