@@ -7,6 +7,7 @@ from aioleader._component import FailureLog
 from aioleader._core import messages as m
 from aioleader._core.errors import EXPLANATIONS, VOLUNTARY, BackendError, LossReason
 from aioleader._core.names import printable
+from aioleader._core.record import Record
 from aioleader._core.shards import messages as sm
 from aioleader._core.shards.masks import describe
 from aioleader._core.shards.table import Unreadable
@@ -40,6 +41,10 @@ class ShardLog(DriverLog):
     def _round_trip(self) -> float:
         return self._member.campaign.round_trip if self._member.campaign else 0.0
 
+    @property
+    def _seat_record(self) -> Record | None:
+        return self._member.campaign.view.record if self._member.campaign else None
+
     def began(self, term: TermState) -> None:
         self._say(logging.INFO, "a member, on seat %d", self._member.seat)
 
@@ -52,7 +57,8 @@ class ShardLog(DriverLog):
         if reason is LossReason.DEADLINE:
             error, loop_turn = self._member.error, self._driver.loop_turn
             why += self._causes_of_delay(error, self._round_trip, loop_turn)
-        self._say(logging.WARNING, "lost its seat: %s; cancelling the work of all shards", why)
+        message = "lost its seat: %s; cancelling the work of all shards%s"
+        self._say(logging.WARNING, message, why, self._advice(reason, self._seat_record))
 
     def refused(self, error: BackendError) -> None:
         self._say(logging.ERROR, "cannot take part in the shards: %s", error)
@@ -104,6 +110,7 @@ class ShardLog(DriverLog):
 
     def stepped(self) -> None:
         self._log_failures()
+        self._look_for_interference(self._seat_record)
         self._slowness.warn(self._round_trip, self._driver.loop_turn)
         overview = self._member.overview
         table_is_wiped = bool(overview.table) and overview.unreadable is Unreadable.GARBLED

@@ -18,13 +18,13 @@ def why_waiting(member: Member, now: float) -> str | None:
         )
     if now < seats.wipe_ends_at:
         return (
-            "a seat was deleted or emptied by hand, so a member of it may be working for another "
-            "lease duration"
+            "a seat was deleted or emptied, so a member of it may be working for another lease "
+            "duration. If this repeats, look for a tool that prunes or replaces Leases"
         )
     if unknown := seats.held.keys() - seats.claims.keys():
         return (
             f"the Lease {options.names.seat(min(unknown))} is held, and does not say for which "
-            "shards: stop whatever else writes to it"
+            "shards: stop whatever else writes to it, or removes its annotations"
         )
     if member.seat is None and overview.listed_at > -inf and len(seats.held) >= MOST_SEATS:
         return f"all {MOST_SEATS} seats are taken: run fewer replicas"

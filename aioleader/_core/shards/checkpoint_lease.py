@@ -11,6 +11,7 @@ import attrs
 
 from aioleader._core import messages as m
 from aioleader._core.errors import BackendError, LossReason
+from aioleader._core.interference import removed_saves
 from aioleader._core.record import Record
 from aioleader._core.requests import RetrySchedule
 from aioleader._core.saved import Section
@@ -79,6 +80,9 @@ class CheckpointLease:
             case m.Answered(request, result) if request.id == self._retries.request_id:
                 if isinstance(result, BackendError):
                     self._on_failure(request, result, now)
+                elif error := removed_saves(request, result):
+                    self._failing_since = -inf  # Another try would only be removed again.
+                    self._on_failure(request, error, now)
                 else:
                     self._on_reply(request, result if isinstance(result, Record) else None, now)
             case m.Queued(request, waits):

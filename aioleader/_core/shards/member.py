@@ -83,6 +83,7 @@ class Member:
         self._upkeep = Upkeep(options.names, self.overview, timing, jitter)
         self._checkpoints = AllCheckpoints(options.names, options.count, timing, jitter)
         self._process: ProcessId | None = None
+        self._rest_until = -inf
         self._stopped = False
         # These two last for one step.
         self._now = Instant(-inf, 0.0)
@@ -178,6 +179,8 @@ class Member:
                 self.overview.watch_is_live = live
             case m.OwnProcess(process):
                 self._process = process
+            case m.Rest(seconds):
+                self._rest_until = self._now.time + seconds
             case m.StepDown(LossReason.STOPPED):
                 self._stopped = True
                 round_trip = self.campaign.round_trip if self.campaign else 0.0
@@ -255,6 +258,8 @@ class Member:
         if self._seating.move_if_needed(self._now.time):
             self._tell_campaign(m.ClaimShards(ShardSet(self.options.count)))
             self._tell_campaign(m.OwnProcess(self._process))
+            if self._now.time < self._rest_until:
+                self._tell_campaign(m.Rest(self._rest_until - self._now.time))
             self._tell_campaign(m.Watching(self.overview.watch_is_live))
 
     # The shards.
