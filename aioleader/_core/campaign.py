@@ -14,6 +14,7 @@ state. Comments name the rules of docs/protocol.md.
     RetrySchedule  when to send a request again                        holder 4
     WatchHealth    when to read, and when to replace the watch         follower 1
     Saves          what the holder has saved, and has yet to           saves 1 to 6
+    Restorer       what the Lease has lost, and when to write it back  save 7
     Departure      when to give up a release                           holder 6
 
                  own write confirmed              StepDown
@@ -41,6 +42,7 @@ from aioleader._core.inviter import Inviter
 from aioleader._core.preference import NO_PREFERENCE, Preference
 from aioleader._core.record import ProcessId, Record
 from aioleader._core.requests import RetrySchedule, WatchHealth
+from aioleader._core.restorer import Restorer
 from aioleader._core.saved import Saved, Section
 from aioleader._core.saves import Saves
 from aioleader._core.store import Purpose
@@ -107,6 +109,7 @@ class Campaign:
         self._retries = RetrySchedule(timing, jitter)
         self._watch = WatchHealth(self.view, timing.retry_period)
         self._saves = Saves(timing.retry_period)
+        self._restorer = Restorer(self.view, timing.retry_period)
         self._stopped = False
         self._stopped_in_lost_term = False  # By a missed deadline, of which its caller has to hear.
         self._departure: Departure | None = None
@@ -128,8 +131,12 @@ class Campaign:
     @property
     def holds_nothing(self) -> bool:
         """Whether no work runs, and no claim of ours stands or can still land."""
-        idle = self.role is Role.FOLLOWER and not self._writes.pending
+        idle = self.role is Role.FOLLOWER and not self._awaited_write
         return idle and not self._writes.may_release(self.view.record)
+
+    @property
+    def has_saves_to_restore(self) -> bool:
+        return bool(self._restorer.missing)
 
     @property
     def error(self) -> BackendError | None:
@@ -283,7 +290,10 @@ class Campaign:
         if not (pending and self._saves.carries_saves(pending.record)):
             return False
         self._writes.take_out_saves(self._saves.own)
-        given_up = self._saves.on_write_failed(error)
+        now, timing = self._now.time, self._timing
+        # Each try renews the Lease, and holder 5 allows little of that after the grace.
+        patience = timing.renew_deadline if now < self._term.renew_until else timing.retry_period
+        given_up = self._saves.on_write_failed(error, now, patience)
         self._actions += given_up
         return bool(given_up)
 
@@ -344,8 +354,14 @@ class Campaign:
         now, writes, pending = self._now.time, self._writes, self._writes.pending
         sighting = self.view.see(record, version, now)
         self._succession.see(sighting, now)
+        restorer = self._restorer
+        if pending and record:
+            self._actions += restorer.restored_by(pending.record, record)
+        was_holder = writes.standing is not None and now < writes.standing.expiry
+        restorer.see(sighting, self._saves.own, now, was_holder=was_holder)
         confirmed = writes.see(sighting, now)
-        self._actions += self._saves.see(record, ours=writes.may_release(record))
+        ours = writes.may_release(record)
+        self._actions += self._saves.see(record, ours=ours, restoring=restorer.missing)
         if writes.pending is not pending:
             self._retries.start_new_request(now)
             confirmed_by = record if confirmed else None
@@ -421,6 +437,7 @@ class Campaign:
         self._inviter.note_shown(now)
         if self.role is Role.FOLLOWER:
             self._review_own_ask()
+            self._review_own_restore()
         if self._stopped and self.role is Role.FOLLOWER and self._has_departed():
             self.finished, self.wake_at = True, inf
             return
@@ -443,7 +460,8 @@ class Campaign:
             self._watch.rewatch_at,
             failures.tell_at,
             self._request_at(),
-            inf if self._writes.pending else min(self._write_at(), self._ask_at()),
+            inf if self._awaited_write else min(self._write_at(), self._ask_at()),
+            inf if self._writes.pending else self._restore_at(),
             self._inviter.wake_at(now),
         )
 
@@ -458,12 +476,28 @@ class Campaign:
             self._writes.pending = None
             self._retries.start_new_request(now)
 
+    @property
+    def _awaited_write(self) -> OwnWrite | None:
+        """The write in flight, if others have to wait until it is settled."""
+        pending = self._writes.pending
+        return None if pending and pending.purpose is Purpose.RESTORE else pending
+
+    def _review_own_restore(self) -> None:
+        """A restore claims nothing either. One that keeps failing must not hold up a takeover."""
+        now, is_restoring = self._now.time, self._writes.pending and not self._awaited_write
+        if is_restoring and now >= min(self._write_at(), self._ask_at()):
+            self._writes.pending = None
+            self._retries.start_new_request(now)
+
+    def _restore_at(self) -> float:
+        return inf if self.holding else self._restorer.due_at
+
     def _ask_at(self) -> float:
         is_idle = self.role is Role.FOLLOWER and not (self._stopped or self._writes.standing)
         return self._succession.ask_at(self._now.time) if is_idle else inf
 
     def _has_departed(self) -> bool:
-        """Holder 6: whether the release is done, hopeless or out of time."""
+        """Holder 6: whether the release and any restore are done, hopeless or out of time."""
         now, retries = self._now.time, self._retries
         if self._departure is None:
             missed = self._stopped_in_lost_term
@@ -472,7 +506,8 @@ class Campaign:
             )
             retries.hurry(now, hedge_delay=RELEASE_BOUND / 4 + self.round_trip)
         hopeless = now >= retries.failures.lasting_refusal_at
-        return self.holds_nothing or hopeless or now >= self._departure.give_up_at(now)
+        is_done = self.holds_nothing and not self.has_saves_to_restore
+        return is_done or hopeless or now >= self._departure.give_up_at(now)
 
     def _write_at(self) -> float:
         """When to renew, to save or to acquire."""
@@ -496,17 +531,21 @@ class Campaign:
                 invitation=self._inviter.wanted(self._now.time),
             )
             return writer.renew(record, standing, self._now)
-        if record and record.saved != self._saves.own:  # Saves 2 and 3.
-            record = attrs.evolve(record, saved=dict(self._saves.own))
         if due:
             self._takeover.by_proof = self.view.holder_has_died(self._now.time)
-            return writer.acquire(record, standing, self._now)
+            return self._with_own_saves(writer.acquire(record, standing, self._now))
         if self.role is Role.FOLLOWER and record and self._writes.may_release(record):
-            return writer.release(record, self._now)
+            return self._with_own_saves(writer.release(record, self._now))
         if record and self._now.time >= self._ask_at():
             request = self._succession.request(record, self._now.time)
             return OwnWrite(Purpose.ASK, request, self._now.time)
+        if self._now.time >= self._restore_at():
+            return OwnWrite(Purpose.RESTORE, self._restorer.write(self._now.time), self._now.time)
         return None
+
+    def _with_own_saves(self, write: OwnWrite) -> OwnWrite:
+        """Saves 2, 3 and 7: our copy is the one that the Lease shows, or else a better one."""
+        return attrs.evolve(write, record=attrs.evolve(write.record, saved=dict(self._saves.own)))
 
     def _request_at(self) -> float:
         if self._writes.pending or self.error:  # After a failure, a read finds out when it is over.
@@ -538,10 +577,10 @@ class Campaign:
         """What the next request is for, and until when it is of use, for a store that is behind."""
         if pending is None:
             return Purpose.READ, inf
-        if self._departure or pending.purpose is Purpose.RELEASE:
-            return Purpose.RELEASE, inf  # Any write in flight stands in the release's way.
-        if pending.purpose is Purpose.ASK:
-            return Purpose.ASK, inf
+        if not pending.is_claim:
+            return pending.purpose, inf
+        if self._departure:
+            return Purpose.RELEASE, inf  # Any claim in flight stands in the release's way.
         if pending.purpose is Purpose.ACQUIRE:
             return Purpose.ACQUIRE, self._latest_start(pending)
         # Once the term is over, a renewal is of no use, so any past time will do.

@@ -124,6 +124,18 @@ class SavesLost:
     section: Section
     had: int
     has: int
+    kept: bool
+    """Whether this candidate keeps its own copy, to write it back. Else the loss is final."""
+
+
+@attrs.frozen
+class SavesRestored:
+    """This candidate has written its copy of `section` back to a Lease that had lost it."""
+
+    section: Section
+    sequence: int
+    was_holder: bool
+    """Whether it held the Lease until the loss. Else it may have missed the latest saves."""
 
 
 @attrs.frozen
@@ -146,7 +158,7 @@ class ShardNotice:
     """The base of the actions in `shards/messages.py`."""
 
 
-Notice = RenewalFailed | Refused | SavesLost | InviteSettled | ShardNotice
+Notice = RenewalFailed | Refused | SavesLost | SavesRestored | InviteSettled | ShardNotice
 Action = Request | Rewatch | Begin | Extend | End | SaveSettled | Notice
 
 

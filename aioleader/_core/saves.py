@@ -1,5 +1,6 @@
 """A holder's saves: which wait, which are on their way, and what it writes (saves 1 to 6)."""
 
+from collections.abc import Container
 from math import inf
 
 from aioleader._core import messages as m
@@ -10,10 +11,10 @@ from aioleader._core.saved import NOTHING_SAVED, Saved, Section, too_large, unre
 USUAL_GAP = 0.25
 """Save 1: the seconds for which a run of saves pauses in each retry period, so that another writer
 gets through. The gap is shorter with a short retry period, and longer on a slow link."""
-TRIES = 3
-"""A save is given up once so many of its writes have failed, with a plain renewal after each."""
-REFUSALS = (400, 403, 413, 422)
-"""The statuses after which a save is given up at once, as another try would get the same."""
+BAD_CONTENT = (400, 413, 422)
+"""The statuses after which a save is given up at once, as another try would get the same. A 403
+is not among them, because an API server that is starting refuses everyone for a moment."""
+REFUSALS = (*BAD_CONTENT, 403)
 
 
 class Saves:
@@ -26,7 +27,8 @@ class Saves:
         self._waiting: list[m.Save] = []
         self._sent: list[m.Save] = []
         self._sent_as: dict[Section, Saved] = {}  # What the Lease shows if their write lands.
-        self._failed_tries = 0
+        self._failing_since: dict[m.Save, float] = {}  # For those whose write has failed.
+        self._retry_at = -inf
         self._period = retry_period
         self._busy_since = -inf  # Since when saves have followed one another without a gap.
         self._gap_ends = -inf  # When a gap after the last of them would be over.
@@ -37,7 +39,7 @@ class Saves:
         """When the waiting saves want a write."""
         if not self._waiting:
             return inf
-        return self._gap_ends if self._gap_is_due else -inf
+        return max(self._retry_at, self._gap_ends if self._gap_is_due else -inf)
 
     def add(self, save: m.Save) -> list[m.SaveSettled]:
         """Save 5: queue `save`, or refuse it before any write."""
@@ -73,16 +75,27 @@ class Saves:
     def _shows_sent(self, record: Record) -> bool:
         return all(record.saved[section] == saved for section, saved in self._sent_as.items())
 
-    def on_write_failed(self, error: BackendError) -> list[m.SaveSettled]:
-        """Save 5: returns the saves that are given up. Any others are sent again later."""
-        self._failed_tries += bool(self._sent)
-        if not (error.status in REFUSALS or self._failed_tries >= TRIES):
+    def on_write_failed(
+        self, error: BackendError, now: float, patience: float
+    ) -> list[m.SaveSettled]:
+        """Save 5: returns the saves that are given up, because the server refused their content
+        or they have failed for `patience` seconds. The others are sent again after a pause."""
+        if not self._sent:
             return []
-        refused, waiting = self._sent, self._waiting
-        self._sent, self._waiting, self._failed_tries = [], [], 0
-        # Those that wait may have counted on room that the refused ones were to make.
-        too_large_now = [settled for save in waiting for settled in self.add(save)]
-        return [m.SaveSettled(save, error) for save in refused] + too_large_now
+        since = self._failing_since = {
+            save: self._failing_since.get(save, now) for save in self._sent
+        }
+        failing_for = now - min(since.values())  # As a pause, it doubles from try to try.
+        self._retry_at = now + min(max(failing_for, self._period / 16), self._period)
+        is_final = error.status in BAD_CONTENT
+        given_up = [save for save in self._sent if is_final or now >= since[save] + patience]
+        if not given_up:
+            return []
+        rest = [save for save in self._sent + self._waiting if save not in given_up]
+        self._sent, self._waiting, self._retry_at = [], [], -inf
+        # The rest may have counted on room that those were to make.
+        too_large_now = [settled for save in rest for settled in self.add(save)]
+        return [m.SaveSettled(save, error) for save in given_up] + too_large_now
 
     def on_write_settled(
         self, confirmed_by: Record | None, now: float, round_trip: float
@@ -99,26 +112,33 @@ class Saves:
         if not shown:
             self._waiting[:0] = sent
             return []
-        self._failed_tries = 0
+        self._failing_since, self._retry_at = {}, -inf
         return [m.SaveSettled(save, None) for save in sent]
 
     def drop_all(self) -> None:
         """The term is over. A save that was left here would be written in the next one."""
-        self._waiting, self._sent, self._failed_tries = [], [], 0
+        self._waiting, self._sent, self._failing_since = [], [], {}
 
-    def see(self, record: Record | None, *, ours: bool) -> list[m.SavesLost]:
-        """`ours` says that the claim in `record` is this candidate's."""
+    def see(
+        self, record: Record | None, *, ours: bool, restoring: Container[Section] = ()
+    ) -> list[m.SavesLost]:
+        """Take over what the Lease shows, unless our own copy is the better one.
+
+        `ours` says that the claim in `record` is this candidate's, and `restoring` names the
+        sections that it is going to write back (save 7).
+        """
         if record and record.saved == self._last_shown == self.own:
             return []  # As at most renewals.
         lost = []
         for section, shown in (record or Record()).saved.items():
             last, own = self._last_shown[section], self.own[section]
-            if shown != last:
-                self._last_shown[section] = shown
-                if shown.sequence < last.sequence:  # Save 6.
-                    lost.append(m.SavesLost(section, last.sequence, shown.sequence))
-            if shown != own and (not ours or _supersedes(shown, own)):
+            keeps_own = section in restoring or (ours and not _supersedes(shown, own))
+            self._last_shown[section] = shown
+            if not keeps_own:
                 self.own[section] = shown
+            had = last.sequence if keeps_own else own.sequence
+            if shown.sequence < had:  # Save 6.
+                lost.append(m.SavesLost(section, had, shown.sequence, kept=keeps_own))
         return lost
 
 

@@ -28,6 +28,8 @@ class Purpose(Enum):
     ACQUIRE = auto()
     ASK = auto()
     """A follower's request that the holder resign. It carries the holder's claim, not its own."""
+    RESTORE = auto()
+    """Writes back saved data that the Lease has lost. It claims nothing."""
     READ = auto()
 
 

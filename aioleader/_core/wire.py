@@ -185,7 +185,10 @@ def _encode_annotations(record: Record, found: Mapping[str, str]) -> dict[str, s
     annotations = dict(found)
     if record.claim is None:
         annotations.pop(TERM_ANNOTATION, None)
-    elif record.claim.term is not None:  # One that we cannot read is carried along as it is.
+    elif record.claim.term is None:
+        # One that we cannot read is carried along as it is. Save 7 adds one that names no term.
+        annotations.setdefault(TERM_ANNOTATION, _annotation({}, None))
+    else:
         fields = attrs.asdict(record.claim, recurse=False)
         fields["retryMs"] = fields.pop("retry_ms")
         annotations[TERM_ANNOTATION] = _annotation(fields, found.get(TERM_ANNOTATION))

@@ -37,7 +37,7 @@ class OwnWrite:
 
     @property
     def is_claim(self) -> bool:
-        """Choice 3: a request to resign repeats the holder's claim, and earns nothing."""
+        """A request to resign or a restore may repeat the holder's claim, and earns nothing."""
         return self.purpose in (Purpose.ACQUIRE, Purpose.RENEW)
 
     def is_shown_by(self, seen: Record) -> bool:

@@ -256,5 +256,7 @@ class BaseDriver(ABC):
                     observer.refused(error)
                 case m.SavesLost():
                     observer.saves_lost(notice)
+                case m.SavesRestored():
+                    observer.saves_restored(notice)
                 case m.InviteSettled():
                     observer.invite_settled(notice)

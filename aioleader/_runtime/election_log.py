@@ -52,15 +52,31 @@ class ElectionLog(DriverLog):
         self._say(logging.ERROR, "cannot take part in the election: %s", error)
 
     def saves_lost(self, lost: m.SavesLost) -> None:
-        self._say(
-            logging.WARNING,
-            "saved data was lost: %s was at number %d, and is %s. The Lease was deleted, restored "
-            "or edited. A leader whose term goes on puts its own back; else work may be repeated, "
-            "and scheduled runs missed",
+        change = (
             lost.section.value,
             lost.had,
             f"now at {lost.has}" if lost.has else "gone or garbled",
         )
+        if lost.kept:
+            message = (
+                "the Lease was deleted, replaced or edited: %s was at number %d, and is %s. "
+                "This replica has a copy, and writes it back unless another does"
+            )
+        else:
+            message = (
+                "saved data was lost: %s was at number %d, and is %s. The Lease was deleted or "
+                "edited, and another term began before the data was back. Work may be repeated, "
+                "and scheduled runs missed"
+            )
+        self._say(logging.WARNING, message, *change)
+
+    def saves_restored(self, restored: m.SavesRestored) -> None:
+        message, copy = "restored %s at number %d", (restored.section.value, restored.sequence)
+        if restored.was_holder:
+            self._say(logging.INFO, message, *copy)
+        else:
+            message += ", which may be out of date: it is the last copy that this follower saw"
+            self._say(logging.WARNING, message, *copy)
 
     def stepped(self) -> None:
         self._log_failures()
@@ -70,6 +86,8 @@ class ElectionLog(DriverLog):
         self._log_long_vacancy()
         if not self._driver.done.done():
             return
+        if self._campaign.has_saves_to_restore:
+            self._say(logging.WARNING, "left before it could restore the Lease's saved data")
         if self._campaign.holds_nothing:
             self._say(logging.INFO, "left the election, holding nothing")
         else:

@@ -38,6 +38,9 @@ class Observer:
     def saves_lost(self, lost: m.SavesLost) -> None:
         """Saved data vanished from the Lease, or an older copy took its place."""
 
+    def saves_restored(self, restored: m.SavesRestored) -> None:
+        """This candidate has written its copy of some saved data back."""
+
     def invite_settled(self, settled: m.InviteSettled) -> None:
         """A `resign(to=)` has its answer."""
 

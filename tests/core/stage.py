@@ -27,10 +27,12 @@ class Actor(Replica):
 
 
 class Stage(World):
-    def join(self, name, *timings, cleanup=0, identity=None, may_watch=True, rate=1, **options):
+    def join(
+        self, name, *timings, cleanup=0, identity=None, may_watch=True, rate=1, skew=0, **options
+    ):
         """Start a replica; at 15/10/2 s unless told otherwise."""
         actor = Actor(self, name, Timing.checked(*timings, **options), identity, may_watch, rate)
-        actor.cleanup = cleanup
+        actor.cleanup, actor.skew = cleanup, skew
         self.wait()
         return actor
 

@@ -8,7 +8,6 @@ from aioleader._core.timing import Timing
 from tests.core.stage import Actor, Stage, takes_over
 from tests.simulation import pod_faults
 from tests.simulation.client_go import GoReplica
-from tests.simulation.first_release import FirstRelease
 from tests.simulation.judge import Limit
 from tests.simulation.link import LOST
 from tests.simulation.pods import RELIST, Pod
@@ -16,10 +15,14 @@ from tests.simulation.pods import RELIST, Pod
 REPORTED = RELIST + 0.3
 
 
+class Unmarked(Actor):
+    """A replica without fast failover."""
+
+
 def start(stage, pod, *timings, leak=None, kind=Actor):
     """Start a process in the pod of this name, which is also its identity."""
     process = kind(stage, pod, Timing.checked(*timings))
-    (stage.pods.get(pod) or Pod(stage, pod, leak)).start(process, process.keeps_saves)
+    (stage.pods.get(pod) or Pod(stage, pod, leak)).start(process, kind not in (GoReplica, Unmarked))
     stage.wait()
     return process
 
@@ -193,9 +196,9 @@ def test_a_go_namesake_that_carries_a_dead_holders_annotations_is_waited_for():
     assert (stage.store.head.tenure.owner, b.tokens, newcomer.tokens) == (gopher, [], [])
 
 
-def test_so_is_one_of_the_first_release():
-    stage, first, b, _ = namesake_after_a_death(FirstRelease)
-    assert (stage.store.head.tenure.owner, b.tokens) == (first, [])
+def test_a_namesake_without_fast_failover_is_waited_for():
+    stage, namesake, b, _ = namesake_after_a_death(Unmarked)
+    assert (stage.store.head.tenure.owner, b.tokens) == (namesake, [])
 
 
 def test_a_go_namesakes_longer_duration_is_not_taken_for_a_hands():
@@ -210,7 +213,7 @@ def test_a_go_namesakes_longer_duration_is_not_taken_for_a_hands():
 
 def test_but_it_is_where_the_last_holder_named_no_process():
     stage = Stage()
-    start(stage, "a", 4, kind=FirstRelease).exit()
+    start(stage, "a", 4, kind=Unmarked).exit()
     gopher = start(stage, "a", kind=GoReplica)
     b = start(stage, "b", 4)
     cut_off(gopher)
@@ -226,16 +229,16 @@ def test_a_proof_lifts_no_wait_that_a_wipe_began():
     assert takes_over(stage, b, after=15)
 
 
-def old_term_over_a_later_one(*, witness_saw_it=True, kind=Actor):
+def old_term_over_a_later_one(*, witness_saw_it=True):
     """`a` is dead, and its claim is back over that of `b`, which still works. `c` saw `b`'s."""
     stage, a, b = pair()
     if witness_saw_it:
-        c = start(stage, "c", kind=kind)
+        c = start(stage, "c")
         c.stand_back(2)
     old = stage.store.record
     kill(stage, a)
     if not witness_saw_it:
-        c = start(stage, "c", kind=kind)
+        c = start(stage, "c")
     cut_off(b)
     return stage, c, old
 
@@ -270,14 +273,6 @@ def test_and_so_is_a_write_that_comes_back_over_a_go_namesakes():
     stage.store.put_back(old)
     visit(stage)
     assert not b.tokens
-
-
-def test_a_newcomer_believes_a_dead_term_that_was_put_back_and_the_first_release_believes_it():
-    stage, c, old = old_term_over_a_later_one(kind=FirstRelease)
-    stage.store.put_back(old)
-    visit(stage)
-    assert c.conduct.valid
-    assert stage.judge.excused == {Limit.NEVER_SAW: 1, Limit.MISSED_WIPING: 1}
 
 
 def test_renewals_are_no_wipes_so_a_polite_handover_stays_fast():

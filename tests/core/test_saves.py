@@ -8,10 +8,10 @@ from aioleader._core import messages as m
 from aioleader._core.errors import BackendError, ConfigurationError, LeadershipLost
 from aioleader._core.saved import Saved, Section
 from tests.core.stage import Stage, pair
-from tests.simulation.judge import Limit
 from tests.simulation.link import LOST, TIMEOUT
 
 DENIED = BackendError("denied", status=403, refused=True)
+INVALID = BackendError("too long", status=422, refused=True)
 FAILED = BackendError("a webhook failed", status=500)
 
 
@@ -102,7 +102,7 @@ def test_endless_saves_leave_a_gap():
 
 
 def test_so_do_endless_saves_that_are_all_refused():
-    assert longest_gap_in_a_flood(DENIED) > 0.05
+    assert longest_gap_in_a_flood(INVALID) > 0.05
 
 
 # 2. The next leader.
@@ -172,7 +172,8 @@ def test_a_save_that_is_on_its_way_cannot_land_after_a_takeover():
 
 
 def test_the_next_renewal_writes_over_a_stale_copy():
-    stage, _, _, copy = saved_twice()
+    stage, _, b, copy = saved_twice()
+    b.exit()
     stage.store.edit(saved=copy)
     stage.wait(2)
     assert stored(stage) == {"x": 2}
@@ -205,15 +206,6 @@ def test_a_removal_from_a_stale_copy_does_not_make_that_stand():
     stage.ledger.remove(Section.STATE, ["y"])
     stage.wait(2)
     assert stored(stage) == {"x": 1, "y": 1}
-
-
-def test_a_stale_copy_stands_if_the_holder_dies_before_its_next_write():
-    stage, a, b, copy = saved_twice()
-    stage.store.edit(saved=copy)
-    a.exit()
-    stage.wait_for_holder("b")
-    assert loaded(b) == {"x": 1}
-    assert stage.judge.excused == {Limit.SAVES_WIPED: 1}
 
 
 # 4. The end of a term.
@@ -255,20 +247,67 @@ def outcome_of_refusal(error, within):
 
 
 def test_a_refused_save_raises_at_once_and_costs_no_term():
-    assert outcome_of_refusal(DENIED, within=0.02) == [DENIED]
+    assert outcome_of_refusal(INVALID, within=0.02) == [INVALID]
 
 
-def test_a_save_that_keeps_failing_is_given_up_and_costs_no_term():
-    assert outcome_of_refusal(FAILED, within=2) == [FAILED]
+def test_a_save_waits_out_a_passing_failure():
+    for error in (DENIED, FAILED, TIMEOUT):
+        stage, a, _ = pair()
+        refuse(stage, error, seconds=9)
+        outcome = save(a, "x", 1)
+        stage.wait(14)
+        assert (outcome, a.endings) == ([None], [])
 
 
-def test_so_is_one_that_gets_no_answer():
-    assert [type(error) for error in outcome_of_refusal(TIMEOUT, within=8)] == [BackendError]
+def test_a_save_waits_out_an_api_server_that_refuses_everyone_while_it_starts():
+    stage, a, _ = pair()
+    a.link.error = DENIED
+    outcome = save(a, "x", 1)
+    stage.wait(3)
+    a.link.heal()
+    stage.wait(2)
+    assert (outcome, a.endings) == ([None], [])
+
+
+def test_a_save_that_fails_for_a_renew_deadline_is_given_up_and_costs_no_term():
+    for error in (DENIED, FAILED):
+        assert outcome_of_refusal(error, within=12.5) == [error]
+
+
+def test_a_failing_save_is_sent_less_and_less_often():
+    stage, a, _ = pair()
+    refuse(stage, FAILED)
+    save(a, "x", 1)
+    stage.wait(10)
+    assert len(a.times(m.Write)) < 22
+
+
+def test_each_save_gets_a_renew_deadline_of_its_own():
+    stage, a, _ = pair()
+    refuse(stage, DENIED, seconds=14)
+    first = save(a, "x", 1)
+    stage.wait(8)
+    second = save(a, "y", 1)
+    stage.wait(10)
+    assert (first, second, stored(stage)) == ([DENIED], [None], {"y": 1})
+
+
+def test_a_failing_save_does_not_keep_the_lease_long_after_the_grace():
+    stage, a, _ = pair(cleanup=60, shutdown_grace=3)
+    refuse(stage, DENIED)
+    a.stop()
+    outcome = save(a, "x", 1)
+    stage.wait(6)
+    assert outcome == [DENIED]
+
+
+def test_a_save_that_gets_no_answer_is_given_up_and_costs_no_term():
+    assert [type(error) for error in outcome_of_refusal(TIMEOUT, within=15)] == [BackendError]
 
 
 def test_a_refused_save_that_outlives_its_term_does_not_hold_up_the_release():
     stage, a, b = pair()
-    refuse(stage, DENIED)
+    refuse(stage, INVALID)
     save(a, "x", 1)
     stage.wait(0.0005)
     a.resign()

@@ -270,13 +270,13 @@ async def test_state_that_cannot_be_read_is_carried_along_until_it_is_cleared(fa
         await asyncio.sleep(5)
     assert text(fake) == stored
     async with lead() as term:
-        annotate(fake, None)
+        annotate(fake, '{"v":1,"seq":10,"values":{}}')  # As `aioleader state --clear` leaves it.
         await asyncio.sleep(0.1)
         await term.save("a", 3)
     assert values(fake) == {"a": 3}
 
 
-async def test_whoever_sees_the_state_vanish_warns_and_no_value_is_logged(fake, candidate, caplog):
+async def test_a_deleted_lease_is_restored_with_a_warning_and_no_value_is_logged(fake, candidate, caplog):
     caplog.set_level(logging.DEBUG)
     async with candidate("a").running() as a, candidate("b").running():
         await a.leading.wait()
@@ -284,8 +284,10 @@ async def test_whoever_sees_the_state_vanish_warns_and_no_value_is_logged(fake, 
         await asyncio.sleep(1)
         lease(fake).delete()
         await asyncio.sleep(20)
-        assert text(fake) is None
-    assert sum("saved data was lost" in each for each in caplog.messages) == 2
+        assert values(fake) == {"cursor": "secret"}
+    assert sum("This replica has a copy" in each for each in caplog.messages) == 2
+    assert "work: restored aioleader/state at number 1" in caplog.messages
+    assert "saved data was lost" not in caplog.text
     assert "secret" not in caplog.text
 
 

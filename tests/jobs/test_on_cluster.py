@@ -106,7 +106,7 @@ async def test_a_stale_copy_applied_by_hand_does_not_stand(
         await eventually(lambda: len(runs) > before + 1)
 
         await apply(stale)
-        await eventually(lambda: len(logged(caplog, "saved data was lost")) == 2)
+        await eventually(lambda: len(logged(caplog, "This replica has a copy")) == 2)
         assert await term.load("cursor") == 2
         await eventually(lambda: annotations()[STATE] == fresh)
         before = len(runs)

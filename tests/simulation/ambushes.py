@@ -7,8 +7,9 @@ chance, and no plot knows what the outcome should be: that is left to the judge.
 
 import attrs
 
-from tests.simulation import faults, pod_faults
+from tests.simulation import faults, pod_faults, save_faults
 from tests.simulation.cast import TIMINGS
+from tests.simulation.copies import LATEST
 from tests.simulation.link import LOST
 
 SHORT, LONG = TIMINGS[:4], TIMINGS[-2:]
@@ -131,6 +132,36 @@ def old_term_put_back(history):
     witness.link.heal()
     if random.random() < 0.8:
         _visit(history, dies=0.3)
+
+
+def wiped_saves(history):
+    """The Lease is deleted or replaced, and then any replica may stop, and all but one may die.
+
+    Newcomers arrive once the survivors have had time to write it back, and must miss nothing.
+    """
+    world, random, cast = history.world, history.random, history.cast
+    fleet = [cast.start(seat) for seat in "abc"[: random.randint(1, 3)]]
+    for each in fleet:
+        each.cleanup = min(each.cleanup, 0.3)  # Work that overruns would end its process.
+    world.run(cast.scale * random.uniform(0.3, 1))
+    if random.random() < 0.3:
+        history.strike(save_faults.removal)
+    # So that the last save is no secret of the holder's, all must have seen the Lease as it is.
+    give_up_at = world.now + cast.scale
+    while any(each.conduct.witness.record != world.store.record for each in fleet):
+        if world.now > give_up_at:
+            return
+        world.run(0.01)
+    world.note("FAULT", (wipe := random.choice(save_faults.WIPES)).__name__)
+    wipe(fleet[0], 0)
+    # One that does not watch has to read or renew before it knows.
+    world.run(SETTLE + max(each.polls * each.timing.retry_period for each in fleet))
+    for each in fleet:
+        fault = random.choice([faults.stop, faults.label, each is not fleet[-1] and faults.crash])
+        history.strike(fault or faults.stop, each)
+    world.run(LATEST + SETTLE)
+    cast.fill("d", timing=max(cast.timings, key=lambda timing: timing.lease_duration))
+    world.run(SETTLE)
 
 
 def _hand_over(history, witness_sees_it=True):

@@ -5,25 +5,27 @@ Deadlines and expiries are on the replica's own clock here. The judge gets the w
 
 from aioleader._core import messages as m
 from aioleader._core.errors import LossReason
-from aioleader._core.saves import TRIES
 from aioleader._core.store import Purpose
-from tests.simulation.judge import Violation
+from tests.simulation.copies import Copies
+from tests.simulation.limits import Limit, Violation
 from tests.simulation.store import commit_of
 from tests.simulation.tenure import ROUNDING, Witness
 
-PER_SAVE = 2 * TRIES  # Each try of a save may be followed by a plain renewal.
+PER_SAVE = 6  # A save's first tries come quickly, and a plain renewal may follow each.
 BURST = 12  # Requests at once; beyond them, a write and a read in each tenth of its hedge delay.
 
 
 class Conduct:
     def __init__(self, world, replica):
         self.witness = Witness(replica, world)
+        self.copies = Copies(replica)
         self.tenure = None  # While its work runs.
         self._first_asked = {}  # By the stamps of a write, which may then wait in its own queue.
         self.queued = []  # Its requests that wait in its own queue.
         self._world, self._judge, self._replica = world, world.judge, replica
         self._deadline = None  # While its term is not known to be lost.
         self._commit = None  # What it is being shown in this step.
+        self._last_restore = None
         self._must_end = False
         self._stalled = False  # Whether this step is held up until the deadline.
         self._rate = 20 / replica.timing.hedge_delay
@@ -37,7 +39,10 @@ class Conduct:
 
     def shown(self, record, version, asked_after=None):
         self._commit = record and commit_of(record)
-        if self.witness.show(record, version, asked_after) and self._deadline:
+        if not self.witness.show(record, version, asked_after):
+            return
+        self.copies.shown(record)
+        if self._deadline:
             self._must_end = not record or self._commit.tenure is not self.tenure
 
     def stepped(self, wake_at):
@@ -45,7 +50,12 @@ class Conduct:
             self._fail("no spinning", f"wants to wake at {wake_at:.3f}")
         if not self.tenure:
             self._deadline = None
-        if self._deadline and not self._stalled and (self._must_end or wake_at > self._deadline):
+        if not self._deadline:
+            if not self._replica.campaign.finished:  # Holder 6 bounds how long it tries.
+                self.copies.check_time(wake_at)
+        elif self._stalled:
+            self._judge.skip(Limit.FROZEN, "prompt end")
+        elif self._must_end or wake_at > self._deadline:
             self._fail("prompt end", "leads on past its deadline, or on a Lease that it saw go")
         self._commit, self._must_end, self._stalled = None, False, False
 
@@ -66,16 +76,22 @@ class Conduct:
         if type(request) is not m.Write or request.purpose is Purpose.ASK:
             return
         record = request.record
+        if request.purpose is Purpose.RESTORE:
+            if record is not self._last_restore:
+                self._last_restore = record
+                self.copies.restores(record)
+            return
         if self.tenure and not record.spec.holder:
             self._fail("release after work", "releases while its work runs")
         if _stamps_of(record) not in self._first_asked:
             self._first_asked[_stamps_of(record)] = now
+            self.copies.claims(record)
             if record.claim and record.claim.write == 1 and self.witness.has_reason_to_wait:
                 self._judge.hasty.add(record.claim.term)
 
     def left(self, request):
         """The request has left the process, so others may see it from now on."""
-        if type(request) is m.Write:
+        if type(request) is m.Write and request.purpose is not Purpose.RESTORE:
             self._judge.first_sent.setdefault((self._replica, request.record.spec), self._world.now)
 
     def began(self, token, deadline, expiry):
@@ -100,11 +116,14 @@ class Conduct:
     def ended(self, reason, lost, was_stopping):
         if not lost:
             return
-        if self._judge.sound_network and not was_stopping:
+        if self._judge.sound_network and not was_stopping and not self.tenure.displaced:
             self._fail("term kept", f"loses its term as {reason}, though the store takes renewals")
         due = self._deadline and self._replica.clock >= self._deadline
-        if not (due if reason is LossReason.DEADLINE else self._was_displaced()):
-            self._fail("no needless loss", f"gives up a sound term as {reason}")
+        was_edited = self.tenure and (self.tenure.displaced or self.tenure.rewound)
+        if not (due if reason is LossReason.DEADLINE else was_edited):
+            is_restore = self._judge.has_restored and reason is not LossReason.DEADLINE
+            detail = f"{self._replica} gives up a sound term as {reason}"
+            self._judge.excuse(is_restore and Limit.RESTORE, "no needless loss", detail)
         self._deadline = None
 
     def work_ended(self):
@@ -113,9 +132,6 @@ class Conduct:
     def finished(self):
         if self.tenure:
             self._fail("release after work", "leaves while its work runs")
-
-    def _was_displaced(self):
-        return self.tenure.displaced or self._judge.has_restored
 
     def _lead(self, deadline, expiry):
         replica, timing = self._replica, self._replica.timing

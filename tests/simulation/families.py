@@ -49,7 +49,7 @@ class Family:
 
 
 def _ambush(name, plot, **more):
-    return Family(name, NO_HANDS, plot, gophers=(0, 1), noise=(0, 0, 0, 0.05), **more)
+    return Family(name, NO_HANDS, plot, **{"gophers": (0, 1), "noise": (0, 0, 0, 0.05)} | more)
 
 
 def _mixed(name, kinds, **more):
@@ -121,6 +121,19 @@ FAMILIES = [
             ([save_faults.flood_of_saves], 1, 0.15),
         ],
         saves=True,
+    ),
+    _mixed(
+        "saves, and Leases that are deleted or replaced",
+        [*NO_HANDS, (save_faults.WIPES, 5, 1), (save_faults.ALL, 2, 0.5)],
+        saves=True,
+    ),
+    _ambush(
+        "a deleted Lease that has saves",
+        ambushes.wiped_saves,
+        saves=True,
+        strict=True,
+        gophers=(0,),
+        noise=(0,),
     ),
     _mixed(
         "saves, pods and everything",

@@ -12,18 +12,19 @@ from tests.simulation.store import HAND
 from tests.simulation.world import World
 
 
-def liveness_bound(processes, hidden_restore=False):
+def liveness_bound(processes, hidden_restore=False, written_back=False):
     """How long after the last fault a leader is sure to have been confirmed.
 
     One duration may go by on an outdated view, until the takeover conflicts; a second one on the
     record that is read then; and a retry period before each, in back-off or between polls. Each
     of the two takeovers also waits for its turn. A Lease that is gone after a restore shows its
-    lower version only once it is made anew, which starts a third wait.
+    lower version only once it is made anew, which starts a third wait. So does a replica that
+    writes saved data back to a blank Lease, since it marks that as held.
     """
     duration = max(process.timing.lease_duration for process in processes)
     retry_period = max(process.timing.retry_period for process in processes)
     turn = max(process.longest_turn for process in processes)
-    waits = 3 if hidden_restore else 2
+    waits = 2 + hidden_restore + written_back
     return waits * (duration + retry_period + turn) / min(process.rate for process in processes)
 
 
@@ -132,4 +133,4 @@ class History:
         everyone = self.cast.everyone
         witnesses = (each.conduct.witness for each in everyone if isinstance(each, Replica))
         hidden = any(each.saw_restore_at >= self._gone_at for each in witnesses)
-        return liveness_bound(everyone, hidden)
+        return liveness_bound(everyone, hidden, self.world.ledger.marked_at > self.world.calm_at)

@@ -26,6 +26,7 @@ class Judge(Lenience):
         self._working = []
         self._fenced = []  # The terms begun since the last restore.
         self._restored_at = -1.0
+        self._highest_token_before_restore = 0
         self._judged = set()
         self._go_wiped = set()
 
@@ -59,11 +60,13 @@ class Judge(Lenience):
             self._note_damage(commit, by)
 
     def met_reused_version(self):
+        self.skip(Limit.VERSION_REUSED, "what a write may change")
         for tenure in self._tenures:
             tenure.overrun_blindly |= tenure.last + tenure.owner.timing.lease_duration > self._now
 
     def restored(self, undone):
         self._fenced, self._restored_at = [], self._now
+        self._highest_token_before_restore = max([0, *(each.token or 0 for each in self._tenures)])
         for commit in undone:
             if tenure := commit.tenure:
                 tenure.undone = tenure.displaced = True
@@ -125,11 +128,16 @@ class Judge(Lenience):
     def _check_takeover(self, victim, successor):
         """A holder that stops in time by luck does not make an early takeover right."""
         at_work = victim in self._working and victim.expiry > self._now
-        if not at_work or not successor or self.has_restored:
+        if not at_work or not successor or not (successor.term or victim.term):
             return
-        if victim.rewound and successor.term and successor.term not in self.hasty:
-            return  # If the two then work at once, that is judged as an overlap.
-        if successor.term or (victim.term and not victim.blanked):
+        # If the two then work at once, that is judged as an overlap.
+        if self.has_restored:
+            self.skip(Limit.RESTORE, "sound claim")
+        elif victim.rewound and successor.term and successor.term not in self.hasty:
+            self.skip(Limit.RENEWALS_UNDONE, "sound claim")
+        elif victim.blanked and not successor.term:
+            self.skip(Limit.GO_TOOK, "sound claim")
+        else:
             raise Violation("sound claim", f"{successor.owner} takes it from {victim.owner}")
 
     def _check_release(self, last, by):
@@ -160,7 +168,10 @@ class Judge(Lenience):
     def fence(self, tenure, token):
         """Tokens compare within one history of the store."""
         tenure.token = token
-        if tenure.first <= self._restored_at:
+        is_before_restore = tenure.first <= self._restored_at
+        if is_before_restore or token <= self._highest_token_before_restore:
+            self.skip(Limit.LOWER_TOKENS, "rising tokens")
+        if is_before_restore:
             return
         for earlier in self._fenced:
             if earlier.token >= token:

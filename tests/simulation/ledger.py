@@ -3,31 +3,50 @@
 Each saved value is a dict whose `n` is its serial number, which rises through the whole history.
 """
 
-from collections import Counter
+from datetime import datetime
 from itertools import count
 
+import attrs
+
+from aioleader._core.record import Claim, Record, Spec
 from aioleader._core.saved import Section
+from tests.simulation.judge import is_go
 from tests.simulation.limits import Limit, Violation
 from tests.simulation.slots import SCHEDULE, Slots
 from tests.simulation.store import HAND, commit_of
+
+CLOCKS_AGREE_WITHIN = 120  # Seconds.
+
+
+@attrs.define
+class Damage:
+    """Edits that took saves back, since the last write of a holder."""
+
+    before: object  # The last commit before the first of them.
+    edits: int = 0
+    removals: list = attrs.Factory(list)  # The section of each `aioleader state` among them.
 
 
 class Ledger:
     def __init__(self, world):
         self.slots = Slots()
         self.copies = []  # What a hand may have copied from the Lease, and can apply again.
+        self.damage = None
+        self.marked_at = -1.0  # When a restore last marked a blank Lease as held.
         self._world, self._judge = world, world.judge
         self._serials = count(1)
         self._unlanded = {}  # The term that made each save, by its serial.
         self._ever_stored = []  # Unlike the store's log, it keeps what a restore takes back.
+        self._latest_stamp = 0.0  # The highest `renewTime` so far.
         # These three are by section and key.
         self._confirmed = {}  # The serial of the latest confirmed save.
         self._removed_at = {}  # That of the latest removal, by anyone.
         self._must_stay_away = {}  # That of a confirmed save which an operator has removed.
-        self._void_below = 0  # Earlier saves were lost to a hand, even if they are confirmed later.
-        self.damaged = False  # Whether a hand took saves back, and no process has written since.
-        self._removals_since_damage = Counter()  # By section.
-        self._removal = None  # The one that is being committed.
+        self._fresh_removals = []  # The keys of those since the holder's last write.
+        # Earlier saves may have been lost within this limit, even if they are confirmed later.
+        self._void_below, self._void_by = 0, None
+        self._began_without_marks = None  # A term.
+        self._removal = self._restorer = None  # Of the commit that is being made.
         self._last_write = self._last_gap = 0.0
 
     # What the processes do.
@@ -48,6 +67,8 @@ class Ledger:
             raise Violation("confirmed save", f"#{serial} is confirmed, and was never stored")
         if serial > self._void_below:
             self._confirmed[save.section, save.key] = serial
+        else:
+            self._judge.skip(self._void_by, "confirmed save")
 
     def _latest_stored(self, save):
         """A save that shared its write with a later one of the same key is not stored itself."""
@@ -55,8 +76,10 @@ class Ledger:
         return max([*stored, self._removed_at.get((save.section, save.key), 0)])
 
     def loaded(self, tenure, saved):
-        if not tenure.displaced and (missing := self._missing_from(saved)):
-            raise Violation("confirmed save", f"{tenure.owner} does not read {_name(missing)}")
+        if missing := self._missing_from(saved):
+            limit = tenure.displaced and Limit.NEVER_SAW  # Another has begun beside it, and saved.
+            detail = f"{tenure.owner} does not read {_name(missing)}"
+            self._judge.excuse(limit, "confirmed save", detail)
 
     # What happens in the store.
 
@@ -70,63 +93,141 @@ class Ledger:
         self._removal = [(section, key) for key in keys]
         store.edit(saved={**store.record.saved, section: rest})
 
+    def write_back(self, record, by):
+        """Save 7. To the judge it is an edit of metadata, so first see that it is no more."""
+        base = commit_of(record).record if record.uid else Record(Spec(holder=""))
+        claim = base.claim or (None if base.spec.renewed else record.claim and Claim())
+        if attrs.evolve(base, saved=record.saved, claim=claim) != record:
+            raise Violation("harmless restore", f"{by} changes more than the saved data")
+        store = self._world.store
+        stored = store.record or Record()
+        can_land = (stored.uid, stored.version) == (base.uid, base.version)
+        if can_land and stored.uid and stored is not base:
+            self._judge.met_reused_version()
+        self._world.note(by.name, "writes back its saved data")
+        self._restorer = by
+        result = store.write(record, HAND)
+        self._restorer = None
+        return result
+
     def committed(self, last, commit, written, by):
         if record := commit.record:
             self._ever_stored.append(record.saved)
-        if by is HAND:
-            self._on_edit(last.record, record)
+            self._latest_stamp = max(self._latest_stamp, _seconds(record))
+        if self._restorer:
+            self._on_written_back(last, record)
+        elif by is HAND:
+            self._on_edit(last, record)
+        else:
+            self._check_gap(last, commit)
+            self._check_landing(last, commit, by)
+            if self._judge.has_restored and written.uid and commit_of(written) is not last:
+                self._write_off(record, Limit.VERSION_REUSED)
+            self._on_write(last, record, by)
+
+    def restored(self):
+        self._write_off(self._world.store.record, Limit.RESTORE)
+
+    def _on_write(self, last, record, by):
+        """From a holder's write on, what it carries is what everyone goes by."""
+        damage, missing = self.damage, self._missing_from(record.saved)
+        if damage and is_go(by) and not all(each.text for each in record.saved.values()):
+            # It cannot load or save, and an annotation that is absent can still be restored.
+            damage.edits += 1
             return
-        self._check_gap(last, commit)
-        self._check_landing(last, commit, by)
-        if self._judge.has_restored and written.uid and commit_of(written) is not last:
-            self._write_off(record)  # It met its version on another record.
-        elif self.damaged and not _knows_better(by, last.tenure):
-            self._write_off(record)
-        elif missing := self._missing_from(record.saved):
+        is_mended = damage and damage.before.record and damage.before.record.saved == record.saved
+        if damage and not (is_mended or _knows_better(by, last.tenure)):
+            self._write_off(record, self._why_lost(missing, by, last.record))
+        elif missing:
             raise Violation("confirmed save", f"{by} writes the Lease without {_name(missing)}")
         for key, serial in self._must_stay_away.items():
             if 0 < _serial(record.saved, key) <= serial:
                 raise Violation("removal", f"{by} brings back {_name([key])}")
-        if self.damaged and self.slots.rewind(_mark_in(record)):
-            self._judge.excuse(Limit.SAVES_WIPED, "confirmed save", "a finished slot is forgotten")
-        self.damaged = False
-        self._removals_since_damage.clear()
-        self.slots.stored(_mark_in(record))
+        if damage and self.slots.rewind(_mark_in(record)):
+            self._judge.excuse(self._void_by, "no second run", "a finished slot is forgotten")
+        self.damage, self._fresh_removals = None, []
+        mark, last_mark = _mark_in(record), last.record and _mark_in(last.record)
+        if mark != last_mark and last.tenure and last.tenure is self._began_without_marks:
+            # A mark has come back during this term, and the new one may not have built on it.
+            self._judge.skip(Limit.NEWCOMER_FIRST, "no silent drop")
+            self._began_without_marks = None
+            self.slots.rewind(mark)
+        self.slots.stored(mark)
         if not self.copies or self.copies[-1] != record.saved:
             self.copies.append(record.saved)
 
-    def restored(self):
-        self._damage()
-        self._write_off(self._world.store.record)
+    def _why_lost(self, missing, writer, base):
+        """The limit that lets `writer` hold the Lease without these saves, if there is one."""
+        keepers = [
+            each
+            for each in self._world.replicas
+            if each.alive and self._sightings_with(missing, each)
+        ]
+        if not keepers:
+            return Limit.SAVES_WIPED
+        if writer not in keepers or not missing or not base:
+            return Limit.NEWCOMER_FIRST  # `Copies` checks that the keepers did not dawdle.
+        terms_seen = {each.record.spec.acquired for each in self._sightings_with(missing, writer)}
+        is_known = base.spec.acquired in {None, *terms_seen}
+        is_plain = is_known and self.damage.edits == 1 and not self._void_by
+        return None if is_plain else Limit.EDIT_BELIEVED
+
+    def _sightings_with(self, keys, replica):
+        """Those in which `replica` was shown the last confirmed saves of all these keys."""
+        shown = replica.conduct.copies.commits
+        return [
+            each for each in shown if set(keys).isdisjoint(self._missing_from(each.record.saved))
+        ]
+
+    def _on_written_back(self, last, record):
+        before = last.record or Record()
+        lost = set(self._missing_from(record.saved)) - set(self._missing_from(before.saved))
+        self.damage = self.damage or Damage(last)
+        if record.claim != before.claim:
+            self.marked_at = self._world.now
+        if lost:
+            is_edited = not last.tenure or last.tenure.displaced
+            is_behind = _seconds(before) < self._latest_stamp - CLOCKS_AGREE_WITHIN
+            self._write_off(record, (is_edited or is_behind) and Limit.SAVE_DOUBTED)
+        if self._void_by and _mark_in(record) != _mark_in(before):
+            self._began_without_marks = last.tenure
 
     def _on_edit(self, last, record):
         removal, self._removal = self._removal, None
-        if not removal:
-            if not record or not last or record.saved != last.saved:
-                self._damage()
-            return
-        for key in removal:
+        if not removal and not (record and last.record and record.saved == last.record.saved):
+            self.damage = self.damage or Damage(last)
+            while self._fresh_removals:  # The holder may never have seen them.
+                self._must_stay_away.pop(self._fresh_removals.pop(), None)
+                self._judge.skip(Limit.SAVES_WIPED, "removal")
+        if self.damage:
+            self.damage.edits += 1
+        for key in removal or ():
             self._removed_at[key] = next(self._serials)
-            if not self.damaged:
+            if not self.damage:
                 self._must_stay_away[key] = self._confirmed.get(key, 0)
-        if (Section.SCHEDULES, SCHEDULE) in removal:
+                self._fresh_removals.append(key)
+        if removal and (Section.SCHEDULES, SCHEDULE) in removal:
             self.slots.rewind(None)  # It starts from now, as a new one.
-        section = removal[0][0]
-        self._removals_since_damage[section] += self.damaged
-        if self._removals_since_damage[section] > 1:
-            self._write_off(record)  # They may lift a stale copy's number past the holder's.
+        if removal and self.damage:
+            self.damage.removals.append(section := removal[0][0])
+            if self.damage.removals.count(section) > 1:
+                # They may lift an old copy's number past the holder's.
+                self._write_off(record, Limit.EDIT_BELIEVED)
 
-    def _damage(self):
-        self.damaged, self._must_stay_away = True, {}
-
-    def _write_off(self, record):
-        """Nobody who could put back what a hand took has done so."""
-        missing = self._missing_from(record.saved) if record else list(self._confirmed)
+    def _write_off(self, record, limit):
+        """What `record` lacks is lost for good, and what it brings back is back, within `limit`."""
+        saved = (record or Record()).saved
+        missing = self._missing_from(saved)
         if missing:
-            self._judge.excuse(Limit.SAVES_WIPED, "confirmed save", f"{_name(missing)} is lost")
+            self._judge.excuse(limit, "confirmed save", f"{_name(missing)} is lost")
         for key in missing:
             del self._confirmed[key]
-        self._void_below, self.copies, self.damaged = next(self._serials), [], True
+        for key, serial in list(self._must_stay_away.items()):
+            if 0 < _serial(saved, key) <= serial:
+                self._judge.excuse(limit, "removal", f"{_name([key])} is back")
+                del self._must_stay_away[key]
+        self.damage = self.damage or Damage(self._world.store.head)
+        self._void_below, self._void_by, self.copies = next(self._serials), limit, []
 
     def _missing_from(self, saved):
         return [
@@ -137,10 +238,10 @@ class Ledger:
 
     def _check_landing(self, last, commit, by):
         for serial in _serials_in(commit.record) if self._unlanded else ():
-            if tenure := self._unlanded.pop(serial, None):
-                in_turn = last.tenure is tenure or self._judge.has_restored
-                if commit.tenure is not tenure or not in_turn:
-                    raise Violation("late save", f"#{serial} of {by} lands outside its term")
+            tenure = self._unlanded.pop(serial, None)
+            if tenure and not (commit.tenure is last.tenure is tenure):
+                limit = commit.tenure is tenure and self._judge.has_restored and Limit.RESTORE
+                self._judge.excuse(limit, "late save", f"#{serial} of {by} lands outside its term")
 
     def _check_gap(self, last, commit):
         """Another writer needs the Lease to stand still between its read and its write."""
@@ -157,6 +258,10 @@ class Ledger:
 def _knows_better(writer, tenure):
     """Whether `writer` has its own copy of the saves, to write over a hand's."""
     return bool(tenure) and tenure.owner is writer and bool(tenure.term) and not tenure.displaced
+
+
+def _seconds(record):
+    return datetime.fromisoformat(record.spec.renewed).timestamp() if record.spec.renewed else 0.0
 
 
 def _serial(saved, key):

@@ -11,7 +11,6 @@ class Process:
     """`rate` is the speed of its monotonic clock. The world's time is that of the fastest clock
     there can be, so no rate is above 1."""
 
-    keeps_saves = False
     longest_turn = 0.0  # How long it may let a vacancy go by, for another that is preferred.
 
     def __init__(self, world, name, timing, rate=1.0):

@@ -27,8 +27,6 @@ SENT = {
 
 
 class Replica(Process):
-    keeps_saves = True
-
     def __init__(self, world, name, timing, identity=None, may_watch=True, rate=1.0):
         super().__init__(world, name, timing, rate)
         self.identity = identity or name
@@ -45,6 +43,7 @@ class Replica(Process):
         self._backlog_until = 0.0
         self._pod_watches = None
         self.was_asked_to_go = False
+        world.replicas.append(self)
         world.store.watchers.append(self._on_commit)
         world.after(0, self._open_watch)
         world.after(0, self.tick)
@@ -58,6 +57,10 @@ class Replica(Process):
     def is_eager(self):
         """Whether it takes the Lease as soon as it may, for all that its story tells."""
         return self.alive and not self.was_asked_to_go
+
+    @property
+    def polls(self):
+        return not self._may_watch
 
     # What happens to it.
 
@@ -160,7 +163,11 @@ class Replica(Process):
 
     def _call(self, request, answer):
         self.conduct.left(request)
-        if type(request) is m.Write:
+        if request.purpose is Purpose.RESTORE and type(request) is m.Write:
+            write_back = partial(self.world.ledger.write_back, request.record, self)
+            self.link.call(write_back, answer, request.fresh)
+            self.world.reach(Moment.RESTORE_SENT, self)
+        elif type(request) is m.Write:
             self.link.call(partial(self._put, request.record), answer, request.fresh)
             self.world.reach(SENT[request.purpose], self)
         else:

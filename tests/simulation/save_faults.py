@@ -2,6 +2,7 @@
 
 from aioleader._core.errors import BackendError
 from aioleader._core.saved import Section
+from tests.simulation import faults
 from tests.simulation.judge import is_go
 from tests.simulation.link import TIMEOUT
 
@@ -50,7 +51,7 @@ def removal(process, _):
 
 
 def removal_from_no_stale_copy(process, seconds):
-    if not process.world.ledger.damaged:
+    if not process.world.ledger.damage:
         removal(process, seconds)
 
 
@@ -60,9 +61,17 @@ def removal_from_a_stale_copy(process, seconds):
 
 
 def removal_from_a_stale_copy_under_a_leader(process, seconds):
-    if not process.world.ledger.damaged:
+    if not process.world.ledger.damage:
         stale_copy_under_a_leader(process, seconds)
         removal(process, seconds)
+
+
+def exported_copy(process, _):
+    """As `kubectl replace` with a Lease that was exported a while ago, spec and all."""
+    store = process.world.store
+    if store.record and (earlier := [each.record for each in store.log if each.record]):
+        old = process.world.random.choice(earlier[-process.world.random.choice([3, 30]) :])
+        store.put_back(old, saved=old.saved)
 
 
 def small_clock_step(process, seconds):
@@ -71,4 +80,5 @@ def small_clock_step(process, seconds):
 
 
 GENTLE = [refused_saves, refused_saves, removal, small_clock_step]
-ALL = [*GENTLE, stale_copy, stale_copy, removal_from_a_stale_copy]
+ALL = [*GENTLE, stale_copy, stale_copy, removal_from_a_stale_copy, exported_copy]
+WIPES = [faults.delete, faults.delete, faults.recreate_empty, faults.replace]

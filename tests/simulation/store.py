@@ -24,11 +24,6 @@ def commit_of(record):
     return record.source["commit"]
 
 
-def later_annotations(record):
-    """Those that the first release does not know."""
-    return {key: getattr(record, key) for key in ANNOTATIONS if key not in ("claim", "resign")}
-
-
 class Store:
     def __init__(self, world):
         self.head = Commit(None, 0)
@@ -64,9 +59,9 @@ class Store:
             spec = attrs.evolve(record.spec, **changes)
             self._commit(attrs.evolve(record, spec=spec, **annotations), HAND)
 
-    def put_back(self, old):
+    def put_back(self, old, **more):
         """Apply the spec of the record `old` by hand, with the annotations of its term."""
-        self.edit(**attrs.asdict(old.spec), claim=old.claim, process_note=old.process_note)
+        self.edit(**attrs.asdict(old.spec), claim=old.claim, process_note=old.process_note, **more)
 
     def delete(self):
         if self.record:

@@ -97,7 +97,7 @@ class Witness:
     def _note_doubt(self, last, record, tenure):
         claim, note = record.holders_claim, record.process_note
         is_longer = claim and claim.duration < record.spec.duration
-        can_tell = self._process.keeps_saves and note and note.term == record.term
+        can_tell = note and note.term == record.term
         if last and last.claim == record.claim:
             if last.spec.renewed != record.spec.renewed:
                 self.doubted.discard(tenure)
@@ -157,8 +157,6 @@ class Witness:
     def _is_plainly_put_back(self, last, record, tenure):
         """Whether `record` is of a `tenure` before that of `last`, and this process can tell."""
         later = commit_of(last).tenure
-        if not self._process.keeps_saves:
-            return False  # The first release does not see that a write names a process.
         if not later or later.first <= tenure.first or later.owner is tenure.owner:
             return False
         carried = last.claim and last.claim.term == tenure.term

@@ -21,6 +21,7 @@ class World:
         self.judge = Judge(self)
         self.ledger = Ledger(self)
         self.store = Store(self)
+        self.replicas = []  # Living or not.
         self.pods = {}  # By name.
         self._agenda = []
         self._order = count()

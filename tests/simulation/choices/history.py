@@ -1,13 +1,15 @@
 """One history, which goes on after a leader has returned: until the right one leads, at rest."""
 
+from math import ceil, inf
+
 from aioleader._core import messages as m
 from aioleader._core.store import Purpose
 from tests.simulation.choices.cast import ChoiceCast
 from tests.simulation.choices.conduct import rank_of
-from tests.simulation.choices.replica import Chooser
 from tests.simulation.choices.requests import ChoiceWorld, names_the_term
 from tests.simulation.history import History, liveness_bound
-from tests.simulation.judge import Violation, is_go
+from tests.simulation.judge import is_go
+from tests.simulation.limits import Limit, Violation
 
 
 class ChoiceHistory(History):
@@ -21,8 +23,14 @@ class ChoiceHistory(History):
         world.over, world.judge.on_leader = False, lambda sent: None
         self.cast.stop_flipping()
         world.note("", "no check changes its answer from here on")
-        if self._settle():
-            self._check_rest()
+        is_judged = False
+        while not is_judged:
+            if not self._settle():
+                world.judge.skip(Limit.MIXED_PERIODS, "right leader, and at rest")
+                return
+            is_judged = self._check_rest()
+        if is_go(self.cast.holder):
+            world.judge.skip(Limit.GO_HOLDS, "right leader")
 
     def _settle(self):
         """Run until one term has lasted for a while, with nobody who should take its place."""
@@ -62,8 +70,6 @@ class ChoiceHistory(History):
             return None
         if record.term and record.resign == record.term:
             return f"{holder} is asked to resign"
-        if not isinstance(holder, Chooser):
-            return None
         if not (holder.conduct.leads and self.cast.stays_eligible(holder)):
             return f"{holder} should have stepped down"
         if names_the_term(record) and (record.invitation.to or not holder.terminating):
@@ -76,24 +82,31 @@ class ChoiceHistory(History):
         return None
 
     def _check_rest(self):
-        """The holder renews, those with no watch poll, and that is all."""
+        """The holder renews and saves, those with no watch poll, and that is all.
+
+        Returns `False` if the time was not one of rest after all, so that it has to be tried again.
+        """
         world, holder = self.world, self.cast.holder
-        if is_go(holder) or self.family.saves or not self.cast.keeps_one_pace:
-            return  # Saves are requests too, and followers read when the holder seems silent.
         start, started = world.now, len(self.cast.everyone)
-        world.run(3 * holder.timing.retry_period)
-        if len(self.cast.everyone) > started:
-            return  # A replica that had exited was restarted only now, which is no rest.
+        period = holder.timing.retry_period / holder.rate
+        world.run(3 * period)
+        was_refusing = start < world.store.refuses_until + holder.timing.lease_duration
+        if len(self.cast.everyone) > started or (world.store.refusal and was_refusing):
+            return False
         world.requests.count["rests"] += 1
+        # A follower also reads when the holder has been silent for half its duration.
+        seems_silent = period > holder.timing.lease_duration / 2 - 0.02
         for replica in self.cast.choosers:
             sent = [
                 (time, action.purpose)
                 for time, action in replica.actions
                 if time > start and isinstance(action, m.Request)
             ]
-            is_silent = holder.timing.retry_period > holder.timing.lease_duration / 2 - 0.01
-            reads = replica.polls or is_silent
-            allowed = Purpose.RENEW if replica is holder else reads and Purpose.READ
-            most = 3 * (2 if is_silent and replica is not holder else 1)
+            if replica is holder:
+                allowed, most = Purpose.RENEW, inf if self.family.saves else 3
+            else:
+                polls = ceil(3 * period * replica.rate / replica.timing.retry_period - 1e-6)
+                allowed, most = Purpose.READ, replica.polls * polls + seems_silent * 3
             if len(sent) > most or any(purpose is not allowed for _, purpose in sent):
                 raise Violation("at rest", f"{replica} sends {sent}")
+        return True

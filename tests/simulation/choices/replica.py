@@ -37,10 +37,6 @@ class Chooser(Replica):
     def is_eager(self):
         return False  # It may have to wait for its turn, which its conduct checks.
 
-    @property
-    def polls(self):
-        return not self._may_watch
-
     def is_invited_by(self, record):
         names = (None, self.identity, self.preference.pod or self.identity)
         return names_the_term(record) and record.invitation.to in names

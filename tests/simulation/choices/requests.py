@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 
 import attrs
 
-from tests.simulation.judge import Violation
+from tests.simulation.limits import Limit, Violation
 from tests.simulation.store import HAND, commit_of
 from tests.simulation.tenure import ROUNDING
 from tests.simulation.world import World
@@ -40,7 +40,9 @@ class Requests:
             world.note(by.name, "asks for the Lease:", record.invitation)
             if last is not base:
                 world.judge.met_reused_version()
-            elif not world.judge.has_restored:
+            elif world.judge.has_restored:
+                world.judge.skip(Limit.RESTORE, "withdrawn, and one preemption")
+            else:
                 self._check_landing(base.record, by)
         return world.store.write(record, HAND)
 

@@ -304,14 +304,14 @@ MUTANTS = [
     Mutant(
         "holder 6: a stop settles a renewal in flight",
         Campaign._has_departed,
-        "self.holds_nothing or",
-        "self.holds_nothing or getattr(self._writes.pending, 'purpose', 0) is Purpose.RENEW or",
+        "return is_done or",
+        "return is_done or getattr(self._writes.pending, 'purpose', 0) is Purpose.RENEW or",
         holder.test_a_stop_between_a_renewals_commit_and_its_reply_still_releases,
     ),
     Mutant(
         "holder 6: a stop settles a takeover in flight",
         Campaign.holds_nothing,
-        " and not self._writes.pending",
+        " and not self._awaited_write",
         "",
         holder.test_a_stop_takes_back_a_takeover_in_flight,
     ),

@@ -169,11 +169,11 @@ MUTANTS = [
         safety=True,
     ),
     Mutant(
-        "proof 4: nor for one of the first release",
+        "proof 4: nor for a namesake without fast failover",
         Record.holders_process,
         "(note.term, note.renewed) == (self.term, self.spec.renewed)",
         "(note.term != self.term or note.renewed == self.spec.renewed) and self.term",
-        stories.test_so_is_one_of_the_first_release,
+        stories.test_a_namesake_without_fast_failover_is_waited_for,
         safety=True,
     ),
     Mutant(

@@ -128,6 +128,7 @@ MUTANTS = [
         "",
         stories.test_with_no_mark_a_step_whose_save_failed_is_made_again,
         safety=True,
+        beyond_the_search="a save fails only after a renew deadline, and would have to land later",
     ),
     Mutant(
         "schedule 5: a change is logged",

@@ -1,0 +1,112 @@
+"""Writes back saved data that the Lease has lost (save 7).
+
+Every candidate keeps the last copy of each section that it saw, in `Saves.own`. When the Lease is
+deleted, replaced by a manifest, or overwritten with an old export, those copies are all that is
+left. A holder whose term goes on needs no help, because each renewal carries its copy. Everyone
+else restores the data by a conditional write that claims nothing.
+"""
+
+from collections import deque
+from collections.abc import Mapping
+from datetime import datetime, timedelta
+from math import inf
+
+import attrs
+
+from aioleader._core import messages as m
+from aioleader._core.record import Claim, Record, Spec
+from aioleader._core.saved import Saved, Section
+from aioleader._core.timing import backoff
+from aioleader._core.view import REMEMBERED, Sighting, View
+
+RECREATE_AFTER = 1.0
+"""How long a deleted Lease is left absent. `kubectl replace --force` deletes it, waits until a
+read finds nothing, and only then creates it again. If we were quicker, kubectl would hang, and
+create nothing else in its manifest either."""
+FOLLOWERS_DELAY = 0.25
+"""The last holder goes first, since only its copy is sure to be the latest."""
+CLOCKS_AGREE_WITHIN = timedelta(minutes=2)
+"""It only tells an old export from a newcomer's write, and has no say in who leads."""
+
+
+class Restorer:
+    def __init__(self, view: View, retry_period: float) -> None:
+        self.missing: dict[Section, Saved] = {}
+        """This candidate's copies of the sections that the Lease lacks, or has an older copy of."""
+        self._view, self._retry_period = view, retry_period
+        # While nothing was missing: each `acquireTime`, and the last `renewTime`.
+        self._terms_seen: deque[str] = deque(maxlen=REMEMBERED)
+        self._last_renewed: str | None = None
+        self._was_holder = False  # When the data went missing.
+        self._missing_since = self._deleted_at = self._retry_at = -inf
+        self._tries = 0
+
+    def see(
+        self, sighting: Sighting, own: Mapping[Section, Saved], now: float, *, was_holder: bool
+    ) -> None:
+        """Work out what is missing now, before `own` takes over what the Lease shows."""
+        record = sighting.record or Record()
+        if sighting.before and not sighting.record:
+            self._deleted_at = now
+        if not self.missing:
+            self._missing_since, self._was_holder = now, was_holder
+        self.missing = {
+            section: own[section]
+            for section, shown in record.saved.items()
+            if shown.sequence < own[section].sequence
+            and (shown.text is None or self._has_no_later_term(record.spec))
+        }
+        if not self.missing and record.spec.acquired:
+            self._last_renewed = record.spec.renewed
+            if record.spec.acquired not in self._terms_seen:
+                self._terms_seen.append(record.spec.acquired)
+        if now > self._retry_at + self._retry_period:
+            self._tries = 0
+
+    def _has_no_later_term(self, spec: Spec) -> bool:
+        """Whether a copy with a lower sequence number than ours must be an older one.
+
+        It need not be: a newcomer that found no data starts again from 1, and its saves must stand.
+        So the Lease has to show no term at all, or one that we saw before the data went missing,
+        or one whose last write is far older than any that a newcomer could have made.
+        """
+        if spec.acquired is None or spec.acquired in self._terms_seen:
+            return True
+        try:
+            last, shown = (
+                datetime.fromisoformat(each or "") for each in (self._last_renewed, spec.renewed)
+            )
+            return last - shown > CLOCKS_AGREE_WITHIN
+        except (ValueError, TypeError):
+            return False
+
+    @property
+    def due_at(self) -> float:
+        if not self.missing:
+            return inf
+        recreate_at = -inf if self._view.record else self._deleted_at + RECREATE_AFTER
+        delay = 0.0 if self._was_holder else FOLLOWERS_DELAY
+        return max(max(self._missing_since, recreate_at) + delay, self._retry_at)
+
+    def write(self, now: float) -> Record:
+        """The Lease with the missing sections. It must not look any more free than it did.
+
+        A blank Lease would hide the deletion from a process that has just started, and let it
+        begin while the last holder still works. So it gets a term annotation that names no term.
+        Whoever cannot read that annotation counts the Lease as held, and waits the duration that
+        it last knew. The spec of a Lease that exists is never changed.
+        """
+        self._tries += 1  # A tool that keeps removing the data must not make us spin.
+        self._retry_at = now + backoff(self._tries, self._retry_period / 16, self._retry_period)
+        record = self._view.record or Record(Spec(holder=""))
+        if not (record.is_held or record.spec.renewed) and now < self._view.free_at:
+            record = attrs.evolve(record, claim=Claim())
+        return attrs.evolve(record, saved={**record.saved, **self.missing})
+
+    def restored_by(self, written: Record, shown: Record) -> list[m.SavesRestored]:
+        """What our write of `written` has brought back, now that the Lease shows `shown`."""
+        return [
+            m.SavesRestored(section, copy.sequence, self._was_holder)
+            for section, copy in self.missing.items()
+            if written.saved[section] == shown.saved[section] == copy
+        ]

@@ -1,0 +1,222 @@
+"""Save 7, one story at a time: saved data that the Lease has lost is written back."""
+
+import attrs
+
+from aioleader._core import messages as m
+from aioleader._core.record import stamp
+from aioleader._core.saved import NOTHING_SAVED, Section
+from aioleader._core.store import Purpose
+from aioleader._core.wire import decode, encode
+from tests.core.stage import Stage, takes_over
+from tests.core.test_saves import DENIED, loaded, save, saved_twice, stored
+from tests.simulation import faults
+from tests.simulation.limits import Limit
+from tests.simulation.link import LOST
+from tests.simulation.process import EPOCH
+
+
+def alone(**options):
+    """The only replica has saved x as 1 and then as 2."""
+    stage, a, b, _ = saved_twice(**options)
+    b.exit()
+    return stage, a
+
+
+def notices(actor, kind):
+    return [action for _, action in actor.actions if isinstance(action, kind)]
+
+
+def restores(actor):
+    return [each for each in notices(actor, m.Write) if each.purpose is Purpose.RESTORE]
+
+
+# Who writes the data back, and when.
+
+
+def test_the_holder_restores_a_replaced_lease_at_once_even_while_its_work_cleans_up():
+    stage, a, b, _ = saved_twice(cleanup=3)
+    faults.replace(a, 0)
+    stage.wait()
+    assert stored(stage) == {"x": 2}
+    assert notices(a, m.SavesRestored) == [m.SavesRestored(Section.STATE, 2, was_holder=True)]
+    stage.wait(1)
+    assert restores(b) == []
+
+
+def test_a_deleted_lease_stays_absent_for_a_second_so_that_kubectl_can_replace_it():
+    stage, _ = alone()
+    stage.store.delete()
+    stage.wait(0.95)
+    assert stage.store.record is None
+    stage.wait(0.1)
+    assert stored(stage) == {"x": 2}
+
+
+def test_a_follower_restores_the_data_if_the_holder_is_gone():
+    stage, a, b, _ = saved_twice()
+    a.exit()
+    stage.store.delete()
+    stage.wait(1.3)
+    assert stored(stage) == {"x": 2}
+    assert notices(b, m.SavesRestored) == [m.SavesRestored(Section.STATE, 2, was_holder=False)]
+
+
+def test_a_replica_that_is_leaving_restores_the_data_first():
+    stage, a = alone()
+    stage.store.delete()
+    a.stop()
+    stage.wait(1.1)
+    assert not a.alive
+    assert stage.store.record
+    assert stored(stage) == {"x": 2}
+
+
+def test_an_acquisition_carries_the_data_if_no_restore_has_got_through():
+    stage, a = alone()
+    stage.store.delete()
+    stage.wait()
+    a.link.error = DENIED
+    stage.wait(14.5)
+    a.link.out, a.link.error = LOST, None
+    stage.wait(1)
+    a.link.heal()
+    stage.wait(3)
+    assert a.leads
+    assert loaded(a) == stored(stage) == {"x": 2}
+
+
+def test_a_tool_that_keeps_removing_the_data_makes_nobody_spin():
+    stage, a = alone()
+    for _ in range(200):
+        faults.replace(a, 0)
+        stage.wait()
+    assert len(restores(a)) < 12
+
+
+def test_a_lease_that_held_no_saved_data_is_not_made_anew_before_its_time():
+    stage = Stage()
+    stage.join("a")
+    stage.store.delete()
+    stage.wait(14)
+    assert stage.store.record is None
+
+
+# It shortens no wait.
+
+
+def test_a_restored_lease_keeps_a_newcomer_waiting():
+    stage, a = alone(cleanup=10)
+    stage.store.delete()
+    stage.wait(1.1)
+    a.stand_back(60)
+    newcomer = stage.join("newcomer")
+    assert takes_over(stage, newcomer, after=15)
+    assert loaded(newcomer) == {"x": 2}
+
+
+def test_a_restored_lease_is_neither_claimed_nor_released():
+    stage, a = alone()
+    stage.store.delete()
+    stage.wait(5)
+    record = stage.store.record
+    assert (record.spec.holder, record.spec.duration, record.term) == ("", None, None)
+    assert not a.leads
+    lease = encode(attrs.evolve(record, source={}), "billing")
+    assert lease["metadata"]["annotations"]["aioleader/term"] == '{"v":1}'
+    assert decode(lease).is_held
+
+
+def test_the_data_is_restored_under_a_go_replica_which_keeps_its_term():
+    stage, a = alone()
+    stage.store.delete()
+    gopher = stage.join_go()
+    stage.wait(20)
+    assert (stored(stage), stage.holder, gopher.alive) == ({"x": 2}, "go", True)
+    assert len(a.tokens) == 1
+
+
+def test_a_restore_does_not_make_a_released_lease_look_held():
+    stage, a, b, _ = saved_twice()
+    b.stand_back(60)
+    a.stop()
+    stage.wait()
+    stage.store.edit(saved=NOTHING_SAVED)
+    stage.wait(0.5)
+    assert stored(stage) == {"x": 2}
+    assert stage.join("c").leads
+
+
+# Which copy stands.
+
+
+def newcomer_saves_first(skew):
+    """It begins on the deleted Lease and saves, all while the holder is cut off."""
+    stage, a = alone()
+    a.link.cut()
+    stage.store.delete()
+    newcomer = stage.join("newcomer", skew=skew)
+    save(newcomer, "x", "new")
+    stage.wait()
+    a.link.heal()
+    stage.wait(10)
+    return stage, a
+
+
+def test_what_a_newcomer_has_saved_is_not_overwritten_even_if_its_clock_is_behind():
+    stage, a = newcomer_saves_first(skew=-100)
+    assert stored(stage) == {"x": "new"}
+    assert notices(a, m.SavesLost) == [m.SavesLost(Section.STATE, 2, 1, kept=False)]
+    assert stage.judge.excused[Limit.NEWCOMER_FIRST] == 1
+
+
+def test_a_newcomer_that_is_seen_to_begin_without_the_data_keeps_what_it_then_saves():
+    stage, a = alone()
+    a.link.out = LOST  # It sees everything, and can restore nothing.
+    stage.store.delete()
+    newcomer = stage.join("newcomer")
+    save(newcomer, "x", "new")
+    stage.wait()
+    a.link.heal()
+    stage.wait(10)
+    assert stored(stage) == {"x": "new"}
+
+
+def test_the_holders_copy_replaces_an_older_one_that_a_follower_has_restored():
+    stage, a, b, _ = saved_twice()
+    b.link.events = LOST
+    save(a, "x", 3)
+    stage.wait()
+    a.link.cut()
+    b.link.heal()
+    stage.store.delete()
+    stage.wait(2)
+    assert stored(stage) == {"x": 2}
+    a.link.heal()
+    stage.wait(5)
+    assert stored(stage) == {"x": 3}
+
+
+def test_a_follower_replaces_an_old_copy_if_the_holder_dies_before_its_next_write():
+    stage, a, _, copy = saved_twice()
+    stage.store.edit(saved=copy)
+    a.exit()
+    stage.wait(0.5)
+    assert stored(stage) == {"x": 2}
+
+
+def test_an_export_of_a_term_that_no_replica_saw_does_not_bring_back_its_old_copy():
+    stage, _, _, copy = saved_twice()
+    last_week = stamp(EPOCH - 7 * 86400)
+    stage.store.edit(holder="old", acquired=last_week, renewed=last_week, claim=None, saved=copy)
+    stage.wait()
+    assert stored(stage) == {"x": 2}
+
+
+def test_a_removal_is_not_undone_by_a_later_deletion():
+    stage, a = alone()
+    stage.ledger.remove(Section.STATE, ["x"])
+    stage.wait()
+    stage.store.delete()
+    stage.wait(17)
+    assert a.leads
+    assert loaded(a) == stored(stage) == {}

@@ -1,0 +1,151 @@
+"""The rules of writing back saved data."""
+
+from aioleader._core.campaign import Campaign
+from aioleader._core.restorer import Restorer
+from aioleader._core.saves import Saves
+from tests.core import test_restoring as stories
+from tests.simulation.rules.mutant import Mutant
+
+MUTANTS = [
+    Mutant(
+        "save 7: lost data is written back",
+        Campaign._restore_at,
+        "self._restorer.due_at",
+        "inf",
+        stories.test_a_follower_restores_the_data_if_the_holder_is_gone,
+        safety=True,
+    ),
+    Mutant(
+        "save 7: a candidate keeps its copy",
+        Saves.see,
+        "section in restoring or ",
+        "",
+        stories.test_an_acquisition_carries_the_data_if_no_restore_has_got_through,
+        safety=True,
+    ),
+    Mutant(
+        "save 7: the holder does not wait for its work to end",
+        Campaign._restore_at,
+        "self.holding",
+        "self.role is not Role.FOLLOWER",
+        stories.test_the_holder_restores_a_replaced_lease_at_once_even_while_its_work_cleans_up,
+    ),
+    Mutant(
+        "save 7: the holder goes first",
+        Restorer.due_at,
+        "0.0 if self._was_holder else FOLLOWERS_DELAY",
+        "FOLLOWERS_DELAY",
+        stories.test_the_holder_restores_a_replaced_lease_at_once_even_while_its_work_cleans_up,
+    ),
+    Mutant(
+        "save 7: a deleted Lease is left absent for a moment",
+        Restorer.due_at,
+        " + RECREATE_AFTER",
+        "",
+        stories.test_a_deleted_lease_stays_absent_for_a_second_so_that_kubectl_can_replace_it,
+    ),
+    Mutant(
+        "save 7: a candidate restores before it leaves",
+        Campaign._has_departed,
+        " and not self.has_saves_to_restore",
+        "",
+        stories.test_a_replica_that_is_leaving_restores_the_data_first,
+        safety=True,
+    ),
+    Mutant(
+        "save 7: an acquisition carries the copy",
+        Campaign._next_write,
+        "self._with_own_saves(writer.acquire(record, standing, self._now))",
+        "writer.acquire(record, standing, self._now)",
+        stories.test_an_acquisition_carries_the_data_if_no_restore_has_got_through,
+        safety=True,
+    ),
+    Mutant(
+        "save 7: a restore holds up no takeover",
+        Campaign._review_own_restore,
+        "if is_restoring and",
+        "if is_restoring and False and",
+        stories.test_an_acquisition_carries_the_data_if_no_restore_has_got_through,
+    ),
+    Mutant(
+        "save 7: restores back off",
+        Restorer.due_at,
+        "self._retry_at",
+        "-inf",
+        stories.test_a_tool_that_keeps_removing_the_data_makes_nobody_spin,
+    ),
+    Mutant(
+        "save 7: a blank Lease is marked as held",
+        Restorer.write,
+        "claim=Claim()",
+        "claim=None",
+        stories.test_a_restored_lease_keeps_a_newcomer_waiting,
+    ),
+    Mutant(
+        "save 7: but not one that a holder has written",
+        Restorer.write,
+        "not (record.is_held or record.spec.renewed) and now < self._view.free_at",
+        "not record.is_held",
+        stories.test_a_restore_does_not_make_a_released_lease_look_held,
+    ),
+    Mutant(
+        "save 7: a restore is no release",
+        Restorer.write,
+        'Spec(holder="")',
+        'Spec("", 1, "", "now")',
+        stories.test_a_restored_lease_is_neither_claimed_nor_released,
+        safety=True,
+    ),
+    Mutant(
+        "save 7: an absent annotation is restored under any holder",
+        Restorer.see,
+        "shown.text is None or ",
+        "",
+        stories.test_the_data_is_restored_under_a_go_replica_which_keeps_its_term,
+        safety=True,
+    ),
+    Mutant(
+        "save 7: a newcomer's saves stand",
+        Restorer._has_no_later_term,
+        "last - shown > CLOCKS_AGREE_WITHIN",
+        "True",
+        stories.test_what_a_newcomer_has_saved_is_not_overwritten_even_if_its_clock_is_behind,
+        safety=True,
+    ),
+    Mutant(
+        "save 7: also if its clock is a little behind",
+        Restorer._has_no_later_term,
+        "CLOCKS_AGREE_WITHIN",
+        "timedelta()",
+        stories.test_what_a_newcomer_has_saved_is_not_overwritten_even_if_its_clock_is_behind,
+    ),
+    Mutant(
+        "save 7: also if its term was seen to begin",
+        Restorer.see,
+        "not self.missing and record",
+        "record",
+        stories.test_a_newcomer_that_is_seen_to_begin_without_the_data_keeps_what_it_then_saves,
+        safety=True,
+    ),
+    Mutant(
+        "save 7: an older copy under no term is replaced",
+        Restorer._has_no_later_term,
+        "spec.acquired is None or ",
+        "",
+        stories.test_the_holders_copy_replaces_an_older_one_that_a_follower_has_restored,
+    ),
+    Mutant(
+        "save 7: an older copy under a known term is replaced",
+        Restorer._has_no_later_term,
+        " or spec.acquired in self._terms_seen",
+        "",
+        stories.test_a_follower_replaces_an_old_copy_if_the_holder_dies_before_its_next_write,
+    ),
+    Mutant(
+        "save 7: an older copy under a long past term is replaced",
+        Restorer._has_no_later_term,
+        "last - shown > CLOCKS_AGREE_WITHIN",
+        "False",
+        stories.test_an_export_of_a_term_that_no_replica_saw_does_not_bring_back_its_old_copy,
+    ),
+]
