@@ -14,7 +14,6 @@ gets through. The gap is shorter with a short retry period, and longer on a slow
 BAD_CONTENT = (400, 413, 422)
 """The statuses after which a save is given up at once, as another try would get the same. A 403
 is not among them, because an API server that is starting refuses everyone for a moment."""
-REFUSALS = (*BAD_CONTENT, 403)
 
 
 class Saves:

@@ -276,7 +276,9 @@ async def test_state_that_cannot_be_read_is_carried_along_until_it_is_cleared(fa
     assert values(fake) == {"a": 3}
 
 
-async def test_a_deleted_lease_is_restored_with_a_warning_and_no_value_is_logged(fake, candidate, caplog):
+async def test_a_deleted_lease_is_restored_with_a_warning_and_no_value_is_logged(
+    fake, candidate, caplog
+):
     caplog.set_level(logging.DEBUG)
     async with candidate("a").running() as a, candidate("b").running():
         await a.leading.wait()

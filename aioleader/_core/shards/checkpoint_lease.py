@@ -15,16 +15,12 @@ from aioleader._core.interference import removed_saves
 from aioleader._core.record import Record
 from aioleader._core.requests import RetrySchedule
 from aioleader._core.saved import Section
-from aioleader._core.saves import Saves
+from aioleader._core.saves import BAD_CONTENT, Saves
 from aioleader._core.shards import messages as sm
 from aioleader._core.shards.copies import Copies, stamp_of
 from aioleader._core.shards.names import CHECKPOINT_LABEL, Shard
 from aioleader._core.store import Purpose
 from aioleader._core.timing import Timing
-
-INVALID = (400, 413, 422)
-"""The statuses after which a save raises at once, since another try would get the same. A 403 is
-not among them: an API server that is starting refuses everyone for a moment."""
 
 
 def with_checkpoint_label(record: Record) -> Record:
@@ -106,7 +102,7 @@ class CheckpointLease:
         self._retries.on_failure(request, error, now, inf)
         self._failing_since = min(self._failing_since, now)
         lasts = now >= self._failing_since + self._timing.renew_deadline
-        if lasts or error.status in INVALID:
+        if lasts or error.status in BAD_CONTENT:
             self._saves.drop_all()
             self._settle([m.SaveSettled(call, error) for call in self._calls])
             if self.is_checking:

@@ -642,14 +642,14 @@ MUTANTS = [
     Mutant(
         "shard 11: an invalid save raises at once",
         CheckpointLease._on_failure,
-        " or error.status in INVALID",
+        " or error.status in BAD_CONTENT",
         "",
         saves.test_a_save_that_the_server_finds_invalid_raises_at_once_and_costs_no_shard,
     ),
     Mutant(
         "shard 11: a save waits out a 403",
         CheckpointLease._on_failure,
-        "error.status in INVALID",
+        "error.status in BAD_CONTENT",
         "error.refused",
         saves.test_a_load_and_a_save_wait_out_the_403_of_a_server_that_is_starting,
     ),
