@@ -38,6 +38,7 @@ import attrs
 from aioleader._core import messages as m
 from aioleader._core.departure import Departure
 from aioleader._core.errors import VOLUNTARY, BackendError, LeadershipLost, LossReason
+from aioleader._core.interference import removed_saves
 from aioleader._core.inviter import Inviter
 from aioleader._core.preference import NO_PREFERENCE, Preference
 from aioleader._core.record import ProcessId, Record
@@ -303,6 +304,8 @@ class Campaign:
         is_current = request.id == self._retries.request_id
         if is_current:
             self._retries.on_success(now)
+        if error := removed_saves(request, record):  # Another try would only be removed again.
+            self._actions += self._saves.on_write_failed(error, now, patience=0)
         self._term.reply_due = -inf
         self._see_reply(request, record)
         if not is_current:

@@ -59,7 +59,8 @@ class Interference:
         """Returns whether `write` was an acquisition that landed, but can start no term."""
         if isinstance(result, Record):
             return self._on_stored(write, result, now)
-        if result is Conflict.CONFLICT and write.record.claim and write.purpose is not Purpose.ASK:
+        is_claim = write.record.claim and write.purpose in (Purpose.ACQUIRE, Purpose.RENEW)
+        if is_claim and result is Conflict.CONFLICT:
             self._on_conflict(write, now)
         return False
 
