@@ -300,7 +300,8 @@ def lasting_parts(leases):
     varying = {"term", "write", "renewTime", "writtenOn", "token", "uid", "crc", "duration"}
 
     def blank(fields):
-        fields.pop("retryMs", None)  # It was added after these Leases were recorded.
+        for key in ("retryMs", "tableFormat"):  # They were added after these Leases were recorded.
+            fields.pop(key, None)
         return {key: type(value) if key in varying else value for key, value in fields.items()}
 
     return {

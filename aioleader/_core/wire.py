@@ -115,7 +115,8 @@ def _decode_seat_note(fields: Json) -> SeatNote | None:
     if not (term and count and mask and re.fullmatch("[0-9a-f]+", mask)) or written_on is None:
         return None
     renewed = _text(fields.get("renewTime"))
-    return SeatNote(term, renewed, written_on, ShardSet(count, int(mask, 16)))
+    table_format = _count(fields.get("tableFormat")) or 1  # Commit 1837843 does not say.
+    return SeatNote(term, renewed, written_on, ShardSet(count, int(mask, 16)), table_format)
 
 
 def _decode_owner_token(fields: Json) -> int | None:
@@ -226,7 +227,7 @@ def _notes_of(record: Record) -> Iterator[tuple[str, Json]]:
     if seat := record.seat_note:
         origin = {"term": seat.term, "renewTime": seat.renewed, "writtenOn": seat.written_on}
         shards = {"count": seat.shards.count, "shards": f"{seat.shards.mask:x}"}
-        yield SEAT_ANNOTATION, origin | shards
+        yield SEAT_ANNOTATION, origin | shards | {"tableFormat": seat.table_format}
     if record.owner_token is not None:
         yield OWNER_ANNOTATION, {"token": record.owner_token}
 

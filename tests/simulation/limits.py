@@ -20,7 +20,6 @@ class Limit(Enum):
 
     FROZEN = "Frozen process", "its work ran past the expiry, until it woke or was ended"
     SLOW_CLOCK = "Clock drift", "a slow clock used up the time that cancelled work has to end"
-    OVERRUN = "Stuck work", "a shard's work ran on past its expiry"
     NEVER_SAW = "Unseen claim", "an edit removed the claim, and the successor never saw it"
     FORGED_RELEASE = "Unseen claim", "an edit made the Lease look released"
     MISSED_WIPING = "Missed edit", "the successor saw the claim, and then only who came next"

@@ -165,6 +165,8 @@ class Ledger:
         keeper, written_at = self._keepers.get(name), self._last_written[value]
         if self._restored_at[name] >= written_at:
             return Limit.RESTORE
+        if self._edited_at[name] and self._came_after_a_later_stamp(name, value):
+            return ShardLimit.STAMP_GONE
         if self._edited_at[name] < written_at:
             return self._is_overtaken(ownership, value) and ownership.shared
         if self._stamp_edited_at[name]:
@@ -177,6 +179,12 @@ class Ledger:
         # `handed_on` has checked every handover that came after the edit.
         is_between = keeper and keeper.handed_on and keeper.ended_at <= self._edited_at[name]
         return ShardLimit.BETWEEN_OWNERS if is_between else ShardLimit.OWNER_GONE
+
+    def _came_after_a_later_stamp(self, name, value):
+        """Whether that save got past a later owner, whose own values are then the ones to stand."""
+        token, saved_at = self._savers[value].token, self._first_written[value]
+        stamps = self._stamped_at.items()
+        return any(by.lease == name and by.token > token and at < saved_at for by, at in stamps)
 
     def _is_overtaken(self, ownership, value):
         """Whether a second owner saved `value` after the stamp, whose reply answers the load.

@@ -6,10 +6,14 @@ import attrs
 import pytest
 
 from tests.simulation.mutants import story_fails
+from tests.simulation.overrun import OverrunExit
+from tests.simulation.rules.mutant import Mutant
 from tests.simulation.shards.families import FAMILIES, family_of
 from tests.simulation.shards.history import ShardHistory
+from tests.simulation.shards.limits import ShardLimit
 from tests.simulation.shards.rules import MUTANTS
 from tests.simulation.shards.search import search
+from tests.support.paths import CHECKOUT
 
 BY_RULE = {mutant.rule: mutant for mutant in MUTANTS}
 # The check that each trips, and a seed that shows it. They only save time: after a change of the
@@ -68,6 +72,19 @@ def test_a_seed_always_gives_the_same_history():
         return history.world.story(lines=10_000)
 
     assert story(11) == story(11) != story(26)
+
+
+def test_each_excuse_names_a_limit_that_the_manual_states():
+    manual = (CHECKOUT / "docs" / "guarantees.md").read_text()
+    headings = {str(limit).partition(":")[0] for limit in ShardLimit}
+    assert [each for each in headings if f"**{each}.**" not in manual] == []
+
+
+def test_an_overrun_that_the_default_exit_prevents_is_not_excused():
+    no_exit = Mutant("the exit", OverrunExit._check, "process.exit()", "pass", story=None)
+    (lenient,) = (family for family in FAMILIES if family.name == "everything")
+    with no_exit.applied():
+        assert search(range(1000), family=lenient).failure.check == "one owner"
 
 
 def test_a_strict_family_excuses_nothing():
