@@ -44,8 +44,14 @@ async def main():
         print("survived")
         os._exit(0)
 
+def make_loop():
+    loop = __import__({loop!r}).new_event_loop()
+    if {eager}:
+        loop.set_task_factory(asyncio.eager_task_factory)
+    return loop
+
 started = asyncio.Event()
-asyncio.run(main())
+asyncio.Runner(loop_factory=make_loop).run(main())
 """
 
 ASLEEP = "try:\n    await asyncio.sleep(600)\nfinally:\n    await asyncio.sleep(0)"
@@ -60,6 +66,13 @@ async def child():
     time.sleep(600)
 asyncio.create_task(child())
 """
+BLOCKS_IN_AN_ANYIO_TASK = """
+import anyio
+async def child():
+    time.sleep(600)
+async with anyio.create_task_group() as group:
+    group.start_soon(child)
+"""
 CHILD_PROCESS = """
 child = await asyncio.create_subprocess_exec("sleep", "600")
 print("child", child.pid)
@@ -70,11 +83,21 @@ SHARDS = 'Shards("work", 1, **options)'
 
 @pytest.fixture
 def program(spawn):
-    def start(job, rest="await nothing_else()", candidate='Election("work", **options)', **options):
+    def start(
+        job,
+        rest="await nothing_else()",
+        candidate='Election("work", **options)',
+        *,
+        loop="asyncio",
+        eager=False,
+        **options,
+    ):
         source = PROGRAM.format(
             job=textwrap.indent(job, " " * 4),
             rest=textwrap.indent(rest, " " * 8),
             candidate=candidate,
+            loop=loop,
+            eager=eager,
             options={"backend": "local", **options},
         )
         return spawn([sys.executable, "-c", source])
@@ -99,6 +122,22 @@ def test_work_that_still_runs_at_the_expiry_ends_the_process_and_its_children(pr
         assert process.wait() == 1
         assert reason in process.stderr
     wait_until(lambda: not is_running(child))
+
+
+def test_work_that_blocks_the_loop_ends_the_process_on_uvloop_and_with_eager_tasks(program):
+    cases = [(BLOCKS_IN_A_CHILD_TASK, "uvloop", False)]
+    if sys.version_info >= (3, 12):
+        cases += [
+            (BLOCKS_IN_A_CHILD_TASK, "asyncio", True),
+            (BLOCKS_IN_AN_ANYIO_TASK, "uvloop", True),
+        ]
+    processes = [
+        program(job, "await asyncio.sleep(600)", loop=loop, eager=eager)
+        for job, loop, eager in cases
+    ]
+    for process in processes:
+        assert process.wait() == 1
+        assert "work is blocking the event loop" in process.stderr
 
 
 def test_a_sleeping_job_and_an_opt_out_end_no_process(program):

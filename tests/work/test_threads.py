@@ -22,11 +22,13 @@ class Blocker:
 
     def __init__(self):
         self.entered, self.may_end, self.calls = threading.Event(), threading.Event(), 0
+        self.has_ended = False
 
     def run(self):
         self.calls += 1
         self.entered.set()
         self.may_end.wait(30)
+        self.has_ended = True
 
 
 async def is_held_until(event, election, fake):
@@ -158,6 +160,7 @@ async def test_a_process_pool_works_and_is_waited_for(fake, candidate):
             assert await is_held_until(may_end, a, fake)
 
 
+@pytest.mark.asyncio(loop_factories=["asyncio"])  # uvloop has a resolver of its own.
 async def test_a_dns_look_up_that_hangs_is_not_waited_for(fake, candidate, monkeypatch):
     blocker, a = Blocker(), candidate("a")
     monkeypatch.setattr(socket, "getaddrinfo", lambda *_: blocker.run())

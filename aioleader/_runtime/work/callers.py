@@ -3,13 +3,16 @@
 A connection pool that a job happens to open starts workers that serve the whole process. If they
 were cancelled with the term, the pool would break. So a task is work only if the application asked
 for it. A library is a package that is installed, unless it has shown itself to be the application
-by making an election or by defining a job.
+by making an election or by defining a job. So has any package that was installed together with it,
+as the several top-level packages of a Django project are.
 """
 
 import functools
 import inspect
+import re
 import sys
 from collections.abc import Mapping
+from contextlib import suppress
 from enum import Enum, auto
 from pathlib import Path
 from types import FrameType
@@ -31,7 +34,6 @@ class Caller(Enum):
 _KNOWN = {
     "asyncio": Caller.PLUMBING,
     "asyncio.events": Caller.LOOP,
-    "asyncio.runners": Caller.LOOP,  # uvloop has no frame between this and a callback.
     "asyncio.subprocess": Caller.GO_BETWEEN,
     "asyncio.taskgroups": Caller.GO_BETWEEN,
     "asyncio.tasks": Caller.GO_BETWEEN,
@@ -46,6 +48,7 @@ _KNOWN = {
     # Tracers, which wrap asyncio's functions.
     "ddtrace.contrib.internal.asyncio": Caller.GO_BETWEEN,
     "opentelemetry.instrumentation.asyncio": Caller.GO_BETWEEN,
+    "sentry_sdk.integrations.asyncio": Caller.GO_BETWEEN,
     "wrapt": Caller.GO_BETWEEN,
     # These start tasks only to run a request's own code, such as the generator of a stream.
     "fastapi": Caller.APPLICATION,
@@ -54,6 +57,8 @@ _KNOWN = {
     "__main__": Caller.APPLICATION,
 }
 """By module. Each entry also covers the modules below it."""
+
+_RUNNING_A_LOOP = frozenset(["run_forever", "run_until_complete"])
 
 _application_packages: set[str] = set()
 _by_module: dict[object, Caller] = {}
@@ -76,9 +81,12 @@ def note_application_function(function: Any) -> None:
 
 
 def _note_package(package: str) -> None:
-    if package not in _application_packages:
-        _application_packages.add(package)
-        _by_module.clear()
+    if package in _application_packages:
+        return
+    _application_packages.add(package)
+    if file := getattr(sys.modules.get(package), "__file__", None):
+        _application_packages.update(_installed_with([package], Path(file)))
+    _by_module.clear()
 
 
 def _package(namespace: Mapping[str, Any]) -> str:
@@ -100,7 +108,9 @@ def caller_of(frame: FrameType | None) -> Caller:
                 return Caller.APPLICATION
             is_shielded = is_shielded or function == "shield"
         elif function not in ("create_task", "run_in_executor"):  # Else it wraps the loop's own.
-            return caller
+            # uvloop has no frames, so whoever runs it seems to be the caller of each callback.
+            runs_the_loop = not _RUNNING_A_LOOP.isdisjoint(frame.f_code.co_names)
+            return Caller.LOOP if runs_the_loop else caller
         frame = frame.f_back
     return Caller.LOOP
 
@@ -133,15 +143,22 @@ def _is_installed(module: list[str], file: Path) -> bool:
         return True
     if module[0] in sys.stdlib_module_names and file.is_relative_to(Path(inspect.__file__).parent):
         return True
+    # `pip install --target` puts libraries beside the application, as for a Lambda.
+    return bool(_installed_with(module, file))
+
+
+def _installed_with(module: list[str], file: Path) -> set[str]:
+    """The top-level packages and modules of the distribution that `module` is installed from."""
     depth = len(module) - (file.stem != "__init__")
-    return depth < len(file.parents) and module[0] in _installed_in(file.parents[depth])
+    return _distribution_of(module[0], file.parents[depth]) if depth < len(file.parents) else set()
 
 
 @functools.cache
-def _installed_in(folder: Path) -> set[str]:
-    """The packages that `pip install --target` has put in a folder, as for a Lambda or a PEX."""
-    return {
-        line.partition(b",")[0].partition(b"/")[0].removesuffix(b".py").decode(errors="replace")
-        for record in folder.glob("*.dist-info/RECORD")
-        for line in record.read_bytes().splitlines()
-    }
+def _distribution_of(package: str, folder: Path) -> set[str]:
+    found: set[str] = set()
+    for record in folder.glob("*.dist-info/RECORD"):
+        with suppress(OSError):  # Another user may have installed it, with a strict umask.
+            paths = "\n" + record.read_text(encoding="utf-8", errors="replace")
+            if f"\n{package}/" in paths or f"\n{package}.py," in paths:
+                found.update(re.findall(r"\n(\w+)(?:/|\.py,)", paths))
+    return found

@@ -4,6 +4,7 @@ They are in place only while an election runs on the loop. Outside work, each on
 context variable and calls the original.
 
     loop.create_task                      create_task, ensure_future, gather, shield, task groups
+    loop.get_task_factory                 anyio's task groups, when tasks are eager
     loop.run_in_executor                  run_in_executor, asyncio.to_thread
     loop.subprocess_exec and _shell       create_subprocess_exec and _shell, anyio's processes
     anyio's run_sync_in_worker_thread     anyio.to_thread, and with it Starlette's thread calls
@@ -49,6 +50,8 @@ def hooks_installed() -> Iterator[None]:
     anyio.to_thread.current_default_thread_limiter()  # This makes anyio load its backend.
     with ExitStack() as stack:
         stack.enter_context(_hooked(loop, "create_task", _create_task))
+        if sys.version_info >= (3, 12):
+            stack.enter_context(_hooked(loop, "get_task_factory", _get_task_factory))
         stack.enter_context(_hooked(loop, "run_in_executor", _run_in_executor))
         stack.enter_context(_hooked(loop, "subprocess_exec", _start_subprocess))
         stack.enter_context(_hooked(loop, "subprocess_shell", _start_subprocess))
@@ -118,23 +121,47 @@ def _create_task(original: Function) -> Function:
         if options and (context := options.get("context")) is not None:
             scopes = context.get(adopting, ())  # An empty context means that it is not work.
         caller = caller_of(_frame(1))
-        is_shielded = caller is Caller.APPLICATION_UNDER_SHIELD
-        if not (caller is Caller.APPLICATION or is_shielded or _is_work_callback(caller, coro)):
-            token = adopting.set(())  # The task copies this, so what it starts is no work either.
-            try:
-                return original(coro, **options)
-            finally:
-                adopting.reset(token)
-        create = partial(original, **options) if options else original
-        for work, scope in scopes:
-            belongs, parent = work.parent_within(scope)
-            if belongs and len(scopes) == 1:  # The usual case, in one step less.
-                return work.adopt_task(create, scope, parent, is_shielded, coro)
-            if belongs:
-                create = partial(work.adopt_task, create, scope, parent, is_shielded)
-        return create(coro)
+        # The loop closes an abandoned async generator in a task. That task is all cleanup, which
+        # a cancel would cut short.
+        is_shielded = caller is Caller.APPLICATION_UNDER_SHIELD or _closes_a_generator(coro)
+        create = unadopted = partial(original, **options) if options else original
+        if caller is Caller.APPLICATION or is_shielded or _is_work_callback(caller, coro):
+            for work, scope in scopes:
+                belongs, parent = work.parent_within(scope)
+                if belongs and len(scopes) == 1:  # The usual case, in one step less.
+                    return work.adopt_task(create, scope, parent, is_shielded, coro)
+                if belongs:
+                    create = partial(work.adopt_task, create, scope, parent, is_shielded)
+        if create is not unadopted:
+            return create(coro)
+        token = adopting.set(())  # The task copies this, so what it starts is no work either.
+        try:
+            return create(coro)
+        finally:
+            adopting.reset(token)
 
     return create_task
+
+
+if sys.version_info >= (3, 12):
+
+    def _get_task_factory(original: Function) -> Function:
+        """If the factory is eager, anyio takes the task's constructor out of its closure, and calls
+        that in place of `loop.create_task`. So anyio gets to see a factory with a hooked one."""
+
+        def get_task_factory() -> Any:
+            factory = original()
+            is_eager = getattr(factory, "__code__", None) is asyncio.eager_task_factory.__code__
+            if is_eager and _frame(1).f_globals.get("__name__", "").startswith("anyio."):
+                constructor = factory.__closure__[0].cell_contents
+                return asyncio.create_eager_task_factory(_create_task(constructor))
+            return factory
+
+        return get_task_factory
+
+
+def _closes_a_generator(coroutine: object) -> bool:
+    return type(coroutine).__name__ == "async_generator_athrow"
 
 
 def _is_work_callback(caller: Caller, coroutine: object) -> bool:
