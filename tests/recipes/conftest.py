@@ -2,7 +2,18 @@ import sys
 
 import pytest
 
+from tests.recipes.postgres import postgres_server
 from tests.support.manual import recipes
+from tests.work.conftest import candidate, fake, pytest_asyncio_loop_factories
+
+__all__ = ["candidate", "fake", "pytest_asyncio_loop_factories"]
+
+
+@pytest.fixture(scope="session")
+def server():
+    """The folder of PostgreSQL's socket."""
+    with postgres_server() as folder:
+        yield folder
 
 
 @pytest.fixture

@@ -9,15 +9,8 @@ from types import SimpleNamespace
 import psycopg
 import pytest
 
-from tests.recipes.postgres import postgres_server
 from tests.support.local_file import freeze_outside_a_transaction
 from tests.support.waiting import eventually
-
-
-@pytest.fixture(scope="session")
-def server():
-    with postgres_server() as folder:
-        yield folder
 
 
 @pytest.fixture
