@@ -13,7 +13,7 @@ nox.options.sessions = ["check"]
 CHECKOUT = Path(__file__).resolve().parent
 PYPROJECT = nox.project.load_toml(CHECKOUT / "pyproject.toml")
 EXTRAS = "[fastapi,prometheus]"
-PYTHONS = ["3.11", "3.12", "3.13", "3.14"]
+PYTHONS = ["3.11", "3.12", "3.13", "3.14", "3.14t"]
 OLDEST_KUBERNETES = "1.29"
 
 
@@ -49,6 +49,15 @@ def tests(session: nox.Session) -> None:
 
 
 @nox.session
+def tests_free_threaded(session: nox.Session) -> None:
+    """As `tests`, without the two packages that lack free-threaded wheels. `pythons` runs it."""
+    # psycopg then uses the machine's libpq, and the servers must be in the cache already.
+    wanted = [each.replace("[binary,", "[") for each in (*group("test"), *group("recipes"))]
+    install_wheel(session, *(each for each in wanted if not each.startswith("py-rattler")))
+    run_pytest(session)
+
+
+@nox.session
 def docs(session: nox.Session) -> None:
     """Build the manual into site/."""
     session.install("--no-compile", *group("docs"))
@@ -69,8 +78,11 @@ def pythons(session: nox.Session, version: str) -> None:
     session.install("py-rattler")
     find = f"from tests.support import binaries; print(binaries.python({version!r}))"
     python = str(session.run("python", "-c", find, silent=True, stderr=None)).strip()
+    name = "tests_free_threaded" if version.endswith("t") else "tests"
+    if name != "tests":
+        session.run("python", "-c", "from tests.support import binaries; binaries.install_all()")
     # nox picks a session's interpreter before the session runs, so a second nox takes this one.
-    options = ["-s", "tests", "--force-python", python, "--envdir", str(scratch(session, "nox"))]
+    options = ["-s", name, "--force-python", python, "--envdir", str(scratch(session, "nox"))]
     options.append("--error-on-missing-interpreters")
     session.run(sys.executable, "-m", "nox", *options, "--", *session.posargs, external=True)
 

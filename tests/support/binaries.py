@@ -53,13 +53,14 @@ def kubernetes_version():
 
 
 def python(version):
-    """Return the path of a Python such as "3.14"."""
+    """Return the path of a Python such as "3.14", or "3.14t" for its free-threaded build."""
     program = f"python{version}"
     found = shutil.which(program)
     # pyenv puts a name on PATH for each version that it has, and only the chosen ones run.
     if found and subprocess.run([found, "-V"], capture_output=True).returncode == 0:
         return Path(found)
-    return _cached(program, "python", version)
+    package = "python-freethreading" if version.endswith("t") else "python"
+    return _cached(program, package, version.removesuffix("t"))
 
 
 def postgres():
@@ -73,6 +74,13 @@ def postgres():
         if found := shutil.which("postgres"):
             return Path(found).resolve().parent
         raise
+
+
+def install_all():
+    """Fill the cache for a Python on which the installer cannot run."""
+    for program in _PACKAGES:
+        find(program)
+    postgres()
 
 
 def cached_folder(name, fill, cache=None):
