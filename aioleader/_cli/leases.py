@@ -4,7 +4,7 @@ from contextlib import AbstractAsyncContextManager
 
 import click
 
-from aioleader._cli.retries import TIMEOUT, retrying
+from aioleader._cli.retries import TIMEOUT, probing, retrying
 from aioleader._cli.shard_status import ShardsStatus
 from aioleader._core.directory import Directory, Listing, NameFilter
 from aioleader._core.errors import BackendError, ConfigurationError
@@ -42,8 +42,9 @@ async def list_leases(directory: Directory) -> Listing:
 
 
 async def list_if_allowed(directory: Directory) -> Listing | None:
+    """Call it after another request has worked. Else a 403 may be that of a starting server."""
     try:
-        return await list_leases(directory)
+        return await probing(lambda: directory.list(timeout=TIMEOUT))
     except BackendError as error:
         if error.status != 403:
             raise

@@ -4,26 +4,43 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
+from aioleader._aio import log
 from aioleader._core.errors import BackendError
 from aioleader._core.timing import backoff
 
 T = TypeVar("T")
 
 TIMEOUT = 10.0
-"""The time for one request. No retry starts later than this after the first try."""
-ATTEMPTS = 5
+"""The time for one request."""
+PATIENCE = 10.0
+"""No retry starts later than this after the first try. It is the default renew deadline, so a
+command outlasts the same restarts of the API server as a leader does."""
+TELL_AFTER = 1.0
 
 
-async def retrying(request: Callable[[], Awaitable[T]]) -> T:
-    """Call `request` again after a failure that tends to pass, such as a 429."""
+async def retrying(request: Callable[[], Awaitable[T]], *, expects_403: bool = False) -> T:
+    """Call `request` again after a failure that tends to pass, such as a 429.
+
+    A 403 is one too, because an API server that is starting refuses everyone for a moment. If the
+    caller `expects_403` as an ordinary answer, it is tried again only after another failure.
+    """
     now = asyncio.get_running_loop().time
-    give_up_at = now() + TIMEOUT
-    for attempt in range(1, ATTEMPTS):
+    began, failures, told = now(), 0, False
+    while True:
         try:
             return await request()
         except BackendError as error:
-            pause = max(backoff(attempt, first=0.1, longest=1.0), error.retry_after)
-            if error.refused or now() + pause > give_up_at:
+            failures += 1
+            may_be_starting = error.status == 403 and (failures > 1 or not expects_403)
+            pause = max(backoff(failures, first=0.1, longest=1.0), error.retry_after)
+            if (error.refused and not may_be_starting) or now() + pause > began + PATIENCE:
                 raise
+            if now() >= began + TELL_AFTER and not told:
+                told = True
+                log.warning("trying again for up to %g s: %s", PATIENCE, error)
         await asyncio.sleep(pause)
-    return await request()
+
+
+async def probing(request: Callable[[], Awaitable[T]]) -> T:
+    """Like `retrying`, for a request that is to find out whether it is allowed."""
+    return await retrying(request, expects_403=True)

@@ -213,6 +213,8 @@ class Campaign:
         # Holder 2: this comes before the event, so that a late confirmation revives nothing.
         if now.time >= self._term.deadline:
             self._become_ousted(LossReason.DEADLINE)
+        if self.error:
+            self._inviter.on_store_failing(now.time)
         match event:
             case m.Answered(request, result):
                 if isinstance(result, BackendError):

@@ -7,7 +7,7 @@ from aioleader._core import messages as m
 from aioleader._core.errors import VOLUNTARY, BackendError, LeadershipLost, LossReason
 from aioleader._core.names import quoted
 from aioleader._core.record import Invitation, Record
-from aioleader._core.timing import RELEASE_BOUND, Timing
+from aioleader._core.timing import Timing
 from aioleader._core.view import View
 from aioleader._core.writes import OwnWrites
 
@@ -20,7 +20,8 @@ class Inviter:
         """Choice 6: whether this leader is terminating."""
         self._view, self._writes, self._wait = view, writes, timing.invitation_wait
         self._term: str | None = None  # While it leads, and is not stepping down.
-        self._call_ends_at = self._give_up_at = inf
+        self._patience = timing.renew_deadline
+        self._call_ends_at = self._latest_end = inf
         self._shown: Invitation | None = None
         self._shown_ends_at = inf
 
@@ -29,8 +30,18 @@ class Inviter:
 
     def on_invite(self, call: m.Invite, now: float) -> list[m.InviteSettled]:
         self.call, self._call_ends_at = call, now + self._wait
-        self._give_up_at = self._call_ends_at + RELEASE_BOUND + 2 * self._writes.round_trip
+        self._latest_end = self._call_ends_at + self._patience
         return [] if self._term else self._answer(None)
+
+    def on_store_failing(self, now: float) -> None:
+        """Choice 4: nobody can accept during an outage, so the invitee's time starts after it."""
+        if self.call:
+            self._call_ends_at = min(now + self._wait, self._latest_end)
+
+    @property
+    def _give_up_at(self) -> float:
+        """An outage ends the term before this. But a tool may keep adding the invitation again."""
+        return self._call_ends_at + self._patience
 
     def note_shown(self, now: float) -> None:
         """Choice 4: an invitation's time runs from when the leader first sees it in the Lease."""
@@ -58,9 +69,9 @@ class Inviter:
     def has_news(self, now: float) -> bool:
         """Whether that is worth an early renewal. What our own last write said is not said again
         early, or a webhook that removes it could make us spin."""
-        if self.call and now >= self._call_ends_at:
-            return True  # Its caller waits for the withdrawal, whoever wrote the invitation.
         record, standing = self._view.record, self._writes.standing
+        if self.call and standing and standing.sent < self._call_ends_at <= now:
+            return True  # Its caller waits for the withdrawal, whoever wrote the invitation.
         if not (self.call or self.open_to_anyone or self._shown or (record and record.invitation)):
             return False
         known = (record and record.invitation, standing and standing.record.invitation)

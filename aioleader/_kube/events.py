@@ -18,6 +18,7 @@ DELAY = 0.05  # Lets the handover that the Event tells of go first.
 FLUSH = 0.5  # How long after it was recorded an Event may hold up the closing of its backend.
 BACKLOG = 2000
 ATTEMPTS = 10
+PASSING_403 = 10.0  # An API server that is starting refuses everyone, though not for this long.
 LONGEST_PAUSE = 10.0
 LONGEST_RETRY_AFTER = 45.0
 FORBIDDEN_PAUSE = 30.0  # After a 403, the Events of that namespace are dropped for this long.
@@ -32,6 +33,7 @@ class Events:
         self._recorded_at = -FLUSH
         self._now = asyncio.get_running_loop().time
         self._forbidden_until: dict[str, float] = {}  # By namespace.
+        self._allowed: set[str] = set()  # The namespaces in which the last Event was recorded.
         self._failing: set[str] = set()  # The namespaces whose failure is in the log.
 
     def record(self, namespace: str, name: str, uid: str, message: str) -> None:
@@ -74,14 +76,22 @@ class Events:
     async def _send(self, namespace: str, event: Json) -> None:
         """Outlast a short outage: the end of a term that it causes is the Event most wanted."""
         path = f"/api/v1/namespaces/{namespace}/events"
+        refused_since = inf
         for attempt in range(1, ATTEMPTS + 1):
             try:
                 # A 409 says that an earlier attempt arrived.
                 await self._client.request("POST", path, body=event, timeout=5, expect=(409,))
             except BackendError as error:
+                is_final = error.refused
                 if error.status == 403:
-                    self._forbidden_until[namespace] = self._now() + FORBIDDEN_PAUSE
-                if error.status == 403 or error.refused or attempt == ATTEMPTS:
+                    # Many Roles leave Events out, so a 403 at the very first try is believed.
+                    refused_since = min(refused_since, self._now())
+                    may_pass = attempt > 1 or namespace in self._allowed
+                    is_final = not may_pass or self._now() >= refused_since + PASSING_403
+                    if is_final:
+                        self._forbidden_until[namespace] = self._now() + FORBIDDEN_PAUSE
+                if is_final or attempt == ATTEMPTS:
+                    self._allowed.discard(namespace)
                     level = logging.DEBUG if namespace in self._failing else logging.INFO
                     log.log(
                         level, "recording no Events, which the election does not need: %s", error
@@ -91,6 +101,7 @@ class Events:
                 asked = min(error.retry_after, LONGEST_RETRY_AFTER)
                 await anyio.sleep(max(backoff(attempt, 0.5, LONGEST_PAUSE), asked))
             else:
+                self._allowed.add(namespace)
                 if namespace in self._failing:
                     self._failing.remove(namespace)
                     log.info("recording Events again in the namespace %s", namespace)

@@ -74,9 +74,15 @@ async def test_a_withdrawal_that_is_not_confirmed_raises_backend_error(start, fa
     asyncio.get_running_loop().call_later(1, fake.cut_off, a)
     with pytest.raises(BackendError, match="may yet be accepted"):
         await a.resign(to="b")
-    assert a.is_leader
-    fake.heal(a)
-    await asyncio.sleep(3)
+    assert not a.is_leader
+
+
+async def test_a_withdrawal_waits_out_an_outage(start, fake):
+    a = await start("a")
+    asyncio.get_running_loop().call_later(1, fake.cut_off, a)
+    asyncio.get_running_loop().call_later(7, fake.heal, a)
+    with pytest.raises(TimeoutError):
+        await a.resign(to="b")
     assert (a.is_leader, lease(fake).record.invitation) == (True, None)
 
 

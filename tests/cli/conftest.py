@@ -9,7 +9,7 @@ import pytest
 import yaml
 
 from aioleader._aio import log
-from aioleader._cli import main
+from aioleader._cli import main, retries
 from tests.support.cluster import account_user
 from tests.support.paths import IMPORT_ROOT
 
@@ -32,6 +32,7 @@ def start(spawn):
 @pytest.fixture
 def cli(monkeypatch, capsys):
     """`cli(*arguments)` runs aioleader here, which saves importing the Kubernetes client."""
+    monkeypatch.setattr(retries, "PATIENCE", 0.8)  # Or each lasting failure would take 10 s.
 
     def call(*arguments):
         monkeypatch.setattr(sys, "argv", ["aioleader", *map(str, arguments)])

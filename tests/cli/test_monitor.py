@@ -14,7 +14,7 @@ from aioleader import BackendError
 from aioleader._cli.lease_status import LeaseStatus
 from aioleader._cli.monitor import LeaseMonitor
 from aioleader._cli.resign.command import _resign
-from aioleader._cli.retries import retrying
+from aioleader._cli.retries import probing, retrying
 from aioleader._core.directory import NameFilter
 from aioleader._core.record import Claim, Record, Spec, stamp
 from aioleader.backends._base import provider_of
@@ -131,10 +131,11 @@ async def test_resign_does_not_blame_the_holder_for_its_own_outage(fake, holder)
 @pytest.mark.parametrize(
     ("error", "calls", "seconds"),
     [
-        (BackendError("down", status=503), 5, 1.5),
+        (BackendError("down", status=503), 13, 9.5),
         (BackendError("busy", status=429, retry_after=4), 3, 8),
         (BackendError("busy", status=429, retry_after=3600), 1, 0),
-        (BackendError("forbidden", status=403, refused=True), 1, 0),
+        (BackendError("forbidden", status=403, refused=True), 13, 9.5),
+        (BackendError("invalid", status=422, refused=True), 1, 0),
     ],
 )
 async def test_retries_are_bounded_and_obey_the_server(error, calls, seconds):
@@ -142,6 +143,25 @@ async def test_retries_are_bounded_and_obey_the_server(error, calls, seconds):
     with pytest.raises(BackendError):
         await retrying(request)
     assert (request.calls, now()) == (calls, pytest.approx(seconds))
+
+
+async def test_a_request_outlasts_a_restart_of_the_server_and_says_once_why_it_waits(caplog):
+    async def request():
+        if now() < 6:
+            raise BackendError("connection refused")
+        if now() < 8:
+            raise BackendError("forbidden", status=403, refused=True)
+        return "answered"
+
+    assert await probing(request) == "answered"
+    assert caplog.messages == ["trying again for up to 10 s: connection refused"]
+
+
+async def test_a_probe_takes_a_403_for_its_answer():
+    request = failing_first(None, BackendError("forbidden", status=403, refused=True), 100)
+    with pytest.raises(BackendError):
+        await probing(request)
+    assert request.calls == 1
 
 
 async def test_a_cancel_that_coincides_with_the_monitors_own_timer_ends_it(fake, monkeypatch):

@@ -2,6 +2,7 @@
 
 from itertools import cycle
 
+import attrs
 import pytest
 
 from aioleader._core import messages as m
@@ -350,7 +351,31 @@ def test_a_withdrawal_that_is_not_confirmed_is_an_error_of_the_backend():
     a.invite("nobody")
     stage.wait(3)
     a.link.cut()
+    stage.wait(10)
+    assert (a.outcomes, a.endings) == ([BackendError], [LossReason.DEADLINE])
+
+
+def test_an_invitation_outlasts_a_restart_of_the_api_server():
+    stage, a = led_by_a()
+    b = stage.join("b")
+    for each in (a, b):
+        each.link.error = BackendError("forbidden", status=403, refused=True)
+    a.invite("b")
+    stage.wait(7)
+    a.link.heal()
+    b.link.heal()
     stage.wait(3)
+    assert (a.outcomes, b.leads) == ([None], True)
+
+
+def test_an_invitation_that_a_tool_keeps_adding_again_is_given_up():
+    stage, a = led_by_a()
+    a.invite("nobody")
+    stage.wait()
+    invitation = stage.store.record.invitation
+    put = a._put
+    a._put = lambda record: put(attrs.evolve(record, invitation=invitation))
+    stage.wait(14)
     assert (a.outcomes, a.endings) == ([BackendError], [])
 
 

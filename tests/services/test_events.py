@@ -12,6 +12,8 @@ import pytest
 from aioleader import Election
 from aioleader._kube import events as recording
 from aioleader.backends import KubernetesBackend
+from tests.faults.front import Front, reply
+from tests.faults.replicas import AMPLE
 from tests.support.cluster import ApiError, account_user, lease_rule
 from tests.support.ports import HOST
 from tests.support.waiting import eventually, wait_until
@@ -155,6 +157,26 @@ async def test_they_are_recorded_again_once_the_right_arrives(
     await hand_over(a, b)
     await eventually(lambda: "recording Events again" in caplog.text)
     assert "a stopped leading" in [event["message"] for event in events()]
+
+
+async def test_an_event_outlasts_the_403_of_a_server_that_is_starting(
+    cluster, namespace, events, tmp_path
+):
+    token = cluster.service_account(namespace, "app", [LEASE_RULE, EVENT_RULE])
+
+    def messages():
+        return [each["message"] for each in events()]
+
+    async with Front(cluster, token, namespace, tmp_path) as front:
+        backend = KubernetesBackend(kubeconfig=front.kubeconfig())
+        election = Election("web", identity="a", backend=backend, **AMPLE)
+        async with election.running():
+            await eventually(messages)
+            front.answers["POST"] = reply(403, {"message": "the Roles are not loaded yet"})
+            await election.resign()
+            await eventually(lambda: front.scripted("POST"))
+            front.answers.clear()
+            await eventually(lambda: "a stopped leading" in messages())
 
 
 async def test_they_can_be_turned_off(on_cluster, events, two):

@@ -15,7 +15,7 @@ from aioleader._cli.doctor.findings import (
     round_trip,
     shards_finding,
 )
-from aioleader._cli.retries import TIMEOUT, retrying
+from aioleader._cli.retries import TIMEOUT, probing
 from aioleader._core.directory import Listing
 from aioleader._core.errors import BackendError
 from aioleader._core.record import Json
@@ -97,7 +97,7 @@ class ClusterDoctor:
             if names:
                 yield shards_finding(names.name, await self._list(names))
             else:
-                yield lease_finding(await retrying(read))
+                yield lease_finding(await probing(read))
             yield await round_trip(read, self._timing)
             if not (no_namespace or denied_on_lease & {"create", "update"}):
                 yield await check_write(self._cluster.client, store, self._timing)
@@ -107,11 +107,11 @@ class ClusterDoctor:
         from aioleader._kube.directory import LeaseDirectory
 
         directory = LeaseDirectory(self._cluster, self._cluster.namespace, names.watched)
-        return await retrying(partial(directory.list, timeout=TIMEOUT))
+        return await probing(partial(directory.list, timeout=TIMEOUT))
 
     async def _ask(self, method: str, path: str, body: Json | None, *expect: int) -> "Reply":
         request = self._cluster.client.request
-        return await retrying(
+        return await probing(
             partial(request, method, path, body=body, timeout=TIMEOUT, expect=expect)
         )
 
@@ -126,7 +126,7 @@ class ClusterDoctor:
 
     async def _check_server(self) -> Finding:
         try:  # By itself, so that a credential plugin's failure is not blamed on the network.
-            await retrying(self._cluster.client.target.credentials.current)
+            await probing(self._cluster.client.target.credentials.current)
         except BackendError as error:
             return Finding("server", str(error), Verdict.FAIL)
         try:

@@ -11,7 +11,7 @@ import attrs
 
 from aioleader._cli.doctor.findings import Finding, Verdict, speed_finding
 from aioleader._cli.output import format_seconds
-from aioleader._cli.retries import TIMEOUT, retrying
+from aioleader._cli.retries import TIMEOUT, probing
 from aioleader._core.errors import BackendError
 from aioleader._core.interference import alteration_error, altered_parts
 from aioleader._core.record import Claim, Record, Spec, stamp
@@ -51,7 +51,7 @@ async def check_write(client: "Client", store: "LeaseStore", timing: Timing) -> 
 
     for _ in range(ATTEMPTS):
         try:
-            took = await retrying(dry_run)
+            took = await probing(dry_run)
         except BackendError as error:
             timed_out = error.status in (None, 504) and not error.refused
             remedy = _SLOW_WRITE if timed_out else None

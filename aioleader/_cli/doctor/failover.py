@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from aioleader._cli.doctor.findings import Finding, Verdict
-from aioleader._cli.retries import retrying
+from aioleader._cli.retries import probing
 from aioleader._core.errors import BackendError
 from aioleader._core.proofs import message_limit
 from aioleader._core.record import Json
@@ -52,7 +52,7 @@ async def examine_pod(cluster: "OpenCluster", *, may_read: bool) -> AsyncIterato
     if not may_read:  # The check of the rights has said so.
         return
     try:
-        pod = await retrying(partial(read_own_pod, cluster.client, cluster.namespace))
+        pod = await probing(partial(read_own_pod, cluster.client, cluster.namespace))
     except BackendError as error:
         yield _finding(f"cannot read this pod: {error}", Verdict.FAIL)
         return

@@ -9,7 +9,7 @@ import attrs
 
 from aioleader._cli.lease_status import LeaseState, LeaseStatus
 from aioleader._cli.output import format_age, format_seconds
-from aioleader._cli.retries import retrying
+from aioleader._cli.retries import probing
 from aioleader._cli.shard_status import ShardsStatus
 from aioleader._core.directory import Listing
 from aioleader._core.names import printable
@@ -66,7 +66,7 @@ async def round_trip(read: Callable[[], Awaitable[object]], timing: Timing) -> F
         await read()
         return time.monotonic() - began
 
-    samples = [await retrying(time_one) for _ in range(SAMPLES)]
+    samples = [await probing(time_one) for _ in range(SAMPLES)]
     usual, worst = statistics.median(samples), max(samples)
     detail = f"{format_seconds(usual)}, at worst {format_seconds(worst)}"
     remedy = "Raise --lease-duration and --renew-deadline, or run nearer to the backend."

@@ -41,7 +41,7 @@ class ChoiceConduct(Conduct):
         self._world.requests.invited(self._invited_in, to, replica)
         wait = max(replica.timing.lease_duration / 4, 1)
         self._timeout_from = replica.clock + wait
-        self.answer_due = self._timeout_from + 2 + 2 * replica.campaign.round_trip
+        self.answer_due = self._timeout_from + 2 * replica.timing.renew_deadline
 
     def invite_settled(self, settled):
         self.answer_due = inf

@@ -265,7 +265,7 @@ MUTANTS = [
     Mutant(
         "choice 4: and at once, whoever wrote it",
         Inviter.has_news,
-        "self.call and now >= self._call_ends_at",
+        "standing.sent < self._call_ends_at <= now",
         "False",
         stories.test_a_withdrawal_is_prompt_also_if_an_operator_wrote_the_same_invitation_first,
     ),
@@ -274,7 +274,21 @@ MUTANTS = [
         Inviter.settle,
         "now >= self._give_up_at",
         "now >= self._give_up_at + 60",
-        stories.test_a_withdrawal_that_is_not_confirmed_is_an_error_of_the_backend,
+        stories.test_an_invitation_that_a_tool_keeps_adding_again_is_given_up,
+    ),
+    Mutant(
+        "choice 4: a withdrawal is sent early only once",
+        Inviter.has_news,
+        "standing.sent < ",
+        "",
+        stories.test_an_invitation_that_a_tool_keeps_adding_again_is_given_up,
+    ),
+    Mutant(
+        "choice 4: an outage does not use up the invitee's time",
+        Inviter.on_store_failing,
+        "if self.call:",
+        "if False:",
+        stories.test_an_invitation_outlasts_a_restart_of_the_api_server,
     ),
     Mutant(
         "choice 4: so is a lost term",
