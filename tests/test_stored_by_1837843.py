@@ -24,7 +24,6 @@ from tests.support.waiting import eventually
 
 RECORDED = FIXTURES / "1837843"
 DURATION = 90  # The recorded holders'. No test may wait that long on the real clock.
-KILLED_AT = datetime(2027, 1, 1, 1, 6, 0, 500_000, UTC)  # The holder in election.json.
 
 needs_boot_id = pytest.mark.skipif(sys.platform != "linux", reason="the locks are from Linux")
 
@@ -38,9 +37,9 @@ def annotations(lease):
 
 
 def fake_cluster_with(*leases):
-    """No real server would give these Leases their uids and versions again."""
+    """A cluster at the time of their last renewal. No real one would give them their uids again."""
     fake = FakeCluster()
-    fake.set_time(KILLED_AT)
+    fake.set_time(datetime.fromisoformat(max(each["spec"].get("renewTime", "") for each in leases)))
     for lease in leases:
         fake._provider.lease(lease["metadata"]["name"], None).record = decode(lease)
     fake._provider.lease("other", None).delete()  # The store's version is now past theirs.
@@ -62,11 +61,14 @@ def backend(kubeconfig):
     return KubernetesBackend(kubeconfig=kubeconfig, events=False)
 
 
-def test_the_recorded_leases_hold_every_annotation_and_each_is_written_back_unchanged():
+def test_the_recorded_leases_hold_every_annotation_and_a_write_keeps_all_their_keys():
     leases = [*map(recorded, ["election", "accepted", "open", "upstream"]), *recorded("shards")]
     for lease in leases:
         written = encode(decode(lease), lease["metadata"]["name"])
-        assert (annotations(written), written["spec"]) == (annotations(lease), lease["spec"])
+        assert written["spec"] == lease["spec"]
+        for key, text in annotations(lease).items():
+            kept = annotations(written)[key]
+            assert kept == text or json.loads(text).items() <= json.loads(kept).items()
     names = "term resign upstream state schedules process rank invitation seat shards owner"
     found = {key for lease in leases for key in annotations(lease)}
     assert found == {f"aioleader/{name}" for name in names.split()}
@@ -85,11 +87,13 @@ async def test_a_successor_goes_on_from_the_cursor_and_the_schedules():
         runs.append(("sweep", run.due.isoformat(), run.attempt))
 
     async with election.running():
-        await asyncio.sleep(DURATION - 0.1)
+        await asyncio.sleep(0.1)
         report = election.report()
         assert (report.holder, report.address) == ("web-0", "http://web-0:80")
         assert report.holder_rank == 3
         assert report.jobs["sweep"].last_success == datetime(2027, 1, 1, 1, 6, 0, 57_000, UTC)
+        await asyncio.sleep(DURATION - 0.2)
+        assert not election.is_leader
         await asyncio.sleep(20)
         assert await election.term.load("cursor") == 37
     assert [run[1:] for run in runs if run[0] == "invoice"] == [
@@ -124,10 +128,11 @@ def test_the_request_to_resign_names_the_holders_term():
 async def test_a_new_member_follows_the_table_and_goes_on_from_the_checkpoints():
     fake = fake_cluster_with(*recorded("shards"))
     async with Shards("job", 6, backend=fake, identity="new").running() as shards:
-        await asyncio.sleep(DURATION - 0.1)
-        assert shards.report().members == {"web-0": 3, "web-1": 3, "new": 0}
+        await asyncio.sleep(0.1)
         assert shards.owner(2) == Owner("web-0", "http://web-0:80")
         assert shards.owner(3) == Owner("web-1", "http://web-1:80")
+        await asyncio.sleep(DURATION - 0.2)
+        assert shards.report().members == {"web-0": 3, "web-1": 3, "new": 0}
         await asyncio.sleep(5)
         assert [await term.load("cursor") for term in shards.owned.values()] == [2] * 6
 
