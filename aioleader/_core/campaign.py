@@ -495,7 +495,9 @@ class Campaign:
             self._retries.start_new_request(now)
 
     def _restore_at(self) -> float:
-        return inf if self.holding else self._restorer.due_at
+        # A seat needs no mark, since the table of its shards shows a newcomer that it was held.
+        work_runs = self.role is Role.OUSTED and not self._writes.writer.shards
+        return inf if self.holding else self._restorer.due_at(self._now.time, work_runs=work_runs)
 
     def _ask_at(self) -> float:
         is_idle = self.role is Role.FOLLOWER and not (self._stopped or self._writes.standing)

@@ -80,13 +80,19 @@ class Restorer:
         except (ValueError, TypeError):
             return False
 
-    @property
-    def due_at(self) -> float:
-        if not self.missing:
+    def due_at(self, now: float, *, work_runs: bool) -> float:
+        """`work_runs` says that the work of a term which we lost has not ended yet. Then the Lease
+        is worth marking as held, even if no data is missing."""
+        if not (self.missing or (work_runs and self._looks_free_too_soon(now))):
             return inf
         recreate_at = -inf if self._view.record else self._deleted_at + RECREATE_AFTER
-        delay = 0.0 if self._was_holder else FOLLOWERS_DELAY
+        delay = 0.0 if self._was_holder or work_runs else FOLLOWERS_DELAY
         return max(max(self._missing_since, recreate_at) + delay, self._retry_at)
+
+    def _looks_free_too_soon(self, now: float) -> bool:
+        """Whether a newcomer would take the Lease at once, while we wait for its last holder."""
+        record = self._view.record or Record()
+        return not (record.is_held or record.spec.renewed) and now < self._view.free_at
 
     def write(self, now: float) -> Record:
         """The Lease with the missing sections. It must not look any more free than it did.
@@ -99,7 +105,7 @@ class Restorer:
         self._tries += 1  # A tool that keeps removing the data must not make us spin.
         self._retry_at = now + backoff(self._tries, self._retry_period / 16, self._retry_period)
         record = self._view.record or Record(Spec(holder=""))
-        if not (record.is_held or record.spec.renewed) and now < self._view.free_at:
+        if self._looks_free_too_soon(now):
             record = attrs.evolve(record, claim=Claim())
         return attrs.evolve(record, saved={**record.saved, **self.missing})
 

@@ -114,6 +114,16 @@ def test_a_restored_lease_keeps_a_newcomer_waiting():
     assert loaded(newcomer) == {"x": 2}
 
 
+def test_a_holder_whose_work_still_runs_keeps_a_newcomer_from_a_replaced_lease():
+    for fault, pause in (faults.replace, 0.05), (faults.delete, 1.05):
+        stage = Stage()
+        a = stage.join("a", cleanup=10)
+        fault(a, 0)
+        stage.wait(pause)
+        a.stand_back(60)
+        assert takes_over(stage, stage.join("newcomer"), after=15)
+
+
 def test_a_restored_lease_is_neither_claimed_nor_released():
     stage, a = alone()
     stage.store.delete()

@@ -53,10 +53,10 @@ class Conduct:
         if not self._deadline:
             if not self._replica.campaign.finished:  # Holder 6 bounds how long it tries.
                 self.copies.check_time(wake_at)
-        elif self._stalled:
-            self._judge.skip(Limit.FROZEN, "prompt end")
         elif self._must_end or wake_at > self._deadline:
-            self._fail("prompt end", "leads on past its deadline, or on a Lease that it saw go")
+            if not self._stalled:
+                self._fail("prompt end", "leads on past its deadline, or on a Lease that it saw go")
+            self._judge.skip(Limit.FROZEN, "prompt end")
         self._commit, self._must_end, self._stalled = None, False, False
 
     def stalled(self):

@@ -10,6 +10,7 @@ from tests.simulation.choices.requests import ChoiceWorld, names_the_term
 from tests.simulation.history import History, liveness_bound
 from tests.simulation.judge import is_go
 from tests.simulation.limits import Limit, Violation
+from tests.simulation.store import commit_of
 
 
 class ChoiceHistory(History):
@@ -23,21 +24,20 @@ class ChoiceHistory(History):
         world.over, world.judge.on_leader = False, lambda sent: None
         self.cast.stop_flipping()
         world.note("", "no check changes its answer from here on")
-        is_judged = False
-        while not is_judged:
-            if not self._settle():
-                world.judge.skip(Limit.MIXED_PERIODS, "right leader, and at rest")
+        while self._settle():
+            if self._check_rest():
                 return
-            is_judged = self._check_rest()
-        if is_go(self.cast.holder):
-            world.judge.skip(Limit.GO_HOLDS, "right leader")
+        world.judge.skip(Limit.MIXED_PERIODS, "right leader, and at rest")
 
     def _settle(self):
-        """Run until one term has lasted for a while, with nobody who should take its place."""
+        """Run until one term has lasted for a while, with nobody who should take its place.
+
+        Returns `False` if that does not happen, for a reason that the manual allows.
+        """
         world, cast = self.world, self.cast
         pause = max(timing.lease_duration for timing in cast.timings)
         tenure, since, handovers = None, world.now, 0
-        while not self._may_go_on_preempting():
+        while True:
             world.run(pause / 2)
             if (holds := world.store.head.tenure) and holds is not tenure:
                 tenure, since, handovers = holds, world.now, handovers + 1
@@ -46,10 +46,11 @@ class ChoiceHistory(History):
                 return True
             # Each may lose one term by its check or its pod's end, and one to a better rank.
             if handovers > 2 * len(cast.alive) + 2:
+                if self._may_go_on_preempting():
+                    return False
                 raise Violation("right leader", "the Lease keeps changing hands")
             if world.now > max(since, world.calm_at) + pause + liveness_bound(cast.everyone):
                 raise Violation("right leader", flaw)
-        return False
 
     def _may_go_on_preempting(self):
         """A favourite with no watch needs a head start that is as long as its own step of rank."""
@@ -88,10 +89,14 @@ class ChoiceHistory(History):
         """
         world, holder = self.world, self.cast.holder
         start, started = world.now, len(self.cast.everyone)
+        # One whose watch has died may have yet to find out who leads.
+        shown = (each.conduct.witness.record for each in self.cast.choosers)
+        all_know = all(each and commit_of(each).tenure is world.store.head.tenure for each in shown)
         period = holder.timing.retry_period / holder.rate
         world.run(3 * period)
         was_refusing = start < world.store.refuses_until + holder.timing.lease_duration
-        if len(self.cast.everyone) > started or (world.store.refusal and was_refusing):
+        was_restarted = len(self.cast.everyone) > started
+        if was_restarted or not all_know or (world.store.refusal and was_refusing):
             return False
         world.requests.count["rests"] += 1
         # A follower also reads when the holder has been silent for half its duration.
@@ -102,11 +107,15 @@ class ChoiceHistory(History):
                 for time, action in replica.actions
                 if time > start and isinstance(action, m.Request)
             ]
+            own_period = replica.timing.retry_period / replica.rate
+            polls = replica.polls * ceil(3 * period / own_period - 1e-6)
             if replica is holder:
-                allowed, most = Purpose.RENEW, inf if self.family.saves else 3
+                allowed, most = {Purpose.RENEW}, inf if self.family.saves else 3
+            elif polls and own_period + period > holder.timing.lease_duration:
+                # It can miss every renewal in a duration. Its write then conflicts, and it reads.
+                allowed, most = {Purpose.READ, Purpose.ACQUIRE}, 3 * polls + 3
             else:
-                polls = ceil(3 * period * replica.rate / replica.timing.retry_period - 1e-6)
-                allowed, most = Purpose.READ, replica.polls * polls + seems_silent * 3
-            if len(sent) > most or any(purpose is not allowed for _, purpose in sent):
+                allowed, most = {Purpose.READ}, polls + seems_silent * 3
+            if len(sent) > most or any(purpose not in allowed for _, purpose in sent):
                 raise Violation("at rest", f"{replica} sends {sent}")
         return True
