@@ -56,9 +56,14 @@ class Copy:
             return False
         if shown.text is None:
             return True
-        if stored.version < self.record.version and stamp_of(stored) != stamp_of(self.record):
-            return False  # An etcd restore lowers tokens too, so that may be a later owner's stamp.
-        return self.is_own and recency(stored) < recency(self.record)
+        if not self.is_own:
+            return False
+        if stored.owner_token == self.record.owner_token:
+            return shown.sequence < self.saved.sequence
+        # An etcd restore lowers versions and tokens. Another's stamp then says nothing about order,
+        # and may well be a later owner's.
+        went_back = stored.version < max(self.record.version, stored.owner_token or 0)
+        return not went_back and recency(stored) < recency(self.record)
 
 
 class Copies(dict[Shard, Copy]):

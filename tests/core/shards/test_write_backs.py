@@ -3,6 +3,7 @@
 from aioleader._core import messages as m
 from aioleader._core.errors import BackendError
 from aioleader._core.record import Record
+from aioleader._core.saved import Saved, Section
 from aioleader._core.shards import messages as sm
 from tests.core.shards.test_checkpoints import FORBIDDEN, saver
 from tests.simulation.shards import faults
@@ -241,6 +242,14 @@ def test_a_write_back_overwrites_nothing_that_a_later_owner_saved():
     a.link.heal()
     stage.wait(70)
     assert stage.stored(3) == {"y": 4}
+
+
+def test_a_write_back_leaves_values_alone_whose_stamp_is_from_before_a_restore():
+    stage, _ = saver()
+    saved = Record().saved | {Section.STATE: Saved().changed([("y", 9)])}
+    stage.edit(stage.checkpoints(3), owner_token=10**6, saved=saved)
+    stage.wait(60)
+    assert stage.stored(3) == {"y": 9}
 
 
 def test_a_write_back_keeps_the_stamp_of_a_later_owner():

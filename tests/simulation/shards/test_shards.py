@@ -45,14 +45,16 @@ CAUGHT = {
     "shard 11: a load stamps first": ("stamp first", 3),
     "shard 11: the stamp carries what was saved": ("confirmed save", 34),
     "shard 12: a copy is written where the values are gone": ("write-back", 15),
-    "shard 12: an owner's copy is written over an older one": ("write-back", 369),
-    "shard 12: no copy is written over a later one": ("write-back", 3),
     "shard 12: a list in each minute": ("write-back", 69),
     "shard 12: a check after a shard's work has ended": ("write-back", 15),
     "shard 12: the claim stays until that check is over": ("write-back", 15),
     "shard 12: the release waits for that check": ("write-back", 15),
     "shard 12: the exit waits for the write-backs": ("confirmed save", 124),
     "shard 13: no load beside later checkpoints of another count": ("no silent reset", 143),
+    "shard 12: an owner's copy is written over an older one": ("write-back", 663),
+    "shard 12: no copy is written over a later one": ("write-back", 3),
+    "shard 12: an owner's copy is written over its own older values": ("write-back", 369),
+    "shard 12: no copy is written over a later owner's values": ("confirmed save", 34),
 }
 
 
