@@ -140,8 +140,12 @@ class Election:
     @property
     def term(self) -> Term | None:
         """The current term, or `None` unless this process leads. It reads the clock."""
-        term = self._candidate.term
-        return term.public if term else None
+        if term := self._candidate.term:
+            return term.public
+        driver = self._candidate.driver
+        if driver and (ending := driver.terms.term) and not ending.valid:
+            ending.note_seen_stop(from_any_thread=False)  # As in `while election.is_leader:`.
+        return None
 
     @property
     def is_leader(self) -> bool:
@@ -213,13 +217,14 @@ class Election:
         name: str | None = None,
         missed: Literal["latest", "all", "skip"] = "latest",
         attempts: int = 3,
+        retry_delay: Duration | None = None,
     ) -> Callable[[_Scheduled], _Scheduled]:
         """Decorate `async def fn(run)` to run on the leader at each slot of a timetable.
 
         Each slot is recorded in the Lease before it starts, and one that is recorded as finished
         never runs again. A run that raises or is cut short is tried again, with the same
         `run.due`. A voluntary stop waits for a run, for at most `shutdown_grace`. No failure ends
-        the term. A plain `def` runs in a thread of its own.
+        the term, and neither does `sys.exit()`. A plain `def` runs in a thread of its own.
 
         Args:
             cron: A cron expression, such as `"30 2 * * *"`.
@@ -228,9 +233,13 @@ class Election:
             name: What the schedule is recorded under. Default: the function's name.
             missed: For slots that passed with no leader, or during a run: `"latest"` runs once
                 for all of them, `"all"` runs each in order, and `"skip"` drops those that are
-                more than two lease durations late.
+                more than two lease durations late, also if a retry is that late.
             attempts: The most tries for one slot. With 1 it runs at most once. With more, a try
                 that a voluntary stop cuts short does not count.
+            retry_delay: The pause after a run has raised, which doubles with each further failure.
+                By default the first pause is 1% of the time from this slot to the next, and later
+                ones are 10%, each from 0.5 s to one hour. When the next slot falls due, any pause
+                ends, and the open slot gets one last try.
 
         Raises:
             ConfigurationError: An option is wrong, or the name is taken.
@@ -241,11 +250,12 @@ class Election:
 
         candidate, timetable = self._candidate, make_timetable(cron, every, tz)
         lease_duration = candidate.options.timing.lease_duration
-        schedule = checked_schedule(timetable, missed, attempts, lease_duration)
+        schedule = checked_schedule(timetable, missed, attempts, retry_delay, lease_duration)
 
         def add(fn: _Scheduled) -> _Scheduled:
             job = ScheduledJob(candidate, schedule, fn, name)
             candidate.jobs.add(job, candidate.term)
+            candidate.jobs.schedule_names.add(job.name)
             candidate.observe(job)
             return fn
 

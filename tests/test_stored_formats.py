@@ -207,7 +207,9 @@ async def test_schedules_go_on_from_marks_of_format_1(cluster, namespace, backen
         "2023-11-14T22:15:00+00:00",
         1,
         datetime(2023, 11, 14, 22, 10, 0, 120_000, UTC),
-        marks["sweep"] | {"through": 1700000100000, "due": 1700000100000, "attempt": 1},
+        marks["sweep"]
+        | {"through": 1700000100000, "due": 1700000100000, "attempt": 1}
+        | {"success": {"due": 1699999800000, "at": 1699999800120}},
     )
 
 

@@ -65,7 +65,7 @@ class Renewals:
         # changes `renewTime` and carries the address along, and so does an outside edit.
         if last and (claim.term, claim.write) == (last.claim.term, last.claim.write):
             return
-        if (stamp := _timestamp(record.spec.renewed)) is None:
+        if (stamp := timestamp(record.spec.renewed)) is None:
             return
         made_at = looked_at
         if last:
@@ -112,7 +112,8 @@ class Renewals:
         return last.seen_at + last.lifetime(own_period, polling) if last else -inf
 
 
-def _timestamp(text: str | None) -> float | None:
+def timestamp(text: str | None) -> float | None:
+    """A time of the spec in seconds since the epoch, or `None` if it is missing or garbled."""
     with suppress(ValueError):
         return datetime.fromisoformat(text or "").timestamp()
     return None

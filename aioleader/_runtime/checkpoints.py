@@ -22,10 +22,13 @@ class Checkpoints:
 
     def read(self, section: Section, key: str) -> Any:
         """The value itself, which the caller must not change; or `None`."""
+        return self.read_all(section).get(key)
+
+    def read_all(self, section: Section) -> dict[str, Any]:
         values = self._saved(section).values
         if values is None:
             raise BackendError(unreadable_message(section), refused=True)
-        return values.get(key)
+        return values
 
     async def write(self, section: Section, key: str, value: object) -> None:
         await self._ask(m.Save(section, key, value))

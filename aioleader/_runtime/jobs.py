@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from aioleader._runtime.term_state import TermState
 
 JobFunction = Callable[[Term], object]
+Wrapper = Callable[[Any], Any]
 
 FIRST_PAUSE, LONGEST_PAUSE = 0.5, 30.0
 RECOVERED_AFTER = 60.0
@@ -39,6 +40,19 @@ def name_of(function: object) -> str:
     return str(getattr(inner, "__name__", type(inner).__name__))
 
 
+async def call_job(
+    job: Callable[[Any], Any],
+    argument: object,
+    term: Term,
+    in_thread: Callable[[Any], object] | None = None,
+) -> None:
+    """A plain `def` gets a thread of its own, in which `in_thread` may stand in for it."""
+    if not is_blocking(job):
+        await job(argument)
+    elif inspect.isawaitable(result := await term.to_thread(in_thread or job, argument)):
+        await result  # It was a decorator around an async function, which hid that.
+
+
 class Job:
     """One job, through all the terms of its election."""
 
@@ -46,6 +60,8 @@ class Job:
         self.name, self.function, self.restarts = name, function, restarts
         self.report = JobReport()
         self.observers: Sequence[Observer] = ()
+        self.wrap_task: Wrapper | None = None
+        """Applied to the coroutine of the job's task, and of each task that it starts."""
 
     def update(self, **changes: Any) -> None:
         self.report = attrs.evolve(self.report, **changes)
@@ -57,23 +73,9 @@ class Job:
         recovered = partial(self.update, failures=0)
         timer = term.clock.call_at(term.clock.now() + RECOVERED_AFTER, recovered)
         try:
-            await self.call_function(term, term.public)
+            await call_job(self.function, term.public, term.public)
         finally:
             timer.cancel()
-
-    async def call_function(self, term: TermState, argument: object) -> None:
-        """A plain `def` gets a thread of its own."""
-        if not is_blocking(self.function):
-            await self.function(argument)
-        elif inspect.isawaitable(result := await term.public.to_thread(self.function, argument)):
-            await result  # It was a decorator around an async function, which hid that.
-
-    def outcome_of_cancel(self, cancel: asyncio.CancelledError) -> BaseException:
-        """What a cancel counts as that came from other code, and not from the term."""
-        return cancel
-
-    def pause_after_failure(self) -> float:
-        return backoff(self.report.failures, FIRST_PAUSE, LONGEST_PAUSE)
 
     def describe(self) -> str:
         """What raised, for the log."""
@@ -89,16 +91,23 @@ class Jobs(Observer):
     Args:
         observers: Who hears of their failures. The list may change later.
         step_down: Ends the term, for a job whose failure is to do that.
+        loop_is_closing: Whether the loop has cancelled all tasks, as `asyncio.run` does at exit.
     """
 
     def __init__(
-        self, election: str, observers: Sequence[Observer], step_down: Callable[[LossReason], None]
+        self,
+        election: str,
+        observers: Sequence[Observer],
+        step_down: Callable[[LossReason], None],
+        loop_is_closing: Callable[[], bool],
     ) -> None:
         self.context = contextvars.Context()
         """What jobs see of context variables: those of the code that entered the election."""
         self.hooks = ProcessHooks()
         self.by_name: dict[str, Job] = {}
+        self.schedule_names: set[str] = set()
         self._election, self._observers, self._step_down = election, observers, step_down
+        self._loop_is_closing = loop_is_closing
 
     def reports(self) -> dict[str, JobReport]:
         return {name: job.report for name, job in list(self.by_name.items())}
@@ -132,12 +141,14 @@ class Jobs(Observer):
 
     def start(self, job: Job, term: TermState) -> None:
         on_end = partial(self._on_end, job, term)
-        term.work.spawn(partial(job.run, term), on_end, self.context, self.hooks.wrap_task)
+        wrap = _in_turn(job.wrap_task, self.hooks.wrap_task)
+        term.work.spawn(partial(job.run, term), on_end, self.context, wrap)
 
     def _on_end(self, job: Job, term: TermState, error: BaseException | None, scope: Scope) -> None:
-        if isinstance(error, asyncio.CancelledError):
-            error = job.outcome_of_cancel(error)
-        if error is None or (not term.leads and _is_only_lost_leadership(error)):
+        if isinstance(error, asyncio.CancelledError) and not self._loop_is_closing():
+            cancel, error = error, RuntimeError("other code cancelled the job's task")
+            error.__cause__ = cancel
+        if error is None or (not term.leads and is_only_lost_leadership(error)):
             job.update(**({"state": "done", "failures": 0} if term.leads else {"state": "idle"}))
             self._log_if_all_returned()
         elif isinstance(error, Exception):
@@ -155,15 +166,19 @@ class Jobs(Observer):
                 self._election,
             )
 
-    def _on_failure(self, job: Job, term: TermState, error: Exception, scope: Scope) -> None:
-        restarts = job.restarts and term.leads
-        state = "restarting" if restarts else "failed"
+    def note_failure(self, job: Job, error: Exception, state: str, outcome: str) -> None:
+        """Report, count and log it. `outcome` ends the log's line."""
         job.update(state=state, failures=job.report.failures + 1, error=error)
         for observer in self._observers:
             observer.job_failed(job.name)
-        pause = job.pause_after_failure()
-        outcome = f"; it goes on in {pause:g} s" if restarts else ""
         job.log_failure(self._election, error, outcome)
+
+    def _on_failure(self, job: Job, term: TermState, error: Exception, scope: Scope) -> None:
+        restarts = job.restarts and term.leads
+        state = "restarting" if restarts else "failed"
+        pause = backoff(job.report.failures + 1, FIRST_PAUSE, LONGEST_PAUSE)
+        outcome = f"; it goes on in {pause:g} s" if restarts else ""
+        self.note_failure(job, error, state, outcome)
         if restarts:
             # In a new task, because a failed one may be left with a cancel that nobody withdrew,
             # and only once all that the failed one started has ended.
@@ -173,7 +188,11 @@ class Jobs(Observer):
             self._step_down(LossReason.JOB_FAILED)
 
 
-def _is_only_lost_leadership(error: BaseException) -> bool:
+def _in_turn(first: Wrapper | None, then: Wrapper | None) -> Wrapper | None:
+    return (lambda coroutine: then(first(coroutine))) if first and then else first or then
+
+
+def is_only_lost_leadership(error: BaseException) -> bool:
     if isinstance(error, BaseExceptionGroup):
         return error.split(LeadershipLost)[1] is None
     return isinstance(error, LeadershipLost)

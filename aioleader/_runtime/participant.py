@@ -42,7 +42,7 @@ class Participant(Observer, ABC, Generic[D]):
     def __init__(self, options: Options) -> None:
         self.options = options
         self._added_observers: list[Observer] = []
-        self.jobs = Jobs(options.name, self._added_observers, self.step_down)
+        self.jobs = Jobs(options.name, self._added_observers, self.step_down, self._loop_is_closing)
         self.changed = Notifier()
         """Wakes its waiters after each step, and when a run ends."""
         self.running = False
@@ -182,6 +182,9 @@ class Participant(Observer, ABC, Generic[D]):
             # A dead process calls no listener, and logs nothing.
             self._observers[:] = [self.jobs, self, *self._added_observers]
             self.driver.kill()
+
+    def _loop_is_closing(self) -> bool:
+        return bool(self.driver and self.driver.loop_is_closing())
 
     def step_down(self, reason: LossReason) -> None:
         if self.driver:

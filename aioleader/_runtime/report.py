@@ -14,15 +14,18 @@ class JobReport:
 
     Attributes:
         state: `"idle"` while this replica does not lead, `"running"`, `"waiting"` for the next
-            slot, `"restarting"` after a failure, `"done"` for this term, or `"failed"` if it
-            raised and does not start again before the next term. Later releases may add states.
+            slot, `"restarting"` after a failure, `"done"` for this term, `"failed"` if it raised
+            and does not start again before the next term, or `"stalled"` for a schedule whose mark
+            a wrong clock has put into the future. Later releases may add states.
         failures: How often in a row it has raised on this replica. A job's count starts afresh
             once it has returned or has run for a minute, and a schedule's once a run succeeds.
-        error: What it last raised on this replica.
+        error: What it last raised on this replica. For a stalled schedule, on every replica, the
+            cause and the remedy.
         last_run: For a schedule, the `due` of the last run that any replica started.
         last_success: For a schedule, when a run on any replica last finished without an error.
-        next_run: For a schedule, the first slot that is not started yet. If that is long past,
-            the schedule is overdue.
+        next_run: For a schedule, the first slot that is not started yet, or the end of a pause
+            between tries if that is later. If it is long past, the schedule is overdue.
+        next_retry: For a schedule whose run has raised, when that is to be tried again.
     """
 
     state: str = "idle"
@@ -31,6 +34,7 @@ class JobReport:
     last_run: datetime | None = None
     last_success: datetime | None = None
     next_run: datetime | None = None
+    next_retry: datetime | None = None
 
 
 @attrs.frozen(kw_only=True)

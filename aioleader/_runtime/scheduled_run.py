@@ -16,8 +16,12 @@ class ScheduledRun:
             replica, so it serves as an idempotency key.
         attempt: Which try this is, from 1, counted across leaders.
         term: The term that it runs in.
+        previous: The `due` of the last run that succeeded, on any replica, or `None` if none is
+            recorded. A run that covers the time from then to `due` also covers the slots that were
+            missed or abandoned in between.
     """
 
     due: datetime
     attempt: int
     term: Term
+    previous: datetime | None = None

@@ -1,46 +1,56 @@
-"""A schedule as a job: it carries out the steps that `_core/schedule.py` plans."""
+"""A schedule as a job: it carries out the steps that `_core/schedules` plans."""
 
 import asyncio
 import itertools
-import shlex
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
-from functools import partial
 from typing import Any
 
 from aioleader._aio import log
 from aioleader._core import messages as m
-from aioleader._core.errors import (
-    VOLUNTARY,
-    AioleaderError,
-    BackendError,
-    ConfigurationError,
-    LossReason,
-)
+from aioleader._core.errors import AioleaderError, BackendError, ConfigurationError, LossReason
 from aioleader._core.names import printable, quoted
 from aioleader._core.saved import Section
-from aioleader._core.schedule import (
+from aioleader._core.schedules.mark import Mark
+from aioleader._core.schedules.planner import Outcome, Planner
+from aioleader._core.schedules.schedule import (
     LONGEST_CLOCK_ERROR,
     MISSED,
-    Dropped,
     DropReason,
-    Mark,
     Schedule,
     Step,
     Wait,
 )
-from aioleader._core.timetable import MOST_COUNTED, Timetable
-from aioleader._core.timing import backoff
+from aioleader._core.timetable import Timetable
+from aioleader._core.timing import Duration, backoff, seconds
 from aioleader._runtime.callbacks import check_job
 from aioleader._runtime.candidate import Candidate
-from aioleader._runtime.jobs import FIRST_PAUSE, LONGEST_PAUSE, Job, name_of
+from aioleader._runtime.clock import Clock
+from aioleader._runtime.driver import Driver
+from aioleader._runtime.jobs import (
+    FIRST_PAUSE,
+    LONGEST_PAUSE,
+    Job,
+    is_only_lost_leadership,
+    name_of,
+)
 from aioleader._runtime.observers import Observer
+from aioleader._runtime.schedule_status import ScheduleStatus
+from aioleader._runtime.schedule_try import Try, is_being_cancelled
 from aioleader._runtime.scheduled_run import ScheduledRun
+from aioleader._runtime.sys_exit import with_exit_as_result
 from aioleader._runtime.term_state import TermState
+
+LOOK_WHILE_STALLED = 10.0
+"""How often a schedule whose mark lies in the future sees whether that has been removed."""
 
 
 def checked_schedule(
-    timetable: Timetable, missed: str, attempts: int, lease_duration: int
+    timetable: Timetable,
+    missed: str,
+    attempts: int,
+    retry_delay: Duration | None,
+    lease_duration: int,
 ) -> Schedule:
     if missed not in MISSED:
         raise ConfigurationError(
@@ -50,11 +60,14 @@ def checked_schedule(
         raise ConfigurationError(
             f"attempts={quoted(attempts)} is no count of tries: give a whole number from 1"
         )
-    return Schedule(timetable, missed, attempts, too_late=2 * lease_duration * 1000)
+    delay = None
+    if retry_delay is not None:
+        delay = round(seconds("retry_delay", retry_delay, least=0) * 1000)
+    return Schedule(timetable, missed, attempts, 2 * lease_duration * 1000, delay)
 
 
 class ScheduledJob(Job, Observer):
-    """As an observer, it keeps its report up with the mark in the Lease, on followers too."""
+    """As an observer, it follows the marks in the Lease, on followers too."""
 
     def __init__(
         self,
@@ -70,97 +83,109 @@ class ScheduledJob(Job, Observer):
                 f"name={quoted(name)} cannot name a schedule: give 1 to 100 printable characters"
             )
         super().__init__(name, function, restarts=True)
+        self.wrap_task = with_exit_as_result
         self._candidate, self._schedule = candidate, schedule
         self._election = candidate.options.name
+        self._status = ScheduleStatus(self._election, self, schedule)
+        self._planner = Planner(schedule, name, candidate.jobs.schedule_names)
+        self._driver: Driver | None = None  # That of the latest run of the election.
         self._trying: Mark | None = None  # The try that runs, or that has just raised.
-        self._unsaved: dict[int, Step] = {}  # By token, for the latest term only.
-        self._reported: Any = None  # The stored mark that the report shows.
 
     async def run(self, term: TermState) -> None:
         while term.leads:
             self._trying = None
-            if self._resigns_over_clock(term):
+            await term.work.wait_for_failed_calls()
+            if not term.leads or self._resigns_over_clock(term):
                 return
-            mark = self._read_mark(term)
-            step = self._schedule.plan(mark, self._now(term), self._unsaved.pop(term.token, None))
+            stored, planner = self._read_marks(term), self._planner
+            step = planner.plan(stored, _now(term.clock), term.clock.now())
             if isinstance(step, Wait):
-                if self.report.state != "waiting":
-                    self.update(state="waiting")
-                await term.clock.wall.sleep_towards(step.until / 1000)
+                await self._wait(term, step)
                 continue
             # From the mark on, so that a voluntary stop wastes no try that it has recorded.
             async with term.uninterrupted():
-                await self._record(term, step, is_first=mark is None)
-                if step.mark.attempt:
-                    await self._try(term, step.mark)
+                try:
+                    self._status.log_step(step, is_first=self.name not in stored)
+                    await self._save(term, step)
+                    if step.starts:
+                        await self._try(term, step.mark)
+                except BaseException:
+                    if is_being_cancelled() and (last := planner.last_step()):
+                        with suppress(AioleaderError):
+                            await self._save(term, last)
+                    raise
 
-    async def _record(self, term: TermState, step: Step, *, is_first: bool) -> None:
-        """Schedule 2: the log comes first, so that a crash can repeat a line but not lose it."""
-        if is_first:  # The schedule is new, or its mark was removed with a slot still to run.
-            since = self._time(step.mark.through)
-            log.info(
-                "%s: %s has no mark, and starts from %s", self._election, self.describe(), since
-            )
-        if dropped := step.dropped:
-            self._log_dropped(dropped)
-        self._unsaved = {term.token: step}
-        await self._write_mark(term, step.mark)
-        self._unsaved = {}
-        if dropped:
-            abandoned = dropped.reason is DropReason.ABANDONED
-            for observer in self.observers:
-                observer.runs_dropped(self.name, dropped.count, abandoned=abandoned)
+    async def _wait(self, term: TermState, wait: Wait) -> None:
+        state, until = "restarting" if wait.for_retry else "waiting", wait.until / 1000
+        if wait.is_stalled:
+            state, until = "stalled", term.clock.wall.now() + LOOK_WHILE_STALLED
+        if self.report.state != state:
+            self.update(state=state)
+        await term.clock.wall.sleep_towards(until)
 
     async def _try(self, term: TermState, mark: Mark) -> None:
-        due = self._schedule.timetable.as_datetime(mark.due)
+        as_datetime = self._schedule.timetable.as_datetime
+        run = ScheduledRun(
+            due=as_datetime(mark.due),
+            attempt=mark.attempt,
+            term=term.public,
+            previous=as_datetime(mark.previous) if mark.previous else None,
+        )
         self._trying = mark
         self.update(state="running")
         log.debug("%s: %s starts", self._election, self.describe())
-        term.check()
-        try:
-            run = ScheduledRun(due=due, attempt=mark.attempt, term=term.public)
-            await term.work.call(partial(self.call_function, term, run))
-            if term.is_stopping_for_caller:
-                raise term.error()  # It was told to stop, so it may have returned half done.
-        except BaseException:
-            if term.reason in VOLUNTARY and term.is_stopping_for_caller and term.valid:
-                with suppress(AioleaderError):
-                    await self._write_mark(term, self._schedule.cut_short_by_stop(mark))
-            raise
+        attempt, started = Try(term, self.function, run), _now(term.clock)
+        await attempt.make()
+        outcome, error, now = attempt.outcome(), attempt.error, _now(term.clock)
+        step, jobs = self._planner.try_ended(mark, outcome, started, now), self._candidate.jobs
+        if outcome is Outcome.FINISHED:
+            self.update(failures=0)
+        elif error and step and outcome is Outcome.FAILED:
+            pause = (step.mark.paused_until - now) / 1000
+            then = "" if step.dropped else f"; it is tried again in {pause:g} s"
+            jobs.note_failure(self, _as_exception(error), "restarting", then)
+        elif isinstance(error, Exception) and not is_only_lost_leadership(error):
+            jobs.note_failure(self, error, "running", " while it was being stopped")
         self._trying = None
-        self.update(failures=0)
-        await self._write_finish(term, mark.finished(self._now(term)))
+        if step:
+            self._status.log_step(step, is_first=False)
+            await self._save_outcome(term, step)
+        if is_being_cancelled():
+            raise asyncio.CancelledError
 
-    async def _write_finish(self, term: TermState, mark: Mark) -> None:
-        """Keep at it, because giving up would run a slot again that has just finished."""
+    async def _save_outcome(self, term: TermState, step: Step) -> None:
+        """Keep at it while the term lasts, or another replica would repeat a run that finished."""
         for failures in itertools.count(1):
+            if is_being_cancelled():
+                return  # The caller saves once more, and holds up the release no longer.
             try:
-                await self._write_mark(term, mark)
+                await self._save(term, step)
                 return
             except BackendError as error:
                 log.warning(
-                    "%s: cannot record that %s finished, and will try again: %s",
+                    "%s: cannot record how a run of %s ended, and will try again: %s",
                     *(self._election, self.describe(), error),
                 )
                 await asyncio.sleep(backoff(failures, FIRST_PAUSE, LONGEST_PAUSE))
 
-    def _now(self, term: TermState) -> int:
-        return round(term.clock.wall.now() * 1_000_000) // 1000
+    async def _save(self, term: TermState, step: Step) -> None:
+        term.check()
+        await term.checkpoints.write(Section.SCHEDULES, self.name, step.mark.encode())
+        self._planner.saved()
+        if (dropped := step.dropped) and dropped.count:
+            abandoned = dropped.reason is DropReason.ABANDONED
+            for observer in self.observers:
+                observer.runs_dropped(self.name, dropped.count, abandoned=abandoned)
 
-    def _read_mark(self, term: TermState) -> Mark | None:
-        stored = term.checkpoints.read(Section.SCHEDULES, self.name)
-        mark = Mark.decode(stored)
-        if stored is not None and mark is None:
+    def _read_marks(self, term: TermState) -> Mapping[str, Any]:
+        marks = term.checkpoints.read_all(Section.SCHEDULES)
+        if self.name in marks and Mark.decode(marks[self.name]) is None:
             raise BackendError(
                 f"the mark of the schedule {self.name!r} is garbled. To start it from now, run: "
-                f"aioleader state {self._election} --remove-schedule {shlex.quote(self.name)}",
+                f"{self._status.command_to_remove()}",
                 refused=True,
             )
-        return mark
-
-    async def _write_mark(self, term: TermState, mark: Mark) -> None:
-        term.check()
-        await term.checkpoints.write(Section.SCHEDULES, self.name, mark.encode())
+        return marks
 
     def _resigns_over_clock(self, term: TermState) -> bool:
         """Schedule 4: a mark from the future would hold up every later leader's runs."""
@@ -180,50 +205,50 @@ class ScheduledJob(Job, Observer):
         driver.step_down(LossReason.RESIGNED)
         return True
 
-    def pause_after_failure(self) -> float:
-        if self._trying is None:  # What failed was the mark, not the user's function.
-            return super().pause_after_failure()
-        if not self._schedule.has_tries_left(self._trying):
-            return 0.0
-        return backoff(self._trying.attempt, FIRST_PAUSE, LONGEST_PAUSE)
-
     def describe(self) -> str:
         what = f"the schedule {printable(self.name)}"
         if mark := self._trying:
-            what += f", in try {mark.attempt} of its run for {self._time(mark.due)},"
+            what += f", in try {mark.attempt} of its run for {self._status.time(mark.due)},"
         return what
 
-    def _time(self, moment: int) -> str:
-        return self._schedule.timetable.as_datetime(moment).isoformat()
+    # As an observer.
 
-    def _log_dropped(self, dropped: Dropped) -> None:
-        who = (self._election, self.name)
-        first, last = self._time(dropped.first), self._time(dropped.last)
-        if dropped.reason is DropReason.ABANDONED:
-            log.error(
-                "%s: the schedule %s has no tries left, and abandons its run for %s", *who, first
-            )
-        elif dropped.reason is DropReason.CHANGED:
-            log.warning(
-                "%s: the schedule %s has changed, and starts from %s; any slot of the old one "
-                "after %s is dropped",
-                *(*who, last, first),
-            )
-        else:
-            count = f"{dropped.count}{' or more' if dropped.count == MOST_COUNTED else ''}"
-            log.warning(
-                "%s: the schedule %s drops missed slots (%s, from %s to %s), as missed=%r",
-                *(*who, count, first, last, self._schedule.missed),
-            )
+    def began(self, term: TermState) -> None:
+        self._follow_driver()
+        self._planner.begin_term()
 
     def stepped(self) -> None:
-        driver = self._candidate.driver
-        marks = driver.campaign.saved(Section.SCHEDULES).values if driver else None
-        stored = marks.get(self.name) if marks else None
-        if stored == self._reported:
+        driver = self._follow_driver()
+        if driver is None or not driver.campaign.view.sightings:
             return
-        self._reported, timetable = stored, self._schedule.timetable
-        mark = Mark.decode(stored)
-        times = (mark.due, mark.succeeded, timetable.after(mark.through)) if mark else (0, 0, 0)
-        last_run, last_success, next_run = (timetable.as_datetime(t) if t else None for t in times)
-        self.update(last_run=last_run, last_success=last_success, next_run=next_run)
+        campaign, clock = driver.campaign, driver.clock
+        stored = campaign.saved(Section.SCHEDULES).values
+        self._planner.see(campaign.view.record, stored, clock.now())
+        self._status.look(self._planner, driver, _now(clock))
+
+    def _follow_driver(self) -> Driver | None:
+        """What the planner remembers lasts through later runs of the election on the same Lease."""
+        driver, last = self._candidate.driver, self._driver
+        if driver and last and driver is not last:
+            if last.killed or last.store.location != driver.store.location:
+                self._planner = Planner(
+                    self._schedule, self.name, self._candidate.jobs.schedule_names
+                )
+            self._planner.begin_run()
+            self._status.look_afresh()
+        self._driver = driver or last
+        return driver
+
+
+def _now(clock: Clock) -> int:
+    return round(clock.wall.now() * 1_000_000) // 1000
+
+
+def _as_exception(error: BaseException) -> Exception:
+    if isinstance(error, Exception):
+        return error
+    failure = RuntimeError(f"the run ended with {error!r}")
+    if isinstance(error, asyncio.CancelledError):
+        failure = RuntimeError("the run, or something that it awaited, was cancelled by other code")
+    failure.__cause__ = error
+    return failure

@@ -26,7 +26,7 @@ class Term:
         self._state = state
 
     def __repr__(self) -> str:
-        return f"Term(token={self.token}, valid={self.valid})"
+        return f"Term(token={self.token}, valid={self._state.valid})"
 
     @property
     def token(self) -> int:
@@ -36,12 +36,14 @@ class Term:
     @property
     def remaining(self) -> float:
         """The seconds until the deadline, which each renewal moves; 0 once the term is over."""
-        return self._state.remaining
+        if not (remaining := self._state.remaining):
+            self._state.note_seen_stop()
+        return remaining
 
     @property
     def valid(self) -> bool:
         """Whether this process may act as the leader now. Once false, it stays false."""
-        return self._state.valid
+        return self.remaining > 0
 
     @property
     def stopping(self) -> bool:
@@ -51,12 +53,14 @@ class Term:
         In a thread of the work it is also true once that call has been cancelled. Inside
         `uninterrupted()` it stays false for as long as that holds the stop back.
         """
-        return self._state.is_stopping_for_caller
+        if stopping := self._state.is_stopping_for_caller:
+            self._state.note_seen_stop()
+        return stopping
 
     @property
     def reason(self) -> LossReason | None:
         """The first reason for which the term is ending or has ended, or `None`."""
-        return self._state.reason or (None if self.valid else LossReason.DEADLINE)
+        return self._state.reason if self.valid else self._state.reason or LossReason.DEADLINE
 
     def check(self) -> None:
         """Raise `LeadershipLost` unless the term is valid. Call it before each side effect."""

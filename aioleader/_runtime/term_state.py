@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import threading
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from typing import TYPE_CHECKING, NoReturn
@@ -10,6 +11,7 @@ from aioleader._core import messages as m
 from aioleader._core.errors import LeadershipLost, LossReason
 from aioleader._runtime.clock import Clock
 from aioleader._runtime.term import Term
+from aioleader._runtime.work.pieces import Piece
 from aioleader._runtime.work.scope import Work
 from aioleader._runtime.work.threads import caller_gave_up
 
@@ -50,7 +52,9 @@ class TermState:
         self.work = work_type(options.name, grace, self.error, lambda: self.valid, on_work)
         self.public = Term(self)
         self._has_refused = False
-        self._pid = os.getpid()
+        self.on_seen_stop: dict[Piece, Callable[[], None]] = {}
+        """For each scheduled run in progress, what to call if it finds that the term is ending."""
+        self._pid, self._loop_thread = os.getpid(), threading.get_ident()
 
     @property
     def remaining(self) -> float:
@@ -90,8 +94,23 @@ class TermState:
         """What to raise in work that outlives the term."""
         return LeadershipLost(self.reason or LossReason.DEADLINE)
 
+    def note_seen_stop(self, *, from_any_thread: bool = True) -> None:
+        """Users' code has found that the term is ending, and may now return half done.
+
+        Nothing shows who started a bare thread, such as one of a `ThreadPoolExecutor`. It counts
+        for every run in progress, since a repeat is better than half a run that passes for whole.
+        """
+        if not self.on_seen_stop:
+            return
+        around = self.work.pieces_around_caller()
+        is_anyones = from_any_thread and not around and threading.get_ident() != self._loop_thread
+        for piece, callback in self.on_seen_stop.copy().items():
+            if is_anyones or piece in around:
+                callback()
+
     def check(self) -> None:
         if not self.valid:
+            self.note_seen_stop()
             raise self.error()
 
     async def refuse(self) -> NoReturn:
@@ -100,6 +119,7 @@ class TermState:
         if self._has_refused:
             await asyncio.sleep(0)
         self._has_refused = True
+        self.note_seen_stop()
         raise self.error()
 
     @asynccontextmanager

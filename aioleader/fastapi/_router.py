@@ -27,6 +27,7 @@ class JobReport(BaseModel):
     last_run: datetime | None = Field(description="The slot of a schedule's last started run.")
     last_success: datetime | None = Field(description="When a schedule's run last succeeded.")
     next_run: datetime | None = Field(description="A schedule's first slot that is not started.")
+    next_retry: datetime | None = Field(description="When a run that raised is tried again.")
 
 
 class LeaderReport(BaseModel):

@@ -67,19 +67,9 @@ class JobOfAllShards:
 class ShardJob(Job):
     """One job, for one term of one shard."""
 
-    def __init__(
-        self, job: JobOfAllShards, shard: int, loop_is_closing: Callable[[], bool]
-    ) -> None:
+    def __init__(self, job: JobOfAllShards, shard: int) -> None:
         super().__init__(job.name, partial(job.function, shard), restarts=True)
-        self._job, self._shard, self._loop_is_closing = job, shard, loop_is_closing
-
-    def outcome_of_cancel(self, cancel: asyncio.CancelledError) -> BaseException:
-        if self._loop_is_closing():
-            return cancel
-        # An election takes such a cancel for a shutdown. Here that would cost every shard.
-        error = RuntimeError("other code cancelled the job's task")
-        error.__cause__ = cancel
-        return error
+        self._job, self._shard = job, shard
 
     def describe(self) -> str:
         return f"the job {self.name} of shard {self._shard}"

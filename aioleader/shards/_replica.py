@@ -49,7 +49,7 @@ class Replica(Participant[ShardDriver]):
 
     def _start_job(self, job: JobOfAllShards, shard: int, term: ShardTerm) -> None:
         if self.driver:
-            self.jobs.start(ShardJob(job, shard, self.driver.loop_is_closing), term)
+            self.jobs.start(ShardJob(job, shard), term)
 
     async def _after_run(self) -> None:
         for job in self._shard_jobs:

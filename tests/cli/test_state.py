@@ -98,7 +98,9 @@ def test_it_shows_checkpoints_and_schedules(cli, filled):
                 "lastRun": "2027-01-02T02:30:00+01:00",
                 "lastSuccess": "2027-01-01T02:31:12+01:00",
                 "nextRun": "2027-01-03T02:30:00+01:00",
+                "nextRetry": None,
                 "openAttempt": 2,
+                "renamedFrom": None,
             }
         },
         "unreadable": {},
@@ -212,6 +214,18 @@ def test_the_remedy_for_unreadable_state_works_and_spares_the_marks(cli, store, 
     after = stored().saved
     assert after[Section.STATE].sequence >= (number or before.version)
     assert after[Section.SCHEDULES] == before.saved[Section.SCHEDULES]
+
+
+def test_it_shows_a_pause_between_tries_and_a_rename(cli, store):
+    at = ms("2027-01-03T02:45+01:00")  # The slot is being made up, so the next is due already.
+    retry = {"due": INVOICE["due"], "attempt": 2, "at": at, "pauses": 1, "cutoff": at + 1}
+    mark = INVOICE | {"retry": retry, "renamed": {"source": "bill", "through": 1}}
+    store(schedules=section({"invoice": mark}))
+    assert " ".join(cli("state", "job").stdout.splitlines()[1].split()) == (
+        "invoice (was bill) 30 2 * * * (Europe/Berlin) 2027-01-02T02:30:00+01:00 "
+        "2 (failed, retry at 2027-01-03T02:45:00+01:00) 2027-01-01T02:31:12+01:00 "
+        "2027-01-03T02:45:00+01:00"
+    )
 
 
 def test_the_remedy_for_a_garbled_mark_works(cli, store):

@@ -13,43 +13,11 @@ from aioleader._election import candidate_of
 from aioleader._runtime.observers import Observer
 from aioleader.backends._memory import MemoryStore
 from tests.jobs.lease import annotate, intercept_writes, text, values
+from tests.jobs.schedules import DAY, START, midnight, replica, runs, until
 
 pytestmark = pytest.mark.looptime
 
-START = datetime(2027, 1, 1, tzinfo=UTC)
-DAY = 86400
-
-
-@pytest.fixture(autouse=True)
-def midnight(fake):
-    fake.set_time(START)
-
-
-@pytest.fixture
-def runs():
-    """Each try, as (replica, the slot in seconds from the start, attempt)."""
-    return []
-
-
-@pytest.fixture
-def replica(candidate, runs):
-    def make(identity, *cron, takes=0, fails=lambda run: False, election=(), **options):
-        made = candidate(identity, **dict(election))
-
-        @made.schedule(*cron, **({} if cron else {"every": 100}) | options)
-        async def bill(run):
-            runs.append((identity, (run.due - START).total_seconds(), run.attempt))
-            await asyncio.sleep(takes)
-            if fails(run):
-                raise KeyError
-
-        return made
-
-    return make
-
-
-async def until(seconds):
-    await asyncio.sleep(seconds - asyncio.get_running_loop().time())
+__all__ = ["midnight", "replica", "runs"]
 
 
 async def test_a_handover_neither_restarts_the_grid_nor_repeats_a_slot(replica, runs):
@@ -81,13 +49,16 @@ async def test_a_slot_is_recorded_before_it_starts_and_starts_on_time(fake, cand
     assert timedelta() <= late < timedelta(milliseconds=1)
 
 
-async def test_no_run_starts_if_the_term_runs_out_just_after_its_mark(replica, runs, suspend):
+@pytest.mark.parametrize("attempts", [1, 3])
+async def test_a_try_whose_term_runs_out_just_after_its_mark_neither_starts_nor_counts(
+    replica, runs, suspend, attempts
+):
     class Pause(Observer):
         def job_changed(self, name, report):
             if report.state == "running" and not paused:
                 paused.append(suspend(11))
 
-    a, paused = replica("a"), []
+    a, paused = replica("a", attempts=attempts), []
     candidate_of(a).observe(Pause())
     async with a.running():
         await asyncio.sleep(150)
@@ -123,9 +94,9 @@ async def test_a_run_that_raises_is_tried_again_then_abandoned_and_ends_no_term(
     async with replica("a", fails=lambda run: run.due.second == 40).running() as a:
         await a.leading.wait()
         term = a.term
-        await until(101.4)
+        await until(110.9)
         assert len(runs) == 2
-        await until(101.6)
+        await until(111.1)
         report = a.report().jobs["bill"]
         assert (len(runs), report.failures, report.last_success) == (3, 3, None)
         await until(201)
@@ -203,6 +174,60 @@ async def test_a_year_of_missed_slots_is_cheap(fake, replica, runs, caplog, miss
     assert 1 <= len(runs) < 200
     assert runs[0][1] == {"latest": 365 * DAY, "skip": 365 * DAY - 30, "all": 1}[missed]
     assert len([each for each in caplog.messages if "drops" in each]) == (missed != "all")
+
+
+async def test_a_follower_warns_of_a_schedule_that_the_leader_lacks_and_makes_it_up(
+    candidate, replica, runs, caplog
+):
+    async with candidate("other").running() as other, replica("a", missed="all").running() as a:
+        await until(129)
+        assert "is overdue" not in caplog.text
+        await until(350)
+        assert a.report().jobs["bill"].next_run == START + timedelta(seconds=100)
+        (warning,) = (each for each in caplog.messages if "is overdue" in each)
+        assert "since 2027-01-01T00:01:40+00:00, and the leader other does not run it" in warning
+        await other.resign()
+        await until(351)
+        await a.resign()  # Now there is a mark, which that leader carries along.
+        await until(450)
+        assert caplog.text.count("is overdue") == 2
+    assert runs == [("a", slot, 1) for slot in (100, 200, 300)]
+
+
+@pytest.mark.parametrize(
+    "leader",
+    [
+        {"takes": 250},
+        {"every": 1000},
+        {"name": "old"},
+        {"fails": lambda run: True, "retry_delay": 40},
+    ],
+    ids=["a long run", "another timetable", "another name", "a planned pause"],
+)
+async def test_a_follower_does_not_warn_of_a_leader_that_has_the_schedule(replica, caplog, leader):
+    async with replica("a", **leader).running(), replica("b").running():
+        await until(500)
+    assert "is overdue" not in caplog.text
+
+
+async def test_a_mark_from_clocks_that_were_a_year_ahead_is_reported_with_its_remedy(
+    fake, replica, runs, caplog
+):
+    async with replica("a").running() as a, replica("b").running() as b:
+        await until(1)
+        fake.set_time(START + timedelta(days=365))
+        await until(61)
+        fake.set_time(START + timedelta(seconds=61))
+        await until(250)
+        reports = [each.report().jobs["bill"] for each in (a, b)]
+        assert [each.state for each in reports] == ["stalled", "idle"]
+        remedy = "aioleader state work --remove-schedule bill"
+        assert all(remedy in str(each.error) for each in reports)
+        assert caplog.text.count(remedy) == 2
+        annotate(fake, '{"v":1,"seq":99,"values":{}}', Section.SCHEDULES)
+        await until(301)
+        assert [each.report().jobs["bill"].error for each in (a, b)] == [None, None]
+    assert runs == [("a", 365 * DAY, 1), ("a", 300, 1)]
 
 
 async def test_a_clock_that_goes_back_doubles_no_run(fake, replica, runs):
@@ -397,7 +422,7 @@ async def test_a_schedule_whose_mark_is_removed_says_from_when_it_starts(fake, r
         await until(50)
         annotate(fake, '{"v":1,"seq":9,"values":{}}', Section.SCHEDULES)
         await until(150)
-    assert "bill has no mark, and starts from 2027-01-01T00:01:40+00:00" in caplog.text
+    assert "bill has no mark, and starts from 2027-01-01T00:00:50+00:00" in caplog.text
 
 
 async def test_full_marks_refuse_a_new_schedule_and_repeat_no_run(fake, replica, runs, caplog):
@@ -457,6 +482,8 @@ BAD = [
     ({}, "either a cron expression or every="),
     ({"every": 5, "missed": "none"}, "missed='none' is unknown"),
     ({"every": 5, "attempts": 0}, "attempts=0 is no count"),
+    ({"every": 5, "retry_delay": -1}, "retry_delay=-1 is out of range"),
+    ({"every": 5, "retry_delay": "1m"}, "retry_delay='1m' is not a duration"),
     ({"every": 5, "name": "a\nb"}, r"name='a\\nb' cannot name"),
     ({"every": 5, "name": "taken"}, "already has a job or schedule named 'taken'"),
 ]

@@ -4,7 +4,7 @@ OPTIONS are those of `Election`, as JSON, and
 
     relay      if true, a job counts up a cursor and saves it after each step
     schedules  {function name: options of `election.schedule`}. The further option `takes` says
-               for how many seconds a run works.
+               for how many seconds a run works, and `fails` that it then raises.
     shards     a count. That many shards run beside the election, each with a relay of its own.
     pod        its pod, for a `LeaderLabel`
     successor  whom it names when it resigns
@@ -16,6 +16,7 @@ SIGUSR1 makes it resign. It prints these events, which `tests.faults.replicas` r
     loaded, saved          `detail` is [shard, cursor], with the shard None for the election's relay
     raised                 a relay's load or save raised; `detail` is [shard, the error]
     began, finished        a try of a schedule; `detail` has `name`, `due` and `attempt`
+    follows                a try that has `run.previous`; `detail` is [due, previous]
 
 It uses only released names, and imports nothing from the tests.
 """
@@ -83,11 +84,15 @@ async def count_up(shard, term):
         raise
 
 
-def add_schedule(election, name, takes=0.05, **options):
+def add_schedule(election, name, takes=0.05, fails=False, **options):
     async def function(run):
         slot = {"name": name, "due": run.due.timestamp(), "attempt": run.attempt}
         note("began", run.term, slot)
+        if previous := getattr(run, "previous", None):
+            note("follows", run.term, [slot["due"], previous.timestamp()])
         await asyncio.sleep(takes)
+        if fails:
+            raise ConnectionRefusedError
         note("finished", run.term, slot)
 
     function.__name__ = function.__qualname__ = name

@@ -103,6 +103,7 @@ async def test_jobs_show_their_states_and_no_error_text_or_saved_value(join, fak
             "failures": 0,
             "last_run": "2027-01-01T01:01:00+01:00",
             "next_run": "2027-01-01T02:01:00+01:00",
+            "next_retry": None,
         }
         assert jobs["relay"]["state"] == "restarting"
         assert jobs["relay"]["failures"] == a.report().jobs["relay"].failures > 1

@@ -11,6 +11,7 @@ from tests.simulation import faults, pod_faults, save_faults
 from tests.simulation.cast import TIMINGS
 from tests.simulation.copies import LATEST
 from tests.simulation.link import LOST
+from tests.simulation.moments import Moment
 
 SHORT, LONG = TIMINGS[:4], TIMINGS[-2:]
 SETTLE = 0.03  # Seconds, enough for a few round trips.
@@ -211,3 +212,22 @@ def _visit(history, dies=0.2):
         world.run(2)
     history.strike(faults.crash if history.random.random() < dies else faults.stop, visitor)
     world.run(SETTLE)
+
+
+def interrupted_runs(history):
+    """One scheduled run after another loses its leader, who is cut off, dies or gives way."""
+    world, cast, random = history.world, history.cast, history.random
+
+    def outage(process, _):
+        faults.black_hole(process, process.timing.lease_duration * random.uniform(0.6, 1.4))
+
+    def strike(process):
+        fault = random.choice([outage, outage, faults.crash, faults.stop, faults.resign])
+        world.after(random.choice([0, 0, 2]) * random.random(), history.strike, fault, process)
+        world.after(0.01, world.on_next, Moment.RUN_STARTED, strike)
+
+    for seat in "abc"[: random.choice([2, 2, 3])]:
+        cast.fill(seat)
+    world.on_next(Moment.RUN_STARTED, strike)
+    history.draw_faults(2, 5 * cast.scale)
+    world.run(5 * cast.scale)

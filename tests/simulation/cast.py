@@ -4,13 +4,15 @@ from functools import partial
 
 import attrs
 
-from aioleader._core.schedule import MISSED, Schedule
+from aioleader._core.schedules.schedule import MISSED, Schedule
 from aioleader._core.timetable import Grid
 from aioleader._core.timing import Timing
 from tests.simulation.client_go import GoReplica
 from tests.simulation.moments import Moment
 from tests.simulation.pods import Pod
 from tests.simulation.replica import Replica
+from tests.simulation.scheduled import Scheduled
+from tests.simulation.slots import NAMES
 
 # Duration, deadline, retry period and grace. Only their ratios to each other and to one second
 # matter, and a history costs what its renewals cost: so most of these renew rarely.
@@ -45,6 +47,7 @@ class Cast:
         self._world, self._family = world, family
         self._noise = random.choice(family.noise)
         self._drifts = random.random() < family.drifting
+        self._names = NAMES if family.renames and random.random() < family.renames else NAMES[:1]
         self._schedules = self._draw_schedules() if family.saves else []
         self._skews = [0, 1, -4, 4, -4, 4, -20, 20, 200] if family.saves else [0, 1, -7200, 7200]
 
@@ -138,7 +141,10 @@ class Cast:
         elif not (family.strict and self._drifts):  # Drift may leave no time for a cleanup.
             replica.cleanup = random.choice([0, 0.3, 1, 1, 2]) * random.random() * self.scale
         if self._schedules:
-            replica.work.on_term = partial(self._start_jobs, random.choice(self._schedules))
+            known_as = random.choice(self._names)
+            scheduled = Scheduled(replica, random.choice(self._schedules), known_as)
+            replica.on_step = scheduled.stepped
+            replica.work.on_term = partial(self._start_jobs, scheduled)
         return replica
 
     def _kind_for(self, seat):
@@ -148,11 +154,12 @@ class Cast:
         """One, or two versions of it that differ in their slots."""
         random = self._random
         missed, attempts = random.choice(MISSED), random.choice([1, 2, 3])
-        periods = random.sample([1, 2, 3], random.choice([1, 1, 2]))
-        return [Schedule(Grid(every), missed, attempts, too_late=2000) for every in periods]
+        periods = random.sample([1, 2, 3], random.choice([1, 1, 2]) if len(self._names) == 1 else 1)
+        delay = random.choice([None, None, 0, 1500])
+        return [Schedule(Grid(every), missed, attempts, 2000, delay) for every in periods]
 
-    def _start_jobs(self, schedule, jobs):
-        jobs.start(jobs.scheduled(schedule, longest_run=self._random.choice([0.1, 1, 4])))
+    def _start_jobs(self, scheduled, jobs):
+        scheduled.start(jobs, longest_run=self._random.choice([0.1, 1, 4]))
         for keys in self._random.choice([[], ["x"], ["xy"], ["x", "xy"]]):
             jobs.start(jobs.checkpoints(keys, longest_pause=self.scale))
 

@@ -24,6 +24,7 @@ class Family:
     """Whether no message is lost or late, and no process is held up. Then a term must last until
     it is given up, and saves and takeovers must be prompt."""
     saves: bool = False  # Whether the work saves checkpoints, and runs a schedule.
+    renames: float = 0.0  # The share of histories in which replicas differ on that schedule's name.
     pods: bool = False  # Whether the processes run in pods, most of them with fast failover.
     leaky_pods: float = 0.0  # The share of pods in which a process can outlive its container.
     gophers: tuple = (0,)  # How many Go replicas there may be.
@@ -134,6 +135,14 @@ FAMILIES = [
         strict=True,
         gophers=(0,),
         noise=(0,),
+    ),
+    Family(
+        "interrupted runs, and renames",
+        [*NO_HANDS, ([save_faults.refused_saves, save_faults.small_clock_step], 3, 1)],
+        ambushes.interrupted_runs,
+        strict=True,
+        saves=True,
+        renames=0.7,
     ),
     _mixed(
         "saves, pods and everything",

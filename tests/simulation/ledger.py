@@ -12,7 +12,7 @@ from aioleader._core.record import Claim, Record, Spec
 from aioleader._core.saved import Section
 from tests.simulation.judge import is_go
 from tests.simulation.limits import Limit, Violation
-from tests.simulation.slots import SCHEDULE, Slots
+from tests.simulation.slots import Slots
 from tests.simulation.store import HAND, commit_of
 
 CLOCKS_AGREE_WITHIN = 120  # Seconds.
@@ -29,7 +29,7 @@ class Damage:
 
 class Ledger:
     def __init__(self, world):
-        self.slots = Slots()
+        self.slots = Slots(world.judge)
         self.copies = []  # What a hand may have copied from the Lease, and can apply again.
         self.damage = None
         self.marked_at = -1.0  # When a restore last marked a blank Lease as held.
@@ -143,16 +143,16 @@ class Ledger:
         for key, serial in self._must_stay_away.items():
             if 0 < _serial(record.saved, key) <= serial:
                 raise Violation("removal", f"{by} brings back {_name([key])}")
-        if damage and self.slots.rewind(_mark_in(record)):
-            self._judge.excuse(self._void_by, "no second run", "a finished slot is forgotten")
+        marks, last_marks = _marks_in(record), last.record and _marks_in(last.record)
+        if damage:
+            self.slots.rewind(marks, self._void_by)
         self.damage, self._fresh_removals = None, []
-        mark, last_mark = _mark_in(record), last.record and _mark_in(last.record)
-        if mark != last_mark and last.tenure and last.tenure is self._began_without_marks:
+        if marks != last_marks and last.tenure and last.tenure is self._began_without_marks:
             # A mark has come back during this term, and the new one may not have built on it.
             self._judge.skip(Limit.NEWCOMER_FIRST, "no silent drop")
             self._began_without_marks = None
-            self.slots.rewind(mark)
-        self.slots.stored(mark)
+            self.slots.rewind(marks, Limit.NEWCOMER_FIRST)
+        self.slots.stored(marks)
         if not self.copies or self.copies[-1] != record.saved:
             self.copies.append(record.saved)
 
@@ -189,7 +189,7 @@ class Ledger:
             is_edited = not last.tenure or last.tenure.displaced
             is_behind = _seconds(before) < self._latest_stamp - CLOCKS_AGREE_WITHIN
             self._write_off(record, (is_edited or is_behind) and Limit.SAVE_DOUBTED)
-        if self._void_by and _mark_in(record) != _mark_in(before):
+        if self._void_by and _marks_in(record) != _marks_in(before):
             self._began_without_marks = last.tenure
 
     def _on_edit(self, last, record):
@@ -206,8 +206,8 @@ class Ledger:
             if not self.damage:
                 self._must_stay_away[key] = self._confirmed.get(key, 0)
                 self._fresh_removals.append(key)
-        if removal and (Section.SCHEDULES, SCHEDULE) in removal:
-            self.slots.rewind(None)  # It starts from now, as a new one.
+        if removal and removal[0][0] is Section.SCHEDULES:
+            self.slots.rewind({}, Limit.MARK_REMOVED)
         if removal and self.damage:
             self.damage.removals.append(section := removal[0][0])
             if self.damage.removals.count(section) > 1:
@@ -275,8 +275,8 @@ def _serials_in(record):
     ]
 
 
-def _mark_in(record):
-    return (record.saved[Section.SCHEDULES].values or {}).get(SCHEDULE)
+def _marks_in(record):
+    return record.saved[Section.SCHEDULES].values or {}
 
 
 def _name(keys):

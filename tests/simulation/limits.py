@@ -36,6 +36,7 @@ class Limit(Enum):
     NEWCOMER_FIRST = "Lost copy", "a process without that save took the Lease before it was back"
     EDIT_BELIEVED = "Old copy", "it came with further edits, or from a term that looked new"
     SAVE_DOUBTED = "Old copy", "a wrong clock or an edit made a newcomer's saves pass for one"
+    MARK_REMOVED = "Removed mark", "the schedule started afresh, as the operator asked"
     MIXED_PERIODS = "Different retry periods", "a favourite with no watch may preempt for ever"
 
     def __init__(self, heading, case):

@@ -43,6 +43,7 @@ class Replica(Process):
         self._backlog_until = 0.0
         self._pod_watches = None
         self.was_asked_to_go = False
+        self.on_step = lambda: None
         world.replicas.append(self)
         world.store.watchers.append(self._on_commit)
         world.after(0, self._open_watch)
@@ -223,6 +224,7 @@ class Replica(Process):
             self._runner.step(events[0])
             events.popleft()
         self.conduct.stepped(self._wake_at)
+        self.on_step()
         if self._pod_watches:
             self._pod_watches.stepped()
         if self.campaign.finished:

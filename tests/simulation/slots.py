@@ -1,62 +1,109 @@
 """The promises of a schedule, checked against its stored marks, its runs and its log lines.
 
 It reads marks as JSON and works out the slots by itself, so that it shares no fault with the core.
+A history has one schedule, which some replicas may know by another name.
 """
 
 from collections import defaultdict
+from math import inf
 
-from tests.simulation.judge import Violation
+from tests.simulation.limits import Limit, Violation
 
-SCHEDULE = "nightly"  # The name of the one schedule in a history.
+NAMES = ["nightly", "renamed", "renamed again"]
 
 
 class Slots:
-    def __init__(self):
-        self.logged = []  # The first and the last moment of each span that a log line drops.
-        self.finishes = {}  # For each mark that was saved after a run had finished, that slot.
-        self._mark = None  # The latest that was stored.
-        # By slot. A serial is that of the mark which recorded the event.
-        self._finished = {}  # Its serial.
-        self._tries = defaultdict(dict)  # For each serial, whether the try counts.
-        self._taken_back = set()  # The serials of marks that a hand removed or replaced.
+    def __init__(self, judge):
+        self._judge = judge
+        self._marks = {}  # The latest that were stored, by name.
+        self._logged = defaultdict(list)  # By name, each span that a log line drops.
+        self._finishers = defaultdict(set)  # By slot, the processes whose run of it finished.
+        self._recorded = defaultdict(set)  # By slot, the names whose mark has shown it finished.
+        self._tries = defaultdict(dict)  # By slot and serial, the name that each try counts for.
+        self._undone = []  # Each span whose progress an edit took back, with the limit for that.
 
-    def started(self, mark, serial, is_recorded, attempts):
+    def logged(self, name, first, last):
+        self._logged[name].append((first, last))
+
+    def started(self, process, name, mark, serial, *, is_recorded, attempts, now):
+        """`serial` is that of the save which recorded this try."""
+        due = mark["due"]
         if not is_recorded:
-            raise Violation("recorded first", f"the slot {mark.due} starts, and is in no mark")
-        if mark.due in self._finished:
-            raise Violation("no second run", f"the slot {mark.due} is recorded as finished")
-        if serial in self._taken_back:
-            return  # Between its record and its start, so no later leader can know of this try.
-        tries = self._tries[mark.due]
-        tries[serial] = True
-        if (len(tries) if attempts == 1 else sum(tries.values())) > attempts:
-            raise Violation("tries", f"the slot {mark.due} gets more than {attempts}")
+            raise Violation("recorded first", f"the slot {due} starts, and is in no mark")
+        if self._recorded.get(due):
+            self._broken(process, due, "no second run", "is recorded as finished")
+        elif process in self._finishers.get(due, ()):
+            self._broken(process, due, "no second run", f"was finished by {process} itself")
+        self._tries[due][serial] = name
+        # A rollback gives a slot that has not succeeded new tries, unless one is the most.
+        counted = [each for each in self._tries[due].values() if attempts == 1 or each == name]
+        if len(counted) > attempts:
+            self._broken(process, due, "tries", f"gets more than {attempts}")
+        retry = mark.get("retry", {})
+        if retry.get("attempt") == mark["attempt"] - 1 and now < retry["at"]:
+            raise Violation("pause", f"the slot {due} is tried again before {retry['at']}")
+        self._check_previous(process, name, due, mark.get("success", {}).get("due", 0))
 
-    def cut_short_by_stop(self, mark, serial):
-        if serial not in self._taken_back:
-            self._tries[mark.due][serial] = False
+    def _check_previous(self, process, name, due, previous):
+        if previous and not self._finishers.get(previous):
+            raise Violation("previous", f"the slot {due} follows {previous}, which never finished")
+        for slot, names in self._recorded.items():
+            if name in names and previous < slot < due:
+                self._broken(process, slot, "previous", f"has finished, and {due} does not know")
 
-    def stored(self, mark):
-        last, self._mark = self._mark, mark
-        if not mark or mark == last:
-            return
-        if due := self.finishes.get(mark["n"]):
-            self._finished.setdefault(due, mark["n"])
-        for slot in _left_behind(last, mark) if last else ():
-            is_logged = any(start <= slot <= end for start, end in self.logged)
-            if not is_logged and slot not in self.finishes.values():
-                raise Violation("no silent drop", f"the slot {slot} vanishes")
+    def _broken(self, process, slot, check, how):
+        limits = [limit for first, last, limit in self._undone if first <= slot <= last and limit]
+        if process.conduct.tenure.displaced:
+            limits.append(Limit.NEVER_SAW)  # Another may have begun beside it.
+        if Limit.MARK_REMOVED in limits:  # It is a new schedule, to which nothing was promised.
+            self._judge.skip(Limit.MARK_REMOVED, check)
+        else:
+            self._judge.excuse(next(iter(limits), None), check, f"the slot {slot} {how}")
 
-    def rewind(self, mark):
-        """A hand has put the schedule back to `mark`. Say whether a finished slot is forgotten."""
-        last, self._mark, serial = self._mark, mark, mark["n"] if mark else 0
-        if last and last["n"] > serial:
-            self._taken_back.add(last["n"])
-        before = len(self._finished)
-        self._finished = {due: n for due, n in self._finished.items() if n <= serial}
-        for due, tries in self._tries.items():
-            self._tries[due] = {n: counts for n, counts in tries.items() if n <= serial}
-        return len(self._finished) < before
+    def cut_short_by_stop(self, due, serial):
+        self._tries[due][serial] = None
+
+    def finished(self, process, due):
+        self._finishers[due].add(process)
+
+    def stored(self, marks):
+        before, self._marks = self._marks, dict(marks)
+        for name, mark in marks.items():
+            # A new name has to go on from the name that has got furthest.
+            last = before.get(name) or _closed(max(before.values(), key=_position, default=None))
+            if last is None or mark == last:
+                continue
+            if mark.get("succeeded", 0) not in (0, last.get("succeeded")):
+                self._on_success(name, mark["success"]["due"])
+            for slot in _left_behind(last, mark):
+                is_logged = any(first <= slot <= end for first, end in self._logged[name])
+                if not is_logged and not self._finishers.get(slot):
+                    raise Violation("no silent drop", f"the slot {slot} of {name} vanishes")
+
+    def _on_success(self, name, slot):
+        if not self._finishers.get(slot):
+            raise Violation("no silent drop", f"the slot {slot} passes for finished, and is not")
+        self._recorded[slot].add(name)
+
+    def rewind(self, marks, limit):
+        """An edit has put `marks` in the place of the latest, and `limit` lets that stand."""
+        before, self._marks = self._marks, dict(marks)
+        for name, last in before.items():
+            if (mark := marks.get(name)) != last:
+                first = min(_first_to_run(last), _first_to_run(mark)) if mark else -inf
+                self._undone.append((first, last["through"], limit))
+
+
+def _position(mark):
+    return mark["through"]
+
+
+def _closed(mark):
+    return mark and {"every": mark["every"], "through": mark["through"]}
+
+
+def _first_to_run(mark):
+    return mark["due"] if mark.get("attempt") else mark["through"] + 1
 
 
 def _left_behind(last, mark):

@@ -7,12 +7,12 @@ import pytest
 
 from tests.simulation.families import DRIFT, FAMILIES, family_of, seeds_about
 from tests.simulation.history import History
-from tests.simulation.jobs import Jobs
 from tests.simulation.limits import Limit
 from tests.simulation.mutants import story_fails
 from tests.simulation.overrun import OverrunExit
 from tests.simulation.rules import MUTANTS
 from tests.simulation.rules.mutant import Mutant
+from tests.simulation.scheduled import Scheduled
 from tests.simulation.search import search
 from tests.support.paths import CHECKOUT
 
@@ -29,9 +29,15 @@ CAUGHT_IN = {
     "save 7: an acquisition carries the copy": "saves, and Leases that are deleted or replaced",
     "save 7: a newcomer's saves stand": "saves, and Leases that are deleted or replaced",
     "save 7: also if its term was seen to begin": "saves, and Leases that are deleted or replaced",
-    "schedule 1: but one is at most one": "saves on a sound network",
     "proof 4: and a write over a Go namesake's": "an old term put back",
     "proof 4: whose longer duration is no hand's": "an old term put back",
+}
+CAUGHT_IN |= {
+    rule: "interrupted runs, and renames"
+    for rule in BY_RULE
+    if rule.startswith(
+        ("schedule 1: but", "schedule 2: and", "schedule 5: and", "schedule 7", "schedule 8")
+    )
 }
 
 
@@ -126,6 +132,9 @@ def test_the_search_alone_misses_no_rule_of_safety(rule):
         ("no second run", "schedule 4: a start moves the mark"),
         ("no silent drop", "schedule 2: so are skipped ones"),
         ("tries", "schedule 1: tries are bounded"),
+        ("no second run", "schedule 7: a process remembers its finish"),
+        ("pause", "schedule 6: a failure is followed by a pause"),
+        ("previous", "schedule 9: the mark keeps the slot of the last success"),
         ("prompt takeover", "proof 2: so does the last"),
         ("prompt takeover", "proof 4: also for the next to die"),
     ],
@@ -143,9 +152,9 @@ def test_the_search_trips_each_check_and_tells_how(check, rule):
 def test_a_run_that_starts_before_its_mark_is_stored_is_caught():
     hasty = Mutant(
         "the mark comes first",
-        Jobs.scheduled,
-        "elif step.mark.attempt and",
-        "if step.mark.attempt and",
+        Scheduled.job,
+        "elif error:",
+        "elif False:",
         story=None,
         topic="saves",
     )

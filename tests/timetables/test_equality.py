@@ -2,7 +2,8 @@
 
 import pytest
 
-from aioleader._core.schedule import DropReason, Mark, Schedule
+from aioleader._core.schedules.mark import Mark
+from aioleader._core.schedules.schedule import DropReason, Schedule
 from aioleader._core.timetable import make_timetable
 
 NEW_YEAR = 1_798_761_600_000  # 2027

@@ -71,7 +71,8 @@ def _checkpoint_row(key: str, value: object) -> list[str]:
 
 def _schedule(name: str, schedule: str, stored: object) -> Json | None:
     # These load zoneinfo, which would slow the start of every other command.
-    from aioleader._core.schedule import Mark
+    from aioleader._core.schedules.mark import Mark
+    from aioleader._core.schedules.schedule import next_start
     from aioleader._core.timetable import read_timetable
 
     mark = Mark.decode(stored)
@@ -81,11 +82,11 @@ def _schedule(name: str, schedule: str, stored: object) -> Json | None:
             *(name, shlex.quote(printable(schedule))),
         )
         return None
-    moments = {"lastRun": mark.due, "lastSuccess": mark.succeeded}
+    moments = {"lastRun": mark.due, "lastSuccess": mark.succeeded, "nextRetry": mark.paused_until}
     rule: Json = {}
     times = {key: datetime.fromtimestamp(ms / 1000, UTC) for key, ms in moments.items() if ms}
     if timetable := read_timetable(mark.rule):
-        moments["nextRun"] = timetable.after(mark.through)
+        moments["nextRun"] = next_start(mark, timetable)
         times = {key: timetable.as_datetime(ms) for key, ms in moments.items() if ms}
         rule = timetable.rule
     else:
@@ -95,10 +96,10 @@ def _schedule(name: str, schedule: str, stored: object) -> Json | None:
             quoted(schedule),
         )
     return (
-        dict.fromkeys(("cron", "tz", "every", "lastRun", "lastSuccess", "nextRun"))
+        dict.fromkeys(("cron", "tz", "every", "lastRun", "lastSuccess", "nextRun", "nextRetry"))
         | rule
         | {key: time.isoformat() for key, time in times.items()}
-        | {"openAttempt": mark.attempt or None}
+        | {"openAttempt": mark.attempt or None, "renamedFrom": mark.renamed and mark.renamed.source}
     )
 
 
@@ -108,11 +109,14 @@ def _schedule_row(name: str, fields: Json | None) -> list[str]:
     rule = f"{fields['cron']} ({fields['tz']})" if fields["cron"] else UNREADABLE
     if fields["every"]:
         rule = f"every {fields['every']:.15g}s"
+    attempt, source = str(fields["openAttempt"] or "-"), fields["renamedFrom"]
+    if fields["nextRetry"]:
+        attempt += f" (failed, retry at {_time(fields['nextRetry'])})"
     return [
-        printable(name),
+        printable(name) + (f" (was {printable(source)})" if source else ""),
         printable(rule),
         _time(fields["lastRun"]),
-        str(fields["openAttempt"] or "-"),
+        attempt,
         _time(fields["lastSuccess"]),
         _time(fields["nextRun"]),
     ]

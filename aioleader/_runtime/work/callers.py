@@ -42,7 +42,9 @@ _KNOWN = {
     # These await what a job returns, which may be a bare `asyncio.to_thread(...)`.
     "aioleader._runtime.jobs": Caller.APPLICATION,
     "aioleader._runtime.work.scope": Caller.APPLICATION,
-    "aioleader.testing._process": Caller.LOOP,  # It stands between a task and its coroutine.
+    # These stand between a task and its coroutine.
+    "aioleader._runtime.sys_exit": Caller.LOOP,
+    "aioleader.testing._process": Caller.LOOP,
     "anyio": Caller.GO_BETWEEN,
     "anyio.to_process": Caller.PLUMBING,  # Its worker processes are kept for later calls.
     # Tracers, which wrap asyncio's functions.

@@ -14,6 +14,8 @@ enclosing: ContextVar[Scopes] = ContextVar("aioleader_work", default=())
 adopting: ContextVar[Scopes] = ContextVar("aioleader_adopting", default=())
 """The scopes to which the caller's new tasks, threads and processes belong. It is the same as
 `enclosing`, except that it is empty in a library's own tasks."""
+in_job: ContextVar[bool] = ContextVar("aioleader_in_job", default=False)
+"""True in a job or a scheduled run. Their threads cannot end the process with `sys.exit`."""
 
 
 def caller_is_work() -> bool:

@@ -10,10 +10,10 @@ from typing import Any, TypeVar
 from aioleader._aio import OwnThread, log, wait_uncancellable
 from aioleader._core.errors import UsageError
 from aioleader._runtime.work.callers import is_applications
-from aioleader._runtime.work.context import Scopes, adopting, enclosing
+from aioleader._runtime.work.context import Scopes, adopting, enclosing, in_job
 from aioleader._runtime.work.pieces import Piece, Scope, Stage, TaskPiece
 from aioleader._runtime.work.processes import ChildProcess
-from aioleader._runtime.work.threads import PoolCall, ThreadCall
+from aioleader._runtime.work.threads import PoolCall, ThreadCall, current_call
 from aioleader._runtime.work.tree import Tree, descendants, stacks, until_gone
 from aioleader._runtime.work.uninterrupted import UninterruptedBlocks
 
@@ -79,6 +79,12 @@ class Work:
     def caller_is_cleaning_up(self) -> bool:
         covered = self.uninterrupted_blocks.cover_caller
         return self.is_cancelled and self.encloses_caller and not covered
+
+    def pieces_around_caller(self) -> list[Piece]:
+        """Those that the caller runs in or was started by; for a task, its own comes first. Any
+        thread may ask, also one of `run_in_executor`, which passes no context on."""
+        nearest = (self._piece_around_caller(), current_call())
+        return [piece for each in nearest if each for piece in each.ancestry()]
 
     def _piece_around_caller(self) -> TaskPiece | None:
         with suppress(RuntimeError):  # The caller is a thread with no loop.
@@ -245,6 +251,7 @@ class Work:
         # The election may have been entered inside other work, of which its jobs are no part.
         context.run(enclosing.set, ())
         context.run(adopting.set, ())
+        context.run(in_job.set, True)
         self._start(scope, run(), context, parent=None).add_done_callback(done)
 
     async def call(self, function: Callable[[], Awaitable[T]]) -> T:
@@ -266,14 +273,18 @@ class Work:
                 )  # What it leaves behind outlasts a later try's failure.
             self._end_task(task, failed=failed)
 
+        await self.wait_for_failed_calls()
+        scope, caller = Scope(is_root=False), self._piece_around_caller()
+        task = self._start(scope, run(), contextvars.copy_context(), parent=caller)
+        task.add_done_callback(done)
+        return await task
+
+    async def wait_for_failed_calls(self) -> None:
+        """From a job, wait until all that its failed tries left behind has stopped."""
         caller = self._piece_around_caller()
         for earlier in list(caller.children or ()) if caller else []:
             if earlier.ended:
                 await until_gone(earlier)
-        scope = Scope(is_root=False)
-        task = self._start(scope, run(), contextvars.copy_context(), parent=caller)
-        task.add_done_callback(done)
-        return await task
 
     def _start(
         self,

@@ -4,10 +4,12 @@ import asyncio
 import concurrent.futures
 import threading
 from collections.abc import Callable
-from contextlib import suppress
-from typing import Any, TypeVar
+from contextlib import nullcontext, suppress
+from typing import Any, TypeVar, cast
 
 from aioleader._runtime.stacks import thread_stack
+from aioleader._runtime.sys_exit import ExitAsResult
+from aioleader._runtime.work.context import in_job
 from aioleader._runtime.work.pieces import Piece
 
 T = TypeVar("T")
@@ -19,8 +21,12 @@ _running = threading.local()
 
 def caller_gave_up() -> bool:
     """In a thread that work has started: whether its result is no longer wanted."""
-    call: ThreadCall | None = getattr(_running, "call", None)
+    call = current_call()
     return bool(call and call.is_unwanted)
+
+
+def current_call() -> "ThreadCall | None":
+    return getattr(_running, "call", None)
 
 
 class PoolCall(Piece):
@@ -69,7 +75,7 @@ class ThreadCall(PoolCall):
         super().__init__(concurrent.futures.Future())
         self._error, self._may_start = error, may_start
         self._caller, self._cancelling = caller, caller.cancelling() if caller else 0
-        self._interrupted = False
+        self._interrupted, self._is_in_job = False, in_job.get()
         self._thread: int | None = None
 
     @property
@@ -80,12 +86,14 @@ class ThreadCall(PoolCall):
     def run(self, function: Callable[..., T], *args: object) -> T:
         if not self.future.set_running_or_notify_cancel():
             raise self._error()
-        outer = getattr(_running, "call", None)
+        outer = current_call()
         self._thread, _running.call = threading.get_ident(), self
         try:
             if not self._may_start():
                 raise self._error()
-            return function(*args)
+            with ExitAsResult() if self._is_in_job else nullcontext():
+                return function(*args)
+            return cast(T, None)  # It called `sys.exit(0)`.
         finally:
             _running.call = outer
             self.future.set_result(None)

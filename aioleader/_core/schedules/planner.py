@@ -1,0 +1,174 @@
+"""One schedule in one process: what it does next, from the stored marks and its own memory.
+
+The runtime and the simulation both show it the Lease with `see`, also as a follower, and drive it
+like this in each term:
+
+    begin_term()
+    repeat:
+        plan()                  a `Wait`, or a `Step`
+        log the step, save its mark, and call saved()
+        if the step starts a try: run it, call try_ended(), and save the step that this returns
+    when cancelled: save last_step(), if the term is still valid
+"""
+
+from collections.abc import Collection, Mapping
+from enum import Enum, auto
+from typing import Any
+
+import attrs
+
+from aioleader._core.record import Record
+from aioleader._core.renewals import timestamp
+from aioleader._core.schedules import renames
+from aioleader._core.schedules.mark import Mark
+from aioleader._core.schedules.schedule import Schedule, Step, Wait, is_ahead_of_clock
+
+
+class Outcome(Enum):
+    """How a try ended."""
+
+    FINISHED = auto()
+    """It returned, no cancel reached it, and it never saw that the term was ending."""
+    FAILED = auto()
+    """It raised, and was likewise undisturbed."""
+    STOPPED = auto()
+    """A voluntary stop cut it short."""
+    LOST = auto()
+    """A loss cut it short."""
+    NOT_STARTED = auto()
+    """It was recorded, and the term ended before its first line."""
+
+
+@attrs.frozen
+class _EndedTry:
+    mark: Mark
+    outcome: Outcome
+    started: int
+    ended: int
+
+
+class Planner:
+    """`declared` holds the names of this replica's schedules, and may grow."""
+
+    def __init__(self, schedule: Schedule, name: str, declared: Collection[str]) -> None:
+        self.schedule, self.name, self._declared = schedule, name, declared
+        self._last_try: _EndedTry | None = None
+        """Schedule 7. It outlasts the term, which may end before the outcome is recorded."""
+        self._unsaved: Step | None = None
+        """This term's latest step, until its save is confirmed. A save that failed may land all
+        the same, so the step is made again if the Lease shows either its mark or none."""
+        self._missing_since: float | None = None
+        """When this replica first saw that there is no mark. It is on the monotonic clock, or a
+        wall clock that was wrong just then could make years of slots due."""
+        self._has_had_mark = False
+        self._last_renewal: str | None = None
+        self._held_until = 0
+        """The time of the last renewal before this term, or 0."""
+
+    def see(self, record: Record | None, stored: Mapping[str, Any] | None, clock: float) -> None:
+        """Call this after each step of the election, from the first sight of the Lease on.
+
+        `stored` are the marks, or `None` if they cannot be read. `clock` is the monotonic time.
+        """
+        if record:
+            self._last_renewal = record.spec.renewed
+        if stored is None:
+            self._missing_since = None
+        elif self.name in stored:
+            self._has_had_mark, self._missing_since = True, None
+        elif self._missing_since is None:
+            self._missing_since = clock
+
+    def begin_run(self) -> None:
+        """The election is entered anew. Others may have led and edited the Lease meanwhile."""
+        self._missing_since = self._last_renewal = None
+
+    def begin_term(self) -> None:
+        """Call this before `see` is shown the write that began the term."""
+        self._unsaved = None
+        self._held_until = round((timestamp(self._last_renewal) or 0) * 1000)
+
+    def plan(self, stored: Mapping[str, Any], now: int, clock: float) -> Step | Wait:
+        """The caller has checked that this schedule's mark is not garbled."""
+        mark, unsaved = Mark.decode(stored.get(self.name)), self._unsaved
+        if unsaved and mark in (None, unsaved.mark):
+            return unsaved
+        if mark is None:
+            step: Step | Wait = self._first_step(stored, now, clock)
+        else:
+            if mark.renamed and mark.renamed.source in self._declared:
+                mark = attrs.evolve(mark, renamed=None)  # They are two schedules after all.
+            step = (
+                self._step_for_last_try(mark)
+                or renames.skip_step(self.schedule, self.name, mark, self._others(stored, now))
+                or self.schedule.plan(mark, now, self._held_until)
+            )
+        self._unsaved = step if isinstance(step, Step) else None
+        return step
+
+    def saved(self) -> None:
+        self._unsaved = None
+
+    def try_ended(self, mark: Mark, outcome: Outcome, started: int, now: int) -> Step | None:
+        """Returns the step that records this, if there is anything to record."""
+        self._last_try = _EndedTry(mark, outcome, started, now)
+        self._unsaved = self._step_for_last_try(mark)
+        return self._unsaved
+
+    def last_step(self) -> Step | None:
+        """What is left to save when the work is cancelled. A try whose record is still on its way
+        will never start, so it must not count."""
+        step = self._unsaved
+        return Step(_spare(step.mark), step.dropped) if step and step.starts else step
+
+    def position(self, stored: Mapping[str, Any], now: int, clock: float) -> Mark | None:
+        """For reports: the mark that this replica would go on from. `None` if it is garbled."""
+        if self.name not in stored:
+            return self._first_step(stored, now, clock).mark
+        if (mark := Mark.decode(stored[self.name])) is None:
+            return None
+        others = self._others(stored, now)
+        while step := renames.skip_step(self.schedule, self.name, mark, others):
+            mark = step.mark
+        return mark
+
+    def _step_for_last_try(self, mark: Mark) -> Step | None:
+        """Schedule 7: record how this process's last try ended, unless `mark` already shows it."""
+        last = self._last_try
+        if last is None:
+            return None
+        due = last.mark.due
+        if last.outcome is Outcome.FINISHED:
+            if mark.attempt and mark.due == due:  # Also after another leader's further tries.
+                return Step(mark.finished(last.ended))
+            if mark.previous < due <= mark.due and mark.succeeded < last.ended:
+                # Another leader has abandoned the slot, though it had succeeded.
+                return Step(attrs.evolve(mark, previous=due, succeeded=last.ended))
+            return None
+        if mark != last.mark:
+            return None
+        if last.outcome is Outcome.FAILED:
+            return self.schedule.after_failure(mark, last.started, last.ended)
+        # Schedule 1. With a single attempt, the user asked that no slot ever begins twice.
+        is_spared = last.outcome is Outcome.STOPPED and self.schedule.attempts > 1
+        return Step(_spare(mark)) if is_spared or last.outcome is Outcome.NOT_STARTED else None
+
+    def _first_step(self, stored: Mapping[str, Any], now: int, clock: float) -> Step:
+        """Schedule 5. A mark that was removed is meant to start afresh, and is no rename."""
+        missing_for = 0.0 if self._missing_since is None else clock - self._missing_since
+        others = {} if self._has_had_mark else self._others(stored, now)
+        marks = _decode_all(stored, stored) if others else {}
+        return renames.first_step(self.schedule, marks, others, now - int(missing_for * 1000))
+
+    def _others(self, stored: Mapping[str, Any], now: int) -> dict[str, Mark]:
+        """A mark that a wrong clock has put into the future must not hold this schedule up too."""
+        marks = _decode_all(stored, stored.keys() - self._declared)
+        return {name: mark for name, mark in marks.items() if not is_ahead_of_clock(mark, now)}
+
+
+def _spare(mark: Mark) -> Mark:
+    return attrs.evolve(mark, spared=mark.spared + 1)
+
+
+def _decode_all(stored: Mapping[str, Any], names: Collection[str]) -> dict[str, Mark]:
+    return {name: mark for name in sorted(names) if (mark := Mark.decode(stored[name]))}

@@ -1,0 +1,81 @@
+"""Schedule 8: renaming a schedule's function costs no slot, and its rollback repeats none.
+
+A schedule is recorded under its name, so a rename shows only as a name with no mark beside a mark
+with no schedule. `others` below are the marks for which this replica has no schedule. Those are
+only ever read: the two may be different schedules, and another replica may still run the other.
+"""
+
+from collections.abc import Mapping
+
+import attrs
+
+from aioleader._core.schedules.mark import Mark, Renamed
+from aioleader._core.schedules.schedule import Dropped, DropReason, Schedule, Step
+
+
+def first_step(
+    schedule: Schedule, marks: Mapping[str, Mark], others: Mapping[str, Mark], since: int
+) -> Step:
+    """Give a name that has no mark its first. `since` is when this replica first missed that."""
+    rule = schedule.timetable.rule
+    equal = {name: mark for name, mark in others.items() if schedule.has_timetable_of(mark)}
+    sources = [name for name in equal if _is_latest_of_its_names(name, marks, others)]
+    if len(sources) != 1:
+        # Two functions may have been renamed at once, so make up no slot that either has started.
+        through = max([since, *(mark.due for mark in equal.values())])
+        return Step(Mark(rule=rule, through=through))
+    name, source = sources[0], equal[sources[0]]
+    renamed = Renamed(source=name, through=source.through)
+    unfinished = Dropped(DropReason.LEFT_OPEN, source.due, source.due, count=0, other=name)
+    mark = Mark(rule=rule, through=source.through, renamed=renamed)
+    return Step(mark, unfinished if source.attempt else None)
+
+
+def skip_step(schedule: Schedule, name: str, mark: Mark, others: Mapping[str, Mark]) -> Step | None:
+    """Move `mark` past the slots that the schedule has finished under its other names."""
+    for other_name in _other_names(name, {**others, name: mark}):
+        other = others[other_name]
+        first = other.renamed.through + 1 if other.renamed else 0
+        last = _finished_through(other, at_most_once=schedule.attempts == 1)
+        if mark.attempt and first <= mark.due <= last:
+            skipped = mark.due
+        elif not mark.attempt and schedule.timetable.after(mark.through) <= last:
+            skipped = schedule.timetable.after(mark.through)
+        else:
+            continue
+        # With its own last success, the next run would cover the skipped slots once more.
+        is_unknown = other.succeeded and not other.previous
+        previous = 0 if is_unknown else max(mark.previous, other.previous)
+        moved = attrs.evolve(mark.closed(), through=max(mark.through, last), previous=previous)
+        return Step(moved, Dropped(DropReason.RENAMED, skipped, last, count=0, other=other_name))
+    return None
+
+
+def _finished_through(mark: Mark, *, at_most_once: bool) -> int:
+    """The slots after this one have not succeeded, so a rollback makes them up."""
+    if at_most_once:
+        return mark.due
+    # A leader of commit 1837843 leaves no slot of its last success, but that was before both times.
+    return mark.previous or min(mark.succeeded, mark.due - 1)
+
+
+def _other_names(name: str, marks: Mapping[str, Mark]) -> list[str]:
+    """Those that any chain of renames leads to from `name`, forwards or backwards."""
+    links = [{new, mark.renamed.source} for new, mark in marks.items() if mark.renamed]
+    found = [name]
+    for known in found:
+        linked = {each for link in links if known in link for each in link if each in marks}
+        found += sorted(linked.difference(found))
+    return found[1:]
+
+
+def _is_latest_of_its_names(
+    name: str, marks: Mapping[str, Mark], others: Mapping[str, Mark]
+) -> bool:
+    """Earlier renames have left marks behind. Of all the names that one schedule has had, only the
+    one that got furthest counts. On a tie, that is one which this replica has no schedule for."""
+
+    def progress(each: str) -> tuple[int, bool, bool, str]:
+        return marks[each].through, each in others, bool(marks[each].renamed), each
+
+    return name == max([name, *_other_names(name, marks)], key=progress)

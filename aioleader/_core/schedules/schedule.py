@@ -1,0 +1,154 @@
+"""What a schedule does next, from its mark and the time alone (schedules 1 to 6).
+
+The caller logs what a step drops, saves the step's mark, and only then starts its run. So a crash
+at any point leaves a mark from which the next leader neither skips a slot in silence nor repeats
+one that is recorded as finished. `planner.py` adds what only one process knows.
+"""
+
+from enum import Enum, auto
+
+import attrs
+
+from aioleader._core.schedules.mark import Mark, Retry
+from aioleader._core.timetable import Timetable
+
+LONGEST_CLOCK_ERROR = 60.0
+"""Schedule 4: a leader whose clock is further from the API server's starts no run."""
+MISSED = ("latest", "all", "skip")
+SHORTEST_PAUSE, LONGEST_PAUSE = 500, 3_600_000
+"""Schedule 6: the bounds of a pause between tries, unless the user has chosen its length."""
+
+
+class DropReason(Enum):
+    MISSED = auto()
+    CHANGED = auto()
+    ABANDONED = auto()
+    RENAMED = auto()
+    """They have passed under another name."""
+    LEFT_OPEN = auto()
+    """It was started under the old name, and a rename takes over no open slot."""
+
+
+@attrs.frozen
+class Dropped:
+    """Slots that this schedule will never finish. If it has changed, any of its old ones in that
+    span."""
+
+    reason: DropReason
+    first: int
+    last: int
+    count: int
+    other: str = ""
+    """For a rename, the schedule that had these slots."""
+
+
+@attrs.frozen
+class Step:
+    mark: Mark
+    """To be saved."""
+    dropped: Dropped | None = None
+    starts: bool = False
+    """Whether the mark's open try is then to be run."""
+
+
+@attrs.frozen
+class Wait:
+    """No try is due before `until`."""
+
+    until: int
+    for_retry: bool = False
+    is_stalled: bool = False
+    """Whether that is so because the mark lies in the future."""
+
+
+def is_ahead_of_clock(mark: Mark, now: int) -> bool:
+    """Schedule 4: whether `mark` is further in the future than skew between leaders explains."""
+    return mark.through > now + 2 * LONGEST_CLOCK_ERROR * 1000
+
+
+def next_start(mark: Mark, timetable: Timetable) -> int:
+    """The first slot that is not started yet. A slot that is made up can have a planned pause while
+    the next is already due. That one is not late until the pause has ended."""
+    return max(timetable.after(mark.through), mark.paused_until)
+
+
+@attrs.frozen
+class Schedule:
+    """A timetable, and what the user chose for slots that are missed or that fail."""
+
+    timetable: Timetable
+    missed: str
+    attempts: int
+    too_late: int
+    """For `missed="skip"`: the milliseconds after which a slot is dropped."""
+    retry_delay: int | None = None
+
+    def plan(self, mark: Mark, now: int, held_until: int = 0) -> Step | Wait:
+        """`held_until` is the last renewal before this term. A try that is open and has not
+        raised may have run until then."""
+        if mark.attempt:
+            return self._go_on(mark, now, held_until)
+        if not self.has_timetable_of(mark):  # Schedule 5.
+            unrun = Dropped(DropReason.CHANGED, mark.through, max(mark.through, now), count=0)
+            return Step(attrs.evolve(mark, rule=self.timetable.rule, through=unrun.last), unrun)
+        first = self.timetable.after(mark.through)
+        if first > now:
+            return Wait(first, is_stalled=is_ahead_of_clock(mark, now))
+        return self._start(mark, first, now)
+
+    def has_timetable_of(self, mark: Mark) -> bool:
+        """Whether the record's timetable has the same slots as ours, however it is spelled."""
+        return self.timetable.equals(mark.rule, since=mark.through)
+
+    def has_tries_left(self, mark: Mark) -> bool:
+        return mark.attempt - mark.spared < self.attempts
+
+    def after_failure(self, mark: Mark, started: int, now: int) -> Step:
+        """Schedule 6: the open try, which began at `started`, has raised. Plan the next.
+
+        While slots are made up, the next one is always due already. So the cutoff is the first
+        slot after this try began, or each would lose its tries within a moment.
+        """
+        last = mark.retry
+        cutoff = last.cutoff if last else self.timetable.after(max(mark.due, started))
+        if started >= cutoff or not self.has_tries_left(mark):
+            return self._abandon(mark)
+        pauses = last.pauses + 1 if last else 1
+        at = max(now, min(now + self._pause(mark.due, pauses), cutoff))
+        retry = Retry(due=mark.due, attempt=mark.attempt, at=at, pauses=pauses, cutoff=cutoff)
+        return Step(attrs.evolve(mark, retry=retry))
+
+    def _pause(self, due: int, number: int) -> int:
+        if self.retry_delay is not None:
+            return self.retry_delay << min(number - 1, 48)
+        period = self.timetable.after(due) - due
+        return min(max(period // (100 if number == 1 else 10), SHORTEST_PAUSE), LONGEST_PAUSE)
+
+    def _go_on(self, mark: Mark, now: int, held_until: int) -> Step | Wait:
+        """Schedule 1: the slot is open, and no try of it runs."""
+        if not self.has_tries_left(mark):
+            return self._abandon(mark)
+        if now < mark.paused_until:
+            return Wait(mark.paused_until, for_retry=True, is_stalled=is_ahead_of_clock(mark, now))
+        # Schedule 2. Neither a planned pause nor the time in which a try ran makes a slot late.
+        late_since = mark.paused_until or max(mark.due, held_until)
+        if self.missed == "skip" and late_since < now - self.too_late:
+            return Step(mark.closed(), Dropped(DropReason.MISSED, mark.due, mark.due, count=1))
+        return Step(attrs.evolve(mark, attempt=mark.attempt + 1), starts=True)
+
+    def _abandon(self, mark: Mark) -> Step:
+        abandoned = Dropped(DropReason.ABANDONED, mark.due, mark.due, count=1)
+        return Step(mark.closed(), abandoned)
+
+    def _start(self, mark: Mark, first: int, now: int) -> Step:
+        """Schedule 2: `first` is due, and later slots may be too."""
+        due, dropped = first, None
+        if self.missed == "skip" and first < now - self.too_late:
+            last = self.timetable.latest(first, now - self.too_late - 1)
+            return Step(attrs.evolve(mark, through=last), self._missed(first, last))
+        if self.missed == "latest" and (due := self.timetable.latest(first, now)) > first:
+            dropped = self._missed(first, self.timetable.latest(first, due - 1))
+        return Step(attrs.evolve(mark, through=due, due=due, attempt=1), dropped, starts=True)
+
+    def _missed(self, first: int, last: int) -> Dropped:
+        return Dropped(DropReason.MISSED, first, last, self.timetable.count(first, last))

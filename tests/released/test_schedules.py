@@ -1,0 +1,54 @@
+"""The released version moves a schedule's mark on, and carries today's further keys along stale."""
+
+from tests.faults.replicas import AMPLE, LEASE
+from tests.released.fleet import RELEASED, TODAY
+
+EVERY_SECOND = {"every": 1, "missed": "all"}
+
+
+def test_a_pause_outlasts_a_released_leader_and_is_void_once_that_has_tried_again(fleet):
+    def lead(version, until, **options):
+        schedules = {"billing": options} if options else {}
+        replica = fleet.start(version, AMPLE, shutdown_grace=1, schedules=schedules)
+        replica.wait_for(until)
+        if until == "start":
+            replica.wait_for_renewals(2)
+        fleet.stop(replica)
+        shown = fleet.command(TODAY, "state", LEASE)["schedules"]["billing"]
+        return shown["openAttempt"], bool(shown["nextRetry"])
+
+    # The open slot passes to a yearly timetable, whose pause of an hour no test run outlasts.
+    assert lead(RELEASED, "began", every=1, takes=600) == (1, False)
+    assert lead(TODAY, "began", cron="@yearly", fails=True) == (2, True)
+    assert lead(RELEASED, "start") == (2, True)
+    assert lead(TODAY, "start", cron="@yearly") == (2, True)
+    assert lead(RELEASED, "began", cron="@yearly", takes=600) == (3, False)
+    assert lead(TODAY, "finished", cron="@yearly") == (None, False)
+    tries = [event.detail for event in fleet.events("began")]
+    assert tries == [tries[0] | {"attempt": attempt} for attempt in (1, 2, 3, 4)]
+
+
+def test_previous_is_the_last_slot_that_either_version_finished(fleet):
+    replica = fleet.start(RELEASED, AMPLE, schedules={"billing": EVERY_SECOND})
+    for version in (TODAY, RELEASED, TODAY):
+        replica.wait_for("finished")
+        replica = fleet.replace(replica, version)
+    replica.wait_for("finished")
+    fleet.check_slots(every=1)
+    gaps = {due - previous for due, previous in (each.detail for each in fleet.events("follows"))}
+    assert gaps == {1}
+
+
+def test_a_rename_runs_each_slot_once_whichever_version_ran_the_other_name(fleet):
+    replica = fleet.start(RELEASED, AMPLE, schedules={"billing": EVERY_SECOND})
+    for version, name in [
+        (TODAY, "invoicing"),
+        (RELEASED, "invoicing"),
+        (TODAY, "billing"),
+        (RELEASED, "billing"),
+        (TODAY, "invoicing"),
+    ]:
+        replica.wait_for("finished")
+        replica = fleet.replace(replica, version, schedules={name: EVERY_SECOND})
+    replica.wait_for("finished")
+    fleet.check_slots(every=1)
