@@ -3,7 +3,8 @@
 Every candidate keeps the last copy of each section that it saw, in `Saves.own`. When the Lease is
 deleted, replaced by a manifest, or overwritten with an old export, those copies are all that is
 left. A holder whose term goes on needs no help, because each renewal carries its copy. Everyone
-else restores the data by a conditional write that claims nothing.
+else restores the data by a conditional write that claims nothing. That write also marks a blank
+Lease as held, which keeps a newcomer from starting beside the last holder.
 """
 
 from collections import deque
@@ -21,8 +22,8 @@ from aioleader._core.view import REMEMBERED, Sighting, View
 
 RECREATE_AFTER = 1.0
 """How long a deleted Lease is left absent. `kubectl replace --force` deletes it, waits until a
-read finds nothing, and only then creates it again. If we were quicker, kubectl would hang, and
-create nothing else in its manifest either."""
+read finds nothing, and only then creates it again. If we were quicker, kubectl would fail
+with AlreadyExists, or wait in vain."""
 FOLLOWERS_DELAY = 0.25
 """The last holder goes first, since only its copy is sure to be the latest."""
 CLOCKS_AGREE_WITHIN = timedelta(minutes=2)

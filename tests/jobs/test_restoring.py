@@ -112,10 +112,10 @@ class TestOnTheApiServer:
             export = found | {"metadata": metadata}
             await term.save("cursor", 4182)
             for arguments, manifest in [
+                # This fails if the holder has re-created the Lease before kubectl finds it gone.
+                ([*replace, "--force", "--timeout=5s"], blank),
                 (replace, export),
                 (replace, blank),
-                # It fails if the Lease is back before it has found it gone.
-                ([*replace, "--force", "--timeout=20s"], blank),
                 (["delete", "lease", LEASE], None),
             ]:
                 await kubectl(*arguments, manifest=manifest)
