@@ -206,8 +206,19 @@ async def test_a_stop_during_the_write_of_its_mark_costs_a_slot_no_try(replica, 
     assert [each[:2] for each in runs] == [("b", 100)]
 
 
-def test_tries_that_a_closing_event_loop_cancels_do_not_count(fake, candidate):
+@pytest.mark.parametrize(
+    "cleanup", [0, 0.02], ids=["the stop comes first", "the cancel comes first"]
+)
+def test_tries_that_a_closing_event_loop_cancels_do_not_count(fake, candidate, cleanup):
     tries = []
+
+    async def serve(election):
+        async with election.running():
+            try:
+                await asyncio.Event().wait()
+            finally:
+                if cleanup:
+                    await asyncio.sleep(cleanup)
 
     async def main():
         election, started = candidate("a"), asyncio.Event()
@@ -218,7 +229,7 @@ def test_tries_that_a_closing_event_loop_cancels_do_not_count(fake, candidate):
             started.set()
             await asyncio.Event().wait()
 
-        running = asyncio.create_task(election.run())
+        running = asyncio.create_task(serve(election))
         await started.wait()
         return running
 

@@ -71,6 +71,8 @@ class Slots:
         for name, mark in marks.items():
             # A new name has to go on from the name that has got furthest.
             last = before.get(name) or _closed(max(before.values(), key=_position, default=None))
+            if last is None and self._undone:  # It starts afresh, and logs from when.
+                self._judge.skip(self._undone[-1][-1], "no silent drop")
             if last is None or mark == last:
                 continue
             if mark.get("succeeded", 0) not in (0, last.get("succeeded")):

@@ -124,6 +124,11 @@ class Mark:
         return attrs.evolve(self.closed(), succeeded=now, previous=self.due)
 
 
+def notes_a_rename(stored: object) -> bool:
+    """A quick look, without decoding the mark."""
+    return isinstance(stored, dict) and "renamed" in stored
+
+
 def _is_number(value: object) -> bool:
     return type(value) is int and 0 <= value < _LAST_MOMENT
 

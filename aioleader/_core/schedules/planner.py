@@ -20,7 +20,7 @@ import attrs
 from aioleader._core.record import Record
 from aioleader._core.renewals import timestamp
 from aioleader._core.schedules import renames
-from aioleader._core.schedules.mark import Mark
+from aioleader._core.schedules.mark import Mark, notes_a_rename
 from aioleader._core.schedules.schedule import Schedule, Step, Wait, is_ahead_of_clock
 
 
@@ -156,13 +156,25 @@ class Planner:
     def _first_step(self, stored: Mapping[str, Any], now: int, clock: float) -> Step:
         """Schedule 5. A mark that was removed is meant to start afresh, and is no rename."""
         missing_for = 0.0 if self._missing_since is None else clock - self._missing_since
-        others = {} if self._has_had_mark else self._others(stored, now)
+        others = {} if self._has_had_mark else self._others(stored, now, any_name=True)
         marks = _decode_all(stored, stored) if others else {}
         return renames.first_step(self.schedule, marks, others, now - int(missing_for * 1000))
 
-    def _others(self, stored: Mapping[str, Any], now: int) -> dict[str, Mark]:
-        """A mark that a wrong clock has put into the future must not hold this schedule up too."""
-        marks = _decode_all(stored, stored.keys() - self._declared)
+    def _others(
+        self, stored: Mapping[str, Any], now: int, *, any_name: bool = False
+    ) -> dict[str, Mark]:
+        """The marks that have no schedule here, and without `any_name` only those that are part of
+        a rename. Each schedule asks after each save, and to decode them all would stall the loop.
+
+        A mark that a wrong clock has put into the future must not hold this schedule up too.
+        """
+        names = stored.keys() - self._declared
+        if not any_name:
+            noted = _decode_all(
+                stored, [each for each in (*names, self.name) if notes_a_rename(stored[each])]
+            )
+            names &= {*noted, *(mark.renamed.source for mark in noted.values() if mark.renamed)}
+        marks = _decode_all(stored, names)
         return {name: mark for name, mark in marks.items() if not is_ahead_of_clock(mark, now)}
 
 
