@@ -40,6 +40,8 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if {"cluster", "own_cluster"} & set(item.fixturenames):
             item.add_marker("cluster")
+        if "uvloop" in item.name:  # It swallows the exception that the default method raises.
+            item.add_marker(pytest.mark.timeout(method="thread"))
 
 
 @pytest.hookimpl(wrapper=True, tryfirst=True)
