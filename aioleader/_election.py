@@ -346,7 +346,7 @@ class Election:
 
         Raises:
             TimeoutError: Nobody accepted within a quarter of `lease_duration`, or 1 s if that is
-                longer. This replica never stopped, and leads on.
+                longer, not counting an outage. This replica never stopped, and leads on.
             BackendError: The invitation could not be withdrawn, so it may yet be accepted.
             LeadershipLost: The Lease was deleted or overwritten while the invitation stood.
         """

@@ -6,6 +6,6 @@ and `client_go` follows client-go's rules; both reach the `store` over a `link`.
 `judge` check what they do against what really happened, and excuse only the stated `limits`.
 `mutants` takes out each of the `rules`, to show that the checks have teeth.
 
-Where the work has `jobs` that save, they meet `save_faults`, and the `ledger` and `slots` check
-them. Where the processes run in `pods`, they meet `pod_faults`.
+Where the work has `jobs` that save, they meet `save_faults`, and the `ledger`, `copies` and
+`slots` check them. Where the processes run in `pods`, they meet `pod_faults`.
 """

@@ -30,14 +30,13 @@ class Limit(Enum):
     GO_TOOK = "Go replica", "it took a Lease that was deleted, blanked, shortened or given its name"
     GO_WROTE = "Go replica", "its release or takeover removed the claim"
     GO_LATE = "Go replica", "it worked on a write that had already expired"
-    GO_HOLDS = "Go replica", "it holds the Lease, and cannot be asked to make way"
     GO_NAMESAKE = "Go namesake", "its claim was seen once, under a shorter annotation, and removed"
     SAVES_WIPED = "Lost copy", "no living replica had seen the save that an edit took back"
     NEWCOMER_FIRST = "Lost copy", "a process without that save took the Lease before it was back"
     EDIT_BELIEVED = "Old copy", "it came with further edits, or from a term that looked new"
     SAVE_DOUBTED = "Old copy", "a wrong clock or an edit made a newcomer's saves pass for one"
     MARK_REMOVED = "Removed mark", "the schedule started afresh, as the operator asked"
-    MIXED_PERIODS = "Different retry periods", "a favourite with no watch may preempt for ever"
+    MIXED_PERIODS = "Different retry periods", "a favourite with no watch went on preempting"
 
     def __init__(self, heading, case):
         self.heading, self.case = heading, case

@@ -21,6 +21,7 @@ ENOUGH = 5000  # A search ends at its first failure, most often within a hundred
 # These take far longer, so only the family that catches them is searched here, to save time.
 CAUGHT_IN = {
     "holder 2: nor if it is stamped in the same second": "beside an eager Go",
+    "holder 2: but not if a copy has left before": "a missed claim",
     "follower 3: also after a deletion": "a restore",
     "save 3: the holder keeps its own copy": "saves on a sound network",
     "save 3: so does its release": "saves on a sound network",
