@@ -132,7 +132,8 @@ class Candidate(Participant["Driver"]):
                 raise self.refusal
             ending = self.driver.terms.term if self.driver else None
             if ending and ending.work.uninterrupted_blocks.cover_caller:
-                await ending.refuse()  # The next term waits for the caller.
+                # The stop waits for the caller, and so does the next term.
+                return ending if ending.valid else await ending.refuse()
             await self.changed.wait()
         return term
 

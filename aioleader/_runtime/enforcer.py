@@ -33,7 +33,7 @@ LOOP_SLACK = 0.1
 TIME_TO_UNWIND = 0.5
 """What tasks get to obey their cancel after a stall, before that counts as ignoring it."""
 SIGHTINGS_OF_A_BLOCK = 3
-"""Work is blocking the loop if the watchdog finds it there so often in a row, within `LOOP_SLACK`.
+"""A task blocks the loop if the watchdog finds it there this often in a row, within `LOOP_SLACK`.
 Once would not do: after a freeze, a job that was due takes one step before it is cancelled."""
 
 WAIT_FOR_HINT = (
@@ -54,6 +54,7 @@ class Enforcer:
         self._overran = False
         self._logged_overrun = self._logged_blocked = False
         self._is_strict = options.exit_on in ("overrun", "loss")
+        self._task_on_loop: object = None
         self._sightings_on_loop = 0
 
     def close(self) -> None:
@@ -94,19 +95,20 @@ class Enforcer:
     def _at(self, when: float, callback: Callable[[], object]) -> None:
         self._timers.append(self._term.clock.call_at(when, callback))
 
-    def _exit_at(self, when: float) -> None:
-        def exit_if_work_runs() -> None:
-            if self._term.work.running:
+    def _exit_at(self, when: float, *, pieces_before: float | None = None) -> None:
+        """End the process at `when` if work still runs. If the loop has stood still meanwhile, the
+        tasks had no chance to stop. They then get more time, for as long as they keep ending."""
+
+        def exit_unless_unwinding() -> None:
+            now, pieces = self._term.clock.now(), self._term.work.size
+            had_no_chance = pieces_before is None and now >= when + LOOP_SLACK
+            is_unwinding = pieces_before is not None and pieces < pieces_before
+            if pieces and not self._is_strict and (had_no_chance or is_unwinding):
+                self._exit_at(now + TIME_TO_UNWIND, pieces_before=pieces)
+            elif pieces:
                 self._exit("work has not stopped though it was cancelled")
 
-        def exit_unless_stalled() -> None:
-            now = self._term.clock.now()
-            if self._is_strict or now < when + LOOP_SLACK:
-                exit_if_work_runs()
-            else:  # The loop has stood still, so the tasks had no chance to stop.
-                self._at(now + TIME_TO_UNWIND, exit_if_work_runs)
-
-        self._at(when, exit_unless_stalled)
+        self._at(when, exit_unless_unwinding)
 
     def _set_backstop(self) -> None:
         """Keep the backstop just before the expiry, for as long as there is work."""
@@ -151,8 +153,10 @@ class Enforcer:
         left = self._term.before_expiry(EXIT) - self._term.clock.now()
         if left > LOOP_SLACK:
             return left - LOOP_SLACK
-        is_on_loop = work.includes(asyncio.current_task(work.loop))
-        self._sightings_on_loop = self._sightings_on_loop + 1 if is_on_loop else 0
+        task = asyncio.current_task(work.loop)
+        if task is not self._task_on_loop:
+            self._task_on_loop, self._sightings_on_loop = task, 0
+        self._sightings_on_loop += work.includes(task)
         if left <= 0:
             if self._is_strict:
                 self._exit("work still runs")

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from aioleader._aio import log
 from aioleader._core.errors import UsageError
-from aioleader._runtime.process.signals import exit_on_sigterm
+from aioleader._runtime.process.signals import enclosing_work_answers, exit_on_sigterm
 from aioleader._runtime.work.tree import descendants
 
 if TYPE_CHECKING:
@@ -29,7 +29,9 @@ _standing_back: dict[tuple[Hashable, str | None], float] = {}
 
 @asynccontextmanager
 async def one_term(candidate: Candidate, timeout: float | None) -> AsyncIterator[Term]:
-    async with exit_on_sigterm(candidate.stop, wanted=candidate.options.handle_sigterm):
+    # As a lock inside other work, it leaves the signal to that work, whose run may then finish.
+    wanted = candidate.options.handle_sigterm and not enclosing_work_answers()
+    async with exit_on_sigterm(candidate.stop, wanted=wanted):
         with ExitStack() as after_release:
             async with candidate.open() as driver:
                 after_release.enter_context(_refuse_nesting(driver))

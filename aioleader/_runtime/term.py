@@ -87,7 +87,8 @@ class Term:
 
         Raises:
             ConfigurationError: The value is not JSON, or does not fit. Nothing was written.
-            BackendError: The server refused it, or the stored state cannot be read.
+            BackendError: The server refused the value, or failed the save for a whole
+                `renew_deadline`. Or the stored state cannot be read.
             LeadershipLost: The term is over, or so is its `shutdown_grace`.
         """
         value = copy_as_json(check_key(key), value)
@@ -121,7 +122,7 @@ class Term:
 
         Raises:
             LeadershipLost: The term ended before `fn` started. Cancelled work may still start
-                threads for its cleanup, until the Lease expires.
+                threads for its cleanup, until the Lease is about to expire.
         """
         if inspect.iscoroutinefunction(fn):
             raise ConfigurationError(f"to_thread runs sync code, and {fn!r} is async: await it")
@@ -129,7 +130,7 @@ class Term:
         cleanup = state.work.caller_is_cleaning_up
 
         def run() -> T:
-            if not cleanup or state.expired:
+            if not cleanup:
                 self.check()
             return fn(*args, **kwargs)
 

@@ -50,16 +50,20 @@ def require_leader(election: Election) -> Callable[..., Awaitable[Term]]:
         if term is None or term.is_stopping_for_caller:
             raise _error(connection, Refusal.NOT_LEADER, election)
         note_application_function(connection.scope.get("endpoint"))
-        request, was_answered = _LeaderRequest(term), False
+        request = _LeaderRequest(term)
+        was_answered = was_cancelled = False
         try:
             with term.work.block() as scope:
                 try:
                     async with _finishing(connection, request):
                         yield request
                     was_answered = True
+                except asyncio.CancelledError:  # Also the server's, when it shuts down.
+                    was_cancelled = True
+                    raise
                 finally:
                     # What is left after a response is no work. What a cancel leaves behind is.
-                    if term.valid and not scope.cancels:
+                    if term.valid and not (was_cancelled or scope.cancels):
                         term.work.disown(scope)
         except LeadershipLost as lost:
             if not was_answered:

@@ -80,6 +80,10 @@ class SeatWork(Work):
         return bool(self._busy)
 
     @property
+    def size(self) -> int:
+        return sum(work.size for work in self._busy.values())
+
+    @property
     def runs_off_loop(self) -> bool:
         return any(work.runs_off_loop for work in list(self._busy.values()))
 

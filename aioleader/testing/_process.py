@@ -76,7 +76,8 @@ class _Freezable(Coroutine[Any, Any, Any], Generator[Any, Any, Any]):
     """Stands between a job's coroutine and its task, and passes on no wake-up during a freeze."""
 
     def __init__(self, job: Coroutine[Any, Any, None], process: FakeProcess) -> None:
-        self._job, self._process = job, process
+        self.__wrapped__ = self._job = job
+        self._process = process
         self._error: BaseException | None = None  # What the job is to be woken with.
         self._errors_held = 0
         self._thaw: Coroutine[Any, Any, None] | None = None

@@ -181,20 +181,43 @@ def test_nested_running_blocks_stop_together_and_their_body_is_cancelled_last(pr
     ]
 
 
-async def test_sigterm_does_not_wait_out_the_grace_for_a_leader_inside_a_scheduled_run(program):
+async def test_sigterm_lets_a_scheduled_run_finish_though_it_is_inside_a_leader_block(program):
     process = program("""
-        election = Election("a", backend="local", shutdown_grace=600)
-        @election.schedule(every=0.1)
+        a = Election("a", backend="local", shutdown_grace=600)
+        stopped = asyncio.Event()
+        a.on_stopped_leading(stopped.set)
+        @a.schedule(every=0.1)
         async def run(_):
-            async with leader("b"):
-                await work("b")
-        await election.run()
+            async with leader("b") as lock:
+                print("b works")
+                await stopped.wait()
+                await asyncio.sleep(0.1)
+                print("finished, with the lock", lock.stopping)
+        await a.run()
         """)
     process.wait_for("b works")
     process.signal(signal.SIGTERM)
     assert process.wait() == 143
-    assert process.find("b cleaned up")
+    assert process.find("finished, with the lock False")
     await assert_released("a", "b")
+
+
+def test_two_background_threads_raise_one_exit_in_the_main_thread(program):
+    process = program("""
+        for name in "ab":
+            BackgroundThread(election(name)).start()
+        try:
+            print("started")
+            time.sleep(600)
+        finally:
+            time.sleep(0.3)
+            print("the main thread cleaned up")
+        """)
+    for line in ("a works", "b works", "started"):
+        process.wait_for(line)
+    process.signal(signal.SIGTERM)
+    assert process.wait() == 143
+    assert process.find("the main thread cleaned up")
 
 
 def test_the_exit_can_be_caught_by_each_block(program):

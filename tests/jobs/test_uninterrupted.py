@@ -317,17 +317,17 @@ async def test_a_loss_does_not_wait_for_the_job_of_a_bare_child_task(candidate, 
     assert children[0].cancelled()
 
 
-async def test_lead_inside_a_block_that_holds_back_a_stop_raises_at_once(candidate, diary):
+async def test_lead_inside_a_block_that_holds_back_a_stop_joins_that_term(candidate, diary):
     a = candidate("a")
 
     @a.job
     async def job(term):
         async with term.uninterrupted():
             await asyncio.sleep(2)
-            with pytest.raises(LeadershipLost):
-                await a.lead().__aenter__()
-            diary("refused")
+            async with a.lead() as joined:
+                await asyncio.sleep(1)
+                diary(f"whole, in the same term: {joined is term}")
 
     async with a.running():
         await asyncio.sleep(1)
-    assert diary.at["refused"] == 2
+    assert diary.at == {"whole, in the same term: True": 3}

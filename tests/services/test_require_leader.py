@@ -408,6 +408,24 @@ async def test_what_a_route_leaves_running_is_work_only_if_it_was_cut_short(
 
 
 @pytest.mark.parametrize("start", [asyncio.to_thread, run_in_threadpool])
+async def test_the_lease_is_kept_for_the_thread_of_a_request_that_the_server_cancelled(
+    join, fake, new_app, start
+):
+    a, blocker = await join("a"), Blocker()
+    app = new_app(a)
+
+    @app.get("/")
+    async def handler():
+        await start(blocker.run)
+
+    request = asyncio.create_task(call(app, "/"))
+    await eventually(blocker.entered.is_set)
+    request.cancel()
+    assert await blocker.outlives_resignation(a, fake)
+    await asyncio.wait([request])
+
+
+@pytest.mark.parametrize("start", [asyncio.to_thread, run_in_threadpool])
 async def test_the_lease_is_kept_for_a_thread_that_a_request_starts_under_gather(
     join, fake, new_app, start
 ):

@@ -161,6 +161,33 @@ async def test_a_child_that_is_inside_its_own_timeout_at_the_stop_is_still_cance
     assert diary.at["child is cancelled"].expected < 1.61
 
 
+async def test_a_child_that_once_caught_a_task_groups_failure_is_cancelled_promptly(
+    candidate, diary
+):
+    async def reconnecting(term):
+        with contextlib.suppress(ExceptionGroup):
+            await in_task_group(fail_after(0.5))
+        await diary.job("child")(term)
+
+    async with candidate("a", on_started_leading=lambda term: bare(reconnecting(term))).running():
+        await asyncio.sleep(1)
+    assert diary.at["child is cancelled"].expected < 1.11
+
+
+@pytest.mark.parametrize("way", [lambda child: child, waited_for, gathered, in_task_group])
+async def test_a_child_that_its_job_cancelled_before_the_stop_may_finish_its_cleanup(
+    candidate, diary, way
+):
+    async def job(term):
+        child = start(way(diary.job("child", cleanup=3)(term)))
+        await asyncio.sleep(0.5)
+        child.cancel()
+
+    async with candidate("a", on_started_leading=job).running():
+        await asyncio.sleep(1)
+    assert diary.at["child ends"] == 3.5
+
+
 async def test_a_child_that_swallows_its_cancel_is_stopped_before_another_leads(
     fake, candidate, diary
 ):
@@ -206,7 +233,17 @@ async def shielding_a_task(child):
     await asyncio.shield(start(child))
 
 
-@pytest.mark.parametrize("way", [shielding_a_coroutine, shielding_a_task])
+async def shielding_a_gather(child):
+    await asyncio.shield(asyncio.gather(child, asyncio.sleep(0)))
+
+
+async def shielding_a_wait(child):
+    await asyncio.shield(asyncio.wait([start(child)]))
+
+
+@pytest.mark.parametrize(
+    "way", [shielding_a_coroutine, shielding_a_task, shielding_a_gather, shielding_a_wait]
+)
 @pytest.mark.parametrize(
     ("end", "takes", "outcome"),
     [("stop", 4, {"done": 4}), ("stop", 100, {"cut": 8}), ("loss", 4, {"cut": 1})],
@@ -298,6 +335,16 @@ async def test_a_retry_starts_only_once_all_that_the_failed_try_started_has_ende
         await asyncio.sleep(20)
     assert copies.starts >= 3
     assert (copies.most, copies.now) == (1, 0)
+
+
+async def test_a_retry_of_a_block_that_timed_out_waits_for_what_that_started(candidate):
+    copies = Copies()
+    async with candidate("a").running() as a:
+        for _ in range(3):
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(4), a.lead():
+                    await bare(copies.sibling())
+    assert (copies.starts, copies.most) == (3, 1)
 
 
 async def test_a_failed_jobs_child_that_will_not_stop_is_named_and_then_forced(

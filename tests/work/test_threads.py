@@ -2,7 +2,9 @@
 
 import asyncio
 import concurrent.futures
+import contextlib
 import contextvars
+import functools
 import multiprocessing
 import socket
 import threading
@@ -137,6 +139,49 @@ async def test_a_cleanup_after_a_loss_can_use_a_thread(fake):
             finally:
                 await asyncio.to_thread(ran.append, True)
     assert ran
+
+
+async def test_a_cleanup_starts_no_thread_once_another_replica_may_lead(fake, suspend):
+    ran = []
+    with pytest.raises(LeadershipLost):
+        async with leader("work", backend=fake):
+            try:
+                asyncio.get_running_loop().call_soon(suspend, 20)
+                await asyncio.Event().wait()
+            finally:
+                call = in_executor(None, lambda: ran.append(True))
+                time.sleep(0.05)
+                await call
+    assert not ran
+
+
+THREADS_OF_A_TERM = {
+    "to_thread": lambda term, function: asyncio.to_thread(function),
+    "run_in_executor": lambda term, function: in_executor(None, function),
+    "term.to_thread": lambda term, function: term.to_thread(function),
+}
+
+
+@pytest.mark.parametrize("way", THREADS_OF_A_TERM.values(), ids=THREADS_OF_A_TERM)
+@pytest.mark.parametrize("uninterrupted", [False, True])
+async def test_a_thread_can_resign_and_still_use_the_loop(fake, candidate, way, uninterrupted):
+    async def flush(term):
+        await asyncio.sleep(0.15)
+        await term.save("cursor", 1)
+
+    def sync(term, loop):
+        asyncio.run_coroutine_threadsafe(a.resign(), loop).result()
+        asyncio.run_coroutine_threadsafe(flush(term), loop).result()
+        stopping.append(term.stopping)
+
+    async def job(term):
+        async with term.uninterrupted() if uninterrupted else contextlib.nullcontext():
+            await way(term, functools.partial(sync, term, asyncio.get_running_loop()))
+
+    stopping = []
+    async with candidate("a", on_started_leading=job, shutdown_grace=600).running() as a:
+        await eventually(lambda: stopping)
+    assert stopping == [not uninterrupted]
 
 
 def wait_in_process(entered, may_end):

@@ -64,6 +64,10 @@ class Receiver:
 _receivers: list[Receiver] = []
 _all_left: dict[asyncio.AbstractEventLoop, Notifier] = {}
 _forking = threading.local()
+_innermost = contextvars.ContextVar[Receiver | None]("aioleader_sigterm", default=None)
+"""The receiver that the caller is inside. Jobs inherit it from the code that ran their election."""
+_exiting_main = threading.Lock()
+"""Held once a `BackgroundThread` has asked for the exit. A second would cut the first short."""
 
 
 def _signalled(loop: asyncio.AbstractEventLoop) -> Iterator[Receiver]:
@@ -93,6 +97,8 @@ def install_if_wanted() -> None:
     # would stop the parent; and removing that handler would also remove a later one of the host's.
     if _receivers and _is_main_thread() and signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
         signal.signal(signal.SIGTERM, _on_sigterm)
+    if _exiting_main.locked() and _is_main_thread():  # The program caught that exit, and goes on.
+        _exiting_main.release()
 
 
 def restore_if_unused() -> None:
@@ -104,8 +110,14 @@ def exit_main_thread() -> None:
     """A `BackgroundThread` has stopped for the signal. Have the handler raise `SystemExit`, unless
     other receivers are left, the last of which will see to it."""
     main = threading.main_thread()
-    if not _receivers and main.is_alive() and signal.getsignal(signal.SIGTERM) is _on_sigterm:
+    is_handled = main.is_alive() and signal.getsignal(signal.SIGTERM) is _on_sigterm
+    if not _receivers and is_handled and _exiting_main.acquire(blocking=False):
         signal.pthread_kill(main.ident or 0, signal.SIGTERM)
+
+
+def enclosing_work_answers() -> bool:
+    """Whether the caller is work that SIGTERM stops anyway."""
+    return caller_is_work() and _innermost.get() in _receivers
 
 
 @asynccontextmanager
@@ -121,10 +133,13 @@ async def exit_on_sigterm(
     _receivers.append(receiver)
     cancels, loop, task = receiver.cancels, receiver.loop, receiver.task
     install_if_wanted()
+    outer = _innermost.get()
+    _innermost.set(receiver)
     try:
         try:
             yield receiver
         finally:
+            _innermost.set(outer)
             _remove(receiver)
     except asyncio.CancelledError:
         if not receiver.signalled or any(other.task is task for other in _signalled(loop)):

@@ -4,6 +4,7 @@ scope.py          `Work`: jobs and blocks, and the calls that stop them
 context.py        which work the running code is inside
 tree.py           which pieces run, and who started whom
 pieces.py         the pieces that are tasks, and when each is due to be cancelled
+introspection.py  what asyncio does not say about a task
 threads.py        the pieces that are calls in a thread or a pool
 processes.py      the pieces that are child processes
 stopping.py       the order and the timing in which pieces are stopped

@@ -1,14 +1,14 @@
 """Which work the running code is inside. Tasks and threads inherit that with their context."""
 
 from contextvars import ContextVar
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from aioleader._runtime.work.pieces import Scope
+    from aioleader._runtime.work.pieces import Piece
     from aioleader._runtime.work.scope import Work
 
-Scopes = tuple[tuple["Work", "Scope"], ...]
-"""For each `Work` that some code is inside, the innermost scope around it."""
+Scopes = tuple[tuple["Work", "Piece"], ...]
+"""For each `Work` that some code is inside, the innermost scope or thread call around it."""
 
 enclosing: ContextVar[Scopes] = ContextVar("aioleader_work", default=())
 adopting: ContextVar[Scopes] = ContextVar("aioleader_adopting", default=())
@@ -16,6 +16,8 @@ adopting: ContextVar[Scopes] = ContextVar("aioleader_adopting", default=())
 `enclosing`, except that it is empty in a library's own tasks."""
 in_job: ContextVar[bool] = ContextVar("aioleader_in_job", default=False)
 """True in a job or a scheduled run. Their threads cannot end the process with `sys.exit`."""
+blocks_around: ContextVar[tuple[Any, ...]] = ContextVar("aioleader_uninterrupted", default=())
+"""The `uninterrupted()` blocks that the caller is inside."""
 
 
 def caller_is_work() -> bool:

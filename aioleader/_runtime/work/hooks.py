@@ -21,6 +21,7 @@ import sys
 import threading
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import ExitStack, contextmanager
+from contextvars import Context
 from functools import partial
 from typing import Any
 
@@ -182,7 +183,7 @@ def _run_in_executor(original: Function) -> Function:
             return original(executor, func, *args)  # The loop may refuse this mistake.
         calls = [work.thread_call(parent, caller=None) for work, parent in owners]
         for call in calls:
-            func = partial(call.run, func)
+            func = _through(call, func)
         try:
             return _stand_in(original(executor, func, *args), calls)
         except BaseException:
@@ -190,6 +191,15 @@ def _run_in_executor(original: Function) -> Function:
             raise
 
     return run_in_executor
+
+
+def _through(call: ThreadCall, func: Function) -> Function:
+    """`asyncio.to_thread` passes `partial(context.run, ...)`. The call has to begin inside that
+    context, or the context would hide the variables that the call sets."""
+    if isinstance(func, partial) and isinstance(getattr(func.func, "__self__", None), Context):
+        function, *args = func.args
+        return partial(func.func, call.run, partial(function, *args, **func.keywords))
+    return partial(call.run, func)
 
 
 def _stand_in(actual: "asyncio.Future[Any]", calls: list[ThreadCall]) -> "asyncio.Future[Any]":
@@ -201,7 +211,7 @@ def _stand_in(actual: "asyncio.Future[Any]", calls: list[ThreadCall]) -> "asynci
         _give_up(calls)
         if actual.cancelled():
             given.cancel()
-        elif (error := actual.exception()) and not given.done():
+        elif (error := actual.exception()) is not None and not given.done():
             given.set_exception(error)
         elif not given.done():
             given.set_result(actual.result())

@@ -12,6 +12,7 @@ from math import inf
 from typing import Any
 
 from aioleader._runtime.stacks import task_stack
+from aioleader._runtime.work import introspection
 
 
 class Stage(IntEnum):
@@ -40,7 +41,11 @@ class Piece:
     """Whether its parent had already been cancelled when it started."""
     is_adopted = True
     """Whether a hook found it. The others were made work by a call to aioleader."""
-    on_gone: Callable[[], None] | None = None
+    adopts = True
+    """False once what it starts from now on has been declared to be no work."""
+    wrap: Callable[[Any], Any] | None = None
+    """Applied to the coroutine of each task that it starts, so that `FakeCluster` can freeze it."""
+    on_gone: tuple[Callable[[], object], ...] = ()
     """Called once it has ended and has no children left."""
 
     @property
@@ -70,6 +75,9 @@ class Piece:
 
     def begin_stop(self, *, lost: bool) -> None:
         """Take note of its state, before any cancel of this stop is sent."""
+
+    def look_again(self) -> None:
+        """Some time has passed since the stop began, and it is still waiting for its turn."""
 
     def end_grace(self) -> None:
         """A voluntary stop has waited long enough."""
@@ -123,13 +131,27 @@ class TaskPiece(Piece):
         if lost:  # A loss also cancels a cleanup that an earlier cancel began.
             self.end_grace()
         elif not self.is_root:
-            self.is_shielded = self.is_shielded or _is_awaited_through_shield(self.task)
+            self.is_shielded = self.is_shielded or introspection.is_awaited_through_shield(
+                self.task
+            )
+
+    def look_again(self) -> None:
+        """By now a real cancel from before the stop would show, here or in a child."""
+        if (
+            introspection.TASK_GROUPS_LEAK_CANCELS
+            and self.is_adopted
+            and self._cancelling_at_stop > self.cancelled_above
+            and not any(child.is_cancelled for child in self.children or ())
+            and introspection.shows_no_cancel(self.task)
+        ):
+            self._disbelieve_earlier_cancels()
 
     def end_grace(self) -> None:
-        # On Python 3.11 a failed TaskGroup leaves its parent's count raised for good, so only a
-        # cancel since the stop began is believed from here on.
-        self.cancelled_above = max(self.cancelled_above, self._cancelling_at_stop)
+        self._disbelieve_earlier_cancels()
         self.is_shielded = False
+
+    def _disbelieve_earlier_cancels(self) -> None:
+        self.cancelled_above = max(self.cancelled_above, self._cancelling_at_stop)
 
     def is_due(self) -> bool:
         if not self._has_task:
@@ -166,21 +188,10 @@ class Scope(TaskPiece):
     """A job, a scheduled run or a block. If it fails, all that it started is stopped."""
 
     is_adopted = False
-    adopts = True
-    """False once what it left running has been declared to be no work."""
     cancelling_on_entry: float = inf
     """For a block, what `Task.cancelling()` gave on entry."""
-    wrap: Callable[[Any], Any] | None = None
-    """Applied to the coroutine of each task that it starts, so that `FakeCluster` can freeze it."""
 
     def __init__(self, *, is_root: bool) -> None:
         self.is_root = is_root
         if is_root:
             self.cancelled_above = inf
-
-
-def _is_awaited_through_shield(task: "asyncio.Task[Any]") -> bool:
-    """Finds `shield(task)`, for a task that was made beforehand. Only its callbacks show that, and
-    asyncio has no public way to list them. Without them the task is cancelled like any other."""
-    callbacks = getattr(task, "_callbacks", None) or ()
-    return any(getattr(each, "__qualname__", "").startswith("shield.") for each, _ in callbacks)

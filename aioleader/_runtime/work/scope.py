@@ -10,11 +10,11 @@ from typing import Any, TypeVar
 from aioleader._aio import OwnThread, log, wait_uncancellable
 from aioleader._core.errors import UsageError
 from aioleader._runtime.work.callers import is_applications
-from aioleader._runtime.work.context import Scopes, adopting, enclosing, in_job
+from aioleader._runtime.work.context import Scopes, adopting, blocks_around, enclosing, in_job
 from aioleader._runtime.work.pieces import Piece, Scope, Stage, TaskPiece
 from aioleader._runtime.work.processes import ChildProcess
 from aioleader._runtime.work.threads import PoolCall, ThreadCall, current_call
-from aioleader._runtime.work.tree import Tree, descendants, stacks, until_gone
+from aioleader._runtime.work.tree import Tree, descendants, stacks, until_gone, when_gone
 from aioleader._runtime.work.uninterrupted import UninterruptedBlocks
 
 T = TypeVar("T")
@@ -48,6 +48,7 @@ class Work:
         self._blocks: dict[object, Scope] = {}  # The innermost that each task is in.
         # Made once and not for each task, which would keep the garbage collector busy.
         self._on_task_done, self._no_context = self._end_task, contextvars.Context()
+        self._cut_short: dict[object, Scope] = {}  # Each task's last block, until it is gone.
         self._starting: TaskPiece | None = None
         """The piece whose task is being made. An eager task takes its first step meanwhile."""
 
@@ -56,6 +57,11 @@ class Work:
     @property
     def running(self) -> bool:
         return bool(self._pieces)
+
+    @property
+    def size(self) -> int:
+        """How many pieces of it run."""
+        return len(self._pieces)
 
     @property
     def is_cancelled(self) -> bool:
@@ -86,13 +92,13 @@ class Work:
         nearest = (self._piece_around_caller(), current_call())
         return [piece for each in nearest if each for piece in each.ancestry()]
 
-    def _piece_around_caller(self) -> TaskPiece | None:
+    def _piece_around_caller(self) -> Piece | None:
         with suppress(RuntimeError):  # The caller is a thread with no loop.
             if piece := self._piece_of(asyncio.current_task()):
                 return piece
         return self._scope_among(enclosing.get())
 
-    def _scope_among(self, scopes: Scopes) -> Scope | None:
+    def _scope_among(self, scopes: Scopes) -> Piece | None:
         return next((scope for work, scope in scopes if work is self and scope.is_in_tree), None)
 
     def _piece_of(self, task: "asyncio.Task[Any] | None") -> TaskPiece | None:
@@ -215,16 +221,24 @@ class Work:
 
     @asynccontextmanager
     async def repeatable_block(self) -> AsyncIterator[None]:
-        """A block that may be entered again under the same right. If it raises, that waits until
-        all that it started has stopped, so that a retry does not run beside those."""
-        scope = None
+        """A block that may be entered again under the same right. If it raises or is cancelled,
+        the next try waits until all that it started has stopped."""
+        task, scope = asyncio.current_task(), None
+        if earlier := self._cut_short.get(task):
+            await until_gone(earlier)
+            if not self._valid():
+                raise self._error()
         try:
             with self.block() as scope:
                 yield
         except Exception:
             if scope and not self.is_cancelled:
-                await until_gone(scope)
+                await until_gone(scope)  # Here, since the next try may be in another task.
             raise
+        finally:
+            if scope and scope.children:  # A cancel is not held up, so that a timeout works.
+                self._cut_short[task] = scope
+                when_gone(scope, lambda: self._cut_short.pop(task, None))
 
     def spawn(
         self,
@@ -268,9 +282,8 @@ class Work:
         def done(task: "asyncio.Task[T]") -> None:
             failed = task.cancelled() or task.exception() is not None
             if not failed:
-                self._tree.move(
-                    scope, None
-                )  # What it leaves behind outlasts a later try's failure.
+                # What it leaves behind outlasts a later try's failure.
+                self._tree.move(scope, None)
             self._end_task(task, failed=failed)
 
         await self.wait_for_failed_calls()
@@ -302,11 +315,19 @@ class Work:
         return scope.task
 
     def _enter(self, scope: Scope) -> None:
+        for variable, value in self._variables_inside(scope).items():
+            variable.set(value)
+
+    def _variables_inside(self, piece: Piece) -> dict[contextvars.ContextVar[Any], Any]:
+        """The context variables of code that runs in `piece`, which begins where the caller is."""
         if outer := self._scope_among(adopting.get()):
-            scope.wrap = outer.wrap
-        for variable in (enclosing, adopting):
-            others = [each for each in variable.get() if each[0] is not self and each[0].running]
-            variable.set((*others, (self, scope)))
+            piece.wrap = outer.wrap
+
+        def with_piece(scopes: Scopes) -> Scopes:
+            others = [each for each in scopes if each[0] is not self and each[0].running]
+            return (*others, (self, piece))
+
+        return {each: with_piece(each.get()) for each in (enclosing, adopting)}
 
     @asynccontextmanager
     async def uninterrupted(
@@ -329,9 +350,8 @@ class Work:
 
     async def to_thread(self, function: Callable[[], T]) -> T:
         """Run sync code in a thread of its own. A cancellation waits for it."""
-        call = ThreadCall(self._error, lambda: True, asyncio.current_task())
+        call = self.thread_call(self._piece_around_caller(), asyncio.current_task())
         call.is_adopted = False
-        self.add_call(call, self._piece_around_caller())
         try:
             result = await OwnThread("aioleader work").start(partial(call.run, function))
             return await wait_uncancellable(result)
@@ -341,7 +361,7 @@ class Work:
 
     # What the hooks find.
 
-    def parent_within(self, scope: Scope) -> tuple[bool, Piece | None]:
+    def parent_within(self, scope: Piece) -> tuple[bool, Piece | None]:
         """Whether what the caller starts now is part of this work, and if so whose child it is."""
         task = asyncio.current_task()
         if piece := self._piece_of(task):
@@ -356,7 +376,7 @@ class Work:
     def adopt_task(
         self,
         create: Callable[[Any], "asyncio.Task[T]"],
-        scope: Scope,
+        scope: Piece,
         parent: Piece | None,
         is_shielded: bool,
         coroutine: Any,
@@ -383,8 +403,13 @@ class Work:
 
     def thread_call(self, parent: Piece | None, caller: "asyncio.Task[Any] | None") -> ThreadCall:
         # After a loss only a cleanup starts a thread. Other work is just late, as after a freeze.
+        # So close to the expiry that work is being forced, any thread would end the process.
+        def may_start() -> bool:
+            return self._valid() or (is_cleanup and self._tree.stage is not Stage.FORCED)
+
         is_cleanup = self.is_cancelled
-        call = ThreadCall(self._error, lambda: is_cleanup or self._valid(), caller)
+        call = ThreadCall(self._error, may_start, caller)
+        call.variables = {blocks_around: blocks_around.get(), **self._variables_inside(call)}
         self.add_call(call, parent)
         return call
 
@@ -397,6 +422,7 @@ class Work:
     ) -> ChildProcess:
         child = ChildProcess(transport, lambda: self._tree.end(child))
         self._tree.add(child, parent)
+        self._stopper.review([child])
         return child
 
     def disown(self, scope: Scope) -> None:
@@ -408,6 +434,7 @@ class Work:
                     self._tree.move(piece, None)
                     self._stopper.review([piece])
                     continue
+                piece.adopts = False
                 if isinstance(piece, ChildProcess):
                     piece.forget()
                 elif isinstance(piece, TaskPiece):

@@ -83,6 +83,8 @@ class Stopper:
 
     def _look(self) -> None:
         self._timer = None
+        for piece in self._waiting:
+            piece.look_again()
         self.review(self._waiting)
         self._look_later()
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import concurrent.futures
+import contextvars
 import threading
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
@@ -77,6 +78,8 @@ class ThreadCall(PoolCall):
         self._caller, self._cancelling = caller, caller.cancelling() if caller else 0
         self._interrupted, self._is_in_job = False, in_job.get()
         self._thread: int | None = None
+        self.variables: dict[contextvars.ContextVar[Any], Any] = {}
+        """Tell the code in the thread which work it is. `run_in_executor` passes no context on."""
 
     @property
     def is_unwanted(self) -> bool:
@@ -88,6 +91,7 @@ class ThreadCall(PoolCall):
             raise self._error()
         outer = current_call()
         self._thread, _running.call = threading.get_ident(), self
+        tokens = [variable.set(value) for variable, value in self.variables.items()]
         try:
             if not self._may_start():
                 raise self._error()
@@ -95,6 +99,8 @@ class ThreadCall(PoolCall):
                 return function(*args)
             return cast(T, None)  # It called `sys.exit(0)`.
         finally:
+            for token in tokens:
+                token.var.reset(token)
             _running.call = outer
             self.future.set_result(None)
 

@@ -80,14 +80,14 @@ class Tree:
 
     def _remove(self, piece: Piece) -> None:
         self.move(piece, None)
-        if piece.on_gone:
-            piece.on_gone()
+        for callback in piece.on_gone:
+            callback()
 
 
-def when_gone(piece: Piece, callback: Callable[[], None]) -> None:
+def when_gone(piece: Piece, callback: Callable[[], object]) -> None:
     """Call `callback` once `piece` has ended, and so has all that it started."""
     if piece.is_in_tree:
-        piece.on_gone = callback
+        piece.on_gone += (callback,)
     else:
         callback()
 

@@ -1,14 +1,14 @@
 """`Term.uninterrupted()`: blocks that hold back the cancel of a voluntary stop."""
 
 import asyncio
-import contextvars
 from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import asynccontextmanager
 
 import attrs
 
 from aioleader._aio import Notifier
-from aioleader._runtime.work.pieces import Piece, Scope, Stage
+from aioleader._runtime.work.context import blocks_around
+from aioleader._runtime.work.pieces import Piece, Stage
 from aioleader._runtime.work.stopping import LOOK_EVERY, Stopper
 
 
@@ -18,11 +18,7 @@ class _Block:
     """The tasks, jobs and blocks whose cancel would interrupt it."""
     gives_way: Callable[[], bool] | None
     """Asked during a stop. Once it says yes, the block holds no longer."""
-
-
-_enclosing: contextvars.ContextVar[tuple[_Block, ...]] = contextvars.ContextVar(
-    "aioleader_uninterrupted", default=()
-)
+    is_open: bool = True
 
 
 class UninterruptedBlocks:
@@ -31,16 +27,16 @@ class UninterruptedBlocks:
     def __init__(self, stopper: Stopper) -> None:
         self._stopper = stopper
         self._open: set[_Block] = set()
-        self._closed = Notifier()
+        self._waiting_for: dict[Piece, Notifier] = {}  # Until no block holds that piece.
 
     @property
     def cover_caller(self) -> bool:
         """Whether the caller is inside a block that still holds. Any thread may ask."""
-        return any(block in self._open for block in _enclosing.get())
+        return any(block in self._open for block in blocks_around.get())
 
     def extend_to(self, piece: Piece) -> None:
         """`piece` begins where the caller is, so a cancel of it would interrupt the same blocks."""
-        for block in self._open.intersection(_enclosing.get()):
+        for block in self._open.intersection(blocks_around.get()):
             block.pieces.append(piece)
             piece.holds += 1
 
@@ -63,17 +59,17 @@ class UninterruptedBlocks:
     def _close(self, block: _Block) -> None:
         if block in self._open:
             self._open.remove(block)
+            block.is_open = False
             for piece in block.pieces:
                 piece.holds -= 1
-            # Only a piece with other tasks in it can have someone waiting for it. If each block
-            # woke every waiter, the stop of a thousand workers would crawl.
-            if any((p.children or isinstance(p, Scope)) and not p.holds for p in block.pieces):
-                self._closed.notify()
+                if not piece.holds and piece in self._waiting_for:
+                    self._waiting_for.pop(piece).notify()
 
     async def wait_for_siblings(self, pieces: list[Piece]) -> None:
         """During a stop, wait until the other blocks within `pieces` have ended, and take the
         cancel that they held back. If the caller raised first, a task group would cancel them."""
-        await self._closed.until(lambda: not any(_holds_back_a_stop(each) for each in pieces))
+        while held := next(filter(_holds_back_a_stop, reversed(pieces)), None):
+            await self._waiting_for.setdefault(held, Notifier()).wait()
         await asyncio.sleep(0)  # The cancel arrives here.
 
     @asynccontextmanager
@@ -82,15 +78,15 @@ class UninterruptedBlocks:
     ) -> AsyncIterator[None]:
         """`pieces` are the caller's own and those above it. Without `ends_in_cancel`, a cancel
         that was held back arrives at the first await after the block."""
-        block, outside = _Block(pieces, gives_way), _enclosing.get()
+        block, outside = _Block(pieces, gives_way), blocks_around.get()
         self._open.add(block)
         for piece in pieces:
             piece.holds += 1
-        _enclosing.set((*outside, block))
+        blocks_around.set((*(each for each in outside if each.is_open), block))
         try:
             yield
         finally:
-            _enclosing.set(outside)
+            blocks_around.set(outside)
             stopped = block in self._open and any(map(_holds_back_a_stop, pieces))
             self._close(block)
             if stopped:
