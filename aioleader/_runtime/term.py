@@ -86,7 +86,8 @@ class Term:
         `LeadershipLost` or `BackendError`, or is cancelled, may still have been stored.
 
         Raises:
-            ConfigurationError: The value is not JSON, or does not fit. Nothing was written.
+            ConfigurationError: The value is not JSON, or does not fit. Or this is a shard's term,
+                and another count has later checkpoints. Nothing was written.
             BackendError: The server refused the value, or failed the save for a whole
                 `renew_deadline`. Or the stored state cannot be read.
             LeadershipLost: The term is over, or so is its `shutdown_grace`.
@@ -102,6 +103,7 @@ class Term:
         It sends no request, except for the first `load` or `save` of a shard's term.
 
         Raises:
+            ConfigurationError: This is a shard's term, and another count has later checkpoints.
             BackendError: The stored state is garbled, or from a newer release. Or the server
                 refused a shard's request, or failed it for a whole `renew_deadline`.
             LeadershipLost: The term is over.
