@@ -82,7 +82,7 @@ SHARDS = 'Shards("work", 1, **options)'
 
 
 @pytest.fixture
-def program(spawn):
+def program(spawn, tmp_path_factory):
     def start(
         job,
         rest="await nothing_else()",
@@ -100,7 +100,8 @@ def program(spawn):
             eager=eager,
             options={"backend": "local", **options},
         )
-        return spawn([sys.executable, "-c", source])
+        own_lease = {"AIOLEADER_LOCAL_PATH": tmp_path_factory.mktemp("lease") / "leases.db"}
+        return spawn([sys.executable, "-c", source], env=own_lease)
 
     return start
 
