@@ -124,6 +124,13 @@ def pods(session: nox.Session) -> None:
 
 
 @nox.session
+def mutants(session: nox.Session) -> None:
+    """Check that the simulations notice a missing rule. Arguments after -- go to pytest."""
+    session.install("--editable", ".", *group("test"))
+    session.run("pytest", "-n", "auto", "tests/mutants", *session.posargs)
+
+
+@nox.session
 def soak(session: nox.Session) -> None:
     """Run the simulations, which get the arguments after --, and check cron in every zone."""
     session.install("--editable", ".", *group("test"))

@@ -15,7 +15,7 @@ from tests.support.proxy import Proxy
 IN_CI = bool(os.environ.get("CI"))
 
 # These run only when they are named, as the nox sessions of the same names do.
-collect_ignore = ["pods", "released"]
+collect_ignore = ["mutants", "pods", "released"]
 
 AMBIENT_VARIABLES = [
     "AIOLEADER_BACKEND",
