@@ -1,7 +1,9 @@
 """`term.uninterrupted()`, on virtual time unless a thread is needed."""
 
 import asyncio
+import gc
 import threading
+import weakref
 
 import pytest
 
@@ -331,3 +333,16 @@ async def test_lead_inside_a_block_that_holds_back_a_stop_joins_that_term(candid
     async with a.running():
         await asyncio.sleep(1)
     assert diary.at == {"whole, in the same term: True": 3}
+
+
+async def test_a_task_that_starts_its_successor_inside_a_block_is_freed(candidate):
+    async def step(term):
+        async with term.uninterrupted():
+            await asyncio.sleep(0.01)
+            tasks.add(asyncio.create_task(step(term)))
+
+    tasks = weakref.WeakSet()
+    async with candidate("a", on_started_leading=step).running():
+        await asyncio.sleep(1)
+        gc.collect()
+        assert 0 < len(tasks) < 5

@@ -15,10 +15,10 @@ from aioleader._runtime.work.stopping import LOOK_EVERY, Stopper
 @attrs.define(eq=False)
 class _Block:
     pieces: list[Piece]
-    """The tasks, jobs and blocks whose cancel would interrupt it."""
+    """The tasks, jobs and blocks whose cancel would interrupt it. Empty once it is closed, because
+    a task that was started inside keeps the block alive."""
     gives_way: Callable[[], bool] | None
     """Asked during a stop. Once it says yes, the block holds no longer."""
-    is_open: bool = True
 
 
 class UninterruptedBlocks:
@@ -51,16 +51,17 @@ class UninterruptedBlocks:
         optional = [block for block in self._open if block.gives_way]
         for block in optional:
             if block.gives_way and block.gives_way():
+                pieces = block.pieces
                 self._close(block)
-                self._stopper.review(reversed(block.pieces))
+                self._stopper.review(reversed(pieces))
         if optional:
             asyncio.get_running_loop().call_later(LOOK_EVERY, self.ask_to_give_way)
 
     def _close(self, block: _Block) -> None:
         if block in self._open:
             self._open.remove(block)
-            block.is_open = False
-            for piece in block.pieces:
+            pieces, block.pieces = block.pieces, []
+            for piece in pieces:
                 piece.holds -= 1
                 if not piece.holds and piece in self._waiting_for:
                     self._waiting_for.pop(piece).notify()
@@ -82,7 +83,7 @@ class UninterruptedBlocks:
         self._open.add(block)
         for piece in pieces:
             piece.holds += 1
-        blocks_around.set((*(each for each in outside if each.is_open), block))
+        blocks_around.set((*(each for each in outside if each.pieces), block))
         try:
             yield
         finally:
