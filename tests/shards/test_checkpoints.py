@@ -103,6 +103,7 @@ async def test_a_save_outlasts_a_short_outage(team, fake):
         fake.cut_off(a)
         asyncio.get_running_loop().call_later(4, fake.heal, a)
         await a.owned[1].save("k", 1)
+        await asyncio.sleep(2)  # A move needs the seat's renewal too, which backs off by itself.
         assert await (await team.join("b", 2)).owned[1].load("k") == 1
 
 
