@@ -172,8 +172,12 @@ async def test_format_1_of_the_state_is_read_and_written(cluster, namespace, bac
         for key, value in STATE_VALUES.items():
             assert await old.load(key) == value
             await new.save(key, value)
-    for name in ("old", "new"):
-        assert annotations(cluster.lease(namespace, name)) == {STATE: STATE_1}
+        version = int(cluster.lease(namespace, "new")["metadata"]["resourceVersion"])
+    assert annotations(cluster.lease(namespace, "old")) == {STATE: STATE_1}
+    written = annotations(cluster.lease(namespace, "new"))
+    on = json.loads(written[STATE])["written"]["on"]
+    assert new.token < on < version
+    assert written == {STATE: STATE_1[:-1] + f',"written":{{"on":{on},"seq":2}}}}'}
 
 
 async def test_schedules_go_on_from_marks_of_format_1(cluster, namespace, backend):

@@ -534,7 +534,7 @@ class Campaign:
                 return None
             record = attrs.evolve(
                 record,
-                saved=self._saves.send(self._now.time),
+                saved=self._saves.send(self._now.time, record.version),
                 invitation=self._inviter.wanted(self._now.time),
             )
             return writer.renew(record, standing, self._now)

@@ -7,9 +7,7 @@ else restores the data by a conditional write that claims nothing. That write al
 Lease as held, which keeps a newcomer from starting beside the last holder.
 """
 
-from collections import deque
 from collections.abc import Mapping
-from datetime import datetime, timedelta
 from math import inf
 
 import attrs
@@ -18,7 +16,7 @@ from aioleader._core import messages as m
 from aioleader._core.record import Claim, Record, Spec
 from aioleader._core.saved import Saved, Section
 from aioleader._core.timing import backoff
-from aioleader._core.view import REMEMBERED, Sighting, View
+from aioleader._core.view import Sighting, View
 
 RECREATE_AFTER = 1.0
 """How long a deleted Lease is left absent. `kubectl replace --force` deletes it, waits until a
@@ -26,8 +24,6 @@ read finds nothing, and only then creates it again. If we were quicker, kubectl 
 with AlreadyExists, or wait in vain."""
 FOLLOWERS_DELAY = 0.25
 """The last holder goes first, since only its copy is sure to be the latest."""
-CLOCKS_AGREE_WITHIN = timedelta(minutes=2)
-"""It only tells an old export from a newcomer's write, and has no say in who leads."""
 
 
 class Restorer:
@@ -35,9 +31,6 @@ class Restorer:
         self.missing: dict[Section, Saved] = {}
         """This candidate's copies of the sections that the Lease lacks, or has an older copy of."""
         self._view, self._retry_period = view, retry_period
-        # While nothing was missing: each `acquireTime`, and the last `renewTime`.
-        self._terms_seen: deque[str] = deque(maxlen=REMEMBERED)
-        self._last_renewed: str | None = None
         self._was_holder = False  # When the data went missing.
         self._missing_since = self._deleted_at = self._retry_at = -inf
         self._tries = 0
@@ -52,34 +45,12 @@ class Restorer:
         if not self.missing:
             self._missing_since, self._was_holder = now, was_holder
         self.missing = {
-            section: own[section]
+            section: own[section].as_restored()
             for section, shown in record.saved.items()
-            if shown.sequence < own[section].sequence
-            and (shown.text is None or self._has_no_later_term(record.spec))
+            if _may_replace(shown, own[section], record.version)
         }
-        if not self.missing and record.spec.acquired:
-            self._last_renewed = record.spec.renewed
-            if record.spec.acquired not in self._terms_seen:
-                self._terms_seen.append(record.spec.acquired)
         if now > self._retry_at + self._retry_period:
             self._tries = 0
-
-    def _has_no_later_term(self, spec: Spec) -> bool:
-        """Whether a copy with a lower sequence number than ours must be an older one.
-
-        It need not be: a newcomer that found no data starts again from 1, and its saves must stand.
-        So the Lease has to show no term at all, or one that we saw before the data went missing,
-        or one whose last write is far older than any that a newcomer could have made.
-        """
-        if spec.acquired is None or spec.acquired in self._terms_seen:
-            return True
-        try:
-            last, shown = (
-                datetime.fromisoformat(each or "") for each in (self._last_renewed, spec.renewed)
-            )
-            return last - shown > CLOCKS_AGREE_WITHIN
-        except (ValueError, TypeError):
-            return False
 
     def due_at(self, now: float, *, work_runs: bool) -> float:
         """`work_runs` says that the work of a term which we lost has not ended yet. Then the Lease
@@ -117,3 +88,15 @@ class Restorer:
             for section, copy in self.missing.items()
             if written.saved[section] == shown.saved[section] == copy
         ]
+
+
+def _may_replace(shown: Saved, own: Saved, version: int) -> bool:
+    """Whether `own` may be written where the Lease, which is at `version`, has `shown`.
+
+    A newcomer may have saved `shown` after our copy was lost, and its saves must stand. So only
+    proof that ours was saved later will do. A `written_on` above the Lease's own version proves
+    nothing, since it comes from another store, or from before an etcd restore.
+    """
+    if shown.text is None:
+        return own.sequence > 0
+    return shown.is_dated and shown.order < own.order and own.written_on <= version

@@ -57,8 +57,27 @@ class Saved:
     @property
     def sequence(self) -> int:
         """It rises with each change. Every later format keeps this key and its meaning."""
-        number = self._fields and self._fields.get("seq")
-        return number if type(number) is int and 0 < number < 2**63 else 0
+        return _number(self._fields, "seq")
+
+    @property
+    def written_on(self) -> int:
+        """The Lease's version at the last save that recorded one, or 0.
+
+        Sequence numbers cannot tell which of two copies was saved later, because a newcomer that
+        found no data starts again from 1. The store's versions can, and need no clock.
+        """
+        return _number(self._fields and self._fields.get("written"), "on")
+
+    @property
+    def order(self) -> tuple[int, int]:
+        """A copy that was made from another one is higher than that."""
+        return self.written_on, self.sequence
+
+    @property
+    def is_dated(self) -> bool:
+        """Whether `written_on` is that of the last change. Commit 1837843 and `aioleader state`
+        carry it along as they raise the sequence number, so their changes may be of any age."""
+        return 0 < self.sequence == _number(self._fields and self._fields.get("written"), "seq")
 
     @property
     def values(self) -> dict[str, Any] | None:
@@ -67,8 +86,36 @@ class Saved:
         values = fields.get("values") if fields and fields.get("v") == FORMAT else None
         return values if isinstance(values, dict) else None
 
-    def changed(self, changes: Iterable[tuple[str, object]], least_sequence: int = 0) -> "Saved":
-        """The next version, with these keys set. `None` removes one."""
+    @property
+    def size(self) -> int:
+        """What counts towards the limit. `written` does not, so what fits once always fits."""
+        counted = {key: value for key, value in (self._fields or {}).items() if key != "written"}
+        return len(json.dumps(counted, separators=(",", ":")))
+
+    def supersedes(self, own: "Saved") -> bool:
+        """Save 3: whether a holder that has `own` adopts this copy.
+
+        One with no `written` at all is an operator's, and only needs a higher sequence number.
+        """
+        if own.values is None or self.values is None:
+            return own.values is None
+        if "written" not in (self._fields or {}):
+            return self.sequence > own.sequence
+        return self.order > own.order
+
+    def as_restored(self) -> "Saved":
+        """Data from commit 1837843 gets an empty `written`. Else it would pass for an operator's,
+        and a newcomer would adopt it in place of its own saves."""
+        fields = self._fields or {}
+        if self.values is None or "written" in fields:
+            return self
+        return Saved(json.dumps(fields | {"written": {}}, separators=(",", ":")))
+
+    def changed(
+        self, changes: Iterable[tuple[str, object]], least_sequence: int = 0, written_on: int = 0
+    ) -> "Saved":
+        """The next version, with these keys set. `None` removes one. With `written_on`, which is
+        the version of the Lease that it is to be written on, it is dated."""
         values = dict(self.values or {})
         for key, value in changes:
             if value is None:
@@ -78,7 +125,15 @@ class Saved:
         known = (self._fields or {}) if self.values is not None else {}
         sequence = max(self.sequence + 1, least_sequence)
         fields = known | {"v": FORMAT, "seq": sequence, "values": values}
+        if written_on:
+            # A Lease that was copied from another cluster brings that cluster's versions along.
+            fields["written"] = {"on": max(written_on, self.written_on), "seq": sequence}
         return Saved(json.dumps(fields, separators=(",", ":")))
+
+
+def _number(fields: object, key: str) -> int:
+    number = fields.get(key) if isinstance(fields, dict) else None
+    return number if type(number) is int and 0 < number < 2**63 else 0
 
 
 def _is_deeper(value: Any, depth: int) -> bool:

@@ -20,8 +20,8 @@ class Saves:
     def __init__(self, retry_period: float) -> None:
         self.own = dict(NOTHING_SAVED)
         """What `load` reads and what each write of ours carries. While the Lease is ours, only a
-        higher sequence number replaces it. Else a stale copy that someone applied by hand would
-        undo confirmed saves (save 3)."""
+        later copy replaces it. Else a stale one that someone applied or restored would undo
+        confirmed saves (save 3)."""
         self._last_shown = dict(self.own)
         self._waiting: list[m.Save] = []
         self._sent: list[m.Save] = []
@@ -55,14 +55,17 @@ class Saves:
         if save.value is None or (save.section is Section.SCHEDULES and save.key in own.values):
             return None
         after = _applied(own, save.section, [*self._sent, *self._waiting, save])
-        fits = len(after.text or "") <= save.section.size_limit
+        fits = after.size <= save.section.size_limit
         return None if fits else too_large(save.section, save.key)
 
-    def send(self, now: float) -> dict[Section, Saved]:
-        """Put all that waits into one renewal. Returns what that has to carry."""
+    def send(self, now: float, written_on: int = 0) -> dict[Section, Saved]:
+        """Put all that waits into one renewal, which is conditional on the version `written_on`.
+        Returns what that has to carry."""
         self._sent, self._waiting = self._waiting, []
         sections = {save.section for save in self._sent}
-        self._sent_as = {each: _applied(self.own[each], each, self._sent) for each in sections}
+        self._sent_as = {
+            each: _applied(self.own[each], each, self._sent, written_on) for each in sections
+        }
         if now >= self._gap_ends:
             self._busy_since = now
         return self.own | self._sent_as
@@ -131,7 +134,7 @@ class Saves:
         lost = []
         for section, shown in (record or Record()).saved.items():
             last, own = self._last_shown[section], self.own[section]
-            keeps_own = section in restoring or (ours and not _supersedes(shown, own))
+            keeps_own = section in restoring or (ours and not shown.supersedes(own))
             self._last_shown[section] = shown
             if not keeps_own:
                 self.own[section] = shown
@@ -141,10 +144,6 @@ class Saves:
         return lost
 
 
-def _supersedes(shown: Saved, own: Saved) -> bool:
-    """A later save of ours does, and so does `aioleader state`, which raises the number too."""
-    return own.values is None or (shown.values is not None and shown.sequence > own.sequence)
-
-
-def _applied(saved: Saved, section: Section, saves: list[m.Save]) -> Saved:
-    return saved.changed((save.key, save.value) for save in saves if save.section is section)
+def _applied(saved: Saved, section: Section, saves: list[m.Save], written_on: int = 0) -> Saved:
+    changes = ((save.key, save.value) for save in saves if save.section is section)
+    return saved.changed(changes, written_on=written_on)

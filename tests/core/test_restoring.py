@@ -1,14 +1,16 @@
 """Save 7, one story at a time: saved data that the Lease has lost is written back."""
 
+import json
+
 import attrs
 
 from aioleader._core import messages as m
 from aioleader._core.record import stamp
-from aioleader._core.saved import NOTHING_SAVED, Section
+from aioleader._core.saved import NOTHING_SAVED, Saved, Section
 from aioleader._core.store import Purpose
 from aioleader._core.wire import decode, encode
 from tests.core.stage import Stage, takes_over
-from tests.core.test_saves import DENIED, loaded, save, saved_twice, stored
+from tests.core.test_saves import DENIED, loaded, put_state, save, saved_twice, stored
 from tests.simulation import faults
 from tests.simulation.limits import Limit
 from tests.simulation.link import LOST
@@ -173,7 +175,7 @@ def newcomer_saves_first(skew):
 
 
 def test_what_a_newcomer_has_saved_is_not_overwritten_even_if_its_clock_is_behind():
-    stage, a = newcomer_saves_first(skew=-100)
+    stage, a = newcomer_saves_first(skew=-86400)
     assert stored(stage) == {"x": "new"}
     assert notices(a, m.SavesLost) == [m.SavesLost(Section.STATE, 2, 1, kept=False)]
     assert stage.judge.excused[Limit.NEWCOMER_FIRST] == 1
@@ -188,6 +190,94 @@ def test_a_newcomer_that_is_seen_to_begin_without_the_data_keeps_what_it_then_sa
     stage.wait()
     a.link.heal()
     stage.wait(10)
+    assert stored(stage) == {"x": "new"}
+
+
+def test_a_newcomer_keeps_its_saves_if_the_data_was_restored_in_its_term_and_removed_again():
+    stage, a = alone()
+    a.link.out = LOST
+    stage.store.delete()
+    newcomer = stage.join("newcomer")
+    newcomer.link.events = LOST  # It never sees the restored copy.
+    a.link.heal()
+    while not stage.store.record.saved[Section.STATE].text:
+        stage.wait()
+    assert (stored(stage), loaded(newcomer)) == ({"x": 2}, {})
+    a.link.out = LOST
+    stage.store.edit(saved=NOTHING_SAVED)
+    outcome = save(newcomer, "x", "new")
+    stage.wait(0.5)
+    a.link.heal()
+    stage.wait(10)
+    assert outcome == [None]
+    assert loaded(newcomer) == stored(stage) == {"x": "new"}
+
+
+def as_commit_1837843_saves(saved, sequence):
+    fields = json.loads(saved.text) | {"seq": sequence}
+    del fields["written"]
+    return json.dumps(fields)
+
+
+def test_a_newcomer_does_not_adopt_restored_data_in_place_of_its_own_saves():
+    for is_from_1837843 in False, True:
+        stage, a = alone()
+        if is_from_1837843:
+            put_state(stage, as_commit_1837843_saves(stage.store.record.saved[Section.STATE], 9))
+            stage.wait()
+        a.link.cut()
+        stage.store.delete()
+        newcomer = stage.join("newcomer", 60, 40, 20)
+        save(newcomer, "x", "new")
+        stage.wait()
+        stage.store.edit(saved=NOTHING_SAVED)
+        a.link.heal()
+        stage.wait(15)
+        assert stored(stage) == {"x": 2}
+        stage.wait(10)
+        assert loaded(newcomer) == stored(stage) == {"x": "new"}
+
+
+def test_a_copy_that_commit_1837843_has_changed_is_never_restored_over():
+    """It carries `written` along, so its saves look as old as the copy that it began with."""
+    stage, a, _, copy = saved_twice()
+    save(a, "x", 3)
+    save(a, "y", 1)
+    stage.wait()
+    a.exit()
+    put_state(stage, changed := copy[Section.STATE].changed([("z", {"n": 99, "value": 1})]).text)
+    stage.wait(5)
+    assert stage.store.record.saved[Section.STATE].text == changed
+
+
+def test_a_copy_with_another_clusters_versions_is_never_restored_over_a_newcomers_saves():
+    stage, a = alone()
+    own = stage.store.record.saved[Section.STATE]
+    put_state(stage, own.changed([], written_on=10**9).text)
+    stage.wait()
+    a.link.cut()
+    stage.store.delete()
+    save(stage.join("newcomer"), "x", "new")
+    stage.wait()
+    a.link.heal()
+    stage.wait(10)
+    assert stored(stage) == {"x": "new"}
+
+
+def test_saves_stay_in_order_in_a_lease_that_was_copied_from_another_cluster():
+    copied = Saved().changed([("x", 1)], written_on=10**9)
+    assert copied.changed([("x", 2)], written_on=7).order > copied.order
+
+
+def test_an_export_from_before_a_loss_is_replaced_though_its_sequence_number_is_higher():
+    stage, a = alone()
+    export = stage.store.record
+    a.exit()
+    stage.store.delete()
+    save(stage.join("newcomer"), "x", "new")
+    stage.wait()
+    stage.store.put_back(export, saved=export.saved)
+    stage.wait()
     assert stored(stage) == {"x": "new"}
 
 

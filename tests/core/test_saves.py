@@ -335,6 +335,15 @@ def test_whoever_sees_the_number_fall_or_the_lease_vanish_is_told():
     assert told == [(2, 1), (1, 0)]
 
 
+def test_a_value_that_just_fits_can_be_saved_again():
+    stage, a, _ = pair()
+    frame = '{"v":1,"seq":1,"values":{"x":{"every":1,"value":"","n":1}}}'
+    for _ in range(2):
+        outcome = save(a, "x", "y" * (Section.STATE.size_limit - len(frame)))
+        stage.wait()
+        assert outcome == [None]
+
+
 def test_a_newer_format_is_carried_along_and_never_saved_over():
     stage, a, b = pair()
     a.exit()

@@ -87,7 +87,9 @@ async def test_an_edit_with_a_higher_number_stands(fake, lead):
         annotate(fake, '{"v":1,"seq":2,"values":{"b":2},"later":true}')
         await term.save("c", 3)
         assert await term.load("a") is None
-    assert json.loads(text(fake)) == {"v": 1, "seq": 3, "values": {"b": 2, "c": 3}, "later": True}
+    stored = json.loads(text(fake))
+    assert stored.pop("written")["seq"] == 3
+    assert stored == {"v": 1, "seq": 3, "values": {"b": 2, "c": 3}, "later": True}
 
 
 async def test_saves_work_in_a_voluntary_cleanup_until_the_grace_ends(fake, candidate, diary):

@@ -23,7 +23,6 @@ CAUGHT_IN = {
     "save 7: a candidate restores before it leaves": "a deleted Lease that has saves",
     "save 7: an acquisition carries the copy": "saves, and Leases that are deleted or replaced",
     "save 7: a newcomer's saves stand": "saves, and Leases that are deleted or replaced",
-    "save 7: also if its term was seen to begin": "saves, and Leases that are deleted or replaced",
     "proof 4: and a write over a Go namesake's": "an old term put back",
     "proof 4: whose longer duration is no hand's": "an old term put back",
 }

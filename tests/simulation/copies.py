@@ -45,7 +45,7 @@ class Copies:
         now = self._restored_at = self._replica.clock
         if not record.uid and now < self._deleted_at + LEFT_ABSENT:
             raise Violation("left absent", f"{self._replica} gets in the way of kubectl")
-        if any(record.saved[each].sequence < self._last_shown[each].sequence for each in Section):
+        if any(record.saved[each].order < self._last_shown[each].order for each in Section):
             self._fail("restores an older copy than it saw")
         self._due_at = {}
 

@@ -3,7 +3,6 @@
 Each saved value is a dict whose `n` is its serial number, which rises through the whole history.
 """
 
-from datetime import datetime
 from itertools import count
 
 import attrs
@@ -14,8 +13,6 @@ from tests.simulation.judge import is_go
 from tests.simulation.limits import Limit, Violation
 from tests.simulation.slots import Slots
 from tests.simulation.store import HAND, commit_of
-
-CLOCKS_AGREE_WITHIN = 120  # Seconds.
 
 
 @attrs.define
@@ -37,7 +34,6 @@ class Ledger:
         self._serials = count(1)
         self._unlanded = {}  # The term that made each save, by its serial.
         self._ever_stored = []  # Unlike the store's log, it keeps what a restore takes back.
-        self._latest_stamp = 0.0  # The highest `renewTime` so far.
         # These three are by section and key.
         self._confirmed = {}  # The serial of the latest confirmed save.
         self._removed_at = {}  # That of the latest removal, by anyone.
@@ -113,7 +109,6 @@ class Ledger:
     def committed(self, last, commit, written, by):
         if record := commit.record:
             self._ever_stored.append(record.saved)
-            self._latest_stamp = max(self._latest_stamp, _seconds(record))
         if self._restorer:
             self._on_written_back(last, record)
         elif by is HAND:
@@ -167,9 +162,9 @@ class Ledger:
             return Limit.SAVES_WIPED
         if writer not in keepers or not missing or not base:
             return Limit.NEWCOMER_FIRST  # `Copies` checks that the keepers did not dawdle.
-        terms_seen = {each.record.spec.acquired for each in self._sightings_with(missing, writer)}
-        is_known = base.spec.acquired in {None, *terms_seen}
-        is_plain = is_known and self.damage.edits == 1 and not self._void_by
+        copies = [base.saved[section] for section, _ in missing]
+        was_edited = any(each.text and not each.is_dated for each in copies)
+        is_plain = not was_edited and self.damage.edits == 1 and not self._void_by
         return None if is_plain else Limit.EDIT_BELIEVED
 
     def _sightings_with(self, keys, replica):
@@ -186,9 +181,8 @@ class Ledger:
         if record.claim != before.claim:
             self.marked_at = self._world.now
         if lost:
-            is_edited = not last.tenure or last.tenure.displaced
-            is_behind = _seconds(before) < self._latest_stamp - CLOCKS_AGREE_WITHIN
-            self._write_off(record, (is_edited or is_behind) and Limit.SAVE_DOUBTED)
+            # A restore goes by versions, which only a restored etcd can put out of order.
+            self._write_off(record, self._judge.has_restored and Limit.RESTORE)
         if self._void_by and _marks_in(record) != _marks_in(before):
             self._began_without_marks = last.tenure
 
@@ -258,10 +252,6 @@ class Ledger:
 def _knows_better(writer, tenure):
     """Whether `writer` has its own copy of the saves, to write over a hand's."""
     return bool(tenure) and tenure.owner is writer and bool(tenure.term) and not tenure.displaced
-
-
-def _seconds(record):
-    return datetime.fromisoformat(record.spec.renewed).timestamp() if record.spec.renewed else 0.0
 
 
 def _serial(saved, key):

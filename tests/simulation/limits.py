@@ -33,8 +33,7 @@ class Limit(Enum):
     GO_NAMESAKE = "Go namesake", "its claim was seen once, under a shorter annotation, and removed"
     SAVES_WIPED = "Lost copy", "no living replica had seen the save that an edit took back"
     NEWCOMER_FIRST = "Lost copy", "a process without that save took the Lease before it was back"
-    EDIT_BELIEVED = "Old copy", "it came with further edits, or from a term that looked new"
-    SAVE_DOUBTED = "Old copy", "a wrong clock or an edit made a newcomer's saves pass for one"
+    EDIT_BELIEVED = "Old copy", "it came with further edits, or `aioleader state` had changed it"
     MARK_REMOVED = "Removed mark", "the schedule started afresh, as the operator asked"
     MIXED_PERIODS = "Different retry periods", "a favourite with no watch went on preempting"
 

@@ -65,7 +65,7 @@ class Change:
 
     def applied(self, name: str, record: Record) -> Record:
         saved = {each: self._next(name, each, record) for each in Section}
-        if self.checkpoints and len(saved[Section.STATE].text or "") > Section.STATE.size_limit:
+        if self.checkpoints and saved[Section.STATE].size > Section.STATE.size_limit:
             raise too_large(Section.STATE, next(iter(self.checkpoints)))
         if split_checkpoint_name(name):
             record = with_checkpoint_label(attrs.evolve(record, owner_token=stamp_of(record)))

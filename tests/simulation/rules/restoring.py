@@ -1,7 +1,9 @@
 """The rules of writing back saved data."""
 
+from aioleader._core import restorer
 from aioleader._core.campaign import Campaign
 from aioleader._core.restorer import Restorer
+from aioleader._core.saved import Saved
 from aioleader._core.saves import Saves
 from tests.core import test_restoring as stories
 from tests.simulation.rules.mutant import Mutant
@@ -112,53 +114,52 @@ MUTANTS = [
     ),
     Mutant(
         "save 7: an absent annotation is restored under any holder",
-        Restorer.see,
-        "shown.text is None or ",
-        "",
+        restorer._may_replace,
+        "shown.text is None",
+        "shown.text is None and not version",
         stories.test_the_data_is_restored_under_a_go_replica_which_keeps_its_term,
         safety=True,
     ),
     Mutant(
         "save 7: a newcomer's saves stand",
-        Restorer._has_no_later_term,
-        "last - shown > CLOCKS_AGREE_WITHIN",
-        "True",
+        restorer._may_replace,
+        "shown.order < own.order",
+        "shown.sequence < own.sequence",
         stories.test_what_a_newcomer_has_saved_is_not_overwritten_even_if_its_clock_is_behind,
         safety=True,
     ),
     Mutant(
-        "save 7: also if its clock is a little behind",
-        Restorer._has_no_later_term,
-        "CLOCKS_AGREE_WITHIN",
-        "timedelta()",
-        stories.test_what_a_newcomer_has_saved_is_not_overwritten_even_if_its_clock_is_behind,
+        "save 7: so do those of commit 1837843",
+        restorer._may_replace,
+        "shown.is_dated and ",
+        "",
+        stories.test_a_copy_that_commit_1837843_has_changed_is_never_restored_over,
     ),
     Mutant(
-        "save 7: also if its term was seen to begin",
+        "save 7: another store's versions prove nothing",
+        restorer._may_replace,
+        " and own.written_on <= version",
+        "",
+        stories.test_a_copy_with_another_clusters_versions_is_never_restored_over_a_newcomers_saves,
+    ),
+    Mutant(
+        "save 7: a newcomer adopts no older copy",
+        Saved.supersedes,
+        "self.order > own.order",
+        "self.sequence > own.sequence",
+        stories.test_a_newcomer_does_not_adopt_restored_data_in_place_of_its_own_saves,
+    ),
+    Mutant(
+        "save 7: nor one from commit 1837843",
         Restorer.see,
-        "not self.missing and record",
-        "record",
-        stories.test_a_newcomer_that_is_seen_to_begin_without_the_data_keeps_what_it_then_saves,
-        safety=True,
-    ),
-    Mutant(
-        "save 7: an older copy under no term is replaced",
-        Restorer._has_no_later_term,
-        "spec.acquired is None or ",
+        ".as_restored()",
         "",
-        stories.test_the_holders_copy_replaces_an_older_one_that_a_follower_has_restored,
+        stories.test_a_newcomer_does_not_adopt_restored_data_in_place_of_its_own_saves,
     ),
     Mutant(
-        "save 7: an older copy under a known term is replaced",
-        Restorer._has_no_later_term,
-        " or spec.acquired in self._terms_seen",
-        "",
-        stories.test_a_follower_replaces_an_old_copy_if_the_holder_dies_before_its_next_write,
-    ),
-    Mutant(
-        "save 7: an older copy under a long past term is replaced",
-        Restorer._has_no_later_term,
-        "last - shown > CLOCKS_AGREE_WITHIN",
+        "save 7: an older copy is replaced",
+        restorer._may_replace,
+        "shown.order < own.order",
         "False",
         stories.test_an_export_of_a_term_that_no_replica_saw_does_not_bring_back_its_old_copy,
     ),

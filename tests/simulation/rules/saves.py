@@ -1,6 +1,5 @@
 """The rules of saves."""
 
-from aioleader._core import saves
 from aioleader._core.campaign import Campaign
 from aioleader._core.saved import Saved
 from aioleader._core.saves import Saves
@@ -70,8 +69,8 @@ MUTANTS = [
     Mutant(
         "save 2: a follower takes what the Lease shows",
         Saves.see,
-        "(ours and not _supersedes(shown, own))",
-        "not (ours and _supersedes(shown, own))",
+        "(ours and not shown.supersedes(own))",
+        "not (ours and shown.supersedes(own))",
         stories.test_the_next_leader_reads_what_was_confirmed,
         safety=True,
     ),
@@ -94,7 +93,7 @@ MUTANTS = [
     Mutant(
         "save 3: the holder keeps its own copy",
         Saves.see,
-        "(ours and not _supersedes(shown, own))",
+        "(ours and not shown.supersedes(own))",
         "False",
         stories.test_a_removal_from_a_stale_copy_does_not_make_that_stand,
         safety=True,
@@ -126,16 +125,16 @@ MUTANTS = [
     Mutant(
         "save 3: a higher number is adopted",
         Saves.see,
-        "_supersedes(shown, own)",
+        "shown.supersedes(own)",
         "shown in self._sent_as.values()",
         stories.test_a_removal_stands,
         safety=True,
     ),
     Mutant(
         "save 3: an equal one is not",
-        saves._supersedes,
-        "shown.sequence > own",
-        "shown.sequence >= own",
+        Saved.supersedes,
+        "self.order > own.order",
+        "self.sequence >= own.sequence",
         stories.test_a_removal_from_a_stale_copy_does_not_make_that_stand,
         safety=True,
     ),
@@ -270,8 +269,8 @@ MUTANTS = [
     ),
     Mutant(
         "save 6: nor adopted by a holder",
-        saves._supersedes,
-        "shown.values is not None and ",
+        Saved.supersedes,
+        " or self.values is None",
         "",
         stories.test_a_holder_writes_its_own_copy_over_one_that_it_cannot_read,
     ),
