@@ -18,9 +18,10 @@ LEAST_SLACK = 1.0
 """A renewal may always be this late. With a short retry period, ordinary delays would otherwise
 keep interrupting the forwarding of requests."""
 
-CLOCK_RATE_MARGIN = 1.1
+CLOCK_RATE_MARGIN = 0.1
 """The holder's clock may run slower than ours. Without a margin, its writes would then seem to
-arrive later and later."""
+arrive later and later. It is a share of the time between two writes, up to one lease duration.
+After a long gap in what we saw, a share of all of it would make a dead holder's write seem new."""
 
 
 @attrs.frozen
@@ -72,7 +73,9 @@ class Renewals:
             # A write can reach us late, as after we were frozen or cut off. The difference between
             # the two stamps says how long after the last one it was really made. Within a term,
             # both are from one clock, which never steps back (holder 2).
-            made_at = min(now, self._count_from + (stamp - last.stamp) * CLOCK_RATE_MARGIN)
+            elapsed = stamp - last.stamp
+            margin = min(elapsed, claim.duration or 0) * CLOCK_RATE_MARGIN
+            made_at = min(now, self._count_from + elapsed + margin)
         # For a new term that compared two machines' clocks. If they differ, the error must not
         # carry over to all of its renewals.
         is_renewal = last and last.claim.term == claim.term

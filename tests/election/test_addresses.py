@@ -159,6 +159,16 @@ async def test_a_new_term_that_is_seen_late_does_not_count_as_new():
     assert trusted_until((write(1, 100), 0), (write(1, 101, term="u"), 10)) < 10
 
 
+async def test_a_follower_that_was_cut_off_for_long_does_not_trust_a_holder_that_died_meanwhile():
+    """The holder last renewed 8 s before the follower is back."""
+    assert trusted_until((write(1, 100), 0), (write(300, 700), 608)) < 608
+
+
+async def test_a_holder_whose_clock_runs_slow_stays_trusted():
+    sightings = [(write(number, 1.9 * number), 2 * number) for number in range(100)]
+    assert trusted_until(*sightings) == 198 + 4
+
+
 async def test_a_successor_whose_clock_is_behind_is_trusted_from_its_first_renewal():
     successors = (write(1, 50, term="u"), 1), (write(2, 52, term="u"), 3)
     assert trusted_until((write(1, 100), 0), *successors) == 7
