@@ -97,18 +97,25 @@ def _descendants() -> list[int]:
 
     That includes daemons, as they become the guard's children when their parents exit.
     """
-    found = []
-    with suppress(OSError):
-        # The numbers in a /proc that was mounted for another PID namespace mean other processes
-        # here, and those must not be killed. Our own status then has an id for each namespace.
-        if not re.search(rb"NSpid:\t\d+\t", Path("/proc/self/status").read_bytes()):
-            found = _children(os.getpid())
+    found = _children("self")
     for pid in found:  # This goes on to the ones that it adds.
         found += _children(pid)
+    # The numbers in a /proc that was mounted for an outer PID namespace mean other processes
+    # here, and those must not be killed. So each is replaced by its id in our own namespace.
+    if (depth := len(_ids("self"))) > 1:
+        return [own for pid in found for own in _ids(pid)[depth - 1 : depth]]
     return found
 
 
-def _children(pid: int) -> list[int]:
+def _ids(pid: int | str) -> list[int]:
+    """A process's id in each PID namespace, from that of /proc inwards."""
+    with suppress(OSError):
+        if row := re.search(rb"\nNSpid:(.*)", Path(f"/proc/{pid}/status").read_bytes()):
+            return list(map(int, row[1].split()))
+    return []
+
+
+def _children(pid: int | str) -> list[int]:
     found: list[int] = []
     with suppress(OSError):  # A process or thread may end at any moment.
         for thread in Path(f"/proc/{pid}/task").iterdir():
