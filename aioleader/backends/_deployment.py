@@ -13,7 +13,7 @@ import sys
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import cache
-from itertools import pairwise
+from itertools import dropwhile, pairwise
 from pathlib import Path, PurePosixPath
 
 import attrs
@@ -22,18 +22,22 @@ from aioleader._environment import variable
 
 PROC = Path("/proc")
 
-# One of these is set in a test run, in a CI job, or in a person's desktop session. A bare CI is
-# not among them, since Dockerfiles set it to quieten build tools, and it then stays in the image.
-# Nor is DISPLAY, which services with a headless browser have.
+# One of these is set in a test run, in a CI job, in a person's desktop session, or by an editor,
+# which may run a program as a container's main process. A bare CI is not among them, since
+# Dockerfiles set it to quieten build tools, and it then stays in the image. Nor is DISPLAY, which
+# services with a headless browser have.
 _NOT_DEPLOYED = (
     *("PYTEST_VERSION", "PYTEST_CURRENT_TEST"),
     *("GITHUB_ACTIONS", "GITLAB_CI", "CIRCLECI", "BUILDKITE", "TF_BUILD", "JENKINS_NODE_COOKIE"),
     *("TEAMCITY_VERSION", "BITBUCKET_STEP_UUID", "TRAVIS"),
-    *("XDG_CURRENT_DESKTOP", "WSL_DISTRO_NAME"),
+    *("XDG_CURRENT_DESKTOP", "WSL_DISTRO_NAME", "PYCHARM_HOSTED", "VSCODE_CWD"),
 )
 
-_SHELLS = {"sh", "ash", "bash", "dash", "zsh", "fish", "ksh", "csh", "tcsh", "nu", "pwsh"}
-_START_UP_FILE_FLAGS = {"--rcfile", "--init-file", "--init-command"}  # Editors' terminals use them.
+_SHELLS = {
+    *("sh", "ash", "bash", "dash", "zsh", "fish", "ksh", "mksh", "csh", "tcsh", "busybox"),
+    *("nu", "pwsh", "xonsh", "elvish"),
+}
+_FLAGS_WITH_A_VALUE = {"--rcfile", "--init-file", "--init-command", "-o", "+o", "-O", "+O"}
 _LOGIN_SERVERS = {"sshd", "sshd-session", "dropbear"}
 
 # The last two are the parents of a container that shares the machine's process ids.
@@ -55,9 +59,12 @@ class Process:
     @property
     def is_interactive_shell(self) -> bool:
         """Whether this is a shell on a terminal that was given no script and no `-c` command."""
+        # The shell's own name comes first in `busybox sh`, and under an emulator. An amd64 image
+        # on a Mac shows `rosetta /bin/bash bash`.
+        words = dropwhile(lambda word: PurePosixPath(word).name in _SHELLS, self.arguments)
         only_flags = all(
-            word.startswith("-") or before in _START_UP_FILE_FLAGS
-            for before, word in pairwise(["", *self.arguments])
+            word.startswith(("-", "+")) or before in _FLAGS_WITH_A_VALUE
+            for before, word in pairwise(["", *words])
         )
         return self.name in _SHELLS and self.has_terminal and only_flags
 

@@ -36,6 +36,10 @@ def lineage(text, terminal=False):
         ("1/1 python", "/", MAIN_PROCESS),
         ("1/1 sh -c python app.py > 7/1 python", "/", MAIN_PROCESS),
         ("1/1 bash --login entrypoint.sh > 7/1 python", "/", MAIN_PROCESS),
+        ("1/1 busybox sh entrypoint.sh > 7/1 python", "/", MAIN_PROCESS),
+        ("1/1 busybox init > 7/7 python", "/", MAIN_PROCESS),
+        ("1/1 bash /bin/bash bash -c python > 7/1 python", "/", MAIN_PROCESS),
+        ("1/1 bash -eo pipefail entrypoint.sh > 7/1 python", "/", MAIN_PROCESS),
         ("1/1 tini -- gunicorn > 7/1 gunicorn > 8/1 gunicorn", "/", MAIN_PROCESS),
         ("1/1 dumb-init python > 7/7 python", "/", MAIN_PROCESS),
         ("8/1 python", "/", MAIN_PROCESS),  # /proc hides the processes of other users.
@@ -59,6 +63,11 @@ def test_these_are_deployed_services(processes, cgroup, sign, terminal):
     ("processes", "terminal", "cgroup"),
     [
         ("1/1 bash > 7/1 python", True, "/"),  # docker run -it IMAGE bash
+        ("1/1 busybox sh > 7/1 python", True, "/"),
+        ("1/1 bash /bin/bash bash > 7/1 python", True, "/"),  # Under Rosetta or QEMU.
+        ("1/1 bash /bin/bash /bin/bash --init-file rc > 7/1 python", True, "/"),
+        ("1/1 bash -o vi +H > 7/1 python", True, "/"),
+        ("1/1 xonsh /usr/bin/xonsh > 7/1 python", True, "/"),
         ("1/1 docker-init -- sh > 7/1 sh > 8/1 make > 9/1 sh -c x > 10/1 python", True, "/"),
         ("1/1 jupyter > 7/7 bash --init-file rc -i > 8/7 python", True, "/"),
         ("30/30 sh -c x > 31/30 python", False, "/"),  # docker exec
@@ -126,10 +135,10 @@ def test_a_service_that_names_the_local_backend_gets_it(in_a_unit, monkeypatch):
     assert not choose_backend(None).is_fallback
 
 
-def test_tests_ci_jobs_desktops_and_prompts_stay_local_even_in_a_unit(in_a_unit, monkeypatch):
+def test_tests_ci_jobs_desktops_editors_and_prompts_stay_local_in_a_unit(in_a_unit, monkeypatch):
     assert choose_backend(None).is_fallback
     in_a_unit()
-    for name in ("GITHUB_ACTIONS", "XDG_CURRENT_DESKTOP"):
+    for name in ("GITHUB_ACTIONS", "XDG_CURRENT_DESKTOP", "PYCHARM_HOSTED", "VSCODE_CWD"):
         with monkeypatch.context() as patch:
             patch.setenv(name, "set")
             assert choose_backend(None).is_fallback
