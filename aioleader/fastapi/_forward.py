@@ -8,10 +8,10 @@ import anyio
 import httpx
 from starlette import status
 from starlette.responses import JSONResponse
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from starlette.websockets import WebSocketClose
 
-from aioleader._aio import Tasks
+from aioleader._aio import Tasks, log
 from aioleader._component import FailureLog
 from aioleader._core.errors import ConfigurationError
 from aioleader._core.names import check_address, printable
@@ -34,6 +34,7 @@ _MISDIRECTED = (
     "%s: a forwarded request reached this replica, but %s leads. Unless the leader has just "
     "changed, check that each replica has an address= of its own, with one worker behind it"
 )
+_RAISED_LATE = "%s: the application raised an error after it had answered a forwarded request"
 
 
 class ForwardToLeader:
@@ -69,7 +70,8 @@ class ForwardToLeader:
             with anyio.move_on_after(seconds):
                 await self._candidate.changed.until(lambda: self._time_to_await_renewal() <= 0)
         if not is_covered or self._election.is_leader:
-            await self._app(scope, receive, send)
+            serve = self._serve_for_follower if _was_forwarded(scope) else self._app
+            await serve(scope, receive, send)
         elif scope["type"] == "websocket":
             close = WebSocketClose(status.WS_1013_TRY_AGAIN_LATER, Refusal.NOT_LEADER.value)
             await close(scope, receive, send)
@@ -77,6 +79,24 @@ class ForwardToLeader:
             error = refusal.error(checked_report(self._election).holder)
             response = JSONResponse({"detail": error.detail}, error.status_code, error.headers)
             await response(scope, receive, send)
+
+    async def _serve_for_follower(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """Log what is raised after the response, as by a background task. If uvicorn saw that
+        error it would close the connection, on which the follower may have sent the next request.
+        """
+        is_answered = False
+
+        async def send_and_note(message: Message) -> None:
+            nonlocal is_answered
+            await send(message)
+            is_answered = message["type"] == "http.response.body" and not message.get("more_body")
+
+        try:
+            await self._app(scope, receive, send_and_note)
+        except Exception:
+            if not is_answered:
+                raise
+            log.exception(_RAISED_LATE, self._election.name)
 
     def _covers(self, scope: Scope) -> bool:
         path, root = scope["path"], scope.get("root_path", "")
@@ -91,7 +111,7 @@ class ForwardToLeader:
         if holder != self._warned_of:
             self._warned_of = holder
             self._no_address, self._misdirected = FailureLog(), FailureLog()
-        if any(header == FORWARDED for header, _ in scope["headers"]):
+        if _was_forwarded(scope):
             leader = printable(holder[0]) if holder else "nobody"
             self._misdirected.failed("misdirected", _MISDIRECTED, name, leader)
             return Refusal.NOT_LEADER
@@ -138,6 +158,10 @@ class ForwardToLeader:
             peer.close()
         if not candidate.finished:
             peer.abandon_requests()
+
+
+def _was_forwarded(scope: Scope) -> bool:
+    return any(header == FORWARDED for header, _ in scope.get("headers", ()))
 
 
 def _prefixes(paths: Iterable[str]) -> tuple[str, ...]:

@@ -11,11 +11,11 @@ import attrs
 import httpx
 import pytest
 import trustme
-from fastapi import FastAPI, Request
+from fastapi import BackgroundTasks, FastAPI, Request
 from fastapi.middleware.httpsredirect import HTTPSRedirectMiddleware
 from fastapi.responses import StreamingResponse
 
-from aioleader.fastapi import ForwardToLeader
+from aioleader.fastapi import ForwardToLeader, _peer
 from tests.services.serving import Server, refusal
 from tests.support.ports import HOST
 from tests.support.waiting import eventually
@@ -85,6 +85,38 @@ async def test_a_large_body_arrives_whole_and_no_header_is_doubled(pair):
     response = await pair.client.post("/digest", content=body)
     assert response.json() == hashlib.sha256(body).hexdigest()
     assert len(response.headers.raw) == len(response.headers.keys())
+
+
+async def test_a_background_task_that_raises_does_not_break_the_next_request_on_its_connection(
+    pair, monkeypatch, caplog
+):
+    monkeypatch.setattr(_peer, "IDLE_LIMIT", 600)
+    next_has_begun = asyncio.Event()
+
+    async def send_mail():
+        await next_has_begun.wait()
+        raise RuntimeError("no mail server")
+
+    @pair.app.post("/first")
+    async def first(background: BackgroundTasks):
+        background.add_task(send_mail)
+
+    @pair.app.post("/next")
+    async def following():
+        next_has_begun.set()
+        await eventually(lambda: "RuntimeError: no mail server" in caplog.text)
+
+    assert (await pair.client.post("/first")).status_code == 200
+    assert (await pair.client.post("/next")).status_code == 200
+
+
+async def test_a_handler_that_raises_on_the_leader_is_answered_500(pair):
+    @pair.app.post("/")
+    async def handler():
+        raise RuntimeError("no database")
+
+    response = await pair.client.post("/")
+    assert (response.status_code, response.text) == (500, "Internal Server Error")
 
 
 async def test_bodies_are_streamed_both_ways(pair):
