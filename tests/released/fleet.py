@@ -36,17 +36,18 @@ class MixedFleet(Fleet):
     """A `Fleet` whose replicas are each of one version.
 
     They meet in `namespace` of `cluster`, or with no cluster in `folder / "leases.sqlite3"`.
+    On a cluster they use `token`, or else the admin's.
 
     Attributes:
         pods: The `StandInPod` of each replica that has `fast_failover` on a cluster.
     """
 
-    def __init__(self, spawn, folder, cluster=None, namespace=None):
+    def __init__(self, spawn, folder, cluster=None, namespace=None, token=None):
         self.replicas, self.pods, self._options, self._ended = [], {}, {}, {}
         self._spawn, self._folder = spawn, folder
         self._cluster, self._namespace = cluster, namespace
         if cluster:
-            kubeconfig = cluster.kubeconfig(folder / "kubeconfig", namespace=namespace)
+            kubeconfig = cluster.kubeconfig(folder / "kubeconfig", namespace=namespace, token=token)
             self._env = {"AIOLEADER_BACKEND": "kubernetes", "KUBECONFIG": kubeconfig}
         else:
             path = folder / "leases.sqlite3"
