@@ -249,8 +249,8 @@ class Election:
         from aioleader._runtime.schedules import ScheduledJob, checked_schedule
 
         candidate, timetable = self._candidate, make_timetable(cron, every, tz)
-        lease_duration = candidate.options.timing.lease_duration
-        schedule = checked_schedule(timetable, missed, attempts, retry_delay, lease_duration)
+        timing = candidate.options.timing
+        schedule = checked_schedule(timetable, missed, attempts, retry_delay, timing)
 
         def add(fn: _Scheduled) -> _Scheduled:
             job = ScheduledJob(candidate, schedule, fn, name)

@@ -102,7 +102,8 @@ class ScheduleStatus:
 
     def log_step(self, step: Step, *, is_first: bool) -> None:
         """Schedule 2: this precedes the save, so that a crash can repeat a line but not lose it."""
-        if is_first and (renamed := step.mark.renamed):
+        is_fresh = step.dropped and step.dropped.reason is DropReason.UNUSED
+        if is_first and (renamed := step.mark.renamed) and not is_fresh:
             log.warning(
                 "%s: the schedule %s has no mark, and is taken to be %s under a new name, since "
                 "that has the same timetable and is not declared here. It goes on from %s",
@@ -137,6 +138,12 @@ class ScheduleStatus:
                     "%s: the schedule %s does not take over the run for %s, which %s has begun and "
                     "not finished. Only a replica with that name will try it again",
                     *(*self._who, first, printable(other)),
+                )
+            case DropReason.UNUSED:
+                log.warning(
+                    "%s: the schedule %s starts from %s, and makes up no slot of %s after %s. That "
+                    "has the same timetable, but the last leader did not run it",
+                    *(*self._who, last, printable(other), first),
                 )
             case DropReason.RENAMED:
                 log.warning(

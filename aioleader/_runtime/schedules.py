@@ -22,7 +22,7 @@ from aioleader._core.schedules.schedule import (
     Wait,
 )
 from aioleader._core.timetable import Timetable
-from aioleader._core.timing import Duration, backoff, seconds
+from aioleader._core.timing import Duration, Timing, backoff, seconds
 from aioleader._runtime.callbacks import check_job
 from aioleader._runtime.candidate import Candidate
 from aioleader._runtime.clock import Clock
@@ -50,7 +50,7 @@ def checked_schedule(
     missed: str,
     attempts: int,
     retry_delay: Duration | None,
-    lease_duration: int,
+    timing: Timing,
 ) -> Schedule:
     if missed not in MISSED:
         raise ConfigurationError(
@@ -63,7 +63,8 @@ def checked_schedule(
     delay = None
     if retry_delay is not None:
         delay = round(seconds("retry_delay", retry_delay, least=0) * 1000)
-    return Schedule(timetable, missed, attempts, 2 * lease_duration * 1000, delay)
+    too_late, grace = 2 * timing.lease_duration * 1000, round(timing.shutdown_grace * 1000)
+    return Schedule(timetable, missed, attempts, too_late, delay, grace)
 
 
 class ScheduledJob(Job, Observer):

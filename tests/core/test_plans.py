@@ -288,6 +288,16 @@ def test_a_second_rename_goes_on_from_the_name_that_got_furthest():
     assert old.start(15_500) == (15_000, 1)
 
 
+def test_a_new_name_makes_up_no_slot_that_a_leader_left_overdue():
+    (old := Leader(name="old")).run(11_000)
+    new = Leader(old.marks, "new")
+    new.planner.see(Record(Spec(renewed="1970-01-01T00:00:14.200000Z")), new.marks, clock=14.5)
+    assert new.start(14_500) == Wait(15_000)
+    assert new.dropped == [Dropped(DropReason.UNUSED, 11_000, 14_500, 0, "old")]
+    assert new.run(15_000) == (15_000, 1)
+    assert old.start(15_500) == Wait(16_000)
+
+
 def test_a_mark_that_was_removed_is_no_rename():
     _, new = renamed()
     new.planner.see(None, new.marks, clock=14)

@@ -134,3 +134,67 @@ async def test_a_mark_that_is_removed_starts_from_now_and_not_from_the_old_name(
         annotate(fake, without, Section.SCHEDULES)
         await until(450)
     assert [slot for _, slot, _ in runs] == [100, 200, 300, 400]
+
+
+@pytest.fixture
+def lead_with_no_schedule(candidate):
+    async def lead(end):
+        async with candidate("without").running():
+            await until(end)
+
+    return lead
+
+
+@pytest.mark.parametrize("missed", ["latest", "all"])
+@pytest.mark.parametrize("fails", [False, True])
+async def test_a_new_schedule_makes_up_no_slots_of_one_that_was_dropped(
+    lead, lead_with_no_schedule, runs, caplog, missed, fails
+):
+    await lead("dropped", 0, 110, fails=lambda run: fails, retry_delay=50)
+    await lead_with_no_schedule(550)
+    await lead("added", 550, 650, missed=missed)
+    assert runs == [("dropped", 100, 1), ("added", 600, 1)]
+    assert "added starts from 2027-01-01T00:09:10+00:00, and makes up no slot of" in caplog.text
+
+
+async def test_a_rename_makes_up_a_long_time_without_any_leader(lead, runs):
+    await lead("old", 0, 190, missed="all")
+    await lead("new", 550, 590, missed="all")
+    assert [slot for _, slot, _ in runs] == [100, 200, 300, 400, 500]
+
+
+async def test_a_rename_makes_up_the_slots_that_passed_during_a_long_run(lead, runs):
+    await lead("old", 0, 345, missed="all", takes=250)
+    await lead("new", 360, 390, missed="all")
+    assert runs == [("old", 100, 1), ("new", 200, 1), ("new", 300, 1)]
+
+
+async def test_a_rename_makes_up_a_slot_that_passed_during_a_slow_shutdown(
+    lead, replica, runs, diary
+):
+    old = replica("old", name="old", election={"shutdown_grace": 90})
+    old.job(diary.job("relay", cleanup=80))
+    async with old.running():
+        await until(195)
+    await lead("new", 280, 290, election={"shutdown_grace": 90})
+    assert runs == [("old", 100, 1), ("new", 200, 1)]
+
+
+async def test_the_mark_of_a_dropped_schedule_does_not_hide_a_rename(lead, replica, runs):
+    both = replica("old", name="old")
+    both.schedule(every=100, name="dropped")(nothing)
+    async with both.running():
+        await until(150)
+    await lead("old", 150, 290)
+    await lead("new", 310, 450)
+    await lead("old", 460, 490)
+    assert runs == [("old", 100, 1), ("old", 200, 1), ("new", 300, 1), ("new", 400, 1)]
+
+
+async def test_a_mark_that_is_removed_while_no_replica_runs_repeats_no_slot(fake, lead, runs):
+    await lead("old", 0, 150)
+    await lead("new", 160, 350)
+    stored = text(fake, Section.SCHEDULES)
+    annotate(fake, stored[: stored.index(',"new"')] + "}}", Section.SCHEDULES)
+    await lead("new", 360, 450)
+    assert [slot for _, slot, _ in runs] == [100, 200, 300, 400]

@@ -60,6 +60,7 @@ class Planner:
         self._missing_since: float | None = None
         """When this replica first saw that there is no mark. It is on the monotonic clock, or a
         wall clock that was wrong just then could make years of slots due."""
+        self._renewal_when_missed: str | None = None
         self._has_had_mark = False
         self._last_renewal: str | None = None
         self._held_until = 0
@@ -77,7 +78,7 @@ class Planner:
         elif self.name in stored:
             self._has_had_mark, self._missing_since = True, None
         elif self._missing_since is None:
-            self._missing_since = clock
+            self._missing_since, self._renewal_when_missed = clock, self._last_renewal
 
     def begin_run(self) -> None:
         """The election is entered anew. Others may have led and edited the Lease meanwhile."""
@@ -86,7 +87,7 @@ class Planner:
     def begin_term(self) -> None:
         """Call this before `see` is shown the write that began the term."""
         self._unsaved = None
-        self._held_until = round((timestamp(self._last_renewal) or 0) * 1000)
+        self._held_until = _milliseconds(self._last_renewal)
 
     def plan(self, stored: Mapping[str, Any], now: int, clock: float) -> Step | Wait:
         """The caller has checked that this schedule's mark is not garbled."""
@@ -158,7 +159,8 @@ class Planner:
         missing_for = 0.0 if self._missing_since is None else clock - self._missing_since
         others = {} if self._has_had_mark else self._others(stored, now, any_name=True)
         marks = _decode_all(stored, stored) if others else {}
-        return renames.first_step(self.schedule, marks, others, now - int(missing_for * 1000))
+        since, led_until = now - int(missing_for * 1000), _milliseconds(self._renewal_when_missed)
+        return renames.first_step(self.schedule, marks, others, since, led_until)
 
     def _others(
         self, stored: Mapping[str, Any], now: int, *, any_name: bool = False
@@ -176,6 +178,10 @@ class Planner:
             names &= {*noted, *(mark.renamed.source for mark in noted.values() if mark.renamed)}
         marks = _decode_all(stored, names)
         return {name: mark for name, mark in marks.items() if not is_ahead_of_clock(mark, now)}
+
+
+def _milliseconds(renew_time: str | None) -> int:
+    return round((timestamp(renew_time) or 0) * 1000)
 
 
 def _spare(mark: Mark) -> Mark:

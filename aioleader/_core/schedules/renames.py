@@ -14,21 +14,45 @@ from aioleader._core.schedules.schedule import Dropped, DropReason, Schedule, St
 
 
 def first_step(
-    schedule: Schedule, marks: Mapping[str, Mark], others: Mapping[str, Mark], since: int
+    schedule: Schedule,
+    marks: Mapping[str, Mark],
+    others: Mapping[str, Mark],
+    since: int,
+    led_until: int,
 ) -> Step:
-    """Give a name that has no mark its first. `since` is when this replica first missed that."""
+    """Give a name that has no mark its first. `since` is when this replica first missed that, and
+    `led_until` is the last renewal that the Lease showed then."""
     rule = schedule.timetable.rule
     equal = {name: mark for name, mark in others.items() if schedule.has_timetable_of(mark)}
     sources = [name for name in equal if _is_latest_of_its_names(name, marks, others)]
+    unused = [name for name in sources if _is_unused(schedule, equal[name], min(led_until, since))]
+    sources = [name for name in sources if name not in unused] or unused
     if len(sources) != 1:
         # Two functions may have been renamed at once, so make up no slot that either has started.
         through = max([since, *(mark.due for mark in equal.values())])
         return Step(Mark(rule=rule, through=through))
     name, source = sources[0], equal[sources[0]]
-    renamed = Renamed(source=name, through=source.through)
-    unfinished = Dropped(DropReason.LEFT_OPEN, source.due, source.due, count=0, other=name)
-    mark = Mark(rule=rule, through=source.through, renamed=renamed)
-    return Step(mark, unfinished if source.attempt else None)
+    through, dropped = source.through, None
+    if name in unused:
+        # The source is still noted. If this is a rename after all, its rollback repeats no slot.
+        through = max(through, since)
+        dropped = Dropped(DropReason.UNUSED, source.through, through, count=0, other=name)
+    elif source.attempt:
+        dropped = Dropped(DropReason.LEFT_OPEN, source.due, source.due, count=0, other=name)
+    renamed = Renamed(source=name, through=through)
+    return Step(Mark(rule=rule, through=through, renamed=renamed), dropped)
+
+
+def _is_unused(schedule: Schedule, mark: Mark, led_until: int) -> bool:
+    """Whether a leader has left this mark overdue, which shows that its schedule was dropped.
+
+    Without this, a daily schedule that is added today would make up the slots of one that was
+    dropped last year. A time with no leader, a long run and a slow shutdown do not count.
+    """
+    if mark.attempt and not mark.paused_until:
+        return False  # Its try may have been running until then.
+    next_try = mark.paused_until or max(schedule.timetable.after(mark.through), mark.succeeded)
+    return next_try + schedule.too_late + schedule.grace < led_until
 
 
 def skip_step(schedule: Schedule, name: str, mark: Mark, others: Mapping[str, Mark]) -> Step | None:

@@ -27,6 +27,8 @@ class DropReason(Enum):
     """They have passed under another name."""
     LEFT_OPEN = auto()
     """It was started under the old name, and a rename takes over no open slot."""
+    UNUSED = auto()
+    """They belong to a mark with the same timetable, whose schedule the last leader did not run."""
 
 
 @attrs.frozen
@@ -82,6 +84,8 @@ class Schedule:
     too_late: int
     """For `missed="skip"`: the milliseconds after which a slot is dropped."""
     retry_delay: int | None = None
+    grace: int = 0
+    """For how long a leader that is stopping still renews the Lease, and starts no run."""
 
     def plan(self, mark: Mark, now: int, held_until: int = 0) -> Step | Wait:
         """`held_until` is the last renewal before this term. A try that is open and has not

@@ -312,8 +312,8 @@ MUTANTS = [
     Mutant(
         "schedule 8: and logs the open slot that it leaves",
         renames.first_step,
-        "if source.attempt",
-        "if False",
+        "elif source.attempt",
+        "elif False",
         stories.test_a_new_name_goes_on_from_the_one_mark_that_fits_and_takes_nothing_else,
     ),
     Mutant(
@@ -344,6 +344,13 @@ MUTANTS = [
         "",
         stories.test_a_second_rename_goes_on_from_the_name_that_got_furthest,
         safety=True,
+    ),
+    Mutant(
+        "schedule 8: a mark that a leader left overdue is not made up",
+        renames.first_step,
+        "if name in unused:",
+        "if False:",
+        stories.test_a_new_name_makes_up_no_slot_that_a_leader_left_overdue,
     ),
     Mutant(
         "schedule 8: a removed mark is no rename",
