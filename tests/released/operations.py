@@ -52,7 +52,7 @@ class Service:
         for _ in range(4):
             with self._fault():
                 self._cluster.stop_apiserver()
-            self._cluster.start_apiserver()
+                self._cluster.start_apiserver()
             self._fleet.wait_for_progress()
 
     def roll_out(self, version, schedule):
