@@ -93,8 +93,11 @@ class Campaign:
         seed: int,
         route: m.Route | None = None,
         preference: Preference = NO_PREFERENCE,
+        remembered: Record | None = None,
     ) -> None:
-        """`seed` is random. It makes term ids unique, and spreads out candidates' retries."""
+        """`seed` is random. It makes term ids unique, and spreads out candidates' retries.
+        `remembered` is what `copy_to_remember` gave after this process's last campaign."""
+        self._remembered = remembered or Record()
         jitter = seed % 1000 / 1000
         self.view = View(timing.lease_duration)
         self.wake_at = -inf
@@ -109,7 +112,7 @@ class Campaign:
         self._inviter = Inviter(self.view, self._writes, timing)
         self._retries = RetrySchedule(timing, jitter)
         self._watch = WatchHealth(self.view, timing.retry_period)
-        self._saves = Saves(timing.retry_period)
+        self._saves = Saves(timing.retry_period, self._remembered.saved)
         self._restorer = Restorer(self.view, timing.retry_period)
         self._stopped = False
         self._stopped_in_lost_term = False  # By a missed deadline, of which its caller has to hear.
@@ -196,6 +199,10 @@ class Campaign:
 
     def saved(self, section: Section) -> Saved:
         return self._saves.own[section]
+
+    def copy_to_remember(self) -> Record:
+        version = self.view.version or self._remembered.version
+        return Record(version=version, saved=dict(self._saves.own))
 
     def processes_to_follow(self, now: float) -> list[ProcessId]:
         """Those whose death, reported as `Died`, would let this candidate lead sooner."""
@@ -338,6 +345,8 @@ class Campaign:
 
     def _on_watched(self, record: Record | None, version: int) -> None:
         self._watch.reset()
+        if not self.view.sightings and version < self._remembered.version:
+            return  # A watch starts from the server's cache, whose lag would look like lost saves.
         if self.view.is_news(version):
             standing = self._writes.standing
             self._see(record, version)

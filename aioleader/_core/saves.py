@@ -1,6 +1,6 @@
 """A holder's saves: which wait, which are on their way, and what it writes (saves 1 to 6)."""
 
-from collections.abc import Container
+from collections.abc import Container, Mapping
 from math import inf
 
 from aioleader._core import messages as m
@@ -17,8 +17,8 @@ is not among them, because an API server that is starting refuses everyone for a
 
 
 class Saves:
-    def __init__(self, retry_period: float) -> None:
-        self.own = dict(NOTHING_SAVED)
+    def __init__(self, retry_period: float, own: Mapping[Section, Saved] = NOTHING_SAVED) -> None:
+        self.own = dict(own)
         """What `load` reads and what each write of ours carries. While the Lease is ours, only a
         later copy replaces it. Else a stale one that someone applied or restored would undo
         confirmed saves (save 3)."""

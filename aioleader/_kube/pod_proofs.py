@@ -17,6 +17,7 @@ from aioleader._core.proofs import (
     why_no_proof_in,
 )
 from aioleader._core.record import Json, ProcessId
+from aioleader._core.timing import backoff
 from aioleader._kube.client import Client
 from aioleader._kube.termination_log import READ_BY_KUBELET, TerminationLog, find_termination_log
 from aioleader._kube.watch import Watch
@@ -25,6 +26,8 @@ from aioleader._pod import pod_name
 POD_WATCH_SECONDS = 150
 """A dead watch costs only speed, and is replaced when the holder falls silent."""
 CHECK_TIMEOUT, CHECK_AGAIN = 10.0, 45.0
+REFUSALS_TO_WARN = 3
+"""An API server that is starting answers 403 to everyone for a moment. These span 1.5 s."""
 MARK_CHECK_PERIOD = 5.0
 """How often a process looks whether the application has erased its mark."""
 _CANNOT_WORK = "fast failover cannot work here, so"
@@ -99,13 +102,15 @@ class PodProofs:
 
     async def _check_own_pod(self, uid: str) -> None:
         """Safety does not rest on this: in a wrong pod, a follower would just find no mark."""
+        refusals = 0
         while True:
             try:
                 pod = await read_own_pod(self._client, self._namespace)
                 break
             except BackendError as error:
-                self._warn_if_forbidden(error)
-            await asyncio.sleep(CHECK_AGAIN)
+                refusals = refusals + 1 if error.status == 403 else 0
+                self._warn_if_forbidden(error, refusals)
+            await asyncio.sleep(backoff(refusals, 0.5, CHECK_AGAIN) if refusals else CHECK_AGAIN)
         if problem := problem_of_own_pod(pod, self._namespace, uid):
             self.own = None
             self._warn_about_self(problem)
@@ -130,8 +135,9 @@ class PodProofs:
         effect = "a crash of this replica will take a lease duration"
         self._warn_once(str(problem), f"{_CANNOT_WORK} {effect}: {problem}")
 
-    def _warn_if_forbidden(self, error: BackendError) -> None:
-        if error.status == 403:  # The election itself reports a server that is in trouble.
+    def _warn_if_forbidden(self, error: BackendError, refusals: int) -> None:
+        """The election itself reports a server that fails in any other way."""
+        if refusals >= REFUSALS_TO_WARN:
             effect = "takeovers wait for the expiry until this is mended"
             self._warn_once("forbidden", f"{_CANNOT_WORK} {effect}: {error}")
 
@@ -154,7 +160,7 @@ class PodProofs:
     def _open_watch(self, name: str, on_event: Callable[[str, Json], None]) -> Watch:
         def on_state(error: BackendError | None) -> None:
             if error and watch.forbidden:
-                self._warn_if_forbidden(error)
+                self._warn_if_forbidden(error, watch.refusals)
 
         watch = Watch(
             self._client,

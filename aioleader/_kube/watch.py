@@ -61,20 +61,22 @@ class Watch:
         self.error: BackendError | None = None
         self.failures = 0
         """How many connections in a row have failed to open."""
+        self.refusals = 0
+        """How many in a row were answered with 403."""
         self.closed = False
         self._client, self._tasks, self._path = client, tasks, path
         self._query, self._headers, self._start = query or {}, headers, start
         self._on_event, self._on_state, self._seconds = on_event, on_state, seconds
         self._now = asyncio.get_running_loop().time
         self._alive_at = self._now()
-        self._has_opened, self._refusals = False, 0
+        self._has_opened = False
         self._bookmark = 0  # The version up to which the server says that it has sent everything.
         self._task = tasks.spawn(self._run())
 
     @property
     def forbidden(self) -> bool:
         """Whether the right to watch is missing, going by more than a moment's refusal."""
-        return self._refusals > (PASSING_REFUSALS if self._has_opened else 0)
+        return self.refusals > (PASSING_REFUSALS if self._has_opened else 0)
 
     def close(self) -> None:
         self.closed = True
@@ -98,8 +100,8 @@ class Watch:
             if error:
                 self._set_state(error)
                 pause = max(pause, min(error.retry_after, LONGEST_PAUSE))
-            if self._refusals:
-                pause = max(pause, backoff(self._refusals, first=0.5, longest=LONGEST_PAUSE))
+            if self.refusals:
+                pause = max(pause, backoff(self.refusals, first=0.5, longest=LONGEST_PAUSE))
             await anyio.sleep(pause)
 
     async def _connect(self) -> BackendError | None:
@@ -131,7 +133,7 @@ class Watch:
         self.failures = self.failures + 1 if error else 0
         if error:
             self._bookmark = 0
-        self._refusals = self._refusals + 1 if error and error.status == 403 else 0
+        self.refusals = self.refusals + 1 if error and error.status == 403 else 0
         self._on_state(error)
 
     def _on_line(self, event: Json) -> None:

@@ -98,6 +98,7 @@ class Candidate(Participant["Driver"]):
         from aioleader._runtime.driver import Driver
         from aioleader._runtime.election_log import ElectionLog
         from aioleader._runtime.event_recorder import EventRecorder
+        from aioleader._runtime.memory import recall, remember
 
         options, identity = self._options_on(provider), self.identity
         preference = attrs.evolve(options.preference, pod=pod_name())
@@ -108,7 +109,10 @@ class Candidate(Participant["Driver"]):
         store = await stack.enter_async_context(lease)
         hooks = await self._open_process(provider, store, stack)
         clock = Clock(provider.wall_clock)
-        driver = Driver(options, identity, store, clock, self._observers, hooks)
+        key = (store.location, options.identity)
+        driver = Driver(options, identity, store, clock, self._observers, hooks, recall(key))
+        if not provider.sole_holder:  # There, each run has a new Lease of its own.
+            stack.callback(lambda: remember(key, driver.memory_to_keep()))
         self._observers += [ElectionLog(driver), EventRecorder(driver)]
         if self._terminating:
             driver.note_terminating()

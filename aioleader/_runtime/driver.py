@@ -9,6 +9,7 @@ from aioleader._core.record import Record
 from aioleader._core.store import Need, Purpose, Store
 from aioleader._runtime.base_driver import BaseDriver, Result
 from aioleader._runtime.clock import Clock
+from aioleader._runtime.memory import Memory
 from aioleader._runtime.observers import Observer
 from aioleader._runtime.options import Options
 from aioleader._runtime.term_manager import TermManager
@@ -30,11 +31,12 @@ class Driver(BaseDriver):
         clock: Clock,
         observers: Sequence[Observer],
         hooks: ProcessHooks,
+        memory: Memory,
     ) -> None:
-        self.store = store
+        self.store, self.memory = store, memory
         seed, preference = secrets.randbits(64), options.preference
         self.campaign = Campaign(
-            identity, options.address, options.timing, seed, preference=preference
+            identity, options.address, options.timing, seed, None, preference, memory.copy
         )
         super().__init__(options, identity, self.campaign, clock, observers, hooks)
 
@@ -48,6 +50,11 @@ class Driver(BaseDriver):
         await self.store.prepare()
         if not self.done.done():
             self.store.watch(self)
+
+    def memory_to_keep(self) -> Memory:
+        """A process that `FakeCluster` has killed remembers nothing."""
+        kept = Memory(self.campaign.copy_to_remember(), self.memory.last_tries)
+        return Memory() if self.killed else kept
 
     def start_standing_back(self, seconds: float) -> None:
         self.feed_when_ready(m.StandBack(seconds))

@@ -139,6 +139,8 @@ class ScheduledJob(Job, Observer):
         await attempt.make()
         outcome, error, now = attempt.outcome(), attempt.error, _now(term.clock)
         step, jobs = self._planner.try_ended(mark, outcome, started, now), self._candidate.jobs
+        if self._driver and self._planner.last_try:
+            self._driver.memory.last_tries[self.name] = self._planner.last_try
         if outcome is Outcome.FINISHED:
             self.update(failures=0)
         elif error and step and outcome is Outcome.FAILED:
@@ -237,6 +239,8 @@ class ScheduledJob(Job, Observer):
                 )
             self._planner.begin_run()
             self._status.look_afresh()
+        if driver and driver is not last and self.name in driver.memory.last_tries:
+            self._planner.last_try = driver.memory.last_tries[self.name]  # Of any `Election`.
         self._driver = driver or last
         return driver
 

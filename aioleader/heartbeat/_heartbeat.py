@@ -19,7 +19,7 @@ from aioleader._core.errors import BackendError, ConfigurationError
 from aioleader._core.names import check_name
 from aioleader._core.record import Json
 from aioleader._core.store import Conflict, Store
-from aioleader._core.timing import Duration, seconds, whole_seconds
+from aioleader._core.timing import Duration, backoff, seconds, whole_seconds
 from aioleader._kube.client import Client
 from aioleader._presence import PresenceLease
 from aioleader._runtime.clock import Clock
@@ -146,19 +146,21 @@ class NodeHeartbeat(Component):
         retrying_owner = self._owner_refused_at is not None and not self._owner_paused
         if self._lease.cached and (retrying_owner or not self._node.found):
             await self._node.refresh(client)
-        for attempts_left in reversed(range(self._attempts)):
+        for attempt in range(1, self._attempts + 1):
             if not self._lease.cached and await self._read_or_create(client, store):
                 return
             try:
                 await self._write(store)
                 return
             except BackendError as error:
-                if not attempts_left:
+                if attempt == self._attempts:
                     if error.status in _REFUSED_BY_ADMISSION:
                         # The cached copy may be what is refused, and someone may mend the Lease.
                         self._lease.cached = None
                     raise
-                await asyncio.sleep(min(error.retry_after, _LONGEST_WAIT))
+                # An API server that is starting answers 403 at once, and to everyone, for a moment.
+                wait = backoff(attempt, _FIRST_WAIT, _LONGEST_WAIT) if error.status == 403 else 0
+                await asyncio.sleep(min(max(wait, error.retry_after), _LONGEST_WAIT))
 
     async def _read_or_create(self, client: Client, store: Store) -> bool:
         """Fill the cache. Returns whether that created the Lease, which is a beat in itself."""

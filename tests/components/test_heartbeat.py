@@ -52,6 +52,13 @@ async def test_a_failed_update_is_tried_the_set_number_of_times(link, attempts):
     assert requests(link).count("PUT leases") == attempts
 
 
+async def test_a_beat_waits_out_the_403_of_a_server_that_is_starting(heartbeat, link):
+    await heartbeat.beat()
+    link.fault = lambda call: 403 if call.time < 1 else None
+    await heartbeat.beat()
+    assert heartbeat.healthy
+
+
 async def test_an_unanswered_update_is_retried_on_a_new_connection(heartbeat, link):
     await heartbeat.beat()
     link.fault = lambda call: None if call.fresh else 1000.0

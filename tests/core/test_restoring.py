@@ -5,9 +5,11 @@ import json
 import attrs
 
 from aioleader._core import messages as m
+from aioleader._core.campaign import Campaign
 from aioleader._core.record import stamp
 from aioleader._core.saved import NOTHING_SAVED, Saved, Section
 from aioleader._core.store import Purpose
+from aioleader._core.timing import Instant, Timing
 from aioleader._core.wire import decode, encode
 from tests.core.stage import Stage, takes_over
 from tests.core.test_saves import DENIED, loaded, put_state, save, saved_twice, stored
@@ -310,6 +312,15 @@ def test_an_export_of_a_term_that_no_replica_saw_does_not_bring_back_its_old_cop
     stage.store.edit(holder="old", acquired=last_week, renewed=last_week, claim=None, saved=copy)
     stage.wait()
     assert stored(stage) == {"x": 2}
+
+
+def test_a_watch_that_starts_behind_what_the_process_remembers_is_no_sign_of_a_loss():
+    stage, a, _, copy = saved_twice()
+    remembered = a.campaign.copy_to_remember()
+    campaign = Campaign("a", None, Timing.checked(), seed=0, remembered=remembered)
+    cached = attrs.evolve(stage.store.record, saved=copy, version=remembered.version - 1)
+    actions = campaign.step(m.Watched(cached, cached.version), Instant(0, EPOCH))
+    assert [type(each) for each in actions] == [m.Read]
 
 
 def test_a_removal_is_not_undone_by_a_later_deletion():

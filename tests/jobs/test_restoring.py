@@ -7,6 +7,7 @@ import sys
 import pytest
 
 from aioleader import Election, LeadershipLost, leader
+from aioleader._runtime import memory
 from tests.faults.front import Front, reply
 from tests.faults.probes import leads
 from tests.faults.replicas import AMPLE, LEASE
@@ -52,6 +53,46 @@ async def test_a_leader_block_restores_its_checkpoints_before_it_raises(fake):
     assert values(fake) == {"cursor": 4182}
     async with leader("work", backend=fake) as term:
         assert await term.load("cursor") == 4182
+
+
+async def test_a_lease_that_is_deleted_between_two_leader_calls_loses_nothing(fake):
+    async with leader("work", backend=fake) as term:
+        await term.save("cursor", 4182)
+    lease(fake).delete()
+    async with leader("work", backend=fake) as term:
+        assert await term.load("cursor") == 4182
+    assert values(fake) == {"cursor": 4182}
+
+
+async def test_what_another_process_did_between_two_leader_calls_stands(fake):
+    async with leader("work", backend=fake) as term:
+        await term.save("cursor", 4182)
+        await term.save("other", 1)
+    lease(fake).delete()
+    async with leader("work", backend=fake, identity="newcomer") as term:
+        await term.save("cursor", 1)
+    async with leader("work", backend=fake) as term:
+        assert await term.load("cursor") == 1
+
+
+async def test_a_process_that_was_killed_remembers_no_saved_data(fake, candidate):
+    async with candidate("a").running() as a:
+        await a.leading.wait()
+        await a.term.save("cursor", 4182)
+        fake.kill(a)
+    lease(fake).delete()
+    async with leader("work", backend=fake, identity="a") as term:
+        assert await term.load("cursor") is None
+
+
+async def test_a_process_remembers_only_the_leases_that_it_used_last(fake, monkeypatch):
+    monkeypatch.setattr(memory, "MOST_LEASES", 2)
+    for name in "work", "second", "third":
+        async with leader(name, backend=fake) as term:
+            await term.save("cursor", 4182)
+    lease(fake).delete()
+    async with leader("work", backend=fake) as term:
+        assert await term.load("cursor") is None
 
 
 async def test_a_follower_restores_what_a_dead_leader_saved_and_warns(fake, candidate, caplog):
@@ -136,6 +177,17 @@ class TestOnTheApiServer:
             await term.save("other", 1)
             await kubectl("delete", "lease", LEASE)
             assert await eventually(stored) == {"other": 1}
+
+    async def test_a_namespace_that_is_being_deleted_gets_no_lease_and_holds_up_no_stop(
+        self, account, cluster, namespace, kubectl, caplog
+    ):
+        async with Election(LEASE, backend=account.backend(), **AMPLE).running() as election:
+            await (await leads(election)).save("cursor", 4182)
+            await kubectl("delete", "namespace", namespace, "--wait=false")
+            await kubectl("delete", "lease", LEASE, "--ignore-not-found")
+            await eventually(lambda: election.report().error)
+        assert not cluster.lease(namespace, LEASE)
+        assert "left before it could restore" in caplog.text
 
     async def test_a_save_waits_out_the_403_of_a_server_that_is_starting(
         self, cluster, namespace, account, tmp_path, stored

@@ -27,7 +27,7 @@ virtual = pytest.mark.looptime
 
 @virtual
 @pytest.mark.parametrize("attempts", [1, 3])
-@pytest.mark.parametrize("enters_again", [False, True])
+@pytest.mark.parametrize("enters_again", [None, "the same election", "a new election"])
 async def test_a_run_that_returns_during_an_outage_is_not_run_again(
     fake, replica, runs, caplog, attempts, enters_again
 ):
@@ -40,6 +40,8 @@ async def test_a_run_that_returns_during_an_outage_is_not_run_again(
             fake.heal(a)
             await until(150)
     fake.heal(a)
+    if enters_again == "a new election":
+        a = replica("a", takes=3, attempts=attempts)
     async with a.running():
         await until(201)
     assert (runs, runs.previous) == ([("a", 100, 1), ("a", 200, 1)], [None, 100])

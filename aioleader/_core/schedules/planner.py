@@ -40,7 +40,7 @@ class Outcome(Enum):
 
 
 @attrs.frozen
-class _EndedTry:
+class EndedTry:
     mark: Mark
     outcome: Outcome
     started: int
@@ -52,7 +52,7 @@ class Planner:
 
     def __init__(self, schedule: Schedule, name: str, declared: Collection[str]) -> None:
         self.schedule, self.name, self._declared = schedule, name, declared
-        self._last_try: _EndedTry | None = None
+        self.last_try: EndedTry | None = None
         """Schedule 7. It outlasts the term, which may end before the outcome is recorded."""
         self._unsaved: Step | None = None
         """This term's latest step, until its save is confirmed. A save that failed may land all
@@ -112,7 +112,7 @@ class Planner:
 
     def try_ended(self, mark: Mark, outcome: Outcome, started: int, now: int) -> Step | None:
         """Returns the step that records this, if there is anything to record."""
-        self._last_try = _EndedTry(mark, outcome, started, now)
+        self.last_try = EndedTry(mark, outcome, started, now)
         self._unsaved = self._step_for_last_try(mark)
         return self._unsaved
 
@@ -135,7 +135,7 @@ class Planner:
 
     def _step_for_last_try(self, mark: Mark) -> Step | None:
         """Schedule 7: record how this process's last try ended, unless `mark` already shows it."""
-        last = self._last_try
+        last = self.last_try
         if last is None:
             return None
         due = last.mark.due

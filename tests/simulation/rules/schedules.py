@@ -267,7 +267,7 @@ MUTANTS = [
         "schedule 7: a process remembers its finish",
         Planner.begin_term,
         "self._unsaved = None",
-        "self._unsaved = self._last_try = None",
+        "self._unsaved = self.last_try = None",
         stories.test_a_process_does_not_repeat_a_run_that_it_finished_and_could_not_record,
         safety=True,
     ),
