@@ -132,7 +132,7 @@ class Term:
         cleanup = state.work.caller_is_cleaning_up
 
         def run() -> T:
-            if not cleanup:
+            if not cleanup or state.expired:
                 self.check()
             return fn(*args, **kwargs)
 
