@@ -71,14 +71,14 @@ class Restorer:
 
         A blank Lease would hide the deletion from a process that has just started, and let it
         begin while the last holder still works. So it gets a term annotation that names no term.
-        Whoever cannot read that annotation counts the Lease as held, and waits the duration that
-        it last knew. The spec of a Lease that exists is never changed.
+        Every candidate then counts the Lease as held, and waits for the last holder's duration,
+        which the annotation repeats. The spec of a Lease that exists is never changed.
         """
         self._tries += 1  # A tool that keeps removing the data must not make us spin.
         self._retry_at = now + backoff(self._tries, self._retry_period / 16, self._retry_period)
         record = self._view.record or Record(Spec(holder=""))
         if self._looks_free_too_soon(now):
-            record = attrs.evolve(record, claim=Claim())
+            record = attrs.evolve(record, claim=Claim(duration=self._view.duration))
         return attrs.evolve(record, saved={**record.saved, **self.missing})
 
     def restored_by(self, written: Record, shown: Record) -> list[m.SavesRestored]:

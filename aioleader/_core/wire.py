@@ -188,7 +188,8 @@ def _encode_annotations(record: Record, found: Mapping[str, str]) -> dict[str, s
         annotations.pop(TERM_ANNOTATION, None)
     elif record.claim.term is None:
         # One that we cannot read is carried along as it is. Save 7 adds one that names no term.
-        annotations.setdefault(TERM_ANNOTATION, _annotation({}, None))
+        mark = _annotation({"duration": record.claim.duration}, None)
+        annotations.setdefault(TERM_ANNOTATION, mark)
     else:
         fields = attrs.asdict(record.claim, recurse=False)
         fields["retryMs"] = fields.pop("retry_ms")

@@ -118,6 +118,14 @@ def test_a_restored_lease_keeps_a_newcomer_waiting():
     assert loaded(newcomer) == {"x": 2}
 
 
+def test_a_newcomer_with_a_shorter_duration_waits_for_that_of_the_last_holder():
+    stage, a = alone(cleanup=10)
+    stage.store.delete()
+    stage.wait(1.1)
+    a.stand_back(60)
+    assert takes_over(stage, stage.join("newcomer", 3), after=15)
+
+
 def test_a_holder_whose_work_still_runs_keeps_a_newcomer_from_a_replaced_lease():
     for fault, pause in (faults.replace, 0.05), (faults.delete, 1.05):
         stage = Stage()
@@ -136,7 +144,7 @@ def test_a_restored_lease_is_neither_claimed_nor_released():
     assert (record.spec.holder, record.spec.duration, record.term) == ("", None, None)
     assert not a.leads
     lease = encode(attrs.evolve(record, source={}), "billing")
-    assert lease["metadata"]["annotations"]["aioleader/term"] == '{"v":1}'
+    assert lease["metadata"]["annotations"]["aioleader/term"] == '{"v":1,"duration":15}'
     assert decode(lease).is_held
 
 

@@ -92,7 +92,8 @@ class Ledger:
     def write_back(self, record, by):
         """Save 7. To the judge it is an edit of metadata, so first see that it is no more."""
         base = commit_of(record).record if record.uid else Record(Spec(holder=""))
-        claim = base.claim or (None if base.spec.renewed else record.claim and Claim())
+        mark = record.claim and Claim(duration=record.claim.duration)
+        claim = base.claim or (None if base.spec.renewed else mark)
         if attrs.evolve(base, saved=record.saved, claim=claim) != record:
             raise Violation("harmless restore", f"{by} changes more than the saved data")
         store = self._world.store
@@ -180,7 +181,7 @@ class Ledger:
         self.damage = self.damage or Damage(last)
         if record.claim != before.claim:
             self.marked_at = self._world.now
-        if lost:
+        if any(before.saved[section].text for section, _ in lost):  # Else it overwrote nothing.
             # A restore goes by versions, which only a restored etcd can put out of order.
             self._write_off(record, self._judge.has_restored and Limit.RESTORE)
         if self._void_by and _marks_in(record) != _marks_in(before):

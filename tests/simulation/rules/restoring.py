@@ -79,7 +79,7 @@ MUTANTS = [
     Mutant(
         "save 7: a blank Lease is marked as held",
         Restorer.write,
-        "claim=Claim()",
+        "claim=Claim(duration=self._view.duration)",
         "claim=None",
         stories.test_a_restored_lease_keeps_a_newcomer_waiting,
     ),
