@@ -184,7 +184,10 @@ class Campaign:
     @property
     def available_at(self) -> float:
         """When it would acquire, were it eligible and of the first rank."""
-        return self._takeover.due_at(own_claim_stands=bool(self._writes.standing))
+        return self._takeover.due_at(
+            # Safety rule (holder 1): own-name-frees-no-lease
+            own_claim_stands=bool(self._writes.standing)
+        )
 
     def vacant_for(self, now: float) -> float:
         return now - self._succession.vacant_at
@@ -218,6 +221,8 @@ class Campaign:
     def step(self, event: m.Event, now: Instant) -> list[m.Action]:
         self._now, self._actions = now, []
         # Holder 2: this comes before the event, so that a late confirmation revives nothing.
+        # Safety rule (holder 2): late-confirmation-revives-no-term
+        # Safety rule (holder 3): deadline-ends-term
         if now.time >= self._term.deadline:
             self._become_ousted(LossReason.DEADLINE)
         if self.error:
@@ -299,6 +304,7 @@ class Campaign:
         pending = self._writes.pending
         if not (pending and self._saves.carries_saves(pending.record)):
             return False
+        # Safety rule (save 5): failed-save-costs-no-term
         self._writes.take_out_saves(self._saves.own)
         now, timing = self._now.time, self._timing
         # Each try renews the Lease, and holder 5 allows little of that after the grace.
@@ -323,10 +329,12 @@ class Campaign:
             self._retries.reset_back_off()
         elif isinstance(request, m.Write):
             # Holder 1: a conflict may be with our own write, so it means read back, never loss.
+            # Rule (holder 1): conflict-ends-no-term
             self._writes.needs_read = True
         else:
             # The read shows that the write can still land, so send it again.
             if record is None and self._writes.needs_read:  # Yet it did meet a Lease.
+                # Safety rule (follower 3): unseen-deletion-starts-wait
                 self.view.on_missed_wipe(now)
             self._writes.needs_read = False
             self._retries.back_off(now, self._term.deadline)
@@ -338,6 +346,7 @@ class Campaign:
         self._watch.on_reply(now)
         if isinstance(request, m.Read) and (news or record):
             self._watch.on_read(now)
+        # Safety rule (holder 1): superseded-write-starts-no-term
         if news:
             if self.view.sightings and record != self.view.record:
                 self._watch.expect_event(now)
@@ -394,13 +403,16 @@ class Campaign:
         if write.purpose is Purpose.ACQUIRE:
             if self._stopped or not self._succession.eligible:
                 return  # It was on its way at the stop or the no, and is released next.
+            # Safety rule (follower 3): creation-after-reset-starts-no-term
             if self._now.time < self.view.wipe_ends_at:
                 return  # Follower 3: a creation can land after a wipe. It too is released next.
+            # Safety rule (holder 1): late-acquisition-starts-no-term
             if self._now.time < self._latest_start(write):
                 self._become_leader(write, shown_by)
             else:
                 self._takeover.on_late_start(self._now.time)
         elif self.holding:
+            # Safety rule (holder 2): deadline-counts-from-send
             self._term.deadline = write.deadline
             self._term.renew_at = write.sent + self._timing.retry_period
             times = (write.deadline, write.expiry, self.round_trip)
@@ -418,10 +430,12 @@ class Campaign:
         self._takeover.on_term_begun()
         self._inviter.on_term_begun(record.term)
         # Follower 5: the token is the version at which the acquiring write was first seen.
+        # Safety rule (follower 5): token-is-version
         token, by_proof = record.version, self._takeover.by_proof
         self._actions.append(m.Begin(token, write.deadline, write.expiry, record, by_proof))
 
     def _become_stepping_down(self, reason: LossReason) -> None:
+        # Safety rule (holder 5): no-release-during-cleanup
         self._term.role, self._term.ended_by = Role.STEPPING_DOWN, reason
         self._term.renew_until = self._now.time + self._timing.shutdown_grace  # Holder 5.
         self._actions.append(m.End(reason, lost=False))
@@ -439,6 +453,7 @@ class Campaign:
         term, now = self._term, self._now.time
         term.role, term.deadline = Role.FOLLOWER, inf
         self._stopped_in_lost_term = self._stopped and term.ended_by is LossReason.DEADLINE
+        # Safety rule (save 2): no-save-outlives-work
         self._saves.drop_all()
         self._takeover.on_term_ended(term.ended_by, lasted=now - term.began, now=now)
 
@@ -506,6 +521,7 @@ class Campaign:
     def _restore_at(self) -> float:
         # A seat needs no mark, since the table of its shards shows a newcomer that it was held.
         work_runs = self.role is Role.OUSTED and not self._writes.writer.shards
+        # Safety rule (save 7): lost-data-is-restored
         return inf if self.holding else self._restorer.due_at(self._now.time, work_runs=work_runs)
 
     def _ask_at(self) -> float:
@@ -522,7 +538,11 @@ class Campaign:
             )
             retries.hurry(now, hedge_delay=RELEASE_BOUND / 4 + self.round_trip)
         hopeless = now >= retries.failures.lasting_refusal_at
-        is_done = self.holds_nothing and not self.has_saves_to_restore
+        is_done = (
+            self.holds_nothing
+            # Safety rule (save 7): restore-before-leaving
+            and not self.has_saves_to_restore
+        )
         return is_done or hopeless or now >= self._departure.give_up_at(now)
 
     def _write_at(self) -> float:
@@ -533,6 +553,7 @@ class Campaign:
             renew_at = -inf if has_news else max(term.renew_at, term.reply_due)
             in_grace = max(renew_at, self._now.time) < term.renew_until
             return min(renew_at if in_grace else inf, self._saves.due_at)
+        # Safety rule (holder 7): no-new-term-while-work-runs
         return inf if self.role is Role.OUSTED or self._stopped else self.acquire_at
 
     def _next_write(self) -> OwnWrite | None:
@@ -549,11 +570,15 @@ class Campaign:
             return writer.renew(record, standing, self._now)
         if due:
             self._takeover.by_proof = self.view.holder_has_died(self._now.time)
+            # Safety rule (save 7): acquisition-carries-own-saves
             return self._with_own_saves(writer.acquire(record, standing, self._now))
+        # Safety rule (holder 5): no-release-while-lost-work-runs
         if self.role is Role.FOLLOWER and record and self._writes.may_release(record):
+            # Safety rule (save 3): release-carries-own-saves
             return self._with_own_saves(writer.release(record, self._now))
         if record and self._now.time >= self._ask_at():
             request = self._succession.request(record, self._now.time)
+            # Safety rule (choice 3): acceptance-starts-no-term
             return OwnWrite(Purpose.ASK, request, self._now.time)
         if self._now.time >= self._restore_at():
             return OwnWrite(Purpose.RESTORE, self._restorer.write(self._now.time), self._now.time)
@@ -571,6 +596,7 @@ class Campaign:
     def _send(self) -> None:
         now = self._now.time
         if joins_unanswered := self._retries.send(now):
+            # Safety rule (save 5): unanswered-save-costs-no-term
             self._take_out_saves(
                 BackendError("the backend gave no answer to writes with this save")
             )

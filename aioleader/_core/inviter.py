@@ -87,6 +87,7 @@ class Inviter:
         call, pending = self.call, self._writes.pending
         if call is None or now < self._call_ends_at:
             return []
+        # Rule (choice 4): withdrawal-covers-write-in-flight
         records = (self._view.record, pending and pending.record)
         if not any(each and each.invitation and each.invitation.to == call.to for each in records):
             return self._answer(

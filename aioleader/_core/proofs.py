@@ -49,6 +49,8 @@ class Proofs(Protocol):
 
 def hash_of(mark: str) -> str:
     """Proof 1: only this goes into the Lease, so that nobody else can come to hold the mark."""
+    # Safety rule (proof 1): each-container-has-own-hash
+    # Safety rule (proof 1): lease-holds-only-the-hash
     return hashlib.sha256(mark.encode()).hexdigest()[:32]
 
 
@@ -56,7 +58,10 @@ def shares_processes(pod: Json) -> bool:
     """Proof 3: there, a container's children live on when its first process ends."""
     spec = pod.get("spec")
     return not isinstance(spec, dict) or bool(
-        spec.get("shareProcessNamespace") or spec.get("hostPID")
+        # Safety rule (proof 3): no-proof-with-shared-processes
+        spec.get("shareProcessNamespace")
+        # Safety rule (proof 3): no-proof-with-host-pid
+        or spec.get("hostPID")
     )
 
 
@@ -104,7 +109,12 @@ def why_no_proof_in(pod: Json, mark: str, earlier: Json) -> str:
 
 def _is_an_exit(ended: Json) -> bool:
     """Proof 3: whether the runtime saw the container end, and did not just lose track of it."""
-    return ended.get("reason") in _REASONS_OF_AN_EXIT and ended.get("exitCode") in _CODES_OF_AN_EXIT
+    return (
+        # Safety rule (proof 3): unknown-reason-is-no-proof
+        ended.get("reason") in _REASONS_OF_AN_EXIT
+        # Safety rule (proof 3): made-up-exit-code-is-no-proof
+        and ended.get("exitCode") in _CODES_OF_AN_EXIT
+    )
 
 
 def _marks(ended: Json) -> list[str]:
@@ -114,8 +124,10 @@ def _marks(ended: Json) -> list[str]:
 def _terminations(pod: Json) -> Iterator[tuple[str, Json]]:
     """Each reported end of a container, with that container's name."""
     # Not of ephemeral containers: one may run among another container's processes.
+    # Safety rule (proof 3): ephemeral-container-is-no-proof
     for kind in ("containerStatuses", "initContainerStatuses"):
         for container in _field(_field(pod, "status", dict), kind, list):
+            # Rule (proof 2): last-state-is-proof-too
             for when in ("state", "lastState"):
                 if ended := _field(_field(container, when, dict), "terminated", dict):
                     yield container.get("name"), ended

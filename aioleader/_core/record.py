@@ -26,7 +26,12 @@ class Spec:
     @property
     def released(self) -> bool:
         """Whether this is what client-go's release leaves."""
-        return self.holder == "" and self.duration == 1
+        return (
+            # Safety rule (follower 4): missing-holder-is-no-release
+            self.holder == ""
+            # Safety rule (follower 4): release-has-duration-1
+            and self.duration == 1
+        )
 
     def is_same_write(self, other: "Spec") -> bool:
         """Whether the two are equal in all that says who holds the Lease, and for how long.
@@ -34,6 +39,7 @@ class Spec:
         The count of transitions is for people only, and some charts set it to 0 on each apply.
         """
         mine = (self.holder, self.duration, self.acquired, self.renewed)
+        # Rule (holder 3): edit-of-transitions-ends-no-term
         return mine == (other.holder, other.duration, other.acquired, other.renewed)
 
 
@@ -136,11 +142,19 @@ class Record:
 
     @property
     def is_held(self) -> bool:
-        return bool(self.spec.holder) or self.claim is not None
+        return (
+            bool(self.spec.holder)
+            # Safety rule (follower 3): annotation-alone-holds-lease
+            or self.claim is not None
+        )
 
     @property
     def is_release(self) -> bool:
-        return self.spec.released and self.claim is None
+        return (
+            self.spec.released
+            # Safety rule (follower 4): release-has-no-annotation
+            and self.claim is None
+        )
 
     @property
     def holders_claim(self) -> Claim | None:
@@ -165,6 +179,8 @@ class Record:
         them writes the time that it repeats.
         """
         note = self.process_note
+        # Safety rule (proof 4): no-proof-for-go-holder-of-same-name
+        # Safety rule (proof 4): no-proof-for-later-term-of-same-name
         is_current = note and (note.term, note.renewed) == (self.term, self.spec.renewed)
         return note.process if note and is_current else None
 
@@ -177,7 +193,11 @@ class Record:
     def current_invitation(self) -> Invitation | None:
         """Choice 3: an invitation counts during its term, and in the release that ends it."""
         invitation = self.invitation
-        if invitation is None or invitation.transitions != self.spec.transitions:
+        if (
+            invitation is None
+            # Rule (choice 3): new-transition-voids-invitation
+            or invitation.transitions != self.spec.transitions
+        ):
             return None
         return invitation if self.is_release or invitation.term == self.term else None
 
@@ -186,12 +206,15 @@ class Record:
         """Shard 2: the note of this very write. Any other may leave out shards that are claimed."""
         note = self.seat_note
         is_current = note and (note.term, note.renewed) == (self.term, self.spec.renewed)
+        # Safety rule (shard 2): claims-count-only-in-own-write
         return note if is_current else None
 
     def longest_duration(self, unknown: int) -> int:
         """The longer of the spec's and the annotation's; one that cannot be read is `unknown`."""
+        # Safety rule (follower 3): duration-in-annotation-counts
         if self.claim is None:
             return self.spec.duration or unknown
+        # Safety rule (follower 3): duration-in-spec-counts
         return max(self.spec.duration or 0, self.claim.duration or unknown)
 
 

@@ -85,6 +85,7 @@ class RetrySchedule:
 
     @property
     def due_at(self) -> float:
+        # Rule (holder 4): queued-request-is-not-sent-twice
         return inf if self.queue.request else self._due_at
 
     def start_new_request(self, now: float) -> None:
@@ -131,6 +132,7 @@ class RetrySchedule:
         shortest = self._hedge_delay / 10
         pause = backoff(self._setbacks, shortest, self._hedge_delay) * self._shortening
         pause = max(pause, min(retry_after, self._timing.lease_duration))
+        # Rule (holder 4): failed-requests-back-off
         self._due_at = now + min(pause, max((deadline - now) / 3, shortest))
 
     def reset_back_off(self) -> None:

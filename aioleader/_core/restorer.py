@@ -57,6 +57,7 @@ class Restorer:
         is worth marking as held, even if no data is missing."""
         if not (self.missing or (work_runs and self._looks_free_too_soon(now))):
             return inf
+        # Rule (save 7): deleted-lease-stays-absent-briefly
         recreate_at = -inf if self._view.record else self._deleted_at + RECREATE_AFTER
         delay = 0.0 if self._was_holder or work_runs else FOLLOWERS_DELAY
         return max(max(self._missing_since, recreate_at) + delay, self._retry_at)
@@ -76,6 +77,7 @@ class Restorer:
         """
         self._tries += 1  # A tool that keeps removing the data must not make us spin.
         self._retry_at = now + backoff(self._tries, self._retry_period / 16, self._retry_period)
+        # Safety rule (save 7): restore-is-no-release
         record = self._view.record or Record(Spec(holder=""))
         if self._looks_free_too_soon(now):
             record = attrs.evolve(record, claim=Claim(duration=self._view.duration))
@@ -97,6 +99,12 @@ def _may_replace(shown: Saved, own: Saved, version: int) -> bool:
     proof that ours was saved later will do. A `written_on` above the Lease's own version proves
     nothing, since it comes from another store, or from before an etcd restore.
     """
+    # Safety rule (save 7): absent-data-is-always-restored
     if shown.text is None:
         return own.sequence > 0
-    return shown.is_dated and shown.order < own.order and own.written_on <= version
+    return (
+        shown.is_dated
+        # Safety rule (save 7): restore-spares-saves-of-newcomer
+        and shown.order < own.order
+        and own.written_on <= version
+    )

@@ -80,10 +80,15 @@ class Runner:
     def step(self, event: m.Event) -> None:
         """Not re-entrant: an event that an action causes has to wait until this has returned."""
         machine = self._machine
+        # Safety rule (holder 2): term-seen-expired-stays-ended
         if machine.holding and self._terms.seen_lapsed:
             self._advance(m.StepDown(LossReason.DEADLINE))  # Holder 2: nothing revives it.
         self._advance(event)
-        if machine.role in (Role.STEPPING_DOWN, Role.OUSTED) and not self._terms.work_runs:
+        if (
+            machine.role in (Role.STEPPING_DOWN, Role.OUSTED)
+            # Safety rule (holder 5): runner-waits-for-work
+            and not self._terms.work_runs
+        ):
             self._terms.retire()
             self._advance(m.WorkEnded())
         self._host.set_timer(inf if machine.finished else machine.wake_at)

@@ -101,6 +101,7 @@ class Saved:
             return own.values is None
         if "written" not in (self._fields or {}):
             return self.sequence > own.sequence
+        # Safety rule (save 3): stale-copy-is-not-adopted
         return self.order > own.order
 
     def as_restored(self) -> "Saved":
@@ -116,6 +117,7 @@ class Saved:
     ) -> "Saved":
         """The next version, with these keys set. `None` removes one. With `written_on`, which is
         the version of the Lease that it is to be written on, it is dated."""
+        # Safety rule (save 1): save-keeps-other-keys
         values = dict(self.values or {})
         for key, value in changes:
             if value is None:
@@ -123,6 +125,7 @@ class Saved:
             else:
                 values[key] = value
         known = (self._fields or {}) if self.values is not None else {}
+        # Safety rule (save 3): each-save-raises-sequence
         sequence = max(self.sequence + 1, least_sequence)
         fields = known | {"v": FORMAT, "seq": sequence, "values": values}
         if written_on:

@@ -38,6 +38,7 @@ class Saves:
         """When the waiting saves want a write."""
         if not self._waiting:
             return inf
+        # Rule (save 1): saves-leave-gap-for-other-writers
         return max(self._retry_at, self._gap_ends if self._gap_is_due else -inf)
 
     def add(self, save: m.Save) -> list[m.SaveSettled]:
@@ -68,6 +69,7 @@ class Saves:
         }
         if now >= self._gap_ends:
             self._busy_since = now
+        # Safety rule (save 3): renewal-carries-own-saves
         return self.own | self._sent_as
 
     def carries_saves(self, record: Record) -> bool:
@@ -97,6 +99,7 @@ class Saves:
         self._sent, self._waiting, self._retry_at = [], [], -inf
         # The rest may have counted on room that those were to make.
         too_large_now = [settled for save in rest for settled in self.add(save)]
+        # Safety rule (save 5): failed-save-is-not-confirmed
         return [m.SaveSettled(save, error) for save in given_up] + too_large_now
 
     def on_write_settled(
@@ -111,7 +114,10 @@ class Saves:
         # Another writer reads and then writes, and needs the Lease to stand still in between.
         gap = min(max(min(self._period / 10, USUAL_GAP), 3 * round_trip), self._period / 2)
         self._gap_ends, self._gap_is_due = now + gap, now + gap >= self._busy_since + self._period
+        # Safety rule (save 1): conflict-confirms-no-save
+        # Safety rule (save 1): write-without-value-confirms-no-save
         if not shown:
+            # Rule (save 1): unconfirmed-save-is-sent-again
             self._waiting[:0] = sent
             return []
         self._failing_since, self._retry_at = {}, -inf
@@ -119,6 +125,7 @@ class Saves:
 
     def drop_all(self) -> None:
         """The term is over. A save that was left here would be written in the next one."""
+        # Safety rule (save 2): no-save-outlives-term
         self._waiting, self._sent, self._failing_since = [], [], {}
 
     def see(
@@ -134,7 +141,14 @@ class Saves:
         lost = []
         for section, shown in (record or Record()).saved.items():
             last, own = self._last_shown[section], self.own[section]
-            keeps_own = section in restoring or (ours and not shown.supersedes(own))
+            keeps_own = (
+                # Safety rule (save 7): copy-is-kept-until-restored
+                section in restoring
+                # Safety rule (save 2): follower-adopts-stored-saves
+                # Safety rule (save 3): holder-keeps-own-saves
+                # Safety rule (save 3): holder-adopts-later-copy
+                or (ours and not shown.supersedes(own))
+            )
             self._last_shown[section] = shown
             if not keeps_own:
                 self.own[section] = shown

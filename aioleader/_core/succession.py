@@ -47,6 +47,7 @@ class Succession:
     @property
     def must_step_down(self) -> bool:
         """Choice 2: one no may be a blip, and a change of leader is not free."""
+        # Rule (choice 2): ineligible-leader-steps-down
         return self._noes >= NOES_TO_STEP_DOWN
 
     def on_checked(self, eligible: bool, now: float) -> None:
@@ -75,9 +76,11 @@ class Succession:
 
     def turn_at(self, *, own_claim_stands: bool) -> float:
         """Choices 1 to 3: when to try for a vacancy at the earliest."""
+        # Rule (choice 2): ineligible-candidate-does-not-acquire
         if not self.eligible:
             return inf
         steps = 0 if own_claim_stands else self._steps_to_wait()
+        # Rule (choice 1): each-rank-waits-its-turn
         return self.vacant_at + steps * self._step + self._takeover.stagger if steps else -inf
 
     @property
@@ -129,6 +132,7 @@ class Succession:
             return inf
         if invitation.to is None:  # Choice 6. Of all who are invited, the best rank comes first.
             return self._invitation_seen_at + self._rank_steps * self._step
+        # Rule (choice 3): only-invitee-accepts
         return -inf if is_named(invitation.to, self._identity, self._preference.pod) else inf
 
     def _preempt_at(self, record: Record) -> float:
@@ -138,6 +142,7 @@ class Succession:
             return inf
         if (invitation := record.current_invitation) and invitation.to is not None:
             return inf  # Whoever invited would take this request for the invitee's acceptance.
+        # Rule (choice 5): preemption-waits
         return max(self._eligible_since, self._term_seen_at) + after + self._rank_steps * self._step
 
     def request(self, record: Record, now: float) -> Record:

@@ -35,6 +35,7 @@ class Waits:
 
     @property
     def end(self) -> float:
+        # Safety rule (proof 4): proof-ends-wait-for-that-process-only
         claims = (end for process, end in self._for_claims.items() if process not in self.dead)
         return max(self.for_wipe, self.for_edit, *claims)
 
@@ -45,14 +46,24 @@ class Waits:
 
     def add_for_claim(self, process: ProcessId | None, now: float, duration: int) -> None:
         """Follower 3: a wait never shrinks, not even for a later claim with a shorter duration."""
+        # Safety rule (follower 3): wait-never-shrinks
         running = {each: end for each, end in self._for_claims.items() if end > now}
+        # Safety rule (follower 5): no-takeover-before-expiry
+        # Rule (follower 5): takeover-at-expiry
         running[process] = max(running.get(process, -inf), now + duration)
+        # Safety rule (proof 4): proof-keeps-wait-for-earlier-holder
         self._for_claims = running
 
     def add_for_wipe(self, now: float, duration: int) -> None:
-        self.for_wipe = max(self.for_wipe, now + duration, *self._for_claims.values())
+        self.for_wipe = max(
+            self.for_wipe,
+            now + duration,
+            # Safety rule (follower 3): reset-keeps-earlier-waits
+            *self._for_claims.values(),
+        )
 
     def end_by_release(self) -> None:
+        # Safety rule (follower 4): release-keeps-wait-after-reset
         self._for_claims = {}
 
 
@@ -107,6 +118,8 @@ class View:
 
     def on_death(self, process: ProcessId) -> None:
         if process not in self._waits.dead:
+            # Rule (proof 4): several-deaths-are-remembered
+            # Safety rule (proof 4): proof-keeps-wait-after-reset
             self._waits.dead.append(process)
             del self._waits.dead[:-REMEMBERED]
         if self.record and self.record.holders_process == process:
@@ -127,6 +140,7 @@ class View:
         Such a read wins even with a lower version, which is how a restored etcd shows.
         `asked_after` is what `sightings` was when the read was sent.
         """
+        # Safety rule (follower 2): older-version-is-ignored
         return version > self.version or asked_after == self.sightings
 
     def see(self, record: Record | None, version: int, now: float) -> Sighting:
@@ -137,14 +151,26 @@ class View:
         went_back = 0 < version < self.version
         self.version = version or self.version  # A read that finds nothing has no version.
         replaced = last is not None and (
-            record is None or record.uid != last.uid or record.version < last.version
+            record is None
+            # Safety rule (follower 3): new-uid-starts-wait
+            or record.uid != last.uid
+            # Safety rule (follower 3): lower-version-starts-wait
+            or record.version < last.version
         )
         if record != last:
             self.changed_at = now
         if replaced:
             self._waits.for_edit = -inf
         # Follower 3. A deletion may be the first sight, and a restore may follow a deletion.
-        if replaced or (record is None and version) or (last is None and went_back):
+        # Safety rule (follower 3): deletion-starts-wait
+        if (
+            replaced
+            # Safety rule (follower 3): deletion-as-first-sight-starts-wait
+            or (record is None and version)
+            # Safety rule (follower 3): lower-version-after-deletion-starts-wait
+            or (last is None and went_back)
+        ):
+            # Safety rule (follower 3): wait-after-reset-uses-duration-of-holder
             self._waits.add_for_wipe(now, self.duration)
         if record is not None:
             self._wait_as_needed(record, None if replaced else last, now)
@@ -152,8 +178,10 @@ class View:
 
     def _wait_as_needed(self, record: Record, last: Record | None, now: float) -> None:
         """`last` is the sighting before `record`, if that was of the same Lease."""
+        # Safety rule (follower 3): each-change-restarts-wait
         if last and _claim_in(record) == _claim_in(last):
             return  # Only other metadata changed.
+        # Rule (follower 3): undone-edit-ends-its-wait
         self._waits.for_edit = -inf
         if last and self._is_put_back(record, last):
             self._waits.add_for_wipe(now, self.duration)
@@ -163,12 +191,19 @@ class View:
         if record.is_release:  # Follower 4.
             self._waits.end_by_release()
         elif last and self._wipes(record, last):  # Follower 3, as is the branch below.
+            # Safety rule (follower 3): reset-keeps-known-duration
             self._waits.add_for_wipe(now, self.duration)
-        elif record.is_held or (last and not record.spec.is_same_write(last.spec)):
+        elif (
+            # Safety rule (follower 3): first-sight-starts-wait
+            record.is_held
+            # Safety rule (follower 3): change-to-empty-lease-starts-wait
+            or (last and not record.spec.is_same_write(last.spec))
+        ):
             # One that changed but is not held may be a claim that we missed, emptied by a hand.
             self._wait_for_holder(record, last, now)
 
     def _wait_for_holder(self, record: Record, last: Record | None, now: float) -> None:
+        # Safety rule (follower 3): wait-uses-duration-of-holder
         duration = record.longest_duration(unknown=self.duration)
         credible = self._credible_duration(record, last)
         if duration > credible:
@@ -179,12 +214,19 @@ class View:
     def _credible_duration(self, record: Record, last: Record | None) -> int:
         """The longest that a holder can be working on `record`. Anything beyond is a hand's."""
         usual = max(self.duration, self._own_duration)
-        if last and not _is_new_write(record, last):
+        if (
+            last
+            # Safety rule (follower 3): holder-may-lengthen-duration
+            and not _is_new_write(record, last)
+        ):
             return usual
         claim, note = record.holders_claim, record.process_note
+        # Safety rule (proof 4): go-holder-of-same-name-may-lengthen-duration
         if note and note.term == record.term and not record.holders_process:
             return INT32_MAX  # A Go replica under the same identity wrote since that annotation.
+        # Rule (follower 3): annotation-exposes-edited-duration
         if claim and claim.duration and not (last and last.claim == claim):
+            # Safety rule (follower 3): longer-duration-in-annotation-is-believed
             return max(usual, claim.duration)  # We missed the write, but its annotation tells.
         return INT32_MAX
 
@@ -199,16 +241,23 @@ class View:
         if record.claim and last.claim and record.claim.term == last.claim.term:
             # A Go replica carries the annotation along, and under the same identity it keeps
             # `acquired` too. But only the term's own writes raise its number.
+            # Safety rule (proof 4): returning-write-starts-wait
             return (record.claim.write or 0) <= (last.claim.write or 0)
         if record.spec.acquired == last.spec.acquired:
             return False
-        return record.term in self._past_terms or record.spec.transitions < last.spec.transitions
+        return (
+            # Safety rule (proof 4): returning-term-starts-wait
+            record.term in self._past_terms
+            # Safety rule (proof 4): fewer-transitions-start-wait
+            or record.spec.transitions < last.spec.transitions
+        )
 
     def _wipes(self, record: Record, last: Record) -> bool:
         """Whether `record` tells a newcomer to wait less than `last` did, and is no new term."""
         term = record.claim and record.claim.term
         if term and term != (last.claim and last.claim.term):
             return False
+        # Safety rule (follower 3): shortened-duration-starts-wait
         return _stated_wait(record) < min(_stated_wait(last), self.duration)
 
 
@@ -217,6 +266,7 @@ def _claim_in(record: Record) -> object:
 
 
 def _stated_wait(record: Record) -> int:
+    # Safety rule (follower 3): emptied-holder-starts-wait
     return record.longest_duration(unknown=0) if record.is_held else 0
 
 

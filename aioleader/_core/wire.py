@@ -163,6 +163,7 @@ def encode(record: Record, name: str) -> Json:
     metadata["annotations"] = _encode_annotations(record, metadata.get("annotations") or {})
     # An update without the uid would silently re-create a deleted Lease. A creation carries a
     # made-up version, so that the losers of a race get a conflict and not a refusal.
+    # Safety rule (holder 6): write-is-conditional
     metadata["resourceVersion"] = str(record.version or 1)
     if record.uid:
         metadata["uid"] = record.uid

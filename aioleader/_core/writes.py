@@ -38,6 +38,7 @@ class OwnWrite:
     @property
     def is_claim(self) -> bool:
         """A request to resign or a restore may repeat the holder's claim, and earns nothing."""
+        # Safety rule (choice 3): acceptance-is-no-claim
         return self.purpose in (Purpose.ACQUIRE, Purpose.RENEW)
 
     def is_shown_by(self, seen: Record) -> bool:
@@ -45,6 +46,7 @@ class OwnWrite:
 
         A renewal is known by its spec, since stripping the annotation is a metadata change.
         """
+        # Safety rule (holder 1): own-name-confirms-no-write
         if not (self.is_claim and seen.spec.is_same_write(self.record.spec)):
             return False
         return self.purpose is Purpose.RENEW or seen.claim == self.record.claim
@@ -105,12 +107,14 @@ class Writer:
     ) -> OwnWrite:
         """Holder 2: the deadline and the expiry count from the send."""
         expiry = sent + self._timing.lease_duration
+        # Safety rule (holder 2): same-second-moves-no-expiry
         if own and _same_second(own.record.spec, record.spec):
             expiry = own.expiry
         deadline = min(sent + self._timing.renew_deadline, expiry)
         if self.process and record.term:  # Proof 1.
             note = ProcessNote(record.term, record.spec.renewed, self.process)
             record = attrs.evolve(record, process_note=note)
+        # Rule (choice 5): holder-publishes-rank
         if self.rank is not None and record.term:
             record = attrs.evolve(record, rank_note=RankNote(record.term, self.rank))
         if self.shards and record.term:  # Shard 2.
@@ -128,6 +132,7 @@ def _wall(own: OwnWrite | None, now: Instant) -> float:
     """The time to stamp. It keeps pace even if the wall clock stalls or steps back, because
     a stamp that a Go follower has seen before would not restart its wait. And it differs from
     the last even in the same microsecond, because a renewal is known by its stamp."""
+    # Safety rule (holder 2): renew-time-always-advances
     if own is None:
         return now.wall
     return max(now.wall, own.wall + now.time - own.sent, own.wall + 2e-6)
@@ -176,8 +181,14 @@ class OwnWrites:
         send and the next confirmation, and a busy process could hold only half as many terms.
         """
         pending, standing = self.pending, self.standing
-        if not (pending and pending.record is record and self.copies == 1):
+        if not (
+            pending
+            and pending.record is record
+            # Safety rule (holder 2): deadline-counts-from-first-send
+            and self.copies == 1
+        ):
             return
+        # Safety rule (holder 2): same-second-moves-no-deadline
         if standing and _same_second(standing.record.spec, record.spec):
             return  # Its expiry cannot move, so neither may its deadline.
         waited = now - pending.sent
@@ -202,9 +213,12 @@ class OwnWrites:
             if pending.purpose is Purpose.ACQUIRE:
                 self.last_acquisition = pending
             return pending
+        # Safety rule (holder 3): deletion-ends-term
+        # Safety rule (holder 3): changed-spec-ends-term
         if self.standing and not (record and record.spec.is_same_write(self.standing.record.spec)):
             self.standing = None  # Holder 3.
         if pending and not pending.can_land_on(sighting.record):
+            # Safety rule (follower 5): conflict-ends-acquisition
             self.pending = None
         return None
 
@@ -215,9 +229,17 @@ class OwnWrites:
         But a Go replica may have taken the Lease, annotation and all, before it was emptied.
         Unless the emptying was its own release, it may still be working.
         """
+        # Safety rule (holder 6): no-release-of-other-holder
         if self.standing:
             return True
         ours = self.last_acquisition
-        if not record or record.spec.holder or not ours or not self.writer.wrote(record.claim):
+        if (
+            not record
+            or record.spec.holder
+            or not ours
+            # Safety rule (follower 4): no-release-of-other-annotation
+            or not self.writer.wrote(record.claim)
+        ):
             return False
+        # Safety rule (follower 4): no-release-while-go-holder-may-work
         return record.spec.released or record.spec.acquired == ours.record.spec.acquired

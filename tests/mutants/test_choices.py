@@ -9,9 +9,9 @@ from tests.simulation.choices.search import search
 BY_RULE = {mutant.rule: mutant for mutant in MUTANTS}
 # Only the family that catches these is searched, to save time.
 CAUGHT_IN = {
-    "choice 3: and the count of transitions": "choices on a sound network",
-    "choice 4: also one that is on its way": "a late acceptance",
-    "choice 5: a holder names its rank": "a returning favourite",
+    "new-transition-voids-invitation": "choices on a sound network",
+    "withdrawal-covers-write-in-flight": "a late acceptance",
+    "holder-publishes-rank": "a returning favourite",
 }
 ANY_HARM = ["one leader", "sound claim", "own release", "own write", "its turn"]
 
@@ -19,16 +19,16 @@ ANY_HARM = ["one leader", "sound claim", "own release", "own write", "its turn"]
 @pytest.mark.parametrize(
     ("checks", "rule"),
     [
-        (ANY_HARM, "choice 3: an acceptance is no claim"),
-        (ANY_HARM, "choice 3: nor is it taken for an acquisition"),
-        (["its turn"], "choice 1: each rank waits its turn"),
-        (["its turn"], "choice 3: and the count of transitions"),
-        (["eligible"], "choice 2: no try after a no"),
-        (["steps down"], "choice 2: a leader steps down"),
-        (["invited or better"], "choice 3: only the invitee accepts"),
-        (["withdrawn"], "choice 4: also one that is on its way"),
-        (["one preemption"], "choice 5: a preemption waits"),
-        (["right leader"], "choice 5: a holder names its rank"),
+        (ANY_HARM, "acceptance-is-no-claim"),
+        (ANY_HARM, "acceptance-starts-no-term"),
+        (["its turn"], "each-rank-waits-its-turn"),
+        (["its turn"], "new-transition-voids-invitation"),
+        (["eligible"], "ineligible-candidate-does-not-acquire"),
+        (["steps down"], "ineligible-leader-steps-down"),
+        (["invited or better"], "only-invitee-accepts"),
+        (["withdrawn"], "withdrawal-covers-write-in-flight"),
+        (["one preemption"], "preemption-waits"),
+        (["right leader"], "holder-publishes-rank"),
     ],
 )
 def test_the_search_trips_each_check(checks, rule):

@@ -1,4 +1,4 @@
-"""Take out each rule of the protocol in turn, and show what catches its absence."""
+"""Take out each marked rule in turn, and show what catches its absence."""
 
 import argparse
 import sys

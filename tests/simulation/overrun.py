@@ -49,4 +49,5 @@ class OverrunExit:
             self._spared_until = process.frozen_until + AFTER_WAKING / process.rate
             self._world.at(self._spared_until, self._check, action)
         else:
+            # Safety rule: overrun-ends-process
             process.exit()

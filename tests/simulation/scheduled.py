@@ -45,6 +45,7 @@ class Scheduled:
             error = yield (save := self._save(jobs, step))
             if jobs.grace_is_over:  # The job was cancelled while it waited.
                 yield self._save(jobs, self.planner.last_step())
+            # Safety rule (schedule 1): run-starts-only-once-recorded
             elif error:
                 yield PAUSE
             else:

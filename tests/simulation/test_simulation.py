@@ -6,14 +6,11 @@ import pytest
 from tests.simulation.families import DRIFT, FAMILIES, family_of
 from tests.simulation.history import History
 from tests.simulation.limits import Limit
-from tests.simulation.mutants import story_fails
-from tests.simulation.overrun import OverrunExit
-from tests.simulation.rules import MUTANTS
+from tests.simulation.rules.edits import removed
 from tests.simulation.rules.mutant import Mutant
 from tests.simulation.search import search
 from tests.support.paths import CHECKOUT
 
-BY_RULE = {mutant.rule: mutant for mutant in MUTANTS}
 ENOUGH = 5000  # A search ends at its first failure, most often within a hundred.
 
 
@@ -47,7 +44,7 @@ def test_each_excuse_names_a_limit_that_the_manual_states():
 
 
 def test_an_overrun_that_the_default_exit_prevents_is_not_excused():
-    no_exit = Mutant("the exit", OverrunExit._check, "process.exit()", "pass", story=None)
+    no_exit = Mutant("overrun-ends-process", removed)
     (lenient,) = (family for family in FAMILIES if family.name == "everything at once")
     with no_exit.applied():
         assert "overruns" in search(range(ENOUGH), family=lenient).failure.report
@@ -56,8 +53,3 @@ def test_an_overrun_that_the_default_exit_prevents_is_not_excused():
 def test_drift_a_twentieth_past_the_promised_ratio_is_caught():
     failure = search(range(ENOUGH), family=attrs.evolve(DRIFT, drift_excess=1.05)).failure
     assert failure.check in ("one leader", "sound claim")
-
-
-@pytest.mark.parametrize("rule", BY_RULE)
-def test_a_story_fails_without_the_rule(rule):
-    assert story_fails(BY_RULE[rule])

@@ -91,6 +91,7 @@ class Mark:
         if retry and not (retry.due == due and 0 < retry.attempt <= attempt):
             retry = None
         success = _decode(_Success, rest.pop("success", None))
+        # Safety rule (schedule 9): slot-of-last-success-is-kept
         if success and success.at == succeeded:
             previous = success.due
         else:  # A leader of commit 1837843 has recorded the last success, and not its slot.
@@ -121,6 +122,7 @@ class Mark:
         return attrs.evolve(self, attempt=0, spared=0, retry=None)
 
     def finished(self, now: int) -> "Mark":
+        # Safety rule (schedule 1): finish-closes-slot
         return attrs.evolve(self.closed(), succeeded=now, previous=self.due)
 
 

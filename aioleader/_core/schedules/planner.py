@@ -86,14 +86,18 @@ class Planner:
 
     def begin_term(self) -> None:
         """Call this before `see` is shown the write that began the term."""
+        # `last_try` stays as it is, since its outcome may still have to be recorded.
+        # Safety rule (schedule 7): last-try-is-remembered-across-terms
         self._unsaved = None
         self._held_until = _milliseconds(self._last_renewal)
 
     def plan(self, stored: Mapping[str, Any], now: int, clock: float) -> Step | Wait:
         """The caller has checked that this schedule's mark is not garbled."""
         mark, unsaved = Mark.decode(stored.get(self.name)), self._unsaved
+        # Safety rule (schedule 5): unconfirmed-first-save-is-repeated
         if unsaved and mark in (None, unsaved.mark):
             return unsaved
+        # Safety rule (schedule 4): slow-clock-repeats-no-slot
         if mark is None:
             step: Step | Wait = self._first_step(stored, now, clock)
         else:
@@ -140,6 +144,8 @@ class Planner:
             return None
         due = last.mark.due
         if last.outcome is Outcome.FINISHED:
+            # Safety rule (schedule 7): finish-counts-after-other-tries
+            # Safety rule (schedule 7): finish-closes-only-its-own-slot
             if mark.attempt and mark.due == due:  # Also after another leader's further tries.
                 return Step(mark.finished(last.ended))
             if mark.previous < due <= mark.due and mark.succeeded < last.ended:
@@ -151,7 +157,11 @@ class Planner:
         if last.outcome is Outcome.FAILED:
             return self.schedule.after_failure(mark, last.started, last.ended)
         # Schedule 1. With a single attempt, the user asked that no slot ever begins twice.
-        is_spared = last.outcome is Outcome.STOPPED and self.schedule.attempts > 1
+        is_spared = (
+            last.outcome is Outcome.STOPPED
+            # Safety rule (schedule 1): single-attempt-never-starts-twice
+            and self.schedule.attempts > 1
+        )
         return Step(_spare(mark)) if is_spared or last.outcome is Outcome.NOT_STARTED else None
 
     def _first_step(self, stored: Mapping[str, Any], now: int, clock: float) -> Step:

@@ -24,9 +24,11 @@ def first_step(
     `led_until` is the last renewal that the Lease showed then."""
     rule = schedule.timetable.rule
     equal = {name: mark for name, mark in others.items() if schedule.has_timetable_of(mark)}
+    # Safety rule (schedule 8): rename-follows-latest-name
     sources = [name for name in equal if _is_latest_of_its_names(name, marks, others)]
     unused = [name for name in sources if _is_unused(schedule, equal[name], min(led_until, since))]
     sources = [name for name in sources if name not in unused] or unused
+    # Safety rule (schedule 8): renamed-schedule-keeps-position
     if len(sources) != 1:
         # Two functions may have been renamed at once, so make up no slot that either has started.
         through = max([since, *(mark.due for mark in equal.values())])
@@ -61,8 +63,10 @@ def skip_step(schedule: Schedule, name: str, mark: Mark, others: Mapping[str, Ma
         other = others[other_name]
         first = other.renamed.through + 1 if other.renamed else 0
         last = _finished_through(other, at_most_once=schedule.attempts == 1)
+        # Safety rule (schedule 8): open-slot-finished-under-other-name-is-skipped
         if mark.attempt and first <= mark.due <= last:
             skipped = mark.due
+        # Safety rule (schedule 8): slot-finished-under-other-name-is-skipped
         elif not mark.attempt and schedule.timetable.after(mark.through) <= last:
             skipped = schedule.timetable.after(mark.through)
         else:
@@ -77,6 +81,7 @@ def skip_step(schedule: Schedule, name: str, mark: Mark, others: Mapping[str, Ma
 
 def _finished_through(mark: Mark, *, at_most_once: bool) -> int:
     """The slots after this one have not succeeded, so a rollback makes them up."""
+    # Safety rule (schedule 8): single-attempt-holds-across-names
     if at_most_once:
         return mark.due
     # A leader of commit 1837843 leaves no slot of its last success, but that was before both times.
@@ -87,6 +92,7 @@ def _other_names(name: str, marks: Mapping[str, Mark]) -> list[str]:
     """Those that any chain of renames leads to from `name`, forwards or backwards."""
     links = [{new, mark.renamed.source} for new, mark in marks.items() if mark.renamed]
     found = [name]
+    # Safety rule (schedule 8): chains-of-renames-are-followed
     for known in found:
         linked = {each for link in links if known in link for each in link if each in marks}
         found += sorted(linked.difference(found))

@@ -90,10 +90,13 @@ class Schedule:
     def plan(self, mark: Mark, now: int, held_until: int = 0) -> Step | Wait:
         """`held_until` is the last renewal before this term. A try that is open and has not
         raised may have run until then."""
+        # Safety rule (schedule 1): open-slot-is-tried-again
         if mark.attempt:
             return self._go_on(mark, now, held_until)
         if not self.has_timetable_of(mark):  # Schedule 5.
+            # Safety rule (schedule 5): change-of-timetable-repeats-no-slot
             unrun = Dropped(DropReason.CHANGED, mark.through, max(mark.through, now), count=0)
+            # Safety rule (schedule 5): change-of-timetable-is-logged
             return Step(attrs.evolve(mark, rule=self.timetable.rule, through=unrun.last), unrun)
         first = self.timetable.after(mark.through)
         if first > now:
@@ -105,6 +108,7 @@ class Schedule:
         return self.timetable.equals(mark.rule, since=mark.through)
 
     def has_tries_left(self, mark: Mark) -> bool:
+        # Safety rule (schedule 1): tries-are-bounded
         return mark.attempt - mark.spared < self.attempts
 
     def after_failure(self, mark: Mark, started: int, now: int) -> Step:
@@ -132,16 +136,20 @@ class Schedule:
         """Schedule 1: the slot is open, and no try of it runs."""
         if not self.has_tries_left(mark):
             return self._abandon(mark)
+        # Safety rule (schedule 6): retry-waits-for-pause
         if now < mark.paused_until:
             return Wait(mark.paused_until, for_retry=True, is_stalled=is_ahead_of_clock(mark, now))
         # Schedule 2. Neither a planned pause nor the time in which a try ran makes a slot late.
         late_since = mark.paused_until or max(mark.due, held_until)
         if self.missed == "skip" and late_since < now - self.too_late:
+            # Safety rule (schedule 2): skipped-retry-is-logged
             return Step(mark.closed(), Dropped(DropReason.MISSED, mark.due, mark.due, count=1))
+        # Safety rule (schedule 1): each-try-is-counted
         return Step(attrs.evolve(mark, attempt=mark.attempt + 1), starts=True)
 
     def _abandon(self, mark: Mark) -> Step:
         abandoned = Dropped(DropReason.ABANDONED, mark.due, mark.due, count=1)
+        # Safety rule (schedule 1): abandoned-slot-is-logged
         return Step(mark.closed(), abandoned)
 
     def _start(self, mark: Mark, first: int, now: int) -> Step:
@@ -149,9 +157,13 @@ class Schedule:
         due, dropped = first, None
         if self.missed == "skip" and first < now - self.too_late:
             last = self.timetable.latest(first, now - self.too_late - 1)
+            # Safety rule (schedule 2): skipped-slots-are-logged
             return Step(attrs.evolve(mark, through=last), self._missed(first, last))
         if self.missed == "latest" and (due := self.timetable.latest(first, now)) > first:
+            # Safety rule (schedule 2): slots-before-latest-are-logged
             dropped = self._missed(first, self.timetable.latest(first, due - 1))
+        # Safety rule (schedule 2): start-skips-no-later-slot
+        # Safety rule (schedule 4): start-advances-position
         return Step(attrs.evolve(mark, through=due, due=due, attempt=1), dropped, starts=True)
 
     def _missed(self, first: int, last: int) -> Dropped:

@@ -48,6 +48,7 @@ class CheckpointLease:
         self._write: Record | None = None  # In flight, or of unknown outcome.
         self._sent_at = self._failing_since = inf
         self._lost = False
+        # Safety rule (shard 11): token-counts-as-seen-version
         self._highest_version = token or 0  # A token is the version of a write.
         self._actions: list[m.Action] = []
 
@@ -141,6 +142,7 @@ class CheckpointLease:
             self._retries.back_off(now, inf)
         elif sent:
             self._retries.reset_back_off()
+        # Safety rule (shard 11): load-waits-for-own-stamp
         if is_ours and not self.is_stamped:
             self.is_stamped = True
             for call in list(self._calls):
@@ -154,9 +156,11 @@ class CheckpointLease:
     def _shows_a_rival(self, record: Record) -> bool:
         if self.token is None:
             return False
+        # Safety rule (shard 11): other-stamp-ends-term-after-etcd-restore
         if self.is_stamped and record.version < self._highest_version:
             # etcd was restored. Tokens went back too, so a later owner's may be the lower one.
             return (record.owner_token or 0) not in (0, self.token)
+        # Safety rule (shard 11): higher-stamp-ends-term
         return stamp_of(record) > self.token
 
     @property
@@ -175,6 +179,7 @@ class CheckpointLease:
         if self._record is None:
             return m.Read(sightings=0, **common)
         if self._write is None:
+            # Safety rule (shard 11): stamping-keeps-saved-values
             saved, self._sent_at = self._saves.send(now), now
             # A write-back lowers no stamp. That of a later owner still shuts earlier ones out.
             stamp = self.token or max(stamp_of(self._record), self._copies.stamp(self.shard))

@@ -51,6 +51,7 @@ class CheckpointLists:
     def request_at(self, has_values: bool) -> float:
         if self._sent > self.done:
             return self._retries.due_at
+        # Safety rule (shard 12): checkpoints-are-listed-periodically
         at_rest = self.sent_at + LIST_PERIOD if has_values else inf
         return max(min(self._asked_for, at_rest), self._retries.due_at)
 

@@ -79,6 +79,7 @@ class AllCheckpoints:
             self._left_to_the_list |= mask_of(shard.number for shard in saved)
         else:
             for shard in saved:
+                # Safety rule (shard 12): checkpoints-are-checked-after-work
                 self._check(shard, None, now)
 
     def on_seat_lost(self, now: float) -> None:

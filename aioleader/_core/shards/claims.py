@@ -89,8 +89,19 @@ class Claims:
         actions = []
         for version, waiting in list(self._waiting.items()):
             # Shard 3. One that is left out of `_asked` may be unclaimed by a write in flight.
-            ready = waiting & wanted & self._asked & ~taken
-            if ready and version <= self._listed_after:
+            ready = (
+                waiting
+                & wanted
+                # Safety rule (shard 3): no-start-on-claim-being-dropped
+                & self._asked
+                # Safety rule (shard 3): no-start-on-shard-claimed-by-another
+                & ~taken
+            )
+            if (
+                ready
+                # Safety rule (shard 3): no-start-before-list
+                and version <= self._listed_after
+            ):
                 self.running |= ready
                 self._keep_waiting(~ready)
                 actions.append(StartShards(ready, token=version))
@@ -105,8 +116,16 @@ class Claims:
         One change is in flight at a time. Else a shard could be dropped and claimed again, and the
         confirmation of the old claim be taken for that of the new one.
         """
-        mask = (wanted & ~self._spent) | self.running | self.stopping  # Shard 4.
+        mask = (
+            (wanted & ~self._spent)
+            | self.running
+            # Safety rule (shard 4): claim-stays-until-work-ends
+            | self.stopping
+        )
+        # Safety rule (shard 12): claim-stays-until-checkpoints-are-checked
+        # Safety rule (shard 12): unchecked-shard-is-reclaimed-after-reset
         mask |= unchecked if after_wipe else unchecked & self._asked
+        # Safety rule (shard 4): one-change-of-claims-in-flight
         if self._asked != self._confirmed or mask == self._asked:
             return None
         self._asked = mask

@@ -27,6 +27,7 @@ def recency(record: Record) -> tuple[bool, int, int]:
     keep their order among themselves, and come before all of this store's.
     """
     stamp, sequence = record.owner_token or 0, record.saved[Section.STATE].sequence
+    # Safety rule (shard 12): stamps-order-checkpoints-first
     latest = max(stamp, sequence if sequence <= record.version else 0)
     return stamp <= record.version, latest, sequence
 
@@ -55,15 +56,24 @@ class Copy:
         if self.saved.text is None or shown == self.saved:
             return False
         if shown.text is None:
+            # Safety rule (shard 12): copy-replaces-missing-values
             return True
         if not self.is_own:
             return False
         if stored.owner_token == self.record.owner_token:
+            # Safety rule (shard 12): copy-spares-own-later-values
+            # Safety rule (shard 12): copy-replaces-own-older-values
             return shown.sequence < self.saved.sequence
         # An etcd restore lowers versions and tokens. Another's stamp then says nothing about order,
         # and may well be a later owner's.
+        # Safety rule (shard 12): copy-spares-other-owner-after-etcd-restore
         went_back = stored.version < max(self.record.version, stored.owner_token or 0)
-        return not went_back and recency(stored) < recency(self.record)
+        # Safety rule (shard 12): copy-replaces-values-of-earlier-owner
+        return (
+            not went_back
+            # Safety rule (shard 12): copy-spares-values-of-later-owner
+            and recency(stored) < recency(self.record)
+        )
 
 
 class Copies(dict[Shard, Copy]):
@@ -100,4 +110,8 @@ class Copies(dict[Shard, Copy]):
     def is_older(self, shard: Shard, other: Shard) -> bool:
         if other not in self:
             return False
-        return shard not in self or recency(self[shard].record) < recency(self[other].record)
+        return (
+            shard not in self
+            # Safety rule (shard 13): own-checkpoints-may-be-outdated
+            or recency(self[shard].record) < recency(self[other].record)
+        )

@@ -111,7 +111,11 @@ class Member:
     @property
     def finished(self) -> bool:
         has_left = self._stopped and (self.campaign is None or self.campaign.finished)
-        return has_left and not self._checkpoints.is_checking
+        return (
+            has_left
+            # Safety rule (shard 12): exit-waits-for-write-backs
+            and not self._checkpoints.is_checking
+        )
 
     @property
     def error(self) -> BackendError | None:
@@ -145,6 +149,7 @@ class Member:
 
     def step(self, event: m.Event, now: Instant) -> list[m.Action]:
         self._now, self._actions = now, []
+        # Safety rule (shard 1): shard-term-lies-within-seat-term
         if self.campaign and now.time >= self.campaign.wake_at:
             self._tell_campaign(m.Tick())  # First, so that no shard starts past the deadline.
         match event:
@@ -199,6 +204,7 @@ class Member:
                 self._upkeep.on_answer(event, now)
                 listed = isinstance(event.result, Listing)
                 if listed and self.term and isinstance(request, m.ListLeases):
+                    # Safety rule (shard 3): only-list-sent-after-claim-counts
                     self.term.claims.on_listed(request.after_claim)
         else:
             for action in self._checkpoints.route(event, now):
@@ -250,6 +256,7 @@ class Member:
             # `ShardsEnded` for the last of them comes only in the next turn of the loop.
             self.term.claims.on_ended(ALL)
             self._checkpoints.on_ended((1 << self.options.count) - 1, self._now.time)
+        # Safety rule (shard 12): release-waits-for-checkpoint-check
         if not (self.term and self._checkpoints.is_checking):
             self.term = None
             self._tell_campaign(m.WorkEnded())
@@ -278,6 +285,7 @@ class Member:
         self._actions += claims.stop_unwanted(wanted, now)
         if claims.waits:
             for action in claims.start(wanted, self.overview.seats.taken(seat, term.entry, now)):
+                # Safety rule (shard 3): shard-token-is-version-of-claim
                 self._actions.append(action)
                 self._checkpoints.on_started(action)
         after_wipe = now < self.overview.seats.wipe_ends_at
@@ -322,9 +330,11 @@ class Member:
             self._actions += self._upkeep.act(OwnSeat(seat, term.entry, term.claims), self._now)
             times += [inf if term.entry.settled else term.settles_at, term.claims.wake_at]
             times.append(self._upkeep.wake_at)
+        # Safety rule (shard 5): table-is-restored-while-lost-work-runs
         elif self.role is Role.OUSTED or not self._stopped:
             # While its lost work still runs, a process must not fence its own seat. But it does
             # put a deleted table back, since nothing else tells a newcomer to wait for that work.
+            # Safety rule (shard 6): no-fencing-while-own-work-runs
             self._actions += self._upkeep.act(None, self._now, self.role is Role.FOLLOWER)
             times.append(self._upkeep.wake_at)
         times.append(self._checkpoints.wake_at)

@@ -35,6 +35,7 @@ class OtherCounts:
     def on_first_shard_started(self) -> None:
         """Another count can run only while this member has no shard. So one list from now on does
         for all the shards that it starts, until it has none again."""
+        # Safety rule (shard 13): new-list-after-having-no-shard
         self._needed = self._lists.next
 
     def on_ended(self, mask: int) -> None:
@@ -67,6 +68,7 @@ class OtherCounts:
         return [(use, failure or self._refusal(use.shard)) for use in due]
 
     def _is_outdated(self, shard: int) -> bool:
+        # Safety rule (shard 13): no-load-if-other-count-saved-later
         return bool(self._latest and self._copies.is_older(Shard(shard, self._count), self._latest))
 
     def _refusal(self, shard: int) -> ConfigurationError | None:

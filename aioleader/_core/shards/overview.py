@@ -46,6 +46,7 @@ class Overview:
         notes = (record.current_seat_note for record in self.seats.held.values())
         if any(note is None or note.table_format >= self._newer_format for note in notes):
             return inf
+        # Safety rule (shard 5): newer-table-stands-for-a-duration
         return self._newer_since + self._timing.lease_duration
 
     @property
@@ -134,6 +135,7 @@ class Overview:
             times.append(listed_at + timing.retry_period)
             # A seat can seem to expire between two lists, and we would try to fence the living.
             times += [at for at in self.seats.free_at.values() if at > listed_at]
+        # Rule (shard 10): no-list-at-rest
         if self._is_at_rest():
             self._unrest_since = inf
         else:

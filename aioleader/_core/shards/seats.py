@@ -58,10 +58,13 @@ class Seats:
         last_duration = view.duration  # Not the last record's own, which a hand may have mistyped.
         last = view.see(record, version, now).before
         note = record.current_seat_note if record else None
+        # Safety rule (shard 6): older-write-of-seat-starts-wait
+        # Safety rule (shard 6): edited-claims-start-wait
         if note and last and note.written_on < last.version and note != last.current_seat_note:
             # Shard 6: no write since the last sighting has these claims, so a hand put them there.
             view.on_missed_wipe(now, last_duration)
         elif record and last and _is_emptied(record) and not record.spec.is_same_write(last.spec):
+            # Safety rule (shard 6): change-to-empty-seat-starts-wait
             view.on_missed_wipe(now)  # It may hide a claim that we missed.
         if record and record.is_held:
             self.held[seat], self.masks[seat] = record, note.shards.mask if note else ALL
@@ -99,11 +102,14 @@ class Seats:
         if entry and fate is Fate.WIPED and self._known_wipes.get(seat) != entry.term:
             # Shard 6: the table tells of members whose seats were wiped before we saw them.
             self._known_wipes[seat] = entry.term
+            # Safety rule (shard 6): table-reveals-unseen-deletion
+            # Safety rule (shard 6): unseen-deletion-waits-duration-in-table
             view.on_missed_wipe(now, entry.duration)
         if self.wipe_ends_at <= now < view.wipe_ends_at:
             self.masks_before_wipe = dict(self.masks)
         self.wipe_ends_at = max(self.wipe_ends_at, view.wipe_ends_at)
         if seat in self.held:
+            # Safety rule (shard 6): no-fencing-before-expiry
             self.free_at[seat] = view.free_at
 
     def taken(self, own_seat: int, own: Entry, now: float) -> int:
@@ -112,12 +118,19 @@ class Seats:
         A claim stands until its seat is released, however old it is: a renewal could still land.
         """
         shown = self.held.get(own_seat)
+        # Safety rule (shard 6): no-start-soon-after-reset
         if now < self.wipe_ends_at or shown is None or shown.term != own.term:
             return ALL
         taken = 0
+        # Safety rule (shard 6): claims-stand-until-seat-is-released
         for seat in self.held.keys() - {own_seat}:
+            # Safety rule (shard 2): seat-without-claims-blocks-all-shards
             claim = self.claims.get(seat)
-            if claim is None or (claim.mask and claim.count != own.count):  # Shard 8.
+            if (
+                claim is None
+                # Safety rule (shard 8): no-start-beside-other-count
+                or (claim.mask and claim.count != own.count)
+            ):
                 return ALL
             taken |= claim.mask
         return taken
@@ -137,6 +150,7 @@ class Seats:
 
         The entry of a wiped one stays for the wait, since it alone tells a newcomer of the wipe.
         """
+        # Safety rule (shard 6): entry-stays-during-wait-after-reset
         return self.views[seat].wipe_ends_at if seat in self.gone else inf
 
     def fate(self, seat: int, entry: Entry) -> Fate:
@@ -144,7 +158,13 @@ class Seats:
         record = view.record
         if max(self._listed_version, view.version) < entry.token:
             return Fate.PRESENT
-        if not record or record.uid != entry.uid or _is_emptied(record):
+        if (
+            not record
+            # Safety rule (shard 6): new-uid-of-seat-starts-wait
+            or record.uid != entry.uid
+            # Safety rule (shard 6): emptied-seat-starts-wait
+            or _is_emptied(record)
+        ):
             return Fate.WIPED
         if record.version < entry.token:  # A restore has undone that term.
             return Fate.WIPED
@@ -153,6 +173,7 @@ class Seats:
         note = record.current_seat_note
         if note is None or note.term == entry.term:
             return Fate.PRESENT
+        # Safety rule (shard 6): earlier-term-in-seat-starts-wait
         return Fate.ENDED if note.written_on >= entry.token else Fate.WIPED
 
 

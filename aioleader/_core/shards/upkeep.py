@@ -84,6 +84,7 @@ class Upkeep:
             self._setbacks = 0
             return
         self._setbacks, self._failed_write = self._setbacks + 1, write
+        # Rule (shard 5): failed-table-writes-back-off
         pause = backoff(self._setbacks, self._turn / 4, self._longest_pause)
         self._pause_until = now + pause * (1 - self._jitter / 2)
 
@@ -135,6 +136,7 @@ class Upkeep:
     def _schedule_write(self, own: OwnSeat | None, now: float, may_fence: bool) -> float:
         """Returns when to write. The first call that finds a chore starts the wait for our turn."""
         seats, overview = self._seats, self._overview
+        # Rule (shard 6): silent-member-is-fenced
         due = list(seats.free_at.values()) if may_fence else []
         writable_at = overview.table_writable_at
         if now < writable_at:

@@ -1,4 +1,4 @@
-"""Histories in which the leader is chosen, and proof that the checks on them have teeth."""
+"""Histories in which the leader is chosen."""
 
 from collections import Counter
 
@@ -6,11 +6,7 @@ import pytest
 
 from tests.simulation.choices.families import FAMILIES, family_of
 from tests.simulation.choices.history import ChoiceHistory
-from tests.simulation.choices.rules import MUTANTS
-from tests.simulation.mutants import story_fails
 from tests.simulation.search import run_all
-
-BY_RULE = {mutant.rule: mutant for mutant in MUTANTS}
 
 
 def test_no_history_breaks_a_promise():
@@ -27,8 +23,3 @@ def test_no_history_breaks_a_promise():
     assert len(summary.by_family) == len(FAMILIES)
     for kind in ("preemptions", "acceptances", "open acceptances", "withdrawals", "rests"):
         assert happened[kind] >= 10
-
-
-@pytest.mark.parametrize("rule", BY_RULE)
-def test_a_story_fails_without_the_rule(rule):
-    assert story_fails(BY_RULE[rule])

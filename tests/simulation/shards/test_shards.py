@@ -3,17 +3,13 @@
 import attrs
 import pytest
 
-from tests.simulation.mutants import story_fails
-from tests.simulation.overrun import OverrunExit
+from tests.simulation.rules.edits import removed
 from tests.simulation.rules.mutant import Mutant
 from tests.simulation.shards.families import FAMILIES, family_of
 from tests.simulation.shards.history import ShardHistory
 from tests.simulation.shards.limits import ShardLimit
-from tests.simulation.shards.rules import MUTANTS
 from tests.simulation.shards.search import search
 from tests.support.paths import CHECKOUT
-
-BY_RULE = {mutant.rule: mutant for mutant in MUTANTS}
 
 
 @pytest.mark.parametrize("first", range(0, 1000, 250))
@@ -41,7 +37,7 @@ def test_each_excuse_names_a_limit_that_the_manual_states():
 
 
 def test_an_overrun_that_the_default_exit_prevents_is_not_excused():
-    no_exit = Mutant("the exit", OverrunExit._check, "process.exit()", "pass", story=None)
+    no_exit = Mutant("overrun-ends-process", removed)
     (lenient,) = (family for family in FAMILIES if family.name == "everything")
     with no_exit.applied():
         assert search(range(1000), family=lenient).failure.check == "one owner"
@@ -52,8 +48,3 @@ def test_a_strict_family_excuses_nothing():
     failure = search(range(100), family=attrs.evolve(lenient, strict=True)).failure
     assert failure.check == "confirmed save"
     assert search([failure.seed], family=lenient).excused
-
-
-@pytest.mark.parametrize("rule", BY_RULE)
-def test_a_story_fails_without_the_rule(rule):
-    assert story_fails(BY_RULE[rule])
