@@ -93,7 +93,6 @@ MUTANTS = [
         "claims-stand-until-seat-is-released",
         becomes("{each for each in it if now < self.free_at[each]}"),
         upkeep.test_claims_stand_until_the_fence_has_landed_however_old_they_look,
-        beyond_the_search=RARE,
     ),
     Mutant(
         "no-fencing-while-own-work-runs",
@@ -263,7 +262,6 @@ MUTANTS = [
         "own-checkpoints-may-be-outdated",
         removed,
         counts.test_going_back_to_a_count_loads_none_of_its_stale_checkpoints,
-        beyond_the_search=RARE,
     ),
     Mutant(
         "new-list-after-having-no-shard",
