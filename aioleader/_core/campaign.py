@@ -114,6 +114,9 @@ class Campaign:
         self._watch = WatchHealth(self.view, timing.retry_period)
         self._saves = Saves(timing.retry_period, self._remembered.saved)
         self._restorer = Restorer(self.view, timing.retry_period)
+        self._renews_without_saves = False
+        """Save 5: the last write met a conflict, and a renewal is due. Saves that hang would hold
+        up each write that follows a conflict anew, and so could use up the term."""
         self._stopped = False
         self._stopped_in_lost_term = False  # By a missed deadline, of which its caller has to hear.
         self._departure: Departure | None = None
@@ -387,6 +390,7 @@ class Campaign:
         self._actions += self._saves.see(record, ours=ours, restoring=restorer.missing)
         if writes.pending is not pending:
             self._retries.start_new_request(now)
+            self._renews_without_saves = not confirmed and now >= self._term.renew_at
             confirmed_by = record if confirmed else None
             self._actions += self._saves.on_write_settled(confirmed_by, now, self.round_trip)
         if confirmed:
@@ -562,11 +566,11 @@ class Campaign:
         if self.holding and record and standing:
             if not due:
                 return None
-            record = attrs.evolve(
-                record,
-                saved=self._saves.send(self._now.time, record.version),
-                invitation=self._inviter.wanted(self._now.time),
-            )
+            saved = dict(self._saves.own)
+            if not self._renews_without_saves:
+                saved = self._saves.send(self._now.time, record.version)
+            invitation = self._inviter.wanted(self._now.time)
+            record = attrs.evolve(record, saved=saved, invitation=invitation)
             return writer.renew(record, standing, self._now)
         if due:
             self._takeover.by_proof = self.view.holder_has_died(self._now.time)

@@ -335,6 +335,16 @@ def test_whoever_sees_the_number_fall_or_the_lease_vanish_is_told():
     assert told == [(2, 1), (1, 0)]
 
 
+def test_a_save_that_hangs_costs_no_term_while_others_edit_the_lease():
+    stage, a, _ = pair()
+    refuse(stage, TIMEOUT)
+    save(a, "x", 1)
+    for _ in range(15):
+        stage.wait(1.3)
+        stage.store.edit()
+    assert a.endings == []
+
+
 def test_a_value_that_just_fits_can_be_saved_again():
     stage, a, _ = pair()
     frame = '{"v":1,"seq":1,"values":{"x":{"every":1,"value":"","n":1}}}'
