@@ -17,7 +17,7 @@ jobs:
       fail-fast: false
       matrix:
         python: ["3.11"]
-        session: [lint, tests, docs, oldest_kubernetes, lowest, released]
+        session: [lint, tests, docs, oldest_kubernetes, lowest, released, mutants]
         include:
           - { python: "3.12", session: tests }
           - { python: "3.13", session: tests }
