@@ -99,7 +99,7 @@ async def test_a_stale_copy_applied_by_hand_does_not_stand(
     async with election.running():
         term = await leads(election)
         await term.save("cursor", 1)
-        await eventually(lambda: election.report().jobs["billing"].next_run)
+        await eventually(lambda: "aioleader/schedules" in annotations())
         stale = {name: annotations()[name] for name in (STATE, "aioleader/schedules")}
         await term.save("cursor", 2)
         fresh, before = annotations()[STATE], len(runs)
