@@ -204,12 +204,23 @@ async def test_sigterm_lets_a_scheduled_run_finish_though_it_is_inside_a_leader_
 
 def test_two_background_threads_raise_one_exit_in_the_main_thread(program):
     process = program("""
-        for name in "ab":
-            BackgroundThread(election(name)).start()
+        import contextlib
+        exiting = asyncio.Event()
+        class EndsAfterTheExit:
+            @contextlib.asynccontextmanager
+            async def running(self):
+                try:
+                    yield
+                finally:
+                    for _ in range(200):  # Bounded, as this thread may be the last to release.
+                        await asyncio.sleep(0 if exiting.is_set() else 0.01)
+        BackgroundThread(election("a", 0.3)).start()
+        BackgroundThread(EndsAfterTheExit(), election("b", 0)).start()
         try:
             print("started")
             time.sleep(600)
         finally:
+            exiting.set()
             time.sleep(0.3)
             print("the main thread cleaned up")
         """)
