@@ -8,10 +8,10 @@ from aioleader._core.errors import (
     LeadershipLost,
     LossReason,
 )
-from aioleader._election import Election, leader
-from aioleader._runtime.report import JobReport, Report
-from aioleader._runtime.scheduled_run import ScheduledRun
-from aioleader._runtime.term import Term
+from aioleader._election.election import Election, leader
+from aioleader._features.reports import JobReport, Report
+from aioleader._features.schedules.run import ScheduledRun
+from aioleader._runtime.terms.term import Term
 
 __all__ = [
     "AioleaderError",

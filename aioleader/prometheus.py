@@ -23,14 +23,14 @@ except ModuleNotFoundError as error:
 from aioleader._core.errors import BackendError, LossReason
 from aioleader._core.messages import ShardNotice
 from aioleader._core.shards.messages import StartShards
-from aioleader._election import Election, candidate_of
+from aioleader._election.election import Election, candidate_of
 from aioleader._environment import raw_variable
-from aioleader._runtime.jobs import Job
+from aioleader._features.jobs import Job
+from aioleader._features.reports import JobReport
+from aioleader._features.schedules.job import ScheduledJob
 from aioleader._runtime.observers import Observer
 from aioleader._runtime.process.dead_workers import announce_this_worker, forget_dead_workers
-from aioleader._runtime.report import JobReport
-from aioleader._runtime.schedules import ScheduledJob
-from aioleader._runtime.term_state import TermState
+from aioleader._runtime.terms.state import TermState
 from aioleader.shards._replica import Replica
 from aioleader.shards._shards import Shards, replica_of
 

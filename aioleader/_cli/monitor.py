@@ -16,8 +16,8 @@ from aioleader._cli.lease_status import LeaseState, LeaseStatus
 from aioleader._cli.retries import TIMEOUT
 from aioleader._core.directory import Directory, Listing
 from aioleader._core.errors import BackendError
+from aioleader._core.lease.view import View
 from aioleader._core.record import Record
-from aioleader._core.view import View
 
 POLL_PERIOD = 1.0
 LONGEST_PAUSE = 60.0

@@ -8,11 +8,11 @@ from math import inf
 from typing import Protocol
 
 from aioleader._core import messages as m
-from aioleader._core.campaign import Role
 from aioleader._core.errors import LossReason
+from aioleader._core.lease.campaign import Role
+from aioleader._core.lease.view import View
 from aioleader._core.record import ProcessId
 from aioleader._core.timing import Instant
-from aioleader._core.view import View
 
 
 class Machine(Protocol):

@@ -16,7 +16,7 @@ from aioleader._aio import Tasks, log, wait_uncancellable
 from aioleader._core import messages as m
 from aioleader._core.directory import Listing
 from aioleader._core.errors import AioleaderError, BackendError, LossReason
-from aioleader._core.interference import Interference
+from aioleader._core.lease.interference import Interference
 from aioleader._core.record import Record
 from aioleader._core.runner import Machine, Runner
 from aioleader._core.store import Conflict, Need, Purpose, Store
@@ -24,7 +24,7 @@ from aioleader._core.timing import Instant
 from aioleader._runtime.clock import Clock
 from aioleader._runtime.observers import Observer
 from aioleader._runtime.options import Options
-from aioleader._runtime.term_manager import TermManager
+from aioleader._runtime.terms.table import TermManager
 from aioleader.backends._process_hooks import ProcessHooks
 
 Result = Record | Listing | Conflict | None

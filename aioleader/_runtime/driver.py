@@ -4,7 +4,7 @@ import secrets
 from collections.abc import Sequence
 
 from aioleader._core import messages as m
-from aioleader._core.campaign import Campaign
+from aioleader._core.lease.campaign import Campaign
 from aioleader._core.record import Record
 from aioleader._core.store import Need, Purpose, Store
 from aioleader._runtime.base_driver import BaseDriver, Result
@@ -12,7 +12,7 @@ from aioleader._runtime.clock import Clock
 from aioleader._runtime.memory import Memory
 from aioleader._runtime.observers import Observer
 from aioleader._runtime.options import Options
-from aioleader._runtime.term_manager import TermManager
+from aioleader._runtime.terms.table import TermManager
 from aioleader.backends._process_hooks import ProcessHooks
 
 REPLY_GRACE = 0.2

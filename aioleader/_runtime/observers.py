@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from aioleader._core import messages as m
     from aioleader._core.errors import BackendError, LossReason
-    from aioleader._runtime.report import JobReport
-    from aioleader._runtime.term_state import TermState
+    from aioleader._features.reports import JobReport
+    from aioleader._runtime.terms.state import TermState
 
 
 class Observer:

@@ -15,8 +15,8 @@ import attrs
 
 from aioleader._aio import Notifier, Tasks
 from aioleader._core.errors import EXPLANATIONS, LeadershipLost, LossReason, UsageError
+from aioleader._features.jobs import Jobs
 from aioleader._pod import pod_name
-from aioleader._runtime.jobs import Jobs
 from aioleader._runtime.observers import Observer
 from aioleader._runtime.process.exits import end_process
 from aioleader._runtime.process.signals import exit_on_sigterm
@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     from aioleader._core.store import Store
     from aioleader._runtime.base_driver import BaseDriver
     from aioleader._runtime.options import Options
-    from aioleader._runtime.term_state import TermState
+    from aioleader._runtime.terms.state import TermState
     from aioleader.backends import Backend
     from aioleader.backends._process_hooks import ProcessHooks
 
@@ -113,7 +113,7 @@ class Participant(Observer, ABC, Generic[D]):
     @asynccontextmanager
     async def open(self) -> AsyncIterator[D]:
         """Take part. Leaving stops the work, waits for its cleanup and releases the Lease."""
-        from aioleader._runtime.fast_failover import FastFailover
+        from aioleader._features.fast_failover import FastFailover
         from aioleader._runtime.work.hooks import hooks_installed
 
         if self.running:

@@ -10,10 +10,10 @@ from fastapi import Depends, WebSocketException, status
 from fastapi.requests import HTTPConnection
 
 from aioleader._core.errors import LeadershipLost
-from aioleader._election import Election, candidate_of
+from aioleader._election.election import Election, candidate_of
 from aioleader._runtime.stacks import awaiting_frames
-from aioleader._runtime.term import Term
-from aioleader._runtime.term_state import TermState
+from aioleader._runtime.terms.state import TermState
+from aioleader._runtime.terms.term import Term
 from aioleader._runtime.work.callers import note_application_function
 from aioleader.fastapi._refusal import Refusal
 from aioleader.fastapi._started import checked_report, refuse_shards

@@ -15,7 +15,7 @@ from aioleader._aio import Tasks, log
 from aioleader._component import FailureLog
 from aioleader._core.errors import ConfigurationError
 from aioleader._core.names import check_address, printable
-from aioleader._election import Election, candidate_of
+from aioleader._election.election import Election, candidate_of
 from aioleader.fastapi._authorities import Authorities
 from aioleader.fastapi._headers import FORWARDED, forwards_left
 from aioleader.fastapi._peer import Peer

@@ -11,8 +11,8 @@ from pydantic import BaseModel, Field
 
 from aioleader._core.errors import BackendError, ConfigurationError
 from aioleader._core.names import check_address, quoted
-from aioleader._election import Election
-from aioleader._runtime.report import Report
+from aioleader._election.election import Election
+from aioleader._features.reports import Report
 from aioleader.fastapi._started import checked_report, checked_shards_report
 from aioleader.shards._shards import Shards
 

@@ -12,9 +12,9 @@ from aioleader._component import Component, FailureLog, kubernetes_backend, paus
 from aioleader._core.errors import BackendError, ConfigurationError, LeadershipLost
 from aioleader._core.names import check_label, check_name, check_namespace
 from aioleader._core.store import Conflict, Store
-from aioleader._election import Election, candidate_of
+from aioleader._election.election import Election, candidate_of
 from aioleader._pod import pod_name
-from aioleader._runtime.term import Term
+from aioleader._runtime.terms.term import Term
 from aioleader.backends._base import provider_of
 from aioleader.backends._choice import choose_backend
 from aioleader.labels._own_pod import OwnPod

@@ -10,8 +10,8 @@ from aioleader._component import FailureLog, pause
 from aioleader._core.errors import BackendError
 from aioleader._core.store import Store
 from aioleader._core.timing import backoff
-from aioleader._election import Election
-from aioleader._runtime.term import Term
+from aioleader._election.election import Election
+from aioleader._runtime.terms.term import Term
 from aioleader.labels._own_pod import OwnPod
 from aioleader.labels._pods import Pod, Pods, PodView, field_manager
 

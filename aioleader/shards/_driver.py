@@ -20,9 +20,9 @@ from aioleader._runtime.base_driver import BaseDriver, Result
 from aioleader._runtime.clock import Clock
 from aioleader._runtime.observers import Observer
 from aioleader._runtime.options import Options
-from aioleader._runtime.term import Term
-from aioleader._runtime.term_manager import TermManager
-from aioleader._runtime.term_state import TermState
+from aioleader._runtime.terms.state import TermState
+from aioleader._runtime.terms.table import TermManager
+from aioleader._runtime.terms.term import Term
 from aioleader.backends._process_hooks import ProcessHooks
 from aioleader.shards._terms import SeatWork, ShardTerm, ShardTerms
 

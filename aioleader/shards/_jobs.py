@@ -9,8 +9,8 @@ import attrs
 from aioleader._aio import log
 from aioleader._core.names import printable
 from aioleader._core.shards.masks import describe
-from aioleader._runtime.jobs import Job, name_of
-from aioleader._runtime.term import Term
+from aioleader._features.jobs import Job, name_of
+from aioleader._runtime.terms.term import Term
 
 ShardJobFunction = Callable[[int, Term], object]
 

@@ -11,8 +11,8 @@ from aioleader._core.record import Record
 from aioleader._core.shards import messages as sm
 from aioleader._core.shards.masks import describe
 from aioleader._core.shards.table import Unreadable
-from aioleader._runtime.driver_log import DriverLog
-from aioleader._runtime.term_state import TermState
+from aioleader._features.log import DriverLog
+from aioleader._runtime.terms.state import TermState
 from aioleader.shards._driver import ShardDriver
 from aioleader.shards._terms import stacks_of
 from aioleader.shards._waiting import why_waiting

@@ -10,11 +10,11 @@ from aioleader._core.errors import UsageError
 from aioleader._core.record import Record
 from aioleader._core.shards.masks import shards_in
 from aioleader._core.shards.member import ShardOptions
+from aioleader._features.reports import JobReport
 from aioleader._runtime.clock import Clock
 from aioleader._runtime.options import Options
 from aioleader._runtime.participant import Participant
-from aioleader._runtime.report import JobReport
-from aioleader._runtime.term import Term
+from aioleader._runtime.terms.term import Term
 from aioleader.backends._base import Provider
 from aioleader.shards._driver import Leases, ShardDriver
 from aioleader.shards._jobs import JobOfAllShards, ShardJob, ShardJobFunction

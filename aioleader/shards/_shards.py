@@ -10,9 +10,9 @@ from aioleader._core.names import quoted
 from aioleader._core.shards.member import ShardOptions
 from aioleader._core.shards.names import LeaseNames, check_count
 from aioleader._core.timing import Duration, Timing, seconds
-from aioleader._runtime.callbacks import check_job
+from aioleader._features.callbacks import check_job
 from aioleader._runtime.options import Options
-from aioleader._runtime.term import Term
+from aioleader._runtime.terms.term import Term
 from aioleader.backends import Backend
 from aioleader.backends._choice import BackendName
 from aioleader.shards._jobs import ShardJobFunction

@@ -15,9 +15,9 @@ from aioleader._core.saved import Saved, Section
 from aioleader._core.shards import messages as sm
 from aioleader._core.shards.masks import shards_in
 from aioleader._core.shards.member import LEAST_GRACE
-from aioleader._runtime.checkpoints import Checkpoints
-from aioleader._runtime.term import Term
-from aioleader._runtime.term_state import TermState
+from aioleader._runtime.terms.checkpoints import Checkpoints
+from aioleader._runtime.terms.state import TermState
+from aioleader._runtime.terms.term import Term
 from aioleader._runtime.work.scope import Work
 
 STACKS_SHOWN = 3

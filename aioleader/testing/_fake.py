@@ -13,7 +13,7 @@ from aioleader._core.proofs import Proofs
 from aioleader._core.record import Record, Spec, stamp
 from aioleader._core.store import ORDINARY, Conflict, Need, Store
 from aioleader._core.timing import INT32_MAX
-from aioleader._election import Election
+from aioleader._election.election import Election
 from aioleader.backends import Backend
 from aioleader.backends._base import Provider
 from aioleader.backends._choice import default_backend

@@ -12,8 +12,8 @@ from aioleader._aio import Notifier, Tasks, log, wait_uncancellable
 from aioleader._component import Component, FailureLog, check_count, every
 from aioleader._core.errors import ConfigurationError, UsageError
 from aioleader._core.timing import Duration, seconds
-from aioleader._runtime.callbacks import check_callback, check_job, is_async, is_blocking
-from aioleader._runtime.jobs import name_of
+from aioleader._features.callbacks import check_callback, check_job, is_async, is_blocking
+from aioleader._features.jobs import name_of
 from aioleader._runtime.work.callers import note_calling_application
 from aioleader._runtime.work.hooks import hooks_installed
 from aioleader.upstream._announcer import Announcer

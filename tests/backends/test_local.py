@@ -15,7 +15,7 @@ import pytest
 
 from aioleader import BackendError, ConfigurationError, Election, LeadershipLost, LossReason, leader
 from aioleader._core.directory import NameFilter
-from aioleader._election import candidate_of
+from aioleader._election.election import candidate_of
 from aioleader.backends import LocalBackend
 from aioleader.backends._base import provider_of
 from tests.backends.test_directory import Watcher, put

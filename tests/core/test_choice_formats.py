@@ -6,12 +6,12 @@ import attrs
 import pytest
 
 from aioleader._core import messages as m
-from aioleader._core.campaign import Campaign
 from aioleader._core.errors import LossReason
+from aioleader._core.lease.campaign import Campaign
+from aioleader._core.lease.writes import Writer
 from aioleader._core.record import Invitation, RankNote
 from aioleader._core.timing import Instant, Timing
 from aioleader._core.wire import decode, encode
-from aioleader._core.writes import Writer
 from tests.core.test_format import LEASE, NOW, TERM, written
 
 ID = "00000000000000ff-3"

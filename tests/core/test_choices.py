@@ -6,8 +6,8 @@ import attrs
 import pytest
 
 from aioleader._core import messages as m
-from aioleader._core.campaign import Campaign
 from aioleader._core.errors import BackendError, LeadershipLost, LossReason
+from aioleader._core.lease.campaign import Campaign
 from aioleader._core.preference import Preference
 from aioleader._core.record import Invitation, ProcessId
 from aioleader._core.timing import Instant, Timing

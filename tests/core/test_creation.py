@@ -4,7 +4,7 @@ import attrs
 import pytest
 
 from aioleader._core import messages as m
-from aioleader._core.campaign import Campaign
+from aioleader._core.lease.campaign import Campaign
 from aioleader._core.store import Conflict
 from aioleader._core.timing import Instant, Timing
 

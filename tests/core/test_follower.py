@@ -3,10 +3,10 @@
 import pytest
 
 from aioleader._core import messages as m
-from aioleader._core.campaign import Campaign
+from aioleader._core.lease.campaign import Campaign
+from aioleader._core.lease.view import View
 from aioleader._core.record import Claim, Record, Spec
 from aioleader._core.timing import INT32_MAX, Instant, Timing
-from aioleader._core.view import View
 from tests.core.stage import Stage, pair, takes_over
 from tests.simulation import faults
 from tests.simulation.judge import Limit

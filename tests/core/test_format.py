@@ -5,10 +5,10 @@ import time
 
 import attrs
 
+from aioleader._core.lease.writes import Writer
 from aioleader._core.record import Claim, Spec
 from aioleader._core.timing import Instant, Timing
 from aioleader._core.wire import decode, encode
-from aioleader._core.writes import Writer
 
 TERM = (
     '{"v":1,"term":"00000000000000ff-3","write":12,"duration":15,'

@@ -6,7 +6,7 @@ from aioleader._core.record import Record, Spec
 from aioleader._core.schedules.mark import Mark
 from aioleader._core.schedules.planner import Outcome, Planner
 from aioleader._core.schedules.schedule import Dropped, DropReason, Schedule, Wait
-from aioleader._core.timetable import Grid
+from aioleader._core.schedules.timetable import Grid
 
 FRESH = Mark(rule={"every": 1}, through=10_000)
 MINUTE = 60_000

@@ -3,7 +3,7 @@
 import pytest
 
 from aioleader._core import messages as m
-from aioleader._core.campaign import MOST_FOLLOWED
+from aioleader._core.lease.campaign import MOST_FOLLOWED
 from aioleader._core.timing import Timing
 from tests.core.stage import Actor, Stage, takes_over
 from tests.simulation import pod_faults

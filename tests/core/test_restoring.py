@@ -5,7 +5,7 @@ import json
 import attrs
 
 from aioleader._core import messages as m
-from aioleader._core.campaign import Campaign
+from aioleader._core.lease.campaign import Campaign
 from aioleader._core.record import stamp
 from aioleader._core.saved import NOTHING_SAVED, Saved, Section
 from aioleader._core.store import Purpose

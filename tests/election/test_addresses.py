@@ -7,9 +7,9 @@ import attrs
 import pytest
 
 from aioleader._core import messages as m
-from aioleader._core.campaign import Campaign
+from aioleader._core.lease.campaign import Campaign
+from aioleader._core.lease.renewals import Renewals
 from aioleader._core.record import Claim, Record, Spec, stamp
-from aioleader._core.renewals import Renewals
 from aioleader._core.timing import Instant, Timing
 from aioleader.shards import Owner, Shards
 

@@ -8,7 +8,8 @@ from datetime import UTC, datetime
 import pytest
 
 from aioleader import LeadershipLost
-from aioleader._runtime import enforcer, participant
+from aioleader._runtime import participant
+from aioleader._runtime.terms import enforcer
 from aioleader.backends._base import provider_of
 
 pytestmark = pytest.mark.looptime

@@ -12,8 +12,8 @@ import anyio
 import pytest
 
 from aioleader import AioleaderError, LeadershipLost, LossReason, leader
-from aioleader._core.campaign import Campaign
-from aioleader._runtime import enforcer
+from aioleader._core.lease.campaign import Campaign
+from aioleader._runtime.terms import enforcer
 from aioleader.backends._base import provider_of
 from aioleader.backends._memory import MemoryStore
 from aioleader.testing import FakeCluster

@@ -9,7 +9,7 @@ import pytest
 
 from aioleader import BackendError, ConfigurationError, Election
 from aioleader._core.saved import Section
-from aioleader._election import candidate_of
+from aioleader._election.election import candidate_of
 from aioleader._runtime.observers import Observer
 from aioleader.backends._memory import MemoryStore
 from tests.jobs.lease import annotate, intercept_writes, text, values

@@ -5,7 +5,7 @@ from functools import partial
 import attrs
 
 from aioleader._core.schedules.schedule import MISSED, Schedule
-from aioleader._core.timetable import Grid
+from aioleader._core.schedules.timetable import Grid
 from aioleader._core.timing import Timing
 from tests.simulation.client_go import GoReplica
 from tests.simulation.moments import Moment

@@ -1,4 +1,4 @@
-"""The end of a process whose work will not stop, as `aioleader/_runtime/enforcer.py` brings it."""
+"""The end of a process whose work will not stop, as `_runtime/terms/enforcer.py` brings it."""
 
 from tests.simulation.limits import Limit
 

@@ -126,7 +126,7 @@ def _is_shown_dead(process):
 
 
 class PodWatches:
-    """What `_runtime/fast_failover.py` and `_kube/pod_proofs.py` do for one replica."""
+    """What `_features/fast_failover.py` and `_kube/pod_proofs.py` do for one replica."""
 
     def __init__(self, replica):
         self.following = {}

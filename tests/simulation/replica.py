@@ -5,8 +5,8 @@ from functools import partial
 from math import inf
 
 from aioleader._core import messages as m
-from aioleader._core.campaign import Campaign
 from aioleader._core.errors import LossReason
+from aioleader._core.lease.campaign import Campaign
 from aioleader._core.record import Record
 from aioleader._core.runner import Runner
 from aioleader._core.store import Purpose

@@ -1,4 +1,4 @@
-"""A replica's schedule: the real `Planner`, driven as `_runtime/schedules.py` drives it.
+"""A replica's schedule: the real `Planner`, driven as `_features/schedules/job.py` drives it.
 
 All decisions are the planner's. The code here stands in for asyncio, the log and the user.
 """

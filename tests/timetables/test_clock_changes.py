@@ -5,7 +5,7 @@ from datetime import datetime
 
 import pytest
 
-from aioleader._core.timetable import make_timetable
+from aioleader._core.schedules.timetable import make_timetable
 from tests.timetables.walk import FIXED_TIMES, INTERVALS, ZONES, changes, check
 
 # These change by half an hour, at midnight, by two hours, at 02:45, and backwards in spring.

@@ -4,7 +4,7 @@ import pytest
 
 from aioleader._core.schedules.mark import Mark
 from aioleader._core.schedules.schedule import DropReason, Schedule
-from aioleader._core.timetable import make_timetable
+from aioleader._core.schedules.timetable import make_timetable
 
 NEW_YEAR = 1_798_761_600_000  # 2027
 YEAR = 365 * 86_400_000

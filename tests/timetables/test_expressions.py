@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from aioleader import ConfigurationError
-from aioleader._core.timetable import make_timetable, read_timetable
+from aioleader._core.schedules.timetable import make_timetable, read_timetable
 
 NEW_YEAR = 1_798_761_600_000  # Friday, 1 January 2027.
 

@@ -9,7 +9,7 @@ from datetime import UTC, datetime, timedelta
 from itertools import pairwise
 from zoneinfo import ZoneInfo, available_timezones
 
-from aioleader._core.timetable import make_timetable
+from aioleader._core.schedules.timetable import make_timetable
 
 MINUTE, HOUR, DAY = 60, 3600, 86_400
 START = int(datetime(2027, 1, 1, tzinfo=UTC).timestamp())

@@ -13,7 +13,7 @@ from aioleader._cli.doctor.findings import Finding, Verdict, speed_finding
 from aioleader._cli.output import format_seconds
 from aioleader._cli.retries import TIMEOUT, probing
 from aioleader._core.errors import BackendError
-from aioleader._core.interference import alteration_error, altered_parts
+from aioleader._core.lease.interference import alteration_error, altered_parts
 from aioleader._core.record import Claim, Record, Spec, stamp
 from aioleader._core.timing import Timing
 from aioleader._core.wire import decode, encode

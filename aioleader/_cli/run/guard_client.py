@@ -15,7 +15,7 @@ from aioleader._aio import log, wait_uncancellable
 from aioleader._cli.run import guard
 from aioleader._core.timing import Timing
 from aioleader._environment import child_environment
-from aioleader._runtime.term_state import TermState
+from aioleader._runtime.terms.state import TermState
 from aioleader.backends._local_lock import ProcessLock, pid_namespace
 
 KILL_LEAD = 0.2

@@ -16,9 +16,9 @@ from aioleader._cli.run import guard
 from aioleader._cli.run.guard_client import CannotStart, GuardClient, Outcome, start_guard
 from aioleader._cli.run.pid1 import fork_off_init
 from aioleader._core.errors import LeadershipLost
-from aioleader._election import Election, candidate_of
+from aioleader._election.candidate import Candidate
+from aioleader._election.election import Election, candidate_of
 from aioleader._environment import find_program
-from aioleader._runtime.candidate import Candidate
 from aioleader._runtime.observers import Observer
 from aioleader.backends._local_proofs import LocalProofs
 

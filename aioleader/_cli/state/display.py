@@ -73,7 +73,7 @@ def _schedule(name: str, schedule: str, stored: object) -> Json | None:
     # These load zoneinfo, which would slow the start of every other command.
     from aioleader._core.schedules.mark import Mark
     from aioleader._core.schedules.schedule import next_start
-    from aioleader._core.timetable import read_timetable
+    from aioleader._core.schedules.timetable import read_timetable
 
     mark = Mark.decode(stored)
     if mark is None:

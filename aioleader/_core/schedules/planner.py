@@ -17,8 +17,8 @@ from typing import Any
 
 import attrs
 
+from aioleader._core.lease.renewals import timestamp
 from aioleader._core.record import Record
-from aioleader._core.renewals import timestamp
 from aioleader._core.schedules import renames
 from aioleader._core.schedules.mark import Mark, notes_a_rename
 from aioleader._core.schedules.schedule import Schedule, Step, Wait, is_ahead_of_clock

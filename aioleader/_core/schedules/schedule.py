@@ -10,7 +10,7 @@ from enum import Enum, auto
 import attrs
 
 from aioleader._core.schedules.mark import Mark, Retry
-from aioleader._core.timetable import Timetable
+from aioleader._core.schedules.timetable import Timetable
 
 LONGEST_CLOCK_ERROR = 60.0
 """Schedule 4: a leader whose clock is further from the API server's starts no run."""

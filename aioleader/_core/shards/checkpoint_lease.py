@@ -11,11 +11,11 @@ import attrs
 
 from aioleader._core import messages as m
 from aioleader._core.errors import BackendError, LossReason
-from aioleader._core.interference import removed_saves
+from aioleader._core.lease.interference import removed_saves
+from aioleader._core.lease.requests import RetrySchedule
+from aioleader._core.lease.saves import BAD_CONTENT, Saves
 from aioleader._core.record import Record
-from aioleader._core.requests import RetrySchedule
 from aioleader._core.saved import Section
-from aioleader._core.saves import BAD_CONTENT, Saves
 from aioleader._core.shards import messages as sm
 from aioleader._core.shards.copies import Copies, stamp_of
 from aioleader._core.shards.names import CHECKPOINT_LABEL, Shard

@@ -9,7 +9,7 @@ from math import inf
 
 from aioleader._core import messages as m
 from aioleader._core.errors import BackendError
-from aioleader._core.requests import RetrySchedule
+from aioleader._core.lease.requests import RetrySchedule
 from aioleader._core.shards.messages import ListCheckpoints
 from aioleader._core.shards.names import LeaseNames, Shard
 from aioleader._core.store import Purpose

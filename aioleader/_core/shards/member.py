@@ -20,9 +20,10 @@ from math import inf
 import attrs
 
 from aioleader._core import messages as m
-from aioleader._core.campaign import MOST_FOLLOWED, Campaign, Role
 from aioleader._core.directory import Listing
 from aioleader._core.errors import BackendError, LeadershipLost, LossReason
+from aioleader._core.lease.campaign import MOST_FOLLOWED, Campaign, Role
+from aioleader._core.lease.view import View
 from aioleader._core.record import ProcessId, Record, ShardSet
 from aioleader._core.saved import Saved
 from aioleader._core.shards import messages as sm
@@ -35,7 +36,6 @@ from aioleader._core.shards.seating import Seating
 from aioleader._core.shards.table import Entry, Unreadable
 from aioleader._core.shards.upkeep import OwnSeat, Upkeep
 from aioleader._core.timing import Instant, Timing
-from aioleader._core.view import View
 
 LEAST_GRACE = 0.5
 """Work needs a moment to unwind after its last cancel, so none counts as stuck before this. Else a

@@ -6,7 +6,7 @@ from itertools import islice
 from math import inf
 
 from aioleader._core import messages as m
-from aioleader._core.campaign import Campaign, Role
+from aioleader._core.lease.campaign import Campaign, Role
 from aioleader._core.shards.names import MOST_SEATS, LeaseNames
 from aioleader._core.shards.overview import Overview
 

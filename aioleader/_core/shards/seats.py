@@ -7,11 +7,11 @@ from collections.abc import Iterator, Mapping
 from enum import Enum, auto
 from math import inf
 
+from aioleader._core.lease.view import View
 from aioleader._core.record import ProcessId, Record, ShardSet
 from aioleader._core.shards.masks import ALL
 from aioleader._core.shards.names import MOST_SEATS
 from aioleader._core.shards.table import Entry
-from aioleader._core.view import View
 
 
 class Fate(Enum):

@@ -12,8 +12,9 @@ import attrs
 from aioleader._core import messages as m
 from aioleader._core.directory import Listing
 from aioleader._core.errors import BackendError
+from aioleader._core.lease.requests import RetrySchedule
+from aioleader._core.lease.writes import released
 from aioleader._core.record import Record
-from aioleader._core.requests import RetrySchedule
 from aioleader._core.shards.claims import Claims
 from aioleader._core.shards.messages import SeatFenced
 from aioleader._core.shards.names import LeaseNames
@@ -23,7 +24,6 @@ from aioleader._core.shards.seats import Fate
 from aioleader._core.shards.table import Entry, Table, table_text
 from aioleader._core.store import Purpose
 from aioleader._core.timing import Instant, Timing, backoff
-from aioleader._core.writes import released
 
 TURNS_IN_A_PERIOD = 64
 """What any member could do is left to the one on the lowest seat. Each further one waits another

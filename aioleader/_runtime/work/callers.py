@@ -40,10 +40,10 @@ _KNOWN = {
     "asyncio.threads": Caller.GO_BETWEEN,
     "aioleader": Caller.PLUMBING,
     # These await what a job returns, which may be a bare `asyncio.to_thread(...)`.
-    "aioleader._runtime.jobs": Caller.APPLICATION,
+    "aioleader._features.jobs": Caller.APPLICATION,
     "aioleader._runtime.work.scope": Caller.APPLICATION,
     # These stand between a task and its coroutine.
-    "aioleader._runtime.sys_exit": Caller.LOOP,
+    "aioleader._features.schedules.sys_exit": Caller.LOOP,
     "aioleader.testing._process": Caller.LOOP,
     "anyio": Caller.GO_BETWEEN,
     "anyio.to_process": Caller.PLUMBING,  # Its worker processes are kept for later calls.

@@ -8,8 +8,8 @@ from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from typing import Any, TypeVar, cast
 
+from aioleader._features.schedules.sys_exit import ExitAsResult
 from aioleader._runtime.stacks import thread_stack
-from aioleader._runtime.sys_exit import ExitAsResult
 from aioleader._runtime.work.context import in_job
 from aioleader._runtime.work.pieces import Piece
 

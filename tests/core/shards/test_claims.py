@@ -1,9 +1,9 @@
 """Stories of seats and claims: shards 1 to 4."""
 
 from aioleader._core import messages as m
+from aioleader._core.lease.writes import released
 from aioleader._core.shards import messages as sm
 from aioleader._core.store import Purpose
-from aioleader._core.writes import released
 from tests.simulation.link import LOST
 from tests.simulation.moments import Moment
 from tests.simulation.shards.replica import LIST_SENT

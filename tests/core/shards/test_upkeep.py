@@ -6,10 +6,10 @@ import attrs
 
 from aioleader._core import messages as m
 from aioleader._core.errors import BackendError
+from aioleader._core.lease.writes import released
 from aioleader._core.record import ProcessId, Record, ShardSet
 from aioleader._core.shards import messages as sm
 from aioleader._core.shards.table import table_text
-from aioleader._core.writes import released
 from tests.simulation.link import LOST
 from tests.simulation.moments import Moment
 from tests.simulation.shards.stage import Stage, gets_all, pair

@@ -1,10 +1,10 @@
-"""A replica with a preference. It imitates `aioleader/_runtime/eligibility.py`."""
+"""A replica with a preference. It imitates `aioleader/_features/eligibility.py`."""
 
 from itertools import repeat
 from math import inf
 
 from aioleader._core import messages as m
-from aioleader._core.campaign import Campaign
+from aioleader._core.lease.campaign import Campaign
 from aioleader._core.preference import NO_PREFERENCE
 from aioleader._core.store import Purpose
 from tests.simulation.choices.conduct import ChoiceConduct

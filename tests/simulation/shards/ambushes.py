@@ -1,7 +1,7 @@
 """Plots for harm that takes several steps in a row, which a storm would seldom find."""
 
+from aioleader._core.lease.writes import released
 from aioleader._core.record import Record
-from aioleader._core.writes import released
 from tests.simulation.link import LOST
 from tests.simulation.shards import faults
 from tests.simulation.shards.cast import TIMINGS

@@ -1,0 +1,1 @@
+"""The protocol for one Lease: `Campaign` and its parts."""

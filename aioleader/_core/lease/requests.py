@@ -1,0 +1,197 @@
+"""When a candidate sends a request: retries (holder 4), and reads beside a watch (follower 1)."""
+
+from math import inf
+
+from aioleader._core import messages as m
+from aioleader._core.errors import BackendError
+from aioleader._core.lease.view import View
+from aioleader._core.timing import Timing, backoff
+
+IDLE_READ_PERIOD = 80.0
+"""The API server closes a connection after 90 idle seconds. A follower reads before that, so
+that its acquiring write needs no handshake, and meets no connection that has died unnoticed."""
+
+
+class Failures:
+    """Whether the store is failing this candidate, and since when it has refused it."""
+
+    def __init__(self, tell_after: float) -> None:
+        self.error: BackendError | None = None
+        """The latest failure, until a request succeeds."""
+        self.lasting_refusal_at = inf
+        """When the present run of refusals counts as lasting. A server that is starting refuses
+        everyone for a moment, so a single 403 is no reason to tell the user or to give up."""
+        self._tell_after = tell_after
+        self._told = False
+
+    @property
+    def tell_at(self) -> float:
+        """When to tell the user of a lasting refusal, which happens once for each run of them."""
+        return inf if self._told else self.lasting_refusal_at
+
+    def mark_told(self) -> None:
+        self._told = True
+
+    def note(self, error: BackendError | None, now: float) -> None:
+        """Take the outcome of a request: its error, or `None` for a success."""
+        self.error = error
+        if error and error.refused:
+            self.lasting_refusal_at = min(self.lasting_refusal_at, now + self._tell_after)
+        else:
+            self.lasting_refusal_at, self._told = inf, False
+
+
+class OwnQueue:
+    """How long this candidate's requests have waited in the backend's own queue.
+
+    That time says nothing about the server. Counted as silence, it would make an overloaded
+    process send every request twice, and give up releases that it never sent.
+    """
+
+    def __init__(self) -> None:
+        self.request: m.Request | None = None
+        """The request that waits there now."""
+        self._since = 0.0
+        self._total = 0.0
+
+    def total(self, now: float) -> float:
+        return self._total + (now - self._since if self.request else 0.0)
+
+    def set(self, request: m.Request | None, now: float) -> None:
+        self._total, self._since, self.request = self.total(now), now, request
+
+
+class RetrySchedule:
+    """Holder 4: when to send the next copy of the current request.
+
+    A candidate has one request at a time, a read or one particular write, and sends copies of it
+    until any is answered. A copy follows an unanswered one after the *hedge delay*, on a new
+    connection. It follows a failed one after a back-off.
+    """
+
+    def __init__(self, timing: Timing, jitter: float) -> None:
+        self.request_id = 0
+        """The current request. An answer to an earlier one may be old, so it may still show a
+        record, but says nothing about whether the store works now."""
+        self.failures = Failures(tell_after=timing.renew_deadline)
+        self.queue = OwnQueue()
+        self._timing = timing
+        self._hedge_delay = timing.hedge_delay
+        self._shortening = 1 - jitter / 4  # So candidates that failed together retry apart.
+        self._due_at = -inf
+        self._unanswered = 0  # Copies of the current request that are on their way.
+        self._silent_since = inf  # When the first of them left this process.
+        self._setbacks = 0  # Failures and conflicts in a row, for the back-off.
+
+    @property
+    def due_at(self) -> float:
+        # Rule (holder 4): queued-request-is-not-sent-twice
+        return inf if self.queue.request else self._due_at
+
+    def start_new_request(self, now: float) -> None:
+        self.request_id += 1
+        self._due_at, self._unanswered = -inf, 0
+        self.queue.set(None, now)
+
+    def send(self, now: float) -> bool:
+        """Count a copy, and say whether it joins an unanswered one."""
+        joins, silence = self._unanswered > 0, now - self._silent_since
+        if not joins:
+            self._silent_since = now
+        elif not self.failures.error and silence >= self._timing.renew_deadline / 2:
+            self.failures.note(BackendError(f"no answer for {silence:.1f} s"), now)
+        self._unanswered += 1
+        self._due_at = now + self._hedge_delay
+        return joins
+
+    def on_queued(self, request: m.Request, waits: bool, now: float) -> None:
+        if waits and request.id == self.request_id:
+            self.queue.set(request, now)
+        elif request is self.queue.request:
+            self.queue.set(None, now)
+            self._due_at = now + self._hedge_delay
+            if not request.fresh:
+                self._silent_since = now
+
+    def on_success(self, now: float) -> None:
+        self.failures.note(None, now)
+        self.start_new_request(now)
+
+    def on_failure(
+        self, request: m.Request, error: BackendError, now: float, deadline: float
+    ) -> None:
+        self.on_queued(request, False, now)
+        self.failures.note(error, now)
+        self._unanswered = max(self._unanswered - 1, 0)
+        if not self._unanswered:
+            self.back_off(now, deadline, error.retry_after)
+
+    def back_off(self, now: float, deadline: float, retry_after: float = 0.0) -> None:
+        """Pause before the next copy. A holder tries more often as its `deadline` nears."""
+        self._setbacks += 1
+        shortest = self._hedge_delay / 10
+        pause = backoff(self._setbacks, shortest, self._hedge_delay) * self._shortening
+        pause = max(pause, min(retry_after, self._timing.lease_duration))
+        # Rule (holder 4): failed-requests-back-off
+        self._due_at = now + min(pause, max((deadline - now) / 3, shortest))
+
+    def reset_back_off(self) -> None:
+        self._setbacks = 0
+
+    def hurry(self, now: float, hedge_delay: float) -> None:
+        """From now on, wait for no answer longer than `hedge_delay`, and end any back-off."""
+        self._hedge_delay = min(self._hedge_delay, hedge_delay)
+        self._due_at = min(self._due_at, now + hedge_delay if self._unanswered else now)
+
+
+class WatchHealth:
+    """Follower 1: when to read the Lease in spite of the watch, and when to replace the watch.
+
+    A watch can die without a sign. Its silence proves nothing, so it is checked against replies.
+    """
+
+    def __init__(self, view: View, retry_period: float) -> None:
+        self.rewatch_at = inf
+        """When the watch counts as dead, unless it delivers something first."""
+        self.poll_period = retry_period
+        """The time between reads while there is no watch."""
+        self._view = view
+        self._retry_period = retry_period
+        self._live = True
+        self._last_read = -inf
+        self._last_reply = inf
+
+    @property
+    def polling(self) -> bool:
+        return not self._live
+
+    @property
+    def read_at(self) -> float:
+        """When a candidate that holds nothing should read."""
+        view = self._view
+        if not view.sightings:
+            return -inf
+        if not self._live:
+            return self._last_read + self.poll_period
+        silent_at = view.silent_at
+        held = view.record and view.record.spec.holder
+        read_at = silent_at if held and self._last_read < silent_at else inf
+        again_at = max(self._last_read, view.changed_at) + view.duration
+        if again_at < view.edit_ends_at:  # No try for the Lease will show that it was put back.
+            read_at = min(read_at, again_at)
+        return min(read_at, self._last_reply + IDLE_READ_PERIOD)
+
+    def on_reply(self, now: float) -> None:
+        self._last_reply = now
+
+    def on_read(self, now: float) -> None:
+        self._last_read = now
+
+    def expect_event(self, now: float) -> None:
+        """A reply showed a change that a working watch will deliver too."""
+        if self._live:
+            self.rewatch_at = min(self.rewatch_at, now + self._retry_period)
+
+    def reset(self, *, live: bool = True) -> None:
+        """The watch delivered, was replaced, or is known to be down."""
+        self._live, self.rewatch_at = live, inf

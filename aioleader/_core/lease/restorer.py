@@ -1,0 +1,110 @@
+"""Writes back saved data that the Lease has lost (save 7).
+
+Every candidate keeps the last copy of each section that it saw, in `Saves.own`. When the Lease is
+deleted, replaced by a manifest, or overwritten with an old export, those copies are all that is
+left. A holder whose term goes on needs no help, because each renewal carries its copy. Everyone
+else restores the data by a conditional write that claims nothing. That write also marks a blank
+Lease as held, which keeps a newcomer from starting beside the last holder.
+"""
+
+from collections.abc import Mapping
+from math import inf
+
+import attrs
+
+from aioleader._core import messages as m
+from aioleader._core.lease.view import Sighting, View
+from aioleader._core.record import Claim, Record, Spec
+from aioleader._core.saved import Saved, Section
+from aioleader._core.timing import backoff
+
+RECREATE_AFTER = 1.0
+"""How long a deleted Lease is left absent. `kubectl replace --force` deletes it, waits until a
+read finds nothing, and only then creates it again. If we were quicker, kubectl would fail
+with AlreadyExists, or wait in vain."""
+FOLLOWERS_DELAY = 0.25
+"""The last holder goes first, since only its copy is sure to be the latest."""
+
+
+class Restorer:
+    def __init__(self, view: View, retry_period: float) -> None:
+        self.missing: dict[Section, Saved] = {}
+        """This candidate's copies of the sections that the Lease lacks, or has an older copy of."""
+        self._view, self._retry_period = view, retry_period
+        self._was_holder = False  # When the data went missing.
+        self._missing_since = self._deleted_at = self._retry_at = -inf
+        self._tries = 0
+
+    def see(
+        self, sighting: Sighting, own: Mapping[Section, Saved], now: float, *, was_holder: bool
+    ) -> None:
+        """Work out what is missing now, before `own` takes over what the Lease shows."""
+        record = sighting.record or Record()
+        if sighting.before and not sighting.record:
+            self._deleted_at = now
+        if not self.missing:
+            self._missing_since, self._was_holder = now, was_holder
+        self.missing = {
+            section: own[section].as_restored()
+            for section, shown in record.saved.items()
+            if _may_replace(shown, own[section], record.version)
+        }
+        if now > self._retry_at + self._retry_period:
+            self._tries = 0
+
+    def due_at(self, now: float, *, work_runs: bool) -> float:
+        """`work_runs` says that the work of a term which we lost has not ended yet. Then the Lease
+        is worth marking as held, even if no data is missing."""
+        if not (self.missing or (work_runs and self._looks_free_too_soon(now))):
+            return inf
+        # Rule (save 7): deleted-lease-stays-absent-briefly
+        recreate_at = -inf if self._view.record else self._deleted_at + RECREATE_AFTER
+        delay = 0.0 if self._was_holder or work_runs else FOLLOWERS_DELAY
+        return max(max(self._missing_since, recreate_at) + delay, self._retry_at)
+
+    def _looks_free_too_soon(self, now: float) -> bool:
+        """Whether a newcomer would take the Lease at once, while we wait for its last holder."""
+        record = self._view.record or Record()
+        return not (record.is_held or record.spec.renewed) and now < self._view.free_at
+
+    def write(self, now: float) -> Record:
+        """The Lease with the missing sections. It must not look any more free than it did.
+
+        A blank Lease would hide the deletion from a process that has just started, and let it
+        begin while the last holder still works. So it gets a term annotation that names no term.
+        Every candidate then counts the Lease as held, and waits for the last holder's duration,
+        which the annotation repeats. The spec of a Lease that exists is never changed.
+        """
+        self._tries += 1  # A tool that keeps removing the data must not make us spin.
+        self._retry_at = now + backoff(self._tries, self._retry_period / 16, self._retry_period)
+        # Safety rule (save 7): restore-is-no-release
+        record = self._view.record or Record(Spec(holder=""))
+        if self._looks_free_too_soon(now):
+            record = attrs.evolve(record, claim=Claim(duration=self._view.duration))
+        return attrs.evolve(record, saved={**record.saved, **self.missing})
+
+    def restored_by(self, written: Record, shown: Record) -> list[m.SavesRestored]:
+        """What our write of `written` has brought back, now that the Lease shows `shown`."""
+        return [
+            m.SavesRestored(section, copy.sequence, self._was_holder)
+            for section, copy in self.missing.items()
+            if written.saved[section] == shown.saved[section] == copy
+        ]
+
+
+def _may_replace(shown: Saved, own: Saved, version: int) -> bool:
+    """Whether `own` may be written where the Lease, which is at `version`, has `shown`.
+
+    A newcomer may have saved `shown` after our copy was lost, and its saves must stand. So only
+    proof that ours was saved later will do. A `written_on` above the Lease's own version proves
+    nothing, since it comes from another store, or from before an etcd restore.
+    """
+    # Safety rule (save 7): absent-data-is-always-restored
+    if shown.text is None:
+        return own.sequence > 0
+    return (
+        shown.is_dated
+        # Safety rule (save 7): restore-spares-saves-of-newcomer
+        and shown.order < own.order
+        and own.written_on <= version
+    )

@@ -1,0 +1,1 @@
+"""`Election` and `leader()`, and what only an election adds to the runtime."""

@@ -1,0 +1,407 @@
+"""`Election` and `leader()`: the public face of a candidate."""
+
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from typing import TYPE_CHECKING, Literal, NoReturn, TypeVar, overload
+
+from aioleader._core.errors import ConfigurationError, UsageError
+from aioleader._core.names import check_successor
+from aioleader._core.preference import Preference
+from aioleader._core.shards.names import check_own_lease_name
+from aioleader._core.timing import Duration, Timing, seconds
+from aioleader._election.candidate import Candidate
+from aioleader._election.lock import one_term
+from aioleader._features.callbacks import check_callback, check_job, is_async
+from aioleader._features.jobs import Job, JobFunction
+from aioleader._features.reports import Report
+from aioleader._features.schedules.run import ScheduledRun
+from aioleader._runtime.options import Options
+from aioleader._runtime.terms.term import Term
+from aioleader._runtime.work.callers import note_calling_application
+from aioleader.backends import Backend
+from aioleader.backends._choice import BackendName
+
+if TYPE_CHECKING:
+    from zoneinfo import ZoneInfo
+
+_Job = TypeVar("_Job", bound=JobFunction)
+_Scheduled = TypeVar("_Scheduled", bound=Callable[[ScheduledRun], object])
+_Started = TypeVar("_Started", bound=Callable[[Term], object])
+_Stopped = TypeVar("_Stopped", bound=Callable[[], object])
+_NewLeader = TypeVar("_NewLeader", bound=Callable[[str], object])
+
+
+class Election:
+    """One candidate for the Lease `name`. Making one does no I/O and needs no event loop.
+
+    Args:
+        name: The Lease's name. Replicas that give the same name compete. The names of shards'
+            seats and checkpoints, such as `mail.seat-0`, are refused.
+        lease_duration: How long others wait for a holder that has gone silent. Whole seconds,
+            at least `renew_deadline` + 1. Default 15.
+        renew_deadline: How long a term lasts without a confirmed renewal. More than 1.2 times
+            `retry_period`. Default 10, scaled with the duration.
+        retry_period: The time between renewals. Default 2, scaled with the duration.
+        identity: This replica's name in the Lease. Default: the pod or host name, `_` and a
+            random suffix that differs in each process.
+        backend: Where the Lease is kept: a backend, or `"kubernetes"`, `"local"` or
+            `"standalone"`. Default: `AIOLEADER_BACKEND`, else Kubernetes in a pod, else local;
+            but a deployed service, such as a container, must name one.
+        namespace: The Lease's namespace. Default: the backend's.
+        address: A URL at which others reach this replica while it leads.
+        shutdown_grace: How long the Lease is renewed for work that is cleaning up after a
+            voluntary stop.
+        exit_on: When to end the process, with status 1. By default, just before the Lease expires
+            if work is still running: a thread, a child process, or a task that blocks the loop
+            or has ignored its cancel. `"overrun"` ends it then if any work has not ended, even a
+            sleeping job, and even while C code holds the GIL. `"loss"` also ends it after any
+            involuntary loss, once the work has stopped. `"never"` lets stuck work run beside the
+            next leader. That is the default if nobody chose a backend and the local one is used.
+        handle_sigterm: Whether `run()`, `running()` and `leader()` answer SIGTERM by stopping the
+            work, releasing and raising `SystemExit(143)`. They do so only on the main thread or
+            in a `BackgroundThread`, and only where the signal has no handler yet.
+        fast_failover: Take over as soon as there is proof that the holder's process has ended,
+            and leave others such proof. In a pod it needs the rights to get and watch pods, and
+            adds a line to the termination log. Without proof, a replica waits as usual.
+        rank: Who fills a vacancy first. 0 is the first choice, as is a replica with no rank. Each
+            further rank, up to 8, waits an eighth of `retry_period` longer.
+        preempt_after: Ask a holder of a worse rank to make way, once this replica has been running
+            and eligible for so long during that holder's term. It needs `rank`. Default: never.
+        eligible: A function, async or run in a thread, that says whether this replica may lead.
+            It is asked each `retry_period`. An error, or no answer within that time, is a no. A
+            replica acquires only after a yes, and a leader steps down after three noes in a row.
+        on_started_leading: See the method of this name.
+        on_stopped_leading: See the method of this name.
+        on_new_leader: See the method of this name.
+
+    Raises:
+        ConfigurationError: An option is wrong.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        *,
+        lease_duration: Duration | None = None,
+        renew_deadline: Duration | None = None,
+        retry_period: Duration | None = None,
+        identity: str | None = None,
+        backend: Backend | BackendName | None = None,
+        namespace: str | None = None,
+        address: str | None = None,
+        shutdown_grace: Duration = 20,
+        exit_on: Literal["never", "overrun", "loss"] | None = None,
+        handle_sigterm: bool = True,
+        fast_failover: bool = False,
+        rank: int | None = None,
+        preempt_after: Duration | None = None,
+        eligible: Callable[[], bool | Awaitable[bool]] | None = None,
+        on_started_leading: Callable[[Term], object] | None = None,
+        on_stopped_leading: Callable[[], object] | None = None,
+        on_new_leader: Callable[[str], object] | None = None,
+    ) -> None:
+        if eligible is not None:
+            check_callback("eligible", eligible)
+        options = Options(
+            name=check_own_lease_name(name),
+            timing=Timing.checked(lease_duration, renew_deadline, retry_period, shutdown_grace),
+            identity=identity,
+            backend=backend,
+            namespace=namespace,
+            address=address,
+            exit_on=exit_on,
+            handle_sigterm=handle_sigterm,
+            fast_failover=fast_failover,
+            preference=Preference.checked(rank, preempt_after, has_check=eligible is not None),
+            eligible=eligible,
+        )
+        self._candidate = Candidate(options)
+        if on_started_leading is not None:
+            self.on_started_leading(on_started_leading)
+        if on_stopped_leading is not None:
+            self.on_stopped_leading(on_stopped_leading)
+        if on_new_leader is not None:
+            self.on_new_leader(on_new_leader)
+
+    def __repr__(self) -> str:
+        return f"Election({self.name!r}, is_leader={self.is_leader})"
+
+    @property
+    def name(self) -> str:
+        """The Lease's name."""
+        return self._candidate.options.name
+
+    @property
+    def identity(self) -> str:
+        """This replica's name in the Lease."""
+        return self._candidate.identity
+
+    @property
+    def term(self) -> Term | None:
+        """The current term, or `None` unless this process leads. It reads the clock."""
+        if term := self._candidate.term:
+            return term.public
+        driver = self._candidate.driver
+        if driver and (ending := driver.terms.term) and not ending.valid:
+            ending.note_seen_stop(from_any_thread=False)  # As in `while election.is_leader:`.
+        return None
+
+    @property
+    def is_leader(self) -> bool:
+        """Whether this process leads. It reads the clock, so it holds even after a freeze."""
+        return self.term is not None
+
+    @property
+    def leading(self) -> asyncio.Event:
+        """Set while this process leads. It is a notification, and protects no work."""
+        return self._candidate.leading
+
+    def report(self) -> Report:
+        """What this replica knows now. It does no I/O."""
+        return self._candidate.report()
+
+    async def changes(self) -> AsyncIterator[Report]:
+        """Yield the current report, then the latest after each change, until the election ends."""
+        candidate, last = self._candidate, None
+        while True:
+            ended = candidate.backend and not candidate.running
+            if (report := self.report()) != last:
+                yield (last := report)
+            elif ended:
+                return
+            else:
+                await candidate.changed.wait()
+
+    @overload
+    def job(self, fn: _Job, *, on_error: Literal["resign", "restart"] = "resign") -> _Job: ...
+
+    @overload
+    def job(
+        self, *, on_error: Literal["resign", "restart"] = "resign"
+    ) -> Callable[[_Job], _Job]: ...
+
+    def job(
+        self, fn: _Job | None = None, *, on_error: Literal["resign", "restart"] = "resign"
+    ) -> _Job | Callable[[_Job], _Job]:
+        """Decorate `async def fn(term)` to run in every term, and be cancelled when it ends.
+
+        The tasks, threads and child processes that it starts are work too. A job that returns is
+        done for that term. One that raises is logged, and all that it started is stopped. A plain
+        `def` runs in a thread of its own, and should return once `term.stopping` is true.
+
+        Args:
+            fn: The job. Leave it out to pass options: `@election.job(on_error="restart")`.
+            on_error: With `"resign"`, a failure ends the term: the process releases, stands back
+                so that another replica can lead, and then rejoins. With `"restart"`, the job
+                alone starts again, after 0.5 s, doubling to 30 s while it keeps failing.
+        """
+        if on_error not in ("resign", "restart"):
+            raise ConfigurationError(f"on_error={on_error!r} is unknown: use 'resign' or 'restart'")
+
+        def add(fn: _Job) -> _Job:
+            check_job(fn, "term")
+            jobs = self._candidate.jobs
+            job = Job(jobs.unused_name(fn), fn, restarts=on_error == "restart")
+            jobs.add(job, self._candidate.term)
+            return fn
+
+        return add if fn is None else add(fn)
+
+    def schedule(
+        self,
+        cron: str | None = None,
+        *,
+        every: Duration | None = None,
+        tz: "str | ZoneInfo | None" = None,
+        name: str | None = None,
+        missed: Literal["latest", "all", "skip"] = "latest",
+        attempts: int = 3,
+        retry_delay: Duration | None = None,
+    ) -> Callable[[_Scheduled], _Scheduled]:
+        """Decorate `async def fn(run)` to run on the leader at each slot of a timetable.
+
+        Each slot is recorded in the Lease before it starts, and one that is recorded as finished
+        never runs again. A run that raises or is cut short is tried again, with the same
+        `run.due`. A voluntary stop waits for a run, for at most `shutdown_grace`. No failure ends
+        the term, and neither does `sys.exit()`. A plain `def` runs in a thread of its own.
+
+        Args:
+            cron: A cron expression, such as `"30 2 * * *"`.
+            every: In place of `cron`, the time between slots, counted from the epoch.
+            tz: The time zone of `cron`, such as `"Europe/Berlin"`. Default: UTC.
+            name: What the schedule is recorded under. Default: the function's name.
+            missed: For slots that passed with no leader, or during a run: `"latest"` runs once
+                for all of them, `"all"` runs each in order, and `"skip"` drops those that are
+                more than two lease durations late, also if a retry is that late.
+            attempts: The most tries for one slot. With 1 it runs at most once. With more, a try
+                that a voluntary stop cuts short does not count.
+            retry_delay: The pause after a run has raised, which doubles with each further failure.
+                By default the first pause is 1% of the time from this slot to the next, and later
+                ones are 10%, each from 0.5 s to one hour. When the next slot falls due, any pause
+                ends, and the open slot gets one last try.
+
+        Raises:
+            ConfigurationError: An option is wrong, or the name is taken.
+        """
+        # Programs with no schedule are spared the time of these imports.
+        from aioleader._core.schedules.timetable import make_timetable
+        from aioleader._features.schedules.job import ScheduledJob, checked_schedule
+
+        candidate, timetable = self._candidate, make_timetable(cron, every, tz)
+        timing = candidate.options.timing
+        schedule = checked_schedule(timetable, missed, attempts, retry_delay, timing)
+
+        def add(fn: _Scheduled) -> _Scheduled:
+            job = ScheduledJob(candidate, schedule, fn, name)
+            candidate.jobs.add(job, candidate.term)
+            candidate.jobs.schedule_names.add(job.name)
+            candidate.observe(job)
+            return fn
+
+        return add
+
+    def on_started_leading(self, fn: _Started) -> _Started:
+        """Decorate `fn(term)` to be called when a term begins. An async `fn` is a job."""
+        check_callback("on_started_leading", fn, "term")
+        if is_async(fn):
+            self.job(fn)
+        else:
+            self._candidate.listeners.started.append(fn)
+        return fn
+
+    def on_stopped_leading(self, fn: _Stopped) -> _Stopped:
+        """Decorate `fn()`, sync or async, to be called when a term's work is told to stop."""
+        check_callback("on_stopped_leading", fn)
+        self._candidate.listeners.stopped.append(fn)
+        return fn
+
+    def on_new_leader(self, fn: _NewLeader) -> _NewLeader:
+        """Decorate `fn(identity)`, sync or async, to hear of each new holder, this one too."""
+        check_callback("on_new_leader", fn, "identity")
+        self._candidate.listeners.new_leader.append(fn)
+        return fn
+
+    async def run(self) -> NoReturn:
+        """Campaign, and rejoin after each loss, until cancelled.
+
+        Raises:
+            ConfigurationError: The backend's settings are wrong, such as its kubeconfig.
+            SystemExit: SIGTERM came; see `handle_sigterm`.
+            AioleaderError: The election crashed, and its work has stopped.
+        """
+        await self._candidate.run()
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator["Election"]:
+        """Campaign in the background. This enters at once, and no loss cancels its body.
+
+        Leaving stops the work, waits for its cleanup and releases the Lease. So does SIGTERM,
+        which then cancels the body.
+
+        Raises:
+            ConfigurationError: The backend's settings are wrong, such as its kubeconfig.
+            SystemExit: SIGTERM came; see `handle_sigterm`.
+        """
+        async with self._candidate.open_until_sigterm():
+            yield self
+
+    @asynccontextmanager
+    async def lifespan(self, app: object = None) -> AsyncIterator[None]:
+        """`running()` as an ASGI lifespan: `FastAPI(lifespan=election.lifespan)`.
+
+        It leaves SIGTERM to the server.
+        """
+        async with self._candidate.open():
+            yield
+
+    @asynccontextmanager
+    async def lead(self) -> AsyncIterator[Term]:
+        """Wait for a term, and scope the block to it. Leaving the block keeps the Lease.
+
+        Raises:
+            LeadershipLost: The term ended, and the block was cancelled; or the election ended.
+            RuntimeError: The election is not running.
+        """
+        if not self._candidate.running:
+            raise UsageError(
+                f"the election {self.name!r} is not running: enter "
+                "'async with election.running():' first, or start election.run()"
+            )
+        note_calling_application()
+        term = await self._candidate.next_term()
+        async with term.work.repeatable_block():
+            yield term.public
+
+    async def resign(self, *, to: str | None = None) -> None:
+        """Stop the work, release, and stand back until another leads or a lease duration passes.
+
+        It returns once the Lease is released, or the attempt has failed for 2 s. Called from
+        leader work, it returns at once. On a replica that holds no term it does nothing.
+
+        Args:
+            to: The identity or the pod's name of a successor. This replica then works on until
+                that one accepts, and from leader work the call returns only then. Standing back
+                then takes two retry periods at most. If `to` names this replica, nothing happens.
+
+        Raises:
+            TimeoutError: Nobody accepted within a quarter of `lease_duration`, or 1 s if that is
+                longer, not counting an outage. This replica never stopped, and leads on.
+            BackendError: The invitation could not be withdrawn, so it may yet be accepted.
+            LeadershipLost: The Lease was deleted or overwritten while the invitation stood.
+        """
+        await self._candidate.resign(None if to is None else check_successor(to))
+
+
+def candidate_of(election: Election) -> Candidate:
+    """The only way in to an election, for components and the command line."""
+    return election._candidate  # noqa: SLF001  This function is the interface.
+
+
+def leader(
+    name: str,
+    *,
+    acquire_timeout: Duration | None = None,
+    lease_duration: Duration | None = None,
+    renew_deadline: Duration | None = None,
+    retry_period: Duration | None = None,
+    identity: str | None = None,
+    backend: Backend | BackendName | None = None,
+    namespace: str | None = None,
+    address: str | None = None,
+    shutdown_grace: Duration = 20,
+    exit_on: Literal["never", "overrun", "loss"] | None = None,
+    handle_sigterm: bool = True,
+    fast_failover: bool = False,
+    rank: int | None = None,
+    preempt_after: Duration | None = None,
+    eligible: Callable[[], bool | Awaitable[bool]] | None = None,
+    on_started_leading: Callable[[Term], object] | None = None,
+    on_stopped_leading: Callable[[], object] | None = None,
+    on_new_leader: Callable[[str], object] | None = None,
+) -> AbstractAsyncContextManager[Term]:
+    """Wait until this process leads, run the block for that one term, and release.
+
+    The block is cancelled if the term ends first. It excludes; it does not run once: each
+    replica gets its turn. Leaving the block cancels the tasks that it left running. The other
+    options are those of `Election`.
+
+    Args:
+        name: The Lease's name. Replicas that give the same name compete.
+        acquire_timeout: How long to wait for the term. It does not bound the block. With 0,
+            make one attempt, and give up if the Lease is held. To outlast a holder that has
+            crashed, it must be longer than that holder's `lease_duration`.
+
+    Raises:
+        LeadershipLost: The term ended before the block did.
+        TimeoutError: `acquire_timeout` passed.
+        BackendError: The backend refused this process for a whole `renew_deadline`.
+        ConfigurationError: An option is wrong.
+        RuntimeError: This task is already inside `leader()` for the same Lease.
+    """
+    options = dict(locals())  # The signature repeats them only for editors.
+    del options["acquire_timeout"]
+    election = Election(**options)
+    if acquire_timeout is not None:
+        acquire_timeout = seconds("acquire_timeout", acquire_timeout, least=0)
+    return one_term(candidate_of(election), acquire_timeout)

@@ -1,0 +1,1 @@
+"""Schedules: the job that runs one, its tries, and its report."""

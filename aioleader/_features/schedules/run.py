@@ -1,0 +1,27 @@
+"""What a scheduled function is given."""
+
+from datetime import datetime
+
+import attrs
+
+from aioleader._runtime.terms.term import Term
+
+
+@attrs.frozen(kw_only=True)
+class ScheduledRun:
+    """One try at one slot of a schedule.
+
+    Attributes:
+        due: The slot's time, with a fixed offset. Every try of that slot has the same, on any
+            replica, so it serves as an idempotency key.
+        attempt: Which try this is, from 1, counted across leaders.
+        term: The term that it runs in.
+        previous: The `due` of the last run that succeeded, on any replica, or `None` if none is
+            recorded. A run that covers the time from then to `due` also covers the slots that were
+            missed or abandoned in between.
+    """
+
+    due: datetime
+    attempt: int
+    term: Term
+    previous: datetime | None = None

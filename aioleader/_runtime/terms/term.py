@@ -1,0 +1,141 @@
+"""One spell of leadership, as users see it."""
+
+import copy
+import inspect
+from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
+
+from aioleader._core.errors import ConfigurationError, LossReason
+from aioleader._core.saved import Section, check_key, copy_as_json
+
+if TYPE_CHECKING:
+    from aioleader._runtime.terms.state import TermState
+
+T = TypeVar("T")
+P = ParamSpec("P")
+
+
+class Term:
+    """One spell of leadership, or of owning a shard. You receive terms, and never make one.
+
+    Its properties and `check` do no I/O, and work from any thread.
+    """
+
+    def __init__(self, state: "TermState") -> None:
+        self._state = state
+
+    def __repr__(self) -> str:
+        return f"Term(token={self.token}, valid={self._state.valid})"
+
+    @property
+    def token(self) -> int:
+        """A fencing token: higher in each later term of this Lease or shard, whoever holds it."""
+        return self._state.token
+
+    @property
+    def remaining(self) -> float:
+        """The seconds until the deadline, which each renewal moves; 0 once the term is over."""
+        if not (remaining := self._state.remaining):
+            self._state.note_seen_stop()
+        return remaining
+
+    @property
+    def valid(self) -> bool:
+        """Whether this process may act as the leader now. Once false, it stays false."""
+        return self.remaining > 0
+
+    @property
+    def stopping(self) -> bool:
+        """Whether the work should wind down, for sync code, which no cancellation reaches.
+
+        It is true from a voluntary stop on, while the term is still valid, and after a loss.
+        In a thread of the work it is also true once that call has been cancelled. Inside
+        `uninterrupted()` it stays false for as long as that holds the stop back.
+        """
+        if stopping := self._state.is_stopping_for_caller:
+            self._state.note_seen_stop()
+        return stopping
+
+    @property
+    def reason(self) -> LossReason | None:
+        """The first reason for which the term is ending or has ended, or `None`."""
+        return self._state.reason if self.valid else self._state.reason or LossReason.DEADLINE
+
+    def check(self) -> None:
+        """Raise `LeadershipLost` unless the term is valid. Call it before each side effect."""
+        self._state.check()
+
+    def uninterrupted(self) -> AbstractAsyncContextManager[None]:
+        """A block that a voluntary stop waits for, for at most `shutdown_grace`. A loss does not.
+
+        It holds back the cancel of the job or block that it is in, also from a child task. That
+        cancel arrives as the outermost such block exits. It cannot hold back anyone else's cancel.
+        A task that tries to enter during a stop first waits for the blocks of its sibling tasks.
+
+        Raises:
+            LeadershipLost: The term is ending, and no such block is open around this one.
+        """
+        return self._state.uninterrupted()
+
+    async def save(self, key: str, value: object) -> None:
+        """Store a JSON value in the Lease, where the next leader is sure to find it.
+
+        Only the present leader can save, also while it cleans up after a voluntary stop. `None`
+        removes the key. All of a Lease's values share 16 KiB. A save that raises
+        `LeadershipLost` or `BackendError`, or is cancelled, may still have been stored.
+
+        Raises:
+            ConfigurationError: The value is not JSON, or does not fit. Or this is a shard's term,
+                and another count has later checkpoints. Nothing was written.
+            BackendError: The server refused the value, or failed the save for a whole
+                `renew_deadline`. Or the stored state cannot be read.
+            LeadershipLost: The term is over, or so is its `shutdown_grace`.
+        """
+        value = copy_as_json(check_key(key), value)
+        if not self.valid:
+            await self._state.refuse()
+        await self._state.checkpoints.write(Section.STATE, key, value)
+
+    async def load(self, key: str, default: Any = None) -> Any:
+        """The value that this or an earlier leader last saved, else `default`.
+
+        It sends no request, except for the first `load` or `save` of a shard's term.
+
+        Raises:
+            ConfigurationError: This is a shard's term, and another count has later checkpoints.
+            BackendError: The stored state is garbled, or from a newer release. Or the server
+                refused a shard's request, or failed it for a whole `renew_deadline`.
+            LeadershipLost: The term is over.
+        """
+        if not self.valid:
+            await self._state.refuse()
+        check_key(key)
+        await self._state.checkpoints.fetch()
+        self.check()
+        value = self._state.checkpoints.read(Section.STATE, key)
+        return default if value is None else copy.deepcopy(value)
+
+    async def to_thread(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+        """Run `fn(*args, **kwargs)` in a thread of its own, as work that the term waits for.
+
+        A thread cannot be cancelled: a cancellation is raised here once `fn` has returned, and
+        the Lease is not released before that. A long `fn` should look at `stopping` as it goes.
+
+        Raises:
+            LeadershipLost: The term ended before `fn` started. Cancelled work may still start
+                threads for its cleanup, until the Lease is about to expire.
+        """
+        if inspect.iscoroutinefunction(fn):
+            raise ConfigurationError(f"to_thread runs sync code, and {fn!r} is async: await it")
+        state = self._state
+        cleanup = state.work.caller_is_cleaning_up
+
+        def run() -> T:
+            if not cleanup or state.expired:
+                self.check()
+            return fn(*args, **kwargs)
+
+        if not cleanup:
+            self.check()
+        return await state.work.to_thread(run)
