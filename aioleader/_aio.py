@@ -4,7 +4,6 @@ import asyncio
 import concurrent.futures
 import contextvars
 import importlib
-import logging
 import threading
 from collections.abc import AsyncIterator, Callable, Coroutine, Hashable, Iterator
 from contextlib import (
@@ -19,9 +18,10 @@ from typing import Any, Generic, Literal, NoReturn, TypeVar
 import anyio
 import attrs
 
-T = TypeVar("T")
+from aioleader._log import LogLimiter
+from aioleader._log import log as log
 
-log = logging.getLogger("aioleader")
+T = TypeVar("T")
 
 THREAD_RETRY = 0.25
 
@@ -83,7 +83,7 @@ def _without_stop_iteration(function: Callable[[], T]) -> T:
         raise RuntimeError("the function raised StopIteration") from error
 
 
-_out_of_threads = threading.Event()
+_out_of_threads = LogLimiter()
 
 
 def start_thread(function: Callable[[], object], name: str) -> bool:
@@ -93,11 +93,10 @@ def start_thread(function: Callable[[], object], name: str) -> bool:
     except RuntimeError as error:
         if not threading.main_thread().is_alive():
             raise  # The interpreter is shutting down, so waiting would not help.
-        if not _out_of_threads.is_set():
-            _out_of_threads.set()
+        if _out_of_threads.allows():
             log.warning("cannot start a thread, and will try again (%s): check pids.max", error)
         return False
-    _out_of_threads.clear()
+    _out_of_threads.reset()
     return True
 
 
