@@ -7,7 +7,7 @@ import time
 
 import attrs
 
-from aioleader._core.record import Json, Record, stamp
+from aioleader._core.record import Json, Record, format_time
 from aioleader._core.store import Conflict, Need, Purpose, Store
 
 
@@ -36,7 +36,7 @@ class PresenceLease:
         """
         lease = self.cached or Record()
         spec = attrs.evolve(
-            lease.spec, holder=self.holder, duration=self.duration, renewed=stamp(time.time())
+            lease.spec, holder=self.holder, duration=self.duration, renewed=format_time(time.time())
         )
         source = {**lease.source, "metadata": self.metadata | metadata}
         renewed = attrs.evolve(lease, spec=spec, source=source)

@@ -71,7 +71,7 @@ class LeaseMonitor:
         self._now = asyncio.get_running_loop().time
         self._heard_at = self._now()
         self._next_check_at = self._now() + POLL_PERIOD
-        self._take_listing(first, self._now(), sightings={})
+        self._take_listing(first, self._now(), observations={})
         for lease in self._leases.values():
             lease.saw_renewal = False
 
@@ -125,7 +125,7 @@ class LeaseMonitor:
 
     async def _list(self) -> None:
         asked_at, pause = self._now(), POLL_PERIOD
-        sightings = {name: lease.view.sightings for name, lease in self._leases.items()}
+        observations = {name: lease.view.observations for name, lease in self._leases.items()}
         try:
             listing = await self._directory.list(timeout=TIMEOUT)
         except BackendError as error:
@@ -135,19 +135,23 @@ class LeaseMonitor:
         else:
             if self.error:
                 log.warning("the backend answers again")
-            self._take_listing(listing, asked_at, sightings)
+            self._take_listing(listing, asked_at, observations)
             self.error, self._heard_at = None, self._now()
         self._next_check_at = self._now() + pause
 
-    def _take_listing(self, listing: Listing, asked_at: float, sightings: dict[str, int]) -> None:
-        """`sightings` has each view's count as it was when the list was asked for."""
+    def _take_listing(
+        self, listing: Listing, asked_at: float, observations: dict[str, int]
+    ) -> None:
+        """`observations` has each view's count as it was when the list was asked for."""
         for name in sorted(listing.unreadable.keys() - self._unreadable):
             log.warning("%s", listing.unreadable[name])
         self._unreadable = set(listing.unreadable)
         updates = []
         for name in sorted((listing.records.keys() | self._leases.keys()) - self._unreadable):
             lease, record = self._leases.setdefault(name, _Lease()), listing.records.get(name)
-            if self._take(lease, record, record.version if record else 0, sightings.get(name, 0)):
+            if self._take(
+                lease, record, record.version if record else 0, observations.get(name, 0)
+            ):
                 lease.silent_until = max(lease.silent_until, asked_at)
                 updates.append(Update(name, record, self.status(name)))
         self._pending.append(updates)
@@ -156,7 +160,7 @@ class LeaseMonitor:
         self, lease: _Lease, record: Record | None, version: int, asked_after: int | None
     ) -> bool:
         """Note one sighting, unless it is older than what we have. Return whether it counted."""
-        if not lease.view.is_news(version, asked_after):
+        if not lease.view.is_newer(version, asked_after):
             return False
         if _renewal(record) != _renewal(lease.view.record):
             lease.silent_since = lease.silent_until = self._now()

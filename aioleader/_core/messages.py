@@ -39,8 +39,8 @@ class Request:
 class Read(Request):
     """Read the Lease."""
 
-    sightings: int
-    """How much the candidate had seen when it asked; see `View.is_news`."""
+    observations: int
+    """How much the candidate had seen when it asked; see `View.is_newer`."""
 
 
 @attrs.frozen(kw_only=True)
@@ -54,7 +54,7 @@ class Write(Request):
 class ListLeases(Request):
     """List the table and the seats of some shards."""
 
-    sightings: Mapping[str, int]
+    observations: Mapping[str, int]
     """As for a `Read`, by the Lease's name."""
     after_claim: int
     """The version of the sender's last confirmed claim, when it asked."""
@@ -139,7 +139,7 @@ class SavesRestored:
 
 
 @attrs.frozen
-class SaveSettled:
+class SaveAnswered:
     """`save` is confirmed, or refused with `error`. One that outlives its term gets no answer."""
 
     save: "Save | Load"
@@ -147,7 +147,7 @@ class SaveSettled:
 
 
 @attrs.frozen
-class InviteSettled:
+class InviteAnswered:
     """The term is ending, as `invite` wanted; or else `error` says why not."""
 
     invite: "Invite"
@@ -158,8 +158,8 @@ class ShardNotice:
     """The base of the actions in `shards/messages.py`."""
 
 
-Notice = RenewalFailed | Refused | SavesLost | SavesRestored | InviteSettled | ShardNotice
-Action = Request | Rewatch | Begin | Extend | End | SaveSettled | Notice
+Notice = RenewalFailed | Refused | SavesLost | SavesRestored | InviteAnswered | ShardNotice
+Action = Request | Rewatch | Begin | Extend | End | SaveAnswered | Notice
 
 
 @attrs.frozen
@@ -220,7 +220,7 @@ class StandBack:
 
 
 @attrs.frozen
-class Rest:
+class BackOff:
     """Acquire nothing for `seconds`. Unlike `StandBack`, it goes on when another has led."""
 
     seconds: float
@@ -298,7 +298,7 @@ Event = (
     | Watching
     | StepDown
     | StandBack
-    | Rest
+    | BackOff
     | Save
     | Invite
     | Checked

@@ -9,8 +9,8 @@ from typing import Any, Protocol
 from aioleader._core.names import quoted
 from aioleader._core.record import Json, ProcessId
 
-MARK_PREFIX = "aioleader-mark-"
-MARK = re.compile(rf"{MARK_PREFIX}[0-9a-f]{{32}}")
+NONCE_PREFIX = "aioleader-mark-"
+NONCE = re.compile(rf"{NONCE_PREFIX}[0-9a-f]{{32}}")
 _REASONS_OF_AN_EXIT = ("Error", "Completed", "OOMKilled")
 """Any other, such as `Unknown`, may be a runtime's guess about a container that it has lost."""
 _CODES_OF_AN_EXIT = tuple(code for code in range(255) if code != 128)
@@ -72,7 +72,7 @@ def message_limit(pod: Json) -> int:
     return _BYTES_FOR_A_PODS_MESSAGES // max(count, 1)
 
 
-def marks_of_dead(pod: Json) -> set[str]:
+def fingerprints_of_dead(pod: Json) -> set[str]:
     """Proof 2: the hashes of the marks that `pod`'s ended containers left in their messages."""
     if shares_processes(pod):
         return set()
@@ -118,7 +118,7 @@ def _is_an_exit(ended: Json) -> bool:
 
 
 def _marks(ended: Json) -> list[str]:
-    return [hash_of(mark) for mark in MARK.findall(str(ended.get("message")))]
+    return [hash_of(mark) for mark in NONCE.findall(str(ended.get("message")))]
 
 
 def _terminations(pod: Json) -> Iterator[tuple[str, Json]]:

@@ -44,7 +44,7 @@ class Spec:
 
 
 @attrs.frozen
-class Claim:
+class TermAnnotation:
     """The `aioleader/term` annotation. One that is garbled or newer has no `term`."""
 
     term: str | None = None
@@ -60,7 +60,7 @@ class Claim:
 class ProcessId:
     """What a follower needs to find proof that a holder's process has ended."""
 
-    mark: str
+    fingerprint: str
     """In a pod, the hash of the mark in its termination log. Other backends have their own."""
     pod: str | None = None
 
@@ -123,7 +123,7 @@ class Record:
     """
 
     spec: Spec = Spec()
-    claim: Claim | None = None
+    term_annotation: TermAnnotation | None = None
     resign: str | None = None
     """The id of the term that an operator asks to end."""
     uid: str = ""
@@ -145,7 +145,7 @@ class Record:
         return (
             bool(self.spec.holder)
             # Safety rule (follower 3): annotation-alone-holds-lease
-            or self.claim is not None
+            or self.term_annotation is not None
         )
 
     @property
@@ -153,23 +153,23 @@ class Record:
         return (
             self.spec.released
             # Safety rule (follower 4): release-has-no-annotation
-            and self.claim is None
+            and self.term_annotation is None
         )
 
     @property
-    def holders_claim(self) -> Claim | None:
+    def holders_annotation(self) -> TermAnnotation | None:
         """The annotation, if it is the holder's. A Go holder carries along its predecessor's."""
-        claim, holder = self.claim, self.spec.holder
+        claim, holder = self.term_annotation, self.spec.holder
         return claim if claim and holder and claim.holder == holder else None
 
     @property
     def term(self) -> str | None:
         """The id of the holder's term."""
-        return claim.term if (claim := self.holders_claim) else None
+        return claim.term if (claim := self.holders_annotation) else None
 
     @property
     def address(self) -> str | None:
-        return claim.address if (claim := self.holders_claim) else None
+        return claim.address if (claim := self.holders_annotation) else None
 
     @property
     def holders_process(self) -> ProcessId | None:
@@ -212,12 +212,12 @@ class Record:
     def longest_duration(self, unknown: int) -> int:
         """The longer of the spec's and the annotation's; one that cannot be read is `unknown`."""
         # Safety rule (follower 3): duration-in-annotation-counts
-        if self.claim is None:
+        if self.term_annotation is None:
             return self.spec.duration or unknown
         # Safety rule (follower 3): duration-in-spec-counts
-        return max(self.spec.duration or 0, self.claim.duration or unknown)
+        return max(self.spec.duration or 0, self.term_annotation.duration or unknown)
 
 
-def stamp(wall: float) -> str:
+def format_time(wall: float) -> str:
     """A Kubernetes MicroTime, which is refused unless it has exactly six fraction digits."""
     return datetime.fromtimestamp(wall, UTC).isoformat(timespec="microseconds")[:-6] + "Z"

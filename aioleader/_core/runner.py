@@ -67,7 +67,7 @@ class Terms(Protocol):
 
     def end(self, end: m.End) -> None: ...
 
-    def settle(self, settled: m.SaveSettled) -> None: ...
+    def settle(self, settled: m.SaveAnswered) -> None: ...
 
     def retire(self) -> None:
         """The term has ended, and so has its work."""
@@ -85,7 +85,7 @@ class Runner:
             self._advance(m.StepDown(LossReason.DEADLINE))  # Holder 2: nothing revives it.
         self._advance(event)
         if (
-            machine.role in (Role.STEPPING_DOWN, Role.OUSTED)
+            machine.role in (Role.STEPPING_DOWN, Role.LOST)
             # Safety rule (holder 5): runner-waits-for-work
             and not self._terms.work_runs
         ):
@@ -108,7 +108,7 @@ class Runner:
                 self._terms.begin(action)
             case m.End():
                 self._terms.end(action)
-            case m.SaveSettled():
+            case m.SaveAnswered():
                 self._terms.settle(action)
             case m.Rewatch(silent_for):
                 self._host.rewatch(silent_for)

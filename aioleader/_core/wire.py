@@ -9,7 +9,6 @@ import attrs
 
 from aioleader._core.errors import BackendError
 from aioleader._core.record import (
-    Claim,
     Invitation,
     Json,
     ProcessId,
@@ -19,6 +18,7 @@ from aioleader._core.record import (
     SeatNote,
     ShardSet,
     Spec,
+    TermAnnotation,
 )
 from aioleader._core.saved import NOTHING_SAVED, Saved, Section
 from aioleader._core.timing import INT32_MAX
@@ -62,7 +62,7 @@ def _decode(lease: Any) -> Record:
             renewed=_text(spec.get("renewTime")),
             transitions=_count(spec.get("leaseTransitions")) or 0,
         ),
-        claim=None if claim is None else _decode_claim(_fields(claim)),
+        term_annotation=None if claim is None else _decode_claim(_fields(claim)),
         resign=None if resign is None else _term(_fields(resign)),
         saved=_decode_saved(annotations),
         uid=str(metadata["uid"]),
@@ -73,14 +73,14 @@ def _decode(lease: Any) -> Record:
     )
 
 
-def _decode_claim(fields: Json) -> Claim:
+def _decode_claim(fields: Json) -> TermAnnotation:
     duration = _count(fields.get("duration"))
     term = _term(fields)
     if term is None:
-        return Claim(duration=duration)  # Every format keeps this key and its meaning.
+        return TermAnnotation(duration=duration)  # Every format keeps this key and its meaning.
     holder, address = _text(fields.get("holder")), _text(fields.get("address"))
     retry_ms = _count(fields.get("retryMs"))
-    return Claim(term, _count(fields.get("write")), duration, holder, address, retry_ms)
+    return TermAnnotation(term, _count(fields.get("write")), duration, holder, address, retry_ms)
 
 
 def _decode_saved(annotations: Json) -> Mapping[Section, Saved]:
@@ -185,20 +185,20 @@ def encode(record: Record, name: str) -> Json:
 
 def _encode_annotations(record: Record, found: Mapping[str, str]) -> dict[str, str]:
     annotations = dict(found)
-    if record.claim is None:
+    if record.term_annotation is None:
         annotations.pop(TERM_ANNOTATION, None)
-    elif record.claim.term is None:
+    elif record.term_annotation.term is None:
         # One that we cannot read is carried along as it is. Save 7 adds one that names no term.
-        mark = _annotation({"duration": record.claim.duration}, None)
+        mark = _annotation({"duration": record.term_annotation.duration}, None)
         annotations.setdefault(TERM_ANNOTATION, mark)
     else:
-        fields = attrs.asdict(record.claim, recurse=False)
+        fields = attrs.asdict(record.term_annotation, recurse=False)
         fields["retryMs"] = fields.pop("retry_ms")
         annotations[TERM_ANNOTATION] = _annotation(fields, found.get(TERM_ANNOTATION))
     resign = found.get(RESIGN_ANNOTATION)
     if record.resign is not None:
         annotations[RESIGN_ANNOTATION] = _annotation({"term": record.resign}, resign)
-    elif resign is not None and (record.claim is None or _term(_fields(resign))):
+    elif resign is not None and (record.term_annotation is None or _term(_fields(resign))):
         del annotations[RESIGN_ANNOTATION]  # One that we cannot read stays until the release.
     invitation = found.get(INVITATION_ANNOTATION)
     if invitation and record.invitation is None and _decode_invitation(_fields(invitation)):
@@ -219,7 +219,10 @@ def _notes_of(record: Record) -> Iterator[tuple[str, Json]]:
     """Any others in the Lease stay. Each names a term or a write, so it misleads nobody."""
     if note := record.process_note:
         write = {"term": note.term, "renewTime": note.renewed}
-        yield PROCESS_ANNOTATION, write | attrs.asdict(note.process)
+        yield (
+            PROCESS_ANNOTATION,
+            write | {"mark": note.process.fingerprint, "pod": note.process.pod},
+        )
     if record.rank_note:
         yield RANK_ANNOTATION, attrs.asdict(record.rank_note)
     if invitation := record.invitation:

@@ -21,7 +21,7 @@ from aioleader._runtime.participant import Participant
 from aioleader.backends._base import Provider
 
 if TYPE_CHECKING:
-    from aioleader._core.messages import Invite, InviteSettled
+    from aioleader._core.messages import Invite, InviteAnswered
     from aioleader._core.record import Record
     from aioleader._features.eligibility import Eligibility
     from aioleader._runtime.driver import Driver
@@ -42,7 +42,7 @@ class Candidate(Participant["Driver"]):
         self.refusal: BackendError | None = None
         self.eligibility: Eligibility | None = None
         """`None` without a check."""
-        self._outcomes: dict[Invite, InviteSettled | None] = {}  # Of calls of `resign(to=)`.
+        self._outcomes: dict[Invite, InviteAnswered | None] = {}  # Of calls of `resign(to=)`.
         self._calls = ListenerCalls(self.options.name, self.listeners, self.jobs)
         self._observers.insert(0, self._calls)
 
@@ -188,7 +188,7 @@ class Candidate(Participant["Driver"]):
 
     # As an observer of its own driver.
 
-    def invite_settled(self, settled: InviteSettled) -> None:
+    def invite_answered(self, settled: InviteAnswered) -> None:
         if settled.invite in self._outcomes:  # Else its caller was cancelled.
             self._outcomes[settled.invite] = settled
 

@@ -86,7 +86,7 @@ def _inherit_stand_back(driver: Driver) -> Iterator[None]:
     finally:
         now = driver.clock.now()
         campaign = driver.campaign
-        if (inherited and campaign.view.sightings) or campaign.stand_back_until > now:
+        if (inherited and campaign.view.observations) or campaign.stand_back_until > now:
             _standing_back[key] = campaign.stand_back_until
         for each, until in list(_standing_back.items()):
             if until <= now:
@@ -96,7 +96,7 @@ def _inherit_stand_back(driver: Driver) -> Iterator[None]:
 async def _wait_for_term(candidate: Candidate, driver: Driver, timeout: float | None) -> TermState:
     def is_decided() -> object:
         campaign, eligibility = driver.campaign, candidate.eligibility
-        must_wait = campaign.view.sightings and campaign.available_at > driver.clock.now()
+        must_wait = campaign.view.observations and campaign.available_at > driver.clock.now()
         is_ineligible = eligibility and eligibility.answer is False
         attempt_failed = timeout == 0 and (must_wait or is_ineligible or campaign.error)
         return candidate.term or candidate.finished or candidate.refusal or attempt_failed
@@ -115,7 +115,7 @@ async def _wait_for_term(candidate: Candidate, driver: Driver, timeout: float | 
 def _why_not_free(driver: Driver) -> str:
     view, now = driver.campaign.view, driver.clock.now()
     holder = view.record and view.record.spec.holder
-    if not view.sightings:
+    if not view.observations:
         return "the backend had not answered yet"
     if view.free_at <= now:
         if driver.campaign.stand_back_until > now:

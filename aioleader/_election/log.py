@@ -103,7 +103,7 @@ class ElectionLog(DriverLog):
 
     def _log_wait(self) -> None:
         view = self._campaign.view
-        if self._campaign.role is not Role.FOLLOWER or not view.sightings:
+        if self._campaign.role is not Role.FOLLOWER or not view.observations:
             self._wait = None
             return
         holder = view.record.spec.holder if view.record else None
@@ -112,7 +112,7 @@ class ElectionLog(DriverLog):
         if (wait := (holder, left > 0, far_longer)) == self._wait:
             return
         self._wait = wait
-        is_own = self._campaign.shows_own_claim or self._driver.interference.is_own_write(
+        is_own = self._campaign.shows_own_term or self._driver.interference.is_own_write(
             view.record
         )
         if holder != self._identity or not is_own:
@@ -130,7 +130,11 @@ class ElectionLog(DriverLog):
     def _log_long_vacancy(self) -> None:
         """Each deletion or edit starts the wait anew, so a run of them lets nobody lead."""
         view, now = self._campaign.view, self._driver.clock.now()
-        if not view.sightings or view.free_at <= now or (view.record and view.record.spec.holder):
+        if (
+            not view.observations
+            or view.free_at <= now
+            or (view.record and view.record.spec.holder)
+        ):
             self._vacancy_warning_at = None
         elif self._vacancy_warning_at is None:
             self._vacancy_warning_at = view.free_at + view.duration

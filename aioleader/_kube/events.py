@@ -10,7 +10,7 @@ import anyio
 
 from aioleader._aio import Tasks, log
 from aioleader._core.errors import BackendError
-from aioleader._core.record import Json, stamp
+from aioleader._core.record import Json, format_time
 from aioleader._core.timing import backoff
 from aioleader._kube.client import Client
 
@@ -37,7 +37,7 @@ class Events:
         self._failing: set[str] = set()  # The namespaces whose failure is in the log.
 
     def record(self, namespace: str, name: str, uid: str, message: str) -> None:
-        now = stamp(time.time())[:19] + "Z"
+        now = format_time(time.time())[:19] + "Z"
         lease = {"apiVersion": "coordination.k8s.io/v1", "kind": "Lease", "namespace": namespace}
         event = {
             "metadata": {"name": f"{name[:236].rstrip('.-')}.{time.time_ns():x}"},

@@ -10,8 +10,8 @@ from aioleader._aio import Tasks, log, off_loop
 from aioleader._core.errors import BackendError, ConfigurationError
 from aioleader._core.names import check_name, quoted
 from aioleader._core.proofs import (
+    fingerprints_of_dead,
     hash_of,
-    marks_of_dead,
     message_limit,
     shares_processes,
     why_no_proof_in,
@@ -150,10 +150,10 @@ class PodProofs:
         try:
             name = check_name(process.pod or "")
         except ConfigurationError:
-            return _Following(process.mark, on_death, None)
+            return _Following(process.fingerprint, on_death, None)
         if name not in self._pods:
             self._pods[name] = _PodWatch(self._open_watch, name, lambda: self._pods.pop(name))
-        following = _Following(process.mark, on_death, self._pods[name])
+        following = _Following(process.fingerprint, on_death, self._pods[name])
         self._pods[name].add(following)
         return following
 
@@ -216,7 +216,7 @@ class _PodWatch:
         self._first_seen, self._last_seen = self._first_seen or pod, pod
         # A deletion proves nothing, but the status that comes with it may.
         self._deleted = kind == "DELETED"
-        self._dead = marks_of_dead(pod)
+        self._dead = fingerprints_of_dead(pod)
         for following in list(self._followers):
             if following.mark in self._dead:
                 following.on_death()

@@ -14,7 +14,7 @@ import attrs
 
 from aioleader._core.errors import BackendError
 from aioleader._core.names import quoted
-from aioleader._core.proofs import MARK, MARK_PREFIX, hash_of
+from aioleader._core.proofs import NONCE, NONCE_PREFIX, hash_of
 from aioleader._kube.auth.pod import service_host
 
 MOUNTS = Path("/proc/self/mountinfo")
@@ -79,12 +79,12 @@ class TerminationLog:
         )
 
     def _new_mark(self) -> str:
-        return self._signed(MARK_PREFIX + os.urandom(12).hex())
+        return self._signed(NONCE_PREFIX + os.urandom(12).hex())
 
     def _own_marks(self) -> list[str]:
         # The application may have quoted an earlier container's message here. That container's
         # mark already proves a death, so a living process must never take it for its own.
-        marks = MARK.findall(self._message().decode("latin-1"))
+        marks = NONCE.findall(self._message().decode("latin-1"))
         return [mark for mark in marks if mark == self._signed(mark[:-8])]
 
     def _signed(self, start: str) -> str:

@@ -239,7 +239,7 @@ class BaseDriver(ABC):
             self.notify(m.Refused(found))
         self.feed(m.Answered(request, result))
         if is_void:  # Or a member of some shards would go on to create every seat, at full speed.
-            self.feed(m.Rest(self.options.timing.lease_duration))
+            self.feed(m.BackOff(self.options.timing.lease_duration))
 
     async def _read_or_write(self, store: Store, request: m.Request, need: Need) -> Result:
         timeout, fresh = self.options.timing.renew_deadline, request.fresh
@@ -258,5 +258,5 @@ class BaseDriver(ABC):
                     observer.saves_lost(notice)
                 case m.SavesRestored():
                     observer.saves_restored(notice)
-                case m.InviteSettled():
-                    observer.invite_settled(notice)
+                case m.InviteAnswered():
+                    observer.invite_answered(notice)

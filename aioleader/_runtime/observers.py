@@ -41,7 +41,7 @@ class Observer:
     def saves_restored(self, restored: m.SavesRestored) -> None:
         """This candidate has written its copy of some saved data back."""
 
-    def invite_settled(self, settled: m.InviteSettled) -> None:
+    def invite_answered(self, settled: m.InviteAnswered) -> None:
         """A `resign(to=)` has its answer."""
 
     def job_changed(self, name: str, report: JobReport) -> None:

@@ -61,7 +61,7 @@ class LocalProofs:
         self._watches: dict[str, _LockWatch] = {}
 
     def follow(self, process: ProcessId, on_death: Callable[[], None]) -> "_Following":
-        mark = process.mark
+        mark = process.fingerprint
         watch = self._watches.get(mark)
         if watch is None or watch.over.is_set():
             watch = _LockWatch()

@@ -16,7 +16,7 @@ def why_waiting(member: Member, now: float) -> str | None:
             f"the Lease {options.names.table} is from a newer aioleader: upgrade it here, or stop "
             "the newer replicas, after which this one replaces that table"
         )
-    if now < seats.wipe_ends_at:
+    if now < seats.reset_ends_at:
         return (
             "a seat was deleted or emptied, so a member of it may be working for another lease "
             "duration. If this repeats, look for a tool that prunes or replaces Leases"

@@ -10,7 +10,7 @@ from aioleader._core.directory import Directory, Listing, NameFilter
 from aioleader._core.errors import BackendError, ConfigurationError
 from aioleader._core.names import check_name
 from aioleader._core.proofs import Proofs
-from aioleader._core.record import Record, Spec, stamp
+from aioleader._core.record import Record, Spec, format_time
 from aioleader._core.store import ORDINARY, Conflict, Need, Store
 from aioleader._core.timing import INT32_MAX
 from aioleader._election.election import Election
@@ -118,7 +118,7 @@ class FakeCluster(Backend):
             ConfigurationError: A candidate holds it. Use that election's `resign()`.
         """
         record = self._fake.lease(name, namespace).record
-        if record and record.claim:
+        if record and record.term_annotation:
             raise ConfigurationError(
                 f"the Lease {name!r} is held by a candidate, not an outsider: have it resign(), "
                 "or call hand_over() first"
@@ -138,11 +138,11 @@ class FakeCluster(Backend):
     def _overwrite(
         self, name: str, namespace: str, holder: str, duration: int, handovers: int
     ) -> None:
-        lease, now = self._fake.lease(name, namespace), stamp(self._fake.wall_clock.now())
+        lease, now = self._fake.lease(name, namespace), format_time(self._fake.wall_clock.now())
         with lease.lock:
             base = lease.record or Record()
             spec = Spec(holder, duration, now, now, base.spec.transitions + handovers)
-            lease.write(attrs.evolve(base, spec=spec, claim=None, resign=None))
+            lease.write(attrs.evolve(base, spec=spec, term_annotation=None, resign=None))
 
 
 class FakeProvider(Provider):

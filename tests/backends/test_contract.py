@@ -5,7 +5,7 @@ import asyncio
 import attrs
 import pytest
 
-from aioleader._core.record import Claim, Record, Spec, stamp
+from aioleader._core.record import Record, Spec, TermAnnotation, format_time
 from aioleader._core.store import Conflict
 from aioleader.backends import KubernetesBackend, LocalBackend, StandaloneBackend
 from aioleader.backends._base import provider_of
@@ -28,7 +28,7 @@ async def read(store):
 
 
 async def write(store, holder, base=None, **changes):
-    spec = Spec(holder, 15, stamp(0), stamp(1.5), 3)
+    spec = Spec(holder, 15, format_time(0), format_time(1.5), 3)
     return await store.write(attrs.evolve(base or Record(), spec=spec, **changes), timeout=30)
 
 
@@ -48,17 +48,17 @@ async def test_a_lease_that_was_never_written_is_absent(store):
 
 
 async def test_what_is_written_is_read_back_whole(store):
-    claim = Claim("t-1", 2, 15, "ünï", "http://a")
-    written = await write(store, "ünï", claim=claim, resign="t-1")
-    assert (written.spec, written.claim, written.resign) == (
+    claim = TermAnnotation("t-1", 2, 15, "ünï", "http://a")
+    written = await write(store, "ünï", term_annotation=claim, resign="t-1")
+    assert (written.spec, written.term_annotation, written.resign) == (
         Spec("ünï", 15, "1970-01-01T00:00:00.000000Z", "1970-01-01T00:00:01.500000Z", 3),
         claim,
         "t-1",
     )
     assert await read(store) == await store.read(timeout=30, fresh=True) == written
-    cleared = await write(store, "", written, claim=None, resign=None)
+    cleared = await write(store, "", written, term_annotation=None, resign=None)
     assert await read(store) == cleared
-    assert (cleared.spec.holder, cleared.claim, cleared.resign) == ("", None, None)
+    assert (cleared.spec.holder, cleared.term_annotation, cleared.resign) == ("", None, None)
 
 
 async def test_an_update_keeps_the_uid_and_raises_the_version(store):

@@ -3,7 +3,7 @@
 import json
 import time
 
-from aioleader._core.record import stamp
+from aioleader._core.record import format_time
 from aioleader._core.wire import TERM_ANNOTATION
 
 
@@ -11,8 +11,8 @@ def spec(holder, *, acquired=0, renewed=0, duration=600, transitions=0):
     return {
         "holderIdentity": holder,
         "leaseDurationSeconds": duration,
-        "acquireTime": stamp(time.time() - acquired),
-        "renewTime": stamp(time.time() - renewed),
+        "acquireTime": format_time(time.time() - acquired),
+        "renewTime": format_time(time.time() - renewed),
         "leaseTransitions": transitions,
     }
 

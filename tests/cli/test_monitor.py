@@ -16,7 +16,7 @@ from aioleader._cli.monitor import LeaseMonitor
 from aioleader._cli.resign.command import _resign
 from aioleader._cli.retries import probing, retrying
 from aioleader._core.directory import NameFilter
-from aioleader._core.record import Claim, Record, Spec, stamp
+from aioleader._core.record import Record, Spec, TermAnnotation, format_time
 from aioleader.backends._base import provider_of
 from aioleader.testing import FakeCluster
 from tests.cli.leases import failing_first
@@ -41,9 +41,9 @@ def holder(fake):
     lease, wall = provider_of(fake).lease("job", None), time.time()
 
     def write(skew):
-        spec = Spec("a", 15, stamp(wall + skew), stamp(wall + skew + now()))
-        claim = Claim("t-1", 1, 15, "a")
-        lease.write(attrs.evolve(lease.record or Record(), spec=spec, claim=claim))
+        spec = Spec("a", 15, format_time(wall + skew), format_time(wall + skew + now()))
+        claim = TermAnnotation("t-1", 1, 15, "a")
+        lease.write(attrs.evolve(lease.record or Record(), spec=spec, term_annotation=claim))
 
     async def start(skew, seconds):
         write(skew)

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from aioleader import BackendError
-from aioleader._core.record import stamp
+from aioleader._core.record import format_time
 from aioleader._kube.client import Client
 from tests.cli.leases import failing_first, spec
 from tests.support.cluster import lease_rule
@@ -88,7 +88,7 @@ def test_watch_prints_each_change_of_leader_and_no_renewal(start, cluster, names
     wait_until(lambda: cluster.requests(verb="watch", namespace=namespace))
     cluster.create_lease(namespace, "job", spec("a"))
     watch.wait_for('"a"')
-    changes = [{"renewTime": stamp(time.time())}, spec("", duration=1), spec("b"), spec("c")]
+    changes = [{"renewTime": format_time(time.time())}, spec("", duration=1), spec("b"), spec("c")]
     for change in changes:
         cluster.patch_lease(namespace, "job", {"spec": change})
     watch.wait_for('"c"')

@@ -322,7 +322,7 @@ def test_an_invitee_that_cannot_follow_costs_the_leader_nothing(invitee):
     start = stage.now
     stage.wait(30)
     assert (a.outcomes, a.endings) == ([TimeoutError], [])
-    assert a.times(m.InviteSettled)[0] - start == about(3.75)
+    assert a.times(m.InviteAnswered)[0] - start == about(3.75)
     assert stage.store.record.invitation is None
 
 

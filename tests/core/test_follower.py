@@ -5,7 +5,7 @@ import pytest
 from aioleader._core import messages as m
 from aioleader._core.lease.campaign import Campaign
 from aioleader._core.lease.view import View
-from aioleader._core.record import Claim, Record, Spec
+from aioleader._core.record import Record, Spec, TermAnnotation
 from aioleader._core.timing import INT32_MAX, Instant, Timing
 from tests.core.stage import Stage, pair, takes_over
 from tests.simulation import faults
@@ -148,7 +148,7 @@ def test_a_go_holders_duration_counts_over_the_annotation_that_it_carries():
 
 def test_a_garbled_annotation_counts_as_a_claim():
     stage = Stage()
-    stage.store.write(Record(claim=Claim()), HAND)
+    stage.store.write(Record(term_annotation=TermAnnotation()), HAND)
     assert takes_over(stage, stage.join("a"), after=15)
 
 
@@ -252,7 +252,7 @@ def test_but_to_a_follower_that_saw_none_it_looks_like_a_change_of_metadata():
 
 def test_a_claim_wiped_in_two_steps_is_waited_out_too():
     stage, _, b = unaware_holder()
-    stage.store.edit(claim=None)
+    stage.store.edit(term_annotation=None)
     stage.store.edit(duration=2)
     newcomer_comes_and_goes(stage)
     assert takes_over(stage, b, after=12.4)
@@ -278,7 +278,7 @@ def test_a_claim_that_was_missed_and_then_cleared_is_waited_out():
 def test_a_wipe_keeps_the_wait_for_an_earlier_and_longer_claim():
     view = View(own_duration=2)
     for now, duration in [(1, 15), (2, 2)]:  # It missed the wipe between the two.
-        claim = Claim(f"t{now}", 1, duration, "a")
+        claim = TermAnnotation(f"t{now}", 1, duration, "a")
         view.see(Record(Spec("a", duration), claim, uid="u", version=now), now, now)
     view.see(None, 3, now=3)
     view.see(Record(Spec("", 1), uid="new", version=4), 4, now=4)

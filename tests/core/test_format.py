@@ -6,7 +6,7 @@ import time
 import attrs
 
 from aioleader._core.lease.writes import Writer
-from aioleader._core.record import Claim, Spec
+from aioleader._core.record import Spec, TermAnnotation
 from aioleader._core.timing import Instant, Timing
 from aioleader._core.wire import decode, encode
 
@@ -47,7 +47,9 @@ def annotated(term):
 
 def test_format_1_is_read():
     record = decode(LEASE)
-    assert record.claim == Claim("00000000000000ff-3", 12, 15, "web-0_a1b2", "http://10.0.0.7:8000")
+    assert record.term_annotation == TermAnnotation(
+        "00000000000000ff-3", 12, 15, "web-0_a1b2", "http://10.0.0.7:8000"
+    )
     assert record.resign == "00000000000000ff-3"
 
 
@@ -93,7 +95,7 @@ def test_keys_from_a_later_release_are_kept_for_as_long_as_their_term():
     }
     record = decode({**LEASE, "metadata": {**LEASE["metadata"], "annotations": later}})
     assert written(record) == later
-    renewed = attrs.evolve(record, claim=attrs.evolve(record.claim, write=13))
+    renewed = attrs.evolve(record, term_annotation=attrs.evolve(record.term_annotation, write=13))
     assert written(renewed)["aioleader/term"] == later["aioleader/term"].replace(":12,", ":13,")
     writer = Writer("b", None, Timing.checked(), nonce="n")
     (term,) = written(writer.acquire(record, None, NOW).record).values()

@@ -198,10 +198,10 @@ def test_another_writers_spec_ends_the_term_at_once():
 
 def test_a_change_of_metadata_costs_no_term():
     stage, a, _ = pair()
-    stage.store.edit(claim=None)
+    stage.store.edit(term_annotation=None)
     stage.until(5)
     assert a.endings == []
-    assert stage.store.record.claim.holder == "a"
+    assert stage.store.record.term_annotation.holder == "a"
 
 
 def test_a_reset_count_of_transitions_costs_no_term():
@@ -222,7 +222,7 @@ def test_a_renewal_is_recognised_without_its_annotation():
     a = stage.join("a", may_watch=False)
     a.link.back = LOST
     stage.until(3)
-    stage.store.edit(claim=None)
+    stage.store.edit(term_annotation=None)
     a.link.heal()
     stage.until(30)
     assert a.endings == []
@@ -348,7 +348,7 @@ def test_a_stop_between_a_renewals_commit_and_its_reply_still_releases():
     stage, a, b = pair()
     a.link.back = a.link.events = LOST
     stage.until(2.1)
-    assert stage.store.record.claim.write == 2
+    assert stage.store.record.term_annotation.write == 2
     a.link.heal()
     a.stop()
     stage.wait(1)
@@ -476,7 +476,7 @@ def test_standing_back_ends_once_someone_else_has_led():
 
 def test_the_resign_annotation_ends_the_term_that_it_names_and_no_other():
     stage, a, b = pair()
-    term = stage.store.record.claim.term
+    term = stage.store.record.term_annotation.term
     stage.store.edit(resign=term)
     stage.wait()
     assert a.endings == ["resigned"]

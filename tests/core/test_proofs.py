@@ -125,7 +125,7 @@ def test_claims_that_keep_changing_open_only_a_few_watches():
     stage, _, b = pair()
     b.stand_back(60)
     for number in range(6):
-        stage.store.edit(holder="", duration=None, claim=None)
+        stage.store.edit(holder="", duration=None, term_annotation=None)
         stage.store.delete()
         stage.wait()
         start(stage, f"p{number}").link.cut()

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from aioleader._core import names
 from aioleader._core.errors import BackendError, ConfigurationError
-from aioleader._core.record import Claim, Record, Spec, stamp
+from aioleader._core.record import Record, Spec, TermAnnotation, format_time
 from aioleader._core.timing import INT32_MAX, Timing, backoff
 from aioleader._core.wire import TERM_ANNOTATION, decode, encode
 
@@ -31,13 +31,13 @@ def objects(keys, values):
 text = st.text(max_size=8)
 counts = st.integers(1, INT32_MAX)
 walls = st.floats(0, 4e9) | st.integers(0, 4_000_000_000)
-stamps = maybe(walls.map(stamp))
+stamps = maybe(walls.map(format_time))
 scalars = st.none() | st.booleans() | st.integers() | st.floats() | text
 junk = scalars | st.lists(scalars, max_size=2) | st.dictionaries(text, scalars, max_size=2)
 records = st.builds(
     Record,
     spec=st.builds(Spec, maybe(text), maybe(counts), stamps, stamps, st.integers(0, INT32_MAX)),
-    claim=maybe(st.builds(Claim, text, counts, counts, text, maybe(text))),
+    term_annotation=maybe(st.builds(TermAnnotation, text, counts, counts, text, maybe(text))),
     resign=maybe(text),
     uid=st.uuids().map(str),
     version=st.integers(1, 2**80),
@@ -77,8 +77,10 @@ def test_what_is_no_lease_is_a_backend_error(reply):
 @steady
 @given(walls)
 def test_a_stamp_is_a_microtime_of_that_moment(wall):
-    assert re.fullmatch(r"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d\.\d{6}Z", stamp(wall))
-    assert datetime.fromisoformat(stamp(wall)).timestamp() == pytest.approx(wall, abs=2e-6, rel=0)
+    assert re.fullmatch(r"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d\.\d{6}Z", format_time(wall))
+    assert datetime.fromisoformat(format_time(wall)).timestamp() == pytest.approx(
+        wall, abs=2e-6, rel=0
+    )
 
 
 def assert_sound(timing):

@@ -6,7 +6,7 @@ import attrs
 
 from aioleader._core import messages as m
 from aioleader._core.lease.campaign import Campaign
-from aioleader._core.record import stamp
+from aioleader._core.record import format_time
 from aioleader._core.saved import NOTHING_SAVED, Saved, Section
 from aioleader._core.store import Purpose
 from aioleader._core.timing import Instant, Timing
@@ -316,8 +316,10 @@ def test_a_follower_replaces_an_old_copy_if_the_holder_dies_before_its_next_writ
 
 def test_an_export_of_a_term_that_no_replica_saw_does_not_bring_back_its_old_copy():
     stage, _, _, copy = saved_twice()
-    last_week = stamp(EPOCH - 7 * 86400)
-    stage.store.edit(holder="old", acquired=last_week, renewed=last_week, claim=None, saved=copy)
+    last_week = format_time(EPOCH - 7 * 86400)
+    stage.store.edit(
+        holder="old", acquired=last_week, renewed=last_week, term_annotation=None, saved=copy
+    )
     stage.wait()
     assert stored(stage) == {"x": 2}
 

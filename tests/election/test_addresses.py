@@ -9,7 +9,7 @@ import pytest
 from aioleader._core import messages as m
 from aioleader._core.lease.campaign import Campaign
 from aioleader._core.lease.renewals import Renewals
-from aioleader._core.record import Claim, Record, Spec, stamp
+from aioleader._core.record import Record, Spec, TermAnnotation, format_time
 from aioleader._core.timing import Instant, Timing
 from aioleader.shards import Owner, Shards
 
@@ -122,8 +122,8 @@ async def test_a_dead_members_shards_have_an_owner_but_no_address(fake):
 
 
 def write(number, wall, *, term="t", retry_ms=2000):
-    claim = Claim(term, number, 15, "a", ADDRESS, retry_ms)
-    return Record(Spec("a", 15, renewed=stamp(wall)), claim)
+    claim = TermAnnotation(term, number, 15, "a", ADDRESS, retry_ms)
+    return Record(Spec("a", 15, renewed=format_time(wall)), claim)
 
 
 def trusted_until(*sightings, own_period=2):
@@ -151,7 +151,7 @@ async def test_a_holder_that_states_no_period_is_given_the_default_or_ours(own_p
 
 async def test_a_go_replica_under_the_same_identity_does_not_keep_the_address_alive():
     last = write(2, 102)
-    by_go = attrs.evolve(last, spec=Spec("a", 15, renewed=stamp(120)))
+    by_go = attrs.evolve(last, spec=Spec("a", 15, renewed=format_time(120)))
     assert trusted_until((write(1, 100), 0), (last, 2), (by_go, 20)) == 6
 
 

@@ -31,7 +31,7 @@ async def test_a_loop_around_lead_lets_the_election_end(candidate):
 
 def ask_to_resign(fake):
     lease = provider_of(fake).lease("work", None)
-    lease.write(attrs.evolve(lease.record, resign=lease.record.claim.term))
+    lease.write(attrs.evolve(lease.record, resign=lease.record.term_annotation.term))
 
 
 async def lead_until_asked_to_resign(fake):

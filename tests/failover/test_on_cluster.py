@@ -58,9 +58,11 @@ def hold(cluster, namespace):
 @pytest.fixture
 def statuses(monkeypatch):
     """Each pod that a follower has looked at for proof."""
-    seen, marks_of_dead = [], pod_proofs.marks_of_dead
+    seen, fingerprints_of_dead = [], pod_proofs.fingerprints_of_dead
     monkeypatch.setattr(
-        pod_proofs, "marks_of_dead", lambda pod: seen.append(pod) or marks_of_dead(pod)
+        pod_proofs,
+        "fingerprints_of_dead",
+        lambda pod: seen.append(pod) or fingerprints_of_dead(pod),
     )
     return seen
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from aioleader._core.proofs import hash_of, marks_of_dead, message_limit, why_no_proof_in
+from aioleader._core.proofs import fingerprints_of_dead, hash_of, message_limit, why_no_proof_in
 
 MARK = "aioleader-mark-" + "a1" * 16
 ENDED = {"exitCode": 137, "reason": "Error", "message": f"words\n{MARK}\nmore words"}
@@ -16,7 +16,9 @@ def pod(state, *, when="state", kind="containerStatuses", status=(), **spec):
 @pytest.mark.parametrize("kind", ["containerStatuses", "initContainerStatuses"])
 @pytest.mark.parametrize("reason", ["Error", "Completed", "OOMKilled"])
 def test_an_ended_container_with_the_mark_is_proof(when, kind, reason):
-    found = marks_of_dead(pod({"terminated": ENDED | {"reason": reason}}, when=when, kind=kind))
+    found = fingerprints_of_dead(
+        pod({"terminated": ENDED | {"reason": reason}}, when=when, kind=kind)
+    )
     assert found == {hash_of(MARK)}
 
 
@@ -48,12 +50,12 @@ NO_PROOF = {
 
 @pytest.mark.parametrize("case", NO_PROOF)
 def test_nothing_else_is(case):
-    assert marks_of_dead(NO_PROOF[case]) == set()
+    assert fingerprints_of_dead(NO_PROOF[case]) == set()
 
 
 @pytest.mark.parametrize("code", [0, 1, 2, 127, 130, 139, 143, 254])
 def test_every_exit_code_that_no_runtime_makes_up_is_proof(code):
-    assert marks_of_dead(pod({"terminated": ENDED | {"exitCode": code}})) == {hash_of(MARK)}
+    assert fingerprints_of_dead(pod({"terminated": ENDED | {"exitCode": code}})) == {hash_of(MARK)}
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from aioleader._core.proofs import MARK_PREFIX
+from aioleader._core.proofs import NONCE_PREFIX
 from tests.faults.replicas import AMPLE, BRIEF, LEASE
 from tests.pods.fleet import PodFleet
 from tests.pods.node import container
@@ -113,7 +113,7 @@ def test_the_applications_own_termination_message_is_kept(fleet):
     assert_followed_by_proof(fleet, leader.container.kill())
     earlier, mark, later = wait_for_reported_end(leader.container)["message"].splitlines()
     assert (earlier, later) == ("earlier", "later")
-    assert mark.startswith(MARK_PREFIX)
+    assert mark.startswith(NONCE_PREFIX)
 
 
 def test_a_pod_with_six_containers_and_45_recycled_workers_is_followed_at_once(fleet):
@@ -123,7 +123,7 @@ def test_a_pod_with_six_containers_and_45_recycled_workers_is_followed_at_once(f
     leader.wait_for("tick")
     fleet.start(AMPLE).wait_until_campaigning()
     assert_followed_by_proof(fleet, leader.container.kill())
-    assert wait_for_reported_end(leader.container)["message"].count(MARK_PREFIX) == 1
+    assert wait_for_reported_end(leader.container)["message"].count(NONCE_PREFIX) == 1
     assert not leader.container.find(TROUBLE)
 
 
@@ -146,7 +146,7 @@ def test_doctor_approves_and_a_command_under_run_is_followed_at_once(node, names
     assert second.time > killed
     assert int(second.text.split()[-1]) > int(first.text.split()[-1])
     assert not leader.processes()
-    assert wait_for_reported_end(leader)["message"].count(MARK_PREFIX) == 1  # None is doctor's.
+    assert wait_for_reported_end(leader)["message"].count(NONCE_PREFIX) == 1  # None is doctor's.
 
 
 # No proof
@@ -171,7 +171,7 @@ def test_the_status_after_a_lost_shim_is_no_proof_as_the_process_lives_on(node, 
     finally:
         hidden.rename(runc)
     assert (ended["exitCode"], ended["reason"]) == (255, "Error")
-    assert MARK_PREFIX in ended["message"]
+    assert NONCE_PREFIX in ended["message"]
     assert first.status() != psutil.STATUS_ZOMBIE
     first.kill()
     follower.wait_for("leading as")
@@ -205,13 +205,13 @@ def test_a_death_under_a_frozen_kubelet_is_waited_for_and_its_late_report_ends_n
     with node.kubelet_frozen():
         killed = leader.container.kill()
         start = assert_followed_after_the_expiry(fleet, killed)
-    assert MARK_PREFIX in wait_for_reported_end(leader.container)["message"]
+    assert NONCE_PREFIX in wait_for_reported_end(leader.container)["message"]
     leader.wait_until_campaigning(after=killed)
     assert follower.wait_for("tick", after=time.monotonic() + 1).token == start.token
 
 
 def test_a_sidecars_death_is_no_proof_even_with_a_mark_of_its_own(fleet):
-    mark = MARK_PREFIX + "5" * 32
+    mark = NONCE_PREFIX + "5" * 32
     script = f"echo {mark} >/dev/termination-log; echo marked; exec sleep infinity"
     leader, _ = fleet.elect(BRIEF, sidecars=[container("side", "sh", "-c", script)])
     leader.pod["side"].wait_for("marked")

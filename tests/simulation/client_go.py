@@ -11,7 +11,7 @@ from functools import partial
 import attrs
 
 from aioleader._core.errors import BackendError
-from aioleader._core.record import Record, Spec, stamp
+from aioleader._core.record import Record, Spec, format_time
 from tests.simulation.process import Process
 from tests.simulation.store import commit_of
 
@@ -55,7 +55,7 @@ class GoReplica(Process):
         world.judge.work_ended(self)
         releases = self.releases and self._is_named()
         if releases and isinstance(lease := (yield world.store.read), Record):
-            now = stamp(self.wall)
+            now = format_time(self.wall)
             yield from self._put(lease, Spec("", 1, now, now, lease.spec.transitions))
         self.exit()
         yield 0
@@ -73,7 +73,7 @@ class GoReplica(Process):
         return (yield from self._claim(lease))
 
     def _claim(self, lease):
-        now, sent = stamp(self.wall), self.world.now
+        now, sent = format_time(self.wall), self.world.now
         spec = Spec(self.identity, self.timing.lease_duration, now, now, 0)
         if lease and self._is_named():
             spec = attrs.evolve(lease.spec, duration=spec.duration, renewed=now)

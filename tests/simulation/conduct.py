@@ -86,8 +86,12 @@ class Conduct:
         if _stamps_of(record) not in self._first_asked:
             self._first_asked[_stamps_of(record)] = now
             self.copies.claims(record)
-            if record.claim and record.claim.write == 1 and self.witness.has_reason_to_wait:
-                self._judge.hasty.add(record.claim.term)
+            if (
+                record.term_annotation
+                and record.term_annotation.write == 1
+                and self.witness.has_reason_to_wait
+            ):
+                self._judge.hasty.add(record.term_annotation.term)
 
     def left(self, request):
         """The request has left the process, so others may see it from now on."""

@@ -3,7 +3,7 @@
 from functools import partial
 
 from aioleader._core.errors import BackendError
-from aioleader._core.record import Claim, Record
+from aioleader._core.record import Record, TermAnnotation
 from aioleader._core.timing import INT32_MAX
 from tests.simulation.link import LOST
 from tests.simulation.store import ANNOTATIONS, HAND
@@ -115,7 +115,7 @@ def clear_holder(process, _):
 
 
 def clear_holder_and_annotation(process, _):
-    process.world.store.edit(holder=process.world.random.choice(["", None]), claim=None)
+    process.world.store.edit(holder=process.world.random.choice(["", None]), term_annotation=None)
 
 
 def rename_holder(process, _):
@@ -135,7 +135,7 @@ def scramble(process, _):
     choice = process.world.random.choice
     holder = choice([{}, {"holder": ""}, {"holder": None}])
     duration = choice([{}, {"duration": 1}, {"duration": 1}, {"duration": 2}])
-    process.world.store.edit(**holder, **duration, **choice([{}, {"claim": None}]))
+    process.world.store.edit(**holder, **duration, **choice([{}, {"term_annotation": None}]))
 
 
 def mistype_duration(process, seconds):
@@ -167,11 +167,11 @@ def replace(process, seconds):
 
 
 def strip_annotation(process, _):
-    process.world.store.edit(claim=None)
+    process.world.store.edit(term_annotation=None)
 
 
 def garble_annotation(process, _):
-    process.world.store.edit(claim=Claim())
+    process.world.store.edit(term_annotation=TermAnnotation())
 
 
 def label(process, _):
@@ -180,8 +180,8 @@ def label(process, _):
 
 def ask_to_resign(process, _):
     store = process.world.store
-    if store.record and store.record.claim:
-        store.edit(resign=store.record.claim.term)
+    if store.record and store.record.term_annotation:
+        store.edit(resign=store.record.term_annotation.term)
 
 
 def restore(process, _):

@@ -80,7 +80,7 @@ class Judge(Lenience):
         return self._world.now
 
     def _tenure_of(self, record, last, by):
-        term = None if is_go(by) else record.claim and record.claim.term
+        term = None if is_go(by) else record.term_annotation and record.term_annotation.term
         tenure = self.terms.get(term) if term else last.tenure
         if not tenure or tenure.owner is not by:
             tenure = Tenure(by, term, first=self._now, last=self._now)
@@ -107,7 +107,7 @@ class Judge(Lenience):
             if tenure.wiped and by is not HAND:
                 self._go_wiped.add(tenure)
         if looks_released(record):
-            annotated = record.claim and self.terms.get(record.claim.term)
+            annotated = record.term_annotation and self.terms.get(record.term_annotation.term)
             for tenure in self._tenures:
                 if tenure is not annotated and tenure.owner is not by:
                     tenure.released_by = tenure.released_by or by
@@ -115,7 +115,7 @@ class Judge(Lenience):
     def _note_relapse(self, commit):
         """An edit that gives the Lease a look that it had before wipes out the claims between."""
         if (record := commit.record) and not commit.tenure:
-            since = self._first_edited.setdefault((record.spec, record.claim), self._now)
+            since = self._first_edited.setdefault((record.spec, record.term_annotation), self._now)
             for tenure in self._tenures:
                 tenure.wiped |= tenure.first > since
 
@@ -141,7 +141,7 @@ class Judge(Lenience):
             raise Violation("sound claim", f"{successor.owner} takes it from {victim.owner}")
 
     def _check_release(self, last, by):
-        claim = last.record.claim
+        claim = last.record.term_annotation
         annotated = claim and self.terms.get(claim.term)
         tenure = last.tenure if last.record.spec.holder else annotated
         if not tenure or tenure.owner is not by:

@@ -7,7 +7,7 @@ from itertools import count
 
 import attrs
 
-from aioleader._core.record import Claim, Record, Spec
+from aioleader._core.record import Record, Spec, TermAnnotation
 from aioleader._core.saved import Section
 from tests.simulation.judge import is_go
 from tests.simulation.limits import Limit, Violation
@@ -92,9 +92,9 @@ class Ledger:
     def write_back(self, record, by):
         """Save 7. To the judge it is an edit of metadata, so first see that it is no more."""
         base = commit_of(record).record if record.uid else Record(Spec(holder=""))
-        mark = record.claim and Claim(duration=record.claim.duration)
-        claim = base.claim or (None if base.spec.renewed else mark)
-        if attrs.evolve(base, saved=record.saved, claim=claim) != record:
+        mark = record.term_annotation and TermAnnotation(duration=record.term_annotation.duration)
+        claim = base.term_annotation or (None if base.spec.renewed else mark)
+        if attrs.evolve(base, saved=record.saved, term_annotation=claim) != record:
             raise Violation("harmless restore", f"{by} changes more than the saved data")
         store = self._world.store
         stored = store.record or Record()
@@ -179,7 +179,7 @@ class Ledger:
         before = last.record or Record()
         lost = set(self._missing_from(record.saved)) - set(self._missing_from(before.saved))
         self.damage = self.damage or Damage(last)
-        if record.claim != before.claim:
+        if record.term_annotation != before.term_annotation:
             self.marked_at = self._world.now
         if any(before.saved[section].text for section, _ in lost):  # Else it overwrote nothing.
             # A restore goes by versions, which only a restored etcd can put out of order.

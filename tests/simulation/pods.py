@@ -36,7 +36,7 @@ class Pod:
     def start(self, process, fast_failover=True):
         self.process, process.pod, self._message = process, self, "bye\n"
         if fast_failover:
-            mark = f"{proofs.MARK_PREFIX}{self._world.random.getrandbits(128):032x}"
+            mark = f"{proofs.NONCE_PREFIX}{self._world.random.getrandbits(128):032x}"
             self._message += mark + "\n"
             process.use_fast_failover(ProcessId(proofs.hash_of(mark), self.name), PodWatches)
         self._restarts += 1
@@ -148,7 +148,7 @@ class PodWatches:
             self._replica.link.push(self._replica.run, self._receive, process, report)
 
     def _receive(self, process, report):
-        if process in self.following and process.mark in proofs.marks_of_dead(report):
+        if process in self.following and process.fingerprint in proofs.fingerprints_of_dead(report):
             self._world.note(self._replica.name, "has proof of a death in the pod", process.pod)
             self._replica.hear_of_death(process)
             self._world.reach(Moment.DEATH_PROVEN, self._replica)

@@ -130,7 +130,7 @@ class Replica(Process):
     def send(self, request):
         self.note_action(request)
         self.conduct.requested(request)
-        answer = partial(self.run, self._on_answer, request, self.conduct.witness.sightings)
+        answer = partial(self.run, self._on_answer, request, self.conduct.witness.observations)
         if self.world.now < self._backlog_until:
             self._enqueue(request, answer)
         else:

@@ -23,7 +23,7 @@ class Scheduled:
 
     def stepped(self):
         campaign = self._replica.campaign
-        if campaign.view.sightings:
+        if campaign.view.observations:
             self.planner.see(campaign.view.record, self._marks, self._replica.clock)
 
     def start(self, jobs, longest_run):

@@ -7,7 +7,7 @@ from aioleader._core.store import Conflict
 from tests.simulation.moments import Moment
 
 HAND = "hand"
-ANNOTATIONS = ("claim", "resign", "saved", "process_note", "rank_note", "invitation")
+ANNOTATIONS = ("term_annotation", "resign", "saved", "process_note", "rank_note", "invitation")
 
 
 @attrs.define(eq=False)
@@ -61,7 +61,12 @@ class Store:
 
     def put_back(self, old, **more):
         """Apply the spec of the record `old` by hand, with the annotations of its term."""
-        self.edit(**attrs.asdict(old.spec), claim=old.claim, process_note=old.process_note, **more)
+        self.edit(
+            **attrs.asdict(old.spec),
+            term_annotation=old.term_annotation,
+            process_note=old.process_note,
+            **more,
+        )
 
     def delete(self):
         if self.record:

@@ -34,7 +34,7 @@ class Tenure:
         """Whether `record` makes a candidate that knows nothing else wait long enough."""
         if record is None:
             return False
-        claim = record.claim if annotation else None
+        claim = record.term_annotation if annotation else None
         duration = max(record.spec.duration or 0, (claim and claim.duration) or 0)
         return bool(record.spec.holder or claim) and duration >= self.owner.timing.lease_duration
 
@@ -49,7 +49,7 @@ class Witness:
     """What one process was shown, in the order that the follower's rule 2 gives it."""
 
     def __init__(self, process, world):
-        self.sightings = 0
+        self.observations = 0
         self.knows = {}
         self.doubted = set()  # Go claims whose duration it cannot tell from a hand's.
         self.record = None
@@ -77,10 +77,10 @@ class Witness:
 
     def show(self, record, version, asked_after):
         """Say whether this is news."""
-        if version <= self._version and asked_after != self.sightings:
+        if version <= self._version and asked_after != self.observations:
             return False
         last, self.record = self.record, record
-        self.sightings += 1
+        self.observations += 1
         self._note_reasons_to_wait(last, record, version)
         if 0 < version < self._version:
             self.saw_restore_at = self._world.now
@@ -90,15 +90,15 @@ class Witness:
             self._learn(last, record, tenure)
         if tenure and not tenure.term:
             self._note_doubt(last, record, tenure)
-        if record and record.claim:
+        if record and record.term_annotation:
             self._seen_holding.add(tenure)
         return True
 
     def _note_doubt(self, last, record, tenure):
-        claim, note = record.holders_claim, record.process_note
+        claim, note = record.holders_annotation, record.process_note
         is_longer = claim and claim.duration < record.spec.duration
         can_tell = note and note.term == record.term
-        if last and last.claim == record.claim:
+        if last and last.term_annotation == record.term_annotation:
             if last.spec.renewed != record.spec.renewed:
                 self.doubted.discard(tenure)
         elif is_longer and not can_tell and tenure not in self._seen_holding:
@@ -113,14 +113,18 @@ class Witness:
             last = None
         if not record:
             return
-        if looks_released(record) and not record.claim:
+        if looks_released(record) and not record.term_annotation:
             self._claimed_until = {}
             return
-        stated = [record.spec.duration, record.claim and record.claim.duration]
+        stated = [record.spec.duration, record.term_annotation and record.term_annotation.duration]
         self._shortest = min(filter(None, [self._shortest, *stated]))
         if tenure:
             self._last_holders = tenure.owner.timing.lease_duration
-        elif not (last and commit_of(last).tenure and record.claim in (last.claim, None)):
+        elif not (
+            last
+            and commit_of(last).tenure
+            and record.term_annotation in (last.term_annotation, None)
+        ):
             self._last_holders = 0
         if tenure and tenure.owner is self._process:
             self._claimed_until, self._wiped_until = {}, 0.0
@@ -132,7 +136,9 @@ class Witness:
 
     def _learn(self, last, record, tenure):
         gone = not record or (last and (record.uid != last.uid or record.version < last.version))
-        annotated = record and record.claim and self._judge.terms.get(record.claim.term)
+        annotated = (
+            record and record.term_annotation and self._judge.terms.get(record.term_annotation.term)
+        )
         # A claim whose wait a proof can lift shields no other process's.
         writer = record and self._judge.stamped_by.get(record.spec.renewed)
         provable = writer and writer.process_id and record.spec.holder and annotated
@@ -148,7 +154,9 @@ class Witness:
             elif known is not tenure and (
                 not known.is_covered_by(record) or (provable and writer is not known.owner)
             ):
-                orderly = tenure or annotated or (looks_released(record) and not record.claim)
+                orderly = (
+                    tenure or annotated or (looks_released(record) and not record.term_annotation)
+                )
                 self.knows[known] = Knows.SUCCESSOR if orderly else Knows.WIPING
         for shown in (tenure, annotated):
             if shown:
@@ -159,7 +167,7 @@ class Witness:
         later = commit_of(last).tenure
         if not later or later.first <= tenure.first or later.owner is tenure.owner:
             return False
-        carried = last.claim and last.claim.term == tenure.term
+        carried = last.term_annotation and last.term_annotation.term == tenure.term
         seen = tenure in self._seen_holding
         return seen or carried or record.spec.transitions < last.spec.transitions
 

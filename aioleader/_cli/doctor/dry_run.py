@@ -14,7 +14,7 @@ from aioleader._cli.output import format_seconds
 from aioleader._cli.retries import TIMEOUT, probing
 from aioleader._core.errors import BackendError
 from aioleader._core.lease.interference import alteration_error, altered_parts
-from aioleader._core.record import Claim, Record, Spec, stamp
+from aioleader._core.record import Record, Spec, TermAnnotation, format_time
 from aioleader._core.timing import Timing
 from aioleader._core.wire import decode, encode
 
@@ -67,7 +67,7 @@ def _record_to_write(found: Record | None, timing: Timing) -> Record:
     """An acquisition, but a held Lease unchanged: a proxy that drops `dryRun` must end no term."""
     if found and found.is_held:
         return found
-    record, now = found or Record(), stamp(time.time())
+    record, now = found or Record(), format_time(time.time())
     spec = Spec("aioleader-doctor", timing.lease_duration, now, now, record.spec.transitions)
-    claim = Claim("dry-run", 1, timing.lease_duration, spec.holder)
-    return attrs.evolve(record, spec=spec, claim=claim)
+    claim = TermAnnotation("dry-run", 1, timing.lease_duration, spec.holder)
+    return attrs.evolve(record, spec=spec, term_annotation=claim)

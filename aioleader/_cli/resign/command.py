@@ -138,7 +138,7 @@ class _Resignation:
 
 
 def _check_holder(name: str, record: Record) -> None:
-    holder, claim = record.spec.holder, record.claim
+    holder, claim = record.spec.holder, record.term_annotation
     shards, kind = shards_and_kind(name, record) or ("", None)
     if not holder and kind in (LeaseKind.TABLE, LeaseKind.CHECKPOINT):
         raise click.ClickException(

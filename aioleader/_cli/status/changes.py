@@ -10,7 +10,7 @@ from aioleader._cli.output import Table, bold, show_json, styled
 from aioleader._cli.shard_status import MemberStatus, ShardsStatus
 from aioleader._cli.status import display
 from aioleader._cli.status.selection import Selection
-from aioleader._core.record import Json, Record, stamp
+from aioleader._core.record import Json, Record, format_time
 
 
 class Changes:
@@ -71,7 +71,7 @@ class Changes:
 
 
 def _show_line(fields: Json) -> None:
-    show_json({"time": stamp(time.time()), **fields}, one_line=True)
+    show_json({"time": format_time(time.time()), **fields}, one_line=True)
 
 
 def _summary(shards: ShardsStatus) -> str:

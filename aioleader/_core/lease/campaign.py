@@ -21,7 +21,7 @@ state. Comments name the rules of docs/protocol.md.
      FOLLOWER ------------------------> LEADER --------------> STEPPING_DOWN
         ^                                 |                      |       |
         |       deadline, deletion or     v                      |       |
-        |       another writer's spec   OUSTED <-----------------+       |
+        |       another writer's spec   LOST <-----------------+       |
         |                                 |                              |
         +------------ WorkEnded ----------+------------------------------+
 
@@ -63,7 +63,7 @@ class Role(Enum):
     LEADER = auto()
     STEPPING_DOWN = auto()
     """The work was told to stop, and the Lease is renewed while it cleans up."""
-    OUSTED = auto()
+    LOST = auto()
     """The term is lost, and its work has not ended yet."""
 
 
@@ -155,8 +155,10 @@ class Campaign:
         return self._writes.round_trip
 
     @property
-    def shows_own_claim(self) -> bool:
-        return bool(self.view.record and self._writes.writer.wrote(self.view.record.claim))
+    def shows_own_term(self) -> bool:
+        return bool(
+            self.view.record and self._writes.writer.wrote(self.view.record.term_annotation)
+        )
 
     @property
     def trusted_record(self) -> Record | None:
@@ -250,7 +252,7 @@ class Campaign:
                 self._on_step_down(reason)
             case m.StandBack(seconds):
                 self._takeover.stand_back_until = now.time + seconds
-            case m.Rest(seconds):
+            case m.BackOff(seconds):
                 self._takeover.rest(until=now.time + seconds)
             case m.Save():
                 self._on_save(event)
@@ -288,7 +290,7 @@ class Campaign:
             self._actions += self._saves.add(save)
         else:
             lost = LeadershipLost(self._term.ended_by or LossReason.DEADLINE)
-            self._actions.append(m.SaveSettled(save, lost))
+            self._actions.append(m.SaveAnswered(save, lost))
 
     def _on_failure(self, request: m.Request, error: BackendError) -> None:
         pending = self._writes.pending
@@ -338,28 +340,28 @@ class Campaign:
             # The read shows that the write can still land, so send it again.
             if record is None and self._writes.needs_read:  # Yet it did meet a Lease.
                 # Safety rule (follower 3): unseen-deletion-starts-wait
-                self.view.on_missed_wipe(now)
+                self.view.on_missed_reset(now)
             self._writes.needs_read = False
             self._retries.back_off(now, self._term.deadline)
 
     def _see_reply(self, request: m.Request, record: Record | None) -> None:
         now, version = self._now.time, record.version if record else 0
-        asked_after = request.sightings if isinstance(request, m.Read) else None
-        news = self.view.is_news(version, asked_after)
+        asked_after = request.observations if isinstance(request, m.Read) else None
+        news = self.view.is_newer(version, asked_after)
         self._watch.on_reply(now)
         if isinstance(request, m.Read) and (news or record):
             self._watch.on_read(now)
         # Safety rule (holder 1): superseded-write-starts-no-term
         if news:
-            if self.view.sightings and record != self.view.record:
+            if self.view.observations and record != self.view.record:
                 self._watch.expect_event(now)
             self._see(record, version)
 
     def _on_watched(self, record: Record | None, version: int) -> None:
         self._watch.reset()
-        if not self.view.sightings and version < self._remembered.version:
+        if not self.view.observations and version < self._remembered.version:
             return  # A watch starts from the server's cache, whose lag would look like lost saves.
-        if self.view.is_news(version):
+        if self.view.is_newer(version):
             standing = self._writes.standing
             self._see(record, version)
             if self._writes.standing is not standing:
@@ -408,7 +410,7 @@ class Campaign:
             if self._stopped or not self._succession.eligible:
                 return  # It was on its way at the stop or the no, and is released next.
             # Safety rule (follower 3): creation-after-reset-starts-no-term
-            if self._now.time < self.view.wipe_ends_at:
+            if self._now.time < self.view.reset_ends_at:
                 return  # Follower 3: a creation can land after a wipe. It too is released next.
             # Safety rule (holder 1): late-acquisition-starts-no-term
             if self._now.time < self._latest_start(write):
@@ -448,7 +450,7 @@ class Campaign:
     def _become_ousted(self, reason: LossReason) -> None:
         if self.holding:
             term = self._term
-            term.role, term.deadline, term.ended_by = Role.OUSTED, inf, term.ended_by or reason
+            term.role, term.deadline, term.ended_by = Role.LOST, inf, term.ended_by or reason
             self._saves.drop_all()
             self._actions.append(m.End(reason, lost=True))
             self._actions += self._inviter.on_term_ending(reason)
@@ -524,7 +526,7 @@ class Campaign:
 
     def _restore_at(self) -> float:
         # A seat needs no mark, since the table of its shards shows a newcomer that it was held.
-        work_runs = self.role is Role.OUSTED and not self._writes.writer.shards
+        work_runs = self.role is Role.LOST and not self._writes.writer.shards
         # Safety rule (save 7): lost-data-is-restored
         return inf if self.holding else self._restorer.due_at(self._now.time, work_runs=work_runs)
 
@@ -558,7 +560,7 @@ class Campaign:
             in_grace = max(renew_at, self._now.time) < term.renew_until
             return min(renew_at if in_grace else inf, self._saves.due_at)
         # Safety rule (holder 7): no-new-term-while-work-runs
-        return inf if self.role is Role.OUSTED or self._stopped else self.acquire_at
+        return inf if self.role is Role.LOST or self._stopped else self.acquire_at
 
     def _next_write(self) -> OwnWrite | None:
         writer, standing = self._writes.writer, self._writes.standing
@@ -617,7 +619,7 @@ class Campaign:
             self._writes.copies += 1
             self._actions.append(m.Write(record=pending.record, **common))
         else:
-            self._actions.append(m.Read(sightings=self.view.sightings, **common))
+            self._actions.append(m.Read(observations=self.view.observations, **common))
 
     def _need(self, pending: OwnWrite | None) -> tuple[Purpose, float]:
         """What the next request is for, and until when it is of use, for a store that is behind."""

@@ -59,13 +59,16 @@ class Interference:
         """Returns whether `write` was an acquisition that landed, but can start no term."""
         if isinstance(result, Record):
             return self._on_stored(write, result, now)
-        is_claim = write.record.claim and write.purpose in (Purpose.ACQUIRE, Purpose.RENEW)
+        is_claim = write.record.term_annotation and write.purpose in (
+            Purpose.ACQUIRE,
+            Purpose.RENEW,
+        )
         if is_claim and result is Conflict.CONFLICT:
             self._on_conflict(write, now)
         return False
 
     def _on_stored(self, write: m.Write, stored: Record, now: float) -> bool:
-        if write.record.claim:
+        if write.record.term_annotation:
             self._conflicting_write = None
         if self.error(now) is None:
             self._altered = set()
@@ -79,7 +82,7 @@ class Interference:
         if altered:
             error = alteration_error(self._altered, refused=is_void)
             self._note(error, stored.longest_duration(unknown=0), now)
-        elif not self._altered and (had_altered or write.record.claim):
+        elif not self._altered and (had_altered or write.record.term_annotation):
             self._error = None
         return is_void
 
@@ -87,7 +90,11 @@ class Interference:
         # A write is built anew after each conflict. It counts as the same one until a renewal is
         # confirmed, which raises its number, or another replica wins, which raises the transitions.
         record = write.record
-        same = (write.route, record.spec.transitions, record.claim and record.claim.write)
+        same = (
+            write.route,
+            record.spec.transitions,
+            record.term_annotation and record.term_annotation.write,
+        )
         if same != self._conflicting_write:
             self._conflicting_write, self._conflicts, self._conflicts_since = same, 0, now
         self._conflicts += 1
@@ -109,7 +116,7 @@ class Interference:
 
 def _is_acquisition(write: m.Write) -> bool:
     """A write of the table of some shards has that purpose too, but begins no term."""
-    return write.purpose is Purpose.ACQUIRE and write.record.claim is not None
+    return write.purpose is Purpose.ACQUIRE and write.record.term_annotation is not None
 
 
 def altered_parts(sent: Record, stored: Record) -> set[str]:

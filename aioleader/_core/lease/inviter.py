@@ -28,7 +28,7 @@ class Inviter:
     def on_term_begun(self, term: str | None) -> None:
         self._term = term
 
-    def on_invite(self, call: m.Invite, now: float) -> list[m.InviteSettled]:
+    def on_invite(self, call: m.Invite, now: float) -> list[m.InviteAnswered]:
         self.call, self._call_ends_at = call, now + self._wait
         self._latest_end = self._call_ends_at + self._patience
         return [] if self._term else self._answer(None)
@@ -82,7 +82,7 @@ class Inviter:
             return inf
         return self._call_ends_at if now < self._call_ends_at else self._give_up_at
 
-    def settle(self, now: float) -> list[m.InviteSettled]:
+    def settle(self, now: float) -> list[m.InviteAnswered]:
         """Choice 4: it is withdrawn once neither the Lease nor a write on its way shows it."""
         call, pending = self.call, self._writes.pending
         if call is None or now < self._call_ends_at:
@@ -99,7 +99,7 @@ class Inviter:
             )
         return self._answer(_unconfirmed(call)) if now >= self._give_up_at else []
 
-    def on_term_ending(self, reason: LossReason) -> list[m.InviteSettled]:
+    def on_term_ending(self, reason: LossReason) -> list[m.InviteAnswered]:
         self._term = None
         if self.call is None:
             return []
@@ -107,9 +107,9 @@ class Inviter:
             return self._answer(_unconfirmed(self.call))
         return self._answer(None if reason in VOLUNTARY else LeadershipLost(reason))
 
-    def _answer(self, error: Exception | None) -> list[m.InviteSettled]:
+    def _answer(self, error: Exception | None) -> list[m.InviteAnswered]:
         call, self.call = self.call, None
-        return [m.InviteSettled(call, error)] if call else []
+        return [m.InviteAnswered(call, error)] if call else []
 
 
 def _unconfirmed(call: m.Invite) -> BackendError:

@@ -11,7 +11,7 @@ from math import inf
 
 import attrs
 
-from aioleader._core.record import Claim, Record
+from aioleader._core.record import Record, TermAnnotation
 from aioleader._core.timing import Instant, default_retry_period
 
 LEAST_SLACK = 1.0
@@ -28,7 +28,7 @@ After a long gap in what we saw, a share of all of it would make a dead holder's
 class _Write:
     """The last write that was seen of a holder with an address."""
 
-    claim: Claim
+    term_annotation: TermAnnotation
     stamp: float
     """Its `renewTime`, which is by the holder's wall clock."""
     seen_at: float
@@ -41,9 +41,9 @@ class _Write:
 
         A follower that is `polling` sees each write up to one of its own retry periods late.
         """
-        duration = self.claim.duration or 0
-        if self.claim.retry_ms:
-            period = self.claim.retry_ms / 1000
+        duration = self.term_annotation.duration or 0
+        if self.term_annotation.retry_ms:
+            period = self.term_annotation.retry_ms / 1000
         else:  # Older versions do not say. During a rollout they are probably configured as we are.
             period = max(default_retry_period(duration), own_period)
         return min(period + max(period, LEAST_SLACK) + (own_period if polling else 0), duration)
@@ -59,12 +59,15 @@ class Renewals:
 
     def see(self, record: Record | None, now: float) -> None:
         looked_at, self._looked_at = self._looked_at, now
-        claim, last = record and record.holders_claim, self._last
+        claim, last = record and record.holders_annotation, self._last
         if not (record and claim and claim.address):
             return
         # Only the holder's own writes raise the number. A Go replica under the same identity
         # changes `renewTime` and carries the address along, and so does an outside edit.
-        if last and (claim.term, claim.write) == (last.claim.term, last.claim.write):
+        if last and (claim.term, claim.write) == (
+            last.term_annotation.term,
+            last.term_annotation.write,
+        ):
             return
         if (stamp := timestamp(record.spec.renewed)) is None:
             return
@@ -78,7 +81,7 @@ class Renewals:
             made_at = min(now, self._count_from + elapsed + margin)
         # For a new term that compared two machines' clocks. If they differ, the error must not
         # carry over to all of its renewals.
-        is_renewal = last and last.claim.term == claim.term
+        is_renewal = last and last.term_annotation.term == claim.term
         self._count_from = made_at if is_renewal and made_at is not None else now
         self._last = _Write(claim, stamp, now, made_at)
 
@@ -102,7 +105,7 @@ class Renewals:
         `strict`, such a write counts for nothing, so the answer does not depend on that clock.
         """
         last = self._last
-        if last is None or last.claim.term != record.term:
+        if last is None or last.term_annotation.term != record.term:
             return -inf
         made_at = last.made_at
         if made_at is None:

@@ -169,7 +169,7 @@ class WatchHealth:
     def read_at(self) -> float:
         """When a candidate that holds nothing should read."""
         view = self._view
-        if not view.sightings:
+        if not view.observations:
             return -inf
         if not self._live:
             return self._last_read + self.poll_period

@@ -13,8 +13,8 @@ from math import inf
 import attrs
 
 from aioleader._core import messages as m
-from aioleader._core.lease.view import Sighting, View
-from aioleader._core.record import Claim, Record, Spec
+from aioleader._core.lease.view import Observation, View
+from aioleader._core.record import Record, Spec, TermAnnotation
 from aioleader._core.saved import Saved, Section
 from aioleader._core.timing import backoff
 
@@ -36,7 +36,7 @@ class Restorer:
         self._tries = 0
 
     def see(
-        self, sighting: Sighting, own: Mapping[Section, Saved], now: float, *, was_holder: bool
+        self, sighting: Observation, own: Mapping[Section, Saved], now: float, *, was_holder: bool
     ) -> None:
         """Work out what is missing now, before `own` takes over what the Lease shows."""
         record = sighting.record or Record()
@@ -80,7 +80,9 @@ class Restorer:
         # Safety rule (save 7): restore-is-no-release
         record = self._view.record or Record(Spec(holder=""))
         if self._looks_free_too_soon(now):
-            record = attrs.evolve(record, claim=Claim(duration=self._view.duration))
+            record = attrs.evolve(
+                record, term_annotation=TermAnnotation(duration=self._view.duration)
+            )
         return attrs.evolve(record, saved={**record.saved, **self.missing})
 
     def restored_by(self, written: Record, shown: Record) -> list[m.SavesRestored]:

@@ -41,10 +41,10 @@ class Saves:
         # Rule (save 1): saves-leave-gap-for-other-writers
         return max(self._retry_at, self._gap_ends if self._gap_is_due else -inf)
 
-    def add(self, save: m.Save) -> list[m.SaveSettled]:
+    def add(self, save: m.Save) -> list[m.SaveAnswered]:
         """Save 5: queue `save`, or refuse it before any write."""
         if error := self._check(save):
-            return [m.SaveSettled(save, error)]
+            return [m.SaveAnswered(save, error)]
         self._waiting.append(save)
         return []
 
@@ -81,7 +81,7 @@ class Saves:
 
     def on_write_failed(
         self, error: BackendError, now: float, patience: float
-    ) -> list[m.SaveSettled]:
+    ) -> list[m.SaveAnswered]:
         """Save 5: returns the saves that are given up, because the server refused their content
         or they have failed for `patience` seconds. The others are sent again after a pause."""
         if not self._sent:
@@ -100,11 +100,11 @@ class Saves:
         # The rest may have counted on room that those were to make.
         too_large_now = [settled for save in rest for settled in self.add(save)]
         # Safety rule (save 5): failed-save-is-not-confirmed
-        return [m.SaveSettled(save, error) for save in given_up] + too_large_now
+        return [m.SaveAnswered(save, error) for save in given_up] + too_large_now
 
     def on_write_settled(
         self, confirmed_by: Record | None, now: float, round_trip: float
-    ) -> list[m.SaveSettled]:
+    ) -> list[m.SaveAnswered]:
         """Save 1: the write in flight was confirmed by that record, or can no longer land."""
         if not self._sent_as:
             return []
@@ -121,7 +121,7 @@ class Saves:
             self._waiting[:0] = sent
             return []
         self._failing_since, self._retry_at = {}, -inf
-        return [m.SaveSettled(save, None) for save in sent]
+        return [m.SaveAnswered(save, None) for save in sent]
 
     def drop_all(self) -> None:
         """The term is over. A save that was left here would be written in the next one."""

@@ -9,7 +9,7 @@ from math import inf
 import attrs
 
 from aioleader._core.lease.takeover import Takeover
-from aioleader._core.lease.view import Sighting, View
+from aioleader._core.lease.view import Observation, View
 from aioleader._core.preference import Preference, is_named
 from aioleader._core.record import Invitation, Record
 from aioleader._core.timing import Timing
@@ -57,14 +57,14 @@ class Succession:
     def on_freed(self, now: float) -> None:
         self._freed_at = now
 
-    def see(self, sighting: Sighting, now: float) -> None:
+    def see(self, sighting: Observation, now: float) -> None:
         record, before = sighting.record, sighting.before
         if record and record.spec.holder:
             # A Go replica carries an invitation along. If `leaseTransitions` is reset or not
             # raised, it would pass for one of the release that ends the Go replica's own term.
             self._outlived = None if record.current_invitation else record.invitation
         if record is None or before is None:
-            if record or before or self._view.sightings == 1:
+            if record or before or self._view.observations == 1:
                 self._freed_at = self._term_seen_at = self._invitation_seen_at = now
             return
         if record.spec.renewed != before.spec.renewed or record.is_held != before.is_held:
@@ -122,7 +122,7 @@ class Succession:
             return inf
         due = min(self._accept_at(record), self._preempt_at(record))
         # Nobody is to stop for a candidate that could not follow at once.
-        due = max(due, self._takeover.resumes_at, self._view.wipe_ends_at)
+        due = max(due, self._takeover.resumes_at, self._view.reset_ends_at)
         # A request that met a conflict is made again, but not at the pace of the holder's saves.
         return max(due, self._asked_at + self._step / 2)
 

@@ -7,7 +7,7 @@ delays a try further, so that another candidate gets a turn.
 from math import inf, sqrt
 
 from aioleader._core.errors import LossReason
-from aioleader._core.lease.view import Sighting, View
+from aioleader._core.lease.view import Observation, View
 from aioleader._core.timing import Timing, backoff
 
 FIRST_STAGGER, LONGEST_STAGGER = 0.004, 0.25
@@ -38,7 +38,7 @@ class Takeover:
     def due_at(self, *, own_claim_stands: bool) -> float:
         """Holder 7: our own idle claim keeps nobody waiting, since we know that no work runs."""
         turn = max(self._view.free_at, self._view.changed_at + self.stagger)
-        return max(self.resumes_at, self._view.wipe_ends_at if own_claim_stands else turn)
+        return max(self.resumes_at, self._view.reset_ends_at if own_claim_stands else turn)
 
     @property
     def resumes_at(self) -> float:
@@ -55,7 +55,7 @@ class Takeover:
         doublings = 2 * self._races_lost - 1  # Two for each loss, or a crowd is slow to learn.
         return share * backoff(doublings, FIRST_STAGGER, self._longest_stagger)
 
-    def on_other_claim(self, sighting: Sighting, now: float) -> None:
+    def on_other_claim(self, sighting: Observation, now: float) -> None:
         """The Lease was seen held, and not by a write of ours."""
         if sighting.before and sighting.before.is_release and now >= self.resumes_at:
             self._races_lost += 1

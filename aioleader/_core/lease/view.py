@@ -26,7 +26,7 @@ class Waits:
         process's: a hand may have put its claim back over that of a holder that still works."""
         self.dead: list[ProcessId] = []
         """Kept, since a write that a process sent before it died may be seen after the proof."""
-        self.for_wipe = -inf
+        self.for_reset = -inf
         """For a holder whose claim was wiped out. No release ends it: a newcomer that never saw
         the claim may take the Lease and release it while the wiped holder still works."""
         self.for_edit = -inf
@@ -37,7 +37,7 @@ class Waits:
     def end(self) -> float:
         # Safety rule (proof 4): proof-ends-wait-for-that-process-only
         claims = (end for process, end in self._for_claims.items() if process not in self.dead)
-        return max(self.for_wipe, self.for_edit, *claims)
+        return max(self.for_reset, self.for_edit, *claims)
 
     def awaited(self, now: float) -> list[ProcessId]:
         """The processes whose waits run or ran until their death, the latest first."""
@@ -54,9 +54,9 @@ class Waits:
         # Safety rule (proof 4): proof-keeps-wait-for-earlier-holder
         self._for_claims = running
 
-    def add_for_wipe(self, now: float, duration: int) -> None:
-        self.for_wipe = max(
-            self.for_wipe,
+    def add_for_reset(self, now: float, duration: int) -> None:
+        self.for_reset = max(
+            self.for_reset,
             now + duration,
             # Safety rule (follower 3): reset-keeps-earlier-waits
             *self._for_claims.values(),
@@ -68,7 +68,7 @@ class Waits:
 
 
 @attrs.frozen
-class Sighting:
+class Observation:
     """What changed when the candidate saw `record`. `None` is no Lease."""
 
     record: Record | None
@@ -80,7 +80,7 @@ class Sighting:
 class View:
     def __init__(self, own_duration: int) -> None:
         self.record: Record | None = None
-        self.sightings = 0
+        self.observations = 0
         """How often `see` was called. With 0, `record` is unknown and not absent."""
         self.first_seen_at = inf
         self.changed_at = -inf
@@ -97,11 +97,11 @@ class View:
     @property
     def free_at(self) -> float:
         """From when on no holder that this candidate saw can still be working."""
-        return self._waits.end if self.sightings else inf
+        return self._waits.end if self.observations else inf
 
     @property
-    def wipe_ends_at(self) -> float:
-        return self._waits.for_wipe
+    def reset_ends_at(self) -> float:
+        return self._waits.for_reset
 
     @property
     def edit_ends_at(self) -> float:
@@ -112,9 +112,9 @@ class View:
         """Half a duration without a renewal: the holder is gone, or the watch is. A read tells."""
         return self.changed_at + self.duration / 2
 
-    def on_missed_wipe(self, now: float, duration: int = 0) -> None:
+    def on_missed_reset(self, now: float, duration: int = 0) -> None:
         """Follower 3: a claim was wiped out, though no sighting showed that by itself."""
-        self._waits.add_for_wipe(now, max(self.duration, duration))
+        self._waits.add_for_reset(now, max(self.duration, duration))
 
     def on_death(self, process: ProcessId) -> None:
         if process not in self._waits.dead:
@@ -134,18 +134,18 @@ class View:
         process = self.record.holders_process if self.record else None
         return process in self._waits.dead and process in self._waits.awaited(now)
 
-    def is_news(self, version: int, asked_after: int | None = None) -> bool:
+    def is_newer(self, version: int, asked_after: int | None = None) -> bool:
         """Follower 2: only a higher version counts, or a read sent after the last sighting.
 
         Such a read wins even with a lower version, which is how a restored etcd shows.
         `asked_after` is what `sightings` was when the read was sent.
         """
         # Safety rule (follower 2): older-version-is-ignored
-        return version > self.version or asked_after == self.sightings
+        return version > self.version or asked_after == self.observations
 
-    def see(self, record: Record | None, version: int, now: float) -> Sighting:
+    def see(self, record: Record | None, version: int, now: float) -> Observation:
         last, self.record = self.record, record
-        self.sightings += 1
+        self.observations += 1
         self.renewals.see(record, now)
         self.first_seen_at = min(self.first_seen_at, now)
         went_back = 0 < version < self.version
@@ -171,10 +171,10 @@ class View:
             or (last is None and went_back)
         ):
             # Safety rule (follower 3): wait-after-reset-uses-duration-of-holder
-            self._waits.add_for_wipe(now, self.duration)
+            self._waits.add_for_reset(now, self.duration)
         if record is not None:
             self._wait_as_needed(record, None if replaced else last, now)
-        return Sighting(record, last, replaced)
+        return Observation(record, last, replaced)
 
     def _wait_as_needed(self, record: Record, last: Record | None, now: float) -> None:
         """`last` is the sighting before `record`, if that was of the same Lease."""
@@ -184,7 +184,7 @@ class View:
         # Rule (follower 3): undone-edit-ends-its-wait
         self._waits.for_edit = -inf
         if last and self._is_put_back(record, last):
-            self._waits.add_for_wipe(now, self.duration)
+            self._waits.add_for_reset(now, self.duration)
         if record.term and record.term not in self._past_terms:
             self._past_terms.append(record.term)
             del self._past_terms[:-REMEMBERED]
@@ -192,7 +192,7 @@ class View:
             self._waits.end_by_release()
         elif last and self._wipes(record, last):  # Follower 3, as is the branch below.
             # Safety rule (follower 3): reset-keeps-known-duration
-            self._waits.add_for_wipe(now, self.duration)
+            self._waits.add_for_reset(now, self.duration)
         elif (
             # Safety rule (follower 3): first-sight-starts-wait
             record.is_held
@@ -220,12 +220,12 @@ class View:
             and not _is_new_write(record, last)
         ):
             return usual
-        claim, note = record.holders_claim, record.process_note
+        claim, note = record.holders_annotation, record.process_note
         # Safety rule (proof 4): go-holder-of-same-name-may-lengthen-duration
         if note and note.term == record.term and not record.holders_process:
             return INT32_MAX  # A Go replica under the same identity wrote since that annotation.
         # Rule (follower 3): annotation-exposes-edited-duration
-        if claim and claim.duration and not (last and last.claim == claim):
+        if claim and claim.duration and not (last and last.term_annotation == claim):
             # Safety rule (follower 3): longer-duration-in-annotation-is-believed
             return max(usual, claim.duration)  # We missed the write, but its annotation tells.
         return INT32_MAX
@@ -238,11 +238,15 @@ class View:
         """
         if not record.holders_process or record.spec.renewed == last.spec.renewed:
             return False
-        if record.claim and last.claim and record.claim.term == last.claim.term:
+        if (
+            record.term_annotation
+            and last.term_annotation
+            and record.term_annotation.term == last.term_annotation.term
+        ):
             # A Go replica carries the annotation along, and under the same identity it keeps
             # `acquired` too. But only the term's own writes raise its number.
             # Safety rule (proof 4): returning-write-starts-wait
-            return (record.claim.write or 0) <= (last.claim.write or 0)
+            return (record.term_annotation.write or 0) <= (last.term_annotation.write or 0)
         if record.spec.acquired == last.spec.acquired:
             return False
         return (
@@ -254,15 +258,15 @@ class View:
 
     def _wipes(self, record: Record, last: Record) -> bool:
         """Whether `record` tells a newcomer to wait less than `last` did, and is no new term."""
-        term = record.claim and record.claim.term
-        if term and term != (last.claim and last.claim.term):
+        term = record.term_annotation and record.term_annotation.term
+        if term and term != (last.term_annotation and last.term_annotation.term):
             return False
         # Safety rule (follower 3): shortened-duration-starts-wait
         return _stated_wait(record) < min(_stated_wait(last), self.duration)
 
 
 def _claim_in(record: Record) -> object:
-    return record.spec, record.claim, record.holders_process
+    return record.spec, record.term_annotation, record.holders_process
 
 
 def _stated_wait(record: Record) -> int:
@@ -272,7 +276,7 @@ def _stated_wait(record: Record) -> int:
 
 def _is_new_write(record: Record, last: Record) -> bool:
     """Whether a holder wrote between the two. Each of its writes has a new time or number."""
-    claim, old = record.claim, last.claim
+    claim, old = record.term_annotation, last.term_annotation
     numbered = (
         claim and claim.term and (not old or (claim.term, claim.write) != (old.term, old.write))
     )

@@ -5,9 +5,8 @@ from math import ceil, inf
 
 import attrs
 
-from aioleader._core.lease.view import Sighting
+from aioleader._core.lease.view import Observation
 from aioleader._core.record import (
-    Claim,
     ProcessId,
     ProcessNote,
     RankNote,
@@ -15,7 +14,8 @@ from aioleader._core.record import (
     SeatNote,
     ShardSet,
     Spec,
-    stamp,
+    TermAnnotation,
+    format_time,
 )
 from aioleader._core.saved import Saved, Section
 from aioleader._core.store import Purpose
@@ -49,7 +49,7 @@ class OwnWrite:
         # Safety rule (holder 1): own-name-confirms-no-write
         if not (self.is_claim and seen.spec.is_same_write(self.record.spec)):
             return False
-        return self.purpose is Purpose.RENEW or seen.claim == self.record.claim
+        return self.purpose is Purpose.RENEW or seen.term_annotation == self.record.term_annotation
 
     def can_land_on(self, seen: Record | None) -> bool:
         """Whether the condition of this write still holds, so that a late copy could succeed."""
@@ -68,12 +68,12 @@ class Writer:
         self.shards: ShardSet | None = None
         """If set, the Lease is a seat, and each write of the present term claims these."""
         retry_ms = min(ceil(timing.retry_period * 1000), INT32_MAX) if address else None
-        self._claim = Claim(None, None, timing.lease_duration, identity, address, retry_ms)
+        self._claim = TermAnnotation(None, None, timing.lease_duration, identity, address, retry_ms)
         self._timing = timing
         self._nonce = nonce
         self._terms = 0
 
-    def wrote(self, claim: Claim | None) -> bool:
+    def wrote(self, claim: TermAnnotation | None) -> bool:
         return bool(claim and claim.term and claim.term.startswith(f"{self._nonce}-"))
 
     def acquire(self, base: Record | None, own: OwnWrite | None, now: Instant) -> OwnWrite:
@@ -82,20 +82,26 @@ class Writer:
         self.shards = self.shards and ShardSet(self.shards.count)
         wall = _wall(own, now)
         transitions = min(base.spec.transitions + (own is None), INT32_MAX) if base else 0
-        spec = Spec(self._claim.holder, self._claim.duration, stamp(wall), stamp(wall), transitions)
+        spec = Spec(
+            self._claim.holder,
+            self._claim.duration,
+            format_time(wall),
+            format_time(wall),
+            transitions,
+        )
         claim = attrs.evolve(self._claim, term=f"{self._nonce}-{self._terms}", write=1)
         record = attrs.evolve(
-            base or Record(), spec=spec, claim=claim, resign=None, invitation=None
+            base or Record(), spec=spec, term_annotation=claim, resign=None, invitation=None
         )
         return self._timed(Purpose.ACQUIRE, record, own, wall, now.time)
 
     def renew(self, base: Record, own: OwnWrite, now: Instant) -> OwnWrite:
         wall = _wall(own, now)
-        claim = own.record.claim or self._claim
+        claim = own.record.term_annotation or self._claim
         record = attrs.evolve(
             base,
-            spec=attrs.evolve(base.spec, renewed=stamp(wall)),
-            claim=attrs.evolve(claim, write=(claim.write or 0) % INT32_MAX + 1),
+            spec=attrs.evolve(base.spec, renewed=format_time(wall)),
+            term_annotation=attrs.evolve(claim, write=(claim.write or 0) % INT32_MAX + 1),
         )
         return self._timed(Purpose.RENEW, record, own, wall, now.time)
 
@@ -124,8 +130,8 @@ class Writer:
 
 
 def released(base: Record, wall: float) -> Record:
-    spec = Spec("", 1, stamp(wall), stamp(wall), base.spec.transitions)
-    return attrs.evolve(base, spec=spec, claim=None, resign=None)
+    spec = Spec("", 1, format_time(wall), format_time(wall), base.spec.transitions)
+    return attrs.evolve(base, spec=spec, term_annotation=None, resign=None)
 
 
 def _wall(own: OwnWrite | None, now: Instant) -> float:
@@ -205,7 +211,7 @@ class OwnWrites:
             record = attrs.evolve(self.pending.record, saved=dict(saved))
             self.pending = attrs.evolve(self.pending, record=record)
 
-    def see(self, sighting: Sighting, now: float) -> OwnWrite | None:
+    def see(self, sighting: Observation, now: float) -> OwnWrite | None:
         """Update `pending` and `standing`. Returns the write that this sighting confirms."""
         pending, record = self.pending, None if sighting.replaced else sighting.record
         if pending and record and pending.is_shown_by(record):
@@ -238,7 +244,7 @@ class OwnWrites:
             or record.spec.holder
             or not ours
             # Safety rule (follower 4): no-release-of-other-annotation
-            or not self.writer.wrote(record.claim)
+            or not self.writer.wrote(record.term_annotation)
         ):
             return False
         # Safety rule (follower 4): no-release-while-go-holder-may-work

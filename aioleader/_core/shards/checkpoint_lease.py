@@ -88,11 +88,11 @@ class CheckpointLease:
 
     def _admit(self, call: m.Save | m.Load) -> None:
         if isinstance(call, m.Load):
-            self._settle([m.SaveSettled(call, None)])
+            self._settle([m.SaveAnswered(call, None)])
         else:
             self._settle(self._saves.add(call))
 
-    def _settle(self, outcomes: list[m.SaveSettled]) -> None:
+    def _settle(self, outcomes: list[m.SaveAnswered]) -> None:
         for each in outcomes:
             self._calls.remove(each.save)
             self._actions.append(sm.CheckpointSettled(self.shard.number, each.save, each.error))
@@ -105,7 +105,7 @@ class CheckpointLease:
         lasts = now >= self._failing_since + self._timing.renew_deadline
         if lasts or error.status in BAD_CONTENT:
             self._saves.drop_all()
-            self._settle([m.SaveSettled(call, error) for call in self._calls])
+            self._settle([m.SaveAnswered(call, error) for call in self._calls])
             if self.is_checking:
                 self._actions.append(sm.CheckFailed(self.shard, error))
             self._retries.start_new_request(now)
@@ -177,7 +177,7 @@ class CheckpointLease:
             "route": self.route,
         }
         if self._record is None:
-            return m.Read(sightings=0, **common)
+            return m.Read(observations=0, **common)
         if self._write is None:
             # Safety rule (shard 11): stamping-keeps-saved-values
             saved, self._sent_at = self._saves.send(now), now

@@ -184,7 +184,7 @@ class Member:
                 self.overview.watch_is_live = live
             case m.OwnProcess(process):
                 self._process = process
-            case m.Rest(seconds):
+            case m.BackOff(seconds):
                 self._rest_until = self._now.time + seconds
             case m.StepDown(LossReason.STOPPED):
                 self._stopped = True
@@ -266,7 +266,7 @@ class Member:
             self._tell_campaign(m.ClaimShards(ShardSet(self.options.count)))
             self._tell_campaign(m.OwnProcess(self._process))
             if self._now.time < self._rest_until:
-                self._tell_campaign(m.Rest(self._rest_until - self._now.time))
+                self._tell_campaign(m.BackOff(self._rest_until - self._now.time))
             self._tell_campaign(m.Watching(self.overview.watch_is_live))
 
     # The shards.
@@ -288,7 +288,7 @@ class Member:
                 # Safety rule (shard 3): shard-token-is-version-of-claim
                 self._actions.append(action)
                 self._checkpoints.on_started(action)
-        after_wipe = now < self.overview.seats.wipe_ends_at
+        after_wipe = now < self.overview.seats.reset_ends_at
         if (mask := claims.next_claim(wanted, self._checkpoints.unchecked, after_wipe)) is not None:
             self._tell_campaign(m.ClaimShards(ShardSet(count, mask)))
 
@@ -321,9 +321,9 @@ class Member:
         if not self._stopped:
             self._find_seat()
         term, seat = self.term, self.seat
-        self._checkpoints.on_wipe(now, self.overview.wipe_ends_at)
+        self._checkpoints.on_wipe(now, self.overview.reset_ends_at)
         self._actions += self._checkpoints.send(now)
-        times = [seats.wipe_ends_at if now < seats.wipe_ends_at else inf]
+        times = [seats.reset_ends_at if now < seats.reset_ends_at else inf]
         if term and seat is not None:
             self._follow_table(term, seat)
             self._update_entry(term)
@@ -331,7 +331,7 @@ class Member:
             times += [inf if term.entry.settled else term.settles_at, term.claims.wake_at]
             times.append(self._upkeep.wake_at)
         # Safety rule (shard 5): table-is-restored-while-lost-work-runs
-        elif self.role is Role.OUSTED or not self._stopped:
+        elif self.role is Role.LOST or not self._stopped:
             # While its lost work still runs, a process must not fence its own seat. But it does
             # put a deleted table back, since nothing else tells a newcomer to wait for that work.
             # Safety rule (shard 6): no-fencing-while-own-work-runs

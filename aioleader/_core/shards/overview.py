@@ -50,18 +50,20 @@ class Overview:
         return self._newer_since + self._timing.lease_duration
 
     @property
-    def wipe_ends_at(self) -> float:
+    def reset_ends_at(self) -> float:
         """A lease duration after the last deletion or reset of the table or a seat."""
-        return max(self._table_view.wipe_ends_at, self.seats.wipe_ends_at)
+        return max(self._table_view.reset_ends_at, self.seats.reset_ends_at)
 
     @property
     def members(self) -> Mapping[int, Entry]:
         return self.table.members if self.table else {}
 
     @property
-    def sightings(self) -> dict[str, int]:
-        seats = {self._names.seat(seat): view.sightings for seat, view in self.seats.views.items()}
-        return seats | {self._names.table: self._table_view.sightings}
+    def observations(self) -> dict[str, int]:
+        seats = {
+            self._names.seat(seat): view.observations for seat, view in self.seats.views.items()
+        }
+        return seats | {self._names.table: self._table_view.observations}
 
     def see(
         self,
@@ -71,13 +73,13 @@ class Overview:
         now: float,
         asked_after: int | None = None,
     ) -> None:
-        """Follower 2 holds for each Lease; see `View.is_news`."""
+        """Follower 2 holds for each Lease; see `View.is_newer`."""
         if name == self._names.table:
-            if self._table_view.is_news(version, asked_after):
+            if self._table_view.is_newer(version, asked_after):
                 self._see_table(record, version, now)
             return
         seat = self._names.seat_number(name)
-        if seat is not None and self.seats.view(seat).is_news(version, asked_after):
+        if seat is not None and self.seats.view(seat).is_newer(version, asked_after):
             self.seats.see(seat, record, version, now)
 
     def _see_table(self, record: Record | None, version: int, now: float) -> None:
@@ -162,7 +164,7 @@ class Overview:
         claims, views = self.seats.claims.copy(), self.seats.views  # Any thread may be asking.
         live = {seat: each for seat, each in claims.items() if now < views[seat].free_at}
         owned = self.table.owned(live) if self.table else {}
-        if now < self.seats.wipe_ends_at:
+        if now < self.seats.reset_ends_at:
             before = self.seats.masks_before_wipe
             return {seat: mask & before.get(seat, 0) for seat, mask in owned.items()}
         return owned

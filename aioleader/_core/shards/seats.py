@@ -38,7 +38,7 @@ class Seats:
         """These two repeat the held seats' views. Every step asks, and most change one seat."""
         self.gone: set[int] = set()
         """The seats whose member in the table has ended, or was wiped."""
-        self.wipe_ends_at = -inf
+        self.reset_ends_at = -inf
         """Until when a member whose seat was wiped may still be working, on any shard."""
         self.masks_before_wipe: dict[int, int] = {}
         """What was claimed when that wait began. Nobody has started on a later claim."""
@@ -62,10 +62,10 @@ class Seats:
         # Safety rule (shard 6): edited-claims-start-wait
         if note and last and note.written_on < last.version and note != last.current_seat_note:
             # Shard 6: no write since the last sighting has these claims, so a hand put them there.
-            view.on_missed_wipe(now, last_duration)
+            view.on_missed_reset(now, last_duration)
         elif record and last and _is_emptied(record) and not record.spec.is_same_write(last.spec):
             # Safety rule (shard 6): change-to-empty-seat-starts-wait
-            view.on_missed_wipe(now)  # It may hide a claim that we missed.
+            view.on_missed_reset(now)  # It may hide a claim that we missed.
         if record and record.is_held:
             self.held[seat], self.masks[seat] = record, note.shards.mask if note else ALL
             self.silent_at[seat] = view.silent_at
@@ -104,10 +104,10 @@ class Seats:
             self._known_wipes[seat] = entry.term
             # Safety rule (shard 6): table-reveals-unseen-deletion
             # Safety rule (shard 6): unseen-deletion-waits-duration-in-table
-            view.on_missed_wipe(now, entry.duration)
-        if self.wipe_ends_at <= now < view.wipe_ends_at:
+            view.on_missed_reset(now, entry.duration)
+        if self.reset_ends_at <= now < view.reset_ends_at:
             self.masks_before_wipe = dict(self.masks)
-        self.wipe_ends_at = max(self.wipe_ends_at, view.wipe_ends_at)
+        self.reset_ends_at = max(self.reset_ends_at, view.reset_ends_at)
         if seat in self.held:
             # Safety rule (shard 6): no-fencing-before-expiry
             self.free_at[seat] = view.free_at
@@ -119,7 +119,7 @@ class Seats:
         """
         shown = self.held.get(own_seat)
         # Safety rule (shard 6): no-start-soon-after-reset
-        if now < self.wipe_ends_at or shown is None or shown.term != own.term:
+        if now < self.reset_ends_at or shown is None or shown.term != own.term:
             return ALL
         taken = 0
         # Safety rule (shard 6): claims-stand-until-seat-is-released
@@ -141,7 +141,7 @@ class Seats:
 
     def is_free(self, seat: int, now: float) -> bool:
         view = self.views.get(seat)
-        if seat in self.held or (view and view.sightings and now < view.free_at):
+        if seat in self.held or (view and view.observations and now < view.free_at):
             return False
         return seat not in self._members or self.struck_at(seat) <= now
 
@@ -151,7 +151,7 @@ class Seats:
         The entry of a wiped one stays for the wait, since it alone tells a newcomer of the wipe.
         """
         # Safety rule (shard 6): entry-stays-during-wait-after-reset
-        return self.views[seat].wipe_ends_at if seat in self.gone else inf
+        return self.views[seat].reset_ends_at if seat in self.gone else inf
 
     def fate(self, seat: int, entry: Entry) -> Fate:
         view = self.view(seat)

@@ -71,7 +71,7 @@ class Upkeep:
                 self.retries.on_success(now)
                 self.retries.reset_back_off()
         if isinstance(request, m.ListLeases) and isinstance(result, Listing):
-            self._overview.see_listing(result, request.sightings, now)
+            self._overview.see_listing(result, request.observations, now)
         elif isinstance(request, m.Write):
             self._on_written(request, result, now)
 
@@ -113,7 +113,9 @@ class Upkeep:
         self.wake_at = retries.due_at
         if now.time >= list_at:
             after_claim = own.claims.version if own else 0
-            return [m.ListLeases(sightings=overview.sightings, after_claim=after_claim, **common)]
+            return [
+                m.ListLeases(observations=overview.observations, after_claim=after_claim, **common)
+            ]
         if may_fence and (fence := self._due_fence(now.time)):
             self._chores_since = -inf  # Whoever fences also strikes, without waiting again.
             record = released(self._seats.held[fence.seat], now.wall)

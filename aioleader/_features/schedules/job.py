@@ -204,7 +204,7 @@ class ScheduledJob(Job, Observer):
         )
         # Without the rest, two replicas with wrong clocks would hand the Lease back and forth as
         # fast as they can write.
-        driver.feed(m.Rest(2 * driver.options.timing.stand_back))
+        driver.feed(m.BackOff(2 * driver.options.timing.stand_back))
         driver.step_down(LossReason.RESIGNED)
         return True
 
@@ -222,7 +222,7 @@ class ScheduledJob(Job, Observer):
 
     def stepped(self) -> None:
         driver = self._follow_driver()
-        if driver is None or not driver.campaign.view.sightings:
+        if driver is None or not driver.campaign.view.observations:
             return
         campaign, clock = driver.campaign, driver.clock
         stored = campaign.saved(Section.SCHEDULES).values

@@ -96,7 +96,7 @@ class TermManager:
             if end.lost:
                 observer.lost(term, end.reason)
 
-    def settle(self, settled: m.SaveSettled) -> None:
+    def settle(self, settled: m.SaveAnswered) -> None:
         if self.term:
             self.term.checkpoints.settle(settled.save, settled.error)
 

@@ -297,10 +297,10 @@ def test_a_seat_that_changed_unseen_and_is_empty_may_hide_a_claim():
     stage.wait()
     a.link.events = LOST
     c = stage.join("c")
-    c.seat.edit(holder=None, claim=None)
+    c.seat.edit(holder=None, term_annotation=None)
     head = c.seat.head
     a.tell(sm.LeaseWatched(head.name, head.record, head.version))
-    assert a.campaign.overview.seats.wipe_ends_at >= stage.now + 15
+    assert a.campaign.overview.seats.reset_ends_at >= stage.now + 15
 
 
 # Shards 8 and 9.

@@ -43,7 +43,7 @@ class ChoiceConduct(Conduct):
         self._timeout_from = replica.clock + wait
         self.answer_due = self._timeout_from + 2 * replica.timing.renew_deadline
 
-    def invite_settled(self, settled):
+    def invite_answered(self, settled):
         self.answer_due = inf
         if isinstance(settled.error, TimeoutError):
             if not self.leads or self._replica.clock < self._timeout_from - ROUNDING:
@@ -88,8 +88,8 @@ class ChoiceConduct(Conduct):
                 self._judged.append(record)
                 self._own_request = record.invitation
                 self._check_request(commit_of(record).record)
-        elif record.claim.write == 1 and record.claim.term not in self._judged:
-            self._judged.append(record.claim.term)
+        elif record.term_annotation.write == 1 and record.term_annotation.term not in self._judged:
+            self._judged.append(record.term_annotation.term)
             self._check_acquisition(self.witness.record)
 
     def began(self, token, deadline, expiry):

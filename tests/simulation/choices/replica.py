@@ -49,9 +49,9 @@ class Chooser(Replica):
 
     def notify(self, notice):
         super().notify(notice)
-        if isinstance(notice, m.InviteSettled):
+        if isinstance(notice, m.InviteAnswered):
             self.world.note(self.name, "is told:", repr(notice.error)[:40])
-            self.conduct.invite_settled(notice)
+            self.conduct.invite_answered(notice)
 
     def _invite(self, to):
         if self.conduct.answer_due == inf:  # One at a time.

@@ -16,11 +16,11 @@ class Actor(Chooser, stage.Actor):
     @property
     def outcomes(self):
         """Of each `resign(to=)`: the class of its error, or `None`."""
-        settled = (action for _, action in self.actions if isinstance(action, m.InviteSettled))
+        settled = (action for _, action in self.actions if isinstance(action, m.InviteAnswered))
         return [each.error and type(each.error) for each in settled]
 
     def rest(self, seconds):
-        self.run(self._step, m.Rest(seconds))
+        self.run(self._step, m.BackOff(seconds))
 
     def answer(self, *answers):
         """Its check gives these from now on, and the last one for ever."""

@@ -190,7 +190,7 @@ MUTANTS = [
     ),
     Mutant(
         "duration-in-spec-counts",
-        becomes("self.claim.duration or unknown"),
+        becomes("self.term_annotation.duration or unknown"),
         follower.test_a_go_holders_duration_counts_over_the_annotation_that_it_carries,
     ),
     Mutant(
@@ -205,7 +205,7 @@ MUTANTS = [
     ),
     Mutant(
         "wait-after-reset-uses-duration-of-holder",
-        becomes("self._waits.add_for_wipe(now, self._own_duration)"),
+        becomes("self._waits.add_for_reset(now, self._own_duration)"),
         follower.test_a_deletion_costs_the_last_holders_duration,
     ),
     Mutant("new-uid-starts-wait", removed, follower.test_a_new_uid_counts_as_a_deletion),
@@ -283,12 +283,12 @@ MUTANTS = [
     ),
     Mutant(
         "release-keeps-wait-after-reset",
-        followed_by("self.for_wipe = -inf"),
+        followed_by("self.for_reset = -inf"),
         follower.test_an_emptying_costs_the_last_holders_duration_whoever_releases,
     ),
     Mutant(
         "no-release-of-other-annotation",
-        becomes("not record.claim"),
+        becomes("not record.term_annotation"),
         follower.test_a_blind_release_is_not_completed_by_an_earlier_holder,
     ),
     Mutant(

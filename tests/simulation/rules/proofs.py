@@ -58,7 +58,7 @@ MUTANTS = [
     ),
     Mutant(
         "proof-keeps-wait-after-reset",
-        followed_by("self._waits.for_wipe = -inf"),
+        followed_by("self._waits.for_reset = -inf"),
         stories.test_a_proof_lifts_no_wait_that_a_wipe_began,
     ),
     Mutant(

@@ -87,7 +87,7 @@ MUTANTS = [
     ),
     Mutant(
         "failed-save-is-not-confirmed",
-        becomes("[m.SaveSettled(save, None) for save in given_up] + too_large_now"),
+        becomes("[m.SaveAnswered(save, None) for save in given_up] + too_large_now"),
         stories.test_a_refused_save_raises_at_once_and_costs_no_term,
     ),
 ]

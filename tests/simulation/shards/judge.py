@@ -77,7 +77,7 @@ class Judge(Lenience):
 
     def _claimed(self, commit, by):
         record = commit.record
-        term, shards = record.claim.term, record.seat_note.shards
+        term, shards = record.term_annotation.term, record.seat_note.shards
         tenure = self.tenures.get(term) or self.tenures.setdefault(term, Tenure(by, shards.count))
         if new := shards.mask & ~tenure.mask:
             tenure.claimed_at |= {n: commit.order for n in range(shards.count) if new >> n & 1}

@@ -112,7 +112,7 @@ MUTANTS = [
     ),
     Mutant(
         "unseen-deletion-waits-duration-in-table",
-        becomes("view.on_missed_wipe(now)"),
+        becomes("view.on_missed_reset(now)"),
         upkeep.test_the_table_tells_a_newcomer_how_long_to_wait_for_a_deleted_seat,
     ),
     Mutant(

@@ -37,7 +37,7 @@ class Commit:
             return " ".join([head, f"stamp {record.owner_token}", *texts])
         note, spec = record.current_seat_note, record.spec
         claims = f"[{describe_mask(note.shards.mask)}] of {note.shards.count}" if note else "?"
-        write = f" #{record.claim.write}" if record.claim else ""
+        write = f" #{record.term_annotation.write}" if record.term_annotation else ""
         return f"{head} {spec.holder!r} {spec.duration}s{write} claims {claims}"
 
 

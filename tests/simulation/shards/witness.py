@@ -21,7 +21,7 @@ def is_weakened(record, duration):
 
 class Witness:
     def __init__(self, world):
-        self.sightings = 0
+        self.observations = 0
         self.latest = {}  # The record of each seat.
         self.saw_claim = {}  # By tenure: the shards that it was seen to claim.
         self.saw_wiping = {}  # By tenure: when it was plain that a hand or a restore had hit it.
@@ -34,9 +34,9 @@ class Witness:
         """It counts if it is newer, or from a list that was sent after the last sighting."""
         if version <= self._versions.get(name, 0) and asked_after < self._seen_at.get(name, 0):
             return
-        self.sightings += 1
+        self.observations += 1
         self.latest[name], self._versions[name] = record, version
-        self._seen_at[name] = self.sightings
+        self._seen_at[name] = self.observations
         last = self._held.pop(name, None)
         if last and _shows_wipe(record, last):
             self.saw_wiping.setdefault(last.tenure, self._world.now)
