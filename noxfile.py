@@ -127,7 +127,7 @@ def pods(session: nox.Session) -> None:
 def mutants(session: nox.Session) -> None:
     """Check that the simulations notice a missing rule. Arguments after -- go to pytest."""
     session.install("--editable", ".", *group("test"))
-    session.run("pytest", "-n", "auto", "tests/mutants", *session.posargs)
+    session.run("pytest", "-n", "auto", "tests/simulation/mutant_search", *session.posargs)
 
 
 @nox.session
@@ -137,7 +137,7 @@ def soak(session: nox.Session) -> None:
     for part, histories in ("", 1_000_000), (".shards", 200_000), (".choices", 200_000):
         package = f"tests.simulation{part}"
         session.run("python", "-m", package, "--histories", str(histories), *session.posargs)
-    session.run("python", "-m", "tests.timetables.walk")
+    session.run("python", "-m", "tests.core.schedules.walk")
 
 
 @nox.session

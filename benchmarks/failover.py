@@ -11,7 +11,6 @@ import click
 
 from benchmarks.arena import DURATION, OURS, RETRY, Arena, Candidate, program
 from benchmarks.handover import handover
-from tests.faults.replicas import timings
 from tests.pods.fleet import PodFleet
 from tests.pods.node import Node
 from tests.pods.recordings import Replay
@@ -19,6 +18,7 @@ from tests.pods.stand_in import StandInPod
 from tests.support.binaries import UnavailableError
 from tests.support.paths import CHECKOUT
 from tests.support.processes import Process
+from tests.support.replicas import timings
 
 FAST = "fast"
 TIMINGS = timings(DURATION, 10, RETRY)

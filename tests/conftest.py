@@ -12,10 +12,12 @@ from tests.support.cluster import Cluster
 from tests.support.processes import Process
 from tests.support.proxy import Proxy
 
+pytest_plugins = ["tests.support.accounts", "tests.support.fake_elections", "tests.support.running"]
+
 IN_CI = bool(os.environ.get("CI"))
 
 # These run only when they are named, as the nox sessions of the same names do.
-collect_ignore = ["mutants", "pods", "released"]
+collect_ignore = ["pods", "released", "simulation/mutant_search"]
 
 AMBIENT_VARIABLES = [
     "AIOLEADER_BACKEND",

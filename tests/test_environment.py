@@ -1,6 +1,6 @@
 """White space around the value of an environment variable never changes the result.
 
-tests/credentials/test_white_space.py has the variables that lead to a cluster.
+tests/kube/auth/test_white_space.py has the variables that lead to a cluster.
 """
 
 import ast

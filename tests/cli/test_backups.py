@@ -12,8 +12,8 @@ from aioleader import ConfigurationError, Election
 from aioleader.backends import KubernetesBackend
 from aioleader.shards import Shards
 from tests.cli.test_state import INVOICE, section, store, stored  # noqa: F401  One is a fixture.
-from tests.faults.replicas import AMPLE
 from tests.support.manual import examples
+from tests.support.replicas import AMPLE
 from tests.support.waiting import eventually
 
 VALUE = {"offset": 4182, "name": "é\r\n"}

@@ -10,9 +10,9 @@ import pytest
 from aioleader._kube.auth import pod
 from tests.cli.conftest import apply_roles
 from tests.cli.leases import spec
-from tests.faults.front import Front, reply
 from tests.support.admission import dead_webhook, denying_policy, full_quota
 from tests.support.cluster import account_user, lease_rule
+from tests.support.front import Front, reply
 from tests.support.ports import HOST
 
 

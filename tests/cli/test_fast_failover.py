@@ -19,8 +19,8 @@ from aioleader.backends._local_lock import create_lock, doubt_of_death
 from tests.cli.conftest import AIOLEADER
 from tests.cli.processes import pids
 from tests.cli.test_run import LONG, STUBBORN, SUCCESSOR, delete_local_lease, linux
-from tests.failover.conftest import KATA_SOURCE, mounts
 from tests.support.cluster import ApiError
+from tests.support.mounts import KATA_SOURCE, mounts
 from tests.support.paths import IMPORT_ROOT
 from tests.support.waiting import wait_until
 

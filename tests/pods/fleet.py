@@ -4,15 +4,15 @@ import json
 import subprocess
 import sys
 
-from tests.faults.replicas import LEASE, Event, Fleet
 from tests.pods.node import container
 from tests.pods.pod import TIMEOUT
 from tests.support.cluster import account_user
+from tests.support.replicas import LEASE, Event, Fleet
 from tests.support.waiting import wait_until
 
 
 class PodReplica:
-    """tests/faults/worker.py, in a pod's first container."""
+    """tests/support/worker.py, in a pod's first container."""
 
     def __init__(self, pod):
         self.pod, self.container = pod, pod.main

@@ -1,7 +1,7 @@
 """The node's one image: this Python, aioleader with what it needs, and busybox.
 
 Nothing is downloaded. aioleader is the one that the tests import, which under nox is the installed
-wheel. /app holds the tutorial's app.py, service.py and tests/faults/worker.py.
+wheel. /app holds the tutorial's app.py, service.py and tests/support/worker.py.
 """
 
 import hashlib
@@ -124,7 +124,7 @@ def _add_application(files):
             _add(files, path.locate(), f"packages/{path}")
     for name in ("aioleader", "uvicorn"):
         _add_text(files, f"usr/local/bin/{name}", f'#!/bin/sh\nexec python -m {name} "$@"\n')
-    _add(files, CHECKOUT / "tests" / "faults" / "worker.py", "app/worker.py")
+    _add(files, CHECKOUT / "tests" / "support" / "worker.py", "app/worker.py")
     _add(files, Path(__file__).with_name("service.py"), "app/service.py")
     _add_text(files, "app/app.py", tutorial_application())
 

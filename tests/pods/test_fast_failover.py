@@ -11,10 +11,10 @@ import psutil
 import pytest
 
 from aioleader._core.proofs import NONCE_PREFIX
-from tests.faults.replicas import AMPLE, BRIEF, LEASE
 from tests.pods.fleet import PodFleet
 from tests.pods.node import container
 from tests.pods.pod import TIMEOUT
+from tests.support.replicas import AMPLE, BRIEF, LEASE
 from tests.support.waiting import wait_until
 
 PROOF = "there is proof that .* has died"

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import psutil
 
-from tests.faults.replicas import BRIEF
+from tests.support.replicas import BRIEF
 from tests.support.waiting import wait_until
 
 

@@ -3,10 +3,10 @@ import sys
 import pytest
 
 from tests.recipes.postgres import postgres_server
+from tests.support.loops import pytest_asyncio_loop_factories
 from tests.support.manual import recipes
-from tests.work.conftest import candidate, fake, pytest_asyncio_loop_factories
 
-__all__ = ["candidate", "fake", "pytest_asyncio_loop_factories"]
+__all__ = ["pytest_asyncio_loop_factories"]
 
 
 @pytest.fixture(scope="session")

@@ -23,11 +23,11 @@ from sentry_sdk.integrations.asyncio import AsyncioIntegration
 from sqlalchemy.ext.asyncio import create_async_engine
 
 from aioleader import Election, leader
+from tests.runtime.work import test_tasks as ways
+from tests.runtime.work.test_loops import assert_is_work, library
+from tests.runtime.work.test_threads import Blocker, is_held_until
 from tests.support.ports import HOST, free_port
 from tests.support.waiting import eventually
-from tests.work import test_tasks as ways
-from tests.work.test_loops import assert_is_work, library
-from tests.work.test_threads import Blocker, is_held_until
 
 PATIENCE = 20
 """A release that waited for a library would take the whole grace, which is far longer here."""

@@ -22,10 +22,10 @@ import time
 from collections import defaultdict
 from pathlib import Path
 
-from tests.faults.replicas import LEASE, Fleet, Replica
 from tests.pods.recordings import Replay
 from tests.pods.stand_in import StandInPod
 from tests.released.install import released_python
+from tests.support.replicas import LEASE, Fleet, Replica
 from tests.support.waiting import wait_until
 
 RELEASED, TODAY = "released", "today"

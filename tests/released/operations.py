@@ -1,6 +1,7 @@
 """What operators do to a running service, none of which may lose a cursor or double a run.
 
-tests/jobs/test_operations.py does it to today's replicas, and test_upgrade.py after an upgrade.
+tests/election/on_cluster/test_operations.py does it to today's replicas, and
+test_upgrade.py after an upgrade.
 """
 
 import contextlib
@@ -8,9 +9,9 @@ import json
 import time
 from collections import defaultdict
 
-from tests.faults.replicas import LEASE, timings
 from tests.released.fleet import MixedFleet
 from tests.support.cluster import lease_rule
+from tests.support.replicas import LEASE, timings
 from tests.support.waiting import wait_until
 
 EVERY = 2

@@ -32,12 +32,12 @@ import signal
 import tempfile
 from pathlib import Path
 
-from tests.faults.replicas import AMPLE, LEASE
 from tests.released.fleet import RELEASED, MixedFleet
 from tests.released.install import COMMIT
 from tests.support.cluster import Cluster
 from tests.support.pods import Pods
 from tests.support.processes import Process
+from tests.support.replicas import AMPLE, LEASE
 from tests.support.waiting import wait_until
 
 FIXTURES = Path(__file__).with_name("fixtures")

@@ -9,7 +9,7 @@ OPTIONS are those of `Election`, as JSON, and
     pod        its pod, for a `LeaderLabel`
     successor  whom it names when it resigns
 
-SIGUSR1 makes it resign. It prints these events, which `tests.faults.replicas` reads:
+SIGUSR1 makes it resign. It prints these events, which `tests.support.replicas` reads:
 
     start, tick, cleanup   a term of the election begins, goes on, and has cleaned up
     gained, dropped        the work on a shard begins, and has cleaned up; `detail` is the shard

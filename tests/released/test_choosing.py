@@ -4,8 +4,8 @@ import signal
 
 import pytest
 
-from tests.faults.replicas import AMPLE, LEASE, timings
 from tests.support.pods import Pods
+from tests.support.replicas import AMPLE, LEASE, timings
 
 SLOW = timings(90, 60, 4)  # Each rank waits half a second longer than the one before.
 

@@ -1,6 +1,6 @@
 """Each version acts on the proof of death that the other leaves, and on nothing less."""
 
-from tests.faults.replicas import AMPLE, BRIEF
+from tests.support.replicas import AMPLE, BRIEF
 
 
 def test_the_election_and_the_shards_of_a_killed_replica_pass_on_at_once(fleet, versions):

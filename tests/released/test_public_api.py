@@ -5,7 +5,8 @@ import re
 from tests.released.install import released_file
 from tests.support.paths import CHECKOUT
 
-PINNED = "tests/public_api.txt"
+PINNED = "tests/project/public_api.txt"
+PINNED_WHEN_RELEASED = "tests/public_api.txt"
 
 
 def entries(text):
@@ -20,7 +21,7 @@ def entries(text):
 
 
 def test_every_released_line_is_still_pinned():
-    released = list(entries(released_file(PINNED)))
+    released = list(entries(released_file(PINNED_WHEN_RELEASED)))
     today = set(entries((CHECKOUT / PINNED).read_text()))
     today |= {re.sub(r"=\S+(?=  #)", "", entry) for entry in today}  # A new default breaks no call.
     assert released

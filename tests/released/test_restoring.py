@@ -4,9 +4,9 @@ import json
 
 import pytest
 
-from tests.faults.replicas import BRIEF, LEASE, timings
 from tests.released.fleet import RELEASED, TODAY, MixedFleet
 from tests.support.cluster import SCHEDULER_LEADS
+from tests.support.replicas import BRIEF, LEASE, timings
 from tests.support.waiting import wait_until
 
 WORK = {"relay": True, "schedules": {"billing": {"every": 1, "missed": "all"}}}

@@ -2,8 +2,8 @@
 
 import time
 
-from tests.faults.replicas import AMPLE, BRIEF, LEASE
 from tests.released.fleet import RELEASED, TODAY
+from tests.support.replicas import AMPLE, BRIEF, LEASE
 
 WORK = {"relay": True, "schedules": {"billing": {"every": 1, "missed": "all"}}, "shards": 4}
 

@@ -1,7 +1,7 @@
 """The released version moves a schedule's mark on, and carries today's further keys along stale."""
 
-from tests.faults.replicas import AMPLE, LEASE
 from tests.released.fleet import RELEASED, TODAY
+from tests.support.replicas import AMPLE, LEASE
 
 EVERY_SECOND = {"every": 1, "missed": "all"}
 

@@ -4,9 +4,9 @@ import json
 
 import pytest
 
-from tests.faults.replicas import LEASE, timings
 from tests.released.fleet import RELEASED, TODAY, MixedFleet
 from tests.support.cluster import lease_rule
+from tests.support.replicas import LEASE, timings
 from tests.support.waiting import wait_until
 
 pytestmark = [pytest.mark.cluster, pytest.mark.timeout(240)]

@@ -4,9 +4,9 @@ import signal
 
 import pytest
 
-from tests.faults.replicas import AMPLE, BRIEF, LEASE
 from tests.released.fleet import RELEASED, TODAY
 from tests.released.install import released_python
+from tests.support.replicas import AMPLE, BRIEF, LEASE
 
 
 def lead_and_follow(fleet, versions, timing):

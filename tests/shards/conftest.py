@@ -2,13 +2,7 @@ import logging
 
 import pytest
 
-from aioleader.testing import FakeCluster
 from tests.shards.team import Team
-
-
-@pytest.fixture
-def fake():
-    return FakeCluster()
 
 
 @pytest.fixture

@@ -6,8 +6,8 @@ import pytest
 
 from aioleader import BackendError, ConfigurationError, LeadershipLost, LossReason
 from aioleader._core.directory import NameFilter
-from tests.faults.probes import logged
 from tests.shards.team import NAME, forever
+from tests.support.probes import logged
 
 pytestmark = pytest.mark.looptime
 

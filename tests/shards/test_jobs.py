@@ -7,8 +7,8 @@ from collections import Counter
 
 import pytest
 
-from tests.faults.probes import logged
 from tests.shards.team import NAME, forever, now
+from tests.support.probes import logged
 
 pytestmark = pytest.mark.looptime
 

@@ -17,9 +17,9 @@ from aioleader._core.shards.plan import replanned
 from aioleader._core.shards.table import Entry, Table, read_table, table_text
 from aioleader.shards import Owner, Shards
 from aioleader.shards._shards import replica_of
-from tests.faults.probes import logged
 from tests.shards.team import NAME, forever, now
 from tests.support.paths import IMPORT_ROOT
+from tests.support.probes import logged
 from tests.support.waiting import wait_until
 
 virtual = pytest.mark.looptime

@@ -9,12 +9,12 @@ from urllib.parse import parse_qs, urlsplit
 import pytest
 
 from aioleader.shards import Shards
-from tests.faults.conftest import Account
-from tests.faults.probes import logged, renews
-from tests.faults.replicas import timings
 from tests.shards.crew import Crew
 from tests.shards.team import NAME
+from tests.support.accounts import Account
+from tests.support.probes import logged, renews
 from tests.support.proxy import Proxy
+from tests.support.replicas import timings
 from tests.support.waiting import eventually, wait_until
 
 VERBS = "get list watch create update"

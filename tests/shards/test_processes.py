@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.faults.replicas import AMPLE, timings
 from tests.shards.crew import Crew
+from tests.support.replicas import AMPLE, timings
 
 
 def test_signals_hand_shards_on_after_their_cleanup_and_a_death_at_once(spawn):

@@ -8,9 +8,9 @@ from contextlib import AsyncExitStack
 import pytest
 
 from aioleader.shards import Shards
-from tests.faults.replicas import timings
 from tests.shards.team import NAME
 from tests.shards.test_on_cluster import new_account  # noqa: F401  It is a fixture.
+from tests.support.replicas import timings
 from tests.support.waiting import eventually
 
 COUNT = 16

@@ -9,8 +9,8 @@ from pytest import approx  # noqa: PT013
 
 from aioleader import LossReason
 from aioleader.shards import Owner, ShardsReport
-from tests.faults.probes import logged
 from tests.shards.team import NAME, TABLE, forever, now
+from tests.support.probes import logged
 
 pytestmark = pytest.mark.looptime
 

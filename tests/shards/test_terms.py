@@ -11,8 +11,8 @@ import pytest
 from pytest import approx  # noqa: PT013
 
 from aioleader import LeadershipLost, LossReason
-from tests.faults.probes import logged
 from tests.shards.team import NAME, forever, now
+from tests.support.probes import logged
 from tests.support.waiting import eventually
 
 virtual = pytest.mark.looptime

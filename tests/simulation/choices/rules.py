@@ -1,6 +1,6 @@
 """The marked rules of choosing the leader, each with an edit that takes it out and a story."""
 
-from tests.core import test_choices as stories
+from tests.core.lease import test_choices as stories
 from tests.simulation.rules.edits import always, becomes, never, removed
 from tests.simulation.rules.mutant import Mutant
 

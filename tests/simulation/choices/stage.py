@@ -6,7 +6,7 @@ from aioleader._core import messages as m
 from aioleader._core.preference import Preference
 from aioleader._core.record import Invitation
 from aioleader._core.timing import Timing
-from tests.core import stage
+from tests.simulation import stage
 from tests.simulation.choices.replica import Chooser
 from tests.simulation.choices.requests import ChoiceWorld
 from tests.simulation.store import HAND

@@ -2,10 +2,10 @@
 
 from functools import partial
 
-from tests.core import test_creation as creation
-from tests.core import test_follower as follower
 from tests.core import test_format as formats
-from tests.core import test_holder as holder
+from tests.core.lease import test_creation as creation
+from tests.core.lease import test_follower as follower
+from tests.core.lease import test_holder as holder
 from tests.simulation.rules.edits import always, becomes, followed_by, never, preceded_by, removed
 from tests.simulation.rules.mutant import Mutant
 

@@ -1,6 +1,6 @@
 """The rules of fast failover."""
 
-from tests.core import test_proofs as stories
+from tests.core.lease import test_proofs as stories
 from tests.simulation.rules.edits import becomes, followed_by, never, preceded_by, removed
 from tests.simulation.rules.mutant import Mutant
 

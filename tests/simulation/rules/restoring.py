@@ -1,6 +1,6 @@
 """The rules of writing back saved data."""
 
-from tests.core import test_restoring as stories
+from tests.core.lease import test_restoring as stories
 from tests.simulation.rules.edits import always, becomes, removed
 from tests.simulation.rules.mutant import Mutant
 

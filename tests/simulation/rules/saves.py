@@ -1,6 +1,6 @@
 """The rules of saves."""
 
-from tests.core import test_saves as stories
+from tests.core.lease import test_saves as stories
 from tests.simulation.rules.edits import becomes, removed
 from tests.simulation.rules.mutant import Mutant
 

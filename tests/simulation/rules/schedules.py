@@ -1,6 +1,6 @@
 """The rules of schedules. That a mark is saved before its run starts is the runtime's to keep."""
 
-from tests.core import test_plans as stories
+from tests.core.schedules import test_plans as stories
 from tests.simulation.rules.edits import always, becomes, followed_by, never, removed
 from tests.simulation.rules.mutant import Mutant
 

@@ -1,0 +1,283 @@
+"""The rules of fast failover, one story at a time."""
+
+import pytest
+
+from aioleader._core import messages as m
+from aioleader._core.lease.campaign import MOST_FOLLOWED
+from aioleader._core.timing import Timing
+from tests.simulation import pod_faults
+from tests.simulation.client_go import GoReplica
+from tests.simulation.judge import Limit
+from tests.simulation.link import LOST
+from tests.simulation.pods import RELIST, Pod
+from tests.simulation.stage import Actor, Stage, takes_over
+
+REPORTED = RELIST + 0.3
+
+
+class Unmarked(Actor):
+    """A replica without fast failover."""
+
+
+def start(stage, pod, *timings, leak=None, kind=Actor):
+    """Start a process in the pod of this name, which is also its identity."""
+    process = kind(stage, pod, Timing.checked(*timings))
+    (stage.pods.get(pod) or Pod(stage, pod, leak)).start(process, kind not in (GoReplica, Unmarked))
+    stage.wait()
+    return process
+
+
+def pair(**options):
+    stage = Stage()
+    return stage, start(stage, "a", **options), start(stage, "b")
+
+
+def kill(stage, process):
+    process.exit()
+    stage.wait(REPORTED)
+
+
+def cut_off(holder):
+    """It works on until its deadline, whatever becomes of its claim."""
+    assert holder.world.store.head.tenure.owner is holder
+    holder.link.cut()
+
+
+def visit(stage):
+    """A newcomer believes the proof, takes the Lease and releases it."""
+    newcomer = start(stage, "newcomer")
+    assert newcomer.leads
+    newcomer.stop()
+    stage.wait(0.5)
+
+
+# 1 and 2. What is proof.
+
+
+def test_a_death_is_followed_as_soon_as_it_is_reported():
+    stage, a, b = pair()
+    stage.wait(5)
+    kill(stage, a)
+    assert [each.by_proof for _, each in b.actions if isinstance(each, m.Begin)] == [True]
+
+
+def test_a_fleet_of_one_gains_too_though_its_last_container_is_no_longer_the_present_one():
+    stage = Stage()
+    start(stage, "a").exit()
+    again = start(stage, "a")
+    stage.wait(REPORTED)
+    assert again.leads
+
+
+def test_kills_in_quick_succession_are_each_followed():
+    stage = Stage()
+    fleet = [start(stage, name) for name in "abcdef"]
+    for _ in range(5):
+        kill(stage, next(each for each in fleet if each.leads))
+        assert sum(each.leads for each in fleet) == 1
+
+
+def test_a_follower_that_has_no_proof_yet_of_an_earlier_holder_keeps_looking_for_it():
+    stage, a, b = pair()
+    c = start(stage, "c", kind=lambda *given: Actor(*given, may_watch=False))
+    c.link.events = LOST
+    kill(stage, a)
+    stage.wait(2)
+    c.link.heal()
+    kill(stage, b)
+    assert not c.leads
+    a.pod.tell(a.pod.reports[-1])
+    stage.wait()
+    assert c.leads
+
+
+def test_a_write_that_lands_after_its_writers_death_is_proven_again_at_once():
+    stage, a, b = pair()
+    stage.until(1.9)
+    a.link.out = 1.5
+    b.stand_back(3)
+    stage.wait(0.2)
+    kill(stage, a)
+    a.pod.reports.clear()
+    stage.wait(2)
+    assert b.leads
+
+
+def test_the_death_of_the_last_container_proves_nothing_of_the_present_one():
+    stage = Stage()
+    kill(stage, start(stage, "a"))
+    a, b = start(stage, "a"), start(stage, "b")
+    stage.wait(20)
+    assert (a.leads, b.tokens) == (True, [])
+
+
+def test_only_a_follower_follows_and_never_itself():
+    stage, a, b = pair()
+    assert b.campaign.processes_to_follow(stage.now) == [a.process_id]
+    kill(stage, a)
+    assert b.campaign.processes_to_follow(stage.now) == []
+    stage.store.edit(holder="someone")
+    stage.wait()
+    assert b.campaign.processes_to_follow(stage.now) == []
+
+
+def test_claims_that_keep_changing_open_only_a_few_watches():
+    stage, _, b = pair()
+    b.stand_back(60)
+    for number in range(6):
+        stage.store.edit(holder="", duration=None, term_annotation=None)
+        stage.store.delete()
+        stage.wait()
+        start(stage, f"p{number}").link.cut()
+    assert len(b.campaign.processes_to_follow(stage.now)) == MOST_FOLLOWED
+
+
+# 3. What is not.
+
+
+def holder_survives(fault, leak=None):
+    stage, a, b = pair(leak=leak)
+    fault(a, 60)
+    stage.wait(20)
+    return a.leads and not b.tokens
+
+
+def test_a_container_that_the_runtime_has_lost_is_not_dead():
+    assert holder_survives(pod_faults.lost_container)
+
+
+def test_an_exit_code_that_the_runtime_made_up_is_no_proof():
+    assert holder_survives(pod_faults.lost_shim)
+
+
+def test_a_sidecar_that_dies_quoting_the_lease_proves_nothing():
+    assert holder_survives(pod_faults.sidecar_dies)
+
+
+@pytest.mark.parametrize("fault", [pod_faults.forced_deletion, pod_faults.node_given_up])
+def test_a_pod_that_is_deleted_or_failed_proves_nothing(fault):
+    assert holder_survives(fault)
+
+
+def test_nor_does_a_containers_end_where_processes_are_shared():
+    assert holder_survives(pod_faults.first_process_dies, "shareProcessNamespace")
+
+
+def test_or_are_the_hosts():
+    assert holder_survives(pod_faults.first_process_dies, "hostPID")
+
+
+def test_or_the_end_of_an_ephemeral_container():
+    assert holder_survives(pod_faults.first_process_dies, "ephemeral")
+
+
+# 4. What a proof lifts.
+
+
+def namesake_after_a_death(kind):
+    """`a` died, and one of this `kind` leads in its pod. `b` saw both, and has the proof."""
+    stage, a, b = pair()
+    b.link.cut()
+    old = stage.store.record
+    a.exit()
+    namesake = start(stage, "a", kind=kind)
+    while stage.store.head.tenure.owner is not namesake:
+        stage.wait()
+    b.link.heal()
+    stage.wait(REPORTED)
+    a.pod.tell(a.pod.reports[-1])
+    stage.wait(12)
+    return stage, namesake, b, old
+
+
+def test_a_go_namesake_that_carries_a_dead_holders_annotations_is_waited_for():
+    stage, gopher, b, _ = namesake_after_a_death(GoReplica)
+    newcomer = start(stage, "c")
+    assert (stage.store.head.tenure.owner, b.tokens, newcomer.tokens) == (gopher, [], [])
+
+
+def test_a_namesake_without_fast_failover_is_waited_for():
+    stage, namesake, b, _ = namesake_after_a_death(Unmarked)
+    assert (stage.store.head.tenure.owner, b.tokens) == (namesake, [])
+
+
+def test_a_go_namesakes_longer_duration_is_not_taken_for_a_hands():
+    stage = Stage()
+    start(stage, "a", 4).exit()
+    gopher = start(stage, "a", kind=GoReplica)
+    b = start(stage, "b", 4)
+    cut_off(gopher)
+    stage.store.delete()
+    assert takes_over(stage, b, after=15)
+
+
+def test_but_it_is_where_the_last_holder_named_no_process():
+    stage = Stage()
+    start(stage, "a", 4, kind=Unmarked).exit()
+    gopher = start(stage, "a", kind=GoReplica)
+    b = start(stage, "b", 4)
+    cut_off(gopher)
+    stage.store.delete()
+    assert takes_over(stage, b, after=4)
+    assert stage.judge.excused == {Limit.GO_NAMESAKE: 1}
+
+
+def test_a_proof_lifts_no_wait_that_a_wipe_began():
+    stage, a, b = pair()
+    stage.store.delete()
+    a.exit()
+    assert takes_over(stage, b, after=15)
+
+
+def old_term_over_a_later_one(*, witness_saw_it=True):
+    """`a` is dead, and its claim is back over that of `b`, which still works. `c` saw `b`'s."""
+    stage, a, b = pair()
+    if witness_saw_it:
+        c = start(stage, "c")
+        c.stand_back(2)
+    old = stage.store.record
+    kill(stage, a)
+    if not witness_saw_it:
+        c = start(stage, "c")
+    cut_off(b)
+    return stage, c, old
+
+
+def test_a_proof_lifts_no_wait_for_another_holder():
+    stage, c, old = old_term_over_a_later_one(witness_saw_it=False)
+    stage.store.edit(transitions=0)  # So that `c` cannot tell the old term from a new one.
+    stage.wait()
+    stage.store.put_back(old)
+    assert takes_over(stage, c, after=15)
+
+
+def test_a_term_that_comes_back_is_a_wipe():
+    stage, c, old = old_term_over_a_later_one()
+    stage.store.edit(transitions=0)
+    stage.wait()
+    stage.store.put_back(old)
+    visit(stage)
+    assert not c.tokens
+
+
+def test_so_is_one_with_fewer_transitions():
+    stage, c, old = old_term_over_a_later_one(witness_saw_it=False)
+    stage.store.put_back(old)
+    visit(stage)
+    assert not c.tokens
+
+
+def test_and_so_is_a_write_that_comes_back_over_a_go_namesakes():
+    stage, gopher, b, old = namesake_after_a_death(GoReplica)
+    cut_off(gopher)
+    stage.store.put_back(old)
+    visit(stage)
+    assert not b.tokens
+
+
+def test_renewals_are_no_wipes_so_a_polite_handover_stays_fast():
+    stage, a, b = pair()
+    stage.wait(5)
+    a.stop()
+    stage.wait()
+    assert b.leads
