@@ -21,8 +21,7 @@ except ModuleNotFoundError as error:
     ) from error
 
 from aioleader._core.errors import BackendError, LossReason
-from aioleader._core.messages import ShardNotice
-from aioleader._core.shards.messages import StartShards
+from aioleader._core.messages import BeginUnits, ShardNotice, UnitAction
 from aioleader._election.election import Election, candidate_of
 from aioleader._environment import raw_variable
 from aioleader._features.jobs import Job
@@ -253,8 +252,8 @@ class _ShardSeries(_LeaseSeries):
         with _lock:
             return sum(len(replica.owned()) for replica in self._last_unowned)
 
-    def shards_changed(self, notice: ShardNotice) -> None:
-        if isinstance(notice, StartShards):  # They may be a killed worker's, and count twice.
+    def shards_changed(self, notice: ShardNotice | UnitAction) -> None:
+        if isinstance(notice, BeginUnits):  # They may be a killed worker's, and count twice.
             _dead_workers.sweep(at_once=True)
 
     def shard_ended(self, reason: LossReason) -> None:

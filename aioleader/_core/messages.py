@@ -4,11 +4,15 @@ from collections.abc import Mapping
 
 import attrs
 
-from aioleader._core.directory import Listing
+from aioleader._core.directory import Listing, NameFilter
 from aioleader._core.errors import AioleaderError, BackendError, LossReason
 from aioleader._core.record import ProcessId, Record, SeatNote, ShardSet
 from aioleader._core.saved import Section
 from aioleader._core.store import Conflict, Purpose
+
+Unit = int | str | None
+"""A unit of work that has terms of its own: a shard's number or a key. `None` is the Lease that
+the replica holds, which is an election's only unit."""
 
 
 @attrs.frozen(eq=False)
@@ -51,7 +55,14 @@ class Write(Request):
 
 
 @attrs.frozen(kw_only=True)
-class ListLeases(Request):
+class List(Request):
+    """List the Leases that `names` covers."""
+
+    names: NameFilter
+
+
+@attrs.frozen(kw_only=True)
+class ListLeases(List):
     """List the table and the seats of some shards."""
 
     observations: Mapping[str, int]
@@ -101,6 +112,30 @@ class End:
 
     reason: LossReason
     lost: bool
+
+
+@attrs.frozen
+class BeginUnits:
+    """Begin a term for each of these shards. It is valid for no longer than the Lease's term."""
+
+    units: tuple[int, ...]
+    token: int
+
+
+@attrs.frozen
+class EndUnits:
+    """Cancel the work of these shards, as `End` does for all work, and report `UnitsEnded`."""
+
+    units: tuple[int, ...]
+    reason: LossReason
+    lost: bool
+
+
+@attrs.frozen
+class UnitsStuck:
+    """The work of these shards has outlasted the shutdown grace. Keep cancelling it."""
+
+    units: tuple[int, ...]
 
 
 @attrs.frozen
@@ -155,11 +190,12 @@ class InviteAnswered:
 
 
 class ShardNotice:
-    """The base of the actions in `shards/messages.py`."""
+    """The base of the notices in `shards/messages.py`."""
 
 
 Notice = RenewalFailed | Refused | SavesLost | SavesRestored | InviteAnswered | ShardNotice
-Action = Request | Rewatch | Begin | Extend | End | SaveAnswered | Notice
+UnitAction = BeginUnits | EndUnits | UnitsStuck
+Action = Request | Rewatch | Begin | Extend | End | UnitAction | SaveAnswered | Notice
 
 
 @attrs.frozen
@@ -196,6 +232,8 @@ class Watched:
 
     record: Record | None
     version: int
+    name: str = ""
+    """The name of the Lease. A machine that has only one Lease ignores it."""
 
 
 @attrs.frozen
@@ -233,6 +271,7 @@ class Save:
     section: Section
     key: str
     value: object = attrs.field(repr=False)
+    unit: Unit = None
 
 
 @attrs.frozen(eq=False)
@@ -256,7 +295,9 @@ class Terminating:
 
 @attrs.frozen(eq=False)
 class Load:
-    """A shard's work wants to read what is saved. It is answered as a `Save` is."""
+    """The work of `unit` wants to read its saved data. `SaveAnswered` says when it can."""
+
+    unit: Unit = None
 
 
 @attrs.frozen
@@ -266,8 +307,13 @@ class ClaimShards:
     shards: ShardSet
 
 
-class ShardEvent:
-    """The base of the events in `shards/messages.py`."""
+@attrs.frozen
+class UnitsEnded:
+    """The last work of these shards has ended, after an `EndUnits` or the Lease's `End`."""
+
+    units: tuple[int, ...]
+    lease_token: int
+    """The token of the Lease's term that they ran under. This event may come after that term."""
 
 
 @attrs.frozen
@@ -300,11 +346,12 @@ Event = (
     | StandBack
     | BackOff
     | Save
+    | Load
     | Invite
     | Checked
     | Terminating
     | ClaimShards
-    | ShardEvent
+    | UnitsEnded
     | OwnProcess
     | Died
     | WorkEnded

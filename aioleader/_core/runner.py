@@ -67,6 +67,12 @@ class Terms(Protocol):
 
     def end(self, end: m.End) -> None: ...
 
+    def begin_units(self, action: m.BeginUnits) -> None: ...
+
+    def end_units(self, action: m.EndUnits) -> None: ...
+
+    def units_stuck(self, action: m.UnitsStuck) -> None: ...
+
     def settle(self, settled: m.SaveAnswered) -> None: ...
 
     def retire(self) -> None:
@@ -108,6 +114,12 @@ class Runner:
                 self._terms.begin(action)
             case m.End():
                 self._terms.end(action)
+            case m.BeginUnits():
+                self._terms.begin_units(action)
+            case m.EndUnits():
+                self._terms.end_units(action)
+            case m.UnitsStuck():
+                self._terms.units_stuck(action)
             case m.SaveAnswered():
                 self._terms.settle(action)
             case m.Rewatch(silent_for):

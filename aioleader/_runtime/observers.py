@@ -53,7 +53,7 @@ class Observer:
     def runs_dropped(self, name: str, count: int, *, abandoned: bool) -> None:
         """A schedule dropped slots that it had missed, or abandoned one with no tries left."""
 
-    def shards_changed(self, notice: m.ShardNotice) -> None:
+    def shards_changed(self, notice: m.ShardNotice | m.UnitAction) -> None:
         """Something has happened to shards or a seat. For them, the term above is the seat's."""
 
     def shard_ended(self, reason: LossReason) -> None:

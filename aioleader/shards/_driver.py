@@ -8,12 +8,11 @@ from typing import cast
 import attrs
 
 from aioleader._core import messages as m
-from aioleader._core.directory import Directory, Listing
+from aioleader._core.directory import Directory
 from aioleader._core.errors import BackendError, ConfigurationError, LossReason
 from aioleader._core.record import Record
 from aioleader._core.saved import Saved
 from aioleader._core.shards import messages as sm
-from aioleader._core.shards.masks import shards_in
 from aioleader._core.shards.member import Member, ShardOptions
 from aioleader._core.store import Need, Store
 from aioleader._runtime.base_driver import BaseDriver, Result
@@ -55,6 +54,11 @@ class SeatTermManager(TermManager):
             self.shards.end_all(end)
         super().end(end)
 
+    def settle(self, settled: m.SaveAnswered) -> None:
+        shard = settled.save.unit
+        if self.shards and isinstance(shard, int) and shard in self.shards.by_shard:
+            self.shards.by_shard[shard].checkpoints.settle(settled.save, settled.error)
+
     def retire(self) -> None:
         self.shards = None
         super().retire()
@@ -90,6 +94,7 @@ class ShardDriver(BaseDriver):
             self.feed,
             self.loop_is_closing,
         )
+        self._seat_terms.on_units = self._on_units
         return self._seat_terms
 
     @property
@@ -109,7 +114,7 @@ class ShardDriver(BaseDriver):
             self.leases.directory.watch(self, checked=True)
 
     def saw(self, name: str, record: Record | None, version: int) -> None:
-        self.feed(sm.LeaseWatched(name, record, version))
+        self.feed(m.Watched(record, version, name))
 
     def rewatch(self, silent_for: float) -> None:
         self.leases.directory.rewatch(silent_for)
@@ -118,25 +123,21 @@ class ShardDriver(BaseDriver):
         if isinstance(request, sm.ListCheckpoints):
             return await self.leases.checkpoints.list(timeout=self.options.timing.renew_deadline)
         if request.route is None:
-            return await self._list()
+            return await self.leases.directory.list(timeout=self.options.timing.renew_deadline)
         try:
             store = await self.leases.store(request.route.lease)
         except ConfigurationError as error:  # Such as a corrupt row in the local file.
             raise BackendError(str(error), refused=True) from None
         return await self._read_or_write(store, request, need)
 
-    async def _list(self) -> Listing:
-        names = self.member.options.names
-        listing = await self.leases.directory.list(timeout=self.options.timing.renew_deadline)
-        for name, why in listing.unreadable.items():
-            if name == names.table or names.seat_number(name) is not None:
-                raise BackendError(why, refused=True)  # It may hold claims on any shard.
-        return listing
-
     def notify(self, notice: m.Notice) -> None:
         if not isinstance(notice, m.ShardNotice):
             super().notify(notice)
             return
+        for observer in self._observers:
+            observer.shards_changed(notice)
+
+    def _on_units(self, notice: m.UnitAction) -> None:
         if seat := self.terms.term:
             self._carry_out(notice, seat, self._shards_under(seat))
         for observer in self._observers:
@@ -147,7 +148,7 @@ class ShardDriver(BaseDriver):
             self._seat_terms.shards = ShardTerms(
                 seat,
                 cast(SeatWork, seat.work),
-                lambda shard, _: self.member.saved(shard),
+                self.member.saved,
                 self.feed,
                 self._on_shard_ended,
             )
@@ -157,16 +158,14 @@ class ShardDriver(BaseDriver):
         for observer in self._observers:
             observer.shard_ended(reason)
 
-    def _carry_out(self, notice: m.ShardNotice, seat: TermState, shards: ShardTerms) -> None:
+    def _carry_out(self, notice: m.UnitAction, seat: TermState, shards: ShardTerms) -> None:
         match notice:
-            case sm.StartShards(mask, token):
+            case m.BeginUnits(units, token):
                 begin = m.Begin(token, seat.deadline, seat.expiry, Record())
-                for shard in shards_in(mask):
+                for shard in units:
                     self._on_started(shard, shards.begin(shard, begin))
-            case sm.StopShards():
+            case m.EndUnits():
                 shards.stop(notice, self.options.timing.shutdown_grace)
-            case sm.ShardsStuck(mask):
-                for term in shards.among(mask).values():
+            case m.UnitsStuck(units):
+                for term in shards.among(units).values():
                     term.work.start_recancelling()
-            case sm.CheckpointSettled(shard, call, error) if shard in shards.by_shard:
-                shards.by_shard[shard].checkpoints.settle(call, error)

@@ -9,7 +9,7 @@ from aioleader._core.errors import EXPLANATIONS, VOLUNTARY, BackendError, LossRe
 from aioleader._core.names import printable
 from aioleader._core.record import Record
 from aioleader._core.shards import messages as sm
-from aioleader._core.shards.masks import describe
+from aioleader._core.shards.masks import describe, mask_of
 from aioleader._core.shards.table import Unreadable
 from aioleader._features.log import DriverLog
 from aioleader._runtime.terms.state import TermState
@@ -63,22 +63,27 @@ class ShardLog(DriverLog):
     def refused(self, error: BackendError) -> None:
         self._say(logging.ERROR, "cannot take part in the shards: %s", error)
 
-    def shards_changed(self, notice: m.ShardNotice) -> None:
+    def shards_changed(self, notice: m.ShardNotice | m.UnitAction) -> None:
         match notice:
-            case sm.StartShards(mask, token):
-                self._say(logging.INFO, "starting shards %s, with token %d", describe(mask), token)
-            case sm.StopShards(mask, lost=False):
-                self._say(logging.INFO, "giving up shards %s", describe(mask))
-            case sm.StopShards(mask):
+            case m.BeginUnits(units, token):
+                self._say(
+                    logging.INFO,
+                    "starting shards %s, with token %d",
+                    describe(mask_of(units)),
+                    token,
+                )
+            case m.EndUnits(units, lost=False):
+                self._say(logging.INFO, "giving up shards %s", describe(mask_of(units)))
+            case m.EndUnits(units):
                 message = "lost shard %s: its checkpoint Lease shows a later owner"
-                self._say(logging.WARNING, message, describe(mask))
-            case sm.ShardsStuck(mask):
+                self._say(logging.WARNING, message, describe(mask_of(units)))
+            case m.UnitsStuck(units):
                 terms = self._driver.shard_terms.items()
                 self._say(
                     logging.WARNING,
                     "shards %s cannot move, as their work still runs after shutdown_grace\n%s",
-                    describe(mask),
-                    stacks_of({shard: term.work for shard, term in terms if mask >> shard & 1}),
+                    describe(mask_of(units)),
+                    stacks_of({shard: term.work for shard, term in terms if shard in units}),
                 )
             case sm.SeatFenced() if notice != self._fence:
                 self._log_fence(notice)

@@ -12,8 +12,6 @@ from typing import Any
 from aioleader._core import messages as m
 from aioleader._core.errors import LossReason
 from aioleader._core.saved import Saved, Section
-from aioleader._core.shards import messages as sm
-from aioleader._core.shards.masks import shards_in
 from aioleader._core.shards.member import LEAST_GRACE
 from aioleader._runtime.terms.checkpoints import Checkpoints
 from aioleader._runtime.terms.state import TermState
@@ -28,7 +26,7 @@ class ShardCheckpoints(Checkpoints):
 
     async def fetch(self) -> None:
         if not self._fetched:
-            await self._ask(m.Load())
+            await self._ask(m.Load(self._unit))
             self._fetched = True
 
 
@@ -140,23 +138,20 @@ class ShardTerms:
         """Those that are not being given up. Kept ready, since each request may ask for them."""
         self._seat, self._work = seat, work
         self._saved, self._feed, self._on_end = saved, feed, on_end
-        self._ended = 0  # The state machine has yet to hear of these.
+        self._ended: list[int] = []  # The state machine has yet to hear of these.
 
     def begin(self, shard: int, begin: m.Begin) -> ShardTerm:
-        checkpoints = ShardCheckpoints(partial(self._saved, shard), partial(self._use, shard))
+        checkpoints = ShardCheckpoints(partial(self._saved, shard), self._feed, shard)
         term = ShardTerm(self._seat, begin, checkpoints, partial(self._on_work_changed, shard))
         self.by_shard[shard], self.owned[shard] = term, term.public
         return term
 
-    def _use(self, shard: int, call: m.Save | m.Load) -> None:
-        self._feed(sm.UseCheckpoints(shard, call))
+    def among(self, shards: tuple[int, ...]) -> dict[int, ShardTerm]:
+        return {shard: self.by_shard[shard] for shard in shards if shard in self.by_shard}
 
-    def among(self, mask: int) -> dict[int, ShardTerm]:
-        return {shard: self.by_shard[shard] for shard in shards_in(mask) if shard in self.by_shard}
-
-    def stop(self, stop: sm.StopShards, grace: float) -> None:
-        clock, terms = self._seat.clock, self.among(stop.mask)
-        if grace < LEAST_GRACE:  # Else the cancels of `ShardsStuck` come in time.
+    def stop(self, stop: m.EndUnits, grace: float) -> None:
+        clock, terms = self._seat.clock, self.among(stop.units)
+        if grace < LEAST_GRACE:  # Else the cancels of `UnitsStuck` come in time.
             for term in terms.values():
                 clock.call_at(clock.now() + grace, term.work.finish_stop)
         for shard, term in terms.items():
@@ -192,8 +187,8 @@ class ShardTerms:
             del self.by_shard[shard]
             if not self._ended:  # Those that end in the same turn of the loop share a write.
                 asyncio.get_running_loop().call_soon(self._tell_ended)
-            self._ended |= 1 << shard
+            self._ended.append(shard)
 
     def _tell_ended(self) -> None:
-        ended, self._ended = self._ended, 0
-        self._feed(sm.ShardsEnded(ended, self._seat.token))
+        ended, self._ended = self._ended, []
+        self._feed(m.UnitsEnded(tuple(ended), self._seat.token))

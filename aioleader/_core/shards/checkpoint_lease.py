@@ -67,7 +67,7 @@ class CheckpointLease:
                 self._build_on(listed)
         self.is_checking = True
 
-    def take(self, event: m.Event | m.Load, now: float) -> list[m.Action]:
+    def take(self, event: m.Event, now: float) -> list[m.Action]:
         self._actions = []
         match event:
             case m.Save() | m.Load():
@@ -95,7 +95,7 @@ class CheckpointLease:
     def _settle(self, outcomes: list[m.SaveAnswered]) -> None:
         for each in outcomes:
             self._calls.remove(each.save)
-            self._actions.append(sm.CheckpointSettled(self.shard.number, each.save, each.error))
+            self._actions.append(each)
 
     def _on_failure(self, request: m.Request, error: BackendError, now: float) -> None:
         """An outage is waited out, since it ends the seat's term if it lasts. But the server may
@@ -123,8 +123,9 @@ class CheckpointLease:
         if self._shows_a_rival(base):
             self._lost = True
             self._copies.pop(self.shard, None)  # It must not be written over the rival's saves.
-            mask = 1 << self.shard.number
-            self._actions.append(sm.StopShards(mask, LossReason.OVERWRITTEN, lost=True))
+            self._actions.append(
+                m.EndUnits((self.shard.number,), LossReason.OVERWRITTEN, lost=True)
+            )
             return
         sent, self._write, round_trip = self._write, None, now - self._sent_at
         copy = self._copies.get(self.shard)

@@ -25,6 +25,7 @@ class CheckpointLists:
 
     def __init__(self, names: LeaseNames, timing: Timing, jitter: float) -> None:
         self.route = m.Route(names.checkpoints.prefix)
+        self._names = names.checkpoints
         self.done = 0
         """The number of the last list that was answered or given up."""
         self.sent_at = -inf
@@ -66,6 +67,7 @@ class CheckpointLists:
             purpose=Purpose.READ,
             useful_for=inf,
             route=self.route,
+            names=self._names,
             versions=versions,
         )
 

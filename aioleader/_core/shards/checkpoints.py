@@ -16,7 +16,7 @@ from aioleader._core import messages as m
 from aioleader._core.directory import Listing
 from aioleader._core.errors import BackendError
 from aioleader._core.record import Record
-from aioleader._core.saved import Saved
+from aioleader._core.saved import Saved, Section
 from aioleader._core.shards import messages as sm
 from aioleader._core.shards.checkpoint_lease import CheckpointLease
 from aioleader._core.shards.checkpoint_lists import CheckpointLists
@@ -50,8 +50,8 @@ class AllCheckpoints:
         self._progress_at = -inf
         self._patience = timing.renew_deadline
 
-    def saved(self, shard: int) -> Saved:
-        return self._copies.saved(Shard(shard, self._count))
+    def saved(self, shard: int, section: Section) -> Saved:
+        return self._copies.saved(Shard(shard, self._count), section)
 
     @property
     def unchecked(self) -> int:
@@ -66,10 +66,10 @@ class AllCheckpoints:
 
     # What happens to the shards and the seat.
 
-    def on_started(self, started: sm.StartShards) -> None:
+    def on_started(self, started: m.BeginUnits) -> None:
         if not self._tokens:
             self._other_counts.on_first_shard_started()
-        self._tokens |= dict.fromkeys(shards_in(started.mask), started.token)
+        self._tokens |= dict.fromkeys(started.units, started.token)
 
     def on_ended(self, mask: int, now: float) -> None:
         ended = self._end(mask) if self._tokens else []
@@ -113,13 +113,13 @@ class AllCheckpoints:
 
     # Loads and saves.
 
-    def use(self, use: sm.UseCheckpoints, now: float) -> list[m.Action]:
-        lease = self._leases.get(Shard(use.shard, self._count))
+    def use(self, shard: int, call: m.Save | m.Load, now: float) -> list[m.Action]:
+        lease = self._leases.get(Shard(shard, self._count))
         if lease and lease.token:
-            return self._tell(lease, use.call, now)
-        if use.shard in self._tokens and self._other_counts.admits(use):
-            lease = self._open(Shard(use.shard, self._count), self._tokens[use.shard])
-            return self._tell(lease, use.call, now)
+            return self._tell(lease, call, now)
+        if shard in self._tokens and self._other_counts.admits(shard, call):
+            lease = self._open(Shard(shard, self._count), self._tokens[shard])
+            return self._tell(lease, call, now)
         return []
 
     # Checks.
@@ -143,9 +143,8 @@ class AllCheckpoints:
             self._left_to_the_list = 0
         failure = result if isinstance(result, BackendError) else None
         actions: list[m.Action] = [sm.CheckFailed(None, failure)] if failure else []
-        for use, error in self._other_counts.on_list_ended(failure):
-            refusal = sm.CheckpointSettled(use.shard, use.call, error)
-            actions += [refusal] if error else self.use(use, now)
+        for shard, call, error in self._other_counts.on_list_ended(failure):
+            actions += [m.SaveAnswered(call, error)] if error else self.use(shard, call, now)
         return actions
 
     def _see_listing(self, listing: Listing, request: sm.ListCheckpoints, now: float) -> None:
@@ -216,7 +215,7 @@ class AllCheckpoints:
             return self._on_list_ended(event, now)
         return []
 
-    def _tell(self, lease: CheckpointLease, event: m.Event | m.Load, now: float) -> list[m.Action]:
+    def _tell(self, lease: CheckpointLease, event: m.Event, now: float) -> list[m.Action]:
         actions = lease.take(event, now)
         kinds = set(map(type, actions))
         if kinds & {sm.CheckpointsPutBack, sm.CheckFailed}:
@@ -226,7 +225,7 @@ class AllCheckpoints:
             if sm.CheckFailed not in kinds:
                 self._progress_at = now
         # An answer ends its turn, or shards that never stop saving would keep the others waiting.
-        if not lease.is_busy or (sm.CheckpointSettled in kinds and isinstance(event, m.Answered)):
+        if not lease.is_busy or (m.SaveAnswered in kinds and isinstance(event, m.Answered)):
             self._active.pop(lease, None)
         if lease.is_busy and lease not in self._active:
             self._queue[lease] = None

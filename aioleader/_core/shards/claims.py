@@ -15,7 +15,7 @@ from math import inf
 
 from aioleader._core import messages as m
 from aioleader._core.errors import LossReason
-from aioleader._core.shards.messages import ShardsStuck, StartShards, StopShards
+from aioleader._core.shards.masks import shards_in
 
 
 class Claims:
@@ -74,17 +74,17 @@ class Claims:
             self._graces.append((now + self._grace, stopped))
         return stopped
 
-    def stop_unwanted(self, wanted: int, now: float) -> list[m.ShardNotice]:
-        actions: list[m.ShardNotice] = []
+    def stop_unwanted(self, wanted: int, now: float) -> list[m.Action]:
+        actions: list[m.Action] = []
         if moved := self.stop(~wanted, now):
-            actions.append(StopShards(moved, LossReason.MOVED, lost=False))
+            actions.append(m.EndUnits(shards_in(moved), LossReason.MOVED, lost=False))
         while self.wake_at <= now:  # Shard 9.
             _, overdue = self._graces.popleft()
             self.stuck |= overdue
-            actions.append(ShardsStuck(overdue))
+            actions.append(m.UnitsStuck(shards_in(overdue)))
         return actions
 
-    def start(self, wanted: int, taken: int) -> list[StartShards]:
+    def start(self, wanted: int, taken: int) -> list[m.BeginUnits]:
         """Others may be working on `taken`."""
         actions = []
         for version, waiting in list(self._waiting.items()):
@@ -104,7 +104,7 @@ class Claims:
             ):
                 self.running |= ready
                 self._keep_waiting(~ready)
-                actions.append(StartShards(ready, token=version))
+                actions.append(m.BeginUnits(shards_in(ready), token=version))
         return actions
 
     def next_claim(self, wanted: int, unchecked: int, after_wipe: bool) -> int | None:

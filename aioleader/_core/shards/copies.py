@@ -94,8 +94,8 @@ class Copies(dict[Shard, Copy]):
     def recount(self) -> None:
         self.have_values = any(copy.has_values for copy in self.values())
 
-    def saved(self, shard: Shard) -> Saved:
-        return self[shard].saved if shard in self else Saved()
+    def saved(self, shard: Shard, section: Section = Section.STATE) -> Saved:
+        return self[shard].record.saved[section] if shard in self else Saved()
 
     def stamp(self, shard: Shard) -> int:
         return stamp_of(self[shard].record) if shard in self else 0

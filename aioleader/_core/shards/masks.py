@@ -14,9 +14,9 @@ def mask_of(shards: Iterable[int]) -> int:
     return sum(1 << shard for shard in set(shards))
 
 
-def shards_in(mask: int) -> list[int]:
+def shards_in(mask: int) -> tuple[int, ...]:
     """A loop over every bit would cost as much for one shard as for thousands."""
-    return [bit.start() for bit in re.finditer("1", f"{mask:b}"[::-1])]
+    return tuple(bit.start() for bit in re.finditer("1", f"{mask:b}"[::-1]))
 
 
 def describe(mask: int) -> str:

@@ -20,16 +20,16 @@ from math import inf
 import attrs
 
 from aioleader._core import messages as m
-from aioleader._core.directory import Listing
+from aioleader._core.directory import NameFilter
 from aioleader._core.errors import BackendError, LeadershipLost, LossReason
 from aioleader._core.lease.campaign import MOST_FOLLOWED, Campaign, Role
 from aioleader._core.lease.view import View
+from aioleader._core.preference import NO_PREFERENCE, Preference
 from aioleader._core.record import ProcessId, Record, ShardSet
-from aioleader._core.saved import Saved
-from aioleader._core.shards import messages as sm
+from aioleader._core.saved import Saved, Section
 from aioleader._core.shards.checkpoints import AllCheckpoints
 from aioleader._core.shards.claims import Claims
-from aioleader._core.shards.masks import ALL
+from aioleader._core.shards.masks import ALL, mask_of
 from aioleader._core.shards.names import MOST_SEATS, LeaseNames
 from aioleader._core.shards.overview import Overview
 from aioleader._core.shards.seating import Seating
@@ -60,13 +60,24 @@ class SeatTerm:
     settles_at: float
     grace_ends_at: float = inf
     """Set once the seat is being given up."""
+    ended_by: LossReason | None = None
+    """Why the seat is being given up."""
 
 
 class Member:
     def __init__(
-        self, identity: str, address: str | None, timing: Timing, seed: int, options: ShardOptions
+        self,
+        identity: str,
+        address: str | None,
+        timing: Timing,
+        seed: int,
+        options: ShardOptions,
+        preference: Preference = NO_PREFERENCE,
     ) -> None:
-        """`seed` is random, as for a `Campaign`."""
+        """`seed` is random, as for a `Campaign`. Of `preference`, only `has_check` matters."""
+        preference = Preference(has_check=preference.has_check)
+        self.watched: NameFilter = options.names.watched
+        """The Leases whose changes this machine needs as `Watched` events."""
         self.options = options
         self.overview = Overview(options.names, timing)
         self.wake_at = -inf
@@ -77,12 +88,13 @@ class Member:
             options.names,
             self.overview,
             seed,
-            lambda seed, route: Campaign(identity, address, timing, seed, route),
+            lambda seed, route: Campaign(identity, address, timing, seed, route, preference),
         )
         jitter = seed % 1000 / 1000
         self._upkeep = Upkeep(options.names, self.overview, timing, jitter)
         self._checkpoints = AllCheckpoints(options.names, options.count, timing, jitter)
         self._process: ProcessId | None = None
+        self._last_check: m.Checked | None = None
         self._rest_until = -inf
         self._stopped = False
         # These two last for one step.
@@ -121,9 +133,9 @@ class Member:
     def error(self) -> BackendError | None:
         return (self.campaign and self.campaign.error) or self._upkeep.error
 
-    def saved(self, shard: int) -> Saved:
-        """What `shard` has saved, once a `Load` has been confirmed."""
-        return self._checkpoints.saved(shard)
+    def saved(self, unit: m.Unit, section: Section) -> Saved:
+        """What `unit` has saved, once a `Load` has been confirmed. The seat saves nothing."""
+        return self._checkpoints.saved(unit, section) if isinstance(unit, int) else Saved()
 
     def owned(self, now: float) -> dict[int, int]:
         """Who works on which shards, by seat, as far as is known. Any thread may ask."""
@@ -153,18 +165,18 @@ class Member:
         if self.campaign and now.time >= self.campaign.wake_at:
             self._tell_campaign(m.Tick())  # First, so that no shard starts past the deadline.
         match event:
-            case sm.LeaseWatched(name, record, version):
+            case m.Watched(record, version, name):
                 self.overview.watch_is_live = True
                 self.overview.see(name, record, version, now.time)
                 if self._seating.route and name == self._seating.route.lease:
-                    self._tell_campaign(m.Watched(record, version))
+                    self._tell_campaign(event)
             case m.Answered() | m.Queued() | m.Leaving():
                 self._route(event)
-            case sm.ShardsEnded():
+            case m.UnitsEnded():
                 self._on_shards_ended(event)
             case m.WorkEnded():
                 self._on_work_ended()
-            case sm.UseCheckpoints():
+            case m.Save() | m.Load():
                 if self.term:  # Else it has just been lost, which answers every call.
                     self._use_checkpoints(self.term, event)
             case m.Died(process):
@@ -184,6 +196,8 @@ class Member:
                 self.overview.watch_is_live = live
             case m.OwnProcess(process):
                 self._process = process
+            case m.Checked():
+                self._last_check = event
             case m.BackOff(seconds):
                 self._rest_until = self._now.time + seconds
             case m.StepDown(LossReason.STOPPED):
@@ -201,16 +215,15 @@ class Member:
             if isinstance(event, m.Queued):
                 self._upkeep.retries.on_queued(request, event.waits, now)
             elif isinstance(event, m.Answered):
-                self._upkeep.on_answer(event, now)
-                listed = isinstance(event.result, Listing)
+                listed = self._upkeep.on_answer(event, now)
                 if listed and self.term and isinstance(request, m.ListLeases):
                     # Safety rule (shard 3): only-list-sent-after-claim-counts
                     self.term.claims.on_listed(request.after_claim)
         else:
             for action in self._checkpoints.route(event, now):
                 self._actions.append(action)
-                if isinstance(action, sm.StopShards) and self.term:
-                    self.term.claims.stop(action.mask, now)
+                if isinstance(action, m.EndUnits) and self.term:
+                    self.term.claims.stop(mask_of(action.units), now)
 
     # The seat.
 
@@ -232,6 +245,7 @@ class Member:
                     # The seat's `End` stops the work of all, and its grace is the campaign's.
                     self.term.claims.stop(ALL, now=inf)
                     self.term.grace_ends_at = self._now.time + self._timing.shutdown_grace
+                    self.term.ended_by = action.reason
                     self.term.entry = attrs.evolve(self.term.entry, leaving=True)
                 case m.Rewatch():
                     self.overview.doubt()  # Shard 10: it has missed our own renewal.
@@ -253,7 +267,7 @@ class Member:
         """Shard 12: the seat's release hands all shards on, so it waits for their checks. The
         runner repeats this event after each step, until the campaign has been told."""
         if self.term:
-            # `ShardsEnded` for the last of them comes only in the next turn of the loop.
+            # `UnitsEnded` for the last of them comes only in the next turn of the loop.
             self.term.claims.on_ended(ALL)
             self._checkpoints.on_ended((1 << self.options.count) - 1, self._now.time)
         # Safety rule (shard 12): release-waits-for-checkpoint-check
@@ -265,6 +279,8 @@ class Member:
         if self._seating.move_if_needed(self._now.time):
             self._tell_campaign(m.ClaimShards(ShardSet(self.options.count)))
             self._tell_campaign(m.OwnProcess(self._process))
+            if self._last_check:
+                self._tell_campaign(self._last_check)
             if self._now.time < self._rest_until:
                 self._tell_campaign(m.BackOff(self._rest_until - self._now.time))
             self._tell_campaign(m.Watching(self.overview.watch_is_live))
@@ -300,19 +316,21 @@ class Member:
         if (settled, stuck, keeps_count) != (entry.settled, entry.stuck, entry.keeps_count):
             term.entry = attrs.evolve(entry, settled=settled, stuck=stuck, keeps_count=keeps_count)
 
-    def _on_shards_ended(self, ended: sm.ShardsEnded) -> None:
-        if self.term and self.term.entry.token == ended.seat_token:
-            self.term.claims.on_ended(ended.mask)
-            self._checkpoints.on_ended(ended.mask, self._now.time)
+    def _on_shards_ended(self, ended: m.UnitsEnded) -> None:
+        if self.term and self.term.entry.token == ended.lease_token:
+            self.term.claims.on_ended(mask_of(ended.units))
+            self._checkpoints.on_ended(mask_of(ended.units), self._now.time)
 
-    def _use_checkpoints(self, term: SeatTerm, use: sm.UseCheckpoints) -> None:
-        shard, call = use.shard, use.call
+    def _use_checkpoints(self, term: SeatTerm, call: m.Save | m.Load) -> None:
+        shard = call.unit
+        if not isinstance(shard, int):
+            raise TypeError(f"{shard!r} is no unit that has checkpoints")
         grace_is_over = term.claims.stuck >> shard & 1 or self._now.time >= term.grace_ends_at
         if isinstance(call, m.Save) and grace_is_over:  # Save 4.
-            reason = LossReason.STOPPED if term.entry.leaving else LossReason.MOVED
-            self._actions.append(sm.CheckpointSettled(shard, call, LeadershipLost(reason)))
+            reason = term.ended_by or LossReason.MOVED
+            self._actions.append(m.SaveAnswered(call, LeadershipLost(reason)))
         else:
-            self._actions += self._checkpoints.use(use, self._now.time)
+            self._actions += self._checkpoints.use(shard, call, self._now.time)
 
     # Deciding what to do next, at the end of every step.
 

@@ -6,8 +6,8 @@ that went on without them would start from nothing, or from what it saved before
 
 from math import inf
 
+from aioleader._core import messages as m
 from aioleader._core.errors import BackendError, ConfigurationError
-from aioleader._core.shards import messages as sm
 from aioleader._core.shards.checkpoint_lists import CheckpointLists
 from aioleader._core.shards.copies import Copies
 from aioleader._core.shards.names import LeaseNames, Shard
@@ -25,7 +25,7 @@ class OtherCounts:
         self._latest: Shard | None = None  # The shard of another count that saved last.
         self._listed = 0  # The number of the last list that was answered.
         self._needed = 1  # No list before this one tells what other counts hold now.
-        self._held: list[tuple[int, sm.UseCheckpoints]] = []  # Each with the list that it awaits.
+        self._held: list[tuple[int, int, m.Save | m.Load]] = []  # The awaited list, shard and call.
         self._refused: set[int] = set()
 
     @property
@@ -39,33 +39,33 @@ class OtherCounts:
         self._needed = self._lists.next
 
     def on_ended(self, mask: int) -> None:
-        self._held = [(awaited, use) for awaited, use in self._held if not mask >> use.shard & 1]
+        self._held = [held for held in self._held if not mask >> held[1] & 1]
 
-    def admits(self, use: sm.UseCheckpoints) -> bool:
+    def admits(self, shard: int, call: m.Save | m.Load) -> bool:
         """If not, `on_list_ended` gives the verdict."""
         lists = self._lists
         if self._listed < self._needed:
             awaited, at = max(self._needed, lists.done + 1), -inf
-        elif self._is_outdated(use.shard):
+        elif self._is_outdated(shard):
             # Only a new list refuses, since an operator may have moved the checkpoints by now.
             awaited, at = lists.next, lists.sent_at + self._timing.retry_period
         else:
             return True
         if awaited == lists.next:
             lists.ask(at)
-        self._held.append((awaited, use))
+        self._held.append((awaited, shard, call))
         return False
 
     def on_list_ended(
         self, failure: BackendError | None
-    ) -> list[tuple[sm.UseCheckpoints, BackendError | ConfigurationError | None]]:
+    ) -> list[tuple[int, m.Save | m.Load, BackendError | ConfigurationError | None]]:
         """Returns the calls that waited for that list, each with the error that refuses it."""
         done = self._lists.done
         if not failure:
             self._listed, self._latest = done, self._copies.latest_of_other_counts(self._count)
-        due = [use for awaited, use in self._held if awaited <= done]
-        self._held = [(awaited, use) for awaited, use in self._held if awaited > done]
-        return [(use, failure or self._refusal(use.shard)) for use in due]
+        due = [(shard, call) for awaited, shard, call in self._held if awaited <= done]
+        self._held = [held for held in self._held if held[0] > done]
+        return [(shard, call, failure or self._refusal(shard)) for shard, call in due]
 
     def _is_outdated(self, shard: int) -> bool:
         # Safety rule (shard 13): no-load-if-other-count-saved-later

@@ -62,8 +62,14 @@ class Upkeep:
     def error(self) -> BackendError | None:
         return self.retries.failures.error or self._write_error
 
-    def on_answer(self, answer: m.Answered, now: float) -> None:
+    def on_answer(self, answer: m.Answered, now: float) -> bool:
+        """Returns whether the answer is a list that shows the table and all the seats."""
         request, result = answer.request, answer.result
+        if isinstance(result, Listing):
+            # A seat that cannot be read may claim any shard, so it must not pass for absent.
+            for name, why in result.unreadable.items():
+                if name == self._names.table or self._names.seat_number(name) is not None:
+                    result = BackendError(why, refused=True)
         if request.id == self.retries.request_id:
             if isinstance(result, BackendError):
                 self.retries.on_failure(request, result, now, inf)
@@ -74,6 +80,7 @@ class Upkeep:
             self._overview.see_listing(result, request.observations, now)
         elif isinstance(request, m.Write):
             self._on_written(request, result, now)
+        return isinstance(result, Listing)
 
     def _on_written(self, write: m.Write, result: object, now: float) -> None:
         self._write_error = result if isinstance(result, BackendError) else None
@@ -113,9 +120,8 @@ class Upkeep:
         self.wake_at = retries.due_at
         if now.time >= list_at:
             after_claim = own.claims.version if own else 0
-            return [
-                m.ListLeases(observations=overview.observations, after_claim=after_claim, **common)
-            ]
+            common |= {"names": self._names.watched, "observations": overview.observations}
+            return [m.ListLeases(after_claim=after_claim, **common)]
         if may_fence and (fence := self._due_fence(now.time)):
             self._chores_since = -inf  # Whoever fences also strikes, without waiting again.
             record = released(self._seats.held[fence.seat], now.wall)

@@ -12,8 +12,10 @@ from aioleader._core.saved import Saved, Section, unreadable_message
 class Checkpoints:
     """The caller checks first that the term is valid."""
 
-    def __init__(self, saved: Callable[[Section], Saved], feed: Callable[[Any], None]) -> None:
-        self._saved, self._feed = saved, feed
+    def __init__(
+        self, saved: Callable[[Section], Saved], feed: Callable[[Any], None], unit: m.Unit = None
+    ) -> None:
+        self._saved, self._feed, self._unit = saved, feed, unit
         self._loop = asyncio.get_running_loop()
         self._unsettled: dict[m.Save | m.Load, asyncio.Future[None]] = {}
 
@@ -31,7 +33,7 @@ class Checkpoints:
         return values
 
     async def write(self, section: Section, key: str, value: object) -> None:
-        await self._ask(m.Save(section, key, value))
+        await self._ask(m.Save(section, key, value, self._unit))
 
     async def _ask(self, save: m.Save | m.Load) -> None:
         if asyncio.get_running_loop() is not self._loop:

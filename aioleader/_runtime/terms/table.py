@@ -42,6 +42,7 @@ class TermManager:
         self._options, self._clock, self._observers = options, clock, observers
         self._saved, self._feed, self._loop_is_closing = saved, feed, loop_is_closing
         self._enforcer: Enforcer | None = None
+        self.on_units: Callable[[m.UnitAction], None] = lambda _: None
         watchdog.add(self._check)  # Now, to keep the start of a thread off a handover's path.
 
     def close(self) -> None:
@@ -95,6 +96,15 @@ class TermManager:
                 observer.ended(term, end.reason)
             if end.lost:
                 observer.lost(term, end.reason)
+
+    def begin_units(self, action: m.BeginUnits) -> None:
+        self.on_units(action)
+
+    def end_units(self, action: m.EndUnits) -> None:
+        self.on_units(action)
+
+    def units_stuck(self, action: m.UnitsStuck) -> None:
+        self.on_units(action)
 
     def settle(self, settled: m.SaveAnswered) -> None:
         if self.term:

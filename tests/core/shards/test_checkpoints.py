@@ -1,5 +1,6 @@
 """Stories of a shard's saves: shard 11."""
 
+from aioleader._core import messages as m
 from aioleader._core.errors import BackendError, LeadershipLost
 from aioleader._core.shards import messages as sm
 from tests.simulation.shards.stage import Stage
@@ -66,7 +67,7 @@ def test_an_owner_that_finds_a_lower_stamp_after_a_restore_writes_nothing_over_i
     rivals = stage.checkpoints(3).record
     a.save_to(3)
     assert stage.checkpoints(3).record == rivals
-    assert [(each.mask, each.lost) for each in a.did(sm.StopShards)] == [(1 << 3, True)]
+    assert [(each.units, each.lost) for each in a.did(m.EndUnits)] == [((3,), True)]
 
 
 def test_a_version_below_the_owners_token_shows_a_restore_too():
@@ -88,7 +89,7 @@ def test_an_owner_that_finds_its_own_stamp_after_a_restore_puts_its_values_back(
     stage, a = saver_after_a_restore()
     a.save_to(3, "y")
     assert stage.stored(3) == {"x": 9, "y": 10}
-    assert not a.did(sm.StopShards)
+    assert not a.did(m.EndUnits)
 
 
 def test_the_owner_writes_its_own_copy_over_a_deletion_and_warns():
@@ -114,7 +115,7 @@ def test_saves_work_during_a_cleanup_until_the_grace_ends():
     stage.wait(1)
     a.save_to(3)
     assert stage.stored(3) == {"x": 2}
-    assert isinstance(a.did(sm.CheckpointSettled)[-1].error, LeadershipLost)
+    assert isinstance(a.did(m.SaveAnswered)[-1].error, LeadershipLost)
 
 
 def test_a_load_and_a_save_wait_out_the_403_of_a_server_that_is_starting():
@@ -124,7 +125,7 @@ def test_a_load_and_a_save_wait_out_the_403_of_a_server_that_is_starting():
     a.save_to(3)
     a.load(2)
     stage.wait(7)
-    assert [each.error for each in a.did(sm.CheckpointSettled)] == [None] * 3
+    assert [each.error for each in a.did(m.SaveAnswered)] == [None] * 3
     assert stage.stored(3) == {"x": 2}
 
 
@@ -143,7 +144,7 @@ def test_a_403_that_lasts_for_a_renew_deadline_raises_and_costs_no_shard():
     stage.checkpoints(3).write = lambda *_: FORBIDDEN
     a.save_to(3)
     stage.wait(12)
-    assert a.did(sm.CheckpointSettled)[-1].error is FORBIDDEN
+    assert a.did(m.SaveAnswered)[-1].error is FORBIDDEN
     assert a.shards == {0, 1, 2, 3}
 
 
@@ -152,5 +153,5 @@ def test_a_save_that_the_server_finds_invalid_raises_at_once_and_costs_no_shard(
     refusal = BackendError("422", status=422, refused=True)
     stage.checkpoints(3).write = lambda *_: refusal
     a.save_to(3)
-    assert a.did(sm.CheckpointSettled)[-1].error is refusal
+    assert a.did(m.SaveAnswered)[-1].error is refusal
     assert a.shards == {0, 1, 2, 3}

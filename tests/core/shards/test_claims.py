@@ -2,7 +2,6 @@
 
 from aioleader._core import messages as m
 from aioleader._core.lease.writes import released
-from aioleader._core.shards import messages as sm
 from aioleader._core.store import Purpose
 from tests.simulation.link import LOST
 from tests.simulation.moments import Moment
@@ -35,7 +34,7 @@ def test_a_lone_member_starts_every_shard_at_once():
 def test_a_join_moves_half_of_the_shards_and_raises_their_tokens():
     _, a, b = pair()
     assert b.work.owned[2].token > a.work.owned[0].token
-    assert len(a.did(sm.StartShards)) == 1
+    assert len(a.did(m.BeginUnits)) == 1
 
 
 def test_a_shard_that_comes_back_gets_a_higher_token():
@@ -54,7 +53,7 @@ def test_a_list_that_is_answered_past_the_deadline_starts_nothing():
         stage.until(LIST_SENT)
         a.freeze(11)
         stage.wait(11.002)
-        assert not a.did(sm.StartShards)
+        assert not a.did(m.BeginUnits)
 
 
 def test_a_new_term_on_the_same_seat_begins_with_no_claims():
@@ -108,7 +107,7 @@ def tell_of_swap_back(stage, a, b):
     a.link.cut()
     stage.edit_table(owners=SWAPPED[::-1])
     head = stage.store.table.head
-    b.tell(sm.LeaseWatched(head.name, head.record, head.version))
+    b.tell(m.Watched(head.record, head.version, head.name))
 
 
 def test_a_member_lists_after_its_claim_and_so_sees_a_rival_that_its_watch_missed():
@@ -161,7 +160,7 @@ def test_a_member_whose_list_shows_its_own_seat_released_starts_only_under_a_new
     a.seat.overwrite(released(a.seat.record, a.wall))
     version = a.seat.record.version
     stage.wait(1)
-    assert [start.token > version for start in a.did(sm.StartShards)] == [True]
+    assert [start.token > version for start in a.did(m.BeginUnits)] == [True]
     assert len(a.table_writes()) <= 3
 
 
@@ -190,6 +189,6 @@ def test_a_leaving_member_hands_on_each_shard_as_its_work_ends():
 
 def test_news_of_work_under_an_earlier_term_drops_no_claim():
     stage, a, _ = pair()
-    a.tell(sm.ShardsEnded(0b11, seat_token=0))
+    a.tell(m.UnitsEnded((0, 1), lease_token=0))
     stage.wait()
     assert a.seat.record.seat_note.shards.mask == 0b11

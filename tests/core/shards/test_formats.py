@@ -114,5 +114,5 @@ def test_a_count_is_a_whole_number_within_the_limit(count):
     ("shards", "text"), [([], ""), ([0], "0"), ([0, 1, 2, 3, 7, 4094, 4095], "0-3, 7, 4094-4095")]
 )
 def test_a_mask_holds_its_shards(shards, text):
-    assert shards_in(mask_of(shards * 2)) == shards
+    assert shards_in(mask_of(shards * 2)) == tuple(shards)
     assert describe(mask_of(shards)) == text

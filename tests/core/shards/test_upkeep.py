@@ -18,7 +18,7 @@ ALL = {0, 1, 2, 3}
 
 
 def nothing_stopped(*actors, since):
-    return not any(each.did(sm.StopShards | m.End, since) for each in actors)
+    return not any(each.did(m.EndUnits | m.End, since) for each in actors)
 
 
 # Shard 5.
@@ -299,7 +299,7 @@ def test_a_seat_that_changed_unseen_and_is_empty_may_hide_a_claim():
     c = stage.join("c")
     c.seat.edit(holder=None, term_annotation=None)
     head = c.seat.head
-    a.tell(sm.LeaseWatched(head.name, head.record, head.version))
+    a.tell(m.Watched(head.record, head.version, head.name))
     assert a.campaign.overview.seats.reset_ends_at >= stage.now + 15
 
 
@@ -324,7 +324,7 @@ def test_work_that_outlasts_the_grace_keeps_its_claim_and_is_reported():
     a.work.split = lambda _: 0
     b = stage.join("b")
     stage.wait(20)
-    assert a.did(sm.ShardsStuck) == [sm.ShardsStuck(0b1100)]
+    assert a.did(m.UnitsStuck) == [m.UnitsStuck((2, 3))]
     assert stage.table.members[0].stuck
     assert not b.shards
 

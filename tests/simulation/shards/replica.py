@@ -8,9 +8,10 @@ import attrs
 from aioleader._core import messages as m
 from aioleader._core.directory import Listing
 from aioleader._core.errors import BackendError
+from aioleader._core.preference import Preference
 from aioleader._core.record import TABLE_FORMAT, Record
 from aioleader._core.shards.member import Member, ShardOptions
-from aioleader._core.shards.messages import LeaseWatched, ListCheckpoints
+from aioleader._core.shards.messages import ListCheckpoints
 from tests.simulation.link import TIMEOUT
 from tests.simulation.replica import SENT, Replica
 from tests.simulation.shards.conduct import Conduct
@@ -22,7 +23,8 @@ SLOW = 0.3  # The seconds after which an answer counts as slow.
 
 
 class ShardReplica(Replica):
-    def __init__(self, world, name, timing, count, settle, **options):
+    def __init__(self, world, name, timing, count, settle, has_check=False, **options):
+        self._preference = Preference(has_check=has_check)
         self.options = ShardOptions(NAMES, count, settle)
         self.lists_lost_until = 0.0  # They are the heaviest requests, and a server may shed them.
         self.table_format = TABLE_FORMAT  # What its seat says that it reads.
@@ -32,7 +34,7 @@ class ShardReplica(Replica):
 
     def _assemble(self, world, timing):
         seed = world.random.getrandbits(64)
-        self.campaign = Member(self.identity, None, timing, seed, self.options)
+        self.campaign = Member(self.identity, None, timing, seed, self.options, self._preference)
         self.conduct = Conduct(world, self)
         self.work = ShardWork(self)
 
@@ -53,7 +55,6 @@ class ShardReplica(Replica):
 
     def notify(self, notice):
         self.note_action(notice)
-        self.work.carry_out(notice)
 
     def _call(self, request, answer):
         store, moment = self.world.store, None
@@ -103,7 +104,7 @@ class ShardReplica(Replica):
     def _on_event(self, commit):
         self._heard_at = self.clock
         self._show(commit.name, commit.record, commit.version)
-        self._step(LeaseWatched(commit.name, commit.record, commit.version))
+        self._step(m.Watched(commit.record, commit.version, commit.name))
 
     def _show(self, name, *sighting):
         if ".seat-" in name:

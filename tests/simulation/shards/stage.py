@@ -4,7 +4,6 @@ import attrs
 
 from aioleader._core import messages as m
 from aioleader._core.saved import Section
-from aioleader._core.shards.messages import CheckpointSettled
 from aioleader._core.shards.table import read_table, table_text
 from aioleader._core.timing import Timing
 from tests.simulation.shards.replica import ShardReplica
@@ -33,10 +32,10 @@ class Actor(ShardReplica):
     def load(self, shard):
         self.work.load(self.work.owned[shard])
         self.world.wait()
-        return self.campaign.saved(shard).values
+        return self.campaign.saved(shard, Section.STATE).values
 
     def last_error(self):
-        return self.did(CheckpointSettled)[-1].error
+        return self.did(m.SaveAnswered)[-1].error
 
     def save_to(self, shard, key="x"):
         self.work.save(self.work.owned[shard], key)

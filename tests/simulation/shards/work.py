@@ -2,8 +2,6 @@
 
 from aioleader._core import messages as m
 from aioleader._core.saved import Section
-from aioleader._core.shards import messages as sm
-from aioleader._core.shards.masks import describe, mask_of, shards_in
 from tests.simulation.limits import Violation
 from tests.simulation.moments import Moment
 from tests.simulation.overrun import OverrunExit
@@ -92,27 +90,30 @@ class ShardWork:
 
     # The shards.
 
-    def carry_out(self, notice):
-        match notice:
-            case sm.StartShards(mask, token):
-                self._start(mask, token)
-            case sm.StopShards(mask, reason, lost):
-                self._world.note(self._replica.name, "stops", describe(mask), "as", reason)
-                self._stop([each for each in shards_in(mask) if each in self.owned], lost)
-            case sm.ShardsStuck():
-                self.was_stuck = True
-            case sm.CheckpointSettled(_, call, error) if call in self.calls:
-                self._on_settled(self.calls.pop(call), call, error)
-
-    def _start(self, mask, token):
+    def begin_units(self, action):
         world = self._world
-        world.note(self._replica.name, "STARTS", describe(mask), "with token", token)
+        self._replica.note_action(action)
+        world.note(self._replica.name, "STARTS", action.units, "with token", action.token)
         if not self.leads:
             self._fail("within the seat", "starts a shard without a valid seat")
-        for shard in shards_in(mask):
-            self.owned[shard] = world.judge.begins(self.tenure, shard, token)
+        for shard in action.units:
+            self.owned[shard] = world.judge.begins(self.tenure, shard, action.token)
             self.on_started(self.owned[shard])
         world.reach(Moment.TERM_BEGUN, self._replica)
+
+    def end_units(self, action):
+        self._replica.note_action(action)
+        self._world.note(self._replica.name, "stops", action.units, "as", action.reason)
+        self._stop([each for each in action.units if each in self.owned], action.lost)
+
+    def units_stuck(self, action):
+        self._replica.note_action(action)
+        self.was_stuck = True
+
+    def settle(self, settled):
+        self._replica.note_action(settled)
+        if settled.save in self.calls:
+            self._on_settled(self.calls.pop(settled.save), settled.save, settled.error)
 
     def _stop(self, shards, lost):
         """Those up to the `split` end together, and the rest at another time."""
@@ -140,20 +141,21 @@ class ShardWork:
         self.stopping.difference_update(shards)
         self._lost.difference_update(shards)
         self.calls = {call: by for call, by in self.calls.items() if by.shard not in shards}
-        world.after(0, replica.tell, sm.ShardsEnded(mask_of(shards), self._token))
+        world.after(0, replica.tell, m.UnitsEnded(tuple(shards), self._token))
         if not self.owned:
             replica.tick()
 
     # Checkpoints.
 
     def load(self, ownership):
-        self._ask(ownership, m.Load())
+        self._ask(ownership, m.Load(ownership.shard))
 
     def save(self, ownership, key):
         """Returns whether that work can still save. It waits for its last save of `key`."""
         waits = (by is ownership and getattr(c, "key", key) == key for c, by in self.calls.items())
         if not any(waits):
-            self._ask(ownership, m.Save(Section.STATE, key, self._world.ledger.new_value()))
+            value = self._world.ledger.new_value()
+            self._ask(ownership, m.Save(Section.STATE, key, value, ownership.shard))
             self._world.reach(Moment.SAVE_MADE, self._replica)
         return self._is_valid(ownership)
 
@@ -164,7 +166,7 @@ class ShardWork:
     def _ask(self, ownership, call):
         if self._is_valid(ownership):
             self.calls[call] = ownership
-            self._replica.tell(sm.UseCheckpoints(ownership.shard, call))
+            self._replica.tell(call)
 
     def _on_settled(self, ownership, call, error):
         if error:
@@ -172,7 +174,7 @@ class ShardWork:
         if type(call) is m.Save:
             self._world.ledger.saved(ownership, call.key, call.value)
         else:
-            values = self._replica.campaign.saved(ownership.shard).values
+            values = self._replica.campaign.saved(ownership.shard, Section.STATE).values
             self._world.note(self._replica.name, "loads", str(values), "of shard", ownership.shard)
             self._world.ledger.loaded(ownership, values or {})
 
