@@ -211,7 +211,7 @@ class _JobSeries(Observer):
         times = {metrics.last_success: report.last_success, metrics.next_run: report.next_run}
         for gauge, moment in times.items():
             series = gauge.labels(*labels)
-            if moment:  # The last known time stays, so that a garbled mark shows as overdue.
+            if moment:  # The last known time stays, so that a garbled record shows as overdue.
                 series.set(moment.timestamp())
 
     def job_failed(self, name: str) -> None:

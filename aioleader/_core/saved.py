@@ -22,7 +22,7 @@ class Section(StrEnum):
     STATE = "aioleader/state"
     """The checkpoints of `Term.save`."""
     SCHEDULES = "aioleader/schedules"
-    """One mark for each schedule."""
+    """One record for each schedule."""
 
     @property
     def contents(self) -> str:

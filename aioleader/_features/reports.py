@@ -15,7 +15,7 @@ class JobReport:
     Attributes:
         state: `"idle"` while this replica does not lead, `"running"`, `"waiting"` for the next
             slot, `"restarting"` after a failure, `"done"` for this term, `"failed"` if it raised
-            and does not start again before the next term, or `"stalled"` for a schedule whose mark
+            and does not start again before the next term, or `"stalled"` if a schedule's record
             a wrong clock has put into the future. Later releases may add states.
         failures: How often in a row it has raised on this replica. A job's count starts afresh
             once it has returned or has run for a minute, and a schedule's once a run succeeds.

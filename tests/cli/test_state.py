@@ -194,7 +194,7 @@ def test_a_mistyped_key_removes_nothing(cli, filled, others):
     ],
     ids=["garbled", "newer", "deep", "empty", "too deep to copy"],
 )
-def test_the_remedy_for_unreadable_state_works_and_spares_the_marks(cli, store, text, number):
+def test_the_remedy_for_unreadable_state_works_and_spares_the_records(cli, store, text, number):
     async def load():
         async with leader("job") as term:
             return await term.load("a", "default")
@@ -219,8 +219,8 @@ def test_the_remedy_for_unreadable_state_works_and_spares_the_marks(cli, store, 
 def test_it_shows_a_pause_between_tries_and_a_rename(cli, store):
     at = ms("2027-01-03T02:45+01:00")  # The slot is being made up, so the next is due already.
     retry = {"due": INVOICE["due"], "attempt": 2, "at": at, "pauses": 1, "cutoff": at + 1}
-    mark = INVOICE | {"retry": retry, "renamed": {"source": "bill", "through": 1}}
-    store(schedules=section({"invoice": mark}))
+    record = INVOICE | {"retry": retry, "renamed": {"source": "bill", "through": 1}}
+    store(schedules=section({"invoice": record}))
     assert " ".join(cli("state", "job").stdout.splitlines()[1].split()) == (
         "invoice (was bill) 30 2 * * * (Europe/Berlin) 2027-01-02T02:30:00+01:00 "
         "2 (failed, retry at 2027-01-03T02:45:00+01:00) 2027-01-01T02:31:12+01:00 "
@@ -228,7 +228,7 @@ def test_it_shows_a_pause_between_tries_and_a_rename(cli, store):
     )
 
 
-def test_the_remedy_for_a_garbled_mark_works(cli, store):
+def test_the_remedy_for_a_garbled_record_works(cli, store):
     store(schedules=section({"it's late": "secret", "sweep": SWEEP}))
     warning = cli("state", "job").stderr
     assert "secret" not in warning
@@ -236,20 +236,20 @@ def test_the_remedy_for_a_garbled_mark_works(cli, store):
     assert list(stored().saved[Section.SCHEDULES].values) == ["sweep"]
 
 
-def test_no_name_value_or_mark_injects_codes_or_crashes_the_command(cli, store):
+def test_no_name_value_or_record_injects_codes_or_crashes_the_command(cli, store):
     rules = [
         *({"every": each} for each in (0, -1, 1e9, 1e300, 10**400, float("nan"), "secret", [])),
         *({"cron": each} for each in ("secret", CODES, "0 0 30 2 *", "0\x1c0 * * *", 5, {})),
         *({"cron": "* * * * *", "tz": each} for each in ("secret", CODES, "", "a/" * 2000, 5)),
         {},
     ]
-    marks = [rule | {"through": 2 * 10**14 - 1, "due": 2 * 10**14 - 1} for rule in rules]
-    marks += [None, [], {"through": -1}, {"through": 10**30}, {"through": CODES}]
+    records = [rule | {"through": 2 * 10**14 - 1, "due": 2 * 10**14 - 1} for rule in rules]
+    records += [None, [], {"through": -1}, {"through": 10**30}, {"through": CODES}]
     values = [CODES, {CODES: [CODES]}, None, ["secret", float("nan")], "secret" * 5000]
     values.append(json.loads("[" * 90 + "]" * 90))
-    store(*(section({f"{CODES}{n}": v for n, v in enumerate(each)}) for each in (values, marks)))
+    store(*(section({f"{CODES}{n}": v for n, v in enumerate(each)}) for each in (values, records)))
     table, fields = cli("state", "job"), cli("state", "job", "-ojson")
-    assert len(table.stdout.splitlines()) == len(values) + len(marks) + 3
+    assert len(table.stdout.splitlines()) == len(values) + len(records) + 3
     assert list(as_json(fields)["checkpoints"].values()) == [*values[:2], None, None, None, None]
     removed = cli("state", "job", "--remove", f"{CODES}0", "--remove-schedule", f"{CODES}0")
     for result in (table, fields, removed):

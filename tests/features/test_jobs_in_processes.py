@@ -96,8 +96,8 @@ def test_every_slot_finishes_through_two_stops_a_kill_and_a_cut_off_beside_a_fai
     assert finished == slots
     tries = [(run.detail["due"], run.detail["attempt"]) for run in fleet.events("began")]
     assert tries == sorted([(due, 1) for due in slots] + [(due, 2) for due in struck])
-    mark = stored("schedules")["billing"]
-    assert (mark["through"], mark.get("attempt")) == (slots[-1] * 1000, None)
+    record = stored("schedules")["billing"]
+    assert (record["through"], record.get("attempt")) == (slots[-1] * 1000, None)
     # One term each, which only the test ended.
     assert [term.pid for term in fleet.events("start")] == [r.process.pid for r in fleet.replicas]
     assert not any(replica.process.find("drops missed|abandons") for replica in fleet.replicas)

@@ -1,4 +1,4 @@
-"""Checkpoints and marks on a real API server, under the least Role that an election needs."""
+"""Checkpoints and records on a real API server, under the least Role that an election needs."""
 
 import asyncio
 import json
@@ -10,7 +10,7 @@ import pytest
 from aioleader import BackendError, Election
 from tests.support.admission import annotation_policy
 from tests.support.cluster import SCHEDULER_LEADS
-from tests.support.interlude import check_state_and_marks_survive
+from tests.support.interlude import check_state_and_records_survive
 from tests.support.probes import leads, logged, renews
 from tests.support.replicas import AMPLE, LEASE
 from tests.support.waiting import eventually, wait_until
@@ -115,7 +115,7 @@ async def test_a_stale_copy_applied_by_hand_does_not_stand(
     assert runs == sorted(set(runs))
 
 
-async def test_state_and_marks_survive_the_term_of_a_go_replica(account, cluster, namespace):
+async def test_state_and_records_survive_the_term_of_a_go_replica(account, cluster, namespace):
     def spec():
         return cluster.lease(namespace, LEASE)["spec"]
 
@@ -127,5 +127,5 @@ async def test_state_and_marks_survive_the_term_of_a_go_replica(account, cluster
             go.signal(signal.SIGTERM)
             wait_until(lambda: not cluster.holder(namespace, LEASE))
 
-    await check_state_and_marks_survive(go_leads, backend=account.backend())
+    await check_state_and_records_survive(go_leads, backend=account.backend())
     assert not account.requests(status=403)

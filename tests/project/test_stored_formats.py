@@ -180,15 +180,15 @@ async def test_format_1_of_the_state_is_read_and_written(cluster, namespace, bac
     assert written == {STATE: STATE_1[:-1] + f',"written":{{"on":{on},"seq":2}}}}'}
 
 
-async def test_schedules_go_on_from_marks_of_format_1(cluster, namespace, backend):
+async def test_schedules_go_on_from_records_of_format_1(cluster, namespace, backend):
     cluster.create_lease(namespace, "job", annotations={SCHEDULES: SCHEDULES_1})
     election, firsts = Election("job", backend=backend), {}
 
     def note_first_run(name):
         async def note(run):
-            mark = json.loads(annotations(cluster.lease(namespace, "job"))[SCHEDULES])["values"]
+            record = json.loads(annotations(cluster.lease(namespace, "job"))[SCHEDULES])["values"]
             last_success = election.report().jobs[name].last_success
-            firsts.setdefault(name, (run.due.isoformat(), run.attempt, last_success, mark[name]))
+            firsts.setdefault(name, (run.due.isoformat(), run.attempt, last_success, record[name]))
 
         return note
 
@@ -200,18 +200,18 @@ async def test_schedules_go_on_from_marks_of_format_1(cluster, namespace, backen
     async with election.running():
         await eventually(lambda: len(firsts) == 2)
 
-    marks = json.loads(SCHEDULES_1)["values"]
+    records = json.loads(SCHEDULES_1)["values"]
     assert firsts["invoice"] == (
         "2023-11-14T02:30:00+01:00",
         4,  # Of its three tries, one did not count.
         datetime(2023, 11, 13, 1, 30, 4, 250_000, UTC),
-        marks["invoice"] | {"attempt": 4},
+        records["invoice"] | {"attempt": 4},
     )
     assert firsts["sweep"] == (
         "2023-11-14T22:15:00+00:00",
         1,
         datetime(2023, 11, 14, 22, 10, 0, 120_000, UTC),
-        marks["sweep"]
+        records["sweep"]
         | {"through": 1700000100000, "due": 1700000100000, "attempt": 1}
         | {"success": {"due": 1699999800000, "at": 1699999800120}},
     )

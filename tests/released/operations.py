@@ -72,8 +72,8 @@ class Service:
     def _fault(self):
         self._terms_before = len(self._fleet.events("start"))
         annotations = self._cluster.lease(self._namespace, LEASE)["metadata"]["annotations"]
-        mark = json.loads(annotations["aioleader/schedules"])["values"][self._schedule]
-        finished = mark["through"] / 1000 - (EVERY if mark.get("attempt") else 0)
+        record = json.loads(annotations["aioleader/schedules"])["values"][self._schedule]
+        finished = record["through"] / 1000 - (EVERY if record.get("attempt") else 0)
         yield
         self._faults.append((finished, time.monotonic()))
 

@@ -1,4 +1,4 @@
-"""The released version moves a schedule's mark on, and carries today's further keys along stale."""
+"""The released version moves a schedule's record on, and carries the newer keys along stale."""
 
 from tests.released.fleet import RELEASED, TODAY
 from tests.support.replicas import AMPLE, LEASE

@@ -41,7 +41,7 @@ class Ledger:
         self._fresh_removals = []  # The keys of those since the holder's last write.
         # Earlier saves may have been lost within this limit, even if they are confirmed later.
         self._void_below, self._void_by = 0, None
-        self._began_without_marks = None  # A term.
+        self._began_without_records = None  # A term.
         self._removal = self._restorer = None  # Of the commit that is being made.
         self._last_write = self._last_gap = 0.0
 
@@ -139,16 +139,16 @@ class Ledger:
         for key, serial in self._must_stay_away.items():
             if 0 < _serial(record.saved, key) <= serial:
                 raise Violation("removal", f"{by} brings back {_name([key])}")
-        marks, last_marks = _marks_in(record), last.record and _marks_in(last.record)
+        records, last_records = _records_in(record), last.record and _records_in(last.record)
         if damage:
-            self.slots.rewind(marks, self._void_by)
+            self.slots.rewind(records, self._void_by)
         self.damage, self._fresh_removals = None, []
-        if marks != last_marks and last.tenure and last.tenure is self._began_without_marks:
-            # A mark has come back during this term, and the new one may not have built on it.
+        if records != last_records and last.tenure and last.tenure is self._began_without_records:
+            # A record has come back during this term, and the new one may not have built on it.
             self._judge.skip(Limit.NEWCOMER_FIRST, "no silent drop")
-            self._began_without_marks = None
-            self.slots.rewind(marks, Limit.NEWCOMER_FIRST)
-        self.slots.stored(marks)
+            self._began_without_records = None
+            self.slots.rewind(records, Limit.NEWCOMER_FIRST)
+        self.slots.stored(records)
         if not self.copies or self.copies[-1] != record.saved:
             self.copies.append(record.saved)
 
@@ -184,8 +184,8 @@ class Ledger:
         if any(before.saved[section].text for section, _ in lost):  # Else it overwrote nothing.
             # A restore goes by versions, which only a restored etcd can put out of order.
             self._write_off(record, self._judge.has_restored and Limit.RESTORE)
-        if self._void_by and _marks_in(record) != _marks_in(before):
-            self._began_without_marks = last.tenure
+        if self._void_by and _records_in(record) != _records_in(before):
+            self._began_without_records = last.tenure
 
     def _on_edit(self, last, record):
         removal, self._removal = self._removal, None
@@ -202,7 +202,7 @@ class Ledger:
                 self._must_stay_away[key] = self._confirmed.get(key, 0)
                 self._fresh_removals.append(key)
         if removal and removal[0][0] is Section.SCHEDULES:
-            self.slots.rewind({}, Limit.MARK_REMOVED)
+            self.slots.rewind({}, Limit.RECORD_REMOVED)
         if removal and self.damage:
             self.damage.removals.append(section := removal[0][0])
             if self.damage.removals.count(section) > 1:
@@ -266,7 +266,7 @@ def _serials_in(record):
     ]
 
 
-def _marks_in(record):
+def _records_in(record):
     return record.saved[Section.SCHEDULES].values or {}
 
 

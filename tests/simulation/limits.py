@@ -34,7 +34,7 @@ class Limit(Enum):
     SAVES_WIPED = "Lost copy", "no living replica had seen the save that an edit took back"
     NEWCOMER_FIRST = "Lost copy", "a process without that save took the Lease before it was back"
     EDIT_BELIEVED = "Old copy", "it came with further edits, or `aioleader state` had changed it"
-    MARK_REMOVED = "Removed mark", "the schedule started afresh, as the operator asked"
+    RECORD_REMOVED = "Removed record", "the schedule started afresh, as the operator asked"
     MIXED_PERIODS = "Different retry periods", "a favourite with no watch went on preempting"
 
     def __init__(self, heading, case):

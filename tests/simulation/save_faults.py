@@ -1,4 +1,4 @@
-"""The faults that meet checkpoints and marks. They are called as those of `faults` are."""
+"""The faults that meet checkpoints and records. They are called as those of `faults` are."""
 
 from aioleader._core.errors import BackendError
 from aioleader._core.saved import Section

@@ -24,7 +24,7 @@ class Scheduled:
     def stepped(self):
         campaign = self._replica.campaign
         if campaign.view.observations:
-            self.planner.see(campaign.view.record, self._marks, self._replica.clock)
+            self.planner.see(campaign.view.record, self._records, self._replica.clock)
 
     def start(self, jobs, longest_run):
         self.planner.begin_term()
@@ -36,7 +36,7 @@ class Scheduled:
             if abs(replica.wall - EPOCH - self._world.now) > LONGEST_CLOCK_ERROR:
                 replica.fail_job()
                 return
-            step = self.planner.plan(self._marks, self._now, replica.clock)
+            step = self.planner.plan(self._records, self._now, replica.clock)
             if isinstance(step, Wait):
                 yield min((step.until - self._now) / 1000, 2)
                 continue
@@ -51,14 +51,14 @@ class Scheduled:
             else:
                 self.planner.saved()
                 if step.starts:
-                    yield from self._try(jobs, step.mark, save.value, longest_run)
+                    yield from self._try(jobs, step.record, save.value, longest_run)
 
-    def _try(self, jobs, mark, stored, longest_run):
+    def _try(self, jobs, record, stored, longest_run):
         started, outcome = self._now, Outcome.NOT_STARTED
         if self._replica.conduct.valid:
             outcome = yield from self._run(jobs, stored, longest_run)
         self._world.note(self._replica.name, "ends its try:", outcome.name)
-        if step := self.planner.try_ended(mark, outcome, started, self._now):
+        if step := self.planner.try_ended(record, outcome, started, self._now):
             self._log(step)
         while step and self._replica.conduct.valid:
             if not (yield self._save(jobs, step)):
@@ -66,12 +66,12 @@ class Scheduled:
                 return
             yield PAUSE
 
-    def _run(self, jobs, mark, longest_run):
+    def _run(self, jobs, record, longest_run):
         """Some runs notice the end of their term, and some return without a look at it."""
-        replica, world, due, serial = self._replica, self._world, mark["due"], mark["n"]
-        world.note(replica.name, f"starts try {mark['attempt']} of {self._name} for {due}")
+        replica, world, due, serial = self._replica, self._world, record["due"], record["n"]
+        world.note(replica.name, f"starts try {record['attempt']} of {self._name} for {due}")
         self._slots.started(
-            *(replica, self._name, mark, serial),
+            *(replica, self._name, record, serial),
             is_recorded=world.ledger.has_landed(serial),
             attempts=self.planner.schedule.attempts,
             now=self._planned_at,
@@ -97,10 +97,10 @@ class Scheduled:
             self._slots.logged(self._name, dropped.first, dropped.last)
 
     def _save(self, jobs, step):
-        return jobs.make_save(Section.SCHEDULES, self._name, step.mark.encode())
+        return jobs.make_save(Section.SCHEDULES, self._name, step.record.encode())
 
     @property
-    def _marks(self):
+    def _records(self):
         return self._replica.campaign.saved(Section.SCHEDULES).values
 
     @property

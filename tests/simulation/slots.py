@@ -1,6 +1,6 @@
-"""The promises of a schedule, checked against its stored marks, its runs and its log lines.
+"""The promises of a schedule, checked against its stored records, its runs and its log lines.
 
-It reads marks as JSON and works out the slots by itself, so that it shares no fault with the core.
+It reads records as JSON and works out the slots by itself, so it shares no fault with the core.
 A history has one schedule, which some replicas may know by another name.
 """
 
@@ -15,21 +15,21 @@ NAMES = ["nightly", "renamed", "renamed again"]
 class Slots:
     def __init__(self, judge):
         self._judge = judge
-        self._marks = {}  # The latest that were stored, by name.
+        self._records = {}  # The latest that were stored, by name.
         self._logged = defaultdict(list)  # By name, each span that a log line drops.
         self._finishers = defaultdict(set)  # By slot, the processes whose run of it finished.
-        self._recorded = defaultdict(set)  # By slot, the names whose mark has shown it finished.
+        self._recorded = defaultdict(set)  # By slot, the names whose record has shown it finished.
         self._tries = defaultdict(dict)  # By slot and serial, the name that each try counts for.
         self._undone = []  # Each span whose progress an edit took back, with the limit for that.
 
     def logged(self, name, first, last):
         self._logged[name].append((first, last))
 
-    def started(self, process, name, mark, serial, *, is_recorded, attempts, now):
+    def started(self, process, name, record, serial, *, is_recorded, attempts, now):
         """`serial` is that of the save which recorded this try."""
-        due = mark["due"]
+        due = record["due"]
         if not is_recorded:
-            raise Violation("recorded first", f"the slot {due} starts, and is in no mark")
+            raise Violation("recorded first", f"the slot {due} starts, and is in no record")
         if self._recorded.get(due):
             self._broken(process, due, "no second run", "is recorded as finished")
         elif process in self._finishers.get(due, ()):
@@ -39,10 +39,10 @@ class Slots:
         counted = [each for each in self._tries[due].values() if attempts == 1 or each == name]
         if len(counted) > attempts:
             self._broken(process, due, "tries", f"gets more than {attempts}")
-        retry = mark.get("retry", {})
-        if retry.get("attempt") == mark["attempt"] - 1 and now < retry["at"]:
+        retry = record.get("retry", {})
+        if retry.get("attempt") == record["attempt"] - 1 and now < retry["at"]:
             raise Violation("pause", f"the slot {due} is tried again before {retry['at']}")
-        self._check_previous(process, name, due, mark.get("success", {}).get("due", 0))
+        self._check_previous(process, name, due, record.get("success", {}).get("due", 0))
 
     def _check_previous(self, process, name, due, previous):
         if previous and not self._finishers.get(previous):
@@ -55,8 +55,8 @@ class Slots:
         limits = [limit for first, last, limit in self._undone if first <= slot <= last and limit]
         if process.conduct.tenure.displaced:
             limits.append(Limit.NEVER_SAW)  # Another may have begun beside it.
-        if Limit.MARK_REMOVED in limits:  # It is a new schedule, to which nothing was promised.
-            self._judge.skip(Limit.MARK_REMOVED, check)
+        if Limit.RECORD_REMOVED in limits:  # It is a new schedule, to which nothing was promised.
+            self._judge.skip(Limit.RECORD_REMOVED, check)
         else:
             self._judge.excuse(next(iter(limits), None), check, f"the slot {slot} {how}")
 
@@ -66,18 +66,18 @@ class Slots:
     def finished(self, process, due):
         self._finishers[due].add(process)
 
-    def stored(self, marks):
-        before, self._marks = self._marks, dict(marks)
-        for name, mark in marks.items():
+    def stored(self, records):
+        before, self._records = self._records, dict(records)
+        for name, record in records.items():
             # A new name has to go on from the name that has got furthest.
             last = before.get(name) or _closed(max(before.values(), key=_position, default=None))
             if last is None and self._undone:  # It starts afresh, and logs from when.
                 self._judge.skip(self._undone[-1][-1], "no silent drop")
-            if last is None or mark == last:
+            if last is None or record == last:
                 continue
-            if mark.get("succeeded", 0) not in (0, last.get("succeeded")):
-                self._on_success(name, mark["success"]["due"])
-            for slot in _left_behind(last, mark):
+            if record.get("succeeded", 0) not in (0, last.get("succeeded")):
+                self._on_success(name, record["success"]["due"])
+            for slot in _left_behind(last, record):
                 is_logged = any(first <= slot <= end for first, end in self._logged[name])
                 if not is_logged and not self._finishers.get(slot):
                     raise Violation("no silent drop", f"the slot {slot} of {name} vanishes")
@@ -87,31 +87,31 @@ class Slots:
             raise Violation("no silent drop", f"the slot {slot} passes for finished, and is not")
         self._recorded[slot].add(name)
 
-    def rewind(self, marks, limit):
-        """An edit has put `marks` in the place of the latest, and `limit` lets that stand."""
-        before, self._marks = self._marks, dict(marks)
+    def rewind(self, records, limit):
+        """An edit has put `records` in the place of the latest, and `limit` lets that stand."""
+        before, self._records = self._records, dict(records)
         for name, last in before.items():
-            if (mark := marks.get(name)) != last:
-                first = min(_first_to_run(last), _first_to_run(mark)) if mark else -inf
+            if (record := records.get(name)) != last:
+                first = min(_first_to_run(last), _first_to_run(record)) if record else -inf
                 self._undone.append((first, last["through"], limit))
 
 
-def _position(mark):
-    return mark["through"]
+def _position(record):
+    return record["through"]
 
 
-def _closed(mark):
-    return mark and {"every": mark["every"], "through": mark["through"]}
+def _closed(record):
+    return record and {"every": record["every"], "through": record["through"]}
 
 
-def _first_to_run(mark):
-    return mark["due"] if mark.get("attempt") else mark["through"] + 1
+def _first_to_run(record):
+    return record["due"] if record.get("attempt") else record["through"] + 1
 
 
-def _left_behind(last, mark):
-    """The slots that could still have run after the mark `last`, and cannot after `mark`."""
+def _left_behind(last, record):
+    """The slots that could still have run after the record `last`, and cannot after `record`."""
     step = round(last["every"] * 1000)
-    slots = set(range((last["through"] // step + 1) * step, mark["through"] + 1, step))
-    if last.get("attempt") and last["due"] <= mark["through"]:
+    slots = set(range((last["through"] // step + 1) * step, record["through"] + 1, step))
+    if last.get("attempt") and last["due"] <= record["through"]:
         slots.add(last["due"])
-    return slots - {mark["due"]} if mark.get("attempt") else slots
+    return slots - {record["due"]} if record.get("attempt") else slots

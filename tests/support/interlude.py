@@ -10,7 +10,7 @@ from tests.support.waiting import eventually
 VALUE = {"offset": 2**53 + 1, "file": 'Zoë\'s "<a&b>"\n', "padding": "x" * 15_000}
 
 
-async def check_state_and_marks_survive(interlude, **options):
+async def check_state_and_records_survive(interlude, **options):
     """`interlude()` blocks while the other elector takes the Lease, renews it and releases it."""
     runs = []
 
@@ -27,7 +27,7 @@ async def check_state_and_marks_survive(interlude, **options):
         await (await leads(election)).save("cursor", VALUE)
         await eventually(lambda: runs)
 
-    # Slots pass meanwhile. A schedule that had lost its mark would start from now, without them.
+    # Slots pass meanwhile. A schedule that had lost its record would start from now, without them.
     await asyncio.gather(asyncio.to_thread(interlude), asyncio.sleep(2))
 
     before = len(runs)

@@ -23,10 +23,10 @@ LONGEST_VALUE = 120
 
 
 def show_state(name: str, record: Record, *, as_json: bool) -> None:
-    """`None` stands for a section, a value or a mark that cannot be read."""
-    values, marks = (record.saved[each].values for each in (Section.STATE, Section.SCHEDULES))
+    """`None` stands for a section, a value or a record that cannot be read."""
+    values, records = (record.saved[each].values for each in (Section.STATE, Section.SCHEDULES))
     checkpoints = values and {key: _checkpoint(key, values[key]) for key in sorted(values)}
-    schedules = marks and {key: _schedule(name, key, marks[key]) for key in sorted(marks)}
+    schedules = records and {key: _schedule(name, key, records[key]) for key in sorted(records)}
     unreadable = {
         section: saved.text or "" for section, saved in record.saved.items() if saved.values is None
     }
@@ -71,22 +71,26 @@ def _checkpoint_row(key: str, value: object) -> list[str]:
 
 def _schedule(name: str, schedule: str, stored: object) -> Json | None:
     # These load zoneinfo, which would slow the start of every other command.
-    from aioleader._core.schedules.mark import Mark
+    from aioleader._core.schedules.record import ScheduleRecord
     from aioleader._core.schedules.schedule import next_start
     from aioleader._core.schedules.timetable import read_timetable
 
-    mark = Mark.decode(stored)
-    if mark is None:
+    record = ScheduleRecord.decode(stored)
+    if record is None:
         log.warning(
-            "the mark of a schedule is garbled: run aioleader state %s --remove-schedule %s",
+            "the record of a schedule is garbled: run aioleader state %s --remove-schedule %s",
             *(name, shlex.quote(printable(schedule))),
         )
         return None
-    moments = {"lastRun": mark.due, "lastSuccess": mark.succeeded, "nextRetry": mark.paused_until}
+    moments = {
+        "lastRun": record.due,
+        "lastSuccess": record.succeeded,
+        "nextRetry": record.paused_until,
+    }
     rule: Json = {}
     times = {key: datetime.fromtimestamp(ms / 1000, UTC) for key, ms in moments.items() if ms}
-    if timetable := read_timetable(mark.rule):
-        moments["nextRun"] = next_start(mark, timetable)
+    if timetable := read_timetable(record.rule):
+        moments["nextRun"] = next_start(record, timetable)
         times = {key: timetable.as_datetime(ms) for key, ms in moments.items() if ms}
         rule = timetable.rule
     else:
@@ -99,7 +103,10 @@ def _schedule(name: str, schedule: str, stored: object) -> Json | None:
         dict.fromkeys(("cron", "tz", "every", "lastRun", "lastSuccess", "nextRun", "nextRetry"))
         | rule
         | {key: time.isoformat() for key, time in times.items()}
-        | {"openAttempt": mark.attempt or None, "renamedFrom": mark.renamed and mark.renamed.source}
+        | {
+            "openAttempt": record.attempt or None,
+            "renamedFrom": record.renamed and record.renamed.source,
+        }
     )
 
 

@@ -52,7 +52,7 @@ class Saves:
         own = self.own[save.section]
         if own.values is None:
             return BackendError(unreadable_message(save.section), refused=True)
-        # A mark grows a little as its schedule runs. To refuse that would repeat a finished run.
+        # A record grows a little as its schedule runs. To refuse that would repeat a finished run.
         if save.value is None or (save.section is Section.SCHEDULES and save.key in own.values):
             return None
         after = _applied(own, save.section, [*self._sent, *self._waiting, save])

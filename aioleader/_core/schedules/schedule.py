@@ -1,7 +1,7 @@
-"""What a schedule does next, from its mark and the time alone (schedules 1 to 6).
+"""What a schedule does next, from its record and the time alone (schedules 1 to 6).
 
-The caller logs what a step drops, saves the step's mark, and only then starts its run. So a crash
-at any point leaves a mark from which the next leader neither skips a slot in silence nor repeats
+The caller logs what a step drops, saves the step's record, and only then starts its run. So a crash
+at any point leaves a record from which the next leader neither skips a slot in silence nor repeats
 one that is recorded as finished. `planner.py` adds what only one process knows.
 """
 
@@ -9,7 +9,7 @@ from enum import Enum, auto
 
 import attrs
 
-from aioleader._core.schedules.mark import Mark, Retry
+from aioleader._core.schedules.record import Retry, ScheduleRecord
 from aioleader._core.schedules.timetable import Timetable
 
 LONGEST_CLOCK_ERROR = 60.0
@@ -28,7 +28,7 @@ class DropReason(Enum):
     LEFT_OPEN = auto()
     """It was started under the old name, and a rename takes over no open slot."""
     UNUSED = auto()
-    """They belong to a mark with the same timetable, whose schedule the last leader did not run."""
+    """They are of a record with the same timetable, whose schedule the last leader did not run."""
 
 
 @attrs.frozen
@@ -46,11 +46,11 @@ class Dropped:
 
 @attrs.frozen
 class Step:
-    mark: Mark
+    record: ScheduleRecord
     """To be saved."""
     dropped: Dropped | None = None
     starts: bool = False
-    """Whether the mark's open try is then to be run."""
+    """Whether the record's open try is then to be run."""
 
 
 @attrs.frozen
@@ -60,18 +60,18 @@ class Wait:
     until: int
     for_retry: bool = False
     is_stalled: bool = False
-    """Whether that is so because the mark lies in the future."""
+    """Whether that is so because the record lies in the future."""
 
 
-def is_ahead_of_clock(mark: Mark, now: int) -> bool:
-    """Schedule 4: whether `mark` is further in the future than skew between leaders explains."""
-    return mark.through > now + 2 * LONGEST_CLOCK_ERROR * 1000
+def is_ahead_of_clock(record: ScheduleRecord, now: int) -> bool:
+    """Schedule 4: whether `record` is further in the future than skew between leaders explains."""
+    return record.through > now + 2 * LONGEST_CLOCK_ERROR * 1000
 
 
-def next_start(mark: Mark, timetable: Timetable) -> int:
+def next_start(record: ScheduleRecord, timetable: Timetable) -> int:
     """The first slot that is not started yet. A slot that is made up can have a planned pause while
     the next is already due. That one is not late until the pause has ended."""
-    return max(timetable.after(mark.through), mark.paused_until)
+    return max(timetable.after(record.through), record.paused_until)
 
 
 @attrs.frozen
@@ -87,44 +87,44 @@ class Schedule:
     grace: int = 0
     """For how long a leader that is stopping still renews the Lease, and starts no run."""
 
-    def plan(self, mark: Mark, now: int, held_until: int = 0) -> Step | Wait:
+    def plan(self, record: ScheduleRecord, now: int, held_until: int = 0) -> Step | Wait:
         """`held_until` is the last renewal before this term. A try that is open and has not
         raised may have run until then."""
         # Safety rule (schedule 1): open-slot-is-tried-again
-        if mark.attempt:
-            return self._go_on(mark, now, held_until)
-        if not self.has_timetable_of(mark):  # Schedule 5.
+        if record.attempt:
+            return self._go_on(record, now, held_until)
+        if not self.has_timetable_of(record):  # Schedule 5.
             # Safety rule (schedule 5): change-of-timetable-repeats-no-slot
-            unrun = Dropped(DropReason.CHANGED, mark.through, max(mark.through, now), count=0)
+            unrun = Dropped(DropReason.CHANGED, record.through, max(record.through, now), count=0)
             # Safety rule (schedule 5): change-of-timetable-is-logged
-            return Step(attrs.evolve(mark, rule=self.timetable.rule, through=unrun.last), unrun)
-        first = self.timetable.after(mark.through)
+            return Step(attrs.evolve(record, rule=self.timetable.rule, through=unrun.last), unrun)
+        first = self.timetable.after(record.through)
         if first > now:
-            return Wait(first, is_stalled=is_ahead_of_clock(mark, now))
-        return self._start(mark, first, now)
+            return Wait(first, is_stalled=is_ahead_of_clock(record, now))
+        return self._start(record, first, now)
 
-    def has_timetable_of(self, mark: Mark) -> bool:
+    def has_timetable_of(self, record: ScheduleRecord) -> bool:
         """Whether the record's timetable has the same slots as ours, however it is spelled."""
-        return self.timetable.equals(mark.rule, since=mark.through)
+        return self.timetable.equals(record.rule, since=record.through)
 
-    def has_tries_left(self, mark: Mark) -> bool:
+    def has_tries_left(self, record: ScheduleRecord) -> bool:
         # Safety rule (schedule 1): tries-are-bounded
-        return mark.attempt - mark.spared < self.attempts
+        return record.attempt - record.spared < self.attempts
 
-    def after_failure(self, mark: Mark, started: int, now: int) -> Step:
+    def after_failure(self, record: ScheduleRecord, started: int, now: int) -> Step:
         """Schedule 6: the open try, which began at `started`, has raised. Plan the next.
 
         While slots are made up, the next one is always due already. So the cutoff is the first
         slot after this try began, or each would lose its tries within a moment.
         """
-        last = mark.retry
-        cutoff = last.cutoff if last else self.timetable.after(max(mark.due, started))
-        if started >= cutoff or not self.has_tries_left(mark):
-            return self._abandon(mark)
+        last = record.retry
+        cutoff = last.cutoff if last else self.timetable.after(max(record.due, started))
+        if started >= cutoff or not self.has_tries_left(record):
+            return self._abandon(record)
         pauses = last.pauses + 1 if last else 1
-        at = max(now, min(now + self._pause(mark.due, pauses), cutoff))
-        retry = Retry(due=mark.due, attempt=mark.attempt, at=at, pauses=pauses, cutoff=cutoff)
-        return Step(attrs.evolve(mark, retry=retry))
+        at = max(now, min(now + self._pause(record.due, pauses), cutoff))
+        retry = Retry(due=record.due, attempt=record.attempt, at=at, pauses=pauses, cutoff=cutoff)
+        return Step(attrs.evolve(record, retry=retry))
 
     def _pause(self, due: int, number: int) -> int:
         if self.retry_delay is not None:
@@ -132,39 +132,43 @@ class Schedule:
         period = self.timetable.after(due) - due
         return min(max(period // (100 if number == 1 else 10), SHORTEST_PAUSE), LONGEST_PAUSE)
 
-    def _go_on(self, mark: Mark, now: int, held_until: int) -> Step | Wait:
+    def _go_on(self, record: ScheduleRecord, now: int, held_until: int) -> Step | Wait:
         """Schedule 1: the slot is open, and no try of it runs."""
-        if not self.has_tries_left(mark):
-            return self._abandon(mark)
+        if not self.has_tries_left(record):
+            return self._abandon(record)
         # Safety rule (schedule 6): retry-waits-for-pause
-        if now < mark.paused_until:
-            return Wait(mark.paused_until, for_retry=True, is_stalled=is_ahead_of_clock(mark, now))
+        if now < record.paused_until:
+            return Wait(
+                record.paused_until, for_retry=True, is_stalled=is_ahead_of_clock(record, now)
+            )
         # Schedule 2. Neither a planned pause nor the time in which a try ran makes a slot late.
-        late_since = mark.paused_until or max(mark.due, held_until)
+        late_since = record.paused_until or max(record.due, held_until)
         if self.missed == "skip" and late_since < now - self.too_late:
             # Safety rule (schedule 2): skipped-retry-is-logged
-            return Step(mark.closed(), Dropped(DropReason.MISSED, mark.due, mark.due, count=1))
+            return Step(
+                record.closed(), Dropped(DropReason.MISSED, record.due, record.due, count=1)
+            )
         # Safety rule (schedule 1): each-try-is-counted
-        return Step(attrs.evolve(mark, attempt=mark.attempt + 1), starts=True)
+        return Step(attrs.evolve(record, attempt=record.attempt + 1), starts=True)
 
-    def _abandon(self, mark: Mark) -> Step:
-        abandoned = Dropped(DropReason.ABANDONED, mark.due, mark.due, count=1)
+    def _abandon(self, record: ScheduleRecord) -> Step:
+        abandoned = Dropped(DropReason.ABANDONED, record.due, record.due, count=1)
         # Safety rule (schedule 1): abandoned-slot-is-logged
-        return Step(mark.closed(), abandoned)
+        return Step(record.closed(), abandoned)
 
-    def _start(self, mark: Mark, first: int, now: int) -> Step:
+    def _start(self, record: ScheduleRecord, first: int, now: int) -> Step:
         """Schedule 2: `first` is due, and later slots may be too."""
         due, dropped = first, None
         if self.missed == "skip" and first < now - self.too_late:
             last = self.timetable.latest(first, now - self.too_late - 1)
             # Safety rule (schedule 2): skipped-slots-are-logged
-            return Step(attrs.evolve(mark, through=last), self._missed(first, last))
+            return Step(attrs.evolve(record, through=last), self._missed(first, last))
         if self.missed == "latest" and (due := self.timetable.latest(first, now)) > first:
             # Safety rule (schedule 2): slots-before-latest-are-logged
             dropped = self._missed(first, self.timetable.latest(first, due - 1))
         # Safety rule (schedule 2): start-skips-no-later-slot
         # Safety rule (schedule 4): start-advances-position
-        return Step(attrs.evolve(mark, through=due, due=due, attempt=1), dropped, starts=True)
+        return Step(attrs.evolve(record, through=due, due=due, attempt=1), dropped, starts=True)
 
     def _missed(self, first: int, last: int) -> Dropped:
         return Dropped(DropReason.MISSED, first, last, self.timetable.count(first, last))

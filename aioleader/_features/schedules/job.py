@@ -11,8 +11,8 @@ from aioleader._core import messages as m
 from aioleader._core.errors import AioleaderError, BackendError, ConfigurationError, LossReason
 from aioleader._core.names import printable, quoted
 from aioleader._core.saved import Section
-from aioleader._core.schedules.mark import Mark
 from aioleader._core.schedules.planner import Outcome, Planner
+from aioleader._core.schedules.record import ScheduleRecord
 from aioleader._core.schedules.schedule import (
     LONGEST_CLOCK_ERROR,
     MISSED,
@@ -42,7 +42,7 @@ from aioleader._runtime.observers import Observer
 from aioleader._runtime.terms.state import TermState
 
 LOOK_WHILE_STALLED = 10.0
-"""How often a schedule whose mark lies in the future sees whether that has been removed."""
+"""How often a schedule whose record lies in the future sees whether that has been removed."""
 
 
 def checked_schedule(
@@ -68,7 +68,7 @@ def checked_schedule(
 
 
 class ScheduledJob(Job, Observer):
-    """As an observer, it follows the marks in the Lease, on followers too."""
+    """As an observer, it follows the records in the Lease, on followers too."""
 
     def __init__(
         self,
@@ -90,7 +90,7 @@ class ScheduledJob(Job, Observer):
         self._status = ScheduleStatus(self._election, self, schedule)
         self._planner = Planner(schedule, name, candidate.jobs.schedule_names)
         self._driver: Driver | None = None  # That of the latest run of the election.
-        self._trying: Mark | None = None  # The try that runs, or that has just raised.
+        self._trying: ScheduleRecord | None = None  # The try that runs, or that has just raised.
 
     async def run(self, term: TermState) -> None:
         while term.leads:
@@ -98,18 +98,18 @@ class ScheduledJob(Job, Observer):
             await term.work.wait_for_failed_calls()
             if not term.leads or self._resigns_over_clock(term):
                 return
-            stored, planner = self._read_marks(term), self._planner
+            stored, planner = self._read_records(term), self._planner
             step = planner.plan(stored, _now(term.clock), term.clock.now())
             if isinstance(step, Wait):
                 await self._wait(term, step)
                 continue
-            # From the mark on, so that a voluntary stop wastes no try that it has recorded.
+            # From the record on, so that a voluntary stop wastes no try that it has recorded.
             async with term.uninterrupted():
                 try:
                     self._status.log_step(step, is_first=self.name not in stored)
                     await self._save(term, step)
                     if step.starts:
-                        await self._try(term, step.mark)
+                        await self._try(term, step.record)
                 except BaseException:
                     if is_being_cancelled() and (last := planner.last_step()):
                         with suppress(AioleaderError):
@@ -124,27 +124,27 @@ class ScheduledJob(Job, Observer):
             self.update(state=state)
         await term.clock.wall.sleep_towards(until)
 
-    async def _try(self, term: TermState, mark: Mark) -> None:
+    async def _try(self, term: TermState, record: ScheduleRecord) -> None:
         as_datetime = self._schedule.timetable.as_datetime
         run = ScheduledRun(
-            due=as_datetime(mark.due),
-            attempt=mark.attempt,
+            due=as_datetime(record.due),
+            attempt=record.attempt,
             term=term.public,
-            previous=as_datetime(mark.previous) if mark.previous else None,
+            previous=as_datetime(record.previous) if record.previous else None,
         )
-        self._trying = mark
+        self._trying = record
         self.update(state="running")
         log.debug("%s: %s starts", self._election, self.describe())
         attempt, started = Try(term, self.function, run), _now(term.clock)
         await attempt.make()
         outcome, error, now = attempt.outcome(), attempt.error, _now(term.clock)
-        step, jobs = self._planner.try_ended(mark, outcome, started, now), self._candidate.jobs
+        step, jobs = self._planner.try_ended(record, outcome, started, now), self._candidate.jobs
         if self._driver and self._planner.last_try:
             self._driver.memory.last_tries[self.name] = self._planner.last_try
         if outcome is Outcome.FINISHED:
             self.update(failures=0)
         elif error and step and outcome is Outcome.FAILED:
-            pause = (step.mark.paused_until - now) / 1000
+            pause = (step.record.paused_until - now) / 1000
             then = "" if step.dropped else f"; it is tried again in {pause:g} s"
             jobs.note_failure(self, _as_exception(error), "restarting", then)
         elif isinstance(error, Exception) and not is_only_lost_leadership(error):
@@ -173,25 +173,25 @@ class ScheduledJob(Job, Observer):
 
     async def _save(self, term: TermState, step: Step) -> None:
         term.check()
-        await term.checkpoints.write(Section.SCHEDULES, self.name, step.mark.encode())
+        await term.checkpoints.write(Section.SCHEDULES, self.name, step.record.encode())
         self._planner.saved()
         if (dropped := step.dropped) and dropped.count:
             abandoned = dropped.reason is DropReason.ABANDONED
             for observer in self.observers:
                 observer.runs_dropped(self.name, dropped.count, abandoned=abandoned)
 
-    def _read_marks(self, term: TermState) -> Mapping[str, Any]:
-        marks = term.checkpoints.read_all(Section.SCHEDULES)
-        if self.name in marks and Mark.decode(marks[self.name]) is None:
+    def _read_records(self, term: TermState) -> Mapping[str, Any]:
+        records = term.checkpoints.read_all(Section.SCHEDULES)
+        if self.name in records and ScheduleRecord.decode(records[self.name]) is None:
             raise BackendError(
-                f"the mark of the schedule {self.name!r} is garbled. To start it from now, run: "
+                f"the record of the schedule {self.name!r} is garbled. To start it from now, run: "
                 f"{self._status.command_to_remove()}",
                 refused=True,
             )
-        return marks
+        return records
 
     def _resigns_over_clock(self, term: TermState) -> bool:
-        """Schedule 4: a mark from the future would hold up every later leader's runs."""
+        """Schedule 4: a record from the future would hold up every later leader's runs."""
         driver = self._candidate.driver
         server_time = driver.store.server_time() if driver else None
         ahead = 0.0 if server_time is None else term.clock.wall.now() - server_time
@@ -210,8 +210,8 @@ class ScheduledJob(Job, Observer):
 
     def describe(self) -> str:
         what = f"the schedule {printable(self.name)}"
-        if mark := self._trying:
-            what += f", in try {mark.attempt} of its run for {self._status.time(mark.due)},"
+        if record := self._trying:
+            what += f", in try {record.attempt} of its run for {self._status.time(record.due)},"
         return what
 
     # As an observer.

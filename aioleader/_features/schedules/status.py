@@ -7,8 +7,8 @@ from aioleader._aio import log
 from aioleader._core.errors import BackendError
 from aioleader._core.names import printable
 from aioleader._core.saved import Saved, Section
-from aioleader._core.schedules.mark import Mark
 from aioleader._core.schedules.planner import Planner
+from aioleader._core.schedules.record import ScheduleRecord
 from aioleader._core.schedules.schedule import (
     Dropped,
     DropReason,
@@ -26,8 +26,8 @@ class ScheduleStatus:
     def __init__(self, election: str, job: Job, schedule: Schedule) -> None:
         self._election, self._job, self._schedule = election, job, schedule
         self._who = (election, printable(job.name))
-        self._saved: Saved | None = None  # The marks from which `_position` was worked out.
-        self._position: Mark | None = None
+        self._saved: Saved | None = None  # The records from which `_position` was worked out.
+        self._position: ScheduleRecord | None = None
         self._next_try = 0  # When the leader should start a try, or 0 if one may be running.
         self._stalled: BackendError | None = None
         self._late: tuple[str, int] | None = None  # The leader, and the try that it has not begun.
@@ -43,7 +43,7 @@ class ScheduleStatus:
         self._saved = self._late = None
 
     def look(self, planner: Planner, driver: Driver, now: int) -> None:
-        """This runs after each step of the election, so it is cheap while the marks stand still."""
+        """It runs after each step of the election, so it is cheap while the records stand still."""
         saved, clock = driver.campaign.saved(Section.SCHEDULES), driver.clock.now()
         if saved != self._saved:
             self._saved, stored = saved, saved.values
@@ -52,32 +52,32 @@ class ScheduleStatus:
                 self._position = position
                 self._report(position)
         self._warn_if_stalled(now)
-        record = driver.campaign.trusted_record
-        leader = record.spec.holder if record and not driver.campaign.holding else None
+        lease = driver.campaign.trusted_record
+        leader = lease.spec.holder if lease and not driver.campaign.holding else None
         self._warn_if_leader_lacks_it(leader, now, clock)
 
-    def _report(self, mark: Mark | None) -> None:
+    def _report(self, record: ScheduleRecord | None) -> None:
         times = dict.fromkeys(("last_run", "last_success", "next_run", "next_retry"), 0)
         self._next_try = 0
-        if mark:
+        if record:
             # While a changed timetable is rolled out, the leader goes by the stored one.
-            next_run = next_start(mark, read_timetable(mark.rule) or self._schedule.timetable)
-            self._next_try = mark.paused_until if mark.attempt else next_run
-            times.update(last_run=mark.due, last_success=mark.succeeded)
-            times.update(next_run=next_run, next_retry=mark.paused_until)
+            next_run = next_start(record, read_timetable(record.rule) or self._schedule.timetable)
+            self._next_try = record.paused_until if record.attempt else next_run
+            times.update(last_run=record.due, last_success=record.succeeded)
+            times.update(next_run=next_run, next_retry=record.paused_until)
         as_datetime = self._schedule.timetable.as_datetime
         changes: dict[str, Any] = {key: as_datetime(t) if t else None for key, t in times.items()}
         self._job.update(**changes)
 
     def _warn_if_stalled(self, now: int) -> None:
-        mark = self._position
-        if not (mark and is_ahead_of_clock(mark, now)):
+        record = self._position
+        if not (record and is_ahead_of_clock(record, now)):
             if self._stalled and self._job.report.error is self._stalled:
                 self._job.update(error=None)
             self._stalled = None
         elif not self._stalled:
             self._stalled = BackendError(
-                f"the schedule {self._who[1]} is recorded up to {self.time(mark.through)}, which "
+                f"the schedule {self._who[1]} is recorded up to {self.time(record.through)}, which "
                 "is in the future, and runs no slot before then. Either this machine's clock is "
                 "behind, or a clock was ahead. Once the clocks are right, start it from now with: "
                 f"{self.command_to_remove()}",
@@ -103,15 +103,15 @@ class ScheduleStatus:
     def log_step(self, step: Step, *, is_first: bool) -> None:
         """Schedule 2: this precedes the save, so that a crash can repeat a line but not lose it."""
         is_fresh = step.dropped and step.dropped.reason is DropReason.UNUSED
-        if is_first and (renamed := step.mark.renamed) and not is_fresh:
+        if is_first and (renamed := step.record.renamed) and not is_fresh:
             log.warning(
-                "%s: the schedule %s has no mark, and is taken to be %s under a new name, since "
+                "%s: the schedule %s has no record, and is taken to be %s under a new name, since "
                 "that has the same timetable and is not declared here. It goes on from %s",
                 *(*self._who, printable(renamed.source), self.time(renamed.through)),
             )
-        elif is_first:  # The schedule is new, or its mark was removed.
-            since = self.time(step.mark.through)
-            log.info("%s: the schedule %s has no mark, and starts from %s", *self._who, since)
+        elif is_first:  # The schedule is new, or its record was removed.
+            since = self.time(step.record.through)
+            log.info("%s: the schedule %s has no record, and starts from %s", *self._who, since)
         if step.dropped:
             self._log_dropped(step.dropped)
 

@@ -220,15 +220,15 @@ def test_a_save_after_a_loss_is_refused():
     assert [type(error) for error in outcome] == [LeadershipLost]
 
 
-def test_checkpoints_are_saved_until_the_grace_ends_and_marks_after_that():
+def test_checkpoints_are_saved_until_the_grace_ends_and_records_after_that():
     stage, a, _ = pair(cleanup=5, shutdown_grace=2)
     a.stop()
     stage.wait(1)
     in_time = save(a, "x", 1)
     stage.wait(2)
-    late, mark = save(a, "x", 2), save(a, "another", 1, Section.SCHEDULES)
+    late, record = save(a, "x", 2), save(a, "another", 1, Section.SCHEDULES)
     stage.wait()
-    assert in_time == mark == [None]
+    assert in_time == record == [None]
     assert [type(error) for error in late] == [LeadershipLost]
 
 

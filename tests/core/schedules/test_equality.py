@@ -2,7 +2,7 @@
 
 import pytest
 
-from aioleader._core.schedules.mark import Mark
+from aioleader._core.schedules.record import ScheduleRecord
 from aioleader._core.schedules.schedule import DropReason, Schedule
 from aioleader._core.schedules.timetable import make_timetable
 
@@ -17,7 +17,7 @@ def rule(cron, tz="UTC"):
 def plan_a_year_later(stored, ours):
     timetable = make_timetable(ours.get("cron"), ours.get("every"), ours.get("tz"))
     schedule = Schedule(timetable, "all", attempts=1, too_late=0)
-    return schedule.plan(Mark(rule=stored, through=NEW_YEAR), NEW_YEAR + YEAR)
+    return schedule.plan(ScheduleRecord(rule=stored, through=NEW_YEAR), NEW_YEAR + YEAR)
 
 
 EQUAL = [
@@ -48,7 +48,7 @@ EQUAL = [
 @pytest.mark.parametrize(("stored", "ours"), EQUAL, ids=str)
 def test_an_equal_timetable_loses_no_slot_and_keeps_its_stored_spelling(stored, ours):
     step = plan_a_year_later(stored, ours)
-    assert (step.dropped, step.mark.attempt, step.mark.rule) == (None, 1, stored)
+    assert (step.dropped, step.record.attempt, step.record.rule) == (None, 1, stored)
 
 
 DIFFERENT = [
@@ -73,5 +73,5 @@ DIFFERENT = [
 @pytest.mark.parametrize(("stored", "ours"), DIFFERENT, ids=str)
 def test_another_timetable_starts_from_now(stored, ours):
     step = plan_a_year_later(stored, ours)
-    assert (step.dropped.reason, step.mark.through) == (DropReason.CHANGED, NEW_YEAR + YEAR)
-    assert step.mark.rule != stored
+    assert (step.dropped.reason, step.record.through) == (DropReason.CHANGED, NEW_YEAR + YEAR)
+    assert step.record.rule != stored

@@ -1,14 +1,14 @@
-"""The rules of schedules, as a `Planner` applies them to the stored marks."""
+"""The rules of schedules, as a `Planner` applies them to the stored records."""
 
 import attrs
 
 from aioleader._core.record import Record, Spec
-from aioleader._core.schedules.mark import Mark
 from aioleader._core.schedules.planner import Outcome, Planner
+from aioleader._core.schedules.record import ScheduleRecord
 from aioleader._core.schedules.schedule import Dropped, DropReason, Schedule, Wait
 from aioleader._core.schedules.timetable import Grid
 
-FRESH = Mark(rule={"every": 1}, through=10_000)
+FRESH = ScheduleRecord(rule={"every": 1}, through=10_000)
 MINUTE = 60_000
 
 
@@ -17,26 +17,26 @@ def every_second(missed="latest", attempts=2):
 
 
 class Leader:
-    """One process with one schedule. It saves each step into `marks`, which others may share."""
+    """One process with one schedule. It saves each step into `records`, which others may share."""
 
-    def __init__(self, marks=None, name="bill", every=1, missed="all", attempts=2, **options):
-        self.marks = {name: FRESH.encode() | {"every": every}} if marks is None else marks
+    def __init__(self, records=None, name="bill", every=1, missed="all", attempts=2, **options):
+        self.records = {name: FRESH.encode() | {"every": every}} if records is None else records
         self.name, self.dropped = name, []
         declared = {name, *options.pop("also_has", ())}
         schedule = Schedule(Grid(every), missed, attempts, too_late=2000, **options)
         self.planner = Planner(schedule, name, declared)
 
     @property
-    def mark(self):
-        return Mark.decode(self.marks[self.name])
+    def record(self):
+        return ScheduleRecord.decode(self.records[self.name])
 
     def save(self, step):
-        self.marks[self.name] = step.mark.encode()
+        self.records[self.name] = step.record.encode()
         self.dropped += [step.dropped] if step.dropped else []
         self.planner.saved()
 
     def plan(self, now):
-        return self.planner.plan(self.marks, now, clock=now / 1000)
+        return self.planner.plan(self.records, now, clock=now / 1000)
 
     def start(self, now):
         """Take steps until a try starts, and return its slot and attempt; or else the `Wait`."""
@@ -45,8 +45,8 @@ class Leader:
                 return step
             self.save(step)
             if step.starts:
-                self.running, self.started = step.mark, now
-                return step.mark.due, step.mark.attempt
+                self.running, self.started = step.record, now
+                return step.record.due, step.record.attempt
         raise AssertionError("it takes step after step, and neither waits nor runs")
 
     def end(self, outcome, now=None, *, is_saved=True):
@@ -71,7 +71,7 @@ def test_a_slot_is_opened_when_it_is_due_and_no_sooner():
 def test_a_finished_slot_is_not_run_again_whatever_the_clock_says():
     (leader := Leader()).run(11_000)
     for now in (5000, 11_000, 11_999):
-        assert Leader(leader.marks).start(now) == Wait(12_000)
+        assert Leader(leader.records).start(now) == Wait(12_000)
 
 
 def test_an_open_slot_is_tried_again_and_then_abandoned_aloud():
@@ -96,28 +96,28 @@ def test_a_try_that_never_began_does_not_count():
     assert leader.start(11_500) == (11_000, 2)
 
 
-def test_nor_does_one_whose_mark_is_on_its_way_when_the_work_is_cancelled():
+def test_nor_does_one_whose_record_is_on_its_way_when_the_work_is_cancelled():
     leader = Leader(attempts=1)
     leader.plan(11_000)
     leader.save(leader.planner.last_step())
-    assert Leader(leader.marks, attempts=1).start(11_500) == (11_000, 2)
+    assert Leader(leader.records, attempts=1).start(11_500) == (11_000, 2)
 
 
 def test_nor_does_one_whose_save_failed_and_landed_all_the_same():
     leader = Leader(attempts=1)
-    leader.marks["bill"] = leader.plan(11_000).mark.encode()
+    leader.records["bill"] = leader.plan(11_000).record.encode()
     assert leader.start(11_500) == (11_000, 1)
 
 
 def test_the_tries_that_one_slot_was_spared_are_not_the_next_ones():
     spared = attrs.evolve(FRESH, due=10_000, attempt=3, spared=1)
-    assert spared.finished(10_500).spared == every_second().plan(spared, 10_500).mark.spared == 0
+    assert spared.finished(10_500).spared == every_second().plan(spared, 10_500).record.spared == 0
 
 
 def test_missed_slots_are_run_or_dropped_aloud():
     def plan(missed):
         step = every_second(missed).plan(FRESH, 15_500)
-        return step.mark.due, step.mark.through, step.dropped
+        return step.record.due, step.record.through, step.dropped
 
     assert plan("all") == (11_000, 11_000, None)
     assert plan("latest") == (15_000, 15_000, Dropped(DropReason.MISSED, 11_000, 14_000, 4))
@@ -137,46 +137,46 @@ def test_neither_a_pause_nor_a_long_try_makes_a_slot_late():
     assert paused.start(MINUTE + 31_000) == (MINUTE, 2)
     crashed = Leader(every=60, missed="skip")
     crashed.start(MINUTE)
-    successor = Leader(crashed.marks, every=60, missed="skip")
-    successor.planner.see(Record(Spec(renewed="1970-01-01T00:01:30Z")), crashed.marks, 0)
+    successor = Leader(crashed.records, every=60, missed="skip")
+    successor.planner.see(Record(Spec(renewed="1970-01-01T00:01:30Z")), crashed.records, 0)
     successor.planner.begin_term()
     assert successor.start(MINUTE + 31_000) == (MINUTE, 2)
 
 
-def test_a_mark_far_in_the_future_stalls_the_schedule():
+def test_a_record_far_in_the_future_stalls_the_schedule():
     leader = Leader({"bill": {"every": 1, "through": 10 * MINUTE}})
     assert [leader.start(now * MINUTE).is_stalled for now in (7, 9)] == [True, False]
 
 
-def test_a_new_schedule_starts_from_when_this_replica_first_missed_its_mark():
+def test_a_new_schedule_starts_from_when_this_replica_first_missed_its_record():
     assert Leader({}).start(15_500) == Wait(16_000)
     follower = Leader({})
-    follower.planner.see(None, follower.marks, clock=12.5)
+    follower.planner.see(None, follower.records, clock=12.5)
     assert follower.start(15_500) == (13_000, 1)
 
 
-def test_with_no_mark_a_step_whose_save_failed_is_made_again():
+def test_with_no_record_a_step_whose_save_failed_is_made_again():
     for leader in (
         Leader({}),
         Leader(),
-    ):  # The schedule is new, or its mark is about to be removed.
+    ):  # The schedule is new, or its record is about to be removed.
         failed = leader.plan(11_000)
-        leader.marks.clear()
+        leader.records.clear()
         assert leader.plan(15_500) == failed
 
 
-def test_a_changed_one_says_so_and_starts_from_the_later_of_now_and_its_mark():
+def test_a_changed_one_says_so_and_starts_from_the_later_of_now_and_its_record():
     old = attrs.evolve(FRESH, rule={"every": 2})
     for now, start in [(15_500, 15_500), (5000, 10_000)]:
         step = every_second().plan(old, now)
-        assert step.mark == attrs.evolve(FRESH, through=start)
+        assert step.record == attrs.evolve(FRESH, through=start)
         assert step.dropped == Dropped(DropReason.CHANGED, 10_000, start, 0)
 
 
 def pauses_of(leader, now):
     """The times between the tries of one slot that always raises."""
     slot, pauses = leader.run(now, Outcome.FAILED)[0], []
-    while leader.mark.attempt:
+    while leader.record.attempt:
         wait = leader.start(now)
         assert isinstance(wait, Wait)
         pauses.append(wait.until - now)
@@ -188,7 +188,7 @@ def pauses_of(leader, now):
 def test_pauses_are_a_hundredth_and_then_a_tenth_of_the_period_for_any_leader():
     assert pauses_of(Leader(every=600, attempts=4), 10 * MINUTE) == [6000, MINUTE, MINUTE]
     (leader := Leader(every=600)).run(10 * MINUTE, Outcome.FAILED)
-    successor = Leader(leader.marks, every=600)
+    successor = Leader(leader.records, every=600)
     assert successor.start(10 * MINUTE + 5999) == Wait(10 * MINUTE + 6000, for_retry=True)
 
 
@@ -201,13 +201,13 @@ def test_a_slot_that_is_made_up_keeps_its_pauses():
     assert pauses_of(Leader(every=60, attempts=3), 10 * MINUTE) == [600, 6000]
 
 
-def test_a_pause_is_void_once_an_older_leader_has_moved_the_mark_on():
+def test_a_pause_is_void_once_an_older_leader_has_moved_the_record_on():
     (leader := Leader(every=60, attempts=3, retry_delay=30_000)).run(MINUTE, Outcome.FAILED)
-    paused = leader.marks["bill"]
+    paused = leader.records["bill"]
     tried_again = Leader({"bill": paused | {"attempt": 2}}, every=60, attempts=3)
     assert tried_again.start(MINUTE + 1) == (MINUTE, 3)
     next_slot = paused | {"through": 2 * MINUTE, "due": 2 * MINUTE}
-    assert Mark.decode(next_slot).retry is None
+    assert ScheduleRecord.decode(next_slot).retry is None
 
 
 def test_a_process_does_not_repeat_a_run_that_it_finished_and_could_not_record():
@@ -216,50 +216,50 @@ def test_a_process_does_not_repeat_a_run_that_it_finished_and_could_not_record()
         leader.start(11_000)
         leader.end(Outcome.FINISHED, is_saved=False)
         if attempts_by_another:
-            Leader(leader.marks, attempts=3).run(11_200, Outcome.LOST)
-        assert (leader.start(11_500), leader.mark.previous) == (Wait(12_000), 11_000)
+            Leader(leader.records, attempts=3).run(11_200, Outcome.LOST)
+        assert (leader.start(11_500), leader.record.previous) == (Wait(12_000), 11_000)
 
 
 def test_its_finish_closes_no_other_slot_and_still_counts_as_the_last_success():
     leader = Leader(attempts=1)
     leader.start(11_000)
     leader.end(Outcome.FINISHED, is_saved=False)
-    Leader(leader.marks, attempts=1).start(12_000)
+    Leader(leader.records, attempts=1).start(12_000)
     leader.start(12_500)
-    assert (leader.mark.previous, [each.first for each in leader.dropped]) == (11_000, [12_000])
+    assert (leader.record.previous, [each.first for each in leader.dropped]) == (11_000, [12_000])
 
 
 def test_a_stop_that_it_could_not_record_spares_no_try_of_another_leader():
     leader = Leader()
     leader.start(11_000)
     leader.end(Outcome.STOPPED, is_saved=False)
-    assert Leader(leader.marks).run(11_200, Outcome.LOST) == (11_000, 2)
+    assert Leader(leader.records).run(11_200, Outcome.LOST) == (11_000, 2)
     assert leader.start(11_500) == Wait(12_000)
 
 
 def renamed(**options):
     """The old name has finished the slot 11, and the new one 12 and 13."""
     (old := Leader(name="old", **options)).run(11_000)
-    new = Leader(old.marks, "new", **options)
+    new = Leader(old.records, "new", **options)
     assert [new.run(13_500) for _ in range(2)] == [(12_000, 1), (13_000, 1)]
     return old, new
 
 
-def test_a_new_name_goes_on_from_the_one_mark_that_fits_and_takes_nothing_else():
+def test_a_new_name_goes_on_from_the_one_record_that_fits_and_takes_nothing_else():
     (old := Leader(name="old")).run(11_000)
     old.start(12_000)
-    new = Leader(old.marks, "new")
-    assert (new.start(14_500), new.mark.previous) == ((13_000, 1), 0)
+    new = Leader(old.records, "new")
+    assert (new.start(14_500), new.record.previous) == ((13_000, 1), 0)
     assert new.dropped == [Dropped(DropReason.LEFT_OPEN, 12_000, 12_000, 0, "old")]
 
 
-def test_a_mark_fits_only_if_it_is_the_only_undeclared_one_with_that_timetable():
-    for marks, also_has in [
+def test_a_record_fits_only_if_it_is_the_only_undeclared_one_with_that_timetable():
+    for records, also_has in [
         ({"old": FRESH.encode() | {"every": 2}}, ()),
         ({"old": FRESH.encode(), "older": FRESH.encode()}, ()),
         ({"old": FRESH.encode()}, ["old"]),
     ]:
-        assert Leader(marks, "new", also_has=also_has).start(14_500) == Wait(15_000)
+        assert Leader(records, "new", also_has=also_has).start(14_500) == Wait(15_000)
 
 
 def test_after_a_rollback_and_forth_again_each_name_skips_what_the_other_finished():
@@ -284,24 +284,24 @@ def test_but_is_begun_only_once_if_one_try_is_the_most():
 
 def test_a_second_rename_goes_on_from_the_name_that_got_furthest():
     old, _ = renamed()
-    assert Leader(old.marks, "newest").run(15_500) == (14_000, 1)
+    assert Leader(old.records, "newest").run(15_500) == (14_000, 1)
     assert old.start(15_500) == (15_000, 1)
 
 
 def test_a_new_name_makes_up_no_slot_that_a_leader_left_overdue():
     (old := Leader(name="old")).run(11_000)
-    new = Leader(old.marks, "new")
-    new.planner.see(Record(Spec(renewed="1970-01-01T00:00:14.200000Z")), new.marks, clock=14.5)
+    new = Leader(old.records, "new")
+    new.planner.see(Record(Spec(renewed="1970-01-01T00:00:14.200000Z")), new.records, clock=14.5)
     assert new.start(14_500) == Wait(15_000)
     assert new.dropped == [Dropped(DropReason.UNUSED, 11_000, 14_500, 0, "old")]
     assert new.run(15_000) == (15_000, 1)
     assert old.start(15_500) == Wait(16_000)
 
 
-def test_a_mark_that_was_removed_is_no_rename():
+def test_a_record_that_was_removed_is_no_rename():
     _, new = renamed()
-    new.planner.see(None, new.marks, clock=14)
-    del new.marks["new"]
+    new.planner.see(None, new.records, clock=14)
+    del new.records["new"]
     assert new.start(14_500) == Wait(15_000)
 
 
@@ -316,14 +316,14 @@ def test_the_previous_slot_is_the_last_that_succeeded():
 
 def test_the_previous_slot_is_void_once_an_older_leader_has_recorded_a_success():
     (leader := Leader()).run(11_000)
-    moved_on = leader.marks["bill"] | {"through": 13_000, "due": 13_000}
-    assert Mark.decode(moved_on | {"succeeded": 13_100}).previous == 13_000
-    assert Mark.decode(moved_on | {"succeeded": 12_100}).previous == 0
+    moved_on = leader.records["bill"] | {"through": 13_000, "due": 13_000}
+    assert ScheduleRecord.decode(moved_on | {"succeeded": 13_100}).previous == 13_000
+    assert ScheduleRecord.decode(moved_on | {"succeeded": 12_100}).previous == 0
 
 
 def test_garbled_later_keys_are_void_and_unknown_ones_are_kept():
     for garbage in (None, 7, [], {}, {"due": "x", "at": -1, "source": 1, "through": 1}):
         stored = FRESH.encode() | dict.fromkeys(("retry", "success", "renamed"), garbage)
-        assert Mark.decode(stored | {"last": garbage}).encode() == FRESH.encode() | {
+        assert ScheduleRecord.decode(stored | {"last": garbage}).encode() == FRESH.encode() | {
             "last": garbage
         }

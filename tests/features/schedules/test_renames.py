@@ -31,7 +31,7 @@ async def test_a_rename_and_its_rollback_run_each_slot_once(fake, lead, runs, ca
     names = ["old", "new", "new", "old", "old", "new"]
     assert runs == [(name, 100 * slot, 1) for slot, name in enumerate(names, 1)]
     assert runs.previous == [None, None, 200, 300, 400, 500]
-    assert "new has no mark, and is taken to be old under a new name" in caplog.text
+    assert "new has no record, and is taken to be old under a new name" in caplog.text
     assert "old skips its slots from 2027-01-01T00:03:20+00:00 to 2027-01-01T00:05" in caplog.text
     assert "drops" not in caplog.text
 
@@ -71,7 +71,7 @@ async def nothing(run):
 
 
 @pytest.mark.parametrize("case", ["another timetable", "two equal ones", "it is still declared"])
-async def test_a_new_name_starts_from_now_unless_exactly_one_mark_fits(
+async def test_a_new_name_starts_from_now_unless_exactly_one_record_fits(
     candidate, replica, runs, case
 ):
     old, new = candidate("old"), replica("new")
@@ -99,7 +99,7 @@ async def test_two_functions_that_are_renamed_at_once_repeat_no_slot(replica, ru
         assert runs == [("old", 100, 1), ("new", 200, 1)]
 
 
-async def test_a_later_schedule_does_not_start_from_the_mark_that_a_rename_left(
+async def test_a_later_schedule_does_not_start_from_the_record_that_a_rename_left(
     lead, replica, runs
 ):
     await lead("old", 0, 150)
@@ -123,7 +123,7 @@ async def test_names_that_were_declared_together_are_two_schedules(lead, replica
     assert runs[-2:] == [("b", 400, 1), ("a", 400, 1)]
 
 
-async def test_a_mark_that_is_removed_starts_from_now_and_not_from_the_old_name(
+async def test_a_record_that_is_removed_starts_from_now_and_not_from_the_old_name(
     fake, lead, replica, runs
 ):
     await lead("old", 0, 150)
@@ -180,7 +180,7 @@ async def test_a_rename_makes_up_a_slot_that_passed_during_a_slow_shutdown(
     assert runs == [("old", 100, 1), ("new", 200, 1)]
 
 
-async def test_the_mark_of_a_dropped_schedule_does_not_hide_a_rename(lead, replica, runs):
+async def test_the_record_of_a_dropped_schedule_does_not_hide_a_rename(lead, replica, runs):
     both = replica("old", name="old")
     both.schedule(every=100, name="dropped")(nothing)
     async with both.running():
@@ -191,7 +191,7 @@ async def test_the_mark_of_a_dropped_schedule_does_not_hide_a_rename(lead, repli
     assert runs == [("old", 100, 1), ("old", 200, 1), ("new", 300, 1), ("new", 400, 1)]
 
 
-async def test_a_mark_that_is_removed_while_no_replica_runs_repeats_no_slot(fake, lead, runs):
+async def test_a_record_that_is_removed_while_no_replica_runs_repeats_no_slot(fake, lead, runs):
     await lead("old", 0, 150)
     await lead("new", 160, 350)
     stored = text(fake, Section.SCHEDULES)

@@ -166,9 +166,9 @@ async def test_previous_is_never_stale_after_a_leader_that_does_not_know_its_key
 ):
     async with replica("a").running():
         await until(150)
-    mark = values(fake, Section.SCHEDULES)["bill"]
-    mark |= {key: round((START.timestamp() + at) * 1000) for key, at in moved_on.items()}
-    annotate(fake, json.dumps({"v": 1, "seq": 99, "values": {"bill": mark}}), Section.SCHEDULES)
+    record = values(fake, Section.SCHEDULES)["bill"]
+    record |= {key: round((START.timestamp() + at) * 1000) for key, at in moved_on.items()}
+    annotate(fake, json.dumps({"v": 1, "seq": 99, "values": {"bill": record}}), Section.SCHEDULES)
     await until(500)
     async with replica("b").running():
         await until(501)

@@ -150,8 +150,8 @@ async def test_a_plain_function_that_outlasts_the_grace_has_finished_unless_it_s
 
     async with a.running():
         await eventually(started.is_set)
-    mark = values(fake, Section.SCHEDULES)["bill"]
-    assert ("succeeded" in mark, mark.get("spared")) == (
+    record = values(fake, Section.SCHEDULES)["bill"]
+    assert ("succeeded" in record, record.get("spared")) == (
         (True, None) if place == "nowhere" else (False, 1)
     )
 
@@ -199,7 +199,9 @@ async def test_a_thread_that_a_runs_child_task_starts_holds_up_the_next_try(cand
 
 
 @virtual
-async def test_a_stop_during_the_write_of_its_mark_costs_a_slot_no_try(replica, runs, monkeypatch):
+async def test_a_stop_during_the_write_of_its_record_costs_a_slot_no_try(
+    replica, runs, monkeypatch
+):
     intercept_writes(monkeypatch, lambda record: asyncio.sleep(0.5))
     async with replica("a", attempts=1, election={"shutdown_grace": 0}).running():
         await until(100.2)
@@ -311,8 +313,8 @@ def test_the_exit_of_a_signal_handler_that_strikes_in_a_run_still_ends_the_proce
             asyncio.run(main())
     finally:
         signal.signal(signal.SIGUSR1, before)
-    mark = values(fake, Section.SCHEDULES)["bill"]
-    assert (mark["attempt"], mark["spared"], mark.get("succeeded")) == (1, 1, None)
+    record = values(fake, Section.SCHEDULES)["bill"]
+    assert (record["attempt"], record["spared"], record.get("succeeded")) == (1, 1, None)
 
 
 class Broker:

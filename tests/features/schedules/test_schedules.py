@@ -42,15 +42,15 @@ async def test_a_slot_is_recorded_before_it_starts_and_starts_on_time(fake, cand
 
     async with a.running():
         await until(150)
-        ((mark, late, term),) = seen
+        ((record, late, term),) = seen
         assert term is a.term
     due = (START.timestamp() + 100) * 1000
-    assert mark == {"every": 100, "through": due, "due": due, "attempt": 1}
+    assert record == {"every": 100, "through": due, "due": due, "attempt": 1}
     assert timedelta() <= late < timedelta(milliseconds=1)
 
 
 @pytest.mark.parametrize("attempts", [1, 3])
-async def test_a_try_whose_term_runs_out_just_after_its_mark_neither_starts_nor_counts(
+async def test_a_try_whose_term_runs_out_just_after_its_record_neither_starts_nor_counts(
     replica, runs, suspend, attempts
 ):
     class Pause(Observer):
@@ -188,7 +188,7 @@ async def test_a_follower_warns_of_a_schedule_that_the_leader_lacks_and_makes_it
         assert "since 2027-01-01T00:01:40+00:00, and the leader other does not run it" in warning
         await other.resign()
         await until(351)
-        await a.resign()  # Now there is a mark, which that leader carries along.
+        await a.resign()  # Now there is a record, which that leader carries along.
         await until(450)
         assert caplog.text.count("is overdue") == 2
     assert runs == [("a", slot, 1) for slot in (100, 200, 300)]
@@ -210,7 +210,7 @@ async def test_a_follower_does_not_warn_of_a_leader_that_has_the_schedule(replic
     assert "is overdue" not in caplog.text
 
 
-async def test_a_mark_from_clocks_that_were_a_year_ahead_is_reported_with_its_remedy(
+async def test_a_record_from_clocks_that_were_a_year_ahead_is_reported_with_its_remedy(
     fake, replica, runs, caplog
 ):
     async with replica("a").running() as a, replica("b").running() as b:
@@ -265,7 +265,7 @@ async def test_replicas_whose_clocks_are_all_wrong_hand_over_rarely(
     assert 2 < caplog.text.count("so it starts no scheduled") < 20
 
 
-async def test_a_changed_schedule_starts_from_now_and_unknown_marks_are_kept(
+async def test_a_changed_schedule_starts_from_now_and_unknown_records_are_kept(
     fake, replica, runs, caplog
 ):
     async with replica("a", name="retired").running():
@@ -302,7 +302,7 @@ async def test_a_slot_that_passes_during_a_rollout_to_another_spelling_is_made_u
     assert (stored["cron"], stored["tz"]) == (before[0], before[1] or "UTC")
 
 
-async def test_a_changed_schedule_does_not_go_back_behind_its_mark(fake, replica, runs):
+async def test_a_changed_schedule_does_not_go_back_behind_its_record(fake, replica, runs):
     async with replica("a").running():
         await until(110)
     fake.set_time(START + timedelta(seconds=70))
@@ -325,7 +325,7 @@ async def test_a_finished_run_is_not_repeated_when_its_record_is_refused_for_a_w
     assert "succeeded" in text(fake, Section.SCHEDULES)
 
 
-async def test_a_new_schedule_whose_first_mark_is_refused_for_a_while_skips_no_slot(
+async def test_a_new_schedule_whose_first_record_is_refused_for_a_while_skips_no_slot(
     replica, runs, monkeypatch
 ):
     async def refuse(record):
@@ -355,7 +355,7 @@ async def test_a_removal_drops_no_slot_whose_record_failed_and_may_yet_land(
 
 
 @pytest.mark.parametrize("stored", ["{", '{"v":1,"seq":9,"values":{"bill":{"through":"soon"}}}'])
-async def test_a_garbled_mark_runs_nothing_until_it_is_removed(
+async def test_a_garbled_record_runs_nothing_until_it_is_removed(
     fake, candidate, replica, runs, stored
 ):
     async with candidate("first").running():
@@ -416,20 +416,20 @@ async def test_a_month_of_a_daily_schedule_keeps_one_term(replica, runs):
     assert [slot / DAY for _, slot, _ in runs] == list(range(1, 31))
 
 
-async def test_a_schedule_whose_mark_is_removed_says_from_when_it_starts(fake, replica, caplog):
+async def test_a_schedule_whose_record_is_removed_says_from_when_it_starts(fake, replica, caplog):
     caplog.set_level("INFO")
     async with replica("a").running():
         await until(50)
         annotate(fake, '{"v":1,"seq":9,"values":{}}', Section.SCHEDULES)
         await until(150)
-    assert "bill has no mark, and starts from 2027-01-01T00:00:50+00:00" in caplog.text
+    assert "bill has no record, and starts from 2027-01-01T00:00:50+00:00" in caplog.text
 
 
-async def test_full_marks_refuse_a_new_schedule_and_repeat_no_run(fake, replica, runs, caplog):
+async def test_full_records_refuse_a_new_schedule_and_repeat_no_run(fake, replica, runs, caplog):
     async with replica("a").running():
         await until(1)
-    marks = values(fake, Section.SCHEDULES) | {"others": "x" * (64 * 1024 - 110)}
-    annotate(fake, json.dumps({"v": 1, "seq": 9, "values": marks}), Section.SCHEDULES)
+    records = values(fake, Section.SCHEDULES) | {"others": "x" * (64 * 1024 - 110)}
+    annotate(fake, json.dumps({"v": 1, "seq": 9, "values": records}), Section.SCHEDULES)
     async with (b := replica("b")).running():
         b.schedule(every=100, name="new")(bill)
         await until(250)

@@ -107,6 +107,6 @@ def test_the_search_trips_each_check_and_tells_how(check, rule):
     assert len(failure.report.splitlines()) > 5
 
 
-def test_a_run_that_starts_before_its_mark_is_stored_is_caught():
+def test_a_run_that_starts_before_its_record_is_stored_is_caught():
     hasty = Mutant("run-starts-only-once-recorded", never, topic="saves")
     assert first_failure_without(hasty).check == "recorded first"

@@ -1,4 +1,4 @@
-"""The rules of schedules. That a mark is saved before its run starts is the runtime's to keep."""
+"""The rules of schedules. That a record is saved before its run starts is the runtime's to keep."""
 
 from tests.core.schedules import test_plans as stories
 from tests.simulation.rules.edits import always, becomes, followed_by, never, removed
@@ -12,17 +12,17 @@ MUTANTS = [
     ),
     Mutant(
         "each-try-is-counted",
-        becomes("attrs.evolve(it, mark=mark)"),
+        becomes("attrs.evolve(it, record=record)"),
         stories.test_an_open_slot_is_tried_again_and_then_abandoned_aloud,
     ),
     Mutant(
         "tries-are-bounded",
-        becomes("mark.attempt - mark.spared <= self.attempts"),
+        becomes("record.attempt - record.spared <= self.attempts"),
         stories.test_an_open_slot_is_tried_again_and_then_abandoned_aloud,
     ),
     Mutant(
         "abandoned-slot-is-logged",
-        becomes("Step(it.mark)"),
+        becomes("Step(it.record)"),
         stories.test_an_open_slot_is_tried_again_and_then_abandoned_aloud,
     ),
     Mutant(
@@ -42,44 +42,44 @@ MUTANTS = [
     ),
     Mutant(
         "skipped-slots-are-logged",
-        becomes("Step(it.mark)"),
+        becomes("Step(it.record)"),
         stories.test_missed_slots_are_run_or_dropped_aloud,
     ),
     Mutant(
         "start-skips-no-later-slot",
-        becomes("attrs.evolve(it, mark=attrs.evolve(it.mark, through=now))"),
+        becomes("attrs.evolve(it, record=attrs.evolve(it.record, through=now))"),
         stories.test_missed_slots_are_run_or_dropped_aloud,
     ),
     Mutant(
         "skipped-retry-is-logged",
-        becomes("Step(it.mark)"),
+        becomes("Step(it.record)"),
         stories.test_skip_drops_an_open_slot_whose_retry_is_late,
     ),
     Mutant(
         "start-advances-position",
-        becomes("attrs.evolve(it, mark=attrs.evolve(it.mark, through=mark.through))"),
+        becomes("attrs.evolve(it, record=attrs.evolve(it.record, through=record.through))"),
         stories.test_a_finished_slot_is_not_run_again_whatever_the_clock_says,
     ),
     Mutant(
         "slow-clock-repeats-no-slot",
-        becomes("it or mark.through > now"),
+        becomes("it or record.through > now"),
         stories.test_a_finished_slot_is_not_run_again_whatever_the_clock_says,
     ),
     Mutant(
         "unconfirmed-first-save-is-repeated",
-        becomes("it and mark == unsaved.mark"),
-        stories.test_with_no_mark_a_step_whose_save_failed_is_made_again,
+        becomes("it and record == unsaved.record"),
+        stories.test_with_no_record_a_step_whose_save_failed_is_made_again,
         beyond_the_search="a save fails only after a renew deadline, and would have to land later",
     ),
     Mutant(
         "change-of-timetable-is-logged",
-        becomes("Step(it.mark)"),
-        stories.test_a_changed_one_says_so_and_starts_from_the_later_of_now_and_its_mark,
+        becomes("Step(it.record)"),
+        stories.test_a_changed_one_says_so_and_starts_from_the_later_of_now_and_its_record,
     ),
     Mutant(
         "change-of-timetable-repeats-no-slot",
         becomes("attrs.evolve(it, last=now)"),
-        stories.test_a_changed_one_says_so_and_starts_from_the_later_of_now_and_its_mark,
+        stories.test_a_changed_one_says_so_and_starts_from_the_later_of_now_and_its_record,
     ),
     Mutant(
         "retry-waits-for-pause",
@@ -93,18 +93,18 @@ MUTANTS = [
     ),
     Mutant(
         "finish-counts-after-other-tries",
-        becomes("mark == last.mark"),
+        becomes("record == last.record"),
         stories.test_a_process_does_not_repeat_a_run_that_it_finished_and_could_not_record,
     ),
     Mutant(
         "finish-closes-only-its-own-slot",
-        becomes("mark.attempt"),
+        becomes("record.attempt"),
         stories.test_its_finish_closes_no_other_slot_and_still_counts_as_the_last_success,
     ),
     Mutant(
         "renamed-schedule-keeps-position",
         always,
-        stories.test_a_new_name_goes_on_from_the_one_mark_that_fits_and_takes_nothing_else,
+        stories.test_a_new_name_goes_on_from_the_one_record_that_fits_and_takes_nothing_else,
     ),
     Mutant(
         "rename-follows-latest-name",

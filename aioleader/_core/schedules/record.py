@@ -1,4 +1,4 @@
-"""A schedule's record in the Lease, called its mark. Times are milliseconds since the epoch.
+"""A schedule's record in the Lease. Times are milliseconds since the epoch.
 
 Leaders of commit 1837843 know only the timetable and the keys in `_NUMBERS`. They move those on,
 and carry every other key along unchanged. So each later key repeats the numbers that it describes,
@@ -51,7 +51,7 @@ _Part = TypeVar("_Part", Retry, Renamed, _Success)
 
 
 @attrs.frozen(kw_only=True)
-class Mark:
+class ScheduleRecord:
     """How far one schedule has got."""
 
     rule: dict[str, Any]
@@ -77,8 +77,8 @@ class Mark:
     """Keys of a later version."""
 
     @classmethod
-    def decode(cls, stored: object) -> "Mark | None":
-        """`None` if `stored` is no mark."""
+    def decode(cls, stored: object) -> "ScheduleRecord | None":
+        """`None` if `stored` is no record."""
         if not isinstance(stored, dict) or "through" not in stored:
             return None
         rest = dict(stored)
@@ -118,16 +118,16 @@ class Mark:
         """When the open slot is to be tried again, if its latest try has raised. Else 0."""
         return self.retry.at if self.retry and self.retry.attempt == self.attempt else 0
 
-    def closed(self) -> "Mark":
+    def closed(self) -> "ScheduleRecord":
         return attrs.evolve(self, attempt=0, spared=0, retry=None)
 
-    def finished(self, now: int) -> "Mark":
+    def finished(self, now: int) -> "ScheduleRecord":
         # Safety rule (schedule 1): finish-closes-slot
         return attrs.evolve(self.closed(), succeeded=now, previous=self.due)
 
 
 def notes_a_rename(stored: object) -> bool:
-    """A quick look, without decoding the mark."""
+    """A quick look, without decoding the record."""
     return isinstance(stored, dict) and "renamed" in stored
 
 
