@@ -1,18 +1,29 @@
 """What goes into the state machine (events), and what it asks for in return (actions)."""
 
 from collections.abc import Mapping
+from typing import Protocol
 
 import attrs
 
 from aioleader._core.directory import Listing, NameFilter
 from aioleader._core.errors import AioleaderError, BackendError, LossReason
-from aioleader._core.record import ProcessId, Record, SeatNote, ShardSet
+from aioleader._core.record import ProcessId, Record
 from aioleader._core.saved import Section
 from aioleader._core.store import Conflict, Purpose
 
 Unit = int | str | None
 """A unit of work that has terms of its own: a shard's number or a key. `None` is the Lease that
 the replica holds, which is an election's only unit."""
+
+
+class Note(Protocol):
+    """Data that a holder publishes with each write of a term, such as the shards that it claims.
+
+    A `Campaign` only adds it to its writes and compares it with the last one.
+    """
+
+    def added_to(self, record: Record) -> Record:
+        """Return the acquiring write or renewal `record`, with this note in it."""
 
 
 @attrs.frozen(eq=False)
@@ -97,8 +108,8 @@ class Extend:
     deadline: float
     expiry: float
     latency: float
-    seat_note: SeatNote | None
-    """What it claimed, if the Lease is a seat."""
+    note: Note | None
+    """The note that this renewal carried."""
     version: int
     """At which it was first seen."""
 
@@ -301,10 +312,10 @@ class Load:
 
 
 @attrs.frozen
-class ClaimShards:
-    """The Lease is a seat. Its present term claims `shards`, from a renewal that is due at once."""
+class SetNote:
+    """Carry `note` for the rest of the current term. If it is new, a renewal is due at once."""
 
-    shards: ShardSet
+    note: Note
 
 
 @attrs.frozen
@@ -350,7 +361,7 @@ Event = (
     | Invite
     | Checked
     | Terminating
-    | ClaimShards
+    | SetNote
     | UnitsEnded
     | OwnProcess
     | Died

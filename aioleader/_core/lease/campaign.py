@@ -94,6 +94,7 @@ class Campaign:
         route: m.Route | None = None,
         preference: Preference = NO_PREFERENCE,
         remembered: Record | None = None,
+        note: m.Note | None = None,
     ) -> None:
         """`seed` is random. It makes term ids unique, and spreads out candidates' retries.
         `remembered` is what `copy_to_remember` gave after this process's last campaign."""
@@ -105,7 +106,7 @@ class Campaign:
         """Whether it was stopped, and has released or given that up. Send it no more events."""
         self._timing, self._route = timing, route
         self._term = OwnTerm()
-        self._writes = OwnWrites(Writer(identity, address, timing, nonce=f"{seed:016x}"))
+        self._writes = OwnWrites(Writer(identity, address, timing, f"{seed:016x}", note))
         self._takeover = Takeover(self.view, timing, jitter)
         self._writes.writer.rank = preference.rank
         self._succession = Succession(self.view, self._takeover, timing, identity, preference)
@@ -264,8 +265,8 @@ class Campaign:
                     self._on_step_down(LossReason.INELIGIBLE)
             case m.Terminating():
                 self._succession.terminating = self._inviter.open_to_anyone = True
-            case m.ClaimShards(shards):
-                self._writes.writer.shards = shards
+            case m.SetNote(note):
+                self._writes.writer.note = note
             case m.OwnProcess(process):
                 self._writes.writer.process = process
             case m.Died(process):
@@ -422,7 +423,7 @@ class Campaign:
             self._term.deadline = write.deadline
             self._term.renew_at = write.sent + self._timing.retry_period
             times = (write.deadline, write.expiry, self.round_trip)
-            self._actions.append(m.Extend(*times, write.record.seat_note, shown_by.version))
+            self._actions.append(m.Extend(*times, write.note, shown_by.version))
 
     def _latest_start(self, acquisition: OwnWrite) -> float:
         """A term that began later would leave its first renewal too little time."""
@@ -526,7 +527,7 @@ class Campaign:
 
     def _restore_at(self) -> float:
         # A seat needs no mark, since the table of its shards shows a newcomer that it was held.
-        work_runs = self.role is Role.LOST and not self._writes.writer.shards
+        work_runs = self.role is Role.LOST and not self._writes.writer.note
         # Safety rule (save 7): lost-data-is-restored
         return inf if self.holding else self._restorer.due_at(self._now.time, work_runs=work_runs)
 
@@ -555,7 +556,7 @@ class Campaign:
         """When to renew, to save or to acquire."""
         term = self._term
         if self.holding:
-            has_news = self._writes.shards_changed or self._inviter.has_news(self._now.time)
+            has_news = self._writes.note_changed or self._inviter.has_news(self._now.time)
             renew_at = -inf if has_news else max(term.renew_at, term.reply_due)
             in_grace = max(renew_at, self._now.time) < term.renew_until
             return min(renew_at if in_grace else inf, self._saves.due_at)

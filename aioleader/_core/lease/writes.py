@@ -6,13 +6,12 @@ from math import ceil, inf
 import attrs
 
 from aioleader._core.lease.view import Observation
+from aioleader._core.messages import Note
 from aioleader._core.record import (
     ProcessId,
     ProcessNote,
     RankNote,
     Record,
-    SeatNote,
-    ShardSet,
     Spec,
     TermAnnotation,
     format_time,
@@ -34,6 +33,7 @@ class OwnWrite:
     expiry: float = -inf
     wall: float = 0.0
     """The wall time that it is stamped with."""
+    note: Note | None = None
 
     @property
     def is_claim(self) -> bool:
@@ -60,13 +60,19 @@ class OwnWrite:
 class Writer:
     """Builds one candidate's writes. `nonce` is random, and makes its term ids unique."""
 
-    def __init__(self, identity: str, address: str | None, timing: Timing, nonce: str) -> None:
+    def __init__(
+        self,
+        identity: str,
+        address: str | None,
+        timing: Timing,
+        nonce: str,
+        note: Note | None = None,
+    ) -> None:
         self.process: ProcessId | None = None
         """If set, each write of a term names it, so that followers can look for its death."""
         self.rank: int | None = None
         """If set, each write of a term names it, so that a better rank can preempt."""
-        self.shards: ShardSet | None = None
-        """If set, the Lease is a seat, and each write of the present term claims these."""
+        self.note = self._first_note = note
         retry_ms = min(ceil(timing.retry_period * 1000), INT32_MAX) if address else None
         self._claim = TermAnnotation(None, None, timing.lease_duration, identity, address, retry_ms)
         self._timing = timing
@@ -79,7 +85,7 @@ class Writer:
     def acquire(self, base: Record | None, own: OwnWrite | None, now: Instant) -> OwnWrite:
         """Start a term on `base`; `own` is the write of ours that `base` still shows, if any."""
         self._terms += 1
-        self.shards = self.shards and ShardSet(self.shards.count)
+        self.note = self._first_note
         wall = _wall(own, now)
         transitions = min(base.spec.transitions + (own is None), INT32_MAX) if base else 0
         spec = Spec(
@@ -123,10 +129,9 @@ class Writer:
         # Rule (choice 5): holder-publishes-rank
         if self.rank is not None and record.term:
             record = attrs.evolve(record, rank_note=RankNote(record.term, self.rank))
-        if self.shards and record.term:  # Shard 2.
-            seat_note = SeatNote(record.term, record.spec.renewed, record.version, self.shards)
-            record = attrs.evolve(record, seat_note=seat_note)
-        return OwnWrite(purpose, record, sent, deadline, expiry, wall)
+        if self.note and record.term:
+            record = self.note.added_to(record)
+        return OwnWrite(purpose, record, sent, deadline, expiry, wall, self.note)
 
 
 def released(base: Record, wall: float) -> Record:
@@ -172,10 +177,8 @@ class OwnWrites:
         """How long the last confirmed write took."""
 
     @property
-    def shards_changed(self) -> bool:
-        """Whether a seat's holder wants to claim other shards than its standing write does."""
-        shards, note = self.writer.shards, self.standing and self.standing.record.seat_note
-        return bool(shards and note and note.shards != shards)
+    def note_changed(self) -> bool:
+        return bool(self.standing and self.standing.note != self.writer.note)
 
     def send(self, write: OwnWrite) -> None:
         self.pending, self.needs_read, self.copies = write, False, 0

@@ -32,6 +32,7 @@ from aioleader._core.shards.claims import Claims
 from aioleader._core.shards.masks import ALL, mask_of
 from aioleader._core.shards.names import MOST_SEATS, LeaseNames
 from aioleader._core.shards.overview import Overview
+from aioleader._core.shards.seat_claim import SeatClaim
 from aioleader._core.shards.seating import Seating
 from aioleader._core.shards.table import Entry, Unreadable
 from aioleader._core.shards.upkeep import OwnSeat, Upkeep
@@ -88,7 +89,15 @@ class Member:
             options.names,
             self.overview,
             seed,
-            lambda seed, route: Campaign(identity, address, timing, seed, route, preference),
+            lambda seed, route: Campaign(
+                identity,
+                address,
+                timing,
+                seed,
+                route,
+                preference,
+                note=SeatClaim(ShardSet(options.count)),
+            ),
         )
         jitter = seed % 1000 / 1000
         self._upkeep = Upkeep(options.names, self.overview, timing, jitter)
@@ -236,8 +245,8 @@ class Member:
             match action:
                 case m.Begin():
                     self._on_seated(action)
-                case m.Extend(seat_note=note, version=version) if note and self.term:
-                    self.term.claims.on_confirmed(note.shards.mask, version)
+                case m.Extend(note=SeatClaim(shards), version=version) if self.term:
+                    self.term.claims.on_confirmed(shards.mask, version)
                 case m.End(lost=True):
                     self.term = None
                     self._checkpoints.on_seat_lost(self._now.time)
@@ -277,7 +286,6 @@ class Member:
 
     def _find_seat(self) -> None:
         if self._seating.move_if_needed(self._now.time):
-            self._tell_campaign(m.ClaimShards(ShardSet(self.options.count)))
             self._tell_campaign(m.OwnProcess(self._process))
             if self._last_check:
                 self._tell_campaign(self._last_check)
@@ -306,7 +314,7 @@ class Member:
                 self._checkpoints.on_started(action)
         after_wipe = now < self.overview.seats.reset_ends_at
         if (mask := claims.next_claim(wanted, self._checkpoints.unchecked, after_wipe)) is not None:
-            self._tell_campaign(m.ClaimShards(ShardSet(count, mask)))
+            self._tell_campaign(m.SetNote(SeatClaim(ShardSet(count, mask))))
 
     def _update_entry(self, term: SeatTerm) -> None:
         entry, table = term.entry, self.overview.table

@@ -1,0 +1,17 @@
+"""The note that a member's `Campaign` carries in each write of its seat (shard 2)."""
+
+import attrs
+
+from aioleader._core.record import Record, SeatNote, ShardSet
+
+
+@attrs.frozen
+class SeatClaim:
+    """The shards that a member claims. It is a `messages.Note`."""
+
+    shards: ShardSet
+
+    def added_to(self, record: Record) -> Record:
+        """Repeat the write's term and time, so that the claim counts for this write alone."""
+        note = SeatNote(record.term or "", record.spec.renewed, record.version, self.shards)
+        return attrs.evolve(record, seat_note=note)
