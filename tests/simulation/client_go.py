@@ -82,8 +82,8 @@ class GoReplica(Process):
         written = yield from self._put(lease or Record(), spec)
         if written:
             self._observe(written)
-            tenure = commit_of(written).tenure
-            self.world.judge.works(tenure, sent, expiry=sent + spec.duration)
+            true_term = commit_of(written).true_term
+            self.world.judge.works(true_term, sent, expiry=sent + spec.duration)
         return bool(written)
 
     def _put(self, lease, spec):

@@ -5,7 +5,7 @@ from itertools import count, islice
 
 import attrs
 
-from tests.simulation import ambushes, faults, moments, pod_faults, save_faults
+from tests.simulation import faults, moments, pod_faults, save_faults, scenarios
 from tests.simulation.history import History
 
 
@@ -15,7 +15,7 @@ class Family:
     kinds: list
     """Its faults, as (those to draw from, how many, in what share of the histories). A history
     keeps to a few kinds, so that they meet each other and themselves."""
-    plot: Callable = History.storm
+    scenario: Callable = History.storm
     strict: bool = False
     """Whether the judge excuses nothing. Such a family has to stay clear of every `Limit`: its
     replicas have `exit_on="overrun"`, its Go replicas never release, and its hand edits wait
@@ -27,7 +27,7 @@ class Family:
     renames: float = 0.0  # The share of histories in which replicas differ on that schedule's name.
     pods: bool = False  # Whether the processes run in pods, most of them with fast failover.
     leaky_pods: float = 0.0  # The share of pods in which a process can outlive its container.
-    gophers: tuple = (0,)  # How many Go replicas there may be.
+    go_replicas: tuple = (0,)  # How many Go replicas there may be.
     noise: tuple = (0, 0, 0.05, 0.3)
     drifting: float = 0.0  # The share of its histories in which the clocks' rates differ.
     drift_excess: float = 1.0  # Above 1, they differ by more than is promised to be safe.
@@ -49,26 +49,30 @@ class Family:
         return kinds
 
 
-def _ambush(name, plot, **more):
-    return Family(name, NO_HANDS, plot, **{"gophers": (0, 1), "noise": (0, 0, 0, 0.05)} | more)
+def _scenario(name, scenario, **more):
+    return Family(
+        name, NO_EDITS, scenario, **{"go_replicas": (0, 1), "noise": (0, 0, 0, 0.05)} | more
+    )
 
 
 def _mixed(name, kinds, **more):
-    return Family(name, kinds, **{"gophers": (0, 0, 1)} | more)
+    return Family(name, kinds, **{"go_replicas": (0, 0, 1)} | more)
 
 
 def _sound(name, kinds, **more):
-    return _mixed(name, kinds, strict=True, sound_network=True, noise=(0,), gophers=(0,), **more)
+    return _mixed(
+        name, kinds, strict=True, sound_network=True, noise=(0,), go_replicas=(0,), **more
+    )
 
 
 def _without(pool, *unwanted):
     return [fault for fault in pool if fault not in unwanted]
 
 
-NO_HANDS = [(faults.NETWORK, 2, 1), (faults.PROCESS, 2, 1), (faults.REPLICA_ONLY, 2, 1)]
-GENTLE_HANDS = [*NO_HANDS, (faults.HARMLESS_EDITS, 1, 0.5), ([faults.mistype_duration], 1, 0.3)]
-ANY_HANDS = [
-    *NO_HANDS,
+NO_EDITS = [(faults.NETWORK, 2, 1), (faults.PROCESS, 2, 1), (faults.REPLICA_ONLY, 2, 1)]
+GENTLE_EDITS = [*NO_EDITS, (faults.HARMLESS_EDITS, 1, 0.5), ([faults.mistype_duration], 1, 0.3)]
+ANY_EDITS = [
+    *NO_EDITS,
     (faults.HARMLESS_EDITS, 1, 0.5),
     (faults.EDITS, 3, 0.7),
     ([faults.restore], 2, 0.2),
@@ -87,26 +91,28 @@ DRIFT = Family(
         (_without(faults.REPLICA_ONLY, faults.stall, faults.blocking_work), 1, 1),
     ],
     strict=True,
-    gophers=(0, 0, 1),
+    go_replicas=(0, 0, 1),
     drifting=1,
 )
 
 FAMILIES = [
-    Family("replicas alone", GENTLE_HANDS, strict=True, weight=2),
-    Family("beside Go", GENTLE_HANDS, strict=True, gophers=(1,)),
-    Family("edits that all can see", [*NO_HANDS, (PLAIN_EDITS, 4, 1)], strict=True, weight=2),
-    Family("beside an eager Go", NO_HANDS, ambushes.eager_go_follower, strict=True, gophers=(1,)),
+    Family("replicas alone", GENTLE_EDITS, strict=True, weight=2),
+    Family("beside Go", GENTLE_EDITS, strict=True, go_replicas=(1,)),
+    Family("edits that all can see", [*NO_EDITS, (PLAIN_EDITS, 4, 1)], strict=True, weight=2),
+    Family(
+        "beside an eager Go", NO_EDITS, scenarios.eager_go_follower, strict=True, go_replicas=(1,)
+    ),
     DRIFT,
-    Family("everything at once", ANY_HANDS, gophers=(0, 0, 0, 1, 1, 2), drifting=0.2, weight=3),
-    _ambush("a wiped claim", ambushes.wiped_claim, weight=3),
-    _ambush("a missed claim", ambushes.missed_claim),
-    _ambush("a claim that comes back", ambushes.claim_that_comes_back),
-    _ambush("a hidden claim", ambushes.hidden_claim),
-    _ambush("an edit at a start", ambushes.edit_at_a_start),
-    _ambush("a restore", ambushes.restore_to_a_free_lease),
+    Family("everything at once", ANY_EDITS, go_replicas=(0, 0, 0, 1, 1, 2), drifting=0.2, weight=3),
+    _scenario("a wiped claim", scenarios.erased_term, weight=3),
+    _scenario("a missed claim", scenarios.missed_term),
+    _scenario("a claim that comes back", scenarios.term_that_comes_back),
+    _scenario("a hidden claim", scenarios.hidden_term),
+    _scenario("an edit at a start", scenarios.edit_at_a_start),
+    _scenario("a restore", scenarios.restore_to_a_free_lease),
     _mixed(
         "saves",
-        [*NO_HANDS, (faults.HARMLESS_EDITS, 1, 0.5), (save_faults.GENTLE, 3, 1)],
+        [*NO_EDITS, (faults.HARMLESS_EDITS, 1, 0.5), (save_faults.GENTLE, 3, 1)],
         strict=True,
         saves=True,
         weight=2,
@@ -125,33 +131,33 @@ FAMILIES = [
     ),
     _mixed(
         "saves, and Leases that are deleted or replaced",
-        [*NO_HANDS, (save_faults.WIPES, 5, 1), (save_faults.ALL, 2, 0.5)],
+        [*NO_EDITS, (save_faults.RESETS, 5, 1), (save_faults.ALL, 2, 0.5)],
         saves=True,
     ),
-    _ambush(
+    _scenario(
         "a deleted Lease that has saves",
-        ambushes.wiped_saves,
+        scenarios.reset_with_saves,
         saves=True,
         strict=True,
-        gophers=(0,),
+        go_replicas=(0,),
         noise=(0,),
     ),
     Family(
         "interrupted runs, and renames",
-        [*NO_HANDS, ([save_faults.refused_saves, save_faults.small_clock_step], 3, 1)],
-        ambushes.interrupted_runs,
+        [*NO_EDITS, ([save_faults.refused_saves, save_faults.small_clock_step], 3, 1)],
+        scenarios.interrupted_runs,
         strict=True,
         saves=True,
         renames=0.7,
     ),
     _mixed(
         "saves, pods and everything",
-        [*ANY_HANDS, (save_faults.ALL, 6, 1), (DEATHS, 1, 0.5)],
+        [*ANY_EDITS, (save_faults.ALL, 6, 1), (DEATHS, 1, 0.5)],
         saves=True,
         pods=True,
         drifting=0.2,
     ),
-    _mixed("pods", [*GENTLE_HANDS, *POD_TROUBLE], strict=True, pods=True, leaky_pods=0.3, weight=2),
+    _mixed("pods", [*GENTLE_EDITS, *POD_TROUBLE], strict=True, pods=True, leaky_pods=0.3, weight=2),
     _sound(
         "kills on a sound network",
         [(DEATHS, 4, 1), ([faults.stop, faults.label, *pod_faults.BAD_TIMING], 2, 1)],
@@ -159,19 +165,19 @@ FAMILIES = [
     ),
     _mixed(
         "pods, and edits that all can see",
-        [*NO_HANDS, (DEATHS, 3, 1), (PLAIN_EDITS, 2, 1), ([pod_faults.old_term_put_back], 3, 1)],
+        [*NO_EDITS, (DEATHS, 3, 1), (PLAIN_EDITS, 2, 1), ([pod_faults.old_term_put_back], 3, 1)],
         strict=True,
         pods=True,
-        gophers=(0,),
+        go_replicas=(0,),
     ),
     _mixed(
         "pods and everything",
-        [*ANY_HANDS, *POD_TROUBLE, ([pod_faults.old_term_put_back], 2, 0.7)],
+        [*ANY_EDITS, *POD_TROUBLE, ([pod_faults.old_term_put_back], 2, 0.7)],
         pods=True,
         leaky_pods=0.2,
         drifting=0.2,
     ),
-    _ambush("an old term put back", ambushes.old_term_put_back, pods=True),
+    _scenario("an old term put back", scenarios.old_term_put_back, pods=True),
 ]
 _TURNS = [family for family in FAMILIES for _ in range(family.weight)]
 

@@ -6,7 +6,7 @@ from aioleader._core.errors import BackendError
 from aioleader._core.record import Record, TermAnnotation
 from aioleader._core.timing import INT32_MAX
 from tests.simulation.link import LOST
-from tests.simulation.store import ANNOTATIONS, HAND
+from tests.simulation.store import ANNOTATIONS, OUTSIDE_EDITOR
 
 ERRORS = [
     BackendError("connection refused"),
@@ -107,7 +107,7 @@ def delete(process, _):
 
 def recreate_empty(process, _):
     process.world.store.delete()
-    process.world.store.write(Record(), HAND)
+    process.world.store.write(Record(), OUTSIDE_EDITOR)
 
 
 def clear_holder(process, _):
@@ -145,7 +145,7 @@ def mistype_duration(process, seconds):
     replica may carry a namesake's, and docs/guarantees.md states that limit.
     """
     world, store = process.world, process.world.store
-    if store.head.tenure and store.head.tenure.term and store.record.term:
+    if store.head.true_term and store.head.true_term.term and store.record.term:
         duration = store.record.spec.duration
         store.edit(duration=INT32_MAX)
         world.disturb(seconds)
@@ -157,13 +157,13 @@ def reset_transitions(process, _):
     process.world.store.edit(transitions=0)
 
 
-def wipe_spec(process, _, **more):
+def reset_spec(process, _, **more):
     empty = dict.fromkeys(["holder", "duration", "acquired", "renewed"])
     process.world.store.edit(**empty, transitions=0, **more)
 
 
 def replace(process, seconds):
-    wipe_spec(process, seconds, **{key: getattr(Record(), key) for key in ANNOTATIONS})
+    reset_spec(process, seconds, **{key: getattr(Record(), key) for key in ANNOTATIONS})
 
 
 def strip_annotation(process, _):
@@ -197,6 +197,6 @@ REPLICA_ONLY = [
 HARMLESS_EDITS = [label, ask_to_resign, reset_transitions]
 EDITS = [
     *(delete, recreate_empty, clear_holder, clear_holder, rename_holder, shorten, shorten_to_one),
-    *(wipe_spec, replace, strip_annotation, garble_annotation),
+    *(reset_spec, replace, strip_annotation, garble_annotation),
     *(clear_holder_and_annotation, scramble),
 ]

@@ -1,14 +1,14 @@
-"""One history: a cast and its troubles drawn from a seed, then calm until someone leads."""
+"""One history: a fleet and its troubles drawn from a seed, then calm until someone leads."""
 
 from functools import partial
 from math import inf
 
 from aioleader._core.record import Record
 from tests.simulation import faults, pod_faults
-from tests.simulation.cast import Cast
+from tests.simulation.fleet import Fleet
 from tests.simulation.judge import Violation
 from tests.simulation.replica import Replica
-from tests.simulation.store import HAND
+from tests.simulation.store import OUTSIDE_EDITOR
 from tests.simulation.world import World
 
 
@@ -29,31 +29,31 @@ def liveness_bound(processes, hidden_restore=False, written_back=False):
 
 
 class History:
-    def __init__(self, seed, family, make_world=World, make_cast=Cast):
+    def __init__(self, seed, family, make_world=World, make_fleet=Fleet):
         self.seed, self.family = seed, family
         self.world = make_world(seed)
         self.world.judge.strict = family.strict
         self.world.judge.sound_network = family.sound_network
         self.random = self.world.random
-        self.cast = make_cast(self.world, family)
+        self.fleet = make_fleet(self.world, family)
         self.recovery = None  # The time from calm to a leader, as a share of the bound.
         self._stormy = True
         self._gone_at = inf  # When the faults stopped, if they left no Lease.
 
     def run(self):
         """Raises `Violation` if a promise is broken."""
-        self.family.plot(self)
+        self.family.scenario(self)
         self._calm_down()
 
     def storm(self):
-        """The plot of most families: a few seats, and faults of the family's kinds."""
-        world, random, cast = self.world, self.random, self.cast
-        length = cast.scale * random.uniform(1, 3)
+        """The scenario of most families: a few seats, and faults of the family's kinds."""
+        world, random, fleet = self.world, self.random, self.fleet
+        length = fleet.scale * random.uniform(1, 3)
         if random.random() < 0.2:
-            world.store.write(Record(), HAND)
+            world.store.write(Record(), OUTSIDE_EDITOR)
         for index, seat in enumerate("abcde"[: random.choice([2, 2, 3, 3, 3, 4, 5])]):
             start = random.random() * (length if index > 1 else 0.5)
-            world.at(start, cast.fill, seat, 0 < index <= cast.gophers)
+            world.at(start, fleet.fill, seat, 0 < index <= fleet.go_replicas)
         self.draw_faults(random.randint(3, 14), length)
         world.run(length)
 
@@ -65,15 +65,15 @@ class History:
             time += random.choice([0.01, 0.5]) * random.random()
             if time >= within or random.random() < 0.5:
                 time = random.random() * within
-            strike = partial(self.strike, random.choice(kinds))
+            inject = partial(self.inject, random.choice(kinds))
             if random.random() < 0.5:
-                world.after(time, strike)
+                world.after(time, inject)
             else:  # Earlier, since the moment is yet to come.
-                world.after(time / 2, world.on_next, random.choice(self.family.moments), strike)
+                world.after(time / 2, world.on_next, random.choice(self.family.moments), inject)
 
-    def strike(self, fault, target=None):
+    def inject(self, fault, target=None):
         """Let `fault` hit `target`, or someone else if it cannot: most often the holder."""
-        random, holder, targets = self.random, self.cast.holder, self.cast.alive
+        random, holder, targets = self.random, self.fleet.holder, self.fleet.alive
         if fault in faults.REPLICA_ONLY:
             targets = [process for process in targets if isinstance(process, Replica)]
         if not targets or not self._stormy:
@@ -92,26 +92,26 @@ class History:
         """Any length, or one that ends about when a deadline or a wait does."""
         random, timing = self.random, target.timing
         if random.random() < 0.6:
-            return random.random() * 1.6 * self.cast.scale
+            return random.random() * 1.6 * self.fleet.scale
         end = random.choice([timing.renew_deadline, timing.lease_duration])
         return (end - timing.retry_period * random.random()) / target.rate
 
     def _make_edit_known(self):
         """The limits on hand edits are all about a process that did not see the claim. So allow
         one only if every follower has seen it, and let nobody start until it has run out."""
-        cast, record = self.cast, self.world.store.record
-        followers = [process for process in cast.alive if process is not cast.holder]
-        if any(process.conduct.witness.record != record for process in followers):
+        fleet, record = self.fleet, self.world.store.record
+        followers = [process for process in fleet.alive if process is not fleet.holder]
+        if any(process.monitor.knowledge.record != record for process in followers):
             return False
-        cast.closed_until = self.world.now + max(timing.lease_duration for timing in cast.timings)
-        if cast.holder and self.random.random() < 0.5:
-            self.strike(faults.black_hole, cast.holder)
+        fleet.closed_until = self.world.now + max(timing.lease_duration for timing in fleet.timings)
+        if fleet.holder and self.random.random() < 0.5:
+            self.inject(faults.black_hole, fleet.holder)
         return True
 
     def _calm_down(self):
         world = self.world
         self._stormy = False
-        self.cast.calm_down()
+        self.fleet.calm_down()
         world.disturb()
         world.note("", "no new faults from here on")
         world.judge.on_leader = self._on_leader
@@ -130,7 +130,9 @@ class History:
             world.over = True
 
     def _bound(self):
-        everyone = self.cast.everyone
-        witnesses = (each.conduct.witness for each in everyone if isinstance(each, Replica))
+        everyone = self.fleet.everyone
+        witnesses = (each.monitor.knowledge for each in everyone if isinstance(each, Replica))
         hidden = any(each.saw_restore_at >= self._gone_at for each in witnesses)
-        return liveness_bound(everyone, hidden, self.world.ledger.marked_at > self.world.calm_at)
+        return liveness_bound(
+            everyone, hidden, self.world.save_checker.marked_at > self.world.calm_at
+        )

@@ -25,8 +25,12 @@ class Jobs:
 
     def __init__(self, replica):
         self.over = False
-        self._replica, self._world, self._ledger = replica, replica.world, replica.world.ledger
-        self._tenure, self._random = replica.conduct.tenure, replica.world.random
+        self._replica, self._world, self._save_checker = (
+            replica,
+            replica.world,
+            replica.world.save_checker,
+        )
+        self._true_term, self._random = replica.monitor.true_term, replica.world.random
         self._unsettled = {}
         self._last_serial = {}  # By section.
         self._stopped_at = None
@@ -52,7 +56,7 @@ class Jobs:
         if waiting := self._unsettled.pop(settled.save, None):
             self._world.note(self._replica.name, f"#{waiting.serial}", settled.error or "is saved")
             if not settled.error:
-                self._ledger.confirm(settled.save, waiting.serial)
+                self._save_checker.confirm(settled.save, waiting.serial)
                 self._check_loads()
             self._world.after(0, self._replica.run, self._resume, waiting.job, settled.error)
 
@@ -64,7 +68,7 @@ class Jobs:
 
     def _check_loads(self):
         saved = {section: self._replica.campaign.saved(section) for section in Section}
-        self._ledger.loaded(self._tenure, saved)
+        self._save_checker.loaded(self._true_term, saved)
 
     def _resume(self, job, error):
         try:
@@ -79,7 +83,7 @@ class Jobs:
             self._world.after(wish, self._replica.run, self._resume, job, None)
 
     def make_save(self, section, key, value):
-        serial = self._ledger.issue(self._tenure, section, key, removes=value is None)
+        serial = self._save_checker.issue(self._true_term, section, key, removes=value is None)
         self._last_serial[section] = serial
         return m.Save(section, key, None if value is None else value | {"n": serial})
 

@@ -4,12 +4,12 @@ Work is protected from the beginning of its term until it ends or the term expir
 term was lost. That covers the time in which the term is valid, as no deadline is past its expiry.
 """
 
-from tests.simulation.limits import Lenience, Limit, Violation
-from tests.simulation.store import HAND, commit_of
-from tests.simulation.tenure import Knows, Tenure, looks_released, write_key
+from tests.simulation.knowledge import Knows, TrueTerm, looks_released, write_key
+from tests.simulation.limits import Excuses, Limit, Violation
+from tests.simulation.store import OUTSIDE_EDITOR, commit_of
 
 
-class Judge(Lenience):
+class Judge(Excuses):
     def __init__(self, world):
         super().__init__()
         self.terms = {}
@@ -19,25 +19,25 @@ class Judge(Lenience):
         self.stamped_by = {}  # The process that wrote each `renewTime`.
         self.on_leader = lambda sent: None
         self._world = world
-        self._tenures = []
+        self._true_terms = []
         self._written = {}
-        self._tenure_by_spec = {}
+        self._true_term_by_spec = {}
         self._first_edited = {}
         self._working = []
         self._fenced = []  # The terms begun since the last restore.
         self._restored_at = -1.0
         self._highest_token_before_restore = 0
         self._judged = set()
-        self._go_wiped = set()
+        self._go_erased = set()
 
     # What happens in the store.
 
     def committed(self, last, commit, written, by):
         record = commit.record
-        if by is HAND:
+        if by is OUTSIDE_EDITOR:
             if original := record and self._written.get(write_key(record)):
-                commit.tenure, commit.sent = original.tenure, original.sent
-                commit.tenure.rewound |= original.sent < commit.tenure.last_sent
+                commit.true_term, commit.sent = original.true_term, original.sent
+                commit.true_term.rewound |= original.sent < commit.true_term.last_sent
             self._note_damage(commit, by)
             self._note_relapse(commit)
             self._note_put_back(commit)
@@ -47,29 +47,33 @@ class Judge(Lenience):
         elif not record.spec.holder and not is_go(by):
             self._check_release(last, by)
         if record.spec.holder:
-            commit.tenure = self._tenure_of(record, last, by)
+            commit.true_term = self._true_term_of(record, last, by)
             commit.sent = self.first_sent.get((by, record.spec), 0.0)
-            commit.tenure.last_sent = max(commit.tenure.last_sent, commit.sent)
+            commit.true_term.last_sent = max(commit.true_term.last_sent, commit.sent)
             self._written[write_key(record)] = commit
-            self._tenure_by_spec[write_key(record)[1:]] = commit.tenure
+            self._true_term_by_spec[write_key(record)[1:]] = commit.true_term
             self.stamped_by[record.spec.renewed] = by
-        if last.tenure and last.tenure is not commit.tenure:
-            last.tenure.displaced = True
-            self._check_takeover(last.tenure, commit.tenure)
+        if last.true_term and last.true_term is not commit.true_term:
+            last.true_term.displaced = True
+            self._check_takeover(last.true_term, commit.true_term)
         if is_go(by):
             self._note_damage(commit, by)
 
     def met_reused_version(self):
         self.skip(Limit.VERSION_REUSED, "what a write may change")
-        for tenure in self._tenures:
-            tenure.overrun_blindly |= tenure.last + tenure.owner.timing.lease_duration > self._now
+        for true_term in self._true_terms:
+            true_term.overrun_blindly |= (
+                true_term.last + true_term.owner.timing.lease_duration > self._now
+            )
 
     def restored(self, undone):
         self._fenced, self._restored_at = [], self._now
-        self._highest_token_before_restore = max([0, *(each.token or 0 for each in self._tenures)])
+        self._highest_token_before_restore = max(
+            [0, *(each.token or 0 for each in self._true_terms)]
+        )
         for commit in undone:
-            if tenure := commit.tenure:
-                tenure.undone = tenure.displaced = True
+            if true_term := commit.true_term:
+                true_term.undone = true_term.displaced = True
 
     @property
     def has_restored(self):
@@ -79,51 +83,51 @@ class Judge(Lenience):
     def _now(self):
         return self._world.now
 
-    def _tenure_of(self, record, last, by):
+    def _true_term_of(self, record, last, by):
         term = None if is_go(by) else record.term_annotation and record.term_annotation.term
-        tenure = self.terms.get(term) if term else last.tenure
-        if not tenure or tenure.owner is not by:
-            tenure = Tenure(by, term, first=self._now, last=self._now)
-            self._tenures.append(tenure)
+        true_term = self.terms.get(term) if term else last.true_term
+        if not true_term or true_term.owner is not by:
+            true_term = TrueTerm(by, term, first=self._now, last=self._now)
+            self._true_terms.append(true_term)
             if term:
-                self.terms[term] = tenure
-            elif last.tenure and is_go(by) and by.timed_uid != record.uid:
-                last.tenure.blanked = True  # To Go, a Lease made anew can look unchanged.
+                self.terms[term] = true_term
+            elif last.true_term and is_go(by) and by.timed_uid != record.uid:
+                last.true_term.blanked = True  # To Go, a Lease made anew can look unchanged.
             elif is_go(by) and last.record and last.record.spec.holder == by.identity:
-                for other in self._tenures[:-1]:  # If a hand named it, Go waits for nobody.
-                    other.blanked |= not last.tenure
-        tenure.last = self._now
-        return tenure
+                for other in self._true_terms[:-1]:  # If a hand named it, Go waits for nobody.
+                    other.blanked |= not last.true_term
+        true_term.last = self._now
+        return true_term
 
     def _note_damage(self, commit, by):
         record = commit.record
-        for tenure in self._tenures:
-            if tenure.owner is by or tenure.wiped:
+        for true_term in self._true_terms:
+            if true_term.owner is by or true_term.erased:
                 continue
-            tenure.displaced |= tenure is not commit.tenure
-            if by is HAND or not record.spec.holder:
-                tenure.blanked |= not tenure.is_covered_by(record, annotation=False)
-            tenure.wiped = not tenure.is_covered_by(record)
-            if tenure.wiped and by is not HAND:
-                self._go_wiped.add(tenure)
+            true_term.displaced |= true_term is not commit.true_term
+            if by is OUTSIDE_EDITOR or not record.spec.holder:
+                true_term.blanked |= not true_term.is_covered_by(record, annotation=False)
+            true_term.erased = not true_term.is_covered_by(record)
+            if true_term.erased and by is not OUTSIDE_EDITOR:
+                self._go_erased.add(true_term)
         if looks_released(record):
             annotated = record.term_annotation and self.terms.get(record.term_annotation.term)
-            for tenure in self._tenures:
-                if tenure is not annotated and tenure.owner is not by:
-                    tenure.released_by = tenure.released_by or by
+            for true_term in self._true_terms:
+                if true_term is not annotated and true_term.owner is not by:
+                    true_term.released_by = true_term.released_by or by
 
     def _note_relapse(self, commit):
         """An edit that gives the Lease a look that it had before wipes out the claims between."""
-        if (record := commit.record) and not commit.tenure:
+        if (record := commit.record) and not commit.true_term:
             since = self._first_edited.setdefault((record.spec, record.term_annotation), self._now)
-            for tenure in self._tenures:
-                tenure.wiped |= tenure.first > since
+            for true_term in self._true_terms:
+                true_term.erased |= true_term.first > since
 
     def _note_put_back(self, commit):
         """So does one that applies an old write again, also to a Lease that was made anew."""
-        if old := commit.record and self._tenure_by_spec.get(write_key(commit.record)[1:]):
-            for tenure in self._tenures[self._tenures.index(old) + 1 :]:
-                tenure.wiped = tenure.blanked = tenure.displaced = True
+        if old := commit.record and self._true_term_by_spec.get(write_key(commit.record)[1:]):
+            for true_term in self._true_terms[self._true_terms.index(old) + 1 :]:
+                true_term.erased = true_term.blanked = true_term.displaced = True
 
     def _check_takeover(self, victim, successor):
         """A holder that stops in time by luck does not make an early takeover right."""
@@ -143,57 +147,61 @@ class Judge(Lenience):
     def _check_release(self, last, by):
         claim = last.record.term_annotation
         annotated = claim and self.terms.get(claim.term)
-        tenure = last.tenure if last.record.spec.holder else annotated
-        if not tenure or tenure.owner is not by:
+        true_term = last.true_term if last.record.spec.holder else annotated
+        if not true_term or true_term.owner is not by:
             raise Violation("own release", f"{by} released a claim that is not its own")
 
     # What happens in the processes.
 
-    def works(self, tenure, sent, expiry):
-        """The owner of `tenure` starts work, or goes on with it, on a write `sent` then."""
-        tenure.expiry = expiry
-        if tenure not in self._working:
-            self._working.append(tenure)
-            if tenure.term:
-                earlier = frozenset(self._tenures[: self._tenures.index(tenure)])
-                tenure.unseen_at_start = earlier.difference(tenure.owner.conduct.witness.knows)
+    def works(self, true_term, sent, expiry):
+        """The owner of `true_term` starts work, or goes on with it, on a write `sent` then."""
+        true_term.expiry = expiry
+        if true_term not in self._working:
+            self._working.append(true_term)
+            if true_term.term:
+                earlier = frozenset(self._true_terms[: self._true_terms.index(true_term)])
+                true_term.unseen_at_start = earlier.difference(
+                    true_term.owner.monitor.knowledge.knows
+                )
         for other in self._working:
-            if other.owner is not tenure.owner and (other.term or tenure.term):
-                self._check_overlap(other, tenure)
+            if other.owner is not true_term.owner and (other.term or true_term.term):
+                self._check_overlap(other, true_term)
         self.on_leader(sent)
 
     def work_ended(self, process):
-        self._working = [tenure for tenure in self._working if tenure.owner is not process]
+        self._working = [true_term for true_term in self._working if true_term.owner is not process]
 
-    def fence(self, tenure, token):
+    def fence(self, true_term, token):
         """Tokens compare within one history of the store."""
-        tenure.token = token
-        is_before_restore = tenure.first <= self._restored_at
+        true_term.token = token
+        is_before_restore = true_term.first <= self._restored_at
         if is_before_restore or token <= self._highest_token_before_restore:
             self.skip(Limit.LOWER_TOKENS, "rising tokens")
         if is_before_restore:
             return
         for earlier in self._fenced:
             if earlier.token >= token:
-                self._excuse(earlier, tenure, "rising tokens", f"{token} after {earlier.token}")
-        self._fenced.append(tenure)
+                self._excuse(earlier, true_term, "rising tokens", f"{token} after {earlier.token}")
+        self._fenced.append(true_term)
 
-    def _check_overlap(self, other, tenure):
-        pair = frozenset((other, tenure))
-        if tenure.expiry <= self._now:
+    def _check_overlap(self, other, true_term):
+        pair = frozenset((other, true_term))
+        if true_term.expiry <= self._now:
             self._skip_once(Limit.GO_LATE, "one leader", pair)  # No replica starts so late.
         elif other.expiry > self._now:
-            detail = f"{tenure.owner} works while {other.owner} may, until {other.expiry:.3f}"
-            self._excuse(other, tenure, "one leader", detail)
+            detail = f"{true_term.owner} works while {other.owner} may, until {other.expiry:.3f}"
+            self._excuse(other, true_term, "one leader", detail)
         elif not other.term:
             self._skip_once(Limit.GO_LATE, "one leader", pair)
         elif not (limit := other.owner.work.overrun.excuse) or self._is_new(limit, pair):
-            self.excuse(limit, "one leader", f"{tenure.owner} works while {other.owner} overruns")
+            self.excuse(
+                limit, "one leader", f"{true_term.owner} works while {other.owner} overruns"
+            )
 
     def _excuse(self, one, other, check, detail):
         if not self._is_new(frozenset((one, other))):
             return
-        earlier, later = sorted((one, other), key=lambda tenure: tenure.first)
+        earlier, later = sorted((one, other), key=lambda true_term: true_term.first)
         limit = self._limit(earlier, later)
         if not limit and earlier.last > later.first:  # After a restore, the earlier came back.
             limit = self._limit(later, earlier)
@@ -211,7 +219,7 @@ class Judge(Lenience):
 
     def _limit(self, victim, successor):
         """The limit that let `successor` in before the claim of `victim` had run out, if any."""
-        doubted = successor.term and victim in successor.owner.conduct.witness.doubted
+        doubted = successor.term and victim in successor.owner.monitor.knowledge.doubted
         if doubted and victim.displaced:
             return Limit.GO_NAMESAKE
         if successor.term in self.hasty:
@@ -220,22 +228,22 @@ class Judge(Lenience):
             return Limit.VERSION_REUSED
         if is_go(successor.owner):
             return Limit.GO_TOOK if victim.blanked else victim.undone and Limit.RESTORE
-        knows = successor.owner.conduct.witness.knows.get(victim)
+        knows = successor.owner.monitor.knowledge.knows.get(victim)
         if knows is Knows.CLAIM and victim in successor.unseen_at_start:
             knows = None  # A hand put that claim back, when the successor had already started.
-        if knows is Knows.WIPING:
+        if knows is Knows.RESET:
             return None
         if victim.undone:
             return Limit.RESTORE
         if knows is Knows.CLAIM and not victim.released_by:
             return victim.rewound and Limit.RENEWALS_UNDONE
-        if victim.wiped and victim not in self._go_wiped and not knows:
+        if victim.erased and victim not in self._go_erased and not knows:
             return Limit.NEVER_SAW
         if victim.released_by:
-            return Limit.FORGED_RELEASE if victim.released_by is HAND else Limit.GO_WROTE
-        if victim in self._go_wiped:
+            return Limit.FORGED_RELEASE if victim.released_by is OUTSIDE_EDITOR else Limit.GO_WROTE
+        if victim in self._go_erased:
             return victim.blanked and Limit.GO_WROTE
-        return victim.wiped and Limit.MISSED_WIPING
+        return victim.erased and Limit.MISSED_RESET
 
 
 def is_go(process):

@@ -22,7 +22,7 @@ class Limit(Enum):
     SLOW_CLOCK = "Clock drift", "a slow clock used up the time that cancelled work has to end"
     NEVER_SAW = "Unseen claim", "an edit removed the claim, and the successor never saw it"
     FORGED_RELEASE = "Unseen claim", "an edit made the Lease look released"
-    MISSED_WIPING = "Missed edit", "the successor saw the claim, and then only who came next"
+    MISSED_RESET = "Missed edit", "the successor saw the claim, and then only who came next"
     RENEWALS_UNDONE = "Exported copy", "an edit put back the write that the successor saw last"
     RESTORE = "Restored etcd", "it took back writes, and the replicas could not tell"
     VERSION_REUSED = "Restored etcd", "a write met its version on another record"
@@ -31,7 +31,7 @@ class Limit(Enum):
     GO_WROTE = "Go replica", "its release or takeover removed the claim"
     GO_LATE = "Go replica", "it worked on a write that had already expired"
     GO_NAMESAKE = "Go namesake", "its claim was seen once, under a shorter annotation, and removed"
-    SAVES_WIPED = "Lost copy", "no living replica had seen the save that an edit took back"
+    RESET_WITH_SAVES = "Lost copy", "no living replica had seen the save that an edit took back"
     NEWCOMER_FIRST = "Lost copy", "a process without that save took the Lease before it was back"
     EDIT_BELIEVED = "Old copy", "it came with further edits, or `aioleader state` had changed it"
     RECORD_REMOVED = "Removed record", "the schedule started afresh, as the operator asked"
@@ -44,7 +44,7 @@ class Limit(Enum):
         return f"{self.heading}: {self.case}"
 
 
-class Lenience:
+class Excuses:
     """The base of each judge."""
 
     def __init__(self):

@@ -8,10 +8,10 @@ from tests.simulation.rules import MUTANTS
 from tests.simulation.search import search
 
 
-def story_fails(mutant):
+def fails_its_test(mutant):
     with mutant.applied():
         try:
-            mutant.story()
+            mutant.test()
         except AssertionError:
             return True
     return False
@@ -32,7 +32,7 @@ def main():
             continue
         with mutant.applied():
             found = search(seeds_about(mutant.topic, options.histories, options.seed))
-        failure, story = found.failure, story_fails(mutant)
+        failure, story = found.failure, fails_its_test(mutant)
         survivors += not story or (mutant.is_for_the_search and not failure)
         caught = (
             f"{failure.check} | {failure.family} | {found.histories}" if failure else "- | - | -"

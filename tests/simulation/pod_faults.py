@@ -60,9 +60,9 @@ def kills_in_a_row(process, seconds):
     world = process.world
 
     def kill_holder(left):
-        tenure = world.store.head.tenure
-        if tenure and tenure.owner.alive:
-            tenure.owner.exit()
+        true_term = world.store.head.true_term
+        if true_term and true_term.owner.alive:
+            true_term.owner.exit()
         if left:
             world.after(0.6 * world.random.random(), kill_holder, left - 1)
 
@@ -73,8 +73,10 @@ def kills_in_a_row(process, seconds):
 def old_term_put_back(process, _, owner=None):
     """As `kubectl apply` of a Lease that was exported while `owner`, or anyone, held it."""
     store = process.world.store
-    earlier = [commit for commit in store.log if commit.tenure not in (None, store.head.tenure)]
-    earlier = [commit.record for commit in earlier if owner in (None, commit.tenure.owner)]
+    earlier = [
+        commit for commit in store.log if commit.true_term not in (None, store.head.true_term)
+    ]
+    earlier = [commit.record for commit in earlier if owner in (None, commit.true_term.owner)]
     if earlier and store.record:
         old = process.world.random.choice([earlier[-1], process.world.random.choice(earlier)])
         store.put_back(old)

@@ -106,17 +106,17 @@ class Pod:
 def _check_takeover(world, since=None, able=None):
     """Whoever has proof for each claim that it waits for must take the Lease within `PROMPT`."""
     head = world.store.head
-    if not head.tenure or not _is_shown_dead(head.tenure.owner) or since not in (None, head):
+    if not head.true_term or not _is_shown_dead(head.true_term.owner) or since not in (None, head):
         return
     able = [
         process
         for process in able or [pod.process for pod in world.pods.values()]
         if process and process.process_id and process.is_eager
-        if process.conduct.witness.record == head.record
-        if all(_is_shown_dead(each) for each in process.conduct.witness.awaited)
+        if process.monitor.knowledge.record == head.record
+        if all(_is_shown_dead(each) for each in process.monitor.knowledge.awaited)
     ]
     if able and since:
-        raise Violation("prompt takeover", f"{able[0]} waits for the dead {head.tenure.owner}")
+        raise Violation("prompt takeover", f"{able[0]} waits for the dead {head.true_term.owner}")
     if able:
         world.after(PROMPT, _check_takeover, world, head, able)
 

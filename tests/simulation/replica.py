@@ -11,9 +11,9 @@ from aioleader._core.record import Record
 from aioleader._core.runner import Runner
 from aioleader._core.store import Purpose
 from aioleader._core.timing import Instant
-from tests.simulation.conduct import Conduct
 from tests.simulation.link import TIMEOUT
 from tests.simulation.moments import Moment
+from tests.simulation.monitor import Monitor
 from tests.simulation.process import Process
 from tests.simulation.work import Work
 
@@ -51,7 +51,7 @@ class Replica(Process):
 
     def _assemble(self, world, timing):
         self.campaign = Campaign(self.identity, None, timing, world.random.getrandbits(64))
-        self.conduct = Conduct(world, self)
+        self.monitor = Monitor(world, self)
         self.work = Work(self)
 
     @property
@@ -73,7 +73,7 @@ class Replica(Process):
         self._feed(m.Died(process_id))
 
     def save(self, save):
-        self.conduct.saves()
+        self.monitor.saves()
         self._step(save)
 
     def tick(self):
@@ -129,8 +129,8 @@ class Replica(Process):
 
     def send(self, request):
         self.note_action(request)
-        self.conduct.requested(request)
-        answer = partial(self.run, self._on_answer, request, self.conduct.witness.observations)
+        self.monitor.requested(request)
+        answer = partial(self.run, self._on_answer, request, self.monitor.knowledge.observations)
         if self.world.now < self._backlog_until:
             self._enqueue(request, answer)
         else:
@@ -148,13 +148,13 @@ class Replica(Process):
     # Requests.
 
     def _enqueue(self, request, answer):
-        self.conduct.queued.append(request)
+        self.monitor.queued.append(request)
         self._step(m.Queued(request, True))
         wait, timeout = self._backlog_until - self.world.now, self.link.timeout
         self.world.after(min(wait, timeout), self.run, self._dequeue, request, answer, wait)
 
     def _dequeue(self, request, answer, wait):
-        self.conduct.queued.remove(request)
+        self.monitor.queued.remove(request)
         if wait >= self.link.timeout:
             answer(TIMEOUT)
         else:
@@ -163,9 +163,9 @@ class Replica(Process):
             self._step(m.Queued(request, False))
 
     def _call(self, request, answer):
-        self.conduct.left(request)
+        self.monitor.left(request)
         if request.purpose is Purpose.RESTORE and type(request) is m.Write:
-            write_back = partial(self.world.ledger.write_back, request.record, self)
+            write_back = partial(self.world.save_checker.write_back, request.record, self)
             self.link.call(write_back, answer, request.fresh)
             self.world.reach(Moment.RESTORE_SENT, self)
         elif type(request) is m.Write:
@@ -180,7 +180,7 @@ class Replica(Process):
     def _on_answer(self, request, sightings, result):
         if result is None or type(result) is Record:
             asked_after = sightings if type(request) is m.Read else None
-            self.conduct.shown(result, result.version if result else 0, asked_after)
+            self.monitor.shown(result, result.version if result else 0, asked_after)
         self._step(m.Answered(request, result))
 
     # The watch.
@@ -199,7 +199,7 @@ class Replica(Process):
 
     def _on_event(self, commit):
         self._heard_at = self.clock
-        self.conduct.shown(commit.record, commit.version)
+        self.monitor.shown(commit.record, commit.version)
         self._step(m.Watched(commit.record, commit.version))
 
     # The step.
@@ -223,10 +223,10 @@ class Replica(Process):
         while events:
             self._runner.step(events[0])
             events.popleft()
-        self.conduct.stepped(self._wake_at)
+        self.monitor.stepped(self._wake_at)
         self.on_step()
         if self._pod_watches:
             self._pod_watches.stepped()
         if self.campaign.finished:
-            self.conduct.finished()
+            self.monitor.finished()
             self.exit()

@@ -32,14 +32,14 @@ def flood_of_saves(process, _):
 def stale_copy(process, _):
     """As `kubectl apply` of a Lease that was exported a while ago, less its spec."""
     world = process.world
-    if copies := world.ledger.copies:
+    if copies := world.save_checker.copies:
         world.store.edit(saved=world.random.choice(copies[-world.random.choice([2, 2, 9]) :]))
 
 
 def stale_copy_under_a_leader(process, seconds):
     """The limit on stale copies is about one that no holder writes over. Stay clear of that."""
     head = process.world.store.head
-    if not is_go(process) and process.conduct.valid and head.tenure is process.conduct.tenure:
+    if not is_go(process) and process.monitor.valid and head.true_term is process.monitor.true_term:
         stale_copy(process, seconds)
 
 
@@ -47,11 +47,11 @@ def removal(process, _):
     world = process.world
     section = world.random.choice([Section.STATE, Section.STATE, Section.SCHEDULES])
     if keys := world.store.record and list(world.store.record.saved[section].values):
-        world.ledger.remove(section, world.random.choice([keys, [world.random.choice(keys)]]))
+        world.save_checker.remove(section, world.random.choice([keys, [world.random.choice(keys)]]))
 
 
 def removal_from_no_stale_copy(process, seconds):
-    if not process.world.ledger.damage:
+    if not process.world.save_checker.damage:
         removal(process, seconds)
 
 
@@ -61,7 +61,7 @@ def removal_from_a_stale_copy(process, seconds):
 
 
 def removal_from_a_stale_copy_under_a_leader(process, seconds):
-    if not process.world.ledger.damage:
+    if not process.world.save_checker.damage:
         stale_copy_under_a_leader(process, seconds)
         removal(process, seconds)
 
@@ -81,4 +81,4 @@ def small_clock_step(process, seconds):
 
 GENTLE = [refused_saves, refused_saves, removal, small_clock_step]
 ALL = [*GENTLE, stale_copy, stale_copy, removal_from_a_stale_copy, exported_copy]
-WIPES = [faults.delete, faults.delete, faults.recreate_empty, faults.replace]
+RESETS = [faults.delete, faults.delete, faults.recreate_empty, faults.replace]

@@ -18,7 +18,7 @@ class Scheduled:
     def __init__(self, replica, schedule, name):
         self.planner = Planner(schedule, name, {name})
         self._replica, self._world, self._name = replica, replica.world, name
-        self._slots = replica.world.ledger.slots
+        self._slots = replica.world.save_checker.slots
         self._planned_at = 0  # Its clock may be set back between the plan and the start.
 
     def stepped(self):
@@ -32,7 +32,7 @@ class Scheduled:
 
     def job(self, jobs, longest_run):
         replica = self._replica
-        while not jobs.is_stopping and replica.conduct.valid:
+        while not jobs.is_stopping and replica.monitor.valid:
             if abs(replica.wall - EPOCH - self._world.now) > LONGEST_CLOCK_ERROR:
                 replica.fail_job()
                 return
@@ -55,12 +55,12 @@ class Scheduled:
 
     def _try(self, jobs, record, stored, longest_run):
         started, outcome = self._now, Outcome.NOT_STARTED
-        if self._replica.conduct.valid:
+        if self._replica.monitor.valid:
             outcome = yield from self._run(jobs, stored, longest_run)
         self._world.note(self._replica.name, "ends its try:", outcome.name)
         if step := self.planner.try_ended(record, outcome, started, self._now):
             self._log(step)
-        while step and self._replica.conduct.valid:
+        while step and self._replica.monitor.valid:
             if not (yield self._save(jobs, step)):
                 self.planner.saved()
                 return
@@ -72,7 +72,7 @@ class Scheduled:
         world.note(replica.name, f"starts try {record['attempt']} of {self._name} for {due}")
         self._slots.started(
             *(replica, self._name, record, serial),
-            is_recorded=world.ledger.has_landed(serial),
+            is_recorded=world.save_checker.has_landed(serial),
             attempts=self.planner.schedule.attempts,
             now=self._planned_at,
         )
@@ -84,7 +84,7 @@ class Scheduled:
             if can_be_told and jobs.grace_is_over:
                 self._slots.cut_short_by_stop(due, serial)
                 return Outcome.STOPPED
-            if can_be_told and not replica.conduct.valid:
+            if can_be_told and not replica.monitor.valid:
                 return Outcome.LOST
         if world.random.random() < 0.25:
             return Outcome.FAILED

@@ -43,7 +43,7 @@ class Summary:
         self.skipped += other.skipped
         self.failure = self.failure or other.failure
 
-    def count_lenience(self, family_name, judge):
+    def count_excuses(self, family_name, judge):
         self.excused_by_family[family_name] += bool(judge.excused)
         self.excused += judge.excused
         self.skipped += judge.skipped
@@ -83,8 +83,8 @@ def run_all(histories, trace_lines=TRACE_LINES, package=__package__):
             summary.failure = failure_of(history, error, trace_lines, package)
             break
         judge = history.world.judge
-        terms = sum(tenure.token is not None for tenure in judge.terms.values())
-        summary.count_lenience(name, judge)
+        terms = sum(true_term.token is not None for true_term in judge.terms.values())
+        summary.count_excuses(name, judge)
         summary.add(Summary(terms=terms, slowest_recovery=history.recovery))
     return summary
 
@@ -94,7 +94,7 @@ def failure_of(history, error, trace_lines, package=__package__):
     cause = str(error) if broken else "".join(traceback.format_exception(error, limit=-3))
     report = (
         f"Seed {history.seed} ({history.family.name}) fails at {history.world.now:.3f}. {cause}\n"
-        f"{history.world.story(trace_lines)}\n"
+        f"{history.world.format_trace(trace_lines)}\n"
         f"Again: python -m {package} --histories 1 --seed {history.seed} --lines 200"
     )
     return Failure(

@@ -53,7 +53,7 @@ class Slots:
 
     def _broken(self, process, slot, check, how):
         limits = [limit for first, last, limit in self._undone if first <= slot <= last and limit]
-        if process.conduct.tenure.displaced:
+        if process.monitor.true_term.displaced:
             limits.append(Limit.NEVER_SAW)  # Another may have begun beside it.
         if Limit.RECORD_REMOVED in limits:  # It is a new schedule, to which nothing was promised.
             self._judge.skip(Limit.RECORD_REMOVED, check)

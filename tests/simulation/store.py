@@ -6,7 +6,7 @@ from aioleader._core.record import Record
 from aioleader._core.store import Conflict
 from tests.simulation.moments import Moment
 
-HAND = "hand"
+OUTSIDE_EDITOR = "hand"
 ANNOTATIONS = ("term_annotation", "resign", "saved", "process_note", "rank_note", "invitation")
 
 
@@ -16,7 +16,7 @@ class Commit:
 
     record: Record | None
     version: int
-    tenure: object = None  # Whose write the spec is, unless it is a release or a hand's.
+    true_term: object = None  # Whose write the spec is, unless it is a release or a hand's.
     sent: float = 0.0  # When that write was first sent.
 
 
@@ -46,7 +46,7 @@ class Store:
         stored = self.record or Record()
         if (record.uid, record.version) != (stored.uid, stored.version):
             return Conflict.CONFLICT
-        if self._world.now < self.refuses_until and self._world.ledger.brings_a_save(record):
+        if self._world.now < self.refuses_until and self._world.save_checker.brings_a_save(record):
             return self.refusal
         if self.record is None or record != stored:  # A write that changes nothing is no event.
             self._commit(record, by)
@@ -57,7 +57,7 @@ class Store:
         if record := self.record:
             annotations = {key: changes.pop(key) for key in ANNOTATIONS if key in changes}
             spec = attrs.evolve(record.spec, **changes)
-            self._commit(attrs.evolve(record, spec=spec, **annotations), HAND)
+            self._commit(attrs.evolve(record, spec=spec, **annotations), OUTSIDE_EDITOR)
 
     def put_back(self, old, **more):
         """Apply the spec of the record `old` by hand, with the annotations of its term."""
@@ -70,7 +70,7 @@ class Store:
 
     def delete(self):
         if self.record:
-            self._commit(None, HAND)
+            self._commit(None, OUTSIDE_EDITOR)
 
     def restore(self, commits_back):
         """Go back to a backup of etcd. Versions go back too, and so may come a second time."""
@@ -79,7 +79,7 @@ class Store:
         self.head = self.log[-1]
         self._world.note("etcd", "is restored to", self.record)
         self._world.judge.restored(undone)
-        self._world.ledger.restored()
+        self._world.save_checker.restored()
 
     def _commit(self, written, by):
         last = self.head
@@ -92,8 +92,8 @@ class Store:
         self.log.append(commit)
         self._world.note("store", commit.record, "by", by)
         self._world.judge.committed(last, commit, written, by)
-        self._world.ledger.committed(last, commit, written, by)
+        self._world.save_checker.committed(last, commit, written, by)
         for watcher in self.watchers:
             watcher(commit)
-        if by is not HAND:
+        if by is not OUTSIDE_EDITOR:
             self._world.reach(Moment.WRITE_COMMITTED, by)

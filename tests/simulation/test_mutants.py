@@ -9,7 +9,7 @@ import pytest
 import aioleader
 from tests.simulation import rules
 from tests.simulation.choices import rules as choice_rules
-from tests.simulation.mutants import story_fails
+from tests.simulation.mutants import fails_its_test
 from tests.simulation.rules import markers
 from tests.simulation.rules.edits import always, becomes, followed_by, never, preceded_by, removed
 from tests.simulation.rules.mutant import Mutant
@@ -36,8 +36,8 @@ class Door:
 
 
 @pytest.mark.parametrize("mutant", MUTANTS, ids=lambda mutant: mutant.rule)
-def test_a_story_fails_without_the_rule(mutant):
-    assert story_fails(mutant)
+def test_a_fails_its_test_without_the_rule(mutant):
+    assert fails_its_test(mutant)
 
 
 def test_each_marker_in_the_package_has_one_mutant():
@@ -86,4 +86,4 @@ def test_a_marker_in_a_condition_marks_one_operand(door, rule, code):
 
 def test_a_missing_marker_is_named_in_the_error():
     with pytest.raises(LookupError, match="0 markers named no-such-rule"):
-        story_fails(Mutant("no-such-rule", never))
+        fails_its_test(Mutant("no-such-rule", never))

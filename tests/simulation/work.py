@@ -13,7 +13,7 @@ class Work:
         self.stalls = False  # Whether its next renewal is held up on the way to the term.
         self.jobs = None  # While the work of a term runs.
         self.on_term = lambda jobs: None  # Starts those that save.
-        self._replica, self._world, self._conduct = replica, replica.world, replica.conduct
+        self._replica, self._world, self._monitor = replica, replica.world, replica.monitor
         self._reason = None
         self._latest = None  # The `Begin` or `Extend` that the work relies on.
         self._missed_extension = False
@@ -25,7 +25,7 @@ class Work:
 
     def begin(self, begin):
         self._world.note(self._replica.name, begin)
-        self._conduct.began(begin.token, begin.deadline, begin.expiry)
+        self._monitor.began(begin.token, begin.deadline, begin.expiry)
         self.work_runs = True
         self._rely_on(begin)
         self.jobs = Jobs(self._replica)
@@ -36,7 +36,7 @@ class Work:
         if self.stalls:
             self._stall()
         else:
-            self._conduct.extended(extend.deadline, extend.expiry)
+            self._monitor.extended(extend.deadline, extend.expiry)
             self._rely_on(extend)
             if self._world.judge.sound_network and self.jobs:
                 self.jobs.check_progress()
@@ -45,7 +45,7 @@ class Work:
         replica, world = self._replica, self._world
         replica.note_action(end)
         world.note(replica.name, end)
-        self._conduct.ended(end.reason, end.lost, was_stopping=bool(self._reason))
+        self._monitor.ended(end.reason, end.lost, was_stopping=bool(self._reason))
         if self.jobs:
             self.jobs.stop()
         if not self._reason:
@@ -77,7 +77,7 @@ class Work:
         replica = self._replica
         self._world.note(replica.name, "stalls before it can extend its term")
         self.stalls, self._missed_extension = False, True
-        self._conduct.stalled()
+        self._monitor.stalled()
         replica.freeze(replica.world_time(self._latest.deadline) - self._world.now + 0.001)
         replica.tick()
 
@@ -87,5 +87,5 @@ class Work:
         if self.jobs:
             self.jobs.over, self.jobs = True, None
         self._world.judge.work_ended(self._replica)
-        self._conduct.work_ended()
+        self._monitor.work_ended()
         self._replica.tick()

@@ -7,7 +7,7 @@ from random import Random
 from aioleader._core import messages as m
 from aioleader._core.record import Record
 from tests.simulation.judge import Judge
-from tests.simulation.ledger import Ledger
+from tests.simulation.save_checker import SaveChecker
 from tests.simulation.store import Store
 
 
@@ -19,7 +19,7 @@ class World:
         self.over = False
         self.trace = []
         self.judge = Judge(self)
-        self.ledger = Ledger(self)
+        self.save_checker = SaveChecker(self)
         self.store = Store(self)
         self.replicas = []  # Living or not.
         self.pods = {}  # By name.
@@ -57,7 +57,7 @@ class World:
     def note(self, who, *what):
         self.trace.append((self.now, who, what))
 
-    def story(self, lines):
+    def format_trace(self, lines):
         return "\n".join(
             f"{time:8.3f}  {who:<6} {' '.join(map(describe, what))}"
             for time, who, what in self.trace[-lines:]

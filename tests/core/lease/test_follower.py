@@ -10,76 +10,76 @@ from aioleader._core.timing import INT32_MAX, Instant, Timing
 from tests.simulation import faults
 from tests.simulation.judge import Limit
 from tests.simulation.link import LOST
-from tests.simulation.stage import Stage, pair, takes_over
-from tests.simulation.store import HAND
+from tests.simulation.scripted import ScriptedWorld, pair, takes_over
+from tests.simulation.store import OUTSIDE_EDITOR
 
 
 def unaware_holder():
     """`a` holds for 15 s and hears nothing; `b`, which saw its claim, is set to 4 s."""
-    stage = Stage()
-    a, b = stage.join("a", cleanup=4), stage.join("b", 4)
+    world = ScriptedWorld()
+    a, b = world.join("a", cleanup=4), world.join("b", 4)
     a.link.cut()
-    stage.until(1)
-    return stage, a, b
+    world.until(1)
+    return world, a, b
 
 
-def newcomer_comes_and_goes(stage):
+def newcomer_comes_and_goes(world):
     """It never saw the claim, so nothing holds it back. Its release must fool nobody else."""
-    newcomer = stage.join("newcomer", 2)
-    stage.wait(2.5)
+    newcomer = world.join("newcomer", 2)
+    world.wait(2.5)
     assert newcomer.leads
     newcomer.stop()
-    stage.wait()
+    world.wait()
 
 
 # 1. Watching.
 
 
 def test_a_watching_follower_takes_over_within_a_few_round_trips():
-    stage, a, b = pair()
+    world, a, b = pair()
     a.stop()
-    stage.wait()
+    world.wait()
     assert b.leads
 
 
 def test_a_steady_follower_reads_just_often_enough_to_keep_its_connection():
-    stage, _, b = pair()
-    stage.until(250)
+    world, _, b = pair()
+    world.until(250)
     assert [round(time) for time in b.times(m.Read)] == [0, 80, 160, 240]
 
 
 def test_a_crowd_learns_not_to_write_all_at_once():
-    stage = Stage()
-    crowd = [stage.join(f"c{number}") for number in range(30)]
+    world = ScriptedWorld()
+    crowd = [world.join(f"c{number}") for number in range(30)]
     writers = []
     for _ in range(10):
         (holder,) = [each for each in crowd if each.leads]
         crowd.remove(holder)
-        since = stage.now
+        since = world.now
         holder.stop()
-        stage.wait(0.5)
+        world.wait(0.5)
         writers.append(sum(bool(each.times(m.Write, since)) for each in crowd))
     assert writers[0] > 25
     assert max(writers[3:]) < 7
 
 
 def test_without_the_right_to_watch_it_polls():
-    stage = Stage()
-    a, b = stage.join("a"), stage.join("b", may_watch=False)
-    stage.until(21)
+    world = ScriptedWorld()
+    a, b = world.join("a"), world.join("b", may_watch=False)
+    world.until(21)
     assert len(b.times(m.Read, since=1)) == 10
     a.stop()
-    stage.wait(2)
+    world.wait(2)
     assert b.leads
 
 
 def test_a_silent_watch_is_replaced_before_the_holder_seems_dead():
-    stage, a, b = pair()
+    world, a, b = pair()
     b.silence_watch()
-    stage.until(11)
+    world.until(11)
     assert len(b.times(m.Rewatch)) == 1
     a.stop()
-    stage.wait()
+    world.wait()
     assert b.leads
 
 
@@ -87,26 +87,26 @@ def test_a_silent_watch_is_replaced_before_the_holder_seems_dead():
 
 
 def test_a_late_event_is_ignored():
-    stage, a, _ = pair()
+    world, a, _ = pair()
     a.link.events = 5
-    stage.until(3)
+    world.until(3)
     a.link.heal()
-    stage.until(10)
+    world.until(10)
     assert a.endings == []
 
 
 def test_after_a_restore_the_lower_version_wins_and_costs_a_full_wait():
-    stage = Stage()
-    stage.join("first").stop()
-    stage.wait()
-    released = len(stage.store.log)
-    a, b = stage.join("a"), stage.join("b")
-    stage.until(5)
+    world = ScriptedWorld()
+    world.join("first").stop()
+    world.wait()
+    released = len(world.store.log)
+    a, b = world.join("a"), world.join("b")
+    world.until(5)
     a.exit()
-    stage.store.restore(len(stage.store.log) - released)
-    assert stage.store.record.is_release
-    stage.until(11.6)  # Half a duration after the last renewal, it reads.
-    assert takes_over(stage, b, after=15)
+    world.store.restore(len(world.store.log) - released)
+    assert world.store.record.is_release
+    world.until(11.6)  # Half a duration after the last renewal, it reads.
+    assert takes_over(world, b, after=15)
 
 
 # 3. Waiting out a claim.
@@ -114,69 +114,69 @@ def test_after_a_restore_the_lower_version_wins_and_costs_a_full_wait():
 
 def test_a_follower_with_a_short_duration_never_ousts_a_holder_with_a_long_one():
     """fabric8 kubernetes-client#7160: the holder renews less often than the follower's lease."""
-    stage = Stage()
-    a, b = stage.join("a", 60, 40, 20), stage.join("b", 10)
-    stage.until(600.1)
+    world = ScriptedWorld()
+    a, b = world.join("a", 60, 40, 20), world.join("b", 10)
+    world.until(600.1)
     assert b.times(m.Write) == []
     a.exit()
-    assert takes_over(stage, b, after=60)
+    assert takes_over(world, b, after=60)
 
 
 def test_clocks_hours_apart_change_nothing():
-    stage, a, b = pair()
+    world, a, b = pair()
     a.skew, b.skew = -7200, 7200
-    stage.until(60.1)
+    world.until(60.1)
     a.exit()
-    assert takes_over(stage, b, after=15)
+    assert takes_over(world, b, after=15)
 
 
 def test_the_annotation_alone_holds_off_a_newcomer_for_the_holders_duration():
-    stage, a, b = unaware_holder()
+    world, a, b = unaware_holder()
     b.exit()
-    faults.wipe_spec(a, 0)
-    assert takes_over(stage, stage.join("c", 4), after=15)
+    faults.reset_spec(a, 0)
+    assert takes_over(world, world.join("c", 4), after=15)
 
 
 def test_a_go_holders_duration_counts_over_the_annotation_that_it_carries():
-    stage = Stage()
-    stage.join("a", 4).exit()
-    gopher = stage.join_go(30)
-    stage.wait_for_holder("go")
+    world = ScriptedWorld()
+    world.join("a", 4).exit()
+    gopher = world.join_go(30)
+    world.wait_for_holder("go")
     gopher.exit()
-    assert takes_over(stage, stage.join("b", 4), after=30)
+    assert takes_over(world, world.join("b", 4), after=30)
 
 
 def test_a_garbled_annotation_counts_as_a_claim():
-    stage = Stage()
-    stage.store.write(Record(term_annotation=TermAnnotation()), HAND)
-    assert takes_over(stage, stage.join("a"), after=15)
+    world = ScriptedWorld()
+    world.store.write(Record(term_annotation=TermAnnotation()), OUTSIDE_EDITOR)
+    assert takes_over(world, world.join("a"), after=15)
 
 
 def test_a_shorter_claim_does_not_cut_a_wait_short():
-    stage, a, b = unaware_holder()
+    world, a, b = unaware_holder()
     b.link.events = LOST
     faults.replace(a, 0)
-    stage.wait()
+    world.wait()
     b.link.heal()
-    stage.join("newcomer", 2).exit()
-    assert takes_over(stage, b, after=13.9)
+    world.join("newcomer", 2).exit()
+    assert takes_over(world, b, after=13.9)
 
 
 def test_a_shorter_claim_after_an_expiry_delays_no_later_handover():
-    stage = Stage()
-    a, b, c = stage.join("a", 60), stage.join("b", 4), stage.join("c", 4)
+    world = ScriptedWorld()
+    a, b, c = world.join("a", 60), world.join("b", 4), world.join("c", 4)
     a.exit()
-    stage.wait(61)
+    world.wait(61)
     successor, other = (b, c) if b.leads else (c, b)
     successor.stop()
-    stage.wait()
+    world.wait()
     assert other.leads
 
 
 def test_a_deletion_costs_the_last_holders_duration():
-    stage, _, b = unaware_holder()
-    stage.store.delete()
-    assert takes_over(stage, b, after=15)
+    world, _, b = unaware_holder()
+    world.store.delete()
+    assert takes_over(world, b, after=15)
 
 
 def test_a_deletion_counts_even_as_the_first_sight():
@@ -187,19 +187,19 @@ def test_a_deletion_counts_even_as_the_first_sight():
 
 
 def test_a_new_uid_counts_as_a_deletion():
-    stage, _, b = unaware_holder()
+    world, _, b = unaware_holder()
     b.link.events = LOST
-    stage.store.delete()
+    world.store.delete()
     b.link.heal()
-    newcomer_comes_and_goes(stage)
-    assert takes_over(stage, b, after=12.4)
+    newcomer_comes_and_goes(world)
+    assert takes_over(world, b, after=12.4)
 
 
 def test_an_emptying_costs_the_last_holders_duration_whoever_releases():
-    stage, a, b = unaware_holder()
+    world, a, b = unaware_holder()
     faults.replace(a, 0)
-    newcomer_comes_and_goes(stage)
-    assert takes_over(stage, b, after=12.4)
+    newcomer_comes_and_goes(world)
+    assert takes_over(world, b, after=12.4)
 
 
 def test_a_shortening_by_hand_is_not_taken_for_the_holders_duration():
@@ -226,52 +226,52 @@ def test_a_restore_that_takes_the_lease_away_is_waited_out_twice():
     assert view.free_at == 16 + 15
 
 
-def old_write_put_back(stage, a):
-    old = stage.store.record
-    stage.wait(9)
+def old_write_put_back(world, a):
+    old = world.store.record
+    world.wait(9)
     a.link.cut()
-    stage.store.put_back(old)
+    world.store.put_back(old)
 
 
 def test_a_write_that_is_put_back_is_waited_out_by_whoever_saw_a_later_one():
-    stage, a, b = pair()
-    old_write_put_back(stage, a)
-    assert takes_over(stage, b, after=15)
-    assert not stage.judge.excused
+    world, a, b = pair()
+    old_write_put_back(world, a)
+    assert takes_over(world, b, after=15)
+    assert not world.judge.excused
 
 
 def test_but_to_a_follower_that_saw_none_it_looks_like_a_change_of_metadata():
-    stage, a, b = pair()
+    world, a, b = pair()
     b.link.cut()
-    old_write_put_back(stage, a)
+    old_write_put_back(world, a)
     b.link.heal()
-    stage.until(17)
+    world.until(17)
     assert b.leads
-    assert stage.judge.excused == {Limit.RENEWALS_UNDONE: 1}
+    assert world.judge.excused == {Limit.RENEWALS_UNDONE: 1}
 
 
 def test_a_claim_wiped_in_two_steps_is_waited_out_too():
-    stage, _, b = unaware_holder()
-    stage.store.edit(term_annotation=None)
-    stage.store.edit(duration=2)
-    newcomer_comes_and_goes(stage)
-    assert takes_over(stage, b, after=12.4)
+    world, _, b = unaware_holder()
+    world.store.edit(term_annotation=None)
+    world.store.edit(duration=2)
+    newcomer_comes_and_goes(world)
+    assert takes_over(world, b, after=12.4)
 
 
 def test_a_claim_that_was_missed_and_then_cleared_is_waited_out():
-    stage = Stage()
-    stage.join("first").stop()
-    b = stage.join("b", may_watch=False)
+    world = ScriptedWorld()
+    world.join("first").stop()
+    b = world.join("b", may_watch=False)
     b.resign()
-    stage.wait()
+    world.wait()
     b.link.cut()
-    gopher = stage.join_go()
+    gopher = world.join_go()
     gopher.link.cut()
-    stage.store.edit(holder="")
+    world.store.edit(holder="")
     b.link.heal()
-    stage.until(16.5)  # Its own standing back has ended, and the wait from its poll has not.
+    world.until(16.5)  # Its own standing back has ended, and the wait from its poll has not.
     assert len(b.tokens) == 1
-    stage.wait(3)
+    world.wait(3)
     assert b.leads
 
 
@@ -290,59 +290,59 @@ def test_a_wipe_keeps_the_wait_for_an_earlier_and_longer_claim():
 
 def mistyped():
     """`a` is gone, and `b` saw a hand set the duration to 68 years."""
-    stage, a, b = pair()
+    world, a, b = pair()
     a.exit()
-    stage.store.edit(duration=INT32_MAX)
-    stage.wait(100)
+    world.store.edit(duration=INT32_MAX)
+    world.wait(100)
     assert b.tokens == []  # While it stands, the Lease is taken at its word.
-    return stage, b
+    return world, b
 
 
 def test_a_mistyped_duration_counts_only_until_it_is_put_back():
-    stage, b = mistyped()
-    stage.store.edit(duration=15)
-    assert takes_over(stage, b, after=15)
+    world, b = mistyped()
+    world.store.edit(duration=15)
+    assert takes_over(world, b, after=15)
 
 
 def test_a_mistyped_duration_counts_only_until_the_lease_is_deleted():
-    stage, b = mistyped()
-    stage.store.delete()
-    assert takes_over(stage, b, after=15)
+    world, b = mistyped()
+    world.store.delete()
+    assert takes_over(world, b, after=15)
 
 
 def test_a_mistyped_duration_on_a_go_holder_counts_only_until_it_is_put_back():
-    stage = Stage()
-    gopher, b = stage.join_go(), stage.join("b")
+    world = ScriptedWorld()
+    gopher, b = world.join_go(), world.join("b")
     gopher.exit()
-    stage.store.edit(duration=INT32_MAX)
-    stage.wait(100)
-    stage.store.edit(duration=15)
-    assert takes_over(stage, b, after=15)
+    world.store.edit(duration=INT32_MAX)
+    world.wait(100)
+    world.store.edit(duration=15)
+    assert takes_over(world, b, after=15)
 
 
 def test_a_process_that_starts_on_a_mistyped_duration_believes_the_annotation():
-    stage, b = mistyped()
+    world, b = mistyped()
     b.exit()
-    c = stage.join("c", 4)
-    stage.store.delete()
-    assert takes_over(stage, c, after=15)
+    c = world.join("c", 4)
+    world.store.delete()
+    assert takes_over(world, c, after=15)
 
 
 @pytest.mark.parametrize("long_holder", ["python", "go", "go under the same name"])
 def test_a_real_long_holder_is_waited_for_after_a_deletion(long_holder):
-    stage = Stage()
-    first = stage.join("go" if long_holder == "go under the same name" else "first", 4)
-    b = stage.join("b", 4)
+    world = ScriptedWorld()
+    first = world.join("go" if long_holder == "go under the same name" else "first", 4)
+    b = world.join("b", 4)
     first.exit()
     b.freeze(7)
     holder = (
-        stage.join("long", 600, 400, 2) if long_holder == "python" else stage.join_go(600, 400, 1)
+        world.join("long", 600, 400, 2) if long_holder == "python" else world.join_go(600, 400, 1)
     )
-    stage.until(8)
-    assert stage.store.record.spec.duration == 600
+    world.until(8)
+    assert world.store.record.spec.duration == 600
     holder.link.cut()
-    stage.store.delete()
-    assert takes_over(stage, b, after=600)
+    world.store.delete()
+    assert takes_over(world, b, after=600)
 
 
 def test_a_long_go_holder_is_waited_for_after_a_deletion():
@@ -358,82 +358,82 @@ def test_a_long_go_holder_is_waited_for_after_a_deletion():
 
 
 def test_client_gos_own_release_frees_the_lease_at_once():
-    stage = Stage()
-    gopher, b = stage.join_go(), stage.join("b")
+    world = ScriptedWorld()
+    gopher, b = world.join_go(), world.join("b")
     gopher.stop()
-    assert takes_over(stage, b, after=1.95)
+    assert takes_over(world, b, after=1.95)
 
 
 def test_a_cleared_go_holder_is_waited_out_whoever_releases():
-    stage = Stage()
-    gopher, b = stage.join_go(), stage.join("b")
+    world = ScriptedWorld()
+    gopher, b = world.join_go(), world.join("b")
     gopher.link.cut()
-    stage.store.edit(holder="")
-    newcomer_comes_and_goes(stage)
-    assert takes_over(stage, b, after=12.4)
+    world.store.edit(holder="")
+    newcomer_comes_and_goes(world)
+    assert takes_over(world, b, after=12.4)
 
 
 def test_an_absent_holder_is_no_release():
-    stage = Stage()
-    gopher, b = stage.join_go(), stage.join("b")
+    world = ScriptedWorld()
+    gopher, b = world.join_go(), world.join("b")
     gopher.link.cut()
-    stage.store.edit(duration=1, holder=None)
-    assert takes_over(stage, b, after=15)
+    world.store.edit(duration=1, holder=None)
+    assert takes_over(world, b, after=15)
 
 
 def test_a_blind_release_frees_nothing_until_the_holder_completes_it():
-    stage = Stage()
-    gopher, a = stage.join_go(4), stage.join("a", cleanup=3)
+    world = ScriptedWorld()
+    gopher, a = world.join_go(4), world.join("a", cleanup=3)
     gopher.freeze(6)
-    stage.wait(5)
+    world.wait(5)
     assert a.leads
-    b = stage.join("b")
+    b = world.join("b")
     gopher.stop()
-    stage.wait_for_holder("")
+    world.wait_for_holder("")
     a.stop()
     assert a.endings == ["overwritten"]
-    assert takes_over(stage, b, after=3)
+    assert takes_over(world, b, after=3)
 
 
 def test_a_blind_release_is_not_completed_by_an_earlier_holder():
-    stage, a, b = pair()
+    world, a, b = pair()
     a.resign()
-    stage.wait()
+    world.wait()
     b.link.cut()
-    stage.store.edit(holder="", duration=1)
-    assert takes_over(stage, a, after=15)
+    world.store.edit(holder="", duration=1)
+    assert takes_over(world, a, after=15)
 
 
 def test_an_old_annotation_gives_no_right_to_release_a_go_holder():
-    stage = Stage()
-    a = stage.join("a")
+    world = ScriptedWorld()
+    a = world.join("a")
     a.freeze(25)
-    gopher = stage.join_go()
-    stage.until(26)
-    assert stage.holder == "go"
+    gopher = world.join_go()
+    world.until(26)
+    assert world.holder == "go"
     gopher.link.cut()
-    stage.store.edit(holder="")
-    stage.wait()
-    stage.store.edit(holder=None, duration=1)
-    assert takes_over(stage, a, after=15)
+    world.store.edit(holder="")
+    world.wait()
+    world.store.edit(holder=None, duration=1)
+    assert takes_over(world, a, after=15)
 
 
 # 5. The takeover.
 
 
 def test_a_lease_that_was_created_empty_is_taken_at_once():
-    stage = Stage()
-    stage.store.write(Record(), HAND)
-    assert stage.join("a").leads
+    world = ScriptedWorld()
+    world.store.write(Record(), OUTSIDE_EDITOR)
+    assert world.join("a").leads
 
 
 def test_a_takeover_decided_on_a_free_lease_conflicts_with_whoever_was_faster():
     """patroni#3718: the event about the winner must not lend its version to the loser's write."""
-    stage, a, b = pair()
-    c = stage.join("c")
+    world, a, b = pair()
+    c = world.join("c")
     b.link.out = 0.5
     a.stop()
-    stage.wait(10)
+    world.wait(10)
     assert len(b.times(m.Write)) == 1
     assert b.tokens == []
     assert c.endings == []
@@ -441,11 +441,11 @@ def test_a_takeover_decided_on_a_free_lease_conflicts_with_whoever_was_faster():
 
 
 def test_a_mistyped_duration_is_seen_put_back_though_the_watch_has_died():
-    stage, a, b = pair()
+    world, a, b = pair()
     a.exit()
-    stage.store.edit(duration=100_000)
-    stage.wait(10)  # Past the read that silence prompts.
+    world.store.edit(duration=100_000)
+    world.wait(10)  # Past the read that silence prompts.
     b.silence_watch()
-    stage.store.edit(duration=15)
-    stage.wait(30)
+    world.store.edit(duration=15)
+    world.wait(30)
     assert b.leads

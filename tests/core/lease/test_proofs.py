@@ -10,135 +10,135 @@ from tests.simulation.client_go import GoReplica
 from tests.simulation.judge import Limit
 from tests.simulation.link import LOST
 from tests.simulation.pods import RELIST, Pod
-from tests.simulation.stage import Actor, Stage, takes_over
+from tests.simulation.scripted import ScriptedReplica, ScriptedWorld, takes_over
 
 REPORTED = RELIST + 0.3
 
 
-class Unmarked(Actor):
+class Unmarked(ScriptedReplica):
     """A replica without fast failover."""
 
 
-def start(stage, pod, *timings, leak=None, kind=Actor):
+def start(world, pod, *timings, leak=None, kind=ScriptedReplica):
     """Start a process in the pod of this name, which is also its identity."""
-    process = kind(stage, pod, Timing.checked(*timings))
-    (stage.pods.get(pod) or Pod(stage, pod, leak)).start(process, kind not in (GoReplica, Unmarked))
-    stage.wait()
+    process = kind(world, pod, Timing.checked(*timings))
+    (world.pods.get(pod) or Pod(world, pod, leak)).start(process, kind not in (GoReplica, Unmarked))
+    world.wait()
     return process
 
 
 def pair(**options):
-    stage = Stage()
-    return stage, start(stage, "a", **options), start(stage, "b")
+    world = ScriptedWorld()
+    return world, start(world, "a", **options), start(world, "b")
 
 
-def kill(stage, process):
+def kill(world, process):
     process.exit()
-    stage.wait(REPORTED)
+    world.wait(REPORTED)
 
 
 def cut_off(holder):
     """It works on until its deadline, whatever becomes of its claim."""
-    assert holder.world.store.head.tenure.owner is holder
+    assert holder.world.store.head.true_term.owner is holder
     holder.link.cut()
 
 
-def visit(stage):
+def visit(world):
     """A newcomer believes the proof, takes the Lease and releases it."""
-    newcomer = start(stage, "newcomer")
+    newcomer = start(world, "newcomer")
     assert newcomer.leads
     newcomer.stop()
-    stage.wait(0.5)
+    world.wait(0.5)
 
 
 # 1 and 2. What is proof.
 
 
 def test_a_death_is_followed_as_soon_as_it_is_reported():
-    stage, a, b = pair()
-    stage.wait(5)
-    kill(stage, a)
+    world, a, b = pair()
+    world.wait(5)
+    kill(world, a)
     assert [each.by_proof for _, each in b.actions if isinstance(each, m.Begin)] == [True]
 
 
 def test_a_fleet_of_one_gains_too_though_its_last_container_is_no_longer_the_present_one():
-    stage = Stage()
-    start(stage, "a").exit()
-    again = start(stage, "a")
-    stage.wait(REPORTED)
+    world = ScriptedWorld()
+    start(world, "a").exit()
+    again = start(world, "a")
+    world.wait(REPORTED)
     assert again.leads
 
 
 def test_kills_in_quick_succession_are_each_followed():
-    stage = Stage()
-    fleet = [start(stage, name) for name in "abcdef"]
+    world = ScriptedWorld()
+    fleet = [start(world, name) for name in "abcdef"]
     for _ in range(5):
-        kill(stage, next(each for each in fleet if each.leads))
+        kill(world, next(each for each in fleet if each.leads))
         assert sum(each.leads for each in fleet) == 1
 
 
 def test_a_follower_that_has_no_proof_yet_of_an_earlier_holder_keeps_looking_for_it():
-    stage, a, b = pair()
-    c = start(stage, "c", kind=lambda *given: Actor(*given, may_watch=False))
+    world, a, b = pair()
+    c = start(world, "c", kind=lambda *given: ScriptedReplica(*given, may_watch=False))
     c.link.events = LOST
-    kill(stage, a)
-    stage.wait(2)
+    kill(world, a)
+    world.wait(2)
     c.link.heal()
-    kill(stage, b)
+    kill(world, b)
     assert not c.leads
     a.pod.tell(a.pod.reports[-1])
-    stage.wait()
+    world.wait()
     assert c.leads
 
 
 def test_a_write_that_lands_after_its_writers_death_is_proven_again_at_once():
-    stage, a, b = pair()
-    stage.until(1.9)
+    world, a, b = pair()
+    world.until(1.9)
     a.link.out = 1.5
     b.stand_back(3)
-    stage.wait(0.2)
-    kill(stage, a)
+    world.wait(0.2)
+    kill(world, a)
     a.pod.reports.clear()
-    stage.wait(2)
+    world.wait(2)
     assert b.leads
 
 
 def test_the_death_of_the_last_container_proves_nothing_of_the_present_one():
-    stage = Stage()
-    kill(stage, start(stage, "a"))
-    a, b = start(stage, "a"), start(stage, "b")
-    stage.wait(20)
+    world = ScriptedWorld()
+    kill(world, start(world, "a"))
+    a, b = start(world, "a"), start(world, "b")
+    world.wait(20)
     assert (a.leads, b.tokens) == (True, [])
 
 
 def test_only_a_follower_follows_and_never_itself():
-    stage, a, b = pair()
-    assert b.campaign.processes_to_follow(stage.now) == [a.process_id]
-    kill(stage, a)
-    assert b.campaign.processes_to_follow(stage.now) == []
-    stage.store.edit(holder="someone")
-    stage.wait()
-    assert b.campaign.processes_to_follow(stage.now) == []
+    world, a, b = pair()
+    assert b.campaign.processes_to_follow(world.now) == [a.process_id]
+    kill(world, a)
+    assert b.campaign.processes_to_follow(world.now) == []
+    world.store.edit(holder="someone")
+    world.wait()
+    assert b.campaign.processes_to_follow(world.now) == []
 
 
 def test_claims_that_keep_changing_open_only_a_few_watches():
-    stage, _, b = pair()
+    world, _, b = pair()
     b.stand_back(60)
     for number in range(6):
-        stage.store.edit(holder="", duration=None, term_annotation=None)
-        stage.store.delete()
-        stage.wait()
-        start(stage, f"p{number}").link.cut()
-    assert len(b.campaign.processes_to_follow(stage.now)) == MOST_FOLLOWED
+        world.store.edit(holder="", duration=None, term_annotation=None)
+        world.store.delete()
+        world.wait()
+        start(world, f"p{number}").link.cut()
+    assert len(b.campaign.processes_to_follow(world.now)) == MOST_FOLLOWED
 
 
 # 3. What is not.
 
 
 def holder_survives(fault, leak=None):
-    stage, a, b = pair(leak=leak)
+    world, a, b = pair(leak=leak)
     fault(a, 60)
-    stage.wait(20)
+    world.wait(20)
     return a.leads and not b.tokens
 
 
@@ -176,108 +176,108 @@ def test_or_the_end_of_an_ephemeral_container():
 
 def namesake_after_a_death(kind):
     """`a` died, and one of this `kind` leads in its pod. `b` saw both, and has the proof."""
-    stage, a, b = pair()
+    world, a, b = pair()
     b.link.cut()
-    old = stage.store.record
+    old = world.store.record
     a.exit()
-    namesake = start(stage, "a", kind=kind)
-    while stage.store.head.tenure.owner is not namesake:
-        stage.wait()
+    namesake = start(world, "a", kind=kind)
+    while world.store.head.true_term.owner is not namesake:
+        world.wait()
     b.link.heal()
-    stage.wait(REPORTED)
+    world.wait(REPORTED)
     a.pod.tell(a.pod.reports[-1])
-    stage.wait(12)
-    return stage, namesake, b, old
+    world.wait(12)
+    return world, namesake, b, old
 
 
 def test_a_go_namesake_that_carries_a_dead_holders_annotations_is_waited_for():
-    stage, gopher, b, _ = namesake_after_a_death(GoReplica)
-    newcomer = start(stage, "c")
-    assert (stage.store.head.tenure.owner, b.tokens, newcomer.tokens) == (gopher, [], [])
+    world, gopher, b, _ = namesake_after_a_death(GoReplica)
+    newcomer = start(world, "c")
+    assert (world.store.head.true_term.owner, b.tokens, newcomer.tokens) == (gopher, [], [])
 
 
 def test_a_namesake_without_fast_failover_is_waited_for():
-    stage, namesake, b, _ = namesake_after_a_death(Unmarked)
-    assert (stage.store.head.tenure.owner, b.tokens) == (namesake, [])
+    world, namesake, b, _ = namesake_after_a_death(Unmarked)
+    assert (world.store.head.true_term.owner, b.tokens) == (namesake, [])
 
 
 def test_a_go_namesakes_longer_duration_is_not_taken_for_a_hands():
-    stage = Stage()
-    start(stage, "a", 4).exit()
-    gopher = start(stage, "a", kind=GoReplica)
-    b = start(stage, "b", 4)
+    world = ScriptedWorld()
+    start(world, "a", 4).exit()
+    gopher = start(world, "a", kind=GoReplica)
+    b = start(world, "b", 4)
     cut_off(gopher)
-    stage.store.delete()
-    assert takes_over(stage, b, after=15)
+    world.store.delete()
+    assert takes_over(world, b, after=15)
 
 
 def test_but_it_is_where_the_last_holder_named_no_process():
-    stage = Stage()
-    start(stage, "a", 4, kind=Unmarked).exit()
-    gopher = start(stage, "a", kind=GoReplica)
-    b = start(stage, "b", 4)
+    world = ScriptedWorld()
+    start(world, "a", 4, kind=Unmarked).exit()
+    gopher = start(world, "a", kind=GoReplica)
+    b = start(world, "b", 4)
     cut_off(gopher)
-    stage.store.delete()
-    assert takes_over(stage, b, after=4)
-    assert stage.judge.excused == {Limit.GO_NAMESAKE: 1}
+    world.store.delete()
+    assert takes_over(world, b, after=4)
+    assert world.judge.excused == {Limit.GO_NAMESAKE: 1}
 
 
 def test_a_proof_lifts_no_wait_that_a_wipe_began():
-    stage, a, b = pair()
-    stage.store.delete()
+    world, a, b = pair()
+    world.store.delete()
     a.exit()
-    assert takes_over(stage, b, after=15)
+    assert takes_over(world, b, after=15)
 
 
 def old_term_over_a_later_one(*, witness_saw_it=True):
     """`a` is dead, and its claim is back over that of `b`, which still works. `c` saw `b`'s."""
-    stage, a, b = pair()
+    world, a, b = pair()
     if witness_saw_it:
-        c = start(stage, "c")
+        c = start(world, "c")
         c.stand_back(2)
-    old = stage.store.record
-    kill(stage, a)
+    old = world.store.record
+    kill(world, a)
     if not witness_saw_it:
-        c = start(stage, "c")
+        c = start(world, "c")
     cut_off(b)
-    return stage, c, old
+    return world, c, old
 
 
 def test_a_proof_lifts_no_wait_for_another_holder():
-    stage, c, old = old_term_over_a_later_one(witness_saw_it=False)
-    stage.store.edit(transitions=0)  # So that `c` cannot tell the old term from a new one.
-    stage.wait()
-    stage.store.put_back(old)
-    assert takes_over(stage, c, after=15)
+    world, c, old = old_term_over_a_later_one(witness_saw_it=False)
+    world.store.edit(transitions=0)  # So that `c` cannot tell the old term from a new one.
+    world.wait()
+    world.store.put_back(old)
+    assert takes_over(world, c, after=15)
 
 
 def test_a_term_that_comes_back_is_a_wipe():
-    stage, c, old = old_term_over_a_later_one()
-    stage.store.edit(transitions=0)
-    stage.wait()
-    stage.store.put_back(old)
-    visit(stage)
+    world, c, old = old_term_over_a_later_one()
+    world.store.edit(transitions=0)
+    world.wait()
+    world.store.put_back(old)
+    visit(world)
     assert not c.tokens
 
 
 def test_so_is_one_with_fewer_transitions():
-    stage, c, old = old_term_over_a_later_one(witness_saw_it=False)
-    stage.store.put_back(old)
-    visit(stage)
+    world, c, old = old_term_over_a_later_one(witness_saw_it=False)
+    world.store.put_back(old)
+    visit(world)
     assert not c.tokens
 
 
 def test_and_so_is_a_write_that_comes_back_over_a_go_namesakes():
-    stage, gopher, b, old = namesake_after_a_death(GoReplica)
+    world, gopher, b, old = namesake_after_a_death(GoReplica)
     cut_off(gopher)
-    stage.store.put_back(old)
-    visit(stage)
+    world.store.put_back(old)
+    visit(world)
     assert not b.tokens
 
 
 def test_renewals_are_no_wipes_so_a_polite_handover_stays_fast():
-    stage, a, b = pair()
-    stage.wait(5)
+    world, a, b = pair()
+    world.wait(5)
     a.stop()
-    stage.wait()
+    world.wait()
     assert b.leads

@@ -3,14 +3,14 @@
 import attrs
 
 from tests.simulation import faults, moments, pod_faults, save_faults
-from tests.simulation.choices import ambushes
+from tests.simulation.choices import scenarios
 from tests.simulation.choices.faults import FITNESS, INVITATIONS
 from tests.simulation.families import (
-    ANY_HANDS,
+    ANY_EDITS,
     DEATHS,
     DRIFT,
-    GENTLE_HANDS,
-    NO_HANDS,
+    GENTLE_EDITS,
+    NO_EDITS,
     POD_TROUBLE,
     Family,
 )
@@ -31,11 +31,11 @@ def _family(name, kinds, **more):
 
 
 def _mixed(name, kinds, **more):
-    return _family(name, kinds, **{"gophers": (0, 0, 1)} | more)
+    return _family(name, kinds, **{"go_replicas": (0, 0, 1)} | more)
 
 
-def _ambush(name, plot):
-    return _family(name, GENTLE_HANDS, plot=plot, strict=True, noise=(0, 0, 0, 0.05))
+def _scenario(name, scenario):
+    return _family(name, GENTLE_EDITS, scenario=scenario, strict=True, noise=(0, 0, 0, 0.05))
 
 
 FAMILIES = [
@@ -45,28 +45,28 @@ FAMILIES = [
         strict=True,
         sound_network=True,
         noise=(0,),
-        gophers=(0,),
+        go_replicas=(0,),
     ),
-    _family("choices alone", GENTLE_HANDS, strict=True),
-    _mixed("choices beside others", [*GENTLE_HANDS, (HANDOVERS, 2, 1)], strict=True),
+    _family("choices alone", GENTLE_EDITS, strict=True),
+    _mixed("choices beside others", [*GENTLE_EDITS, (HANDOVERS, 2, 1)], strict=True),
     _mixed("choices and drifting clocks", DRIFT.kinds, strict=True, drifting=1),
-    _mixed("choices and everything", ANY_HANDS, gophers=(0, 0, 1, 2), drifting=0.2),
-    _mixed("choices in pods", [*GENTLE_HANDS, *POD_TROUBLE], strict=True, pods=True),
+    _mixed("choices and everything", ANY_EDITS, go_replicas=(0, 0, 1, 2), drifting=0.2),
+    _mixed("choices in pods", [*GENTLE_EDITS, *POD_TROUBLE], strict=True, pods=True),
     _mixed(
         "choices and saves",
-        [*NO_HANDS, (faults.HARMLESS_EDITS, 1, 0.5), (save_faults.GENTLE, 3, 1)],
+        [*NO_EDITS, (faults.HARMLESS_EDITS, 1, 0.5), (save_faults.GENTLE, 3, 1)],
         strict=True,
         saves=True,
     ),
     _mixed(
         "choices, saves, pods and everything",
-        [*ANY_HANDS, (save_faults.ALL, 3, 1), ([*DEATHS, pod_faults.old_term_put_back], 2, 0.7)],
+        [*ANY_EDITS, (save_faults.ALL, 3, 1), ([*DEATHS, pod_faults.old_term_put_back], 2, 0.7)],
         saves=True,
         pods=True,
         drifting=0.2,
     ),
-    _ambush("a late acceptance", ambushes.late_acceptance),
-    _ambush("a returning favourite", ambushes.returning_favourite),
+    _scenario("a late acceptance", scenarios.late_acceptance),
+    _scenario("a returning favourite", scenarios.returning_favourite),
 ]
 
 

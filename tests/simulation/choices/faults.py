@@ -5,7 +5,7 @@ import attrs
 from aioleader._core.record import Invitation
 from tests.simulation.choices.replica import Chooser
 from tests.simulation.moments import Moment
-from tests.simulation.store import HAND
+from tests.simulation.store import OUTSIDE_EDITOR
 
 NAMES = ["a", "a", "b", "c", "pod-a", "pod-b", "pod-b", "pod-c", "nobody"]
 
@@ -20,7 +20,7 @@ def operator_invites(process, seconds):
     world, record = process.world, process.world.store.record
     if record and record.term and record.resign != record.term:
         invitation = Invitation(record.term, record.spec.transitions, world.random.choice(NAMES))
-        world.requests.invited(invitation.term, invitation.to, HAND)
+        world.requests.invited(invitation.term, invitation.to, OUTSIDE_EDITOR)
         world.store.edit(invitation=invitation)
         world.reach(Moment.INVITED, process)
         if world.random.random() < 0.6:
@@ -32,7 +32,7 @@ def _withdraw(world, invitation):
     record = world.store.record
     if record and record.invitation == invitation:
         world.store.edit(invitation=None)
-        world.requests.withdrawn(invitation.term, invitation.to, HAND)
+        world.requests.withdrawn(invitation.term, invitation.to, OUTSIDE_EDITOR)
 
 
 def stale_invitation(process, _):
@@ -64,7 +64,7 @@ def long_no(process, seconds):
 def crash_loop(process, seconds, lives=4):
     """The favourite lives for a while, dies and is started again, several times."""
     world = process.world
-    alive = [each for each in world.cast.choosers if each.preference.preempt_after is not None]
+    alive = [each for each in world.fleet.choosers if each.preference.preempt_after is not None]
     if alive:
         min(alive, key=lambda each: each.preference.rank).exit()
     if lives:

@@ -4,8 +4,8 @@ from math import ceil, inf
 
 from aioleader._core import messages as m
 from aioleader._core.store import Purpose
-from tests.simulation.choices.cast import ChoiceCast
-from tests.simulation.choices.conduct import rank_of
+from tests.simulation.choices.fleet import ChoiceFleet
+from tests.simulation.choices.monitor import rank_of
 from tests.simulation.choices.requests import ChoiceWorld, names_the_term
 from tests.simulation.history import History, liveness_bound
 from tests.simulation.judge import is_go
@@ -15,14 +15,14 @@ from tests.simulation.store import commit_of
 
 class ChoiceHistory(History):
     def __init__(self, seed, family):
-        super().__init__(seed, family, ChoiceWorld, ChoiceCast)
-        self.world.cast = self.cast
+        super().__init__(seed, family, ChoiceWorld, ChoiceFleet)
+        self.world.fleet = self.fleet
 
     def run(self):
         super().run()
         world = self.world
         world.over, world.judge.on_leader = False, lambda sent: None
-        self.cast.stop_flipping()
+        self.fleet.stop_flipping()
         world.note("", "no check changes its answer from here on")
         while self._settle():
             if self._check_rest():
@@ -34,48 +34,48 @@ class ChoiceHistory(History):
 
         Returns `False` if that does not happen, for a reason that the manual allows.
         """
-        world, cast = self.world, self.cast
-        pause = max(timing.lease_duration for timing in cast.timings)
-        tenure, since, handovers = None, world.now, 0
+        world, fleet = self.world, self.fleet
+        pause = max(timing.lease_duration for timing in fleet.timings)
+        true_term, since, handovers = None, world.now, 0
         while True:
             world.run(pause / 2)
-            if (holds := world.store.head.tenure) and holds is not tenure:
-                tenure, since, handovers = holds, world.now, handovers + 1
+            if (holds := world.store.head.true_term) and holds is not true_term:
+                true_term, since, handovers = holds, world.now, handovers + 1
             flaw = self._flaw()
             if not flaw and world.now >= since + pause:
                 return True
             # Each may lose one term by its check or its pod's end, and one to a better rank.
-            if handovers > 2 * len(cast.alive) + 2:
+            if handovers > 2 * len(fleet.alive) + 2:
                 if self._may_go_on_preempting():
                     return False
                 raise Violation("right leader", "the Lease keeps changing hands")
-            if world.now > max(since, world.calm_at) + pause + liveness_bound(cast.everyone):
+            if world.now > max(since, world.calm_at) + pause + liveness_bound(fleet.everyone):
                 raise Violation("right leader", flaw)
 
     def _may_go_on_preempting(self):
         """A favourite with no watch needs a head start that is as long as its own step of rank."""
-        favourites = (each for each in self.cast.choosers if self._preempts(each))
-        return not self.cast.keeps_one_pace and any(each.polls for each in favourites)
+        favourites = (each for each in self.fleet.choosers if self._preempts(each))
+        return not self.fleet.keeps_one_pace and any(each.polls for each in favourites)
 
     def _preempts(self, process):
         return process.preference.preempt_after is not None and self._could_follow(process)
 
     def _could_follow(self, process):
-        return self.cast.stays_eligible(process) and not process.terminating
+        return self.fleet.stays_eligible(process) and not process.terminating
 
     def _flaw(self):
-        holder, record = self.cast.holder, self.world.store.record
-        if not holder or not (is_go(holder) or holder.conduct.valid):
+        holder, record = self.fleet.holder, self.world.store.record
+        if not holder or not (is_go(holder) or holder.monitor.valid):
             return "nobody leads"
         if is_go(holder):
             return None
         if record.term and record.resign == record.term:
             return f"{holder} is asked to resign"
-        if not (holder.conduct.leads and self.cast.stays_eligible(holder)):
+        if not (holder.monitor.leads and self.fleet.stays_eligible(holder)):
             return f"{holder} should have stepped down"
         if names_the_term(record) and (record.invitation.to or not holder.terminating):
             return f"{holder} leaves an invitation standing"
-        for other in self.cast.choosers:
+        for other in self.fleet.choosers:
             if self._preempts(other) and rank_of(other) < rank_of(holder):
                 return f"{holder} leads, and {other} outranks it"
             if holder.terminating and self._could_follow(other):
@@ -87,21 +87,23 @@ class ChoiceHistory(History):
 
         Returns `False` if the time was not one of rest after all, so that it has to be tried again.
         """
-        world, holder = self.world, self.cast.holder
-        start, started = world.now, len(self.cast.everyone)
+        world, holder = self.world, self.fleet.holder
+        start, started = world.now, len(self.fleet.everyone)
         # One whose watch has died may have yet to find out who leads.
-        shown = (each.conduct.witness.record for each in self.cast.choosers)
-        all_know = all(each and commit_of(each).tenure is world.store.head.tenure for each in shown)
+        shown = (each.monitor.knowledge.record for each in self.fleet.choosers)
+        all_know = all(
+            each and commit_of(each).true_term is world.store.head.true_term for each in shown
+        )
         period = holder.timing.retry_period / holder.rate
         world.run(3 * period)
         was_refusing = start < world.store.refuses_until + holder.timing.lease_duration
-        was_restarted = len(self.cast.everyone) > started
+        was_restarted = len(self.fleet.everyone) > started
         if was_restarted or not all_know or (world.store.refusal and was_refusing):
             return False
         world.requests.count["rests"] += 1
         # A follower also reads when the holder has been silent for half its duration.
         seems_silent = period > holder.timing.lease_duration / 2 - 0.02
-        for replica in self.cast.choosers:
+        for replica in self.fleet.choosers:
             sent = [
                 (time, action.purpose)
                 for time, action in replica.actions

@@ -7,7 +7,7 @@ from aioleader._core import messages as m
 from aioleader._core.lease.campaign import Campaign
 from aioleader._core.preference import NO_PREFERENCE
 from aioleader._core.store import Purpose
-from tests.simulation.choices.conduct import ChoiceConduct
+from tests.simulation.choices.monitor import ChoiceMonitor
 from tests.simulation.choices.requests import names_the_term
 from tests.simulation.moments import Moment
 from tests.simulation.replica import Replica
@@ -30,12 +30,12 @@ class Chooser(Replica):
     def _assemble(self, world, timing):
         seed = world.random.getrandbits(64)
         self.campaign = Campaign(self.identity, None, timing, seed, preference=self.preference)
-        self.conduct = ChoiceConduct(world, self)
+        self.monitor = ChoiceMonitor(world, self)
         self.work = Work(self)
 
     @property
     def is_eager(self):
-        return False  # It may have to wait for its turn, which its conduct checks.
+        return False  # It may have to wait for its turn, which its monitor checks.
 
     def is_invited_by(self, record):
         names = (None, self.identity, self.preference.pod or self.identity)
@@ -51,12 +51,12 @@ class Chooser(Replica):
         super().notify(notice)
         if isinstance(notice, m.InviteAnswered):
             self.world.note(self.name, "is told:", repr(notice.error)[:40])
-            self.conduct.invite_answered(notice)
+            self.monitor.invite_answered(notice)
 
     def _invite(self, to):
-        if self.conduct.answer_due == inf:  # One at a time.
+        if self.monitor.answer_due == inf:  # One at a time.
             self.world.note(self.name, "invites", to)
-            self.conduct.invites(to)
+            self.monitor.invites(to)
             self._step(m.Invite(to))
             self.world.reach(Moment.INVITED, self)
 
@@ -66,7 +66,7 @@ class Chooser(Replica):
 
     def _check(self):
         answer = next(self.answers) and self.world.now >= self.says_no_until
-        self.conduct.checked(answer)
+        self.monitor.checked(answer)
         self._step(m.Checked(answer))
         self.world.after(self.timing.retry_period / self.rate, self.run, self._check)
 

@@ -4,9 +4,9 @@ from collections import Counter, defaultdict
 
 import attrs
 
+from tests.simulation.knowledge import ROUNDING
 from tests.simulation.limits import Limit, Violation
-from tests.simulation.store import HAND, commit_of
-from tests.simulation.tenure import ROUNDING
+from tests.simulation.store import OUTSIDE_EDITOR, commit_of
 from tests.simulation.world import World
 
 
@@ -31,7 +31,7 @@ class Requests:
         self.count["withdrawals"] += 1
 
     def put(self, record, by):
-        """To the judge and the ledger it is a harmless edit, so first see that it is one."""
+        """To the judge and the save_checker it is a harmless edit, so first see that it is one."""
         world, base = self._world, commit_of(record)
         if attrs.evolve(base.record, resign=record.resign, invitation=record.invitation) != record:
             raise Violation("harmless request", f"{by} changes more than it asks")
@@ -44,7 +44,7 @@ class Requests:
                 world.judge.skip(Limit.RESTORE, "withdrawn, and one preemption")
             else:
                 self._check_landing(base.record, by)
-        return world.store.write(record, HAND)
+        return world.store.write(record, OUTSIDE_EDITOR)
 
     def _check_landing(self, base, by):
         if not by.is_invited_by(base):
@@ -56,12 +56,12 @@ class Requests:
             raise Violation("withdrawn", f"{by} accepts after the inviter was told that none did")
 
     def _check_preemption(self, term, by):
-        now, tenure = self._world.now, self._world.judge.terms[term]
-        if self._preempted and self._preempted[0].first < tenure.first:
+        now, true_term = self._world.now, self._world.judge.terms[term]
+        if self._preempted and self._preempted[0].first < true_term.first:
             gap = now - self._preempted[1]
             if gap < by.preference.preempt_after - ROUNDING:
                 raise Violation("one preemption", f"{by} preempts {gap:.3f} s after the last")
-        self._preempted = tenure, now
+        self._preempted = true_term, now
         self.count["preemptions"] += 1
 
 

@@ -1,6 +1,6 @@
 """The marked rules of choosing the leader, each with an edit that takes it out and a story."""
 
-from tests.core.lease import test_choices as stories
+from tests.core.lease import test_choices as cases
 from tests.simulation.rules.edits import always, becomes, never, removed
 from tests.simulation.rules.mutant import Mutant
 
@@ -8,49 +8,49 @@ MUTANTS = [
     Mutant(
         "each-rank-waits-its-turn",
         becomes("it - steps * self._step"),
-        stories.test_the_best_rank_fills_a_vacancy_though_it_hears_of_it_late,
+        cases.test_the_best_rank_fills_a_vacancy_though_it_hears_of_it_late,
     ),
     Mutant(
         "ineligible-candidate-does-not-acquire",
         never,
-        stories.test_an_ineligible_candidate_leaves_the_lease_free_until_its_check_says_yes,
+        cases.test_an_ineligible_candidate_leaves_the_lease_free_until_its_check_says_yes,
     ),
     Mutant(
         "ineligible-leader-steps-down",
         never,
-        stories.test_a_leader_steps_down_at_its_third_no_in_a_row,
+        cases.test_a_leader_steps_down_at_its_third_no_in_a_row,
     ),
     Mutant(
         "acceptance-is-no-claim",
         becomes("it or self.purpose is Purpose.ASK"),
-        stories.test_an_acceptance_is_no_acquisition_even_under_the_holders_identity,
+        cases.test_an_acceptance_is_no_acquisition_even_under_the_holders_identity,
     ),
     Mutant(
         "acceptance-starts-no-term",
         becomes(
             "attrs.evolve(it, purpose=Purpose.ACQUIRE, deadline=self._now.time + 9, expiry=inf)"
         ),
-        stories.test_an_acceptance_whose_reply_was_lost_is_no_acquisition_when_it_is_read_back,
+        cases.test_an_acceptance_whose_reply_was_lost_is_no_acquisition_when_it_is_read_back,
     ),
-    Mutant("only-invitee-accepts", always, stories.test_an_invitee_of_any_rank_follows_at_once),
+    Mutant("only-invitee-accepts", always, cases.test_an_invitee_of_any_rank_follows_at_once),
     Mutant(
         "new-transition-voids-invitation",
         removed,
-        stories.test_an_acceptance_delays_nobody_at_a_later_release,
+        cases.test_an_acceptance_delays_nobody_at_a_later_release,
     ),
     Mutant(
         "withdrawal-covers-write-in-flight",
         becomes("it[:1]"),
-        stories.test_an_invitation_that_is_still_on_its_way_is_not_yet_withdrawn,
+        cases.test_an_invitation_that_is_still_on_its_way_is_not_yet_withdrawn,
     ),
     Mutant(
         "holder-publishes-rank",
         never,
-        stories.test_a_better_rank_takes_the_lease_back_once_after_its_wait,
+        cases.test_a_better_rank_takes_the_lease_back_once_after_its_wait,
     ),
     Mutant(
         "preemption-waits",
         becomes("it - after"),
-        stories.test_a_favourite_in_a_crash_loop_preempts_nobody,
+        cases.test_a_favourite_in_a_crash_loop_preempts_nobody,
     ),
 ]

@@ -9,8 +9,8 @@ from tests.core.lease import test_holder as holder
 from tests.simulation.rules.edits import always, becomes, followed_by, never, preceded_by, removed
 from tests.simulation.rules.mutant import Mutant
 
-creation_after_a_wipe = (
-    creation.test_a_creation_that_lands_after_a_wipe_starts_no_term_until_the_wait_is_over
+creation_after_a_reset = (
+    creation.test_a_creation_that_lands_after_a_reset_starts_no_term_until_the_wait_is_over
 )
 NEVER_SAW = "the creator never saw the wiped claim, so the judge would excuse the overlap"
 
@@ -237,13 +237,13 @@ MUTANTS = [
     Mutant(
         "creation-after-reset-starts-no-term",
         never,
-        partial(creation_after_a_wipe, "a deletion event"),
+        partial(creation_after_a_reset, "a deletion event"),
         beyond_the_search=NEVER_SAW,
     ),
     Mutant(
         "unseen-deletion-starts-wait",
         removed,
-        partial(creation_after_a_wipe, "a conflict, and then no Lease"),
+        partial(creation_after_a_reset, "a conflict, and then no Lease"),
         beyond_the_search=NEVER_SAW,
     ),
     Mutant(

@@ -17,7 +17,7 @@ class Mutant:
     """The name in the marker above the code that keeps the rule."""
     edit: Callable
     """One of the `edits`."""
-    story: Callable | None = None
+    test: Callable | None = None
     beyond_the_search: str = ""
     """Why no history can show that a safety rule is missing, so that only the story does."""
     topic: str = "elections"

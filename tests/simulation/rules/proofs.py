@@ -1,6 +1,6 @@
 """The rules of fast failover."""
 
-from tests.core.lease import test_proofs as stories
+from tests.core.lease import test_proofs as cases
 from tests.simulation.rules.edits import becomes, followed_by, never, preceded_by, removed
 from tests.simulation.rules.mutant import Mutant
 
@@ -8,79 +8,79 @@ MUTANTS = [
     Mutant(
         "each-container-has-own-hash",
         becomes('"0" * 32'),
-        stories.test_the_death_of_the_last_container_proves_nothing_of_the_present_one,
+        cases.test_the_death_of_the_last_container_proves_nothing_of_the_present_one,
     ),
     Mutant(
         "lease-holds-only-the-hash",
         becomes("mark"),
-        stories.test_a_sidecar_that_dies_quoting_the_lease_proves_nothing,
+        cases.test_a_sidecar_that_dies_quoting_the_lease_proves_nothing,
     ),
     Mutant(
         "last-state-is-proof-too",
         becomes('["state"]'),
-        stories.test_a_fleet_of_one_gains_too_though_its_last_container_is_no_longer_the_present_one,
+        cases.test_a_fleet_of_one_gains_too_though_its_last_container_is_no_longer_the_present_one,
     ),
     Mutant(
         "unknown-reason-is-no-proof",
         removed,
-        stories.test_a_container_that_the_runtime_has_lost_is_not_dead,
+        cases.test_a_container_that_the_runtime_has_lost_is_not_dead,
     ),
     Mutant(
         "made-up-exit-code-is-no-proof",
         removed,
-        stories.test_an_exit_code_that_the_runtime_made_up_is_no_proof,
+        cases.test_an_exit_code_that_the_runtime_made_up_is_no_proof,
     ),
     Mutant(
         "no-proof-with-shared-processes",
         removed,
-        stories.test_nor_does_a_containers_end_where_processes_are_shared,
+        cases.test_nor_does_a_containers_end_where_processes_are_shared,
     ),
-    Mutant("no-proof-with-host-pid", removed, stories.test_or_are_the_hosts),
+    Mutant("no-proof-with-host-pid", removed, cases.test_or_are_the_hosts),
     Mutant(
         "ephemeral-container-is-no-proof",
         becomes('[*it, "ephemeralContainerStatuses"]'),
-        stories.test_or_the_end_of_an_ephemeral_container,
+        cases.test_or_the_end_of_an_ephemeral_container,
     ),
     Mutant(
         "several-deaths-are-remembered",
         preceded_by("self._waits.dead.clear()"),
-        stories.test_kills_in_quick_succession_are_each_followed,
+        cases.test_kills_in_quick_succession_are_each_followed,
     ),
     Mutant(
         "proof-ends-wait-for-that-process-only",
         becomes("() if self.dead else it"),
-        stories.test_a_proof_lifts_no_wait_for_another_holder,
+        cases.test_a_proof_lifts_no_wait_for_another_holder,
     ),
     Mutant(
         "proof-keeps-wait-for-earlier-holder",
         becomes("{process: max(it.values())}"),
-        stories.test_a_proof_lifts_no_wait_for_another_holder,
+        cases.test_a_proof_lifts_no_wait_for_another_holder,
     ),
     Mutant(
         "proof-keeps-wait-after-reset",
         followed_by("self._waits.for_reset = -inf"),
-        stories.test_a_proof_lifts_no_wait_that_a_wipe_began,
+        cases.test_a_proof_lifts_no_wait_that_a_wipe_began,
     ),
     Mutant(
         "no-proof-for-go-holder-of-same-name",
         becomes("note and note.term == self.term"),
-        stories.test_a_go_namesake_that_carries_a_dead_holders_annotations_is_waited_for,
+        cases.test_a_go_namesake_that_carries_a_dead_holders_annotations_is_waited_for,
     ),
     Mutant(
         "go-holder-of-same-name-may-lengthen-duration",
         never,
-        stories.test_a_go_namesakes_longer_duration_is_not_taken_for_a_hands,
+        cases.test_a_go_namesakes_longer_duration_is_not_taken_for_a_hands,
     ),
     Mutant(
         "no-proof-for-later-term-of-same-name",
         becomes("note and (note.term != self.term or it) and self.term"),
-        stories.test_a_namesake_without_fast_failover_is_waited_for,
+        cases.test_a_namesake_without_fast_failover_is_waited_for,
     ),
-    Mutant("returning-term-starts-wait", removed, stories.test_a_term_that_comes_back_is_a_wipe),
-    Mutant("fewer-transitions-start-wait", removed, stories.test_so_is_one_with_fewer_transitions),
+    Mutant("returning-term-starts-wait", removed, cases.test_a_term_that_comes_back_is_a_wipe),
+    Mutant("fewer-transitions-start-wait", removed, cases.test_so_is_one_with_fewer_transitions),
     Mutant(
         "returning-write-starts-wait",
         never,
-        stories.test_and_so_is_a_write_that_comes_back_over_a_go_namesakes,
+        cases.test_and_so_is_a_write_that_comes_back_over_a_go_namesakes,
     ),
 ]

@@ -1,6 +1,6 @@
 """The rules of saves."""
 
-from tests.core.lease import test_saves as stories
+from tests.core.lease import test_saves as cases
 from tests.simulation.rules.edits import becomes, removed
 from tests.simulation.rules.mutant import Mutant
 
@@ -8,86 +8,86 @@ MUTANTS = [
     Mutant(
         "conflict-confirms-no-save",
         becomes("it and confirmed_by"),
-        stories.test_a_save_that_meets_a_conflict_is_sent_again,
+        cases.test_a_save_that_meets_a_conflict_is_sent_again,
     ),
     Mutant(
         "write-without-value-confirms-no-save",
         becomes("not confirmed_by"),
-        stories.test_a_renewal_without_the_value_confirms_no_save,
+        cases.test_a_renewal_without_the_value_confirms_no_save,
     ),
     Mutant(
         "unconfirmed-save-is-sent-again",
         removed,
-        stories.test_a_save_that_meets_a_conflict_is_sent_again,
+        cases.test_a_save_that_meets_a_conflict_is_sent_again,
     ),
     Mutant(
         "save-keeps-other-keys",
         becomes("{}"),
-        stories.test_a_removal_from_a_stale_copy_does_not_make_that_stand,
+        cases.test_a_removal_from_a_stale_copy_does_not_make_that_stand,
     ),
     Mutant(
         "saves-leave-gap-for-other-writers",
         becomes("self._retry_at"),
-        stories.test_endless_saves_leave_a_gap,
+        cases.test_endless_saves_leave_a_gap,
     ),
     Mutant(
         "follower-adopts-stored-saves",
         becomes("it or not ours"),
-        stories.test_the_next_leader_reads_what_was_confirmed,
+        cases.test_the_next_leader_reads_what_was_confirmed,
     ),
     Mutant(
         "no-save-outlives-term",
         becomes("(self._waiting, self._sent, {})"),
-        stories.test_a_save_of_a_lost_term_is_not_written_in_a_later_one,
+        cases.test_a_save_of_a_lost_term_is_not_written_in_a_later_one,
     ),
     Mutant(
         "no-save-outlives-work",
         removed,
-        stories.test_a_save_that_waits_when_the_work_ends_is_dropped,
+        cases.test_a_save_that_waits_when_the_work_ends_is_dropped,
     ),
     Mutant(
         "holder-keeps-own-saves",
         removed,
-        stories.test_a_removal_from_a_stale_copy_does_not_make_that_stand,
+        cases.test_a_removal_from_a_stale_copy_does_not_make_that_stand,
     ),
     Mutant(
         "renewal-carries-own-saves",
         becomes("self._last_shown | self._sent_as"),
-        stories.test_the_next_renewal_writes_over_a_stale_copy,
+        cases.test_the_next_renewal_writes_over_a_stale_copy,
     ),
     Mutant(
         "release-carries-own-saves",
         becomes("writer.release(record, self._now)"),
-        stories.test_so_does_a_release,
+        cases.test_so_does_a_release,
     ),
     Mutant(
         "each-save-raises-sequence",
         becomes("max(self.sequence, least_sequence)"),
-        stories.test_a_removal_stands,
+        cases.test_a_removal_stands,
     ),
     Mutant(
         "holder-adopts-later-copy",
         becomes("ours and shown not in self._sent_as.values()"),
-        stories.test_a_removal_stands,
+        cases.test_a_removal_stands,
     ),
     Mutant(
         "stale-copy-is-not-adopted",
         becomes("self.sequence >= own.sequence"),
-        stories.test_a_removal_from_a_stale_copy_does_not_make_that_stand,
+        cases.test_a_removal_from_a_stale_copy_does_not_make_that_stand,
     ),
     Mutant(
         "failed-save-costs-no-term",
         removed,
-        stories.test_a_refused_save_raises_at_once_and_costs_no_term,
+        cases.test_a_refused_save_raises_at_once_and_costs_no_term,
     ),
     Mutant(
         "unanswered-save-costs-no-term",
         removed,
-        stories.test_a_save_that_gets_no_answer_is_given_up_and_costs_no_term,
+        cases.test_a_save_that_gets_no_answer_is_given_up_and_costs_no_term,
     ),
     Mutant(
         "failed-save-is-not-confirmed",
         becomes("[m.SaveAnswered(save, None) for save in given_up] + too_large_now"),
-        stories.test_a_refused_save_raises_at_once_and_costs_no_term,
+        cases.test_a_refused_save_raises_at_once_and_costs_no_term,
     ),
 ]

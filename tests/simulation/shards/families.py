@@ -6,7 +6,7 @@ import attrs
 
 from tests.simulation import moments
 from tests.simulation.moments import Moment
-from tests.simulation.shards import ambushes, faults
+from tests.simulation.shards import faults, scenarios
 from tests.simulation.shards.history import ShardHistory
 from tests.simulation.shards.replica import LIST_SENT
 
@@ -16,7 +16,7 @@ class Family:
     name: str
     own_faults: list
     """Each history draws two of these, and a few of those that every family meets."""
-    plot: Callable = ShardHistory.storm
+    scenario: Callable = ShardHistory.storm
     strict: bool = False
     """Whether the judge excuses nothing. Its replicas have `exit_on="overrun"`."""
     saving: float = 0.2  # The share of its histories in which the work saves.
@@ -31,8 +31,8 @@ class Family:
         return kinds + random.choices(self.own_faults, k=2)
 
 
-def _ambush(name, plot, own_faults=(), **more):
-    return Family(name, own_faults, plot, in_pods=0, noise=(0,), **{"saving": 0} | more)
+def _scenario(name, scenario, own_faults=(), **more):
+    return Family(name, own_faults, scenario, in_pods=0, noise=(0,), **{"saving": 0} | more)
 
 
 EVERYTHING = [
@@ -55,11 +55,13 @@ FAMILIES = [
     Family("edits of checkpoints", [faults.edit_checkpoints, faults.clean_up], saving=1),
     Family("a restore", [faults.restore] * 4 + [faults.old_table_put_back], saving=0.4),
     Family("everything", EVERYTHING, saving=0.4),
-    _ambush("newcomers after a wipe", ambushes.newcomers_after_a_wipe, strict=True),
-    _ambush("an edit under a rival's eyes", ambushes.an_edit_under_a_rivals_eyes, faults.SEATS),
-    _ambush("shards to and fro", ambushes.shards_to_and_fro, strict=True),
-    _ambush("a clean-up, and a rollout", ambushes.a_clean_up_and_a_rollout, strict=True, saving=1),
-    _ambush("all deleted at rest", ambushes.all_leases_deleted_at_rest, strict=True, saving=1),
+    _scenario("newcomers after a wipe", scenarios.newcomers_after_a_reset, strict=True),
+    _scenario("an edit under a rival's eyes", scenarios.an_edit_under_a_rivals_eyes, faults.SEATS),
+    _scenario("shards to and fro", scenarios.shards_to_and_fro, strict=True),
+    _scenario(
+        "a clean-up, and a rollout", scenarios.a_clean_up_and_a_rollout, strict=True, saving=1
+    ),
+    _scenario("all deleted at rest", scenarios.all_leases_deleted_at_rest, strict=True, saving=1),
     Family("saves under several counts", OF_AN_OPERATOR, strict=True, saving=1),
 ]
 

@@ -1,4 +1,4 @@
-"""The faults that only shards meet. Each takes the cast, a replica and a number of seconds."""
+"""The faults that only shards meet. Each takes the fleet, a replica and a number of seconds."""
 
 import json
 from functools import wraps
@@ -13,7 +13,7 @@ from aioleader._core.shards.names import split_checkpoint_name
 from aioleader._core.shards.table import NOBODY, Table, read_table, table_text
 from aioleader._core.timing import INT32_MAX
 from tests.simulation import faults
-from tests.simulation.shards.cast import COUNTS, MOST_ALIVE
+from tests.simulation.shards.fleet import COUNTS, MOST_ALIVE
 from tests.simulation.shards.store import OPERATOR
 
 NEWER_TABLE = '{"v":2}'
@@ -49,29 +49,29 @@ def _put_back(lease, random):
 # Members.
 
 
-def join(cast, *_):
-    if len(cast.alive) < MOST_ALIVE:
-        cast.start()
+def join(fleet, *_):
+    if len(fleet.alive) < MOST_ALIVE:
+        fleet.start()
 
 
-def leave(cast, replica, _):
-    if any(other is not replica and other.is_eager for other in cast.alive):
+def leave(fleet, replica, _):
+    if any(other is not replica and other.is_eager for other in fleet.alive):
         replica.on_exit = lambda: None
         replica.stop()
 
 
-def stuck_work(cast, replica, seconds):
+def stuck_work(fleet, replica, seconds):
     replica.work.stuck_until = max(replica.work.stuck_until, replica.world.now + seconds)
     replica.world.disturb(seconds)
-    join(cast)  # So that there is something to give up.
+    join(fleet)  # So that there is something to give up.
 
 
-def change_count(cast, replica, seconds):
+def change_count(fleet, replica, seconds):
     """A rollout, with a surge pod or without. It may stall halfway."""
-    world, old = replica.world, cast.alive
-    cast.count = world.random.choice(COUNTS)
+    world, old = replica.world, fleet.alive
+    fleet.count = world.random.choice(COUNTS)
     if world.random.random() < 0.5:
-        join(cast)
+        join(fleet)
     for each in old[: world.random.randint(1, len(old) + 1)]:
         delay = world.random.random() * seconds / 2
         world.disturb(delay)
@@ -83,10 +83,10 @@ def lost_lists(_, replica, seconds):
     replica.world.disturb(seconds + replica.link.timeout)
 
 
-def deaf(cast, replica, seconds):
+def deaf(fleet, replica, seconds):
     """Its own writes still work, so it keeps its seat but learns nothing of the others."""
     faults.lossy_watch(replica, seconds)
-    replica.world.after(0.05, lost_lists, cast, replica, seconds)
+    replica.world.after(0.05, lost_lists, fleet, replica, seconds)
 
 
 # The table.
@@ -129,11 +129,11 @@ def rewrite_owners_only(_, replica, __):
         _set_table(replica, json.dumps(fields))
 
 
-def newer_table(cast, replica, seconds):
+def newer_table(fleet, replica, seconds):
     """A later version writes it, and is rolled back: its member stops, dies or is already gone."""
     world = replica.world
     if world.random.random() < 0.7:
-        newer = cast.start()
+        newer = fleet.start()
         newer.table_format, newer.on_exit = 2, lambda: None
         world.disturb(seconds)
         world.after(seconds, world.random.choice([newer.stop, newer.exit]))

@@ -1,11 +1,11 @@
-"""One history: a cast and its troubles drawn from a seed, then calm until all is at rest."""
+"""One history: a fleet and its troubles drawn from a seed, then calm until all is at rest."""
 
 from collections import Counter
 
 from tests.simulation.history import History
 from tests.simulation.limits import Violation
 from tests.simulation.shards import faults
-from tests.simulation.shards.cast import Cast
+from tests.simulation.shards.fleet import Fleet
 from tests.simulation.shards.limits import ShardLimit
 from tests.simulation.shards.world import ShardWorld
 
@@ -22,8 +22,8 @@ def split_bound(replicas):
 
 def has_most_votes(replicas):
     """Whether the count that runs is the one of most members."""
-    votes = Counter(each.work.tenure.count for each in replicas)
-    running = next(each.work.tenure.count for each in replicas if each.work.owned)
+    votes = Counter(each.work.true_term.count for each in replicas)
+    running = next(each.work.true_term.count for each in replicas if each.work.owned)
     return votes[running] == max(votes.values())
 
 
@@ -32,11 +32,11 @@ def is_split_evenly(replicas):
     works = [each.work for each in replicas]
     if not all(work.leads and not work.stopping for work in works):
         return False
-    counts = {work.tenure.count for work in works if work.owned}
+    counts = {work.true_term.count for work in works if work.owned}
     if len(counts) != 1:
         return False
     (count,) = counts
-    active = [work for work in works if work.tenure.count == count]
+    active = [work for work in works if work.true_term.count == count]
     is_due = has_most_votes(replicas) or any(work.was_stuck for work in active)
     loads, shards = [len(w.owned) for w in active], sorted(s for w in active for s in w.owned)
     return is_due and shards == list(range(count)) and max(loads) - min(loads) <= 1
@@ -47,9 +47,9 @@ def _is_hidden(seat, replicas):
 
     They have no reason to list, and it holds nobody up. Whoever lists next will fence it.
     """
-    tenure = seat.head.tenure
-    is_idle = tenure and not tenure.mask
-    return is_idle and not any(tenure in each.conduct.witness.saw_claim for each in replicas)
+    true_term = seat.head.true_term
+    is_idle = true_term and not true_term.mask
+    return is_idle and not any(true_term in each.monitor.knowledge.saw_claim for each in replicas)
 
 
 class ShardHistory(History):
@@ -58,48 +58,48 @@ class ShardHistory(History):
         self.world = ShardWorld(seed)
         self.world.judge.strict = family.strict
         self.random = self.world.random
-        self.cast = Cast(self.world, family)
+        self.fleet = Fleet(self.world, family)
         self.recovery = None  # The time from calm to an even split, as a share of the bound.
 
     def storm(self):
         world, random = self.world, self.random
-        length = self.cast.scale * random.uniform(0.5, 1.5)
+        length = self.fleet.scale * random.uniform(0.5, 1.5)
         for _ in range(random.choice([1, 2, 2, 2, 3])):
-            world.at(random.choice([0, 0.3]) * random.random(), self.cast.start)
+            world.at(random.choice([0, 0.3]) * random.random(), self.fleet.start)
         self.draw_faults(random.randint(2, 8), length)
         world.run(length)
 
-    def strike(self, fault, target=None):
-        alive = self.cast.alive
-        if alive and not self.cast.is_calm:
+    def inject(self, fault, target=None):
+        alive = self.fleet.alive
+        if alive and not self.fleet.is_calm:
             target = target if target in alive else self.random.choice(alive)
             seconds = self._draw_seconds(target)
             self.world.note("FAULT", fault.__name__, "at", target, "for", seconds)
             if fault in faults.EDITS:
                 self._make_it_count(target)
-            fault(self.cast, target, seconds)
+            fault(self.fleet, target, seconds)
 
     def _make_it_count(self, target):
         """An edit does the most harm if its victim or a rival misses it, or a newcomer follows."""
         random = self.random
         if random.random() < 0.4:
-            self.strike(random.choice([faults.cut_off, faults.lossy_watch]), target)
+            self.inject(random.choice([faults.cut_off, faults.lossy_watch]), target)
         if random.random() < 0.2:
-            self.strike(faults.lossy_watch)
+            self.inject(faults.lossy_watch)
         if random.random() < 0.3:
-            self.world.after(random.random() / 4, self.strike, faults.join)
+            self.world.after(random.random() / 4, self.inject, faults.join)
 
     def _calm_down(self):
-        world, cast = self.world, self.cast
-        cast.calm_down()
+        world, fleet = self.world, self.fleet
+        fleet.calm_down()
         world.disturb()
         world.note("", "no new faults from here on")
         # In this time a member at rest renews twice, and a restless one lists.
-        quiet = max(each.lease_duration / 2 + each.retry_period for each in cast.timings)
+        quiet = max(each.lease_duration / 2 + each.retry_period for each in fleet.timings)
         while True:
             world.run(max(world.calm_at - world.now, 0.5))
-            bound, changed_at = split_bound(cast.everyone), world.judge.changed_at
-            due, is_even = world.calm_at + bound, is_split_evenly(cast.alive)
+            bound, changed_at = split_bound(fleet.everyone), world.judge.changed_at
+            due, is_even = world.calm_at + bound, is_split_evenly(fleet.alive)
             if (changed_at if is_even else world.now) > due:
                 raise Violation("even split", f"none {bound:.3f} s after {world.calm_at:.3f}")
             if world.busy_at > due + quiet:
@@ -112,7 +112,7 @@ class ShardHistory(History):
                 return
 
     def _count_what_passed(self):
-        judge, alive = self.world.judge, self.cast.alive
+        judge, alive = self.world.judge, self.fleet.alive
         if not has_most_votes(alive):
             judge.skip(ShardLimit.HELD_COUNT, "even split")
         if sum(seat.record.is_held for seat in self.world.store.seats) > len(alive):
@@ -120,14 +120,14 @@ class ShardHistory(History):
 
     def _wait_for_write_backs(self):
         """An owner notices within a minute that its checkpoints are gone."""
-        if self.world.ledger.not_put_back():
-            self.world.run(61 / min(each.rate for each in self.cast.alive))
-            if names := self.world.ledger.not_put_back():
+        if self.world.save_checker.not_put_back():
+            self.world.run(61 / min(each.rate for each in self.fleet.alive))
+            if names := self.world.save_checker.not_put_back():
                 raise Violation("write-back", f"{names} still lack what a living owner has")
 
     def _is_tidy(self, overdue):
         """Whether each load and save has its answer, and only the living hold seats."""
-        alive = self.cast.alive
+        alive = self.fleet.alive
         seats = self.world.store.seats
         held = [seat for seat in seats if seat.record.is_held and not _is_hidden(seat, alive)]
         is_tidy = len(held) == len(alive) and not any(each.work.calls for each in alive)

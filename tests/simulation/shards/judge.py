@@ -6,13 +6,13 @@ table, so no edit of that can excuse anything.
 
 import attrs
 
-from tests.simulation.limits import Lenience, Limit, Violation
-from tests.simulation.shards.witness import claimed_by, is_weakened
-from tests.simulation.store import HAND
+from tests.simulation.limits import Excuses, Limit, Violation
+from tests.simulation.shards.knowledge import claimed_by, is_weakened
+from tests.simulation.store import OUTSIDE_EDITOR
 
 
 @attrs.define(eq=False)
-class Tenure:
+class TrueTerm:
     """One term on a seat."""
 
     owner: object
@@ -28,7 +28,7 @@ class Tenure:
 class Ownership:
     """One term on a shard."""
 
-    tenure: Tenure
+    true_term: TrueTerm
     shard: int
     token: int
     claimed_at: int
@@ -39,18 +39,18 @@ class Ownership:
 
     @property
     def key(self):
-        return self.tenure.count, self.shard
+        return self.true_term.count, self.shard
 
     def __str__(self):
-        return f"{self.tenure.owner} (shard {self.shard} of {self.tenure.count})"
+        return f"{self.true_term.owner} (shard {self.shard} of {self.true_term.count})"
 
 
-class Judge(Lenience):
+class Judge(Excuses):
     sound_network = False  # Pods ask.
 
     def __init__(self, world):
         super().__init__()
-        self.tenures = {}  # By the term's id.
+        self.true_terms = {}  # By the term's id.
         self.shared_counts = None  # What excused it, if two counts ran at once.
         self.working = []
         self.terms = 0
@@ -62,65 +62,67 @@ class Judge(Lenience):
     # What happens in the store.
 
     def committed(self, last, commit, by, blind):
-        record, tenure = commit.record, last.tenure
-        if by is HAND:
+        record, true_term = commit.record, last.true_term
+        if by is OUTSIDE_EDITOR:
             self._edited(last, commit)
             return
         if record.is_held:
-            commit.tenure = self._claimed(commit, by)
-        if tenure and blind:
-            tenure.damage = tenure.damage or Limit.VERSION_REUSED
-        if tenure and tenure.damage:
-            self.skip(tenure.damage, "release after work")
-        elif tenure:
-            self._check_claims_kept(tenure, commit, by)
+            commit.true_term = self._claimed(commit, by)
+        if true_term and blind:
+            true_term.damage = true_term.damage or Limit.VERSION_REUSED
+        if true_term and true_term.damage:
+            self.skip(true_term.damage, "release after work")
+        elif true_term:
+            self._check_claims_kept(true_term, commit, by)
 
     def _claimed(self, commit, by):
         record = commit.record
         term, shards = record.term_annotation.term, record.seat_note.shards
-        tenure = self.tenures.get(term) or self.tenures.setdefault(term, Tenure(by, shards.count))
-        if new := shards.mask & ~tenure.mask:
-            tenure.claimed_at |= {n: commit.order for n in range(shards.count) if new >> n & 1}
-        tenure.mask = shards.mask
-        return tenure
+        true_term = self.true_terms.get(term) or self.true_terms.setdefault(
+            term, TrueTerm(by, shards.count)
+        )
+        if new := shards.mask & ~true_term.mask:
+            true_term.claimed_at |= {n: commit.order for n in range(shards.count) if new >> n & 1}
+        true_term.mask = shards.mask
+        return true_term
 
     def _edited(self, last, commit):
-        record, tenure = commit.record, last.tenure
-        if not tenure:
+        record, true_term = commit.record, last.true_term
+        if not true_term:
             return
         is_intact = (
-            not is_weakened(record, tenure.owner.timing.lease_duration)
+            not is_weakened(record, true_term.owner.timing.lease_duration)
             and record.spec.renewed == last.record.spec.renewed
             and record.current_seat_note in (None, last.record.seat_note)
         )
         if is_intact:
-            commit.tenure = tenure
+            commit.true_term = true_term
         elif record and record.is_release:
-            tenure.damage = tenure.damage or Limit.FORGED_RELEASE
+            true_term.damage = true_term.damage or Limit.FORGED_RELEASE
         else:
-            tenure.damage = tenure.damage or Limit.NEVER_SAW
+            true_term.damage = true_term.damage or Limit.NEVER_SAW
 
-    def _check_claims_kept(self, tenure, commit, by):
+    def _check_claims_kept(self, true_term, commit, by):
         """An owner that stops in time by luck does not make an early release right."""
-        kept = tenure.mask if commit.tenure is tenure else 0
+        kept = true_term.mask if commit.true_term is true_term else 0
         for each in self.working:
-            if each.tenure is tenure and not kept >> each.shard & 1:
-                if by is tenure.owner:
+            if each.true_term is true_term and not kept >> each.shard & 1:
+                if by is true_term.owner:
                     raise Violation("release after work", f"{each} drops its claim while it works")
-                if tenure.expiry > self._world.now:
+                if true_term.expiry > self._world.now:
                     raise Violation("sound fence", f"{by} fences {each}")
-        if by is tenure.owner:
-            for each in [each for each in tenure.ending if not kept >> each.shard & 1]:
-                tenure.ending.remove(each)
+        if by is true_term.owner:
+            for each in [each for each in true_term.ending if not kept >> each.shard & 1]:
+                true_term.ending.remove(each)
                 each.handed_on = True
-                self._world.ledger.handed_on(each)
+                self._world.save_checker.handed_on(each)
 
     def restored(self, undone):
         self.skip(Limit.RESTORE, "rising tokens")
         self._highest, self.restored_at = {}, self._world.store.order
         for commit in undone:
-            if tenure := commit.tenure:
-                tenure.damage = tenure.damage or Limit.RESTORE
+            if true_term := commit.true_term:
+                true_term.damage = true_term.damage or Limit.RESTORE
 
     @property
     def has_restored(self):
@@ -128,15 +130,17 @@ class Judge(Lenience):
 
     # What happens in the replicas.
 
-    def begins(self, tenure, shard, token):
+    def begins(self, true_term, shard, token):
         now = self.changed_at = self._world.now
-        if not tenure.mask >> shard & 1:
-            if not tenure.damage:
-                raise Violation("own claim", f"{tenure.owner} starts shard {shard} without a claim")
-            self.skip(tenure.damage, "own claim")
-        new = Ownership(tenure, shard, token, tenure.claimed_at.get(shard, 0), now)
+        if not true_term.mask >> shard & 1:
+            if not true_term.damage:
+                raise Violation(
+                    "own claim", f"{true_term.owner} starts shard {shard} without a claim"
+                )
+            self.skip(true_term.damage, "own claim")
+        new = Ownership(true_term, shard, token, true_term.claimed_at.get(shard, 0), now)
         for other in self.working:
-            if other.tenure.count != tenure.count:
+            if other.true_term.count != true_term.count:
                 self._check_overlap(other, new, "one count")
                 self.shared_counts = new.shared
             elif other.shard == shard:
@@ -150,18 +154,18 @@ class Judge(Lenience):
         self.working.remove(ownership)
         ownership.ended_at = self._world.store.order
         if not lost:
-            ownership.tenure.ending.append(ownership)
+            ownership.true_term.ending.append(ownership)
         self.changed_at = self._world.now
 
     def work_ended(self, process):
-        self.working = [each for each in self.working if each.tenure.owner is not process]
+        self.working = [each for each in self.working if each.true_term.owner is not process]
 
     def _check_overlap(self, other, new, check):
-        detail = f"{new} starts while {other} works, which expires at {other.tenure.expiry:.3f}"
-        if other.tenure.expiry > self._world.now or other.tenure.owner is new.tenure.owner:
+        detail = f"{new} starts while {other} works, which expires at {other.true_term.expiry:.3f}"
+        if other.true_term.expiry > self._world.now or other.true_term.owner is new.true_term.owner:
             self._excuse(other, new, check, detail)
         else:
-            self.excuse(other.tenure.owner.work.overrun.excuse, check, detail)
+            self.excuse(other.true_term.owner.work.overrun.excuse, check, detail)
 
     def _check_token(self, new):
         """Tokens compare within one history of the store."""
@@ -169,7 +173,7 @@ class Judge(Lenience):
             self.skip(Limit.RESTORE, "rising tokens")
             return
         for old in self._highest.values():
-            shares_keys = old.shard == new.shard or old.tenure.count != new.tenure.count
+            shares_keys = old.shard == new.shard or old.true_term.count != new.true_term.count
             if shares_keys and old.token >= new.token:
                 self._excuse(old, new, "rising tokens", f"{new}: {new.token} after {old.token}")
         if new.token > self._highest.setdefault(new.key, new).token:
@@ -184,20 +188,23 @@ class Judge(Lenience):
 
 def _limit(victim, successor, starter):
     """The limit that let `successor` in before the claim of `victim` had run out, if any."""
-    tenure, witness = victim.tenure, successor.tenure.owner.conduct.witness
-    if tenure.owner is successor.tenure.owner or _sees_rival(starter):
+    true_term, knowledge = victim.true_term, successor.true_term.owner.monitor.knowledge
+    if true_term.owner is successor.true_term.owner or _sees_rival(starter):
         return None
-    if witness.saw_wiping.get(tenure, successor.began + 1) <= successor.began:
+    if knowledge.saw_reset.get(true_term, successor.began + 1) <= successor.began:
         return None
-    if tenure.damage is Limit.NEVER_SAW and witness.saw_claim.get(tenure, 0) >> victim.shard & 1:
-        return Limit.MISSED_WIPING
-    return tenure.damage
+    if (
+        true_term.damage is Limit.NEVER_SAW
+        and knowledge.saw_claim.get(true_term, 0) >> victim.shard & 1
+    ):
+        return Limit.MISSED_RESET
+    return true_term.damage
 
 
 def _sees_rival(ownership):
-    tenure = ownership.tenure
+    true_term = ownership.true_term
     return any(
-        claimed_by(record, tenure.count) >> ownership.shard & 1
-        for name, record in tenure.owner.conduct.witness.latest.items()
-        if name != tenure.owner.work.seat
+        claimed_by(record, true_term.count) >> ownership.shard & 1
+        for name, record in true_term.owner.monitor.knowledge.latest.items()
+        if name != true_term.owner.work.seat
     )

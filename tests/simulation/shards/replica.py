@@ -14,7 +14,7 @@ from aioleader._core.shards.member import Member, ShardOptions
 from aioleader._core.shards.messages import ListCheckpoints
 from tests.simulation.link import TIMEOUT
 from tests.simulation.replica import SENT, Replica
-from tests.simulation.shards.conduct import Conduct
+from tests.simulation.shards.monitor import Monitor
 from tests.simulation.shards.store import NAMES, is_checkpoint
 from tests.simulation.shards.work import ShardWork
 
@@ -35,7 +35,7 @@ class ShardReplica(Replica):
     def _assemble(self, world, timing):
         seed = world.random.getrandbits(64)
         self.campaign = Member(self.identity, None, timing, seed, self.options, self._preference)
-        self.conduct = Conduct(world, self)
+        self.monitor = Monitor(world, self)
         self.work = ShardWork(self)
 
     def tell(self, event):
@@ -85,7 +85,7 @@ class ShardReplica(Replica):
         if type(result) is Record:
             self._show(request.route.lease, result, result.version)
         elif type(result) is Listing and type(request) is m.ListLeases:
-            known = [name for name, record in self.conduct.witness.latest.items() if record]
+            known = [name for name, record in self.monitor.knowledge.latest.items() if record]
             for name in dict.fromkeys([*result.records, *known]):
                 record = result.records.get(name)
                 self._show(name, record, record.version if record else result.version, sightings)
@@ -108,4 +108,4 @@ class ShardReplica(Replica):
 
     def _show(self, name, *sighting):
         if ".seat-" in name:
-            self.conduct.witness.show(name, *sighting)
+            self.monitor.knowledge.show(name, *sighting)

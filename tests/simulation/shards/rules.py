@@ -240,7 +240,7 @@ MUTANTS = [
     Mutant(
         "unchecked-shard-is-reclaimed-after-reset",
         never,
-        write_backs.test_no_other_member_starts_a_shard_during_its_write_back_after_a_wipe,
+        write_backs.test_no_other_member_starts_a_shard_during_its_write_back_after_a_reset,
         beyond_the_search=RARE,
     ),
     Mutant(

@@ -17,6 +17,6 @@ def search(seeds, trace_lines=TRACE_LINES, family=None):
         except Exception as error:
             summary.failure = failure_of(history, error, trace_lines, __package__)
             break
-        summary.count_lenience(name, judge)
+        summary.count_excuses(name, judge)
         summary.add(Summary(terms=judge.terms, slowest_recovery=history.recovery))
     return summary

@@ -8,7 +8,7 @@ from aioleader._core.shards.masks import describe as describe_mask
 from aioleader._core.shards.names import LeaseNames
 from aioleader._core.shards.table import Table, read_table
 from tests.simulation.moments import Moment
-from tests.simulation.store import HAND, Store, commit_of
+from tests.simulation.store import OUTSIDE_EDITOR, Store, commit_of
 
 NAMES = LeaseNames("x")
 WATCHED = NAMES.watched
@@ -23,7 +23,7 @@ class Commit:
     record: Record | None = None
     version: int = 0
     order: int = 0  # Unlike the version, it never goes back.
-    tenure: object = None  # Whose claims a seat stands for.
+    true_term: object = None  # Whose claims a seat stands for.
 
     def __str__(self):
         record = self.record
@@ -66,7 +66,9 @@ class Lease(Store):
 
     def overwrite(self, record):
         """Apply `record` by hand, whatever the Lease holds."""
-        self._commit(attrs.evolve(record, uid=self.record.uid if self.record else ""), HAND)
+        self._commit(
+            attrs.evolve(record, uid=self.record.uid if self.record else ""), OUTSIDE_EDITOR
+        )
 
     def _commit(self, written, by):
         self._world.store.commit(self, written, by)
@@ -121,15 +123,15 @@ class Leases:
         lease.log.append(commit)
         world.note("store", commit, "by", by)
         # After a restore, a write may meet its version on a record that its sender never saw.
-        blind = by is not HAND and bool(written.uid) and commit_of(written) is not last
+        blind = by is not OUTSIDE_EDITOR and bool(written.uid) and commit_of(written) is not last
         if is_checkpoint(lease.name):
-            world.ledger.committed(last, commit, by, blind)
+            world.save_checker.committed(last, commit, by, blind)
         else:
             if lease.name != NAMES.table:
                 world.judge.committed(last, commit, by, blind)
             for watcher in self.watchers:
                 watcher(commit)
-        if by not in (HAND, OPERATOR):
+        if by not in (OUTSIDE_EDITOR, OPERATOR):
             world.reach(Moment.WRITE_COMMITTED, by)
 
     def restore(self, commits_back):
@@ -142,4 +144,4 @@ class Leases:
             lease.head = heads.get(name) or Commit(name)
         self._world.note("etcd", "is restored to version", self.version)
         self._world.judge.restored(undone)
-        self._world.ledger.restored(undone)
+        self._world.save_checker.restored(undone)

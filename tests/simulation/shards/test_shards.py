@@ -25,7 +25,7 @@ def test_a_seed_always_gives_the_same_history():
     def story(seed):
         history = ShardHistory(seed, family_of(seed))
         history.run()
-        return history.world.story(lines=10_000)
+        return history.world.format_trace(lines=10_000)
 
     assert story(11) == story(11) != story(26)
 

@@ -15,7 +15,7 @@ class ShardWork:
         self.stopping = set()
         self.calls = {}  # The saves and loads that have no answer yet, each with its ownership.
         self.seat = None  # The name of its Lease.
-        self.tenure = None
+        self.true_term = None
         self.seated_at = 0.0
         self.was_stuck = False  # In this term of the seat.
         self.stuck_until = 0.0  # Until then, the work of some shard does not end.
@@ -24,7 +24,7 @@ class ShardWork:
         self.on_started = lambda ownership: None
         self.split = lambda shards: replica.world.random.randint(0, len(shards))
         self._replica, self._world = replica, replica.world
-        self._token, self._last_tenure = 0, None
+        self._token, self._last_true_term = 0, None
         self._deadline = 0.0
         self._is_ending = self._missed_extension = False
         self._lost = set()
@@ -39,7 +39,7 @@ class ShardWork:
 
     @property
     def leads(self):
-        return bool(self.tenure) and not self._is_ending and self._replica.clock < self._deadline
+        return bool(self.true_term) and not self._is_ending and self._replica.clock < self._deadline
 
     # The seat.
 
@@ -48,14 +48,14 @@ class ShardWork:
             self._fail("one term at a time", "takes a seat while the work of its last one runs")
         self._replica.note_action(begin)
         self._world.note(self._replica.name, begin)
-        self.tenure, self._token = self._world.judge.tenures[begin.record.term], begin.token
-        self._last_tenure = self.tenure
+        self.true_term, self._token = self._world.judge.true_terms[begin.record.term], begin.token
+        self._last_true_term = self.true_term
         self.seat, self.seated_at = begin.record.source["commit"].name, self._world.now
         self._rely_on(begin)
 
     def extend(self, extend):
         replica = self._replica
-        if not self.tenure:
+        if not self.true_term:
             return  # Its work has ended, and the seat is kept only for the checkpoints' sake.
         if not self.stalls:
             self._rely_on(extend)
@@ -69,14 +69,14 @@ class ShardWork:
         self._replica.note_action(end)
         self._world.note(self._replica.name, end)
         if end.lost:
-            self._last_tenure.ending.clear()
-        if not self.tenure:
+            self._last_true_term.ending.clear()
+        if not self.true_term:
             return
         self._is_ending = True
         self._stop(list(self.owned), end.lost)
 
     def retire(self):
-        self.tenure = None
+        self.true_term = None
         self._is_ending = self._missed_extension = self.was_stuck = False
 
     def _rely_on(self, action):
@@ -85,7 +85,7 @@ class ShardWork:
         # A slow clock uses up the margin after the deadline, but the deadline itself has to hold.
         counted_from = replica.world_time(action.expiry - duration)
         expiry = max(counted_from + duration, replica.world_time(action.deadline))
-        self.tenure.expiry = expiry
+        self.true_term.expiry = expiry
         self.overrun.follow(action)
 
     # The shards.
@@ -97,7 +97,7 @@ class ShardWork:
         if not self.leads:
             self._fail("within the seat", "starts a shard without a valid seat")
         for shard in action.units:
-            self.owned[shard] = world.judge.begins(self.tenure, shard, action.token)
+            self.owned[shard] = world.judge.begins(self.true_term, shard, action.token)
             self.on_started(self.owned[shard])
         world.reach(Moment.TERM_BEGUN, self._replica)
 
@@ -154,7 +154,7 @@ class ShardWork:
         """Returns whether that work can still save. It waits for its last save of `key`."""
         waits = (by is ownership and getattr(c, "key", key) == key for c, by in self.calls.items())
         if not any(waits):
-            value = self._world.ledger.new_value()
+            value = self._world.save_checker.new_value()
             self._ask(ownership, m.Save(Section.STATE, key, value, ownership.shard))
             self._world.reach(Moment.SAVE_MADE, self._replica)
         return self._is_valid(ownership)
@@ -172,11 +172,11 @@ class ShardWork:
         if error:
             return
         if type(call) is m.Save:
-            self._world.ledger.saved(ownership, call.key, call.value)
+            self._world.save_checker.saved(ownership, call.key, call.value)
         else:
             values = self._replica.campaign.saved(ownership.shard, Section.STATE).values
             self._world.note(self._replica.name, "loads", str(values), "of shard", ownership.shard)
-            self._world.ledger.loaded(ownership, values or {})
+            self._world.save_checker.loaded(ownership, values or {})
 
     def _fail(self, check, detail):
         raise Violation(check, f"{self._replica} {detail}")

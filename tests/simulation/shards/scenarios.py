@@ -1,32 +1,32 @@
-"""Plots for harm that takes several steps in a row, which a storm would seldom find."""
+"""Scenarios for harm that takes several steps in a row, which a storm would seldom find."""
 
 from aioleader._core.lease.writes import released
 from aioleader._core.record import Record
 from tests.simulation.link import LOST
 from tests.simulation.shards import faults
-from tests.simulation.shards.cast import TIMINGS
+from tests.simulation.shards.fleet import TIMINGS
 
 
 def _settled(history, members):
     """Start so many members, one after the other."""
-    history.cast.settle = 0
+    history.fleet.settle = 0
     for _ in range(members):
-        replica = history.cast.start()
+        replica = history.fleet.start()
         replica.cleanup = min(replica.cleanup, 0.05)
         history.world.run(0.15)
-    return history.cast.alive
+    return history.fleet.alive
 
 
-def newcomers_after_a_wipe(history):
+def newcomers_after_a_reset(history):
     """Nobody saw the claims, and their owner notices nothing. Only the table can tell."""
-    world, cast, random = history.world, history.cast, history.random
-    cast.timings = [TIMINGS[0], TIMINGS[-1]]
+    world, fleet, random = history.world, history.fleet, history.random
+    fleet.timings = [TIMINGS[0], TIMINGS[-1]]
     (earlier,) = _settled(history, 1)
     earlier.on_exit = lambda: None
     earlier.stop()
     world.run(0.2)
     (victim,) = _settled(history, 1)
-    faults.cut_off(cast, victim, victim.timing.lease_duration)
+    faults.cut_off(fleet, victim, victim.timing.lease_duration)
     seat = world.store[victim.work.seat or "x.seat-0"]
     world.note("FAULT", "a wipe of", seat.name)
     match random.randrange(5):
@@ -37,72 +37,72 @@ def newcomers_after_a_wipe(history):
             seat.overwrite(released(Record(), victim.wall))
         case 2:
             seat.overwrite(Record())
-        case 3 if len({commit.tenure for commit in seat.log}) > 2:
+        case 3 if len({commit.true_term for commit in seat.log}) > 2:
             seat.overwrite(seat.log[0].record)
         case _:
-            faults.old_claims_put_back(cast, victim, 0)
+            faults.old_claims_put_back(fleet, victim, 0)
     if random.random() < 0.5:
-        newcomer = cast.start()
-        newcomer.on_exit = cast.start
+        newcomer = fleet.start()
+        newcomer.on_exit = fleet.start
         world.after(0.1, newcomer.stop)
     else:
-        cast.start()
+        fleet.start()
     world.run(1)
 
 
 def an_edit_under_a_rivals_eyes(history):
     """A rival already waits for the shards of the member whose seat is edited."""
-    world, cast = history.world, history.cast
+    world, fleet = history.world, history.fleet
     victim, *_ = _settled(history, 1)
-    faults.cut_off(cast, victim, victim.timing.lease_duration)
+    faults.cut_off(fleet, victim, victim.timing.lease_duration)
     _settled(history, 1)
     for _ in range(history.random.randint(1, 2)):
-        history.strike(history.random.choice(history.family.own_faults), victim)
+        history.inject(history.random.choice(history.family.own_faults), victim)
         world.run(0.2)
 
 
 def shards_to_and_fro(history):
     """The table changes faster than the members can follow, each over a link of its own pace."""
-    world, cast, random = history.world, history.cast, history.random
-    cast.count = max(cast.count, 2)
+    world, fleet, random = history.world, history.fleet, history.random
+    fleet.count = max(fleet.count, 2)
     members = _settled(history, 2)
     for _ in range(random.randint(3, 6)):
         for link in (member.link for member in members):
             link.out, link.back = random.choices([0, 0, 0, 0.1, 0.3], k=2)
             link.events = random.choice([0, 0, 0.1, LOST])
-        faults.swap_owners(cast, members[0], 0)
+        faults.swap_owners(fleet, members[0], 0)
         world.run(random.choice([0.02, 0.06, 0.15]))
     for member in members:
         member.link.heal()
     if random.random() < 0.2:
         for member in members:
-            faults.deaf(cast, member, 1.5 * cast.scale)
+            faults.deaf(fleet, member, 1.5 * fleet.scale)
     world.run(0.5)
 
 
 def _saving_for_a_while(history):
     """Members whose jobs have saved, and may now be idle. No shard is on the move."""
     members = _settled(history, history.random.randint(1, 3))
-    history.world.run(history.cast.scale)
-    history.cast.saves_pause = history.random.random() < 0.7
+    history.world.run(history.fleet.scale)
+    history.fleet.saves_pause = history.random.random() < 0.7
     return members
 
 
 def a_clean_up_and_a_rollout(history):
     """Only the owners have the checkpoints, and each is soon to give its shards up."""
-    world, cast, random = history.world, history.cast, history.random
+    world, fleet, random = history.world, history.fleet, history.random
     members = _saving_for_a_while(history)
     world.note("FAULT", "a clean-up")
-    faults.clean_up(cast, members[0], 0)
+    faults.clean_up(fleet, members[0], 0)
     for member in members:
         world.run(random.choice([0, 0.01, 0.3]))
-        random.choice([member.stop, member.stop, member.resign, cast.start])()
+        random.choice([member.stop, member.stop, member.resign, fleet.start])()
     world.run(1)
 
 
 def all_leases_deleted_at_rest(history):
     """In any order, and each may be replaced by an empty one. Some members then stop at once."""
-    world, cast, random = history.world, history.cast, history.random
+    world, fleet, random = history.world, history.fleet, history.random
     members = _saving_for_a_while(history)
     leases = sorted(world.store.existing, key=lambda each: each.name)
     pause, is_replaced = random.choice([0, 0.004, 0.05]), random.random() < 0.3
@@ -118,6 +118,6 @@ def all_leases_deleted_at_rest(history):
         member.stop()
     # A member with no watch learns of it at its next renewal. Only then is the table sure to be
     # back, which tells newcomers to wait.
-    world.run(max(timing.retry_period for timing in cast.timings) + 0.2)
+    world.run(max(timing.retry_period for timing in fleet.timings) + 0.2)
     for _ in leavers:
-        cast.start()
+        fleet.start()

@@ -3,7 +3,7 @@
 from functools import partial
 
 from aioleader._core.timing import Timing
-from tests.simulation.cast import slowest_promised_rate
+from tests.simulation.fleet import slowest_promised_rate
 from tests.simulation.moments import Moment
 from tests.simulation.overrun import EXIT
 from tests.simulation.pods import Pod
@@ -25,7 +25,7 @@ COUNTS = [1, 2, 3, 4, 5, 7]
 MOST_ALIVE = 5
 
 
-class Cast:
+class Fleet:
     def __init__(self, world, family):
         random = self._random = world.random
         self.timings = random.sample(TIMINGS, random.choice([1, 2, 2]))
@@ -67,7 +67,7 @@ class Cast:
             may_watch=may_watch,
             rate=random.choice([1.0, slowest, random.uniform(slowest, 1)]),
         )
-        replica.conduct.may_watch, replica.conduct.clocks_drift = may_watch, self._drifts
+        replica.monitor.may_watch, replica.monitor.clocks_drift = may_watch, self._drifts
         replica.cleanup = random.choice([0, 0.02, 0.1, 0.5]) * random.random() * self.scale
         replica.skew = random.choice([0, 1, -7200, 7200]) * random.random()
         replica.link.noise = self._noise

@@ -1,17 +1,17 @@
-"""The election's cast, in which each seat has a preference."""
+"""The election's fleet, in which each seat has a preference."""
 
 from functools import partial
 from itertools import cycle, repeat
 
 from aioleader._core.preference import Preference
-from tests.simulation.cast import Cast
 from tests.simulation.choices.replica import Chooser
+from tests.simulation.fleet import Fleet
 
 RANKS = [None, 0, 0, 1, 1, 2, 3, 8, 20]
 ANSWERS = [[True], [True], [True, False], [False, True], [True] * 3 + [False] * 4, [False]]
 
 
-class ChoiceCast(Cast):
+class ChoiceFleet(Fleet):
     def __init__(self, world, family):
         super().__init__(world, family)
         self._preempting = self._random.choice([0, 0.5, 1])

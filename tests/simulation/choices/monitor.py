@@ -6,12 +6,12 @@ from aioleader._core import messages as m
 from aioleader._core.errors import BackendError, LossReason
 from aioleader._core.store import Purpose
 from tests.simulation.choices.requests import names_the_term
-from tests.simulation.conduct import Conduct
+from tests.simulation.knowledge import ROUNDING
+from tests.simulation.monitor import Monitor
 from tests.simulation.store import commit_of
-from tests.simulation.tenure import ROUNDING
 
 
-class ChoiceConduct(Conduct):
+class ChoiceMonitor(Monitor):
     def __init__(self, world, replica):
         super().__init__(world, replica)
         self.answer_due = inf  # To its `resign(to=)`.
@@ -55,9 +55,9 @@ class ChoiceConduct(Conduct):
             self._fail("works on", "is told that its term is ending, which it is not")
 
     def shown(self, record, version, asked_after=None):
-        last = self.witness.record
+        last = self.knowledge.record
         super().shown(record, version, asked_after)
-        record = self.witness.record
+        record = self.knowledge.record
         if record is last:
             return
         if _write_in(record) != _write_in(last):
@@ -71,7 +71,7 @@ class ChoiceConduct(Conduct):
             self._fail("steps down", "leads on after three noes")
         if wake_at > self.answer_due + ROUNDING:
             self._fail("answered", "lets its invitation go unanswered")
-        campaign, record = self._replica.campaign, self.witness.record
+        campaign, record = self._replica.campaign, self.knowledge.record
         if self.eligible and record and record.is_release:
             free_at = max(campaign.view.free_at, self._replica.clock)
             latest = free_at + (self._steps_to_wait(record) + 0.5) * self._step
@@ -90,11 +90,11 @@ class ChoiceConduct(Conduct):
                 self._check_request(commit_of(record).record)
         elif record.term_annotation.write == 1 and record.term_annotation.term not in self._judged:
             self._judged.append(record.term_annotation.term)
-            self._check_acquisition(self.witness.record)
+            self._check_acquisition(self.knowledge.record)
 
     def began(self, token, deadline, expiry):
         super().began(token, deadline, expiry)
-        self.leads, self._term = True, self.tenure.term
+        self.leads, self._term = True, self.true_term.term
         if not self.eligible:
             self._fail("eligible", "begins a term after a no")
 
@@ -103,7 +103,7 @@ class ChoiceConduct(Conduct):
         self.leads = False
         if reason is LossReason.INELIGIBLE and self._noes < 3:
             self._fail("works on", "steps down before its third no")
-        is_asked = self.witness.record and self.witness.record.resign == self._term
+        is_asked = self.knowledge.record and self.knowledge.record.resign == self._term
         if reason is LossReason.RESIGNED and not (is_asked or self._replica.was_asked_to_go):
             self._fail("works on", "resigns, though nobody has asked")
 
@@ -121,28 +121,30 @@ class ChoiceConduct(Conduct):
     def _check_acquisition(self, base):
         if not self.eligible:
             self._fail("eligible", "tries for the Lease after a no")
-        tenure = base and commit_of(base).tenure
-        if tenure and tenure.owner is self._replica:
+        true_term = base and commit_of(base).true_term
+        if true_term and true_term.owner is self._replica:
             return
-        must_expire = tenure and not tenure.owner.process_id
-        vacant_at = self._write_seen_at + (tenure.owner.timing.lease_duration if must_expire else 0)
+        must_expire = true_term and not true_term.owner.process_id
+        vacant_at = self._write_seen_at + (
+            true_term.owner.timing.lease_duration if must_expire else 0
+        )
         if self._replica.clock < vacant_at + self._steps_to_wait(base) * self._step - ROUNDING:
             self._fail("its turn", "tries for the Lease before its turn")
 
     def _check_request(self, base):
         replica, preference = self._replica, self._replica.preference
-        if not self.eligible or replica.terminating or self.tenure:
+        if not self.eligible or replica.terminating or self.true_term:
             self._fail("fit to follow", "asks for a Lease that it would not take")
         if not base.term:
             self._fail("invited or better", "asks a holder that has no term")
         if replica.is_invited_by(base):
             return
-        tenure = self._judge.terms[base.term]
-        if preference.preempt_after is None or preference.rank >= rank_of(tenure.owner):
-            self._fail("invited or better", f"asks {tenure.owner} to make way")
+        true_term = self._judge.terms[base.term]
+        if preference.preempt_after is None or preference.rank >= rank_of(true_term.owner):
+            self._fail("invited or better", f"asks {true_term.owner} to make way")
         if names_the_term(base):
             self._fail("invited or better", "answers the invitation of another")
-        since = max(self._eligible_since, tenure.first * replica.rate)
+        since = max(self._eligible_since, true_term.first * replica.rate)
         if replica.clock < since + preference.preempt_after - ROUNDING:
             self._fail(
                 "one preemption", f"preempts {replica.clock - since:.3f} s after it may count"

@@ -7,15 +7,15 @@ from aioleader._core import messages as m
 from aioleader._core.shards.messages import ListCheckpoints
 from aioleader._core.store import Purpose
 from tests.simulation.limits import Violation
+from tests.simulation.shards.knowledge import Knowledge
 from tests.simulation.shards.limits import ShardLimit
-from tests.simulation.shards.witness import Witness
 
 BURST, RATE = 20, 20  # Requests for one Lease: at once, and in each second beyond that.
 
 
-class Conduct:
+class Monitor:
     def __init__(self, world, replica):
-        self.witness = Witness(world)
+        self.knowledge = Knowledge(world)
         self.queued = []  # Its requests that wait in its own queue.
         self.may_watch = True
         self.clocks_drift = False  # To the others, a seat whose clock is slow may look silent.

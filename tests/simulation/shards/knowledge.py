@@ -19,16 +19,16 @@ def is_weakened(record, duration):
     return not (record and record.is_held and record.longest_duration(unknown=0) >= duration)
 
 
-class Witness:
+class Knowledge:
     def __init__(self, world):
         self.observations = 0
         self.latest = {}  # The record of each seat.
-        self.saw_claim = {}  # By tenure: the shards that it was seen to claim.
-        self.saw_wiping = {}  # By tenure: when it was plain that a hand or a restore had hit it.
+        self.saw_claim = {}  # By true_term: the shards that it was seen to claim.
+        self.saw_reset = {}  # By true_term: when it was plain that a hand or a restore had hit it.
         self._world = world
         self._versions = {}
         self._seen_at = {}  # What `sightings` was after the last of each seat.
-        self._held = {}  # For each seat, the last commit that stood for a tenure.
+        self._held = {}  # For each seat, the last commit that stood for a true_term.
 
     def show(self, name, record, version, asked_after=-1):
         """It counts if it is newer, or from a list that was sent after the last sighting."""
@@ -38,15 +38,15 @@ class Witness:
         self.latest[name], self._versions[name] = record, version
         self._seen_at[name] = self.observations
         last = self._held.pop(name, None)
-        if last and _shows_wipe(record, last):
-            self.saw_wiping.setdefault(last.tenure, self._world.now)
-        if record and (commit := commit_of(record)).tenure:
+        if last and _shows_reset(record, last):
+            self.saw_reset.setdefault(last.true_term, self._world.now)
+        if record and (commit := commit_of(record)).true_term:
             self._held[name] = commit
-            seen = self.saw_claim.get(commit.tenure, 0)
-            self.saw_claim[commit.tenure] = seen | claimed_by(record, commit.tenure.count)
+            seen = self.saw_claim.get(commit.true_term, 0)
+            self.saw_claim[commit.true_term] = seen | claimed_by(record, commit.true_term.count)
 
 
-def _shows_wipe(record, last):
+def _shows_reset(record, last):
     if record is None or record.uid != last.record.uid or record.version < last.version:
         return True
     if note := record.current_seat_note:

@@ -12,7 +12,7 @@ from aioleader._core.saved import Section
 from tests.simulation.judge import is_go
 from tests.simulation.limits import Limit, Violation
 from tests.simulation.slots import Slots
-from tests.simulation.store import HAND, commit_of
+from tests.simulation.store import OUTSIDE_EDITOR, commit_of
 
 
 @attrs.define
@@ -24,7 +24,7 @@ class Damage:
     removals: list = attrs.Factory(list)  # The section of each `aioleader state` among them.
 
 
-class Ledger:
+class SaveChecker:
     def __init__(self, world):
         self.slots = Slots(world.judge)
         self.copies = []  # What a hand may have copied from the Lease, and can apply again.
@@ -40,19 +40,19 @@ class Ledger:
         self._must_stay_away = {}  # That of a confirmed save which an operator has removed.
         self._fresh_removals = []  # The keys of those since the holder's last write.
         # Earlier saves may have been lost within this limit, even if they are confirmed later.
-        self._void_below, self._void_by = 0, None
+        self._excused_below, self._excused_by = 0, None
         self._began_without_records = None  # A term.
         self._removal = self._restorer = None  # Of the commit that is being made.
         self._last_write = self._last_gap = 0.0
 
     # What the processes do.
 
-    def issue(self, tenure, section, key, removes):
+    def issue(self, true_term, section, key, removes):
         serial = next(self._serials)
         if removes:
             self._removed_at[section, key] = serial
         else:
-            self._unlanded[serial] = tenure
+            self._unlanded[serial] = true_term
         return serial
 
     def has_landed(self, serial):
@@ -61,20 +61,22 @@ class Ledger:
     def confirm(self, save, serial):
         if not self.has_landed(serial) and serial > self._latest_stored(save):
             raise Violation("confirmed save", f"#{serial} is confirmed, and was never stored")
-        if serial > self._void_below:
+        if serial > self._excused_below:
             self._confirmed[save.section, save.key] = serial
         else:
-            self._judge.skip(self._void_by, "confirmed save")
+            self._judge.skip(self._excused_by, "confirmed save")
 
     def _latest_stored(self, save):
         """A save that shared its write with a later one of the same key is not stored itself."""
         stored = [_serial(saved, (save.section, save.key)) for saved in self._ever_stored]
         return max([*stored, self._removed_at.get((save.section, save.key), 0)])
 
-    def loaded(self, tenure, saved):
+    def loaded(self, true_term, saved):
         if missing := self._missing_from(saved):
-            limit = tenure.displaced and Limit.NEVER_SAW  # Another has begun beside it, and saved.
-            detail = f"{tenure.owner} does not read {_name(missing)}"
+            limit = (
+                true_term.displaced and Limit.NEVER_SAW
+            )  # Another has begun beside it, and saved.
+            detail = f"{true_term.owner} does not read {_name(missing)}"
             self._judge.excuse(limit, "confirmed save", detail)
 
     # What happens in the store.
@@ -103,7 +105,7 @@ class Ledger:
             self._judge.met_reused_version()
         self._world.note(by.name, "writes back its saved data")
         self._restorer = by
-        result = store.write(record, HAND)
+        result = store.write(record, OUTSIDE_EDITOR)
         self._restorer = None
         return result
 
@@ -112,7 +114,7 @@ class Ledger:
             self._ever_stored.append(record.saved)
         if self._restorer:
             self._on_written_back(last, record)
-        elif by is HAND:
+        elif by is OUTSIDE_EDITOR:
             self._on_edit(last, record)
         else:
             self._check_gap(last, commit)
@@ -132,7 +134,7 @@ class Ledger:
             damage.edits += 1
             return
         is_mended = damage and damage.before.record and damage.before.record.saved == record.saved
-        if damage and not (is_mended or _knows_better(by, last.tenure)):
+        if damage and not (is_mended or _knows_better(by, last.true_term)):
             self._write_off(record, self._why_lost(missing, by, last.record))
         elif missing:
             raise Violation("confirmed save", f"{by} writes the Lease without {_name(missing)}")
@@ -141,9 +143,13 @@ class Ledger:
                 raise Violation("removal", f"{by} brings back {_name([key])}")
         records, last_records = _records_in(record), last.record and _records_in(last.record)
         if damage:
-            self.slots.rewind(records, self._void_by)
+            self.slots.rewind(records, self._excused_by)
         self.damage, self._fresh_removals = None, []
-        if records != last_records and last.tenure and last.tenure is self._began_without_records:
+        if (
+            records != last_records
+            and last.true_term
+            and last.true_term is self._began_without_records
+        ):
             # A record has come back during this term, and the new one may not have built on it.
             self._judge.skip(Limit.NEWCOMER_FIRST, "no silent drop")
             self._began_without_records = None
@@ -160,17 +166,17 @@ class Ledger:
             if each.alive and self._sightings_with(missing, each)
         ]
         if not keepers:
-            return Limit.SAVES_WIPED
+            return Limit.RESET_WITH_SAVES
         if writer not in keepers or not missing or not base:
             return Limit.NEWCOMER_FIRST  # `Copies` checks that the keepers did not dawdle.
         copies = [base.saved[section] for section, _ in missing]
         was_edited = any(each.text and not each.is_dated for each in copies)
-        is_plain = not was_edited and self.damage.edits == 1 and not self._void_by
+        is_plain = not was_edited and self.damage.edits == 1 and not self._excused_by
         return None if is_plain else Limit.EDIT_BELIEVED
 
     def _sightings_with(self, keys, replica):
         """Those in which `replica` was shown the last confirmed saves of all these keys."""
-        shown = replica.conduct.copies.commits
+        shown = replica.monitor.copies.commits
         return [
             each for each in shown if set(keys).isdisjoint(self._missing_from(each.record.saved))
         ]
@@ -184,8 +190,8 @@ class Ledger:
         if any(before.saved[section].text for section, _ in lost):  # Else it overwrote nothing.
             # A restore goes by versions, which only a restored etcd can put out of order.
             self._write_off(record, self._judge.has_restored and Limit.RESTORE)
-        if self._void_by and _records_in(record) != _records_in(before):
-            self._began_without_records = last.tenure
+        if self._excused_by and _records_in(record) != _records_in(before):
+            self._began_without_records = last.true_term
 
     def _on_edit(self, last, record):
         removal, self._removal = self._removal, None
@@ -193,7 +199,7 @@ class Ledger:
             self.damage = self.damage or Damage(last)
             while self._fresh_removals:  # The holder may never have seen them.
                 self._must_stay_away.pop(self._fresh_removals.pop(), None)
-                self._judge.skip(Limit.SAVES_WIPED, "removal")
+                self._judge.skip(Limit.RESET_WITH_SAVES, "removal")
         if self.damage:
             self.damage.edits += 1
         for key in removal or ():
@@ -222,7 +228,7 @@ class Ledger:
                 self._judge.excuse(limit, "removal", f"{_name([key])} is back")
                 del self._must_stay_away[key]
         self.damage = self.damage or Damage(self._world.store.head)
-        self._void_below, self._void_by, self.copies = next(self._serials), limit, []
+        self._excused_below, self._excused_by, self.copies = next(self._serials), limit, []
 
     def _missing_from(self, saved):
         return [
@@ -233,26 +239,33 @@ class Ledger:
 
     def _check_landing(self, last, commit, by):
         for serial in _serials_in(commit.record) if self._unlanded else ():
-            tenure = self._unlanded.pop(serial, None)
-            if tenure and not (commit.tenure is last.tenure is tenure):
-                limit = commit.tenure is tenure and self._judge.has_restored and Limit.RESTORE
+            true_term = self._unlanded.pop(serial, None)
+            if true_term and not (commit.true_term is last.true_term is true_term):
+                limit = commit.true_term is true_term and self._judge.has_restored and Limit.RESTORE
                 self._judge.excuse(limit, "late save", f"#{serial} of {by} lands outside its term")
 
     def _check_gap(self, last, commit):
         """Another writer needs the Lease to stand still between its read and its write."""
-        now, tenure = self._world.now, commit.tenure
-        if self._judge.sound_network and tenure:
-            period = tenure.owner.timing.retry_period
-            if tenure is not last.tenure or now - self._last_write >= period / 10:
+        now, true_term = self._world.now, commit.true_term
+        if self._judge.sound_network and true_term:
+            period = true_term.owner.timing.retry_period
+            if true_term is not last.true_term or now - self._last_write >= period / 10:
                 self._last_gap = now
             if now - self._last_gap > 1.1 * period:
-                raise Violation("gap", f"{tenure.owner} has left none since {self._last_gap:.3f}")
+                raise Violation(
+                    "gap", f"{true_term.owner} has left none since {self._last_gap:.3f}"
+                )
         self._last_write = now
 
 
-def _knows_better(writer, tenure):
+def _knows_better(writer, true_term):
     """Whether `writer` has its own copy of the saves, to write over a hand's."""
-    return bool(tenure) and tenure.owner is writer and bool(tenure.term) and not tenure.displaced
+    return (
+        bool(true_term)
+        and true_term.owner is writer
+        and bool(true_term.term)
+        and not true_term.displaced
+    )
 
 
 def _serial(saved, key):

@@ -36,12 +36,12 @@ def slowest_promised_rate(timing, beside_go):
     return (timing.renew_deadline + beside_go) / timing.lease_duration
 
 
-class Cast:
+class Fleet:
     def __init__(self, world, family):
         random = self._random = world.random
         self.timings = random.sample(TIMINGS, random.choice([1, 2, 2, 3]))
         self.scale = sum(timing.lease_duration for timing in self.timings) / len(self.timings)
-        self.gophers = random.choice(family.gophers)
+        self.go_replicas = random.choice(family.go_replicas)
         self.closed_until = 0.0  # No process starts before this.
         self.everyone = []
         self._world, self._family = world, family
@@ -58,8 +58,8 @@ class Cast:
     @property
     def holder(self):
         """The living process whose write the Lease shows, if any."""
-        tenure = self._world.store.head.tenure
-        return tenure.owner if tenure and tenure.owner.alive else None
+        true_term = self._world.store.head.true_term
+        return true_term.owner if true_term and true_term.owner.alive else None
 
     def calm_down(self):
         self._noise, self._skews = 0, [0] if self._schedules else self._skews
@@ -80,7 +80,7 @@ class Cast:
 
     def _refill(self, seat, is_go, timing):
         delay = self._random.random() ** 2 * self.scale
-        if self._family.pods and self.gophers:  # As when the pod's image is changed.
+        if self._family.pods and self.go_replicas:  # As when the pod's image is changed.
             is_go = self._random.random() < 0.4
         self._world.disturb(delay)
         self._world.after(delay, self.fill, seat, is_go, timing)
@@ -124,10 +124,10 @@ class Cast:
     def _go(self, name, timing, identity):
         if self._random.random() < 0.4:  # An eager one finds any gap that is left to it.
             timing = attrs.evolve(timing, retry_period=timing.retry_period / 4)
-        gopher = GoReplica(self._world, f"go-{name}", timing, self._rate(timing))
-        gopher.identity = identity or gopher.name
-        gopher.releases = not self._family.strict  # Its release may blank another's claim.
-        return gopher
+        go_replica = GoReplica(self._world, f"go-{name}", timing, self._rate(timing))
+        go_replica.identity = identity or go_replica.name
+        go_replica.releases = not self._family.strict  # Its release may blank another's claim.
+        return go_replica
 
     def _replica(self, seat, name, timing, identity):
         random, family = self._random, self._family
@@ -166,5 +166,5 @@ class Cast:
     def _rate(self, timing):
         if not self._drifts:
             return 1.0
-        slowest = slowest_promised_rate(timing, self.gophers > 0) / self._family.drift_excess
+        slowest = slowest_promised_rate(timing, self.go_replicas > 0) / self._family.drift_excess
         return self._random.choice([1.0, slowest, self._random.uniform(slowest, 1)])

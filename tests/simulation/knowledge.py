@@ -10,7 +10,7 @@ ROUNDING = 1e-6
 
 
 @attrs.define(eq=False)
-class Tenure:
+class TrueTerm:
     """One term of a replica, or one unbroken run of writes by a Go replica."""
 
     owner: object
@@ -24,7 +24,7 @@ class Tenure:
     # What others did to its claim.
     displaced: bool = False  # The spec was changed in any way, or the Lease deleted.
     blanked: bool = False  # The spec alone no longer tells anyone to wait for it.
-    wiped: bool = False  # Nor does the annotation.
+    erased: bool = False  # Nor does the annotation.
     undone: bool = False  # A restore took back one of its writes.
     rewound: bool = False  # A hand put one of its writes back over a later one.
     overrun_blindly: bool = False  # By a write that was meant for the version before a restore.
@@ -42,10 +42,10 @@ class Tenure:
 class Knows(Enum):
     CLAIM = auto()  # It saw the claim, and nothing since that ends it.
     SUCCESSOR = auto()  # Next it saw a release or another claim, as after an orderly end.
-    WIPING = auto()  # Next it saw the claim wiped out.
+    RESET = auto()  # Next it saw the claim wiped out.
 
 
-class Witness:
+class Knowledge:
     """What one process was shown, in the order that the follower's rule 2 gives it."""
 
     def __init__(self, process, world):
@@ -57,10 +57,10 @@ class Witness:
         self._process, self._world, self._judge = process, world, world.judge
         self._version = 0
         self._seen_holding = set()
-        self._written_by_then = {}  # Each tenure's latest write when it was last judged.
+        self._written_by_then = {}  # Each true_term's latest write when it was last judged.
         # The least that it has to wait, after what it saw. A release ends only the first, which is
         # by the process that wrote, or `None` for a hand.
-        self._claimed_until, self._wiped_until = {}, 0.0
+        self._claimed_until, self._reset_until = {}, 0.0
         self._shortest = process.timing.lease_duration  # Of all the durations that it knows.
         self._last_holders = 0  # That holder's duration, until edits have blurred it.
 
@@ -69,7 +69,7 @@ class Witness:
         """The processes that it has to wait for unless they are dead; `None` is for a hand."""
         now = self._world.now + ROUNDING
         claims = [writer for writer, end in self._claimed_until.items() if now < end]
-        return claims + [None] * (now < self._wiped_until)
+        return claims + [None] * (now < self._reset_until)
 
     @property
     def has_reason_to_wait(self):
@@ -85,31 +85,31 @@ class Witness:
         if 0 < version < self._version:
             self.saw_restore_at = self._world.now
         self._version = version or self._version
-        tenure = record and commit_of(record).tenure
-        if not tenure or tenure.owner is not self._process:
-            self._learn(last, record, tenure)
-        if tenure and not tenure.term:
-            self._note_doubt(last, record, tenure)
+        true_term = record and commit_of(record).true_term
+        if not true_term or true_term.owner is not self._process:
+            self._learn(last, record, true_term)
+        if true_term and not true_term.term:
+            self._note_doubt(last, record, true_term)
         if record and record.term_annotation:
-            self._seen_holding.add(tenure)
+            self._seen_holding.add(true_term)
         return True
 
-    def _note_doubt(self, last, record, tenure):
+    def _note_doubt(self, last, record, true_term):
         claim, note = record.holders_annotation, record.process_note
         is_longer = claim and claim.duration < record.spec.duration
         can_tell = note and note.term == record.term
         if last and last.term_annotation == record.term_annotation:
             if last.spec.renewed != record.spec.renewed:
-                self.doubted.discard(tenure)
-        elif is_longer and not can_tell and tenure not in self._seen_holding:
-            self.doubted.add(tenure)
+                self.doubted.discard(true_term)
+        elif is_longer and not can_tell and true_term not in self._seen_holding:
+            self.doubted.add(true_term)
 
     def _note_reasons_to_wait(self, last, record, version):
-        now, tenure = self._world.now, record and commit_of(record).tenure
+        now, true_term = self._world.now, record and commit_of(record).true_term
         deleted = not record and (last or version)
         if deleted or 0 < version < self._version or (last and last.uid != record.uid):
             end = now + max(self._shortest, self._last_holders)
-            self._wiped_until = max(self._wiped_until, *self._claimed_until.values(), end)
+            self._reset_until = max(self._reset_until, *self._claimed_until.values(), end)
             last = None
         if not record:
             return
@@ -118,23 +118,25 @@ class Witness:
             return
         stated = [record.spec.duration, record.term_annotation and record.term_annotation.duration]
         self._shortest = min(filter(None, [self._shortest, *stated]))
-        if tenure:
-            self._last_holders = tenure.owner.timing.lease_duration
+        if true_term:
+            self._last_holders = true_term.owner.timing.lease_duration
         elif not (
             last
-            and commit_of(last).tenure
+            and commit_of(last).true_term
             and record.term_annotation in (last.term_annotation, None)
         ):
             self._last_holders = 0
-        if tenure and tenure.owner is self._process:
-            self._claimed_until, self._wiped_until = {}, 0.0
+        if true_term and true_term.owner is self._process:
+            self._claimed_until, self._reset_until = {}, 0.0
         elif not last or write_key(record) != write_key(last):
-            duration = tenure.owner.timing.lease_duration if tenure else last and self._shortest
+            duration = (
+                true_term.owner.timing.lease_duration if true_term else last and self._shortest
+            )
             writer = self._judge.stamped_by.get(record.spec.renewed)
             end = max(self._claimed_until.get(writer, 0.0), now + (duration or 0))
             self._claimed_until[writer] = end
 
-    def _learn(self, last, record, tenure):
+    def _learn(self, last, record, true_term):
         gone = not record or (last and (record.uid != last.uid or record.version < last.version))
         annotated = (
             record and record.term_annotation and self._judge.terms.get(record.term_annotation.term)
@@ -145,30 +147,32 @@ class Witness:
         put_back = provable and last and self._is_plainly_put_back(last, record, annotated)
         for known, state in self.knows.items():
             # A Go holder can write again after a wiping, which is then old news.
-            came_back = state is Knows.WIPING and known.last > self._written_by_then[known]
+            came_back = state is Knows.RESET and known.last > self._written_by_then[known]
             if state is not Knows.CLAIM and not came_back:
                 continue
             self._written_by_then[known] = known.last
-            if gone or (put_back and known is commit_of(last).tenure):
-                self.knows[known] = Knows.WIPING
-            elif known is not tenure and (
+            if gone or (put_back and known is commit_of(last).true_term):
+                self.knows[known] = Knows.RESET
+            elif known is not true_term and (
                 not known.is_covered_by(record) or (provable and writer is not known.owner)
             ):
                 orderly = (
-                    tenure or annotated or (looks_released(record) and not record.term_annotation)
+                    true_term
+                    or annotated
+                    or (looks_released(record) and not record.term_annotation)
                 )
-                self.knows[known] = Knows.SUCCESSOR if orderly else Knows.WIPING
-        for shown in (tenure, annotated):
+                self.knows[known] = Knows.SUCCESSOR if orderly else Knows.RESET
+        for shown in (true_term, annotated):
             if shown:
                 self.knows[shown] = Knows.CLAIM
 
-    def _is_plainly_put_back(self, last, record, tenure):
-        """Whether `record` is of a `tenure` before that of `last`, and this process can tell."""
-        later = commit_of(last).tenure
-        if not later or later.first <= tenure.first or later.owner is tenure.owner:
+    def _is_plainly_put_back(self, last, record, true_term):
+        """Whether `record` is of a `true_term` before that of `last`, and this process can tell."""
+        later = commit_of(last).true_term
+        if not later or later.first <= true_term.first or later.owner is true_term.owner:
             return False
-        carried = last.term_annotation and last.term_annotation.term == tenure.term
-        seen = tenure in self._seen_holding
+        carried = last.term_annotation and last.term_annotation.term == true_term.term
+        seen = true_term in self._seen_holding
         return seen or carried or record.spec.transitions < last.spec.transitions
 
 

@@ -7,19 +7,19 @@ from aioleader._core import messages as m
 from aioleader._core.errors import LossReason
 from aioleader._core.store import Purpose
 from tests.simulation.copies import Copies
+from tests.simulation.knowledge import ROUNDING, Knowledge
 from tests.simulation.limits import Limit, Violation
 from tests.simulation.store import commit_of
-from tests.simulation.tenure import ROUNDING, Witness
 
 PER_SAVE = 6  # A save's first tries come quickly, and a plain renewal may follow each.
 BURST = 12  # Requests at once; beyond them, a write and a read in each tenth of its hedge delay.
 
 
-class Conduct:
+class Monitor:
     def __init__(self, world, replica):
-        self.witness = Witness(replica, world)
+        self.knowledge = Knowledge(replica, world)
         self.copies = Copies(replica)
-        self.tenure = None  # While its work runs.
+        self.true_term = None  # While its work runs.
         self._first_asked = {}  # By the stamps of a write, which may then wait in its own queue.
         self.queued = []  # Its requests that wait in its own queue.
         self._world, self._judge, self._replica = world, world.judge, replica
@@ -39,16 +39,16 @@ class Conduct:
 
     def shown(self, record, version, asked_after=None):
         self._commit = record and commit_of(record)
-        if not self.witness.show(record, version, asked_after):
+        if not self.knowledge.show(record, version, asked_after):
             return
         self.copies.shown(record)
         if self._deadline:
-            self._must_end = not record or self._commit.tenure is not self.tenure
+            self._must_end = not record or self._commit.true_term is not self.true_term
 
     def stepped(self, wake_at):
         if wake_at <= self._replica.clock:
             self._fail("no spinning", f"wants to wake at {wake_at:.3f}")
-        if not self.tenure:
+        if not self.true_term:
             self._deadline = None
         if not self._deadline:
             if not self._replica.campaign.finished:  # Holder 6 bounds how long it tries.
@@ -81,7 +81,7 @@ class Conduct:
                 self._last_restore = record
                 self.copies.restores(record)
             return
-        if self.tenure and not record.spec.holder:
+        if self.true_term and not record.spec.holder:
             self._fail("release after work", "releases while its work runs")
         if _stamps_of(record) not in self._first_asked:
             self._first_asked[_stamps_of(record)] = now
@@ -89,7 +89,7 @@ class Conduct:
             if (
                 record.term_annotation
                 and record.term_annotation.write == 1
-                and self.witness.has_reason_to_wait
+                and self.knowledge.has_reason_to_wait
             ):
                 self._judge.hasty.add(record.term_annotation.term)
 
@@ -99,31 +99,31 @@ class Conduct:
             self._judge.first_sent.setdefault((self._replica, request.record.spec), self._world.now)
 
     def began(self, token, deadline, expiry):
-        if self.tenure:
+        if self.true_term:
             self._fail("one term at a time", "begins a term while the work of its last one runs")
-        tenure = self._commit and self._commit.tenure
-        if not tenure or tenure.owner is not self._replica or tenure.token:
+        true_term = self._commit and self._commit.true_term
+        if not true_term or true_term.owner is not self._replica or true_term.token:
             self._fail("own write", "begins a term on no new write of its own")
         if deadline <= self._replica.clock:
             self._fail("no revival", "begins a term that is over")
-        self.tenure = tenure
+        self.true_term = true_term
         self._lead(deadline, expiry)
-        self._judge.fence(tenure, token)
+        self._judge.fence(true_term, token)
 
     def extended(self, deadline, expiry):
         if not self.valid:
             self._fail("no revival", "extends a term that is over")
-        if not self._commit or self._commit.tenure is not self.tenure:
+        if not self._commit or self._commit.true_term is not self.true_term:
             self._fail("own write", "extends its term on no write of that term")
         self._lead(deadline, expiry)
 
     def ended(self, reason, lost, was_stopping):
         if not lost:
             return
-        if self._judge.sound_network and not was_stopping and not self.tenure.displaced:
+        if self._judge.sound_network and not was_stopping and not self.true_term.displaced:
             self._fail("term kept", f"loses its term as {reason}, though the store takes renewals")
         due = self._deadline and self._replica.clock >= self._deadline
-        was_edited = self.tenure and (self.tenure.displaced or self.tenure.rewound)
+        was_edited = self.true_term and (self.true_term.displaced or self.true_term.rewound)
         if not (due if reason is LossReason.DEADLINE else was_edited):
             is_restore = self._judge.has_restored and reason is not LossReason.DEADLINE
             detail = f"{self._replica} gives up a sound term as {reason}"
@@ -131,10 +131,10 @@ class Conduct:
         self._deadline = None
 
     def work_ended(self):
-        self.tenure = None
+        self.true_term = None
 
     def finished(self):
-        if self.tenure:
+        if self.true_term:
             self._fail("release after work", "leaves while its work runs")
 
     def _lead(self, deadline, expiry):
@@ -150,7 +150,7 @@ class Conduct:
         # A slow clock uses up the margin after the deadline, but the deadline itself has to hold.
         counted_from = replica.world_time(expiry - timing.lease_duration)
         protected = max(counted_from + timing.lease_duration, replica.world_time(deadline))
-        self._judge.works(self.tenure, self._commit.sent, protected)
+        self._judge.works(self.true_term, self._commit.sent, protected)
 
     def _fail(self, check, detail):
         raise Violation(check, f"{self._replica} {detail}")

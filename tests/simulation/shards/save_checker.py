@@ -8,7 +8,7 @@ from aioleader._core.shards.names import split_checkpoint_name
 from tests.simulation.limits import Limit, Violation
 from tests.simulation.shards.limits import ShardLimit
 from tests.simulation.shards.store import NAMES, OPERATOR
-from tests.simulation.store import HAND
+from tests.simulation.store import OUTSIDE_EDITOR
 
 Owner = namedtuple("Owner", "lease process token")
 
@@ -17,7 +17,7 @@ def values_in(record):
     return (record and record.saved[Section.STATE].values) or {}
 
 
-class Ledger:
+class SaveChecker:
     def __init__(self, world):
         self.confirmed = defaultdict(dict)  # For each Lease, the last value of each key.
         self._world = world
@@ -46,9 +46,9 @@ class Ledger:
             self._cleared[name].update(self.confirmed.pop(name, {}).values())
             self._cleared_at[name] = commit.order
             return
-        if by is HAND or blind:
+        if by is OUTSIDE_EDITOR or blind:
             self._edited(name, is_restore=blind)
-        if by is HAND:
+        if by is OUTSIDE_EDITOR:
             if commit.record and last.record and commit.record.saved == last.record.saved:
                 self._stamp_edited_at[name] = commit.order
             return
@@ -148,7 +148,7 @@ class Ledger:
         )
         for other, confirmed in self.confirmed.items():
             saved_at = max(map(self._first_written.get, confirmed.values()), default=0)
-            is_other_count = split_checkpoint_name(other)[1].count != ownership.tenure.count
+            is_other_count = split_checkpoint_name(other)[1].count != ownership.true_term.count
             if is_other_count and saved_at > max(used_at, self._cleared_at[name]):
                 if judge.has_restored:
                     limit = Limit.RESTORE
@@ -171,10 +171,10 @@ class Ledger:
             return self._is_overtaken(ownership, value) and ownership.shared
         if self._stamp_edited_at[name]:
             return ShardLimit.STAMP_EDITED
-        if keeper and keeper.tenure.owner is ownership.tenure.owner:
+        if keeper and keeper.true_term.owner is ownership.true_term.owner:
             # It had the value itself, so only what another owner has written since may stand.
             later = [owner for owner, at in self._stamped_at.items() if at > written_at]
-            if all(each.process is keeper.tenure.owner for each in later if each.lease == name):
+            if all(each.process is keeper.true_term.owner for each in later if each.lease == name):
                 return self._world.judge.has_restored and Limit.RESTORE
         # `handed_on` has checked every handover that came after the edit.
         is_between = keeper and keeper.handed_on and keeper.ended_at <= self._edited_at[name]
@@ -203,7 +203,7 @@ class Ledger:
             return
         if lacking := self._lacking(name, values_in(self._world.store[name].record)):
             limit = self._limit_on_write_back(ownership) or (
-                ownership.tenure.owner.checkpoints_are_slow and ShardLimit.OWNER_GONE
+                ownership.true_term.owner.checkpoints_are_slow and ShardLimit.OWNER_GONE
             )
             if not limit:
                 raise Violation("write-back", f"{ownership} is handed on without {lacking}")
@@ -224,7 +224,7 @@ class Ledger:
             is_last = not any(
                 owner.lease == name and owner.token > keeper.token for owner in self._stamped_at
             )
-            if keeper.tenure.owner.alive and is_last and self._lacking(name, values_in(record)):
+            if keeper.true_term.owner.alive and is_last and self._lacking(name, values_in(record)):
                 if limit := self._limit_on_write_back(keeper):
                     self._world.judge.skip(limit, "write-back")
                 else:
@@ -233,8 +233,8 @@ class Ledger:
 
 
 def _owner(ownership):
-    return Owner(_lease_of(ownership), ownership.tenure.owner, ownership.token)
+    return Owner(_lease_of(ownership), ownership.true_term.owner, ownership.token)
 
 
 def _lease_of(ownership):
-    return NAMES.checkpoint(ownership.shard, ownership.tenure.count)
+    return NAMES.checkpoint(ownership.shard, ownership.true_term.count)

@@ -13,7 +13,7 @@ from tests.simulation.shards.world import ShardWorld
 MOMENT = 0.2  # Enough for a whole move.
 
 
-class Actor(ShardReplica):
+class ScriptedReplica(ShardReplica):
     @property
     def shards(self):
         return set(self.work.owned) - self.work.stopping
@@ -42,7 +42,7 @@ class Actor(ShardReplica):
         self.world.wait(2 * MOMENT)  # After a conflict there is a pause.
 
 
-class Stage(ShardWorld):
+class ScriptedWorld(ShardWorld):
     def __init__(self, seed=0):
         super().__init__(seed)
         self.judge.strict = True
@@ -50,14 +50,14 @@ class Stage(ShardWorld):
     def start(self, name, *timings, count=4, settle=0, cleanup=0, grace=20, **options):
         """At 15/10/2 s unless told otherwise."""
         timing = Timing.checked(*timings, shutdown_grace=grace)
-        actor = Actor(self, name, timing, count, settle, **options)
-        actor.cleanup = cleanup
-        return actor
+        replica = ScriptedReplica(self, name, timing, count, settle, **options)
+        replica.cleanup = cleanup
+        return replica
 
     def join(self, name, *timings, **options):
-        actor = self.start(name, *timings, **options)
+        replica = self.start(name, *timings, **options)
         self.wait()
-        return actor
+        return replica
 
     def wait(self, seconds=MOMENT):
         self.run(seconds)
@@ -94,18 +94,18 @@ class Stage(ShardWorld):
 
 
 def pair(seed=0, **options):
-    """A stage on which `a` has shards 0 and 1, and `b` has 2 and 3. `options` are for `a`."""
-    stage = Stage(seed)
-    a, b = stage.join("a", **options), stage.join("b")
-    stage.wait(options.get("cleanup", 0))
+    """A world on which `a` has shards 0 and 1, and `b` has 2 and 3. `options` are for `a`."""
+    world = ScriptedWorld(seed)
+    a, b = world.join("a", **options), world.join("b")
+    world.wait(options.get("cleanup", 0))
     assert (a.shards, b.shards) == ({0, 1}, {2, 3})
-    return stage, a, b
+    return world, a, b
 
 
-def gets_all(stage, actor, after):
-    """Whether `actor` starts the last shards `after` so many seconds, give or take a renewal."""
-    before = actor.shards
-    stage.wait(after - 2.5)
-    has_waited = actor.shards <= before
-    stage.wait(3)
-    return has_waited and actor.shards == {0, 1, 2, 3}
+def gets_all(world, replica, after):
+    """Whether `replica` starts the last shards `after` so many seconds, give or take a renewal."""
+    before = replica.shards
+    world.wait(after - 2.5)
+    has_waited = replica.shards <= before
+    world.wait(3)
+    return has_waited and replica.shards == {0, 1, 2, 3}

@@ -1,4 +1,4 @@
-"""The stage of the election's stories, with replicas that have a preference."""
+"""The world of the election's stories, with replicas that have a preference."""
 
 from itertools import chain, repeat
 
@@ -6,13 +6,13 @@ from aioleader._core import messages as m
 from aioleader._core.preference import Preference
 from aioleader._core.record import Invitation
 from aioleader._core.timing import Timing
-from tests.simulation import stage
+from tests.simulation import scripted
 from tests.simulation.choices.replica import Chooser
 from tests.simulation.choices.requests import ChoiceWorld
-from tests.simulation.store import HAND
+from tests.simulation.store import OUTSIDE_EDITOR
 
 
-class Actor(Chooser, stage.Actor):
+class ScriptedReplica(Chooser, scripted.ScriptedReplica):
     @property
     def outcomes(self):
         """Of each `resign(to=)`: the class of its error, or `None`."""
@@ -27,34 +27,36 @@ class Actor(Chooser, stage.Actor):
         self.answers = chain(answers, repeat(answers[-1]))
 
 
-class Stage(stage.Stage, ChoiceWorld):
+class ScriptedWorld(scripted.ScriptedWorld, ChoiceWorld):
     timing = Timing.checked()
 
     def join(self, name, rank=None, preempt_after=None, eligible=None, identity=None, polls=False):
         """Start a replica. `eligible` is what its check says, if it has one."""
         preference = Preference(rank, preempt_after, eligible is not None, pod=f"pod-{name}")
-        actor = Actor(self, name, self.timing, identity, not polls, preference=preference)
-        actor.answer(eligible)
+        replica = ScriptedReplica(
+            self, name, self.timing, identity, not polls, preference=preference
+        )
+        replica.answer(eligible)
         self.wait()
-        return actor
+        return replica
 
     def operator_invites(self, to):
         record = self.store.record
-        self.requests.invited(record.term, to, HAND)
+        self.requests.invited(record.term, to, OUTSIDE_EDITOR)
         self.store.edit(invitation=Invitation(record.term, record.spec.transitions, to))
 
-    def time_until_led_by(self, actor):
-        start, terms = self.now, len(actor.tokens)
-        while len(actor.tokens) == terms:
+    def time_until_led_by(self, replica):
+        start, terms = self.now, len(replica.tokens)
+        while len(replica.tokens) == terms:
             assert self.now < start + 60
             self.wait()
-        return actor.times(m.Begin)[terms] - start
+        return replica.times(m.Begin)[terms] - start
 
 
 def led_by_a(rank=None, **options):
-    stage = Stage()
-    a = stage.join("a", rank, **options)
+    world = ScriptedWorld()
+    a = world.join("a", rank, **options)
     while not a.leads:
-        assert stage.now < 3
-        stage.wait()
-    return stage, a
+        assert world.now < 3
+        world.wait()
+    return world, a

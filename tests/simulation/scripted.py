@@ -9,10 +9,10 @@ from tests.simulation.world import World
 MOMENT = 0.05  # Enough for a few round trips.
 
 
-class Actor(Replica):
+class ScriptedReplica(Replica):
     @property
     def leads(self):
-        return self.conduct.valid
+        return self.monitor.valid
 
     @property
     def tokens(self):
@@ -26,20 +26,22 @@ class Actor(Replica):
         return [time for time, action in self.actions if isinstance(action, kind) and time >= since]
 
 
-class Stage(World):
+class ScriptedWorld(World):
     def join(
         self, name, *timings, cleanup=0, identity=None, may_watch=True, rate=1, skew=0, **options
     ):
         """Start a replica; at 15/10/2 s unless told otherwise."""
-        actor = Actor(self, name, Timing.checked(*timings, **options), identity, may_watch, rate)
-        actor.cleanup, actor.skew = cleanup, skew
+        replica = ScriptedReplica(
+            self, name, Timing.checked(*timings, **options), identity, may_watch, rate
+        )
+        replica.cleanup, replica.skew = cleanup, skew
         self.wait()
-        return actor
+        return replica
 
     def join_go(self, *timings):
-        gopher = GoReplica(self, "go", Timing.checked(*timings))
+        go_replica = GoReplica(self, "go", Timing.checked(*timings))
         self.wait()
-        return gopher
+        return go_replica
 
     def wait(self, seconds=MOMENT):
         self.run(seconds)
@@ -59,14 +61,14 @@ class Stage(World):
 
 
 def pair(seed=0, **options):
-    """A stage on which `a` has just begun to lead, and `b` follows. `options` are for `a`."""
-    stage = Stage(seed)
-    return stage, stage.join("a", **options), stage.join("b")
+    """A world on which `a` has just begun to lead, and `b` follows. `options` are for `a`."""
+    world = ScriptedWorld(seed)
+    return world, world.join("a", **options), world.join("b")
 
 
-def takes_over(stage, actor, after):
-    """Whether `actor` begins to lead `after` so many seconds from now, and no sooner."""
-    start, terms = stage.now, len(actor.tokens)
-    stage.wait(after + 0.2)
-    began = actor.times(m.Begin)[terms:]
+def takes_over(world, replica, after):
+    """Whether `replica` begins to lead `after` so many seconds from now, and no sooner."""
+    start, terms = world.now, len(replica.tokens)
+    world.wait(after + 0.2)
+    began = replica.times(m.Begin)[terms:]
     return len(began) == 1 and began[0] > start + after - 0.2
