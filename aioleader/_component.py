@@ -1,14 +1,12 @@
 """What the components have in common: their lifetime, option checks, loops and failure logs."""
 
 import asyncio
-import logging
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack
 from typing import NoReturn, Self
 
-from aioleader._aio import log
-from aioleader._core.errors import BackendError, ConfigurationError, UsageError
+from aioleader._core.errors import ConfigurationError, UsageError
 from aioleader.backends import Backend, KubernetesBackend
 from aioleader.backends._choice import check_backend, choose_backend
 
@@ -67,30 +65,6 @@ def check_count(option: str, value: int) -> int:
     if type(value) is int and value >= 1:
         return value
     raise ConfigurationError(f"{option}={value!r} is not a count: give a whole number from 1 up")
-
-
-class FailureLog:
-    """Logs the failures of something that is tried again and again, without flooding the log.
-
-    Each cause is a warning the first time, and DEBUG from then on, until `recovered`. So a
-    refusal that follows an outage is not hidden by it, and trouble that comes back is seen again.
-    """
-
-    def __init__(self) -> None:
-        self._causes: set[object] = set()
-
-    def failed(self, cause: Exception | str, message: str, *args: object) -> None:
-        """Errors count as one cause if they agree in type and HTTP status."""
-        status = cause.status if isinstance(cause, BackendError) else None
-        key = cause if isinstance(cause, str) else (type(cause), status)
-        log.log(logging.DEBUG if key in self._causes else logging.WARNING, message, *args)
-        self._causes.add(key)
-
-    def recovered(self) -> bool:
-        """Note a success. Returns whether it ends a run of failures."""
-        had_failed = bool(self._causes)
-        self._causes.clear()
-        return had_failed
 
 
 def cancel_requested() -> bool:

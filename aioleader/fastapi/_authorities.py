@@ -1,27 +1,20 @@
-"""The certificate authorities by which a follower checks a leader with an https address."""
+"""The certificate authorities with which a replica verifies another that has an https address."""
 
 import ssl
 
 import anyio
-import httpx
 
 from aioleader._aio import off_loop
 from aioleader._environment import variable
 
 REREAD_AFTER = 10.0
-"""Reading them takes tens of milliseconds, which is too much for each request that fails."""
-
-
-def _read_authorities() -> ssl.SSLContext:
-    if file := variable("SSL_CERT_FILE"):
-        return ssl.create_default_context(cafile=file)
-    if directory := variable("SSL_CERT_DIR"):
-        return ssl.create_default_context(capath=directory)
-    return httpx.create_ssl_context(trust_env=False)
+"""The least seconds between two reads of the CAs. A read takes tens of milliseconds, which would
+be too much to spend on every request while a certificate is being refused."""
 
 
 class Authorities:
-    """Read when first needed, and again after a failure, so a mended CA file needs no restart."""
+    """Reads the CAs when they are first needed, and again after a certificate was refused. So a
+    corrected CA file takes effect without a restart."""
 
     def __init__(self) -> None:
         self._context: ssl.SSLContext | None = None
@@ -31,14 +24,21 @@ class Authorities:
     async def context(self) -> ssl.SSLContext:
         async with self._lock:
             if self._context is None:
-                try:
-                    self._context = await off_loop(_read_authorities)
-                except OSError as error:
-                    why = f"cannot read the CAs ({error.strerror}): check SSL_CERT_FILE"
-                    raise OSError(None, why) from error
+                self._context = await off_loop(_read_authorities)
                 self._read_at = anyio.current_time()
             return self._context
 
     def verification_failed(self) -> None:
         if anyio.current_time() >= self._read_at + REREAD_AFTER:
             self._context = None
+
+
+def _read_authorities() -> ssl.SSLContext:
+    """OpenSSL would read these two variables by itself, but it ignores a missing file."""
+    try:
+        if file := variable("SSL_CERT_FILE"):
+            return ssl.create_default_context(cafile=file)
+        return ssl.create_default_context(capath=variable("SSL_CERT_DIR") or None)
+    except OSError as error:
+        why = f"cannot read the CAs ({error.strerror}): check SSL_CERT_FILE"
+        raise OSError(None, why) from error

@@ -1,22 +1,21 @@
 """Which requests a follower forwards, and to whom."""
 
 from collections.abc import Iterable
-from contextlib import suppress
 from functools import partial
 
 import anyio
-import httpx
 from starlette import status
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from starlette.websockets import WebSocketClose
 
-from aioleader._aio import Tasks, log
-from aioleader._component import FailureLog
+from aioleader._aio import Tasks
 from aioleader._core.errors import ConfigurationError
-from aioleader._core.names import check_address, printable
+from aioleader._core.names import printable
 from aioleader._election.election import Election, candidate_of
+from aioleader._log import LogLimiter, log
 from aioleader.fastapi._authorities import Authorities
+from aioleader.fastapi._connection import Address
 from aioleader.fastapi._headers import FORWARDED, forwards_left
 from aioleader.fastapi._peer import Peer
 from aioleader.fastapi._refusal import Refusal
@@ -61,7 +60,7 @@ class ForwardToLeader:
         self._authorities = Authorities()
         self._peers: dict[_Holder, Peer] = {}
         self._tasks = Tasks()  # One for each peer. It ends with the election at the latest.
-        self._no_address, self._misdirected = FailureLog(), FailureLog()
+        self._no_address, self._misdirected = LogLimiter(), LogLimiter()
         self._warned_of: _Holder | None = None  # The holder that those warnings are about.
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -110,17 +109,17 @@ class ForwardToLeader:
         name, holder = self._election.name, self._holder()
         if holder != self._warned_of:
             self._warned_of = holder
-            self._no_address, self._misdirected = FailureLog(), FailureLog()
+            self._no_address, self._misdirected = LogLimiter(), LogLimiter()
         if _was_forwarded(scope):
             leader = printable(holder[0]) if holder else "nobody"
-            self._misdirected.failed("misdirected", _MISDIRECTED, name, leader)
+            self._misdirected.warn("misdirected", _MISDIRECTED, name, leader)
             return Refusal.NOT_LEADER
         if holder is None or holder[0] == self._election.identity:  # In that case we step down.
             return Refusal.NO_LEADER
         if holder not in self._peers:
             identity, address = holder
-            if (url := _url(address)) is None:
-                self._no_address.failed("no address", _NO_ADDRESS, name, printable(identity))
+            if (url := Address.parse(address)) is None:
+                self._no_address.warn("no address", _NO_ADDRESS, name, printable(identity))
                 return Refusal.NO_ADDRESS
             is_renewing = partial(self._is_renewing, holder)
             self._peers[holder] = Peer(name, identity, url, self._authorities, is_renewing)
@@ -176,12 +175,3 @@ def _prefixes(paths: Iterable[str]) -> tuple[str, ...]:
 
 def _is_prefix(path: object) -> bool:
     return isinstance(path, str) and path.startswith("/") and not set(path) & set("{*?")
-
-
-def _url(address: str | None) -> httpx.URL | None:
-    """The address comes from the Lease, where anything may have been written."""
-    with suppress(ValueError, httpx.InvalidURL):
-        url = httpx.URL(check_address(address or ""))
-        if url.scheme in ("http", "https") and url.host:
-            return url.copy_with(query=None, fragment=None)
-    return None

@@ -1,16 +1,16 @@
-"""What becomes of headers on their way to the leader and back."""
+"""How the headers of a forwarded request, and of its response, are changed on the way."""
 
 from collections.abc import Iterable
 
-import httpx
 from starlette.types import Scope
 
 from aioleader.fastapi import _redirects
+from aioleader.fastapi._connection import Address
 
 Headers = list[tuple[bytes, bytes]]
 
 FORWARDED = b"aioleader-forwarded"
-"""Marks a request that has made its one hop."""
+"""The header on a request that a replica has forwarded. Such a request is not forwarded again."""
 
 _LOCATIONS = (b"location", b"content-location")
 
@@ -27,8 +27,9 @@ _HOP_BY_HOP = {
 }
 
 
-def to_leader(scope: Scope) -> Headers:
-    """The client's `Host` stays behind: a service mesh would route by it."""
+def for_request(scope: Scope) -> Headers:
+    """The headers to forward. They lack the client's `Host`, since a service mesh would route the
+    request by it, and so to any replica."""
     received: Headers = scope["headers"]
     added = {
         FORWARDED: b"1",
@@ -43,10 +44,10 @@ def to_leader(scope: Scope) -> Headers:
     return kept + [(name, value) for name, value in added.items() if value]
 
 
-def to_client(received: Headers, http_version: str, scope: Scope, leader: httpx.URL) -> Headers:
-    """This replica's server adds a `Date` and a `Server` of its own."""
+def for_response(received: Headers, http_version: str, scope: Scope, peer: Address) -> Headers:
+    """The headers to pass on to the client. This replica's server adds `Date` and `Server`."""
     kept = [
-        (name, _redirects.for_client(value, scope, leader) if name in _LOCATIONS else value)
+        (name, _redirects.for_client(value, scope, peer) if name in _LOCATIONS else value)
         for name, value in _end_to_end(received, b"date", b"server", b"via")
     ]
     return [*kept, (b"via", _via(received, http_version))]
@@ -63,9 +64,9 @@ def forwards_left(scope: Scope) -> int | None:
 def _forwarded_for(scope: Scope) -> list[bytes]:
     """The addresses that the request came through, ending with the client as seen here.
 
-    A server that trusts its proxy has taken the client from this very header, so it is listed
-    already. What follows it is dropped: the leader believes the end of the list, and a client
-    that lists itself must not get to choose that.
+    If our server trusts its proxy, it has taken the client's address from `X-Forwarded-For`, so
+    that is in the list already. The entries after it are dropped. The next server believes the
+    last entry, and a client that sends its own address and then a false one must not choose it.
     """
     listed = b",".join(_values(scope["headers"], b"x-forwarded-for")).split(b",")
     chain = [entry.strip() for entry in listed if entry.strip()]
@@ -80,16 +81,17 @@ def _forwarded_for(scope: Scope) -> list[bytes]:
 
 
 def _via(received: Headers, http_version: str) -> bytes:
-    """RFC 9110, 7.6.3. It allows a pseudonym, which keeps the pod's name from the client."""
+    """Add this hop to `Via` (RFC 9110, 7.6.3), under a pseudonym that hides the pod's name."""
     return b", ".join([*_values(received, b"via"), f"{http_version} aioleader".encode()])
 
 
 def _end_to_end(headers: Iterable[tuple[bytes, bytes]], *unwanted: bytes) -> Headers:
+    """Drop `unwanted`, and the headers that apply to one connection only (RFC 9110, 7.6.1)."""
     headers = [(name.lower(), value) for name, value in headers]
     named = b",".join(_values(headers, b"connection")).lower().split(b",")
     dropped = {*_HOP_BY_HOP, *unwanted, *(name.strip() for name in named)}
     if _values(headers, b"transfer-encoding"):
-        dropped.add(b"content-length")  # It did not frame this body, so it may be wrong.
+        dropped.add(b"content-length")  # Chunked encoding overrides it, so it may be wrong.
     return [(name, value) for name, value in headers if name not in dropped]
 
 

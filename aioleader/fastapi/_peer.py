@@ -4,21 +4,20 @@ import asyncio
 import ssl
 from collections.abc import Callable
 from contextvars import Context
+from functools import partial
 from math import inf
 
-import anyio
-import httpx
 from starlette.types import Receive, Scope, Send
 
-from aioleader._component import FailureLog
 from aioleader._core.names import printable
+from aioleader._log import LogLimiter
 from aioleader.fastapi._authorities import Authorities
-from aioleader.fastapi._network import Connection, StaleAddress
+from aioleader.fastapi._connection import ERRORS, Address, Connection
 from aioleader.fastapi._refusal import Refusal
-from aioleader.fastapi._relay import ERRORS, Relay
+from aioleader.fastapi._relay import Relay
 
 IDLE_LIMIT = 0.75
-"""For how long after the start of a response its connection may be used again.
+"""For how many seconds after the start of a response its connection may be used again.
 
 A server closes a connection that has been idle for its keep-alive timeout. A request that crosses
 that close fails, and cannot be sent again, because we cannot tell whether it ran. So we give a
@@ -26,78 +25,79 @@ connection up well before any usual timeout: uvicorn's is 5 s, gunicorn's is 2 s
 whole seconds. Under traffic so light that this limit matters, a new connection costs little."""
 
 PAUSE_AFTER_EARLY_CLOSE = 60.0
-"""For how long no connection is kept once the peer has closed one within `IDLE_LIMIT`. Its
-keep-alive timeout may be 0, and then every reuse would be a race."""
+"""For how many seconds no connection is kept once the peer has closed one within `IDLE_LIMIT`. Its
+keep-alive timeout may be 0, and then every reuse would race with its close."""
 
 REPLACED_GRACE = 5.0
-"""How long a peer that has been replaced has to finish its answers. It may be frozen or gone."""
+"""The seconds that a peer has to finish its answers after it has been replaced. It may be frozen
+or gone, and its clients would then wait for ever."""
 
 _NOT_RENEWING = (
     "%s: not forwarding to %s, as its renewals are not arriving: it may have died, and another "
     "pod may have its address"
 )
 _REDIRECT_LOOPS = (
-    "%s: the holder %s redirects an https request to https, so its client loops: make its server "
+    "%s: the replica %s redirects an https request to https, so its client loops: make its server "
     "trust X-Forwarded-Proto from the other replicas, as with uvicorn's --forwarded-allow-ips"
 )
 
 
+class _NotRenewing(Exception):
+    """The peer may have died, and another pod may have its address. No request was sent there."""
+
+
 class Peer:
-    """Forwards requests to one replica. It does not know why they belong there.
+    """Forwards requests to one replica.
 
     Args:
-        name: The election's name, for the log.
-        is_renewing: Whether the replica's renewals are arriving, so that `url` is still its own.
-            Only then is a connection opened. One that is open already can lead to nobody else.
+        name: The name of the election or the shards, for the log.
+        is_renewing: Whether the replica's renewals are arriving, so that `address` is still its
+            own. Only then is a connection opened. One that is open already leads to nobody else.
     """
 
     def __init__(
         self,
         name: str,
         identity: str,
-        url: httpx.URL,
+        address: Address,
         authorities: Authorities,
         is_renewing: Callable[[], bool],
     ) -> None:
-        self._name, self._identity, self._url = name, printable(identity), url
+        self._name, self._identity, self._address = name, printable(identity), address
         self._authorities, self._is_renewing = authorities, is_renewing
+        self._loop = asyncio.get_running_loop()
         self._idle: dict[Connection, asyncio.TimerHandle] = {}  # With the timers that close them.
         self._keep_from = -inf  # Before this time, a connection serves only one request.
-        self._under_way: set[anyio.CancelScope] = set()
-        self._failures, self._redirect_loops = FailureLog(), FailureLog()
+        self._time_limits: set[asyncio.Timeout] = set()  # One for each request in flight.
+        self._failures, self._redirect_loops = LogLimiter(), LogLimiter()
 
     async def forward(self, scope: Scope, receive: Receive, send: Send) -> Refusal | None:
         """Send the request once. Return the refusal to answer with, if the client needs one."""
-        relay = Relay(scope, receive, send, self._url)
-        failure = "another replica has taken over"
-        async with anyio.create_task_group() as group:
-            group.start_soon(relay.cancel_when_client_leaves, group.cancel_scope)
-            self._under_way.add(group.cancel_scope)
-            try:
-                await self._exchange(relay)
-            except StaleAddress:
-                self._failures.failed("not renewing", _NOT_RENEWING, self._name, self._identity)
-                return Refusal.NO_LEADER
-            except ERRORS as error:
-                failure = type(error).__name__
-                # The text of any other error may quote a header of the request.
-                if isinstance(error, OSError) and error.strerror:
-                    failure += f": {printable(error.strerror)}"
-            finally:
-                self._under_way.remove(group.cancel_scope)
-                group.cancel_scope.cancel()
+        relay, limit = Relay(scope, receive, send, self._address), asyncio.timeout(None)
+        failure = ""
+        self._time_limits.add(limit)
+        try:
+            async with limit:
+                await self._exchange(relay, abort=partial(self._end_within, 0, limit))
+        except _NotRenewing:
+            self._failures.warn("not renewing", _NOT_RENEWING, self._name, self._identity)
+            return Refusal.NO_LEADER
+        except ERRORS as error:
+            failure = "another replica has taken over" if limit.expired() else _describe(error)
+        finally:
+            self._time_limits.remove(limit)
         if relay.status:
-            self._failures.recovered()
+            self._failures.reset()
         if relay.redirect_loops:
-            self._redirect_loops.failed("loop", _REDIRECT_LOOPS, self._name, self._identity)
+            self._redirect_loops.warn("loop", _REDIRECT_LOOPS, self._name, self._identity)
         elif relay.status:
-            self._redirect_loops.recovered()
+            self._redirect_loops.reset()
         if relay.finished:
             return None
-        message = f"forwarding to {self._identity} at {self._url} failed: {failure}"
+        message = f"forwarding to {self._identity} at {self._address} failed: {failure}"
         if relay.status:  # Only an exception makes the server show the client a broken response.
             raise ConnectionError(message)
-        self._failures.failed(failure, "%s: %s", self._name, message)
+        self._failures.warn(failure, "%s: %s", self._name, message)
         return Refusal.UNREACHABLE
 
     def close(self) -> None:
@@ -105,47 +105,60 @@ class Peer:
         self._stop_keeping(until=inf)
 
     def abandon_requests(self) -> None:
-        """Give the requests that are under way a last few seconds."""
-        for request in self._under_way:
-            request.deadline = anyio.current_time() + REPLACED_GRACE
+        """Give the requests that are in flight a last few seconds."""
+        for limit in self._time_limits:
+            self._end_within(REPLACED_GRACE, limit)
 
-    async def _exchange(self, relay: Relay) -> None:
+    def _end_within(self, seconds: float, limit: asyncio.Timeout) -> None:
+        if not limit.expired():
+            limit.reschedule(min(self._loop.time() + seconds, limit.when() or inf))
+
+    async def _exchange(self, relay: Relay, abort: Callable[[], None]) -> None:
         kept = self._take_idle()
-        connection = kept or await self._new_connection()
+        connection = kept or await self._connect()
         try:
-            await relay.run(connection)
-        except ERRORS as error:
-            if isinstance(error, ssl.SSLCertVerificationError):
-                self._authorities.verification_failed()
+            await relay.run(connection, abort)
+        except ERRORS:
             if kept and not relay.status:
-                self._stop_keeping(until=anyio.current_time() + PAUSE_AFTER_EARLY_CLOSE)
+                self._stop_keeping(until=self._loop.time() + PAUSE_AFTER_EARLY_CLOSE)
             raise
         finally:
-            # When a handler raises, uvicorn closes the connection after the 500, unannounced. And a
-            # 502 or 503 may be from a mesh's sidecar, which would connect to the address again.
-            is_sound = relay.finished and 0 < relay.status < 500 and connection.is_idle
-            now, expiry = anyio.current_time(), relay.answered_at + IDLE_LIMIT
-            if is_sound and self._keep_from <= now < expiry - 0.01:  # uvloop rounds its timers.
-                self._idle[connection] = asyncio.get_running_loop().call_at(
+            # No connection is kept after a 5xx. When a handler raises, uvicorn closes it after the
+            # 500 without saying so. A 502 or 503 may come from a service mesh's sidecar, which
+            # would connect to the peer's address again even if another pod has it by then.
+            is_reusable = relay.finished and relay.status < 500 and connection.prepare_for_reuse()
+            now, expiry = self._loop.time(), relay.answered_at + IDLE_LIMIT
+            if is_reusable and self._keep_from <= now < expiry - 0.01:  # uvloop rounds its timers.
+                self._idle[connection] = self._loop.call_at(
                     expiry, self._drop, connection, context=Context()
                 )
             else:
                 connection.close()
 
-    async def _new_connection(self) -> Connection:
+    async def _connect(self) -> Connection:
         if not self._is_renewing():
-            raise StaleAddress
-        tls = await self._authorities.context() if self._url.scheme == "https" else None
-        return Connection(self._url, tls, self._is_renewing)
+            raise _NotRenewing
+        tls = await self._authorities.context() if self._address.scheme == "https" else None
+        try:
+            connection = await Connection.open(self._address, tls)
+        except ssl.SSLCertVerificationError:
+            self._authorities.verification_failed()
+            raise
+        # Connecting can take seconds, and a dead pod's address may have begun to answer only
+        # because another pod has it now.
+        if not self._is_renewing():
+            connection.close()
+            raise _NotRenewing
+        return connection
 
     def _take_idle(self) -> Connection | None:
-        """The most recently used comes first, so that those left over from a burst expire."""
-        now = anyio.current_time()
+        """Take the most recently used connection, so that those left over from a burst expire."""
+        now = self._loop.time()
         while self._idle:
             connection, timer = self._idle.popitem()
             timer.cancel()
             if now < timer.when():  # On a busy loop the timer may be overdue.
-                if not connection.was_closed_by_peer():
+                if not connection.was_closed_by_server():
                     return connection
                 self._stop_keeping(until=now + PAUSE_AFTER_EARLY_CLOSE)
             connection.close()
@@ -159,3 +172,10 @@ class Peer:
     def _drop(self, connection: Connection) -> None:
         self._idle.pop(connection).cancel()
         connection.close()
+
+
+def _describe(error: Exception) -> str:
+    """Only the system's own error text is used. h11's may quote a header with credentials."""
+    if isinstance(error, OSError) and error.strerror:
+        return f"{type(error).__name__}: {printable(error.strerror)}"
+    return type(error).__name__

@@ -1,111 +1,99 @@
-"""One request's trip to the leader and back."""
+"""One request's trip to another replica and back."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import Callable
 from urllib.parse import quote
 
-import anyio
-import httpcore
-import httpx
-from starlette.requests import ClientDisconnect, Request
+import h11
 from starlette.types import Receive, Scope, Send
 
 from aioleader.fastapi import _headers, _redirects
-from aioleader.fastapi._network import Connection
-
-ERRORS = (
-    OSError,
-    UnicodeError,
-    anyio.BrokenResourceError,
-    anyio.EndOfStream,
-    httpcore.NetworkError,
-    httpcore.ProtocolError,
-    httpx.TransportError,  # What respx raises where an application's tests mock the leader.
-)
-"""What `Relay.run` raises when the exchange with the leader fails."""
+from aioleader.fastapi._connection import Address, Connection
 
 
 class Relay:
-    """Sends the request once, and passes the response on.
+    """Sends a client's request over a connection once, and passes the response on to the client.
 
     Attributes:
-        status: That of the response, once the client has been sent its start. Until then 0.
-        answered_at: When that start arrived, by the event loop's clock.
+        status: The response's status once the client has been sent its start, and 0 until then.
+        answered_at: When the start of the response arrived, by the event loop's clock.
         finished: Whether the client needs nothing more: it has the whole response, or has left.
-        redirect_loops: Whether the leader redirected to https though the client had used that.
+        redirect_loops: Whether the answer redirects to https though the client had used https.
     """
 
-    def __init__(self, scope: Scope, receive: Receive, send: Send, leader: httpx.URL) -> None:
+    def __init__(self, scope: Scope, receive: Receive, send: Send, address: Address) -> None:
         self.status, self.answered_at = 0, 0.0
         self.finished = self.redirect_loops = False
-        self._scope, self._receive, self._send, self._leader = scope, receive, send, leader
-        self._body_read = asyncio.Event()
+        self._scope, self._receive, self._send, self._address = scope, receive, send, address
 
-    async def run(self, connection: Connection) -> None:
+    async def run(self, connection: Connection, abort: Callable[[], None]) -> None:
+        """`abort` is called if the client leaves before the response ends. It must cancel this."""
+        await self._send_request(connection)
+        if self.finished:
+            return
+        watcher = asyncio.create_task(self._abort_when_client_leaves(abort))
         try:
-            response = await connection.http.handle_async_request(self._request())
-        except ClientDisconnect:
-            self.finished = True
-        else:
-            await self._respond(response)
+            await self._pass_response_on(connection)
+        finally:
+            watcher.cancel()
 
-    async def cancel_when_client_leaves(self, exchange: anyio.CancelScope) -> None:
-        await self._body_read.wait()
+    async def _send_request(self, connection: Connection) -> None:
+        scope, address = self._scope, self._address
+        headers = [(b"host", address.netloc), *_headers.for_request(scope)]
+        more_body = _may_have_body(scope)
+        if more_body and all(name != b"content-length" for name, _ in headers):
+            headers.append((b"transfer-encoding", b"chunked"))
+        # The client's path is never parsed as a URL, so it cannot name another host.
+        target = address.base_path + _target(scope)
+        head = h11.Request(method=scope["method"], target=target, headers=headers)
+        is_listening = await connection.send(head)
+        while more_body and is_listening:
+            message = await self._receive()
+            if message["type"] == "http.disconnect":
+                self.finished = True
+                return
+            more_body = message.get("more_body", False)
+            is_listening = await connection.send(h11.Data(message.get("body", b"")))
+        if is_listening:
+            await connection.send(h11.EndOfMessage())
+
+    async def _abort_when_client_leaves(self, abort: Callable[[], None]) -> None:
         while (await self._receive())["type"] != "http.disconnect":
             pass
         self.finished = True
-        exchange.cancel()
+        abort()
 
-    def _request(self) -> httpcore.Request:
-        leader = self._leader
-        headers = [(b"host", leader.netloc), *_headers.to_leader(self._scope)]
-        has_body = _may_have_body(self._scope)
-        if not has_body:
-            self._body_read.set()
-        elif all(name != b"content-length" for name, _ in headers):
-            headers.append((b"transfer-encoding", b"chunked"))
-        # The client's path is never parsed as a URL, so it cannot name another host.
-        target = leader.raw_path.rstrip(b"/") + _target(self._scope)
-        url = httpcore.URL(
-            scheme=leader.scheme, host=leader.raw_host, port=leader.port, target=target
+    async def _pass_response_on(self, connection: Connection) -> None:
+        scope, address = self._scope, self._address
+        while isinstance(response := await connection.receive(), h11.InformationalResponse):
+            pass
+        if not isinstance(response, h11.Response):
+            raise h11.RemoteProtocolError("no response")
+        status, received = response.status_code, list(response.headers)
+        self.redirect_loops = status in (301, 307, 308) and any(
+            _redirects.ignores_scheme(value, scope, address, _target(scope))
+            for name, value in received
+            if name == b"location"
         )
-        content = self._body() if has_body else None
-        return httpcore.Request(self._scope["method"], url, headers=headers, content=content)
-
-    async def _body(self) -> AsyncIterator[bytes]:
-        async for chunk in Request(self._scope, self._receive).stream():
-            yield chunk
-        self._body_read.set()
-
-    async def _respond(self, response: httpcore.Response) -> None:
-        scope, leader = self._scope, self._leader
-        version = (
-            response.extensions.get("http_version", b"HTTP/1.1").decode().removeprefix("HTTP/")
-        )
-        headers = _headers.to_client(response.headers, version, scope, leader)
-        self.redirect_loops = response.status in (301, 307, 308) and any(
-            _redirects.ignores_scheme(value, scope, leader, _target(scope))
-            for name, value in response.headers
-            if name.lower() == b"location"
-        )
-        self.status, self.answered_at = response.status, anyio.current_time()
-        await self._send(
-            {"type": "http.response.start", "status": response.status, "headers": headers}
-        )
-        async for chunk in response.aiter_stream():
-            await self._send({"type": "http.response.body", "body": chunk, "more_body": True})
-        await response.aclose()  # This makes the connection ready for another request.
+        headers = _headers.for_response(received, response.http_version.decode(), scope, address)
+        self.status, self.answered_at = status, asyncio.get_running_loop().time()
+        await self._send({"type": "http.response.start", "status": status, "headers": headers})
+        while isinstance(part := await connection.receive(), h11.Data):
+            body = bytes(part.data)
+            await self._send({"type": "http.response.body", "body": body, "more_body": True})
         await self._send({"type": "http.response.body"})
         self.finished = True
 
 
 def _may_have_body(scope: Scope) -> bool:
+    """In HTTP/1 only these headers announce a body. In HTTP/2 any request may have one."""
     framed = any(name in (b"content-length", b"transfer-encoding") for name, _ in scope["headers"])
     return framed or not scope.get("http_version", "1.1").startswith("1")
 
 
 def _target(scope: Scope) -> bytes:
-    """The path and query as the client wrote them, less the root that the leader adds again."""
+    """The path and query as the client wrote them, without the server's `root_path`. The other
+    replica's server adds that again."""
     path: bytes = (scope.get("raw_path") or quote(scope["path"]).encode()).partition(b"?")[0]
     root = quote(scope.get("app_root_path", scope.get("root_path", ""))).encode()
     if (path + b"/").startswith(root + b"/"):

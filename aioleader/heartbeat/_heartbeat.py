@@ -7,10 +7,9 @@ from typing import Literal
 
 import anyio
 
-from aioleader._aio import Tasks, log
+from aioleader._aio import Tasks
 from aioleader._component import (
     Component,
-    FailureLog,
     backend_chooser,
     check_count,
     every,
@@ -21,6 +20,7 @@ from aioleader._core.record import Json
 from aioleader._core.store import Conflict, Store
 from aioleader._core.timing import Duration, backoff, seconds, whole_seconds
 from aioleader._kube.client import Client
+from aioleader._log import LogLimiter, log
 from aioleader._presence import PresenceLease
 from aioleader._runtime.clock import Clock
 from aioleader.backends import KubernetesBackend
@@ -78,7 +78,7 @@ class NodeHeartbeat(Component):
         # A beat waits for the read of the Node, so one that hangs must not cost several beats.
         self._node = Node(self._name, min(timeout, max(self._interval, 1.0)))
         self._owner_refused_at: float | None = None
-        self._failures, self._owner_failures = FailureLog(), FailureLog()
+        self._failures, self._owner_failures = LogLimiter(), LogLimiter()
         self._lock = anyio.Lock()
         self._expiry: tuple[Clock, float] | None = None
         self._last_success: datetime | None = None
@@ -134,11 +134,11 @@ class NodeHeartbeat(Component):
         try:
             await self.beat()
         except BackendError as error:
-            self._failures.failed(error, "%s: the heartbeat failed: %s", self._name, error)
+            self._failures.warn(error, "%s: the heartbeat failed: %s", self._name, error)
         except Exception:
             log.exception("%s: the heartbeat met an unexpected error", self._name)
         else:
-            if self._failures.recovered():
+            if self._failures.reset():
                 log.info("%s: the heartbeat works again", self._name)
 
     async def _renew(self, client: Client, store: Store) -> None:
@@ -213,7 +213,7 @@ class NodeHeartbeat(Component):
             self._owner_was_refused(error)
         else:
             self._owner_refused_at = None
-            self._owner_failures.recovered()
+            self._owner_failures.reset()
 
     async def _send(self, store: Store, metadata: Json) -> None:
         if await self._lease.renew(store, metadata) is Conflict.CONFLICT:
@@ -231,7 +231,7 @@ class NodeHeartbeat(Component):
                 f'the server says "{_NEEDS_DELETE}", as it runs '
                 "OwnerReferencesPermissionEnforcement. Grant `delete` on this Lease"
             )
-        self._owner_failures.failed(
+        self._owner_failures.warn(
             error,
             "%s: the beats go on, but the Node cannot be made the Lease's owner, so the Lease "
             "would outlive it: %s",

@@ -2,12 +2,13 @@
 
 import attrs
 
-from aioleader._component import METADATA_ONLY, FailureLog
+from aioleader._component import METADATA_ONLY
 from aioleader._core.errors import BackendError
 from aioleader._core.record import Json
 from aioleader._core.store import ORDINARY
 from aioleader._kube.client import Client
 from aioleader._kube.replies import failure
+from aioleader._log import LogLimiter
 
 # An agent often starts to beat just before it registers its Node, which deserves no warning.
 MISSES_BEFORE_WARNING = 3
@@ -24,7 +25,7 @@ class Node:
     deleted: bool = False
     """Whether it was seen once, and the server has since said that there is none."""
     _misses: int = 0
-    _failures: FailureLog = attrs.Factory(FailureLog)
+    _failures: LogLimiter = attrs.Factory(LogLimiter)
 
     async def refresh(self, client: Client) -> None:
         """Read the Node. A beat does not depend on that, so a failure is only logged."""
@@ -32,16 +33,16 @@ class Node:
         try:
             uid = await self._read_uid(client)
         except BackendError as error:
-            self._failures.failed(error, "%s: cannot read the Node: %s", self.name, error)
+            self._failures.warn(error, "%s: cannot read the Node: %s", self.name, error)
             return
         if uid:
             self.uid, self.found, self.deleted, self._misses = uid, True, False, 0
-            self._failures.recovered()
+            self._failures.reset()
             return
         self.deleted = self.uid is not None
         self._misses += 1
         if self._misses >= MISSES_BEFORE_WARNING:
-            self._failures.failed(
+            self._failures.warn(
                 "missing",
                 "%s: there is no Node of this name, so the beats keep nothing alive: register "
                 "the Node, or check its name and the cluster",

@@ -7,12 +7,13 @@ from typing import NoReturn
 
 import anyio
 
-from aioleader._aio import Tasks, log, move_on_after, wait_uncancellable
-from aioleader._component import Component, FailureLog, kubernetes_backend, pause
+from aioleader._aio import Tasks, move_on_after, wait_uncancellable
+from aioleader._component import Component, kubernetes_backend, pause
 from aioleader._core.errors import BackendError, ConfigurationError, LeadershipLost
 from aioleader._core.names import check_label, check_name, check_namespace
 from aioleader._core.store import Conflict, Store
 from aioleader._election.election import Election, candidate_of
+from aioleader._log import LogLimiter, log
 from aioleader._pod import pod_name
 from aioleader._runtime.terms.term import Term
 from aioleader.backends._base import provider_of
@@ -89,14 +90,14 @@ class LeaderLabel(Component):
 
     async def _warn_while_not_running(self) -> NoReturn:
         """The label may be entered before its election, so it takes two checks in a row."""
-        election, failures, misses = self._election, FailureLog(), 0
+        election, failures, misses = self._election, LogLimiter(), 0
         while True:
             await pause(RUNNING_CHECK_PERIOD)
             misses = 0 if self._candidate.running else misses + 1
             if not misses:
-                failures.recovered()
+                failures.reset()
             elif misses >= 2:
-                failures.failed(
+                failures.warn(
                     "not running",
                     "%s: the election is not running, so this pod cannot get the label: enter "
                     "election.running() beside the LeaderLabel",
@@ -130,7 +131,7 @@ class LeaderLabel(Component):
 
     async def _step_down(self, pods: Pods, term: Term) -> None:
         """Remove the label while the term lasts. After that it is a leftover, for a follower."""
-        failures = FailureLog()
+        failures = LogLimiter()
         with move_on_after(min(STEP_DOWN_BOUND, term.remaining)) as bound:
             for attempt in itertools.count(1):
                 if not term.valid or await self._remove(pods, failures):
@@ -139,11 +140,11 @@ class LeaderLabel(Component):
         if bound.cancelled_caught:
             log.warning("stepping down with the label still on pod %s: time ran out", self._pod)
 
-    async def _remove(self, pods: Pods, failures: FailureLog) -> bool:
+    async def _remove(self, pods: Pods, failures: LogLimiter) -> bool:
         try:
             result = await pods.patch(self._pod, labelled=False, by=self._election.identity)
         except BackendError as error:
-            failures.failed(error, "cannot remove the label from pod %s: %s", self._pod, error)
+            failures.warn(error, "cannot remove the label from pod %s: %s", self._pod, error)
             return False
         except Exception:  # Raised, it would end the label's loop for good.
             log.exception("the label of pod %s met an unexpected error", self._pod)

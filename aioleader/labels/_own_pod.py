@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from aioleader._aio import log
+from aioleader._log import log
 from aioleader.labels._pods import Pod
 
 

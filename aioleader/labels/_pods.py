@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 import attrs
 
 from aioleader._aio import Tasks
-from aioleader._component import METADATA_ONLY, FailureLog
+from aioleader._component import METADATA_ONLY
 from aioleader._core.errors import BackendError
 from aioleader._core.record import Json
 from aioleader._core.store import Conflict
@@ -14,6 +14,7 @@ from aioleader._kube.client import Client
 from aioleader._kube.pod_proofs import pods_path
 from aioleader._kube.replies import failure
 from aioleader._kube.watch import Watch
+from aioleader._log import LogLimiter
 
 _LIST_HEADERS = {"Accept": METADATA_ONLY["Accept"].replace("Metadata", "MetadataList")}
 _PATCH_HEADERS = {**METADATA_ONLY, "Content-Type": "application/merge-patch+json"}
@@ -110,7 +111,7 @@ class PodView:
         self.labelled: set[str] = set()
         self._pods, self._query, self._on_change = pods, query, on_change
         self._version: str | None = None  # Where the watch resumes; without one, it lists first.
-        self._failures = FailureLog()
+        self._failures = LogLimiter()
         self._watch = Watch(
             pods.client,
             tasks,
@@ -154,12 +155,12 @@ class PodView:
 
     def _on_state(self, error: BackendError | None) -> None:
         if error is None:
-            self._failures.recovered()
+            self._failures.reset()
             return
         self._version = None
         if error.status != 410:  # The version has expired, which is routine: a list mends it.
             message = "cannot follow the label %r on pods: %s"
-            self._failures.failed(error, message, self._pods.key, error)
+            self._failures.warn(error, message, self._pods.key, error)
 
     def _store(self, name: str, pod: Pod | None) -> None:
         if pod is None:

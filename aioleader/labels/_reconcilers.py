@@ -5,12 +5,13 @@ import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 
-from aioleader._aio import Tasks, log
-from aioleader._component import FailureLog, pause
+from aioleader._aio import Tasks
+from aioleader._component import pause
 from aioleader._core.errors import BackendError
 from aioleader._core.store import Store
 from aioleader._core.timing import backoff
 from aioleader._election.election import Election
+from aioleader._log import LogLimiter, log
 from aioleader._runtime.terms.term import Term
 from aioleader.labels._own_pod import OwnPod
 from aioleader.labels._pods import Pod, Pods, PodView, field_manager
@@ -41,7 +42,7 @@ class Reconciler(ABC):
         self._tasks = Tasks()
         self._slots = asyncio.Semaphore(PATCHES_AT_ONCE)
         self._correcting: set[str] = set()
-        self._own_pod_missing = FailureLog()
+        self._own_pod_missing = LogLimiter()
         self._view = PodView(pods, self._tasks, query, self.review)
 
     @abstractmethod
@@ -62,10 +63,10 @@ class Reconciler(ABC):
     def review(self) -> None:
         """Start a correction for each pod that is wrong and has none under way."""
         if own := self._view.known.get(self._own.name):
-            self._own_pod_missing.recovered()
+            self._own_pod_missing.reset()
             self._own.see(own)
         elif self._view.listed:
-            self._own_pod_missing.failed("missing", "%s", self._without_own_pod())
+            self._own_pod_missing.warn("missing", "%s", self._without_own_pod())
         for name in (self._view.labelled | {self._own.name}) - self._correcting:
             if self._wrong_pod(name):
                 self._correcting.add(name)
@@ -76,7 +77,7 @@ class Reconciler(ABC):
         return pod if pod and self._is_wrong(pod) else None
 
     async def _correct(self, name: str) -> None:
-        failures, patches = FailureLog(), 0
+        failures, patches = LogLimiter(), 0
         try:
             for attempt in itertools.count(1):
                 wait = retry_pause(attempt)
@@ -84,13 +85,11 @@ class Reconciler(ABC):
                     if not (pod := self._wrong_pod(name)):
                         return
                     if patches >= PATCHES_BEFORE_WARNING:
-                        failures.failed("undone", _UNDONE, self._pods.key, name)
+                        failures.warn("undone", _UNDONE, self._pods.key, name)
                     try:
                         patches += await self._flip(pod)
                     except BackendError as error:
-                        failures.failed(
-                            error, "cannot correct the label of pod %s: %s", name, error
-                        )
+                        failures.warn(error, "cannot correct the label of pod %s: %s", name, error)
                         wait = max(wait, min(error.retry_after, 60))
                     except Exception:
                         log.exception("the label of pod %s met an unexpected error", name)

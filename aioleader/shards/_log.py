@@ -3,7 +3,6 @@
 import logging
 from math import inf
 
-from aioleader._component import FailureLog
 from aioleader._core import messages as m
 from aioleader._core.errors import EXPLANATIONS, VOLUNTARY, BackendError, LossReason
 from aioleader._core.names import printable
@@ -12,6 +11,7 @@ from aioleader._core.shards import messages as sm
 from aioleader._core.shards.masks import describe, mask_of
 from aioleader._core.shards.table import Unreadable
 from aioleader._features.log import DriverLog
+from aioleader._log import LogLimiter
 from aioleader._runtime.terms.state import TermState
 from aioleader.shards._driver import ShardDriver
 from aioleader.shards._terms import stacks_of
@@ -27,7 +27,7 @@ class ShardLog(DriverLog):
     def __init__(self, driver: ShardDriver) -> None:
         super().__init__(driver)
         self._driver, self._member = driver, driver.member
-        self._failures = FailureLog()
+        self._failures = LogLimiter()
         # What the log last said, so that it says only what has changed.
         self._error: object = None
         self._waiting: str | None = None
@@ -144,7 +144,7 @@ class ShardLog(DriverLog):
     def _log_failures(self) -> None:
         error, name = self._member.error, self._driver.options.name
         if error and error is not self._error:
-            self._failures.failed(error, "%s: request failed, retrying: %s", name, error)
-        elif not error and self._failures.recovered():
+            self._failures.warn(error, "%s: request failed, retrying: %s", name, error)
+        elif not error and self._failures.reset():
             self._say(logging.INFO, "the backend answers again")
         self._error = error

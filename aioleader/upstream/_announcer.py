@@ -5,9 +5,10 @@ from datetime import UTC, datetime
 
 import attrs
 
-from aioleader._aio import log, move_on_after
-from aioleader._component import FailureLog, cancel_requested
+from aioleader._aio import move_on_after
+from aioleader._component import cancel_requested
 from aioleader._core.errors import AioleaderError, BackendError
+from aioleader._log import LogLimiter, log
 from aioleader.upstream._types import Upstream, UpstreamState
 
 
@@ -18,10 +19,10 @@ class Announcer:
     _timeout: float
     _failure_threshold: int
     state: UpstreamState = attrs.Factory(UpstreamState)
-    _failures: FailureLog = attrs.Factory(FailureLog)
+    _failures: LogLimiter = attrs.Factory(LogLimiter)
 
     def reset(self) -> None:
-        self.state, self._failures = UpstreamState(), FailureLog()
+        self.state, self._failures = UpstreamState(), LogLimiter()
 
     async def send(self, elected: str | None) -> None:
         """Make one announcement. Its outcome goes into `state` and the log, and is not raised."""
@@ -51,17 +52,17 @@ class Announcer:
         if not self.state.connected:
             log.info("upstream %s is connected", self._upstream.name)
         self.state = UpstreamState(connected=True, last_success=datetime.now(UTC))
-        self._failures.recovered()
+        self._failures.reset()
 
     def _failed(self, error: Exception, why: str) -> None:
         failures = self.state.failures + 1
         connected = self.state.connected and failures < self._failure_threshold
         if connected != self.state.connected:
-            self._failures = FailureLog()  # A disconnection is news, though its cause is not.
+            self._failures = LogLimiter()  # A disconnection is news, though its cause is not.
         self.state = attrs.evolve(
             self.state, connected=connected, failures=failures, last_error=error
         )
         verdict = "still connected" if connected else "not connected"
-        self._failures.failed(
+        self._failures.warn(
             error, "upstream %s failed, and is %s: %s", self._upstream.name, verdict, why
         )

@@ -7,9 +7,9 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Generic, TypeVar
 
-from aioleader._aio import log
 from aioleader._component import cancel_requested
 from aioleader._core.timing import backoff
+from aioleader._log import log
 from aioleader._runtime.work.scope import Work
 from aioleader.upstream._types import Upstream, UpstreamLost
 

@@ -8,12 +8,13 @@ from functools import partial
 from types import MappingProxyType
 from typing import Any, Generic, TypeVar
 
-from aioleader._aio import Notifier, Tasks, log, wait_uncancellable
-from aioleader._component import Component, FailureLog, check_count, every
+from aioleader._aio import Notifier, Tasks, wait_uncancellable
+from aioleader._component import Component, check_count, every
 from aioleader._core.errors import ConfigurationError, UsageError
 from aioleader._core.timing import Duration, seconds
 from aioleader._features.callbacks import check_callback, check_job, is_async, is_blocking
 from aioleader._features.jobs import name_of
+from aioleader._log import LogLimiter, log
 from aioleader._runtime.work.callers import note_calling_application
 from aioleader._runtime.work.hooks import hooks_installed
 from aioleader.upstream._announcer import Announcer
@@ -66,7 +67,7 @@ class UpstreamSelector(Component, Generic[U]):
             name: Announcer(upstream, self._member, bound, threshold)
             for name, upstream in self._upstreams.items()
         }
-        self._none_connected = FailureLog()
+        self._none_connected = LogLimiter()
         self._jobs: list[Callable[[U], Awaitable[object]]] = []
         self._context = contextvars.Context()
         self._selection: Selection[U] | None = None  # From the pick until its work has ended.
@@ -149,7 +150,7 @@ class UpstreamSelector(Component, Generic[U]):
             await wait_uncancellable(selection.done)
 
     def _forget_states(self) -> None:
-        self._none_connected = FailureLog()
+        self._none_connected = LogLimiter()
         for announcer in self._announcers.values():
             announcer.reset()
 
@@ -169,10 +170,10 @@ class UpstreamSelector(Component, Generic[U]):
         if not (self._running and all_tried):
             return
         if connected := [name for name, state in states.items() if state.connected]:
-            self._none_connected.recovered()
+            self._none_connected.reset()
             self._elect(secrets.choice(connected))
         else:
-            self._none_connected.failed(
+            self._none_connected.warn(
                 "none connected",
                 "%s: no upstream is connected, so no work runs; still trying %s",
                 self._member,

@@ -1,10 +1,11 @@
-"""What the forwarder sends and answers, with respx as the leader."""
+"""What the forwarder sends and answers, on virtual time and with a mock as the leader."""
 
 import asyncio
 import gzip
 import json
 import runpy
 
+import h11
 import httpx
 import pytest
 import respx
@@ -34,10 +35,11 @@ def app_of(election, paths=("/orders",)):
 
 
 @pytest.fixture
-def upstream():
-    """Catches whatever httpx would send, to any host."""
-    with respx.mock(assert_all_called=False) as mock:
-        yield mock.route().respond(json="forwarded")
+def upstream(network):
+    """Catches whatever is forwarded, to any host."""
+    mock = respx.Router()
+    network.others = httpx.MockTransport(mock.async_handler)
+    return mock.route().respond(json="forwarded")
 
 
 @pytest.fixture
@@ -157,9 +159,7 @@ async def test_a_request_makes_one_hop_at_most(follower, upstream):
     assert upstream.call_count == 1
 
 
-@pytest.mark.parametrize(
-    "error", [httpx.ConnectError, httpx.ConnectTimeout, httpx.ReadError, httpx.RemoteProtocolError]
-)
+@pytest.mark.parametrize("error", [ConnectionResetError, TimeoutError, h11.RemoteProtocolError])
 async def test_a_failure_is_a_502_and_is_never_replayed(follower, upstream, error, caplog):
     upstream.side_effect = error("quotes a secret")
     response = await call(app_of(follower), "/orders")

@@ -7,7 +7,7 @@ import pytest
 import trustme
 from fastapi import FastAPI, Request
 
-from aioleader.fastapi import _network, _peer
+from aioleader.fastapi import _connection, _peer
 from tests.fastapi.serving import Server, call, refusal
 from tests.fastapi.test_forward import app_of
 from tests.fastapi.test_forward_between_servers import join  # noqa: F401
@@ -152,14 +152,14 @@ async def test_nothing_is_sent_if_the_renewals_stop_while_the_follower_connects(
     join, leader, fake, monkeypatch
 ):
     await join("a", address=leader.url, **BRIEF)
-    follower, resolve = await join("b"), _network._resolve
+    follower, connect = await join("b"), _connection.connect
 
-    async def resolve_slowly(host, port):
+    async def connect_slowly(host, port):
         fake.cut_off("a")
         await eventually(lambda: follower.report().address is None)
-        return await resolve(host, port)
+        return await connect(host, port)
 
-    monkeypatch.setattr(_network, "_resolve", resolve_slowly)
+    monkeypatch.setattr(_connection, "connect", connect_slowly)
     assert refusal(await call(app_of(follower), "/orders")) == (503, "no_leader", "a")
     await eventually(lambda: leader.requests and not leader.open)
     assert leader.requests == [0]

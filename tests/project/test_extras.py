@@ -8,8 +8,8 @@ PROGRAM = """
 import importlib, sys
 import aioleader, aioleader.testing
 
-print(sorted({"fastapi", "starlette", "httpx", "pydantic", "prometheus_client"} & set(sys.modules)))
-for missing, extra in [("fastapi",) * 2, ("httpx", "fastapi"), ("prometheus_client", "prometheus")]:
+print(sorted({"fastapi", "starlette", "h11", "pydantic", "prometheus_client"} & set(sys.modules)))
+for missing, extra in [("fastapi",) * 2, ("h11", "fastapi"), ("prometheus_client", "prometheus")]:
     sys.modules[missing] = None
     try:
         importlib.import_module(f"aioleader.{extra}")
