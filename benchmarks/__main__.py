@@ -12,7 +12,18 @@ from pathlib import Path
 
 import click
 
-from benchmarks import choosing, failover, footprint, handover, jobs, load, overlap, report, shards
+from benchmarks import (
+    choosing,
+    failover,
+    footprint,
+    handover,
+    jobs,
+    load,
+    overlap,
+    report,
+    shards,
+    web,
+)
 from benchmarks.arena import Arena
 from tests.support.cluster import Cluster
 
@@ -39,6 +50,7 @@ PARTS = {
         shards.shards_footprint,
         choosing.successor,
         choosing.terminating,
+        web.forwarding,
     )
 }
 

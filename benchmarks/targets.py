@@ -8,6 +8,7 @@ from benchmarks.failover import FAST
 from benchmarks.figures import UNITS, figure
 from benchmarks.load import SLOW_CASES, STOP_COUNT
 from benchmarks.shards import COUNT, COUNTS_AT_REST, FEW, MANY, REPLICAS, SHARDS
+from benchmarks.web import BODIES, LOOPS
 
 REQUESTS_AT_REST = {"leader": 30, "follower": 0.99}  # In a minute, which has 30 renewals.
 
@@ -59,6 +60,7 @@ def rows(samples):
         shards_footprint,
         successor,
         terminating,
+        forwarding,
         memory,
         imports,
     ):
@@ -209,6 +211,14 @@ def terminating(s):
     gaps = s["terminating/label"]
     title = "From the deletion of the leader's pod to the label on the next"
     yield title, figure(gaps, "ms"), "under 1 s at worst", max(gaps) < 1
+
+
+def forwarding(s):
+    for loop in LOOPS:
+        for case in BODIES:
+            key = f"forwarding/{case}/{loop}"
+            title = f"Both replicas' CPU to forward {case} on {loop}, against a leader-only route"
+            yield s.ratio(title, f"{key}/forwarded", f"{key}/direct", "µs", 3)
 
 
 def memory(s):
