@@ -13,7 +13,8 @@ from aioleader._core.store import Conflict, Need, Purpose, Store
 
 @attrs.define
 class PresenceLease:
-    holder: str
+    name: str
+    """The name of the Lease, and of its holder."""
     duration: int
     timeout: float
     """For each request."""
@@ -25,7 +26,9 @@ class PresenceLease:
     async def read(self, store: Store) -> Record | None:
         # Set beforehand, so that a request that is cancelled counts as failed too.
         fresh, self._last_request_failed = self._last_request_failed, True
-        self.cached = await store.read(timeout=self.timeout, fresh=fresh, need=self._need)
+        self.cached = await store.read(
+            self.name, timeout=self.timeout, fresh=fresh, need=self._need
+        )
         self._last_request_failed = False
         return self.cached
 
@@ -36,12 +39,14 @@ class PresenceLease:
         """
         lease = self.cached or Record()
         spec = attrs.evolve(
-            lease.spec, holder=self.holder, duration=self.duration, renewed=format_time(time.time())
+            lease.spec, holder=self.name, duration=self.duration, renewed=format_time(time.time())
         )
         source = {**lease.source, "metadata": self.metadata | metadata}
         renewed = attrs.evolve(lease, spec=spec, source=source)
         fresh, self._last_request_failed = self._last_request_failed, True
-        result = await store.write(renewed, timeout=self.timeout, fresh=fresh, need=self._need)
+        result = await store.write(
+            self.name, renewed, timeout=self.timeout, fresh=fresh, need=self._need
+        )
         self._last_request_failed = False
         self.cached = None if result is Conflict.CONFLICT else result
         return result

@@ -26,10 +26,10 @@ class Edit:
         command: The command that shows whether it has arrived.
     """
 
-    def __init__(self, store: Store, what: str, command: str) -> None:
+    def __init__(self, store: Store, name: str, what: str, command: str) -> None:
         self.may_have_arrived = False
         """Whether a write failed in a way that leaves open if it was stored."""
-        self._store, self._what, self._command = store, what, command
+        self._store, self._name, self._what, self._command = store, name, what, command
 
     async def apply(
         self, record: Record, change: Callable[[Record], Record | None]
@@ -67,13 +67,13 @@ class Edit:
                 told = True
                 log.warning("the Lease keeps changing: waiting up to %g s for a gap", longest)
             await asyncio.sleep(PAUSE)
-            latest = await retrying(lambda: self._store.read(timeout=TIMEOUT))
+            latest = await retrying(lambda: self._store.read(self._name, timeout=TIMEOUT))
         return None
 
     async def _write(self, record: Record) -> Record | Conflict:
         async def write() -> Record | Conflict:
             try:
-                return await self._store.write(record, timeout=TIMEOUT)
+                return await self._store.write(self._name, record, timeout=TIMEOUT)
             except BackendError as error:
                 # A 4xx says that nothing was stored. After any other failure, nobody knows.
                 self.may_have_arrived |= not error.refused and not 400 <= (error.status or 0) < 500

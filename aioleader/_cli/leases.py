@@ -1,4 +1,4 @@
-"""How commands read Leases: through the directory of the backend."""
+"""How commands read Leases: with retries, and with errors that say what to check."""
 
 from contextlib import AbstractAsyncContextManager
 
@@ -6,45 +6,40 @@ import click
 
 from aioleader._cli.retries import TIMEOUT, probing, retrying
 from aioleader._cli.shard_status import ShardsStatus
-from aioleader._core.directory import Directory, Listing, NameFilter
-from aioleader._core.errors import BackendError, ConfigurationError
+from aioleader._core.errors import BackendError, ConfigurationError, Option, OptionMessage
 from aioleader._core.names import check_name
 from aioleader._core.record import Record
 from aioleader._core.shards.names import (
-    CHECKPOINT_LABEL,
     LeaseKind,
     LeaseNames,
     check_shards_name,
     split_lease_name,
 )
+from aioleader._core.store import Listing, NameFilter, Store
 from aioleader.backends._base import Backend, provider_of
 
 
-def open_leases(
-    backend: Backend, namespace: str | None, name: str | None
-) -> AbstractAsyncContextManager[Directory]:
-    """Only the Lease `name`, or those of a namespace. Shards' checkpoints may then be left out."""
-    names = (
-        NameFilter(skip_label=CHECKPOINT_LABEL) if name is None else NameFilter(check_name(name))
-    )
-    return provider_of(backend).open_directory(names, namespace)
+def open_store(backend: Backend, namespace: str | None) -> AbstractAsyncContextManager[Store]:
+    provider = provider_of(backend)
+    if provider.sole_holder:
+        flag = Option("backend")
+        raise ConfigurationError(
+            OptionMessage(
+                "the standalone backend keeps no Leases: use ",
+                *(flag, " local or ", flag, " kubernetes"),
+            )
+        )
+    return provider.open(namespace)
 
 
-def open_shards(
-    backend: Backend, namespace: str | None, name: str
-) -> AbstractAsyncContextManager[Directory]:
-    """The table and the seats of the shards `name`, and perhaps other Leases."""
-    return provider_of(backend).open_directory(LeaseNames(name).watched, namespace)
+async def list_leases(store: Store, names: NameFilter) -> Listing:
+    return await retrying(lambda: store.list(names, timeout=TIMEOUT))
 
 
-async def list_leases(directory: Directory) -> Listing:
-    return await retrying(lambda: directory.list(timeout=TIMEOUT))
-
-
-async def list_if_allowed(directory: Directory) -> Listing | None:
+async def list_if_allowed(store: Store, names: NameFilter) -> Listing | None:
     """Call it after another request has worked. Else a 403 may be that of a starting server."""
     try:
-        return await probing(lambda: directory.list(timeout=TIMEOUT))
+        return await probing(lambda: store.list(names, timeout=TIMEOUT))
     except BackendError as error:
         if error.status != 403:
             raise
@@ -59,22 +54,21 @@ def may_name_shards(name: str) -> bool:
     return True
 
 
-async def find_shards(backend: Backend, namespace: str | None, name: str) -> ShardsStatus | None:
+async def find_shards(store: Store, name: str) -> ShardsStatus | None:
     """`None` also under the Role of an election, which hides them."""
     if not may_name_shards(name):
         return None
-    async with open_shards(backend, namespace, name) as directory:
-        listing = await list_if_allowed(directory)
+    listing = await list_if_allowed(store, LeaseNames(name).watched)
     return ShardsStatus.by_clock(name, listing) if listing else None
 
 
-async def read_lease(directory: Directory, name: str) -> Record | None:
-    return (await list_leases(directory)).records.get(name)
+async def read_lease(store: Store, name: str) -> Record | None:
+    return await retrying(lambda: store.read(check_name(name), timeout=TIMEOUT))
 
 
-def no_such_lease(directory: Directory, name: str) -> click.ClickException:
+def no_such_lease(store: Store, name: str) -> click.ClickException:
     _, kind = split_lease_name(name) or ("", None)
     why = "a shard's is made on first use, so " if kind is LeaseKind.CHECKPOINT else ""
     return click.ClickException(
-        f"there is no Lease {name!r} in {directory.place}: {why}check the name, -n and --context"
+        f"there is no Lease {name!r} in {store.place()}: {why}check the name, -n and --context"
     )

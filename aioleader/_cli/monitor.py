@@ -7,6 +7,7 @@ judged by the renewals that arrive here, so no two clocks are compared.
 import asyncio
 from collections import deque
 from collections.abc import Callable, Sequence
+from contextlib import closing
 from typing import NamedTuple
 
 import attrs
@@ -14,10 +15,10 @@ import attrs
 from aioleader._aio import Notifier, log, move_on_after
 from aioleader._cli.lease_status import LeaseState, LeaseStatus
 from aioleader._cli.retries import TIMEOUT
-from aioleader._core.directory import Directory, Listing
 from aioleader._core.errors import BackendError
 from aioleader._core.lease.view import View
 from aioleader._core.record import Record
+from aioleader._core.store import Listing, NameFilter, Store
 
 POLL_PERIOD = 1.0
 LONGEST_PAUSE = 60.0
@@ -57,12 +58,12 @@ class _Lease:
 
 
 class LeaseMonitor:
-    """Follows `directory` on from `first`, a listing of it that was just made."""
+    """Follows the Leases `names` on from `first`, a listing of them that was just made."""
 
-    def __init__(self, directory: Directory, first: Listing) -> None:
+    def __init__(self, store: Store, names: NameFilter, first: Listing) -> None:
         self.error: BackendError | None = None
         """Why the Leases cannot be seen at present."""
-        self._directory = directory
+        self._store, self._names = store, names
         self._leases: dict[str, _Lease] = {}
         self._unreadable: set[str] = set()  # Each gets one warning.
         self._pending: deque[list[Update]] = deque()
@@ -88,18 +89,18 @@ class LeaseMonitor:
         until: Callable[[], bool] = lambda: False,
     ) -> None:
         """Tell `listener` of `first`, of each change, and of every Lease after each list."""
-        self._directory.watch(self)
-        while not until():
-            if self._pending:
-                listener(self._pending.popleft())
-            elif (wait := self._next_check_at - self._now()) > 0:
-                with move_on_after(wait):
-                    await self._changed.until(lambda: self._pending)
-            else:  # This looks at every Lease, which would be too slow to do for each renewal.
-                self._next_check_at = self._now() + POLL_PERIOD
-                self._directory.rewatch(silent_for=REWATCH_AFTER)
-                if self._needs_list():
-                    await self._list()
+        with closing(self._store.watch(self._names, self)) as watch:
+            while not until():
+                if self._pending:
+                    listener(self._pending.popleft())
+                elif (wait := self._next_check_at - self._now()) > 0:
+                    with move_on_after(wait):
+                        await self._changed.until(lambda: self._pending)
+                else:  # This looks at every Lease, which is too slow to do for each renewal.
+                    self._next_check_at = self._now() + POLL_PERIOD
+                    watch.rewatch(silent_for=REWATCH_AFTER)
+                    if self._needs_list():
+                        await self._list()
 
     def saw(self, name: str, record: Record | None, version: int) -> None:
         self._heard_at = self._now()
@@ -127,7 +128,7 @@ class LeaseMonitor:
         asked_at, pause = self._now(), POLL_PERIOD
         observations = {name: lease.view.observations for name, lease in self._leases.items()}
         try:
-            listing = await self._directory.list(timeout=TIMEOUT)
+            listing = await self._store.list(self._names, timeout=TIMEOUT)
         except BackendError as error:
             if not self.error:
                 log.warning("cannot see the Leases for now: %s", error)

@@ -10,10 +10,10 @@ import attrs
 from aioleader._cli.lease_status import LeaseState, LeaseStatus
 from aioleader._cli.monitor import Update, updates_by_clock
 from aioleader._cli.output import counted
-from aioleader._core.directory import Listing
 from aioleader._core.record import Record
 from aioleader._core.shards.names import MOST_SHARDS, LeaseKind, LeaseNames, split_lease_name
 from aioleader._core.shards.table import Entry, Table, Unreadable, read_table
+from aioleader._core.store import Listing
 
 _read_table = lru_cache(maxsize=64)(read_table)  # A watch asks again at each renewal of each seat.
 

@@ -5,11 +5,10 @@ from typing import Protocol
 
 import attrs
 
-from aioleader._core.directory import Listing, NameFilter
 from aioleader._core.errors import AioleaderError, BackendError, LossReason
 from aioleader._core.record import ProcessId, Record
 from aioleader._core.saved import Section
-from aioleader._core.store import Conflict, Purpose
+from aioleader._core.store import Conflict, Listing, NameFilter, Purpose
 
 Unit = int | str | None
 """A unit of work that has terms of its own: a shard's number or a key. `None` is the Lease that

@@ -1,6 +1,10 @@
-"""The backend protocol. A store keeps one Lease, and never decides anything."""
+"""The one interface between aioleader and a backend: the Leases of one namespace.
 
-from collections.abc import Callable, Hashable
+A store reads, writes, deletes, lists and watches. It never decides who leads.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Mapping
 from enum import Enum, auto
 from math import inf
 from typing import Protocol
@@ -11,25 +15,25 @@ from aioleader._core.record import Record
 
 
 class Conflict(Enum):
-    """The result of a write whose condition no longer holds."""
+    """The result of a write or a deletion whose condition no longer holds."""
 
     CONFLICT = "conflict"
 
 
 class Purpose(Enum):
-    """What a request is for. A read that settles a write has that write's purpose.
+    """What a request is for, which sets its priority when requests have to queue.
 
-    It also ranks requests in a queue. Shards send their upkeep as `ACQUIRE`, and their checkpoints
-    as `READ`, for those ranks.
+    A read that finds out whether a write arrived has that write's purpose. Shards send changes to
+    their table as `ACQUIRE` and their checkpoints as `READ`, to get those priorities.
     """
 
     RENEW = auto()
     RELEASE = auto()
     ACQUIRE = auto()
     ASK = auto()
-    """A follower's request that the holder resign. It carries the holder's claim, not its own."""
+    """A follower's request that the holder resign. It repeats the holder's term annotation."""
     RESTORE = auto()
-    """Writes back saved data that the Lease has lost. It claims nothing."""
+    """Writes back saved data that the Lease has lost, without acquiring the Lease."""
     READ = auto()
 
 
@@ -44,58 +48,159 @@ class Need:
     """Gets `True` while the request is held up only by the store's own queue, and `False` once it
     is sent, or the server has stopped answering the others too. Most requests get neither."""
     on_leaving: Callable[[], None] = lambda: None
-    """May be called for a request that had to wait, if none of it has left this process yet."""
+    """May be called for a request that had to wait, just before any of it leaves this process."""
 
 
 ORDINARY = Need()
 
 
-class Watcher(Protocol):
-    """Whoever follows a Lease. Changes may be late, repeated, out of order or missing."""
+@attrs.frozen
+class NameFilter:
+    """Selects the Lease with `name`, or else all whose names start with `prefix`.
 
-    def saw(self, record: Record | None, version: int) -> None:
-        """The Lease became `record` at `version`; `None` is a deletion."""
+    On Kubernetes a `name` needs rights on that Lease only. Anything else needs them on all.
+    """
+
+    name: str | None = None
+    prefix: str = ""
+    skip_label: str | None = None
+    """A hint: no Lease that the caller wants has this label, so a server need not send those."""
+    label: str | None = None
+    """A hint: every Lease that the caller wants has this label, so a server need send no other.
+    There may be thousands of them, and a list is still one request."""
+
+    def covers(self, name: str) -> bool:
+        return name == self.name if self.name else name.startswith(self.prefix)
+
+
+@attrs.frozen
+class Listing:
+    """The selected Leases as they all were at one moment."""
+
+    records: Mapping[str, Record]
+    version: int
+    """Every later write has a higher version. It is 0 where the backend does not say, as for a
+    `name` that is absent."""
+    unreadable: Mapping[str, str] = attrs.Factory(dict)
+    """The Leases that exist but cannot be read, each with the reason. One may well be held, so it
+    must not be taken for absent."""
+
+
+class Watcher(Protocol):
+    """Whoever follows some Leases. Changes may be late, repeated, out of order or missing."""
+
+    def saw(self, name: str, record: Record | None, version: int) -> None:
+        """The Lease `name` became `record` at `version`; `None` is a deletion."""
 
     def watching(self, live: bool) -> None:
         """The watch broke, so that the watcher has to poll, or it works again."""
 
 
-class Store(Protocol):
-    """One Lease in an open backend. Versions rise with each write, also past a deletion.
+@attrs.define(eq=False)
+class OpenWatch:
+    """The handle that `Store.watch` returns. Once it is closed, its methods do nothing."""
 
-    A request raises `BackendError` after `timeout` seconds at the latest. A write that raised
-    may still take effect. `fresh` asks for a connection that no earlier request has used.
+    _open_watches: set["OpenWatch"]
+    _stop: Callable[[], None]
+    _restart: Callable[[float], None] | None
+
+    def rewatch(self, silent_for: float) -> None:
+        """Replace the watch's connection, unless it sent something in the last `silent_for` s."""
+        if self._restart and self in self._open_watches:
+            self._restart(silent_for)
+
+    def close(self) -> None:
+        if self in self._open_watches:
+            self._open_watches.remove(self)
+            self._stop()
+
+
+class Store(ABC):
+    """One user's access to the Leases of one namespace. It keeps no state for each name.
+
+    Versions rise with each write, across all Leases and also past a deletion. A request raises
+    `BackendError` after `timeout` seconds at the latest. A write or a deletion that raised may
+    still take effect. `fresh` asks for a connection that no earlier request has used.
     """
 
-    @property
-    def place(self) -> str:
-        """Where the Lease is kept, for logs."""
+    def __init__(self, location: Hashable) -> None:
+        self.location = location
+        """Equal for two stores of one namespace, even if they come from two backend objects."""
+        self._open_watches: set[OpenWatch] = set()
 
-    @property
-    def location(self) -> Hashable:
-        """Equal for two stores of the same Lease, even if they come from two backend objects."""
+    @abstractmethod
+    def place(self, name: str | None = None) -> str:
+        """Where the Lease `name` is kept, or else the namespace, in words for messages."""
 
-    def server_time(self) -> float | None:
-        """The time of day now by the server's clock, to a few seconds; `None` if it told none."""
-
-    async def prepare(self) -> None:
-        """Do the slow part of opening, which no caller should wait for on entry."""
-
+    @abstractmethod
     async def read(
-        self, *, timeout: float, fresh: bool = False, need: Need = ORDINARY
+        self, name: str, *, timeout: float, fresh: bool = False, need: Need = ORDINARY
     ) -> Record | None:
-        """The latest record, never one from a cache; `None` if there is no Lease."""
+        """The latest record, never one from a cache; `None` if there is no such Lease."""
 
+    @abstractmethod
     async def write(
-        self, record: Record, *, timeout: float, fresh: bool = False, need: Need = ORDINARY
+        self,
+        name: str,
+        record: Record,
+        *,
+        timeout: float,
+        fresh: bool = False,
+        need: Need = ORDINARY,
     ) -> Record | Conflict:
         """Store `record` if the Lease has its uid and version; with neither, if it is absent."""
 
-    def watch(self, watcher: Watcher) -> None:
-        """Tell `watcher` of each change from now until the store closes."""
+    @abstractmethod
+    async def delete(
+        self,
+        name: str,
+        record: Record,
+        *,
+        timeout: float,
+        fresh: bool = False,
+        need: Need = ORDINARY,
+    ) -> Conflict | None:
+        """Delete the Lease if it has the uid and version of `record`. An absent one conflicts."""
 
-    def rewatch(self, silent_for: float) -> None:
-        """Replace the watch, unless it showed life in the last `silent_for` seconds."""
+    @abstractmethod
+    async def list(self, names: NameFilter, *, timeout: float) -> Listing:
+        """The latest records, never from a cache. `timeout` is for each request that this takes.
 
-    def record_event(self, record: Record, message: str) -> None:
-        """Tell operators of a change of leader, without delaying anything."""
+        Raises `BackendError`, also if the filter is for one `name` that cannot be read.
+        """
+
+    @abstractmethod
+    def watch(self, names: NameFilter, watcher: Watcher, *, checked: bool = False) -> OpenWatch:
+        """Report each Lease that exists, and then each change, until the watch or store closes.
+
+        `checked` says that the caller notices a dead watch by itself, and calls `rewatch`. Any
+        other watch is replaced every minute, in case it has died. A checked watch of one `name`
+        may share a connection that is open already, and then starts with the next change.
+        """
+
+    async def check(self, name: str) -> None:  # noqa: B027  Most backends have nothing to check.
+        """Raise `ConfigurationError` if it is plain, without asking any server, that this process
+        cannot keep the Lease `name`. A candidate calls this on entry, and it may create files."""
+
+    async def prepare(self) -> None:  # noqa: B027
+        """Do the slow part of opening, which no caller should wait for on entry."""
+
+    def server_time(self) -> float | None:
+        """The time of day now by the server's clock, to a few seconds; `None` if it is unknown."""
+        return None
+
+    def record_event(self, name: str, record: Record, message: str) -> None:  # noqa: B027
+        """Report a change of leader to operators, without delaying anything."""
+
+    def close(self) -> None:
+        """Close the store's watches. The provider that opened the store calls this."""
+        for watch in tuple(self._open_watches):
+            watch.close()
+
+    def _opened(
+        self, stop: Callable[[], None], restart: Callable[[float], None] | None = None
+    ) -> OpenWatch:
+        """Make the handle for a watch that has just started."""
+        watch = OpenWatch(self._open_watches, stop, restart)
+        self._open_watches.add(watch)
+        return watch

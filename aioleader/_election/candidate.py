@@ -105,11 +105,11 @@ class Candidate(Participant["Driver"]):
         if provider.sole_holder:  # There is no better rank to wait for.
             preference = attrs.evolve(preference, rank=None, preempt_after=None)
         options = attrs.evolve(options, preference=preference)
-        lease = provider.open_lease(options.name, options.namespace, identity)
-        store = await stack.enter_async_context(lease)
+        store = await stack.enter_async_context(provider.open(options.namespace, identity))
+        await store.check(options.name)
         hooks = await self._open_process(provider, store, stack)
         clock = Clock(provider.wall_clock)
-        key = (store.location, options.identity)
+        key = (store.location, options.name, options.identity)
         driver = Driver(options, identity, store, clock, self._observers, hooks, recall(key))
         if not provider.sole_holder:  # There, each run has a new Lease of its own.
             stack.callback(lambda: remember(key, driver.memory_to_keep()))

@@ -61,7 +61,7 @@ def _warn_of_leftovers(name: str, scope: Scope) -> None:
 
 @contextmanager
 def _refuse_nesting(driver: Driver) -> Iterator[None]:
-    entry = (asyncio.current_task(), driver.store.location)
+    entry = (asyncio.current_task(), driver.location)
     if entry in _entered:
         raise UsageError(
             f"leader({driver.options.name!r}) inside itself would wait for ever: pass the outer "
@@ -77,7 +77,7 @@ def _refuse_nesting(driver: Driver) -> Iterator[None]:
 @contextmanager
 def _inherit_stand_back(driver: Driver) -> Iterator[None]:
     """Each `leader()` is a new candidate. In a loop, it would take back what the last resigned."""
-    key = (driver.store.location, driver.options.identity)
+    key = (driver.location, driver.options.identity)
     inherited = _standing_back.get(key)
     if inherited:
         driver.start_standing_back(inherited - driver.clock.now())

@@ -25,7 +25,12 @@ class ElectionLog(DriverLog):
         self._failing = False
         self._wait: object = None
         self._vacancy_warning_at: float | None = None
-        self._say(logging.INFO, "campaigning as %s for %s", driver.identity, driver.store.place)
+        self._say(
+            logging.INFO,
+            "campaigning as %s for %s",
+            driver.identity,
+            driver.store.place(driver.options.name),
+        )
 
     def began(self, term: TermState) -> None:
         self._say(logging.INFO, "leading as %s, with token %d", self._identity, term.token)

@@ -40,7 +40,7 @@ class Eligibility:
         self._driver, self._check, self._period, self._context = driver, check, period, context
         self._asking: asyncio.Task[str | None] | None = None
         self._thread: OwnThread | None = None
-        self._key = (driver.store.location, driver.options.identity)
+        self._key = (driver.location, driver.options.identity)
         self._error: Exception | None = None
         self._warned_of_vacancy = False
         self._tasks = Tasks()

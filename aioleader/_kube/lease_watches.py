@@ -7,17 +7,35 @@ import anyio
 
 from aioleader._aio import Tasks, log
 from aioleader._core.errors import BackendError
-from aioleader._core.record import Json
-from aioleader._core.store import Watcher
+from aioleader._core.record import Json, Record
+from aioleader._core.store import NameFilter, Watcher
 from aioleader._core.wire import decode
 from aioleader._kube.client import Client
-from aioleader._kube.watch import CHECKED_WATCH_SECONDS, LONGEST_PAUSE, Watch
+from aioleader._kube.watch import (
+    CHECKED_WATCH_SECONDS,
+    LONGEST_PAUSE,
+    UNCHECKED_WATCH_SECONDS,
+    Watch,
+)
 
 SHARE_FROM = 5
 """A shared watch also hears every other Lease in the namespace, so a few names do without."""
 
 FAILURES_TO_WARN = 8
 """A watch has failed this often in a row after about 10 s, which is more than a passing fault."""
+
+
+def selector(names: NameFilter) -> dict[str, str]:
+    """The query that makes the server send as few other Leases as it can."""
+    if names.name:  # A Role that is limited to one name allows a watch only with this selector.
+        return {"fieldSelector": f"metadata.name={names.name}"}
+    label = names.label or (names.skip_label and f"!{names.skip_label}")
+    return {"labelSelector": label} if label else {}
+
+
+def named(lease: Json) -> tuple[str, Record]:
+    record = decode(lease)
+    return str(record.source["metadata"].get("name")), record
 
 
 class LeaseWatches:
@@ -30,6 +48,24 @@ class LeaseWatches:
         self._sharing_forbidden = False
         self._retry: asyncio.Task[None] | None = None  # Waits to try the shared watch again.
         self._warned_about: Watch | None = None  # One warning stands for all, until it works.
+
+    def start_own(self, names: NameFilter, watcher: Watcher, *, checked: bool) -> Watch:
+        """Start a watch that `watcher` shares with nobody. The caller closes it."""
+
+        def on_event(kind: str, lease: Json) -> None:
+            name, record = named(lease)
+            if names.covers(name):
+                watcher.saw(name, None if kind == "DELETED" else record, record.version)
+
+        return Watch(
+            self._client,
+            self._tasks,
+            self._path,
+            query=selector(names),
+            on_event=on_event,
+            on_state=lambda error: watcher.watching(error is None),
+            seconds=CHECKED_WATCH_SECONDS if checked else UNCHECKED_WATCH_SECONDS,
+        )
 
     def add(self, name: str, watcher: Watcher) -> None:
         self._watchers.setdefault(name, []).append(watcher)
@@ -62,8 +98,7 @@ class LeaseWatches:
             self._client,
             self._tasks,
             self._path,
-            # A Role that is limited to one name allows a watch only with this selector.
-            query={"fieldSelector": f"metadata.name={name}"} if name else {},
+            query=selector(NameFilter(name)),
             on_event=self._on_event,
             on_state=partial(self._on_named_state, name) if name else self._on_shared_state,
             seconds=CHECKED_WATCH_SECONDS,
@@ -94,7 +129,7 @@ class LeaseWatches:
         if isinstance(name, str) and (watchers := self._watchers.get(name)):
             record = decode(lease)
             for watcher in list(watchers):
-                watcher.saw(None if kind == "DELETED" else record, record.version)
+                watcher.saw(name, None if kind == "DELETED" else record, record.version)
 
     def _on_shared_state(self, error: BackendError | None) -> None:
         if error and self._sharing_forbidden:

@@ -1,21 +1,28 @@
-"""One Kubernetes Lease as a store."""
+"""The Leases of one Kubernetes namespace as a store."""
 
 import asyncio
-from collections.abc import Hashable
 from contextlib import suppress
 from datetime import UTC
 from email.utils import parsedate_to_datetime
+from functools import partial
 from urllib.parse import urlsplit
-
-import attrs
 
 from aioleader._core.errors import BackendError
 from aioleader._core.record import Json, Record
-from aioleader._core.store import ORDINARY, Conflict, Need, Watcher
+from aioleader._core.store import (
+    ORDINARY,
+    Conflict,
+    Listing,
+    NameFilter,
+    Need,
+    OpenWatch,
+    Store,
+    Watcher,
+)
 from aioleader._core.wire import decode, encode
 from aioleader._kube.client import Client
 from aioleader._kube.events import Events
-from aioleader._kube.lease_watches import LeaseWatches
+from aioleader._kube.lease_watches import LeaseWatches, named, selector
 from aioleader._kube.replies import Reply, failure
 
 SLOWEST_DATED_REPLY = 10.0
@@ -26,31 +33,30 @@ def leases_path(namespace: str) -> str:
     return f"/apis/coordination.k8s.io/v1/namespaces/{namespace}/leases"
 
 
-@attrs.define(eq=False)
-class LeaseStore:
-    name: str
-    namespace: str
-    _client: Client
-    _watches: LeaseWatches
-    _events: Events | None
-    _metadata: Json
-    """The backend's `labels` and `ownerReferences`."""
-    _watcher: Watcher | None = None
-    _date: tuple[str, float] = ("", 0.0)  # The last `Date` header, and the loop's time then.
+class LeaseStore(Store):
+    """`metadata` has the `labels` and `ownerReferences` that the backend puts on its Leases."""
 
-    @property
-    def place(self) -> str:
-        return f"Lease {self.namespace}/{self.name} at {self._client.target.server}"
-
-    @property
-    def location(self) -> Hashable:
-        url = urlsplit(self._client.target.server)  # One server's address has several spellings.
+    def __init__(
+        self,
+        namespace: str,
+        client: Client,
+        watches: LeaseWatches,
+        events: Events | None,
+        metadata: Json,
+    ) -> None:
+        url = urlsplit(client.target.server)  # One server's address has several spellings.
         port = url.port or (443 if url.scheme == "https" else 80)
-        return url.hostname, port, url.path.rstrip("/"), self.namespace, self.name
+        super().__init__((url.hostname, port, url.path.rstrip("/"), namespace))
+        self._namespace, self._client, self._watches = namespace, client, watches
+        self._events, self._metadata = events, metadata
+        self._date = ("", 0.0)  # The last `Date` header, and the loop's time when it arrived.
 
-    @property
-    def path(self) -> str:
-        return f"{leases_path(self.namespace)}/{self.name}"
+    def place(self, name: str | None = None) -> str:
+        what = f"Lease {self._namespace}/{name}" if name else f"namespace {self._namespace}"
+        return f"{what} at {self._client.target.server}"
+
+    def path(self, name: str) -> str:
+        return f"{leases_path(self._namespace)}/{name}"
 
     def server_time(self) -> float | None:
         text, arrived = self._date
@@ -66,56 +72,87 @@ class LeaseStore:
             await self._client.prepare()
 
     async def read(
-        self, *, timeout: float, fresh: bool = False, need: Need = ORDINARY
+        self, name: str, *, timeout: float, fresh: bool = False, need: Need = ORDINARY
     ) -> Record | None:
-        reply = await self._request("GET", None, 404, timeout, fresh, need)
-        if reply.status != 404:
-            return decode(reply.body)
-        if reply.missing == "leases":  # A proxy's 404 must not pass for a deletion.
-            return None
-        raise failure(reply, "GET", self.path)
+        reply = await self._request("GET", name, None, (404,), timeout, fresh, need)
+        return None if reply.status == 404 else decode(reply.body)
 
     async def write(
-        self, record: Record, *, timeout: float, fresh: bool = False, need: Need = ORDINARY
+        self,
+        name: str,
+        record: Record,
+        *,
+        timeout: float,
+        fresh: bool = False,
+        need: Need = ORDINARY,
     ) -> Record | Conflict:
         # A creation is a PUT too: a Role that is limited to one name cannot allow a POST.
-        lease = encode(record, self.name)
+        lease = encode(record, name)
         if not record.uid:  # A Lease that exists gets no owner, whose deletion would take it along.
             lease["metadata"] = self._metadata | lease["metadata"]
         if labels := self._metadata.get("labels"):  # A policy may ask for them on any write.
             lease["metadata"]["labels"] = (lease["metadata"].get("labels") or {}) | labels
-        reply = await self._request("PUT", lease, 409, timeout, fresh, need)
+        reply = await self._request("PUT", name, lease, (409,), timeout, fresh, need)
         return Conflict.CONFLICT if reply.status == 409 else decode(reply.body)
 
+    async def delete(
+        self,
+        name: str,
+        record: Record,
+        *,
+        timeout: float,
+        fresh: bool = False,
+        need: Need = ORDINARY,
+    ) -> Conflict | None:
+        options = {"preconditions": {"uid": record.uid, "resourceVersion": str(record.version)}}
+        reply = await self._request("DELETE", name, options, (404, 409), timeout, fresh, need)
+        return Conflict.CONFLICT if reply.status in (404, 409) else None
+
     async def _request(
-        self, method: str, body: Json | None, expect: int, timeout: float, fresh: bool, need: Need
+        self,
+        method: str,
+        name: str,
+        body: Json | None,
+        expect: tuple[int, ...],
+        timeout: float,
+        fresh: bool,
+        need: Need,
     ) -> Reply:
         now = asyncio.get_running_loop().time
-        sent = now()
+        path, sent = self.path(name), now()
         reply = await self._client.request(
-            method,
-            self.path,
-            timeout=timeout,
-            body=body,
-            expect=(expect,),
-            need=need,
-            fresh=fresh,
+            method, path, timeout=timeout, body=body, expect=expect, need=need, fresh=fresh
         )
         if now() - sent <= SLOWEST_DATED_REPLY:
             self._date = (reply.date, now())
+        if reply.status == 404 and reply.missing != "leases":
+            raise failure(reply, method, path)  # A proxy's 404 does not show that a Lease is gone.
         return reply
 
-    def watch(self, watcher: Watcher) -> None:
-        self._watcher = watcher
-        self._watches.add(self.name, watcher)
+    async def list(self, names: NameFilter, *, timeout: float) -> Listing:
+        if names.name:  # The Role of an election allows `get`, but not `list`.
+            record = await self.read(names.name, timeout=timeout)
+            return Listing({names.name: record}, record.version) if record else Listing({}, 0)
+        # The server cannot select by a prefix, so it sends other Leases too, and we drop those.
+        items, version = await self._client.list(
+            leases_path(self._namespace),
+            timeout=timeout,
+            query=selector(names),
+            large=bool(names.label),
+        )
+        records = {name: each for name, each in map(named, items) if names.covers(name)}
+        return Listing(records, int(version) if str(version).isdecimal() else 0)
 
-    def rewatch(self, silent_for: float) -> None:
-        self._watches.restart(self.name, silent_for)
+    def watch(self, names: NameFilter, watcher: Watcher, *, checked: bool = False) -> OpenWatch:
+        watches = self._watches
+        if checked and (name := names.name):
+            watches.add(name, watcher)
+            return self._opened(
+                partial(watches.remove, name, watcher), partial(watches.restart, name)
+            )
+        watch = watches.start_own(names, watcher, checked=checked)
+        return self._opened(watch.close, watch.restart)
 
-    def record_event(self, record: Record, message: str) -> None:
+    def record_event(self, name: str, record: Record, message: str) -> None:
         if self._events:
-            self._events.record(self.namespace, self.name, record.uid, message)
-
-    def close(self) -> None:
-        if self._watcher:
-            self._watches.remove(self.name, self._watcher)
+            self._events.record(self._namespace, name, record.uid, message)

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import AsyncIterator
-from contextlib import AbstractContextManager, AsyncExitStack, asynccontextmanager, closing
+from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
 
 import attrs
@@ -43,7 +43,8 @@ class OpenCluster:
             self._proofs[namespace] = PodProofs(self.client, self._tasks, namespace)
         return self._proofs[namespace]
 
-    def lease(self, name: str, namespace: str | None = None) -> AbstractContextManager[LeaseStore]:
+    def store(self, namespace: str | None = None) -> LeaseStore:
+        """The Leases of `namespace`. A caller that watches any has to close the store."""
         for warning in () if namespace else self._warnings:
             warn_once(warning)
         namespace = namespace or self.namespace
@@ -52,9 +53,7 @@ class OpenCluster:
                 self.client, self._tasks, leases_path(namespace)
             )
         watches = self._watches[namespace]
-        return closing(
-            LeaseStore(name, namespace, self.client, watches, self._events, self._metadata)
-        )
+        return LeaseStore(namespace, self.client, watches, self._events, self._metadata)
 
 
 @asynccontextmanager

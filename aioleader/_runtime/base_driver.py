@@ -14,12 +14,11 @@ from math import inf
 
 from aioleader._aio import Tasks, log, wait_uncancellable
 from aioleader._core import messages as m
-from aioleader._core.directory import Listing
 from aioleader._core.errors import AioleaderError, BackendError, LossReason
 from aioleader._core.lease.interference import Interference
 from aioleader._core.record import Record
 from aioleader._core.runner import Machine, Runner
-from aioleader._core.store import Conflict, Need, Purpose, Store
+from aioleader._core.store import Conflict, Listing, Need, Purpose, Store
 from aioleader._core.timing import Instant
 from aioleader._runtime.clock import Clock
 from aioleader._runtime.observers import Observer
@@ -241,11 +240,13 @@ class BaseDriver(ABC):
         if is_void:  # Or a member of some shards would go on to create every seat, at full speed.
             self.feed(m.BackOff(self.options.timing.lease_duration))
 
-    async def _read_or_write(self, store: Store, request: m.Request, need: Need) -> Result:
+    async def _read_or_write(
+        self, store: Store, name: str, request: m.Request, need: Need
+    ) -> Result:
         timeout, fresh = self.options.timing.renew_deadline, request.fresh
         if isinstance(request, m.Write):
-            return await store.write(request.record, timeout=timeout, fresh=fresh, need=need)
-        return await store.read(timeout=timeout, fresh=fresh, need=need)
+            return await store.write(name, request.record, timeout=timeout, fresh=fresh, need=need)
+        return await store.read(name, timeout=timeout, fresh=fresh, need=need)
 
     def notify(self, notice: m.Notice) -> None:
         for observer in self._observers:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from aioleader._core import messages as m
 from aioleader._core.lease.campaign import Campaign
 from aioleader._core.record import Record
-from aioleader._core.store import Need, Purpose, Store
+from aioleader._core.store import NameFilter, Need, OpenWatch, Purpose, Store
 from aioleader._runtime.base_driver import BaseDriver, Result
 from aioleader._runtime.clock import Clock
 from aioleader._runtime.memory import Memory
@@ -34,6 +34,8 @@ class Driver(BaseDriver):
         memory: Memory,
     ) -> None:
         self.store, self.memory = store, memory
+        self.location = (store.location, options.name)
+        self._watch: OpenWatch | None = None
         seed, preference = secrets.randbits(64), options.preference
         self.campaign = Campaign(
             identity, options.address, options.timing, seed, None, preference, memory.copy
@@ -49,7 +51,7 @@ class Driver(BaseDriver):
     async def _prepare_and_watch(self) -> None:
         await self.store.prepare()
         if not self.done.done():
-            self.store.watch(self)
+            self._watch = self.store.watch(NameFilter(self.options.name), self, checked=True)
 
     def memory_to_keep(self) -> Memory:
         """A process that `FakeCluster` has killed remembers nothing."""
@@ -62,15 +64,16 @@ class Driver(BaseDriver):
     def note_terminating(self) -> None:
         self.feed_when_ready(m.Terminating())
 
-    def saw(self, record: Record | None, version: int) -> None:
+    def saw(self, name: str, record: Record | None, version: int) -> None:
         self.feed(m.Watched(record, version))
 
     async def _perform(self, request: m.Request, need: Need) -> Result:
-        return await self._read_or_write(self.store, request, need)
+        return await self._read_or_write(self.store, self.options.name, request, need)
 
     def _grace_for_requests(self) -> float:
         released = self._last_purpose is Purpose.RELEASE and self.campaign.holds_nothing
         return REPLY_GRACE if released else 0
 
     def rewatch(self, silent_for: float) -> None:
-        self.store.rewatch(silent_for)
+        if self._watch:
+            self._watch.rewatch(silent_for)

@@ -14,7 +14,6 @@ from aioleader.backends._process_hooks import ProcessHooks
 from aioleader.backends._wall_clock import WallClock
 
 if TYPE_CHECKING:
-    from aioleader._core.directory import Directory, NameFilter
     from aioleader._core.proofs import Proofs
     from aioleader._core.store import Store
 
@@ -36,20 +35,11 @@ class Provider(ABC):
     """What schedules go by, and what records are stamped with."""
 
     @abstractmethod
-    def open_lease(
-        self, name: str, namespace: str | None, identity: str = ""
-    ) -> AbstractAsyncContextManager[Store]:
-        """Open one Lease. `FakeCluster` uses `identity` to tell whom it has cut off."""
+    def open(self, namespace: str | None, identity: str = "") -> AbstractAsyncContextManager[Store]:
+        """Open the Leases of a namespace, which creates nothing.
 
-    @abstractmethod
-    def open_directory(
-        self, names: NameFilter, namespace: str | None, identity: str = ""
-    ) -> AbstractAsyncContextManager[Directory]:
-        """Open some of a namespace's Leases for looking at. This creates nothing."""
-
-    def for_shards(self) -> Provider:
-        """Where one run of some shards keeps its Leases, which all have to be in one place."""
-        return self
+        `FakeCluster` uses `identity` to know whether it has cut this user off.
+        """
 
     def process_hooks(
         self, store: Store, proofs: Proofs | None, identity: str, kill: Callable[[], None]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import AsyncIterator, Mapping
-from contextlib import AbstractAsyncContextManager, aclosing, asynccontextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, closing
 from typing import TYPE_CHECKING
 
 import attrs
@@ -19,7 +19,6 @@ from aioleader.backends._base import Backend, Provider
 if TYPE_CHECKING:
     from kubernetes_asyncio.client import Configuration
 
-    from aioleader._core.directory import Directory, NameFilter
     from aioleader._core.proofs import Proofs
     from aioleader._core.record import Json
     from aioleader._core.store import Store
@@ -107,25 +106,11 @@ class KubernetesProvider(Provider):
             yield cluster
 
     @asynccontextmanager
-    async def open_lease(
-        self, name: str, namespace: str | None, identity: str = ""
-    ) -> AsyncIterator[Store]:
+    async def open(self, namespace: str | None, identity: str = "") -> AsyncIterator[Store]:
         async with self.connect() as cluster:
             cluster.check_replicas_agree(namespace)
-            with cluster.lease(name, namespace) as store:
+            with closing(cluster.store(namespace)) as store:
                 yield store
-
-    @asynccontextmanager
-    async def open_directory(
-        self, names: NameFilter, namespace: str | None, identity: str = ""
-    ) -> AsyncIterator[Directory]:
-        async with self.connect() as cluster:
-            from aioleader._kube.directory import LeaseDirectory
-
-            cluster.check_replicas_agree(namespace)
-            directory = LeaseDirectory(cluster, namespace or cluster.namespace, names)
-            async with aclosing(directory):
-                yield directory
 
     @asynccontextmanager
     async def open_proofs(self, namespace: str | None, identity: str) -> AsyncIterator[Proofs]:

@@ -15,7 +15,6 @@ from aioleader._environment import expand_home, raw_variable, variable
 from aioleader.backends._base import Backend, Provider
 
 if TYPE_CHECKING:
-    from aioleader._core.directory import Directory, NameFilter
     from aioleader._core.proofs import Proofs
     from aioleader._core.store import Store
     from aioleader.backends._local_store import SharedFile
@@ -67,26 +66,12 @@ class LocalProvider(Provider):
         return _place(raw_variable(_VARIABLE) or _DEFAULT, _VARIABLE)
 
     @asynccontextmanager
-    async def open_lease(
-        self, name: str, namespace: str | None, identity: str = ""
-    ) -> AsyncIterator[Store]:
+    async def open(self, namespace: str | None, identity: str = "") -> AsyncIterator[Store]:
         async with self._use_file() as shared:
             from aioleader.backends._local_store import LocalStore
 
-            key = (namespace or "default", name)
-            await shared.check(key)
-            with closing(LocalStore(shared, key)) as store:
+            with closing(LocalStore(shared, namespace or "default")) as store:
                 yield store
-
-    @asynccontextmanager
-    async def open_directory(
-        self, names: NameFilter, namespace: str | None, identity: str = ""
-    ) -> AsyncIterator[Directory]:
-        async with self._use_file() as shared:
-            from aioleader.backends._local_store import LocalDirectory
-
-            with closing(LocalDirectory(shared, namespace or "default", names)) as directory:
-                yield directory
 
     @asynccontextmanager
     async def open_proofs(

@@ -8,13 +8,13 @@ import sys
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
 import attrs
 
-from aioleader._core.directory import Listing, NameFilter
 from aioleader._core.errors import BackendError, ConfigurationError
 from aioleader._core.record import Record
-from aioleader._core.store import Conflict
+from aioleader._core.store import Conflict, Listing, NameFilter
 from aioleader._core.wire import decode, encode
 from aioleader.backends._memory import apply_write, next_version
 
@@ -42,6 +42,14 @@ _SCHEMA = (
     f"PRAGMA application_id = {APPLICATION_ID}",
     f"PRAGMA user_version = {FORMAT}",
 )
+
+
+class Change(NamedTuple):
+    """A write of `record`, or a deletion. Either is conditional on the record's uid and version."""
+
+    key: Key
+    record: Record
+    deletes: bool = False
 
 
 @attrs.frozen
@@ -149,21 +157,27 @@ class LeaseFile:
             ]
 
     def write(
-        self, writes: Sequence[tuple[Key, Record]], timeout: float
+        self, changes: Sequence[Change], timeout: float
     ) -> list[Record | Conflict | BackendError]:
-        """Make the conditional writes in order, in one transaction."""
+        """Make the conditional writes and deletions in order, in one transaction."""
         results: list[Record | Conflict | BackendError] = []
         with self._transaction(timeout, writes=True) as database:
             self._has_tables(database, create=True)
             version = first_version = _last_version(database)
-            for key, record in writes:
+            for key, record, deletes in changes:
                 stored = self._select(database, key)
                 if isinstance(stored, BackendError):
                     results.append(stored)
                     continue
-                results.append(result := apply_write(stored, record, next_version(version)))
-                if isinstance(result, Record):
-                    version, lease = result.version, json.dumps(encode(result, key[1]))
+                result = apply_write(stored, record, next_version(version), must_exist=deletes)
+                results.append(result)
+                if result is Conflict.CONFLICT:
+                    continue
+                version = result.version
+                if deletes:
+                    database.execute("DELETE FROM leases WHERE namespace = ? AND name = ?", key)
+                else:
+                    lease = json.dumps(encode(result, key[1]))
                     database.execute("REPLACE INTO leases VALUES (?, ?, ?)", (*key, lease))
             if version != first_version:
                 database.execute("UPDATE last_version SET version = ?", (version,))

@@ -7,8 +7,8 @@ from collections.abc import Awaitable, Callable, Sequence
 import attrs
 
 from aioleader._aio import Tasks, log, off_loop
-from aioleader._core.directory import DirectoryWatcher, NameFilter
 from aioleader._core.errors import BackendError
+from aioleader._core.store import NameFilter, Watcher
 from aioleader.backends._local_file import LeaseFile, Query, Rows, Snapshot, parse_row
 
 POLL_PERIOD = 0.01
@@ -24,7 +24,7 @@ class Subscription:
 
     namespace: str
     names: NameFilter
-    watcher: DirectoryWatcher
+    watcher: Watcher
     _rows: Rows = attrs.Factory(dict)  # As last read. Only a row that differs is parsed.
     _versions: dict[str, int] = attrs.Factory(dict)  # Of the Leases that the watcher knows of.
 

@@ -4,14 +4,24 @@ import asyncio
 import threading
 import time
 import uuid
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 
 import attrs
 
-from aioleader._core.directory import DirectoryWatcher, Listing, NameFilter
+from aioleader._core.errors import BackendError
 from aioleader._core.record import Record
-from aioleader._core.store import ORDINARY, Conflict, Need, Watcher
+from aioleader._core.store import (
+    ORDINARY,
+    Conflict,
+    Listing,
+    NameFilter,
+    Need,
+    OpenWatch,
+    Store,
+    Watcher,
+)
 
 
 def next_version(last: int) -> int:
@@ -19,154 +29,145 @@ def next_version(last: int) -> int:
     return max(last + 1, time.time_ns() // 1000)
 
 
-def apply_write(stored: Record | None, record: Record, version: int) -> Record | Conflict:
+def apply_write(
+    stored: Record | None, record: Record, version: int, *, must_exist: bool = False
+) -> Record | Conflict:
     """The conditional write, as a Kubernetes API server does it."""
     base = stored or Record()
-    if (base.uid, base.version) != (record.uid, record.version):
+    if (base.uid, base.version) != (record.uid, record.version) or (must_exist and not stored):
         return Conflict.CONFLICT
     return attrs.evolve(record, uid=base.uid or str(uuid.uuid4()), version=version)
 
 
-class MemoryLeases:
-    """All the Leases of one backend. Any thread may use them.
+Subscriber = Callable[[str, Record | None, int], None]
 
-    They share one lock and one run of versions, as a cluster's do, so that a list is consistent.
-    """
+
+class MemoryLeases:
+    """The Leases of one namespace. Any thread may use them, and subscribers run in the writer's."""
 
     def __init__(self) -> None:
         self.lock = threading.RLock()
         self.version = 0
-        self.subscribers: list[Callable[[MemoryLease, int], None]] = []
-        self._leases: dict[tuple[str, str], MemoryLease] = {}
+        self.records: dict[str, Record] = {}
+        self._subscribers: dict[str | None, list[Subscriber]] = {}  # `None` is for all names.
 
-    def lease(self, name: str, namespace: str | None) -> "MemoryLease":
-        key = (namespace or "default", name)
+    def list(self, names: NameFilter) -> Listing:
         with self.lock:
-            return self._leases.setdefault(key, MemoryLease(self, *key))
+            records = {name: each for name, each in self.records.items() if names.covers(name)}
+            return Listing(records, self.version)
 
-    def records(self, namespace: str, names: NameFilter) -> dict[str, Record]:
+    def write(self, name: str, record: Record) -> Record | Conflict:
         with self.lock:
-            return {
-                lease.name: lease.record
-                for lease in self._leases.values()
-                if lease.record and lease.namespace == namespace and names.covers(lease.name)
-            }
-
-
-class MemoryLease:
-    """The place of one Lease, which need not exist. Subscribers run in the writer's thread."""
-
-    def __init__(self, owner: MemoryLeases, namespace: str, name: str) -> None:
-        self.namespace, self.name = namespace, name
-        self.record: Record | None = None
-        self.subscribers: list[Callable[[Record | None, int], None]] = []
-        self.lock = owner.lock
-        self._owner = owner
-
-    def write(self, record: Record) -> Record | Conflict:
-        with self.lock:
-            result = apply_write(self.record, record, next_version(self._owner.version))
+            result = apply_write(self.records.get(name), record, next_version(self.version))
             if isinstance(result, Record):
-                self._publish(result, result.version)
+                self.records[name] = result
+                self._publish(name, result.version)
             return result
 
-    def delete(self) -> None:
+    def delete(self, name: str, record: Record) -> Conflict | None:
         with self.lock:
-            self._publish(None, next_version(self._owner.version))
+            stored, version = self.records.get(name), next_version(self.version)
+            if apply_write(stored, record, version, must_exist=True) is Conflict.CONFLICT:
+                return Conflict.CONFLICT
+            del self.records[name]
+            self._publish(name, version)
+            return None
 
-    def _publish(self, record: Record | None, version: int) -> None:
-        self.record, self._owner.version = record, version
-        for subscriber in list(self.subscribers):
-            subscriber(record, version)
-        for subscriber_to_all in list(self._owner.subscribers):
-            subscriber_to_all(self, version)
+    def subscribe(self, name: str | None, subscriber: Subscriber) -> None:
+        with self.lock:
+            self._subscribers.setdefault(name, []).append(subscriber)
+
+    def unsubscribe(self, name: str | None, subscriber: Subscriber) -> None:
+        with self.lock:
+            self._subscribers[name].remove(subscriber)
+            if not self._subscribers[name]:
+                del self._subscribers[name]
+
+    def _publish(self, name: str, version: int) -> None:
+        self.version = version
+        for subscriber in (*self._subscribers.get(name, ()), *self._subscribers.get(None, ())):
+            subscriber(name, self.records.get(name), version)
 
 
-class MemoryStore:
-    """One user's access to a `MemoryLease`, on the running loop."""
+class MemoryStore(Store):
+    """One user's access to `MemoryLeases`, on the running loop.
 
-    place = "a Lease in memory"
+    While `is_cut_off` returns true, requests fail and the watches miss their changes.
+    """
 
-    def __init__(self, lease: MemoryLease) -> None:
-        self.location: Hashable = lease
-        self._lease = lease
-        self._loop = asyncio.get_running_loop()
-        self._watcher: Watcher | None = None
+    def __init__(
+        self, leases: MemoryLeases, namespace: str, is_cut_off: Callable[[], bool] = lambda: False
+    ) -> None:
+        super().__init__(leases)
+        self._leases, self._namespace, self._is_cut_off = leases, namespace, is_cut_off
 
-    def close(self) -> None:
-        if self._watcher:
-            self._watcher = None
-            self._lease.subscribers.remove(self._on_change)
-
-    def server_time(self) -> float | None:
-        return None
-
-    async def prepare(self) -> None:
-        pass
+    def place(self, name: str | None = None) -> str:
+        return "a Lease in memory" if name else f"namespace {self._namespace} in memory"
 
     async def read(
-        self, *, timeout: float, fresh: bool = False, need: Need = ORDINARY
+        self, name: str, *, timeout: float, fresh: bool = False, need: Need = ORDINARY
     ) -> Record | None:
-        return self._lease.record
+        return self._reach().records.get(name)
 
     async def write(
-        self, record: Record, *, timeout: float, fresh: bool = False, need: Need = ORDINARY
+        self,
+        name: str,
+        record: Record,
+        *,
+        timeout: float,
+        fresh: bool = False,
+        need: Need = ORDINARY,
     ) -> Record | Conflict:
-        return self._lease.write(record)
+        return self._reach().write(name, record)
 
-    def watch(self, watcher: Watcher) -> None:
-        self._watcher = watcher
-        self._lease.subscribers.append(self._on_change)
+    async def delete(
+        self,
+        name: str,
+        record: Record,
+        *,
+        timeout: float,
+        fresh: bool = False,
+        need: Need = ORDINARY,
+    ) -> Conflict | None:
+        return self._reach().delete(name, record)
 
-    def rewatch(self, silent_for: float) -> None:
-        pass
+    async def list(self, names: NameFilter, *, timeout: float) -> Listing:
+        return self._reach().list(names)
 
-    def record_event(self, record: Record, message: str) -> None:
-        pass
+    def watch(self, names: NameFilter, watcher: Watcher, *, checked: bool = False) -> OpenWatch:
+        loop, leases = asyncio.get_running_loop(), self._leases
 
-    def _on_change(self, record: Record | None, version: int) -> None:
-        with suppress(RuntimeError):  # That user's loop has been closed.
-            self._loop.call_soon_threadsafe(self._deliver, record, version)
+        def on_change(name: str, record: Record | None, version: int) -> None:
+            if names.covers(name):
+                with suppress(RuntimeError):  # The watcher's loop has been closed.
+                    loop.call_soon_threadsafe(deliver, name, record, version)
 
-    def _deliver(self, record: Record | None, version: int) -> None:
-        if self._watcher:
-            self._watcher.saw(record, version)
+        def deliver(name: str, record: Record | None, version: int) -> None:
+            if watch in self._open_watches and not self._is_cut_off():
+                watcher.saw(name, record, version)
+
+        watch = self._opened(partial(leases.unsubscribe, names.name, on_change))
+        with leases.lock:
+            leases.subscribe(names.name, on_change)
+            if not (checked and names.name):
+                for name, record in leases.list(names).records.items():
+                    on_change(name, record, record.version)
+        return watch
+
+    def _reach(self) -> MemoryLeases:
+        if self._is_cut_off():
+            raise BackendError("cut off from the fake cluster")
+        return self._leases
 
 
-class MemoryDirectory:
-    """One user's view of `MemoryLeases`, on the running loop."""
+class StandaloneStore(MemoryStore):
+    """Leases that one candidate has to itself, so that it leads, or owns all shards, at once."""
 
-    def __init__(self, leases: MemoryLeases, namespace: str, names: NameFilter) -> None:
-        self.place = f"namespace {namespace} in memory"
-        self._leases, self._namespace, self._names = leases, namespace, names
-        self._loop = asyncio.get_running_loop()
-        self._watcher: DirectoryWatcher | None = None
+    def __init__(self, namespace: str) -> None:
+        super().__init__(MemoryLeases(), namespace)
+        self.location = ("standalone", namespace)
 
-    def close(self) -> None:
-        if self._watcher:
-            self._watcher = None
-            self._leases.subscribers.remove(self._on_change)
-
-    async def list(self, *, timeout: float) -> Listing:
-        with self._leases.lock:
-            records = self._leases.records(self._namespace, self._names)
-            return Listing(records, self._leases.version)
-
-    def watch(self, watcher: DirectoryWatcher, *, checked: bool = False) -> None:
-        self._watcher = watcher
-        with self._leases.lock:
-            self._leases.subscribers.append(self._on_change)
-            for name, record in self._leases.records(self._namespace, self._names).items():
-                self._loop.call_soon(self._deliver, name, record, record.version)
-
-    def rewatch(self, silent_for: float) -> None:
-        pass
-
-    def _on_change(self, lease: MemoryLease, version: int) -> None:
-        if lease.namespace == self._namespace and self._names.covers(lease.name):
-            with suppress(RuntimeError):  # That user's loop has been closed.
-                self._loop.call_soon_threadsafe(self._deliver, lease.name, lease.record, version)
-
-    def _deliver(self, name: str, record: Record | None, version: int) -> None:
-        if self._watcher:
-            self._watcher.saw(name, record, version)
+    def place(self, name: str | None = None) -> str:
+        if name:
+            return "a standalone Lease, which excludes nobody"
+        return "standalone Leases, which exclude nobody"

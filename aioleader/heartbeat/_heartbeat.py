@@ -115,8 +115,7 @@ class NodeHeartbeat(Component):
         async with self._lock:
             try:
                 async with provider_of(self._choose_backend()).connect() as connection:
-                    with connection.lease(self._name, _NAMESPACE) as store:
-                        await self._renew(connection.client, store)
+                    await self._renew(connection.client, connection.store(_NAMESPACE))
             except Exception as error:
                 self._last_error = error
                 raise
@@ -218,7 +217,8 @@ class NodeHeartbeat(Component):
     async def _send(self, store: Store, metadata: Json) -> None:
         if await self._lease.renew(store, metadata) is Conflict.CONFLICT:
             raise BackendError(
-                f"another writer changed the {store.place}: if that goes on, look for a second "
+                f"another writer changed the {store.place(self._name)}: if that goes on, "
+                "look for a second "
                 "agent with this Node's name",
                 status=409,
             )

@@ -80,7 +80,7 @@ class LeaderLabel(Component):
         in_use = candidate.backend if candidate.running else None
         backend = kubernetes_backend(in_use or choose_backend(options.backend).backend, _USER)
         connection = await stack.enter_async_context(provider_of(backend).connect())
-        lease = stack.enter_context(connection.lease(options.name, options.namespace))
+        lease = connection.store(options.namespace)
         namespace = self._namespace or connection.namespace
         pods = Pods(connection.client, namespace, self._key, options.timing.renew_deadline / 2)
         tasks = Tasks()

@@ -159,7 +159,7 @@ class FollowerReconciler(Reconciler):
     async def _confirm(self, pod: Pod) -> bool:
         # Another worker in this pod may have just won and set the label. The watch on the pod
         # can show that before the watch on the Lease shows the new holder, so read the Lease.
-        lease = await self._lease.read(timeout=self._pods.timeout)
+        lease = await self._lease.read(self._election.name, timeout=self._pods.timeout)
         return not _may_live_in(pod, lease.spec.holder if lease else None)
 
 

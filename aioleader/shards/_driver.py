@@ -2,19 +2,15 @@
 
 import secrets
 from collections.abc import Callable, Sequence
-from contextlib import AbstractAsyncContextManager, AsyncExitStack
 from typing import cast
 
-import attrs
-
 from aioleader._core import messages as m
-from aioleader._core.directory import Directory
-from aioleader._core.errors import BackendError, ConfigurationError, LossReason
+from aioleader._core.errors import LossReason
 from aioleader._core.record import Record
 from aioleader._core.saved import Saved
 from aioleader._core.shards import messages as sm
 from aioleader._core.shards.member import Member, ShardOptions
-from aioleader._core.store import Need, Store
+from aioleader._core.store import Need, OpenWatch, Store
 from aioleader._runtime.base_driver import BaseDriver, Result
 from aioleader._runtime.clock import Clock
 from aioleader._runtime.observers import Observer
@@ -24,23 +20,6 @@ from aioleader._runtime.terms.table import TermManager
 from aioleader._runtime.terms.term import Term
 from aioleader.backends._process_hooks import ProcessHooks
 from aioleader.shards._terms import SeatWork, ShardTerm, ShardTerms
-
-
-@attrs.define
-class Leases:
-    """All the Leases of some shards. Each store opens on first use, and closes with `stack`."""
-
-    directory: Directory
-    """Of the table and the seats."""
-    checkpoints: Directory
-    _open: Callable[[str], AbstractAsyncContextManager[Store]]
-    _stack: AsyncExitStack
-    _stores: dict[str, Store] = attrs.Factory(dict)
-
-    async def store(self, name: str) -> Store:
-        if name not in self._stores:
-            self._stores[name] = await self._stack.enter_async_context(self._open(name))
-        return self._stores[name]
 
 
 class SeatTermManager(TermManager):
@@ -74,13 +53,14 @@ class ShardDriver(BaseDriver):
         options: Options,
         shard_options: ShardOptions,
         identity: str,
-        leases: Leases,
+        store: Store,
         clock: Clock,
         observers: Sequence[Observer],
         hooks: ProcessHooks,
         on_started: Callable[[int, ShardTerm], None],
     ) -> None:
-        self.leases, self._on_started = leases, on_started
+        self.store, self._on_started = store, on_started
+        self._watch: OpenWatch | None = None
         seed = secrets.randbits(64)
         self.member = Member(identity, options.address, options.timing, seed, shard_options)
         super().__init__(options, identity, self.member, clock, observers, hooks)
@@ -108,27 +88,26 @@ class ShardDriver(BaseDriver):
         return dict(shards.owned) if seat and shards and seat.leads else {}
 
     async def _prepare_and_watch(self) -> None:
-        table = await self.leases.store(self.member.options.names.table)
-        await table.prepare()
+        await self.store.prepare()
         if not self.done.done():
-            self.leases.directory.watch(self, checked=True)
+            self._watch = self.store.watch(self.member.options.names.watched, self, checked=True)
 
     def saw(self, name: str, record: Record | None, version: int) -> None:
         self.feed(m.Watched(record, version, name))
 
     def rewatch(self, silent_for: float) -> None:
-        self.leases.directory.rewatch(silent_for)
+        if self._watch:
+            self._watch.rewatch(silent_for)
 
     async def _perform(self, request: m.Request, need: Need) -> Result:
         if isinstance(request, sm.ListCheckpoints):
-            return await self.leases.checkpoints.list(timeout=self.options.timing.renew_deadline)
+            names = self.member.options.names.checkpoints
+            return await self.store.list(names, timeout=self.options.timing.renew_deadline)
         if request.route is None:
-            return await self.leases.directory.list(timeout=self.options.timing.renew_deadline)
-        try:
-            store = await self.leases.store(request.route.lease)
-        except ConfigurationError as error:  # Such as a corrupt row in the local file.
-            raise BackendError(str(error), refused=True) from None
-        return await self._read_or_write(store, request, need)
+            return await self.store.list(
+                self.member.options.names.watched, timeout=self.options.timing.renew_deadline
+            )
+        return await self._read_or_write(self.store, request.route.lease, request, need)
 
     def notify(self, notice: m.Notice) -> None:
         if not isinstance(notice, m.ShardNotice):

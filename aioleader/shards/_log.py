@@ -34,7 +34,7 @@ class ShardLog(DriverLog):
         self._table_is_wiped = False
         self._fence: sm.SeatFenced | None = None
         self._warned_at: dict[type, float] = {}
-        count, place = self._member.options.count, driver.leases.directory.place
+        count, place = self._member.options.count, driver.store.place()
         self._say(logging.INFO, "sharing %d shards as %s, in %s", count, driver.identity, place)
 
     @property

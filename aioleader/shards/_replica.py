@@ -16,7 +16,7 @@ from aioleader._runtime.options import Options
 from aioleader._runtime.participant import Participant
 from aioleader._runtime.terms.term import Term
 from aioleader.backends._base import Provider
-from aioleader.shards._driver import Leases, ShardDriver
+from aioleader.shards._driver import ShardDriver
 from aioleader.shards._jobs import JobOfAllShards, ShardJob, ShardJobFunction
 from aioleader.shards._log import ShardLog
 from aioleader.shards._report import Owner, ShardsReport
@@ -62,24 +62,16 @@ class Replica(Participant[ShardDriver]):
         )
 
     async def _start_driver(self, provider: Provider, stack: AsyncExitStack) -> ShardDriver:
-        provider = provider.for_shards()
         options, identity = self._options_on(provider), self.identity
-        names, namespace = self.shard_options.names, options.namespace
-        directory = provider.open_directory(names.watched, namespace, identity)
-        checkpoints = provider.open_directory(names.checkpoints, namespace, identity)
-        leases = Leases(
-            await stack.enter_async_context(directory),
-            await stack.enter_async_context(checkpoints),
-            lambda name: provider.open_lease(name, namespace, identity),
-            stack,
-        )
-        hooks = await self._open_process(provider, await leases.store(names.table), stack)
+        store = await stack.enter_async_context(provider.open(options.namespace, identity))
+        await store.check(self.shard_options.names.table)
+        hooks = await self._open_process(provider, store, stack)
         clock = Clock(provider.wall_clock)
         driver = ShardDriver(
             options,
             self.shard_options,
             identity,
-            leases,
+            store,
             clock,
             self._observers,
             hooks,

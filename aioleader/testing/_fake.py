@@ -6,18 +6,17 @@ from datetime import UTC, datetime
 
 import attrs
 
-from aioleader._core.directory import Directory, Listing, NameFilter
-from aioleader._core.errors import BackendError, ConfigurationError
+from aioleader._core.errors import ConfigurationError
 from aioleader._core.names import check_name
 from aioleader._core.proofs import Proofs
 from aioleader._core.record import Record, Spec, format_time
-from aioleader._core.store import ORDINARY, Conflict, Need, Store
+from aioleader._core.store import Store
 from aioleader._core.timing import INT32_MAX
 from aioleader._election.election import Election
 from aioleader.backends import Backend
 from aioleader.backends._base import Provider
 from aioleader.backends._choice import default_backend
-from aioleader.backends._memory import MemoryDirectory, MemoryLease, MemoryLeases, MemoryStore
+from aioleader.backends._memory import MemoryLeases, MemoryStore
 from aioleader.shards import Shards
 from aioleader.testing._clock import FakeWallClock
 from aioleader.testing._process import FakeProcess
@@ -59,7 +58,7 @@ class FakeCluster(Backend):
 
     def holder(self, name: str, *, namespace: str = "default") -> str | None:
         """Who holds the Lease `name`, as the cluster has it."""
-        record = self._fake.lease(name, namespace).record
+        record = self._fake.leases(namespace).records.get(check_name(name))
         return (record.spec.holder or None) if record else None
 
     def cut_off(self, candidate: Election | Shards | str) -> None:
@@ -117,7 +116,7 @@ class FakeCluster(Backend):
         Raises:
             ConfigurationError: A candidate holds it. Use that election's `resign()`.
         """
-        record = self._fake.lease(name, namespace).record
+        record = self._fake.leases(namespace).records.get(check_name(name))
         if record and record.term_annotation:
             raise ConfigurationError(
                 f"the Lease {name!r} is held by a candidate, not an outsider: have it resign(), "
@@ -138,11 +137,11 @@ class FakeCluster(Backend):
     def _overwrite(
         self, name: str, namespace: str, holder: str, duration: int, handovers: int
     ) -> None:
-        lease, now = self._fake.lease(name, namespace), format_time(self._fake.wall_clock.now())
-        with lease.lock:
-            base = lease.record or Record()
+        leases, now = self._fake.leases(namespace), format_time(self._fake.wall_clock.now())
+        with leases.lock:
+            base = leases.records.get(check_name(name)) or Record()
             spec = Spec(holder, duration, now, now, base.spec.transitions + handovers)
-            lease.write(attrs.evolve(base, spec=spec, term_annotation=None, resign=None))
+            leases.write(name, attrs.evolve(base, spec=spec, term_annotation=None, resign=None))
 
 
 class FakeProvider(Provider):
@@ -152,7 +151,7 @@ class FakeProvider(Provider):
     def __init__(self) -> None:
         self.wall_clock = FakeWallClock()
         self.cut_off: set[str] = set()
-        self._leases = MemoryLeases()
+        self._namespaces: dict[str, MemoryLeases] = {}
         self._processes: dict[Store, FakeProcess] = {}
         self.deaths = Deaths()
 
@@ -170,18 +169,16 @@ class FakeProvider(Provider):
     def processes(self, identity: str) -> list[FakeProcess]:
         return [each for each in list(self._processes.values()) if each.identity == identity]
 
-    def lease(self, name: str, namespace: str | None) -> MemoryLease:
-        return self._leases.lease(check_name(name), namespace)
+    def leases(self, namespace: str | None = None) -> MemoryLeases:
+        return self._namespaces.setdefault(namespace or "default", MemoryLeases())
 
     @asynccontextmanager
-    async def open_lease(
-        self, name: str, namespace: str | None, identity: str = ""
-    ) -> AsyncIterator[Store]:
+    async def open(self, namespace: str | None, identity: str = "") -> AsyncIterator[Store]:
         def is_cut_off() -> bool:
             process = self._processes.get(store)
             return identity in self.cut_off or bool(process and process.killed)
 
-        store = _FakeStore(self.lease(name, namespace), is_cut_off)
+        store = MemoryStore(self.leases(namespace), namespace or "default", is_cut_off)
         try:
             yield store
         finally:
@@ -193,16 +190,6 @@ class FakeProvider(Provider):
         with closing(FakeProofs(self.deaths, lambda: identity in self.cut_off)) as proofs:
             yield proofs
 
-    @asynccontextmanager
-    async def open_directory(
-        self, names: NameFilter, namespace: str | None, identity: str = ""
-    ) -> AsyncIterator[Directory]:
-        directory = _FakeDirectory(
-            self._leases, namespace or "default", names, lambda: identity in self.cut_off
-        )
-        with closing(directory):
-            yield directory
-
 
 def _identity(candidate: Election | Shards | str) -> str:
     if not isinstance(candidate, Election | Shards | str):
@@ -211,54 +198,3 @@ def _identity(candidate: Election | Shards | str) -> str:
             "from holder(), wait until someone leads"
         )
     return candidate if isinstance(candidate, str) else candidate.identity
-
-
-class _FakeStore(MemoryStore):
-    """While its user is cut off, requests fail and events are lost."""
-
-    def __init__(self, lease: MemoryLease, is_cut_off: Callable[[], bool]) -> None:
-        super().__init__(lease)
-        self._is_cut_off = is_cut_off
-
-    async def read(
-        self, *, timeout: float, fresh: bool = False, need: Need = ORDINARY
-    ) -> Record | None:
-        _fail_if(self._is_cut_off())
-        return await super().read(timeout=timeout)
-
-    async def write(
-        self, record: Record, *, timeout: float, fresh: bool = False, need: Need = ORDINARY
-    ) -> Record | Conflict:
-        _fail_if(self._is_cut_off())
-        return await super().write(record, timeout=timeout)
-
-    def _deliver(self, record: Record | None, version: int) -> None:
-        if not self._is_cut_off():
-            super()._deliver(record, version)
-
-
-class _FakeDirectory(MemoryDirectory):
-    """While its user is cut off, lists fail and events are lost."""
-
-    def __init__(
-        self,
-        leases: MemoryLeases,
-        namespace: str,
-        names: NameFilter,
-        is_cut_off: Callable[[], bool],
-    ) -> None:
-        super().__init__(leases, namespace, names)
-        self._is_cut_off = is_cut_off
-
-    async def list(self, *, timeout: float) -> Listing:
-        _fail_if(self._is_cut_off())
-        return await super().list(timeout=timeout)
-
-    def _deliver(self, name: str, record: Record | None, version: int) -> None:
-        if not self._is_cut_off():
-            super()._deliver(name, record, version)
-
-
-def _fail_if(cut_off: bool) -> None:
-    if cut_off:
-        raise BackendError("cut off from the fake cluster")

@@ -62,9 +62,9 @@ class ClusterUpstream:
         """
         check_member(member)
         async with AsyncExitStack() as stack:
-            # Not `open_lease`, which may insist on a namespace: no two replicas compete for this.
+            # Not `Provider.open`, which may insist on a namespace: replicas do not compete here.
             hub = await stack.enter_async_context(provider_of(self._choose_backend()).connect())
-            store = stack.enter_context(hub.lease(member))
+            store = hub.store()
             lease = self._leases.setdefault(
                 member, PresenceLease(member, self._duration, timeout=self._duration)
             )
@@ -79,7 +79,8 @@ class ClusterUpstream:
                 lease.cached = None  # The write may have landed, and the next would then conflict.
                 raise
             raise BackendError(
-                f"another writer keeps changing the {store.place}: give each member its own name",
+                f"another writer keeps changing the {store.place(member)}: "
+                "give each member its own name",
                 status=409,
             )
 

@@ -14,11 +14,11 @@ from unittest.mock import Mock
 import pytest
 
 from aioleader import BackendError, ConfigurationError, Election, LeadershipLost, LossReason, leader
-from aioleader._core.directory import NameFilter
+from aioleader._core.store import NameFilter
 from aioleader._election.election import candidate_of
 from aioleader.backends import LocalBackend
 from aioleader.backends._base import provider_of
-from tests.backends.test_directory import Watcher, put
+from tests.backends.conftest import Watcher, put
 from tests.support.waiting import eventually
 
 # A file of format 1, as its release wrote it. Every later release must open it.
@@ -229,13 +229,13 @@ async def test_a_corrupt_row_harms_no_other_lease(path, row):
 async def test_a_corrupt_row_is_not_taken_for_a_deletion_and_counts_again_once_mended(path):
     backend = LocalBackend()
     before = await put(backend, "bad")
-    async with provider_of(backend).open_directory(NameFilter(), None) as directory:
-        directory.watch(watcher := Watcher())
+    async with provider_of(backend).open(None) as store:
+        store.watch(NameFilter(), watcher := Watcher())
         await eventually(lambda: watcher.records)
         execute(path, "UPDATE leases SET lease = '!' || lease")
         good = await put(backend, "good")
         await eventually(lambda: watcher.records == {"bad": before, "good": good})
-        listing = await directory.list(timeout=30)
+        listing = await store.list(NameFilter(), timeout=30)
         assert listing.records == {"good": good}
         assert "corrupt row for default/bad" in listing.unreadable["bad"]
         execute(path, "UPDATE leases SET lease = ltrim(lease, '!')")
@@ -248,12 +248,12 @@ async def test_the_poller_goes_on_after_a_while_with_no_thread_to_be_had(monkeyp
         raise RuntimeError("can't start new thread")
 
     backend = LocalBackend()
-    async with provider_of(backend).open_directory(NameFilter(), None) as directory:
+    async with provider_of(backend).open(None) as store:
         with monkeypatch.context() as patch:
             patch.setattr(threading.Thread, "start", refuse)
-            directory.watch(watcher := Watcher())
+            store.watch(NameFilter(), watcher := Watcher())
             with pytest.raises(BackendError) as failure:
-                await directory.list(timeout=0.2)
+                await store.list(NameFilter(), timeout=0.2)
             assert not failure.value.refused
         written = await put(backend, "work")
         await eventually(lambda: watcher.records == {"work": written})
@@ -262,10 +262,10 @@ async def test_the_poller_goes_on_after_a_while_with_no_thread_to_be_had(monkeyp
 async def test_the_poller_goes_on_after_an_unexpected_error(monkeypatch, caplog):
     backend = LocalBackend()
     written = await put(backend, "work")
-    async with provider_of(backend).open_directory(NameFilter(), None) as directory:
+    async with provider_of(backend).open(None) as store:
         with monkeypatch.context() as patch:
             patch.setattr(sqlite3, "connect", Mock(side_effect=MemoryError))
-            directory.watch(watcher := Watcher())
+            store.watch(NameFilter(), watcher := Watcher())
             await eventually(lambda: not watcher.live)
         await eventually(lambda: watcher.live and watcher.records == {"work": written})
     assert caplog.text.count("met an unexpected error") == 1
@@ -274,8 +274,8 @@ async def test_the_poller_goes_on_after_an_unexpected_error(monkeypatch, caplog)
 async def test_watchers_are_told_to_poll_only_while_the_file_cannot_be_read(path):
     backend = LocalBackend()
     await put(backend, "work")
-    async with provider_of(backend).open_directory(NameFilter(), None) as directory:
-        directory.watch(watcher := Watcher())
+    async with provider_of(backend).open(None) as store:
+        store.watch(NameFilter(), watcher := Watcher())
         execute(path, "PRAGMA user_version = 2")
         await eventually(lambda: not watcher.live)
         execute(path, "PRAGMA user_version = 1")
@@ -312,6 +312,6 @@ async def test_the_remedy_names_the_setting_that_is_in_effect(path):
 
 async def test_a_file_that_cannot_be_reached_does_not_pass_for_an_empty_one(path):
     path.symlink_to(path)
-    async with provider_of(LocalBackend()).open_directory(NameFilter(), None) as directory:
+    async with provider_of(LocalBackend()).open(None) as store:
         with pytest.raises(BackendError, match="cannot be read"):
-            await directory.list(timeout=30)
+            await store.list(NameFilter(), timeout=30)

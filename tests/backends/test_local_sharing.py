@@ -5,19 +5,18 @@ import os
 import shutil
 import sqlite3
 import threading
-from contextlib import AsyncExitStack, closing, contextmanager, nullcontext
+from contextlib import closing, contextmanager, nullcontext
 from pathlib import Path
 
 import pytest
 
 from aioleader import BackendError
-from aioleader._core.directory import NameFilter
 from aioleader._core.record import Record, Spec
-from aioleader._core.store import Conflict, Need
+from aioleader._core.store import Conflict, NameFilter, Need
 from aioleader.backends import LocalBackend, _local_file
 from aioleader.backends._base import provider_of
 from aioleader.backends._local_file import LeaseFile
-from tests.backends.test_directory import Watcher, open_directory, put
+from tests.backends.conftest import Watcher, put
 from tests.backends.test_local import execute
 from tests.support.waiting import eventually
 
@@ -53,8 +52,8 @@ async def test_a_watcher_that_is_frozen_in_mid_read_holds_up_no_writer(monkeypat
 
     await put(LocalBackend(), "work")
     monkeypatch.setattr(_local_file, "_rows", freezing)
-    async with open_directory(LocalBackend()) as directory:
-        directory.watch(watcher := Watcher())
+    async with provider_of(LocalBackend()).open(None) as store:
+        store.watch(NameFilter(), watcher := Watcher())
         await eventually(frozen.is_set)
         try:
             written = await put(LocalBackend(), "work", "b")
@@ -93,48 +92,51 @@ async def test_a_watch_gets_past_the_write_of_a_killed_process(path, tmp_path):
         shutil.copy(path, crashed)
         shutil.copy(f"{path}-journal", f"{crashed}-journal")
     assert b"intruder" in crashed.read_bytes()
-    async with open_directory(LocalBackend(crashed)) as directory:
-        directory.watch(watcher := Watcher())
+    async with provider_of(LocalBackend(crashed)).open(None) as store:
+        store.watch(NameFilter(), watcher := Watcher())
         await eventually(lambda: watcher.records)
     assert watcher.records == {"work": written}
 
 
 async def test_a_file_that_stays_locked_is_explained_and_serves_again_afterwards(path):
-    async with provider_of(LocalBackend()).open_lease("work", None) as store:
+    async with provider_of(LocalBackend()).open(None) as store:
+        await store.check("work")
         with half_done_write(path), pytest.raises(BackendError, match="stopped process") as error:
-            await store.read(timeout=0.1)
+            await store.read("work", timeout=0.1)
         assert not error.value.refused
-        assert isinstance(await store.write(NEW, timeout=30), Record)
+        assert isinstance(await store.write("work", NEW, timeout=30), Record)
 
 
 async def test_writes_that_wait_share_a_transaction_and_each_has_its_own_result(path, monkeypatch):
     provider, connections, connect = provider_of(LocalBackend()), [], sqlite3.connect
     names = ["bad", "twice", "twice", *(f"name-{n}" for n in range(50))]
-    async with AsyncExitStack() as stack:
-        stores = [await stack.enter_async_context(provider.open_lease(n, None)) for n in names]
+    async with provider.open(None) as store:
+        await store.check("bad")
         execute(path, "INSERT INTO leases VALUES ('default', 'bad', '{')")
         monkeypatch.setattr(
             sqlite3, "connect", lambda *args, **kw: connections.append(args) or connect(*args, **kw)
         )
-        writes = (store.write(NEW, timeout=30) for store in stores)
+        writes = (store.write(name, NEW, timeout=30) for name in names)
         bad, first, second, *others = await asyncio.gather(*writes, return_exceptions=True)
         assert len(connections) == 1
         assert "corrupt row" in str(bad)
         assert second is Conflict.CONFLICT
-        assert await asyncio.gather(*(each.read(timeout=30) for each in stores[3:])) == others
+        assert await asyncio.gather(*(store.read(name, timeout=30) for name in names[3:])) == others
         assert len(connections) == 2
     versions = [each.version for each in (first, *others, await put(LocalBackend(), "later"))]
     assert versions == sorted(set(versions))
 
 
 async def test_a_write_gets_out_after_every_task_was_cancelled():
-    async with provider_of(LocalBackend()).open_lease("work", None) as store:
+    async with provider_of(LocalBackend()).open(None) as store:
         before = asyncio.all_tasks()
-        first = asyncio.create_task(store.write(Record(spec=Spec("cancelled", 15)), timeout=30))
+        first = asyncio.create_task(
+            store.write("work", Record(spec=Spec("cancelled", 15)), timeout=30)
+        )
         await asyncio.sleep(0)
         for task in asyncio.all_tasks() - before:
             task.cancel()
-        assert (await store.write(NEW, timeout=30)).spec.holder == "a"
+        assert (await store.write("work", NEW, timeout=30)).spec.holder == "a"
         assert first.cancelled()
 
 
@@ -142,11 +144,11 @@ async def test_a_write_gets_out_after_every_task_was_cancelled():
 async def test_only_a_wait_for_our_own_calls_counts_as_time_in_the_queue(path, locked):
     await put(LocalBackend(), "other")
     first, second = [], []
-    async with provider_of(LocalBackend()).open_lease("work", None) as store:
+    async with provider_of(LocalBackend()).open(None) as store:
         with half_done_write(path) if locked else nullcontext():
             writes = asyncio.gather(
                 *(
-                    store.write(NEW, timeout=30, need=Need(on_queue=told.append))
+                    store.write("work", NEW, timeout=30, need=Need(on_queue=told.append))
                     for told in (first, second)
                 )
             )

@@ -15,11 +15,12 @@ from aioleader._cli.lease_status import LeaseStatus
 from aioleader._cli.monitor import LeaseMonitor
 from aioleader._cli.resign.command import _resign
 from aioleader._cli.retries import probing, retrying
-from aioleader._core.directory import NameFilter
 from aioleader._core.record import Record, Spec, TermAnnotation, format_time
+from aioleader._core.store import NameFilter
 from aioleader.backends._base import provider_of
 from aioleader.testing import FakeCluster
 from tests.cli.leases import failing_first
+from tests.support.fake_lease import FakeLease
 
 pytestmark = pytest.mark.looptime
 
@@ -38,7 +39,7 @@ def fake():
 @pytest.fixture
 def holder(fake):
     """`await holder(skew, seconds)` starts a holder whose clock is off, and that then dies."""
-    lease, wall = provider_of(fake).lease("job", None), time.time()
+    lease, wall = FakeLease(fake, "job"), time.time()
 
     def write(skew):
         spec = Spec("a", 15, format_time(wall + skew), format_time(wall + skew + now()))
@@ -63,8 +64,8 @@ async def monitored(fake):
             if not changes or changes[-1][1].state != status.state:
                 changes.append((now(), status))
 
-    async with provider_of(fake).open_directory(NameFilter(), None, "onlooker") as directory:
-        monitor = LeaseMonitor(directory, await directory.list(timeout=1))
+    async with provider_of(fake).open(None, "onlooker") as store:
+        monitor = LeaseMonitor(store, NameFilter(), await store.list(NameFilter(), timeout=1))
         task = asyncio.create_task(monitor.run(listen))
         yield changes
         task.cancel()
@@ -170,8 +171,8 @@ async def test_a_cancel_that_coincides_with_the_monitors_own_timer_ends_it(fake,
         return scopes[-1]
 
     async def follow():
-        async with provider_of(fake).open_directory(NameFilter("job"), None) as directory:
-            monitor = LeaseMonitor(directory, await directory.list(timeout=1))
+        async with provider_of(fake).open(None) as store:
+            monitor = LeaseMonitor(store, NameFilter(), await store.list(NameFilter(), timeout=1))
             await monitor.run(lambda _: None, until=lambda: now() > 10)
 
     scopes, real = [], anyio.move_on_after

@@ -12,9 +12,9 @@ import pytest
 from aioleader import BackendError, Election
 from aioleader._cli.options import Where
 from aioleader._cli.status.command import _watch
-from aioleader._core.directory import NameFilter
 from aioleader._core.record import Record
 from aioleader._core.shards.table import NOBODY, Entry, Table, table_text
+from aioleader._core.store import NameFilter
 from aioleader._core.wire import SEAT_ANNOTATION, TABLE_ANNOTATION
 from aioleader.backends import KubernetesBackend
 from aioleader.backends._base import provider_of
@@ -287,15 +287,14 @@ async def test_each_refusal_that_shards_can_meet_names_the_role_that_mends_it(
     config = cluster.kubeconfig(tmp_path / "config", namespace=namespace, token=token)
     backend = KubernetesBackend(kubeconfig=config)
     provider, errors = provider_of(backend), []
-    for name in ("mail.seat-0", "mail.shards", "mail.checkpoint-1-of-6"):
-        async with provider.open_lease(name, None) as store:
-            for request in (store.read, partial(store.write, Record())):
+    async with provider.open(None) as store:
+        for name in ("mail.seat-0", "mail.shards", "mail.checkpoint-1-of-6"):
+            for request in (partial(store.read, name), partial(store.write, name, Record())):
                 with pytest.raises(BackendError) as refusal:
                     await request(timeout=30)
                 errors.append(refusal.value)
-    async with provider.open_directory(NameFilter(prefix="mail."), None) as directory:
         with pytest.raises(BackendError) as refusal:
-            await directory.list(timeout=30)
+            await store.list(NameFilter(prefix="mail."), timeout=30)
     advice = {re.search("`(.*)`", str(each))[1] for each in [*errors, refusal.value]}
     command = f"aioleader rbac --namespace {namespace} --service-account app --shards"
     assert advice == {command}

@@ -40,12 +40,12 @@ def section(values, seq=7, v=1):
 
 
 async def in_local_store(action):
-    async with provider_of(LocalBackend()).open_lease("job", None) as store:
+    async with provider_of(LocalBackend()).open(None) as store:
         return await action(store)
 
 
 def stored():
-    return asyncio.run(in_local_store(lambda store: store.read(timeout=30)))
+    return asyncio.run(in_local_store(lambda store: store.read("job", timeout=30)))
 
 
 @pytest.fixture
@@ -54,7 +54,7 @@ def store(local):
 
     def create(state=None, schedules=None):
         record = Record(saved={Section.STATE: Saved(state), Section.SCHEDULES: Saved(schedules)})
-        return asyncio.run(in_local_store(lambda store: store.write(record, timeout=30)))
+        return asyncio.run(in_local_store(lambda store: store.write("job", record, timeout=30)))
 
     return create
 
@@ -262,11 +262,13 @@ def test_no_name_value_or_record_injects_codes_or_crashes_the_command(cli, store
 def test_a_removal_whose_reply_is_lost_is_not_made_twice(cli, filled, monkeypatch, saved_again):
     real_write = LocalStore.write
 
-    async def write(store, record, **options):
-        written = await real_write(store, record, **options)
+    async def write(store, name, record, **options):
+        written = await real_write(store, name, record, **options)
         if saved_again and isinstance(written, Record):
             saved = {Section.STATE: written.saved[Section.STATE].changed([("zero", 1)])}
-            await real_write(store, attrs.evolve(written, saved=written.saved | saved), **options)
+            await real_write(
+                store, name, attrs.evolve(written, saved=written.saved | saved), **options
+            )
         return written
 
     lost = failing_first(write, BackendError("no answer"), 1, after_effect=True)

@@ -101,10 +101,10 @@ async def test_an_interrupted_command_withdraws_too(annotations, kubeconfig):
 def before_withdrawal(monkeypatch):
     write, actions = LeaseStore.write, []
 
-    async def act_first(store, record, **options):
+    async def act_first(store, name, record, **options):
         if record.invitation is None:
             actions[0]()
-        return await write(store, record, **options)
+        return await write(store, name, record, **options)
 
     monkeypatch.setattr(LeaseStore, "write", act_first)
     return actions.append

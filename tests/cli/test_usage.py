@@ -147,7 +147,7 @@ def test_no_error_injects_terminal_codes(cli):
 
 
 def test_a_bug_shows_no_traceback(cli, local, monkeypatch):
-    monkeypatch.setattr("aioleader._cli.status.command.open_leases", lambda *_: 1 / 0)
+    monkeypatch.setattr("aioleader._cli.status.command.open_store", lambda *_: 1 / 0)
     result = cli("status")
     assert result.status == 1
     assert result.stderr.startswith("error: unexpected ZeroDivisionError")

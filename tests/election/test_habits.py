@@ -9,8 +9,8 @@ import attrs
 import pytest
 
 from aioleader import ConfigurationError, LeadershipLost, LossReason, leader
-from aioleader.backends._base import provider_of
 from aioleader.testing import FakeCluster
+from tests.support.fake_lease import FakeLease
 
 pytestmark = pytest.mark.looptime
 
@@ -30,7 +30,7 @@ async def test_a_loop_around_lead_lets_the_election_end(candidate):
 
 
 def ask_to_resign(fake):
-    lease = provider_of(fake).lease("work", None)
+    lease = FakeLease(fake, "work")
     lease.write(attrs.evolve(lease.record, resign=lease.record.term_annotation.term))
 
 

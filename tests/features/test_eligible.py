@@ -228,7 +228,7 @@ async def test_a_loop_around_leader_adds_no_thread_to_one_that_blocks(fake):
 
 @virtual
 async def test_a_yes_sends_no_request_before_the_store_is_ready(fake, monkeypatch):
-    async def read(store, **_):
+    async def read(store, name, **_):
         reads.append(asyncio.get_running_loop().time())
 
     reads = []

@@ -10,9 +10,9 @@ pytestmark = pytest.mark.looptime
 
 
 def delay_writes(monkeypatch, seconds):
-    async def write(store, record, **options):
+    async def write(store, name, record, **options):
         await asyncio.sleep(seconds)
-        return await real_write(store, record, **options)
+        return await real_write(store, name, record, **options)
 
     real_write = MemoryStore.write
     monkeypatch.setattr(MemoryStore, "write", write)

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+import types
 
 import attrs
 import pytest
@@ -48,6 +49,7 @@ async def test_only_a_leader_within_a_minute_of_the_server_starts_runs(
 class Server:
     date: str
     delay: float = 0
+    target = types.SimpleNamespace(server="memory")
 
     async def request(self, *args, **options):
         await asyncio.sleep(self.delay)
@@ -55,7 +57,7 @@ class Server:
 
 
 def store_of(server):
-    return LeaseStore("work", "shop", server, None, None, {})
+    return LeaseStore("shop", server, None, None, {})
 
 
 @pytest.mark.looptime
@@ -63,9 +65,9 @@ def store_of(server):
 async def test_the_time_goes_on_from_the_last_prompt_reply(date):
     store = store_of(server := Server(date))
     assert store.server_time() is None
-    await store.read(timeout=100)
+    await store.read("work", timeout=100)
     server.delay = 70
-    await store.read(timeout=100)
+    await store.read("work", timeout=100)
     assert store.server_time() == pytest.approx(NOON_SECONDS + 70, abs=0.01)
 
 
@@ -82,5 +84,5 @@ async def test_the_time_goes_on_from_the_last_prompt_reply(date):
 )
 async def test_a_missing_or_garbled_date_is_no_time(date):
     store = store_of(Server(date))
-    await store.read(timeout=1)
+    await store.read("work", timeout=1)
     assert store.server_time() is None

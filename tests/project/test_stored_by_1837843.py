@@ -20,6 +20,7 @@ from aioleader.testing import FakeCluster
 from aioleader.upstream import ClusterUpstream
 from tests.pods.recordings import Replay
 from tests.released.record import FIXTURES
+from tests.support.fake_lease import FakeLease
 from tests.support.waiting import eventually
 
 RECORDED = FIXTURES / "1837843"
@@ -41,13 +42,12 @@ def fake_cluster_with(*leases):
     fake = FakeCluster()
     fake.set_time(datetime.fromisoformat(max(each["spec"].get("renewTime", "") for each in leases)))
     for lease in leases:
-        fake._provider.lease(lease["metadata"]["name"], None).record = decode(lease)
-    fake._provider.lease("other", None).delete()  # The store's version is now past theirs.
+        FakeLease(fake, lease["metadata"]["name"]).record = decode(lease)
     return fake
 
 
 def stored(fake, name="job"):
-    return annotations(encode(fake._provider.lease(name, None).record, name))
+    return annotations(encode(FakeLease(fake, name).record, name))
 
 
 def restore(cluster, namespace, stem):

@@ -21,6 +21,7 @@ from aioleader.shards import Owner, Shards
 from aioleader.testing import FakeCluster
 from aioleader.upstream import ClusterUpstream
 from tests.released.record import FIXTURES
+from tests.support.fake_lease import FakeLease
 from tests.support.paths import IMPORT_ROOT
 from tests.support.pods import Pods
 from tests.support.waiting import eventually
@@ -290,8 +291,7 @@ async def test_shards_go_on_from_leases_of_format_1():
     """In memory, since no real server would give them their uids and versions again."""
     fake = FakeCluster()
     for lease in SHARDS_1:
-        fake._provider.lease(lease["metadata"]["name"], None).record = decode(lease)
-    fake._provider.lease("other", None).delete()  # The store's version is now past theirs.
+        FakeLease(fake, lease["metadata"]["name"]).record = decode(lease)
     async with Shards("job", 6, backend=fake, identity="new").running() as shards:
         await asyncio.sleep(DURATION - 0.1)
         assert shards.report().members == {"web-0": 3, "web-1": 3, "new": 0}

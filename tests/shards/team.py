@@ -8,6 +8,7 @@ import attrs
 
 from aioleader import Term
 from aioleader.shards import Shards
+from tests.support.fake_lease import FakeLease
 
 NAME = "work"
 TABLE = f"{NAME}.shards"
@@ -104,7 +105,7 @@ class Team:
 
     def lease(self, name):
         """The stored Lease, for edits by hand."""
-        return self.fake._provider.lease(name, None)
+        return FakeLease(self.fake, name)
 
     def edit(self, name, **changes):
         lease = self.lease(name)

@@ -5,8 +5,8 @@ import asyncio
 import pytest
 
 from aioleader import BackendError, ConfigurationError, LeadershipLost, LossReason
-from aioleader._core.directory import NameFilter
 from tests.shards.team import NAME, forever
+from tests.support.fake_lease import intercept_writes
 from tests.support.probes import logged
 
 pytestmark = pytest.mark.looptime
@@ -159,7 +159,7 @@ async def test_no_cursor_goes_back_when_leases_are_deleted_and_members_stop_at_o
     async with team:
         members = [await team.join(who, 12, count_terms) for who in "abc"]
         await asyncio.sleep(1)
-        for name in team.fake._provider._leases.records("default", NameFilter()):
+        for name in list(team.fake._provider.leases().records):
             if deleted in name:
                 team.lease(name).delete()
         await asyncio.gather(*map(team.stop, members[:stops]))
@@ -190,14 +190,15 @@ async def test_the_next_owner_warns_that_its_copy_of_a_dead_owners_checkpoints_m
 
 
 async def test_a_checkpoint_lease_that_the_server_refuses_costs_no_shard(team, monkeypatch):
-    def refuse(record):
-        raise BackendError("exceeded quota", status=403, refused=True)
+    async def refuse(record):
+        if record.owner_token:
+            raise BackendError("exceeded quota", status=403, refused=True)
 
     async with team:
         a = await team.join("a", 2)
         term = a.owned[1]
         with monkeypatch.context() as patch:
-            patch.setattr(team.lease(CHECKPOINT), "write", refuse)
+            intercept_writes(patch, refuse)
             for call in (term.load, term.save):
                 with pytest.raises(BackendError, match="quota"):
                     await call("k", 1)

@@ -15,11 +15,11 @@ pytestmark = pytest.mark.looptime
 def checkpoints_fail(monkeypatch):
     """While `failing[0]` is set, writes of checkpoint Leases time out. `tried` has each."""
 
-    async def write(store, record, **options):
+    async def write(store, name, record, **options):
         if record.owner_token and failing[0]:
             tried.append(record)
             raise BackendError("timed out")
-        return await real_write(store, record, **options)
+        return await real_write(store, name, record, **options)
 
     failing, tried, real_write = [True], [], MemoryStore.write
     monkeypatch.setattr(MemoryStore, "write", write)
@@ -43,9 +43,9 @@ async def test_an_outage_has_only_a_few_shards_retry_and_all_save_after_it(team,
 
 
 async def test_shards_that_never_stop_saving_leave_turns_for_the_others(team, monkeypatch):
-    async def write(store, record, **options):
+    async def write(store, name, record, **options):
         await asyncio.sleep(0.01)
-        return await real_write(store, record, **options)
+        return await real_write(store, name, record, **options)
 
     async def save(shard, term):
         await term.save("at", now())

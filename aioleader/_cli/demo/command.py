@@ -17,11 +17,12 @@ from aioleader._cli.demo import replica
 from aioleader._cli.demo.election_script import ElectionScript
 from aioleader._cli.demo.script import ReplicaArguments
 from aioleader._cli.demo.shards_script import ShardsScript
-from aioleader._cli.leases import list_leases, open_shards
+from aioleader._cli.leases import list_leases
 from aioleader._cli.options import Where, where_options
 from aioleader._cli.retries import TIMEOUT, retrying
 from aioleader._core.errors import BackendError
 from aioleader._core.names import printable
+from aioleader._core.shards.names import LeaseNames
 from aioleader._environment import temporary_directory
 from aioleader.backends._base import provider_of
 
@@ -82,20 +83,18 @@ async def _in_temporary_file(*, shards: bool) -> AsyncIterator[tuple[str, Replic
 async def _in_cluster(where: Where, *, shards: bool) -> AsyncIterator[tuple[str, ReplicaArguments]]:
     name, backend = f"aioleader-demo-{secrets.token_hex(3)}", where.kubernetes()
     async with provider_of(backend).connect() as connection:
+        store, request = connection.store(), connection.client.request
 
-        async def delete(lease_name: str) -> None:
-            with connection.lease(lease_name) as lease:
-                request = connection.client.request
-                await retrying(
-                    partial(request, "DELETE", lease.path, timeout=TIMEOUT, expect=(404,))
-                )
+        async def delete(lease: str) -> None:
+            await retrying(
+                partial(request, "DELETE", store.path(lease), timeout=TIMEOUT, expect=(404,))
+            )
 
         async def remove_all() -> None:
             await delete(name)
             if shards:
-                async with open_shards(backend, where.namespace, name) as directory:
-                    for each in (await list_leases(directory)).records:
-                        await delete(each)
+                for each in (await list_leases(store, LeaseNames(name).watched)).records:
+                    await delete(each)
 
         try:
             await remove_all()  # Make nothing that cannot be removed.

@@ -16,7 +16,6 @@ from aioleader._cli.doctor.findings import (
     shards_finding,
 )
 from aioleader._cli.retries import TIMEOUT, probing
-from aioleader._core.directory import Listing
 from aioleader._core.errors import BackendError
 from aioleader._core.record import Json
 from aioleader._core.rights import (
@@ -92,22 +91,16 @@ class ClusterDoctor:
             return
         names = LeaseNames(self._name) if on_lease.feature == SHARDS else None
         lease = names.seat(0) if names else self._name
-        with self._cluster.lease(lease, on_lease.namespace) as store:
-            read = partial(store.read, timeout=TIMEOUT)
-            if names:
-                yield shards_finding(names.name, await self._list(names))
-            else:
-                yield lease_finding(await probing(read))
-            yield await round_trip(read, self._timing)
-            if not (no_namespace or denied_on_lease & {"create", "update"}):
-                yield await check_write(self._cluster.client, store, self._timing)
-
-    async def _list(self, names: LeaseNames) -> Listing:
-        # Imported this late, so that the other commands need not load the Kubernetes client.
-        from aioleader._kube.directory import LeaseDirectory
-
-        directory = LeaseDirectory(self._cluster, self._cluster.namespace, names.watched)
-        return await probing(partial(directory.list, timeout=TIMEOUT))
+        store = self._cluster.store(on_lease.namespace)
+        read = partial(store.read, lease, timeout=TIMEOUT)
+        if names:
+            listing = await probing(partial(store.list, names.watched, timeout=TIMEOUT))
+            yield shards_finding(names.name, listing)
+        else:
+            yield lease_finding(await probing(read))
+        yield await round_trip(read, self._timing)
+        if not (no_namespace or denied_on_lease & {"create", "update"}):
+            yield await check_write(self._cluster.client, store, lease, self._timing)
 
     async def _ask(self, method: str, path: str, body: Json | None, *expect: int) -> "Reply":
         request = self._cluster.client.request

@@ -30,16 +30,16 @@ _SLOW_WRITE = (
 )
 
 
-async def check_write(client: "Client", store: "LeaseStore", timing: Timing) -> Finding:
+async def check_write(client: "Client", store: "LeaseStore", name: str, timing: Timing) -> Finding:
     async def dry_run() -> float | None:
         """How long it took, or `None` if another writer came between the read and the write."""
-        record = _record_to_write(await store.read(timeout=TIMEOUT), timing)
+        record = _record_to_write(await store.read(name, timeout=TIMEOUT), timing)
         began = time.monotonic()
         reply = await client.request(
             "PUT",
-            store.path,
+            store.path(name),
             query={"dryRun": "All"},
-            body=encode(record, store.name),
+            body=encode(record, name),
             timeout=TIMEOUT,
             expect=(409,),
         )

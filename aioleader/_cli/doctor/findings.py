@@ -11,9 +11,9 @@ from aioleader._cli.lease_status import LeaseState, LeaseStatus
 from aioleader._cli.output import format_age, format_seconds
 from aioleader._cli.retries import probing
 from aioleader._cli.shard_status import ShardsStatus
-from aioleader._core.directory import Listing
 from aioleader._core.names import printable
 from aioleader._core.record import Record
+from aioleader._core.store import Listing
 from aioleader._core.timing import Timing
 
 SAMPLES = 5

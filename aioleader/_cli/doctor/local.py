@@ -13,8 +13,8 @@ from aioleader._cli.doctor.findings import (
     shards_finding,
 )
 from aioleader._cli.retries import TIMEOUT
-from aioleader._core.directory import NameFilter
 from aioleader._core.shards.names import LeaseNames
+from aioleader._core.store import NameFilter
 from aioleader._core.timing import Timing
 from aioleader.backends import LocalBackend
 from aioleader.backends._base import provider_of
@@ -32,8 +32,8 @@ async def examine_local(
     LeaseFile(path).check()
     yield Finding("file", f"{path} is writable")
     names = LeaseNames(name).watched if shards else NameFilter(name)
-    async with provider_of(backend).open_directory(names, namespace) as directory:
-        read = partial(directory.list, timeout=TIMEOUT)
+    async with provider_of(backend).open(namespace) as store:
+        read = partial(store.list, names, timeout=TIMEOUT)
         listing = await read()
         yield shards_finding(name, listing) if shards else lease_finding(listing.records.get(name))
         yield await round_trip(read, timing)

@@ -11,8 +11,7 @@ from aioleader._cli.leases import (
     find_shards,
     list_leases,
     no_such_lease,
-    open_leases,
-    open_shards,
+    open_store,
     read_lease,
 )
 from aioleader._cli.options import Where, duration_option, output_option, where_options
@@ -21,13 +20,11 @@ from aioleader._cli.resign.drain import Drain
 from aioleader._cli.resign.handover import Handover
 from aioleader._cli.resign.invitation import SuccessorInvitation
 from aioleader._cli.shard_status import shards_and_kind
-from aioleader._core.directory import Directory
-from aioleader._core.names import check_successor, printable
+from aioleader._core.names import check_name, check_successor, printable
 from aioleader._core.preference import is_named
 from aioleader._core.record import Json, Record
-from aioleader._core.shards.names import LeaseKind
+from aioleader._core.shards.names import LeaseKind, LeaseNames
 from aioleader._core.store import Store
-from aioleader.backends._base import Backend, provider_of
 
 
 @click.command()
@@ -53,29 +50,28 @@ def resign_command(name: str, where: Where, to: str | None, timeout: float, outp
 async def _resign(
     where: Where, name: str, timeout: float, *, as_json: bool, to: str | None = None
 ) -> None:
-    backend = where.choose().backend
-    async with open_leases(backend, where.namespace, name) as directory:
-        record = await read_lease(directory, name)
+    check_name(name)
+    async with open_store(where.choose().backend, where.namespace) as store:
+        record = await read_lease(store, name)
         if record is None:
-            if await find_shards(backend, where.namespace, name):
+            if await find_shards(store, name):
                 raise click.ClickException(
                     f"{name} names shards, which have no leader: to drain a member, resign its "
                     f"seat, which 'aioleader status {name}' shows"
                 )
-            raise no_such_lease(directory, name)
+            raise no_such_lease(store, name)
         _check_holder(name, record)
         shards, kind = shards_and_kind(name, record) or ("", None)
         if kind is LeaseKind.SEAT and to:
             raise click.UsageError("A seat's shards are spread over all members: leave out --to.")
-        async with provider_of(backend).open_lease(name, where.namespace) as store:
-            say = (lambda _: None) if as_json else click.echo
-            resignation = _Resignation(backend, where.namespace, name, record, store, timeout, say)
-            if kind is LeaseKind.SEAT:
-                fields = await resignation.drain(shards)
-            elif to:
-                fields = await resignation.hand_over_to(to, directory)
-            else:
-                fields = await resignation.hand_over(directory)
+        say = (lambda _: None) if as_json else click.echo
+        resignation = _Resignation(store, name, record, timeout, say)
+        if kind is LeaseKind.SEAT:
+            fields = await resignation.drain(shards)
+        elif to:
+            fields = await resignation.hand_over_to(to)
+        else:
+            fields = await resignation.hand_over()
     if as_json:
         show_json({"name": name, "previous": record.spec.holder, **fields})
 
@@ -84,29 +80,26 @@ async def _resign(
 class _Resignation:
     """The ways to end the term of `record`. Each says what came of it, and returns its JSON."""
 
-    _backend: Backend
-    _namespace: str | None
+    _store: Store
     _name: str
     _record: Record
-    _store: Store
     _timeout: float
     _say: Callable[[str], None]
 
-    async def hand_over(self, directory: Directory) -> Json:
-        handover = Handover(directory, self._name, await self._ask())
+    async def hand_over(self) -> Json:
+        handover = Handover(self._store, self._name, await self._ask())
         return self._leads_now(await handover.wait(self._timeout), handover.took)
 
-    async def hand_over_to(self, to: str, directory: Directory) -> Json:
+    async def hand_over_to(self, to: str) -> Json:
         old, process = self._record.spec.holder or "", self._record.holders_process
         if is_named(to, old, process.pod if process else None):
             self._say(f"{printable(old)} leads already.")
             return {"holder": old}
-        async with open_leases(self._backend, self._namespace, self._name) as own_directory:
-            invitation = SuccessorInvitation(own_directory, self._store, self._record, to)
-            handover = Handover(directory, self._name, self._record)
-            self._say(f"Inviting {printable(to)} to take {self._name} from {printable(old)}.")
-            await invitation.offer(self._timeout)
-            holder = await handover.wait(self._timeout)
+        invitation = SuccessorInvitation(self._store, self._name, self._record, to)
+        handover = Handover(self._store, self._name, self._record)
+        self._say(f"Inviting {printable(to)} to take {self._name} from {printable(old)}.")
+        await invitation.offer(self._timeout)
+        holder = await handover.wait(self._timeout)
         if not invitation.is_successor(holder):
             raise click.ClickException(
                 f"the term ended, but {printable(holder)} took the Lease before {printable(to)} "
@@ -115,10 +108,10 @@ class _Resignation:
         return self._leads_now(holder, handover.took)
 
     async def drain(self, shards: str) -> Json:
-        async with open_shards(self._backend, self._namespace, shards) as directory:
-            first = await list_leases(directory)  # Before the request, in case it is refused.
-            drain = Drain(directory, first, shards, await self._ask())
-            owners = await drain.wait(self._timeout)
+        # The list comes before the request to resign, in case we have no right to list.
+        first = await list_leases(self._store, LeaseNames(shards).watched)
+        drain = Drain(self._store, first, shards, await self._ask())
+        owners = await drain.wait(self._timeout)
         text = "It had no shard, and has released its seat"
         if drain.mask:
             takers = styled(printable(", ".join(owners)) or "others", "green", bold=True)
@@ -127,7 +120,7 @@ class _Resignation:
         return {"holder": None, "owners": owners}
 
     async def _ask(self) -> Record:
-        asked = await _write_request(self._store, self._record)
+        asked = await _write_request(self._store, self._name, self._record)
         self._say(f"Asked {printable(asked.spec.holder or '')} to resign from {self._name}.")
         return asked
 
@@ -157,13 +150,13 @@ def _check_holder(name: str, record: Record) -> None:
     )
 
 
-async def _write_request(store: Store, record: Record) -> Record:
+async def _write_request(store: Store, name: str, record: Record) -> Record:
     """Write the request, and return the Lease as the term that was asked last had it.
 
     A renewal may get in between, and then we write again. A new term must not inherit the request.
     """
     term = record.term
-    edit = Edit(store, "request", "aioleader status")
+    edit = Edit(store, name, "request", "aioleader status")
 
     def change(latest: Record) -> Record | None:
         nonlocal record

@@ -8,21 +8,25 @@ import click
 
 from aioleader._cli.monitor import LeaseMonitor, Update
 from aioleader._cli.shard_status import MemberState, MemberStatus, ShardSplitter, ShardsStatus
-from aioleader._core.directory import Directory, Listing
 from aioleader._core.names import printable
 from aioleader._core.record import Record
 from aioleader._core.shards.masks import describe
+from aioleader._core.shards.names import LeaseNames
+from aioleader._core.store import Listing, Store
 
 
 class Drain:
     """`first` is a listing of the shards `name`, from before the seat became `asked`."""
 
-    def __init__(self, directory: Directory, first: Listing, name: str, asked: Record) -> None:
+    def __init__(self, store: Store, first: Listing, name: str, asked: Record) -> None:
         self.took = 0.0
         self.mask = asked.seat_note.shards.mask if asked.seat_note else 0
         """The shards that the member had."""
         self._name, self._asked = name, asked
-        self._monitor, self._splitter = LeaseMonitor(directory, first), ShardSplitter()
+        self._monitor, self._splitter = (
+            LeaseMonitor(store, LeaseNames(name).watched, first),
+            ShardSplitter(),
+        )
         self._status: ShardsStatus | None = None
         self._now = asyncio.get_running_loop().time
         self._began = self._now()

@@ -10,9 +10,9 @@ import click
 from aioleader._cli.lease_status import LeaseState, LeaseStatus
 from aioleader._cli.monitor import LeaseMonitor, Update
 from aioleader._cli.output import format_age
-from aioleader._core.directory import Directory, Listing
 from aioleader._core.names import printable
 from aioleader._core.record import Record
+from aioleader._core.store import Listing, NameFilter, Store
 
 # How long a released Lease may stay free before we conclude that there is no other candidate: a
 # share of the lease duration, but at least some seconds. A candidate that polls, as Go's do, needs
@@ -23,10 +23,10 @@ VACANCY_SHARE, LEAST_VACANCY = 0.5, 3.0
 class Handover:
     """Follows the Lease from the request to the next term."""
 
-    def __init__(self, directory: Directory, name: str, asked: Record) -> None:
+    def __init__(self, store: Store, name: str, asked: Record) -> None:
         self.took = 0.0
         self._name, self._asked = name, asked
-        self._monitor = LeaseMonitor(directory, Listing({name: asked}, asked.version))
+        self._monitor = LeaseMonitor(store, NameFilter(name), Listing({name: asked}, asked.version))
         self._record: Record | None = asked
         self._now = asyncio.get_running_loop().time
         self._began = self._now()

@@ -12,12 +12,11 @@ import click
 from aioleader._aio import Notifier, move_on_after, wait_uncancellable
 from aioleader._cli.edit import Edit
 from aioleader._cli.retries import TIMEOUT, retrying
-from aioleader._core.directory import Directory
 from aioleader._core.errors import BackendError
 from aioleader._core.names import printable, quoted
 from aioleader._core.preference import is_named
 from aioleader._core.record import Invitation, Record
-from aioleader._core.store import Store
+from aioleader._core.store import NameFilter, Store
 from aioleader._core.timing import invitation_wait
 
 WATCH_WAIT = 1.0
@@ -25,10 +24,10 @@ WATCH_WAIT = 1.0
 
 
 class SuccessorInvitation:
-    """Invites `to` to follow the holder of `record`. It takes over the watch of `directory`."""
+    """Invites `to` to follow the holder of `record`."""
 
-    def __init__(self, directory: Directory, store: Store, record: Record, to: str) -> None:
-        self._directory, self._store, self._first, self._to = directory, store, record, to
+    def __init__(self, store: Store, name: str, record: Record, to: str) -> None:
+        self._store, self._name, self._first, self._to = store, name, record, to
         self._term = record.term or ""
         self._holder = printable(record.spec.holder or "")
         self._latest: Record | None = record
@@ -43,7 +42,7 @@ class SuccessorInvitation:
     async def offer(self, timeout: float) -> None:
         """Return once the term is ending. Raise if it goes on, or if that is unknown."""
         wait = min(invitation_wait(self._first.longest_duration(unknown=0)), timeout)
-        self._directory.watch(self)
+        self._store.watch(NameFilter(self._name), self)  # It ends when the store closes.
         with move_on_after(WATCH_WAIT):  # A whole handover takes less than opening a watch.
             await self._changed.until(lambda: self._version)
         try:
@@ -77,7 +76,7 @@ class SuccessorInvitation:
             invitation = Invitation(self._term, latest.spec.transitions, self._to)
             return attrs.evolve(latest, invitation=invitation) if self._goes_on else None
 
-        edit = Edit(self._store, "invitation", "aioleader status")
+        edit = Edit(self._store, self._name, "invitation", "aioleader status")
         if written := await edit.apply(self._first, change):
             self._take(written)
         elif not edit.may_have_arrived:
@@ -96,11 +95,13 @@ class SuccessorInvitation:
         if not self._goes_on:
             return
         try:
-            record = await retrying(lambda: self._store.read(timeout=TIMEOUT))
+            record = await retrying(lambda: self._store.read(self._name, timeout=TIMEOUT))
             if record is None:
                 self._latest = None
             else:
-                await Edit(self._store, "withdrawal", "aioleader status").apply(record, change)
+                await Edit(self._store, self._name, "withdrawal", "aioleader status").apply(
+                    record, change
+                )
         except BackendError as error:
             raise click.ClickException(
                 f"the invitation could not be withdrawn, so it may yet be accepted ({error}): see "
@@ -110,7 +111,7 @@ class SuccessorInvitation:
     def _take(self, record: Record) -> None:
         self.saw("", record, record.version)
 
-    # As the directory's watcher.
+    # As the Lease's watcher.
 
     def saw(self, name: str, record: Record | None, version: int) -> None:
         invitation = record.invitation if record else None

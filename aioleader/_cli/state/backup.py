@@ -14,12 +14,12 @@ from aioleader._cli.monitor import updates_by_clock
 from aioleader._cli.output import counted
 from aioleader._cli.state.change import Change
 from aioleader._cli.state.leases import StateLeases
-from aioleader._core.directory import Listing
 from aioleader._core.names import quoted
 from aioleader._core.record import Record
 from aioleader._core.saved import Saved, Section, unreadable_message
 from aioleader._core.shards.copies import recency
 from aioleader._core.shards.names import LeaseNames, split_checkpoint_name
+from aioleader._core.store import Listing
 
 FORMAT = 1
 LARGEST_FILE = 256 * 2**20

@@ -43,7 +43,7 @@ class Change:
 
     async def write(self, store: Store, name: str, record: Record) -> Record:
         """`record` is what the Lease was last seen to hold, and `Record()` creates it."""
-        edit = Edit(store, "change", f"aioleader state {name}")
+        edit = Edit(store, name, "change", f"aioleader state {name}")
         seen = record
 
         def change(latest: Record) -> Record | None:

@@ -10,17 +10,16 @@ from aioleader._cli.leases import (
     list_if_allowed,
     may_name_shards,
     no_such_lease,
-    open_leases,
-    open_shards,
+    open_store,
     read_lease,
 )
 from aioleader._cli.options import Where
 from aioleader._cli.shard_status import MemberState, ShardsStatus
 from aioleader._cli.state.change import Change
-from aioleader._core.directory import Directory
+from aioleader._core.names import check_name
 from aioleader._core.record import Record
 from aioleader._core.shards.names import LeaseNames, Shard
-from aioleader.backends._base import Backend, provider_of
+from aioleader._core.store import Store
 
 
 @attrs.frozen
@@ -44,39 +43,35 @@ class StateLeases:
     name: str
     record: Record | None
     """Of the Lease `name` itself."""
-    _backend: Backend
-    _namespace: str | None
-    _directory: Directory
+    _store: Store
 
     def no_such_lease(self) -> click.ClickException:
-        return no_such_lease(self._directory, self.name)
+        return no_such_lease(self._store, self.name)
 
     async def members(self, shards: str) -> Members:
-        if may_name_shards(shards):
-            async with open_shards(self._backend, self._namespace, shards) as directory:
-                if listing := await list_if_allowed(directory):
-                    return Members(ShardsStatus.by_clock(shards, listing), listing.version)
+        if may_name_shards(shards) and (
+            listing := await list_if_allowed(self._store, LeaseNames(shards).watched)
+        ):
+            return Members(ShardsStatus.by_clock(shards, listing), listing.version)
         return Members(None, 0)
 
     async def checkpoints(self) -> dict[Shard, Record]:
         """Those of all counts of the shards `name`."""
         if not may_name_shards(self.name):
             return {}
-        names, provider = LeaseNames(self.name), provider_of(self._backend)
-        async with provider.open_directory(names.checkpoints, self._namespace) as directory:
-            listing = await list_if_allowed(directory)
+        names = LeaseNames(self.name)
+        listing = await list_if_allowed(self._store, names.checkpoints)
         for why in listing.unreadable.values() if listing else ():
             raise click.ClickException(why)
         return names.checkpoints_among(listing.records) if listing else {}
 
     async def write(self, lease: str, record: Record | None, change: Change) -> Record:
-        async with provider_of(self._backend).open_lease(lease, self._namespace) as store:
-            return await change.write(store, lease, record or Record())
+        await self._store.check(lease)
+        return await change.write(self._store, lease, record or Record())
 
 
 @asynccontextmanager
 async def open_state(where: Where, name: str) -> AsyncIterator[StateLeases]:
-    backend = where.choose().backend
-    async with open_leases(backend, where.namespace, name) as directory:
-        record = await read_lease(directory, name)
-        yield StateLeases(name, record, backend, where.namespace, directory)
+    check_name(name)
+    async with open_store(where.choose().backend, where.namespace) as store:
+        yield StateLeases(name, await read_lease(store, name), store)

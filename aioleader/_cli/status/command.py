@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import asynccontextmanager
 from typing import NamedTuple
 
 import click
@@ -13,8 +13,7 @@ from aioleader._cli.leases import (
     list_leases,
     may_name_shards,
     no_such_lease,
-    open_leases,
-    open_shards,
+    open_store,
 )
 from aioleader._cli.monitor import LeaseMonitor, updates_by_clock
 from aioleader._cli.options import Where, output_option, where_options
@@ -23,11 +22,10 @@ from aioleader._cli.shard_status import shards_and_kind
 from aioleader._cli.status import display
 from aioleader._cli.status.changes import Changes
 from aioleader._cli.status.selection import Selection
-from aioleader._core.directory import Directory, Listing
 from aioleader._core.errors import BackendError
-from aioleader._core.names import printable
-from aioleader._core.shards.names import LeaseKind, LeaseNames
-from aioleader.backends import Backend
+from aioleader._core.names import check_name, printable
+from aioleader._core.shards.names import CHECKPOINT_LABEL, LeaseKind, LeaseNames
+from aioleader._core.store import Listing, NameFilter, Store
 
 CLOCK_NOTE = (
     "These states compare the holders' clocks with this machine's, and are wrong if those differ. "
@@ -36,7 +34,8 @@ CLOCK_NOTE = (
 
 
 class _Source(NamedTuple):
-    directory: Directory
+    store: Store
+    names: NameFilter
     first: Listing
 
 
@@ -59,13 +58,13 @@ def status_command(name: str | None, where: Where, watch: bool, output: str) -> 
 
 async def _show(where: Where, name: str | None, *, as_json: bool) -> None:
     async with _open(where, name) as sources:
-        updates = [update for _, first in sources for update in updates_by_clock(first)]
+        updates = [update for *_, first in sources for update in updates_by_clock(first)]
     leases, shards = Selection(name).of(updates)
-    unreadable = [problem for _, first in sources for problem in first.unreadable.values()]
+    unreadable = [problem for *_, first in sources for problem in first.unreadable.values()]
     for problem in unreadable:
         log.warning("%s", problem)
     if name and not (leases or shards):
-        raise no_such_lease(sources[0].directory, name)
+        raise no_such_lease(sources[0].store, name)
     if as_json:
         show_json(
             display.one_as_json(name, leases, shards)
@@ -75,7 +74,7 @@ async def _show(where: Where, name: str | None, *, as_json: bool) -> None:
         return
     display.show_tables(leases, shards, with_members=bool(name))
     if not (leases or shards or unreadable):
-        click.echo(f"No Leases in {printable(sources[0].directory.place)}.", err=True)
+        click.echo(f"No Leases in {printable(sources[0].store.place())}.", err=True)
     for lease, record, _ in leases:
         if (part := shards_and_kind(lease, record)) and part[1] is not LeaseKind.SEAT:
             click.echo(f"Nobody ever holds this Lease: see 'aioleader status {part[0]}'.", err=True)
@@ -87,9 +86,9 @@ async def _show(where: Where, name: str | None, *, as_json: bool) -> None:
 
 async def _watch(where: Where, name: str | None, *, as_json: bool) -> None:
     async with _open(where, name) as sources:
-        updates = [update for _, first in sources for update in updates_by_clock(first)]
+        updates = [update for *_, first in sources for update in updates_by_clock(first)]
         if not any(Selection(name).of(updates)):
-            place = printable(sources[0].directory.place)
+            place = printable(sources[0].store.place())
             click.echo(f"Waiting for {name or 'a Lease'} in {place}.", err=True)
         show = Changes(name, as_json=as_json).show
         monitors = [asyncio.create_task(LeaseMonitor(*each).run(show)) for each in sources]
@@ -103,23 +102,23 @@ async def _watch(where: Where, name: str | None, *, as_json: bool) -> None:
 @asynccontextmanager
 async def _open(where: Where, name: str | None) -> AsyncIterator[list[_Source]]:
     """The namespace; or the Lease `name`, and after it the shards `name` if there may be any."""
-    backend = where.choose().backend
-    async with AsyncExitStack() as stack:
-        directory = await stack.enter_async_context(open_leases(backend, where.namespace, name))
-        first = await (list_leases(directory) if name else _list_all(directory))
-        sources = [_Source(directory, first)]
+    names = (
+        NameFilter(skip_label=CHECKPOINT_LABEL) if name is None else NameFilter(check_name(name))
+    )
+    async with open_store(where.choose().backend, where.namespace) as store:
+        first = await (list_leases(store, names) if name else _list_all(store, names))
+        sources = [_Source(store, names, first)]
         if name and may_name_shards(name):
-            has_table = await _has_table(backend, where.namespace, name)
+            shards = LeaseNames(name)
+            table = await list_if_allowed(store, NameFilter(shards.table))
+            has_table = bool(table and table.records)
             # Beside an election, only a table is worth a list: a namespace may have many Leases.
             if has_table or not first.records:
-                shards = await stack.enter_async_context(
-                    open_shards(backend, where.namespace, name)
-                )
-                if listing := await list_if_allowed(shards):
-                    sources.append(_Source(shards, listing))
+                if listing := await list_if_allowed(store, shards.watched):
+                    sources.append(_Source(store, shards.watched, listing))
                 elif has_table:
                     problem = (
-                        f"{name} has shards, but you may not list the Leases in {shards.place}: "
+                        f"{name} has shards, but you may not list the Leases in {store.place()}: "
                         "'aioleader rbac --shards' prints a Role that may"
                     )
                     if not first.records:
@@ -128,20 +127,13 @@ async def _open(where: Where, name: str | None) -> AsyncIterator[list[_Source]]:
         yield sources
 
 
-async def _list_all(directory: Directory) -> Listing:
+async def _list_all(store: Store, names: NameFilter) -> Listing:
     try:
-        return await list_leases(directory)
+        return await list_leases(store, names)
     except BackendError as error:
         if error.status != 403:
             raise
         # The Role that `aioleader rbac` prints for an election does not grant `list`.
         raise click.ClickException(
-            f"you may not list the Leases in {directory.place}: give a NAME ({error})"
+            f"you may not list the Leases in {store.place()}: give a NAME ({error})"
         ) from None
-
-
-async def _has_table(backend: Backend, namespace: str | None, name: str) -> bool:
-    table = LeaseNames(name).table
-    async with open_leases(backend, namespace, table) as directory:
-        listing = await list_if_allowed(directory)
-    return bool(listing and table in listing.records)

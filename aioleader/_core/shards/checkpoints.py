@@ -13,7 +13,6 @@ from collections import OrderedDict
 from math import inf
 
 from aioleader._core import messages as m
-from aioleader._core.directory import Listing
 from aioleader._core.errors import BackendError
 from aioleader._core.record import Record
 from aioleader._core.saved import Saved, Section
@@ -24,6 +23,7 @@ from aioleader._core.shards.copies import Copies
 from aioleader._core.shards.masks import mask_of, shards_in
 from aioleader._core.shards.names import LeaseNames, Shard
 from aioleader._core.shards.other_counts import OtherCounts
+from aioleader._core.store import Listing
 from aioleader._core.timing import RELEASE_BOUND, Timing
 
 MOST_AT_ONCE = 64

@@ -20,7 +20,6 @@ from math import inf
 import attrs
 
 from aioleader._core import messages as m
-from aioleader._core.directory import NameFilter
 from aioleader._core.errors import BackendError, LeadershipLost, LossReason
 from aioleader._core.lease.campaign import MOST_FOLLOWED, Campaign, Role
 from aioleader._core.lease.view import View
@@ -36,6 +35,7 @@ from aioleader._core.shards.seat_claim import SeatClaim
 from aioleader._core.shards.seating import Seating
 from aioleader._core.shards.table import Entry, Unreadable
 from aioleader._core.shards.upkeep import OwnSeat, Upkeep
+from aioleader._core.store import NameFilter
 from aioleader._core.timing import Instant, Timing
 
 LEAST_GRACE = 0.5

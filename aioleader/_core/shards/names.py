@@ -11,7 +11,7 @@ from aioleader._core.errors import ConfigurationError
 from aioleader._core.names import check_name, quoted
 
 if TYPE_CHECKING:  # `import aioleader` needs this module, and not the slower one.
-    from aioleader._core.directory import NameFilter
+    from aioleader._core.store import NameFilter
 
 T = TypeVar("T")
 
@@ -116,14 +116,14 @@ class LeaseNames:
     @property
     def checkpoints(self) -> "NameFilter":
         """Covers the checkpoint Leases of all counts, and perhaps Leases of others."""
-        from aioleader._core.directory import NameFilter
+        from aioleader._core.store import NameFilter
 
         return NameFilter(prefix=f"{self.name}.checkpoint-", label=CHECKPOINT_LABEL)
 
     @property
     def watched(self) -> "NameFilter":
         """Covers the table and the seats, and perhaps Leases of others."""
-        from aioleader._core.directory import NameFilter
+        from aioleader._core.store import NameFilter
 
         return NameFilter(prefix=f"{self.name}.s", skip_label=CHECKPOINT_LABEL)
 

@@ -3,13 +3,13 @@
 from collections.abc import Mapping
 from math import inf
 
-from aioleader._core.directory import Listing
 from aioleader._core.lease.view import View
 from aioleader._core.record import Record
 from aioleader._core.shards.names import LeaseNames
 from aioleader._core.shards.plan import follows_the_rules, replanned
 from aioleader._core.shards.seats import Seats
 from aioleader._core.shards.table import Entry, Table, Unreadable, format_of_newer, read_table
+from aioleader._core.store import Listing
 from aioleader._core.timing import Instant, Timing
 
 

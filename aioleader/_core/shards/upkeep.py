@@ -10,7 +10,6 @@ from typing import Any
 import attrs
 
 from aioleader._core import messages as m
-from aioleader._core.directory import Listing
 from aioleader._core.errors import BackendError
 from aioleader._core.lease.requests import RetrySchedule
 from aioleader._core.lease.writes import released
@@ -22,7 +21,7 @@ from aioleader._core.shards.overview import Overview
 from aioleader._core.shards.plan import replanned
 from aioleader._core.shards.seats import Fate
 from aioleader._core.shards.table import Entry, Table, table_text
-from aioleader._core.store import Purpose
+from aioleader._core.store import Listing, Purpose
 from aioleader._core.timing import Instant, Timing, backoff
 
 TURNS_IN_A_PERIOD = 64

@@ -233,7 +233,7 @@ class ScheduledJob(Job, Observer):
         """What the planner remembers lasts through later runs of the election on the same Lease."""
         driver, last = self._candidate.driver, self._driver
         if driver and last and driver is not last:
-            if last.killed or last.store.location != driver.store.location:
+            if last.killed or last.location != driver.location:
                 self._planner = Planner(
                     self._schedule, self.name, self._candidate.jobs.schedule_names
                 )

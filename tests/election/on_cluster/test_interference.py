@@ -18,6 +18,7 @@ from aioleader.shards import Shards
 from aioleader.testing import FakeCluster
 from tests.cli.conftest import cli, run
 from tests.support.admission import replacing_webhook
+from tests.support.fake_lease import FakeLease
 from tests.support.replicas import AMPLE, LEASE
 from tests.support.waiting import eventually
 
@@ -105,15 +106,15 @@ class Admission:
 
 
 @pytest.fixture
-def admission(monkeypatch):
+def admission(fake, monkeypatch):
     admission, write = Admission(), MemoryStore.write
 
-    async def admit(store, record, **options):
+    async def admit(store, name, record, **options):
         admission.writes += 1
         await asyncio.sleep(0.1)
         if admission.change:
-            record = admission.change(store.location, record)
-        result = await write(store, record, **options)
+            record = admission.change(FakeLease(fake, name), record)
+        result = await write(store, name, record, **options)
         await asyncio.sleep(0.1)
         return result
 
@@ -235,7 +236,7 @@ async def test_a_controller_whose_edits_beat_every_write_is_named(fake, admissio
 async def test_a_tool_that_keeps_replacing_a_free_lease_is_named_and_one_deletion_is_not(
     fake, said
 ):
-    lease = fake._provider.lease(LEASE, None)
+    lease = FakeLease(fake, LEASE)
 
     async def replace_and_wait(seconds):
         lease.delete()
@@ -283,5 +284,5 @@ async def test_saved_values_outlast_a_policy_that_removes_them_and_nobody_spins(
         assert len(said()) < 10, said()
         admission.change = None
         await asyncio.sleep(10)
-        assert "cursor" in fake._provider.lease(LEASE, None).record.saved[Section.STATE].values
+        assert "cursor" in FakeLease(fake, LEASE).record.saved[Section.STATE].values
         assert first.report().error is None

@@ -11,15 +11,16 @@ from freezegun import freeze_time
 from aioleader import Election, leader
 from aioleader.backends._base import provider_of
 from aioleader.backends._memory import MemoryStore
+from tests.support.fake_lease import FakeLease
 
 span = contextvars.ContextVar("span", default=None)
 
 
 @pytest.mark.looptime
 async def test_our_requests_join_no_trace_and_jobs_keep_the_entrys(candidate, monkeypatch):
-    async def write(store, record, **options):
+    async def write(store, name, record, **options):
         seen["request"].add(span.get())
-        return await real_write(store, record, **options)
+        return await real_write(store, name, record, **options)
 
     async def job(term):
         seen["job"].add(span.get())
@@ -38,7 +39,7 @@ async def test_our_requests_join_no_trace_and_jobs_keep_the_entrys(candidate, mo
 
 async def test_a_term_outlasts_frozen_time(fake):
     async with leader("work", backend=fake, lease_duration=60, retry_period=0.05) as term:
-        lease = provider_of(fake).lease("work", None)
+        lease = FakeLease(fake, "work")
         with freeze_time("2031-01-01", real_asyncio=True):
             version = lease.record.version
             while lease.record.version == version:
@@ -61,7 +62,7 @@ async def test_exit_on_goes_on_while_no_thread_can_start(fake, monkeypatch, capl
         return {each for each in threading.enumerate() if each.name == "aioleader watchdog"}
 
     monkeypatch.setattr(provider_of(fake), "may_exit", True)
-    lease, armed, before = provider_of(fake).lease("work", None), [], watchdogs()
+    lease, armed, before = FakeLease(fake, "work"), [], watchdogs()
     monkeypatch.setattr(faulthandler, "dump_traceback_later", lambda *a, **k: armed.append(a))
     election = Election(
         "work", backend=fake, exit_on="overrun", lease_duration=600, retry_period=0.05

@@ -6,12 +6,12 @@ from math import inf
 import attrs
 
 from aioleader._core import messages as m
-from aioleader._core.directory import Listing
 from aioleader._core.errors import BackendError
 from aioleader._core.preference import Preference
 from aioleader._core.record import TABLE_FORMAT, Record
 from aioleader._core.shards.member import Member, ShardOptions
 from aioleader._core.shards.messages import ListCheckpoints
+from aioleader._core.store import Listing
 from tests.simulation.link import TIMEOUT
 from tests.simulation.replica import SENT, Replica
 from tests.simulation.shards.monitor import Monitor

@@ -2,11 +2,11 @@
 
 import attrs
 
-from aioleader._core.directory import Listing
 from aioleader._core.record import Record
 from aioleader._core.shards.masks import describe as describe_mask
 from aioleader._core.shards.names import LeaseNames
 from aioleader._core.shards.table import Table, read_table
+from aioleader._core.store import Listing
 from tests.simulation.moments import Moment
 from tests.simulation.store import OUTSIDE_EDITOR, Store, commit_of
 
