@@ -1,4 +1,4 @@
-"""What the components have in common: their lifetime, option checks, loops and failure logs."""
+"""What NodeHeartbeat, LeaderLabel and UpstreamSelector share: lifetime, option checks and loops."""
 
 import asyncio
 from abc import ABC, abstractmethod
@@ -11,10 +11,14 @@ from aioleader.backends import Backend, KubernetesBackend
 from aioleader.backends._choice import check_backend, choose_backend
 
 METADATA_ONLY = {"Accept": "application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1"}
+"""The header that asks the API server to leave out an object's spec and status."""
 
 
 class Component(ABC):
-    """Runs in the background of an `async with`. Any task may leave it, and enter it again."""
+    """Runs in the background during an `async with` block.
+
+    A different task may exit the block than the one that entered it, and it can be entered again.
+    """
 
     _stack: AsyncExitStack | None = None
 
@@ -42,7 +46,7 @@ class Component(ABC):
 
 
 def kubernetes_backend(backend: Backend | str | None, user: str) -> KubernetesBackend:
-    """Resolve a `backend` option that nothing but Kubernetes can serve."""
+    """Return the Kubernetes backend that a `backend` option names. `user` is for the error."""
     chosen = choose_backend(check_backend(backend) or "kubernetes").backend
     if isinstance(chosen, KubernetesBackend):
         return chosen
@@ -55,7 +59,8 @@ def kubernetes_backend(backend: Backend | str | None, user: str) -> KubernetesBa
 def backend_chooser(backend: Backend | str | None, user: str) -> Callable[[], KubernetesBackend]:
     """Check a `backend` option now, and return a function that resolves it at each start.
 
-    `FakeCluster.as_default()` then also keeps a component that was made on import off the cluster.
+    A component is often made on import, before a test enters `FakeCluster.as_default()`. If it
+    kept the backend from then, that test would reach the real cluster.
     """
     kubernetes_backend(backend, user)
     return lambda: kubernetes_backend(backend, user)
@@ -73,14 +78,18 @@ def cancel_requested() -> bool:
 
 
 async def pause(seconds: float) -> None:
-    """Sleep in a background loop, which must end even if its cancel was swallowed on the way."""
+    """Sleep, or raise `CancelledError` if this task was cancelled earlier.
+
+    A library or the user's code may have swallowed that cancel. A background loop would then run
+    for ever, and whoever waits for its end would hang.
+    """
     if cancel_requested():
         raise asyncio.CancelledError
     await asyncio.sleep(seconds)
 
 
 async def every(interval: float, action: Callable[[], Awaitable[object]]) -> NoReturn:
-    """Start `action` now and then each `interval`, or as soon as the last one has ended."""
+    """Call `action` now and after each `interval`. A call that takes longer delays the next."""
     now = asyncio.get_running_loop().time
     while True:
         due = now() + interval

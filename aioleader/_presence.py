@@ -1,6 +1,6 @@
-"""A Lease that says "I am still here". It has one writer, so there is no election.
+"""A Lease that shows only that its holder is alive. It has one writer, so there is no election.
 
-The node heartbeat and `ClusterUpstream` each renew one, and each decides when to try again.
+`NodeHeartbeat` and `ClusterUpstream` each renew one, and decide for themselves when to retry.
 """
 
 import time
@@ -17,11 +17,11 @@ class PresenceLease:
     """The name of the Lease, and of its holder."""
     duration: int
     timeout: float
-    """For each request."""
+    """The seconds that one request may take."""
     cached: Record | None = None
     """The Lease as last read or written. With it a renewal is one request, and needs no read."""
     _last_request_failed: bool = False
-    """Its connection may be dead, and others in the pool too, so the next one takes a new one."""
+    """After a failure the pooled connections may all be dead, so the next request opens one."""
 
     async def read(self, store: Store) -> Record | None:
         # Set beforehand, so that a request that is cancelled counts as failed too.
@@ -57,5 +57,5 @@ class PresenceLease:
 
     @property
     def metadata(self) -> Json:
-        """That of the cached Lease."""
+        """A copy of the cached Lease's metadata. It is empty if no Lease is cached."""
         return dict(self.cached.source.get("metadata", {})) if self.cached else {}

@@ -1,4 +1,4 @@
-"""`NodeHeartbeat`: its options, its loop, and the requests of one beat."""
+"""`NodeHeartbeat`: its options, its loop, and the requests of one beat (one renewal)."""
 
 import asyncio
 from contextlib import AsyncExitStack
@@ -32,15 +32,15 @@ _FIRST_WAIT, _LONGEST_WAIT = 0.1, 1.0
 _LONGEST_REQUEST = 10.0
 _REFUSED_BY_ADMISSION = (400, 403, 422)
 _NEEDS_DELETE = "cannot set an ownerRef on a resource you can't delete"
-# The first beat after this pause tries the owner again, so at most a minute or one interval passes.
 _OWNER_PAUSE = 30.0
+"""For how many seconds after a refused owner reference the beats leave that reference out."""
 
 
 class NodeHeartbeat(Component):
     """Renews the Lease of one Node in `kube-node-lease`.
 
-    `async with` beats in the background, at once and then each `interval`. That loop outlives
-    every failure. Leaving it stops the beats, and leaves the Lease to run out.
+    `async with` beats in the background, at once and then each `interval`. No failure ends
+    that loop. Leaving the block stops the beats, and lets the Lease expire.
 
     Args:
         node: The Node's name.
@@ -75,7 +75,8 @@ class NodeHeartbeat(Component):
         self._choose_backend = backend_chooser(backend, "NodeHeartbeat")
         timeout = min(self._duration / 4, _LONGEST_REQUEST)
         self._lease = PresenceLease(self._name, self._duration, timeout)
-        # A beat waits for the read of the Node, so one that hangs must not cost several beats.
+        # A beat may have to read the Node first. If that read hangs, it should delay the renewals
+        # by about one interval at most.
         self._node = Node(self._name, min(timeout, max(self._interval, 1.0)))
         self._owner_refused_at: float | None = None
         self._failures, self._owner_failures = LogLimiter(), LogLimiter()
@@ -89,7 +90,7 @@ class NodeHeartbeat(Component):
 
     @property
     def healthy(self) -> bool:
-        """Whether the latest beat succeeded, less than `lease_duration` ago. It reads the clock."""
+        """Whether the latest beat succeeded, and did so less than `lease_duration` ago."""
         if self._expiry is None or self._last_error is not None:
             return False
         clock, expiry = self._expiry
@@ -135,13 +136,14 @@ class NodeHeartbeat(Component):
         except BackendError as error:
             self._failures.warn(error, "%s: the heartbeat failed: %s", self._name, error)
         except Exception:
-            log.exception("%s: the heartbeat met an unexpected error", self._name)
+            log.exception("%s: the heartbeat failed with an unexpected error", self._name)
         else:
             if self._failures.reset():
                 log.info("%s: the heartbeat works again", self._name)
 
     async def _renew(self, client: Client, store: Store) -> None:
-        # A Lease with no owner outlives its Node, so only a read shows that the Node has changed.
+        # Normally the garbage collector deletes the Lease with its Node, and the failed renewal
+        # tells us. That cannot happen while the Node is not the Lease's owner, so read the Node.
         retrying_owner = self._owner_refused_at is not None and not self._owner_paused
         if self._lease.cached and (retrying_owner or not self._node.found):
             await self._node.refresh(client)
@@ -154,15 +156,20 @@ class NodeHeartbeat(Component):
             except BackendError as error:
                 if attempt == self._attempts:
                     if error.status in _REFUSED_BY_ADMISSION:
-                        # The cached copy may be what is refused, and someone may mend the Lease.
+                        # The server may object to something in our cached copy that someone has
+                        # since corrected in the Lease. So the next beat reads it again.
                         self._lease.cached = None
                     raise
-                # An API server that is starting answers 403 at once, and to everyone, for a moment.
+                # An API server that is starting answers 403 to everyone for a moment. Without a
+                # pause, all attempts would be used up within that moment.
                 wait = backoff(attempt, _FIRST_WAIT, _LONGEST_WAIT) if error.status == 403 else 0
                 await asyncio.sleep(min(max(wait, error.retry_after), _LONGEST_WAIT))
 
     async def _read_or_create(self, client: Client, store: Store) -> bool:
-        """Fill the cache. Returns whether that created the Lease, which is a beat in itself."""
+        """Read the Lease, or create it if it is missing, and retry for about 1.5 s.
+
+        Returns whether it was created. A new Lease needs no renewal in this beat.
+        """
         wait = _FIRST_WAIT
         while True:
             try:
@@ -175,7 +182,8 @@ class NodeHeartbeat(Component):
 
     async def _try_read_or_create(self, client: Client, store: Store) -> bool:
         exists = await self._lease.read(store)
-        # The Node is not watched. That its Lease changed or vanished is the sign that it may have.
+        # We get here at the start, or when the Lease was changed or deleted. That may mean that
+        # the Node was replaced or deleted too, and nothing else would tell us.
         await self._node.refresh(client)
         if exists:
             return False
@@ -185,7 +193,9 @@ class NodeHeartbeat(Component):
                 "register the Node again, or stop its heartbeat",
                 status=404,
             )
-        self._owner_refused_at = None  # A cluster that forbids a new owner may allow a first one.
+        self._owner_refused_at = (
+            None  # A cluster that refuses to change an owner may allow a create.
+        )
         await self._write(store)
         return True
 
@@ -226,15 +236,16 @@ class NodeHeartbeat(Component):
     def _owner_was_refused(self, error: BackendError) -> None:
         self._owner_refused_at = asyncio.get_running_loop().time()
         why = str(error)
-        if _NEEDS_DELETE in why:  # The error's own remedy is the printed Role, which lacks that.
+        if _NEEDS_DELETE in why:
+            # Our usual advice for a 403 is the Role from `aioleader rbac`, which has no `delete`.
             why = (
                 f'the server says "{_NEEDS_DELETE}", as it runs '
                 "OwnerReferencesPermissionEnforcement. Grant `delete` on this Lease"
             )
         self._owner_failures.warn(
             error,
-            "%s: the beats go on, but the Node cannot be made the Lease's owner, so the Lease "
-            "would outlive it: %s",
+            "%s: the Lease is still renewed, but the Node cannot be made the Lease's owner, so "
+            "the Lease will not be deleted with it: %s",
             self._name,
             why,
         )

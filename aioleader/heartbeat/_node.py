@@ -19,16 +19,16 @@ class Node:
     name: str
     timeout: float
     uid: str | None = None
-    """The last that was seen. It is kept when the Node is deleted or cannot be read."""
+    """The last uid that was read. It is kept when the Node is deleted or cannot be read."""
     found: bool = False
-    """Whether the latest read found it."""
+    """Whether the latest read found the Node."""
     deleted: bool = False
-    """Whether it was seen once, and the server has since said that there is none."""
+    """Whether an earlier read found the Node, and the server has since answered 404."""
     _misses: int = 0
     _failures: LogLimiter = attrs.Factory(LogLimiter)
 
     async def refresh(self, client: Client) -> None:
-        """Read the Node. A beat does not depend on that, so a failure is only logged."""
+        """Read the Node. Its Lease can be renewed without that, so a failure is only logged."""
         self.found = False
         try:
             uid = await self._read_uid(client)
@@ -44,8 +44,8 @@ class Node:
         if self._misses >= MISSES_BEFORE_WARNING:
             self._failures.warn(
                 "missing",
-                "%s: there is no Node of this name, so the beats keep nothing alive: register "
-                "the Node, or check its name and the cluster",
+                "%s: there is no Node of this name, so renewing its Lease has no effect: "
+                "register the Node, or check its name and the cluster",
                 self.name,
             )
 
@@ -61,10 +61,11 @@ class Node:
         raise failure(reply, "GET", path)
 
     def owners_for(self, current: list[Json]) -> list[Json]:
-        """A Lease's owner references with this Node among them, as far as its uid is known."""
+        """Return a Lease's `current` owner references with this Node, if its uid is known."""
         others = [owner for owner in current if owner.get("kind") != "Node"]
-        # A uid that may be out of date replaces no other Node's, but is better than none: if it
-        # is wrong, the garbage collector deletes the Lease, and the next beat starts afresh.
+        # If the last read failed, our uid may be out of date. It must not replace the uid that the
+        # Lease has, but it is better than no owner: if it is wrong, the garbage collector deletes
+        # the Lease, and the next beat creates it again.
         if self.found or (self.uid and others == current):
             return [
                 *others,

@@ -24,6 +24,7 @@ from aioleader.labels._reconcilers import FollowerReconciler, LeaderReconciler, 
 from aioleader.labels._selector import check_selector
 
 STEP_DOWN_BOUND = 3.0
+"""For how many seconds removing the label may hold up the release of the Lease."""
 RUNNING_CHECK_PERIOD = 2.0
 _USER = "The election of a LeaderLabel"
 
@@ -89,7 +90,8 @@ class LeaderLabel(Component):
         tasks.spawn(self._warn_while_not_running())
 
     async def _warn_while_not_running(self) -> NoReturn:
-        """The label may be entered before its election, so it takes two checks in a row."""
+        """Warn if the election is found not running twice in a row. Once is normal, because the
+        application may enter the `LeaderLabel` just before it starts the election."""
         election, failures, misses = self._election, LogLimiter(), 0
         while True:
             await pause(RUNNING_CHECK_PERIOD)
@@ -110,7 +112,7 @@ class LeaderLabel(Component):
             if self._election.is_leader:  # The term may have ended while `_follow` was closing.
                 with suppress(LeadershipLost):
                     await self._lead(pods)
-            await pause(0)
+            await pause(0)  # This raises if we were cancelled, and the cleanup hid that.
 
     async def _follow(self, pods: Pods, lease: Store) -> None:
         reconciler = FollowerReconciler(pods, self._election, self._own, lease)
@@ -120,17 +122,19 @@ class LeaderLabel(Component):
                 await self._candidate.changed.wait()
 
     async def _lead(self, pods: Pods) -> None:
-        async with self._election.lead() as term:  # The release waits for this block.
+        async with self._election.lead() as term:  # The Lease is not released during this block.
             try:
                 reconciler = LeaderReconciler(pods, self._election, self._own, self._selector, term)
                 async with aclosing(reconciler):
                     await anyio.sleep_forever()
             finally:
-                # A resignation and an exit may each send a cancel, and neither may cut this short.
+                # A resignation and the exit from the `LeaderLabel` may each cancel this task. The
+                # second cancel must not interrupt the removal of the label.
                 await wait_uncancellable(asyncio.ensure_future(self._step_down(pods, term)))
 
     async def _step_down(self, pods: Pods, term: Term) -> None:
-        """Remove the label while the term lasts. After that it is a leftover, for a follower."""
+        """Remove the label from our pod, but only while the term is valid. After that another
+        worker in this pod may lead, so `FollowerReconciler` checks that before it removes it."""
         failures = LogLimiter()
         with move_on_after(min(STEP_DOWN_BOUND, term.remaining)) as bound:
             for attempt in itertools.count(1):
@@ -138,7 +142,9 @@ class LeaderLabel(Component):
                     return
                 await asyncio.sleep(retry_pause(attempt))
         if bound.cancelled_caught:
-            log.warning("stepping down with the label still on pod %s: time ran out", self._pod)
+            log.warning(
+                "gave up removing the leader's label from pod %s before the release", self._pod
+            )
 
     async def _remove(self, pods: Pods, failures: LogLimiter) -> bool:
         try:
@@ -146,7 +152,7 @@ class LeaderLabel(Component):
         except BackendError as error:
             failures.warn(error, "cannot remove the label from pod %s: %s", self._pod, error)
             return False
-        except Exception:  # Raised, it would end the label's loop for good.
-            log.exception("the label of pod %s met an unexpected error", self._pod)
+        except Exception:  # If this propagated, the label would never be set again.
+            log.exception("unexpected error while removing the label from pod %s", self._pod)
             return False
         return result is not Conflict.CONFLICT

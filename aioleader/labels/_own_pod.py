@@ -1,4 +1,4 @@
-"""Whether the pod that this process runs in is on its way out."""
+"""Whether the pod that this process runs in is being deleted."""
 
 from collections.abc import Callable
 
@@ -7,13 +7,16 @@ from aioleader.labels._pods import Pod
 
 
 class OwnPod:
-    """A name alone does not say which pod is ours. After a forced deletion, a StatefulSet makes
-    another of that name while this process still runs. So ours is the first one that is seen."""
+    """Calls `on_terminating` when this process's pod is being deleted, or has been replaced.
+
+    A name alone does not say which pod is ours. After a forced deletion, a StatefulSet creates
+    another pod of that name while this process still runs. So ours is the first one that is seen.
+    """
 
     def __init__(self, name: str, on_terminating: Callable[[], None]) -> None:
         self.name = name
         self.terminating = False
-        """It stays true, as a deletion cannot be undone."""
+        """Once true it stays true, because the deletion of a pod cannot be undone."""
         self._on_terminating = on_terminating
         self._uid: str | None = None
 

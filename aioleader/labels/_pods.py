@@ -26,7 +26,8 @@ SILENCE = 2.0
 
 
 def field_manager(identity: str) -> str:
-    """The name under which the server records a candidate's patches. It allows 128 characters."""
+    """The name under which the server records a replica's patches in `managedFields`. It is a
+    hash, because an identity may be longer than the 128 characters that the server allows."""
     return f"aioleader-{hashlib.sha256(identity.encode()).hexdigest()[:16]}"
 
 
@@ -38,7 +39,7 @@ class Pod:
     labelled: bool
     terminating: bool
     is_mirror: bool
-    """Whether it only shows a static pod, which runs on when this is deleted and made again."""
+    """Whether this is a static pod's mirror. Deleting a mirror does not stop the containers."""
     labelled_by: frozenset[str]
     """The field managers that own the label."""
 
@@ -57,7 +58,7 @@ class Pods:
     async def patch(
         self, name: str, *, labelled: bool, by: str, version: int | None = None
     ) -> Pod | Conflict | None:
-        """Set or remove the label, if the pod is still at `version`. `None` if it is gone."""
+        """Set or remove the label, if the pod is still at `version`. `None` means it is gone."""
         path = f"{self.path}/{name}"
         metadata: Json = {"labels": {self.key: "true" if labelled else None}}
         if version is not None:
@@ -73,7 +74,7 @@ class Pods:
         )
         if reply.missing == "pods":
             return None
-        if reply.status == 404:  # A proxy's, which says nothing of the pod.
+        if reply.status == 404:  # This 404 is from a proxy, so the pod may well exist.
             raise failure(reply, "PATCH", path)
         return Conflict.CONFLICT if reply.status == 409 else self.decode(reply.body)
 
@@ -102,7 +103,7 @@ class Pods:
 
 
 class PodView:
-    """The pods that match `query`, as a list, a watch and the replies to patches show them."""
+    """A cache of the pods that match `query`, fed by a list, a watch and our own patches."""
 
     def __init__(
         self, pods: Pods, tasks: Tasks, query: Mapping[str, str], on_change: Callable[[], None]
@@ -158,7 +159,7 @@ class PodView:
             self._failures.reset()
             return
         self._version = None
-        if error.status != 410:  # The version has expired, which is routine: a list mends it.
+        if error.status != 410:  # 410 is routine: our version is too old, and we list again.
             message = "cannot follow the label %r on pods: %s"
             self._failures.warn(error, message, self._pods.key, error)
 

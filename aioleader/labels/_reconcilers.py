@@ -32,7 +32,8 @@ class Reconciler(ABC):
     """Watches pods, and flips the label of each that is wrong, until `aclose`.
 
     Each pod has a task and a back-off of its own, so one that cannot be patched delays no other.
-    Each patch is conditional on the version that was judged, so a late one undoes nothing newer.
+    Each patch is conditional on the pod's resourceVersion, so a patch that arrives late cannot undo
+    a newer change.
     """
 
     def __init__(
@@ -40,7 +41,7 @@ class Reconciler(ABC):
     ) -> None:
         self._pods, self._election, self._own = pods, election, own
         self._tasks = Tasks()
-        self._slots = asyncio.Semaphore(PATCHES_AT_ONCE)
+        self._patch_limit = asyncio.Semaphore(PATCHES_AT_ONCE)
         self._correcting: set[str] = set()
         self._own_pod_missing = LogLimiter()
         self._view = PodView(pods, self._tasks, query, self.review)
@@ -54,7 +55,7 @@ class Reconciler(ABC):
         """The warning for when this process's pod is not among those that are watched."""
 
     async def _confirm(self, pod: Pod) -> bool:
-        """Whether to flip it after all, going by a request made just before the patch."""
+        """A last check just before the patch, which may make a request. False skips the patch."""
         return True
 
     async def aclose(self) -> None:
@@ -81,7 +82,7 @@ class Reconciler(ABC):
         try:
             for attempt in itertools.count(1):
                 wait = retry_pause(attempt)
-                async with self._slots:
+                async with self._patch_limit:
                     if not (pod := self._wrong_pod(name)):
                         return
                     if patches >= PATCHES_BEFORE_WARNING:
@@ -92,14 +93,15 @@ class Reconciler(ABC):
                         failures.warn(error, "cannot correct the label of pod %s: %s", name, error)
                         wait = max(wait, min(error.retry_after, 60))
                     except Exception:
-                        log.exception("the label of pod %s met an unexpected error", name)
-                # Also after a success, or a rival that undoes each patch would make this spin.
+                        log.exception("unexpected error while correcting the label of pod %s", name)
+                # Pause after a success too. Otherwise another controller that undoes each patch
+                # would make us patch in a tight loop.
                 await pause(wait)
         finally:
             self._correcting.remove(name)
 
     async def _flip(self, pod: Pod) -> bool:
-        """Returns whether a patch was sent."""
+        """Add the label if `pod` lacks it, or else remove it. Return whether a patch was sent."""
         if not await self._confirm(pod):
             return False
         result = await self._pods.patch(
@@ -122,7 +124,8 @@ class LeaderReconciler(Reconciler):
     def review(self) -> None:
         super().review()
         if self._own.terminating and not self._was_terminating:
-            self._was_terminating = True  # Each rollout does this, so it is no warning.
+            self._was_terminating = True
+            # This happens in every rollout, so it is not a warning.
             log.info("pod %s leads but is terminating, so it invites a successor", self._own.name)
 
     def _without_own_pod(self) -> str:
@@ -133,11 +136,11 @@ class LeaderReconciler(Reconciler):
         )
 
     def _is_wrong(self, pod: Pod) -> bool:
-        if self._term.stopping:  # It reads the clock, so it holds even before the cancel comes.
+        if self._term.stopping:  # This reads the clock, so it is true even before our cancel.
             return False
         if pod.name != self._own.name or pod.terminating or self._own.terminating:
             return pod.labelled
-        return not self._view.labelled
+        return not self._view.labelled  # Our own pod gets the label once no other pod has it.
 
 
 class FollowerReconciler(Reconciler):
@@ -164,7 +167,8 @@ class FollowerReconciler(Reconciler):
 
 
 def _may_live_in(pod: Pod, holder: str | None) -> bool:
-    """Whether `holder` is named after the labelled `pod`, or may be the one who labelled it."""
+    """Whether the Lease's `holder` may be a process in the labelled `pod`: its identity begins with
+    the pod's name, or it set the label, or the server does not say who did."""
     if not holder:
         return False
     named_after = holder.partition("_")[0] == pod.name

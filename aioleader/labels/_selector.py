@@ -1,4 +1,4 @@
-"""The check on a label selector."""
+"""Validates the `selector` option of `LeaderLabel`."""
 
 import re
 
@@ -19,7 +19,7 @@ def check_selector(selector: str, leader_key: str) -> str:
     if not isinstance(selector, str) or not selector.strip():
         raise ConfigurationError(
             f"selector={selector!r} must be a string that picks this application's pods, such as "
-            "'app=web': an empty one would take in every pod of the namespace"
+            "'app=web': an empty one would match every pod of the namespace"
         )
     for requirement in re.split(_COMMA_OUTSIDE_BRACKETS, selector):
         if _checked_key(requirement.strip(), selector) == leader_key:

@@ -22,10 +22,11 @@ class Announcer:
     _failures: LogLimiter = attrs.Factory(LogLimiter)
 
     def reset(self) -> None:
-        self.state, self._failures = UpstreamState(), LogLimiter()
+        self.state = UpstreamState()
+        self._failures.reset()
 
     async def send(self, elected: str | None) -> None:
-        """Make one announcement. Its outcome goes into `state` and the log, and is not raised."""
+        """Make one announcement. A failure is logged and noted in `state`, and never raised."""
         try:
             with move_on_after(self._timeout) as bound:
                 await self._call_upstream(elected)
@@ -58,7 +59,7 @@ class Announcer:
         failures = self.state.failures + 1
         connected = self.state.connected and failures < self._failure_threshold
         if connected != self.state.connected:
-            self._failures = LogLimiter()  # A disconnection is news, though its cause is not.
+            self._failures.reset()  # Warn of the disconnection even if its cause is not new.
         self.state = attrs.evolve(
             self.state, connected=connected, failures=failures, last_error=error
         )

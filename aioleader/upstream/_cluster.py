@@ -14,8 +14,10 @@ from aioleader.backends import KubernetesBackend
 from aioleader.backends._base import provider_of
 from aioleader.upstream._types import check_text
 
-ANNOTATION = "aioleader/upstream"  # Format 1, the plain name. Another format takes another key.
+ANNOTATION = "aioleader/upstream"
+"""Its value is the plain name of the elected upstream. A new format would need a new key."""
 WRITES = 3
+"""How many writes one announcement tries while each ends in a conflict."""
 
 
 class ClusterUpstream:
@@ -94,8 +96,9 @@ def _annotated(lease: PresenceLease, elected: str | None) -> Json:
 
 
 async def stay_connected(hub: ClusterUpstream, stack: AsyncExitStack) -> None:
-    """Keep the connection between announcements, and spare the first the slow import."""
-    backend = hub._choose_backend()  # noqa: SLF001  As a method, this function would be public.
+    """Keep the hub's connection open until `stack` closes. Also import the Kubernetes client now,
+    so that this slow import does not count against the first announcement's timeout."""
+    backend = hub._choose_backend()  # noqa: SLF001  A method would be public API.
     connection = await stack.enter_async_context(provider_of(backend).connect())
     await connection.client.prepare()
 

@@ -19,7 +19,10 @@ LONGEST_JOB_PAUSE = 30.0
 
 
 class Selection(Generic[U]):
-    """Valid until `end`. `on_done` is called once it has ended and all its work has too."""
+    """The choice of one upstream, which is valid until `end` is called.
+
+    `on_done` is called once the choice has ended and all the work under it has stopped.
+    """
 
     def __init__(self, upstream: U, grace: float, on_done: Callable[[], None]) -> None:
         self.upstream = upstream
@@ -68,7 +71,7 @@ class Selection(Generic[U]):
 
     def _start_recancelling(self) -> None:
         log.warning(
-            "upstream %s: work still runs after cleanup_grace, and is cancelled until it stops\n%s",
+            "upstream %s: work still runs after cleanup_grace, and is now cancelled repeatedly\n%s",
             self.upstream.name,
             self.work.stacks(),
         )

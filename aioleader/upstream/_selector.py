@@ -70,7 +70,7 @@ class UpstreamSelector(Component, Generic[U]):
         self._none_connected = LogLimiter()
         self._jobs: list[Callable[[U], Awaitable[object]]] = []
         self._context = contextvars.Context()
-        self._selection: Selection[U] | None = None  # From the pick until its work has ended.
+        self._selection: Selection[U] | None = None  # It stays until all of its work has ended.
         self._running = False
         self._changed = Notifier()
 
@@ -136,8 +136,9 @@ class UpstreamSelector(Component, Generic[U]):
         stack.push_async_callback(self._stop_work)
         self._running, self._context = True, contextvars.copy_context()
         for name, announcer in self._announcers.items():
-            # A custom `announce` is the application's code, so like a job it gets the entry's
-            # context variables. Our own requests must not join the trace that is open there.
+            # A custom `announce` is the application's code, so like a job it gets the context
+            # variables of the `async with`. Our own requests get none, or they would all become
+            # part of whatever trace was open there.
             is_ours = type(self._upstreams[name]) is ClusterUpstream
             announcing = every(self._interval, partial(self._send_and_review, announcer))
             tasks.spawn(announcing, None if is_ours else self._context.copy())
@@ -150,7 +151,7 @@ class UpstreamSelector(Component, Generic[U]):
             await wait_uncancellable(selection.done)
 
     def _forget_states(self) -> None:
-        self._none_connected = LogLimiter()
+        self._none_connected.reset()
         for announcer in self._announcers.values():
             announcer.reset()
 
@@ -165,7 +166,7 @@ class UpstreamSelector(Component, Generic[U]):
             if not states[self._selection.upstream.name].connected:
                 self._selection.end()
             return
-        # A pick made before all have been tried would favour the fastest.
+        # Choose only once every upstream has been tried, or all members would pick the fastest.
         all_tried = all(state.connected or state.failures for state in states.values())
         if not (self._running and all_tried):
             return

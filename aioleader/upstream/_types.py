@@ -1,4 +1,4 @@
-"""What an upstream is, and what can be said of one."""
+"""The public types for upstreams: their interface, their state, and the error for a lost one."""
 
 from datetime import datetime
 from typing import Protocol

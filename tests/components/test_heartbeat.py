@@ -30,7 +30,7 @@ def requests(link):
     return [f"{call.method} {call.resource}" for call in calls]
 
 
-async def test_the_steady_state_is_one_update_each_interval(heartbeat, link):
+async def test_a_heartbeat_at_rest_sends_one_update_each_interval(heartbeat, link):
     async with heartbeat:
         await asyncio.sleep(1)
         assert requests(link) == ["GET leases", "GET nodes", "PUT leases"]
@@ -42,7 +42,7 @@ async def test_the_steady_state_is_one_update_each_interval(heartbeat, link):
 
 
 @pytest.mark.parametrize("attempts", [1, 3])
-async def test_a_failed_update_is_tried_the_set_number_of_times(link, attempts):
+async def test_a_failed_heartbeat_is_tried_update_attempts_times(link, attempts):
     heartbeat = NodeHeartbeat("edge", update_attempts=attempts, backend=link)
     await heartbeat.beat()
     requests(link)
@@ -78,7 +78,7 @@ async def test_a_conflict_rereads_and_keeps_what_others_wrote(heartbeat, server,
 
 
 @pytest.mark.parametrize("failing", ["GET", "PUT"])
-async def test_get_or_create_backs_off_and_gives_up_before_a_wait_of_over_1_s(
+async def test_reading_or_creating_the_lease_backs_off_and_gives_up_before_a_wait_of_over_1_s(
     heartbeat, link, failing
 ):
     link.fault = lambda call: 503 if call.method == failing else None
@@ -89,7 +89,7 @@ async def test_get_or_create_backs_off_and_gives_up_before_a_wait_of_over_1_s(
 
 
 @pytest.mark.parametrize("fault", [403, 404, 1000.0])
-async def test_it_beats_while_the_node_cannot_be_read_and_adds_the_owner_later(
+async def test_the_heartbeat_renews_while_the_node_is_unreadable_and_adds_the_owner_later(
     heartbeat, server, link, fault
 ):
     link.fault = lambda call: fault if call.resource == "nodes" else None
@@ -126,7 +126,9 @@ async def test_a_lease_made_while_a_known_node_is_unreadable_has_its_last_uid(
     assert owners(server) == ["second"]
 
 
-async def test_an_orphaned_lease_gets_its_deleted_owner_back_to_be_collected(heartbeat, server):
+async def test_a_lease_whose_node_was_deleted_gets_that_owner_so_that_it_is_collected(
+    heartbeat, server
+):
     await heartbeat.beat()
     server.delete(NODE)
     server.store(LEASE, {}, spec={})
@@ -137,7 +139,9 @@ async def test_an_orphaned_lease_gets_its_deleted_owner_back_to_be_collected(hea
 @pytest.mark.parametrize(
     ("fault", "error"), [(lambda call: 500, BackendError), (lambda call: 1 / 0, ZeroDivisionError)]
 )
-async def test_the_loop_outlives_failures_and_shows_them(heartbeat, link, fault, error):
+async def test_the_heartbeat_continues_after_failures_and_reports_them(
+    heartbeat, link, fault, error
+):
     assert (heartbeat.healthy, heartbeat.last_success, heartbeat.last_error) == (False, None, None)
     began = datetime.now(UTC)
     async with heartbeat:
@@ -162,7 +166,7 @@ async def test_a_lasting_failure_is_warned_of_once(heartbeat, link, caplog):
     assert len([each for each in caplog.records if each.levelno >= logging.WARNING]) == 1
 
 
-async def test_health_runs_out_with_the_lease(heartbeat):
+async def test_a_heartbeat_is_unhealthy_once_its_lease_has_expired(heartbeat):
     await heartbeat.beat()
     await asyncio.sleep(39)
     assert heartbeat.healthy
@@ -170,7 +174,7 @@ async def test_health_runs_out_with_the_lease(heartbeat):
     assert not heartbeat.healthy
 
 
-async def test_beats_beside_the_loop_take_turns(heartbeat, link):
+async def test_manual_beats_never_overlap_those_of_the_background_loop(heartbeat, link):
     link.fault = lambda call: 0.5
     async with heartbeat:
         await asyncio.gather(heartbeat.beat(), heartbeat.beat())
@@ -187,7 +191,7 @@ def refuse_owners(status):
 
 
 @pytest.mark.parametrize("status", [400, 403, 422])
-async def test_beats_go_on_while_the_owner_is_refused_and_it_is_tried_each_minute(
+async def test_renewals_continue_while_the_owner_reference_is_refused_and_it_is_retried(
     server, link, caplog, status
 ):
     server.store(NODE, {"uid": "first"})
@@ -211,16 +215,16 @@ async def test_beats_go_on_while_the_owner_is_refused_and_it_is_tried_each_minut
         assert len([each for each in warnings(caplog) if "owner" in each]) == 2
 
 
-async def test_a_refusal_of_every_write_is_not_blamed_on_the_owner(heartbeat, link, caplog):
+async def test_a_refusal_of_every_write_is_not_blamed_on_the_owner_reference(
+    heartbeat, link, caplog
+):
     link.fault = lambda call: 403 if call.method == "PUT" else None
     with pytest.raises(BackendError, match="403"):
         await heartbeat.beat()
     assert warnings(caplog) == []
 
 
-async def test_a_node_that_does_not_exist_is_warned_of_each_time_it_stays_away(
-    server, link, caplog
-):
+async def test_a_missing_node_is_warned_of_again_each_time_it_goes_missing(server, link, caplog):
     async with NodeHeartbeat("edge", backend=link):
         await asyncio.sleep(15)
         assert warnings(caplog) == []

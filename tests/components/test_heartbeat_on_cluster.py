@@ -63,7 +63,9 @@ async def test_each_beat_after_the_first_is_one_update(cluster, agent, node):
     assert cluster.lease(NAMESPACE, node)["spec"]["renewTime"] > first["renewTime"]
 
 
-async def test_it_beats_before_the_node_is_registered_and_through_an_edit(cluster, agent, node):
+async def test_the_heartbeat_works_before_the_node_is_registered_and_after_an_outside_edit(
+    cluster, agent, node
+):
     heartbeat = NodeHeartbeat(node, backend=agent(cluster)[1])
     await heartbeat.beat()
     assert (cluster.holder(NAMESPACE, node), owners(cluster, node)) == (node, [])
@@ -80,7 +82,7 @@ async def test_a_missing_right_is_raised_with_its_remedy(cluster, namespace, acc
         await heartbeat.beat()
 
 
-async def test_the_loop_recovers_from_an_outage(cluster, agent, node, proxy):
+async def test_the_heartbeat_recovers_from_an_outage(cluster, agent, node, proxy):
     link = proxy()
     backend = agent(cluster, port=link.port)[1]
     async with NodeHeartbeat(node, interval=0.1, backend=backend) as heartbeat:
@@ -125,7 +127,7 @@ class OwnerEnforcingCluster(Cluster):
 
 
 @pytest.mark.cluster
-async def test_beats_go_on_where_an_owner_takes_the_right_to_delete(
+async def test_renewals_continue_where_setting_an_owner_needs_the_right_to_delete(
     agent, node, caplog, monkeypatch
 ):
     monkeypatch.setattr("aioleader.heartbeat._heartbeat._OWNER_PAUSE", 0)

@@ -16,7 +16,7 @@ def pods(server):
         server.set_label(name, None)
 
 
-async def test_stale_labels_go_ten_at_a_time_and_before_the_new_one(server, link):
+async def test_stale_labels_are_removed_ten_at_a_time_before_the_new_one_is_set(server, link):
     for number in range(25):
         server.set_label(f"old-{number}", "true")
     link.fault = on_pods(1.0)
@@ -27,7 +27,7 @@ async def test_stale_labels_go_ten_at_a_time_and_before_the_new_one(server, link
         assert link.times("PATCH", "pods") == [0] * 10 + [1] * 10 + [2] * 5 + [3]
 
 
-async def test_a_pod_that_refuses_is_retried_with_back_off_and_delays_no_other(server, link):
+async def test_a_refused_patch_is_retried_with_back_off_and_delays_no_other_pod(server, link):
     server.set_label("b", "true")
     link.fault = on_pods(500, "b")
     async with replica(link, "a"):
@@ -61,7 +61,7 @@ async def test_a_conflict_replaces_a_watch_that_has_gone_silent(server, link):
         assert server.labelled() == {"a"}
 
 
-async def test_a_rival_that_undoes_each_patch_causes_no_spin(server, link):
+async def test_a_controller_that_undoes_each_patch_causes_no_tight_loop(server, link):
     def undo(kind, path, subject):
         if "b" not in server.labelled():
             server.set_label("b", "true")
@@ -92,7 +92,7 @@ async def resign_and_leave_at_once(election):
 @pytest.mark.parametrize(
     "step_down", [lambda election: asyncio.sleep(0), Election.resign, resign_and_leave_at_once]
 )
-async def test_the_label_goes_before_the_release_though_three_removals_fail(
+async def test_the_label_is_removed_before_the_release_though_three_tries_fail(
     server, link, step_down
 ):
     async with replica(link, "a") as election:
@@ -102,7 +102,9 @@ async def test_the_label_goes_before_the_release_though_three_removals_fail(
     assert story(server, since) == ["-a", "release"]
 
 
-async def test_a_label_that_outlives_its_election_goes_before_each_release(server, link):
+async def test_a_label_that_spans_several_runs_of_its_election_is_removed_before_each_release(
+    server, link
+):
     election, since = Election("web", backend=link), len(server.events)
     link.fault = on_pods(0.5)
     async with LeaderLabel(election, selector="app=web", pod="a"):
@@ -112,7 +114,7 @@ async def test_a_label_that_outlives_its_election_goes_before_each_release(serve
     assert story(server, since) == ["+a", "-a", "release"] * 2
 
 
-async def test_leaving_the_label_removes_it_and_keeps_the_term(server, link):
+async def test_leaving_the_label_block_removes_the_label_and_keeps_the_term(server, link):
     election = Election("web", backend=link)
     async with election.running():
         async with LeaderLabel(election, selector="app=web", pod="a"):
@@ -121,7 +123,9 @@ async def test_leaving_the_label_removes_it_and_keeps_the_term(server, link):
         assert (server.labelled(), election.is_leader) == (set(), True)
 
 
-async def test_a_removal_that_hangs_holds_the_release_for_3_s_and_is_made_later(server, link):
+async def test_a_label_removal_that_hangs_delays_the_release_by_3_s_and_is_retried_later(
+    server, link
+):
     async with replica(link, "a") as election:
         link.fault, began = on_pods(1000.0), now()
         await election.resign()
@@ -298,7 +302,7 @@ async def test_a_watch_that_fails_after_an_expired_version_is_warned_of(link, ca
     ]  # The first is about the long wait.
 
 
-async def test_a_correction_outlives_an_unexpected_error(server, link, caplog):
+async def test_correcting_a_label_continues_after_an_unexpected_error(server, link, caplog):
     link.fault = lambda call: 1 / 0 if call.resource == "pods" and call.time < 1 else None
     async with replica(link, "a"):
         await asyncio.sleep(5)
@@ -306,7 +310,9 @@ async def test_a_correction_outlives_an_unexpected_error(server, link, caplog):
     assert "ZeroDivisionError" in caplog.text
 
 
-async def test_the_label_outlives_an_unexpected_error_while_it_steps_down(server, link, caplog):
+async def test_labelling_continues_after_an_unexpected_error_while_stepping_down(
+    server, link, caplog
+):
     async with replica(link, "a") as election:
         await asyncio.sleep(1)
         link.fault = lambda call: 1 / 0 if call.resource == "pods" else None

@@ -66,7 +66,7 @@ async def test_the_label_follows_a_handover_and_goes_before_the_release(
     assert not cluster.requests(namespace=namespace, resource="pods", status=403)
 
 
-async def test_the_label_follows_a_cut_off(pods, replica, proxy, caplog):
+async def test_the_label_moves_when_the_leader_is_cut_off(pods, replica, proxy, caplog):
     link = proxy()
     async with replica("a", port=link.port, **SHORT) as (first, _):
         await pods.settle_on("a")
@@ -96,7 +96,7 @@ async def test_a_cut_off_leader_clears_its_own_label_when_it_is_back(
         await pods.settle_on()
 
 
-async def test_the_label_follows_a_kill_and_goes_with_a_sigterm(
+async def test_the_label_moves_after_a_sigkill_and_is_removed_at_a_sigterm(
     cluster, namespace, pods, spawn, tmp_path
 ):
     token = cluster.service_account(namespace, "web", RULES)
@@ -117,7 +117,7 @@ async def test_the_label_follows_a_kill_and_goes_with_a_sigterm(
     assert pods.version("b") < int(cluster.lease(namespace, "web")["metadata"]["resourceVersion"])
 
 
-async def test_strays_and_late_pods_are_corrected_and_nothing_else_changes(pods, replica):
+async def test_stray_labels_are_removed_also_from_new_pods_and_nothing_else_changes(pods, replica):
     def content(pod):
         del pod["metadata"]["resourceVersion"], pod["metadata"]["managedFields"]
         return pod
@@ -163,7 +163,7 @@ async def test_a_terminating_leader_hands_over_with_the_labels_own_rights(
     assert not cluster.requests(namespace=namespace, status=403)
 
 
-async def test_a_leader_whose_pod_is_deleted_by_force_hands_over_to_its_namesake(
+async def test_a_leader_whose_pod_is_deleted_by_force_hands_over_to_the_new_pod_of_that_name(
     cluster, namespace, pods, replica
 ):
     def annotations():
@@ -195,7 +195,9 @@ async def test_a_follower_worker_in_the_leaders_pod_never_removes_the_label(clus
 
 
 @pytest.mark.parametrize("holder", ["b_1f2e", "custom"])
-async def test_a_restarted_container_clears_its_leftover(cluster, namespace, pods, replica, holder):
+async def test_a_restarted_container_removes_the_label_that_it_left_behind(
+    cluster, namespace, pods, replica, holder
+):
     cluster.create_lease(namespace, "web", {"holderIdentity": holder, "leaseDurationSeconds": 3600})
     pods.label("a", "true")
     pods.label("b", "true")

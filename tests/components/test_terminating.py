@@ -62,7 +62,7 @@ def annotations(server):
     return server.objects[LEASE]["metadata"]["annotations"]
 
 
-async def test_it_hands_over_at_once_and_the_label_goes_before_the_release(server, caplog):
+async def test_a_terminating_leader_hands_over_at_once_and_removes_its_label_first(server, caplog):
     async with replicas(server) as start:
         caplog.set_level(logging.INFO, "aioleader")
         await start("a")
@@ -77,7 +77,7 @@ async def test_it_hands_over_at_once_and_the_label_goes_before_the_release(serve
         assert max(record.levelno for record in caplog.records) == logging.INFO
 
 
-async def test_the_best_eligible_rank_accepts_and_the_leader_works_until_then(server):
+async def test_a_terminating_leader_works_until_the_best_eligible_rank_accepts(server):
     async with replicas(server) as start:
 
         async def never():
@@ -94,7 +94,7 @@ async def test_the_best_eligible_rank_accepts_and_the_leader_works_until_then(se
         assert (holders(server), server.labelled()) == (["a", "c"], {"c"})
 
 
-async def test_alone_it_works_on_until_a_replica_comes(server):
+async def test_a_terminating_leader_with_no_follower_works_until_one_starts(server):
     async with replicas(server) as start:
         leader = await start("a")
         term = leader.term
@@ -105,7 +105,7 @@ async def test_alone_it_works_on_until_a_replica_comes(server):
         assert (holders(server), server.labelled()) == (["a", "b"], {"b"})
 
 
-async def test_its_invitation_stands_again_after_one_to_an_absent_successor(server):
+async def test_a_terminating_leader_invites_anyone_again_after_a_named_successor_is_absent(server):
     async with replicas(server) as start:
         leader = await start("a")
         terminate(server, "a")
@@ -142,7 +142,7 @@ async def test_a_terminating_follower_neither_accepts_nor_preempts(server):
 
 
 @pytest.mark.parametrize("rank", [8, 1000])
-async def test_a_terminating_follower_fills_a_vacancy_last(server, rank):
+async def test_a_terminating_follower_is_the_last_to_try_for_a_free_lease(server, rank):
     async with replicas(server) as start:
         first = await start("a")
         await start("b", rank=0)
@@ -154,7 +154,7 @@ async def test_a_terminating_follower_fills_a_vacancy_last(server, rank):
         assert holders(server) == ["a", "c"]
 
 
-async def test_a_terminating_follower_fills_a_vacancy_that_nobody_else_does(server):
+async def test_a_terminating_follower_takes_a_free_lease_that_nobody_else_takes(server):
     async with replicas(server) as start:
         first, last = await start("a"), await start("b")
         terminate(server, "b")
@@ -168,7 +168,7 @@ async def test_a_terminating_follower_fills_a_vacancy_that_nobody_else_does(serv
 
 
 @pytest.mark.parametrize("other_pod", ["a", "b"], ids=["two workers", "two pods"])
-async def test_two_that_terminate_do_not_pass_the_lease_to_and_fro(server, other_pod):
+async def test_two_terminating_replicas_do_not_pass_the_lease_back_and_forth(server, other_pod):
     async with replicas(server) as start:
         await start("a")
         await start(other_pod, identity="other")
@@ -177,7 +177,9 @@ async def test_two_that_terminate_do_not_pass_the_lease_to_and_fro(server, other
         assert holders(server) == ["a"]
 
 
-async def test_one_that_accepts_before_it_hears_of_its_own_deletion_keeps_the_lease(server, link):
+async def test_a_follower_that_accepts_before_it_hears_of_its_pods_deletion_keeps_the_lease(
+    server, link
+):
     async with replicas(server) as start:
         await start("a")
         await start("b", link)
@@ -191,7 +193,7 @@ async def test_one_that_accepts_before_it_hears_of_its_own_deletion_keeps_the_le
 
 @pytest.mark.parametrize("seen", [True, False], ids=["seen terminating", "only seen replaced"])
 @pytest.mark.parametrize("identity", ["a", "a_2"], ids=["same identity", "new identity"])
-async def test_a_process_that_outlives_its_pod_makes_way_for_the_one_in_its_namesake(
+async def test_a_process_that_outlives_its_pod_hands_over_to_the_new_pod_of_that_name(
     server, caplog, seen, identity
 ):
     async with replicas(server) as start:
@@ -212,7 +214,7 @@ async def test_a_process_that_outlives_its_pod_makes_way_for_the_one_in_its_name
         assert caplog.text.count("pod a was replaced by another of that name") == 1
 
 
-async def test_a_follower_that_outlives_its_pod_does_not_label_its_namesake(server):
+async def test_a_follower_that_outlives_its_pod_does_not_label_the_new_pod_of_that_name(server):
     async with replicas(server) as start:
         hold(server, "elsewhere")
         old = await start("a")
@@ -241,7 +243,9 @@ async def test_a_static_pod_runs_on_when_its_mirror_is_deleted_and_made_again(se
         assert (holders(server), server.labelled()) == (["a"], {"a"})
 
 
-async def test_only_the_pod_that_the_label_was_given_counts(server, monkeypatch):
+async def test_only_the_deletion_of_the_pod_named_in_the_label_causes_a_handover(
+    server, monkeypatch
+):
     async with replicas(server) as start:
         monkeypatch.setenv("POD_NAME", "host")
         server.set_label("host", None)
@@ -269,7 +273,7 @@ async def test_a_later_run_of_the_election_knows_that_it_is_terminating(server, 
         assert holders(server) == ["a"]
 
 
-async def test_a_standing_invitation_costs_no_request(server):
+async def test_an_open_invitation_costs_no_request(server):
     async with replicas(server) as start:
         links = [Link(server), Link(server)]
 

@@ -64,7 +64,9 @@ def other(hubs, hub):
     return hubs[hub is hubs[0]]
 
 
-async def test_every_upstream_hears_each_interval_and_the_choice_in_the_next(hubs, selector):
+async def test_every_upstream_gets_an_announcement_each_interval_with_the_latest_choice(
+    hubs, selector
+):
     async with selector:
         name = (await elected(selector)).name
         await asyncio.sleep(25)
@@ -76,7 +78,7 @@ async def test_every_upstream_hears_each_interval_and_the_choice_in_the_next(hub
 
 
 @pytest.mark.parametrize("fault", [hang, hang_and_swallow])
-async def test_a_hung_upstream_is_bounded_and_delays_no_other(hubs, fault):
+async def test_a_hung_upstream_times_out_and_delays_no_other(hubs, fault):
     east, west = hubs
     east.fault = fault
     async with UpstreamSelector(hubs, member="edge", interval=2, timeout=5) as selector:
@@ -87,7 +89,7 @@ async def test_a_hung_upstream_is_bounded_and_delays_no_other(hubs, fault):
     assert ([time for time, *_ in east.heard], now()) == ([0, 5], 7)
 
 
-async def test_the_pick_is_uniform_among_the_connected_whatever_their_speed():
+async def test_each_connected_upstream_is_equally_likely_to_be_elected_whatever_its_speed():
     picks = collections.Counter()
     hubs = [Hub("a"), Hub("b", lambda: asyncio.sleep(1)), Hub("c"), Hub("down", refuse)]
     for _ in range(600):
@@ -98,7 +100,9 @@ async def test_the_pick_is_uniform_among_the_connected_whatever_their_speed():
 
 
 @pytest.mark.parametrize("fault", [refuse, await_something_cancelled])
-async def test_the_choice_moves_once_and_a_return_moves_nothing(hubs, selector, fault, caplog):
+async def test_the_choice_moves_when_its_upstream_fails_and_stays_when_that_one_returns(
+    hubs, selector, fault, caplog
+):
     async with selector:
         first = await elected(selector)
         first.fault = fault
@@ -115,7 +119,7 @@ async def test_the_choice_moves_once_and_a_return_moves_nothing(hubs, selector, 
     assert "secret" not in caplog.text
 
 
-async def test_only_enough_failures_in_a_row_disconnect():
+async def test_an_upstream_disconnects_only_after_failure_threshold_failures_in_a_row():
     hub = Hub("east", refuse)
     async with UpstreamSelector([hub], member="edge", failure_threshold=3) as selector:
         seen = []
@@ -128,7 +132,7 @@ async def test_only_enough_failures_in_a_row_disconnect():
     assert [chosen for _, chosen in seen] == [False, *[True] * 6, False]
 
 
-async def test_with_none_connected_it_has_none_and_waits(hubs, selector):
+async def test_with_no_upstream_connected_none_is_elected_and_work_waits(hubs, selector):
     east, west = hubs
     east.fault = west.fault = refuse
     async with selector:
@@ -295,7 +299,7 @@ async def test_each_new_cause_of_failure_is_named(hubs, selector, caplog):
     ]
 
 
-async def test_a_custom_upstream_has_the_entrys_context_and_our_requests_do_not(link):
+async def test_a_custom_upstream_gets_the_callers_context_variables_and_our_requests_do_not(link):
     trace, seen = contextvars.ContextVar("trace", default=None), set()
 
     async def note():

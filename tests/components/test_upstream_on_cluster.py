@@ -42,7 +42,7 @@ async def test_an_announcement_is_one_update_that_keeps_what_others_wrote(
         await hub.announce("another", None)
 
 
-async def test_cutting_off_the_chosen_hub_moves_the_work_once_and_its_return_moves_nothing(
+async def test_the_work_moves_when_its_hub_is_cut_off_and_stays_when_that_hub_returns(
     cluster, own_cluster, account
 ):
     places = {

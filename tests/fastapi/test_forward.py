@@ -101,7 +101,7 @@ async def test_hop_by_hop_headers_are_dropped_both_ways(follower, upstream):
     assert "Aioleader-Forwarded" in sent.headers
 
 
-async def test_the_leader_is_told_of_the_client(follower, upstream):
+async def test_the_leader_gets_the_clients_address_host_and_scheme(follower, upstream):
     headers = {"X-Forwarded-For": "192.0.2.1", "X-Forwarded-Proto": "gopher"}
     await call(app_of(follower), "/orders", headers=headers)
     sent = upstream.calls.last.request.headers
@@ -160,7 +160,9 @@ async def test_a_request_makes_one_hop_at_most(follower, upstream):
 
 
 @pytest.mark.parametrize("error", [ConnectionResetError, TimeoutError, h11.RemoteProtocolError])
-async def test_a_failure_is_a_502_and_is_never_replayed(follower, upstream, error, caplog):
+async def test_a_request_whose_forwarding_fails_gets_502_and_is_not_sent_again(
+    follower, upstream, error, caplog
+):
     upstream.side_effect = error("quotes a secret")
     response = await call(app_of(follower), "/orders")
     assert refusal(response) == (502, "unreachable", "a")
@@ -312,7 +314,9 @@ async def test_a_stale_or_garbled_address_in_the_lease_is_neither_used_nor_shown
         ("192.0.2.1,127.0.0.1, 10.0.0.9", "192.0.2.1, 127.0.0.1"),
     ],
 )
-async def test_the_client_is_listed_once_and_last(follower, upstream, received, sent):
+async def test_the_client_is_listed_once_and_last_in_x_forwarded_for(
+    follower, upstream, received, sent
+):
     await call(app_of(follower), "/orders", headers={"X-Forwarded-For": received})
     assert upstream.calls.last.request.headers["X-Forwarded-For"] == sent
 

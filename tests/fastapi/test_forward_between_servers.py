@@ -188,7 +188,7 @@ async def test_an_https_address_is_verified(
     assert ("certificate verify failed" in caplog.text) is not trusted
 
 
-async def test_a_ca_file_that_is_missing_and_then_wrong_is_mended_without_a_restart(
+async def test_a_ca_file_that_is_missing_and_then_wrong_can_be_corrected_without_a_restart(
     join, replica, stack, tmp_path, monkeypatch, caplog
 ):
     monkeypatch.setattr("aioleader.fastapi._authorities.REREAD_AFTER", 0)
@@ -230,7 +230,7 @@ async def test_a_client_that_leaves_ends_the_request_on_the_leader(pair):
     await eventually(lambda: seen == ["began", "client left"])
 
 
-async def test_an_abandoned_upload_does_not_pass_for_a_whole_one(pair):
+async def test_an_abandoned_upload_does_not_look_complete_to_the_leader(pair):
     messages = []
 
     @pair.app.post("/")
@@ -246,7 +246,7 @@ async def test_an_abandoned_upload_does_not_pass_for_a_whole_one(pair):
     assert messages == ["http.request", "http.disconnect"]
 
 
-async def test_a_response_that_breaks_off_does_not_pass_for_a_whole_one(pair):
+async def test_a_response_that_breaks_off_does_not_look_complete_to_the_client(pair):
     async def chunks():
         yield b"first"
         raise RuntimeError("the leader fails")

@@ -86,7 +86,7 @@ async def test_an_election_that_is_not_running_refuses(fake, new_app):
 
 
 @pytest.mark.looptime
-async def test_the_errors_of_a_handler_stay_its_own_and_cost_no_term(join, new_app):
+async def test_an_error_in_a_handler_reaches_the_server_and_does_not_end_the_term(join, new_app):
     a = await join("a")
     app, term = new_app(a), a.term
 

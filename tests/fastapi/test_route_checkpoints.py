@@ -73,7 +73,9 @@ async def test_async_and_sync_handlers_share_a_checkpoint_with_the_next_leader(j
 
 @pytest.mark.looptime
 @pytest.mark.parametrize("raises", [False, True])
-async def test_a_resignation_waits_for_a_handler_with_a_block_of_its_own(join, app, raises):
+async def test_a_resignation_waits_for_a_handler_that_has_its_own_uninterrupted_block(
+    join, app, raises
+):
     a, b, seen = await join("a"), await join("b"), []
 
     @app.get("/", dependencies=[Depends(require_leader(a)), session(seen)])
@@ -95,7 +97,9 @@ async def test_a_resignation_waits_for_a_handler_with_a_block_of_its_own(join, a
 
 @pytest.mark.looptime
 @pytest.mark.parametrize("end", ["loss", "end of the grace"])
-async def test_no_block_outlasts_a_loss_or_the_grace(join, fake, app, end):
+async def test_an_uninterrupted_block_in_a_handler_is_cancelled_at_a_loss_or_after_the_grace(
+    join, fake, app, end
+):
     a = await join("a", shutdown_grace=3)
 
     @app.get("/")

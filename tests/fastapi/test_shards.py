@@ -47,7 +47,7 @@ def measured(shards):
     return lambda metric, **labels: registry.get_sample_value(metric, {"name": "mail", **labels})
 
 
-async def test_the_routes_show_the_split_and_only_owners_are_active(member, start):
+async def test_the_routes_show_who_has_which_shards_and_only_owners_are_active(member, start):
     a, _, other = await start(member("a")), await start(member("b")), await start(member("c", 8))
     assert (await call(app_of(a), "/leader")).json() == {
         "name": "mail",
