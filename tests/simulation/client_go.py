@@ -1,9 +1,9 @@
-"""A model of client-go's elector, with the habits that matter to a peer.
+"""A model of client-go's elector, with the behaviour that matters to other candidates.
 
 It polls. It compares records with their times cut to whole seconds, and ignores versions and
 annotations. It takes an absent or empty Lease at once. It carries annotations along. It takes
-any claim under its identity for its own. It leads on until its own deadline whatever it reads, and
-its release blanks whoever holds the Lease by then.
+any Lease that is held under its identity for its own. It leads on until its own deadline whatever
+it reads, and its release blanks whoever holds the Lease by then.
 """
 
 from functools import partial
@@ -19,7 +19,7 @@ from tests.simulation.store import commit_of
 class GoReplica(Process):
     def __init__(self, world, name, timing, rate=1.0):
         super().__init__(world, name, timing, rate)
-        self.releases = True  # Its option ReleaseOnCancel.
+        self.releases = True  # This is client-go's option ReleaseOnCancel.
         self.timed_uid = None  # The Lease on which its wait began.
         self._lease = None
         self._observed = None

@@ -13,11 +13,11 @@ LATEST = 1.3  # By when even a follower has begun to write a deleted Lease back.
 
 class Copies:
     def __init__(self, replica):
-        self.commits = set()  # All that it has been shown.
+        self.commits = set()  # Every commit that the replica has been shown.
         self._replica = replica
         self._last_shown = dict(NOTHING_SAVED)  # The last copy of each section that there was.
         self._record = None
-        self._due_at = {}  # For each section that is absent, and that it has yet to send.
+        self._due_at = {}  # When the replica must have written each missing section back.
         self._deleted_at = self._restored_at = -inf
 
     def shown(self, record):

@@ -15,11 +15,11 @@ class Family:
     kinds: list
     """Its faults, as (those to draw from, how many, in what share of the histories). A history
     keeps to a few kinds, so that they meet each other and themselves."""
-    scenario: Callable = History.storm
+    scenario: Callable = History.random_faults
     strict: bool = False
     """Whether the judge excuses nothing. Such a family has to stay clear of every `Limit`: its
-    replicas have `exit_on="overrun"`, its Go replicas never release, and its hand edits wait
-    until every follower has seen the claim."""
+    replicas have `exit_on="overrun"`, its Go replicas never release, and its outside edits wait
+    until every follower has seen the holder's term."""
     sound_network: bool = False
     """Whether no message is lost or late, and no process is held up. Then a term must last until
     it is given up, and saves and takeovers must be prompt."""
@@ -104,10 +104,10 @@ FAMILIES = [
     ),
     DRIFT,
     Family("everything at once", ANY_EDITS, go_replicas=(0, 0, 0, 1, 1, 2), drifting=0.2, weight=3),
-    _scenario("a wiped claim", scenarios.erased_term, weight=3),
-    _scenario("a missed claim", scenarios.missed_term),
-    _scenario("a claim that comes back", scenarios.term_that_comes_back),
-    _scenario("a hidden claim", scenarios.hidden_term),
+    _scenario("an erased term", scenarios.erased_term, weight=3),
+    _scenario("a missed term", scenarios.missed_term),
+    _scenario("a term that comes back", scenarios.term_that_comes_back),
+    _scenario("a hidden term", scenarios.hidden_term),
     _scenario("an edit at a start", scenarios.edit_at_a_start),
     _scenario("a restore", scenarios.restore_to_a_free_lease),
     _mixed(
@@ -187,5 +187,5 @@ def family_of(seed):
 
 
 def seeds_about(topic, number, first=0):
-    """So many seeds from `first` on, of the families that have this topic."""
+    """Return seeds from `first` on, of the families that have this topic."""
     return islice((seed for seed in count(first) if family_of(seed).topic == topic), number)

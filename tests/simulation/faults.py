@@ -139,10 +139,12 @@ def scramble(process, _):
 
 
 def mistype_duration(process, seconds):
-    """It is put back later. Or the Lease is deleted, once its holder can no longer be working.
+    """Set a far too long duration. It is corrected later, or the Lease is deleted once its holder
+    can no longer be working.
 
-    Only where the holder wrote the annotation can every process tell this from a long holder. A Go
-    replica may carry a namesake's, and docs/guarantees.md states that limit.
+    Only if the holder wrote the annotation can every process distinguish this edit from a holder
+    with a long duration. A Go replica may carry a namesake's, and docs/guarantees.md states that
+    limit.
     """
     world, store = process.world, process.world.store
     if store.head.true_term and store.head.true_term.term and store.record.term:

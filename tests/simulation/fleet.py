@@ -86,7 +86,8 @@ class Fleet:
         self._world.after(delay, self.fill, seat, is_go, timing)
 
     def start(self, seat, is_go=False, timing=None, plain=False):
-        """A `plain` one is sure to be in a pod that can give proof."""
+        """Start a process. A `plain` one is sure to be in a pod whose status can prove its
+        death."""
         world, random = self._world, self._random
         name, timing = f"{seat}{len(self.everyone) + 1}", timing or random.choice(self.timings)
         pod = self._pod_for(seat, name, plain) if self._family.pods else None
@@ -116,17 +117,20 @@ class Fleet:
         )
 
     def _identity_in(self, pod, name, is_go):
-        """The pod's name. But a Go replica would take the Lease from a namesake that lives."""
+        """Use the pod's name, unless a Go replica would then share its identity with a living
+        process. It would take that one's Lease for its own."""
         namesakes = [process for process in self.alive if process.identity == pod.name]
         clash = any(is_go or isinstance(process, GoReplica) for process in namesakes)
         return name if clash else pod.name
 
     def _go(self, name, timing, identity):
-        if self._random.random() < 0.4:  # An eager one finds any gap that is left to it.
+        # A Go replica that polls fast takes any Lease that looks free, however briefly.
+        if self._random.random() < 0.4:
             timing = attrs.evolve(timing, retry_period=timing.retry_period / 4)
         go_replica = GoReplica(self._world, f"go-{name}", timing, self._rate(timing))
         go_replica.identity = identity or go_replica.name
-        go_replica.releases = not self._family.strict  # Its release may blank another's claim.
+        # Its release may clear a Lease that another process holds.
+        go_replica.releases = not self._family.strict
         return go_replica
 
     def _replica(self, seat, name, timing, identity):
@@ -151,7 +155,7 @@ class Fleet:
         return Replica
 
     def _draw_schedules(self):
-        """One, or two versions of it that differ in their slots."""
+        """Draw one schedule, or two versions of it that differ in their slots."""
         random = self._random
         missed, attempts = random.choice(MISSED), random.choice([1, 2, 3])
         periods = random.sample([1, 2, 3], random.choice([1, 1, 2]) if len(self._names) == 1 else 1)

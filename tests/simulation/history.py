@@ -1,4 +1,5 @@
-"""One history: a fleet and its troubles drawn from a seed, then calm until someone leads."""
+"""One history: a fleet and its faults are drawn from a seed. Then faults stop until someone
+leads."""
 
 from functools import partial
 from math import inf
@@ -17,13 +18,13 @@ def liveness_bound(processes, hidden_restore=False, written_back=False):
 
     One duration may go by on an outdated view, until the takeover conflicts; a second one on the
     record that is read then; and a retry period before each, in back-off or between polls. Each
-    of the two takeovers also waits for its turn. A Lease that is gone after a restore shows its
-    lower version only once it is made anew, which starts a third wait. So does a replica that
-    writes saved data back to a blank Lease, since it marks that as held.
+    of the two takeovers also waits out the follower's delay. A Lease that is gone after a restore
+    shows its lower version only once it is made anew, which starts a third wait. So does a replica
+    that writes saved data back to a blank Lease, since it marks that as held.
     """
     duration = max(process.timing.lease_duration for process in processes)
     retry_period = max(process.timing.retry_period for process in processes)
-    turn = max(process.longest_turn for process in processes)
+    turn = max(process.longest_delay for process in processes)
     waits = 2 + hidden_restore + written_back
     return waits * (duration + retry_period + turn) / min(process.rate for process in processes)
 
@@ -45,7 +46,7 @@ class History:
         self.family.scenario(self)
         self._calm_down()
 
-    def storm(self):
+    def random_faults(self):
         """The scenario of most families: a few seats, and faults of the family's kinds."""
         world, random, fleet = self.world, self.random, self.fleet
         length = fleet.scale * random.uniform(1, 3)
@@ -58,7 +59,7 @@ class History:
         world.run(length)
 
     def draw_faults(self, number, within):
-        """Half of the faults come at any time. The others lie in wait for a `Moment`."""
+        """Half of the faults come at any time. The others are aimed at a `Moment`."""
         world, random = self.world, self.random
         kinds, time = self.family.draw_kinds(random), 0.0
         for _ in range(number):
@@ -68,7 +69,7 @@ class History:
             inject = partial(self.inject, random.choice(kinds))
             if random.random() < 0.5:
                 world.after(time, inject)
-            else:  # Earlier, since the moment is yet to come.
+            else:  # The fault is armed earlier, since it still has to wait for its moment.
                 world.after(time / 2, world.on_next, random.choice(self.family.moments), inject)
 
     def inject(self, fault, target=None):
@@ -89,7 +90,8 @@ class History:
         fault(target, seconds)
 
     def _draw_seconds(self, target):
-        """Any length, or one that ends about when a deadline or a wait does."""
+        """Draw a fault's length: any, or one that ends near a deadline or the end of a follower's
+        wait."""
         random, timing = self.random, target.timing
         if random.random() < 0.6:
             return random.random() * 1.6 * self.fleet.scale
@@ -97,8 +99,9 @@ class History:
         return (end - timing.retry_period * random.random()) / target.rate
 
     def _make_edit_known(self):
-        """The limits on hand edits are all about a process that did not see the claim. So allow
-        one only if every follower has seen it, and let nobody start until it has run out."""
+        """The limits on outside edits all concern a process that did not see the holder's term. So
+        allow an edit only if every follower has seen that term, and start no process until it
+        expires."""
         fleet, record = self.fleet, self.world.store.record
         followers = [process for process in fleet.alive if process is not fleet.holder]
         if any(process.monitor.knowledge.record != record for process in followers):

@@ -21,7 +21,7 @@ class Unsettled:
 
 
 class Jobs:
-    """Those of one term. They run on through its cleanup, and are dropped when that is over."""
+    """The jobs of one term. They run on through its cleanup, and are dropped when that is over."""
 
     def __init__(self, replica):
         self.over = False
@@ -90,7 +90,8 @@ class Jobs:
     # The jobs.
 
     def checkpoints(self, keys, longest_pause):
-        """It does not ask whether the term is still valid, so that the core has to refuse."""
+        """Save checkpoints without asking whether the term is still valid, so that the core has to
+        refuse late saves."""
         random = self._random
         while True:
             yield longest_pause * random.random() ** 2

@@ -94,7 +94,8 @@ class Judge(Excuses):
             elif last.true_term and is_go(by) and by.timed_uid != record.uid:
                 last.true_term.blanked = True  # To Go, a Lease made anew can look unchanged.
             elif is_go(by) and last.record and last.record.spec.holder == by.identity:
-                for other in self._true_terms[:-1]:  # If a hand named it, Go waits for nobody.
+                # If an outside edit named a Go replica as the holder, it waits for nobody.
+                for other in self._true_terms[:-1]:
                     other.blanked |= not last.true_term
         true_term.last = self._now
         return true_term
@@ -117,14 +118,15 @@ class Judge(Excuses):
                     true_term.released_by = true_term.released_by or by
 
     def _note_relapse(self, commit):
-        """An edit that gives the Lease a look that it had before wipes out the claims between."""
+        """An edit that returns the Lease to an earlier state erases the terms in between."""
         if (record := commit.record) and not commit.true_term:
             since = self._first_edited.setdefault((record.spec, record.term_annotation), self._now)
             for true_term in self._true_terms:
                 true_term.erased |= true_term.first > since
 
     def _note_put_back(self, commit):
-        """So does one that applies an old write again, also to a Lease that was made anew."""
+        """An edit that applies an old write again erases the later terms, even on a recreated
+        Lease."""
         if old := commit.record and self._true_term_by_spec.get(write_key(commit.record)[1:]):
             for true_term in self._true_terms[self._true_terms.index(old) + 1 :]:
                 true_term.erased = true_term.blanked = true_term.displaced = True
@@ -212,13 +214,13 @@ class Judge(Excuses):
             self.skip(limit, check)
 
     def _is_new(self, *case):
-        """Each renewal shows an overlap again, and it is to be counted once."""
+        """Return whether this overlap is yet to be counted. Each renewal reports it again."""
         is_new = case not in self._judged
         self._judged.add(case)
         return is_new
 
     def _limit(self, victim, successor):
-        """The limit that let `successor` in before the claim of `victim` had run out, if any."""
+        """The limit that let `successor` in before the term of `victim` had expired, if any."""
         doubted = successor.term and victim in successor.owner.monitor.knowledge.doubted
         if doubted and victim.displaced:
             return Limit.GO_NAMESAKE
@@ -230,7 +232,8 @@ class Judge(Excuses):
             return Limit.GO_TOOK if victim.blanked else victim.undone and Limit.RESTORE
         knows = successor.owner.monitor.knowledge.knows.get(victim)
         if knows is Knows.CLAIM and victim in successor.unseen_at_start:
-            knows = None  # A hand put that claim back, when the successor had already started.
+            # An outside edit put that term back, when the successor had already started.
+            knows = None
         if knows is Knows.RESET:
             return None
         if victim.undone:

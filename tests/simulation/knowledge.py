@@ -1,4 +1,4 @@
-"""The truth about one claim to the Lease, and what each process can know of it."""
+"""Each term as it really was, and what each process can know of it."""
 
 from enum import Enum, auto
 
@@ -20,15 +20,16 @@ class TrueTerm:
     last_sent: float = 0.0  # When that latest write was first sent.
     token: int | None = None
     expiry: float = 0.0
-    unseen_at_start: frozenset = frozenset()  # Earlier claims that its owner had not been shown.
-    # What others did to its claim.
+    unseen_at_start: frozenset = frozenset()  # Earlier terms that its owner had not been shown.
+    # What others did to the Lease during this term.
     displaced: bool = False  # The spec was changed in any way, or the Lease deleted.
-    blanked: bool = False  # The spec alone no longer tells anyone to wait for it.
-    erased: bool = False  # Nor does the annotation.
+    blanked: bool = False  # The spec alone no longer makes anyone wait for this term.
+    erased: bool = False  # Neither the spec nor the annotation makes anyone wait for it.
     undone: bool = False  # A restore took back one of its writes.
-    rewound: bool = False  # A hand put one of its writes back over a later one.
-    overrun_blindly: bool = False  # By a write that was meant for the version before a restore.
-    released_by: object = None  # Who made the Lease look released in its stead.
+    rewound: bool = False  # An outside edit put one of its writes back over a later one.
+    # A write that was meant for a version from before an etcd restore replaced it.
+    overrun_blindly: bool = False
+    released_by: object = None  # Who else made the Lease look released.
 
     def is_covered_by(self, record, *, annotation=True):
         """Whether `record` makes a candidate that knows nothing else wait long enough."""
@@ -40,9 +41,9 @@ class TrueTerm:
 
 
 class Knows(Enum):
-    CLAIM = auto()  # It saw the claim, and nothing since that ends it.
-    SUCCESSOR = auto()  # Next it saw a release or another claim, as after an orderly end.
-    RESET = auto()  # Next it saw the claim wiped out.
+    CLAIM = auto()  # The process saw the term, and nothing since that ends it.
+    SUCCESSOR = auto()  # Next it saw a release or another term, as after an orderly end.
+    RESET = auto()  # Next it saw an edit erase the term.
 
 
 class Knowledge:
@@ -51,22 +52,24 @@ class Knowledge:
     def __init__(self, process, world):
         self.observations = 0
         self.knows = {}
-        self.doubted = set()  # Go claims whose duration it cannot tell from a hand's.
+        # The Go terms whose duration looks to this process like an outside edit.
+        self.doubted = set()
         self.record = None
         self.saw_restore_at = -1.0  # When it last saw a version go back.
         self._process, self._world, self._judge = process, world, world.judge
         self._version = 0
         self._seen_holding = set()
-        self._written_by_then = {}  # Each true_term's latest write when it was last judged.
+        self._written_by_then = {}  # Each term's latest write when it was last judged.
         # The least that it has to wait, after what it saw. A release ends only the first, which is
-        # by the process that wrote, or `None` for a hand.
+        # by the process that wrote, or `None` for an outside edit.
         self._claimed_until, self._reset_until = {}, 0.0
         self._shortest = process.timing.lease_duration  # Of all the durations that it knows.
         self._last_holders = 0  # That holder's duration, until edits have blurred it.
 
     @property
     def awaited(self):
-        """The processes that it has to wait for unless they are dead; `None` is for a hand."""
+        """The processes that it has to wait for unless they are dead; `None` stands for an outside
+        edit."""
         now = self._world.now + ROUNDING
         claims = [writer for writer, end in self._claimed_until.items() if now < end]
         return claims + [None] * (now < self._reset_until)
@@ -76,7 +79,7 @@ class Knowledge:
         return not all(each and each.process_id and not each.alive for each in self.awaited)
 
     def show(self, record, version, asked_after):
-        """Say whether this is news."""
+        """Show the process a record. Return whether that is newer than what it knew."""
         if version <= self._version and asked_after != self.observations:
             return False
         last, self.record = self.record, record
@@ -141,12 +144,13 @@ class Knowledge:
         annotated = (
             record and record.term_annotation and self._judge.terms.get(record.term_annotation.term)
         )
-        # A claim whose wait a proof can lift shields no other process's.
+        # A proof of this holder's death would end the wait, so its record protects no other
+        # process's term.
         writer = record and self._judge.stamped_by.get(record.spec.renewed)
         provable = writer and writer.process_id and record.spec.holder and annotated
         put_back = provable and last and self._is_plainly_put_back(last, record, annotated)
         for known, state in self.knows.items():
-            # A Go holder can write again after a wiping, which is then old news.
+            # A Go holder can write again after a reset, which then no longer counts.
             came_back = state is Knows.RESET and known.last > self._written_by_then[known]
             if state is not Knows.CLAIM and not came_back:
                 continue
@@ -167,7 +171,7 @@ class Knowledge:
                 self.knows[shown] = Knows.CLAIM
 
     def _is_plainly_put_back(self, last, record, true_term):
-        """Whether `record` is of a `true_term` before that of `last`, and this process can tell."""
+        """Whether `record` is of a term before that of `last`, and this process can see that."""
         later = commit_of(last).true_term
         if not later or later.first <= true_term.first or later.owner is true_term.owner:
             return False
@@ -177,7 +181,8 @@ class Knowledge:
 
 
 def write_key(record):
-    """What tells one holder's write from another. The count of transitions binds nobody."""
+    """Return what distinguishes one write from another. The count of transitions makes nobody
+    wait."""
     spec = record.spec
     return record.uid, spec.holder, spec.duration, spec.acquired, spec.renewed
 

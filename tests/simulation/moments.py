@@ -4,7 +4,8 @@ from enum import Enum, auto
 
 
 class Moment(Enum):
-    """Each comes to one process, by `World.reach`. A history aims faults at those that can come."""
+    """A point in one process's life, which it reports with `World.reach`. Faults are aimed at
+    these."""
 
     STARTED = auto()
     ACQUISITION_SENT = auto()

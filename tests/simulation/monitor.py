@@ -19,11 +19,13 @@ class Monitor:
     def __init__(self, world, replica):
         self.knowledge = Knowledge(replica, world)
         self.copies = Copies(replica)
-        self.true_term = None  # While its work runs.
-        self._first_asked = {}  # By the stamps of a write, which may then wait in its own queue.
+        self.true_term = None  # This is set while the replica's work runs.
+        # When each write was first requested, by its timestamps. It may then wait in the process's
+        # queue.
+        self._first_asked = {}
         self.queued = []  # Its requests that wait in its own queue.
         self._world, self._judge, self._replica = world, world.judge, replica
-        self._deadline = None  # While its term is not known to be lost.
+        self._deadline = None  # This is set until the term is known to be lost.
         self._commit = None  # What it is being shown in this step.
         self._last_restore = None
         self._must_end = False
@@ -51,7 +53,9 @@ class Monitor:
         if not self.true_term:
             self._deadline = None
         if not self._deadline:
-            if not self._replica.campaign.finished:  # Holder 6 bounds how long it tries.
+            # A replica that is leaving tries to write saved data back only for a limited time
+            # (holder 6).
+            if not self._replica.campaign.finished:
                 self.copies.check_time(wake_at)
         elif self._must_end or wake_at > self._deadline:
             if not self._stalled:
@@ -83,8 +87,8 @@ class Monitor:
             return
         if self.true_term and not record.spec.holder:
             self._fail("release after work", "releases while its work runs")
-        if _stamps_of(record) not in self._first_asked:
-            self._first_asked[_stamps_of(record)] = now
+        if _timestamps_of(record) not in self._first_asked:
+            self._first_asked[_timestamps_of(record)] = now
             self.copies.claims(record)
             if (
                 record.term_annotation
@@ -140,7 +144,7 @@ class Monitor:
     def _lead(self, deadline, expiry):
         replica, timing = self._replica, self._replica.timing
         sent = self._commit.sent * replica.rate
-        asked = self._first_asked[_stamps_of(self._commit.record)] * replica.rate
+        asked = self._first_asked[_timestamps_of(self._commit.record)] * replica.rate
         earliest, latest = (min(each + timing.renew_deadline, expiry) for each in (asked, sent))
         on_time = earliest - ROUNDING < deadline < latest + ROUNDING
         began = expiry - timing.lease_duration  # Early by up to the second that Go cannot see.
@@ -156,6 +160,7 @@ class Monitor:
         raise Violation(check, f"{self._replica} {detail}")
 
 
-def _stamps_of(record):
-    """Not the whole spec, whose count of transitions a hand may reset before the write is seen."""
+def _timestamps_of(record):
+    """Identify a write by its holder and timestamps. An outside edit may reset the count of
+    transitions before the write is seen."""
     return record.spec.holder, record.spec.acquired, record.spec.renewed

@@ -25,19 +25,19 @@ def main():
     parser.add_argument("--seed", type=int, default=0, help="the seed of the first history")
     options = parser.parse_args()
     survivors = 0
-    print("| Rule | Caught by the check | In the family | After histories | And by its story |")
+    print("| Rule | Caught by the check | In the family | After histories | And by its test |")
     print("|---|---|---|---|---|")
     for mutant in MUTANTS:
         if options.rule not in mutant.rule or (options.safety and not mutant.safety):
             continue
         with mutant.applied():
             found = search(seeds_about(mutant.topic, options.histories, options.seed))
-        failure, story = found.failure, fails_its_test(mutant)
-        survivors += not story or (mutant.is_for_the_search and not failure)
+        failure, test_fails = found.failure, fails_its_test(mutant)
+        survivors += not test_fails or (mutant.is_for_the_search and not failure)
         caught = (
             f"{failure.check} | {failure.family} | {found.histories}" if failure else "- | - | -"
         )
-        print(f"| {mutant.rule} | {caught} | {'yes' if story else 'no'} |", flush=True)
+        print(f"| {mutant.rule} | {caught} | {'yes' if test_fails else 'no'} |", flush=True)
     return f"{survivors} mutants survive" if survivors else 0
 
 

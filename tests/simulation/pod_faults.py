@@ -26,7 +26,7 @@ def first_process_dies(process, _):
 
 
 def sidecar_dies(process, _):
-    """Its last words are the Lease, which it was reading."""
+    """A sidecar dies, and its termination message quotes the Lease, which it was reading."""
     record = process.world.store.record
     process.pod.end_sidecar(repr(record and record.process_note))
 
@@ -37,7 +37,7 @@ def node_given_up(process, _):
 
 
 def forced_deletion(process, seconds):
-    """Its seat is filled again while it lives on, and nobody ever reports its death."""
+    """The pod is replaced while its process lives on, and nobody ever reports its death."""
     if _runs_in_its_pod(process):
         process.pod.delete_by_force()
         refill, process.on_exit = process.on_exit, lambda: None

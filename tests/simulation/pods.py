@@ -104,7 +104,7 @@ class Pod:
 
 
 def _check_takeover(world, since=None, able=None):
-    """Whoever has proof for each claim that it waits for must take the Lease within `PROMPT`."""
+    """Whoever has proof for each holder that it waits for must take the Lease within `PROMPT`."""
     head = world.store.head
     if not head.true_term or not _is_shown_dead(head.true_term.owner) or since not in (None, head):
         return

@@ -11,7 +11,7 @@ class Process:
     """`rate` is the speed of its monotonic clock. The world's time is that of the fastest clock
     there can be, so no rate is above 1."""
 
-    longest_turn = 0.0  # How long it may let a vacancy go by, for another that is preferred.
+    longest_delay = 0.0  # How long it may leave a free Lease to a candidate that is preferred.
 
     def __init__(self, world, name, timing, rate=1.0):
         self.world, self.name, self.timing, self.rate = world, name, timing, rate

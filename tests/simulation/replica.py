@@ -56,7 +56,7 @@ class Replica(Process):
 
     @property
     def is_eager(self):
-        """Whether it takes the Lease as soon as it may, for all that its story tells."""
+        """Whether it takes the Lease as soon as it may, as far as its own actions show."""
         return self.alive and not self.was_asked_to_go
 
     @property

@@ -27,7 +27,7 @@ class Damage:
 class SaveChecker:
     def __init__(self, world):
         self.slots = Slots(world.judge)
-        self.copies = []  # What a hand may have copied from the Lease, and can apply again.
+        self.copies = []  # What someone may have exported from the Lease, and can apply again.
         self.damage = None
         self.marked_at = -1.0  # When a restore last marked a blank Lease as held.
         self._world, self._judge = world, world.judge
@@ -92,7 +92,8 @@ class SaveChecker:
         store.edit(saved={**store.record.saved, section: rest})
 
     def write_back(self, record, by):
-        """Save 7. To the judge it is an edit of metadata, so first see that it is no more."""
+        """Write lost saved data back (save 7). The judge takes this for an edit of metadata, so
+        first check that it changes nothing else."""
         base = commit_of(record).record if record.uid else Record(Spec(holder=""))
         mark = record.term_annotation and TermAnnotation(duration=record.term_annotation.duration)
         claim = base.term_annotation or (None if base.spec.renewed else mark)
@@ -163,19 +164,20 @@ class SaveChecker:
         keepers = [
             each
             for each in self._world.replicas
-            if each.alive and self._sightings_with(missing, each)
+            if each.alive and self._commits_shown_with(missing, each)
         ]
         if not keepers:
             return Limit.RESET_WITH_SAVES
         if writer not in keepers or not missing or not base:
-            return Limit.NEWCOMER_FIRST  # `Copies` checks that the keepers did not dawdle.
+            # `Copies` checks that the replicas with a copy wrote it back in time.
+            return Limit.NEWCOMER_FIRST
         copies = [base.saved[section] for section, _ in missing]
         was_edited = any(each.text and not each.is_dated for each in copies)
         is_plain = not was_edited and self.damage.edits == 1 and not self._excused_by
         return None if is_plain else Limit.EDIT_BELIEVED
 
-    def _sightings_with(self, keys, replica):
-        """Those in which `replica` was shown the last confirmed saves of all these keys."""
+    def _commits_shown_with(self, keys, replica):
+        """The commits in which `replica` was shown the last confirmed saves of all these keys."""
         shown = replica.monitor.copies.commits
         return [
             each for each in shown if set(keys).isdisjoint(self._missing_from(each.record.saved))
@@ -245,7 +247,8 @@ class SaveChecker:
                 self._judge.excuse(limit, "late save", f"#{serial} of {by} lands outside its term")
 
     def _check_gap(self, last, commit):
-        """Another writer needs the Lease to stand still between its read and its write."""
+        """Check that saves leave gaps. Another writer needs the Lease to stay unchanged between its
+        read and its write."""
         now, true_term = self._world.now, commit.true_term
         if self._judge.sound_network and true_term:
             period = true_term.owner.timing.retry_period
@@ -259,7 +262,7 @@ class SaveChecker:
 
 
 def _knows_better(writer, true_term):
-    """Whether `writer` has its own copy of the saves, to write over a hand's."""
+    """Whether `writer` has its own copy of the saves, to write over an outside edit."""
     return (
         bool(true_term)
         and true_term.owner is writer

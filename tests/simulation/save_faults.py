@@ -15,7 +15,8 @@ REFUSALS = [
 
 
 def refused_saves(process, seconds):
-    """It is no disturbance of the election, so no bound on a recovery waits for its end."""
+    """The server refuses saves for a while. Renewals still work, so the bound on recovery does not
+    wait for this fault to end."""
     store = process.world.store
     store.refusal = process.world.random.choice(REFUSALS)
     store.refuses_until = process.world.now + seconds
@@ -75,7 +76,8 @@ def exported_copy(process, _):
 
 
 def small_clock_step(process, seconds):
-    """Too small for a leader to notice, so it goes on starting runs."""
+    """Step the wall clock by too little for a leader to notice, so that it goes on starting
+    runs."""
     process.skew += process.world.random.choice([-2, -1, 1, 2]) * seconds
 
 

@@ -1,7 +1,8 @@
-"""Scenarios for the harm that takes five or six things in a row, which a storm hardly ever deals.
+"""Scenarios for the harm that takes five or six things in a row, which random faults hardly ever
+produce.
 
 In each, a *victim* holds the Lease and is then cut off, so that it works on whatever happens to
-its claim. A *follower* with a shorter duration sees some of what follows. Every step is drawn by
+the Lease. A *follower* with a shorter duration sees some of what follows. Every step is drawn by
 chance, and no scenario knows what the outcome should be: that is left to the judge.
 """
 
@@ -18,7 +19,7 @@ SETTLE = 0.03  # Seconds, enough for a few round trips.
 
 
 def erased_term(history):
-    """Hands edit the victim's claim, and visitors who never saw it take the Lease."""
+    """Outside edits erase the victim's term, and newcomers that never saw it take the Lease."""
     random = history.random
     follower, victim = _hand_over(history)
     _cut_off(history, victim)
@@ -31,7 +32,7 @@ def erased_term(history):
 
 
 def missed_term(history):
-    """The follower hears nothing from before the victim's claim until after an edit of it."""
+    """The follower hears nothing from before the victim's term until after an outside edit."""
     world, random = history.world, history.random
     follower, victim = _hand_over(history, follower_sees_it=False)
     world.run(follower.timing.lease_duration * random.uniform(0.5, 1.5))
@@ -43,7 +44,8 @@ def missed_term(history):
 
 
 def term_that_comes_back(history):
-    """The victim hears of an edit, and a Go one writes over it. The follower misses that."""
+    """The victim sees an outside edit, and writes over it if it is a Go replica. The follower
+    misses that."""
     follower, victim = _hand_over(history)
     _edit(history, faults.shorten, faults.shorten_to_one)
     follower.link.cut()
@@ -54,7 +56,7 @@ def term_that_comes_back(history):
 
 
 def hidden_term(history):
-    """The follower misses the wipe, and sees only a visitor's claim and what becomes of that."""
+    """The follower misses the reset, and sees only a newcomer's term and what becomes of that."""
     follower, victim = _hand_over(history)
     _cut_off(history, victim)
     follower.link.events = LOST
@@ -76,7 +78,7 @@ def edit_at_a_start(history):
 
 
 def restore_to_a_free_lease(history):
-    """A restore of etcd takes back the victim's claim. The follower may be behind by then."""
+    """A restore of etcd takes back the victim's term. The follower may be behind by then."""
     world, random = history.world, history.random
     follower, victim = _hand_over(history)
     if random.random() < 0.5:
@@ -91,7 +93,7 @@ def restore_to_a_free_lease(history):
 
 
 def eager_go_follower(history):
-    """A victim that renews within the second is cut off, beside a Go replica that never rests."""
+    """A victim that renews within the second is cut off, beside a Go replica that polls fast."""
     world, random, fleet = history.world, history.random, history.fleet
     timing = random.choice([timing for timing in TIMINGS if timing.retry_period < 1])
     victim = fleet.fill("a", timing=timing)
@@ -107,7 +109,7 @@ def eager_go_follower(history):
 
 
 def old_term_put_back(history):
-    """A hand applies the claim of a process that is dead, or soon will be, over the victim's."""
+    """Someone applies an old write of a dead or dying process over the victim's term."""
     world, random, fleet = history.world, history.random, history.fleet
     history.draw_faults(random.choice([0, 0, 0, 1]), within=4)
     first = fleet.start("b", timing=random.choice(TIMINGS), plain=True)
@@ -149,14 +151,14 @@ def reset_with_saves(history):
     world.run(fleet.scale * random.uniform(0.3, 1))
     if random.random() < 0.3:
         history.inject(save_faults.removal)
-    # So that the last save is no secret of the holder's, all must have seen the Lease as it is.
+    # Wait until all replicas have seen the last save, so that any of them can write it back.
     give_up_at = world.now + fleet.scale
     while any(each.monitor.knowledge.record != world.store.record for each in replicas):
         if world.now > give_up_at:
             return
         world.run(0.01)
-    world.note("FAULT", (wipe := random.choice(save_faults.RESETS)).__name__)
-    wipe(replicas[0], 0)
+    world.note("FAULT", (reset := random.choice(save_faults.RESETS)).__name__)
+    reset(replicas[0], 0)
     # One that does not watch has to read or renew before it knows.
     world.run(SETTLE + max(each.polls * each.timing.retry_period for each in replicas))
     for each in replicas:

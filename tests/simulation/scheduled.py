@@ -13,7 +13,7 @@ PAUSE = 0.3  # After a save has failed.
 
 
 class Scheduled:
-    """It lasts as long as its process, and has one job in each term."""
+    """One process's schedule, which has one job in each term."""
 
     def __init__(self, replica, schedule, name):
         self.planner = Planner(schedule, name, {name})
@@ -67,7 +67,7 @@ class Scheduled:
             yield PAUSE
 
     def _run(self, jobs, record, longest_run):
-        """Some runs notice the end of their term, and some return without a look at it."""
+        """Some runs notice the end of their term, and some return without checking it."""
         replica, world, due, serial = self._replica, self._world, record["due"], record["n"]
         world.note(replica.name, f"starts try {record['attempt']} of {self._name} for {due}")
         self._slots.started(

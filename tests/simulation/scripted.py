@@ -1,4 +1,5 @@
-"""The simulation's world with no chance faults, for stories. Its judge watches them all."""
+"""The simulation's world with no random faults, for the tests of the core. The judge checks those
+too."""
 
 from aioleader._core import messages as m
 from aioleader._core.timing import Timing
@@ -30,7 +31,7 @@ class ScriptedWorld(World):
     def join(
         self, name, *timings, cleanup=0, identity=None, may_watch=True, rate=1, skew=0, **options
     ):
-        """Start a replica; at 15/10/2 s unless told otherwise."""
+        """Start a replica; at 15/10/2 s by default."""
         replica = ScriptedReplica(
             self, name, Timing.checked(*timings, **options), identity, may_watch, rate
         )
@@ -61,7 +62,7 @@ class ScriptedWorld(World):
 
 
 def pair(seed=0, **options):
-    """A world on which `a` has just begun to lead, and `b` follows. `options` are for `a`."""
+    """A world in which `a` has just begun to lead, and `b` follows. `options` are for `a`."""
     world = ScriptedWorld(seed)
     return world, world.join("a", **options), world.join("b")
 

@@ -88,7 +88,7 @@ class Slots:
         self._recorded[slot].add(name)
 
     def rewind(self, records, limit):
-        """An edit has put `records` in the place of the latest, and `limit` lets that stand."""
+        """An edit has put `records` in the place of the latest, and `limit` excuses that."""
         before, self._records = self._records, dict(records)
         for name, last in before.items():
             if (record := records.get(name)) != last:

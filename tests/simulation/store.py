@@ -6,7 +6,7 @@ from aioleader._core.record import Record
 from aioleader._core.store import Conflict
 from tests.simulation.moments import Moment
 
-OUTSIDE_EDITOR = "hand"
+OUTSIDE_EDITOR = "an outside editor"
 ANNOTATIONS = ("term_annotation", "resign", "saved", "process_note", "rank_note", "invitation")
 
 
@@ -16,7 +16,7 @@ class Commit:
 
     record: Record | None
     version: int
-    true_term: object = None  # Whose write the spec is, unless it is a release or a hand's.
+    true_term: object = None  # Whose write the spec is, unless it is a release or an outside edit.
     sent: float = 0.0  # When that write was first sent.
 
 
@@ -53,14 +53,15 @@ class Store:
         return self.record
 
     def edit(self, **changes):
-        """Change fields of the spec or our annotations by hand; or some other label."""
+        """Change fields of the spec or our annotations, or some other label, as an outside edit."""
         if record := self.record:
             annotations = {key: changes.pop(key) for key in ANNOTATIONS if key in changes}
             spec = attrs.evolve(record.spec, **changes)
             self._commit(attrs.evolve(record, spec=spec, **annotations), OUTSIDE_EDITOR)
 
     def put_back(self, old, **more):
-        """Apply the spec of the record `old` by hand, with the annotations of its term."""
+        """Apply the spec of the record `old` as an outside edit, with the annotations of its
+        term."""
         self.edit(
             **attrs.asdict(old.spec),
             term_annotation=old.term_annotation,

@@ -1,4 +1,4 @@
-"""Each mutant still applies, and its story then fails. `nox -s mutants` goes on to search."""
+"""Each mutant still applies, and its test then fails. `nox -s mutants` goes on to search."""
 
 import ast
 import importlib
@@ -36,7 +36,7 @@ class Door:
 
 
 @pytest.mark.parametrize("mutant", MUTANTS, ids=lambda mutant: mutant.rule)
-def test_a_fails_its_test_without_the_rule(mutant):
+def test_the_mutants_own_test_fails_without_the_rule(mutant):
     assert fails_its_test(mutant)
 
 
@@ -70,7 +70,7 @@ def door(tmp_path, monkeypatch):
         ("statement", followed_by("has_key = None"), (True, True, True), False),
     ],
 )
-def test_an_edit_changes_the_marked_code_until_it_is_undone(door, rule, edit, arguments, opens):
+def test_a_mutant_changes_the_marked_code_until_it_is_undone(door, rule, edit, arguments, opens):
     with Mutant(rule, edit).applied():
         assert door.opens(*arguments) == opens
     assert door.opens(*arguments) != opens

@@ -1,4 +1,4 @@
-"""Fifteen hundred histories, and proof that the checks on them have teeth."""
+"""Fifteen hundred histories, and tests that the checks on them can fail."""
 
 import attrs
 import pytest
@@ -24,21 +24,21 @@ def test_no_history_breaks_a_promise(first):
 
 
 def test_a_seed_always_gives_the_same_history():
-    def story(seed):
+    def trace(seed):
         history = History(seed, family_of(seed))
         history.run()
         return history.world.format_trace(lines=10_000)
 
-    assert story(0) == story(0) != story(1)
+    assert trace(0) == trace(0) != trace(1)
 
 
-def test_a_strict_family_excuses_nothing():
-    (lenient,) = (family for family in FAMILIES if family.name == "a hidden claim")
+def test_the_judge_excuses_nothing_in_a_strict_family_of_histories():
+    (lenient,) = (family for family in FAMILIES if family.name == "a hidden term")
     assert search(range(20), family=lenient).excused
     assert search(range(20), family=attrs.evolve(lenient, strict=True)).failure
 
 
-def test_each_excuse_names_a_limit_that_the_manual_states():
+def test_the_judge_excuses_only_by_limits_that_the_manual_states():
     manual = (CHECKOUT / "docs" / "guarantees.md").read_text()
     assert [limit.name for limit in Limit if f"**{limit.heading}.**" not in manual] == []
 
@@ -50,6 +50,6 @@ def test_an_overrun_that_the_default_exit_prevents_is_not_excused():
         assert "overruns" in search(range(ENOUGH), family=lenient).failure.report
 
 
-def test_drift_a_twentieth_past_the_promised_ratio_is_caught():
+def test_the_judge_catches_clock_drift_five_percent_past_the_promised_ratio():
     failure = search(range(ENOUGH), family=attrs.evolve(DRIFT, drift_excess=1.05)).failure
     assert failure.check in ("one leader", "sound claim")

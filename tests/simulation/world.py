@@ -1,4 +1,4 @@
-"""Virtual time, the one source of chance, and the trace of a history."""
+"""Virtual time, the one source of randomness, and the trace of a history."""
 
 from heapq import heappop, heappush
 from itertools import count
@@ -51,7 +51,7 @@ class World:
         self.now = end
 
     def disturb(self, seconds=0.0):
-        """A fault goes on for so long."""
+        """Note that a fault goes on for this many seconds."""
         self.calm_at = max(self.calm_at, self.now + seconds)
 
     def note(self, who, *what):

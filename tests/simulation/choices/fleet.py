@@ -25,14 +25,15 @@ class ChoiceFleet(Fleet):
 
     @property
     def keeps_one_pace(self):
-        """Whether all count the same time for a step of rank."""
+        """Whether one step of rank is the same delay for all replicas."""
         return len(self.timings) == 1 and not self._drifts
 
     def prefer(self, seat, rank, preempt_after=None):
         self._preferences[seat] = Preference(rank, preempt_after, pod=f"pod-{seat}")
 
     def calm_down(self):
-        """A leader is promised only while someone stays eligible. The others may flip on."""
+        """A leader is promised only while someone stays eligible. The other replicas' checks may go
+        on changing their answers."""
         super().calm_down()
         self._answer_always("a", True)
         self._world.disturb(max(each.timing.retry_period / each.rate for each in self.everyone))

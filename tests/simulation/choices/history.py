@@ -85,7 +85,8 @@ class ChoiceHistory(History):
     def _check_rest(self):
         """The holder renews and saves, those with no watch poll, and that is all.
 
-        Returns `False` if the time was not one of rest after all, so that it has to be tried again.
+        Returns `False` if the fleet turned out not to be idle, so that the check has to be
+        repeated.
         """
         world, holder = self.world, self.fleet.holder
         start, started = world.now, len(self.fleet.everyone)

@@ -14,14 +14,14 @@ from tests.simulation.store import commit_of
 class ChoiceMonitor(Monitor):
     def __init__(self, world, replica):
         super().__init__(world, replica)
-        self.answer_due = inf  # To its `resign(to=)`.
+        self.answer_due = inf  # When its `resign(to=)` must have an answer.
         self.leads = False  # Until it steps down.
         self._eligible_since = inf if replica.preference.has_check else replica.clock
         self._noes = 0
         self._step = replica.timing.retry_period / 8
         self._write_seen_at = replica.clock
         self._own_request = None
-        self._term = None  # Its latest.
+        self._term = None  # The replica's latest term.
         self._carried = None  # An invitation that it saw a later holder carry along.
         self._invited_in, self._timeout_from = None, inf
         self._judged = []  # Its writes, of which only the first copy is a decision.

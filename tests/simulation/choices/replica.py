@@ -21,7 +21,7 @@ class Chooser(Replica):
         self.says_no_until = 0.0
         self.terminating = False
         # The last rank, a terminating candidate's step, a successor's two, and half of a crowd's.
-        self.longest_turn = (8 + 1 + 2 + 0.5) * timing.retry_period / 8
+        self.longest_delay = (8 + 1 + 2 + 0.5) * timing.retry_period / 8
         self._asks = []
         super().__init__(world, name, timing, *more)
         if preference.has_check:
@@ -35,7 +35,7 @@ class Chooser(Replica):
 
     @property
     def is_eager(self):
-        return False  # It may have to wait for its turn, which its monitor checks.
+        return False  # It may have to wait out its rank's delay, which its monitor checks.
 
     def is_invited_by(self, record):
         names = (None, self.identity, self.preference.pod or self.identity)

@@ -21,7 +21,7 @@ class Requests:
         self.count = Counter()  # Of what has happened, to show that the histories get that far.
         self._world = world
         self._inviters = defaultdict(set)  # By term and name: who has not been told "nobody came".
-        self._preempted = None  # The last term that was, and when.
+        self._preempted = None  # The last term that was preempted, and when.
 
     def invited(self, term, to, by):
         self._inviters[term, to].add(by)
@@ -31,7 +31,8 @@ class Requests:
         self.count["withdrawals"] += 1
 
     def put(self, record, by):
-        """To the judge and the save_checker it is a harmless edit, so first see that it is one."""
+        """Store a request to resign. The other checks take it for a harmless edit, so first check
+        that it is one."""
         world, base = self._world, commit_of(record)
         if attrs.evolve(base.record, resign=record.resign, invitation=record.invitation) != record:
             raise Violation("harmless request", f"{by} changes more than it asks")

@@ -1,4 +1,4 @@
-"""The marked rules of choosing the leader, each with an edit that takes it out and a story."""
+"""The marked rules of choosing the leader, each with an edit that takes it out and a test."""
 
 from tests.core.lease import test_choices as cases
 from tests.simulation.rules.edits import always, becomes, never, removed

@@ -1,4 +1,4 @@
-"""Scenarios for the races and the rivalries that a storm seldom deals."""
+"""Scenarios for the races and the rivalries that random faults seldom produce."""
 
 from aioleader._core.timing import invitation_wait
 from tests.simulation import faults

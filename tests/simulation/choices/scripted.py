@@ -1,4 +1,4 @@
-"""The world of the election's stories, with replicas that have a preference."""
+"""The scripted world of an election, with replicas that have a preference."""
 
 from itertools import chain, repeat
 
@@ -15,7 +15,7 @@ from tests.simulation.store import OUTSIDE_EDITOR
 class ScriptedReplica(Chooser, scripted.ScriptedReplica):
     @property
     def outcomes(self):
-        """Of each `resign(to=)`: the class of its error, or `None`."""
+        """For each `resign(to=)`, the class of its error, or `None`."""
         settled = (action for _, action in self.actions if isinstance(action, m.InviteAnswered))
         return [each.error and type(each.error) for each in settled]
 
@@ -23,7 +23,7 @@ class ScriptedReplica(Chooser, scripted.ScriptedReplica):
         self.run(self._step, m.BackOff(seconds))
 
     def answer(self, *answers):
-        """Its check gives these from now on, and the last one for ever."""
+        """Make the `eligible` check give these answers in order, and then repeat the last."""
         self.answers = chain(answers, repeat(answers[-1]))
 
 

@@ -31,7 +31,7 @@ ANY_HARM = ["one leader", "sound claim", "own release", "own write", "its turn"]
         (["right leader"], "holder-publishes-rank"),
     ],
 )
-def test_the_search_trips_each_check(checks, rule):
+def test_each_check_of_choosing_fails_for_some_mutant(checks, rule):
     seeds = (seed for seed in range(2000) if CAUGHT_IN.get(rule) in (None, family_of(seed).name))
     with BY_RULE[rule].applied():
         failure = search(seeds).failure

@@ -15,7 +15,7 @@ ENOUGH = 5000  # A search ends at its first failure, most often within a hundred
 # These take far longer, so only the family that catches them is searched here, to save time.
 CAUGHT_IN = {
     "same-second-moves-no-deadline": "beside an eager Go",
-    "deadline-counts-from-first-send": "a missed claim",
+    "deadline-counts-from-first-send": "a missed term",
     "lower-version-after-deletion-starts-wait": "a restore",
     "holder-keeps-own-saves": "saves on a sound network",
     "release-carries-own-saves": "saves on a sound network",
@@ -58,7 +58,7 @@ def first_failure_without(mutant, first_seed=0):
 
 
 @pytest.mark.parametrize("rule", [mutant.rule for mutant in MUTANTS if mutant.is_for_the_search])
-def test_the_search_alone_misses_no_rule_of_safety(rule):
+def test_the_search_alone_catches_each_missing_safety_rule(rule):
     assert first_failure_without(BY_RULE[rule]).check not in ("no exception", "liveness")
 
 
@@ -97,7 +97,7 @@ def test_the_search_alone_misses_no_rule_of_safety(rule):
         ("prompt takeover", "several-deaths-are-remembered"),
     ],
 )
-def test_the_search_trips_each_check_and_tells_how(check, rule):
+def test_each_check_fails_for_some_mutant_and_reports_how_to_replay_it(check, rule):
     failure = first_failure_without(BY_RULE[rule])
     for _ in range(5):  # The lack of one rule can trip several checks, in any order.
         if failure.check != check:

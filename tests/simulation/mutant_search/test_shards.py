@@ -55,7 +55,7 @@ CAUGHT = {
 @pytest.mark.parametrize(
     "rule", sorted({*CAUGHT, *(m.rule for m in MUTANTS if m.is_for_the_search)})
 )
-def test_the_search_alone_catches_the_want_of_a_rule(rule):
+def test_the_search_alone_catches_a_missing_rule_of_shards(rule):
     check, seed = CAUGHT[rule]
     with BY_RULE[rule].applied():
         failures = (search([each]).failure for each in chain([seed], range(2000)))

@@ -1,4 +1,4 @@
-"""The rules that have a marker in the source, each with an edit that takes it out and a story.
+"""The rules that have a marker in the source, each with an edit that takes it out and a test.
 
 These are the safety rules, and a few others whose absence shows that a check of the simulation
 works. `markers` says how a mutant finds its code, and `edits` what it can do there.

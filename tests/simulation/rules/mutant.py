@@ -1,4 +1,4 @@
-"""One rule, the edit that takes it out, and the story that then fails."""
+"""One rule, the edit that takes it out, and the test that then fails."""
 
 import ast
 import importlib
@@ -19,7 +19,7 @@ class Mutant:
     """One of the `edits`."""
     test: Callable | None = None
     beyond_the_search: str = ""
-    """Why no history can show that a safety rule is missing, so that only the story does."""
+    """Why no history can show that a safety rule is missing, so that only the test does."""
     topic: str = "elections"
     """That of the families which are searched for it."""
 

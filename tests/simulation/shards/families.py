@@ -16,7 +16,7 @@ class Family:
     name: str
     own_faults: list
     """Each history draws two of these, and a few of those that every family meets."""
-    scenario: Callable = ShardHistory.storm
+    scenario: Callable = ShardHistory.random_faults
     strict: bool = False
     """Whether the judge excuses nothing. Its replicas have `exit_on="overrun"`."""
     saving: float = 0.2  # The share of its histories in which the work saves.
@@ -48,15 +48,15 @@ FAMILIES = [
     Family("saves", faults.MEMBERS + faults.NETWORK, strict=True, saving=1),
     Family("edits of the table", [*faults.TABLE, faults.change_count], strict=True),
     Family("edits that leave seats held", faults.SEATS_STILL_HELD + faults.TABLE, strict=True),
-    # While the table stands, it tells even a newcomer whom to wait for.
+    # As long as the table is intact, even a newcomer learns from it whom to wait for.
     Family("deleted seats", faults.SEATS_DELETED, strict=True),
     Family("edits of seats", faults.SEATS),
     Family("all Leases deleted", [faults.delete_all] * 2 + [faults.mistype_duration], saving=0.7),
     Family("edits of checkpoints", [faults.edit_checkpoints, faults.clean_up], saving=1),
     Family("a restore", [faults.restore] * 4 + [faults.old_table_put_back], saving=0.4),
     Family("everything", EVERYTHING, saving=0.4),
-    _scenario("newcomers after a wipe", scenarios.newcomers_after_a_reset, strict=True),
-    _scenario("an edit under a rival's eyes", scenarios.an_edit_under_a_rivals_eyes, faults.SEATS),
+    _scenario("newcomers after a reset", scenarios.newcomers_after_a_reset, strict=True),
+    _scenario("an edit under a rival's eyes", scenarios.an_edit_that_a_rival_sees, faults.SEATS),
     _scenario("shards to and fro", scenarios.shards_to_and_fro, strict=True),
     _scenario(
         "a clean-up, and a rollout", scenarios.a_clean_up_and_a_rollout, strict=True, saving=1

@@ -105,7 +105,8 @@ def old_table_put_back(_, replica, __):
 
 
 def rewrite_owners(_, replica, __):
-    """With a valid checksum. The split may stay even, and members may be left out."""
+    """Rewrite the table's owners, with a valid checksum. The split may stay even, and members may
+    be left out."""
     if table := _stored_table(replica):
         random = replica.world.random
         members = {seat: each for seat, each in table.members.items() if random.random() < 0.9}
@@ -118,7 +119,7 @@ def rewrite_owners(_, replica, __):
 
 
 def swap_owners(_, replica, __):
-    """With a valid checksum, and the split stays even."""
+    """Swap owners in the table, with a valid checksum. The split stays even."""
     if table := _stored_table(replica):
         _set_table(replica, table_text(attrs.evolve(table, owners=table.owners[::-1])))
 
@@ -229,7 +230,7 @@ def clean_up(_, replica, __):
 
 
 def clear(lease, as_of=None):
-    """As `aioleader state` does it."""
+    """Remove checkpoints as `aioleader state` does."""
     change = Change(replaced={Section.STATE: {}}, as_of=as_of)
     lease.write(change.applied(lease.name, lease.record), OPERATOR)
 

@@ -1,4 +1,5 @@
-"""One history: a fleet and its troubles drawn from a seed, then calm until all is at rest."""
+"""One history: a fleet and its faults are drawn from a seed. Then faults stop until no shard
+moves."""
 
 from collections import Counter
 
@@ -61,7 +62,7 @@ class ShardHistory(History):
         self.fleet = Fleet(self.world, family)
         self.recovery = None  # The time from calm to an even split, as a share of the bound.
 
-    def storm(self):
+    def random_faults(self):
         world, random = self.world, self.random
         length = self.fleet.scale * random.uniform(0.5, 1.5)
         for _ in range(random.choice([1, 2, 2, 2, 3])):
@@ -94,7 +95,7 @@ class ShardHistory(History):
         fleet.calm_down()
         world.disturb()
         world.note("", "no new faults from here on")
-        # In this time a member at rest renews twice, and a restless one lists.
+        # In this time an idle member renews twice, and one that is not idle lists.
         quiet = max(each.lease_duration / 2 + each.retry_period for each in fleet.timings)
         while True:
             world.run(max(world.calm_at - world.now, 0.5))

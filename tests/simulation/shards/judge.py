@@ -46,7 +46,7 @@ class Ownership:
 
 
 class Judge(Excuses):
-    sound_network = False  # Pods ask.
+    sound_network = False  # The simulated pods read this. No family of shards has a sound network.
 
     def __init__(self, world):
         super().__init__()

@@ -23,15 +23,17 @@ class Knowledge:
     def __init__(self, world):
         self.observations = 0
         self.latest = {}  # The record of each seat.
-        self.saw_claim = {}  # By true_term: the shards that it was seen to claim.
-        self.saw_reset = {}  # By true_term: when it was plain that a hand or a restore had hit it.
+        self.saw_claim = {}  # By term: the shards that it was seen to claim.
+        # By term: when the replica saw that an outside edit or a restore had changed its seat.
+        self.saw_reset = {}
         self._world = world
         self._versions = {}
-        self._seen_at = {}  # What `sightings` was after the last of each seat.
-        self._held = {}  # For each seat, the last commit that stood for a true_term.
+        self._seen_at = {}  # For each seat, the value of `observations` when it was last shown.
+        self._held = {}  # For each seat, the last commit that belonged to a term.
 
     def show(self, name, record, version, asked_after=-1):
-        """It counts if it is newer, or from a list that was sent after the last sighting."""
+        """Show the replica a seat. It counts if it is newer, or comes from a list that was sent
+        after that seat was last shown."""
         if version <= self._versions.get(name, 0) and asked_after < self._seen_at.get(name, 0):
             return
         self.observations += 1

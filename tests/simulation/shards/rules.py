@@ -1,4 +1,4 @@
-"""The marked rules of shards, each with an edit that takes it out and a story."""
+"""The marked rules of shards, each with an edit that takes it out and a test."""
 
 from tests.core.shards import test_checkpoints as saves
 from tests.core.shards import test_claims as claims
@@ -175,7 +175,7 @@ MUTANTS = [
         "higher-stamp-ends-term",
         never,
         saves.test_an_owner_that_finds_a_higher_stamp_has_lost_the_shard_and_claims_it_anew,
-        beyond_the_search="two owners at once take a wipe, which excuses their saves too",
+        beyond_the_search="two owners at once take a reset, which excuses their saves too",
     ),
     Mutant(
         "other-stamp-ends-term-after-etcd-restore",

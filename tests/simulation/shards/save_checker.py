@@ -66,8 +66,8 @@ class SaveChecker:
             self._savers.setdefault(value, owner)
 
     def _misses_a_restore(self, last, owner):
-        """Whether an owner from before a restore writes over another's stamp, once versions have
-        caught up. It cannot tell that from a stale copy."""
+        """Whether an owner from before a restore writes over another's owner annotation, once
+        versions have caught up. It cannot tell that from a stale copy."""
         return (
             self._stamped_at[owner] < self._world.judge.restored_at
             and bool(last.record)
@@ -172,7 +172,7 @@ class SaveChecker:
         if self._stamp_edited_at[name]:
             return ShardLimit.STAMP_EDITED
         if keeper and keeper.true_term.owner is ownership.true_term.owner:
-            # It had the value itself, so only what another owner has written since may stand.
+            # It had the value itself, so only what another owner has written since may replace it.
             later = [owner for owner, at in self._stamped_at.items() if at > written_at]
             if all(each.process is keeper.true_term.owner for each in later if each.lease == name):
                 return self._world.judge.has_restored and Limit.RESTORE
@@ -181,14 +181,14 @@ class SaveChecker:
         return ShardLimit.BETWEEN_OWNERS if is_between else ShardLimit.OWNER_GONE
 
     def _came_after_a_later_stamp(self, name, value):
-        """Whether that save got past a later owner, whose own values are then the ones to stand."""
+        """Whether that save got past a later owner, whose own values are then the current ones."""
         token, saved_at = self._savers[value].token, self._first_written[value]
         stamps = self._stamped_at.items()
         return any(by.lease == name and by.token > token and at < saved_at for by, at in stamps)
 
     def _is_overtaken(self, ownership, value):
-        """Whether a second owner saved `value` after the stamp, whose reply answers the load.
-        Only a restore lets one with a lower token do that."""
+        """Whether a second owner saved `value` after the write of the owner annotation, whose reply
+        answers the load. Only a restore lets one with a lower token do that."""
         owner, saver = _owner(ownership), self._savers[value]
         return (
             saver != owner

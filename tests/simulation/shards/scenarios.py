@@ -1,4 +1,4 @@
-"""Scenarios for harm that takes several steps in a row, which a storm would seldom find."""
+"""Scenarios for harm that takes several steps in a row, which random faults seldom produce."""
 
 from aioleader._core.lease.writes import released
 from aioleader._core.record import Record
@@ -8,7 +8,7 @@ from tests.simulation.shards.fleet import TIMINGS
 
 
 def _settled(history, members):
-    """Start so many members, one after the other."""
+    """Start members, one after the other."""
     history.fleet.settle = 0
     for _ in range(members):
         replica = history.fleet.start()
@@ -28,7 +28,7 @@ def newcomers_after_a_reset(history):
     (victim,) = _settled(history, 1)
     faults.cut_off(fleet, victim, victim.timing.lease_duration)
     seat = world.store[victim.work.seat or "x.seat-0"]
-    world.note("FAULT", "a wipe of", seat.name)
+    world.note("FAULT", "a reset of", seat.name)
     match random.randrange(5):
         case 0:
             seat.delete()
@@ -50,7 +50,7 @@ def newcomers_after_a_reset(history):
     world.run(1)
 
 
-def an_edit_under_a_rivals_eyes(history):
+def an_edit_that_a_rival_sees(history):
     """A rival already waits for the shards of the member whose seat is edited."""
     world, fleet = history.world, history.fleet
     victim, *_ = _settled(history, 1)

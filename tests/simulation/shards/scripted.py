@@ -1,4 +1,5 @@
-"""The world of shards with no chance faults, for stories. Its judge excuses nothing."""
+"""The world of shards with no random faults, for the tests of the core. Its judge excuses
+nothing."""
 
 import attrs
 
@@ -48,7 +49,7 @@ class ScriptedWorld(ShardWorld):
         self.judge.strict = True
 
     def start(self, name, *timings, count=4, settle=0, cleanup=0, grace=20, **options):
-        """At 15/10/2 s unless told otherwise."""
+        """At 15/10/2 s by default."""
         timing = Timing.checked(*timings, shutdown_grace=grace)
         replica = ScriptedReplica(self, name, timing, count, settle, **options)
         replica.cleanup = cleanup
@@ -77,7 +78,7 @@ class ScriptedWorld(ShardWorld):
         lease.overwrite(attrs.evolve(lease.record, **changes))
 
     def edit_table(self, **changes):
-        """With a valid checksum."""
+        """Edit the table, and keep its checksum valid."""
         self.edit(self.store.table, table=table_text(attrs.evolve(self.table, **changes)))
 
     def checkpoints(self, shard, count=4):
@@ -94,7 +95,7 @@ class ScriptedWorld(ShardWorld):
 
 
 def pair(seed=0, **options):
-    """A world on which `a` has shards 0 and 1, and `b` has 2 and 3. `options` are for `a`."""
+    """A world in which `a` has shards 0 and 1, and `b` has 2 and 3. `options` are for `a`."""
     world = ScriptedWorld(seed)
     a, b = world.join("a", **options), world.join("b")
     world.wait(options.get("cleanup", 0))

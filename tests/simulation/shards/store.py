@@ -58,14 +58,14 @@ def is_checkpoint(name):
 
 
 class Lease(Store):
-    """One of them. It is read, written and edited as an election's is."""
+    """One of the Leases. It is read, written and edited as an election's is."""
 
     def __init__(self, world, name):
         super().__init__(world)
         self.name, self.head, self.log = name, Commit(name), []
 
     def overwrite(self, record):
-        """Apply `record` by hand, whatever the Lease holds."""
+        """Apply `record` as an outside edit, whatever the Lease holds."""
         self._commit(
             attrs.evolve(record, uid=self.record.uid if self.record else ""), OUTSIDE_EDITOR
         )

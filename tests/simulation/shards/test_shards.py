@@ -1,4 +1,4 @@
-"""A thousand histories of shards, and proof that the checks on them have teeth."""
+"""A thousand histories of shards, and tests that the checks on them can fail."""
 
 import attrs
 import pytest
@@ -22,15 +22,15 @@ def test_no_history_breaks_a_promise(first):
 
 
 def test_a_seed_always_gives_the_same_history():
-    def story(seed):
+    def trace(seed):
         history = ShardHistory(seed, family_of(seed))
         history.run()
         return history.world.format_trace(lines=10_000)
 
-    assert story(11) == story(11) != story(26)
+    assert trace(11) == trace(11) != trace(26)
 
 
-def test_each_excuse_names_a_limit_that_the_manual_states():
+def test_the_judge_excuses_only_by_limits_that_the_manual_states():
     manual = (CHECKOUT / "docs" / "guarantees.md").read_text()
     headings = {str(limit).partition(":")[0] for limit in ShardLimit}
     assert [each for each in headings if f"**{each}.**" not in manual] == []
@@ -43,7 +43,7 @@ def test_an_overrun_that_the_default_exit_prevents_is_not_excused():
         assert search(range(1000), family=lenient).failure.check == "one owner"
 
 
-def test_a_strict_family_excuses_nothing():
+def test_the_judge_excuses_nothing_in_a_strict_family_of_histories():
     (lenient,) = (family for family in FAMILIES if family.name == "edits of checkpoints")
     failure = search(range(100), family=attrs.evolve(lenient, strict=True)).failure
     assert failure.check == "confirmed save"
