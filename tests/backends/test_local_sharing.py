@@ -13,9 +13,10 @@ import pytest
 from aioleader import BackendError
 from aioleader._core.record import Record, Spec
 from aioleader._core.store import Conflict, NameFilter, Need
-from aioleader.backends import LocalBackend, _local_file
+from aioleader.backends import LocalBackend
 from aioleader.backends._base import provider_of
-from aioleader.backends._local_file import LeaseFile
+from aioleader.backends._local import file as local_file
+from aioleader.backends._local.file import LeaseFile
 from tests.backends.conftest import Watcher, put
 from tests.backends.test_local import execute
 from tests.support.waiting import eventually
@@ -41,7 +42,7 @@ def half_done_write(path):
 
 
 async def test_a_watcher_that_is_frozen_in_mid_read_holds_up_no_writer(monkeypatch):
-    frozen, thaw, rows = threading.Event(), threading.Event(), _local_file._rows
+    frozen, thaw, rows = threading.Event(), threading.Event(), local_file._rows
 
     def freezing(database, namespace, names):
         found = rows(database, namespace, names)
@@ -51,7 +52,7 @@ async def test_a_watcher_that_is_frozen_in_mid_read_holds_up_no_writer(monkeypat
         return found
 
     await put(LocalBackend(), "work")
-    monkeypatch.setattr(_local_file, "_rows", freezing)
+    monkeypatch.setattr(local_file, "_rows", freezing)
     async with provider_of(LocalBackend()).open(None) as store:
         store.watch(NameFilter(), watcher := Watcher())
         await eventually(frozen.is_set)
@@ -75,14 +76,14 @@ async def test_an_unlocked_read_shows_no_write_that_is_half_done(path, through_l
 
 async def test_an_unlocked_read_notices_a_whole_write_within_one_tick(path, monkeypatch):
     await put(LocalBackend(), "work")
-    rows = _local_file._rows
+    rows = local_file._rows
 
     def overtaken(*args):
         execute(path, "UPDATE last_version SET version = version + 1")
         return rows(*args)
 
     monkeypatch.setattr(LeaseFile, "fingerprint", lambda self: "unchanged")
-    monkeypatch.setattr(_local_file, "_rows", overtaken)
+    monkeypatch.setattr(local_file, "_rows", overtaken)
     assert LeaseFile(path).read_rows_unlocked(EVERY_LEASE) is None
 
 

@@ -15,7 +15,7 @@ import pytest
 
 from aioleader._cli.run.guard import LockFile
 from aioleader._kube.denials import rights_remedy
-from aioleader.backends._local_lock import create_lock, doubt_of_death
+from aioleader.backends._local.lock import create_lock, doubt_of_death
 from tests.cli.conftest import AIOLEADER
 from tests.cli.processes import pids
 from tests.cli.test_run import LONG, STUBBORN, SUCCESSOR, delete_local_lease, linux

@@ -5,7 +5,7 @@ import pytest
 
 from aioleader import BackendError
 from aioleader._core.wire import RESIGN_ANNOTATION, TERM_ANNOTATION
-from aioleader._kube.leases import LeaseStore
+from aioleader.backends._kubernetes.store import LeaseStore
 from tests.cli.leases import claim, failing_first, spec
 from tests.support.waiting import wait_until
 

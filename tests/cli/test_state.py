@@ -13,7 +13,7 @@ from aioleader._core.saved import Saved, Section
 from aioleader._core.store import Conflict
 from aioleader.backends import LocalBackend
 from aioleader.backends._base import provider_of
-from aioleader.backends._local_store import LocalStore
+from aioleader.backends._local.store import LocalStore
 from tests.cli.leases import failing_first
 from tests.support.paths import IMPORT_ROOT
 

@@ -11,8 +11,8 @@ from aioleader import BackendError, Election
 from aioleader._cli.options import Where
 from aioleader._cli.resign.command import _resign
 from aioleader._core.wire import INVITATION_ANNOTATION, RESIGN_ANNOTATION
-from aioleader._kube.leases import LeaseStore
 from aioleader.backends import KubernetesBackend
+from aioleader.backends._kubernetes.store import LeaseStore
 from tests.cli.leases import claim, failing_first, spec
 from tests.cli.test_resign import WORK
 from tests.cli.test_status import rows

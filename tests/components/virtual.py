@@ -12,10 +12,10 @@ import attrs
 
 from aioleader import BackendError
 from aioleader._aio import Tasks
-from aioleader._kube.open_cluster import OpenCluster
 from aioleader._kube.replies import Reply, failure
 from aioleader.backends import KubernetesBackend
 from aioleader.backends._kubernetes import KubernetesProvider
+from aioleader.backends._kubernetes.cluster import OpenCluster
 
 PODS = "/api/v1/namespaces/default/pods"
 

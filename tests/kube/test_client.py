@@ -14,8 +14,8 @@ from aioleader._kube import client as clients
 from aioleader._kube import transport, watch
 from aioleader._kube.auth.target import locate
 from aioleader._kube.client import Client
-from aioleader._kube.leases import leases_path
 from aioleader._kube.watch import Watch
+from aioleader.backends._kubernetes.store import leases_path
 from tests.support.front import reply
 from tests.support.probes import leads
 from tests.support.replicas import LEASE

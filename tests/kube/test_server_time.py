@@ -9,9 +9,9 @@ import pytest
 
 from aioleader import Election, LossReason
 from aioleader._core.saved import Section
-from aioleader._kube.leases import LeaseStore
 from aioleader._kube.replies import Reply
 from aioleader.backends import KubernetesBackend
+from aioleader.backends._kubernetes.store import LeaseStore
 from aioleader.backends._wall_clock import WallClock
 from tests.support.waiting import eventually
 

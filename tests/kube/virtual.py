@@ -8,10 +8,10 @@ import types
 
 from aioleader._aio import Tasks
 from aioleader._kube.client import Client
-from aioleader._kube.open_cluster import OpenCluster
 from aioleader._kube.replies import Reply, failure
 from aioleader.backends import KubernetesBackend
 from aioleader.backends._kubernetes import KubernetesProvider
+from aioleader.backends._kubernetes.cluster import OpenCluster
 from tests.components.virtual import Server
 
 

@@ -25,7 +25,7 @@ POD_NAME = {"name": "POD_NAME", "valueFrom": {"fieldRef": {"fieldPath": "metadat
 
 # Each worker leaves its mark as the election opens. Forks of one process save 45 imports.
 RECYCLED_WORKERS = f"""
-import asyncio, os, kubernetes_asyncio, aioleader, aioleader._kube.open_cluster
+import asyncio, os, kubernetes_asyncio, aioleader, aioleader.backends._kubernetes.cluster
 
 async def work():
     async with aioleader.Election("{LEASE}", fast_failover=True, eligible=lambda: False).running():

@@ -32,8 +32,8 @@ from aioleader._core.shards.names import LeaseNames
 from aioleader._core.timing import Timing
 
 if TYPE_CHECKING:
-    from aioleader._kube.open_cluster import OpenCluster
     from aioleader._kube.replies import Reply
+    from aioleader.backends._kubernetes.cluster import OpenCluster
 
 _WHO_AM_I = "/apis/authentication.k8s.io/v1/selfsubjectreviews"
 _MAY_I = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews"

@@ -20,7 +20,7 @@ from aioleader._core.wire import decode, encode
 
 if TYPE_CHECKING:
     from aioleader._kube.client import Client
-    from aioleader._kube.leases import LeaseStore
+    from aioleader.backends._kubernetes.store import LeaseStore
 
 ATTEMPTS = 3
 

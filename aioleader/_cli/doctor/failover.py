@@ -11,10 +11,10 @@ from aioleader._cli.retries import probing
 from aioleader._core.errors import BackendError
 from aioleader._core.proofs import message_limit
 from aioleader._core.record import Json
-from aioleader.backends._local_lock import create_lock
+from aioleader.backends._local.lock import create_lock
 
 if TYPE_CHECKING:
-    from aioleader._kube.open_cluster import OpenCluster
+    from aioleader.backends._kubernetes.cluster import OpenCluster
 
 _finding = partial(Finding, "failover")
 

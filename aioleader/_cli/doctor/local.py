@@ -18,7 +18,7 @@ from aioleader._core.store import NameFilter
 from aioleader._core.timing import Timing
 from aioleader.backends import LocalBackend
 from aioleader.backends._base import provider_of
-from aioleader.backends._local_file import LeaseFile
+from aioleader.backends._local.file import LeaseFile
 
 
 async def examine_local(

@@ -215,7 +215,7 @@ class Terminal:
 
 
 class LockFile:
-    """The supervisor's, for fast failover on the local backend; see `backends/_local_lock.py`.
+    """The supervisor's, for fast failover on the local backend; see `backends/_local/lock.py`.
 
     The guard shares the lock, so a follower gets no proof before the guard has ended. If that is
     killed too, the command's children live on, so the file tells followers their group.

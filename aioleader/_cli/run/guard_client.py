@@ -16,7 +16,7 @@ from aioleader._cli.run import guard
 from aioleader._core.timing import Timing
 from aioleader._environment import child_environment
 from aioleader._runtime.terms.state import TermState
-from aioleader.backends._local_lock import ProcessLock, pid_namespace
+from aioleader.backends._local.lock import ProcessLock, pid_namespace
 
 KILL_LEAD = 0.2
 """How long before the expiry SIGKILL is sent, as a share of the time from deadline to expiry."""

@@ -20,7 +20,7 @@ from aioleader._election.candidate import Candidate
 from aioleader._election.election import Election, candidate_of
 from aioleader._environment import find_program
 from aioleader._runtime.observers import Observer
-from aioleader.backends._local_proofs import LocalProofs
+from aioleader.backends._local.proofs import LocalProofs
 
 LOST = os.EX_TEMPFAIL
 """The exit status when the term ended before the command did."""

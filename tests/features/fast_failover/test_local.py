@@ -18,8 +18,10 @@ from pathlib import Path
 import pytest
 
 from aioleader import Election
-from aioleader.backends import LocalBackend, _local_lock, _local_proofs
-from aioleader.backends._local_lock import create_lock, doubt_of_death
+from aioleader.backends import LocalBackend
+from aioleader.backends._local import lock as local_lock
+from aioleader.backends._local import proofs as local_proofs
+from aioleader.backends._local.lock import create_lock, doubt_of_death
 from tests.cli.processes import pids
 from tests.support.local_file import freeze_outside_a_transaction
 from tests.support.paths import IMPORT_ROOT
@@ -70,7 +72,7 @@ def finds_no_proof(monkeypatch):
         assert cause in doubts[-1]
         assert not election.is_leader
 
-    monkeypatch.setattr(_local_proofs, "doubt_of_death", look)
+    monkeypatch.setattr(local_proofs, "doubt_of_death", look)
     return check
 
 
@@ -181,7 +183,7 @@ def test_a_garbled_mark_is_no_proof_and_opens_no_file(path, dead, monkeypatch, f
 
 
 def test_a_lock_of_another_kernel_is_no_proof(path, dead, monkeypatch):
-    monkeypatch.setattr(_local_lock, "_boot_id", lambda: "another")
+    monkeypatch.setattr(local_lock, "_boot_id", lambda: "another")
     assert "another kernel" in doubt_of_death(path, dead.mark)
 
 
@@ -198,7 +200,7 @@ def test_a_lock_of_another_kernel_is_no_proof(path, dead, monkeypatch):
     ],
 )
 def test_a_command_in_the_file_must_be_seen_to_be_gone(path, dead, content, proof):
-    here = _local_lock.pid_namespace()
+    here = local_lock.pid_namespace()
     dead.path.write_text(content.format(here=here, group=os.getpgrp(), pid=os.getpid()))
     assert (doubt_of_death(path, dead.mark) is None) is proof
 
@@ -228,7 +230,7 @@ async def test_where_locks_do_not_work_one_warning_says_so_and_the_election_runs
 async def test_many_elections_share_one_file_and_one_thread_for_a_holder(holder, path, monkeypatch):
     looks = Counter()
     monkeypatch.setattr(
-        _local_proofs,
+        local_proofs,
         "doubt_of_death",
         lambda *_: looks.update([threading.current_thread()]) or "alive",
     )

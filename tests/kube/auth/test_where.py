@@ -5,8 +5,8 @@ import trustme
 
 from aioleader import ConfigurationError, Election
 from aioleader._core.errors import message_with_flags
-from aioleader._kube.open_cluster import connect
 from aioleader.backends import KubernetesBackend
+from aioleader.backends._kubernetes.cluster import connect
 from aioleader.shards import Shards
 
 CA = trustme.CA().cert_pem.bytes()

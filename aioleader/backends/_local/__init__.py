@@ -17,7 +17,7 @@ from aioleader.backends._base import Backend, Provider
 if TYPE_CHECKING:
     from aioleader._core.proofs import Proofs
     from aioleader._core.store import Store
-    from aioleader.backends._local_store import SharedFile
+    from aioleader.backends._local.store import SharedFile
 
 # The two ways to name the file. An error asks the user to change the one that is in effect.
 _ARGUMENT, _VARIABLE = "path=", "AIOLEADER_LOCAL_PATH"
@@ -68,7 +68,7 @@ class LocalProvider(Provider):
     @asynccontextmanager
     async def open(self, namespace: str | None, identity: str = "") -> AsyncIterator[Store]:
         async with self._use_file() as shared:
-            from aioleader.backends._local_store import LocalStore
+            from aioleader.backends._local.store import LocalStore
 
             with closing(LocalStore(shared, namespace or "default")) as store:
                 yield store
@@ -123,15 +123,15 @@ def _link_to_earlier_file(path: Path, earlier: Path) -> None:
 @asynccontextmanager
 async def _share(path: Path, setting: str) -> AsyncIterator[SharedFile]:
     # Imported on first use, as a Python that was built without sqlite3 still serves on Kubernetes.
-    await import_off_loop("aioleader.backends._local_store")
-    from aioleader.backends._local_file import LeaseFile
-    from aioleader.backends._local_store import SharedFile
+    await import_off_loop("aioleader.backends._local.store")
+    from aioleader.backends._local.file import LeaseFile
+    from aioleader.backends._local.store import SharedFile
 
     async with aclosing(SharedFile(LeaseFile(path, setting))) as shared:
         yield shared
 
 
 def _share_proofs(shared: SharedFile) -> AbstractAsyncContextManager[Proofs | None]:
-    from aioleader.backends._local_proofs import open_local_proofs
+    from aioleader.backends._local.proofs import open_local_proofs
 
     return open_local_proofs(shared)

@@ -12,7 +12,7 @@ import attrs
 from aioleader._aio import Tasks, log, off_loop
 from aioleader._core.errors import BackendError
 from aioleader._core.record import ProcessId
-from aioleader.backends._local_lock import (
+from aioleader.backends._local.lock import (
     NO_LOCK_FILE,
     ProcessLock,
     doubt_of_death,
@@ -22,7 +22,7 @@ from aioleader.backends._local_lock import (
 )
 
 if TYPE_CHECKING:
-    from aioleader.backends._local_store import SharedFile
+    from aioleader.backends._local.store import SharedFile
 
 POLL_PERIOD = 0.01
 

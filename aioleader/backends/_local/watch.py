@@ -9,7 +9,7 @@ import attrs
 from aioleader._aio import Tasks, log, off_loop
 from aioleader._core.errors import BackendError
 from aioleader._core.store import NameFilter, Watcher
-from aioleader.backends._local_file import LeaseFile, Query, Rows, Snapshot, parse_row
+from aioleader.backends._local.file import LeaseFile, Query, Rows, Snapshot, parse_row
 
 POLL_PERIOD = 0.01
 PAUSE_AFTER_FAILURE = 0.25

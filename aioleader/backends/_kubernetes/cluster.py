@@ -14,9 +14,9 @@ from aioleader._core.record import Json
 from aioleader._kube.auth.target import locate, warn_once
 from aioleader._kube.client import Client
 from aioleader._kube.events import Events
-from aioleader._kube.lease_watches import LeaseWatches
-from aioleader._kube.leases import LeaseStore, leases_path
 from aioleader._kube.pod_proofs import PodProofs
+from aioleader.backends._kubernetes.store import LeaseStore, leases_path
+from aioleader.backends._kubernetes.watches import LeaseWatches
 
 
 @attrs.define(eq=False)

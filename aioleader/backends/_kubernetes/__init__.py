@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from aioleader._core.proofs import Proofs
     from aioleader._core.record import Json
     from aioleader._core.store import Store
-    from aioleader._kube.open_cluster import OpenCluster
+    from aioleader.backends._kubernetes.cluster import OpenCluster
 
 _OWNER_KEYS = {"apiVersion", "kind", "name", "uid"}
 
@@ -92,8 +92,8 @@ class KubernetesProvider(Provider):
 
     @asynccontextmanager
     async def _open_cluster(self) -> AsyncIterator[OpenCluster]:
-        await import_off_loop("aioleader._kube.open_cluster")
-        from aioleader._kube.open_cluster import connect
+        await import_off_loop("aioleader.backends._kubernetes.cluster")
+        from aioleader.backends._kubernetes.cluster import connect
 
         async with connect(
             kubeconfig=self._kubeconfig,

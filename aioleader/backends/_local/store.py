@@ -19,9 +19,9 @@ from aioleader._core.store import (
     Store,
     Watcher,
 )
-from aioleader.backends._local_batch import Batcher, CallQueue
-from aioleader.backends._local_file import Change, Key, LeaseFile, Query, Snapshot
-from aioleader.backends._local_watch import Poller, Subscription
+from aioleader.backends._local.batch import Batcher, CallQueue
+from aioleader.backends._local.file import Change, Key, LeaseFile, Query, Snapshot
+from aioleader.backends._local.watch import Poller, Subscription
 
 T = TypeVar("T")
 

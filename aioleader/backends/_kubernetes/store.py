@@ -22,8 +22,8 @@ from aioleader._core.store import (
 from aioleader._core.wire import decode, encode
 from aioleader._kube.client import Client
 from aioleader._kube.events import Events
-from aioleader._kube.lease_watches import LeaseWatches, named, selector
 from aioleader._kube.replies import Reply, failure
+from aioleader.backends._kubernetes.watches import LeaseWatches, named, selector
 
 SLOWEST_DATED_REPLY = 10.0
 """A slower reply may have waited for a blocked loop, and its date would pass for a wrong clock."""

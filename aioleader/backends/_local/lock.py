@@ -22,7 +22,7 @@ import attrs
 from aioleader._core.errors import BackendError
 
 if TYPE_CHECKING:  # `aioleader run` imports this module, also on a Python without sqlite3.
-    from aioleader.backends._local_file import LeaseFile
+    from aioleader.backends._local.file import LeaseFile
 
 SWEEP_AGE = 60.0
 """A younger file is never removed: its process may be just about to lock it."""
