@@ -24,15 +24,16 @@ from aioleader._log import log as log
 T = TypeVar("T")
 
 THREAD_RETRY = 0.25
+"""How long to wait before trying again when the system cannot start a thread."""
 
 _imported: set[str] = set()
 
 
 async def off_loop(function: Callable[..., T], *args: object) -> T:
-    """Run blocking code in a thread of its own, which a cancellation abandons.
+    """Run blocking code in a new daemon thread. A cancel returns at once, and the thread runs on.
 
     A pool could be full of the application's work, and would hold up the interpreter's exit.
-    While the system has no thread to give, as at a container's limit of processes, this waits.
+    If no thread can be started, as at a container's limit of processes, this waits and tries again.
     """
     result: concurrent.futures.Future[T] = concurrent.futures.Future()
     while not start_thread(lambda: run_into(result, lambda: function(*args)), "aioleader"):
@@ -41,8 +42,11 @@ async def off_loop(function: Callable[..., T], *args: object) -> T:
 
 
 class OwnThread(concurrent.futures.Executor):
-    """A daemon thread for one call, for `run_in_executor`. Unlike `off_loop`, that makes a loop on
-    virtual time wait for the call."""
+    """An executor that runs one call in a new daemon thread.
+
+    Unlike `off_loop`, it goes through `run_in_executor`, so a loop on virtual time waits for the
+    call instead of moving its clock on.
+    """
 
     def __init__(self, name: str) -> None:
         self.result: concurrent.futures.Future[Any] = concurrent.futures.Future()
@@ -55,7 +59,7 @@ class OwnThread(concurrent.futures.Executor):
         return result
 
     async def start(self, function: Callable[[], T]) -> "asyncio.Future[T]":
-        """Call users' code in the caller's context, as soon as the system has a thread to give."""
+        """Start `function` in a copy of the caller's context, once a thread can be started."""
         call = partial(contextvars.copy_context().run, _without_stop_iteration, function)
         while True:
             future = asyncio.get_running_loop().run_in_executor(self, call)
@@ -76,7 +80,7 @@ def run_into(result: concurrent.futures.Future[T], function: Callable[[], T]) ->
 
 
 def _without_stop_iteration(function: Callable[[], T]) -> T:
-    """Python 3.11 never completes a future with that one error."""
+    """Call `function`. On Python 3.11, a `StopIteration` would never complete its future."""
     try:
         return function()
     except StopIteration as error:
@@ -87,7 +91,7 @@ _out_of_threads = LogLimiter()
 
 
 def start_thread(function: Callable[[], object], name: str) -> bool:
-    """Start a daemon thread, and say whether there was one to be had."""
+    """Start a daemon thread, and return False if the system cannot start one now."""
     try:
         threading.Thread(target=function, name=name, daemon=True).start()
     except RuntimeError as error:
@@ -102,14 +106,18 @@ def start_thread(function: Callable[[], object], name: str) -> bool:
 
 async def import_off_loop(module: str) -> None:
     """Import a slow module without stalling the loop."""
-    if module not in _imported:  # sys.modules also lists one that another thread is importing.
+    # `sys.modules` would not do here, as it also lists a module that is only half imported.
+    if module not in _imported:
         async with _importing.use(module):
             _imported.add(module)
 
 
 @contextmanager
 def move_on_after(seconds: float) -> "Iterator[anyio.CancelScope]":
-    """anyio's. Its older releases swallow a `Task.cancel()` that coincides with its deadline."""
+    """Like `anyio.move_on_after`, but a `Task.cancel()` that arrives at the deadline is raised.
+
+    Older versions of anyio swallow such a cancel, and the task would then run on.
+    """
     task = asyncio.current_task()
     cancelling = task.cancelling() if task else 0
     with anyio.move_on_after(seconds) as scope:
@@ -119,7 +127,7 @@ def move_on_after(seconds: float) -> "Iterator[anyio.CancelScope]":
 
 
 async def wait_uncancellable(future: "asyncio.Future[T]") -> T:
-    """Wait for `future` whatever happens. A cancellation is raised once it is done."""
+    """Wait for `future` even if the caller is cancelled. That cancel is raised afterwards."""
     cancellation = None
     with anyio.CancelScope(shield=True):
         while not future.done():
@@ -136,7 +144,7 @@ class Tasks:
     """Background tasks with one owner, who closes them.
 
     A task group would tie them to the task that opened it, and would die with any one of them
-    when `asyncio.run` cancels every task at exit. A release has to get out even then.
+    when `asyncio.run` cancels every task at exit. The Lease must be released even then.
     """
 
     def __init__(self) -> None:
@@ -145,10 +153,14 @@ class Tasks:
     def spawn(
         self, coroutine: Coroutine[Any, Any, T], context: contextvars.Context | None = None
     ) -> "asyncio.Task[T]":
-        """Start a task, by default in an empty context. In the caller's, all our requests would
-        join whatever trace was open at that moment."""
+        """Start a task, by default in an empty context.
+
+        In a copy of the caller's context, all the task's requests would become part of whichever
+        tracing span the application had open at that moment.
+        """
         context = contextvars.Context() if context is None else context
-        # Not create_task: under an eager task factory the coroutine would re-enter its caller.
+        # With an eager task factory, `create_task` would run the coroutine's first step right here,
+        # in the middle of whatever the caller is doing.
         task = asyncio.Task(coroutine, name="aioleader", context=context)
         self._tasks.add(task)
         task.add_done_callback(self._forget)
@@ -197,15 +209,15 @@ class Notifier:
 
 
 class ReusableEvent(asyncio.Event):
-    """An event that outlives its loop. A plain one is bound to the first loop that waits on it."""
+    """An event for one loop after another. A plain one is bound to the first that waits on it."""
 
     def __init__(self) -> None:
         super().__init__()
         self._was_set = Notifier()
 
     def __bool__(self) -> NoReturn:
-        # Any other event is always true, and `if election.leading:` would let followers work.
-        raise TypeError("this event is no bool: test election.is_leader, or await its wait()")
+        # A plain event is always truthy, so `if election.leading:` would let followers work.
+        raise TypeError("this event is not a bool: test election.is_leader, or await its wait()")
 
     def set(self) -> None:
         super().set()

@@ -11,15 +11,16 @@ from contextlib import AbstractAsyncContextManager, AsyncExitStack
 from functools import partial
 from typing import ParamSpec, Protocol, TypeVar
 
-from aioleader._aio import log, run_into
+from aioleader._aio import run_into
 from aioleader._core.errors import ConfigurationError, UsageError
+from aioleader._log import log
 from aioleader._runtime.process import signals
 
 T = TypeVar("T")
 P = ParamSpec("P")
 
-LOOK_EVERY = 0.1
-"""How often the thread looks whether it is to stop. Nothing announces the main thread's end."""
+POLL_INTERVAL = 0.1
+"""How often the thread checks whether to stop. It has to poll for the end of the main thread."""
 
 _enclosing: contextvars.ContextVar["_Run"] = contextvars.ContextVar("aioleader_background")
 """The run that the caller is part of. Jobs, listeners and their threads inherit it."""
@@ -96,19 +97,20 @@ class BackgroundThread:
 
 
 class _Run:
-    """The thread, from one start to its end."""
+    """One run of a `BackgroundThread`: its thread, from `start()` until that thread ends."""
 
     def __init__(self, elections: Sequence[Runnable]) -> None:
         self.pid = os.getpid()
         self.entered: Future[None] = Future()
         self.stopping = self.ended = False
-        # Python waits at exit for a thread that is no daemon, so the release gets out. An atexit
-        # hook would come too late: from 3.12 it can start no thread, and backends need them.
+        # The thread is not a daemon, so Python waits at exit until it has released the Lease. An
+        # atexit hook could not do that: from 3.12 it can start no thread, and backends need them.
         run = partial(contextvars.copy_context().run, self._run, elections)
         self._thread = threading.Thread(target=run, name="aioleader background", daemon=False)
         self._thread.start()
 
     def wait(self) -> None:
+        """Wait for the thread's end, unless it is in another process or waits for the caller."""
         if self.pid == os.getpid() and _enclosing.get(None) is not self:
             self._thread.join()
 
@@ -117,8 +119,8 @@ class _Run:
         signals.on_behalf_of_main.set(True)
         try:
             asyncio.run(self._campaign(elections))
-        except BaseException as error:  # Also a job's SystemExit, which a thread would hide.
-            self.ended = True  # First, so that a caller who tries again gets a new run.
+        except BaseException as error:  # A thread would drop a job's SystemExit silently.
+            self.ended = True  # Set this before `start()` raises, so a retry gets a new run.
             if isinstance(error, SystemExit) and error.code == signals.STATUS:
                 signals.exit_main_thread()
             elif self.entered.done():
@@ -135,14 +137,15 @@ class _Run:
                 await stack.enter_async_context(each.running())
             self.entered.set_result(None)
             while not self.stopping and threading.main_thread().is_alive():
-                await asyncio.sleep(LOOK_EVERY)
+                await asyncio.sleep(POLL_INTERVAL)
 
 
 class _ThreadPerCall(ThreadPoolExecutor):
-    """Takes the place of the loop's pool, whose type asyncio insists on.
+    """The loop's default executor, which starts a plain thread for each call.
 
-    At exit Python waits for every pool before it marks the main thread as ended. A sync job in a
-    pool would never be told to stop, and a cleanup would be refused its thread.
+    At exit, Python waits for every real pool before it marks the main thread as ended. A sync job
+    in a pool would then never be told to stop, and a cleanup could not submit a call. This inherits
+    from `ThreadPoolExecutor` only because `set_default_executor` demands that.
     """
 
     def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
@@ -153,7 +156,10 @@ class _ThreadPerCall(ThreadPoolExecutor):
 
 
 def _is_preloading_in_gunicorn() -> bool:
-    """Only the stack tells: workers inherit all else that the master has set by then."""
+    """Whether gunicorn's master is importing the application, as it does with `--preload`.
+
+    Only the call stack shows this. Workers inherit every variable that the master has set by then.
+    """
     return any(
         frame.f_globals.get("__name__") == "gunicorn.arbiter" and frame.f_code.co_name == "setup"
         for frame, _ in traceback.walk_stack(None)

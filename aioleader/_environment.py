@@ -17,12 +17,13 @@ def variable(name: str) -> str:
 
 
 def raw_variable(name: str) -> str:
-    """The value as it is, only to find what other code made of it, such as an earlier version."""
+    """The value with its white space. Use this only to find a file whose path other code has built
+    from the same variable, such as prometheus_client or an earlier version of aioleader."""
     return os.environ.get(name, "")
 
 
 def expand_home(path: str | os.PathLike[str]) -> Path:
-    """Like `Path.expanduser`, which raises `RuntimeError` for a user who has no home."""
+    """Like `Path.expanduser`, with HOME stripped. Raises `RuntimeError` for a user with no home."""
     path = Path(path)
     if path.parts[:1] == ("~",) and os.name == "posix" and "HOME" in os.environ:
         return Path(variable("HOME") or "/", *path.parts[1:])
@@ -30,7 +31,7 @@ def expand_home(path: str | os.PathLike[str]) -> Path:
 
 
 def find_program(command: str | Path, mode: int = os.F_OK | os.X_OK) -> str | None:
-    """Like `shutil.which`."""
+    """Like `shutil.which`, with the white space around PATH removed."""
     return shutil.which(command, mode, variable("PATH") if "PATH" in os.environ else None)
 
 
@@ -40,6 +41,6 @@ def temporary_directory() -> str | None:
 
 
 def child_environment() -> dict[str, str]:
-    """The variables for a program that we start. They are its own business and stay as they are,
-    except for PATH, on which it must find the programs that `find_program` found."""
+    """The environment for a program that we start. Only PATH is stripped, so that the program
+    finds the same commands as `find_program`. All other values are passed on unchanged."""
     return {name: variable(name) if name == "PATH" else value for name, value in os.environ.items()}

@@ -6,9 +6,13 @@ the worker ends. It is a POSIX record lock, which a forked child does not inheri
 
 import os
 import re
+import sys
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+
+if sys.platform != "win32":
+    import fcntl
 
 _LOCK_NAME = re.compile(r"aioleader_([1-9][0-9]{0,8})\.lock")
 _locked: set[Path] = set()
@@ -16,23 +20,21 @@ _locked: set[Path] = set()
 
 def announce_this_worker(folder: Path) -> None:
     """Lock this process's file, for as long as the process lives. Raises `OSError`."""
-    import fcntl
-
     path = folder / f"aioleader_{os.getpid()}.lock"
     if path not in _locked:
-        _locked.add(path)  # First, so that a failure is not tried again with one more descriptor.
+        # Record it first. If locking fails, each further try would leak a file descriptor.
+        _locked.add(path)
         fcntl.lockf(os.open(path, os.O_RDWR | os.O_CREAT, 0o644), fcntl.LOCK_EX)
 
 
 def forget_dead_workers(folder: Path, forget: Callable[[int], None]) -> None:
     """Call `forget` with the id of each worker that has ended, and remove its file."""
-    import fcntl
-
     for path in folder.glob("aioleader_*.lock"):
         if not (name := _LOCK_NAME.fullmatch(path.name)):
             continue
-        # Both checks are needed. A new worker may have a dead one's id and no lock yet, and a
-        # worker in another container has an id that means nothing here.
+        # A worker has ended only if no process has its id and its file is not locked. The lock
+        # alone would miss a new worker that has reused the id and not locked the file yet. The id
+        # alone would miss a worker in another container, whose ids are not ours.
         with suppress(OSError):
             try:
                 os.kill(int(name[1]), 0)

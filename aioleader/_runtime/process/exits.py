@@ -7,11 +7,13 @@ import threading
 from contextlib import suppress
 from typing import NoReturn
 
-from aioleader._aio import log, start_thread
+from aioleader._aio import start_thread
+from aioleader._log import LogLimiter, log
 from aioleader._runtime.clock import time_awake
 from aioleader._runtime.work import processes
 
 TIME_TO_LOG = 0.2
+"""How long the exit waits for its log message to be written."""
 
 
 def end_process(message: str, *args: object) -> NoReturn:
@@ -28,7 +30,8 @@ def end_process(message: str, *args: object) -> NoReturn:
 
     try:
         _kill_children()
-        # The stuck work may hold the log's lock, or have filled the pipe that the log goes to.
+        # Log from another thread, and wait only briefly. The stuck work may hold the log's lock, or
+        # may have filled the pipe that the log goes to, and that must not prevent the exit.
         if start_thread(say_why, "aioleader exit"):
             logged.wait(TIME_TO_LOG)
         else:
@@ -39,7 +42,8 @@ def end_process(message: str, *args: object) -> NoReturn:
 
 
 def _kill_children() -> None:
-    """Outside a container they would outlive this process, and work on beside the next leader."""
+    """Kill the child processes. Outside a container they would outlive this process, and go on
+    working at the same time as the next leader."""
     processes.kill_all()
     if multiprocessing := sys.modules.get("multiprocessing"):
         with suppress(Exception):
@@ -50,18 +54,19 @@ def _kill_children() -> None:
 class _Backstop:
     """Exits at a set time even while C code holds the GIL, and even as PID 1.
 
-    Only faulthandler's timer can do that. The process has one, so it is set to the earliest time
-    that anyone asked for. It dumps to the null device, since a full pipe would block it.
+    Only faulthandler's timer can do that. The process has just one such timer, so it is set to the
+    earliest time that any election asked for. Its stack dump goes to the null device, because
+    writing to a full pipe would block the exit.
     """
 
     def __init__(self) -> None:
         self._lock = threading.RLock()
         self._times: dict[object, float] = {}
         self._null: int | None = None
-        self._failing = False
+        self._warnings = LogLimiter()
 
     def set(self, owner: object, seconds: float | None) -> None:
-        """Exit in `seconds`, or with `None` not on `owner`'s account."""
+        """Exit in `seconds` unless `owner` calls again before then. `None` withdraws its time."""
         with self._lock:
             if seconds is not None:
                 self._times[owner] = time_awake() + seconds
@@ -79,17 +84,18 @@ class _Backstop:
                 self._null = os.open(os.devnull, os.O_WRONLY)
             faulthandler.dump_traceback_later(seconds, exit=True, file=self._null)
         except (RuntimeError, OSError) as error:  # The process is out of threads, or of files.
-            if not self._failing:
+            if self._warnings.allows():
                 log.warning(
-                    "exit_on cannot end a process that is stuck in C code for now, and tries "
-                    "again at each renewal (%s): check the limits on processes and open files",
+                    "cannot start the timer with which exit_on ends a process that is stuck in C "
+                    "code (%s), and will try again at each renewal: check the limits on processes "
+                    "and open files",
                     error,
                 )
-            self._failing = True
         else:
-            self._failing = False
+            self._warnings.reset()
 
-    # A child forked while the timer runs hangs at exit, waiting for a thread that it never had.
+    # The timer is stopped during a fork. A child that was forked while it ran would hang at its
+    # exit, waiting for the timer's thread, which exists only in the parent.
 
     def before_fork(self) -> None:
         self._lock.acquire()

@@ -1,4 +1,10 @@
-"""SIGTERM: stop the work of all elections together, release, then raise `SystemExit(143)`."""
+"""SIGTERM: stop the work of all elections together, release, then raise `SystemExit(143)`.
+
+1. The signal handler asks every `Receiver` to stop, on its own loop.
+2. Each stops its work and releases its Lease. That ends `leader()` and `run()` by itself.
+3. Once all have released, the bodies of the `running()` blocks are cancelled.
+4. As each block is left, `exit_on_sigterm` decides whether it is the one to raise `SystemExit`.
+"""
 
 import asyncio
 import contextvars
@@ -7,12 +13,13 @@ import signal
 import threading
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager, suppress
-from typing import Any
+from typing import Any, NoReturn
 
 import attrs
 
-from aioleader._aio import Notifier, log
+from aioleader._aio import Notifier
 from aioleader._core.errors import LeadershipLost, LossReason
+from aioleader._log import log
 from aioleader._runtime.work.context import caller_is_work
 
 STATUS = 128 + signal.SIGTERM
@@ -23,32 +30,32 @@ on_behalf_of_main = contextvars.ContextVar("aioleader_for_main_thread", default=
 
 @attrs.define(eq=False)
 class Receiver:
-    """One `leader()`, `run()` or `running()` that answers SIGTERM."""
+    """One `leader()`, `run()` or `running()` that handles SIGTERM."""
 
     stop: Callable[[], None]
     task: "asyncio.Task[Any] | None" = attrs.Factory(asyncio.current_task)
     loop: asyncio.AbstractEventLoop = attrs.Factory(asyncio.get_running_loop)
     signalled: bool = False
     released: "asyncio.Future[None] | None" = None
-    """Only for `running()`, whose body is no work and so has to be cancelled from here."""
+    """Done once the Lease is released. Only `running()` has it: its body is not leader work, so
+    stopping the election does not cancel that body, and `cancel_bodies_if_released` has to."""
     has_cancelled_body: bool = False
 
-    @property
-    def cancels(self) -> int:
-        return self.task.cancelling() if self.task else 0
-
     def cancel_body_after(self, released: "asyncio.Future[None]") -> None:
+        """On SIGTERM, cancel the task inside the block, but not before `released` is done."""
         self.released = released
-        released.add_done_callback(lambda _: self.on_progress())
-        self.on_progress()
+        released.add_done_callback(lambda _: self.cancel_bodies_if_released())
+        self.cancel_bodies_if_released()
 
     def on_signal(self) -> None:
         self.stop()
-        self.on_progress()
+        self.cancel_bodies_if_released()
 
-    def on_progress(self) -> None:
-        """Bodies are cancelled only once every election on the loop has released. One body may
-        hold what another election's cleanup needs, such as a connection pool."""
+    def cancel_bodies_if_released(self) -> None:
+        """Cancel the bodies of the `running()` blocks, if every election on the loop has released.
+
+        Not sooner, as one body may own what another election's cleanup needs, such as a pool.
+        """
         if not self.signalled or self.has_cancelled_body:
             return
         if not all(each.released and each.released.done() for each in _signalled(self.loop)):
@@ -57,17 +64,21 @@ class Receiver:
         for receiver in uncancelled:
             receiver.has_cancelled_body = True
         for task in dict.fromkeys(each.task for each in uncancelled):
-            if not (task and task.cancel()):  # A start-up hook entered the block, and returned.
+            if not (task and task.cancel()):
+                # The task has ended without leaving the block, as a server's start-up hook does.
+                # Nothing will pass through `exit_on_sigterm`, so exit from a callback instead.
                 self.loop.call_soon(_exit_from_loop)
 
 
 _receivers: list[Receiver] = []
 _all_left: dict[asyncio.AbstractEventLoop, Notifier] = {}
+"""For each loop, notified when the last of its signalled receivers has left its block."""
 _forking = threading.local()
 _innermost = contextvars.ContextVar[Receiver | None]("aioleader_sigterm", default=None)
 """The receiver that the caller is inside. Jobs inherit it from the code that ran their election."""
 _exiting_main = threading.Lock()
-"""Held once a `BackgroundThread` has asked for the exit. A second would cut the first short."""
+"""Held once a `BackgroundThread` has asked the main thread to exit. If another one asked too, the
+second `SystemExit` would interrupt the `finally` blocks that the first is running."""
 
 
 def _signalled(loop: asyncio.AbstractEventLoop) -> Iterator[Receiver]:
@@ -79,7 +90,9 @@ def _exit_from_loop() -> None:
 
 
 def _on_sigterm(*_: object) -> None:
-    if not _receivers:  # Those of a `BackgroundThread` have ended, and cannot remove this handler.
+    if not _receivers:
+        # A `BackgroundThread` has stopped, and could not remove this handler, as only the main
+        # thread can. Or it has sent the signal itself, from `exit_main_thread`.
         raise SystemExit(STATUS)
     for receiver in list(_receivers):
         receiver.signalled = True
@@ -92,13 +105,14 @@ def _is_main_thread() -> bool:
 
 
 def install_if_wanted() -> None:
-    """Handle the signal if there is a receiver, unless the host has a handler of its own."""
-    # Not loop.add_signal_handler: a forked child shares the loop's wake-up pipe, so its SIGTERM
-    # would stop the parent; and removing that handler would also remove a later one of the host's.
+    """Handle the signal if there is a receiver, unless the application has its own handler."""
+    # `loop.add_signal_handler` would not do. A forked child shares the loop's wake-up pipe, so a
+    # SIGTERM to the child would stop the parent. And removing such a handler would also remove one
+    # that the application had set after ours.
     if _receivers and _is_main_thread() and signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
         signal.signal(signal.SIGTERM, _on_sigterm)
-    if _exiting_main.locked() and _is_main_thread():  # The program caught that exit, and goes on.
-        _exiting_main.release()
+    if _exiting_main.locked() and _is_main_thread():
+        _exiting_main.release()  # The program caught an earlier `SystemExit`, and is starting anew.
 
 
 def restore_if_unused() -> None:
@@ -107,8 +121,11 @@ def restore_if_unused() -> None:
 
 
 def exit_main_thread() -> None:
-    """A `BackgroundThread` has stopped for the signal. Have the handler raise `SystemExit`, unless
-    other receivers are left, the last of which will see to it."""
+    """Raise `SystemExit` in the main thread, after a `BackgroundThread` has stopped for SIGTERM.
+
+    Only a signal handler can do that, so send the signal again. If other receivers are still
+    stopping, do nothing: the last of them will exit.
+    """
     main = threading.main_thread()
     is_handled = main.is_alive() and signal.getsignal(signal.SIGTERM) is _on_sigterm
     if not _receivers and is_handled and _exiting_main.acquire(blocking=False):
@@ -124,14 +141,18 @@ def enclosing_work_answers() -> bool:
 async def exit_on_sigterm(
     stop: Callable[[], None], *, wanted: bool
 ) -> AsyncIterator[Receiver | None]:
-    """Call `stop` on SIGTERM and exit once the body has ended, unless the signal is spoken for."""
+    """Call `stop` on SIGTERM, and raise `SystemExit(143)` once the body has ended.
+
+    This yields `None` and does nothing if the application has its own handler for the signal, or
+    if the caller is on a thread for which we cannot install one.
+    """
     ours = signal.getsignal(signal.SIGTERM) in (signal.SIG_DFL, _on_sigterm)
     if not (wanted and ours and (_is_main_thread() or on_behalf_of_main.get())):
         yield None
         return
     receiver = Receiver(stop)
     _receivers.append(receiver)
-    cancels, loop, task = receiver.cancels, receiver.loop, receiver.task
+    cancels_on_entry = receiver.task.cancelling() if receiver.task else 0
     install_if_wanted()
     outer = _innermost.get()
     _innermost.set(receiver)
@@ -142,32 +163,59 @@ async def exit_on_sigterm(
             _innermost.set(outer)
             _remove(receiver)
     except asyncio.CancelledError:
-        if not receiver.signalled or any(other.task is task for other in _signalled(loop)):
-            raise  # An enclosing block is cancelling this one, and exits in its turn.
+        # With an outer block in this task, the cancel is meant for that block's body as well.
+        if not receiver.signalled or _outer_blocks(receiver):
+            raise
     except Exception as error:
         if not receiver.signalled:
             raise
         if not isinstance(error, LeadershipLost):
-            log.exception("the work raised while it was stopping for SIGTERM")
-    if not receiver.signalled:
-        return
-    enclosing = [other for other in _signalled(loop) if other.task is task]
-    if task and receiver.has_cancelled_body and not enclosing:
-        task.uncancel()
-    # SystemExit ends the whole loop, so first let the other elections finish their cleanup. An
-    # enclosing leader() needs no such wait, as the exit has to pass through it.
-    if any(_signalled(loop)) and all(other.released for other in enclosing):
-        if receiver.cancels > cancels:
-            raise asyncio.CancelledError  # As above: the one that cancels also waits for us.
+            log.exception("the work raised an error while it was stopping for SIGTERM")
+    if receiver.signalled:
+        await _exit_after_others(receiver, cancels_on_entry)
+
+
+def _outer_blocks(receiver: Receiver) -> list[Receiver]:
+    """The signalled receivers that the task of `receiver` is still inside, now that it has left."""
+    return [other for other in _signalled(receiver.loop) if other.task is receiver.task]
+
+
+async def _exit_after_others(receiver: Receiver, cancels_on_entry: int) -> NoReturn:
+    """Leave a block that has stopped for SIGTERM.
+
+    `SystemExit` in a task ends the whole event loop, so it has to wait until the other elections on
+    the loop have released. But if one of those is waiting for this very task, that would deadlock.
+    Then we raise an ordinary error and leave the exit to that election. The first match applies:
+
+        case                                                       what happens
+        1. No other election on the loop is still stopping.        exit
+        2. This task is inside a `leader()`, which the exit has    exit
+           to pass through, and which then waits for the others.
+        3. Other code has cancelled this task, such as an          CancelledError
+           election whose job it is, and is waiting for its end.
+        4. This task is another election's work, and has not been  LeadershipLost
+           cancelled yet, as inside `uninterrupted()`.
+        5. Nobody is waiting for this task.                        wait for the others, then exit
+    """
+    task, loop, outer_blocks = receiver.task, receiver.loop, _outer_blocks(receiver)
+    if task and receiver.has_cancelled_body and not outer_blocks:
+        task.uncancel()  # We sent one cancel for all the task's blocks. The outermost withdraws it.
+    is_inside_leader = any(other.released is None for other in outer_blocks)
+    if any(_signalled(loop)) and not is_inside_leader:
+        if task and task.cancelling() > cancels_on_entry:
+            raise asyncio.CancelledError
         if caller_is_work():
-            raise LeadershipLost(LossReason.STOPPED)  # So does one that holds its cancel back.
+            raise LeadershipLost(LossReason.STOPPED)
         await _all_left.setdefault(loop, Notifier()).until(lambda: not any(_signalled(loop)))
     raise _quiet_exit(loop)
 
 
 def _quiet_exit(loop: asyncio.AbstractEventLoop) -> SystemExit:
-    """`SystemExit` in a task stops the loop at once, so nobody gets to read that task's result.
-    asyncio would log a traceback for it, and for each task that awaited it."""
+    """Make a `SystemExit` that the loop's exception handler will not log.
+
+    `SystemExit` in a task stops the loop at once, so nobody reads that task's result. asyncio would
+    log "Task exception was never retrieved" for it, and for each task that awaited it.
+    """
     error, handler = SystemExit(STATUS), loop.get_exception_handler()
 
     def report_others(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
@@ -185,14 +233,16 @@ def _quiet_exit(loop: asyncio.AbstractEventLoop) -> SystemExit:
 def _remove(receiver: Receiver) -> None:
     if receiver in _receivers:
         _receivers.remove(receiver)
-        # Only the last wakes those who wait. If each did, a stop of thousands would crawl.
+        # Only the last receiver wakes the tasks that wait to exit. If each did, stopping thousands
+        # of elections would take quadratic time.
         if receiver.signalled and not any(_signalled(receiver.loop)):
             _all_left.pop(receiver.loop, Notifier()).notify()
-        receiver.on_progress()
+        receiver.cancel_bodies_if_released()
     restore_if_unused()
 
 
-# A child gets the default back. Until it has, the signal is blocked, or an early one would be lost.
+# A forked child runs no election, so it gets the default handler back. SIGTERM is blocked during
+# the fork, because one that reached our handler in the child before then would be lost.
 
 
 def _before_fork() -> None:

@@ -5,12 +5,13 @@ import threading
 from collections.abc import Callable
 from functools import partial
 
-from aioleader._aio import log, start_thread
+from aioleader._aio import start_thread
+from aioleader._log import log
 from aioleader._runtime.clock import time_awake
 from aioleader._runtime.stacks import thread_stack
 
 Check = Callable[[], float]
-"""Looks at one election, and returns the seconds until the next look."""
+"""Checks the deadlines of one election, and returns the seconds until it wants the next check."""
 
 
 class _Watchdog:
@@ -32,7 +33,7 @@ class _Watchdog:
         self.start()
 
     def start(self) -> None:
-        """Start the thread unless it runs. If the system has none to give, call this again."""
+        """Start the thread unless it runs. If that fails, the next call tries again."""
         with self._lock:
             if self._checks and not self._started:
                 run = partial(self._run, self._dismissed)
@@ -45,14 +46,18 @@ class _Watchdog:
                 self._dismissed.set()
 
     def stack_of(self, thread: int) -> str | None:
-        """`None` if it was just shown: one blocked loop may end a thousand terms."""
+        """The stack of `thread` for the log, or `None` to leave it out.
+
+        One blocked loop can end a thousand terms, and each would log the same stack. So with more
+        than ten elections, a thread's stack is returned only once in five seconds.
+        """
         if time_awake() < self._shown.get(thread, 0) + 5 and len(self._checks) > 10:
             return None
         self._shown[thread] = time_awake()
         return thread_stack(thread)
 
     def _run(self, dismissed: threading.Event) -> None:
-        # A new term has more than this to live, so nobody needs to wake the thread for one.
+        # Every term lasts longer than `longest`, so a new term need not wake this thread early.
         pause = longest = 0.5
         while not dismissed.wait(pause):
             with self._lock:

@@ -2,9 +2,11 @@
 
 A connection pool that a job happens to open starts workers that serve the whole process. If they
 were cancelled with the term, the pool would break. So a task is work only if the application asked
-for it. A library is a package that is installed, unless it has shown itself to be the application
-by making an election or by defining a job. So has any package that was installed together with it,
-as the several top-level packages of a Django project are.
+for it.
+
+An installed package counts as a library, unless it creates an election or defines a job. Then it is
+the application, and so is every other package of its distribution, such as the several top-level
+packages of a Django project.
 """
 
 import functools
@@ -22,43 +24,44 @@ from typing import Any
 class Caller(Enum):
     APPLICATION = auto()
     LIBRARY = auto()
-    PLUMBING = auto()
-    """asyncio or aioleader on its own account, as for a DNS look-up."""
-    GO_BETWEEN = auto()
-    """Code that starts things for whoever called it, so its caller decides."""
+    INTERNAL = auto()
+    """asyncio or aioleader, starting something for its own needs, such as a DNS look-up."""
+    PROXY = auto()
+    """Code such as `gather` that starts things for its caller, so the next frame up decides."""
     LOOP = auto()
     """The event loop itself, so there is no caller."""
     APPLICATION_UNDER_SHIELD = auto()
+    """The application, through `asyncio.shield`."""
 
 
 _KNOWN = {
-    "asyncio": Caller.PLUMBING,
+    "asyncio": Caller.INTERNAL,
     "asyncio.events": Caller.LOOP,
-    "asyncio.subprocess": Caller.GO_BETWEEN,
-    "asyncio.taskgroups": Caller.GO_BETWEEN,
-    "asyncio.tasks": Caller.GO_BETWEEN,
-    "asyncio.threads": Caller.GO_BETWEEN,
-    "aioleader": Caller.PLUMBING,
+    "asyncio.subprocess": Caller.PROXY,
+    "asyncio.taskgroups": Caller.PROXY,
+    "asyncio.tasks": Caller.PROXY,
+    "asyncio.threads": Caller.PROXY,
+    "aioleader": Caller.INTERNAL,
     # These await what a job returns, which may be a bare `asyncio.to_thread(...)`.
     "aioleader._features.jobs": Caller.APPLICATION,
     "aioleader._runtime.work.scope": Caller.APPLICATION,
-    # These stand between a task and its coroutine.
+    # These wrap a task's coroutine, so the frame that calls them is the event loop's.
     "aioleader._features.schedules.sys_exit": Caller.LOOP,
     "aioleader.testing._process": Caller.LOOP,
-    "anyio": Caller.GO_BETWEEN,
-    "anyio.to_process": Caller.PLUMBING,  # Its worker processes are kept for later calls.
+    "anyio": Caller.PROXY,
+    "anyio.to_process": Caller.INTERNAL,  # Its worker processes are kept for later calls.
     # Tracers, which wrap asyncio's functions.
-    "ddtrace.contrib.internal.asyncio": Caller.GO_BETWEEN,
-    "opentelemetry.instrumentation.asyncio": Caller.GO_BETWEEN,
-    "sentry_sdk.integrations.asyncio": Caller.GO_BETWEEN,
-    "wrapt": Caller.GO_BETWEEN,
+    "ddtrace.contrib.internal.asyncio": Caller.PROXY,
+    "opentelemetry.instrumentation.asyncio": Caller.PROXY,
+    "sentry_sdk.integrations.asyncio": Caller.PROXY,
+    "wrapt": Caller.PROXY,
     # These start tasks only to run a request's own code, such as the generator of a stream.
     "fastapi": Caller.APPLICATION,
     "sse_starlette": Caller.APPLICATION,
     "starlette": Caller.APPLICATION,
     "__main__": Caller.APPLICATION,
 }
-"""By module. Each entry also covers the modules below it."""
+"""The modules whose kind of caller is fixed. Each entry also covers its submodules."""
 
 _RUNNING_A_LOOP = frozenset(["run_forever", "run_until_complete"])
 
@@ -67,7 +70,7 @@ _by_module: dict[object, Caller] = {}
 
 
 def note_calling_application() -> None:
-    """The code that is calling aioleader belongs to the application."""
+    """Record that the package which is calling aioleader is part of the application."""
     frame = inspect.currentframe()
     while frame and _package(frame.f_globals) in ("aioleader", "contextlib"):
         frame = frame.f_back
@@ -76,7 +79,7 @@ def note_calling_application() -> None:
 
 
 def note_application_function(function: Any) -> None:
-    """`function` is a job or a route, so it belongs to the application."""
+    """Record that the package which defines this job or route is part of the application."""
     while isinstance(function, functools.partial):
         function = function.func
     _note_package(str(getattr(function, "__module__", "")).partition(".")[0])
@@ -96,21 +99,22 @@ def _package(namespace: Mapping[str, Any]) -> str:
 
 
 def caller_of(frame: FrameType | None) -> Caller:
-    """Who is behind the call that `frame` is making. The answer is never a go-between."""
+    """Walk up the stack from `frame`, past helpers such as `gather`, to see who made the call."""
     is_shielded = False
     while frame:
-        caller = _by_module.get(frame.f_globals.get("__name__")) or _judge(frame.f_globals)
+        caller = _by_module.get(frame.f_globals.get("__name__")) or _classify(frame.f_globals)
         if caller is Caller.APPLICATION:
             return Caller.APPLICATION_UNDER_SHIELD if is_shielded else caller
         function = frame.f_code.co_name
-        if caller is Caller.GO_BETWEEN:
+        if caller is Caller.PROXY:
             if function == "wait_for":
                 # Only Python 3.11 gives `wait_for` a task of its own, which ends with the call.
                 # It is part of its caller's task, whoever that caller is.
                 return Caller.APPLICATION
             is_shielded = is_shielded or function == "shield"
-        elif function not in ("create_task", "run_in_executor"):  # Else it wraps the loop's own.
-            # uvloop has no frames, so whoever runs it seems to be the caller of each callback.
+        elif function not in ("create_task", "run_in_executor"):
+            # Functions with those two names are skipped, as they only wrap the loop's own methods.
+            # uvloop has no Python frames, so the code that runs it seems to call every callback.
             runs_the_loop = not _RUNNING_A_LOOP.isdisjoint(frame.f_code.co_names)
             return Caller.LOOP if runs_the_loop else caller
         frame = frame.f_back
@@ -120,17 +124,17 @@ def caller_of(frame: FrameType | None) -> Caller:
 def is_applications(coroutine: object) -> bool:
     """For a task whose starter is unknown: whether its own code could be the application's."""
     frame: FrameType | None = getattr(coroutine, "cr_frame", None)
-    return frame is None or _judge(frame.f_globals) in (Caller.APPLICATION, Caller.GO_BETWEEN)
+    return frame is None or _classify(frame.f_globals) in (Caller.APPLICATION, Caller.PROXY)
 
 
-def _judge(namespace: Mapping[str, Any]) -> Caller:
+def _classify(namespace: Mapping[str, Any]) -> Caller:
     module = namespace.get("__name__")
     if (caller := _by_module.get(module)) is None:
-        caller = _by_module[module] = _judge_module(str(module), namespace.get("__file__"))
+        caller = _by_module[module] = _classify_module(str(module), namespace.get("__file__"))
     return caller
 
 
-def _judge_module(module: str, file: object) -> Caller:
+def _classify_module(module: str, file: object) -> Caller:
     parts = module.split(".")
     for length in range(len(parts), 0, -1):
         if known := _KNOWN.get(".".join(parts[:length])):

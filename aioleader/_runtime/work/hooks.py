@@ -80,7 +80,11 @@ def _hooked(target: object, name: str, make_hook: Callable[[Function], Function]
 def _replace(
     target: object, name: str, make_hook: Callable[[Function], Function]
 ) -> Callable[[], bool]:
-    """Returns a function that undoes this, unless someone else has wrapped our hook meanwhile."""
+    """Replace the method `name` of `target` with a hook, and return a function that undoes this.
+
+    That function does nothing and returns False if other code has wrapped our hook meanwhile, since
+    putting the original back would remove that code's wrapper too.
+    """
     before, hook = vars(target).get(name), make_hook(getattr(target, name))
     installed = staticmethod(hook) if inspect.isclass(target) else hook
     setattr(target, name, installed)
@@ -98,13 +102,13 @@ def _replace(
 
 
 def _owners(frame: Any) -> list[tuple[Work, Piece | None]]:
-    """The work that a new thread call or process belongs to, each with the piece that starts it.
+    """Each `Work` that a new thread call or process belongs to, with its parent in that work.
 
-    Unlike a task, these count also when a library starts them, as Django does for each query of an
-    async job. They are part of what the calling task is doing.
+    Unlike a task, such a call is work also when a library starts it, as Django does for each query
+    of an async job. It is part of what the calling task is doing.
     """
     scopes = adopting.get()
-    if not scopes or caller_of(frame) is Caller.PLUMBING:
+    if not scopes or caller_of(frame) is Caller.INTERNAL:
         return []
     found = [(work, *work.parent_within(scope)) for work, scope in scopes]
     return [(work, parent) for work, belongs, parent in found if belongs]
@@ -120,7 +124,7 @@ def _create_task(original: Function) -> Function:
         if not (scopes := current_scopes()):
             return original(coro, **options) if options else original(coro)
         if options and (context := options.get("context")) is not None:
-            scopes = context.get(adopting, ())  # An empty context means that it is not work.
+            scopes = context.get(adopting, ())  # With an empty context, the task is not work.
         caller = caller_of(_frame(1))
         # The loop closes an abandoned async generator in a task. That task is all cleanup, which
         # a cancel would cut short.
@@ -129,13 +133,14 @@ def _create_task(original: Function) -> Function:
         if caller is Caller.APPLICATION or is_shielded or _is_work_callback(caller, coro):
             for work, scope in scopes:
                 belongs, parent = work.parent_within(scope)
-                if belongs and len(scopes) == 1:  # The usual case, in one step less.
+                if belongs and len(scopes) == 1:  # The usual case needs no partial.
                     return work.adopt_task(create, scope, parent, is_shielded, coro)
                 if belongs:
                     create = partial(work.adopt_task, create, scope, parent, is_shielded)
         if create is not unadopted:
             return create(coro)
-        token = adopting.set(())  # The task copies this, so what it starts is no work either.
+        # The task is not work. It copies this context, so nothing that it starts is work either.
+        token = adopting.set(())
         try:
             return create(coro)
         finally:
@@ -147,8 +152,9 @@ def _create_task(original: Function) -> Function:
 if sys.version_info >= (3, 12):
 
     def _get_task_factory(original: Function) -> Function:
-        """If the factory is eager, anyio takes the task's constructor out of its closure, and calls
-        that in place of `loop.create_task`. So anyio gets to see a factory with a hooked one."""
+        """With an eager task factory, anyio bypasses `loop.create_task`: it takes the task
+        constructor from the factory's closure. So give anyio a factory whose constructor is hooked.
+        """
 
         def get_task_factory() -> Any:
             factory = original()
@@ -166,7 +172,10 @@ def _closes_a_generator(coroutine: object) -> bool:
 
 
 def _is_work_callback(caller: Caller, coroutine: object) -> bool:
-    """`run_coroutine_threadsafe` and `call_soon(create_task, ...)` leave no trace of who asked."""
+    """Whether a loop callback is starting the application's coroutine.
+
+    After `run_coroutine_threadsafe` the stack does not show who asked, so judge by the coroutine.
+    """
     return caller is Caller.LOOP and is_applications(coroutine)
 
 
@@ -180,35 +189,43 @@ def _run_in_executor(original: Function) -> Function:
         if executor is not None and type(executor) is not concurrent.futures.ThreadPoolExecutor:
             return original(_WatchedExecutor(executor, owners), func, *args)
         if inspect.iscoroutinefunction(func):
-            return original(executor, func, *args)  # The loop may refuse this mistake.
+            return original(executor, func, *args)  # Unwrapped, so that the loop can refuse it.
         calls = [work.thread_call(parent, caller=None) for work, parent in owners]
         for call in calls:
-            func = _through(call, func)
+            func = _wrap_in_call(call, func)
         try:
-            return _stand_in(original(executor, func, *args), calls)
+            return _cancellable_copy(original(executor, func, *args), calls)
         except BaseException:
-            _give_up(calls)
+            _interrupt_all(calls)
             raise
 
     return run_in_executor
 
 
-def _through(call: ThreadCall, func: Function) -> Function:
-    """`asyncio.to_thread` passes `partial(context.run, ...)`. The call has to begin inside that
-    context, or the context would hide the variables that the call sets."""
+def _wrap_in_call(call: ThreadCall, func: Function) -> Function:
+    """Return a function that runs `func` through `call.run`.
+
+    `asyncio.to_thread` passes `partial(context.run, ...)`. Then `call.run` has to go inside
+    `context.run`, or that context would hide the variables that `call.run` sets.
+    """
     if isinstance(func, partial) and isinstance(getattr(func.func, "__self__", None), Context):
         function, *args = func.args
         return partial(func.func, call.run, partial(function, *args, **func.keywords))
     return partial(call.run, func)
 
 
-def _stand_in(actual: "asyncio.Future[Any]", calls: list[ThreadCall]) -> "asyncio.Future[Any]":
-    """A future for the caller to cancel. `actual` stays pending while its thread runs, so that a
-    loop on virtual time waits for that thread."""
+def _cancellable_copy(
+    actual: "asyncio.Future[Any]", calls: list[ThreadCall]
+) -> "asyncio.Future[Any]":
+    """Return a future that gets the result of `actual`, and that the caller may cancel.
+
+    `actual` itself stays pending while its thread runs, even after that cancel. A loop on virtual
+    time relies on this to wait for the thread.
+    """
     given = actual.get_loop().create_future()
 
     def on_result(_: object) -> None:
-        _give_up(calls)
+        _interrupt_all(calls)
         if actual.cancelled():
             given.cancel()
         elif (error := actual.exception()) is not None and not given.done():
@@ -217,7 +234,7 @@ def _stand_in(actual: "asyncio.Future[Any]", calls: list[ThreadCall]) -> "asynci
             given.set_result(actual.result())
 
     def on_given_done(_: object) -> None:
-        _give_up(calls)
+        _interrupt_all(calls)
         if calls[-1].future.cancelled():
             actual.cancel()
 
@@ -226,13 +243,13 @@ def _stand_in(actual: "asyncio.Future[Any]", calls: list[ThreadCall]) -> "asynci
     return given
 
 
-def _give_up(calls: list[ThreadCall]) -> None:
+def _interrupt_all(calls: list[ThreadCall]) -> None:
     for call in reversed(calls):
         call.interrupt()
 
 
 class _WatchedExecutor:
-    """For a pool that may pickle its calls, which therefore cannot be wrapped."""
+    """Tracks calls by their futures. A process pool pickles each call, so we cannot wrap it."""
 
     def __init__(self, executor: Any, owners: list[tuple[Work, Piece | None]]) -> None:
         self._executor, self._owners = executor, owners
@@ -255,7 +272,7 @@ def _run_in_anyio(original: Function) -> Function:
         try:
             return await original(func, *args, **options)
         except asyncio.CancelledError:
-            _give_up(calls)
+            _interrupt_all(calls)
             # Older versions of anyio abandon the thread at our cancel. FastAPI would then close
             # a request's database session while its sync handler is still using it.
             by_us = any(work.is_cancelled for work, _ in owners)
@@ -263,7 +280,7 @@ def _run_in_anyio(original: Function) -> Function:
                 await wait_uncancellable(asyncio.wrap_future(calls[0].future))
             raise
         finally:
-            _give_up(calls)
+            _interrupt_all(calls)
 
     return run_sync_in_worker_thread
 
@@ -278,7 +295,7 @@ def _start_subprocess(original: Function) -> Function:
         watcher = _ExitWatcher(protocol_factory)
         transport, _ = await original(watcher.make_protocol, *args, **options)
         if transport.get_returncode() is None:
-            owners = _owners(_frame(1))  # Afresh, since the loop has turned meanwhile.
+            owners = _owners(_frame(1))  # Look again: the work may have ended during the await.
             watcher.children = [work.add_process(transport, parent) for work, parent in owners]
         return transport, watcher.protocol
 
@@ -286,7 +303,7 @@ def _start_subprocess(original: Function) -> Function:
 
 
 class _ExitWatcher:
-    """Stands in for a subprocess's protocol, to hear of the exit."""
+    """Wraps a subprocess's protocol, so that we learn when the process exits."""
 
     def __init__(self, protocol_factory: Function) -> None:
         self._factory = protocol_factory

@@ -1,4 +1,4 @@
-"""What asyncio does not say about a task, read from its private state.
+"""Facts about a task that asyncio has no public API for, read from its private state.
 
 If a later Python hides that state, each answer here becomes false. A task is then cancelled when it
 could have been waited for, or waited for until the grace ends. Neither lets work outlive its term.
@@ -18,8 +18,11 @@ TASK_GROUPS_LEAK_CANCELS = sys.version_info < (3, 13)
 
 
 def is_awaited_through_shield(task: "asyncio.Task[Any]") -> bool:
-    """Finds `shield(task)`, and also `shield(gather(task, ...))` and the like. Each future that
-    waits for another has left a callback on it, so follow those until one is a shield's."""
+    """Whether some code awaits `shield(task)`, `shield(gather(task, ...))` or the like.
+
+    A future that waits for another one adds a done callback to it. So follow the callbacks from
+    future to future, and look for one that `asyncio.shield` has added.
+    """
     futures: list[asyncio.Future[Any]] = [task]
     for future in futures:
         for callback, _ in getattr(future, "_callbacks", None) or ():

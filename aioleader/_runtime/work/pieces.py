@@ -1,48 +1,54 @@
-"""The pieces that work consists of, and when each is due to be stopped.
+"""A `Piece` is one task, thread call or child process of some work. It knows when to be stopped.
 
-Each piece has the piece that started it as its parent. A parent usually passes its own cancel on,
-as `gather` and `TaskGroup` do, or needs its children during its cleanup. A second cancel from us
-would cut the child's cleanup short. So a child is left alone until its parent has ended.
+The parent of a piece is the piece that started it. A cancelled parent usually cancels its children
+itself, as `gather` and `TaskGroup` do, or else needs them during its cleanup. A second cancel from
+us would cut a child's cleanup short. So a child is left alone until its parent has ended.
 """
 
 import asyncio
 from collections.abc import Callable, Iterator
 from enum import IntEnum
-from math import inf
 from typing import Any
 
+from aioleader._aio import Notifier
 from aioleader._runtime.stacks import task_stack
 from aioleader._runtime.work import introspection
 
 
 class Stage(IntEnum):
-    """How far the stop of a piece has come."""
+    """How far the stop of a piece has come. It only ever increases."""
 
     RUNNING = 0
     STOPPING = 1
-    """It is stopped in its turn, once."""
+    """The piece is interrupted once, normally after its parent has ended."""
     OVERDUE = 2
-    """It no longer waits for its parent, since the term is lost or the grace is over."""
-    FORCED = 3
-    """It is cancelled again and again, or killed, until it has ended."""
+    """The piece no longer waits for its parent, since the term is lost or the grace is over."""
+    RECANCELLING = 3
+    """A task is cancelled again and again until it has ended, and a child process is killed."""
 
 
 class Piece:
-    """One thing that runs as work. The defaults are on the class, which makes a task cheaper."""
+    """One task, `with` block, thread call or child process that runs as work.
+
+    The defaults are class attributes. Every `create_task` inside a term makes a piece, and most
+    pieces never change them, so this is faster than setting slots in `__init__`.
+    """
 
     parent: "Piece | None" = None
-    """The nearest piece above it that still runs, or that failed and so has it stopped."""
+    """The nearest ancestor that still runs, or that has failed and waits for this piece to stop."""
     children: "dict[Piece, None] | None" = None
     ended = False
     stage = Stage.RUNNING
     holds = 0
-    """How many `uninterrupted()` blocks its cancel would interrupt."""
+    """How many open `uninterrupted()` blocks a cancel of this piece would interrupt."""
+    holds_ended: Notifier | None = None
+    """Notified when `holds` falls to 0. The first task that waits for that creates it."""
     is_cleanup = False
-    """Whether its parent had already been cancelled when it started."""
+    """Whether it was started by a cleanup, that is, after its parent had been cancelled."""
     is_adopted = True
-    """Whether a hook found it. The others were made work by a call to aioleader."""
+    """True if a hook found it, and False if a call to aioleader, such as `lead()`, made it."""
     adopts = True
-    """False once what it starts from now on has been declared to be no work."""
+    """Whether what it starts becomes work too. `Work.disown` turns this off."""
     wrap: Callable[[Any], Any] | None = None
     """Applied to the coroutine of each task that it starts, so that `FakeCluster` can freeze it."""
     on_gone: tuple[Callable[[], object], ...] = ()
@@ -53,17 +59,13 @@ class Piece:
         return not self.ended or bool(self.children)
 
     @property
-    def is_orphan(self) -> bool:
-        return self.parent is None or self.parent.ended
-
-    @property
     def is_cancelled(self) -> bool:
-        """Whether a stop has reached it, from us or through its parent."""
+        """Whether it is a task that has been cancelled, by us or by other code."""
         return False
 
     @property
     def runs_off_loop(self) -> bool:
-        """Whether it is running in another thread or process right now. Any thread may ask."""
+        """Whether it is running in another thread or process right now. This is thread-safe."""
         return False
 
     def ancestry(self) -> Iterator["Piece"]:
@@ -74,17 +76,17 @@ class Piece:
             piece = piece.parent
 
     def begin_stop(self, *, lost: bool) -> None:
-        """Take note of its state, before any cancel of this stop is sent."""
+        """Called when a stop begins, before any piece is interrupted, to record the state then."""
 
-    def look_again(self) -> None:
-        """Some time has passed since the stop began, and it is still waiting for its turn."""
+    def poll(self) -> None:
+        """Called at intervals during a stop, for as long as this piece waits to be interrupted."""
 
-    def end_grace(self) -> None:
-        """A voluntary stop has waited long enough."""
+    def finish_stop(self) -> None:
+        """Called when the grace of a voluntary stop is over."""
 
     def is_due(self) -> bool:
-        """Whether to interrupt it now. It is asked from `Stage.STOPPING` on."""
-        return self.is_orphan or self.stage >= Stage.OVERDUE
+        """During a stop, whether to interrupt this piece now, or to go on waiting."""
+        return self.parent is None or self.parent.ended or self.stage >= Stage.OVERDUE
 
     def interrupt(self) -> None:
         raise NotImplementedError
@@ -99,72 +101,90 @@ class Piece:
 
 
 class TaskPiece(Piece):
-    """A task that work has started."""
+    """A task that work has started.
+
+    We do not cancel a task that other code is cancelling already, because a second cancel would
+    interrupt its cleanup. The sign of that is `Task.cancelling()`, which counts the cancels that
+    have not been withdrawn. But a count above 0 does not always mean that the task is ending:
+
+        the cancel came from                        so we
+        an `asyncio.timeout` inside the task        poll, and cancel when the count has fallen again
+        a `TaskGroup` that never withdrew it        ignore it, once `poll` finds no cleanup running
+        anyone, before a stop whose grace is over   ignore it: that cleanup has had its time
+        anyone, before a loss                       ignore it: there is no time for that cleanup
+
+    To ignore cancels is to raise `ignored_cancels` to their count. Only a higher count then spares
+    the task, as when its parent passes our own cancel on.
+    """
 
     task: "asyncio.Task[Any]"
-    """It is missing while `create_task` has not returned."""
+    """This attribute is missing until `create_task` has returned."""
     is_root = False
     """True for a job or a block, which is cancelled without waiting for a parent."""
     is_shielded = False
+    """True under `asyncio.shield`. A voluntary stop lets such a task run until the grace ends."""
     cancels = 0
     """How often we have called `Task.cancel()`."""
-    cancelled_above: float = 0
-    """While `Task.cancelling()` is higher than this, someone else has cancelled the task. That may
-    be only a timeout inside it, so the count is looked at again until the task has ended."""
-    _cancelling_at_stop = 0
-
-    @property
-    def is_cancelled(self) -> bool:
-        if self.cancels:
-            return True
-        held = any(each.holds for each in self.ancestry())
-        return not held and self._has_task and self.task.cancelling() > self.cancelled_above
+    ignored_cancels = 0
+    """The part of `Task.cancelling()` that is no sign that the task is ending."""
+    _cancels_before_stop = 0
 
     @property
     def _has_task(self) -> bool:
         return hasattr(self, "task")
 
+    @property
+    def _is_being_cancelled(self) -> bool:
+        return self._has_task and self.task.cancelling() > self.ignored_cancels
+
+    @property
+    def is_cancelled(self) -> bool:
+        if self.cancels:
+            return True
+        # Below an `uninterrupted()` block the stop has not arrived, so a cancel there is a timeout.
+        return self._is_being_cancelled and not any(each.holds for each in self.ancestry())
+
     def begin_stop(self, *, lost: bool) -> None:
         if not self._has_task:
             return
-        self._cancelling_at_stop = self.task.cancelling()
-        if lost:  # A loss also cancels a cleanup that an earlier cancel began.
-            self.end_grace()
-        elif not self.is_root:
-            self.is_shielded = self.is_shielded or introspection.is_awaited_through_shield(
-                self.task
-            )
+        self._cancels_before_stop = self.task.cancelling()
+        if lost:  # A loss leaves no grace, for an earlier cleanup or for a shielded task.
+            self.finish_stop()
+        elif not (self.is_root or self.is_shielded):
+            self.is_shielded = introspection.is_awaited_through_shield(self.task)
 
-    def look_again(self) -> None:
-        """By now a real cancel from before the stop would show, here or in a child."""
+    def poll(self) -> None:
+        """Before Python 3.13, a failed `TaskGroup` can leave `Task.cancelling()` raised for good.
+
+        After a real cancel from before the stop, by now either this task would be in its cleanup
+        or one of its children would be cancelled. If neither is so, ignore that count.
+        """
         if (
             introspection.TASK_GROUPS_LEAK_CANCELS
             and self.is_adopted
-            and self._cancelling_at_stop > self.cancelled_above
+            and self._cancels_before_stop > self.ignored_cancels
             and not any(child.is_cancelled for child in self.children or ())
             and introspection.shows_no_cancel(self.task)
         ):
-            self._disbelieve_earlier_cancels()
+            self.ignored_cancels = self._cancels_before_stop
 
-    def end_grace(self) -> None:
-        self._disbelieve_earlier_cancels()
+    def finish_stop(self) -> None:
+        self.ignored_cancels = max(self.ignored_cancels, self._cancels_before_stop)
         self.is_shielded = False
-
-    def _disbelieve_earlier_cancels(self) -> None:
-        self.cancelled_above = max(self.cancelled_above, self._cancelling_at_stop)
 
     def is_due(self) -> bool:
         if not self._has_task:
             return False
-        if self.stage is Stage.FORCED:
+        if self.stage is Stage.RECANCELLING:
             return True
-        if self.holds or self.is_shielded or self.task.cancelling() > self.cancelled_above:
+        if self.holds or self.is_shielded or self._is_being_cancelled:
             return False
         return self.is_root or super().is_due()
 
     def interrupt(self) -> None:
         if self.task is asyncio.current_task():
-            # A block may end before its next await, and the cancel would then leak out of it.
+            # A block may end before its next await, and the cancel would then hit the code after
+            # it. So wait until the task has yielded, and check then that the block is still open.
             self.task.get_loop().call_soon(self._cancel)
         else:
             self._cancel()
@@ -177,8 +197,8 @@ class TaskPiece(Piece):
         task = self.task
         if task.done() or task.cancelling() or self.is_shielded:
             return None
-        function = getattr(self.task.get_coro(), "__qualname__", "a coroutine")
-        return f"the task {self.task.get_name()!r} ({function})"
+        function = getattr(task.get_coro(), "__qualname__", "a coroutine")
+        return f"the task {task.get_name()!r} ({function})"
 
     def stack(self) -> str:
         return task_stack(self.task) if self._has_task else "  (a task that is just starting)"
@@ -188,10 +208,15 @@ class Scope(TaskPiece):
     """A job, a scheduled run or a block. If it fails, all that it started is stopped."""
 
     is_adopted = False
-    cancelling_on_entry: float = inf
-    """For a block, what `Task.cancelling()` gave on entry."""
+    on_end: "Callable[[BaseException | None, Scope], None] | None" = None
+    """Only a job has this callback. See `Work.spawn`."""
 
     def __init__(self, *, is_root: bool) -> None:
         self.is_root = is_root
-        if is_root:
-            self.cancelled_above = inf
+        self.heeds_other_cancels = not is_root
+        """A job or a block is cancelled at once, even if other code has cancelled it too, since
+        that is usually just a timeout inside it. `Work.stop` knows of two exceptions."""
+
+    @property
+    def _is_being_cancelled(self) -> bool:
+        return self.heeds_other_cancels and super()._is_being_cancelled

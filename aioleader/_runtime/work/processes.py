@@ -14,8 +14,8 @@ from pathlib import Path
 
 from aioleader._runtime.work.pieces import Piece, Stage
 
-LOOK_EVERY = 0.02
-"""Nothing announces the end of a process that is not our own child."""
+POLL_INTERVAL = 0.02
+"""How often to check whether a child's descendants have exited, since no signal tells us."""
 
 _SIGKILL = getattr(signal, "SIGKILL", signal.SIGTERM)
 
@@ -29,17 +29,18 @@ def kill_all() -> None:
 
 
 class ChildProcess(Piece):
-    """`on_end` is called once it has exited, and so have the descendants that a stop found."""
+    """A child process. `on_end` is called when it has exited, with every descendant we know of."""
 
     def __init__(self, transport: asyncio.SubprocessTransport, on_end: Callable[[], None]) -> None:
         self._transport, self._on_end = transport, on_end
         self._pid, self._owner = transport.get_pid(), os.getpid()
-        self._descendants: dict[int, str] = {}  # The start times tell a reused id apart.
+        self._descendants: dict[int, str] = {}
+        """The start time of each by its id. A new process that reuses the id has another time."""
         _alive.add(self)
 
     def on_exit(self) -> None:
         if self.runs_off_loop:
-            asyncio.get_running_loop().call_later(LOOK_EVERY, self.on_exit)
+            asyncio.get_running_loop().call_later(POLL_INTERVAL, self.on_exit)
         elif self in _alive:
             self.forget()
             self._on_end()
@@ -68,24 +69,27 @@ class ChildProcess(Piece):
                     unvisited.append(pid)
 
     def begin_stop(self, *, lost: bool) -> None:
-        self._find_descendants()  # The application's cleanup may kill the shell, and orphan them.
+        # Look now. If the application's cleanup kills the child, such as a shell, its descendants
+        # get a new parent and can no longer be found.
+        self._find_descendants()
 
-    def end_grace(self) -> None:
-        self.stage = Stage.FORCED
+    def finish_stop(self) -> None:
+        self.stage = Stage.RECANCELLING
 
     def is_due(self) -> bool:
-        """It does not wait for its parent to end, which may well be waiting for it."""
+        """A process is signalled as soon as the task that started it is cancelled. That task's
+        cleanup may be waiting for the process, so waiting for the task could deadlock."""
         parent_is_cancelled = bool(self.parent and self.parent.is_cancelled)
         return super().is_due() or (parent_is_cancelled and not self.is_cleanup)
 
     def interrupt(self) -> None:
-        self.send(_SIGKILL if self.stage is Stage.FORCED else signal.SIGTERM)
+        self.send(_SIGKILL if self.stage is Stage.RECANCELLING else signal.SIGTERM)
 
     def send(self, number: int) -> None:
-        if os.getpid() == self._owner:  # A forked copy of this process leaves them alone.
+        if os.getpid() == self._owner:  # A fork of this process must not kill our children.
             self._find_descendants()
             for pid in self._running_ids():
-                with suppress(OSError):  # It has just ended, or has become another user's.
+                with suppress(OSError):  # It has just exited, or now runs as another user.
                     os.kill(pid, number)
 
     def describe_if_busy(self) -> str:
@@ -96,7 +100,7 @@ class ChildProcess(Piece):
 
 
 def _start_time(pid: int) -> str | None:
-    """`None` for a process that has exited, also if nobody has collected its status yet."""
+    """When a process started, from /proc. `None` if it has exited or is a zombie."""
     try:
         state, *fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
     except (OSError, ValueError):

@@ -1,14 +1,15 @@
-"""`Work`: all that runs on the strength of one right, such as a term."""
+"""`Work`: all the code that may run only during one term, and the steps that stop it."""
 
 import asyncio
 import contextvars
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator
 from contextlib import asynccontextmanager, contextmanager, nullcontext, suppress
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
-from aioleader._aio import OwnThread, log, wait_uncancellable
+from aioleader._aio import OwnThread, wait_uncancellable
 from aioleader._core.errors import UsageError
+from aioleader._log import log
 from aioleader._runtime.work.callers import is_applications
 from aioleader._runtime.work.context import Scopes, adopting, blocks_around, enclosing, in_job
 from aioleader._runtime.work.pieces import Piece, Scope, Stage, TaskPiece
@@ -21,14 +22,43 @@ T = TypeVar("T")
 
 
 class Work:
-    """
+    """The jobs and blocks of one term, with the tasks, thread calls and processes that they start.
+
+    The owner stops it in these steps, and may skip any of them:
+
+        step                 when                        what it does
+        stop                 a voluntary stop begins     cancels once, and lets cleanups finish
+        finish_stop          its grace is over           sends the cancels that `stop` delayed
+        cancel               the term is lost            cancels everything once, cleanups too
+        start_recancelling   the Lease expires soon      cancels every 100 ms, and kills processes
+        cut_cleanup_short    the process is about to end cancels in each iteration of the loop
+
+    `UpstreamSelector` uses it too, and there the selection of one upstream stands for the term.
+
     Args:
-        name: What the right is for, in the log.
+        name: The name of the election, for the log.
         grace: How long the tasks that a failed job leaves behind have to clean up.
-        error: Makes the exception for a block that was cancelled or outlived the right.
-        valid: Whether the right still lasts.
-        on_change: Called when the first piece of work starts, and when the last one ends.
+        error: Makes the exception for a block that was cancelled or that outlived the term.
+        valid: Whether the term still lasts.
+        on_change: Called whenever `running` changes.
     """
+
+    # A process can have one `Work` for each of many thousands of units, so keep it small.
+    __slots__ = (
+        "_blocks",
+        "_by_task",
+        "_error",
+        "_failed_blocks",
+        "_on_task_done",
+        "_starting",
+        "_stopper",
+        "_tree",
+        "_valid",
+        "grace",
+        "loop",
+        "name",
+        "uninterrupted_blocks",
+    )
 
     def __init__(
         self,
@@ -42,26 +72,29 @@ class Work:
         self.loop = asyncio.get_running_loop()
         self._error, self._valid = error, valid
         self._tree = Tree(on_change, self._stop_leftovers)
-        self._pieces, self._stopper = self._tree.running, self._tree.stopper
+        self._stopper = self._tree.stopper
         self.uninterrupted_blocks = UninterruptedBlocks(self._stopper)
         self._by_task: dict[object, TaskPiece] = {}
-        self._blocks: dict[object, Scope] = {}  # The innermost that each task is in.
-        # Made once and not for each task, which would keep the garbage collector busy.
-        self._on_task_done, self._no_context = self._end_task, contextvars.Context()
-        self._cut_short: dict[object, Scope] = {}  # Each task's last block, until it is gone.
+        self._blocks: dict[object, Scope] = {}
+        """For each task that is inside a `block()`, the innermost such block."""
+        self._failed_blocks: dict[object, Scope] = {}
+        """For each task, its last `repeatable_block()`, while something that it started runs on."""
         self._starting: TaskPiece | None = None
-        """The piece whose task is being made. An eager task takes its first step meanwhile."""
+        """The piece whose task is being created. An eager task takes its first step meanwhile."""
+        self._on_task_done: tuple[Callable[[Any], None], contextvars.Context] | None = None
+        """The done callback of all adopted tasks, and its context. They are made on first use, and
+        shared because two more objects for each task would keep the garbage collector busy."""
 
     # What runs.
 
     @property
     def running(self) -> bool:
-        return bool(self._pieces)
+        return bool(self._tree.running)
 
     @property
     def size(self) -> int:
-        """How many pieces of it run."""
-        return len(self._pieces)
+        """How many of its tasks, blocks, thread calls and child processes are running."""
+        return len(self._tree.running)
 
     @property
     def is_cancelled(self) -> bool:
@@ -69,11 +102,11 @@ class Work:
 
     @property
     def runs_off_loop(self) -> bool:
-        """Whether a thread or a child process of it is running. Any thread may ask."""
-        return any(piece.runs_off_loop for piece in list(self._pieces))
+        """Whether a thread or a child process of it is running. This is thread-safe."""
+        return any(piece.runs_off_loop for piece in list(self._tree.running))
 
     def includes(self, task: "asyncio.Task[Any] | None") -> bool:
-        """Whether `task`, which the loop is running now, is part of it. Any thread may ask."""
+        """Whether `task`, which the loop is running now, is part of it. This is thread-safe."""
         return task in self._by_task or task in self._blocks or self._starting is not None
 
     @property
@@ -87,8 +120,10 @@ class Work:
         return self.is_cancelled and self.encloses_caller and not covered
 
     def pieces_around_caller(self) -> list[Piece]:
-        """Those that the caller runs in or was started by; for a task, its own comes first. Any
-        thread may ask, also one of `run_in_executor`, which passes no context on."""
+        """The piece that the caller runs in, followed by its ancestors.
+
+        This works in any thread, also in one of `run_in_executor`, which inherits no context.
+        """
         nearest = (self._piece_around_caller(), current_call())
         return [piece for each in nearest if each for piece in each.ancestry()]
 
@@ -104,62 +139,71 @@ class Work:
     def _piece_of(self, task: "asyncio.Task[Any] | None") -> TaskPiece | None:
         piece = self._blocks.get(task) or self._by_task.get(task)
         if piece is None and task and self._starting and not hasattr(self._starting, "task"):
+            # This is an eager task in its first step, for which `create_task` has not returned yet.
             piece = self._by_task[task] = self._starting
             piece.task = task
         return piece
 
     def stacks(self) -> str:
-        """Where each piece of the work is now."""
-        return stacks(list(self._pieces))
+        """Where each of its tasks and threads is now, for the log."""
+        return stacks(list(self._tree.running))
 
     # Stopping it.
 
     def stop(self, *, spare_unwinding: bool = False, loop_is_closing: bool = False) -> None:
         """Cancel the work, but wait for its `uninterrupted()` blocks and its shielded tasks.
 
-        A second cancel would cut a cleanup short. So `spare_unwinding` leaves out the blocks that
-        someone else has cancelled already, and `loop_is_closing` the jobs too.
+        Jobs and blocks are normally cancelled at once. In two cases other code has done that
+        already, and a second cancel would cut their cleanup short.
+
+        Args:
+            spare_unwinding: The stop comes from a cancel of the task that runs the election, which
+                may have reached the blocks too. Skip each block that is being cancelled.
+            loop_is_closing: `asyncio.run` has cancelled every task. Skip such jobs as well.
         """
         if self.is_cancelled:
-            return  # A shard that is moving when its seat stops.
+            return  # For example, the replica stops while it is already giving this shard up.
         self._tree.stage = Stage.STOPPING
-        for piece in self._pieces:
-            if isinstance(piece, Scope) and loop_is_closing:
-                piece.cancelled_above = 0
-            elif isinstance(piece, Scope) and piece.is_root and spare_unwinding:
-                piece.cancelled_above = piece.cancelling_on_entry
-        self._stopper.stop(self._pieces)
+        for piece in self._tree.running:
+            if isinstance(piece, Scope):
+                is_block = piece.on_end is None
+                piece.heeds_other_cancels |= loop_is_closing or (spare_unwinding and is_block)
+        self._stopper.stop(self._tree.running)
         self.uninterrupted_blocks.ask_to_give_way()
 
     def finish_stop(self) -> None:
-        """The grace is over: send the cancels that `stop` held back or left out."""
-        self.uninterrupted_blocks.end(self._pieces)
-        self._stopper.end_grace(list(self._pieces))
+        """The grace is over: send the cancels that `stop` delayed or skipped."""
+        self.uninterrupted_blocks.end(self._tree.running)
+        self._stopper.finish_stop(list(self._tree.running))
 
     def cancel(self) -> None:
-        """The right is lost: cancel all of the work now."""
+        """The term is lost: cancel all of the work now."""
         self._tree.stage = max(self._tree.stage, Stage.STOPPING)
-        self.uninterrupted_blocks.end(self._pieces)
-        self._stopper.cancel(list(self._pieces))
+        self.uninterrupted_blocks.end(self._tree.running)
+        self._stopper.cancel(list(self._tree.running))
 
     def start_recancelling(self) -> None:
         """Cancel every task again and again until it has ended, as it may have swallowed a cancel,
         and kill the child processes."""
-        self._tree.stage = Stage.FORCED
-        self.uninterrupted_blocks.end(self._pieces)
-        self._stopper.force(list(self._pieces))
+        self._tree.stage = Stage.RECANCELLING
+        self.uninterrupted_blocks.end(self._tree.running)
+        self._stopper.start_recancelling(list(self._tree.running))
 
-    def cut_cleanup_short(self, turns: int = 100) -> None:
-        """Cancel at each turn of the loop, so that no `await` in a cleanup completes.
+    def cut_cleanup_short(self, iterations: int = 100) -> None:
+        """Cancel in each iteration of the event loop, so that no `await` in a cleanup completes.
 
-        Only for so many turns: virtual time stands still meanwhile, and some work waits for it.
+        The number of iterations is limited, because on virtual time the clock does not advance
+        while the loop is busy, and some work can end only when the clock does.
         """
-        if self.running and turns:
+        if self.running and iterations:
             self.start_recancelling()
-            self.loop.call_soon(self.cut_cleanup_short, turns - 1)
+            self.loop.call_soon(self.cut_cleanup_short, iterations - 1)
 
     def _stop_leftovers(self, failed: Piece) -> None:
-        def force_if_stuck() -> None:
+        """A job or a block has failed while things that it started still run. Stop those, and
+        after the grace keep cancelling them, because the next try is waiting for their end."""
+
+        def recancel_if_stuck() -> None:
             if (stuck := descendants(failed)) and not self.is_cancelled:
                 log.warning(
                     "%s: failed work cannot be tried again yet, because something that it started "
@@ -167,25 +211,28 @@ class Work:
                     *(self.name, self.grace, stacks(stuck)),
                 )
                 self.uninterrupted_blocks.end(stuck)
-                self._stopper.force(stuck)
+                self._stopper.start_recancelling(stuck)
 
         if not self.is_cancelled:
             failed.stage = Stage.STOPPING
             self._stopper.stop(descendants(failed))
-            self.loop.call_later(self.grace, force_if_stuck)
+            self.loop.call_later(self.grace, recancel_if_stuck)
 
     # Making code part of it.
 
     @contextmanager
     def block(self, *, is_root: bool = True) -> Iterator[Scope]:
-        """Make the body of a `with` statement part of the work."""
+        """Make the body of a `with` statement part of the work.
+
+        As with `asyncio.timeout`, a stop cancels the task and the block turns that cancel into an
+        ordinary exception, `error()`. It also raises that if the body ends after the term has.
+        """
         task = asyncio.current_task()
         if task is None:
             raise UsageError("leader work needs an asyncio task: start it with asyncio.run()")
         scope, outer_piece = Scope(is_root=is_root), self._piece_of(task)
-        scope.task, scope.cancelling_on_entry = task, task.cancelling()
-        if not is_root:
-            scope.cancelled_above = scope.cancelling_on_entry
+        scope.task = task
+        scope.ignored_cancels = cancels_on_entry = task.cancelling()
         outer_scopes, adopters = enclosing.get(), adopting.get()
         outer_block, self._blocks[task] = self._blocks.get(task), scope
         self._tree.add(scope, outer_piece or self._scope_among(outer_scopes))
@@ -199,14 +246,14 @@ class Work:
                 for _ in range(scope.cancels):
                     task.uncancel()
         except asyncio.CancelledError as cancellation:
-            if task.cancelling() > scope.cancelling_on_entry or not scope.cancels:
-                raise
+            if task.cancelling() > cancels_on_entry or not scope.cancels:
+                raise  # Other code has cancelled the task, so the cancel has to go on.
             raise self._error() from cancellation
         except ExceptionGroup as group:
             error = self._error()
             if self._valid() or group.split(type(error))[1]:
                 raise
-            raise error from group  # The tasks of a task group found the right gone.
+            raise error from group  # Every error in the group says that the term has ended.
         else:
             if not self._valid():
                 raise self._error()
@@ -221,10 +268,10 @@ class Work:
 
     @asynccontextmanager
     async def repeatable_block(self) -> AsyncIterator[None]:
-        """A block that may be entered again under the same right. If it raises or is cancelled,
+        """A block that may be entered again in the same term. If it raises or is cancelled,
         the next try waits until all that it started has stopped."""
         task, scope = asyncio.current_task(), None
-        if earlier := self._cut_short.get(task):
+        if earlier := self._failed_blocks.get(task):
             await until_gone(earlier)
             if not self._valid():
                 raise self._error()
@@ -233,12 +280,14 @@ class Work:
                 yield
         except Exception:
             if scope and not self.is_cancelled:
-                await until_gone(scope)  # Here, since the next try may be in another task.
+                await until_gone(scope)  # Wait now, as the next try may be in another task.
             raise
         finally:
-            if scope and scope.children:  # A cancel is not held up, so that a timeout works.
-                self._cut_short[task] = scope
-                when_gone(scope, lambda: self._cut_short.pop(task, None))
+            # After a cancel we must not wait here, or a timeout around the block would be late.
+            # The task's next try waits instead.
+            if scope and scope.children:
+                self._failed_blocks[task] = scope
+                when_gone(scope, lambda: self._failed_blocks.pop(task, None))
 
     def spawn(
         self,
@@ -247,26 +296,31 @@ class Work:
         context: contextvars.Context,
         wrap: Callable[[Any], Any] | None = None,
     ) -> None:
-        """Run `job` in a task. `on_end` gets its error; `None` if it returns or obeys a cancel."""
+        """Run `job` in a new task, with a copy of `context`.
 
-        async def run() -> None:
-            if self._valid():  # An earlier job may have blocked the loop.
-                await job()
-
-        def done(task: "asyncio.Task[None]") -> None:
-            error = _failure_of(task, cancelled_by_us=bool(scope.cancels))
-            try:
-                on_end(error, scope)
-            finally:
-                self._end_task(task, failed=error is not None)
-
+        `on_end` gets the job's error, or `None` if it returned or ended because we cancelled it.
+        """
         scope, context = Scope(is_root=True), context.copy()
-        scope.wrap = wrap
-        # The election may have been entered inside other work, of which its jobs are no part.
+        scope.wrap, scope.on_end = wrap, on_end
+        # The election may have been entered inside another term, whose end must not stop this job.
         context.run(enclosing.set, ())
         context.run(adopting.set, ())
         context.run(in_job.set, True)
-        self._start(scope, run(), context, parent=None).add_done_callback(done)
+        task = self._start(scope, self._run_job(job), context, parent=None)
+        task.add_done_callback(self._end_job)
+
+    async def _run_job(self, job: Callable[[], Awaitable[object]]) -> None:
+        if self._valid():  # An earlier job may have blocked the loop until after the term's end.
+            await job()
+
+    def _end_job(self, task: "asyncio.Task[None]") -> None:
+        scope = cast(Scope, self._by_task[task])
+        error = _failure_of(task, cancelled_by_us=bool(scope.cancels))
+        try:
+            if scope.on_end:
+                scope.on_end(error, scope)
+        finally:
+            self._end_task(task, failed=error is not None)
 
     async def call(self, function: Callable[[], Awaitable[T]]) -> T:
         """From a job, await one try of `function` in a task and a scope of its own.
@@ -282,7 +336,8 @@ class Work:
         def done(task: "asyncio.Task[T]") -> None:
             failed = task.cancelled() or task.exception() is not None
             if not failed:
-                # What it leaves behind outlasts a later try's failure.
+                # Detach the tasks that this try leaves running from the job. They go on until the
+                # term ends, even if the job fails later.
                 self._tree.move(scope, None)
             self._end_task(task, failed=failed)
 
@@ -307,8 +362,9 @@ class Work:
         parent: Piece | None,
     ) -> "asyncio.Task[T]":
         context.run(self._enter, scope)
-        # Not create_task: under an eager task factory the coroutine would re-enter its caller.
         wrapped = scope.wrap(coroutine) if scope.wrap else coroutine
+        # With an eager task factory, `create_task` would run the application's code right here,
+        # before the task is tracked and in the middle of whatever the caller is doing.
         scope.task = asyncio.Task(wrapped, name="aioleader job", context=context)
         self._by_task[scope.task] = scope
         self._tree.add(scope, parent)
@@ -324,6 +380,7 @@ class Work:
             piece.wrap = outer.wrap
 
         def with_piece(scopes: Scopes) -> Scopes:
+            # Dropping work that has ended keeps a long-lived context from growing with each term.
             others = [each for each in scopes if each[0] is not self and each[0].running]
             return (*others, (self, piece))
 
@@ -333,8 +390,11 @@ class Work:
     async def uninterrupted(
         self, *, ends_in_cancel: bool = True, gives_way: Callable[[], bool] | None = None
     ) -> AsyncIterator[None]:
-        """Hold back the cancel of `stop` from the caller's task and from all that is above it."""
-        # Any other task has to become work itself, or the release would not wait for it.
+        """Delay the cancel of `stop` for the caller's task and its ancestors until the body ends.
+
+        See `UninterruptedBlocks.block` for the arguments.
+        """
+        # A task that is not work yet becomes work here, or the release would not wait for it.
         own = self._piece_of(asyncio.current_task())
         with nullcontext(own) if own else self.block(is_root=False) as piece:
             async with self.uninterrupted_blocks.block(
@@ -349,7 +409,7 @@ class Work:
             await self.uninterrupted_blocks.wait_for_siblings(list(piece.ancestry()))
 
     async def to_thread(self, function: Callable[[], T]) -> T:
-        """Run sync code in a thread of its own. A cancellation waits for it."""
+        """Run sync code in a thread of its own. A cancel is raised only once that has returned."""
         call = self.thread_call(self._piece_around_caller(), asyncio.current_task())
         call.is_adopted = False
         try:
@@ -359,14 +419,18 @@ class Work:
             call.interrupt()
             self._tree.end(call)
 
-    # What the hooks find.
+    # The hooks call these when they see a task, a thread call or a process start.
 
     def parent_within(self, scope: Piece) -> tuple[bool, Piece | None]:
-        """Whether what the caller starts now is part of this work, and if so whose child it is."""
+        """Whether what the caller is starting is part of this work, and if so its parent.
+
+        `scope` is the job or block that the caller's context names.
+        """
         task = asyncio.current_task()
         if piece := self._piece_of(task):
             return True, piece
-        # The caller is a callback, or a task that was made without `create_task`.
+        # The caller is a callback, or a task that was made without `create_task`. It has inherited
+        # the context, which alone proves little: it may be a library's, or outlive the term.
         is_over = not self.running and (self.is_cancelled or not self._valid())
         is_foreign = task and not is_applications(task.get_coro())
         if is_over or is_foreign or not scope.adopts or asyncio.get_running_loop() is not self.loop:
@@ -381,6 +445,7 @@ class Work:
         is_shielded: bool,
         coroutine: Any,
     ) -> "asyncio.Task[T]":
+        """Create a task with `create`, and track it as a child of `parent`."""
         piece, outer = TaskPiece(), self._starting
         if is_shielded and self._valid():
             piece.is_shielded = True
@@ -394,18 +459,25 @@ class Work:
         finally:
             self._starting = outer
         self._by_task[task] = piece
-        task.add_done_callback(self._on_task_done, context=self._no_context)
+        self._on_task_done = self._on_task_done or (self._end_task, contextvars.Context())
+        task.add_done_callback(self._on_task_done[0], context=self._on_task_done[1])
         if piece.stage:
-            # On Python 3.11, `wait_for` drops a cancel if its task has finished, which over a
-            # queue with a backlog it always has. Forced work gets no new task, which ends that.
-            self._stopper.review([piece])
+            # On Python 3.11, `wait_for(queue.get())` swallows a cancel if its inner task has
+            # finished, so a loop over a full queue could never be stopped. When recancelling, we
+            # cancel each new inner task here before its first step, which ends such a loop.
+            self._stopper.interrupt_if_due([piece])
         return task
 
     def thread_call(self, parent: Piece | None, caller: "asyncio.Task[Any] | None") -> ThreadCall:
-        # After a loss only a cleanup starts a thread. Other work is just late, as after a freeze.
-        # So close to the expiry that work is being forced, any thread would end the process.
+        """Track a call that is about to be handed to a thread.
+
+        After the term's end, only a cleanup may start one. A call that was made before the work was
+        cancelled is refused, as when the process wakes from a freeze. Once we are recancelling,
+        every call is refused, because a thread that runs at the Lease's expiry ends the process.
+        """
+
         def may_start() -> bool:
-            return self._valid() or (is_cleanup and self._tree.stage is not Stage.FORCED)
+            return self._valid() or (is_cleanup and self._tree.stage is not Stage.RECANCELLING)
 
         is_cleanup = self.is_cancelled
         call = ThreadCall(self._error, may_start, caller)
@@ -422,17 +494,20 @@ class Work:
     ) -> ChildProcess:
         child = ChildProcess(transport, lambda: self._tree.end(child))
         self._tree.add(child, parent)
-        self._stopper.review([child])
+        self._stopper.interrupt_if_due([child])
         return child
 
     def disown(self, scope: Scope) -> None:
-        """What `scope` has started is no longer work, unless it has asked for that itself."""
+        """Stop tracking what `scope` has started, so that it can outlive the term.
+
+        A piece stays work if it asked for that itself, with `lead()` or `uninterrupted()`.
+        """
         scope.adopts = False
-        while scope.children:  # The children of a piece that is taken out move up to here.
+        while scope.children:  # Ending a piece makes its children the children of `scope`.
             for piece in list(scope.children):
                 if not piece.is_adopted or piece.holds:
                     self._tree.move(piece, None)
-                    self._stopper.review([piece])
+                    self._stopper.interrupt_if_due([piece])
                     continue
                 piece.adopts = False
                 if isinstance(piece, ChildProcess):
@@ -442,11 +517,12 @@ class Work:
                 self._tree.end(piece)
 
     def _end_task(self, task: "asyncio.Task[Any]", *, failed: bool = False) -> None:
-        if piece := self._by_task.pop(task, None):  # Else it was disowned.
+        if piece := self._by_task.pop(task, None):  # A disowned task is no longer in there.
             self._tree.end(piece, failed=failed)
 
 
 def _failure_of(task: "asyncio.Task[None]", *, cancelled_by_us: bool) -> BaseException | None:
+    """The error to report for a job's finished task. Ending at our own cancel is no failure."""
     try:
         task.result()
     except asyncio.CancelledError as error:

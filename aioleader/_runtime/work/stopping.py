@@ -1,4 +1,4 @@
-"""The order and the timing in which the pieces of some work are stopped.
+"""The order and the timing in which the tasks, thread calls and processes of some work are stopped.
 
 Tasks are cancelled with `Task.cancel()`, as `asyncio.timeout` does it. An anyio cancel scope would
 cancel every later await too, and so cut `finally: await flush()` short.
@@ -9,51 +9,64 @@ from collections.abc import Iterable
 
 from aioleader._runtime.work.pieces import Piece, Stage
 
-LOOK_EVERY = 0.1
-"""How often forced work is cancelled again, and other work is asked whether its turn has come."""
+POLL_INTERVAL = 0.1
+"""How often the waiting pieces are checked. Each check cancels a stubborn task once more."""
 TIME_TO_PASS_ON = 0.01
-"""After a loss or the grace, how long a parent has to pass its cancel on before we step in."""
+"""After a loss or the grace, how long a parent has to cancel its children before we do it."""
 
 
 class Stopper:
+    """Keeps the pieces that are to be stopped, and interrupts each as soon as it is due.
+
+    `stop`, `finish_stop`, `cancel` and `start_recancelling` are the steps of `Work` that have the
+    same names, for a list of pieces in which parents come before their children.
+    """
+
+    __slots__ = ("_timer", "_waiting")
+
     def __init__(self) -> None:
         self._waiting: dict[Piece, None] = {}
         """The pieces that have yet to be interrupted, in the order in which they started."""
         self._timer: asyncio.TimerHandle | None = None
 
     def stop(self, pieces: Iterable[Piece]) -> None:
-        """Interrupt each in its turn. A piece that is stopping already is left as it is."""
+        """Interrupt each piece once, when it is due. One that is already stopping is skipped."""
         running = [piece for piece in pieces if piece.stage is Stage.RUNNING]
         for piece in running:
             piece.begin_stop(lost=False)
         self._advance(running, Stage.STOPPING)
 
+    def finish_stop(self, pieces: list[Piece]) -> None:
+        """The grace is over: send the cancels that `stop` delayed, and kill child processes.
+
+        A task that a cleanup has started still waits for its parent, so that the cleanup can end.
+        """
+        for piece in pieces:
+            piece.finish_stop()
+        to_kill = [piece for piece in pieces if piece.stage is Stage.RECANCELLING]
+        self.start_recancelling(to_kill)
+        self.interrupt_if_due(pieces)
+        self._stop_waiting_for_parents([piece for piece in pieces if not piece.is_cleanup])
+
     def cancel(self, pieces: list[Piece]) -> None:
-        """After a loss: interrupt all within moments, also those that are cleaning up."""
+        """The term is lost: interrupt every piece within moments, even one that is cleaning up."""
         for piece in pieces:
             piece.begin_stop(lost=True)
             piece.is_cleanup = False
         self._advance(pieces, Stage.STOPPING)
         self._stop_waiting_for_parents(pieces)
 
-    def end_grace(self, pieces: list[Piece]) -> None:
-        """Send what a voluntary stop has held back or left out, and kill child processes."""
-        for piece in pieces:
-            piece.end_grace()
-        self._advance([piece for piece in pieces if piece.stage is Stage.FORCED], Stage.FORCED)
-        self.review(pieces)
-        self._stop_waiting_for_parents([piece for piece in pieces if not piece.is_cleanup])
-
-    def force(self, pieces: list[Piece]) -> None:
-        self._advance(pieces, Stage.FORCED)
+    def start_recancelling(self, pieces: list[Piece]) -> None:
+        """Interrupt every piece now, and again after each `POLL_INTERVAL` until it has ended."""
+        self._advance(pieces, Stage.RECANCELLING)
 
     def add(self, piece: Piece, stage: Stage) -> None:
-        """`piece` has started while the work around it is at `stage`."""
+        """Stop a piece that has just started, although the work around it is at `stage`."""
         parent = piece.parent
         piece.is_cleanup = bool(parent and (parent.is_cleanup or parent.is_cancelled))
-        piece.stage = stage if stage is Stage.FORCED else Stage.STOPPING
+        piece.stage = stage if stage is Stage.RECANCELLING else Stage.STOPPING
         self._waiting[piece] = None
-        self._look_later()
+        self._poll_later()
 
     def forget(self, piece: Piece) -> None:
         self._waiting.pop(piece, None)
@@ -61,11 +74,11 @@ class Stopper:
             self._timer.cancel()
             self._timer = None
 
-    def review(self, pieces: Iterable[Piece]) -> None:
-        """Interrupt those whose turn has come."""
+    def interrupt_if_due(self, pieces: Iterable[Piece]) -> None:
+        """Call this when a waiting piece may have become due, as when its parent has ended."""
         for piece in list(pieces):
             if piece in self._waiting and piece.is_due():
-                if piece.stage is not Stage.FORCED:
+                if piece.stage is not Stage.RECANCELLING:
                     self.forget(piece)
                 piece.interrupt()
 
@@ -74,34 +87,39 @@ class Stopper:
             if not piece.ended:
                 piece.stage = max(piece.stage, stage)
                 self._waiting[piece] = None
-        self.review(pieces)
-        self._look_later()
+        self.interrupt_if_due(pieces)
+        self._poll_later()
 
-    def _look_later(self) -> None:
+    def _poll_later(self) -> None:
         if self._waiting and not self._timer:
-            self._timer = asyncio.get_running_loop().call_later(LOOK_EVERY, self._look)
+            self._timer = asyncio.get_running_loop().call_later(POLL_INTERVAL, self._poll)
 
-    def _look(self) -> None:
+    def _poll(self) -> None:
+        """Polling is needed because asyncio has no callback for a change in `Task.cancelling()`."""
         self._timer = None
         for piece in self._waiting:
-            piece.look_again()
-        self.review(self._waiting)
-        self._look_later()
+            piece.poll()
+        self.interrupt_if_due(self._waiting)
+        self._poll_later()
 
     def _stop_waiting_for_parents(self, pieces: list[Piece]) -> None:
-        """One generation is cancelled in each turn of the loop. A task group in the generation
-        before has then passed its own cancel on, so its tasks do not get a second one."""
+        """Shortly, interrupt these pieces even if their parents still run.
+
+        Each iteration of the event loop cancels one level of the tree. By the next iteration, a
+        task group in that level has cancelled its own tasks. They then get no second cancel from
+        us, which would interrupt their cleanup.
+        """
         loop = asyncio.get_running_loop()
 
-        def next_generation(left: list[Piece]) -> None:
+        def cancel_top_level(left: list[Piece]) -> None:
             waiting = {piece: None for piece in left if piece in self._waiting}
-            generation = [piece for piece in waiting if piece.parent not in waiting]
-            for piece in generation:
+            top_level = [piece for piece in waiting if piece.parent not in waiting]
+            for piece in top_level:
                 piece.stage = max(piece.stage, Stage.OVERDUE)
                 del waiting[piece]
-            self.review(generation)
+            self.interrupt_if_due(top_level)
             if waiting:
-                loop.call_soon(next_generation, list(waiting))
+                loop.call_soon(cancel_top_level, list(waiting))
 
         if any(piece in self._waiting for piece in pieces):
-            loop.call_later(TIME_TO_PASS_ON, next_generation, pieces)
+            loop.call_later(TIME_TO_PASS_ON, cancel_top_level, pieces)

@@ -15,8 +15,8 @@ from aioleader._runtime.work.pieces import Piece
 
 T = TypeVar("T")
 
-# This is no context variable. On free-threaded Python a new thread inherits those, so the threads
-# of a pool that first started inside some call would seem to be inside it for ever.
+# The call that each thread is running. A context variable would not do: on free-threaded Python a
+# new thread inherits those, so a pool's thread that started during a call would keep it for ever.
 _running = threading.local()
 
 
@@ -31,7 +31,7 @@ def current_call() -> "ThreadCall | None":
 
 
 class PoolCall(Piece):
-    """A call that an executor has taken, perhaps to another process. `future` is the executor's."""
+    """A call that was submitted to an executor, such as a process pool, which returned `future`."""
 
     def __init__(self, future: concurrent.futures.Future[Any]) -> None:
         self.future = future
@@ -51,7 +51,7 @@ class PoolCall(Piece):
         return self.future.running()
 
     def interrupt(self) -> None:
-        """If the call is still queued, it never starts."""
+        """Keep a call that is still queued from starting. A running call cannot be interrupted."""
         self.future.cancel()
 
     def stack(self) -> str:
@@ -59,11 +59,11 @@ class PoolCall(Piece):
 
 
 class ThreadCall(PoolCall):
-    """A call for a thread of this process, which has to go through `run`.
+    """A call in a thread of this process. The thread has to call the function through `run`.
 
     Args:
         error: Makes the exception for a call that may no longer start.
-        may_start: Asked in the thread, as the call may have been queued until after the term.
+        may_start: Checked in the thread, as the call may have been queued until the term ended.
         caller: The task whose cancellation means that the result is no longer wanted.
     """
 
@@ -79,7 +79,8 @@ class ThreadCall(PoolCall):
         self._interrupted, self._is_in_job = False, in_job.get()
         self._thread: int | None = None
         self.variables: dict[contextvars.ContextVar[Any], Any] = {}
-        """Tell the code in the thread which work it is. `run_in_executor` passes no context on."""
+        """The context variables that say which work the call belongs to. `run` sets them in the
+        thread, because `run_in_executor` does not copy the caller's context."""
 
     @property
     def is_unwanted(self) -> bool:
@@ -97,7 +98,7 @@ class ThreadCall(PoolCall):
                 raise self._error()
             with ExitAsResult() if self._is_in_job else nullcontext():
                 return function(*args)
-            return cast(T, None)  # It called `sys.exit(0)`.
+            return cast(T, None)  # The function called `sys.exit(0)`.
         finally:
             for token in tokens:
                 token.var.reset(token)

@@ -21,11 +21,14 @@ STACKS_SHOWN = 20
 
 
 class Tree:
-    """
+    """The pieces of one `Work`.
+
     Args:
         on_change: Called when the first piece starts, and when the last one ends.
         on_leftovers: Gets each piece that has failed while its children still run.
     """
+
+    __slots__ = ("_on_change", "_on_leftovers", "running", "stage", "stopper")
 
     def __init__(
         self, on_change: Callable[[], None], on_leftovers: Callable[[Piece], None]
@@ -33,7 +36,7 @@ class Tree:
         self.running: dict[Piece, None] = {}
         """In the order of their starts, so parents come before their children."""
         self.stage = Stage.RUNNING
-        """That of the work as a whole, at which each new piece begins."""
+        """The stage of the work as a whole. A piece that starts during a stop is stopped too."""
         self.stopper = Stopper()
         self._on_change, self._on_leftovers = on_change, on_leftovers
 
@@ -51,7 +54,7 @@ class Tree:
 
     def move(self, piece: Piece, parent: Piece | None) -> None:
         former, piece.parent = piece.parent, parent
-        if parent and parent.children is not None:  # It is an ancestor, so it has some.
+        if parent and parent.children is not None:  # A new parent is an ancestor, so it has some.
             parent.children[piece] = None
         if former and former.children:
             del former.children[piece]
@@ -59,6 +62,7 @@ class Tree:
                 self._remove(former)
 
     def end(self, piece: Piece, *, failed: bool = False) -> None:
+        """Remove `piece`. Its parent inherits its children, unless it failed: then they stop."""
         if piece.ended:
             return
         del self.running[piece]
@@ -74,7 +78,7 @@ class Tree:
         else:
             self._remove(piece)
         if children:
-            self.stopper.review(children)
+            self.stopper.interrupt_if_due(children)
         if not self.running:
             self._on_change()
 
@@ -99,7 +103,7 @@ async def until_gone(piece: Piece) -> None:
 
 
 def descendants(piece: Piece) -> list[Piece]:
-    """Those that run, with parents before their children."""
+    """The running pieces below `piece`, with parents before their children."""
     found = list(piece.children or ())
     for each in found:
         found.extend(each.children or ())
@@ -107,7 +111,7 @@ def descendants(piece: Piece) -> list[Piece]:
 
 
 def stacks(pieces: list[Piece]) -> str:
-    """Where these are now. Pieces that wait on the same line are shown once."""
+    """The stack traces of these pieces, for the log. Identical traces are shown once."""
     shown = list(dict.fromkeys(piece.stack() for piece in pieces[:STACKS_SHOWN]))
     if len(pieces) > STACKS_SHOWN:
         shown.append(f"  (and {len(pieces) - STACKS_SHOWN} more)")

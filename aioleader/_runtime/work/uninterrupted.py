@@ -1,4 +1,4 @@
-"""`Term.uninterrupted()`: blocks that hold back the cancel of a voluntary stop."""
+"""`Term.uninterrupted()`: blocks that delay the cancel of a voluntary stop."""
 
 import asyncio
 from collections.abc import AsyncIterator, Callable, Iterable
@@ -9,78 +9,93 @@ import attrs
 from aioleader._aio import Notifier
 from aioleader._runtime.work.context import blocks_around
 from aioleader._runtime.work.pieces import Piece, Stage
-from aioleader._runtime.work.stopping import LOOK_EVERY, Stopper
+from aioleader._runtime.work.stopping import POLL_INTERVAL, Stopper
 
 
 @attrs.define(eq=False)
 class _Block:
     pieces: list[Piece]
-    """The tasks, jobs and blocks whose cancel would interrupt it. Empty once it is closed, because
-    a task that was started inside keeps the block alive."""
+    """The tasks, jobs and blocks whose cancel would interrupt this block. The list is emptied when
+    the block closes. A task that was started inside still refers to the block through its context,
+    and would otherwise keep all of these in memory."""
     gives_way: Callable[[], bool] | None
-    """Asked during a stop. Once it says yes, the block holds no longer."""
+    """Polled during a stop. Once it returns True, the block no longer delays the stop."""
 
 
 class UninterruptedBlocks:
     """The `uninterrupted()` blocks in one `Work`."""
 
+    __slots__ = ("_open", "_stopper")
+
     def __init__(self, stopper: Stopper) -> None:
         self._stopper = stopper
-        self._open: set[_Block] = set()
-        self._waiting_for: dict[Piece, Notifier] = {}  # Until no block holds that piece.
+        self._open: dict[_Block, None] = {}  # An empty dict is a third of the size of an empty set.
 
     @property
     def cover_caller(self) -> bool:
-        """Whether the caller is inside a block that still holds. Any thread may ask."""
+        """Whether the caller is inside a block that would delay a stop. This is thread-safe."""
         return any(block in self._open for block in blocks_around.get())
 
     def extend_to(self, piece: Piece) -> None:
-        """`piece` begins where the caller is, so a cancel of it would interrupt the same blocks."""
-        for block in self._open.intersection(blocks_around.get()):
+        """Protect a scope that the caller is entering by the blocks that the caller is inside."""
+        for block in self._open.keys() & blocks_around.get():
             block.pieces.append(piece)
             piece.holds += 1
 
     def end(self, among: Iterable[Piece]) -> None:
-        """The blocks in these pieces hold no longer. The caller sends the cancels."""
+        """End the protection of the blocks that these pieces opened. This sends no cancel."""
         pieces = set(among)
         for block in [each for each in self._open if each.pieces[0] in pieces]:
             self._close(block)
 
     def ask_to_give_way(self) -> None:
-        """A stop has begun. Close each block that gives way, now or when it comes to do so."""
+        """During a stop, poll each block's `gives_way`, and cancel the block once that is True.
+
+        A request uses this: it is waited for, unless its response turns out to be a stream.
+        """
         optional = [block for block in self._open if block.gives_way]
         for block in optional:
             if block.gives_way and block.gives_way():
                 pieces = block.pieces
                 self._close(block)
-                self._stopper.review(reversed(pieces))
+                self._stopper.interrupt_if_due(reversed(pieces))
         if optional:
-            asyncio.get_running_loop().call_later(LOOK_EVERY, self.ask_to_give_way)
+            asyncio.get_running_loop().call_later(POLL_INTERVAL, self.ask_to_give_way)
 
     def _close(self, block: _Block) -> None:
         if block in self._open:
-            self._open.remove(block)
+            del self._open[block]
             pieces, block.pieces = block.pieces, []
             for piece in pieces:
                 piece.holds -= 1
-                if not piece.holds and piece in self._waiting_for:
-                    self._waiting_for.pop(piece).notify()
+                if not piece.holds and piece.holds_ended:
+                    piece.holds_ended.notify()
 
     async def wait_for_siblings(self, pieces: list[Piece]) -> None:
-        """During a stop, wait until the other blocks within `pieces` have ended, and take the
-        cancel that they held back. If the caller raised first, a task group would cancel them."""
-        while held := next(filter(_holds_back_a_stop, reversed(pieces)), None):
-            await self._waiting_for.setdefault(held, Notifier()).wait()
-        await asyncio.sleep(0)  # The cancel arrives here.
+        """During a stop, wait for the blocks of other tasks that have one of `pieces` as ancestor.
+
+        Two tasks of one task group may each be in a block. If the first to finish raised at once,
+        the group would cancel the other in the middle of its block.
+        """
+        while held := next(filter(_delays_a_stop, reversed(pieces)), None):
+            held.holds_ended = held.holds_ended or Notifier()
+            await held.holds_ended.wait()
+        await asyncio.sleep(0)  # The cancel that the blocks delayed is raised here.
 
     @asynccontextmanager
     async def block(
         self, pieces: list[Piece], *, ends_in_cancel: bool, gives_way: Callable[[], bool] | None
     ) -> AsyncIterator[None]:
-        """`pieces` are the caller's own and those above it. Without `ends_in_cancel`, a cancel
-        that was held back arrives at the first await after the block."""
+        """Keep a voluntary stop from cancelling `pieces` until the body has ended.
+
+        Args:
+            pieces: The caller's own piece, followed by its ancestors.
+            ends_in_cancel: Raise a delayed cancel on leaving the block. Without this, the cancel
+                arrives at the first await after the block.
+            gives_way: Polled during a stop. Once it returns True, the protection ends early.
+        """
         block, outside = _Block(pieces, gives_way), blocks_around.get()
-        self._open.add(block)
+        self._open[block] = None
         for piece in pieces:
             piece.holds += 1
         blocks_around.set((*(each for each in outside if each.pieces), block))
@@ -88,13 +103,13 @@ class UninterruptedBlocks:
             yield
         finally:
             blocks_around.set(outside)
-            stopped = block in self._open and any(map(_holds_back_a_stop, pieces))
+            stopped = block in self._open and any(map(_delays_a_stop, pieces))
             self._close(block)
             if stopped:
-                self._stopper.review(reversed(pieces))
+                self._stopper.interrupt_if_due(reversed(pieces))
         if stopped and ends_in_cancel and not self.cover_caller:
             await self.wait_for_siblings(pieces)
 
 
-def _holds_back_a_stop(piece: Piece) -> bool:
+def _delays_a_stop(piece: Piece) -> bool:
     return bool(piece.holds) and piece.stage is not Stage.RUNNING
