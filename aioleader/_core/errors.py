@@ -9,7 +9,7 @@ class AioleaderError(Exception):
 
 
 class ConfigurationError(AioleaderError, ValueError):
-    """An option, a name or a file is wrong. The message says how to mend it."""
+    """An option, a name or a file is wrong. The message says how to fix it."""
 
 
 class Option(str):
@@ -55,7 +55,7 @@ class BackendError(AioleaderError):
 
     Attributes:
         status: The HTTP status of the reply, or `None` where there was none.
-        refused: Whether the store turned the request down, so that someone has to mend a
+        refused: Whether the store turned the request down, so that someone has to fix a
             right, a credential or a namespace. Other failures tend to pass by themselves.
         retry_after: The seconds for which the store asked to be left alone, else 0.
     """
@@ -75,7 +75,7 @@ class BackendError(AioleaderError):
 
 
 class LossReason(StrEnum):
-    """Why a term ended. Later releases may add members."""
+    """Why a term ended. Later versions may add members."""
 
     DEADLINE = "deadline"
     """No renewal was confirmed within `renew_deadline`."""
@@ -84,7 +84,7 @@ class LossReason(StrEnum):
     OVERWRITTEN = "overwritten"
     """Another writer changed the Lease's spec, or a shard's checkpoints show a later owner."""
     RESIGNED = "resigned"
-    """It made way: for `resign()`, `aioleader resign` or a successor, or over a wrong clock."""
+    """It resigned: for `resign()`, `aioleader resign` or a successor, or as its clock is wrong."""
     STOPPED = "stopped"
     """The election, or this replica's part in the shards, was stopped."""
     JOB_FAILED = "job_failed"

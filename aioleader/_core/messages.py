@@ -27,9 +27,10 @@ class Note(Protocol):
 
 @attrs.frozen(eq=False)
 class Route:
-    """For a machine with several Leases: which a request is for, and so who gets the answer.
+    """Which Lease a request is for, in a machine that uses several.
 
-    Each sender makes its own, so that a late answer reaches none that came after it.
+    Routes compare by identity, and each sender makes its own. So a late answer is never given to a
+    later sender for the same Lease.
     """
 
     lease: str
@@ -37,10 +38,10 @@ class Route:
 
 @attrs.frozen(kw_only=True)
 class Request:
-    """What reads and writes have in common. Report the result of each as `Answered`."""
+    """The base of all requests to the store. The caller reports each result as `Answered`."""
 
     id: int
-    """All copies of one request share an id, so that the first answer settles them all."""
+    """All copies of one request share an id, so that the first answer counts for them all."""
     fresh: bool
     """Whether to use a new connection, since an earlier copy is still unanswered."""
     purpose: Purpose
@@ -54,7 +55,7 @@ class Read(Request):
     """Read the Lease."""
 
     observations: int
-    """How much the candidate had seen when it asked; see `View.is_newer`."""
+    """`View.observations` when it was sent. That shows whether its reply may be out of date."""
 
 
 @attrs.frozen(kw_only=True)
@@ -76,7 +77,7 @@ class ListLeases(List):
     """List the table and the seats of some shards."""
 
     observations: Mapping[str, int]
-    """As for a `Read`, by the Lease's name."""
+    """The sender's `View.observations` for each Lease, by name, when it was sent."""
     after_claim: int
     """The version of the sender's last confirmed claim, when it asked."""
 
@@ -97,7 +98,7 @@ class Begin:
     expiry: float
     record: Record
     by_proof: bool = False
-    """Whether proof of the last holder's death let it begin before that one's expiry."""
+    """Whether proof of the last holder's death let it begin before that holder's expiry."""
 
 
 @attrs.frozen
@@ -110,7 +111,7 @@ class Extend:
     note: Note | None
     """The note that this renewal carried."""
     version: int
-    """At which it was first seen."""
+    """The Lease's version when we first saw this renewal in it."""
 
 
 @attrs.frozen
@@ -164,7 +165,7 @@ class Refused:
 
 @attrs.frozen
 class SavesLost:
-    """The Lease showed an older version of `section` than before; 0 is none at all."""
+    """The sequence number of `section` in the Lease fell from `had` to `has`. 0 means no data."""
 
     section: Section
     had: int
@@ -180,7 +181,7 @@ class SavesRestored:
     section: Section
     sequence: int
     was_holder: bool
-    """Whether it held the Lease until the loss. Else it may have missed the latest saves."""
+    """Whether it held the Lease until the loss. If not, it may have missed the latest saves."""
 
 
 @attrs.frozen
@@ -193,7 +194,7 @@ class SaveAnswered:
 
 @attrs.frozen
 class InviteAnswered:
-    """The term is ending, as `invite` wanted; or else `error` says why not."""
+    """`resign(to=)` has its answer: the term is ending as it wanted, or `error` says why not."""
 
     invite: "Invite"
     error: Exception | None
@@ -223,7 +224,7 @@ class Answered:
 
 @attrs.frozen
 class Queued:
-    """A request began, or ceased, to be held up only by this process's own queue."""
+    """`request` started (`waits`) or stopped waiting in this process's own request queue."""
 
     request: Request
     waits: bool
@@ -231,7 +232,7 @@ class Queued:
 
 @attrs.frozen
 class Leaving:
-    """A request that has waited in this process's own queue is about to be sent, and not before."""
+    """`request` is leaving this process's own queue. None of it has been sent before now."""
 
     request: Request
 
@@ -269,7 +270,7 @@ class StandBack:
 
 @attrs.frozen
 class BackOff:
-    """Acquire nothing for `seconds`. Unlike `StandBack`, it goes on when another has led."""
+    """Acquire nothing for `seconds`. Unlike `StandBack`, a new leader does not end this."""
 
     seconds: float
 
@@ -328,7 +329,7 @@ class UnitsEnded:
 
 @attrs.frozen
 class OwnProcess:
-    """From now on, others can follow this candidate's process as `process`; or they cannot."""
+    """Publish `process` in our writes, so that others can prove its death. `None` stops that."""
 
     process: ProcessId | None
 

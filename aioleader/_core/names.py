@@ -86,7 +86,7 @@ def check_address(address: str) -> str:
 
 
 def quoted(value: object) -> str:
-    """Cut short, so that a huge value does not bury the remedy that follows it."""
+    """`repr(value)`, cut short so that a huge value does not bury the rest of a message."""
     return printable(repr(value))
 
 

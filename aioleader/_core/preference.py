@@ -1,4 +1,4 @@
-"""How much a candidate wants to lead, as its user gave that."""
+"""The user's options that say how much a candidate wants to lead."""
 
 import re
 
@@ -14,9 +14,9 @@ class Preference:
     rank: int | None = None
     preempt_after: float | None = None
     has_check: bool = False
-    """Whether it has an `eligible` check, and so acquires nothing before that has said yes."""
+    """Whether it has an `eligible` check. It then acquires nothing until that check has passed."""
     pod: str | None = None
-    """An invitation may name this, in place of the identity."""
+    """The name of its pod. An invitation may use this in place of the identity."""
 
     @classmethod
     def checked(
@@ -47,7 +47,7 @@ NO_PREFERENCE = Preference()
 def is_named(name: str, identity: str, pod: str | None = None) -> bool:
     """Whether the successor `name` is the replica with this identity, in this pod if that is known.
 
-    A default identity is its pod's name, `_` and eight hex digits, so it tells the pod too. No
-    other does: `worker_2` may be a replica beside `worker`.
+    A default identity is its pod's name, `_` and eight hex digits, so the pod's name matches it.
+    Other suffixes do not match, since `worker_2` may be a different replica from `worker`.
     """
     return name in (identity, pod, re.sub("_[0-9a-f]{8}$", "", identity))

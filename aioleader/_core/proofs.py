@@ -1,5 +1,11 @@
-"""Proof that a holder's process has ended, for fast failover: what a backend has to offer, and
-what counts as proof in a pod's status (proofs 1 to 3)."""
+"""Proof that a holder's process has ended, for fast failover (proofs 1 to 3).
+
+A holder in a pod writes a random *nonce* into its container's termination log, and publishes the
+nonce's hash, its *fingerprint*, in the Lease. When the container ends, the kubelet copies that log
+into the pod's status. A follower that finds the nonce there knows that this very container has
+ended, and need not wait for the Lease to expire. Other backends have their own kinds of proof,
+behind the interface `Proofs`.
+"""
 
 import hashlib
 import re
@@ -12,7 +18,7 @@ from aioleader._core.record import Json, ProcessId
 NONCE_PREFIX = "aioleader-mark-"
 NONCE = re.compile(rf"{NONCE_PREFIX}[0-9a-f]{{32}}")
 _REASONS_OF_AN_EXIT = ("Error", "Completed", "OOMKilled")
-"""Any other, such as `Unknown`, may be a runtime's guess about a container that it has lost."""
+"""Any other reason, such as `Unknown`, may be a runtime's guess about a container it has lost."""
 _CODES_OF_AN_EXIT = tuple(code for code in range(255) if code != 128)
 """A runtime that has lost track of a container makes a code up, though the process may live on:
 containerd gives 255, CRI-O 255 or -1, and gVisor 128. The reason is then `Error` as for a real
@@ -24,8 +30,10 @@ _BYTES_FOR_A_PODS_MESSAGES = 12 * 1024
 
 
 class Following(Protocol):
+    """A watch on one process, for proof of its death."""
+
     def refresh(self, silent_for: float) -> None:
-        """Replace whatever connection this uses, unless it showed life in the last so long."""
+        """Replace its connection, unless that delivered something in the last `silent_for` s."""
 
     def why_no_proof(self) -> str:
         """What was last seen of the process, as a clause for the log."""
@@ -34,7 +42,7 @@ class Following(Protocol):
 
 
 class Proofs(Protocol):
-    """One candidate's means to prove deaths. What keeps them from working, they log."""
+    """A backend's means to prove that a process has died. It logs why if it cannot work."""
 
     @property
     def own(self) -> ProcessId | None:
@@ -47,15 +55,18 @@ class Proofs(Protocol):
         """
 
 
-def hash_of(mark: str) -> str:
-    """Proof 1: only this goes into the Lease, so that nobody else can come to hold the mark."""
+def hash_of(nonce: str) -> str:
+    """The fingerprint of `nonce`, which is all that goes into the Lease (proof 1).
+
+    If the nonce itself did, a sidecar that logged the Lease as it died would look like the holder.
+    """
     # Safety rule (proof 1): each-container-has-own-hash
     # Safety rule (proof 1): lease-holds-only-the-hash
-    return hashlib.sha256(mark.encode()).hexdigest()[:32]
+    return hashlib.sha256(nonce.encode()).hexdigest()[:32]
 
 
 def shares_processes(pod: Json) -> bool:
-    """Proof 3: there, a container's children live on when its first process ends."""
+    """Whether a process in `pod` can outlive its container, whose end is then no proof."""
     spec = pod.get("spec")
     return not isinstance(spec, dict) or bool(
         # Safety rule (proof 3): no-proof-with-shared-processes
@@ -73,14 +84,19 @@ def message_limit(pod: Json) -> int:
 
 
 def fingerprints_of_dead(pod: Json) -> set[str]:
-    """Proof 2: the hashes of the marks that `pod`'s ended containers left in their messages."""
+    """The fingerprints of the containers that `pod`'s status proves to have ended (proof 2)."""
     if shares_processes(pod):
         return set()
-    return {mark for _, ended in _terminations(pod) if _is_an_exit(ended) for mark in _marks(ended)}
+    return {
+        each
+        for _, ended in _terminations(pod)
+        if _is_an_exit(ended)
+        for each in _fingerprints(ended)
+    }
 
 
-def why_no_proof_in(pod: Json, mark: str, earlier: Json) -> str:
-    """Why `pod`'s status does not prove the end of the container whose mark has the hash `mark`.
+def why_no_proof_in(pod: Json, fingerprint: str, earlier: Json) -> str:
+    """Why `pod`'s status does not prove the end of the container with this fingerprint.
 
     `earlier` is the pod as it was first seen. A container that had ended by then, such as an init
     container, is probably not the one that we wait for.
@@ -88,7 +104,7 @@ def why_no_proof_in(pod: Json, mark: str, earlier: Json) -> str:
     if shares_processes(pod):
         return "has shareProcessNamespace or hostPID, so a process can outlive its container"
     for name, ended in _terminations(pod):
-        if mark in _marks(ended):
+        if fingerprint in _fingerprints(ended):
             return (
                 f"reports that the container {quoted(name)} ended with exit code "
                 f"{quoted(ended.get('exitCode'))} and reason {quoted(ended.get('reason'))}, which "
@@ -97,18 +113,18 @@ def why_no_proof_in(pod: Json, mark: str, earlier: Json) -> str:
     for name, ended in _terminations(pod):
         if (name, ended) not in _terminations(earlier):
             return (
-                f"reports that the container {quoted(name)} ended, but without the holder's mark. "
-                "If the holder ran there, its termination log was overwritten, grew too long or "
-                "was lost"
+                f"reports that the container {quoted(name)} ended, but without the nonce that "
+                "the holder wrote to its termination log. If the holder ran there, that log was "
+                "overwritten, grew too long or was lost"
             )
     return (
-        "reports no end with the holder's mark. The holder may be frozen or cut off, only a worker "
-        "may have died in a container that lives on, or the node may be down"
+        "reports no end of the holder's container. The holder may be frozen or cut off, only a "
+        "worker may have died in a container that lives on, or the node may be down"
     )
 
 
 def _is_an_exit(ended: Json) -> bool:
-    """Proof 3: whether the runtime saw the container end, and did not just lose track of it."""
+    """Whether the runtime saw the container end, and did not just lose track of it (proof 3)."""
     return (
         # Safety rule (proof 3): unknown-reason-is-no-proof
         ended.get("reason") in _REASONS_OF_AN_EXIT
@@ -117,13 +133,14 @@ def _is_an_exit(ended: Json) -> bool:
     )
 
 
-def _marks(ended: Json) -> list[str]:
-    return [hash_of(mark) for mark in NONCE.findall(str(ended.get("message")))]
+def _fingerprints(ended: Json) -> list[str]:
+    return [hash_of(nonce) for nonce in NONCE.findall(str(ended.get("message")))]
 
 
 def _terminations(pod: Json) -> Iterator[tuple[str, Json]]:
     """Each reported end of a container, with that container's name."""
-    # Not of ephemeral containers: one may run among another container's processes.
+    # Leave out ephemeral containers. One may share another container's processes, and its end
+    # then does not end the processes that it started.
     # Safety rule (proof 3): ephemeral-container-is-no-proof
     for kind in ("containerStatuses", "initContainerStatuses"):
         for container in _field(_field(pod, "status", dict), kind, list):

@@ -15,7 +15,7 @@ TABLE_FORMAT = 1
 
 @attrs.frozen
 class Spec:
-    """The fields that client-go shares with us. Times stay text: they are only compared."""
+    """The fields that client-go shares with us. Times stay text, as we only compare them."""
 
     holder: str | None = None
     duration: int | None = None
@@ -25,7 +25,7 @@ class Spec:
 
     @property
     def released(self) -> bool:
-        """Whether this is what client-go's release leaves."""
+        """Whether this spec is what client-go writes to release: an empty holder, duration 1."""
         return (
             # Safety rule (follower 4): missing-holder-is-no-release
             self.holder == ""
@@ -36,7 +36,7 @@ class Spec:
     def is_same_write(self, other: "Spec") -> bool:
         """Whether the two are equal in all that says who holds the Lease, and for how long.
 
-        The count of transitions is for people only, and some charts set it to 0 on each apply.
+        `leaseTransitions` is ignored: no wait depends on it, and some Helm charts reset it.
         """
         mine = (self.holder, self.duration, self.acquired, self.renewed)
         # Rule (holder 3): edit-of-transitions-ends-no-term
@@ -45,10 +45,15 @@ class Spec:
 
 @attrs.frozen
 class TermAnnotation:
-    """The `aioleader/term` annotation. One that is garbled or newer has no `term`."""
+    """The `aioleader/term` annotation, which each write of a term carries.
+
+    If it is garbled or in a newer format, `term` is `None`. It still makes the Lease count as held.
+    """
 
     term: str | None = None
+    """The term's unique id."""
     write: int | None = None
+    """The number of this write within the term."""
     duration: int | None = None
     holder: str | None = None
     address: str | None = None
@@ -61,7 +66,7 @@ class ProcessId:
     """What a follower needs to find proof that a holder's process has ended."""
 
     fingerprint: str
-    """In a pod, the hash of the mark in its termination log. Other backends have their own."""
+    """In a pod, the hash of the nonce in its termination log. Other backends differ."""
     pod: str | None = None
 
 
@@ -84,11 +89,12 @@ class RankNote:
 
 @attrs.frozen
 class Invitation:
-    """The `aioleader/invitation` annotation: the holder of `term` makes way for who accepts."""
+    """The `aioleader/invitation` annotation: the holder of `term` resigns if someone accepts."""
 
     term: str
     transitions: int
-    """A release no longer names the term, but keeps this count. The next acquisition raises it."""
+    """The Lease's `leaseTransitions`. It ties the invitation to the release that ends the term,
+    which no longer names the term. The next acquisition raises it."""
     to: str | None = None
     """An identity or a pod's name. `None` invites anyone."""
     accepted_by: str | None = None
@@ -158,7 +164,7 @@ class Record:
 
     @property
     def holders_annotation(self) -> TermAnnotation | None:
-        """The annotation, if it is the holder's. A Go holder carries along its predecessor's."""
+        """The term annotation, unless a Go holder merely carried it along from its predecessor."""
         claim, holder = self.term_annotation, self.spec.holder
         return claim if claim and holder and claim.holder == holder else None
 
@@ -173,10 +179,10 @@ class Record:
 
     @property
     def holders_process(self) -> ProcessId | None:
-        """Proof 4: the process that made this very write, if it said so.
+        """The process that made this very write, if it published that (proof 4).
 
-        Other holders carry the annotation along, perhaps under the same identity. But none of
-        them writes the time that it repeats.
+        Later holders carry the process annotation along, perhaps under the same identity. So it
+        counts only if it repeats this write's term and `renewTime`.
         """
         note = self.process_note
         # Safety rule (proof 4): no-proof-for-go-holder-of-same-name
@@ -191,11 +197,11 @@ class Record:
 
     @property
     def current_invitation(self) -> Invitation | None:
-        """Choice 3: an invitation counts during its term, and in the release that ends it."""
+        """The invitation, if it is for this term or for the one just released (choice 3)."""
         invitation = self.invitation
         if (
             invitation is None
-            # Rule (choice 3): new-transition-voids-invitation
+            # Rule (choice 3): new-transition-ends-invitation
             or invitation.transitions != self.spec.transitions
         ):
             return None
@@ -203,14 +209,20 @@ class Record:
 
     @property
     def current_seat_note(self) -> SeatNote | None:
-        """Shard 2: the note of this very write. Any other may leave out shards that are claimed."""
+        """The seat annotation, if it belongs to this very write (shard 2).
+
+        One from an earlier write may leave out shards that the seat has claimed since.
+        """
         note = self.seat_note
         is_current = note and (note.term, note.renewed) == (self.term, self.spec.renewed)
         # Safety rule (shard 2): claims-count-only-in-own-write
         return note if is_current else None
 
     def longest_duration(self, unknown: int) -> int:
-        """The longer of the spec's and the annotation's; one that cannot be read is `unknown`."""
+        """The longer of the durations in the spec and in the term annotation.
+
+        `unknown` stands in for a duration that is missing or cannot be read.
+        """
         # Safety rule (follower 3): duration-in-annotation-counts
         if self.term_annotation is None:
             return self.spec.duration or unknown
@@ -219,5 +231,5 @@ class Record:
 
 
 def format_time(wall: float) -> str:
-    """A Kubernetes MicroTime, which is refused unless it has exactly six fraction digits."""
+    """Format `wall` as a Kubernetes MicroTime, which must have exactly six fraction digits."""
     return datetime.fromtimestamp(wall, UTC).isoformat(timespec="microseconds")[:-6] + "Z"

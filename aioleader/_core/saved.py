@@ -51,12 +51,12 @@ class Saved:
             return None
         if not isinstance(fields, dict):
             return None
-        brackets = self.text.count("[") + self.text.count("{")  # Few of them spare us the walk.
+        brackets = self.text.count("[") + self.text.count("{")  # With few, it cannot be deep.
         return None if brackets > DEEPEST_READ and _is_deeper(fields, DEEPEST_READ) else fields
 
     @property
     def sequence(self) -> int:
-        """It rises with each change. Every later format keeps this key and its meaning."""
+        """A number that rises with each change. Later formats promise to keep the key `seq`."""
         return _number(self._fields, "seq")
 
     @property
@@ -70,7 +70,7 @@ class Saved:
 
     @property
     def order(self) -> tuple[int, int]:
-        """A copy that was made from another one is higher than that."""
+        """A sort key. A copy that was derived from another one sorts after it."""
         return self.written_on, self.sequence
 
     @property
@@ -88,14 +88,15 @@ class Saved:
 
     @property
     def size(self) -> int:
-        """What counts towards the limit. `written` does not, so what fits once always fits."""
+        """The bytes that count towards the limit. `written` is left out, as it grows by itself."""
         counted = {key: value for key, value in (self._fields or {}).items() if key != "written"}
         return len(json.dumps(counted, separators=(",", ":")))
 
     def supersedes(self, own: "Saved") -> bool:
-        """Save 3: whether a holder that has `own` adopts this copy.
+        """Whether a holder whose copy is `own` should adopt this one from the Lease (save 3).
 
-        One with no `written` at all is an operator's, and only needs a higher sequence number.
+        It adopts only a later copy. One with no `written` key was edited by an operator, and
+        counts as later if its sequence number is higher.
         """
         if own.values is None or self.values is None:
             return own.values is None
@@ -105,8 +106,11 @@ class Saved:
         return self.order > own.order
 
     def as_restored(self) -> "Saved":
-        """Data from commit 1837843 gets an empty `written`. Else it would pass for an operator's,
-        and a newcomer would adopt it in place of its own saves."""
+        """This copy as it is to be written back to a Lease that has lost it.
+
+        Data from commit 1837843 has no `written` key, and gets an empty one. Otherwise it would
+        look like an operator's edit, and a newcomer would adopt it in place of its own saves.
+        """
         fields = self._fields or {}
         if self.values is None or "written" in fields:
             return self
@@ -115,8 +119,11 @@ class Saved:
     def changed(
         self, changes: Iterable[tuple[str, object]], least_sequence: int = 0, written_on: int = 0
     ) -> "Saved":
-        """The next version, with these keys set. `None` removes one. With `written_on`, which is
-        the version of the Lease that it is to be written on, it is dated."""
+        """A new copy with these keys set, and a higher sequence number. `None` removes a key.
+
+        `written_on` is the version of the Lease that the write will be conditional on. If it is
+        given, it is recorded, so that this copy can be ordered against others.
+        """
         # Safety rule (save 1): save-keeps-other-keys
         values = dict(self.values or {})
         for key, value in changes:
@@ -129,7 +136,8 @@ class Saved:
         sequence = max(self.sequence + 1, least_sequence)
         fields = known | {"v": FORMAT, "seq": sequence, "values": values}
         if written_on:
-            # A Lease that was copied from another cluster brings that cluster's versions along.
+            # Never lower `on`. Data that was copied from another cluster may have a higher version
+            # than this cluster's, and would then look later than all of our saves.
             fields["written"] = {"on": max(written_on, self.written_on), "seq": sequence}
         return Saved(json.dumps(fields, separators=(",", ":")))
 
@@ -149,7 +157,7 @@ def _is_deeper(value: Any, depth: int) -> bool:
 
 
 NOTHING_SAVED = dict.fromkeys(Section, Saved())
-"""Shared by most records, which makes them quick to compare. Never change it."""
+"""Most records share this one dict, which makes them quick to compare. Never change it."""
 
 
 def unreadable_message(section: Section) -> str:
@@ -175,7 +183,7 @@ def copy_as_json(key: str, value: object) -> Any:
 
     def check(part: object, depth: int) -> None:
         nonlocal budget
-        budget -= 1 + (len(part) if isinstance(part, str) else 0)  # No JSON of it is shorter.
+        budget -= 1 + (len(part) if isinstance(part, str) else 0)  # Its JSON is no shorter.
         if budget < 0:
             raise too_large(Section.STATE, key)
         if depth > DEEPEST_NESTING:

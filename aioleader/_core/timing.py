@@ -10,12 +10,12 @@ from aioleader._core.errors import ConfigurationError, Option, OptionMessage
 Duration = float | timedelta
 
 INT32_MAX = 2**31 - 1
-RELEASE_BOUND = 2.0  # How long a candidate that is leaving tries to release.
+RELEASE_BOUND = 2.0  # For how many seconds a stopped candidate tries to release the Lease.
 
 
 @attrs.frozen
 class Instant:
-    """One moment: `time` decides everything, and `wall` only stamps the record."""
+    """One moment on two clocks. Decisions use the monotonic `time`; `wall` goes into the Lease."""
 
     time: float
     wall: float
@@ -40,7 +40,7 @@ class Timing:
         retry_period: Duration | None = None,
         shutdown_grace: Duration = 20,
     ) -> "Timing":
-        """Check what a user gave, and scale the rest with the duration."""
+        """Check the timings that the user gave, and derive the others from the lease duration."""
         duration = 15 if lease_duration is None else whole_seconds("lease_duration", lease_duration)
         if duration < 2:
             raise _option_error(
@@ -79,12 +79,12 @@ class Timing:
 
     @property
     def hedge_delay(self) -> float:
-        """How long a request goes unanswered before a copy is sent. Two fit before a deadline."""
+        """How long to wait for an answer before sending a copy. Two copies fit in a deadline."""
         return min(self.retry_period, (self.renew_deadline - self.retry_period) / 3)
 
     @property
     def rank_step(self) -> float:
-        """How much longer each rank waits for a vacancy than the one before it."""
+        """How much longer each rank waits for a free Lease than the rank before it."""
         return self.retry_period / 8
 
     @property
@@ -92,7 +92,7 @@ class Timing:
         return invitation_wait(self.stand_back)
 
     def endless(self) -> "Timing":
-        """These timings with a term that never runs out, for where nobody can take over."""
+        """These timings with a term that never expires, for a backend with only one process."""
         return attrs.evolve(self, lease_duration=INT32_MAX, renew_deadline=2e9, retry_period=1e9)
 
 
@@ -101,7 +101,7 @@ def default_retry_period(lease_duration: int) -> float:
 
 
 def invitation_wait(lease_duration: float) -> float:
-    """Choice 4: how long a named successor has to accept."""
+    """How long a named successor has to accept its invitation (choice 4)."""
     return max(lease_duration / 4, 1.0)
 
 

@@ -1,4 +1,4 @@
-"""A Lease on the wire. Whatever we do not know in it is carried along."""
+"""Converts between a `Record` and a Lease in JSON. A write keeps all that we do not know."""
 
 import json
 import re
@@ -48,7 +48,7 @@ def _decode(lease: Any) -> Record:
     managers = [entry.get("manager") for entry in lease["metadata"].get("managedFields") or ()]
     annotations = metadata.get("annotations") or {}
     spec = lease.get("spec") or {}
-    claim, resign = annotations.get(TERM_ANNOTATION), annotations.get(RESIGN_ANNOTATION)
+    annotation, resign = annotations.get(TERM_ANNOTATION), annotations.get(RESIGN_ANNOTATION)
     notes = {
         field: read(_fields(annotations[key]))
         for key, (field, read) in _OPTIONAL_NOTES.items()
@@ -62,7 +62,9 @@ def _decode(lease: Any) -> Record:
             renewed=_text(spec.get("renewTime")),
             transitions=_count(spec.get("leaseTransitions")) or 0,
         ),
-        term_annotation=None if claim is None else _decode_claim(_fields(claim)),
+        term_annotation=None
+        if annotation is None
+        else _decode_term_annotation(_fields(annotation)),
         resign=None if resign is None else _term(_fields(resign)),
         saved=_decode_saved(annotations),
         uid=str(metadata["uid"]),
@@ -73,11 +75,11 @@ def _decode(lease: Any) -> Record:
     )
 
 
-def _decode_claim(fields: Json) -> TermAnnotation:
+def _decode_term_annotation(fields: Json) -> TermAnnotation:
     duration = _count(fields.get("duration"))
     term = _term(fields)
     if term is None:
-        return TermAnnotation(duration=duration)  # Every format keeps this key and its meaning.
+        return TermAnnotation(duration=duration)  # Later formats promise to keep `duration`.
     holder, address = _text(fields.get("holder")), _text(fields.get("address"))
     retry_ms = _count(fields.get("retryMs"))
     return TermAnnotation(term, _count(fields.get("write")), duration, holder, address, retry_ms)
@@ -90,10 +92,14 @@ def _decode_saved(annotations: Json) -> Mapping[Section, Saved]:
 
 
 def _decode_process_note(fields: Json) -> ProcessNote | None:
-    term, renewed, mark = _term(fields), _text(fields.get("renewTime")), _text(fields.get("mark"))
-    if not (term and renewed and mark):
+    term, renewed, fingerprint = (
+        _term(fields),
+        _text(fields.get("renewTime")),
+        _text(fields.get("mark")),
+    )
+    if not (term and renewed and fingerprint):
         return None
-    return ProcessNote(term, renewed, ProcessId(mark, _text(fields.get("pod"))))
+    return ProcessNote(term, renewed, ProcessId(fingerprint, _text(fields.get("pod"))))
 
 
 def _decode_rank_note(fields: Json) -> RankNote | None:
@@ -115,12 +121,12 @@ def _decode_seat_note(fields: Json) -> SeatNote | None:
     if not (term and count and mask and re.fullmatch("[0-9a-f]+", mask)) or written_on is None:
         return None
     renewed = _text(fields.get("renewTime"))
-    table_format = _count(fields.get("tableFormat")) or 1  # Commit 1837843 does not say.
+    table_format = _count(fields.get("tableFormat")) or 1  # Commit 1837843 omits the key.
     return SeatNote(term, renewed, written_on, ShardSet(count, int(mask, 16)), table_format)
 
 
 def _decode_owner_token(fields: Json) -> int | None:
-    return _number(fields.get("token"))  # Every format keeps this key and its meaning.
+    return _number(fields.get("token"))  # Later formats promise to keep `token`.
 
 
 _OPTIONAL_NOTES: dict[str, tuple[str, Callable[[Json], Any]]] = {
@@ -130,7 +136,7 @@ _OPTIONAL_NOTES: dict[str, tuple[str, Callable[[Json], Any]]] = {
     SEAT_ANNOTATION: ("seat_note", _decode_seat_note),
     OWNER_ANNOTATION: ("owner_token", _decode_owner_token),
 }
-"""Each with its field of `Record`. One that is garbled or newer reads as `None`."""
+"""Each annotation's field in `Record`, and its decoder, which gives `None` for what is garbled."""
 
 
 def _fields(annotation: str) -> Json:
@@ -188,9 +194,10 @@ def _encode_annotations(record: Record, found: Mapping[str, str]) -> dict[str, s
     if record.term_annotation is None:
         annotations.pop(TERM_ANNOTATION, None)
     elif record.term_annotation.term is None:
-        # One that we cannot read is carried along as it is. Save 7 adds one that names no term.
-        mark = _annotation({"duration": record.term_annotation.duration}, None)
-        annotations.setdefault(TERM_ANNOTATION, mark)
+        # Keep a term annotation that we cannot read as it is. If the Lease has none, this write
+        # restores a blank Lease, and adds one with only a duration to make it look held (save 7).
+        only_duration = _annotation({"duration": record.term_annotation.duration}, None)
+        annotations.setdefault(TERM_ANNOTATION, only_duration)
     else:
         fields = attrs.asdict(record.term_annotation, recurse=False)
         fields["retryMs"] = fields.pop("retry_ms")
@@ -216,7 +223,10 @@ def _encode_annotations(record: Record, found: Mapping[str, str]) -> dict[str, s
 
 
 def _notes_of(record: Record) -> Iterator[tuple[str, Json]]:
-    """Any others in the Lease stay. Each names a term or a write, so it misleads nobody."""
+    """The optional annotations that `record` sets, each with its fields.
+
+    Old ones are left in the Lease. Each names its term or write, so readers know that it is old.
+    """
     if note := record.process_note:
         write = {"term": note.term, "renewTime": note.renewed}
         yield (
@@ -238,7 +248,7 @@ def _notes_of(record: Record) -> Iterator[tuple[str, Json]]:
 
 
 def _annotation(fields: Json, found: str | None) -> str:
-    """`fields` as text, with the keys that a later release put into `found` for the same term."""
+    """`fields` as text, with the keys that a later version put into `found` for the same term."""
     old = _fields(found) if found else {}
     is_same_term = (old.get("v"), old.get("term")) == (FORMAT, fields.get("term"))
     merged = {"v": FORMAT} | (old if is_same_term else {}) | fields

@@ -1,4 +1,4 @@
-"""Format 1 as it stands in Leases today. Later releases must go on reading these literals."""
+"""Format 1 as it stands in Leases today. Later versions must go on reading these literals."""
 
 import json
 import time
@@ -57,7 +57,7 @@ def test_a_write_keeps_the_format_its_condition_and_all_that_is_not_ours():
     assert encode(decode(LEASE), "billing") == LEASE
 
 
-def test_a_newer_format_is_a_claim_with_its_duration_and_is_carried_along():
+def test_a_newer_term_annotation_holds_the_lease_for_its_duration_and_is_carried_along():
     newer = '{"v":2,"term":{"id":7},"duration":90}'
     record = decode(annotated(newer))
     assert record.is_held
@@ -88,7 +88,7 @@ def test_a_term_without_an_address_has_no_such_key():
     assert written(write.record) == {"aioleader/term": term, "note": "keep"}
 
 
-def test_keys_from_a_later_release_are_kept_for_as_long_as_their_term():
+def test_keys_from_a_later_version_are_kept_for_as_long_as_their_term():
     later = {
         "aioleader/term": TERM[:-1] + ',"zone":null}',
         "aioleader/resign": RESIGN[:-1] + ',"by":["x"]}',

@@ -76,7 +76,7 @@ def test_what_is_no_lease_is_a_backend_error(reply):
 
 @steady
 @given(walls)
-def test_a_stamp_is_a_microtime_of_that_moment(wall):
+def test_a_formatted_time_is_a_microtime_of_that_moment(wall):
     assert re.fullmatch(r"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d\.\d{6}Z", format_time(wall))
     assert datetime.fromisoformat(format_time(wall)).timestamp() == pytest.approx(
         wall, abs=2e-6, rel=0

@@ -1,32 +1,50 @@
 """One candidate's campaign for one Lease, as a pure state machine.
 
-`step` takes an event and an instant and returns what to do; `wake_at` says when it wants a
-`Tick`. This file has the roles, and passes each event on to the parts that own the rest of the
-state. Comments name the rules of docs/protocol.md.
+A *candidate* is a process that wants to hold the Lease. It reads the Lease, waits until no other
+holder can still be working, and writes its own name into it. Each write is conditional on the
+version that the candidate last saw, so of two candidates that write together only one succeeds.
+That one begins a *term*: it runs the user's work, renews the Lease in each retry period, and stops
+the work if no renewal is confirmed within the renew deadline. The others wait for the lease
+duration, which is longer. The gap between those two times is what keeps two leaders apart.
 
-    View           what the Lease shows, and how long to wait for it   follower 2 to 4, proof 4
-    Renewals       for how long the holder's address can be trusted    follower 6
-    OwnWrites      which write of ours is on its way, and which stands holder 1 and 2
-    OwnTerm        the role, and the times of the term                 holder 3 and 5
-    Takeover       when to try for the Lease                           follower 5, holder 7
-    Succession     its turn at a vacancy; when to ask for the Lease    choices 1 to 3, 5 and 6
-    Inviter        whom the leader invites to follow it                choices 3, 4 and 6
-    RetrySchedule  when to send a request again                        holder 4
-    WatchHealth    when to read, and when to replace the watch         follower 1
-    Saves          what the holder has saved, and has yet to           saves 1 to 6
-    Restorer       what the Lease has lost, and when to write it back  save 7
-    Departure      when to give up a release                           holder 6
+`Campaign` makes all of those decisions and carries none of them out. It has no clock and no
+network. Its caller passes `step` one event, such as a reply or a timer's tick, with the time, and
+gets back a list of actions, such as "send this write" or "cancel the work". `wake_at` then says
+when to send the next `Tick`. The runtime does this on asyncio, and the simulation on a virtual
+network, so both run the same code. `messages.py` lists the events and actions.
+
+A candidate is in one of four roles:
 
                  own write confirmed              StepDown
      FOLLOWER ------------------------> LEADER --------------> STEPPING_DOWN
         ^                                 |                      |       |
         |       deadline, deletion or     v                      |       |
-        |       another writer's spec   LOST <-----------------+       |
+        |       another writer's spec    LOST <------------------+       |
         |                                 |                              |
         +------------ WorkEnded ----------+------------------------------+
 
-Only a FOLLOWER acquires or releases, and only `WorkEnded` leads back to FOLLOWER. So no release
-and no new term can come while work runs (holder 5 and 7).
+Only a FOLLOWER acquires or releases, and only `WorkEnded` leads back to FOLLOWER. So there can be
+no release and no new term while work runs.
+
+Each step has three parts. It first ends the term if the deadline has passed. It then records what
+the event says. Last, `_act` works out from the state alone which request is due, and when to wake.
+A candidate has at most one write in flight, and repeats it unchanged until it is seen in the Lease
+or can no longer land. That is how a lost reply costs nothing.
+
+This file keeps the role. The rest of the state belongs to the parts below. Labels such as
+"holder 2", here and in comments, are the numbered rules of docs/protocol.md.
+
+    View           what the Lease shows, and when it is free           follower 2 to 4, proof 4
+    Renewals       for how long the holder's address can be trusted    follower 6
+    OwnWrites      our write in flight, and our write that is current  holder 1 and 2
+    Takeover       when to try to acquire                              follower 5, holder 7
+    Succession     the delay of a rank; asking the holder to resign    choices 1 to 3, 5 and 6
+    Inviter        whom the leader invites to succeed it               choices 3, 4 and 6
+    RetrySchedule  when to send a request again                        holder 4
+    WatchHealth    when to read, and when to replace the watch         follower 1
+    Saves          what the holder has saved, and has yet to save      saves 1 to 6
+    Restorer       saved data that the Lease has lost                  save 7
+    Departure      when a stopped candidate gives up its release       holder 6
 """
 
 from enum import Enum, auto
@@ -54,7 +72,8 @@ from aioleader._core.store import Purpose
 from aioleader._core.timing import RELEASE_BOUND, Instant, Timing
 
 MOST_FOLLOWED = 3
-"""Each costs a watch, and an annotation that keeps changing could name any number."""
+"""How many holders' processes fast failover watches at once. Each needs a watch on a pod, and
+someone who keeps editing the Lease could name any number of them."""
 
 
 class Role(Enum):
@@ -62,26 +81,28 @@ class Role(Enum):
     """No work runs."""
     LEADER = auto()
     STEPPING_DOWN = auto()
-    """The work was told to stop, and the Lease is renewed while it cleans up."""
+    """The work was asked to stop, and the Lease is renewed while it cleans up."""
     LOST = auto()
     """The term is lost, and its work has not ended yet."""
 
 
 @attrs.define
 class OwnTerm:
-    """This candidate's present term. As a FOLLOWER, what is left of its last one."""
+    """This candidate's current term, or its last one if it is a FOLLOWER."""
 
     role: Role = Role.FOLLOWER
     began: float = -inf
     deadline: float = inf
-    """When the term is lost, unless a renewal is confirmed first. `inf` with none to lose."""
+    """When the term is lost unless a renewal is confirmed first. `inf` if there is no term."""
     renew_at: float = inf
     reply_due: float = -inf
-    """Until when the next renewal waits for the reply to a write that the watch has confirmed."""
+    """The watch can confirm a write before its reply arrives. The next renewal waits for that
+    reply until this time, so that it can use the same connection."""
     renew_until: float = inf
-    """The end of the shutdown grace. Without it, stuck work would keep the Lease for ever."""
+    """The end of the shutdown grace. Renewals stop then, or work that never ends would keep the
+    Lease for ever."""
     ended_by: LossReason | None = None
-    """The first reason. It decides how long to stand back."""
+    """The first reason for which the term ended. It decides how soon we try to acquire again."""
 
 
 class Campaign:
@@ -96,14 +117,18 @@ class Campaign:
         remembered: Record | None = None,
         note: m.Note | None = None,
     ) -> None:
-        """`seed` is random. It makes term ids unique, and spreads out candidates' retries.
-        `remembered` is what `copy_to_remember` gave after this process's last campaign."""
+        """`seed` is a random number. It makes term ids unique, and spreads out candidates' retries.
+
+        `remembered` is what `copy_to_remember` returned at the end of this process's last campaign
+        for the Lease. Each term's writes carry `note`, until `SetNote` replaces it for that term.
+        """
         self._remembered = remembered or Record()
         jitter = seed % 1000 / 1000
         self.view = View(timing.lease_duration)
         self.wake_at = -inf
         self.finished = False
-        """Whether it was stopped, and has released or given that up. Send it no more events."""
+        """True once it was stopped and has released the Lease, or given up trying to. The caller
+        must then send no more events."""
         self._timing, self._route = timing, route
         self._term = OwnTerm()
         self._writes = OwnWrites(Writer(identity, address, timing, f"{seed:016x}", note))
@@ -116,12 +141,12 @@ class Campaign:
         self._saves = Saves(timing.retry_period, self._remembered.saved)
         self._restorer = Restorer(self.view, timing.retry_period)
         self._renews_without_saves = False
-        """Save 5: the last write met a conflict, and a renewal is due. Saves that hang would hold
-        up each write that follows a conflict anew, and so could use up the term."""
+        """True if the last write met a conflict when a renewal was already due (save 5). If writes
+        with saves hang, each new write would hang again, and we would miss the deadline."""
         self._stopped = False
-        self._stopped_in_lost_term = False  # By a missed deadline, of which its caller has to hear.
+        self._stopped_in_lost_term = False  # It was stopped in a term that missed its deadline.
         self._departure: Departure | None = None
-        # These two last for one step.
+        # The time of the step in progress, and the actions that it has produced so far.
         self._now = Instant(-inf, 0.0)
         self._actions: list[m.Action] = []
 
@@ -133,12 +158,12 @@ class Campaign:
 
     @property
     def holding(self) -> bool:
-        """Whether it has a term that is not lost."""
+        """Whether this candidate has a term that is not lost."""
         return self._term.role in (Role.LEADER, Role.STEPPING_DOWN)
 
     @property
     def holds_nothing(self) -> bool:
-        """Whether no work runs, and no claim of ours stands or can still land."""
+        """Whether no work runs, there is nothing to release, and no write of ours is awaited."""
         idle = self.role is Role.FOLLOWER and not self._awaited_write
         return idle and not self._writes.may_release(self.view.record)
 
@@ -148,7 +173,7 @@ class Campaign:
 
     @property
     def error(self) -> BackendError | None:
-        """The latest failure, for as long as the store fails."""
+        """The error of the latest failed request, until a request succeeds."""
         return self._retries.failures.error
 
     @property
@@ -157,19 +182,25 @@ class Campaign:
 
     @property
     def shows_own_term(self) -> bool:
-        return bool(
-            self.view.record and self._writes.writer.wrote(self.view.record.term_annotation)
-        )
+        """Whether the Lease's term annotation was written by this campaign."""
+        record = self.view.record
+        return bool(record and self._writes.writer.wrote(record.term_annotation))
 
     @property
     def trusted_record(self) -> Record | None:
-        """The record, as long as it says who leads. Our own claim does not once its term is over,
-        and a follower's view may be out of date while its requests fail."""
-        doubtful = not self.holding and (self._writes.standing or self.error)
+        """The Lease as last seen, or `None` if it would name the wrong leader in a report.
+
+        It would if it still shows our write after our term has ended. It also may if we are a
+        follower whose requests fail, because our view can then be out of date.
+        """
+        doubtful = not self.holding and (self._writes.current or self.error)
         return None if doubtful else self.view.record
 
     def address_trusted_until(self, now: Instant, *, strict: bool = False) -> float:
-        """Follower 6: until when the holder's address may be used. `Renewals` explains `strict`."""
+        """Until when requests may be forwarded to the holder's address (follower 6).
+
+        With `strict`, a follower trusts no address until it has seen the holder write again.
+        """
         if self.holding:
             return inf
         if (record := self.view.record) is None:
@@ -179,23 +210,25 @@ class Campaign:
 
     @property
     def renewal_due_by(self) -> float:
-        """By when a living holder that has an address will have been seen to write again."""
+        """By when we will have seen the holder write again, if it is alive and has an address."""
         return self.view.renewals.next_due_by(self._timing.retry_period, self._watch.polling)
 
     @property
     def acquire_at(self) -> float:
-        turn_at = self._succession.turn_at(own_claim_stands=bool(self._writes.standing))
-        return max(self.available_at, turn_at)
+        """When this candidate will try to acquire, if nothing changes."""
+        preferred_at = self._succession.acquire_at(shows_own_write=bool(self._writes.current))
+        return max(self.available_at, preferred_at)
 
     @property
     def available_at(self) -> float:
-        """When it would acquire, were it eligible and of the first rank."""
+        """When this candidate would try to acquire if it were eligible and had rank 0."""
         return self._takeover.due_at(
             # Safety rule (holder 1): own-name-frees-no-lease
-            own_claim_stands=bool(self._writes.standing)
+            shows_own_write=bool(self._writes.current)
         )
 
     def vacant_for(self, now: float) -> float:
+        """For how long the Lease has been free. It is negative while the Lease is held."""
         return now - self._succession.vacant_at
 
     @property
@@ -210,27 +243,29 @@ class Campaign:
         return self._saves.own[section]
 
     def copy_to_remember(self) -> Record:
+        """Our copy of the saved data, for this process's next campaign for the Lease (save 8)."""
         version = self.view.version or self._remembered.version
         return Record(version=version, saved=dict(self._saves.own))
 
     def processes_to_follow(self, now: float) -> list[ProcessId]:
-        """Those whose death, reported as `Died`, would let this candidate lead sooner."""
+        """The processes whose death, reported as `Died`, would let this candidate lead sooner."""
         awaited = [] if self.holding or self._stopped else self.view.awaited_processes(now)
         return [each for each in awaited if each != self._writes.writer.process][:MOST_FOLLOWED]
 
     def silent_views(self, now: float) -> list[View]:
-        """The view of the Lease, once that has not changed for half a duration."""
+        """The view of the Lease if that has not changed for half a duration, or else nothing."""
         return [self.view] if now >= self.view.silent_at else []
 
     # Events.
 
     def step(self, event: m.Event, now: Instant) -> list[m.Action]:
         self._now, self._actions = now, []
-        # Holder 2: this comes before the event, so that a late confirmation revives nothing.
+        # Check the deadline before looking at the event. Otherwise a confirmation that arrives
+        # after the deadline would extend a term that the work already regards as lost.
         # Safety rule (holder 2): late-confirmation-revives-no-term
         # Safety rule (holder 3): deadline-ends-term
         if now.time >= self._term.deadline:
-            self._become_ousted(LossReason.DEADLINE)
+            self._lose_term(LossReason.DEADLINE)
         if self.error:
             self._inviter.on_store_failing(now.time)
         match event:
@@ -239,12 +274,16 @@ class Campaign:
                     self._on_failure(request, result)
                 else:
                     self._on_reply(request, result if isinstance(result, Record) else None)
-            case m.Watched(record, version):
-                self._on_watched(record, version)
+            case m.Watched():
+                self._on_watched(event)
             case m.Queued() | m.Leaving():
-                self._on_queue_news(event)
+                if isinstance(event, m.Queued):
+                    self._retries.on_queued(event.request, event.waits, now.time)
+                elif isinstance(event.request, m.Write):
+                    self._writes.on_leaving(event.request.record, now.time)
                 if now.time < self.wake_at and not self._stopped:
-                    # A busy process gets three of these for each request. They make nothing due.
+                    # An overloaded process gets three of these events for each request. They can
+                    # only move the time of the next retry, so skip `_act` to save CPU.
                     self.wake_at = min(self.wake_at, self._request_at())
                     return self._actions
             case m.Watching(live):
@@ -254,7 +293,7 @@ class Campaign:
             case m.StandBack(seconds):
                 self._takeover.stand_back_until = now.time + seconds
             case m.BackOff(seconds):
-                self._takeover.rest(until=now.time + seconds)
+                self._takeover.back_off(until=now.time + seconds)
             case m.Save():
                 self._on_save(event)
             case m.Invite():
@@ -271,21 +310,16 @@ class Campaign:
                 self._writes.writer.process = process
             case m.Died(process):
                 if process in self.view.awaited_processes(now.time):
-                    self._succession.on_freed(now.time)
+                    self._succession.freed_at = now.time
                 self.view.on_death(process)
             case m.WorkEnded():
                 self._become_follower()
         self._act()
         return self._actions
 
-    def _on_queue_news(self, event: m.Queued | m.Leaving) -> None:
-        if isinstance(event, m.Queued):
-            self._retries.on_queued(event.request, event.waits, self._now.time)
-        elif isinstance(event.request, m.Write):
-            self._writes.on_leaving(event.request.record, self._now.time)
-
     def _on_save(self, save: m.Save) -> None:
-        # Save 4. A schedule may save after the grace, to record that its run was cancelled.
+        # Checkpoints are accepted until the shutdown grace ends (save 4). A schedule may save even
+        # later, because it has to record that its run was cancelled.
         in_time = self._now.time < self._term.renew_until or save.section is Section.SCHEDULES
         if self.holding and in_time:
             self._actions += self._saves.add(save)
@@ -305,27 +339,32 @@ class Campaign:
             self._retries.on_failure(request, error, self._now.time, self._term.deadline)
 
     def _take_out_saves(self, error: BackendError) -> bool:
-        """Save 5: the pending write failed or hangs. Its saves may be the cause, and must not cost
-        the term, so it goes on without them. Returns whether they were given up."""
+        """The write in flight failed or hangs, so send it again without its saves (save 5).
+
+        The saves may be the cause, as when a webhook rejects their content, and they must not cost
+        us the term. Returns whether any of them has now failed for good.
+        """
         pending = self._writes.pending
         if not (pending and self._saves.carries_saves(pending.record)):
             return False
         # Safety rule (save 5): failed-save-costs-no-term
         self._writes.take_out_saves(self._saves.own)
         now, timing = self._now.time, self._timing
-        # Each try renews the Lease, and holder 5 allows little of that after the grace.
+        # Each retry of a save also renews the Lease. After the shutdown grace the Lease is meant
+        # to expire (holder 5), so a save is then retried only briefly.
         patience = timing.renew_deadline if now < self._term.renew_until else timing.retry_period
         given_up = self._saves.on_write_failed(error, now, patience)
         self._actions += given_up
         return bool(given_up)
 
     def _on_reply(self, request: m.Request, record: Record | None) -> None:
-        """`record` is `None` for a read that found no Lease, and for a conflict."""
+        """The store answered. `record` is `None` if a read found no Lease or a write conflicted."""
         now, pending = self._now.time, self._writes.pending
         is_current = request.id == self._retries.request_id
         if is_current:
             self._retries.on_success(now)
-        if error := removed_saves(request, record):  # Another try would only be removed again.
+        # If the server stripped the saves from our write, it would do so again, so fail them now.
+        if error := removed_saves(request, record):
             self._actions += self._saves.on_write_failed(error, now, patience=0)
         self._term.reply_due = -inf
         self._see_reply(request, record)
@@ -334,99 +373,117 @@ class Campaign:
         if pending is None or pending is not self._writes.pending:
             self._retries.reset_back_off()
         elif isinstance(request, m.Write):
-            # Holder 1: a conflict may be with our own write, so it means read back, never loss.
+            # The conflict may be with an earlier copy of this very write, whose reply was lost.
+            # So read the Lease to find out, and do not end the term yet.
             # Rule (holder 1): conflict-ends-no-term
             self._writes.needs_read = True
         else:
-            # The read shows that the write can still land, so send it again.
-            if record is None and self._writes.needs_read:  # Yet it did meet a Lease.
+            # The read shows the version that our write is conditional on, so send the write again.
+            if record is None and self._writes.needs_read:
+                # Our create got a conflict, but the read found no Lease. So one existed and was
+                # deleted in between, and its holder may still be working.
                 # Safety rule (follower 3): unseen-deletion-starts-wait
                 self.view.on_missed_reset(now)
             self._writes.needs_read = False
             self._retries.back_off(now, self._term.deadline)
 
     def _see_reply(self, request: m.Request, record: Record | None) -> None:
+        """Take in the Lease that a reply shows, unless we have already seen a later version."""
         now, version = self._now.time, record.version if record else 0
         asked_after = request.observations if isinstance(request, m.Read) else None
-        news = self.view.is_newer(version, asked_after)
-        self._watch.on_reply(now)
-        if isinstance(request, m.Read) and (news or record):
-            self._watch.on_read(now)
+        is_newer = self.view.is_newer(version, asked_after)
+        self._watch.last_reply = now
+        if isinstance(request, m.Read) and (is_newer or record):
+            self._watch.last_read = now
         # Safety rule (holder 1): superseded-write-starts-no-term
-        if news:
+        if is_newer:
             if self.view.observations and record != self.view.record:
                 self._watch.expect_event(now)
             self._see(record, version)
 
-    def _on_watched(self, record: Record | None, version: int) -> None:
+    def _on_watched(self, event: m.Watched) -> None:
         self._watch.reset()
-        if not self.view.observations and version < self._remembered.version:
-            return  # A watch starts from the server's cache, whose lag would look like lost saves.
-        if self.view.is_newer(version):
-            standing = self._writes.standing
-            self._see(record, version)
-            if self._writes.standing is not standing:
-                # The watch confirmed our write, whose reply is just behind. A renewal that left
-                # before it would find the connection busy, and a new one is slow on a slow link.
+        if not self.view.observations and event.version < self._remembered.version:
+            # A watch starts from the server's cache, which can be behind what this process saw in
+            # its last campaign. That old version would look as if the Lease had lost saved data.
+            return
+        if self.view.is_newer(event.version):
+            current = self._writes.current
+            self._see(event.record, event.version)
+            if self._writes.current is not current:
+                # The watch confirmed our write before its reply came. A renewal sent now would
+                # find the connection busy and have to open another, so wait briefly for the reply.
                 self._term.reply_due = self._now.time + self._timing.hedge_delay / 10
 
     def _on_step_down(self, reason: LossReason) -> None:
         if reason is LossReason.STOPPED:
             self._stopped = True
         if reason not in VOLUNTARY:
-            self._become_ousted(reason)
+            self._lose_term(reason)
         elif self.role is Role.LEADER:
-            self._become_stepping_down(reason)
+            # Safety rule (holder 5): no-release-during-cleanup
+            self._term.role, self._term.ended_by = Role.STEPPING_DOWN, reason
+            self._term.renew_until = self._now.time + self._timing.shutdown_grace
+            self._actions.append(m.End(reason, lost=False))
+            self._actions += self._inviter.on_term_ending(reason)
 
     def _see(self, record: Record | None, version: int) -> None:
-        """Take in news of the Lease, from a reply or from the watch."""
+        """Take in a newer state of the Lease, from a reply or from the watch."""
         now, writes, pending = self._now.time, self._writes, self._writes.pending
-        sighting = self.view.see(record, version, now)
-        self._succession.see(sighting, now)
+        observation = self.view.see(record, version, now)
+        self._succession.see(observation, now)
         restorer = self._restorer
         if pending and record:
             self._actions += restorer.restored_by(pending.record, record)
-        was_holder = writes.standing is not None and now < writes.standing.expiry
-        restorer.see(sighting, self._saves.own, now, was_holder=was_holder)
-        confirmed = writes.see(sighting, now)
+        was_holder = writes.current is not None and now < writes.current.expiry
+        restorer.see(observation, self._saves.own, now, was_holder=was_holder)
+        confirmed = writes.see(observation, now)
         ours = writes.may_release(record)
         self._actions += self._saves.see(record, ours=ours, restoring=restorer.missing)
         if writes.pending is not pending:
             self._retries.start_new_request(now)
             self._renews_without_saves = not confirmed and now >= self._term.renew_at
             confirmed_by = record if confirmed else None
-            self._actions += self._saves.on_write_settled(confirmed_by, now, self.round_trip)
+            self._actions += self._saves.on_write_finished(confirmed_by, now, self.round_trip)
         if confirmed:
             self._on_confirmed(confirmed, record or confirmed.record)
-        if not writes.standing:  # Holder 3.
-            self._become_ousted(LossReason.DELETED if sighting.replaced else LossReason.OVERWRITTEN)
+        if not writes.current:
+            # The Lease shows no write of ours, so if we had a term, it is lost (holder 3).
+            self._lose_term(LossReason.DELETED if observation.replaced else LossReason.OVERWRITTEN)
             if record and record.is_held:
-                self._takeover.on_other_claim(sighting, now)
-        elif record and record.resign == writes.standing.record.term:
+                self._takeover.on_other_holder(observation, now)
+        elif record and record.resign == writes.current.record.term:
             self._on_step_down(LossReason.RESIGNED)
 
     def _on_confirmed(self, write: OwnWrite, shown_by: Record) -> None:
+        """The Lease shows our `write`. Extend the term or begin one, if it is not too late."""
+        now = self._now.time
         self._retries.reset_back_off()
-        if write.purpose is Purpose.ACQUIRE:
-            if self._stopped or not self._succession.eligible:
-                return  # It was on its way at the stop or the no, and is released next.
-            # Safety rule (follower 3): creation-after-reset-starts-no-term
-            if self._now.time < self.view.reset_ends_at:
-                return  # Follower 3: a creation can land after a wipe. It too is released next.
-            # Safety rule (holder 1): late-acquisition-starts-no-term
-            if self._now.time < self._latest_start(write):
-                self._become_leader(write, shown_by)
-            else:
-                self._takeover.on_late_start(self._now.time)
-        elif self.holding:
-            # Safety rule (holder 2): deadline-counts-from-send
-            self._term.deadline = write.deadline
-            self._term.renew_at = write.sent + self._timing.retry_period
-            times = (write.deadline, write.expiry, self.round_trip)
-            self._actions.append(m.Extend(*times, write.note, shown_by.version))
+        if write.purpose is not Purpose.ACQUIRE:
+            if self.holding:
+                # Safety rule (holder 2): deadline-counts-from-send
+                self._term.deadline = write.deadline
+                self._term.renew_at = write.sent + self._timing.retry_period
+                times = (write.deadline, write.expiry, self.round_trip)
+                self._actions.append(m.Extend(*times, write.note, shown_by.version))
+            return
+        if self._stopped or not self._succession.eligible:
+            # We stopped, or became ineligible, while this write was in flight. `_act` will release
+            # the Lease without our having started a term.
+            return
+        # A write that creates the Lease names no version. So it can land after another holder's
+        # Lease was deleted, while that holder may still be working. Then it is released too.
+        # Safety rule (follower 3): creation-after-reset-starts-no-term
+        if now < self.view.reset_ends_at:
+            return
+        # Safety rule (holder 1): late-acquisition-starts-no-term
+        if now < self._latest_start(write):
+            self._become_leader(write, shown_by)
+        else:
+            self._takeover.on_late_start(now)
 
     def _latest_start(self, acquisition: OwnWrite) -> float:
-        """A term that began later would leave its first renewal too little time."""
+        """The last moment to begin a term that leaves its first renewal time to be confirmed."""
         return acquisition.deadline - self._timing.hedge_delay
 
     # Changes of role.
@@ -435,20 +492,14 @@ class Campaign:
         renew_at = write.sent + self._timing.retry_period
         self._term = OwnTerm(Role.LEADER, write.sent, write.deadline, renew_at)
         self._takeover.on_term_begun()
-        self._inviter.on_term_begun(record.term)
-        # Follower 5: the token is the version at which the acquiring write was first seen.
+        self._inviter.term = record.term
+        # The fencing token is the version at which we first saw our acquiring write. The store's
+        # versions only rise, even when the Lease is deleted, so each term gets a higher token.
         # Safety rule (follower 5): token-is-version
         token, by_proof = record.version, self._takeover.by_proof
         self._actions.append(m.Begin(token, write.deadline, write.expiry, record, by_proof))
 
-    def _become_stepping_down(self, reason: LossReason) -> None:
-        # Safety rule (holder 5): no-release-during-cleanup
-        self._term.role, self._term.ended_by = Role.STEPPING_DOWN, reason
-        self._term.renew_until = self._now.time + self._timing.shutdown_grace  # Holder 5.
-        self._actions.append(m.End(reason, lost=False))
-        self._actions += self._inviter.on_term_ending(reason)
-
-    def _become_ousted(self, reason: LossReason) -> None:
+    def _lose_term(self, reason: LossReason) -> None:
         if self.holding:
             term = self._term
             term.role, term.deadline, term.ended_by = Role.LOST, inf, term.ended_by or reason
@@ -467,16 +518,18 @@ class Campaign:
     # Deciding what to do next, at the end of every step.
 
     def _act(self) -> None:
+        """Send whatever is due, and set `wake_at` to the next time at which something will be."""
         now, failures = self._now.time, self._retries.failures
-        if self._inviter.call:
-            self._actions += self._inviter.settle(now)
-        self._inviter.note_shown(now)
+        self._actions += self._inviter.update(now)
         if self.role is Role.FOLLOWER:
-            self._review_own_ask()
-            self._review_own_restore()
-        if self._stopped and self.role is Role.FOLLOWER and self._has_departed():
-            self.finished, self.wake_at = True, inf
-            return
+            # A successor with no watch polls faster while the holder makes way for it. At the
+            # usual pace, others would see the release first (choice 3).
+            is_next, timing = self._succession.awaits_handover(now), self._timing
+            self._watch.poll_period = timing.rank_step if is_next else timing.retry_period
+            self._drop_outdated_write()
+            if self._stopped and self._has_departed():
+                self.finished, self.wake_at = True, inf
+                return
         if not self._writes.pending and (write := self._next_write()):
             self._writes.send(write)
             self._retries.start_new_request(now)
@@ -485,58 +538,54 @@ class Campaign:
         if now >= self._watch.rewatch_at:
             self._watch.reset()
             self._actions.append(m.Rewatch(silent_for=self._timing.retry_period))
-        if now >= failures.tell_at and failures.error:
-            failures.mark_told()
+        if now >= failures.report_at and failures.error:
+            failures.reported = True
             self._actions.append(m.Refused(failures.error))
         address_until = self.address_trusted_until(self._now)
         self.wake_at = min(
-            address_until if now < address_until else inf,  # The report changes then.
+            # Reports stop showing the holder's address at this time, so observers need a step.
+            address_until if now < address_until else inf,
             self._term.deadline,
             self._departure.give_up_at(now) if self._departure else inf,
             self._watch.rewatch_at,
-            failures.tell_at,
+            failures.report_at,
             self._request_at(),
             inf if self._awaited_write else min(self._write_at(), self._ask_at()),
             inf if self._writes.pending else self._restore_at(),
             self._inviter.wake_at(now),
         )
 
-    def _review_own_ask(self) -> None:
+    def _drop_outdated_write(self) -> None:
+        """Stop repeating a follower's write that is no longer wanted.
+
+        Only two kinds can be dropped, since neither makes us the holder if it lands late. A request
+        that the holder resign is dropped once we could not succeed it. A write that restores saved
+        data is dropped when another write is due, so that its failures cannot delay a takeover.
+        """
         pending, now = self._writes.pending, self._now.time
-        # Choice 3: at the usual pace, a successor with no watch would miss its head start.
-        is_next = self._succession.awaits_handover(now)
-        self._watch.poll_period = self._timing.rank_step if is_next else self._timing.retry_period
-        # A request to resign claims nothing, so unlike any other write it can be dropped.
-        is_ask = pending and pending.purpose is Purpose.ASK
-        if is_ask and (self._stopped or not self._succession.could_follow(now)):
+        match pending and pending.purpose:
+            case Purpose.ASK:
+                is_outdated = self._stopped or not self._succession.could_follow(now)
+            case Purpose.RESTORE:
+                is_outdated = now >= min(self._write_at(), self._ask_at())
+            case _:
+                return
+        if is_outdated:
             self._writes.pending = None
             self._retries.start_new_request(now)
 
     @property
     def _awaited_write(self) -> OwnWrite | None:
-        """The write in flight, if others have to wait until it is settled."""
+        """The write in flight, unless it only restores saved data, which no other waits for."""
         pending = self._writes.pending
         return None if pending and pending.purpose is Purpose.RESTORE else pending
 
-    def _review_own_restore(self) -> None:
-        """A restore claims nothing either. One that keeps failing must not hold up a takeover."""
-        now, is_restoring = self._now.time, self._writes.pending and not self._awaited_write
-        if is_restoring and now >= min(self._write_at(), self._ask_at()):
-            self._writes.pending = None
-            self._retries.start_new_request(now)
-
-    def _restore_at(self) -> float:
-        # A seat needs no mark, since the table of its shards shows a newcomer that it was held.
-        work_runs = self.role is Role.LOST and not self._writes.writer.note
-        # Safety rule (save 7): lost-data-is-restored
-        return inf if self.holding else self._restorer.due_at(self._now.time, work_runs=work_runs)
-
-    def _ask_at(self) -> float:
-        is_idle = self.role is Role.FOLLOWER and not (self._stopped or self._writes.standing)
-        return self._succession.ask_at(self._now.time) if is_idle else inf
-
     def _has_departed(self) -> bool:
-        """Holder 6: whether the release and any restore are done, hopeless or out of time."""
+        """Whether a stopped candidate may finish (holder 6).
+
+        It may once it has released the Lease and restored any lost data. It gives those up when
+        its time is over, or when the store has kept refusing it.
+        """
         now, retries = self._now.time, self._retries
         if self._departure is None:
             missed = self._stopped_in_lost_term
@@ -553,20 +602,34 @@ class Campaign:
         return is_done or hopeless or now >= self._departure.give_up_at(now)
 
     def _write_at(self) -> float:
-        """When to renew, to save or to acquire."""
+        """When the holder next renews or saves, or when a follower tries to acquire."""
         term = self._term
         if self.holding:
-            has_news = self._writes.note_changed or self._inviter.has_news(self._now.time)
-            renew_at = -inf if has_news else max(term.renew_at, term.reply_due)
+            is_urgent = self._writes.note_changed or self._inviter.needs_write(self._now.time)
+            renew_at = -inf if is_urgent else max(term.renew_at, term.reply_due)
             in_grace = max(renew_at, self._now.time) < term.renew_until
             return min(renew_at if in_grace else inf, self._saves.due_at)
         # Safety rule (holder 7): no-new-term-while-work-runs
         return inf if self.role is Role.LOST or self._stopped else self.acquire_at
 
+    def _ask_at(self) -> float:
+        """When a follower asks the holder to resign in its favour."""
+        is_idle = self.role is Role.FOLLOWER and not (self._stopped or self._writes.current)
+        return self._succession.ask_at(self._now.time) if is_idle else inf
+
+    def _restore_at(self) -> float:
+        """When to write back what the Lease has lost. A holder's renewals do that anyway."""
+        # While the work of a lost term runs, a blank Lease is also made to look held, so that a
+        # newcomer waits. A caller that uses a note has its own way to make newcomers wait.
+        work_runs = self.role is Role.LOST and not self._writes.writer.note
+        # Safety rule (save 7): lost-data-is-restored
+        return inf if self.holding else self._restorer.due_at(self._now.time, work_runs=work_runs)
+
     def _next_write(self) -> OwnWrite | None:
-        writer, standing = self._writes.writer, self._writes.standing
+        """Build the write that is due now, if any. They are tried in order of importance."""
+        writer, current = self._writes.writer, self._writes.current
         record, due = self.view.record, self._now.time >= self._write_at()
-        if self.holding and record and standing:
+        if self.holding and record and current:
             if not due:
                 return None
             saved = dict(self._saves.own)
@@ -574,11 +637,11 @@ class Campaign:
                 saved = self._saves.send(self._now.time, record.version)
             invitation = self._inviter.wanted(self._now.time)
             record = attrs.evolve(record, saved=saved, invitation=invitation)
-            return writer.renew(record, standing, self._now)
+            return writer.renew(record, current, self._now)
         if due:
             self._takeover.by_proof = self.view.holder_has_died(self._now.time)
             # Safety rule (save 7): acquisition-carries-own-saves
-            return self._with_own_saves(writer.acquire(record, standing, self._now))
+            return self._with_own_saves(writer.acquire(record, current, self._now))
         # Safety rule (holder 5): no-release-while-lost-work-runs
         if self.role is Role.FOLLOWER and record and self._writes.may_release(record):
             # Safety rule (save 3): release-carries-own-saves
@@ -592,15 +655,21 @@ class Campaign:
         return None
 
     def _with_own_saves(self, write: OwnWrite) -> OwnWrite:
-        """Saves 2, 3 and 7: our copy is the one that the Lease shows, or else a better one."""
+        """Make `write` carry our copy of the saved data (saves 2, 3 and 7).
+
+        Our copy is what the Lease shows, unless the Lease has lost data that we still have.
+        """
         return attrs.evolve(write, record=attrs.evolve(write.record, saved=dict(self._saves.own)))
 
     def _request_at(self) -> float:
-        if self._writes.pending or self.error:  # After a failure, a read finds out when it is over.
+        """When to send the next request: a copy of the write in flight, or else a read."""
+        # With no write in flight, we keep reading after a failure to learn when the store is back.
+        if self._writes.pending or self.error:
             return self._retries.due_at
         return inf if self.holding else max(self._retries.due_at, self._watch.read_at)
 
     def _send(self) -> None:
+        """Send the write in flight, or a read if there is none or it has met a conflict."""
         now = self._now.time
         if joins_unanswered := self._retries.send(now):
             # Safety rule (save 5): unanswered-save-costs-no-term
@@ -623,14 +692,18 @@ class Campaign:
             self._actions.append(m.Read(observations=self.view.observations, **common))
 
     def _need(self, pending: OwnWrite | None) -> tuple[Purpose, float]:
-        """What the next request is for, and until when it is of use, for a store that is behind."""
+        """The purpose of the next request, and the time after which its answer is useless.
+
+        A store that cannot send all requests at once uses these to decide which goes first.
+        """
         if pending is None:
             return Purpose.READ, inf
-        if not pending.is_claim:
+        if not pending.makes_us_holder:
             return pending.purpose, inf
         if self._departure:
-            return Purpose.RELEASE, inf  # Any claim in flight stands in the release's way.
+            # The release cannot be sent until this write has finished, so it is just as urgent.
+            return Purpose.RELEASE, inf
         if pending.purpose is Purpose.ACQUIRE:
             return Purpose.ACQUIRE, self._latest_start(pending)
-        # Once the term is over, a renewal is of no use, so any past time will do.
+        # Once the term is over its renewal is useless, which a time in the past expresses.
         return Purpose.RENEW, self._term.deadline if self.holding else pending.sent

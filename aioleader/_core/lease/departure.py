@@ -1,4 +1,4 @@
-"""How long a candidate that was stopped goes on trying to release (holder 6)."""
+"""How long a candidate that was stopped goes on trying to release the Lease (holder 6)."""
 
 from math import inf
 
@@ -8,17 +8,22 @@ from aioleader._core.lease.requests import OwnQueue
 from aioleader._core.timing import RELEASE_BOUND, Timing
 
 RELEASE_BOUND_AFTER_DEADLINE = 0.2
-"""After a missed deadline the store is probably out of reach, and the caller has to hear of its
-loss before a successor starts, which may be one second later."""
+"""The seconds allowed for a release after a missed deadline. The store is then probably out of
+reach, and the caller must get `LeadershipLost` before a successor starts, which may be one second
+later."""
 
 
 @attrs.frozen
 class Departure:
-    """Made once the candidate has been stopped and its work has ended."""
+    """The time limit for a release. It starts once the candidate is stopped and its work has ended.
+
+    Time that the release spends in this process's own request queue does not count, or a process
+    that stops thousands of elections at once would give up releases that it never sent.
+    """
 
     _queue: OwnQueue
     _due_less_queue: float
-    """When to give up, on a clock that stands still while a request waits in our own queue."""
+    """When to give up, on a clock that is paused while a request waits in our own queue."""
     _latest: float
     """When to give up however long that queue is."""
 

@@ -1,7 +1,8 @@
 """Notices when something else in the cluster keeps a replica's writes from having their effect.
 
-No request fails in these cases, so without this nobody would lead and nothing would say why. None
-of it bears on safety: it names the cause, and stops tries that cannot succeed.
+No request fails in these cases, so without this nobody would lead and nothing would say why. An
+example is an admission policy that strips our annotations. Safety does not depend on this module:
+it names the cause, and stops attempts that cannot succeed.
 """
 
 from math import inf
@@ -17,34 +18,37 @@ from aioleader._core.timing import Timing
 from aioleader._core.wire import TERM_ANNOTATION, encode
 
 MANY_CONFLICTS = 5
-"""So many conflicts of one write, over at least a retry period, are no longer chance."""
+"""If one write conflicts this often, over at least a retry period, we report it as an error."""
 DURATIONS_REMEMBERED = 3
-"""A follower writes once in a lease duration at most, and never once another leads. So it cannot
-see that a policy was mended, and forgets the error after so many durations."""
+"""An error is forgotten after this many lease durations. A follower does not write while another
+replica leads, so it would never find out that the cause has been fixed."""
 
 _OWN_MANAGER = "aioleader"
 _TRACKING_LABELS = ("app.kubernetes.io/instance", "argocd.argoproj.io/instance")
 
 
 class Interference:
-    """Looks at each write of one replica, and at its answer."""
+    """Compares each write of one replica with the answer that it gets."""
 
     def __init__(self, timing: Timing) -> None:
         self._timing = timing
         self._error: BackendError | None = None
         self._error_ends_at = -inf
-        self._altered: set[str] = set()  # Each stays until a write of it comes back unchanged.
+        # The fields and annotations that the server altered, until it stores them unchanged.
+        self._altered: set[str] = set()
         self._last_acquisition = Spec()
         self._conflicting_write: object = None
         self._conflicts, self._conflicts_since = 0, inf
 
     def error(self, now: float) -> BackendError | None:
-        """It is the same object for as long as the trouble is the same. If it is `refused`, no
-        term can begin."""
+        """The interference that we have found, if any. If it is `refused`, no term can begin.
+
+        It stays the same object while the cause is the same, so that callers can log it once.
+        """
         return self._error if now < self._error_ends_at else None
 
     def is_own_write(self, record: Record | None) -> bool:
-        """Whether this replica's last acquisition made `record`, though no annotation says so."""
+        """Whether `record` is our last acquiring write, with its term annotation stripped."""
         if record is None or record.term:
             return False
         own, shown = self._last_acquisition, record.spec
@@ -59,11 +63,11 @@ class Interference:
         """Returns whether `write` was an acquisition that landed, but can start no term."""
         if isinstance(result, Record):
             return self._on_stored(write, result, now)
-        is_claim = write.record.term_annotation and write.purpose in (
+        holds_lease = write.record.term_annotation and write.purpose in (
             Purpose.ACQUIRE,
             Purpose.RENEW,
         )
-        if is_claim and result is Conflict.CONFLICT:
+        if holds_lease and result is Conflict.CONFLICT:
             self._on_conflict(write, now)
         return False
 
@@ -76,19 +80,19 @@ class Interference:
         if had_altered:
             self._altered -= _parts(write.record).keys()
         self._altered |= altered
-        is_void = _is_acquisition(write) and any(
+        is_unusable = _is_acquisition(write) and any(
             part == TERM_ANNOTATION or part.startswith("spec.") for part in altered
         )
         if altered:
-            error = alteration_error(self._altered, refused=is_void)
+            error = alteration_error(self._altered, refused=is_unusable)
             self._note(error, stored.longest_duration(unknown=0), now)
         elif not self._altered and (had_altered or write.record.term_annotation):
             self._error = None
-        return is_void
+        return is_unusable
 
     def _on_conflict(self, write: m.Write, now: float) -> None:
-        # A write is built anew after each conflict. It counts as the same one until a renewal is
-        # confirmed, which raises its number, or another replica wins, which raises the transitions.
+        # A write is built again after each conflict, so its bytes differ. Count it as the same one
+        # until its number rises (we renewed) or `leaseTransitions` does (another replica won).
         record = write.record
         same = (
             write.route,
@@ -115,7 +119,7 @@ class Interference:
 
 
 def _is_acquisition(write: m.Write) -> bool:
-    """A write of the table of some shards has that purpose too, but begins no term."""
+    """Whether `write` begins a term. Others may borrow `Purpose.ACQUIRE` for its priority."""
     return write.purpose is Purpose.ACQUIRE and write.record.term_annotation is not None
 
 
@@ -130,7 +134,7 @@ def altered_parts(sent: Record, stored: Record) -> set[str]:
 
 
 def removed_saves(request: m.Request, result: object) -> BackendError | None:
-    """The error for saves, if the server stored their write without them or their owner's stamp."""
+    """An error if the server stored a write without its saved data or its owner annotation."""
     if not (isinstance(request, m.Write) and isinstance(result, Record)):
         return None
     sent = request.record
@@ -159,7 +163,7 @@ def alteration_error(parts: set[str], *, refused: bool = False) -> BackendError:
 
 
 def who_overwrites(record: Record | None) -> str:
-    """What to look for, when someone else has changed the spec to that of `record`."""
+    """Advice for the log, after another writer has changed the spec to that of `record`."""
     return (
         "If this repeats, look for a tool that applies a manifest of the Lease, and take the spec "
         f"out of that manifest{_other_writers(record)}"
@@ -167,7 +171,7 @@ def who_overwrites(record: Record | None) -> str:
 
 
 def who_deletes(last: Record | None) -> str:
-    """What to look for, when the Lease that `last` showed has been deleted."""
+    """Advice for the log, after the Lease was deleted. `last` is how we last saw it."""
     metadata = last.source.get("metadata", {}) if last else {}
     advice = "If this repeats, look for a tool that prunes or replaces Leases"
     for owner in metadata.get("ownerReferences") or ():

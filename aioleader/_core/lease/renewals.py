@@ -15,36 +15,38 @@ from aioleader._core.record import Record, TermAnnotation
 from aioleader._core.timing import Instant, default_retry_period
 
 LEAST_SLACK = 1.0
-"""A renewal may always be this late. With a short retry period, ordinary delays would otherwise
-keep interrupting the forwarding of requests."""
+"""A renewal may always be this many seconds late. With a short retry period, ordinary delays would
+otherwise keep interrupting the forwarding of requests."""
 
 CLOCK_RATE_MARGIN = 0.1
-"""The holder's clock may run slower than ours. Without a margin, its writes would then seem to
-arrive later and later. It is a share of the time between two writes, up to one lease duration.
-After a long gap in what we saw, a share of all of it would make a dead holder's write seem new."""
+"""How much slower than ours the holder's clock may run, as a share of the time between two writes.
+Without this margin, a slow holder's writes would seem to arrive later and later. It applies to one
+lease duration at most, or after a long gap it would make a dead holder's write seem new."""
 
 
 @attrs.frozen
 class _Write:
-    """The last write that was seen of a holder with an address."""
+    """The last write that we saw from a holder that publishes an address."""
 
-    term_annotation: TermAnnotation
-    stamp: float
-    """Its `renewTime`, which is by the holder's wall clock."""
+    annotation: TermAnnotation
+    renew_time: float
+    """In seconds since the epoch, by the holder's wall clock."""
     seen_at: float
     made_at: float | None
     """About when the holder made it, by our clock. `None` if it was in the Lease when we first
     looked, since the holder may then have died any time ago."""
 
     def lifetime(self, own_period: float, polling: bool) -> float:
-        """For how long after it was made it shows that the holder is still at its address.
+        """For how long after this write we assume that the holder is still at its address.
 
         A follower that is `polling` sees each write up to one of its own retry periods late.
         """
-        duration = self.term_annotation.duration or 0
-        if self.term_annotation.retry_ms:
-            period = self.term_annotation.retry_ms / 1000
-        else:  # Older versions do not say. During a rollout they are probably configured as we are.
+        duration = self.annotation.duration or 0
+        if self.annotation.retry_ms:
+            period = self.annotation.retry_ms / 1000
+        else:
+            # Older versions do not publish their retry period. Assume the default, or our own if
+            # that is longer, since during a rollout they are probably configured as we are.
             period = max(default_retry_period(duration), own_period)
         return min(period + max(period, LEAST_SLACK) + (own_period if polling else 0), duration)
 
@@ -55,38 +57,38 @@ class Renewals:
     def __init__(self) -> None:
         self._last: _Write | None = None
         self._looked_at: float | None = None  # When we last saw the Lease, whatever it showed.
-        self._count_from = -inf  # The time by our clock that matches the last write's stamp.
+        self._count_from = -inf  # The time by our clock of the last write's `renewTime`.
 
     def see(self, record: Record | None, now: float) -> None:
         looked_at, self._looked_at = self._looked_at, now
-        claim, last = record and record.holders_annotation, self._last
-        if not (record and claim and claim.address):
+        annotation, last = record and record.holders_annotation, self._last
+        if not (record and annotation and annotation.address):
             return
-        # Only the holder's own writes raise the number. A Go replica under the same identity
-        # changes `renewTime` and carries the address along, and so does an outside edit.
-        if last and (claim.term, claim.write) == (
-            last.term_annotation.term,
-            last.term_annotation.write,
+        # Count a write only if its number in the term annotation is new. A Go replica under the
+        # same identity, or an outside edit, can change `renewTime` and leave a dead address.
+        if last and (annotation.term, annotation.write) == (
+            last.annotation.term,
+            last.annotation.write,
         ):
             return
-        if (stamp := timestamp(record.spec.renewed)) is None:
+        if (renew_time := timestamp(record.spec.renewed)) is None:
             return
         made_at = looked_at
         if last:
             # A write can reach us late, as after we were frozen or cut off. The difference between
-            # the two stamps says how long after the last one it was really made. Within a term,
-            # both are from one clock, which never steps back (holder 2).
-            elapsed = stamp - last.stamp
-            margin = min(elapsed, claim.duration or 0) * CLOCK_RATE_MARGIN
+            # the two `renewTime`s says how long after the last one it was really made.
+            # Within a term, both are from one clock, which never steps back (holder 2).
+            elapsed = renew_time - last.renew_time
+            margin = min(elapsed, annotation.duration or 0) * CLOCK_RATE_MARGIN
             made_at = min(now, self._count_from + elapsed + margin)
-        # For a new term that compared two machines' clocks. If they differ, the error must not
-        # carry over to all of its renewals.
-        is_renewal = last and last.term_annotation.term == claim.term
+        # At the start of a term, `made_at` came from the clocks of two different holders. Count the
+        # next write from now instead, or any skew between them would affect the whole term.
+        is_renewal = last and last.annotation.term == annotation.term
         self._count_from = made_at if is_renewal and made_at is not None else now
-        self._last = _Write(claim, stamp, now, made_at)
+        self._last = _Write(annotation, renew_time, now, made_at)
 
     def on_death(self) -> None:
-        """There is proof that the holder's process has ended."""
+        """The holder's process is proven dead, so stop trusting its address at once."""
         if self._last:
             self._last = attrs.evolve(self._last, seen_at=-inf, made_at=-inf)
 
@@ -105,11 +107,13 @@ class Renewals:
         `strict`, such a write counts for nothing, so the answer does not depend on that clock.
         """
         last = self._last
-        if last is None or last.term_annotation.term != record.term:
+        if last is None or last.annotation.term != record.term:
             return -inf
         made_at = last.made_at
         if made_at is None:
-            made_at = -inf if strict else min(last.seen_at, now.time - abs(now.wall - last.stamp))
+            made_at = (
+                -inf if strict else min(last.seen_at, now.time - abs(now.wall - last.renew_time))
+            )
         return made_at + last.lifetime(own_period, polling)
 
     def next_due_by(self, own_period: float, polling: bool) -> float:

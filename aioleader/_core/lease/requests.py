@@ -13,32 +13,29 @@ that its acquiring write needs no handshake, and meets no connection that has di
 
 
 class Failures:
-    """Whether the store is failing this candidate, and since when it has refused it."""
+    """Tracks whether this candidate's requests are failing, and for how long they were refused."""
 
-    def __init__(self, tell_after: float) -> None:
+    def __init__(self, report_after: float) -> None:
         self.error: BackendError | None = None
         """The latest failure, until a request succeeds."""
         self.lasting_refusal_at = inf
-        """When the present run of refusals counts as lasting. A server that is starting refuses
-        everyone for a moment, so a single 403 is no reason to tell the user or to give up."""
-        self._tell_after = tell_after
-        self._told = False
+        """When the refusals will have gone on for long enough to report them, or to give up a
+        release. An API server that is starting refuses everyone for a moment, so one is not."""
+        self._report_after = report_after
+        self.reported = False
 
     @property
-    def tell_at(self) -> float:
-        """When to tell the user of a lasting refusal, which happens once for each run of them."""
-        return inf if self._told else self.lasting_refusal_at
-
-    def mark_told(self) -> None:
-        self._told = True
+    def report_at(self) -> float:
+        """When to report that the store keeps refusing us. We do that once, until it stops."""
+        return inf if self.reported else self.lasting_refusal_at
 
     def note(self, error: BackendError | None, now: float) -> None:
         """Take the outcome of a request: its error, or `None` for a success."""
         self.error = error
         if error and error.refused:
-            self.lasting_refusal_at = min(self.lasting_refusal_at, now + self._tell_after)
+            self.lasting_refusal_at = min(self.lasting_refusal_at, now + self._report_after)
         else:
-            self.lasting_refusal_at, self._told = inf, False
+            self.lasting_refusal_at, self.reported = inf, False
 
 
 class OwnQueue:
@@ -50,7 +47,7 @@ class OwnQueue:
 
     def __init__(self) -> None:
         self.request: m.Request | None = None
-        """The request that waits there now."""
+        """The request that is waiting in that queue now, if any."""
         self._since = 0.0
         self._total = 0.0
 
@@ -62,7 +59,7 @@ class OwnQueue:
 
 
 class RetrySchedule:
-    """Holder 4: when to send the next copy of the current request.
+    """Decides when to send the next copy of the current request (holder 4).
 
     A candidate has one request at a time, a read or one particular write, and sends copies of it
     until any is answered. A copy follows an unanswered one after the *hedge delay*, on a new
@@ -71,16 +68,17 @@ class RetrySchedule:
 
     def __init__(self, timing: Timing, jitter: float) -> None:
         self.request_id = 0
-        """The current request. An answer to an earlier one may be old, so it may still show a
-        record, but says nothing about whether the store works now."""
-        self.failures = Failures(tell_after=timing.renew_deadline)
+        """The id of the current request. The answer to an earlier one may have been delayed, so
+        it says nothing about whether the store works now."""
+        self.failures = Failures(report_after=timing.renew_deadline)
         self.queue = OwnQueue()
         self._timing = timing
         self._hedge_delay = timing.hedge_delay
-        self._shortening = 1 - jitter / 4  # So candidates that failed together retry apart.
+        # Each candidate's pauses differ a little, so those that failed together retry apart.
+        self._shortening = 1 - jitter / 4
         self._due_at = -inf
-        self._unanswered = 0  # Copies of the current request that are on their way.
-        self._silent_since = inf  # When the first of them left this process.
+        self._unanswered = 0  # How many copies of the current request are in flight.
+        self._silent_since = inf  # When the first unanswered copy left this process.
         self._setbacks = 0  # Failures and conflicts in a row, for the back-off.
 
     @property
@@ -94,7 +92,7 @@ class RetrySchedule:
         self.queue.set(None, now)
 
     def send(self, now: float) -> bool:
-        """Count a copy, and say whether it joins an unanswered one."""
+        """Note that a copy is being sent. Returns whether an earlier one is still unanswered."""
         joins, silence = self._unanswered > 0, now - self._silent_since
         if not joins:
             self._silent_since = now
@@ -145,9 +143,9 @@ class RetrySchedule:
 
 
 class WatchHealth:
-    """Follower 1: when to read the Lease in spite of the watch, and when to replace the watch.
+    """Decides when to read the Lease despite the watch, and when to replace that (follower 1).
 
-    A watch can die without a sign. Its silence proves nothing, so it is checked against replies.
+    A watch can die without any error. So we check it against the changes that replies show.
     """
 
     def __init__(self, view: View, retry_period: float) -> None:
@@ -158,8 +156,8 @@ class WatchHealth:
         self._view = view
         self._retry_period = retry_period
         self._live = True
-        self._last_read = -inf
-        self._last_reply = inf
+        self.last_read = -inf
+        self.last_reply = inf
 
     @property
     def polling(self) -> bool:
@@ -167,31 +165,31 @@ class WatchHealth:
 
     @property
     def read_at(self) -> float:
-        """When a candidate that holds nothing should read."""
+        """When a follower should next read the Lease.
+
+        Without a watch it polls. With one, it reads when the holder has been silent for half a
+        duration, in case the watch has died, and often enough to keep its connection open.
+        """
         view = self._view
         if not view.observations:
             return -inf
         if not self._live:
-            return self._last_read + self.poll_period
+            return self.last_read + self.poll_period
         silent_at = view.silent_at
         held = view.record and view.record.spec.holder
-        read_at = silent_at if held and self._last_read < silent_at else inf
-        again_at = max(self._last_read, view.changed_at) + view.duration
-        if again_at < view.edit_ends_at:  # No try for the Lease will show that it was put back.
+        read_at = silent_at if held and self.last_read < silent_at else inf
+        again_at = max(self.last_read, view.changed_at) + view.duration
+        if again_at < view.edit_ends_at:
+            # An outside edit made the duration longer, perhaps by years. Read once in each usual
+            # duration, or with a dead watch we would never see that the edit was undone.
             read_at = min(read_at, again_at)
-        return min(read_at, self._last_reply + IDLE_READ_PERIOD)
-
-    def on_reply(self, now: float) -> None:
-        self._last_reply = now
-
-    def on_read(self, now: float) -> None:
-        self._last_read = now
+        return min(read_at, self.last_reply + IDLE_READ_PERIOD)
 
     def expect_event(self, now: float) -> None:
-        """A reply showed a change that a working watch will deliver too."""
+        """A reply showed a change. If the watch does not deliver it soon, replace the watch."""
         if self._live:
             self.rewatch_at = min(self.rewatch_at, now + self._retry_period)
 
     def reset(self, *, live: bool = True) -> None:
-        """The watch delivered, was replaced, or is known to be down."""
+        """Stop expecting an event: the watch delivered one, was replaced, or is known broken."""
         self._live, self.rewatch_at = live, inf

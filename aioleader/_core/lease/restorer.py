@@ -3,8 +3,8 @@
 Every candidate keeps the last copy of each section that it saw, in `Saves.own`. When the Lease is
 deleted, replaced by a manifest, or overwritten with an old export, those copies are all that is
 left. A holder whose term goes on needs no help, because each renewal carries its copy. Everyone
-else restores the data by a conditional write that claims nothing. That write also marks a blank
-Lease as held, which keeps a newcomer from starting beside the last holder.
+else restores the data by a conditional write that acquires nothing. That write also makes a blank
+Lease look held, which keeps a newcomer from starting beside the last holder.
 """
 
 from collections.abc import Mapping
@@ -23,7 +23,8 @@ RECREATE_AFTER = 1.0
 read finds nothing, and only then creates it again. If we were quicker, kubectl would fail
 with AlreadyExists, or wait in vain."""
 FOLLOWERS_DELAY = 0.25
-"""The last holder goes first, since only its copy is sure to be the latest."""
+"""Followers wait this many seconds before they restore, so that the last holder does it first.
+Only its copy is sure to be the latest."""
 
 
 class Restorer:
@@ -31,16 +32,21 @@ class Restorer:
         self.missing: dict[Section, Saved] = {}
         """This candidate's copies of the sections that the Lease lacks, or has an older copy of."""
         self._view, self._retry_period = view, retry_period
-        self._was_holder = False  # When the data went missing.
+        self._was_holder = False  # Whether we held the Lease when the data went missing.
         self._missing_since = self._deleted_at = self._retry_at = -inf
         self._tries = 0
 
     def see(
-        self, sighting: Observation, own: Mapping[Section, Saved], now: float, *, was_holder: bool
+        self,
+        observation: Observation,
+        own: Mapping[Section, Saved],
+        now: float,
+        *,
+        was_holder: bool,
     ) -> None:
-        """Work out what is missing now, before `own` takes over what the Lease shows."""
-        record = sighting.record or Record()
-        if sighting.before and not sighting.record:
+        """Work out what the Lease lacks. Call this before `own` is updated from the Lease."""
+        record = observation.record or Record()
+        if observation.before and not observation.record:
             self._deleted_at = now
         if not self.missing:
             self._missing_since, self._was_holder = now, was_holder
@@ -53,8 +59,11 @@ class Restorer:
             self._tries = 0
 
     def due_at(self, now: float, *, work_runs: bool) -> float:
-        """`work_runs` says that the work of a term which we lost has not ended yet. Then the Lease
-        is worth marking as held, even if no data is missing."""
+        """When to write, or `inf` if there is nothing to restore.
+
+        `work_runs` says that the work of a term which we lost has not ended yet. A blank Lease is
+        then made to look held even if no data is missing, so that no newcomer starts beside it.
+        """
         if not (self.missing or (work_runs and self._looks_free_too_soon(now))):
             return inf
         # Rule (save 7): deleted-lease-stays-absent-briefly
@@ -68,14 +77,15 @@ class Restorer:
         return not (record.is_held or record.spec.renewed) and now < self._view.free_at
 
     def write(self, now: float) -> Record:
-        """The Lease with the missing sections. It must not look any more free than it did.
+        """Return the Lease with the missing sections put back.
 
         A blank Lease would hide the deletion from a process that has just started, and let it
         begin while the last holder still works. So it gets a term annotation that names no term.
         Every candidate then counts the Lease as held, and waits for the last holder's duration,
         which the annotation repeats. The spec of a Lease that exists is never changed.
         """
-        self._tries += 1  # A tool that keeps removing the data must not make us spin.
+        # Back off, or a tool that keeps removing the data would make us write in a tight loop.
+        self._tries += 1
         self._retry_at = now + backoff(self._tries, self._retry_period / 16, self._retry_period)
         # Safety rule (save 7): restore-is-no-release
         record = self._view.record or Record(Spec(holder=""))
@@ -86,7 +96,7 @@ class Restorer:
         return attrs.evolve(record, saved={**record.saved, **self.missing})
 
     def restored_by(self, written: Record, shown: Record) -> list[m.SavesRestored]:
-        """What our write of `written` has brought back, now that the Lease shows `shown`."""
+        """A notice for each section that our write `written` restored, if `shown` has it too."""
         return [
             m.SavesRestored(section, copy.sequence, self._was_holder)
             for section, copy in self.missing.items()
@@ -97,8 +107,8 @@ class Restorer:
 def _may_replace(shown: Saved, own: Saved, version: int) -> bool:
     """Whether `own` may be written where the Lease, which is at `version`, has `shown`.
 
-    A newcomer may have saved `shown` after our copy was lost, and its saves must stand. So only
-    proof that ours was saved later will do. A `written_on` above the Lease's own version proves
+    A newcomer may have saved `shown` after our copy was lost, and we must not overwrite that. So we
+    need proof that ours was saved later. A `written_on` above the Lease's own version proves
     nothing, since it comes from another store, or from before an etcd restore.
     """
     # Safety rule (save 7): absent-data-is-always-restored

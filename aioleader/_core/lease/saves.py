@@ -1,4 +1,8 @@
-"""A holder's saves: which wait, which are on their way, and what it writes (saves 1 to 6)."""
+"""A holder's saves (saves 1 to 6).
+
+A save travels in a renewal, which is sent early for it. Saves that arrive while a write is in
+flight wait, and then share the next one. A save is confirmed once the Lease shows its value.
+"""
 
 from collections.abc import Container, Mapping
 from math import inf
@@ -9,8 +13,9 @@ from aioleader._core.record import Record
 from aioleader._core.saved import NOTHING_SAVED, Saved, Section, too_large, unreadable_message
 
 USUAL_GAP = 0.25
-"""Save 1: the seconds for which a run of saves pauses in each retry period, so that another writer
-gets through. The gap is shorter with a short retry period, and longer on a slow link."""
+"""A holder that saves non-stop pauses for this many seconds in each retry period (save 1).
+Otherwise every other writer, such as `aioleader resign`, would always meet a conflict. The gap is
+shorter with a short retry period, and longer on a slow connection."""
 BAD_CONTENT = (400, 413, 422)
 """The statuses after which a save is given up at once, as another try would get the same. A 403
 is not among them, because an API server that is starting refuses everyone for a moment."""
@@ -19,14 +24,14 @@ is not among them, because an API server that is starting refuses everyone for a
 class Saves:
     def __init__(self, retry_period: float, own: Mapping[Section, Saved] = NOTHING_SAVED) -> None:
         self.own = dict(own)
-        """What `load` reads and what each write of ours carries. While the Lease is ours, only a
-        later copy replaces it. Else a stale one that someone applied or restored would undo
-        confirmed saves (save 3)."""
+        """Our copy of the saved data, which `load` reads and each write of ours carries. While
+        we hold the Lease, only a later copy replaces it. Otherwise someone who applied an old
+        export of the Lease would undo confirmed saves (save 3)."""
         self._last_shown = dict(self.own)
         self._waiting: list[m.Save] = []
         self._sent: list[m.Save] = []
-        self._sent_as: dict[Section, Saved] = {}  # What the Lease shows if their write lands.
-        self._failing_since: dict[m.Save, float] = {}  # For those whose write has failed.
+        self._sent_as: dict[Section, Saved] = {}  # The data once `_sent` has been stored.
+        self._failing_since: dict[m.Save, float] = {}  # When each save's write first failed.
         self._retry_at = -inf
         self._period = retry_period
         self._busy_since = -inf  # Since when saves have followed one another without a gap.
@@ -35,14 +40,14 @@ class Saves:
 
     @property
     def due_at(self) -> float:
-        """When the waiting saves want a write."""
+        """When to send a write for the saves that are waiting."""
         if not self._waiting:
             return inf
         # Rule (save 1): saves-leave-gap-for-other-writers
         return max(self._retry_at, self._gap_ends if self._gap_is_due else -inf)
 
     def add(self, save: m.Save) -> list[m.SaveAnswered]:
-        """Save 5: queue `save`, or refuse it before any write."""
+        """Queue `save`, or refuse it at once if it cannot be stored (save 5)."""
         if error := self._check(save):
             return [m.SaveAnswered(save, error)]
         self._waiting.append(save)
@@ -52,7 +57,8 @@ class Saves:
         own = self.own[save.section]
         if own.values is None:
             return BackendError(unreadable_message(save.section), refused=True)
-        # A record grows a little as its schedule runs. To refuse that would repeat a finished run.
+        # A schedule's existing record may exceed the limit, since it grows a little as the schedule
+        # runs. If we refused to record a finished run, the next leader would repeat it.
         if save.value is None or (save.section is Section.SCHEDULES and save.key in own.values):
             return None
         after = _applied(own, save.section, [*self._sent, *self._waiting, save])
@@ -60,8 +66,10 @@ class Saves:
         return None if fits else too_large(save.section, save.key)
 
     def send(self, now: float, written_on: int = 0) -> dict[Section, Saved]:
-        """Put all that waits into one renewal, which is conditional on the version `written_on`.
-        Returns what that has to carry."""
+        """Return the data for the next renewal, with all the waiting saves applied.
+
+        `written_on` is the version of the Lease that the renewal is conditional on.
+        """
         self._sent, self._waiting = self._waiting, []
         sections = {save.section for save in self._sent}
         self._sent_as = {
@@ -73,7 +81,11 @@ class Saves:
         return self.own | self._sent_as
 
     def carries_saves(self, record: Record) -> bool:
-        """Also those of a term that is over: while they are refused, no release can follow."""
+        """Whether `record` has the saves in flight.
+
+        That stays true after their term is over. If the server keeps refusing them, they must
+        still be taken out of the write, since the release waits for that write to finish.
+        """
         return bool(self._sent_as) and self._shows_sent(record)
 
     def _shows_sent(self, record: Record) -> bool:
@@ -82,14 +94,18 @@ class Saves:
     def on_write_failed(
         self, error: BackendError, now: float, patience: float
     ) -> list[m.SaveAnswered]:
-        """Save 5: returns the saves that are given up, because the server refused their content
-        or they have failed for `patience` seconds. The others are sent again after a pause."""
+        """The write with the saves in flight failed. Returns the saves that fail for good (save 5).
+
+        Those are all of them if the server refused their content, and otherwise those that have
+        been failing for `patience` seconds. The others are sent again after a pause.
+        """
         if not self._sent:
             return []
         since = self._failing_since = {
             save: self._failing_since.get(save, now) for save in self._sent
         }
-        failing_for = now - min(since.values())  # As a pause, it doubles from try to try.
+        # Pause for as long as the saves have been failing, which doubles the pause each time.
+        failing_for = now - min(since.values())
         self._retry_at = now + min(max(failing_for, self._period / 16), self._period)
         is_final = error.status in BAD_CONTENT
         given_up = [save for save in self._sent if is_final or now >= since[save] + patience]
@@ -97,21 +113,25 @@ class Saves:
             return []
         rest = [save for save in self._sent + self._waiting if save not in given_up]
         self._sent, self._waiting, self._retry_at = [], [], -inf
-        # The rest may have counted on room that those were to make.
-        too_large_now = [settled for save in rest for settled in self.add(save)]
+        # Check the size of the others again. A failed save may have been meant to free space.
+        too_large_now = [answer for save in rest for answer in self.add(save)]
         # Safety rule (save 5): failed-save-is-not-confirmed
         return [m.SaveAnswered(save, error) for save in given_up] + too_large_now
 
-    def on_write_settled(
+    def on_write_finished(
         self, confirmed_by: Record | None, now: float, round_trip: float
     ) -> list[m.SaveAnswered]:
-        """Save 1: the write in flight was confirmed by that record, or can no longer land."""
+        """The write in flight has finished. Returns the saves that it confirmed (save 1).
+
+        `confirmed_by` is the Lease that shows the write, or `None` if it can no longer land.
+        """
         if not self._sent_as:
             return []
-        # If they were given up, the renewal in their place counts towards a gap all the same.
+        # `_sent` is empty if its saves failed for good. The write still counts as a busy one, so
+        # that a stream of refused saves also leaves a gap for other writers.
         sent, shown = self._sent, confirmed_by and self._shows_sent(confirmed_by)
         self._sent, self._sent_as = [], {}
-        # Another writer reads and then writes, and needs the Lease to stand still in between.
+        # Another writer must read and then write with no change in between, so allow it the time.
         gap = min(max(min(self._period / 10, USUAL_GAP), 3 * round_trip), self._period / 2)
         self._gap_ends, self._gap_is_due = now + gap, now + gap >= self._busy_since + self._period
         # Safety rule (save 1): conflict-confirms-no-save
@@ -124,20 +144,20 @@ class Saves:
         return [m.SaveAnswered(save, None) for save in sent]
 
     def drop_all(self) -> None:
-        """The term is over. A save that was left here would be written in the next one."""
+        """Forget all saves when their term is over, or they would be written in the next term."""
         # Safety rule (save 2): no-save-outlives-term
         self._waiting, self._sent, self._failing_since = [], [], {}
 
     def see(
         self, record: Record | None, *, ours: bool, restoring: Container[Section] = ()
     ) -> list[m.SavesLost]:
-        """Take over what the Lease shows, unless our own copy is the better one.
+        """Update our copy from `record`. Returns a notice for each section that went back (save 6).
 
-        `ours` says that the claim in `record` is this candidate's, and `restoring` names the
-        sections that it is going to write back (save 7).
+        We keep our own copy of the sections in `restoring`, which we are going to write back. If
+        the Lease is `ours`, we also keep it unless the Lease has a later one.
         """
         if record and record.saved == self._last_shown == self.own:
-            return []  # As at most renewals.
+            return []  # Nothing has changed, which is the usual case and worth a shortcut.
         lost = []
         for section, shown in (record or Record()).saved.items():
             last, own = self._last_shown[section], self.own[section]
@@ -153,7 +173,7 @@ class Saves:
             if not keeps_own:
                 self.own[section] = shown
             had = last.sequence if keeps_own else own.sequence
-            if shown.sequence < had:  # Save 6.
+            if shown.sequence < had:
                 lost.append(m.SavesLost(section, had, shown.sequence, kept=keeps_own))
         return lost
 

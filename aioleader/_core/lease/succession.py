@@ -1,7 +1,9 @@
-"""A follower's side of choosing the leader: its turn at a vacancy, and when it asks the holder to
-make way (choices 1 to 3, 5 and 6).
+"""A follower's side of choosing the leader (choices 1 to 3, 5 and 6).
 
-All of this only delays an acquisition, or asks for a resignation. So none of it bears on safety.
+When the Lease becomes free, each follower waits for a delay that grows with its rank, so the
+preferred one writes first. A follower may also ask the holder to resign: to accept an invitation,
+or to preempt a holder of a worse rank. All of this only delays an acquisition or asks for a
+resignation, so a mistake here cannot cause two leaders.
 """
 
 from math import inf
@@ -15,10 +17,10 @@ from aioleader._core.record import Invitation, Record
 from aioleader._core.timing import Timing
 
 LAST_RANK = 8
-"""Higher ranks wait no longer than this one, so that no vacancy lasts beyond a retry period."""
+"""Higher ranks wait no longer than this one, so a free Lease is taken within a retry period."""
 HEAD_START = 2
-"""In steps of rank: how much longer the others wait, once an invitation has been accepted."""
-NOES_TO_STEP_DOWN = 3
+"""Once an invitation is accepted, every other follower waits this many more steps of rank."""
+FAILED_CHECKS_TO_STEP_DOWN = 3
 
 
 class Succession:
@@ -26,14 +28,16 @@ class Succession:
         self, view: View, takeover: Takeover, timing: Timing, identity: str, preference: Preference
     ) -> None:
         self.terminating = False
+        """Whether this replica's pod is being deleted."""
+        self.freed_at = -inf
+        """When we last saw something that may have made the Lease free, such as a release."""
         self._view, self._takeover, self._step = view, takeover, timing.rank_step
         self._identity, self._preference = identity, preference
         self._longest_handover = timing.shutdown_grace + timing.lease_duration
         self._own_acceptance: Invitation | None = None
-        self._outlived: Invitation | None = None  # Seen under a later holder than its own.
+        self._stale: Invitation | None = None  # An invitation that a later holder carried along.
         self._eligible_since = inf if preference.has_check else -inf
-        self._noes = 0  # In a row.
-        self._freed_at = -inf  # The last news that may have made the Lease free.
+        self._failed_checks = 0  # How often in a row the `eligible` check has said no.
         self._term_seen_at = self._invitation_seen_at = self._asked_at = -inf
 
     @property
@@ -42,45 +46,52 @@ class Succession:
 
     @property
     def vacant_at(self) -> float:
-        return max(self._view.free_at, self._freed_at)
+        """When the Lease became free, or will if the holder stops renewing."""
+        return max(self._view.free_at, self.freed_at)
 
     @property
     def must_step_down(self) -> bool:
-        """Choice 2: one no may be a blip, and a change of leader is not free."""
+        """A leader tolerates two failed `eligible` checks, as a handover costs time (choice 2)."""
         # Rule (choice 2): ineligible-leader-steps-down
-        return self._noes >= NOES_TO_STEP_DOWN
+        return self._failed_checks >= FAILED_CHECKS_TO_STEP_DOWN
 
     def on_checked(self, eligible: bool, now: float) -> None:
         self._eligible_since = min(self._eligible_since, now) if eligible else inf
-        self._noes = 0 if eligible else self._noes + 1
+        self._failed_checks = 0 if eligible else self._failed_checks + 1
 
-    def on_freed(self, now: float) -> None:
-        self._freed_at = now
-
-    def see(self, sighting: Observation, now: float) -> None:
-        record, before = sighting.record, sighting.before
+    def see(self, observation: Observation, now: float) -> None:
+        """Note when the holder, the term and the invitation changed. Our delays count from then."""
+        record, before = observation.record, observation.before
         if record and record.spec.holder:
-            # A Go replica carries an invitation along. If `leaseTransitions` is reset or not
-            # raised, it would pass for one of the release that ends the Go replica's own term.
-            self._outlived = None if record.current_invitation else record.invitation
+            # A Go replica that takes over leaves the last term's invitation in the Lease. Remember
+            # that it is stale. If `leaseTransitions` was not raised, it would otherwise look
+            # current again when the Go replica releases.
+            self._stale = None if record.current_invitation else record.invitation
         if record is None or before is None:
             if record or before or self._view.observations == 1:
-                self._freed_at = self._term_seen_at = self._invitation_seen_at = now
+                self.freed_at = self._term_seen_at = self._invitation_seen_at = now
             return
         if record.spec.renewed != before.spec.renewed or record.is_held != before.is_held:
-            self._freed_at = now
+            self.freed_at = now
         if record.term != before.term:
             self._term_seen_at = now
         if record.invitation != before.invitation:
             self._invitation_seen_at = now
 
-    def turn_at(self, *, own_claim_stands: bool) -> float:
-        """Choices 1 to 3: when to try for a vacancy at the earliest."""
+    def acquire_at(self, *, shows_own_write: bool) -> float:
+        """The earliest time at which our rank and eligibility let us acquire (choices 1 to 3).
+
+        There is no delay if the Lease still shows our own write, or if we are the invited
+        successor. If another replica is, we wait a little longer than our rank alone requires.
+        """
         # Rule (choice 2): ineligible-candidate-does-not-acquire
         if not self.eligible:
             return inf
-        steps = 0 if own_claim_stands else self._steps_to_wait()
-        # Rule (choice 1): each-rank-waits-its-turn
+        if shows_own_write or (self._is_successor and not self.terminating):
+            steps = 0
+        else:
+            steps = self._rank_steps + (HEAD_START if self._acceptance else 0)
+        # Rule (choice 1): each-rank-waits-its-delay
         return self.vacant_at + steps * self._step + self._takeover.stagger if steps else -inf
 
     @property
@@ -89,23 +100,25 @@ class Succession:
 
     @property
     def _acceptance(self) -> Invitation | None:
-        """That of the present term, or of the one that was just released."""
+        """The accepted invitation of the current term, or of the term that was just released."""
         invitation = self._view.record.current_invitation if self._view.record else None
-        counts = invitation and invitation.accepted_by and invitation != self._outlived
+        counts = invitation and invitation.accepted_by and invitation != self._stale
         return invitation if counts else None
 
     @property
     def _is_successor(self) -> bool:
-        """Its identity would not tell. A namesake could get in first at every preemption."""
+        """Whether this very process accepted the invitation.
+
+        Comparing identities would not do. Another process with the same identity would then skip
+        its delay too, and could get the Lease first each time that we preempt.
+        """
         return self._acceptance is not None and self._acceptance == self._own_acceptance
 
-    def _steps_to_wait(self) -> int:
-        if self._acceptance is None:
-            return self._rank_steps
-        return 0 if self._is_successor and not self.terminating else self._rank_steps + HEAD_START
-
     def awaits_handover(self, now: float) -> bool:
-        """Whether the holder is making way for this candidate. A Go namesake never does."""
+        """Whether we accepted an invitation, and can still expect the holder to release.
+
+        There is a time limit, because a Go replica under the holder's identity would ignore us.
+        """
         return now < self._asked_at + self._longest_handover and self._is_successor
 
     def could_follow(self, now: float) -> bool:
@@ -117,36 +130,44 @@ class Succession:
         record = self._view.record
         if record is None or (record.invitation is None and self._preference.preempt_after is None):
             return inf
-        # Only aioleader holders have a term, and only they can be asked.
+        # A holder without a term id is not an aioleader replica, and would ignore the request.
         if not record.term or record.resign == record.term or not self.could_follow(now):
             return inf
         due = min(self._accept_at(record), self._preempt_at(record))
-        # Nobody is to stop for a candidate that could not follow at once.
+        # Do not ask while we are backing off or waiting after a reset. The holder would stop, and
+        # we could not take over.
         due = max(due, self._takeover.resumes_at, self._view.reset_ends_at)
-        # A request that met a conflict is made again, but not at the pace of the holder's saves.
+        # Pause before repeating a request that met a conflict. A holder that saves often would
+        # otherwise make us write as often as it does.
         return max(due, self._asked_at + self._step / 2)
 
     def _accept_at(self, record: Record) -> float:
+        """When to accept the invitation in `record`, or `inf` if it has none for us."""
         invitation = record.current_invitation
         if invitation is None:
             return inf
-        if invitation.to is None:  # Choice 6. Of all who are invited, the best rank comes first.
+        if invitation.to is None:
+            # Anyone is invited (choice 6). Wait by rank, so that the best rank accepts first.
             return self._invitation_seen_at + self._rank_steps * self._step
         # Rule (choice 3): only-invitee-accepts
         return -inf if is_named(invitation.to, self._identity, self._preference.pod) else inf
 
     def _preempt_at(self, record: Record) -> float:
-        """Choice 5. Counting from the term's start allows one preemption in each such time."""
+        """When to ask a holder of a worse rank to resign, or `inf` for never (choice 5).
+
+        `preempt_after` counts anew for each term, which limits how often the leader changes.
+        """
         rank, after = self._preference.rank or 0, self._preference.preempt_after
         if after is None or rank >= (record.holders_rank or 0):
             return inf
         if (invitation := record.current_invitation) and invitation.to is not None:
-            return inf  # Whoever invited would take this request for the invitee's acceptance.
+            # Another replica is invited. Our request to resign would be mistaken for its answer.
+            return inf
         # Rule (choice 5): preemption-waits
         return max(self._eligible_since, self._term_seen_at) + after + self._rank_steps * self._step
 
     def request(self, record: Record, now: float) -> Record:
-        """Choice 3: the usual request to resign, and who is to follow."""
+        """Return `record` with a request to resign, and with us as the successor (choice 3)."""
         self._takeover.on_asked_to_follow()
         self._asked_at, term = now, record.term or ""
         invitation = record.current_invitation

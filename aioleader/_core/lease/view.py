@@ -1,7 +1,14 @@
 """What one candidate has seen of the Lease, and how long that obliges it to wait.
 
-These are the follower's rules 2 to 4 in docs/protocol.md, and proof 4. Every wait counts from this
-process's own sight of a change, so no decision compares two machines' clocks.
+A holder may work for one lease duration after each of its writes. So a follower waits for that
+long after it sees each write, unless it sees a release first. It counts on its own monotonic clock
+from when it saw the write, so no decision compares the clocks of two machines.
+
+People and tools edit Leases too. A *reset* is an outside change that hides a holder who may still
+be working: a deletion, a replacement, an emptied spec, or an etcd restore. After one, a follower
+waits for the last holder's duration, whatever the Lease shows next.
+
+These are follower 2 to 4 and proof 4 in docs/protocol.md.
 """
 
 from math import inf
@@ -13,82 +20,93 @@ from aioleader._core.record import ProcessId, Record
 from aioleader._core.timing import INT32_MAX
 
 REMEMBERED = 32
-"""How many past terms, and how many dead processes, a candidate keeps in mind."""
+"""How many past terms, and how many dead processes, a candidate remembers."""
 
 
 class Waits:
-    """The times until which some holder may still be working. Each ends in its own way."""
+    """The times until which some holder may still be working.
+
+    There are three kinds, which are kept apart because different events end them early.
+    """
 
     def __init__(self) -> None:
-        self._for_claims: dict[ProcessId | None, float] = {}
-        """By the process that was seen holding the Lease; `None` for all that named none. A release
-        ends them all, since whoever released had waited them out. Proof of death ends only that
-        process's: a hand may have put its claim back over that of a holder that still works."""
+        self._for_holders: dict[ProcessId | None, float] = {}
+        """When the last write of each process that we saw holding the Lease expires. The key is
+        `None` for holders that named no process. A release ends all of these waits, because
+        whoever released had waited for the earlier holders. Proof of death ends only that
+        process's wait: an outside edit may have put its write back over a living holder's."""
         self.dead: list[ProcessId] = []
-        """Kept, since a write that a process sent before it died may be seen after the proof."""
+        """The processes that are proven dead. We remember them, since a write that one sent before
+        it died may reach us after the proof."""
         self.for_reset = -inf
-        """For a holder whose claim was wiped out. No release ends it: a newcomer that never saw
-        the claim may take the Lease and release it while the wiped holder still works."""
+        """The wait for a holder whose write was hidden by a reset. A release does not end it: a
+        newcomer that never saw that holder may acquire and release while the holder still works."""
         self.for_edit = -inf
-        """For a duration that a hand made longer. No holder works on the strength of that, so it
-        counts only while it stands in the Lease. Else a typing error could cost years."""
+        """The wait for a `leaseDurationSeconds` that an outside edit made longer. No holder relies
+        on that value, so the wait ends when the edit is undone. Otherwise a typing error could
+        block the Lease for years."""
 
     @property
     def end(self) -> float:
         # Safety rule (proof 4): proof-ends-wait-for-that-process-only
-        claims = (end for process, end in self._for_claims.items() if process not in self.dead)
-        return max(self.for_reset, self.for_edit, *claims)
+        expiries = (end for process, end in self._for_holders.items() if process not in self.dead)
+        return max(self.for_reset, self.for_edit, *expiries)
 
     def awaited(self, now: float) -> list[ProcessId]:
-        """The processes whose waits run or ran until their death, the latest first."""
-        running = {each: end for each, end in self._for_claims.items() if each and end > now}
+        """The processes, dead or alive, whose last write has not expired. The latest is first."""
+        running = {each: end for each, end in self._for_holders.items() if each and end > now}
         return sorted(running, key=running.__getitem__, reverse=True)
 
-    def add_for_claim(self, process: ProcessId | None, now: float, duration: int) -> None:
-        """Follower 3: a wait never shrinks, not even for a later claim with a shorter duration."""
+    def add_for_holder(self, process: ProcessId | None, now: float, duration: int) -> None:
+        """Wait `duration` for a write that we have just seen.
+
+        A wait never shrinks, even if a later write has a shorter duration (follower 3). That write
+        may have replaced one whose holder is still working.
+        """
         # Safety rule (follower 3): wait-never-shrinks
-        running = {each: end for each, end in self._for_claims.items() if end > now}
+        running = {each: end for each, end in self._for_holders.items() if end > now}
         # Safety rule (follower 5): no-takeover-before-expiry
         # Rule (follower 5): takeover-at-expiry
         running[process] = max(running.get(process, -inf), now + duration)
         # Safety rule (proof 4): proof-keeps-wait-for-earlier-holder
-        self._for_claims = running
+        self._for_holders = running
 
     def add_for_reset(self, now: float, duration: int) -> None:
+        """Wait `duration` from now. No later release ends this wait, or any that is running."""
         self.for_reset = max(
             self.for_reset,
             now + duration,
             # Safety rule (follower 3): reset-keeps-earlier-waits
-            *self._for_claims.values(),
+            *self._for_holders.values(),
         )
 
     def end_by_release(self) -> None:
         # Safety rule (follower 4): release-keeps-wait-after-reset
-        self._for_claims = {}
+        self._for_holders = {}
 
 
 @attrs.frozen
 class Observation:
-    """What changed when the candidate saw `record`. `None` is no Lease."""
+    """The Lease as a candidate has just seen it, and as it saw it before. `None` is no Lease."""
 
     record: Record | None
     before: Record | None
     replaced: bool
-    """Whether the Lease seen before is gone: deleted, made anew, or undone by an etcd restore."""
+    """Whether the Lease seen before is gone: deleted, re-created, or undone by an etcd restore."""
 
 
 class View:
     def __init__(self, own_duration: int) -> None:
         self.record: Record | None = None
         self.observations = 0
-        """How often `see` was called. With 0, `record` is unknown and not absent."""
+        """How often `see` was called. While it is 0, a `record` of `None` means "unknown"."""
         self.first_seen_at = inf
         self.changed_at = -inf
         self.duration = own_duration
-        """The last holder's duration, or our own where we never saw a holder. A record that was
-        wiped no longer says how long its holder may work, so this remembers it."""
+        """The last holder's lease duration, or our own if we never saw a holder. We keep it here
+        because after a reset the Lease no longer says how long that holder may work."""
         self.version = 0
-        """Of the last sighting that had one, a deletion included."""
+        """The last version that we saw. A deletion has one too, if the watch reported it."""
         self.renewals = Renewals()
         self._own_duration = own_duration
         self._waits = Waits()
@@ -96,7 +114,7 @@ class View:
 
     @property
     def free_at(self) -> float:
-        """From when on no holder that this candidate saw can still be working."""
+        """The time from which no holder that this candidate saw can still be working."""
         return self._waits.end if self.observations else inf
 
     @property
@@ -109,11 +127,14 @@ class View:
 
     @property
     def silent_at(self) -> float:
-        """Half a duration without a renewal: the holder is gone, or the watch is. A read tells."""
+        """When the Lease will have gone half a duration without a change.
+
+        By then either the holder or our watch has died, and a read can show which.
+        """
         return self.changed_at + self.duration / 2
 
     def on_missed_reset(self, now: float, duration: int = 0) -> None:
-        """Follower 3: a claim was wiped out, though no sighting showed that by itself."""
+        """Wait as after a reset. The caller has inferred one that we did not see (follower 3)."""
         self._waits.add_for_reset(now, max(self.duration, duration))
 
     def on_death(self, process: ProcessId) -> None:
@@ -126,30 +147,32 @@ class View:
             self.renewals.on_death()
 
     def awaited_processes(self, now: float) -> list[ProcessId]:
-        """Those whose death would end a wait, the latest first."""
+        """The processes whose death would end one of our waits. The latest holder is first."""
         return [each for each in self._waits.awaited(now) if each not in self._waits.dead]
 
     def holder_has_died(self, now: float) -> bool:
-        """Whether there is proof of that, and the holder would otherwise still be waited for."""
+        """Whether the holder is proven dead, although its last write has not expired yet."""
         process = self.record.holders_process if self.record else None
         return process in self._waits.dead and process in self._waits.awaited(now)
 
     def is_newer(self, version: int, asked_after: int | None = None) -> bool:
-        """Follower 2: only a higher version counts, or a read sent after the last sighting.
+        """Whether a reply or event with this version is later than all that we saw (follower 2).
 
-        Such a read wins even with a lower version, which is how a restored etcd shows.
-        `asked_after` is what `sightings` was when the read was sent.
+        Replies and events arrive out of order, so normally only a higher version counts. But if we
+        have seen nothing since we sent a read, its reply counts even with a lower version. That is
+        how we notice an etcd restore. `asked_after` is what `observations` was when it was sent.
         """
         # Safety rule (follower 2): older-version-is-ignored
         return version > self.version or asked_after == self.observations
 
     def see(self, record: Record | None, version: int, now: float) -> Observation:
+        """Take in the Lease's latest state, and start the waits that it calls for."""
         last, self.record = self.record, record
         self.observations += 1
         self.renewals.see(record, now)
         self.first_seen_at = min(self.first_seen_at, now)
         went_back = 0 < version < self.version
-        self.version = version or self.version  # A read that finds nothing has no version.
+        self.version = version or self.version  # A read that finds no Lease has the version 0.
         replaced = last is not None and (
             record is None
             # Safety rule (follower 3): new-uid-starts-wait
@@ -161,7 +184,9 @@ class View:
             self.changed_at = now
         if replaced:
             self._waits.for_edit = -inf
-        # Follower 3. A deletion may be the first sight, and a restore may follow a deletion.
+        # There has been a reset if the Lease that we knew is gone. There has also been one if the
+        # watch reports the deletion of a Lease that we never saw, or if a Lease appears with a
+        # version from before the deletion that we saw, which means that etcd was restored.
         # Safety rule (follower 3): deletion-starts-wait
         if (
             replaced
@@ -177,10 +202,13 @@ class View:
         return Observation(record, last, replaced)
 
     def _wait_as_needed(self, record: Record, last: Record | None, now: float) -> None:
-        """`last` is the sighting before `record`, if that was of the same Lease."""
+        """Start or end waits for the change from `last` to `record` (follower 3 and 4).
+
+        `last` is what we saw of the same Lease before, or `None` if this one is new to us.
+        """
         # Safety rule (follower 3): each-change-restarts-wait
-        if last and _claim_in(record) == _claim_in(last):
-            return  # Only other metadata changed.
+        if last and _holder_fields(record) == _holder_fields(last):
+            return  # Only labels or other metadata changed, which says nothing about the holder.
         # Rule (follower 3): undone-edit-ends-its-wait
         self._waits.for_edit = -inf
         if last and self._is_put_back(record, last):
@@ -188,31 +216,42 @@ class View:
         if record.term and record.term not in self._past_terms:
             self._past_terms.append(record.term)
             del self._past_terms[:-REMEMBERED]
-        if record.is_release:  # Follower 4.
+        if record.is_release:
             self._waits.end_by_release()
-        elif last and self._wipes(record, last):  # Follower 3, as is the branch below.
+        elif last and self._hides_holder(record, last):
             # Safety rule (follower 3): reset-keeps-known-duration
             self._waits.add_for_reset(now, self.duration)
         elif (
             # Safety rule (follower 3): first-sight-starts-wait
             record.is_held
+            # If the spec changed and yet names no holder, we may have missed an acquisition that
+            # an outside edit then emptied. So we wait in that case too.
             # Safety rule (follower 3): change-to-empty-lease-starts-wait
             or (last and not record.spec.is_same_write(last.spec))
         ):
-            # One that changed but is not held may be a claim that we missed, emptied by a hand.
             self._wait_for_holder(record, last, now)
 
     def _wait_for_holder(self, record: Record, last: Record | None, now: float) -> None:
+        """Wait for the duration in `record`.
+
+        If that is longer than its holder can have written, someone edited the Lease. We then wait
+        for the excess only until the edit is undone.
+        """
         # Safety rule (follower 3): wait-uses-duration-of-holder
         duration = record.longest_duration(unknown=self.duration)
         credible = self._credible_duration(record, last)
         if duration > credible:
             self._waits.for_edit = now + duration
         self.duration = min(duration, credible)
-        self._waits.add_for_claim(record.holders_process, now, self.duration)
+        self._waits.add_for_holder(record.holders_process, now, self.duration)
 
     def _credible_duration(self, record: Record, last: Record | None) -> int:
-        """The longest that a holder can be working on `record`. Anything beyond is a hand's."""
+        """The longest duration that the holder of `record` can have written itself.
+
+        Each write of a holder changes `renewTime` or the write's number in the term annotation.
+        If neither changed, a longer duration comes from an outside edit. Otherwise we go by the
+        annotation's duration if it belongs to this write, and believe the spec if it does not.
+        """
         usual = max(self.duration, self._own_duration)
         if (
             last
@@ -220,33 +259,32 @@ class View:
             and not _is_new_write(record, last)
         ):
             return usual
-        claim, note = record.holders_annotation, record.process_note
+        annotation, note = record.holders_annotation, record.process_note
         # Safety rule (proof 4): go-holder-of-same-name-may-lengthen-duration
         if note and note.term == record.term and not record.holders_process:
-            return INT32_MAX  # A Go replica under the same identity wrote since that annotation.
+            # The annotations are from an earlier write, so a Go replica with the same identity has
+            # written since. It may have any duration.
+            return INT32_MAX
         # Rule (follower 3): annotation-exposes-edited-duration
-        if claim and claim.duration and not (last and last.term_annotation == claim):
+        if annotation and annotation.duration and not (last and last.term_annotation == annotation):
             # Safety rule (follower 3): longer-duration-in-annotation-is-believed
-            return max(usual, claim.duration)  # We missed the write, but its annotation tells.
+            return max(usual, annotation.duration)
         return INT32_MAX
 
     def _is_put_back(self, record: Record, last: Record) -> bool:
-        """Proof 4: whether `record` is an old term's, put back by a hand over a later claim.
+        """Whether an outside edit has put the old write `record` back over `last` (proof 4).
 
-        A newcomer could prove that term's process dead, take over and release, while the holder
-        of the later claim still works.
+        That counts as a reset. A newcomer could prove the old write's process dead, acquire and
+        release, all while the holder of `last` is still working.
         """
         if not record.holders_process or record.spec.renewed == last.spec.renewed:
             return False
-        if (
-            record.term_annotation
-            and last.term_annotation
-            and record.term_annotation.term == last.term_annotation.term
-        ):
-            # A Go replica carries the annotation along, and under the same identity it keeps
-            # `acquired` too. But only the term's own writes raise its number.
+        new, old = record.term_annotation, last.term_annotation
+        if new and old and new.term == old.term:
+            # `last` may be a Go replica's write, which leaves the annotation as it is. Each real
+            # write of the term raises its number, so one that does not is an old one.
             # Safety rule (proof 4): returning-write-starts-wait
-            return (record.term_annotation.write or 0) <= (last.term_annotation.write or 0)
+            return (new.write or 0) <= (old.write or 0)
         if record.spec.acquired == last.spec.acquired:
             return False
         return (
@@ -256,28 +294,31 @@ class View:
             or record.spec.transitions < last.spec.transitions
         )
 
-    def _wipes(self, record: Record, last: Record) -> bool:
-        """Whether `record` tells a newcomer to wait less than `last` did, and is no new term."""
+    def _hides_holder(self, record: Record, last: Record) -> bool:
+        """Whether a newcomer would wait less for `record` than for `last`, with no new term begun.
+
+        That happens when an outside edit empties the holder or shortens the duration.
+        """
         term = record.term_annotation and record.term_annotation.term
         if term and term != (last.term_annotation and last.term_annotation.term):
             return False
         # Safety rule (follower 3): shortened-duration-starts-wait
-        return _stated_wait(record) < min(_stated_wait(last), self.duration)
+        return _newcomers_wait(record) < min(_newcomers_wait(last), self.duration)
 
 
-def _claim_in(record: Record) -> object:
+def _holder_fields(record: Record) -> object:
+    """The parts of a Lease that say who holds it, and for how long."""
     return record.spec, record.term_annotation, record.holders_process
 
 
-def _stated_wait(record: Record) -> int:
+def _newcomers_wait(record: Record) -> int:
+    """How long a candidate that has seen only `record` would wait."""
     # Safety rule (follower 3): emptied-holder-starts-wait
     return record.longest_duration(unknown=0) if record.is_held else 0
 
 
 def _is_new_write(record: Record, last: Record) -> bool:
-    """Whether a holder wrote between the two. Each of its writes has a new time or number."""
-    claim, old = record.term_annotation, last.term_annotation
-    numbered = (
-        claim and claim.term and (not old or (claim.term, claim.write) != (old.term, old.write))
-    )
+    """Whether a holder wrote between the two: each write has a new `renewTime` or number."""
+    new, old = record.term_annotation, last.term_annotation
+    numbered = new and new.term and (not old or (new.term, new.write) != (old.term, old.write))
     return bool(numbered) or record.spec.renewed != last.spec.renewed

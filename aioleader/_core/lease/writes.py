@@ -23,31 +23,35 @@ from aioleader._core.timing import INT32_MAX, Instant, Timing
 
 @attrs.frozen
 class OwnWrite:
-    """A write, and what it earns once confirmed. It is repeated unchanged until it is settled."""
+    """One write of this candidate. It is sent again unchanged until we know what became of it."""
 
     purpose: Purpose
     record: Record
     sent: float
     """When its first copy was sent. No follower can have seen it before that."""
     deadline: float = -inf
+    """Once this write is confirmed, our work may run until this time."""
     expiry: float = -inf
+    """Once this write is confirmed, no other candidate acquires before this time."""
     wall: float = 0.0
-    """The wall time that it is stamped with."""
+    """Its `renewTime`, in seconds since the epoch."""
     note: Note | None = None
 
     @property
-    def is_claim(self) -> bool:
-        """A request to resign or a restore may repeat the holder's claim, and earns nothing."""
-        # Safety rule (choice 3): acceptance-is-no-claim
+    def makes_us_holder(self) -> bool:
+        """Whether it acquires or renews. Our other writes may repeat another holder's spec."""
+        # Safety rule (choice 3): acceptance-is-no-acquisition
         return self.purpose in (Purpose.ACQUIRE, Purpose.RENEW)
 
     def is_shown_by(self, seen: Record) -> bool:
-        """Holder 1: only that very record confirms a write, never our name alone.
+        """Whether `seen` is this very write (holder 1).
 
-        A renewal is known by its spec, since stripping the annotation is a metadata change.
+        Our identity in the Lease is not enough, since another process may have the same one. An
+        acquisition must match in its spec and its term annotation. For a renewal the spec will do,
+        so that a tool which strips annotations does not end a running term.
         """
         # Safety rule (holder 1): own-name-confirms-no-write
-        if not (self.is_claim and seen.spec.is_same_write(self.record.spec)):
+        if not (self.makes_us_holder and seen.spec.is_same_write(self.record.spec)):
             return False
         return self.purpose is Purpose.RENEW or seen.term_annotation == self.record.term_annotation
 
@@ -73,57 +77,61 @@ class Writer:
         self.rank: int | None = None
         """If set, each write of a term names it, so that a better rank can preempt."""
         self.note = self._first_note = note
+        """If set, each write of a term carries it. Each new term starts with the first note."""
         retry_ms = min(ceil(timing.retry_period * 1000), INT32_MAX) if address else None
-        self._claim = TermAnnotation(None, None, timing.lease_duration, identity, address, retry_ms)
+        self._annotation = TermAnnotation(
+            None, None, timing.lease_duration, identity, address, retry_ms
+        )
         self._timing = timing
         self._nonce = nonce
         self._terms = 0
 
-    def wrote(self, claim: TermAnnotation | None) -> bool:
-        return bool(claim and claim.term and claim.term.startswith(f"{self._nonce}-"))
+    def wrote(self, annotation: TermAnnotation | None) -> bool:
+        """Whether `annotation` names one of this candidate's terms."""
+        term = annotation.term if annotation else None
+        return term is not None and term.startswith(f"{self._nonce}-")
 
     def acquire(self, base: Record | None, own: OwnWrite | None, now: Instant) -> OwnWrite:
-        """Start a term on `base`; `own` is the write of ours that `base` still shows, if any."""
+        """Start a term on `base`. `own` is the write of ours that `base` still shows, if any."""
         self._terms += 1
         self.note = self._first_note
-        wall = _wall(own, now)
+        wall = _renew_time(own, now)
         transitions = min(base.spec.transitions + (own is None), INT32_MAX) if base else 0
-        spec = Spec(
-            self._claim.holder,
-            self._claim.duration,
-            format_time(wall),
-            format_time(wall),
-            transitions,
-        )
-        claim = attrs.evolve(self._claim, term=f"{self._nonce}-{self._terms}", write=1)
+        annotation = attrs.evolve(self._annotation, term=f"{self._nonce}-{self._terms}", write=1)
+        time = format_time(wall)
+        spec = Spec(annotation.holder, annotation.duration, time, time, transitions)
         record = attrs.evolve(
-            base or Record(), spec=spec, term_annotation=claim, resign=None, invitation=None
+            base or Record(), spec=spec, term_annotation=annotation, resign=None, invitation=None
         )
-        return self._timed(Purpose.ACQUIRE, record, own, wall, now.time)
+        return self._complete(Purpose.ACQUIRE, record, own, wall, now.time)
 
     def renew(self, base: Record, own: OwnWrite, now: Instant) -> OwnWrite:
-        wall = _wall(own, now)
-        claim = own.record.term_annotation or self._claim
+        wall = _renew_time(own, now)
+        annotation = own.record.term_annotation or self._annotation
         record = attrs.evolve(
             base,
             spec=attrs.evolve(base.spec, renewed=format_time(wall)),
-            term_annotation=attrs.evolve(claim, write=(claim.write or 0) % INT32_MAX + 1),
+            term_annotation=attrs.evolve(annotation, write=(annotation.write or 0) % INT32_MAX + 1),
         )
-        return self._timed(Purpose.RENEW, record, own, wall, now.time)
+        return self._complete(Purpose.RENEW, record, own, wall, now.time)
 
     def release(self, base: Record, now: Instant) -> OwnWrite:
         return OwnWrite(Purpose.RELEASE, released(base, now.wall), now.time)
 
-    def _timed(
+    def _complete(
         self, purpose: Purpose, record: Record, own: OwnWrite | None, wall: float, sent: float
     ) -> OwnWrite:
-        """Holder 2: the deadline and the expiry count from the send."""
+        """Add the optional annotations to `record`, and work out its deadline and expiry.
+
+        Both times count from the send and not from the reply, because followers start to wait
+        when they see the write, which may be long before we get the reply (holder 2).
+        """
         expiry = sent + self._timing.lease_duration
         # Safety rule (holder 2): same-second-moves-no-expiry
         if own and _same_second(own.record.spec, record.spec):
             expiry = own.expiry
         deadline = min(sent + self._timing.renew_deadline, expiry)
-        if self.process and record.term:  # Proof 1.
+        if self.process and record.term:
             note = ProcessNote(record.term, record.spec.renewed, self.process)
             record = attrs.evolve(record, process_note=note)
         # Rule (choice 5): holder-publishes-rank
@@ -135,14 +143,18 @@ class Writer:
 
 
 def released(base: Record, wall: float) -> Record:
+    """Return `base` released as client-go does it: with an empty holder and a duration of 1."""
     spec = Spec("", 1, format_time(wall), format_time(wall), base.spec.transitions)
     return attrs.evolve(base, spec=spec, term_annotation=None, resign=None)
 
 
-def _wall(own: OwnWrite | None, now: Instant) -> float:
-    """The time to stamp. It keeps pace even if the wall clock stalls or steps back, because
-    a stamp that a Go follower has seen before would not restart its wait. And it differs from
-    the last even in the same microsecond, because a renewal is known by its stamp."""
+def _renew_time(own: OwnWrite | None, now: Instant) -> float:
+    """The `renewTime` for the write that follows our write `own`.
+
+    It advances even if the wall clock stalls or steps back, because a Go follower restarts its
+    wait only when it sees a new time. It always differs from the last by a microsecond or more,
+    because we recognise our own renewal by this time.
+    """
     # Safety rule (holder 2): renew-time-always-advances
     if own is None:
         return now.wall
@@ -150,46 +162,51 @@ def _wall(own: OwnWrite | None, now: Instant) -> float:
 
 
 def _same_second(last: Spec, new: Spec) -> bool:
-    """client-go compares times in whole seconds, so it cannot see such a write."""
+    """Whether a Go follower would miss the change from `last` to `new`.
+
+    client-go compares times in whole seconds, so such a renewal does not restart its wait.
+    """
     return (last.renewed or "")[:19] == (new.renewed or "")[:19]
 
 
 class OwnWrites:
-    """Which of this candidate's writes is on its way, and which stands in the Lease."""
+    """Tracks which write of this candidate is in flight, and which one the Lease shows."""
 
     def __init__(self, writer: Writer) -> None:
         self.writer = writer
         self.pending: OwnWrite | None = None
-        """Sent, and may yet take effect, even if its request failed. No other write is made
-        until the Lease is seen to have moved on. Else a release could be overtaken by a late
-        renewal, which would hold the Lease for a process that has left (holder 6)."""
+        """The write in flight. It may yet take effect even if its request failed, so we make no
+        other until the Lease shows a new version. Otherwise a late renewal could beat our release,
+        and hold the Lease for a process that has exited (holder 6)."""
         self.copies = 0
         """How many requests have carried `pending`."""
         self.needs_read = False
         """Whether `pending` met a conflict. That may be with an earlier copy of itself, so only
-        a read can tell what became of it (holder 1)."""
-        self.standing: OwnWrite | None = None
-        """Confirmed, and still what the Lease shows. This, never our name in the Lease, is what
-        entitles us to renew, to release, or to begin a new term without a wait."""
+        a read can show what became of it (holder 1)."""
+        self.current: OwnWrite | None = None
+        """Our last confirmed write, for as long as the Lease shows it. Only this lets us renew,
+        release, or begin a new term without waiting. Our identity in the Lease never does."""
         self.last_acquisition: OwnWrite | None = None
-        """Kept after its term, to tell our emptied claim from a Go replica's (follower 4)."""
+        """Kept after its term. If someone empties the holder, its `acquireTime` shows whether we
+        were that holder, or a Go replica was (follower 4)."""
         self.round_trip = 0.0
         """How long the last confirmed write took."""
 
     @property
     def note_changed(self) -> bool:
-        return bool(self.standing and self.standing.note != self.writer.note)
+        """Whether the note for our next write differs from the one that the Lease has."""
+        return bool(self.current and self.current.note != self.writer.note)
 
     def send(self, write: OwnWrite) -> None:
         self.pending, self.needs_read, self.copies = write, False, 0
 
     def on_leaving(self, record: Record, now: float) -> None:
-        """Holder 2: a write that has only waited in our own queue counts from when it leaves.
+        """A write is leaving this process's request queue, so count its deadline from now.
 
-        Nobody can have seen it before. Were that wait counted, it would be paid twice between a
-        send and the next confirmation, and a busy process could hold only half as many terms.
+        That is safe if no copy of it left earlier, since nobody can have seen it (holder 2). If
+        time in the queue counted, an overloaded process could keep only half as many terms.
         """
-        pending, standing = self.pending, self.standing
+        pending, current = self.pending, self.current
         if not (
             pending
             and pending.record is record
@@ -198,48 +215,48 @@ class OwnWrites:
         ):
             return
         # Safety rule (holder 2): same-second-moves-no-deadline
-        if standing and _same_second(standing.record.spec, record.spec):
-            return  # Its expiry cannot move, so neither may its deadline.
+        if current and _same_second(current.record.spec, record.spec):
+            return  # A Go follower will not notice this renewal, so it must gain us no time.
         waited = now - pending.sent
         deadline, expiry = pending.deadline + waited, pending.expiry + waited
         self.pending = attrs.evolve(pending, sent=now, deadline=deadline, expiry=expiry)
 
     def take_out_saves(self, saved: Mapping[Section, Saved]) -> None:
-        """Save 5: make `pending` a plain renewal that carries `saved`.
+        """Turn `pending` into a plain renewal that carries only the confirmed data `saved`.
 
-        It keeps its stamp and its times. So it counts as confirmed whichever lands, it or a late
-        copy that still has the saves, and neither looks like another writer's.
+        It keeps its `renewTime` and its deadline (save 5). So if a late copy that still has the new
+        saves lands instead, we recognise that as our own write too, and keep the term.
         """
         if self.pending:
             record = attrs.evolve(self.pending.record, saved=dict(saved))
             self.pending = attrs.evolve(self.pending, record=record)
 
-    def see(self, sighting: Observation, now: float) -> OwnWrite | None:
-        """Update `pending` and `standing`. Returns the write that this sighting confirms."""
-        pending, record = self.pending, None if sighting.replaced else sighting.record
+    def see(self, observation: Observation, now: float) -> OwnWrite | None:
+        """Update `pending` and `current`. Returns the write that `observation` confirms, if any."""
+        pending, record = self.pending, None if observation.replaced else observation.record
         if pending and record and pending.is_shown_by(record):
-            self.pending, self.standing, self.round_trip = None, pending, now - pending.sent
+            self.pending, self.current, self.round_trip = None, pending, now - pending.sent
             if pending.purpose is Purpose.ACQUIRE:
                 self.last_acquisition = pending
             return pending
         # Safety rule (holder 3): deletion-ends-term
         # Safety rule (holder 3): changed-spec-ends-term
-        if self.standing and not (record and record.spec.is_same_write(self.standing.record.spec)):
-            self.standing = None  # Holder 3.
-        if pending and not pending.can_land_on(sighting.record):
+        if self.current and not (record and record.spec.is_same_write(self.current.record.spec)):
+            self.current = None
+        if pending and not pending.can_land_on(observation.record):
             # Safety rule (follower 5): conflict-ends-acquisition
             self.pending = None
         return None
 
     def may_release(self, record: Record | None) -> bool:
-        """Holder 6: whether `record` is kept from being free by a claim of ours, and no other.
+        """Whether we are the only reason that `record` is not free (holder 6 and follower 4).
 
-        Follower 4: that is also so if its holder was emptied and only our annotation is left.
-        But a Go replica may have taken the Lease, annotation and all, before it was emptied.
-        Unless the emptying was its own release, it may still be working.
+        We are if it shows our current write. We also are if someone emptied the holder and left
+        our term annotation, with one exception. A Go replica may have taken over in between, and
+        carried our annotation along. It may still be working, unless it released the Lease itself.
         """
         # Safety rule (holder 6): no-release-of-other-holder
-        if self.standing:
+        if self.current:
             return True
         ours = self.last_acquisition
         if (

@@ -138,7 +138,7 @@ class CheckpointLease:
             self.is_checking = False
         self._build_on(base)
         is_ours = self.token is not None and base.owner_token == self.token
-        self._settle(self._saves.on_write_settled(record if is_ours else None, now, round_trip))
+        self._settle(self._saves.on_write_finished(record if is_ours else None, now, round_trip))
         if sent and not (is_ours and base.saved == sent.saved):
             self._retries.back_off(now, inf)
         elif sent:

@@ -1,4 +1,4 @@
-"""Format 1 of the rank and the invitation. Later releases must go on reading these literals."""
+"""Format 1 of the rank and the invitation. Later versions must go on reading these literals."""
 
 import json
 
@@ -111,7 +111,7 @@ def test_a_garbled_or_newer_invitation_invites_nobody_and_is_carried_along(text)
     assert taken_over(record)["aioleader/invitation"] == text
 
 
-def test_keys_from_a_later_release_are_kept_for_as_long_as_their_term():
+def test_keys_from_a_later_version_are_kept_for_as_long_as_their_term():
     record = lease_with(rank=RANK[:-1] + ',"zone":"b"}', invitation=NAMED[:-1] + ',"why":[1]}')
     accepted = attrs.evolve(record.invitation, accepted_by="web-1_c3d4")
     annotations = written(attrs.evolve(record, invitation=accepted))

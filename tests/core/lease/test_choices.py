@@ -22,7 +22,7 @@ def about(seconds):
 # 1. Ranks.
 
 
-def test_the_best_rank_fills_a_vacancy_though_it_hears_of_it_late():
+def test_the_best_rank_gets_a_released_lease_though_it_hears_of_it_late():
     world, a = led_by_a()
     _, _, best = (world.join(name, rank) for name, rank in zip("bcd", (4, 3, 2), strict=True))
     best.link.events = 0.05
@@ -37,19 +37,19 @@ def test_no_rank_waits_longer_than_a_retry_period():
     assert world.time_until_led_by(b) == about(2)
 
 
-def test_a_rank_waits_its_turn_after_an_expiry():
+def test_the_delay_of_a_rank_applies_after_an_expiry():
     world, a = led_by_a()
     b = world.join("b", rank=4)
     a.exit()
     assert world.time_until_led_by(b) == about(16)
 
 
-def test_a_rank_waits_its_turn_to_create_the_lease():
+def test_the_delay_of_a_rank_applies_to_creating_the_lease():
     world = ScriptedWorld()
     assert world.time_until_led_by(world.join("a", rank=4)) == about(1)
 
 
-def test_a_rank_waits_its_turn_after_a_proof_of_death():
+def test_the_delay_of_a_rank_applies_after_a_proof_of_death():
     world, a = led_by_a()
     a.use_fast_failover(ProcessId("mark"), lambda _: None)
     world.wait(2)
@@ -73,7 +73,7 @@ def test_lost_races_never_cost_a_candidate_its_place_before_the_next_rank():
         holder = winner
 
 
-def test_its_own_idle_claim_costs_a_rank_no_wait():
+def test_the_delay_of_a_rank_does_not_apply_while_the_lease_shows_our_own_write():
     world, a = led_by_a(rank=8)
     a.link.cut()
     world.wait(11)
@@ -96,7 +96,7 @@ def test_an_ineligible_candidate_leaves_the_lease_free_until_its_check_says_yes(
     assert world.time_until_led_by(a) == about(1)
 
 
-def test_nothing_is_acquired_before_the_first_answer():
+def test_nothing_is_acquired_before_the_first_eligibility_check_has_answered():
     campaign = Campaign("a", None, Timing.checked(), 0, preference=Preference(has_check=True))
     now = Instant(0, 1_800_000_000)
     (read,) = campaign.step(m.Tick(), now)
@@ -105,7 +105,7 @@ def test_nothing_is_acquired_before_the_first_answer():
     assert creation.record.spec.holder == "a"
 
 
-def test_an_acquisition_that_is_confirmed_after_a_no_is_released():
+def test_an_acquisition_that_is_confirmed_after_a_failed_check_is_released():
     world, a = led_by_a()
     b = world.join("b", eligible=True)
     b.answer(False)
@@ -118,7 +118,7 @@ def test_an_acquisition_that_is_confirmed_after_a_no_is_released():
     assert world.store.record.spec.transitions == 1
 
 
-def test_a_leader_steps_down_at_its_third_no_in_a_row():
+def test_a_leader_steps_down_at_its_third_failed_check_in_a_row():
     world, a = led_by_a(eligible=True)
     b = world.join("b")
     a.answer(False, False, True, False)
@@ -165,7 +165,7 @@ def test_the_others_wait_two_steps_more_for_a_successor_that_has_died():
     assert world.time_until_led_by(b) == about(1 + 0.75)
 
 
-def test_a_namesake_of_the_successor_has_no_head_start():
+def test_a_process_with_the_successors_identity_has_no_head_start():
     world, a = led_by_a()
     _, c = world.join("twin", identity="c"), world.join("c", rank=4)
     c.link.events = 0.1
@@ -277,7 +277,7 @@ def test_an_acceptance_delays_nobody_at_a_later_release_if_the_transitions_were_
     assert b.leads
 
 
-def test_a_candidate_that_rests_accepts_nothing():
+def test_a_candidate_that_backs_off_accepts_no_invitation():
     world, a = led_by_a()
     world.join("b").rest(10)
     a.invite("b")
@@ -285,7 +285,7 @@ def test_a_candidate_that_rests_accepts_nothing():
     assert (a.outcomes, a.endings) == ([TimeoutError], [])
 
 
-def test_a_candidate_that_waits_out_a_wipe_accepts_nothing():
+def test_a_candidate_that_waits_after_a_reset_accepts_no_invitation():
     world, a = led_by_a()
     world.join("b")
     a.exit()
@@ -390,7 +390,7 @@ def test_a_withdrawal_is_prompt_also_if_an_operator_wrote_the_same_invitation_fi
     assert a.outcomes == [TimeoutError]
 
 
-def test_a_term_that_is_lost_meanwhile_is_told_as_that():
+def test_a_term_that_is_lost_during_an_invitation_is_reported_as_lost():
     world, a = led_by_a()
     a.invite("nobody")
     world.store.delete()
@@ -488,7 +488,7 @@ def test_a_holder_does_not_inherit_the_rank_that_it_carries_along():
     assert unranked.leads
 
 
-def test_a_go_holder_is_not_asked():
+def test_a_go_holder_is_not_asked_to_resign():
     world, a = led_by_a(rank=5)
     a.exit()
     world.join_go()
@@ -537,7 +537,7 @@ def test_a_terminating_leader_works_on_until_someone_can_follow():
     assert c.leads
 
 
-def test_a_terminating_candidate_preempts_nobody_and_fills_a_vacancy_last():
+def test_a_terminating_candidate_preempts_nobody_and_takes_a_free_lease_last():
     world, a = led_by_a(rank=1)
     b = world.join("b", rank=0, preempt_after=1)
     b.terminate()

@@ -10,7 +10,7 @@ from aioleader._core.timing import Instant, Timing
 
 
 @pytest.mark.parametrize("sign", ["a deletion event", "a conflict, and then no Lease"])
-def test_a_creation_that_lands_after_a_wipe_starts_no_term_until_the_wait_is_over(sign):
+def test_a_creation_that_lands_after_a_deletion_starts_no_term_until_the_wait_is_over(sign):
     def step(event, time):
         return campaign.step(event, Instant(time, 1_800_000_000 + time))
 

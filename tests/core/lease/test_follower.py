@@ -15,7 +15,7 @@ from tests.simulation.store import OUTSIDE_EDITOR
 
 
 def unaware_holder():
-    """`a` holds for 15 s and hears nothing; `b`, which saw its claim, is set to 4 s."""
+    """`a` holds for 15 s and hears nothing; `b`, which saw it hold the Lease, is set to 4 s."""
     world = ScriptedWorld()
     a, b = world.join("a", cleanup=4), world.join("b", 4)
     a.link.cut()
@@ -24,7 +24,7 @@ def unaware_holder():
 
 
 def newcomer_comes_and_goes(world):
-    """It never saw the claim, so nothing holds it back. Its release must fool nobody else."""
+    """It never saw the holder, so nothing holds it back. Its release must fool nobody else."""
     newcomer = world.join("newcomer", 2)
     world.wait(2.5)
     assert newcomer.leads
@@ -63,7 +63,7 @@ def test_a_crowd_learns_not_to_write_all_at_once():
     assert max(writers[3:]) < 7
 
 
-def test_without_the_right_to_watch_it_polls():
+def test_a_follower_without_the_right_to_watch_polls():
     world = ScriptedWorld()
     a, b = world.join("a"), world.join("b", may_watch=False)
     world.until(21)
@@ -83,7 +83,7 @@ def test_a_silent_watch_is_replaced_before_the_holder_seems_dead():
     assert b.leads
 
 
-# 2. Old news.
+# 2. Outdated events.
 
 
 def test_a_late_event_is_ignored():
@@ -109,7 +109,7 @@ def test_after_a_restore_the_lower_version_wins_and_costs_a_full_wait():
     assert takes_over(world, b, after=15)
 
 
-# 3. Waiting out a claim.
+# 3. Waiting for a holder.
 
 
 def test_a_follower_with_a_short_duration_never_ousts_a_holder_with_a_long_one():
@@ -122,7 +122,7 @@ def test_a_follower_with_a_short_duration_never_ousts_a_holder_with_a_long_one()
     assert takes_over(world, b, after=60)
 
 
-def test_clocks_hours_apart_change_nothing():
+def test_wall_clocks_that_are_hours_apart_do_not_change_the_time_of_a_takeover():
     world, a, b = pair()
     a.skew, b.skew = -7200, 7200
     world.until(60.1)
@@ -146,13 +146,13 @@ def test_a_go_holders_duration_counts_over_the_annotation_that_it_carries():
     assert takes_over(world, world.join("b", 4), after=30)
 
 
-def test_a_garbled_annotation_counts_as_a_claim():
+def test_a_lease_with_a_garbled_term_annotation_counts_as_held():
     world = ScriptedWorld()
     world.store.write(Record(term_annotation=TermAnnotation()), OUTSIDE_EDITOR)
     assert takes_over(world, world.join("a"), after=15)
 
 
-def test_a_shorter_claim_does_not_cut_a_wait_short():
+def test_a_later_holder_with_a_shorter_duration_does_not_cut_a_wait_short():
     world, a, b = unaware_holder()
     b.link.events = LOST
     faults.replace(a, 0)
@@ -162,7 +162,7 @@ def test_a_shorter_claim_does_not_cut_a_wait_short():
     assert takes_over(world, b, after=13.9)
 
 
-def test_a_shorter_claim_after_an_expiry_delays_no_later_handover():
+def test_a_holder_with_a_shorter_duration_after_an_expiry_delays_no_later_handover():
     world = ScriptedWorld()
     a, b, c = world.join("a", 60), world.join("b", 4), world.join("c", 4)
     a.exit()
@@ -179,7 +179,7 @@ def test_a_deletion_costs_the_last_holders_duration():
     assert takes_over(world, b, after=15)
 
 
-def test_a_deletion_counts_even_as_the_first_sight():
+def test_a_deletion_starts_a_wait_even_if_the_lease_was_never_seen():
     campaign = Campaign("b", None, Timing.checked(), seed=0)
     actions = campaign.step(m.Watched(None, version=7), Instant(100, 0))
     assert actions == []
@@ -195,14 +195,14 @@ def test_a_new_uid_counts_as_a_deletion():
     assert takes_over(world, b, after=12.4)
 
 
-def test_an_emptying_costs_the_last_holders_duration_whoever_releases():
+def test_an_emptied_lease_costs_the_last_holders_duration_whoever_releases():
     world, a, b = unaware_holder()
     faults.replace(a, 0)
     newcomer_comes_and_goes(world)
     assert takes_over(world, b, after=12.4)
 
 
-def test_a_shortening_by_hand_is_not_taken_for_the_holders_duration():
+def test_a_duration_that_an_edit_shortened_is_not_taken_for_the_holders():
     view = View(own_duration=2)
     for now, duration in [(1, 15), (2, 1)]:
         view.see(Record(Spec("go", duration), uid="u", version=now), now, now)
@@ -240,7 +240,7 @@ def test_a_write_that_is_put_back_is_waited_out_by_whoever_saw_a_later_one():
     assert not world.judge.excused
 
 
-def test_but_to_a_follower_that_saw_none_it_looks_like_a_change_of_metadata():
+def test_a_write_that_is_put_back_starts_no_wait_for_a_follower_that_saw_no_later_one():
     world, a, b = pair()
     b.link.cut()
     old_write_put_back(world, a)
@@ -250,7 +250,7 @@ def test_but_to_a_follower_that_saw_none_it_looks_like_a_change_of_metadata():
     assert world.judge.excused == {Limit.RENEWALS_UNDONE: 1}
 
 
-def test_a_claim_wiped_in_two_steps_is_waited_out_too():
+def test_a_holder_that_is_edited_away_in_two_steps_is_waited_for():
     world, _, b = unaware_holder()
     world.store.edit(term_annotation=None)
     world.store.edit(duration=2)
@@ -258,7 +258,7 @@ def test_a_claim_wiped_in_two_steps_is_waited_out_too():
     assert takes_over(world, b, after=12.4)
 
 
-def test_a_claim_that_was_missed_and_then_cleared_is_waited_out():
+def test_a_holder_that_was_missed_and_then_cleared_is_waited_for():
     world = ScriptedWorld()
     world.join("first").stop()
     b = world.join("b", may_watch=False)
@@ -275,9 +275,9 @@ def test_a_claim_that_was_missed_and_then_cleared_is_waited_out():
     assert b.leads
 
 
-def test_a_wipe_keeps_the_wait_for_an_earlier_and_longer_claim():
+def test_a_reset_keeps_the_wait_for_an_earlier_holder_with_a_longer_duration():
     view = View(own_duration=2)
-    for now, duration in [(1, 15), (2, 2)]:  # It missed the wipe between the two.
+    for now, duration in [(1, 15), (2, 2)]:  # It missed the reset between the two.
         claim = TermAnnotation(f"t{now}", 1, duration, "a")
         view.see(Record(Spec("a", duration), claim, uid="u", version=now), now, now)
     view.see(None, 3, now=3)
@@ -285,16 +285,16 @@ def test_a_wipe_keeps_the_wait_for_an_earlier_and_longer_claim():
     assert view.free_at == 1 + 15
 
 
-# 3. A duration that a hand made longer.
+# 3. A duration that an outside edit made longer.
 
 
 def mistyped():
-    """`a` is gone, and `b` saw a hand set the duration to 68 years."""
+    """`a` is gone, and `b` saw someone set the duration to 68 years."""
     world, a, b = pair()
     a.exit()
     world.store.edit(duration=INT32_MAX)
     world.wait(100)
-    assert b.tokens == []  # While it stands, the Lease is taken at its word.
+    assert b.tokens == []  # Until the edit is undone, it is believed.
     return world, b
 
 

@@ -13,14 +13,14 @@ from tests.simulation.scripted import ScriptedWorld, pair, takes_over
 # 1. Only its own write starts or extends a term.
 
 
-def test_a_restarted_process_waits_out_the_claim_under_its_own_name():
+def test_a_restarted_process_waits_for_a_lease_under_its_own_identity_to_expire():
     world = ScriptedWorld()
     world.join("old", identity="pod-0").exit()
     new = world.join("new", identity="pod-0")
     assert takes_over(world, new, after=15)
 
 
-def test_of_two_namesakes_that_race_only_one_leads():
+def test_of_two_candidates_with_one_identity_only_one_leads():
     world, a, b = pair()
     twin = world.join("twin", identity="b")
     a.stop()
@@ -69,7 +69,7 @@ def test_a_takeover_confirmed_too_late_is_written_again():
     assert b.endings == []
 
 
-def test_a_link_too_slow_to_lead_on_makes_way():
+def test_a_candidate_whose_connection_is_too_slow_lets_another_lead():
     world, a, b = pair()
     b.link.back = b.link.events = 9
     a.stop()
@@ -125,7 +125,7 @@ def test_a_renewal_that_client_go_cannot_see_moves_no_expiry():
     assert renewal.expiry < 3.1
 
 
-def test_stamps_go_on_rising_when_the_wall_clock_steps_back():
+def test_renew_times_go_on_rising_when_the_wall_clock_steps_back():
     world, a, _ = pair()
     world.until(3)
     a.skew = -2
@@ -144,7 +144,7 @@ def test_a_clock_as_slow_as_is_promised_stops_the_work_in_time(follower):
 
 
 @pytest.mark.parametrize("follower", ["python", "go"])
-def test_a_slower_clock_does_not(follower):
+def test_a_clock_slower_than_is_promised_does_not_stop_the_work_in_time(follower):
     world, _ = slow_holder_is_cut_off(9.8 / 15, follower)
     with pytest.raises(Violation, match="takes it from a"):
         world.wait(30)
@@ -285,7 +285,7 @@ def test_a_renewal_counts_from_when_it_leaves_its_own_queue():
 def test_a_renewal_that_client_go_cannot_see_gains_nothing_by_waiting_in_its_own_queue():
     world = ScriptedWorld()
     a = world.join("a", 4, 3, 0.3)
-    a.back_up(1.5)  # The first renewal is stamped in the same second as the acquisition.
+    a.back_up(1.5)  # The first renewal has a time in the same second as the acquisition.
     world.until(2)
     begin, extend = [each for _, each in a.actions if isinstance(each, m.Begin | m.Extend)][:2]
     assert extend.expiry == begin.expiry
@@ -333,7 +333,7 @@ def test_a_cleanup_beyond_the_grace_loses_the_term():
     assert takes_over(world, b, after=4.9)
 
 
-def test_an_ousted_holder_releases_only_when_its_work_has_ended():
+def test_a_holder_that_lost_its_term_releases_only_when_its_work_has_ended():
     world, a, b = pair(cleanup=6)
     world.store.edit(holder="")
     a.stop()
@@ -413,7 +413,7 @@ def test_a_slow_server_gets_the_time_to_confirm_a_renewal_and_a_release():
     assert b.leads
 
 
-def test_a_woken_holder_leaves_its_successors_claim_alone():
+def test_a_woken_holder_does_not_release_its_successors_lease():
     world, a, b = pair()
     a.freeze(20)
     world.wait(25)

@@ -38,7 +38,7 @@ def kill(world, process):
 
 
 def cut_off(holder):
-    """It works on until its deadline, whatever becomes of its claim."""
+    """It works on until its deadline, whatever becomes of the Lease."""
     assert holder.world.store.head.true_term.owner is holder
     holder.link.cut()
 
@@ -61,7 +61,7 @@ def test_a_death_is_followed_as_soon_as_it_is_reported():
     assert [each.by_proof for _, each in b.actions if isinstance(each, m.Begin)] == [True]
 
 
-def test_a_fleet_of_one_gains_too_though_its_last_container_is_no_longer_the_present_one():
+def test_a_lone_replica_finds_the_proof_in_the_last_state_of_its_own_pod():
     world = ScriptedWorld()
     start(world, "a").exit()
     again = start(world, "a")
@@ -111,7 +111,7 @@ def test_the_death_of_the_last_container_proves_nothing_of_the_present_one():
     assert (a.leads, b.tokens) == (True, [])
 
 
-def test_only_a_follower_follows_and_never_itself():
+def test_only_a_follower_watches_pods_and_never_for_its_own_process():
     world, a, b = pair()
     assert b.campaign.processes_to_follow(world.now) == [a.process_id]
     kill(world, a)
@@ -121,7 +121,7 @@ def test_only_a_follower_follows_and_never_itself():
     assert b.campaign.processes_to_follow(world.now) == []
 
 
-def test_claims_that_keep_changing_open_only_a_few_watches():
+def test_holders_that_keep_changing_open_only_a_few_watches():
     world, _, b = pair()
     b.stand_back(60)
     for number in range(6):
@@ -159,19 +159,19 @@ def test_a_pod_that_is_deleted_or_failed_proves_nothing(fault):
     assert holder_survives(fault)
 
 
-def test_nor_does_a_containers_end_where_processes_are_shared():
+def test_a_containers_end_proves_nothing_in_a_pod_that_shares_processes():
     assert holder_survives(pod_faults.first_process_dies, "shareProcessNamespace")
 
 
-def test_or_are_the_hosts():
+def test_a_containers_end_proves_nothing_in_a_pod_with_host_pid():
     assert holder_survives(pod_faults.first_process_dies, "hostPID")
 
 
-def test_or_the_end_of_an_ephemeral_container():
+def test_the_end_of_an_ephemeral_container_proves_nothing():
     assert holder_survives(pod_faults.first_process_dies, "ephemeral")
 
 
-# 4. What a proof lifts.
+# 4. What a proof ends.
 
 
 def namesake_after_a_death(kind):
@@ -190,18 +190,18 @@ def namesake_after_a_death(kind):
     return world, namesake, b, old
 
 
-def test_a_go_namesake_that_carries_a_dead_holders_annotations_is_waited_for():
+def test_a_go_replica_with_a_dead_holders_identity_and_annotations_is_waited_for():
     world, gopher, b, _ = namesake_after_a_death(GoReplica)
     newcomer = start(world, "c")
     assert (world.store.head.true_term.owner, b.tokens, newcomer.tokens) == (gopher, [], [])
 
 
-def test_a_namesake_without_fast_failover_is_waited_for():
+def test_a_replica_with_a_dead_holders_identity_and_no_fast_failover_is_waited_for():
     world, namesake, b, _ = namesake_after_a_death(Unmarked)
     assert (world.store.head.true_term.owner, b.tokens) == (namesake, [])
 
 
-def test_a_go_namesakes_longer_duration_is_not_taken_for_a_hands():
+def test_a_longer_duration_of_a_go_replica_with_the_same_identity_is_believed():
     world = ScriptedWorld()
     start(world, "a", 4).exit()
     gopher = start(world, "a", kind=GoReplica)
@@ -211,7 +211,7 @@ def test_a_go_namesakes_longer_duration_is_not_taken_for_a_hands():
     assert takes_over(world, b, after=15)
 
 
-def test_but_it_is_where_the_last_holder_named_no_process():
+def test_a_go_replicas_longer_duration_looks_edited_if_the_last_holder_named_no_process():
     world = ScriptedWorld()
     start(world, "a", 4, kind=Unmarked).exit()
     gopher = start(world, "a", kind=GoReplica)
@@ -222,7 +222,7 @@ def test_but_it_is_where_the_last_holder_named_no_process():
     assert world.judge.excused == {Limit.GO_NAMESAKE: 1}
 
 
-def test_a_proof_lifts_no_wait_that_a_wipe_began():
+def test_a_proof_ends_no_wait_that_a_reset_began():
     world, a, b = pair()
     world.store.delete()
     a.exit()
@@ -230,7 +230,7 @@ def test_a_proof_lifts_no_wait_that_a_wipe_began():
 
 
 def old_term_over_a_later_one(*, witness_saw_it=True):
-    """`a` is dead, and its claim is back over that of `b`, which still works. `c` saw `b`'s."""
+    """`a` is dead, and its write is back over that of `b`, which still works. `c` saw `b`'s."""
     world, a, b = pair()
     if witness_saw_it:
         c = start(world, "c")
@@ -243,7 +243,7 @@ def old_term_over_a_later_one(*, witness_saw_it=True):
     return world, c, old
 
 
-def test_a_proof_lifts_no_wait_for_another_holder():
+def test_a_proof_ends_no_wait_for_another_holder():
     world, c, old = old_term_over_a_later_one(witness_saw_it=False)
     world.store.edit(transitions=0)  # So that `c` cannot tell the old term from a new one.
     world.wait()
@@ -251,7 +251,7 @@ def test_a_proof_lifts_no_wait_for_another_holder():
     assert takes_over(world, c, after=15)
 
 
-def test_a_term_that_comes_back_is_a_wipe():
+def test_a_term_that_comes_back_is_a_reset():
     world, c, old = old_term_over_a_later_one()
     world.store.edit(transitions=0)
     world.wait()
@@ -260,14 +260,14 @@ def test_a_term_that_comes_back_is_a_wipe():
     assert not c.tokens
 
 
-def test_so_is_one_with_fewer_transitions():
+def test_a_term_with_fewer_transitions_is_a_reset():
     world, c, old = old_term_over_a_later_one(witness_saw_it=False)
     world.store.put_back(old)
     visit(world)
     assert not c.tokens
 
 
-def test_and_so_is_a_write_that_comes_back_over_a_go_namesakes():
+def test_a_write_that_comes_back_over_a_go_replica_with_the_same_identity_is_a_reset():
     world, gopher, b, old = namesake_after_a_death(GoReplica)
     cut_off(gopher)
     world.store.put_back(old)
@@ -275,7 +275,7 @@ def test_and_so_is_a_write_that_comes_back_over_a_go_namesakes():
     assert not b.tokens
 
 
-def test_renewals_are_no_wipes_so_a_polite_handover_stays_fast():
+def test_renewals_are_no_resets_so_a_polite_handover_stays_fast():
     world, a, b = pair()
     world.wait(5)
     a.stop()

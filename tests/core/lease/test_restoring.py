@@ -136,7 +136,7 @@ def test_a_holder_whose_work_still_runs_keeps_a_newcomer_from_a_replaced_lease()
         assert takes_over(world, world.join("newcomer"), after=15)
 
 
-def test_a_restored_lease_is_neither_claimed_nor_released():
+def test_a_restored_lease_is_neither_acquired_nor_released():
     world, a = alone()
     world.store.delete()
     world.wait(5)
@@ -168,7 +168,7 @@ def test_a_restore_does_not_make_a_released_lease_look_held():
     assert world.join("c").leads
 
 
-# Which copy stands.
+# Which copy is kept.
 
 
 def newcomer_saves_first(skew):

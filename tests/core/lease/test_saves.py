@@ -97,11 +97,11 @@ def longest_gap_in_a_flood(refusal):
     return max(later - earlier for earlier, later in pairwise(a.times(m.Write, since)))
 
 
-def test_endless_saves_leave_a_gap():
+def test_endless_saves_leave_a_gap_for_other_writers():
     assert longest_gap_in_a_flood(None) > 0.05
 
 
-def test_so_do_endless_saves_that_are_all_refused():
+def test_endless_saves_that_are_all_refused_leave_a_gap_for_other_writers():
     assert longest_gap_in_a_flood(INVALID) > 0.05
 
 
@@ -168,7 +168,7 @@ def test_a_save_that_is_on_its_way_cannot_land_after_a_takeover():
     assert (world.holder, stored(world)) == ("b", {})
 
 
-# 3. Copies by hand.
+# 3. Copies from outside edits.
 
 
 def test_the_next_renewal_writes_over_a_stale_copy():
@@ -179,7 +179,7 @@ def test_the_next_renewal_writes_over_a_stale_copy():
     assert stored(world) == {"x": 2}
 
 
-def test_so_does_a_release():
+def test_a_release_writes_over_a_stale_copy():
     world, a, b, copy = saved_twice()
     world.store.edit(saved=copy)
     a.stop()
@@ -188,14 +188,14 @@ def test_so_does_a_release():
     assert loaded(b) == {"x": 2}
 
 
-def test_a_removal_stands():
+def test_a_key_that_an_operator_removed_stays_removed():
     world, a, _, _ = saved_twice()
     world.save_checker.remove(Section.STATE, ["x"])
     world.wait(2)
     assert loaded(a) == stored(world) == {}
 
 
-def test_a_removal_from_a_stale_copy_does_not_make_that_stand():
+def test_a_stale_copy_is_not_adopted_even_after_a_removal_from_it():
     world, a, _ = pair()
     save(a, "y", 1)
     world.wait()
@@ -325,7 +325,7 @@ def test_saves_that_fit_only_one_at_a_time_are_refused_before_any_write():
 # 6. Loss, and what cannot be read.
 
 
-def test_whoever_sees_the_number_fall_or_the_lease_vanish_is_told():
+def test_whoever_sees_the_sequence_number_fall_or_the_lease_vanish_reports_it():
     world, _, b, copy = saved_twice()
     world.store.edit(saved=copy)
     world.wait()

@@ -338,7 +338,7 @@ async def test_a_mark_that_the_application_erases_is_put_back_with_one_warning(
 @pytest.mark.parametrize(
     ("fate", "words"),
     [
-        ("killed", "'main' ended, but without the holder's mark"),
+        ("killed", "'main' ended, but without the nonce"),
         ("deleted_by_force", "its pod holder was deleted"),
         (None, "no pod holder was seen"),
     ],

@@ -6,9 +6,9 @@ from tests.simulation.rules.mutant import Mutant
 
 MUTANTS = [
     Mutant(
-        "each-rank-waits-its-turn",
+        "each-rank-waits-its-delay",
         becomes("it - steps * self._step"),
-        cases.test_the_best_rank_fills_a_vacancy_though_it_hears_of_it_late,
+        cases.test_the_best_rank_gets_a_released_lease_though_it_hears_of_it_late,
     ),
     Mutant(
         "ineligible-candidate-does-not-acquire",
@@ -18,10 +18,10 @@ MUTANTS = [
     Mutant(
         "ineligible-leader-steps-down",
         never,
-        cases.test_a_leader_steps_down_at_its_third_no_in_a_row,
+        cases.test_a_leader_steps_down_at_its_third_failed_check_in_a_row,
     ),
     Mutant(
-        "acceptance-is-no-claim",
+        "acceptance-is-no-acquisition",
         becomes("it or self.purpose is Purpose.ASK"),
         cases.test_an_acceptance_is_no_acquisition_even_under_the_holders_identity,
     ),
@@ -34,7 +34,7 @@ MUTANTS = [
     ),
     Mutant("only-invitee-accepts", always, cases.test_an_invitee_of_any_rank_follows_at_once),
     Mutant(
-        "new-transition-voids-invitation",
+        "new-transition-ends-invitation",
         removed,
         cases.test_an_acceptance_delays_nobody_at_a_later_release,
     ),

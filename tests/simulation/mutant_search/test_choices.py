@@ -9,7 +9,7 @@ from tests.simulation.choices.search import search
 BY_RULE = {mutant.rule: mutant for mutant in MUTANTS}
 # Only the family that catches these is searched, to save time.
 CAUGHT_IN = {
-    "new-transition-voids-invitation": "choices on a sound network",
+    "new-transition-ends-invitation": "choices on a sound network",
     "withdrawal-covers-write-in-flight": "a late acceptance",
     "holder-publishes-rank": "a returning favourite",
 }
@@ -19,10 +19,10 @@ ANY_HARM = ["one leader", "sound claim", "own release", "own write", "its turn"]
 @pytest.mark.parametrize(
     ("checks", "rule"),
     [
-        (ANY_HARM, "acceptance-is-no-claim"),
+        (ANY_HARM, "acceptance-is-no-acquisition"),
         (ANY_HARM, "acceptance-starts-no-term"),
-        (["its turn"], "each-rank-waits-its-turn"),
-        (["its turn"], "new-transition-voids-invitation"),
+        (["its turn"], "each-rank-waits-its-delay"),
+        (["its turn"], "new-transition-ends-invitation"),
         (["eligible"], "ineligible-candidate-does-not-acquire"),
         (["steps down"], "ineligible-leader-steps-down"),
         (["invited or better"], "only-invitee-accepts"),

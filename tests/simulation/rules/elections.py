@@ -21,25 +21,25 @@ MUTANTS = [
             "if self.record.spec.holder and seen.spec.holder == self.record.spec.holder:\n"
             "    return True"
         ),
-        holder.test_of_two_namesakes_that_race_only_one_leads,
+        holder.test_of_two_candidates_with_one_identity_only_one_leads,
     ),
     Mutant(
         "own-name-frees-no-lease",
         becomes(
             "it or (seen := self.view.record)"
-            " and seen.spec.holder == self._writes.writer._claim.holder"
+            " and seen.spec.holder == self._writes.writer._annotation.holder"
         ),
-        holder.test_a_restarted_process_waits_out_the_claim_under_its_own_name,
+        holder.test_a_restarted_process_waits_for_a_lease_under_its_own_identity_to_expire,
     ),
     Mutant(
         "conflict-ends-no-term",
-        followed_by("self._become_ousted(LossReason.OVERWRITTEN)"),
+        followed_by("self._lose_term(LossReason.OVERWRITTEN)"),
         holder.test_a_renewal_whose_reply_was_lost_counts_once_it_is_read_back,
     ),
     Mutant(
         "superseded-write-starts-no-term",
         preceded_by(
-            "if (not news and record and request.purpose is Purpose.ACQUIRE\n"
+            "if (not is_newer and record and request.purpose is Purpose.ACQUIRE\n"
             "        and isinstance(request, m.Write) and not self._writes.last_acquisition):\n"
             "    write = OwnWrite(request.purpose, record, now, now + 1, now + 2)\n"
             "    self._become_leader(write, record)"
@@ -84,7 +84,7 @@ MUTANTS = [
     Mutant(
         "renew-time-always-advances",
         always,
-        holder.test_stamps_go_on_rising_when_the_wall_clock_steps_back,
+        holder.test_renew_times_go_on_rising_when_the_wall_clock_steps_back,
     ),
     Mutant(
         "deadline-ends-term",
@@ -122,7 +122,7 @@ MUTANTS = [
     Mutant(
         "no-release-while-lost-work-runs",
         becomes("not self.holding and record and self._writes.may_release(record)"),
-        holder.test_an_ousted_holder_releases_only_when_its_work_has_ended,
+        holder.test_a_holder_that_lost_its_term_releases_only_when_its_work_has_ended,
     ),
     Mutant(
         "runner-waits-for-work",
@@ -138,7 +138,7 @@ MUTANTS = [
     Mutant(
         "no-release-of-other-holder",
         becomes("it or (self.last_acquisition and record and record.spec.holder)"),
-        holder.test_a_woken_holder_leaves_its_successors_claim_alone,
+        holder.test_a_woken_holder_does_not_release_its_successors_lease,
     ),
     Mutant(
         "no-new-term-while-work-runs",
@@ -163,20 +163,22 @@ MUTANTS = [
     Mutant(
         "each-change-restarts-wait",
         becomes("last and record.spec.holder == last.spec.holder"),
-        follower.test_clocks_hours_apart_change_nothing,
+        follower.test_wall_clocks_that_are_hours_apart_do_not_change_the_time_of_a_takeover,
     ),
     Mutant(
         "change-to-empty-lease-starts-wait",
         removed,
-        follower.test_a_claim_that_was_missed_and_then_cleared_is_waited_out,
+        follower.test_a_holder_that_was_missed_and_then_cleared_is_waited_for,
     ),
     Mutant(
-        "wait-never-shrinks", becomes("{}"), follower.test_a_shorter_claim_does_not_cut_a_wait_short
+        "wait-never-shrinks",
+        becomes("{}"),
+        follower.test_a_later_holder_with_a_shorter_duration_does_not_cut_a_wait_short,
     ),
     Mutant(
         "reset-keeps-earlier-waits",
         removed,
-        follower.test_a_wipe_keeps_the_wait_for_an_earlier_and_longer_claim,
+        follower.test_a_reset_keeps_the_wait_for_an_earlier_holder_with_a_longer_duration,
     ),
     Mutant(
         "wait-uses-duration-of-holder",
@@ -201,7 +203,7 @@ MUTANTS = [
     Mutant(
         "deletion-as-first-sight-starts-wait",
         removed,
-        follower.test_a_deletion_counts_even_as_the_first_sight,
+        follower.test_a_deletion_starts_a_wait_even_if_the_lease_was_never_seen,
     ),
     Mutant(
         "wait-after-reset-uses-duration-of-holder",
@@ -227,12 +229,12 @@ MUTANTS = [
     Mutant(
         "shortened-duration-starts-wait",
         becomes("it and not record.is_held"),
-        follower.test_a_claim_wiped_in_two_steps_is_waited_out_too,
+        follower.test_a_holder_that_is_edited_away_in_two_steps_is_waited_for,
     ),
     Mutant(
         "reset-keeps-known-duration",
         followed_by("self._wait_for_holder(record, last, now)"),
-        follower.test_a_shortening_by_hand_is_not_taken_for_the_holders_duration,
+        follower.test_a_duration_that_an_edit_shortened_is_not_taken_for_the_holders,
     ),
     Mutant(
         "creation-after-reset-starts-no-term",
@@ -284,7 +286,7 @@ MUTANTS = [
     Mutant(
         "release-keeps-wait-after-reset",
         followed_by("self.for_reset = -inf"),
-        follower.test_an_emptying_costs_the_last_holders_duration_whoever_releases,
+        follower.test_an_emptied_lease_costs_the_last_holders_duration_whoever_releases,
     ),
     Mutant(
         "no-release-of-other-annotation",
@@ -299,12 +301,12 @@ MUTANTS = [
     Mutant(
         "no-takeover-before-expiry",
         preceded_by("duration -= 0.5"),
-        follower.test_clocks_hours_apart_change_nothing,
+        follower.test_wall_clocks_that_are_hours_apart_do_not_change_the_time_of_a_takeover,
     ),
     Mutant(
         "takeover-at-expiry",
         preceded_by("duration *= 3"),
-        follower.test_clocks_hours_apart_change_nothing,
+        follower.test_wall_clocks_that_are_hours_apart_do_not_change_the_time_of_a_takeover,
     ),
     Mutant(
         "conflict-ends-acquisition",

@@ -12,13 +12,13 @@ MUTANTS = [
     ),
     Mutant(
         "lease-holds-only-the-hash",
-        becomes("mark"),
+        becomes("nonce"),
         cases.test_a_sidecar_that_dies_quoting_the_lease_proves_nothing,
     ),
     Mutant(
         "last-state-is-proof-too",
         becomes('["state"]'),
-        cases.test_a_fleet_of_one_gains_too_though_its_last_container_is_no_longer_the_present_one,
+        cases.test_a_lone_replica_finds_the_proof_in_the_last_state_of_its_own_pod,
     ),
     Mutant(
         "unknown-reason-is-no-proof",
@@ -33,13 +33,17 @@ MUTANTS = [
     Mutant(
         "no-proof-with-shared-processes",
         removed,
-        cases.test_nor_does_a_containers_end_where_processes_are_shared,
+        cases.test_a_containers_end_proves_nothing_in_a_pod_that_shares_processes,
     ),
-    Mutant("no-proof-with-host-pid", removed, cases.test_or_are_the_hosts),
+    Mutant(
+        "no-proof-with-host-pid",
+        removed,
+        cases.test_a_containers_end_proves_nothing_in_a_pod_with_host_pid,
+    ),
     Mutant(
         "ephemeral-container-is-no-proof",
         becomes('[*it, "ephemeralContainerStatuses"]'),
-        cases.test_or_the_end_of_an_ephemeral_container,
+        cases.test_the_end_of_an_ephemeral_container_proves_nothing,
     ),
     Mutant(
         "several-deaths-are-remembered",
@@ -49,38 +53,40 @@ MUTANTS = [
     Mutant(
         "proof-ends-wait-for-that-process-only",
         becomes("() if self.dead else it"),
-        cases.test_a_proof_lifts_no_wait_for_another_holder,
+        cases.test_a_proof_ends_no_wait_for_another_holder,
     ),
     Mutant(
         "proof-keeps-wait-for-earlier-holder",
         becomes("{process: max(it.values())}"),
-        cases.test_a_proof_lifts_no_wait_for_another_holder,
+        cases.test_a_proof_ends_no_wait_for_another_holder,
     ),
     Mutant(
         "proof-keeps-wait-after-reset",
         followed_by("self._waits.for_reset = -inf"),
-        cases.test_a_proof_lifts_no_wait_that_a_wipe_began,
+        cases.test_a_proof_ends_no_wait_that_a_reset_began,
     ),
     Mutant(
         "no-proof-for-go-holder-of-same-name",
         becomes("note and note.term == self.term"),
-        cases.test_a_go_namesake_that_carries_a_dead_holders_annotations_is_waited_for,
+        cases.test_a_go_replica_with_a_dead_holders_identity_and_annotations_is_waited_for,
     ),
     Mutant(
         "go-holder-of-same-name-may-lengthen-duration",
         never,
-        cases.test_a_go_namesakes_longer_duration_is_not_taken_for_a_hands,
+        cases.test_a_longer_duration_of_a_go_replica_with_the_same_identity_is_believed,
     ),
     Mutant(
         "no-proof-for-later-term-of-same-name",
         becomes("note and (note.term != self.term or it) and self.term"),
-        cases.test_a_namesake_without_fast_failover_is_waited_for,
+        cases.test_a_replica_with_a_dead_holders_identity_and_no_fast_failover_is_waited_for,
     ),
-    Mutant("returning-term-starts-wait", removed, cases.test_a_term_that_comes_back_is_a_wipe),
-    Mutant("fewer-transitions-start-wait", removed, cases.test_so_is_one_with_fewer_transitions),
+    Mutant("returning-term-starts-wait", removed, cases.test_a_term_that_comes_back_is_a_reset),
+    Mutant(
+        "fewer-transitions-start-wait", removed, cases.test_a_term_with_fewer_transitions_is_a_reset
+    ),
     Mutant(
         "returning-write-starts-wait",
         never,
-        cases.test_and_so_is_a_write_that_comes_back_over_a_go_namesakes,
+        cases.test_a_write_that_comes_back_over_a_go_replica_with_the_same_identity_is_a_reset,
     ),
 ]

@@ -27,13 +27,13 @@ MUTANTS = [
     ),
     Mutant(
         "acquisition-carries-own-saves",
-        becomes("writer.acquire(record, standing, self._now)"),
+        becomes("writer.acquire(record, current, self._now)"),
         cases.test_an_acquisition_carries_the_data_if_no_restore_has_got_through,
     ),
     Mutant(
         "restore-is-no-release",
         becomes('self._view.record or Record(Spec("", 1, "", "now"))'),
-        cases.test_a_restored_lease_is_neither_claimed_nor_released,
+        cases.test_a_restored_lease_is_neither_acquired_nor_released,
     ),
     Mutant(
         "absent-data-is-always-restored",

@@ -23,12 +23,12 @@ MUTANTS = [
     Mutant(
         "save-keeps-other-keys",
         becomes("{}"),
-        cases.test_a_removal_from_a_stale_copy_does_not_make_that_stand,
+        cases.test_a_stale_copy_is_not_adopted_even_after_a_removal_from_it,
     ),
     Mutant(
         "saves-leave-gap-for-other-writers",
         becomes("self._retry_at"),
-        cases.test_endless_saves_leave_a_gap,
+        cases.test_endless_saves_leave_a_gap_for_other_writers,
     ),
     Mutant(
         "follower-adopts-stored-saves",
@@ -48,7 +48,7 @@ MUTANTS = [
     Mutant(
         "holder-keeps-own-saves",
         removed,
-        cases.test_a_removal_from_a_stale_copy_does_not_make_that_stand,
+        cases.test_a_stale_copy_is_not_adopted_even_after_a_removal_from_it,
     ),
     Mutant(
         "renewal-carries-own-saves",
@@ -58,22 +58,22 @@ MUTANTS = [
     Mutant(
         "release-carries-own-saves",
         becomes("writer.release(record, self._now)"),
-        cases.test_so_does_a_release,
+        cases.test_a_release_writes_over_a_stale_copy,
     ),
     Mutant(
         "each-save-raises-sequence",
         becomes("max(self.sequence, least_sequence)"),
-        cases.test_a_removal_stands,
+        cases.test_a_key_that_an_operator_removed_stays_removed,
     ),
     Mutant(
         "holder-adopts-later-copy",
         becomes("ours and shown not in self._sent_as.values()"),
-        cases.test_a_removal_stands,
+        cases.test_a_key_that_an_operator_removed_stays_removed,
     ),
     Mutant(
         "stale-copy-is-not-adopted",
         becomes("self.sequence >= own.sequence"),
-        cases.test_a_removal_from_a_stale_copy_does_not_make_that_stand,
+        cases.test_a_stale_copy_is_not_adopted_even_after_a_removal_from_it,
     ),
     Mutant(
         "failed-save-costs-no-term",
