@@ -10,7 +10,7 @@ from tests.simulation.rules.edits import always, becomes, followed_by, never, pr
 from tests.simulation.rules.mutant import Mutant
 
 creation_after_a_reset = (
-    creation.test_a_creation_that_lands_after_a_reset_starts_no_term_until_the_wait_is_over
+    creation.test_a_creation_that_lands_after_a_deletion_starts_no_term_until_the_wait_is_over
 )
 NEVER_SAW = "the creator never saw the erased term, so the judge would excuse the overlap"
 
