@@ -104,7 +104,7 @@ def test_a_lease_that_is_deleted_after_the_seats_is_back_before_any_shard_starts
     assert world.stored(3) == {"x": 1}
 
 
-def test_no_other_member_starts_a_shard_during_its_write_back_after_a_wipe():
+def test_no_other_member_starts_a_shard_during_its_write_back_after_a_reset():
     world, a = saver()
     a.save_to(0)
     a.seat.delete()
