@@ -1,19 +1,18 @@
-"""How many requests for Leases may be in flight at once, going by how fast the server answers.
+"""Decides how many requests for Leases may be in flight at once. Each takes a connection.
 
-Each request in flight takes a connection. A few keep a near server busy, and more would only cost
-handshakes and memory. A distant server needs many, because each spends most of its time waiting.
+No fixed number works. When replies take 3 s, 40 elections need more than 64 connections to keep
+their terms. But when the server or this process is short of CPU, each further request only makes
+all of them slower, until no renewal is in time. The *unloaded round trip* tells the two cases
+apart: it is the time that the quickest write takes when our own requests do not delay it.
 
-But round trips are also slow when the server, or this process, is short of CPU. Then each request
-more only makes all of them slower, until none is in time. What tells the two apart is the *bare*
-round trip: the quickest that a write takes without our own load. The rule is:
+    connections = 2 x answers a second x unloaded round trip
 
-    connections = 2 x answers a second x bare round trip
+Half of that number carries the present traffic. So it doubles for as long as more connections
+bring more answers, and then stops growing.
 
-Half of that carries the present traffic. So the number doubles for as long as more connections
-bring more answers, and stops once they do not.
-
-With round trips of seconds, doubling would be too late for the terms. But a server that turns so
-slow first falls silent, which a busy one does not. So a silence opens many connections at once.
+If round trips suddenly take seconds, terms would end before the doubling had caught up. But such a
+server first answers nothing for that long, while a busy one keeps answering. So we also open many
+connections at once when the server falls silent.
 """
 
 import asyncio
@@ -27,18 +26,17 @@ FEWEST_CONNECTIONS = 16
 MOST_CONNECTIONS = 256
 
 RECENT = 2.0
-"""The seconds over which answers are counted and compared. A slow spell of a busy machine is
-shorter, so one quick answer in that time shows that the server is near."""
+"""The seconds over which answers are counted, and the quickest round trip is found."""
 
 LONGEST_PAUSE = 0.5
-"""A near server may answer nothing for this long, as when it collects garbage."""
+"""A healthy server may answer nothing for this many seconds, as when it collects garbage."""
 
-TURNS_IN_A_REQUEST = 6
-"""So many turns of the loop lie between a send and its answer, however near the server is."""
+ITERATIONS_PER_REQUEST = 6
+"""A request takes this many iterations of the event loop, however fast the server is."""
 
 
 def most_connections() -> int:
-    """The bound. It leaves three quarters of the process's file descriptors to the application."""
+    """The upper limit, which leaves three quarters of the file descriptors to the application."""
     files = os.sysconf("SC_OPEN_MAX") if hasattr(os, "sysconf") else -1
     if files < 0:
         return MOST_CONNECTIONS
@@ -48,7 +46,7 @@ def most_connections() -> int:
 class _Sent(NamedTuple):
     at: float
     under_load: bool
-    """Whether it or others had to wait for a turn, with more than the fewest connections in use."""
+    """Whether so many of our requests were queued and in flight that they may have delayed it."""
 
 
 class Capacity:
@@ -57,20 +55,21 @@ class Capacity:
         self.wanted = FEWEST_CONNECTIONS
         """How many connections the server's present speed calls for."""
         self.usual_round_trip = 0.0
-        """A moving average, over writes. Reads are left out, as they may be far quicker."""
+        """The moving average of a write's seconds. Reads are left out, as they may be quicker."""
         self.silence = 0.0
-        """For how long requests have waited in the queue since the last answer."""
+        """The seconds for which requests have waited in the queue since the server's last answer.
+        """
         self._waited_at = 0.0
         self._silence_ended_at = -inf
-        self._bare_round_trip = 0.0  # Under load it can only fall.
+        self._unloaded_round_trip = 0.0
         self._answered_at: deque[float] = deque()
         self._loop = asyncio.get_running_loop()
         self._now = self._loop.time
-        self._loop_turn = 0.0  # Its seconds while we send. It rises at once, and falls slowly.
-        self._timing_a_turn = False
+        self._iteration = 0.0  # The seconds that one iteration of the event loop takes.
+        self._timing_iteration = False
         self._sent: OrderedDict[Hashable, _Sent] = OrderedDict()  # The requests in flight.
-        # (When it ended, its seconds) for each recent write that no later one was quicker than.
-        # So the first entry is the quickest.
+        # The end time and the duration of recent writes. A write is dropped as soon as a later one
+        # is quicker, so the first entry is always the quickest.
         self._round_trips: deque[tuple[float, float]] = deque()
 
     @property
@@ -79,29 +78,30 @@ class Capacity:
 
     @property
     def quickest_round_trip(self) -> float:
-        """Of the recent writes. The quickest shows the delay that is not of our own making."""
+        """The seconds of the quickest recent write, which our own load has delayed the least."""
         return self._round_trips[0][1] if self._round_trips else 0.0
 
     @property
     def least_round_trip(self) -> float:
-        """What a request that is sent now will take at least, on a loop as slow as ours is now."""
-        return max(self.quickest_round_trip, TURNS_IN_A_REQUEST * self._loop_turn)
+        """The least that a new request can take, given the server and our own event loop."""
+        return max(self.quickest_round_trip, ITERATIONS_PER_REQUEST * self._iteration)
 
     @property
     def server_is_silent(self) -> bool:
         return self.silence > self._overdue_after
 
     def has_room(self) -> bool:
+        """Return whether one more request may be sent now."""
         if self.in_flight >= self.most:
             return False
         if self.in_flight < self.wanted:
             return True
         if self.silence >= max(LONGEST_PAUSE, self.usual_round_trip / 2):
-            # The server has turned slow, or the network is down. Half of the connections open at
-            # once, for the first case. The rest open over 8 s, so that in the second case some are
-            # left to find out that it is back.
+            # The server has become slow, or the network is down. In case it is slow, half of the
+            # connections open at once. The rest open over 8 s, so that after an outage some are
+            # left to find out that the network is back.
             return self.in_flight < self.most * (1 / 2 + self.silence / 16)
-        # Requests on connections that have died must not keep the others waiting.
+        # An overdue request is probably on a dead connection, so it does not count as in flight.
         overdue, sent_before = 0, self._now() - self._overdue_after
         for sent in self._sent.values():
             if sent.at > sent_before:
@@ -110,10 +110,11 @@ class Capacity:
         return self.in_flight - overdue < self.wanted
 
     def waited(self, seconds: float) -> None:
-        """Requests have waited in the queue for a timer of `seconds`.
+        """Add to `silence`, because requests have waited in the queue for another `seconds`.
 
-        The clock would count a stall of our own loop as the server's silence. It takes over only
-        once the server is known to be silent, when the queue is empty for much of the time.
+        We add up the queue's timer periods, since a clock would blame the server for a stall of our
+        own event loop. Once the server is known to be silent we do use the clock, because the queue
+        is then often empty, and its timer is off.
         """
         now = self._now()
         self.silence += now - self._waited_at if self.server_is_silent else seconds
@@ -121,53 +122,59 @@ class Capacity:
 
     def sent(self, request: Hashable, *, queued: bool) -> None:
         self._sent[request] = _Sent(self._now(), queued and self.in_flight >= FEWEST_CONNECTIONS)
-        if not self._timing_a_turn:
-            self._timing_a_turn = True
-            self._loop.call_soon(self._note_loop_turn, self._now())
+        if not self._timing_iteration:
+            self._timing_iteration = True
+            self._loop.call_soon(self._time_iteration, self._now())
 
-    def _note_loop_turn(self, began: float) -> None:
-        self._timing_a_turn = False
+    def _time_iteration(self, began: float) -> None:
+        """Take one sample. The estimate rises at once, and falls slowly."""
+        self._timing_iteration = False
         seconds = self._now() - began
-        self._loop_turn = max(seconds, self._loop_turn + (seconds - self._loop_turn) / 8)
+        self._iteration = max(seconds, self._iteration + (seconds - self._iteration) / 8)
 
     def ended(self, request: Hashable, *, answered: bool, is_write: bool) -> None:
+        """Take a request out of flight. If it was answered, compute `wanted` again."""
         sent, now = self._sent.pop(request), self._now()
-        if answered and self.silence >= LONGEST_PAUSE:
-            # A server that turns slow by some seconds is first silent for as long.
-            self._bare_round_trip = max(self._bare_round_trip, self.silence)
+        if not answered:
+            if not self._sent:
+                self.silence = 0.0
+            return
+        if self.silence >= LONGEST_PAUSE:
+            # A server whose replies become 3 s late is first silent for 3 s. So the silence is our
+            # first measure of the new round trip.
+            self._unloaded_round_trip = max(self._unloaded_round_trip, self.silence)
             self._silence_ended_at = now
-        if answered or not self._sent:
-            self.silence = 0.0
-        if answered and is_write:
-            self._note_round_trip(now - sent.at)
-            if not sent.under_load or self.quickest_round_trip < self._bare_round_trip:
-                self._bare_round_trip = self.quickest_round_trip
-        if answered:
-            self._note_answer()
+        self.silence = 0.0
 
-    def _note_answer(self) -> None:
-        now, bare = self._now(), self._bare_round_trip
-        span = max(RECENT, bare)  # A distant server's answers come in bursts, a round trip apart.
+        if is_write:
+            seconds, trips = now - sent.at, self._round_trips
+            self.usual_round_trip += (seconds - self.usual_round_trip) / 8
+            while trips and trips[-1][1] >= seconds:
+                trips.pop()
+            trips.append((now, seconds))
+            while trips[0][0] < now - RECENT:
+                trips.popleft()
+            # A write that was sent under load may lower the estimate, but not raise it. Otherwise
+            # the delay that our own requests cause would make us open even more connections.
+            if not sent.under_load or self.quickest_round_trip < self._unloaded_round_trip:
+                self._unloaded_round_trip = self.quickest_round_trip
+
+        trip = self._unloaded_round_trip
+        span = max(RECENT, trip)  # A distant server's answers come in bursts, a round trip apart.
         self._answered_at.append(now)
         while self._answered_at[0] < now - span:
             self._answered_at.popleft()
-        needed = int(2 * len(self._answered_at) / span * bare)
-        # The connections that a silence opened need three round trips to show what they carry. But
-        # if our own loop is what is slow, more handshakes would only slow it further.
-        if now - self._silence_ended_at < 3 * bare and bare > TURNS_IN_A_REQUEST * self._loop_turn:
+        needed = int(2 * len(self._answered_at) / span * trip)
+        # After a silence, allow all connections for three round trips, so that their answers can be
+        # counted. But if our own event loop is what is slow, more handshakes would slow it further.
+        if (
+            now - self._silence_ended_at < 3 * trip
+            and trip > ITERATIONS_PER_REQUEST * self._iteration
+        ):
             needed = self.most
         self.wanted = max(min(needed, self.most), FEWEST_CONNECTIONS)
 
-    def _note_round_trip(self, seconds: float) -> None:
-        now, trips = self._now(), self._round_trips
-        self.usual_round_trip += (seconds - self.usual_round_trip) / 8
-        while trips and trips[-1][1] >= seconds:
-            trips.pop()
-        trips.append((now, seconds))
-        while trips[0][0] < now - RECENT:
-            trips.popleft()
-
     @property
     def _overdue_after(self) -> float:
-        """Twice a round trip, since a new connection takes one more for its handshake."""
+        """The seconds after which an answer is overdue. A new connection needs two round trips."""
         return 1 + 2 * self.least_round_trip

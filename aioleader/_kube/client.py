@@ -16,11 +16,9 @@ from aioleader._kube.auth.target import Target
 from aioleader._kube.capacity import FEWEST_CONNECTIONS, Capacity, most_connections
 from aioleader._kube.pool import ConnectionPool
 from aioleader._kube.replies import SIZE_LIMIT, Reply, failure, parse, too_large
-from aioleader._kube.request_queue import RequestQueue, Slot
+from aioleader._kube.request_queue import RequestQueue, Ticket
 
 if TYPE_CHECKING:
-    from kubernetes_asyncio.client.rest import RESTClientObject
-
     from aioleader._kube.transport import HttpConnection, Response
 
 T = TypeVar("T")
@@ -28,17 +26,15 @@ T = TypeVar("T")
 PAGE_SIZE = 100
 MOST_PAGES = 500
 LIST_SIZE_LIMIT = 64 * 2**20
+"""The limit on all the pages of a list together. One page may exceed `SIZE_LIMIT`."""
 LARGE_LIST_SIZE_LIMIT = 256 * 2**20  # Room for 4,096 shards with 16 KiB of checkpoints each.
-"""For all the pages of a list together. One page of large objects may exceed `SIZE_LIMIT`."""
 
 WATCH_OPEN_TIMEOUT = 10.0
 
 
 class Client:
-    """Requests with a `Need` wait for their turn, and share one pool of connections. Watches,
-    Events and the rest have another pool, so that they never hold up a renewal."""
-
-    _rest_client: "RESTClientObject"
+    """Requests for Leases, which carry a `Need`, go through a priority queue and share one pool of
+    connections. Watches, Events and the rest have another pool, so they never delay a renewal."""
 
     def __init__(self, target: Target) -> None:
         self.target = target
@@ -52,11 +48,14 @@ class Client:
             self._connect, self._tasks, lambda: FEWEST_CONNECTIONS, capacity.most
         )
         self._prepared, self._preparing = False, asyncio.Lock()
-        # Watches that are opening. A thousand handshakes at once would starve renewals of CPU.
+        # Only a few watches open at once, as a thousand handshakes would starve renewals of CPU.
         self._opening = anyio.Semaphore(8, fast_acquire=True)
 
     async def prepare(self) -> None:
-        """Load kubernetes_asyncio, which takes a good part of a second. Requests do it too."""
+        """Import kubernetes_asyncio and aiohttp in a thread, as that takes most of a second.
+
+        The first request calls this if nobody has done so before.
+        """
         if self._prepared:
             return
         async with self._preparing:
@@ -64,12 +63,12 @@ class Client:
                 return
             try:
                 await import_off_loop("aioleader._kube.transport")
-                from aioleader._kube.transport import build_rest_client
+                from aioleader._kube import transport
 
-                self._rest_client = await off_loop(build_rest_client, self.target)
+                rest_client = await off_loop(transport.build_rest_client, self.target)
             except OSError as error:  # Such as too many open files, which may pass.
                 raise BackendError(f"cannot load the Kubernetes client: {error}") from None
-            self._prepared = True
+            self._transport, self._rest_client, self._prepared = transport, rest_client, True
 
     async def aclose(self) -> None:
         self._lease_pool.close()
@@ -107,20 +106,20 @@ class Client:
             raise failure(reply, method, path, response.headers.get("Retry-After", ""))
 
         await self.prepare()
-        # With this the server gives up too, which leaves less room for a late commit.
+        # The server then gives up when we do, so a write is less likely to take effect after that.
         query = {**(query or {}), "timeout": f"{timeout:.3f}s"}
-        slot = Slot(need, timeout, is_write=method != "GET") if need else None
-        pool = self._lease_pool if slot else self._other_pool
+        ticket = Ticket(need, timeout, is_write=method != "GET") if need else None
+        pool = self._lease_pool if ticket else self._other_pool
         try:
-            if slot:
-                await self._queue.wait_for_turn(slot)
+            if ticket:
+                await self._queue.wait(ticket)
             with move_on_after(timeout):
                 return await self._exchange(
                     pool, method, path, query, headers, body, consume, fresh=fresh
                 )
         finally:
-            if slot:
-                self._queue.finish(slot, answered=answered)
+            if ticket:
+                self._queue.finish(ticket, answered=answered)
         raise BackendError(f"{self.target.server} did not answer within {timeout:g} s")
 
     async def list(
@@ -196,7 +195,7 @@ class Client:
         await self._opening.acquire()
         try:
             with move_on_after(WATCH_OPEN_TIMEOUT) as bound:
-                # The last watch may have ended because its connection, and the idle ones, died.
+                # Use a new connection, as the idle ones may have died with the last watch's.
                 return await self._exchange(
                     self._other_pool, "GET", path, query, headers, None, consume, fresh=True
                 )
@@ -206,9 +205,8 @@ class Client:
         raise BackendError(f"the watch on {self.target.server} went silent")
 
     def _connect(self, tls: ssl.SSLContext) -> "HttpConnection":
-        from aioleader._kube.transport import HttpConnection
-
-        return HttpConnection(self._rest_client, tls)
+        connection: HttpConnection = self._transport.HttpConnection(self._rest_client, tls)
+        return connection
 
     async def _exchange(
         self,
@@ -222,8 +220,6 @@ class Client:
         *,
         fresh: bool,
     ) -> T:
-        from aioleader._kube import transport
-
         grant = await self.target.credentials.current()
         url = self.target.server + path
         try:
@@ -234,9 +230,10 @@ class Client:
                     if got.status == 401:
                         self.target.credentials.rejected(grant)
                     return await consume(got)
-        except transport.ERRORS as error:
-            explained = transport.explain(error, self.target.server)
-        raise explained  # Out here, it has no context in which credentials could show.
+        except self._transport.ERRORS as error:
+            explained = self._transport.explain(error, self.target.server)
+        # Raised inside `except`, it would keep aiohttp's error, which may show our credentials.
+        raise explained
 
 
 def _headers(grant: Grant, extra: Mapping[str, str] | None) -> dict[str, str]:

@@ -1,7 +1,7 @@
-"""Which part of the API server turned a request down, and what would mend that.
+"""Which part of the API server turned a request down, and what would fix that.
 
-The status does not tell: a missing right, an admission policy and a full quota can each be a 403,
-and only the first is mended by a Role. The server's message does tell, so it is read here.
+A missing right, an admission policy and a full quota can each be a 403, and a Role fixes only the
+first. Only the server's message tells them apart, so this module parses it.
 """
 
 import re
@@ -14,7 +14,7 @@ from aioleader._core.rights import (
     service_account,
 )
 
-# How the server opens a denial: the resource, and the object's name if the request had one.
+# The start of a denial, such as `leases.coordination.k8s.io "my-job" is forbidden: `.
 _FORBIDDEN = r'[a-z0-9.]+(?: "(?P<name>[a-z0-9.-]+)")? is forbidden: '
 
 _MISSING_RIGHT = re.compile(
@@ -30,7 +30,7 @@ _ADMISSION_REMEDIES = {
         "No right is missing: meet that webhook's rule, or have it exempt this request"
     ),
     r"Internal error occurred: failed calling webhook": (
-        "Mend that admission webhook, or have it exempt this request"
+        "Fix that admission webhook, or have it exempt this request"
     ),
     r"exceeded quota: ": "Raise that ResourceQuota, or delete objects that count against it",
     r"cannot set an ownerRef on a resource you can't delete": (
@@ -46,7 +46,7 @@ _ADMISSION_REMEDIES = {
 def admission_remedy(message: str) -> str | None:
     """The remedy if admission control, which runs after the rights are checked, stopped a write."""
     for opening, remedy in _ADMISSION_REMEDIES.items():
-        # Only at the start, since a policy's own text follows and may say anything.
+        # Match only at the start, since the policy's own text follows and may say anything.
         if re.match(f"(?:{_FORBIDDEN})?{opening}", message):
             return remedy
     return None
@@ -55,7 +55,8 @@ def admission_remedy(message: str) -> str | None:
 def rights_remedy(message: str) -> str | None:
     """The remedy if the server says that a right is missing."""
     if re.fullmatch(_FORBIDDEN, message):
-        # An update that creates the Lease needs both rights, and Kubernetes 1.29 names only one.
+        # An update that creates the Lease needs the right to `create` too. If that is missing,
+        # Kubernetes 1.29 answers "is forbidden: " and gives no reason.
         return (
             "An older server gives no reason if the right to `create` is missing. "
             "Grant that right; `aioleader rbac` prints the Role"
@@ -70,9 +71,10 @@ def rights_remedy(message: str) -> str | None:
     if not rights:
         return "Grant that right"
     right, *others = rights
-    # A heartbeat's Roles have a place of their own, so its --namespace is only the account's.
+    # For a heartbeat, `aioleader rbac` puts the Roles in a namespace of their own, and --namespace
+    # names only the service account's. So the namespace in the denial must not be passed there.
     command = rbac_command_line(right, user, None if right.feature == HEARTBEAT else namespace)
-    # Others list Leases too, such as `aioleader status`, and need less than shards do.
+    # Say that the Role is for shards. `aioleader status` lists Leases too, but needs fewer rights.
     purpose = " for shards" if right.feature == SHARDS else ""
     remedy = f"Grant that right; `{command}` prints the Role{purpose}"
     for other in others:

@@ -3,22 +3,23 @@
 import asyncio
 import logging
 import time
-from collections import deque
+from collections import defaultdict, deque
 from math import inf
 
 import anyio
 
-from aioleader._aio import Tasks, log
+from aioleader._aio import Tasks
 from aioleader._core.errors import BackendError
 from aioleader._core.record import Json, format_time
 from aioleader._core.timing import backoff
 from aioleader._kube.client import Client
+from aioleader._log import LogLimiter, log
 
-DELAY = 0.05  # Lets the handover that the Event tells of go first.
-FLUSH = 0.5  # How long after it was recorded an Event may hold up the closing of its backend.
+DELAY = 0.05  # Events wait this long, so that they do not slow the handover that they report.
+FLUSH = 0.5  # Closing the backend waits for an Event until this many seconds after its recording.
 BACKLOG = 2000
 ATTEMPTS = 10
-PASSING_403 = 10.0  # An API server that is starting refuses everyone, though not for this long.
+PASSING_403 = 10.0  # An API server that is starting answers 403 to all, for less than this long.
 LONGEST_PAUSE = 10.0
 LONGEST_RETRY_AFTER = 45.0
 FORBIDDEN_PAUSE = 30.0  # After a 403, the Events of that namespace are dropped for this long.
@@ -34,7 +35,7 @@ class Events:
         self._now = asyncio.get_running_loop().time
         self._forbidden_until: dict[str, float] = {}  # By namespace.
         self._allowed: set[str] = set()  # The namespaces in which the last Event was recorded.
-        self._failing: set[str] = set()  # The namespaces whose failure is in the log.
+        self._failures: defaultdict[str, LogLimiter] = defaultdict(LogLimiter)  # By namespace.
 
     def record(self, namespace: str, name: str, uid: str, message: str) -> None:
         now = format_time(time.time())[:19] + "Z"
@@ -74,7 +75,8 @@ class Events:
                 await self._send(namespace, event)
 
     async def _send(self, namespace: str, event: Json) -> None:
-        """Outlast a short outage: the end of a term that it causes is the Event most wanted."""
+        """Send one Event, with retries. An outage that ends a term also fails the first tries to
+        report that, and this is the Event that operators want most."""
         path = f"/api/v1/namespaces/{namespace}/events"
         refused_since = inf
         for attempt in range(1, ATTEMPTS + 1):
@@ -84,7 +86,8 @@ class Events:
             except BackendError as error:
                 is_final = error.refused
                 if error.status == 403:
-                    # Many Roles leave Events out, so a 403 at the very first try is believed.
+                    # Many Roles leave Events out, so a 403 on the very first try is final. After an
+                    # earlier success or outage, it may come from a server that is restarting.
                     refused_since = min(refused_since, self._now())
                     may_pass = attempt > 1 or namespace in self._allowed
                     is_final = not may_pass or self._now() >= refused_since + PASSING_403
@@ -92,17 +95,15 @@ class Events:
                         self._forbidden_until[namespace] = self._now() + FORBIDDEN_PAUSE
                 if is_final or attempt == ATTEMPTS:
                     self._allowed.discard(namespace)
-                    level = logging.DEBUG if namespace in self._failing else logging.INFO
+                    level = logging.INFO if self._failures[namespace].allows() else logging.DEBUG
                     log.log(
                         level, "recording no Events, which the election does not need: %s", error
                     )
-                    self._failing.add(namespace)
                     return
                 asked = min(error.retry_after, LONGEST_RETRY_AFTER)
                 await anyio.sleep(max(backoff(attempt, 0.5, LONGEST_PAUSE), asked))
             else:
                 self._allowed.add(namespace)
-                if namespace in self._failing:
-                    self._failing.remove(namespace)
+                if self._failures[namespace].reset():
                     log.info("recording Events again in the namespace %s", namespace)
                 return

@@ -1,4 +1,8 @@
-"""Proof of death on Kubernetes: a mark in our own termination log, and watches on holders' pods."""
+"""Fast failover on Kubernetes, which needs proof that the holder's container has ended.
+
+A replica writes a nonce to its own termination log. As a follower, it watches the holder's pod for
+the holder's nonce, which the kubelet copies into the pod's status when that container ends.
+"""
 
 import asyncio
 from collections.abc import Callable
@@ -6,7 +10,7 @@ from contextlib import suppress
 
 import attrs
 
-from aioleader._aio import Tasks, log, off_loop
+from aioleader._aio import Tasks, off_loop
 from aioleader._core.errors import BackendError, ConfigurationError
 from aioleader._core.names import check_name, quoted
 from aioleader._core.proofs import (
@@ -21,16 +25,17 @@ from aioleader._core.timing import backoff
 from aioleader._kube.client import Client
 from aioleader._kube.termination_log import READ_BY_KUBELET, TerminationLog, find_termination_log
 from aioleader._kube.watch import Watch
+from aioleader._log import LogLimiter
 from aioleader._pod import pod_name
 
 POD_WATCH_SECONDS = 150
-"""A dead watch costs only speed, and is replaced when the holder falls silent."""
+"""A pod's watch can last this long, since it is also replaced when the holder stops renewing."""
 CHECK_TIMEOUT, CHECK_AGAIN = 10.0, 45.0
 REFUSALS_TO_WARN = 3
-"""An API server that is starting answers 403 to everyone for a moment. These span 1.5 s."""
-MARK_CHECK_PERIOD = 5.0
-"""How often a process looks whether the application has erased its mark."""
-_CANNOT_WORK = "fast failover cannot work here, so"
+"""Warn only after this many 403s in a row, or 1.5 s. A server that is starting refuses everyone."""
+NONCE_CHECK_PERIOD = 5.0
+"""How often a process looks whether the application has erased its nonce."""
+_CANNOT_WORK = "fast failover cannot work here, so %s: %s"
 
 
 def pods_path(namespace: str) -> str:
@@ -38,7 +43,7 @@ def pods_path(namespace: str) -> str:
 
 
 async def read_own_pod(client: Client, namespace: str) -> Json | None:
-    """`None` if the namespace has no pod of our name. Raises `BackendError` if that is unknown."""
+    """Return this process's pod, or `None` if `namespace` has no pod of our name."""
     with suppress(ConfigurationError):
         path = f"{pods_path(namespace)}/{check_name(pod_name())}"
         reply = await client.request("GET", path, timeout=CHECK_TIMEOUT, expect=(404,))
@@ -47,7 +52,10 @@ async def read_own_pod(client: Client, namespace: str) -> Json | None:
 
 
 def problem_of_own_pod(pod: Json | None, namespace: str, uid: str) -> str | None:
-    """Why followers would find no proof in `pod`, if so. `uid` is that of the pod we run in."""
+    """Say why followers could not learn of our death from `pod`, or return `None` if they can.
+
+    `uid` is that of the pod in which we really run, as the termination log's mount shows it.
+    """
     name = pod_name()
     metadata = (pod or {}).get("metadata") or {}
     static_uid = (metadata.get("annotations") or {}).get("kubernetes.io/config.hash")
@@ -65,43 +73,47 @@ def problem_of_own_pod(pod: Json | None, namespace: str, uid: str) -> str | None
 
 
 class PodProofs:
-    """The `Proofs` of all elections in one namespace. It looks at no pod outside that."""
+    """Implements `Proofs` for all elections in one namespace. It reads no pod outside of it."""
 
     def __init__(self, client: Client, tasks: Tasks, namespace: str) -> None:
         self.own: ProcessId | None = None
         self._client, self._tasks, self._namespace = client, tasks, namespace
         self._pods: dict[str, _PodWatch] = {}
-        self._warned: set[str] = set()
-        self._marked = asyncio.Event()
+        self._warnings = LogLimiter()
+        self._first_try_over = asyncio.Event()
         self._message_limit = READ_BY_KUBELET  # Until we know how many containers this pod has.
-        tasks.spawn(self._mark_and_check())
+        tasks.spawn(self._keep_nonce_written())
 
     async def wait_for_mark(self) -> None:
-        """Until the first try to leave one is over, which sends no request."""
-        await self._marked.wait()
+        """Wait until the first try to write the nonce is over. That try sends no request."""
+        await self._first_try_over.wait()
 
-    async def _mark_and_check(self) -> None:
+    async def _keep_nonce_written(self) -> None:
         try:
             termination_log = await off_loop(find_termination_log)
         except BackendError as error:
             self._warn_about_self(error)
-            self._marked.set()
+            self._first_try_over.set()
             return
         while self.own is None:
             try:
-                mark = await off_loop(termination_log.leave_mark)
-                self.own = ProcessId(hash_of(mark), pod_name())
+                nonce = await off_loop(termination_log.write_nonce)
+                self.own = ProcessId(hash_of(nonce), pod_name())
             except BackendError as error:
                 self._warn_about_self(error)
-            self._marked.set()
+            self._first_try_over.set()
             await asyncio.sleep(0 if self.own else CHECK_AGAIN)
         self._tasks.spawn(self._check_own_pod(termination_log.pod_uid))
         while self.own:
-            await self._keep_mark(termination_log, mark)
-            await asyncio.sleep(MARK_CHECK_PERIOD)
+            await self._keep_mark(termination_log, nonce)
+            await asyncio.sleep(NONCE_CHECK_PERIOD)
 
     async def _check_own_pod(self, uid: str) -> None:
-        """Safety does not rest on this: in a wrong pod, a follower would just find no mark."""
+        """Warn if followers would watch the wrong pod, as when POD_NAME is wrong.
+
+        Safety does not depend on this check. In the wrong pod they would never find our nonce, and
+        would wait for the Lease to expire.
+        """
         refusals = 0
         while True:
             try:
@@ -117,34 +129,30 @@ class PodProofs:
         elif pod:
             self._message_limit = message_limit(pod)
 
-    async def _keep_mark(self, termination_log: TerminationLog, mark: str) -> None:
-        """Put the mark back if the application's own writes have displaced it."""
+    async def _keep_mark(self, termination_log: TerminationLog, nonce: str) -> None:
+        """Put the nonce back if the application's own writes have displaced it."""
         try:
-            if await off_loop(termination_log.restore, mark, self._message_limit):
-                self._warn_once(
+            if await off_loop(termination_log.restore, nonce, self._message_limit):
+                self._warnings.warn(
                     "erased",
-                    f"fast failover lost its mark, because the termination log "
-                    f"{termination_log.path} was overwritten or grew by 4 KiB. The mark is back, "
+                    "fast failover lost its nonce, because the termination log %s "
+                    "was overwritten or grew by 4 KiB. The nonce is back, "
                     "but a crash just after such a write will take a lease duration: only append "
                     "short messages to that file",
+                    termination_log.path,
                 )
         except BackendError as error:
             self._warn_about_self(error)
 
     def _warn_about_self(self, problem: object) -> None:
         effect = "a crash of this replica will take a lease duration"
-        self._warn_once(str(problem), f"{_CANNOT_WORK} {effect}: {problem}")
+        self._warnings.warn(str(problem), _CANNOT_WORK, effect, problem)
 
     def _warn_if_forbidden(self, error: BackendError, refusals: int) -> None:
-        """The election itself reports a server that fails in any other way."""
+        """Warn of a lasting 403 for pods. The election itself reports all other server failures."""
         if refusals >= REFUSALS_TO_WARN:
-            effect = "takeovers wait for the expiry until this is mended"
-            self._warn_once("forbidden", f"{_CANNOT_WORK} {effect}: {error}")
-
-    def _warn_once(self, cause: str, message: str) -> None:
-        if cause not in self._warned:
-            self._warned.add(cause)
-            log.warning("%s", message)
+            effect = "takeovers wait for the expiry until this is fixed"
+            self._warnings.warn("forbidden", _CANNOT_WORK, effect, error)
 
     def follow(self, process: ProcessId, on_death: Callable[[], None]) -> "_Following":
         try:
@@ -175,7 +183,7 @@ class PodProofs:
 
 
 class _PodWatch:
-    """One watch on one pod, for all the elections that it leads."""
+    """One watch on one pod, shared by all elections whose holder runs in that pod."""
 
     def __init__(
         self,
@@ -194,7 +202,7 @@ class _PodWatch:
 
     def add(self, following: "_Following") -> None:
         self._followers.add(following)
-        if following.mark in self._dead:
+        if following.fingerprint in self._dead:
             asyncio.get_running_loop().call_soon(following.on_death)
 
     def remove(self, following: "_Following") -> None:
@@ -203,28 +211,29 @@ class _PodWatch:
             self.watch.close()
             self._on_close()
 
-    def why_no_proof(self, mark: str) -> str:
+    def why_no_proof(self, fingerprint: str) -> str:
         if self.watch.error:
             return f"its pod {self._name} cannot be watched: {self.watch.error}"
         if not self._last_seen:
             return f"no pod {self._name} was seen in the Lease's namespace"
         if self._deleted:
             return f"its pod {self._name} was deleted, which does not show that its processes ended"
-        return f"its pod {self._name} {why_no_proof_in(self._last_seen, mark, self._first_seen)}"
+        why = why_no_proof_in(self._last_seen, fingerprint, self._first_seen)
+        return f"its pod {self._name} {why}"
 
     def _on_event(self, kind: str, pod: Json) -> None:
         self._first_seen, self._last_seen = self._first_seen or pod, pod
-        # A deletion proves nothing, but the status that comes with it may.
+        # A deleted pod's processes may still run, so only the status in the event counts as proof.
         self._deleted = kind == "DELETED"
         self._dead = fingerprints_of_dead(pod)
         for following in list(self._followers):
-            if following.mark in self._dead:
+            if following.fingerprint in self._dead:
                 following.on_death()
 
 
 @attrs.frozen(eq=False)
 class _Following:
-    mark: str
+    fingerprint: str
     on_death: Callable[[], None]
     _pod: _PodWatch | None
 
@@ -233,7 +242,7 @@ class _Following:
             self._pod.watch.restart(silent_for)
 
     def why_no_proof(self) -> str:
-        return self._pod.why_no_proof(self.mark) if self._pod else "it names no valid pod"
+        return self._pod.why_no_proof(self.fingerprint) if self._pod else "it names no valid pod"
 
     def close(self) -> None:
         if self._pod:

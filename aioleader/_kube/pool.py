@@ -37,15 +37,15 @@ class ConnectionPool:
     ) -> None:
         self._connect, self._tasks, self._wanted, self._most = connect, tasks, wanted, most
         self._now = asyncio.get_running_loop().time
-        # Each with the time of its last answer. The latest is last, and is lent first: it is the
-        # least likely to have died, and any surplus then stays idle until it is closed.
+        # The idle connections, each with the time of its last answer, oldest first. The newest is
+        # lent first: it is the least likely to have died, and any surplus then stays idle.
         self._idle: deque[tuple[float, HttpConnection]] = deque()
         self._lent = 0
         self._closed = False
 
     @contextmanager
     def lend(self, tls: ssl.SSLContext, *, fresh: bool) -> Iterator["HttpConnection"]:
-        """`fresh` asks for a connection that no earlier request has used."""
+        """Lend a connection for one request. With `fresh`, it is one that was never used before."""
         connection, lent_at = self._take(tls, fresh), self._now()
         self._lent += 1
         self._close_surplus()
@@ -57,7 +57,8 @@ class ConnectionPool:
                 self._idle.append((self._now(), connection))
             else:
                 self._tasks.spawn(connection.aclose())
-                # What broke this one may have broken all that have not been heard from since.
+                # This request got no answer. Whatever broke its connection, such as a dropped NAT
+                # table, may have broken all that have been idle since it was sent.
                 while self._idle and self._idle[0][0] <= lent_at:
                     self._close_oldest()
 

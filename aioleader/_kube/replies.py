@@ -1,4 +1,4 @@
-"""What the API server answered, and what to do about it."""
+"""The API server's replies, and the errors that they become. The core never sees a status."""
 
 import json
 import re
@@ -14,8 +14,8 @@ SIZE_LIMIT = 4 * 2**20
 """The longest reply or watch line that is read. etcd stores no object over 1.5 MiB."""
 
 _LONGEST_MESSAGE = 1000
-# A policy or a webhook may repeat the Lease that it denies, escaped or cut short. Nothing tells
-# where the saved values then end, so the rest of the message goes with them.
+# An admission policy or a webhook may quote the Lease that it denies, with the user's checkpoints.
+# The quote may be escaped or cut short, so all of the message after their start is left out.
 _SAVED_VALUES = re.compile(r'"values\\*":.*', re.DOTALL)
 _REDIRECTS = range(300, 400)
 _REFUSALS = (*_REDIRECTS, 400, 401, 403, 422)
@@ -35,7 +35,8 @@ class Reply:
     def of(
         cls, status: int, content: bytes | bytearray, authorization: str = "", date: str = ""
     ) -> "Reply":
-        """`authorization` is the request's header, which a proxy may repeat in its complaint."""
+        """Parse a reply. The token in the request's `authorization` header is removed from any
+        error message, because a proxy may repeat it there."""
         body, token = parse(content), authorization.rpartition(" ")[2]
 
         def redact(text: str) -> str:
@@ -43,7 +44,8 @@ class Reply:
 
         if status >= 300 and "message" in body:
             return cls(status, body | {"message": redact(str(body["message"] or ""))}, date=date)
-        # A long page, or a complaint about a header, may hold credentials in some other form.
+        # Keep a plain-text reply only if it is short and not about our headers. Any other might
+        # repeat the credentials in a form that `redact` does not recognise.
         if body or len(content) > 200 or status in (400, 401, 407):
             return cls(status, body, date=date)
         text = content.decode(errors="replace").strip()
@@ -51,12 +53,13 @@ class Reply:
 
     @property
     def stopped_by_admission(self) -> bool:
-        """A webhook chooses its own status, so its 409 is no conflict and its 404 no deletion."""
+        """Whether an admission policy or webhook denied the request. A webhook chooses its own
+        status, so its 409 does not mean a conflict, nor its 404 that the Lease is gone."""
         return self.status >= 400 and bool(admission_remedy(str(self.body.get("message"))))
 
     @property
     def missing(self) -> str | None:
-        """The resource, such as `leases`, of which the API server itself says it has none."""
+        """The kind of object that was not found, such as `leases`. None for a proxy's 404."""
         details = self.body.get("details")
         return details.get("kind") if self.status == 404 and isinstance(details, dict) else None
 
@@ -74,30 +77,26 @@ def too_large() -> BackendError:
 
 
 def failure(reply: Reply, method: str, path: str, retry_after: str = "") -> BackendError:
-    """The error for a reply that the caller has no use for: what it said, and any remedy."""
+    """Make the error for an unexpected reply, with the server's message and any known remedy."""
     message = str(reply.body.get("message") or reply.text or "no details")
     message = _SAVED_VALUES.sub("[saved values left out]", message)
     if reply.status < 300:
         message = "its body is not JSON"
     text = f"{method} {path} answered {reply.status}: {printable(message, _LONGEST_MESSAGE)}"
     remedy = _remedy(reply, message[:_LONGEST_MESSAGE])
+    # After a refusal, the same request fails until someone fixes a right, a policy or an option.
+    refused = reply.status in _REFUSALS or reply.missing == "namespaces"
+    refused |= reply.stopped_by_admission and reply.status != 429 and reply.status < 500
     return BackendError(
         f"{text.removesuffix('.')}. {remedy}" if remedy else text,
         status=reply.status,
-        refused=_is_refusal(reply),
+        refused=refused,
         retry_after=float(retry_after) if re.fullmatch(r"[0-9]{1,6}", retry_after) else 0.0,
     )
 
 
-def _is_refusal(reply: Reply) -> bool:
-    """Whether the same request will fail until someone mends something."""
-    if reply.status == 429 or reply.status >= 500:
-        return False
-    return reply.status in _REFUSALS or reply.missing == "namespaces" or reply.stopped_by_admission
-
-
 def _remedy(reply: Reply, message: str) -> str | None:
-    # First, since a policy or a webhook chooses its own status, which may be any of those below.
+    # Admission comes first, because a policy or a webhook may answer with any status below.
     if remedy := admission_remedy(message):
         return remedy
     if reply.status in _REDIRECTS:
@@ -113,5 +112,5 @@ def _remedy(reply: Reply, message: str) -> str | None:
     if reply.status == 403:
         return rights_remedy(message)
     if reply.status in (400, 422):
-        return "Mend what it names, in the options or in the cluster's admission policies"
+        return "Fix what it names, in the options or in the cluster's admission policies"
     return None

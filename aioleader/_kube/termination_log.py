@@ -1,6 +1,8 @@
 """This container's termination log, which the kubelet publishes once the container has ended.
 
-Its functions block.
+For fast failover, a replica writes a random nonce there, and the hash of the nonce into its Lease.
+When the nonce appears in the pod's status, followers know that the container is dead. All functions
+here block on files.
 """
 
 import os
@@ -20,7 +22,7 @@ from aioleader._kube.auth.pod import service_host
 MOUNTS = Path("/proc/self/mountinfo")
 NO_POD = "this process is in no pod"
 READ_BY_KUBELET = 4096
-"""The kubelet reads so many bytes from the end of the file."""
+"""The kubelet reads this many bytes from the end of the file."""
 
 # The kubelet makes a new file for each start of a container, and mounts it at the container's
 # `terminationMessagePath`. Any other file at /dev/termination-log might be shared or reused.
@@ -31,11 +33,11 @@ _SOURCE = re.compile(
 
 @attrs.frozen
 class TerminationLog:
-    """Proof 1: the file in which the processes of one container keep their mark.
+    """The file in which the processes of one container keep their nonce (rule proof 1).
 
-    They share one, since they all end with the container. A line for each process would soon
-    exceed what the kubelet publishes. The mark must stand nowhere else: from a log, it could reach
-    another container's message.
+    They share one nonce, since they all end with the container, and a line for each process would
+    soon exceed what the kubelet publishes. Never log the nonce. The kubelet can publish a log as a
+    termination message, and so another container's death could pass for this one's.
     """
 
     path: Path
@@ -44,56 +46,56 @@ class TerminationLog:
     pod_uid: str
     container: str
 
-    def leave_mark(self) -> str:
-        """Return the container's mark, which is appended if this process is the first."""
-        if not self._own_marks():
-            self._append(self._new_mark())
-        # Processes that start together may each append a mark. All of them then use the first.
-        if marks := self._own_marks():
-            return marks[0]
+    def write_nonce(self) -> str:
+        """Return the container's nonce, which is appended if this process is the first."""
+        if not self._own_nonces():
+            self._append(self._new_nonce())
+        # Processes that start together may each append a nonce. All of them then use the first.
+        if nonces := self._own_nonces():
+            return nonces[0]
         raise BackendError(f"the termination log {self.path} does not keep what is written to it")
 
-    def restore(self, mark: str, limit: int) -> bool:
-        """Append `mark` again if the pod's status would lack it, and return whether it did.
+    def restore(self, nonce: str, limit: int) -> bool:
+        """Append `nonce` again if the pod's status would lack it, and return whether it did.
 
         The status keeps the first `limit` bytes of what the kubelet reads.
         """
-        missing = self._would_append(mark, limit)
+        missing = self._would_append(nonce, limit)
         if missing:
-            self._append(mark)
+            self._append(nonce)
         return missing
 
     def check(self, limit: int = READ_BY_KUBELET) -> None:
-        """Raise `BackendError` where a candidate would meet one, but write nothing."""
-        self._would_append(next(iter(self._own_marks()), self._new_mark()), limit)
+        """Raise `BackendError` if a nonce could not be kept here. This writes nothing."""
+        self._would_append(next(iter(self._own_nonces()), self._new_nonce()), limit)
 
-    def _would_append(self, mark: str, limit: int) -> bool:
+    def _would_append(self, nonce: str, limit: int) -> bool:
         message = self._message()
-        if mark.encode() in message[:limit]:
+        if nonce.encode() in message[:limit]:
             return False
-        if mark.encode() in (message + _line(mark))[-READ_BY_KUBELET:][:limit]:
+        if nonce.encode() in (message + _line(nonce))[-READ_BY_KUBELET:][:limit]:
             return True
         raise BackendError(
             f"this pod has so many containers that the kubelet keeps only {limit} bytes of a "
             f"termination message, and other text in {self.path} fills those: write less there"
         )
 
-    def _new_mark(self) -> str:
+    def _new_nonce(self) -> str:
         return self._signed(NONCE_PREFIX + os.urandom(12).hex())
 
-    def _own_marks(self) -> list[str]:
+    def _own_nonces(self) -> list[str]:
         # The application may have quoted an earlier container's message here. That container's
-        # mark already proves a death, so a living process must never take it for its own.
-        marks = NONCE.findall(self._message().decode("latin-1"))
-        return [mark for mark in marks if mark == self._signed(mark[:-8])]
+        # nonce already proves a death, so a living process must never take it for its own.
+        nonces = NONCE.findall(self._message().decode("latin-1"))
+        return [nonce for nonce in nonces if nonce == self._signed(nonce[:-8])]
 
     def _signed(self, start: str) -> str:
-        """Complete a mark with eight digits that tie it to this file."""
+        """Complete a nonce with a checksum of eight hex digits that is valid only for this file."""
         return start + hash_of(f"{start} {self.source}")[:8]
 
-    def _append(self, mark: str) -> None:
+    def _append(self, nonce: str) -> None:
         with self._opened() as file:
-            file.write(_line(mark))
+            file.write(_line(nonce))
 
     def _message(self) -> bytes:
         with self._opened() as file:
@@ -112,12 +114,12 @@ class TerminationLog:
             ) from None
 
 
-def _line(mark: str) -> bytes:
-    return f"\n{mark}\n".encode()
+def _line(nonce: str) -> bytes:
+    return f"\n{nonce}\n".encode()
 
 
 def find_termination_log() -> TerminationLog:
-    """Raises `BackendError`, which says why there is none."""
+    """Find the file among the container's mounts, or raise a `BackendError` that says why not."""
     try:
         lines = os.fsdecode(MOUNTS.read_bytes()).split("\n")
     except OSError as error:

@@ -1,4 +1,7 @@
-"""HTTP connections under kubernetes_asyncio's REST client. Slow to import: see `Client`."""
+"""HTTP connections for kubernetes_asyncio's REST client.
+
+This module is slow to import, so `Client.prepare` imports it in a thread.
+"""
 
 import asyncio
 import copy
@@ -11,7 +14,6 @@ from typing import Any
 
 import aiohttp
 from aiohttp.abc import AbstractResolver, ResolveResult
-from aiohttp.client_proto import ResponseHandler
 from aiohttp.connector import Connection
 
 from aioleader._aio import Shared, off_loop
@@ -34,13 +36,15 @@ KEEP_IDLE = 88.0  # The API server closes an idle connection after 90 s.
 # unanswered. That sends no request. macOS calls the first option TCP_KEEPALIVE.
 KEEPALIVE = {"TCP_KEEPIDLE": 30, "TCP_KEEPALIVE": 30, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 4}
 
+PROTOCOL_FACTORY = "_factory"  # A private attribute of aiohttp's connectors.
+
 
 class _Configuration(Configuration):
-    debug = False  # The property that this hides resets the levels of the application's loggers.
+    debug = False  # This hides a property whose setter resets the application's log levels.
 
 
 def build_rest_client(target: Target) -> RESTClientObject:
-    """A REST client for `target`, which `HttpConnection` gives a session. Blocks."""
+    """Return a REST client for `target`. Each `HttpConnection` copies it. This blocks."""
     proxy_headers = tuple((target.proxy_headers or {}).items())
     return _rest_client(target.tls_server_name, target.proxy, proxy_headers)
 
@@ -49,11 +53,11 @@ def build_rest_client(target: Target) -> RESTClientObject:
 def _rest_client(
     tls_server_name: str | None, proxy: str | None, proxy_headers: tuple[tuple[str, str], ...]
 ) -> RESTClientObject:
-    """The constructor reads the system's certificates, so it has to run in a thread.
+    """The REST client's constructor reads the system's certificates, so call this in a thread.
 
-    It also makes a session, for which it needs an event loop. That session is closed unused: it
-    would drop idle connections after 15 s, and look up proxies and host names in the application's
-    thread pool.
+    It also makes an aiohttp session, for which it needs an event loop. We close that session
+    unused, because it would drop idle connections after 15 s, and look up proxies and host names in
+    the application's thread pool.
     """
     configuration = _Configuration()
     configuration.tls_server_name = tls_server_name
@@ -104,12 +108,12 @@ class HttpConnection:
 async def _refuse_redirect(
     request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType
 ) -> Response:
-    """Replicas that are sent to different servers would each find a Lease there, and all lead."""
+    """Raise on a redirect. Replicas that were redirected to different servers would all lead."""
     response = await send(request)
     if not 300 <= response.status < 400:
         return response
     response.close()
-    # A query may hold a token, and so may what comes before an @.
+    # Leave out the URL's query and its user and password, which may hold secrets.
     where = response.headers.get("Location", "").partition("?")[0].rpartition("@")[2]
     reply = Reply(response.status, {"message": f"a redirect to '{where}'"})
     raise failure(reply, request.method, request.url.path)
@@ -126,6 +130,12 @@ def _socket_with_keepalive(address: aiohttp.AddrInfoType) -> socket.socket:
 
 
 class _Connector(aiohttp.TCPConnector):
+    """Aborts connections that are given up, where aiohttp would close them politely.
+
+    A polite TLS shutdown waits for the server, and so keeps the socket of a dead connection open
+    for 30 s. After a cancelled handshake, uvloop may also log an error about the closed socket.
+    """
+
     def __init__(self, tls: ssl.SSLContext) -> None:
         super().__init__(
             ssl=tls,
@@ -133,28 +143,27 @@ class _Connector(aiohttp.TCPConnector):
             keepalive_timeout=KEEP_IDLE,
             socket_factory=_socket_with_keepalive,
         )
-        # A connect that is cancelled returns nothing. Only its protocol leads to its transport, and
-        # aiohttp has no public hook for that.
-        make_protocol = self._factory
-        opening: list[ResponseHandler] = []
-
-        def make_and_keep_protocol() -> ResponseHandler:
-            opening.append(make_protocol())
-            return opening[-1]
-
-        self._factory = make_and_keep_protocol  # type: ignore[assignment]
+        # A cancelled `connect` returns nothing, so only its protocol object leads to its transport.
+        # aiohttp has no public hook for that. If a later version drops the private one, requests
+        # still work, and only such a connection is closed politely.
+        opening: list[object] = []
         self._opening = opening
+        if callable(make_protocol := getattr(self, PROTOCOL_FACTORY, None)):
+
+            def make_and_keep_protocol(*args: object, **kwargs: object) -> object:
+                opening.append(make_protocol(*args, **kwargs))
+                return opening[-1]
+
+            setattr(self, PROTOCOL_FACTORY, make_and_keep_protocol)
 
     async def connect(self, *args: Any, **kwargs: Any) -> Connection:
         try:
             connection = await super().connect(*args, **kwargs)
         except asyncio.CancelledError:
-            # If the handshake has just ended, asyncio would wait for a polite TLS shutdown. uvloop
-            # may go on with TLS over the socket that it has closed, and log an error.
             for protocol in self._opening:
-                if protocol.transport:
-                    with suppress(AttributeError):  # See `_abort_if_dropped`.
-                        protocol.transport.abort()
+                # There is no transport before the handshake ends, and a closed one may raise too.
+                with suppress(AttributeError):
+                    protocol.transport.abort()  # type: ignore[attr-defined]
             raise
         finally:
             self._opening.clear()
@@ -165,10 +174,10 @@ class _Connector(aiohttp.TCPConnector):
 
 
 def _abort_if_dropped(loop: asyncio.AbstractEventLoop, transport: asyncio.Transport) -> None:
-    """A polite TLS shutdown would keep the socket of a dead connection open for 30 s."""
+    """aiohttp is about to keep this connection for reuse, or to close it. Abort it if closed."""
 
     def abort() -> None:
-        with suppress(AttributeError):  # Closed twice, a TLS transport forgets its protocol.
+        with suppress(AttributeError):  # A TLS transport that was closed twice raises this.
             if transport.is_closing():
                 transport.abort()
 
@@ -209,7 +218,7 @@ class _Resolver(AbstractResolver):
 
 
 def explain(error: BaseException, server: str) -> BackendError:
-    """Say what went wrong. aiohttp's own text may show a proxy's password, or our headers."""
+    """Describe a connection error in our own words, since aiohttp's may show credentials."""
     if isinstance(error, aiohttp.ClientConnectorCertificateError):
         why = getattr(error.certificate_error, "verify_message", "it failed verification")
         return BackendError(

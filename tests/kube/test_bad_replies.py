@@ -156,7 +156,9 @@ async def test_a_watch_line_over_the_limit_is_refused(front, candidate, cluster,
         await renews(term)
 
 
-async def test_a_passing_403_as_from_a_starting_server_costs_no_watch(front, candidate, caplog):
+async def test_a_watch_comes_back_after_a_brief_403_from_a_starting_server(
+    front, candidate, caplog
+):
     def watches():
         return [call for call in front.calls if call.verb == "WATCH" and not call.scripted]
 

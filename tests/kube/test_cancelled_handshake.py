@@ -24,7 +24,7 @@ def stall_each_turn(seconds, until):
 
 @pytest.mark.parametrize("run", [asyncio.run, uvloop.run], ids=["asyncio", "uvloop"])
 @pytest.mark.parametrize("turn", [0, 0.1], ids=["quick loop", "slow loop"])
-def test_it_closes_quietly_without_a_word_from_the_server(
+def test_a_request_cancelled_as_its_handshake_ends_closes_its_socket_and_logs_nothing(
     cluster, kubeconfig, proxy, caplog, run, turn
 ):
     """On a slow loop, the handshake ends before the task that connects has begun to wait for it."""

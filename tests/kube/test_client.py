@@ -157,6 +157,17 @@ async def test_the_kernel_probes_each_quiet_connection(kubeconfig):
     assert found[0]
 
 
+async def test_aiohttp_still_has_the_private_hook_that_aborts_a_cancelled_connection():
+    async with aiohttp.TCPConnector() as connector:
+        assert getattr(connector, transport.PROTOCOL_FACTORY)().transport is None
+
+
+async def test_requests_work_if_aiohttp_drops_its_private_hook(kubeconfig, monkeypatch):
+    monkeypatch.setattr(transport, "PROTOCOL_FACTORY", "_no_longer_there")
+    async with connected(kubeconfig) as client:
+        assert (await client.request("GET", "/version", timeout=30)).body["major"] == "1"
+
+
 async def test_an_election_leads_although_the_client_could_not_be_built_at_first(
     account, candidate, monkeypatch
 ):

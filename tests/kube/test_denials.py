@@ -69,7 +69,7 @@ async def test_a_webhook_that_is_down_is_named_and_is_no_refusal(
     with dead_webhook(cluster, namespace, "Fail"):
         error = await first_error(candidate(account.backend()))
     assert "dead.aioleader.test" in str(error)
-    assert "Mend that admission webhook" in str(error)
+    assert "Fix that admission webhook" in str(error)
     assert not error.refused
 
 

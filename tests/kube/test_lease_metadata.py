@@ -17,7 +17,7 @@ async def lead_once(election):
         await eventually(lambda: election.is_leader)
 
 
-async def test_a_new_lease_gets_them_and_keeps_them_under_other_holders(
+async def test_a_new_lease_gets_the_labels_and_owner_and_keeps_them_under_other_holders(
     cluster, namespace, on_cluster
 ):
     owner = {**OWNER, "controller": True}
@@ -35,7 +35,7 @@ async def test_a_lease_that_exists_gets_the_labels_but_no_owner(cluster, namespa
     assert "ownerReferences" not in metadata
 
 
-async def test_labels_meet_a_policy_that_is_newer_than_the_leases(
+async def test_labels_satisfy_an_admission_policy_that_is_newer_than_the_leases(
     cluster, namespace, kubeconfig, on_cluster
 ):
     async def run_once(team):
@@ -63,6 +63,6 @@ async def test_labels_meet_a_policy_that_is_newer_than_the_leases(
         ({"owner_reference": {**OWNER, "controller": "yes"}}, "at most the booleans"),
     ],
 )
-def test_wrong_ones_are_refused_before_any_request(options, message):
+def test_wrong_labels_and_owners_are_refused_before_any_request(options, message):
     with pytest.raises(ConfigurationError, match=message):
         KubernetesBackend(**options)

@@ -3,10 +3,12 @@
 import asyncio
 import logging
 from contextlib import asynccontextmanager
+from functools import partial
 
 import pytest
 
 from aioleader import Election
+from aioleader._core.store import Need
 from aioleader._kube import capacity
 from aioleader._kube.capacity import FEWEST_CONNECTIONS, MOST_CONNECTIONS
 from aioleader._kube.pool import ENOUGH_IDLE
@@ -62,7 +64,7 @@ async def test_late_replies_cost_no_term_and_no_release(count, delay, spread):
     assert network.most_open <= MOST_CONNECTIONS
 
 
-async def test_the_connections_that_a_slow_spell_needed_are_closed_after_it():
+async def test_the_connections_that_a_slowdown_needed_are_closed_after_it():
     network = Network()
     async with running(network, 60):
         await asyncio.sleep(3)
@@ -108,6 +110,17 @@ async def test_when_the_server_slows_down_the_terms_that_can_be_renewed_are_kept
         await asyncio.sleep(30)
         assert 30 <= len(before & valid(terms)) < len(before)
     assert logged(caplog, "this process is overloaded")
+
+
+async def test_thousands_of_checkpoint_saves_at_once_cost_no_renewal():
+    network = Network(rate=200)  # The saves alone would keep it busy for longer than a term lasts.
+    async with running(network, 5) as terms, network._kubernetes.connect() as cluster:
+        await asyncio.sleep(1)
+        save = partial(cluster.client.request, "PUT", "/leases/shard", timeout=30, need=Need())
+        body, began = {"metadata": {"name": "shard", "resourceVersion": "0"}}, now()
+        await asyncio.gather(*(save(body=body, expect=range(400, 500)) for _ in range(2500)))
+        assert now() - began > 10
+        assert len(valid(terms)) == len(terms) == 5
 
 
 @pytest.mark.parametrize("rate", [10, 25])

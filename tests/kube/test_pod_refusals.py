@@ -32,7 +32,9 @@ async def on_the_loop(function, *arguments):
 
 @pytest.mark.parametrize("pod", ["its own", "the holder's"])
 @pytest.mark.parametrize(("until", "warnings"), [(1, 0), (1000, 1)])
-async def test_only_a_lasting_403_is_warned_of(mounts, monkeypatch, caplog, pod, until, warnings):
+async def test_only_a_lasting_403_for_pods_is_logged_as_a_warning(
+    mounts, monkeypatch, caplog, pod, until, warnings
+):
     monkeypatch.setattr(pod_proofs, "off_loop", on_the_loop)
     server, tasks = Server(), Tasks()
     if pod == "its own":
@@ -45,5 +47,5 @@ async def test_only_a_lasting_403_is_warned_of(mounts, monkeypatch, caplog, pod,
         proofs.follow(ProcessId("mark", "web-1"), lambda: None)
     await asyncio.sleep(100)
     await tasks.close()
-    assert caplog.text.count("until this is mended") == warnings
+    assert caplog.text.count("until this is fixed") == warnings
     assert bool(proofs.own) == (pod == "its own")

@@ -15,7 +15,7 @@ def pod(state, *, when="state", kind="containerStatuses", status=(), **spec):
 @pytest.mark.parametrize("when", ["state", "lastState"])
 @pytest.mark.parametrize("kind", ["containerStatuses", "initContainerStatuses"])
 @pytest.mark.parametrize("reason", ["Error", "Completed", "OOMKilled"])
-def test_an_ended_container_with_the_mark_is_proof(when, kind, reason):
+def test_an_ended_container_with_the_nonce_is_proof_of_death(when, kind, reason):
     found = fingerprints_of_dead(
         pod({"terminated": ENDED | {"reason": reason}}, when=when, kind=kind)
     )
@@ -49,7 +49,7 @@ NO_PROOF = {
 
 
 @pytest.mark.parametrize("case", NO_PROOF)
-def test_nothing_else_is(case):
+def test_any_other_pod_status_is_no_proof_of_death(case):
     assert fingerprints_of_dead(NO_PROOF[case]) == set()
 
 
@@ -69,7 +69,7 @@ def test_every_exit_code_that_no_runtime_makes_up_is_proof(code):
         ("a garbled status", "reports no end"),
     ],
 )
-def test_the_lack_of_proof_is_explained_without_quoting_the_mark(case, words):
+def test_the_lack_of_proof_is_explained_without_quoting_the_nonce(case, words):
     why = why_no_proof_in(NO_PROOF[case], hash_of(MARK), earlier={})
     assert words in why
     assert MARK not in why

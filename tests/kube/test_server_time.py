@@ -20,7 +20,7 @@ NOON_SECONDS = 1_798_804_800
 
 
 @pytest.mark.parametrize("ahead", [90, -90, 30])
-async def test_only_a_leader_within_a_minute_of_the_server_starts_runs(
+async def test_a_leader_runs_schedules_only_if_its_clock_is_within_a_minute_of_the_servers(
     cluster, namespace, kubeconfig, monkeypatch, caplog, ahead
 ):
     monkeypatch.setattr(WallClock, "now", lambda clock: time.time() + ahead)
@@ -62,7 +62,7 @@ def store_of(server):
 
 @pytest.mark.looptime
 @pytest.mark.parametrize("date", [NOON, "Fri Jan  1 12:00:00 2027"])
-async def test_the_time_goes_on_from_the_last_prompt_reply(date):
+async def test_the_servers_time_is_counted_on_from_the_last_quick_reply(date):
     store = store_of(server := Server(date))
     assert store.server_time() is None
     await store.read("work", timeout=100)
@@ -82,7 +82,7 @@ async def test_the_time_goes_on_from_the_last_prompt_reply(date):
         NOON[:-3] + "+9999",
     ],
 )
-async def test_a_missing_or_garbled_date_is_no_time(date):
+async def test_a_missing_or_garbled_date_header_gives_no_server_time(date):
     store = store_of(Server(date))
     await store.read("work", timeout=1)
     assert store.server_time() is None

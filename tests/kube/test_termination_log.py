@@ -13,36 +13,36 @@ from tests.support.mounts import KATA_SOURCE
 UID = "0" * 32
 
 
-def test_all_processes_of_a_container_share_one_line_in_the_released_format(mounts):
+def test_all_processes_of_a_container_share_one_line_in_the_stored_format(mounts):
     path = mounts(UID)
-    (mark,) = {find_termination_log().leave_mark() for _ in range(46)}
+    (mark,) = {find_termination_log().write_nonce() for _ in range(46)}
     assert path.read_text() == f"the application's own words\n{mark}\n"
     assert re.fullmatch("aioleader-mark-[0-9a-f]{32}", mark)
 
 
-def test_processes_that_append_at_the_same_moment_agree_on_the_first_mark(mounts, monkeypatch):
+def test_processes_that_append_at_the_same_moment_agree_on_the_first_nonce(mounts, monkeypatch):
     def append_just_after_another(log, mark):
-        append(log, log._new_mark())
+        append(log, log._new_nonce())
         append(log, mark)
 
     path, append = mounts(UID), TerminationLog._append
     monkeypatch.setattr(TerminationLog, "_append", append_just_after_another)
-    assert find_termination_log().leave_mark() == path.read_text().split()[-2]
+    assert find_termination_log().write_nonce() == path.read_text().split()[-2]
 
 
-def test_the_quoted_mark_of_an_earlier_container_is_never_adopted(mounts):
+def test_the_quoted_nonce_of_an_earlier_container_is_never_adopted(mounts):
     path = mounts(UID)
     log = find_termination_log()
-    dead = attrs.evolve(log, source=log.source[:-8] + "ffffffff").leave_mark()
+    dead = attrs.evolve(log, source=log.source[:-8] + "ffffffff").write_nonce()
     path.write_bytes(b"\xff the last container said: " + dead.encode())
-    assert log.leave_mark() != dead
+    assert log.write_nonce() != dead
 
 
-def test_a_mark_that_the_kubelet_would_cut_off_is_not_appended_again_and_again(mounts):
+def test_a_nonce_that_the_kubelet_would_cut_off_is_not_appended_again_and_again(mounts):
     path = mounts(UID)
     path.write_text("x" * 3000)
     log = find_termination_log()
-    mark, size = log.leave_mark(), path.stat().st_size
+    mark, size = log.write_nonce(), path.stat().st_size
     assert not log.restore(mark, 4096)
     with pytest.raises(BackendError, match="keeps only 2048 bytes"):
         log.restore(mark, 2048)

@@ -7,6 +7,7 @@ import math
 import types
 
 from aioleader._aio import Tasks
+from aioleader._kube import transport
 from aioleader._kube.client import Client
 from aioleader._kube.replies import Reply, failure
 from aioleader.backends import KubernetesBackend
@@ -103,7 +104,7 @@ class _Client(Client):
 
         credentials = types.SimpleNamespace(current=current)
         super().__init__(types.SimpleNamespace(server="", credentials=credentials))
-        self._network = network
+        self._network, self._transport = network, transport
 
     async def prepare(self):
         pass

@@ -1,33 +1,34 @@
-"""Credentials that stay fresh.
+"""Keeps the credentials of an open backend up to date.
 
 A background task re-reads the token and certificate files, and renews a plugin's token ahead of
-its expiry. A second one re-reads the kubeconfig, so that a plugin that hangs cannot keep a mended
-kubeconfig from being noticed. Requests take the last good grant, and wait only when there is none
-that they could use.
+its expiry. A second one re-reads the kubeconfig, so that a plugin that hangs cannot keep a
+corrected kubeconfig from being noticed. Requests use the last good credentials, and wait only if
+those have expired or there are none yet.
 """
 
 import asyncio
 import math
 import ssl
 import time
-from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 
 import attrs
 
-from aioleader._aio import Notifier, Tasks, log, off_loop
+from aioleader._aio import Notifier, Tasks, off_loop
 from aioleader._core.errors import BackendError, ConfigurationError
 from aioleader._kube.auth.login import Issuer, Login, Secret
 from aioleader._kube.auth.tls import Pem, Tls
+from aioleader._log import LogLimiter, log
 
 REREAD_PERIOD = 10.0
 ISSUE_TIMEOUT = 30.0
 RENEW_AHEAD = 300.0
 REJECTED_WAIT = 1.0
 
-# The pauses between the runs of a costly issuer that keeps failing, or whose tokens keep being
-# rejected. While requests go out, and so can meet a 401, the next run is never 10 s away.
+# The back-off between the runs of an exec plugin that keeps failing, or whose tokens keep being
+# rejected. While we still have a token to send, it stays under 10 s, so that a 401 is followed by
+# a new run within that time.
 MIN_PAUSE = 1.0
 MAX_PAUSE_IN_USE = 9.0
 MAX_PAUSE = 30.0
@@ -41,7 +42,7 @@ SILENCE_WAIT = 8.0
 
 @attrs.frozen
 class Grant:
-    """What one request needs. `tls` is the same object until a certificate changes."""
+    """The credentials for one request. `tls` is the same object until a certificate changes."""
 
     authorization: str | None = attrs.field(repr=False)
     tls: ssl.SSLContext
@@ -49,8 +50,11 @@ class Grant:
 
 @attrs.frozen
 class _Deadline:
-    """A time on two clocks, reached when either gets there. Neither will do alone: the loop's
-    stands still while the machine is suspended, and the wall clock can be set back."""
+    """A deadline that passes when either the event loop's clock or the wall clock reaches it.
+
+    Neither is enough alone: the loop's clock stops while the machine is suspended, and the wall
+    clock can be set back. In both cases we would go on sending an expired token.
+    """
 
     loop: float = math.inf
     wall: float = math.inf
@@ -67,40 +71,26 @@ class _Deadline:
 _NEVER, _PAST = _Deadline(), _Deadline(-math.inf)
 
 
-class _ProblemLog:
-    """Warns of each problem once, however often it recurs, until `clear` says that all is well."""
-
-    def __init__(self) -> None:
-        self._recent: deque[str] = deque(maxlen=16)
-
-    def warn(self, problem: str) -> None:
-        if problem not in self._recent:
-            self._recent.append(problem)
-            log.warning("cannot refresh the Kubernetes credentials: %s", problem)
-
-    def clear(self) -> None:
-        self._recent.clear()
-
-
 class Credentials:
-    """The credentials of one open backend. Making them blocks; they are then used on one loop.
+    """The credentials of one open backend. The constructor reads files, so call it in a thread.
 
-    `reread` blocks too. It returns the login that the kubeconfig holds now, which is the same
-    object for as long as that is unchanged, or it raises `ConfigurationError`.
+    `reread` returns the login that the kubeconfig holds now, or raises `ConfigurationError`. It
+    returns the same object for as long as that login is unchanged.
     """
 
     def __init__(self, login: Login, reread: Callable[[], Login] | None = None) -> None:
         self._reread = reread
         self._use(login, login.tls.read())
-        # What `_context` was made from: `_files`, with the issuer's client certificate if any.
+        # `_context` is made from `_tls`, which is `_files` plus any certificate from the issuer.
         self._tls = self._files
         self._context = self._tls.context()
         self._grant = Grant(self._secret.authorization, self._context) if self._secret else None
-        self._problems = _ProblemLog()
+        self._problems = LogLimiter()
         self._refresh_wanted = asyncio.Event()
         self._reread_wanted = asyncio.Event()
         self._refreshed = Notifier()
-        # After a 401, requests wait for the refresh until then, unless it is known to be paused.
+        # After a 401, requests wait until this deadline for a new token. They do not wait if the
+        # refresher is backing off (`_pausing`), as no token would come in time.
         self._hold_requests_until = _PAST
         self._pausing = self._closed = False
         self._tasks = Tasks()
@@ -118,9 +108,7 @@ class Credentials:
         """Return the grant for the next request, or raise `BackendError`."""
         self._start()
         if self._refresh_wanted.is_set() and (wait := self._hold_requests_until.remaining) > 0:
-            with suppress(TimeoutError):
-                async with asyncio.timeout(wait):
-                    await self._refreshed.wait()
+            await _wait(self._refreshed, wait)
         while not (grant := self._usable_grant):
             if self._failure:
                 raise BackendError(str(self._failure), refused=self._failure.refused)
@@ -130,7 +118,10 @@ class Credentials:
         return grant
 
     def rejected(self, grant: Grant) -> None:
-        """Note a 401. Requests wait for the refresh only briefly: the grant may yet be good."""
+        """Start a refresh, because the server answered 401 to a request with `grant`.
+
+        Requests wait for it only briefly, as a server that is starting rejects good tokens too.
+        """
         if grant != self._grant:
             return
         self._reread_wanted.set()
@@ -162,37 +153,38 @@ class Credentials:
         if self._reread and (self._rereader is None or self._rereader.done()):
             self._rereader = self._tasks.spawn(self._keep_rereading(self._reread))
 
-    # The kubeconfig.
-
     async def _keep_rereading(self, reread: Callable[[], Login]) -> None:
-        problems = _ProblemLog()
+        problems = LogLimiter()
         while True:
             await asyncio.sleep(MIN_PAUSE)
             await _wait(self._reread_wanted, REREAD_PERIOD - MIN_PAUSE)
             self._reread_wanted.clear()
             try:
                 login = await off_loop(reread)
-            except (ConfigurationError, RuntimeError) as error:  # The second: Python is exiting.
-                problems.warn(str(error))
+            except (ConfigurationError, RuntimeError) as error:  # No thread starts at exit.
+                _warn(problems, str(error))
                 continue
-            problems.clear()
+            problems.reset()
             if login is not self._login:
                 log.info("the kubeconfig has new credentials, which are used from now on")
                 if self._refresher:
-                    self._refresher.cancel()  # It may be waiting for the plugin of the old ones.
+                    self._refresher.cancel()  # It may be stuck in the old login's plugin.
                 self._refresher, self._pausing = None, False
                 self._use(login, login.tls)
                 self._start()
 
-    # The secret and the certificates.
-
     async def _keep_refreshing(self) -> None:
+        """Refresh every few seconds, and sooner on request. Back off while refreshes fail, or while
+        each new token is rejected at once, so that an exec plugin is not run in a tight loop."""
         backoff = 0.0
         while True:
             was_wanted = self._refresh_wanted.is_set()
             await self._refresh()
             troubled = was_wanted or self._failure
-            backoff = min(backoff * 2 or MIN_PAUSE, self._longest_pause) if troubled else 0.0
+            longest = MIN_PAUSE
+            if self._login.issuer and self._login.issuer.costly:
+                longest = MAX_PAUSE_IN_USE if self._usable_grant else MAX_PAUSE
+            backoff = min(backoff * 2 or MIN_PAUSE, longest) if troubled else 0.0
             pause = backoff if self._failure else min(backoff, self._renew_at.remaining)
             self._pausing = True
             await asyncio.sleep(max(pause, MIN_PAUSE))
@@ -200,12 +192,6 @@ class Credentials:
             await _wait(
                 self._refresh_wanted, min(REREAD_PERIOD - MIN_PAUSE, self._renew_at.remaining)
             )
-
-    @property
-    def _longest_pause(self) -> float:
-        if not (self._login.issuer and self._login.issuer.costly):
-            return MIN_PAUSE
-        return MAX_PAUSE_IN_USE if self._usable_grant else MAX_PAUSE
 
     async def _refresh(self) -> None:
         issuer, new, problems = self._login.issuer, None, []
@@ -220,7 +206,8 @@ class Credentials:
         client = secret.client if secret else ()
         problems += await self._reload_certificates(client)
         if client and client != self._tls.client:
-            # Requests without the issuer's certificate would be anonymous. Ask again instead.
+            # The issuer's client certificate could not be loaded, and requests without it would be
+            # anonymous. Count that as a failure, so that the issuer is asked again.
             self._failure = BackendError(problems[-1])
         else:
             if new or not issuer:
@@ -228,25 +215,26 @@ class Credentials:
             self._secret = secret
             self._grant = Grant(secret.authorization, self._context) if secret else None
         for problem in problems:
-            self._problems.warn(problem)
+            _warn(self._problems, problem)
         if not problems:
-            self._problems.clear()
+            self._problems.reset()
         self._refresh_wanted.clear()
         self._refreshed.notify()
 
     def _set_lifetime(self, lifetime: float) -> None:
         self._failure = None
         if lifetime <= 0:
-            # Expired on arrival. This machine's clock may be wrong, so let the server decide.
+            # The new token seems to have expired already. This machine's clock may be wrong, so
+            # send the token anyway, and let the server decide.
             self._expiry, self._renew_at = _NEVER, _Deadline.after(MAX_PAUSE)
         else:
             self._expiry = _Deadline.after(lifetime)
             self._renew_at = _Deadline.after(max(lifetime / 2, lifetime - RENEW_AHEAD))
 
     async def _reload_certificates(self, client: tuple[Pem, ...]) -> list[str]:
-        """Take up changed certificate files, and the issuer's `client` certificate.
+        """Load changed certificate files, and the issuer's `client` certificate.
 
-        Returns the problems met. If the files are unusable, as in the middle of a rotation, a
+        Returns the error messages. If the files are unusable, as in the middle of a rotation, a
         second pass pairs `client` with their last good content.
         """
         problems = []
@@ -258,7 +246,7 @@ class Credentials:
                     self._context = await off_loop(tls.context)
                 self._files, self._tls = files, tls
                 break
-            except (ConfigurationError, RuntimeError) as error:  # The second: Python is exiting.
+            except (ConfigurationError, RuntimeError) as error:  # No thread starts at exit.
                 problems.append(str(error))
         return problems
 
@@ -272,7 +260,7 @@ class Credentials:
             failure = BackendError(str(error), refused=True)
         except BackendError as error:
             failure = error
-        except Exception as error:  # Its text may hold a secret.
+        except Exception as error:  # Its message may hold a secret, so only its type is shown.
             failure = BackendError(f"{issuer.name} raised {type(error).__name__}")
         finally:
             reporter.cancel()
@@ -282,24 +270,28 @@ class Credentials:
         raise failure
 
     async def _report_delay(self, issuer: Issuer) -> None:
-        """Tell the log and the waiting requests why `issuer` takes so long."""
+        """While `issuer` is slow to answer, log that, and fail the requests that wait for it."""
         too_long = _Deadline.after(SILENCE_WAIT)
         while True:
             await asyncio.sleep(PROMPT_WAIT)
             quote = _quote(issuer)
-            # Silence says less than the failure of an earlier run, so it does not replace one.
+            # If the issuer has printed nothing, keep an earlier run's error, which says more.
             if quote or (too_long.remaining <= 0 and not self._failure):
                 self._failure = BackendError(f"{issuer.name} has given no credential yet{quote}")
-                self._problems.warn(str(self._failure))
+                _warn(self._problems, str(self._failure))
                 self._refreshed.notify()
 
 
-async def _wait(event: asyncio.Event, seconds: float) -> None:
+async def _wait(event: asyncio.Event | Notifier, seconds: float) -> None:
     with suppress(TimeoutError):
         async with asyncio.timeout(seconds):
             await event.wait()
 
 
+def _warn(limiter: LogLimiter, problem: str) -> None:
+    limiter.warn(problem, "cannot refresh the Kubernetes credentials: %s", problem)
+
+
 def _quote(issuer: Issuer) -> str:
-    said = issuer.said()
-    return f", saying {said!r}; run it by hand, and log in if it asks" if said else ""
+    stderr = issuer.stderr()
+    return f", saying {stderr!r}; run it by hand, and log in if it asks" if stderr else ""

@@ -1,6 +1,5 @@
-"""Reading the files that hold credentials. No error raised here carries their content."""
+"""Reads the files that hold credentials. No error that is raised here quotes their content."""
 
-import json
 from contextlib import suppress
 from pathlib import Path
 
@@ -10,14 +9,12 @@ MAX_BYTES = 16 * 2**20
 
 
 def decode_text(data: bytes, origin: str) -> str:
-    """Return the text of a token or a PEM file, also as Windows tools save it: with a byte-order
-    mark, or in UTF-16. No one codec reads both, so the encoding is found as `json.loads` finds it.
-    """
-    # Throughout this package, an error is raised after the block that caught the original one.
-    # Raised inside, it would keep the original as its context, and that holds the secret.
+    """Return the text of a token or a PEM file, without the byte-order mark that Notepad adds."""
+    # The error is raised outside the block that catches the original one. Raised inside, it would
+    # keep the original as its `__context__`, and a UnicodeDecodeError holds the secret bytes.
     with suppress(UnicodeDecodeError):
-        return data.decode(json.detect_encoding(data))
-    raise ConfigurationError(f"{origin} is not text; save it as UTF-8")
+        return data.decode("utf-8-sig")
+    raise ConfigurationError(f"{origin} is not text in UTF-8; save it as UTF-8")
 
 
 def read_bytes(path: Path) -> bytes:
@@ -39,8 +36,8 @@ def read_text(path: Path) -> str:
 
 
 def is_absent(path: Path) -> bool:
-    """Whether there is no such file. One that we may not look at counts as present, because
-    skipping it could lead to another cluster or namespace."""
+    """Return whether there is no such file. A file that we have no permission to see counts as
+    present, because skipping a kubeconfig could send us to another cluster or namespace."""
     try:
         path.stat()
     except OSError as error:

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 
@@ -14,19 +14,10 @@ def placeholder_home() -> Iterator[None]:
     such a user. Nothing can be read or created under the placeholder. Where there is a home, the
     environment is not touched.
     """
-    if _has_home():
+    with ExitStack() as stack:
+        try:
+            Path.home()
+        except RuntimeError:
+            os.environ["HOME"] = os.devnull
+            stack.callback(os.environ.pop, "HOME", None)
         yield
-        return
-    os.environ["HOME"] = os.devnull
-    try:
-        yield
-    finally:
-        os.environ.pop("HOME", None)
-
-
-def _has_home() -> bool:
-    try:
-        Path.home()
-    except RuntimeError:
-        return False
-    return True

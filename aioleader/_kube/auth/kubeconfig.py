@@ -21,7 +21,7 @@ _MOST_NAMES_LISTED = 20
 
 @attrs.frozen
 class Section:
-    """A mapping in a kubeconfig. It knows its file, against which its paths resolve."""
+    """A mapping in a kubeconfig. Relative paths in it start from the folder of its `file`."""
 
     label: str
     file: Path
@@ -31,11 +31,11 @@ class Section:
         return f"{self.label} in {self.file}"
 
     def get(self, key: str, kind: type[T]) -> T:
-        """Return a field, or the empty value of its kind."""
+        """Return a field that must be of type `kind`. A missing one gives "", False, [] or {}."""
         value = self.fields.get(key)
         if value is None:
             return kind()
-        if kind is bool and value in ("y", "Y", "n", "N"):  # Booleans too, for kubectl.
+        if kind is bool and value in ("y", "Y", "n", "N"):  # kubectl reads these as booleans.
             value = value in ("y", "Y")
         if not isinstance(value, kind):
             raise ConfigurationError(f"{key} of {self} must be {_KINDS[kind]}")
@@ -52,7 +52,8 @@ class Section:
         return [Section(f"an item in {key}", self.file, item) for item in self.items(key, dict)]
 
     def pem(self, key: str) -> Pem | None:
-        """Return the PEM that `key` names as a file, or `key`-data holds."""
+        """Return a certificate or a private key, from the field `<key>-data` if that is set, or
+        else from the file that the field `<key>` names."""
         data, name = self.get(f"{key}-data", str), self.get(key, str)
         if not data:
             return Pem.at(self.file.parent / name) if name else None
@@ -70,7 +71,7 @@ class Context:
     section: Section
     cluster: Section
     user: Section
-    """Without fields if the context names no user, or one that no file defines."""
+    """It has no fields if the context names no user, or one that no file defines."""
     name: str
     user_is_absent: bool
 
@@ -93,7 +94,7 @@ def load(contents: Mapping[Path, bytes], name: str | None) -> Context:
     name = name or next(filter(None, (file.get("current-context", str) for file in files)), "")
     remedy = ("pass ", Option("context="), " or run `kubectl config use-context`")
     context = pick("context", contexts, name, *remedy)
-    cluster = pick("cluster", clusters, context.get("cluster", str), f"mend {context}")
+    cluster = pick("cluster", clusters, context.get("cluster", str), f"fix {context}")
     user_name = context.get("user", str)
     user = users.get(user_name) if user_name else None
     return Context(

@@ -1,9 +1,9 @@
 """Which credential plugins may run, by the policy in kubectl's preferences file.
 
 A kubeconfig can name any program as its plugin. Since version 1.35, a user's kuberc can limit
-which of them kubectl runs. Where kubectl would pass over a policy, because the file is broken or
-the policy is not in its first document, this module is stricter: it runs nothing that a policy
-in the file forbids, and nothing at all if the file cannot be understood.
+which of them kubectl runs. kubectl ignores the policy if the file is broken, or if the policy is
+not in its first document. This module is stricter: it runs nothing that any document forbids, and
+nothing at all if the file cannot be parsed.
 """
 
 import os
@@ -46,8 +46,8 @@ def _kuberc_path() -> Path | None:
         path = expand_home(named or "~/.kube/kuberc")
     except RuntimeError:  # A container's user may have no home.
         return Path(named) if named else None
-    # As for kubectl, a file that KUBERC names must exist. Not Path.exists, which raises where a
-    # container's user may not look into HOME.
+    # As in kubectl, only the default file may be missing. `Path.exists` would raise if the
+    # container's user has no permission to read HOME.
     return path if named or os.access(path, os.F_OK) else None
 
 

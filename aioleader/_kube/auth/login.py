@@ -1,4 +1,4 @@
-"""The ways of proving who we are, as plain values. `Credentials` keeps them fresh."""
+"""The ways to authenticate to an API server, as plain values. `Credentials` refreshes them."""
 
 import math
 import re
@@ -29,14 +29,16 @@ class Issuer:
     name: str
     issue: Callable[[], Awaitable[Secret]] = attrs.field(repr=False)
     costly: bool = False
-    """Whether to ask it only near an expiry or after a 401, and not at every re-read."""
-    said: Callable[[], str] = attrs.field(default=lambda: "", repr=False)
-    """What it has told the user during the latest `issue`, such as a prompt to log in."""
+    """True for an exec plugin, which is run only near an expiry or after a 401. The other issuers
+    are cheap, and are asked every few seconds."""
+    stderr: Callable[[], str] = attrs.field(default=lambda: "", repr=False)
+    """Returns what a plugin has printed on stderr in its latest run, such as a prompt to log in."""
 
 
 @attrs.frozen
 class Login:
-    """Whom to trust and how to log in. `secret` serves until `issuer` hands out another."""
+    """The TLS settings and the credentials for a server. `secret` is used until `issuer` has
+    returned a newer one."""
 
     tls: Tls
     secret: Secret | None = None
@@ -52,7 +54,7 @@ class TokenFile:
     path: Path
 
     def read(self) -> Secret:
-        """Blocks."""
+        """Read the token. This blocks, so call it off the event loop."""
         return Secret(header(read_text(self.path), str(self.path)))
 
     @property

@@ -1,8 +1,9 @@
-"""The namespace of the Leases when the user names none, and what is doubtful about that choice.
+"""Chooses the namespace of the Leases when the user names none, and warns if that may be wrong.
 
-A doubt never changes the choice. During an upgrade, replicas of two releases that chose
-differently would use two Leases, and both would lead. Where even replicas with the same kubeconfig
-could choose differently, an election is refused until it is given a namespace.
+Replicas that choose different namespaces use different Leases, and all of them lead. So the order
+of the choice must stay the same in every version, or a rolling update would have two leaders. If
+even replicas with the same kubeconfig could choose differently, an election refuses to start until
+it is given a namespace.
 """
 
 from contextlib import suppress
@@ -21,15 +22,15 @@ class DefaultNamespace:
     source: str
     warnings: tuple[str, ...]
     conflict: str | None = None
-    """The warning, if any, that is reason to refuse an election."""
+    """Set to one of the warnings if it is so serious that an election must refuse to start."""
 
 
 def default_namespace(context: Section | None = None) -> DefaultNamespace:
-    """The pod's own namespace, else that of the kubeconfig's `context`, else "default". Blocks."""
+    """Choose the pod's own namespace, else that of the kubeconfig's `context`, else "default"."""
     own = pod.mounted_namespace() if pod.service_host() else ""
     named = ""
     if context and own:
-        with suppress(ConfigurationError):  # A field that is not used need not be valid.
+        with suppress(ConfigurationError):  # The pod's wins, so this one may be invalid.
             named = context.get("namespace", str)
     elif context:
         named = context.get("namespace", str)
@@ -37,9 +38,12 @@ def default_namespace(context: Section | None = None) -> DefaultNamespace:
     source = "the pod's own" if own else str(context) if named else "the default"
 
     doubts = []
-    if named and named != name:  # A replica outside this pod's namespace would not use `name`.
+    # A replica with this kubeconfig that runs outside the pod would use the context's namespace.
+    if named and named != name:
         doubts.append(f"{context} says {named!r}")
-    if signs := pod.partial_signs():  # Nor would one in this pod that has kept the variables.
+    # This process has lost the pod's variables, as under sudo. A replica that still has them would
+    # use the pod's namespace.
+    if signs := pod.partial_signs():
         with suppress(ConfigurationError):
             if (mounted := pod.mounted_namespace()) and mounted != name:
                 doubts.append(f"{signs}; with it, the pod's own {mounted!r} would be used")

@@ -23,7 +23,7 @@ from aioleader._kube.auth.redact import redact, secret_values
 from aioleader._kube.auth.tls import Pem, Tls
 
 MAX_STDOUT = 2**20
-MAX_STDERR = 2**15  # Only the end is kept.
+MAX_STDERR = 2**15  # Of longer output, only the last bytes are kept.
 LAST_OUTPUT_WAIT = 0.5
 
 
@@ -78,7 +78,10 @@ class _Process(asyncio.SubprocessProtocol):
 async def _end(
     transport: asyncio.SubprocessTransport, process: _Process, *, succeeded: bool
 ) -> None:
-    # What a successful run leaves behind may be meant to stay, as under kubectl.
+    """Wait for the plugin's exit, after killing its process group unless the run succeeded.
+
+    A successful plugin may have started an agent that is meant to stay, as it would under kubectl.
+    """
     if not succeeded and (process.open_pipes or not process.exited.done()):
         with suppress(OSError):
             if hasattr(os, "killpg"):
@@ -92,10 +95,11 @@ async def _end(
 
 
 async def _abandon(starting: asyncio.Task[tuple[asyncio.SubprocessTransport, _Process]]) -> None:
+    """We were cancelled while the plugin was starting. Let it start, then kill its whole group."""
     while not starting.done():
         if starting.cancelling():
-            # Every task was cancelled, as when `asyncio.run` exits. The start then waits for
-            # pipes that nobody will connect, until it is cancelled again.
+            # Every task was cancelled, as when `asyncio.run` exits. `subprocess_exec` then waits
+            # forever for its pipes to be connected, unless it is cancelled a second time.
             asyncio.get_running_loop().call_soon(starting.cancel)
         with anyio.CancelScope(shield=True), suppress(asyncio.CancelledError):
             await asyncio.wait([starting])
@@ -114,18 +118,18 @@ class Plugin:
 
     @property
     def issuer(self) -> Issuer:
-        return Issuer(self.name, self._issue, costly=True, said=self._said)
+        return Issuer(self.name, self._issue, costly=True, stderr=self._stderr)
 
     async def _issue(self) -> Secret:
-        await off_loop(check_plugin_policy, self.argv[0])  # It may have changed since the start.
+        await off_loop(check_plugin_policy, self.argv[0])  # The kuberc may have been edited.
         secret = self._parse(await self._run())
-        if secret.client:  # Try it here, so that a bad one counts as a failure of the plugin.
+        if secret.client:  # Load the certificate now, so that a bad one is blamed on the plugin.
             await off_loop(Tls(client=secret.client, verify=False).context)
         return secret
 
     async def _start(self) -> tuple[asyncio.SubprocessTransport, _Process]:
         try:
-            # In a session of its own, the plugin has no terminal, and its children die with it.
+            # In a session of its own, the plugin has no terminal, and can be killed as a group.
             return await asyncio.get_running_loop().subprocess_exec(
                 _Process,
                 *self.argv,
@@ -134,15 +138,16 @@ class Plugin:
                 start_new_session=True,
             )
         except (BlockingIOError, RuntimeError) as error:
-            # No process or thread is to be had just now. That passes, so it is no refusal.
+            # The system is out of processes or threads. That is temporary, so we will retry.
             raise BackendError(f"cannot start {self.name} yet: {error}") from None
-        except (OSError, ValueError) as error:  # The second: a NUL in an argument or a variable.
+        except (OSError, ValueError) as error:  # A NUL in an argument causes a ValueError.
             reason = getattr(error, "strerror", error)
             raise ConfigurationError(f"cannot start {self.name}: {reason}") from None
 
     async def _run(self) -> bytearray:
         self._latest = None
-        # If its start is cancelled, asyncio kills the plugin but leaves the plugin's children.
+        # The start gets a task of its own, which our cancellation does not reach. Cancelled while
+        # it starts a process, asyncio would kill the plugin but leave the plugin's children.
         starting = asyncio.create_task(self._start())
         try:
             await asyncio.wait([starting])
@@ -157,7 +162,7 @@ class Plugin:
                 await process.until(lambda: process.printed_json or 1 not in process.open_pipes)
                 succeeded = not process.printed_too_much
             if not (succeeded and process.printed_json):
-                with suppress(TimeoutError):  # Its complaint may still be in the pipe.
+                with suppress(TimeoutError):  # Its error message may still be in the pipe.
                     async with asyncio.timeout(LAST_OUTPUT_WAIT):
                         await process.until(lambda: 2 not in process.open_pipes)
         finally:
@@ -171,12 +176,14 @@ class Plugin:
             )
         return process.stdout
 
-    def _said(self) -> str:
-        """What the latest run has printed on stderr. Its stdout is never shown."""
+    def _stderr(self) -> str:
+        """Return what the latest run has printed on stderr, with any secrets hidden."""
         if not self._latest:
             return ""
         text = self._latest.stderr.decode(errors="replace")
-        if self._latest.stderr_was_cut:  # The end of a secret would not be recognised as one.
+        if self._latest.stderr_was_cut:
+            # Drop the partial first line. It may begin in the middle of a secret, which `redact`
+            # would then not recognise.
             text = text.partition("\n")[2]
         flags = [pair for pair in pairwise(self.argv) if pair[0].startswith("-")]
         joined_flags = [word.partition("=")[::2] for word in self.argv]
@@ -184,7 +191,7 @@ class Plugin:
         return redact(text, secret_values(given))
 
     def _saying(self) -> str:
-        return f", saying {said!r}" if (said := self._said()) else ""
+        return f", saying {stderr!r}" if (stderr := self._stderr()) else ""
 
     def _parse(self, output: bytearray) -> Secret:
         origin = f"the output of {self.name}"

@@ -23,10 +23,10 @@ def service_port() -> str:
 
 
 def partial_signs() -> str:
-    """Say why this looks like a pod that has lost KUBERNETES_SERVICE_HOST. Empty if it does not."""
+    """If this looks like a pod that has lost KUBERNETES_SERVICE_HOST, say why. Else return ""."""
     if service_host():
         return ""
-    # Not Path.exists, which raises where this user may not look into a parent directory.
+    # `Path.exists` would raise if this user has no permission to read a parent directory.
     if any(os.access(SERVICE_ACCOUNT / name, os.F_OK) for name in ("token", "namespace")):
         sign = f"a service account is mounted at {SERVICE_ACCOUNT}"
     elif service_port():

@@ -9,7 +9,7 @@ from aioleader._environment import variable
 
 
 def check_proxy(proxy: str, origin: str) -> str:
-    """Return the URL of a proxy that can be used. The error leaves it out, for its password."""
+    """Return the proxy's URL if it is usable. The error omits it, as it may hold a password."""
     with suppress(ValueError):
         url = urlsplit(proxy := proxy if "://" in proxy else f"http://{proxy}")
         if url.scheme in ("http", "https") and url.hostname and url.port != 0:

@@ -1,4 +1,4 @@
-"""Reading a kubeconfig again while a backend is open, for its credentials and nothing else.
+"""Reads a kubeconfig again while a backend is open, to pick up new credentials and nothing else.
 
 An election that moved to another server or namespace would lead there, beside the replicas that
 stayed behind. So the context that was chosen at first stays chosen, whatever `current-context`
@@ -10,12 +10,12 @@ from pathlib import Path
 
 import attrs
 
-from aioleader._aio import log
 from aioleader._core.errors import ConfigurationError
 from aioleader._kube.auth.files import is_absent, read_bytes
 from aioleader._kube.auth.kubeconfig import Context, load
 from aioleader._kube.auth.login import Login
 from aioleader._kube.auth.user import login_of
+from aioleader._log import log
 
 # The fields of a cluster that decide which server a request reaches.
 _ROUTE = ("server", "tls-server-name", "proxy-url")
@@ -28,14 +28,14 @@ def read_present(paths: Sequence[Path]) -> dict[Path, bytes]:
 
 
 class KubeconfigRereader:
-    """Follows the login of one context. Its methods block, and run one at a time."""
+    """Tracks the credentials of one context. Its methods block, and must run one at a time."""
 
     def __init__(self, paths: Sequence[Path], contents: dict[Path, bytes], first: Context) -> None:
         self.login = login_of(first)
         self._paths, self._first = paths, first
         self._contents = contents
-        self._parsed = first  # From `_contents`. Parsing is slow, so only a change repeats it.
-        self._in_use = first  # What `login` was made from.
+        self._parsed = first  # Parsing is slow, so it is repeated only if `_contents` change.
+        self._in_use = first  # The context from which `login` was made.
         # A pipe, as from the shell's <(...), can be read only once.
         self._rereadable = all(path.is_file() for path in contents)
 
@@ -63,8 +63,8 @@ class KubeconfigRereader:
                     "it keeps its server and its old credentials; restart all replicas to move"
                 )
         login = login_of(context)
-        if login.anonymous and not self.login.anonymous:  # Such as a file that is half written.
-            raise ConfigurationError(f"{context.section} has lost its credentials; mend it")
+        if login.anonymous and not self.login.anonymous:  # The file may be half written.
+            raise ConfigurationError(f"{context.section} has lost its credentials; put them back")
         tls = login.tls.read()
         tls.context()  # Raises if a certificate or a key is unusable.
         return attrs.evolve(login, tls=tls)

@@ -1,17 +1,16 @@
-"""Which API server to talk to, and as whom."""
+"""Finds the API server and the credentials: in a Configuration, a kubeconfig or the pod."""
 
 import inspect
 import os
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from functools import cache
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
 import attrs
 
-from aioleader._aio import log, off_loop
+from aioleader._aio import off_loop
 from aioleader._core.errors import ConfigurationError, Option, OptionMessage
 from aioleader._core.names import quoted
 from aioleader._environment import expand_home, raw_variable, variable
@@ -24,21 +23,25 @@ from aioleader._kube.auth.namespace import DefaultNamespace, default_namespace
 from aioleader._kube.auth.proxy import check_proxy, proxy_from_environment
 from aioleader._kube.auth.reread import KubeconfigRereader, read_present
 from aioleader._kube.auth.tls import Pem, Tls
+from aioleader._log import LogLimiter
+
+setup_warnings = LogLimiter()
+"""One for the whole process, because a loop around `leader()` opens the backend for each term."""
 
 
 @attrs.frozen(kw_only=True)
 class Target:
-    """An API server and the way to it. Only the content of `credentials` ever changes."""
+    """An API server and how to connect to it. Only the content of `credentials` ever changes."""
 
     server: str
     source: str
-    """Where the server and the credentials were found, in words for people."""
+    """Where the server and the credentials were found, for logs and `aioleader doctor`."""
     proxy: str | None = attrs.field(default=None, repr=False)
     proxy_headers: Mapping[str, str] | None = attrs.field(default=None, repr=False)
     tls_server_name: str | None = None
     credentials: Credentials
     server_warnings: tuple[str, ...] = ()
-    """What is doubtful about the choice of server. Naming a namespace does not settle it."""
+    """Reasons why this may be the wrong server. They apply even if the user names a namespace."""
     default_namespace: DefaultNamespace
 
     @property
@@ -46,15 +49,15 @@ class Target:
         return self.default_namespace.name
 
 
-@cache  # A loop around `leader()` opens the backend again for each term.
 def warn_once(warning: str) -> None:
-    log.warning("%s", warning)
+    setup_warnings.warn(warning, "%s", warning)
 
 
 def locate(
     *, kubeconfig: str | os.PathLike[str] | None, context: str | None, configuration: object | None
 ) -> Target:
-    """Find the target. Blocks on files, but sends no request and runs no plugin."""
+    """Find the server and the credentials. This reads files, but sends no request and runs no
+    plugin."""
     if configuration is not None:
         return _from_configuration(configuration)
     if kubeconfig is not None:
@@ -68,7 +71,7 @@ def locate(
         target = _from_pod()
         if listed:
             doubt = f"KUBECONFIG names {where}, which is missing, so the pod's own cluster is used"
-            return _with_doubt(target, doubt, "mend or unset KUBECONFIG")
+            return _with_doubt(target, doubt, "fix or unset KUBECONFIG")
         return target
     if pod.service_host() and not context:
         _check_that_earlier_versions_agree()
@@ -149,7 +152,7 @@ def _from_kubeconfig(paths: Sequence[Path], name: str | None) -> Target:
             user = context.section.get("user", str)
             warn_once(f"the user {user!r} of {context.section} is absent: requests are anonymous")
     else:
-        credentials = Credentials(Login(Tls()))  # Like kubectl, send no credentials in the clear.
+        credentials = Credentials(Login(Tls()))  # Like kubectl, send no credentials over http.
     return Target(
         server=server,
         source=str(context.section),

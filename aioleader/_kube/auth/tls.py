@@ -35,7 +35,7 @@ class Pem:
 
 @attrs.frozen
 class Tls:
-    """What a context is made from. Equal values make contexts that behave alike."""
+    """The settings for an `SSLContext`. A new context is needed only when they change."""
 
     authority: Pem | None = None
     client: tuple[Pem, ...] = ()
@@ -43,13 +43,13 @@ class Tls:
     verify: bool = True
 
     def read(self) -> "Tls":
-        """Return this with the present content of its files. Blocks."""
+        """Return a copy with the current content of the certificate files. This blocks."""
         authority = self.authority and self.authority.read()
         return Tls(authority, tuple(pem.read() for pem in self.client), self.verify)
 
     def context(self) -> ssl.SSLContext:
-        """Make a context from the text last read. Blocks."""
-        # Not create_default_context: from Python 3.13 it rejects the CAs of older clusters.
+        """Make an `SSLContext` from the certificates that `read` loaded. This blocks."""
+        # From Python 3.13, `ssl.create_default_context` would reject the CAs of older clusters.
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
         # Like kubectl, accept an intermediate certificate as the authority.
         context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
@@ -68,7 +68,7 @@ class Tls:
 def _load_system_authorities(context: ssl.SSLContext) -> None:
     context.load_default_certs()
     # OpenSSL has just read these two variables, but found nothing if they have white space around
-    # them. Like OpenSSL, pass over a file that is missing.
+    # them. Like OpenSSL, ignore a file that is missing.
     if file := variable("SSL_CERT_FILE"):
         with suppress(OSError):
             context.load_verify_locations(cafile=file)
@@ -105,10 +105,13 @@ def _load_client_certificate(context: ssl.SSLContext, client: tuple[Pem, ...]) -
 
 @contextmanager
 def _temporary_file(text: str) -> Iterator[str]:
-    """Give `text` a path, since `ssl` loads keys from nothing else. On Linux it is on no disk."""
+    """Yield the path of a file that holds `text`, because `ssl` loads keys only from files.
+
+    On Linux the file is in memory, so the key reaches no disk and no writable folder is needed.
+    """
     with ExitStack() as stack:
         path = None
-        with suppress(AttributeError, OSError):  # Not Linux, a Python without it, or no /proc.
+        with suppress(AttributeError, OSError):  # There may be no memfd_create, or no /proc.
             descriptor = os.memfd_create("aioleader")
             stack.callback(os.close, descriptor)
             Path(f"/proc/self/fd/{descriptor}").write_bytes(text.encode())

@@ -18,7 +18,10 @@ _REPLACEMENTS = {"gcp": "gke-gcloud-auth-plugin", "azure": "kubelogin", "oidc": 
 
 
 def login_of(context: Context) -> Login:
-    """Return how the context's user logs in. As in kubectl, a plugin is the last resort. Blocks."""
+    """Return how the context's user logs in. This blocks on files.
+
+    As in kubectl, an exec plugin is used only if there is no token, password or certificate.
+    """
     cluster, user = context.cluster, context.user
     _refuse_unsupported(user)
     tls = _tls(cluster, user)
@@ -30,7 +33,7 @@ def login_of(context: Context) -> Login:
         except ConfigurationError:
             if not token:
                 raise
-        # As in kubectl, the inline token serves until the file can be read.
+        # As in kubectl, the inline token is used until the file can be read.
         return Login(tls, Secret(header(token, str(user))), file.issuer)
     if token:
         return Login(tls, Secret(header(token, str(user))))
@@ -80,7 +83,7 @@ def _plugin(section: Section, cluster: Section, tls: Tls) -> Plugin:
         )
     found = find_program(section.file.parent / command if os.sep in command else command)
     if not found:
-        hint = section.get("installHint", str).strip() or "install it, or mend the command or PATH"
+        hint = section.get("installHint", str).strip() or "install it, or fix the command or PATH"
         raise ConfigurationError(f"cannot find the program {command!r} for {section}; {hint}")
     spec: dict[str, object] = {"interactive": False}
     if section.get("provideClusterInfo", bool):

@@ -255,7 +255,7 @@ async def test_a_holders_own_mark_proves_its_death_and_stands_nowhere_else(
         assert mark[-32:] not in json.dumps(cluster.lease(namespace, LEASE)) + caplog.text
         await eventually(lambda: cluster.requests(account.user, resource="pods"))
         assert warnings(caplog) == []
-        monkeypatch.setattr(TerminationLog, "leave_mark", lambda log: "another container's")
+        monkeypatch.setattr(TerminationLog, "write_nonce", lambda log: "another container's")
         monkeypatch.setattr(TerminationLog, "restore", lambda *_: False)
         async with follower.running():
             link.refuse()
@@ -283,7 +283,7 @@ async def test_where_it_cannot_work_one_warning_says_why_and_the_election_runs(
 ):
     fate = "killed_with_shared_processes" if case == "shared" else "killed"
     uid = Replay(cluster, namespace, fate, sidecars=5 if case == "crowded" else 0).uid
-    monkeypatch.setattr(pod_proofs, "MARK_CHECK_PERIOD", 0.05)
+    monkeypatch.setattr(pod_proofs, "NONCE_CHECK_PERIOD", 0.05)
     monkeypatch.setenv("POD_NAME", "Not_A_Pod" if case == "host name" else "holder")
     if case == "kata":
         mounts(uid, source=KATA_SOURCE)
@@ -315,7 +315,7 @@ async def test_a_right_that_comes_late_is_enough(
     hold()
     account = new_account()
     async with candidate(account.backend(), fast_failover=True).running() as follower:
-        await eventually(lambda: "wait for the expiry until this is mended" in caplog.text)
+        await eventually(lambda: "wait for the expiry until this is fixed" in caplog.text)
         await asyncio.to_thread(cluster.grant, account.user, [POD_RULE], namespace)
         await eventually(lambda: follower.is_leader)
 
@@ -324,7 +324,7 @@ async def test_a_mark_that_the_application_erases_is_put_back_with_one_warning(
     cluster, namespace, account, candidate, mounts, monkeypatch, caplog
 ):
     monkeypatch.setenv("POD_NAME", "holder")
-    monkeypatch.setattr(pod_proofs, "MARK_CHECK_PERIOD", 0.05)
+    monkeypatch.setattr(pod_proofs, "NONCE_CHECK_PERIOD", 0.05)
     log = mounts(Replay(cluster, namespace, "killed").uid)
     async with candidate(account.backend(), fast_failover=True).running():
         mark = log.read_text().split()[-1]

@@ -14,7 +14,7 @@ def _bare_machine(isolated_environment, monkeypatch, tmp_path):
             monkeypatch.delenv(name)
     monkeypatch.setenv("HOME", str(tmp_path / "home"))
     monkeypatch.setattr(pod, "SERVICE_ACCOUNT", tmp_path / "serviceaccount")
-    target.warn_once.cache_clear()
+    target.setup_warnings.reset()
 
 
 @pytest.fixture

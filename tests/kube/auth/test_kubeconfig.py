@@ -1,5 +1,4 @@
 import base64
-import codecs
 import itertools
 import json
 import os
@@ -31,8 +30,8 @@ SAVED_AS = {
     "plain": str.encode,
     "crlf": lambda text: text.replace("\n", "\r\n").encode(),
     "bom": lambda text: text.encode("utf-8-sig"),
-    "utf-16-le": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
-    "utf-16-be": lambda text: codecs.BOM_UTF16_BE + text.encode("utf-16-be"),
+    "trailing white space": lambda text: f"{text} \n\n".encode(),
+    "bom and crlf": lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"),
 }
 
 
@@ -59,6 +58,20 @@ async def test_a_client_certificate_loads_however_it_was_saved(find, write_kubec
     path = write_kubeconfig({"client-certificate": "cert", "client-key-data": key})
     path.with_name("cert").write_bytes(save(issued.cert_chain_pems[0].bytes().decode()))
     assert await authorization(find(path)) is None  # A key that does not load would raise.
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+async def test_a_kubeconfig_may_be_utf_16_but_a_token_file_is_refused_with_the_remedy(
+    find, write_kubeconfig, encoding
+):
+    path = write_kubeconfig({"tokenFile": "token"})
+    path.write_bytes(f"\N{BOM}{path.read_text()}".encode(encoding))
+    path.with_name("token").write_bytes(f"\N{BOM}{SECRET}".encode(encoding))
+    with pytest.raises(
+        ConfigurationError, match=r"token is not text .* save it as UTF-8"
+    ) as caught:
+        find(path)
+    assert_names_the_file_and_keeps_the_secret(caught.value, path)
 
 
 async def test_json_that_is_not_yaml_opens(find, write_kubeconfig):
@@ -96,13 +109,14 @@ def nested_aliases(template):
 
 OVER_A_LIMIT = {
     "bytes": (lambda: "#" * (2**24 + 1), "over 16 MiB"),
-    "values": (lambda: "- a\n" * 3_750_000, "over 100,000 keys and values"),
+    "values": (lambda: "- a\n" * 3_750_000, "over 32 MiB in memory"),
     "aliases": (lambda: nested_aliases("[%s]"), "with its aliases expanded"),
     "merges": (lambda: nested_aliases("{<<: [%s]}"), "with its aliases expanded"),
-    "long aliases": (lambda: f"a: &a {'x' * 2**20}\nb: [{'*a,' * 16}]", "aliases expanded"),
+    "long aliases": (lambda: f"a: &a {'x' * 2**20}\nb: [{'*a,' * 32}]", "aliases expanded"),
+    "json": (lambda: '["\\ud83d\\ude80",' + "[]," * 2**22 + "1]", "valid YAML"),
     "an alias of itself": (lambda: "a: &a [*a]", "valid YAML"),
-    "block nesting": (lambda: "- " * 100_000, "nested over 100 levels"),
-    "flow nesting": (lambda: "[" * 200 + "]" * 200, "nested over 100 levels"),
+    "block nesting": (lambda: "- " * 100_000, "nested too deeply"),
+    "flow nesting": (lambda: "[" * 900 + "]" * 900, "nested too deeply"),
 }
 
 
@@ -143,7 +157,7 @@ async def test_several_files_merge_as_in_kubectl(find, write_kubeconfig, monkeyp
         assert await authorization(target) == f"Bearer {first_with_user.parent.name}"
 
 
-async def test_the_order_is_argument_variable_pod_home(
+async def test_credentials_come_from_the_argument_then_kubeconfig_then_the_pod_then_home(
     find, write_kubeconfig, mount_service_account, monkeypatch, tmp_path
 ):
     home, listed, given = (write_kubeconfig(at=at) for at in ("home/.kube/config", "a", "b"))
@@ -217,7 +231,7 @@ def assert_names_the_file_and_keeps_the_secret(error, path):
         (f'{{"token": "{SECRET}'.encode(), "valid YAML"),
         (SECRET.encode(), "not a kubeconfig"),
         (SECRET.encode() + b"\xff", "not text"),
-        (b"[" * 5000, "nested over 100 levels"),
+        (b"[" * 5000, "nested too deeply"),
         (b"", "no context is chosen"),
         (f"users: {SECRET}".encode(), "users .* must be a list"),
         (f"users: [{SECRET}]".encode(), "must be a mapping"),

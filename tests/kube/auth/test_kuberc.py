@@ -87,7 +87,7 @@ async def test_a_plugin_that_is_forbidden_is_refused_at_the_start(log_in, kuberc
         (allowlist({"name": "plugin"}, {}), "must give one program"),
         (allowlist({"name": "plugin", "command": "sh"}), "must give one program"),
         (allowlist({"name": "./plugin"}), "must give one program"),
-        ("---\n" * 100_001, "holds over 100,000"),
+        ("---\n" * 250_000, "over 32 MiB in memory"),
     ],
     ids=lambda value: value[-30:],
 )
@@ -120,7 +120,9 @@ async def test_a_variable_turns_the_kuberc_off(log_in, kuberc, monkeypatch, name
     await assert_runs(log_in())
 
 
-async def test_the_variable_names_another_file_which_must_exist(log_in, monkeypatch, tmp_path):
+async def test_the_kuberc_variable_names_another_file_which_must_exist(
+    log_in, monkeypatch, tmp_path
+):
     monkeypatch.setenv("KUBECTL_KUBERC", "0")  # Only the word false turns it off.
     monkeypatch.setenv("KUBERC", f"{tmp_path}/kuberc\n")
     with pytest.raises(ConfigurationError, match=r"cannot read .*kuberc: No such file"):

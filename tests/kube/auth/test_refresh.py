@@ -87,7 +87,9 @@ async def keep_asking(credentials, seconds, *, reject=False):
         await asyncio.sleep(2)
 
 
-async def test_expiring_tokens_serve_for_days_with_no_wait(credentials, cloud, wall, monkeypatch):
+async def test_expiring_tokens_are_renewed_for_days_and_no_request_waits(
+    credentials, cloud, wall, monkeypatch
+):
     monkeypatch.setattr(module, "REREAD_PERIOD", HOUR)  # Fewer turns of the loop.
     first = await credentials.current()
     for _ in range(48 * HOUR // 100):
@@ -98,7 +100,7 @@ async def test_expiring_tokens_serve_for_days_with_no_wait(credentials, cloud, w
     assert cloud.runs == pytest.approx(48 * HOUR / 600, abs=2)
 
 
-async def test_callers_share_one_run_that_outlives_their_timeouts(credentials, cloud):
+async def test_requests_share_one_plugin_run_that_outlives_their_timeouts(credentials, cloud):
     with pytest.raises(TimeoutError):
         await asyncio.wait_for(credentials.current(), 0.1)
     grants = await asyncio.gather(*(credentials.current() for _ in range(50)))
@@ -106,7 +108,9 @@ async def test_callers_share_one_run_that_outlives_their_timeouts(credentials, c
 
 
 @pytest.mark.parametrize(("lifetime", "most"), [(math.inf, 1), (60, 21), (-HOUR, 21)])
-async def test_endless_short_or_expired_tokens_cause_few_runs(credentials, cloud, lifetime, most):
+async def test_endless_short_or_expired_tokens_cause_few_plugin_runs(
+    credentials, cloud, lifetime, most
+):
     cloud.lifetime = lifetime
     await keep_asking(credentials, 600)
     assert 1 <= cloud.runs <= most
@@ -147,7 +151,7 @@ async def test_a_rejected_token_is_replaced_for_the_next_request(credentials, cl
     assert cloud.runs == 2
 
 
-async def test_endless_rejections_cause_few_runs(credentials, cloud):
+async def test_endless_rejections_cause_few_plugin_runs(credentials, cloud):
     await keep_asking(credentials, 600, reject=True)
     assert 60 <= cloud.runs <= 70  # As few as one within 10 s of each 401 allows.
 
@@ -167,7 +171,7 @@ async def test_a_silent_issuer_is_named_long_before_it_is_given_up_on(credential
         await asyncio.wait_for(credentials.current(), 10)
 
 
-async def test_a_rejected_token_serves_on_while_the_issuer_hangs(credentials, cloud):
+async def test_a_rejected_token_is_still_sent_while_the_issuer_hangs(credentials, cloud):
     first = await credentials.current()
     await asyncio.sleep(5)
     cloud.delay = 1e9
@@ -177,7 +181,7 @@ async def test_a_rejected_token_serves_on_while_the_issuer_hangs(credentials, cl
     assert at_once(credentials) == first
 
 
-async def test_a_token_that_expired_in_suspend_is_not_served(credentials, wall):
+async def test_a_token_that_expired_in_suspend_is_not_sent(credentials, wall):
     first = await credentials.current()
     wall.offset += 8 * HOUR
     assert await credentials.current() != first
@@ -199,7 +203,7 @@ async def test_refreshing_goes_on_after_every_task_was_cancelled(credentials):
     assert (await waiter).authorization.startswith("2 ")
 
 
-async def test_closing_fails_those_who_wait_and_leaves_no_task(credentials):
+async def test_closing_fails_the_requests_that_wait_and_leaves_no_task(credentials):
     before = asyncio.all_tasks()
     waiter = asyncio.create_task(credentials.current())
     await asyncio.sleep(0.1)
@@ -227,7 +231,7 @@ async def test_a_token_file_is_reread_and_a_bad_one_changes_nothing(
     assert [str(file) in message for message in caplog.messages] == [True, True]
 
 
-async def test_an_inline_token_serves_until_its_token_file_appears(
+async def test_an_inline_token_is_used_until_its_token_file_appears(
     find, write_kubeconfig, tmp_path
 ):
     credentials = find(write_kubeconfig({"token": "inline", "tokenFile": "token"})).credentials
@@ -247,7 +251,7 @@ async def test_an_inline_token_serves_until_its_token_file_appears(
         ({"username": "me", "password": "pw"}, "Basic bWU6cHc="),
     ],
 )
-async def test_a_kubeconfig_that_is_mended_long_after_a_401_is_used_within_10_s(
+async def test_a_kubeconfig_that_is_fixed_long_after_a_401_is_used_within_10_s(
     find, write_kubeconfig, tmp_path, user, expected
 ):
     (tmp_path / "token").write_text("from-file")
@@ -280,7 +284,7 @@ async def test_an_inline_certificate_is_reread(find, write_kubeconfig):
         ({}, {}, "has lost its credentials"),
     ],
 )
-async def test_a_kubeconfig_that_moved_or_broke_leaves_the_old_token_until_it_is_mended(
+async def test_a_kubeconfig_that_moved_or_broke_leaves_the_old_token_until_it_is_fixed(
     find, write_kubeconfig, caplog, user, cluster, warning
 ):
     credentials = find(write_kubeconfig({"token": "old"})).credentials
@@ -302,7 +306,7 @@ async def test_rereading_keeps_the_context_and_the_namespace(find, write_kubecon
     assert "from 'blue' to 'green'" in caplog.text
 
 
-async def test_a_hung_issuer_does_not_hide_a_mended_kubeconfig(cloud):
+async def test_a_hung_issuer_does_not_hide_a_fixed_kubeconfig(cloud):
     cloud.delay = 1e9
     logins = [Login(Tls(verify=False), issuer=Issuer("the plugin", cloud.issue, costly=True))]
     credentials = Credentials(logins[0], lambda: logins[-1])

@@ -56,7 +56,7 @@ async def test_replicas_that_could_end_up_in_two_namespaces_must_name_one(
 
 
 @pytest.mark.parametrize("named", [{}, {"namespace": "blue"}])
-async def test_signs_that_agree_bring_no_warning(
+async def test_no_warning_is_logged_if_the_pod_and_the_kubeconfig_agree(
     find, write_kubeconfig, mount_service_account, monkeypatch, named
 ):
     assert warnings(find(write_kubeconfig(**named))) == ()
@@ -73,7 +73,7 @@ async def test_signs_that_agree_bring_no_warning(
         ("KUBERNETES_SERVICE_PORT", "", "port 443 is assumed"),
     ],
 )
-async def test_a_pods_doubtful_variable_is_named(
+async def test_a_pod_variable_that_may_lead_to_the_wrong_lease_is_named_in_a_warning(
     find, mount_service_account, monkeypatch, variable, value, warning
 ):
     mount_service_account(ca=CA, namespace="blue")
