@@ -84,7 +84,7 @@ class PodProofs:
         self._message_limit = READ_BY_KUBELET  # Until we know how many containers this pod has.
         tasks.spawn(self._keep_nonce_written())
 
-    async def wait_for_mark(self) -> None:
+    async def wait_for_nonce(self) -> None:
         """Wait until the first try to write the nonce is over. That try sends no request."""
         await self._first_try_over.wait()
 

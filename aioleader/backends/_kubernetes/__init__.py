@@ -116,7 +116,7 @@ class KubernetesProvider(Provider):
     async def open_proofs(self, namespace: str | None, identity: str) -> AsyncIterator[Proofs]:
         async with self.connect() as cluster:
             proofs = cluster.proofs(namespace or cluster.namespace)
-            await proofs.wait_for_mark()
+            await proofs.wait_for_nonce()
             yield proofs
 
 

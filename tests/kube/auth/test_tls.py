@@ -69,11 +69,12 @@ def test_an_inline_key_is_presented_and_leaves_no_file(monkeypatch, tmp_path, in
     server = serving(ca)
     server.verify_mode = ssl.CERT_REQUIRED
     ca.configure_trust(server)
-    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "absent" if in_memory else tmp_path))
+    (folder := tmp_path / "temporary").mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(folder / "absent" if in_memory else folder))
     client = pem(ca.issue_cert("me.test").private_key_and_cert_chain_pem)
     _, seen = shake_hands(Tls(pem(ca.cert_pem), (client,)).context(), server)
     assert seen["subjectAltName"] == (("DNS", "me.test"),)
-    assert list(tmp_path.iterdir()) == []
+    assert list(folder.iterdir()) == []
 
 
 def test_an_encrypted_key_is_refused_without_a_prompt():
