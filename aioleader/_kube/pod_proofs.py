@@ -8,8 +8,6 @@ import asyncio
 from collections.abc import Callable
 from contextlib import suppress
 
-import attrs
-
 from aioleader._aio import Tasks, off_loop
 from aioleader._core.errors import BackendError, ConfigurationError
 from aioleader._core.names import check_name, quoted
@@ -22,6 +20,7 @@ from aioleader._core.proofs import (
 )
 from aioleader._core.record import Json, ProcessId
 from aioleader._core.timing import backoff
+from aioleader._death_watch import DeathWatch, DeathWatches, Follower
 from aioleader._kube.client import Client
 from aioleader._kube.termination_log import READ_BY_KUBELET, TerminationLog, find_termination_log
 from aioleader._kube.watch import Watch
@@ -78,7 +77,7 @@ class PodProofs:
     def __init__(self, client: Client, tasks: Tasks, namespace: str) -> None:
         self.own: ProcessId | None = None
         self._client, self._tasks, self._namespace = client, tasks, namespace
-        self._pods: dict[str, _PodWatch] = {}
+        self._pods = DeathWatches(self._watch_pod)
         self._warnings = LogLimiter()
         self._first_try_over = asyncio.Event()
         self._message_limit = READ_BY_KUBELET  # Until we know how many containers this pod has.
@@ -154,16 +153,15 @@ class PodProofs:
             effect = "takeovers wait for the expiry until this is fixed"
             self._warnings.warn("forbidden", _CANNOT_WORK, effect, error)
 
-    def follow(self, process: ProcessId, on_death: Callable[[], None]) -> "_Following":
+    def follow(self, process: ProcessId, on_death: Callable[[], None]) -> Follower:
+        return self._pods.follow(process.pod or "", process.fingerprint, on_death)
+
+    def _watch_pod(self, name: str) -> DeathWatch:
         try:
-            name = check_name(process.pod or "")
+            check_name(name)
         except ConfigurationError:
-            return _Following(process.fingerprint, on_death, None)
-        if name not in self._pods:
-            self._pods[name] = _PodWatch(self._open_watch, name, lambda: self._pods.pop(name))
-        following = _Following(process.fingerprint, on_death, self._pods[name])
-        self._pods[name].add(following)
-        return following
+            return DeathWatch("it names no valid pod")
+        return _PodWatch(self._open_watch, name)
 
     def _open_watch(self, name: str, on_event: Callable[[str, Json], None]) -> Watch:
         def on_state(error: BackendError | None) -> None:
@@ -182,34 +180,24 @@ class PodProofs:
         return watch
 
 
-class _PodWatch:
+class _PodWatch(DeathWatch):
     """One watch on one pod, shared by all elections whose holder runs in that pod."""
 
     def __init__(
-        self,
-        open_watch: Callable[[str, Callable[[str, Json], None]], Watch],
-        name: str,
-        on_close: Callable[[], object],
+        self, open_watch: Callable[[str, Callable[[str, Json], None]], Watch], name: str
     ) -> None:
+        super().__init__()
         self.watch = open_watch(name, self._on_event)
         self._name = name
         self._first_seen: Json = {}
         self._last_seen: Json = {}
         self._deleted = False
-        self._followers: set[_Following] = set()
-        self._dead: set[str] = set()
-        self._on_close = on_close
 
-    def add(self, following: "_Following") -> None:
-        self._followers.add(following)
-        if following.fingerprint in self._dead:
-            asyncio.get_running_loop().call_soon(following.on_death)
+    def refresh(self, silent_for: float) -> None:
+        self.watch.restart(silent_for)
 
-    def remove(self, following: "_Following") -> None:
-        self._followers.remove(following)
-        if not self._followers:
-            self.watch.close()
-            self._on_close()
+    def close(self) -> None:
+        self.watch.close()
 
     def why_no_proof(self, fingerprint: str) -> str:
         if self.watch.error:
@@ -225,25 +213,4 @@ class _PodWatch:
         self._first_seen, self._last_seen = self._first_seen or pod, pod
         # A deleted pod's processes may still run, so only the status in the event counts as proof.
         self._deleted = kind == "DELETED"
-        self._dead = fingerprints_of_dead(pod)
-        for following in list(self._followers):
-            if following.fingerprint in self._dead:
-                following.on_death()
-
-
-@attrs.frozen(eq=False)
-class _Following:
-    fingerprint: str
-    on_death: Callable[[], None]
-    _pod: _PodWatch | None
-
-    def refresh(self, silent_for: float) -> None:
-        if self._pod:
-            self._pod.watch.restart(silent_for)
-
-    def why_no_proof(self) -> str:
-        return self._pod.why_no_proof(self.fingerprint) if self._pod else "it names no valid pod"
-
-    def close(self) -> None:
-        if self._pod:
-            self._pod.remove(self)
+        self.report_dead(fingerprints_of_dead(pod))

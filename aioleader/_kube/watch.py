@@ -1,4 +1,4 @@
-"""A watch that keeps itself going."""
+"""A Kubernetes watch that reconnects by itself."""
 
 import asyncio
 import random
@@ -22,11 +22,12 @@ connection has died, until that end fails to come. With a fifth more at random, 
 allowance for opening it, a dead watch is noticed in under a minute."""
 
 CHECKED_WATCH_SECONDS = 2400
-"""The same, where the caller notices a dead watch by itself. An election does, as it stops hearing
-of renewals."""
+"""After how long the server is asked to end a watch whose caller notices by itself that it is dead.
+An election does, because it stops hearing of renewals."""
 
 PASSING_REFUSALS = 5
-"""A server that is starting answers 403 until it has read the Roles. These span about 15 s."""
+"""How many 403s in a row a watch that once worked may get before it counts as forbidden. A server
+that is starting answers 403 until it has read the Roles. Five tries take about 15 s."""
 
 
 async def _from_current_state() -> str:
@@ -83,7 +84,7 @@ class Watch:
         self._task.cancel()
 
     def restart(self, silent_for: float) -> None:
-        """Replace the connection, unless it showed life in the last `silent_for` seconds."""
+        """Replace the connection, unless it sent something in the last `silent_for` seconds."""
         if self._now() - self._alive_at >= silent_for:
             self._alive_at = self._now()
             self._task.cancel()
@@ -94,7 +95,7 @@ class Watch:
         while True:
             began = self._now()
             error = await self._connect()
-            # An end that comes at once counts as a failure, or a broken proxy would spin us.
+            # Back off also if the watch ends at once with no error, as behind a broken proxy.
             quick_ends = 1 if self._now() - began > 5 else quick_ends + 1
             pause = backoff(quick_ends, first=0.05, longest=5.0) * random.uniform(0.5, 1)
             if error:
@@ -109,7 +110,8 @@ class Watch:
             version = await self._start()
             query = {**self._query, "resourceVersion": version}
             if version != "0":  # From version 0, some servers fail when asked for bookmarks.
-                # The version of a quiet object soon becomes too old to resume from.
+                # The version of an object that rarely changes soon becomes too old to resume from,
+                # so resume from the last bookmark if that is later.
                 if self._bookmark > int(version):
                     query["resourceVersion"] = str(self._bookmark)
                 query["allowWatchBookmarks"] = "true"
@@ -146,7 +148,7 @@ class Watch:
             raise failure(
                 Reply(code if isinstance(code, int) else 500, subject), "WATCH", self._path
             )
-        if kind == "BOOKMARK":  # It holds only a version, and would read as a free Lease.
+        if kind == "BOOKMARK":  # It has only a version, so it must not be decoded as a Lease.
             metadata = subject.get("metadata")
             version = str(metadata.get("resourceVersion")) if isinstance(metadata, dict) else ""
             self._bookmark = int(version) if version.isdecimal() else 0

@@ -32,7 +32,7 @@ class Provider(ABC):
     """Whether `exit_on` applies. It does not where no second process could lead."""
 
     wall_clock = WallClock()
-    """What schedules go by, and what records are stamped with."""
+    """What schedules go by, and where the timestamps in Leases come from."""
 
     @abstractmethod
     def open(self, namespace: str | None, identity: str = "") -> AbstractAsyncContextManager[Store]:
@@ -50,7 +50,7 @@ class Provider(ABC):
     def open_proofs(
         self, namespace: str | None, identity: str
     ) -> AbstractAsyncContextManager[Proofs | None]:
-        """Open the means for fast failover, and mark this process. `None` where there are none."""
+        """Set up fast failover for this process. Yields `None` if the backend cannot do it."""
         return nullcontext()
 
 
@@ -77,5 +77,5 @@ class _HasProvider(Protocol[P_co]):
 
 
 def provider_of(backend: _HasProvider[P_co]) -> P_co:
-    """The only way in to a backend."""
+    """Return a backend's provider. Nothing else may touch that private attribute."""
     return backend._provider  # noqa: SLF001  This function is the interface.

@@ -4,7 +4,7 @@ import asyncio
 import time
 
 LONGEST_SLEEP = 10.0
-"""A sleep goes by the loop's clock, which knows nothing of a wall clock that is set meanwhile."""
+"""Sleeps use the loop's monotonic clock. Short ones let us notice that the wall clock was set."""
 
 
 class WallClock:
@@ -12,5 +12,5 @@ class WallClock:
         return time.time()
 
     async def sleep_towards(self, moment: float) -> None:
-        """Sleep until `moment`, or less long. The caller has to look at the time again."""
+        """Sleep until `moment`, or for less time, so the caller has to check the time again."""
         await asyncio.sleep(min(moment - self.now(), LONGEST_SLEEP))

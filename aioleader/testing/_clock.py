@@ -10,9 +10,10 @@ from aioleader.backends._wall_clock import WallClock
 
 
 class FakeWallClock(WallClock):
-    """It moves with an event loop's time, which may be virtual. Any thread may use it.
+    """A time of day that advances with an event loop's time, which may be virtual.
 
-    That loop is the first one to read the clock, and once that is closed, the next.
+    Any thread may use it. It follows the first loop that reads it, and once that loop is closed,
+    the next one, so that one `FakeCluster` can serve several calls of `asyncio.run`.
     """
 
     def __init__(self) -> None:
@@ -36,13 +37,13 @@ class FakeWallClock(WallClock):
             self._show(moment)
             sleepers = list(self._sleepers)
         for wake in sleepers:
-            with suppress(RuntimeError):  # Its loop was closed under it.
+            with suppress(RuntimeError):  # The sleeper's loop has been closed.
                 wake()
 
     def _show(self, moment: float) -> None:
         if self._loop is None or self._loop.is_closed():
             self._loop = None
-            with suppress(RuntimeError):  # With no loop, the clock stands still until one comes.
+            with suppress(RuntimeError):  # With no loop, the clock is stopped until one reads it.
                 self._loop = asyncio.get_running_loop()
         self._shown, self._loop_time = moment, self._loop.time() if self._loop else 0.0
 

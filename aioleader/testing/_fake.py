@@ -1,7 +1,7 @@
 """A cluster in memory, with faults on demand."""
 
 from collections.abc import AsyncIterator, Callable, Iterator
-from contextlib import asynccontextmanager, closing, contextmanager
+from contextlib import asynccontextmanager, contextmanager
 from datetime import UTC, datetime
 
 import attrs
@@ -26,8 +26,8 @@ from aioleader.testing._proofs import Deaths, FakeProofs
 class FakeCluster(Backend):
     """A backend in memory, on which the real election runs. Pass it as `backend=`.
 
-    It works on virtual time, and its methods may be called from any thread. The faults strike
-    `Shards` as they do an election. `exit_on` is ignored, as it would end the test runner.
+    It works on virtual time, and its methods may be called from any thread. The faults work on
+    `Shards` as on an election. `exit_on` is ignored, as it would end the test runner.
     """
 
     def __init__(self) -> None:
@@ -69,7 +69,7 @@ class FakeCluster(Backend):
     def heal(self, candidate: Election | Shards | str) -> None:
         """Undo `cut_off`."""
         self._fake.cut_off.discard(_identity(candidate))
-        self._fake.deaths.tell_all()
+        self._fake.deaths.notify_all()
 
     def kill(self, candidate: Election | Shards | str) -> None:
         """Crash an election, or an identity. Its work is cancelled, nothing more of it reaches the
@@ -84,7 +84,7 @@ class FakeCluster(Backend):
 
     def freeze(self, candidate: Election | Shards | str) -> None:
         """Pause an election, or an identity, until `thaw` or until it is stopped. It neither renews
-        nor notices anything, and its jobs and scheduled runs stand still, while its clock runs on.
+        nor notices anything, and its jobs and scheduled runs are paused, while its clock runs on.
 
         Raises:
             ConfigurationError: No such candidate is running on this cluster.
@@ -187,8 +187,7 @@ class FakeProvider(Provider):
 
     @asynccontextmanager
     async def open_proofs(self, namespace: str | None, identity: str) -> AsyncIterator[Proofs]:
-        with closing(FakeProofs(self.deaths, lambda: identity in self.cut_off)) as proofs:
-            yield proofs
+        yield FakeProofs(self.deaths, lambda: identity in self.cut_off)
 
 
 def _identity(candidate: Election | Shards | str) -> str:

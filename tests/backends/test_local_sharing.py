@@ -82,7 +82,7 @@ async def test_an_unlocked_read_notices_a_whole_write_within_one_tick(path, monk
         execute(path, "UPDATE last_version SET version = version + 1")
         return rows(*args)
 
-    monkeypatch.setattr(LeaseFile, "fingerprint", lambda self: "unchanged")
+    monkeypatch.setattr(LeaseFile, "change_token", lambda self: "unchanged")
     monkeypatch.setattr(local_file, "_rows", overtaken)
     assert LeaseFile(path).read_rows_unlocked(EVERY_LEASE) is None
 

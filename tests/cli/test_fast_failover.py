@@ -136,7 +136,7 @@ def test_a_guard_that_cannot_name_the_group_leaves_no_proof(path, monkeypatch):
     monkeypatch.setattr(os, "pwrite", full)
     LockFile(lock.descriptor, lock.path, "here").name_group(os.getpgrp())
     os.close(lock.descriptor)
-    assert doubt_of_death(path, lock.mark)
+    assert doubt_of_death(path, lock.fingerprint)
 
 
 def test_outside_a_pod_run_warns_once_and_runs(start, account):

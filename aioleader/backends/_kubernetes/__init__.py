@@ -127,7 +127,7 @@ def _labels(labels: Mapping[str, str] | None) -> Json:
         raise ConfigurationError(f"labels={labels!r} must be a mapping, such as {{'app': 'web'}}")
     for key, value in labels.items():
         check_label(key, value)
-    if CHECKPOINT_LABEL in labels:  # On a seat, it would hide that member's claims from the others.
+    if CHECKPOINT_LABEL in labels:  # Members of shards do not watch Leases with this label.
         raise ConfigurationError(
             f"labels= cannot have {CHECKPOINT_LABEL!r}, by which aioleader tells the checkpoints "
             "of shards from their seats: choose another key"

@@ -27,7 +27,7 @@ class OpenCluster:
     _events: Events | None
     _metadata: Json
     _warnings: tuple[str, ...] = ()
-    """What is doubtful about `namespace`. A Lease that names its own is not concerned."""
+    """Warnings about the default `namespace`, which are logged only if someone uses it."""
     _conflict: str | None = None
     """Why replicas with the same settings might not all arrive at `namespace`."""
     _watches: dict[str, LeaseWatches] = attrs.Factory(dict)

@@ -26,7 +26,8 @@ from aioleader._kube.replies import Reply, failure
 from aioleader.backends._kubernetes.watches import LeaseWatches, named, selector
 
 SLOWEST_DATED_REPLY = 10.0
-"""A slower reply may have waited for a blocked loop, and its date would pass for a wrong clock."""
+"""The `Date` header of a slower reply is ignored. The reply may have waited for a blocked loop, and
+its old date would make this machine's clock look wrong."""
 
 
 def leases_path(namespace: str) -> str:
@@ -88,9 +89,10 @@ class LeaseStore(Store):
     ) -> Record | Conflict:
         # A creation is a PUT too: a Role that is limited to one name cannot allow a POST.
         lease = encode(record, name)
-        if not record.uid:  # A Lease that exists gets no owner, whose deletion would take it along.
+        # Only a new Lease gets the owner reference, since deleting the owner deletes the Lease.
+        if not record.uid:
             lease["metadata"] = self._metadata | lease["metadata"]
-        if labels := self._metadata.get("labels"):  # A policy may ask for them on any write.
+        if labels := self._metadata.get("labels"):  # A policy may require them on every write.
             lease["metadata"]["labels"] = (lease["metadata"].get("labels") or {}) | labels
         reply = await self._request("PUT", name, lease, (409,), timeout, fresh, need)
         return Conflict.CONFLICT if reply.status == 409 else decode(reply.body)

@@ -1,4 +1,9 @@
-"""The watches on the Leases of one namespace: one for each name, or one for all."""
+"""The watches on the Leases of one namespace.
+
+Each election needs to hear of its own Lease. A few elections get one watch each, which a Role that
+is limited to their names allows. From `SHARE_FROM` names on they share one watch on the whole
+namespace, to save connections. If the Role forbids that, they go back to one each.
+"""
 
 import asyncio
 from functools import partial
@@ -19,7 +24,7 @@ from aioleader._kube.watch import (
 )
 
 SHARE_FROM = 5
-"""A shared watch also hears every other Lease in the namespace, so a few names do without."""
+"""A shared watch also receives every other Lease in the namespace, so it only pays for many."""
 
 FAILURES_TO_WARN = 8
 """A watch has failed this often in a row after about 10 s, which is more than a passing fault."""
@@ -47,7 +52,7 @@ class LeaseWatches:
         self._shared: Watch | None = None
         self._sharing_forbidden = False
         self._retry: asyncio.Task[None] | None = None  # Waits to try the shared watch again.
-        self._warned_about: Watch | None = None  # One warning stands for all, until it works.
+        self._warned_about: Watch | None = None  # We warn of no other until this one works.
 
     def start_own(self, names: NameFilter, watcher: Watcher, *, checked: bool) -> Watch:
         """Start a watch that `watcher` shares with nobody. The caller closes it."""
@@ -132,6 +137,7 @@ class LeaseWatches:
                 watcher.saw(name, None if kind == "DELETED" else record, record.version)
 
     def _on_shared_state(self, error: BackendError | None) -> None:
+        """Switch between the shared watch and those by name, as the Role allows."""
         if error and self._sharing_forbidden:
             self._try_sharing_after(LONGEST_PAUSE)
         elif self._shared and self._shared.forbidden:
@@ -149,11 +155,12 @@ class LeaseWatches:
     def _on_named_state(self, name: str, error: BackendError | None) -> None:
         if watch := self._by_name.get(name):
             if not error and watch is self._warned_about and self._sharing_forbidden:
-                self._try_sharing_after(0)  # The Role has changed, perhaps for all names.
+                # A watch that failed now works, so the Role may have changed for all names.
+                self._try_sharing_after(0)
             self._report(watch, name, [name])
 
     def _report(self, watch: Watch, subject: str, names: list[str]) -> None:
-        """Log the state of `watch`, and tell the watchers of `names` whether they have to poll."""
+        """Log the state of `watch`, and notify the watchers of `names` whether to poll."""
         error, warned = watch.error, self._warned_about
         if warned and not error and (watch is warned or warned.closed):
             self._warned_about = None

@@ -40,7 +40,7 @@ class LocalBackend(Backend):
             raise ConfigurationError(
                 f"path={path!r} names no file: give the path of one that all candidates share"
             )
-        self._local = LocalProvider(None if path is None else _place(path, _ARGUMENT))
+        self._local = LocalProvider(None if path is None else _absolute_path(path, _ARGUMENT))
 
     @property
     def _provider(self) -> LocalProvider:
@@ -63,7 +63,7 @@ class LocalProvider(Provider):
                 f"{_VARIABLE}={quoted(value)} is a relative path, so processes that start in "
                 "different directories would all lead: set it to an absolute path"
             )
-        return _place(raw_variable(_VARIABLE) or _DEFAULT, _VARIABLE)
+        return _absolute_path(raw_variable(_VARIABLE) or _DEFAULT, _VARIABLE)
 
     @asynccontextmanager
     async def open(self, namespace: str | None, identity: str = "") -> AsyncIterator[Store]:
@@ -88,7 +88,7 @@ def _trimmed(path: str | os.PathLike[str]) -> str:
     return os.fspath(path).strip()
 
 
-def _place(as_written: str | os.PathLike[str], setting: str) -> Path:
+def _absolute_path(as_written: str | os.PathLike[str], setting: str) -> Path:
     """The absolute path of the file that `setting` names."""
     name = _trimmed(as_written) or _DEFAULT
     try:
@@ -122,7 +122,7 @@ def _link_to_earlier_file(path: Path, earlier: Path) -> None:
 
 @asynccontextmanager
 async def _share(path: Path, setting: str) -> AsyncIterator[SharedFile]:
-    # Imported on first use, as a Python that was built without sqlite3 still serves on Kubernetes.
+    # Imported on first use, as a Python that was built without sqlite3 still works on Kubernetes.
     await import_off_loop("aioleader.backends._local.store")
     from aioleader.backends._local.file import LeaseFile
     from aioleader.backends._local.store import SharedFile

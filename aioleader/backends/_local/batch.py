@@ -1,8 +1,8 @@
 """Calls on the local file, gathered so that all that wait share one transaction.
 
 A transaction waits for the disk twice, however much it writes. With one for each request, a few
-hundred elections would queue until their terms ran out. In batches, none waits for more than the
-transactions that are ahead of its own, so no request needs to go before another.
+hundred elections would queue until their terms ran out. In batches, a request waits only for the
+transaction that is under way, so requests need no priorities.
 """
 
 import asyncio
@@ -24,22 +24,23 @@ BRIEF_WAIT = 0.25
 
 
 class CallQueue:
-    """Lets one call at a time at the file, and tells requests whom they are waiting for.
+    """Runs one call on the file at a time, and reports to each request why it is waiting.
 
-    SQLite would make our own calls wait for each other too, by sleeps longer than a write. Waiting
-    for ourselves is no reason to send a copy or give up a release. Waiting for another process is.
+    SQLite would serialize our calls too, but with sleeps that are longer than a write. The reason
+    for a wait matters to the election: behind our own calls a request is only queued, while one
+    that another process has locked out counts as unanswered, and is sent again or given up.
     """
 
     def __init__(self) -> None:
         self.lock = asyncio.Lock()
         self._locked_out = False  # Whether the present call waits for another process.
-        self._queued: dict[object, Need] = {}  # Those last told that they wait for us.
+        self._queued: dict[object, Need] = {}  # The requests that last got `on_queue(True)`.
 
     @contextmanager
-    def waiting(self, need: Need, *, in_company: bool) -> Iterator[None]:
-        """Surround a request. `in_company` says that others are waiting for the same call."""
+    def waiting(self, need: Need, *, batched: bool) -> Iterator[None]:
+        """Wrap the wait of one request. `batched` says that others wait for the same call."""
         key = object()
-        if (in_company or self.lock.locked()) and not self._locked_out:
+        if (batched or self.lock.locked()) and not self._locked_out:
             self._queued[key] = need
             need.on_queue(True)
         try:
@@ -49,7 +50,11 @@ class CallQueue:
                 need.on_queue(False)
 
     async def call(self, function: Callable[[float], Result], timeout: float) -> Result:
-        """Run `function` in a thread, with how long it may wait for the file. Hold `lock`."""
+        """Run `function(seconds)` in a thread. The caller has to hold `lock`.
+
+        The first try waits only briefly for the file. If another process has it locked, the queued
+        requests are notified of that, and the second try gets the whole timeout.
+        """
         try:
             return await off_loop(function, min(BRIEF_WAIT, timeout))
         except BackendError as error:
@@ -95,7 +100,7 @@ class Batcher(Generic[Item, Result]):
             self._next_batch = self._tasks.spawn(self._run_batch(timeout))
         try:
             with (
-                self._queue.waiting(need, in_company=len(self._waiting) > 1),
+                self._queue.waiting(need, batched=len(self._waiting) > 1),
                 move_on_after(timeout),
             ):
                 result = await answer
@@ -103,7 +108,7 @@ class Batcher(Generic[Item, Result]):
                     raise result
                 return result
         finally:
-            self._waiting.pop(answer, None)  # What nobody waits for any more is not sent.
+            self._waiting.pop(answer, None)  # If it timed out while queued, it is never sent.
         raise self._busy()
 
     async def _run_batch(self, timeout: float) -> None:
@@ -112,14 +117,15 @@ class Batcher(Generic[Item, Result]):
             self._waiting, self._next_batch = {}, None
             if not batch:
                 return
-            # This stands if the thread hangs, or this task is cancelled.
+            # These are the results if the thread hangs, or this task is cancelled.
             results: Sequence[Result | Exception] = [self._busy() for _ in batch]
             try:
                 with move_on_after(timeout):
                     call = partial(self._function, list(batch.values()))
                     results = await self._queue.call(call, timeout)
             except Exception as error:
-                results = [copy.copy(error) for _ in batch]  # Each raise adds to a traceback.
+                # Copies, because raising one exception object many times makes its traceback grow.
+                results = [copy.copy(error) for _ in batch]
             finally:
                 for answer, result in zip(batch, results, strict=True):
                     if not answer.done():

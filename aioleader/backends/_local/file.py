@@ -33,7 +33,7 @@ Rows = dict[str, bytes]
 Snapshot = tuple[list[Rows], int]
 """The rows for each of some queries as of one moment, and the version of the last write."""
 
-_FAILURES = (sqlite3.Error, OSError, ValueError, TypeError)  # The last two come from odd content.
+_FAILURES = (sqlite3.Error, OSError, ValueError, TypeError)  # Corrupt content raises the last two.
 
 _SCHEMA = (
     "CREATE TABLE leases (namespace TEXT, name TEXT, lease TEXT, PRIMARY KEY (namespace, name))",
@@ -62,19 +62,19 @@ class LeaseFile:
     """What the user has to change to name another file."""
 
     def check(self) -> None:
-        """Create the file, or raise `ConfigurationError` if it cannot serve."""
+        """Create the file, or raise `ConfigurationError` if it cannot be used."""
         try:
             self._check_access()
-            if self.fingerprint() is None:
+            if self.change_token() is None:
                 with self._transaction(0.1, writes=True) as database:
                     self._has_tables(database, create=True)
             self.read_rows([], timeout=0)
         except BackendError as error:
-            if error.refused:  # A file that is merely busy is for the election to retry.
+            if error.refused:  # If the file is only busy, the election retries.
                 raise ConfigurationError(str(error)) from None
 
     def check_rows(self, keys: Sequence[Key], timeout: float) -> list[ConfigurationError | None]:
-        """`check` the file, and give for each key the reason, if any, why its row cannot serve."""
+        """Call `check`, and return for each key an error if its row is corrupt, else `None`."""
         self.check()
         try:
             found = self.read(keys, timeout=0)
@@ -89,11 +89,11 @@ class LeaseFile:
         """Whether no candidate has set the file up yet."""
         try:
             status = self.path.stat()
-        except OSError as error:  # Any other error is for a read to explain.
+        except OSError as error:  # A read will report any other error.
             return isinstance(error, FileNotFoundError)
         return stat.S_ISREG(status.st_mode) and status.st_size == 0
 
-    def fingerprint(self) -> object:
+    def change_token(self) -> object:
         """A value that changes with the file. Unlike a query, it takes no lock."""
         try:
             status = self.path.stat()
@@ -113,7 +113,7 @@ class LeaseFile:
             return [_rows(database, *query) for query in queries], _last_version(database)
 
     def read_rows_unlocked(self, queries: Sequence[Query]) -> Snapshot | None:
-        """As `read_rows`, but `None` if a write got in the way, or anything else is amiss.
+        """Like `read_rows`, but takes no lock. `None` if a write or an error got in the way.
 
         A reader's lock keeps every writer out, for good if its process is stopped at that moment.
         Without it we may read a write that is half done, or will be undone. SQLite keeps a journal
@@ -123,14 +123,14 @@ class LeaseFile:
         if self.is_blank():
             return [{} for _ in queries], 0
         try:
-            before = self._write_stamp()
+            before = self._write_token()
             if self._has_journal():
                 return None
             with self._connect_unlocked() as database:
                 if not self._has_tables(database, create=False):
                     return None
                 snapshot = [_rows(database, *query) for query in queries], _last_version(database)
-            return None if self._has_journal() or self._write_stamp() != before else snapshot
+            return None if self._has_journal() or self._write_token() != before else snapshot
         except (BackendError, *_FAILURES):
             return None
 
@@ -147,7 +147,7 @@ class LeaseFile:
         return Listing(records, version, unreadable)
 
     def words_in_no_lease(self, words: Sequence[str], timeout: float) -> list[str]:
-        """Those of `words` that stand in no row of any namespace."""
+        """Those of `words` that occur in no row of any namespace."""
         query = "SELECT 1 FROM leases WHERE instr(lease, ?)"
         with self._reading(timeout) as database:
             return [
@@ -189,10 +189,10 @@ class LeaseFile:
             "process that has it open, and resume or end that"
         )
 
-    def _write_stamp(self) -> object:
+    def _write_token(self) -> object:
         """A value that changes with each write, also two within one tick of the file's clock."""
         with self._connect_unlocked() as database:
-            return _last_version(database), self.fingerprint()
+            return _last_version(database), self.change_token()
 
     def _has_journal(self) -> bool:
         real_path = os.path.realpath(self.path)
@@ -205,7 +205,7 @@ class LeaseFile:
 
     @contextmanager
     def _reading(self, timeout: float) -> Iterator[sqlite3.Connection | None]:
-        """A reader creates nothing, and gets `None` for a file that is absent or empty."""
+        """Open the file without creating it. Yields `None` if it is absent or empty."""
         if self.is_blank():
             yield None
             return

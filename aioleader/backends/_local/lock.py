@@ -1,4 +1,4 @@
-"""Proof 6: a lock file for each process, beside the Lease file. Its functions block.
+"""Proof of death on one machine (proof 6): a lock file for each process. These functions block.
 
 A process locks its file and never unlocks it, so only the kernel does, when the process has ended.
 The file is empty, except while `aioleader run` runs a command. Then it names that one's process
@@ -31,7 +31,7 @@ NO_LOCK_FILE = "it names no valid lock file"
 
 _INFIX = "-process-"
 _NAME = "[0-9a-f]{32}"
-_MARK = re.compile(rf"(?P<name>{_NAME})-(?P<fingerprint>[0-9a-f]{{16}})")
+_FINGERPRINT = re.compile(rf"(?P<name>{_NAME})-(?P<inode_hash>[0-9a-f]{{16}})")
 _COMMAND = re.compile(r"(?P<group>[1-9][0-9]{0,8}) (?P<namespace>\S+)\n")
 _BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 
@@ -41,11 +41,11 @@ class ProcessLock:
     path: Path
     descriptor: int
     """Never closed. A forked child keeps it open, and then there is no proof until that ends."""
-    mark: str
-    """The random part of the file's name, and the file's fingerprint."""
+    fingerprint: str
+    """The random part of the file's name, and a hash of its inode."""
 
     def is_intact(self) -> bool:
-        """Not if the file was removed, or the program has closed all its descriptors."""
+        """Whether we still hold the lock: the file may be removed, or our descriptor closed."""
         try:
             is_ours = os.path.samestat(os.fstat(self.descriptor), self.path.lstat())
             with _opened_if_unlocked(self.path) as unlocked:
@@ -58,7 +58,7 @@ _locks: dict[tuple[int, Path], ProcessLock] = {}  # By process id, so that a for
 
 
 def lock_own_file(lease_path: Path) -> ProcessLock:
-    """This process's lock, made on first use. Raises `BackendError`, which says why not."""
+    """This process's lock, made on first use. Raises `BackendError` if it cannot be made."""
     key = (os.getpid(), lease_path)
     if key not in _locks or not _locks[key].is_intact():
         _locks[key] = create_lock(lease_path)
@@ -76,7 +76,7 @@ def create_lock(lease_path: Path) -> ProcessLock:
         descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o644)
         os.fchmod(descriptor, 0o644)  # Whatever the umask: a follower may be another user's.
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        lock = ProcessLock(path, descriptor, f"{name}-{_fingerprint(os.fstat(descriptor))}")
+        lock = ProcessLock(path, descriptor, f"{name}-{_inode_hash(os.fstat(descriptor))}")
         if lock.is_intact():
             return lock
         problem = "its file system does not enforce flock"
@@ -92,16 +92,16 @@ def create_lock(lease_path: Path) -> ProcessLock:
     )
 
 
-def is_mark(text: str) -> bool:
-    return bool(_MARK.fullmatch(text))
+def is_fingerprint(text: str) -> bool:
+    return bool(_FINGERPRINT.fullmatch(text))
 
 
-def doubt_of_death(lease_path: Path, mark: str) -> str | None:
-    """Why the process with this mark may be alive, or `None` if there is proof that it is not.
+def doubt_of_death(lease_path: Path, fingerprint: str) -> str | None:
+    """Why the process with this fingerprint may be alive, or `None` if it is provably dead.
 
-    `mark` comes from a Lease, so it may be anything.
+    `fingerprint` comes from a Lease, so it may be anything.
     """
-    parts = _MARK.fullmatch(mark)
+    parts = _FINGERPRINT.fullmatch(fingerprint)
     if not parts:
         return NO_LOCK_FILE
     path = _lock_path(lease_path, parts["name"])
@@ -110,8 +110,9 @@ def doubt_of_death(lease_path: Path, mark: str) -> str | None:
             if file is None:
                 return f"{path} is still locked, by the holder or by a child that it forked"
             status = os.fstat(file)
-            # Nobody ever locked a copy. And a guard that cannot write to the file removes it.
-            if not status.st_nlink or _fingerprint(status) != parts["fingerprint"]:
+            # A copy of the file was never locked, so its free lock proves nothing. Nor does a file
+            # that was just removed: `aioleader run` does that if it cannot record its command.
+            if not status.st_nlink or _inode_hash(status) != parts["inode_hash"]:
                 return f"its lock file {path} was replaced, or was locked under another kernel"
             return _doubt_about_command(os.read(file, 256).decode("latin-1"))
     except OSError as error:
@@ -119,7 +120,7 @@ def doubt_of_death(lease_path: Path, mark: str) -> str | None:
 
 
 def sweep(lease_path: Path, leases: "LeaseFile") -> None:
-    """Remove the files of ended processes, but none that a Lease names: that is still proof."""
+    """Remove the files of ended processes, except those that a Lease needs as proof."""
     pattern = re.compile(rf"{re.escape(lease_path.name + _INFIX)}({_NAME})")
     with suppress(OSError, BackendError):
         unused = [
@@ -151,7 +152,8 @@ def _opened_if_unlocked(path: Path) -> Iterator[int | None]:
     descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
     try:
         try:
-            # Shared, so that one follower's look does not pass for the holder's lock to another.
+            # A shared lock, so that two followers that check at once do not block each other, and
+            # take that for the holder's lock.
             fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
         except BlockingIOError:
             yield None
@@ -163,21 +165,21 @@ def _opened_if_unlocked(path: Path) -> Iterator[int | None]:
 
 def _is_old_and_unlocked(path: Path) -> bool:
     with suppress(OSError):
-        # The age first: our look at a new file could keep its maker from locking it.
+        # Check the age first: our test lock on a new file could keep its owner from locking it.
         if time.time() - path.lstat().st_mtime > SWEEP_AGE:
             with _opened_if_unlocked(path) as file:
                 return file is not None
     return False
 
 
-def _fingerprint(status: os.stat_result) -> str:
-    """Which file this is. While a process has it open, no other file can get its inode."""
+def _inode_hash(status: os.stat_result) -> str:
+    """Identify a file. While a process has it open, no other file can get its inode."""
     return hashlib.sha256(f"{_boot_id()} {status.st_dev} {status.st_ino}".encode()).hexdigest()[:16]
 
 
 @cache
 def _boot_id() -> str:
-    """Tells kernels apart. Two that share a disk, as a VM and its host, may not share locks."""
+    """Identify the kernel. Two that share a disk, as a VM and its host, may not share locks."""
     with suppress(OSError):
         return _BOOT_ID.read_text().strip()
     return os.uname().nodename
@@ -189,9 +191,9 @@ def _doubt_about_command(content: str) -> str | None:
     command = _COMMAND.fullmatch(content)
     if not command:
         return "its lock file is garbled"
-    if command["namespace"] != pid_namespace():  # From here, a living group would look gone.
+    if command["namespace"] != pid_namespace():  # We would not see a group that is alive.
         return "its command ran in another container, whose processes cannot be seen from here"
-    # The command's own id is its group's, and it may have moved to another group.
+    # The command's pid equals its group's id. Check both, as the command may have left the group.
     group = int(command["group"])
     if _exists(-group) or _exists(group):
         return f"its command's process group {group} still has members, if only unreaped ones"

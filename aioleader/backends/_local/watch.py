@@ -1,4 +1,4 @@
-"""Watches on the local file. SQLite tells nobody of a change, so one poller looks for them."""
+"""Watches on the local file. SQLite has no notifications, so one poller looks for changes."""
 
 import asyncio
 import threading
@@ -20,7 +20,7 @@ past writers that never pause, and undoes the half-done write of one that was ki
 
 @attrs.define(eq=False)
 class Subscription:
-    """One watcher, and what it has been told."""
+    """One watcher, and the rows that were last reported to it."""
 
     namespace: str
     names: NameFilter
@@ -29,7 +29,7 @@ class Subscription:
     _versions: dict[str, int] = attrs.Factory(dict)  # Of the Leases that the watcher knows of.
 
     def update(self, rows: Rows, file_version: int) -> None:
-        """Tell the watcher how `rows` differ from the last, oldest change first."""
+        """Report how `rows` differ from the last ones, oldest change first."""
         before, self._rows = self._rows, rows
         # A corrupt row is passed over: it is no deletion, and a read of it says what is wrong.
         changed = [
@@ -41,14 +41,15 @@ class Subscription:
             self._versions[name] = record.version
             self.watcher.saw(name, record, record.version)
         for name in self._versions.keys() - rows.keys():
-            # A removed file has version 0, which the watcher would ignore as old news.
+            # A removed file has version 0, which the watcher would ignore as outdated.
             self.watcher.saw(name, None, max(file_version, self._versions.pop(name) + 1))
 
 
 class Poller:
     """Reads the watched rows, and no others, whenever the file's size or time changes.
 
-    `read` takes the queries, and whether to lock the file. Unlocked, it may give `None`.
+    `read` takes the queries, and whether to lock the file. Without the lock it returns `None` if a
+    write disturbed it.
     """
 
     def __init__(
@@ -61,7 +62,7 @@ class Poller:
         self._tasks = Tasks()
         self._started = False
         self._failing = False
-        self._fingerprint: object = None  # The file's, just before the last read.
+        self._change_token: object = None  # The file's, just before the last read.
         self._read_anyway = False
         self._disturbed_reads = 0
         self._closed = threading.Event()
@@ -86,7 +87,7 @@ class Poller:
             while True:
                 try:
                     await self._poll()
-                except Exception as error:  # The watchers then read for themselves, and report why.
+                except Exception as error:  # The watchers then poll, and their reads raise it.
                     if not (isinstance(error, BackendError) or self._failing):
                         log.exception("the watch on %s met an unexpected error", self._file.path)
                     self._read_anyway = True
@@ -96,11 +97,11 @@ class Poller:
             self._closed.set()
 
     async def _poll(self) -> None:
-        fingerprint = await off_loop(self._wait_for_change)
-        # Two writes within one tick of the file's clock can leave the same fingerprint, so each
+        token = await off_loop(self._wait_for_change)
+        # Two writes within one tick of the file's clock can leave the same token, so each
         # change is followed by one more read.
-        self._read_anyway = fingerprint != self._fingerprint
-        self._fingerprint = fingerprint
+        self._read_anyway = token != self._change_token
+        self._change_token = token
         subscriptions = list(self._subscriptions)
         queries = [(each.namespace, each.names) for each in subscriptions]
         snapshot = await self._read(queries, self._disturbed_reads >= UNLOCKED_TRIES)
@@ -117,9 +118,9 @@ class Poller:
 
     def _wait_for_change(self) -> object:
         while not self._closed.wait(POLL_PERIOD):
-            fingerprint = self._file.fingerprint()
-            if fingerprint != self._fingerprint or self._read_anyway:
-                return fingerprint
+            token = self._file.change_token()
+            if token != self._change_token or self._read_anyway:
+                return token
         return None
 
     def _set_failing(self, failing: bool) -> None:

@@ -169,7 +169,7 @@ def dead(path):
     """The lock of a process that has ended."""
     lock = create_lock(path)
     os.close(lock.descriptor)
-    assert not doubt_of_death(path, lock.mark)
+    assert not doubt_of_death(path, lock.fingerprint)
     return lock
 
 
@@ -179,12 +179,12 @@ def dead(path):
 def test_a_garbled_mark_is_no_proof_and_opens_no_file(path, dead, monkeypatch, form):
     with monkeypatch.context() as patch:
         patch.delattr(os, "open")
-        assert doubt_of_death(path, form.format(mark=dead.mark, name=dead.mark[:32]))
+        assert doubt_of_death(path, form.format(mark=dead.fingerprint, name=dead.fingerprint[:32]))
 
 
 def test_a_lock_of_another_kernel_is_no_proof(path, dead, monkeypatch):
     monkeypatch.setattr(local_lock, "_boot_id", lambda: "another")
-    assert "another kernel" in doubt_of_death(path, dead.mark)
+    assert "another kernel" in doubt_of_death(path, dead.fingerprint)
 
 
 @pytest.mark.parametrize(
@@ -202,7 +202,7 @@ def test_a_lock_of_another_kernel_is_no_proof(path, dead, monkeypatch):
 def test_a_command_in_the_file_must_be_seen_to_be_gone(path, dead, content, proof):
     here = local_lock.pid_namespace()
     dead.path.write_text(content.format(here=here, group=os.getpgrp(), pid=os.getpid()))
-    assert (doubt_of_death(path, dead.mark) is None) is proof
+    assert (doubt_of_death(path, dead.fingerprint) is None) is proof
 
 
 def no_locks(descriptor, operation):
