@@ -21,11 +21,10 @@ except ModuleNotFoundError as error:
     ) from error
 
 from aioleader._core.errors import BackendError, LossReason
-from aioleader._core.messages import BeginUnits, ShardNotice, UnitAction
+from aioleader._core.messages import BeginUnits
 from aioleader._election.election import Election, candidate_of
 from aioleader._environment import raw_variable
 from aioleader._features.jobs import Job
-from aioleader._features.reports import JobReport
 from aioleader._features.schedules.job import ScheduledJob
 from aioleader._runtime.observers import Observer
 from aioleader._runtime.process.dead_workers import announce_this_worker, forget_dead_workers
@@ -175,7 +174,7 @@ class _Series(_LeaseSeries):
     def began(self, term: TermState) -> None:
         _dead_workers.sweep(at_once=True)  # Or a killed leader and its successor would add up to 2.
         self._begun.inc()
-        if term.by_proof:
+        if term.lease.by_proof:
             self._by_proof.inc()
         self._store_status()
 
@@ -197,14 +196,14 @@ class _JobSeries(Observer):
     """The series of one election's jobs. Only the election keeps it, as it keeps the jobs alive."""
 
     def __init__(self, metrics: _Metrics, name: str, jobs: Mapping[str, Job]) -> None:
-        self._metrics, self._name, self._jobs = metrics, name, jobs
+        self._metrics, self._name = metrics, name
         for job in list(jobs.values()):
-            self.job_changed(job.name, job.report)
+            self.job_changed(job)
 
-    def job_changed(self, name: str, report: JobReport) -> None:
-        metrics, labels = self._metrics, (self._name, name)
+    def job_changed(self, job: Job) -> None:
+        metrics, labels, report = self._metrics, (self._name, job.name), job.reports.summary()
         metrics.job_failures.labels(*labels)  # This starts a new series at 0.
-        if not isinstance(self._jobs[name], ScheduledJob):
+        if not isinstance(job, ScheduledJob):
             return
         metrics.missed.labels(*labels)
         metrics.abandoned.labels(*labels)
@@ -239,8 +238,7 @@ class _ShardSeries(_LeaseSeries):
             self.store(replica, unowned=shards.count)
             replica.observe(self)
             replica.observe(_AfterEachStep(lambda: self.store(replica, replica.count_unowned())))
-            for name in replica.job_names:
-                self.job_changed(name, JobReport())
+            replica.observe(_JobSeries(self._metrics, shards.name, replica.jobs.by_name))
 
     def store(self, replica: Replica, unowned: int) -> None:
         with _lock:
@@ -252,18 +250,13 @@ class _ShardSeries(_LeaseSeries):
         with _lock:
             return sum(len(replica.owned()) for replica in self._last_unowned)
 
-    def shards_changed(self, notice: ShardNotice | UnitAction) -> None:
+    def noticed(self, notice: object) -> None:
         if isinstance(notice, BeginUnits):  # They may be a killed worker's, and count twice.
             _dead_workers.sweep(at_once=True)
 
-    def shard_ended(self, reason: LossReason) -> None:
-        self._moves[reason].inc()
-
-    def job_changed(self, name: str, report: JobReport) -> None:
-        self._metrics.job_failures.labels(self._name, name)  # This starts a new series at 0.
-
-    def job_failed(self, name: str) -> None:
-        self._metrics.job_failures.labels(self._name, name).inc()
+    def unit_ended(self, term: TermState, reason: LossReason) -> None:
+        if isinstance(term.unit, int):
+            self._moves[reason].inc()
 
 
 class _AfterEachStep(Observer):

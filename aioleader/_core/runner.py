@@ -16,9 +16,11 @@ from aioleader._core.timing import Instant
 
 
 class Machine(Protocol):
-    """A `Campaign`; or a `Member` of some shards, whose term is that of its seat."""
+    """The machine of an election or of some shards. For shards, `role` and `holding` are about the
+    seat, which is the one Lease that the member holds."""
 
-    wake_at: float
+    @property
+    def wake_at(self) -> float: ...
 
     @property
     def finished(self) -> bool: ...
@@ -73,7 +75,7 @@ class Terms(Protocol):
 
     def units_stuck(self, action: m.UnitsStuck) -> None: ...
 
-    def settle(self, settled: m.SaveAnswered) -> None: ...
+    def answer(self, answered: m.SaveAnswered) -> None: ...
 
     def retire(self) -> None:
         """The term has ended, and so has its work."""
@@ -121,7 +123,7 @@ class Runner:
             case m.UnitsStuck():
                 self._terms.units_stuck(action)
             case m.SaveAnswered():
-                self._terms.settle(action)
+                self._terms.answer(action)
             case m.Rewatch(silent_for):
                 self._host.rewatch(silent_for)
             case _:

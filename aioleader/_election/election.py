@@ -1,4 +1,5 @@
-"""`Election` and `leader()`: the public face of a candidate."""
+"""`Election` and `leader()`, which users call. They check options and leave the rest to a
+`Candidate`."""
 
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
@@ -12,12 +13,11 @@ from aioleader._core.shards.names import check_own_lease_name
 from aioleader._core.timing import Duration, Timing, seconds
 from aioleader._election.candidate import Candidate
 from aioleader._election.lock import one_term
-from aioleader._features.callbacks import check_callback, check_job, is_async
-from aioleader._features.jobs import Job, JobFunction
+from aioleader._features.callbacks import check_callback, is_async
 from aioleader._features.reports import Report
 from aioleader._features.schedules.run import ScheduledRun
 from aioleader._runtime.options import Options
-from aioleader._runtime.terms.term import Term
+from aioleader._runtime.terms.term import Term, term_of
 from aioleader._runtime.work.callers import note_calling_application
 from aioleader.backends import Backend
 from aioleader.backends._choice import BackendName
@@ -25,7 +25,7 @@ from aioleader.backends._choice import BackendName
 if TYPE_CHECKING:
     from zoneinfo import ZoneInfo
 
-_Job = TypeVar("_Job", bound=JobFunction)
+_Job = TypeVar("_Job", bound=Callable[[Term], object])
 _Scheduled = TypeVar("_Scheduled", bound=Callable[[ScheduledRun], object])
 _Started = TypeVar("_Started", bound=Callable[[Term], object])
 _Stopped = TypeVar("_Stopped", bound=Callable[[], object])
@@ -141,10 +141,11 @@ class Election:
     def term(self) -> Term | None:
         """The current term, or `None` unless this process leads. It reads the clock."""
         if term := self._candidate.term:
-            return term.public
+            return term_of(term)
         driver = self._candidate.driver
         if driver and (ending := driver.terms.term) and not ending.valid:
-            ending.note_seen_stop(from_any_thread=False)  # As in `while election.is_leader:`.
+            # A scheduled run that loops `while election.is_leader:` is about to return half done.
+            ending.note_seen_stop(from_any_thread=False)
         return None
 
     @property
@@ -200,10 +201,7 @@ class Election:
             raise ConfigurationError(f"on_error={on_error!r} is unknown: use 'resign' or 'restart'")
 
         def add(fn: _Job) -> _Job:
-            check_job(fn, "term")
-            jobs = self._candidate.jobs
-            job = Job(jobs.unused_name(fn), fn, restarts=on_error == "restart")
-            jobs.add(job, self._candidate.term)
+            self._candidate.jobs.add_function(fn, restarts=on_error == "restart")
             return fn
 
         return add if fn is None else add(fn)
@@ -244,22 +242,19 @@ class Election:
         Raises:
             ConfigurationError: An option is wrong, or the name is taken.
         """
-        # Programs with no schedule are spared the time of these imports.
-        from aioleader._core.schedules.timetable import make_timetable
-        from aioleader._features.schedules.job import ScheduledJob, checked_schedule
+        # Only programs that have a schedule pay for this import.
+        from aioleader._features.schedules.job import schedule_decorator
 
-        candidate, timetable = self._candidate, make_timetable(cron, every, tz)
-        timing = candidate.options.timing
-        schedule = checked_schedule(timetable, missed, attempts, retry_delay, timing)
-
-        def add(fn: _Scheduled) -> _Scheduled:
-            job = ScheduledJob(candidate, schedule, fn, name)
-            candidate.jobs.add(job, candidate.term)
-            candidate.jobs.schedule_names.add(job.name)
-            candidate.observe(job)
-            return fn
-
-        return add
+        return schedule_decorator(
+            self._candidate.jobs,
+            cron,
+            every=every,
+            tz=tz,
+            name=name,
+            missed=missed,
+            attempts=attempts,
+            retry_delay=retry_delay,
+        )
 
     def on_started_leading(self, fn: _Started) -> _Started:
         """Decorate `fn(term)` to be called when a term begins. An async `fn` is a job."""
@@ -331,7 +326,7 @@ class Election:
         note_calling_application()
         term = await self._candidate.next_term()
         async with term.work.repeatable_block():
-            yield term.public
+            yield term_of(term)
 
     async def resign(self, *, to: str | None = None) -> None:
         """Stop the work, release, and stand back until another leads or a lease duration passes.
@@ -399,7 +394,7 @@ def leader(
         ConfigurationError: An option is wrong.
         RuntimeError: This task is already inside `leader()` for the same Lease.
     """
-    options = dict(locals())  # The signature repeats them only for editors.
+    options = dict(locals())  # The signature lists them, so that editors can offer them.
     del options["acquire_timeout"]
     election = Election(**options)
     if acquire_timeout is not None:

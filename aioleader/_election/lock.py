@@ -10,20 +10,21 @@ from typing import TYPE_CHECKING
 from aioleader._aio import log
 from aioleader._core.errors import UsageError
 from aioleader._runtime.process.signals import enclosing_work_answers, exit_on_sigterm
+from aioleader._runtime.terms.term import Term, term_of
 from aioleader._runtime.work.tree import descendants
 
 if TYPE_CHECKING:
+    from aioleader._core.election import ElectionMachine
     from aioleader._election.candidate import Candidate
     from aioleader._runtime.driver import Driver
     from aioleader._runtime.terms.state import TermState
-    from aioleader._runtime.terms.term import Term
     from aioleader._runtime.work.pieces import Scope
 
 LEFTOVERS_NAMED = 10
 
-_entered: set[tuple[object, Hashable]] = set()
+_entered: set[Hashable] = set()
 """The task and the Lease's location of each `leader()` that is waiting or leading."""
-_standing_back: dict[tuple[Hashable, str | None], float] = {}
+_standing_back: dict[Hashable, float] = {}
 """Until when, by the Lease's location and the option `identity`."""
 
 
@@ -39,7 +40,7 @@ async def one_term(candidate: Candidate, timeout: float | None) -> AsyncIterator
                 term = await _wait_for_term(candidate, driver, timeout)
                 with term.work.block() as scope:
                     try:
-                        yield term.public
+                        yield term_of(term)
                     finally:
                         if term.leads:
                             _warn_of_leftovers(candidate.options.name, scope)
@@ -60,8 +61,8 @@ def _warn_of_leftovers(name: str, scope: Scope) -> None:
 
 
 @contextmanager
-def _refuse_nesting(driver: Driver) -> Iterator[None]:
-    entry = (asyncio.current_task(), driver.location)
+def _refuse_nesting(driver: Driver[ElectionMachine]) -> Iterator[None]:
+    entry = (asyncio.current_task(), driver.store.location, driver.options.name)
     if entry in _entered:
         raise UsageError(
             f"leader({driver.options.name!r}) inside itself would wait for ever: pass the outer "
@@ -75,17 +76,19 @@ def _refuse_nesting(driver: Driver) -> Iterator[None]:
 
 
 @contextmanager
-def _inherit_stand_back(driver: Driver) -> Iterator[None]:
+def _inherit_stand_back(driver: Driver[ElectionMachine]) -> Iterator[None]:
     """Each `leader()` is a new candidate. In a loop, it would take back what the last resigned."""
-    key = (driver.location, driver.options.identity)
+    key = (driver.store.location, driver.options.name, driver.options.identity)
     inherited = _standing_back.get(key)
     if inherited:
-        driver.start_standing_back(inherited - driver.clock.now())
+        from aioleader._core.messages import StandBack
+
+        driver.feed_when_ready(StandBack(inherited - driver.clock.now()))
     try:
         yield
     finally:
         now = driver.clock.now()
-        campaign = driver.campaign
+        campaign = driver.machine.campaign
         if (inherited and campaign.view.observations) or campaign.stand_back_until > now:
             _standing_back[key] = campaign.stand_back_until
         for each, until in list(_standing_back.items()):
@@ -93,9 +96,11 @@ def _inherit_stand_back(driver: Driver) -> Iterator[None]:
                 _standing_back.pop(each, None)
 
 
-async def _wait_for_term(candidate: Candidate, driver: Driver, timeout: float | None) -> TermState:
+async def _wait_for_term(
+    candidate: Candidate, driver: Driver[ElectionMachine], timeout: float | None
+) -> TermState:
     def is_decided() -> object:
-        campaign, eligibility = driver.campaign, candidate.eligibility
+        campaign, eligibility = driver.machine.campaign, candidate.features.eligibility
         must_wait = campaign.view.observations and campaign.available_at > driver.clock.now()
         is_ineligible = eligibility and eligibility.answer is False
         attempt_failed = timeout == 0 and (must_wait or is_ineligible or campaign.error)
@@ -106,21 +111,23 @@ async def _wait_for_term(candidate: Candidate, driver: Driver, timeout: float | 
             await candidate.changed.until(is_decided)
     if candidate.term or candidate.finished or candidate.refusal:
         return await candidate.next_term(give_up_if_refused=True)
-    why = driver.campaign.error or driver.interference_error or _why_not_free(driver)
-    if candidate.eligibility and not candidate.eligibility.answer:
-        why = f"this replica is not eligible: {candidate.eligibility.why_not}"
+    why = driver.error or _why_not_free(driver)
+    if candidate.features.eligibility and not candidate.features.eligibility.answer:
+        why = f"this replica is not eligible: {candidate.features.eligibility.why_not}"
     raise TimeoutError(f"did not get the Lease {driver.options.name!r} within {timeout:g} s: {why}")
 
 
-def _why_not_free(driver: Driver) -> str:
-    view, now = driver.campaign.view, driver.clock.now()
+def _why_not_free(driver: Driver[ElectionMachine]) -> str:
+    view, now = driver.machine.campaign.view, driver.clock.now()
     holder = view.record and view.record.spec.holder
     if not view.observations:
         return "the backend had not answered yet"
     if view.free_at <= now:
-        if driver.campaign.stand_back_until > now:
+        if driver.machine.campaign.stand_back_until > now:
             return "this process stands back after a resignation"
-        waits_its_turn = driver.campaign.acquire_at > now >= driver.campaign.available_at
+        waits_its_turn = (
+            driver.machine.campaign.acquire_at > now >= driver.machine.campaign.available_at
+        )
         return "this replica's rank made it wait longer" if waits_its_turn else "it was not free"
     needed = f"only an acquire_timeout above {view.free_at - view.changed_at:.0f} s outlasts"
     if not holder:

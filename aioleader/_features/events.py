@@ -1,4 +1,6 @@
-"""Tells operators who leads, through the store: on Kubernetes, as Events."""
+"""Records on the Lease when this replica acquires it and gives it up, as Kubernetes Events."""
+
+from typing import Any
 
 from aioleader._core.record import Record
 from aioleader._runtime.driver import Driver
@@ -7,26 +9,27 @@ from aioleader._runtime.terms.state import TermState
 
 
 class EventRecorder(Observer):
-    def __init__(self, driver: Driver) -> None:
-        self._identity, self._store, self._campaign = driver.identity, driver.store, driver.campaign
-        self._name = driver.options.name
-        self._leading_on: Record | None = None
+    """`began` and `ended` are what the two Events say that the replica did."""
+
+    def __init__(self, driver: Driver[Any], began: str, ended: str) -> None:
+        self._driver, self._began, self._ended = driver, began, ended
+        self._held: tuple[str, Record] | None = None
 
     def began(self, term: TermState) -> None:
         self._record_end()
-        if record := self._campaign.view.record:
-            self._leading_on = record
-            how = ", on proof that the last holder had died" if term.by_proof else ""
-            self._store.record_event(self._name, record, f"{self._identity} became leader{how}")
+        driver, machine = self._driver, self._driver.machine
+        if record := machine.campaign.view.record:
+            self._held = machine.lease_name, record
+            how = ", on proof that the last holder had died" if term.lease.by_proof else ""
+            driver.store.record_event(*self._held, f"{driver.identity} {self._began}{how}")
 
     def stepped(self) -> None:
-        # An end is recorded only after the release, to keep it off the path of the handover.
-        if self._leading_on and self._campaign.holds_nothing:
+        # The end is recorded only after the release, so that its request delays no handover.
+        campaign = self._driver.machine.campaign
+        if self._held and (campaign is None or campaign.holds_nothing):
             self._record_end()
 
     def _record_end(self) -> None:
-        if self._leading_on:
-            self._store.record_event(
-                self._name, self._leading_on, f"{self._identity} stopped leading"
-            )
-            self._leading_on = None
+        if self._held:
+            self._driver.store.record_event(*self._held, f"{self._driver.identity} {self._ended}")
+            self._held = None

@@ -1,28 +1,31 @@
-"""Follows the processes that a machine waits for, and tells it of each proven death."""
+"""Watches the processes whose Leases this replica is waiting for, and reports each proven death to
+the state machine, which can then take over before the Lease expires."""
 
 from functools import partial
 
-from aioleader._aio import log
 from aioleader._core import messages as m
 from aioleader._core.lease.view import View
 from aioleader._core.names import printable
 from aioleader._core.proofs import Following, Proofs
 from aioleader._core.record import ProcessId
-from aioleader._runtime.base_driver import BaseDriver
+from aioleader._log import log
+from aioleader._runtime.driver import DrivenMachine, Driver
 from aioleader._runtime.observers import Observer
 
 
 class FastFailover(Observer):
-    def __init__(self, driver: BaseDriver, proofs: Proofs) -> None:
+    def __init__(self, driver: Driver[DrivenMachine], proofs: Proofs) -> None:
         self._driver, self._proofs = driver, proofs
         self._following: dict[ProcessId, Following] = {}
         self._own: ProcessId | None = None
         self._explained: list[View] = []
-        """The Leases whose present silence has been logged."""
+        """The Leases for which the log has said why their silent holder is still waited for."""
 
     def stepped(self) -> None:
         driver, machine, now = self._driver, self._driver.machine, self._driver.clock.now()
-        if self._proofs.own != self._own:  # The first step only reads, so this is in time.
+        if self._proofs.own != self._own:
+            # Each write names our process, so that others can watch it. The machine's first step
+            # only reads, so it learns the name before its first write.
             self._own = self._proofs.own
             driver.feed(m.OwnProcess(self._own))
         wanted = [] if driver.done.done() else machine.processes_to_follow(now)
@@ -31,8 +34,9 @@ class FastFailover(Observer):
         for process in wanted - self._following.keys():
             on_death = partial(driver.feed, m.Died(process))
             self._following[process] = self._proofs.follow(process, on_death)
-        # A silent holder with no proof: the connection that was to bring it may have died.
         if silent := machine.silent_views(now):
+            # A holder has stopped renewing, and no proof of its death has come. Our watch of its
+            # pod may have broken without an error, so have that replaced if it is silent too.
             for following in self._following.values():
                 following.refresh(max(view.duration for view in silent) / 2)
         for view in silent:
@@ -41,13 +45,13 @@ class FastFailover(Observer):
         self._explained = silent
 
     def _explain_wait(self, view: View, now: float) -> None:
-        """Say why a holder that has stopped renewing is still waited for."""
+        """Log why this replica still waits for a holder that has stopped renewing."""
         record = view.record
         if not record or not record.spec.holder:
             return
         process = record.holders_process
         if (record.spec.holder, process) == (self._driver.identity, self._own):
-            return  # Our own renewals are failing, which the election reports.
+            return  # This replica is the holder, and its failing renewals are logged elsewhere.
         if process is None:
             cause = "it runs without fast failover, or its own log says why that cannot work there"
         elif process == self._own:
@@ -55,7 +59,7 @@ class FastFailover(Observer):
         elif process in self._following:
             cause = self._following[process].why_no_proof()
         elif process in view.awaited_processes(now):
-            return  # A member of some shards follows only a few seats. Another member explains.
+            return  # A member of some shards watches only a few others. One of those logs this.
         else:
             cause = "it has died, but the Lease was edited or an earlier holder may still work"
         log.warning(

@@ -1,38 +1,42 @@
-"""Users' jobs: started in each term as part of its work, and what follows when one raises."""
+"""Users' jobs. Each starts in the term of every unit, and may start again if it raises."""
 
 from __future__ import annotations
 
 import asyncio
-import contextvars
 import inspect
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from contextlib import AsyncExitStack
 from functools import partial
+from types import NoneType
 from typing import TYPE_CHECKING, Any
 
-import attrs
-
-from aioleader._aio import log
 from aioleader._core.errors import ConfigurationError, LeadershipLost, LossReason
 from aioleader._core.names import printable
 from aioleader._core.timing import backoff
-from aioleader._features.callbacks import is_blocking
+from aioleader._core.units import of_unit
+from aioleader._features.callbacks import check_job, is_blocking
+from aioleader._features.job_failures import JobFailureLog
+from aioleader._features.job_reports import JobReports
 from aioleader._features.reports import JobReport
+from aioleader._log import log
 from aioleader._runtime.observers import Observer
-from aioleader._runtime.terms.term import Term
+from aioleader._runtime.terms.term import Term, term_of
 from aioleader._runtime.work.pieces import Scope
 from aioleader._runtime.work.tree import when_gone
-from aioleader.backends._process_hooks import ProcessHooks
 
 if TYPE_CHECKING:
+    from aioleader._core.messages import Unit
+    from aioleader._runtime.driver import Driver
+    from aioleader._runtime.participant import Participant
     from aioleader._runtime.terms.state import TermState
-
-JobFunction = Callable[[Term], object]
-Wrapper = Callable[[Any], Any]
 
 FIRST_PAUSE, LONGEST_PAUSE = 0.5, 30.0
 RECOVERED_AFTER = 60.0
-"""A job that has run for so long is no longer failing "in a row"."""
+"""Once a job has run for this many seconds, its count of failures in a row goes back to 0."""
+ANNOUNCEMENT_PERIOD = 1.0
+"""Summarizing a job's reports takes time for each unit. So for a job with many units, observers
+hear of changes at most this often."""
 
 
 def name_of(function: object) -> str:
@@ -41,155 +45,186 @@ def name_of(function: object) -> str:
 
 
 async def call_job(
-    job: Callable[[Any], Any],
+    function: Callable[[Any], Any],
     argument: object,
     term: Term,
     in_thread: Callable[[Any], object] | None = None,
 ) -> None:
-    """A plain `def` gets a thread of its own, in which `in_thread` may stand in for it."""
-    if not is_blocking(job):
-        await job(argument)
-    elif inspect.isawaitable(result := await term.to_thread(in_thread or job, argument)):
-        await result  # It was a decorator around an async function, which hid that.
+    """Await `function(argument)`. A plain `def` gets a thread of its own. If `in_thread` is given,
+    that thread calls it in place of `function`."""
+    if not is_blocking(function):
+        await function(argument)
+    elif inspect.isawaitable(result := await term.to_thread(in_thread or function, argument)):
+        await result  # The plain `def` was a decorator's wrapper around an async function.
 
 
 class Job:
-    """One job, through all the terms of its election."""
+    """One of the user's functions, through all terms and for all units."""
 
-    def __init__(self, name: str, function: Callable[[Any], Any], *, restarts: bool):
-        self.name, self.function, self.restarts = name, function, restarts
-        self.report = JobReport()
-        self.observers: Sequence[Observer] = ()
-        self.wrap_task: Wrapper | None = None
-        """Applied to the coroutine of the job's task, and of each task that it starts."""
+    wrap_task: Callable[[Any], Any] | None = None
+    """Applied to the coroutine of the job's task, and of each task that it starts."""
 
-    def update(self, **changes: Any) -> None:
-        self.report = attrs.evolve(self.report, **changes)
-        for observer in self.observers:
-            observer.job_changed(self.name, self.report)
+    def __init__(self, jobs: Jobs, name: str, function: Callable[..., Any], *, restarts: bool):
+        self.jobs, self.name, self.function, self.restarts = jobs, name, function, restarts
+        self.reports = JobReports()
+
+    def function_for(self, unit: Unit) -> Callable[[Any], Any]:
+        """The job of a shard takes that unit as its first argument. An election's job does not."""
+        return self.function if unit is None else partial(self.function, unit)
+
+    def update(self, unit: Unit, **changes: Any) -> None:
+        self.reports.update(unit, **changes)
+        self.jobs.announce(self)
 
     async def run(self, term: TermState) -> None:
-        self.update(state="running")
-        recovered = partial(self.update, failures=0)
-        timer = term.clock.call_at(term.clock.now() + RECOVERED_AFTER, recovered)
+        self.update(term.unit, state="running")
+        recovered = None
+        if self.reports.of(term.unit).failures:
+            when = term.clock.now() + RECOVERED_AFTER
+            recovered = term.clock.call_at(when, partial(self.update, term.unit, failures=0))
         try:
-            await call_job(self.function, term.public, term.public)
+            await call_job(self.function_for(term.unit), term_of(term), term_of(term))
         finally:
-            timer.cancel()
+            if recovered:
+                recovered.cancel()
 
-    def describe(self) -> str:
-        """What raised, for the log."""
-        return f"the job {printable(getattr(self.function, '__qualname__', self.name))}"
-
-    def log_failure(self, election: str, error: Exception, outcome: str) -> None:
-        log.error("%s: %s raised%s", election, self.describe(), outcome, exc_info=error)
+    def describe(self, unit: Unit) -> str:
+        """The subject of a line in the log, such as "the job consume of shard 3"."""
+        return f"the job {printable(self.name)}{of_unit(unit)}"
 
 
 class Jobs(Observer):
-    """The jobs and schedules of one election.
+    """The jobs and schedules of one participant. They run for its units of type `unit_type`."""
 
-    Args:
-        observers: Who hears of their failures. The list may change later.
-        step_down: Ends the term, for a job whose failure is to do that.
-        loop_is_closing: Whether the loop has cancelled all tasks, as `asyncio.run` does at exit.
-    """
-
-    def __init__(
-        self,
-        election: str,
-        observers: Sequence[Observer],
-        step_down: Callable[[LossReason], None],
-        loop_is_closing: Callable[[], bool],
-    ) -> None:
-        self.context = contextvars.Context()
-        """What jobs see of context variables: those of the code that entered the election."""
-        self.hooks = ProcessHooks()
+    def __init__(self, participant: Participant[Any], unit_type: type) -> None:
+        self.participant, self.unit_type = participant, unit_type
         self.by_name: dict[str, Job] = {}
         self.schedule_names: set[str] = set()
-        self._election, self._observers, self._step_down = election, observers, step_down
-        self._loop_is_closing = loop_is_closing
+        self._name = participant.options.name
+        self._failure_log = JobFailureLog(self._name)
+        self._unannounced: dict[Job, asyncio.TimerHandle] = {}
 
     def reports(self) -> dict[str, JobReport]:
-        return {name: job.report for name, job in list(self.by_name.items())}
+        return {name: job.reports.summary() for name, job in list(self.by_name.items())}
 
-    def unused_name(self, function: object) -> str:
-        """Two plain jobs may have one name, as lambdas do. Later ones get a number."""
+    def check_function(self, function: Callable[..., object], last_argument: str) -> None:
+        unit_argument = {int: ["shard"], str: ["key"]}.get(self.unit_type, [])
+        check_job(function, *unit_argument, last_argument)
+
+    def add_function(self, function: Callable[..., object], *, restarts: bool) -> None:
+        """Add a plain job. Functions may share a name, as lambdas do: later ones get a number."""
+        self.check_function(function, "term")
         name = name_of(function)
         names = itertools.chain([name], (f"{name}#{number}" for number in itertools.count(2)))
-        return next(each for each in names if each not in self.by_name)
+        name = next(each for each in names if each not in self.by_name)
+        self.add(Job(self, name, function, restarts=restarts))
 
-    def add(self, job: Job, term: TermState | None) -> None:
-        """Run `job` in each term from now on, and at once in `term`."""
+    def add(self, job: Job) -> None:
+        """Run `job` in every later term, and start it at once in the present ones."""
         if job.name in self.by_name:
             raise ConfigurationError(
-                f"the election {self._election!r} already has a job or schedule named "
-                f"{job.name!r}: give this schedule another with name="
+                f"{self._name!r} already has a job or schedule named {job.name!r}: give this "
+                "schedule another with name="
             )
-        self.by_name[job.name], job.observers = job, self._observers
-        job.update()
-        if term:
-            self.start(job, term)
+        self.by_name[job.name] = job
+        self._announce_now(job)
+        driver = self.participant.driver
+        for term in list(driver.terms.by_unit.values()) if driver else []:
+            if type(term.unit) is self.unit_type and term.leads:
+                self.start(job, term)
 
-    def began(self, term: TermState) -> None:
-        for job in self.by_name.values():
-            self.start(job, term)
+    def announce(self, job: Job) -> None:
+        """Let the observers know that the job's report has changed."""
+        if self.unit_type is NoneType:
+            self._announce_now(job)
+        elif job not in self._unannounced:
+            loop = asyncio.get_running_loop()
+            self._unannounced[job] = loop.call_later(ANNOUNCEMENT_PERIOD, self._announce_now, job)
 
-    def ended(self, term: TermState, reason: LossReason) -> None:
+    def _announce_now(self, job: Job) -> None:
+        if timer := self._unannounced.pop(job, None):
+            timer.cancel()
+        for observer in self.participant.observers:
+            observer.job_changed(job)
+
+    def run_began(self, driver: Driver[Any], stack: AsyncExitStack) -> None:
+        def flush() -> None:
+            self._failure_log.summarize_all()
+            for job in list(self._unannounced):
+                self._announce_now(job)
+
+        stack.callback(flush)
+
+    def unit_began(self, term: TermState) -> None:
+        if type(term.unit) is self.unit_type:
+            for job in self.by_name.values():
+                self.start(job, term)
+
+    def unit_ended(self, term: TermState, reason: LossReason) -> None:
         for job in self.by_name.values():
-            if job.report.state in ("done", "restarting"):  # The others have a task to end first.
-                job.update(state="idle")
+            # In any other state the job has a task, and `_on_end` is called once that has ended.
+            if job.reports.of(term.unit).state in ("done", "restarting"):
+                self._show_as_stopped(job, term.unit, "idle")
 
     def start(self, job: Job, term: TermState) -> None:
         on_end = partial(self._on_end, job, term)
-        wrap = _in_turn(job.wrap_task, self.hooks.wrap_task)
-        term.work.spawn(partial(job.run, term), on_end, self.context, wrap)
+        term.work.spawn(partial(job.run, term), on_end, self.participant.context, job.wrap_task)
 
     def _on_end(self, job: Job, term: TermState, error: BaseException | None, scope: Scope) -> None:
-        if isinstance(error, asyncio.CancelledError) and not self._loop_is_closing():
+        driver = self.participant.driver
+        if isinstance(error, asyncio.CancelledError) and not (driver and driver.loop_is_closing()):
             cancel, error = error, RuntimeError("other code cancelled the job's task")
             error.__cause__ = cancel
-        if error is None or (not term.leads and is_only_lost_leadership(error)):
-            job.update(**({"state": "done", "failures": 0} if term.leads else {"state": "idle"}))
+        if error is None and term.leads:
+            job.update(term.unit, state="done", failures=0)
             self._log_if_all_returned()
+        elif error is None or (not term.leads and is_only_lost_leadership(error)):
+            self._show_as_stopped(job, term.unit, "idle")
         elif isinstance(error, Exception):
             self._on_failure(job, term, error, scope)
-        else:  # The process or the loop is shutting down.
-            job.update(state="idle")
-            self._step_down(LossReason.JOB_FAILED)
+        else:  # The process is exiting, or the event loop is cancelling all tasks.
+            self._show_as_stopped(job, term.unit, "idle")
+            self.participant.step_down(LossReason.JOB_FAILED)
+
+    def _show_as_stopped(self, job: Job, unit: Unit, state: str) -> None:
+        """The job does not run again in this term. A shard then moves to another replica, so its
+        report is dropped. An election's report stays, with its failures, until the next term."""
+        if unit is None:
+            job.update(unit, state=state)
+        elif job.reports.by_unit.pop(unit, None):
+            self.announce(job)
 
     def _log_if_all_returned(self) -> None:
-        # No warning, since work that is done once in each term is meant to return.
-        if {job.report.state for job in self.by_name.values()} == {"done"}:
+        # This is no warning, because work that is needed once in each term is meant to return.
+        if {job.reports.of(None).state for job in self.by_name.values()} == {"done"}:
             log.info(
                 "%s: the last job has returned; this replica keeps the Lease, and runs no job "
                 "until its next term",
-                self._election,
+                self._name,
             )
 
-    def note_failure(self, job: Job, error: Exception, state: str, outcome: str) -> None:
-        """Report, count and log it. `outcome` ends the log's line."""
-        job.update(state=state, failures=job.report.failures + 1, error=error)
-        for observer in self._observers:
+    def note_failure(
+        self, job: Job, unit: Unit, error: Exception, state: str, outcome: str
+    ) -> None:
+        """Report, count and log a failure. `outcome` ends the log's line."""
+        job.update(unit, state=state, failures=job.reports.of(unit).failures + 1, error=error)
+        for observer in self.participant.observers:
             observer.job_failed(job.name)
-        job.log_failure(self._election, error, outcome)
+        self._failure_log.log(job, unit, error, outcome)
 
     def _on_failure(self, job: Job, term: TermState, error: Exception, scope: Scope) -> None:
-        restarts = job.restarts and term.leads
-        state = "restarting" if restarts else "failed"
-        pause = backoff(job.report.failures + 1, FIRST_PAUSE, LONGEST_PAUSE)
-        outcome = f"; it goes on in {pause:g} s" if restarts else ""
-        self.note_failure(job, error, state, outcome)
-        if restarts:
-            # In a new task, because a failed one may be left with a cancel that nobody withdrew,
-            # and only once all that the failed one started has ended.
-            restart = partial(term.call_later_if_leading, 0, partial(self.start, job, term))
-            term.call_later_if_leading(pause, partial(when_gone, scope, restart))
-        elif not job.restarts:
-            self._step_down(LossReason.JOB_FAILED)
-
-
-def _in_turn(first: Wrapper | None, then: Wrapper | None) -> Wrapper | None:
-    return (lambda coroutine: then(first(coroutine))) if first and then else first or then
+        if not (job.restarts and term.leads):
+            self.note_failure(job, term.unit, error, "failed", "")
+            self._show_as_stopped(job, term.unit, "failed")
+            if not job.restarts:
+                self.participant.step_down(LossReason.JOB_FAILED)
+            return
+        pause = backoff(job.reports.of(term.unit).failures + 1, FIRST_PAUSE, LONGEST_PAUSE)
+        self.note_failure(job, term.unit, error, "restarting", f"; it starts again in {pause:g} s")
+        # The job restarts only once everything that the failed try started has ended. It gets a
+        # new task, because the failed one may be left with a cancel that nobody withdrew.
+        restart = partial(term.call_later_if_leading, 0, partial(self.start, job, term))
+        term.call_later_if_leading(pause, partial(when_gone, scope, restart))
 
 
 def is_only_lost_leadership(error: BaseException) -> bool:

@@ -1,4 +1,4 @@
-"""Users' listeners, called one at a time and in order, apart from the driver's step."""
+"""Users' listeners. They are called one at a time and in order, outside the driver's step."""
 
 from __future__ import annotations
 
@@ -10,20 +10,21 @@ from typing import TYPE_CHECKING, Any
 
 import anyio
 
-from aioleader._aio import Tasks, log
+from aioleader._aio import Tasks
 from aioleader._features.jobs import Job, Jobs, name_of
+from aioleader._log import log
 from aioleader._runtime.observers import Observer
+from aioleader._runtime.terms.term import Term, term_of
 
 if TYPE_CHECKING:
     from aioleader._core.errors import LossReason
     from aioleader._runtime.terms.state import TermState
-    from aioleader._runtime.terms.term import Term
 
 LISTENER_GRACE = 5.0
 
 
 class Listeners:
-    """The listeners of one election."""
+    """The functions that a user has registered."""
 
     def __init__(self) -> None:
         self.started: list[Callable[[Term], object]] = []
@@ -32,17 +33,18 @@ class Listeners:
 
 
 class ListenerCalls(Observer):
-    """The calls to them during one run of it."""
+    """Calls `listeners` during one run. `holder` says who holds the Lease, if that is known."""
 
-    def __init__(self, name: str, listeners: Listeners, jobs: Jobs) -> None:
-        self._name, self._listeners, self._jobs = name, listeners, jobs
+    def __init__(self, listeners: Listeners, jobs: Jobs, holder: Callable[[], str | None]) -> None:
+        self._listeners, self._jobs, self._holder = listeners, jobs, holder
         self._tasks = Tasks()
         self._calls: list[Callable[[], object]] = []
         self._calling: asyncio.Task[None] | None = None
-        self.last_holder: str | None = None
+        self._last_holder: str | None = None
 
     async def close(self) -> None:
-        """Every wait is bounded, because a listener may itself be waiting for this close."""
+        """Wait for the queued calls, but not for ever: a listener may itself be waiting for the
+        election to end."""
         calling = self._calling
         if calling is None or calling.done() or calling is asyncio.current_task():
             return
@@ -61,24 +63,27 @@ class ListenerCalls(Observer):
         for listener in self._listeners.stopped:
             self._enqueue(listener)
 
-    def note_holder(self, holder: str | None) -> None:
-        if holder and holder != self.last_holder:
-            self.last_holder = holder
+    def stepped(self) -> None:
+        if (holder := self._holder()) and holder != self._last_holder:
+            self._last_holder = holder
             for listener in self._listeners.new_leader:
                 self._enqueue(partial(listener, holder))
 
     def _call_started(self, listener: Callable[[Term], Any], term: TermState) -> None:
-        result = listener(term.public)
-        if inspect.iscoroutine(result):  # Such as a lambda around an async function: a job.
-            if term.leads:
-                self._jobs.start(Job(name_of(result), lambda _: result, restarts=False), term)
-            else:
-                result.close()
+        result = listener(term_of(term))
+        # A lambda around an async function returns a coroutine. That is leader work, so it runs
+        # as a job and is cancelled with the term.
+        if inspect.iscoroutine(result) and term.leads:
+            job = Job(self._jobs, name_of(result), lambda _: result, restarts=False)
+            self._jobs.start(job, term)
+        elif inspect.iscoroutine(result):
+            result.close()
 
     def _enqueue(self, call: Callable[[], object]) -> None:
         self._calls.append(call)
         if self._calling is None or self._calling.done():
-            self._calling = self._tasks.spawn(self._call_all(), self._jobs.context.copy())
+            context = self._jobs.participant.context.copy()
+            self._calling = self._tasks.spawn(self._call_all(), context)
 
     async def _call_all(self) -> None:
         while self._calls:
@@ -86,9 +91,8 @@ class ListenerCalls(Observer):
                 result = self._calls.pop(0)()
                 if inspect.isawaitable(result):
                     await result
-            except asyncio.CancelledError:
-                if self._calling and self._calling.cancelling():
-                    raise
-                log.exception("%s: a listener raised", self._name)
-            except Exception:
-                log.exception("%s: a listener raised", self._name)
+            except (Exception, asyncio.CancelledError) as error:
+                is_cancel = isinstance(error, asyncio.CancelledError)
+                if is_cancel and self._calling and self._calling.cancelling():
+                    raise  # `close` cancelled us. Any other cancel came from inside the listener.
+                log.exception("%s: a listener raised", self._jobs.participant.options.name)

@@ -1,47 +1,97 @@
-"""What the log of an election and the log of some shards have in common."""
+"""The log lines about the Lease that a replica holds, which are the same for elections and shards:
+failing requests, slowness, tools that interfere, and why a term was lost."""
 
 import logging
+from collections.abc import Mapping
+from typing import Generic
 
-from aioleader._aio import log
-from aioleader._core.errors import BackendError, LossReason
+from aioleader._core.errors import EXPLANATIONS, BackendError, LossReason
 from aioleader._core.lease.interference import who_deletes, who_overwrites
+from aioleader._core.names import printable
 from aioleader._core.record import Record
 from aioleader._features.slowness import SlownessLog
-from aioleader._runtime.base_driver import BaseDriver
+from aioleader._log import LogLimiter, log
+from aioleader._runtime.driver import Driver, M
 from aioleader._runtime.observers import Observer
+from aioleader._runtime.terms.state import TermState
 
 
-class DriverLog(Observer):
-    def __init__(self, driver: BaseDriver) -> None:
-        self._name, self._slowness = driver.options.name, SlownessLog(driver.options)
-        self._base_driver = driver
-        self._interference: BackendError | None = None  # What the log last said of that.
-        self._last_record: Record | None = None
+class LeaseLog(Observer, Generic[M]):
+    """A subclass supplies the nouns below, and adds the lines that only its kind has."""
+
+    _group: str
+    """What the replica takes part in, such as "the election"."""
+    _lease: str
+    """What it calls its Lease, such as "the seat"."""
+    _position: str
+    """What it has while it holds that, such as "leadership"."""
+    _work: str
+    _explanations: Mapping[LossReason, str] = EXPLANATIONS
+
+    def __init__(self, driver: Driver[M]) -> None:
+        self._driver, self._machine = driver, driver.machine
+        self._slowness, self._failures = SlownessLog(driver.options), LogLimiter()
+        # The errors that were last logged, so that each is logged only once.
+        self._error: BackendError | None = None
+        self._interference: BackendError | None = None
+        self._last_record: Record | None = None  # It outlasts a deletion of the Lease.
 
     def _say(self, level: int, message: str, *args: object) -> None:
-        log.log(level, f"%s: {message}", self._name, *args)
+        log.log(level, f"%s: {message}", self._driver.options.name, *args)
+
+    @property
+    def _record(self) -> Record | None:
+        return self._machine.campaign.view.record if self._machine.campaign else None
+
+    @property
+    def _round_trip(self) -> float:
+        return self._machine.campaign.round_trip if self._machine.campaign else 0.0
 
     def renewed(self, latency: float) -> None:
         self._say(logging.DEBUG, "renewed in %.0f ms", latency * 1000)
 
-    def _look_for_interference(self, record: Record | None) -> None:
-        """Call this after each step, with what the election's Lease or the seat shows."""
-        self._last_record = record or self._last_record
-        error = self._base_driver.interference_error
-        if error and error is not self._interference and not error.refused:  # `refused` logs that.
-            self._say(logging.WARNING, "%s", error)
-        self._interference = error
+    def refused(self, error: BackendError) -> None:
+        self._say(logging.ERROR, "cannot take part in %s: %s", self._group, error)
 
-    def _advice(self, reason: LossReason, record: Record | None) -> str:
-        """Where to look for a tool or a setting that ends terms, as sentences to append."""
-        if reason is LossReason.DELETED:
-            return f". {who_deletes(self._last_record)}"
-        return f". {who_overwrites(record)}" if reason is LossReason.OVERWRITTEN else ""
+    def lost(self, term: TermState, reason: LossReason) -> None:
+        why, advice, record = self._explanations[reason], "", self._record
+        if reason is LossReason.DEADLINE:
+            slowness = self._slowness.find(self._round_trip, self._driver.loop_delay)
+            causes = [self._driver.error, *slowness.values()]
+            why += "".join(f" ({cause})" for cause in causes if cause)
+        elif reason is LossReason.DELETED:
+            advice = f". {who_deletes(self._last_record)}"
+        elif reason is LossReason.OVERWRITTEN:
+            why += f" (its holder is now '{printable(record.spec.holder or '')}')" if record else ""
+            advice = f". {who_overwrites(record)}"
+        message = "lost %s: %s; cancelling %s%s"
+        self._say(logging.WARNING, message, self._position, why, self._work, advice)
 
-    def _causes_of_delay(
-        self, error: BackendError | None, round_trip: float, loop_turn: float
-    ) -> str:
-        """What may explain a missed deadline, each in brackets."""
-        error = error or self._base_driver.interference_error
-        causes = [error, *self._slowness.find(round_trip, loop_turn).values()]
-        return "".join(f" ({cause})" for cause in causes if cause)
+    def stepped(self) -> None:
+        driver, campaign = self._driver, self._machine.campaign
+        self._last_record = self._record or self._last_record
+        self._log_failures()
+        self._slowness.warn(self._round_trip, driver.loop_delay)
+        self._log_progress()
+        if not driver.done.done():
+            return
+        if campaign is None or campaign.holds_nothing:
+            self._say(logging.INFO, "left %s, holding nothing", self._group)
+        else:
+            message = "left without a confirmed release; %s will expire"
+            self._say(logging.WARNING, message, self._lease)
+
+    def _log_progress(self) -> None:
+        """Called after each step, for the lines that only an election or only shards have."""
+
+    def _log_failures(self) -> None:
+        error, name = self._machine.error, self._driver.options.name
+        if error and error is not self._error:
+            self._failures.warn(error, "%s: request failed, retrying: %s", name, error)
+        elif self._error and not error and self._failures.reset():
+            self._say(logging.INFO, "the backend answers again")
+        interference = self._driver.interference_error
+        # The method `refused` logs interference that keeps the replica from taking part at all.
+        if interference and interference is not self._interference and not interference.refused:
+            self._say(logging.WARNING, "%s", interference)
+        self._error, self._interference = error, interference

@@ -1,4 +1,4 @@
-"""What one replica knows of its election."""
+"""What one replica knows at one moment. The status routes and the metrics show the same."""
 
 from collections.abc import Mapping
 from datetime import datetime
@@ -11,6 +11,9 @@ from aioleader._core.errors import BackendError
 @attrs.frozen(kw_only=True)
 class JobReport:
     """One job or schedule, as this replica knows it. Unknown is `None`.
+
+    For `Shards` it sums up the shards that this replica owns. It has the most urgent `state`, the
+    most `failures` with their `error`, the latest times of the past and the earliest of the future.
 
     Attributes:
         state: `"idle"` while this replica does not lead, `"running"`, `"waiting"` for the next
@@ -38,7 +41,19 @@ class JobReport:
 
 
 @attrs.frozen(kw_only=True)
-class Report:
+class ReplicaReport:
+    """The fields that the report of an election and the report of some shards have in common."""
+
+    name: str
+    identity: str
+    error: BackendError | None = attrs.field(default=None, eq=str)
+    healthy: bool = True
+    jobs: Mapping[str, JobReport] = attrs.field(factory=dict, eq=False, repr=False)
+    eligible: bool | None = True
+
+
+@attrs.frozen(kw_only=True)
+class Report(ReplicaReport):
     """What this replica knows of its election at one moment. Unknown is `None`.
 
     Attributes:
@@ -57,13 +72,7 @@ class Report:
             is no change for `Election.changes()`.
     """
 
-    name: str
-    identity: str
     is_leader: bool = False
     holder: str | None = None
     address: str | None = None
-    error: BackendError | None = attrs.field(default=None, eq=str)
-    healthy: bool = True
-    jobs: Mapping[str, JobReport] = attrs.field(factory=dict, eq=False, repr=False)
     holder_rank: int | None = None
-    eligible: bool | None = True

@@ -1,79 +1,297 @@
-"""The driver of an election: one `Campaign`, on one Lease."""
+"""Runs a state machine on asyncio. It turns replies, watch events and one timer into the machine's
+events, and sends the machine's requests to the backend.
 
-import secrets
-from collections.abc import Sequence
+Nothing here awaits between an event and its consequences. In particular, the work is cancelled
+straight from a timer of the event loop, so no hung request can delay that.
+"""
 
+import asyncio
+import os
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from math import inf
+from typing import Generic, Protocol, TypeVar
+
+from aioleader._aio import Tasks, wait_uncancellable
 from aioleader._core import messages as m
+from aioleader._core.errors import AioleaderError, BackendError, LossReason
 from aioleader._core.lease.campaign import Campaign
+from aioleader._core.lease.interference import Interference
+from aioleader._core.proofs import Proofs
 from aioleader._core.record import Record
-from aioleader._core.store import NameFilter, Need, OpenWatch, Purpose, Store
-from aioleader._runtime.base_driver import BaseDriver, Result
+from aioleader._core.runner import Machine, Runner
+from aioleader._core.saved import Saved, Section
+from aioleader._core.store import Conflict, Listing, NameFilter, Need, OpenWatch, Purpose, Store
+from aioleader._core.timing import Instant
+from aioleader._log import log
 from aioleader._runtime.clock import Clock
 from aioleader._runtime.memory import Memory
 from aioleader._runtime.observers import Observer
 from aioleader._runtime.options import Options
-from aioleader._runtime.terms.table import TermManager
-from aioleader.backends._process_hooks import ProcessHooks
+from aioleader._runtime.terms.table import TermTable
+from aioleader._runtime.work.scope import Work
+from aioleader.backends._wall_clock import WallClock
 
 REPLY_GRACE = 0.2
-"""How long the reply to a release is awaited once the watch has confirmed it. To cancel the request
-would close its connection, and cost the next election that stops a handshake."""
+"""How many seconds to wait for the reply to a release that the watch has already confirmed.
+Cancelling the request would close its connection, so the next request would need a new one."""
 
 
-class Driver(BaseDriver):
-    _crash_message = "the election crashed"
+class DrivenMachine(Machine, Protocol):
+    """What the driver and the features need of a machine, beyond what the `Runner` does."""
+
+    @property
+    def campaign(self) -> Campaign | None:
+        """For the Lease that this replica holds or tries for, once it knows which that is."""
+
+    @property
+    def lease_name(self) -> str | None:
+        """The name of that Lease."""
+
+    @property
+    def watched(self) -> NameFilter:
+        """The Leases whose changes the machine has to see."""
+
+    @property
+    def error(self) -> BackendError | None:
+        """The latest failure, for as long as requests keep failing."""
+
+    def saved(self, unit: m.Unit, section: Section) -> Saved: ...
+
+
+M = TypeVar("M", bound=DrivenMachine)
+
+
+class Driver(Generic[M]):
+    """Drives `machine` for one run of an election or of shards. It is the `Runner`'s `Host`."""
+
+    make_work: Callable[..., Work] = Work
 
     def __init__(
         self,
         options: Options,
         identity: str,
+        machine: M,
         store: Store,
-        clock: Clock,
-        observers: Sequence[Observer],
-        hooks: ProcessHooks,
+        proofs: Proofs | None,
+        wall_clock: WallClock,
         memory: Memory,
+        observers: Sequence[Observer],
     ) -> None:
-        self.store, self.memory = store, memory
-        self.location = (store.location, options.name)
+        self.options, self.identity, self.machine = options, identity, machine
+        self.store, self.proofs, self.memory = store, proofs, memory
+        self.clock = Clock(wall_clock)
+        self.observers = list(observers)
+        self.interference = Interference(options.timing)
+        self.terms = TermTable(
+            options, self.clock, machine.saved, self.feed, self.observers, self.make_work
+        )
+        self.loop_delay = 0.0
+        """How long the task of the last request had to wait for the event loop to start it."""
+        self.halted = False
+        """Whether the machine gets no more events; see `halt`."""
+        self.crash: AioleaderError | None = None
+        """The bug in aioleader that made it halt."""
+        self.done: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self._runner = Runner(machine, self, self.terms)
         self._watch: OpenWatch | None = None
-        seed, preference = secrets.randbits(64), options.preference
-        self.campaign = Campaign(
-            identity, options.address, options.timing, seed, None, preference, memory.copy
-        )
-        super().__init__(options, identity, self.campaign, clock, observers, hooks)
+        self._early_events: list[m.Event] | None = []  # `None` once the store is ready.
+        self._events: list[m.Event] = []  # The first is being handled, and the others wait.
+        self._last_purpose: Purpose | None = None
+        self._pid = os.getpid()
+        self._timer: asyncio.TimerHandle | None = None
+        self._timer_at = inf
+        self._tasks = Tasks()
+        self._main = self._tasks.spawn(self._start())
+        self.terms.loop_is_closing = self.loop_is_closing
 
-    def _make_terms(self) -> TermManager:
-        saved, feed = self.campaign.saved, self.feed
-        return TermManager(
-            self.options, saved, self.clock, self._observers, feed, self.loop_is_closing
-        )
+    @property
+    def is_live(self) -> bool:
+        """Whether the machine still gets events, so that what it knows is current."""
+        return not (self.halted or self.done.done())
 
-    async def _prepare_and_watch(self) -> None:
-        await self.store.prepare()
-        if not self.done.done():
-            self._watch = self.store.watch(NameFilter(self.options.name), self, checked=True)
+    @property
+    def interference_error(self) -> BackendError | None:
+        """Set while our writes succeed but have no effect, as when a policy rewrites them."""
+        return self.interference.error(self.clock.now())
 
-    def memory_to_keep(self) -> Memory:
-        """A process that `FakeCluster` has killed remembers nothing."""
-        kept = Memory(self.campaign.copy_to_remember(), self.memory.last_tries)
-        return Memory() if self.killed else kept
+    @property
+    def error(self) -> BackendError | None:
+        return self.machine.error or self.interference_error
 
-    def start_standing_back(self, seconds: float) -> None:
-        self.feed_when_ready(m.StandBack(seconds))
+    def loop_is_closing(self) -> bool:
+        """Whether all of the loop's tasks have been cancelled, as `asyncio.run` does at exit."""
+        return bool(self._main.cancelling())
 
-    def note_terminating(self) -> None:
-        self.feed_when_ready(m.Terminating())
+    async def _start(self) -> None:
+        try:
+            await self.store.prepare()
+            if not self.done.done():
+                self._watch = self.store.watch(self.machine.watched, self, checked=True)
+        except Exception as error:
+            self._on_crash(error)
+        early, self._early_events = self._early_events, None
+        for event in early or [m.Tick()]:
+            self.feed(event)
+        await asyncio.wait([self.done])  # `loop_is_closing` needs this task to stay alive.
+
+    async def close(self) -> None:
+        """Stop the work, release the Lease and end every task, even if the caller is cancelled."""
+        closer = asyncio.current_task()
+        self.terms.stopped_by_cancel = bool(closer and closer.cancelling())
+        self.step_down(LossReason.STOPPED)
+        try:
+            await wait_uncancellable(self.done)
+        finally:
+            self.terms.close()
+            campaign = self.machine.campaign
+            released = self._last_purpose is Purpose.RELEASE and campaign and campaign.holds_nothing
+            await self._tasks.close(REPLY_GRACE if released else 0)
+
+    def halt(self, reason: LossReason) -> None:
+        """Cancel the work and stop driving the machine. The Lease is left to expire."""
+        self.halted = True
+        with suppress(Exception):  # `end` cancels the work before it calls anything that may raise.
+            self.terms.end(m.End(reason, lost=True))
+        self.set_timer(inf)
+        self.feed(m.Tick())
+
+    def _on_crash(self, error: BaseException) -> None:
+        """After a bug the machine's state cannot be trusted, so this replica stops leading."""
+        message = f"{self.options.name}: aioleader crashed, and this replica takes no further part"
+        log.error("%s", message, exc_info=error)
+        if not self.crash:
+            self.crash = AioleaderError(f"{message}: {error!r}")
+            self.crash.__cause__ = error
+            self.halt(LossReason.INTERNAL_ERROR)
+
+    # Events for the machine.
+
+    def step_down(self, reason: LossReason) -> None:
+        self.feed(m.StepDown(reason))
 
     def saw(self, name: str, record: Record | None, version: int) -> None:
-        self.feed(m.Watched(record, version))
+        self.feed(m.Watched(record, version, name))
 
-    async def _perform(self, request: m.Request, need: Need) -> Result:
-        return await self._read_or_write(self.store, self.options.name, request, need)
+    def watching(self, live: bool) -> None:
+        self.feed(m.Watching(live))
 
-    def _grace_for_requests(self) -> float:
-        released = self._last_purpose is Purpose.RELEASE and self.campaign.holds_nothing
-        return REPLY_GRACE if released else 0
+    def feed_when_ready(self, event: m.Event) -> None:
+        """Like `feed`, but hold the event until the store is ready. The first event starts the
+        machine's timeouts, and a slow start of the store would look like a silent server."""
+        if self._early_events is None:
+            self.feed(event)
+        else:
+            self._early_events.append(event)
+
+    def feed(self, event: m.Event) -> None:
+        """Give the machine an event, and carry out its actions. An event that arrives during
+        another's step, as from an observer, waits until that step is complete."""
+        if os.getpid() != self._pid and not self.done.done():
+            # This is a forked child, which must not release the Lease that its parent holds.
+            self.done.set_result(None)
+        if self.done.done():
+            return
+        self._events.append(event)
+        if len(self._events) > 1:
+            return
+        while self._events:
+            try:
+                self._step(self._events[0])
+            except Exception as error:
+                self._on_crash(error)
+            except BaseException as error:  # A signal handler raised, as for KeyboardInterrupt.
+                self._events.clear()
+                self._on_crash(error)
+                raise
+            del self._events[0]
+
+    def _step(self, event: m.Event) -> None:
+        if self.done.done():
+            return
+        if not self.halted:
+            self._runner.step(event)
+        elif not self.terms.work_runs:
+            self.terms.retire()
+        if self._run_is_over():
+            self.done.set_result(None)
+        elif isinstance(event, m.Queued | m.Leaving):
+            return  # These are frequent under load, and change nothing that an observer shows.
+        for observer in self.observers:
+            observer.stepped()
+
+    def _run_is_over(self) -> bool:
+        return self.machine.finished or (self.halted and not self.terms.term)
+
+    # What the machine asks for.
+
+    def now(self) -> Instant:
+        return self.clock.instant()
+
+    def set_timer(self, when: float) -> None:
+        if when != self._timer_at:
+            if self._timer:
+                self._timer.cancel()
+            self._timer_at = when
+            self._timer = None if when == inf else self.clock.call_at(when, self._on_timer)
+
+    def _on_timer(self) -> None:
+        self._timer, self._timer_at = None, inf
+        self.feed(m.Tick())
 
     def rewatch(self, silent_for: float) -> None:
         if self._watch:
             self._watch.rewatch(silent_for)
+
+    def notify(self, notice: m.Notice) -> None:
+        for observer in self.observers:
+            match notice:
+                case m.RenewalFailed(error):
+                    observer.renewal_failed(error)
+                case m.Refused(error):
+                    observer.refused(error)
+                case _:
+                    observer.noticed(notice)
+
+    def send(self, request: m.Request) -> None:
+        self._last_purpose = request.purpose
+        if isinstance(request, m.Write):
+            self.interference.on_sent(request)
+        self._tasks.spawn(self._request(request, asked_at=self.clock.now()))
+
+    async def _request(self, request: m.Request, asked_at: float) -> None:
+        self.loop_delay = self.clock.now() - asked_at
+        result: Record | Listing | Conflict | BackendError | None
+        try:
+            result = await self._ask_store(request)
+        except BackendError as error:
+            result = error.with_traceback(None)
+        except Exception as error:
+            log.exception("%s: a request failed with an unexpected error", self.options.name)
+            result = BackendError(f"unexpected {type(error).__name__}; see the log")
+        known, now = self.interference_error, self.clock.now()
+        had_no_effect = isinstance(request, m.Write) and self.interference.on_answered(
+            request, result, now
+        )
+        if (found := self.interference_error) and found.refused and found is not known:
+            self.notify(m.Refused(found))
+        self.feed(m.Answered(request, result))
+        if had_no_effect:
+            # An admission policy has undone the write. Without a pause, a member of some shards
+            # would try the next seat at once, and so create the Leases of all seats.
+            self.feed(m.BackOff(self.options.timing.lease_duration))
+
+    async def _ask_store(self, request: m.Request) -> Record | Listing | Conflict | None:
+        store, timeout, fresh = self.store, self.options.timing.renew_deadline, request.fresh
+        if isinstance(request, m.List):
+            return await store.list(request.names, timeout=timeout)
+        name = request.route.lease if request.route else self.options.name
+        need = Need(
+            request.purpose,
+            request.useful_for - self.loop_delay,
+            on_queue=lambda waits: self.feed(m.Queued(request, waits)),
+            on_leaving=lambda: self.feed(m.Leaving(request)),
+        )
+        if isinstance(request, m.Write):
+            return await store.write(name, request.record, timeout=timeout, fresh=fresh, need=need)
+        return await store.read(name, timeout=timeout, fresh=fresh, need=need)

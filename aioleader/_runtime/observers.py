@@ -1,63 +1,73 @@
-"""How a running election tells others what happens."""
+"""How the runtime reports what happens to features, metrics and components."""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from contextlib import AsyncExitStack
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from aioleader._core import messages as m
     from aioleader._core.errors import BackendError, LossReason
-    from aioleader._features.reports import JobReport
+    from aioleader._features.jobs import Job
+    from aioleader._runtime.driver import Driver
     from aioleader._runtime.terms.state import TermState
 
 
 class Observer:
-    """Called on the loop, in the middle of the driver's step: be quick, and do not raise."""
+    """Hooks that do nothing until a subclass overrides them.
+
+    They are called on the event loop, in the middle of the driver's step. So they must be quick,
+    and one that raises crashes the election.
+    """
+
+    def run_began(self, driver: Driver[Any], stack: AsyncExitStack) -> None:
+        """The backend is open and `driver` is about to start. `stack` closes when the run ends."""
+
+    def stepped(self) -> None:
+        """The driver has handled an event, so anything may have changed."""
+
+    # The Lease that the replica holds: an election's Lease, or the seat of a member of some shards.
 
     def began(self, term: TermState) -> None:
-        """A term began."""
+        """The replica has acquired the Lease."""
 
     def ended(self, term: TermState, reason: LossReason) -> None:
-        """The process no longer leads, though its work may still clean up. Once for each term."""
+        """The replica is giving the Lease up, or has lost it. Its work may still be cleaning up.
+        This is called once for each term."""
 
     def lost(self, term: TermState, reason: LossReason) -> None:
-        """The term became invalid: right after `ended`, or during a voluntary cleanup."""
+        """The term has become invalid: right after `ended`, or during a voluntary cleanup."""
 
     def renewed(self, latency: float) -> None:
         """A renewal was confirmed, `latency` seconds after it was first sent."""
 
     def renewal_failed(self, error: BackendError) -> None:
-        """A request that was to renew the Lease failed."""
+        """A request that was to renew the Lease has failed."""
 
     def refused(self, error: BackendError) -> None:
-        """The backend has refused this candidate for a whole renew deadline."""
+        """The backend has refused this replica's requests for a whole renew deadline."""
 
     def overran(self) -> None:
-        """Work was still running at the expiry."""
+        """Work was still running when the Lease expired."""
 
-    def saves_lost(self, lost: m.SavesLost) -> None:
-        """Saved data vanished from the Lease, or an older copy took its place."""
+    def noticed(self, notice: m.Notice | m.UnitAction) -> None:
+        """The state machine has reported something else, such as saved data that it restored."""
 
-    def saves_restored(self, restored: m.SavesRestored) -> None:
-        """This candidate has written its copy of some saved data back."""
+    # Units of work: the Lease's own term, and each term that lies within it.
 
-    def invite_answered(self, settled: m.InviteAnswered) -> None:
-        """A `resign(to=)` has its answer."""
+    def unit_began(self, term: TermState) -> None:
+        """The term of `term.unit` has begun."""
 
-    def job_changed(self, name: str, report: JobReport) -> None:
+    def unit_ended(self, term: TermState, reason: LossReason) -> None:
+        """The work of `term.unit` has been told to stop. This is called once for each term."""
+
+    # Jobs and schedules.
+
+    def job_changed(self, job: Job) -> None:
         """A job or a schedule was added, or its report has changed."""
 
     def job_failed(self, name: str) -> None:
-        """A job or a scheduled run raised."""
+        """A job or a scheduled run has raised."""
 
     def runs_dropped(self, name: str, count: int, *, abandoned: bool) -> None:
-        """A schedule dropped slots that it had missed, or abandoned one with no tries left."""
-
-    def shards_changed(self, notice: m.ShardNotice | m.UnitAction) -> None:
-        """Something has happened to shards or a seat. For them, the term above is the seat's."""
-
-    def shard_ended(self, reason: LossReason) -> None:
-        """The work of one shard was told to stop, whether by itself or with the seat."""
-
-    def stepped(self) -> None:
-        """The driver has handled an event, so anything may have changed."""
+        """A schedule has dropped slots that it missed, or abandoned one that has no tries left."""

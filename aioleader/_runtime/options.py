@@ -1,4 +1,4 @@
-"""The options of an election, once checked. `Election` documents them."""
+"""The options of an election or of a seat, once checked. `Election` documents them."""
 
 from collections.abc import Callable
 
@@ -21,7 +21,7 @@ def _check_exit_on(exit_on: str | None) -> str | None:
 
 
 def _check_fast_failover(value: bool) -> bool:
-    if not isinstance(value, bool):  # The text "false", from a variable, would turn it on.
+    if not isinstance(value, bool):  # The string "false" would otherwise count as true.
         raise ConfigurationError(f"fast_failover={value!r} is no bool: give True or False")
     return value
 
@@ -40,5 +40,5 @@ class Options:
     preference: Preference = NO_PREFERENCE
     eligible: Callable[[], object] | None = None
     log_stuck_work: bool = True
-    """Off for `aioleader run`, whose work is another process. Our stacks say nothing about that
-    one, and its guard has ended it in time even if we were frozen."""
+    """Whether to log the stacks of work that does not stop. `aioleader run` turns this off: its
+    work is a child process, which has no stack of ours and is killed in time by a guard process."""

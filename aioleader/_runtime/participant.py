@@ -1,5 +1,4 @@
-"""What a candidate and a member of some shards have in common: their identity, and a run from its
-start on a backend to its end."""
+"""One replica's part in an election or in some shards: its identity, and each run on a backend."""
 
 from __future__ import annotations
 
@@ -15,7 +14,6 @@ import attrs
 
 from aioleader._aio import Notifier, Tasks
 from aioleader._core.errors import EXPLANATIONS, LeadershipLost, LossReason, UsageError
-from aioleader._features.jobs import Jobs
 from aioleader._pod import pod_name
 from aioleader._runtime.observers import Observer
 from aioleader._runtime.process.exits import end_process
@@ -25,67 +23,68 @@ from aioleader.backends._base import Provider, provider_of
 from aioleader.backends._choice import choose_backend
 
 if TYPE_CHECKING:
-    from aioleader._core.proofs import Proofs
-    from aioleader._core.store import Store
-    from aioleader._runtime.base_driver import BaseDriver
+    from aioleader._runtime.driver import DrivenMachine, Driver
+    from aioleader._runtime.memory import Memory
     from aioleader._runtime.options import Options
     from aioleader._runtime.terms.state import TermState
     from aioleader.backends import Backend
-    from aioleader.backends._process_hooks import ProcessHooks
 
-D = TypeVar("D", bound="BaseDriver")
+M = TypeVar("M", bound="DrivenMachine")
 
 
-class Participant(Observer, ABC, Generic[D]):
-    """It runs while `open()` is entered, and may be opened again after that."""
+class Participant(Observer, ABC, Generic[M]):
+    """It takes part while `open()` is entered, which is one *run*. It may run again after that.
 
-    def __init__(self, options: Options) -> None:
-        self.options = options
-        self._added_observers: list[Observer] = []
-        self.jobs = Jobs(options.name, self._added_observers, self.step_down, self._loop_is_closing)
+    A subclass supplies the state machine. Everything else is added as an observer.
+    """
+
+    def __init__(self, options: Options, main_lease: str) -> None:
+        """`main_lease` is the election's Lease, or the shards' table."""
+        self.options, self._main_lease = options, main_lease
+        self.observers: list[Observer] = [self]
+        """Those that last from run to run. The driver's own list adds those of a single run."""
         self.changed = Notifier()
-        """Wakes its waiters after each step, and when a run ends."""
+        """Wakes its waiters after each step of the driver, and when a run ends."""
         self.running = False
-        self._suffixes: dict[int, str] = {}  # Of the default identity, by process id.
-        self._tasks = Tasks()
-        self._backend_is_fallback = False
-        note_calling_application()
-        self._reset()
-
-    def _reset(self, backend: Backend | None = None) -> None:
-        """These describe the present run, or else the last."""
-        self.backend = backend
-        """`None` until the first run, since the default is chosen then."""
-        self.driver: D | None = None
+        # These describe the present run, or else the last one.
+        self.backend: Backend | None = None
+        """`None` before the first run, because the default backend is only chosen then."""
+        self.driver: Driver[M] | None = None
         """`None` until the backend has opened."""
-        self.proofs: Proofs | None = None
-        # In this order, whoever wakes on a change finds the jobs started.
-        self._observers = [self.jobs, self, *self._added_observers]
-        self._stopped = False
+        self.context = contextvars.Context()
+        """The context variables of the code that began the run. Users' functions get a copy."""
+        self._stop_requested = False
         self._fatal_loss: LossReason | None = None
+        self._identity_suffixes: dict[int, str] = {}  # By process id, so a fork gets a new one.
+        self._tasks = Tasks()
+        note_calling_application()
 
     @abstractmethod
-    async def _start_driver(self, provider: Provider, stack: AsyncExitStack) -> D:
-        """Push onto `stack` whatever it needs open."""
+    def _make_machine(self, options: Options, memory: Memory) -> M: ...
 
     @abstractmethod
     def _already_running(self) -> UsageError: ...
 
+    async def _after_run(self) -> None:
+        """Wait for whatever has to finish before `exit_on="loss"` ends the process."""
+
     def observe(self, observer: Observer) -> None:
-        self._added_observers.append(observer)
-        self._observers.append(observer)
+        """Report to `observer` from now on, in this run and in all later ones."""
+        self.observers.append(observer)
+        if self.driver:
+            self.driver.observers.append(observer)
 
     @property
     def identity(self) -> str:
         if self.backend and (sole := provider_of(self.backend).sole_holder):
             return sole
-        if os.getpid() not in self._suffixes:
-            self._suffixes[os.getpid()] = os.urandom(4).hex()
-        return self.options.identity or f"{pod_name()}_{self._suffixes[os.getpid()]}"
+        if os.getpid() not in self._identity_suffixes:
+            self._identity_suffixes[os.getpid()] = os.urandom(4).hex()
+        return self.options.identity or f"{pod_name()}_{self._identity_suffixes[os.getpid()]}"
 
     @property
     def finished(self) -> bool:
-        """Whether no further term will come in this run."""
+        """Whether no further term will begin in this run."""
         return not self.running or bool(self.driver and self.driver.done.done())
 
     def why_finished(self) -> Exception:
@@ -96,12 +95,12 @@ class Participant(Observer, ABC, Generic[D]):
             exit_on_sigterm(self.stop, wanted=self.options.handle_sigterm),
             self.open() as driver,
         ):
-            await asyncio.wait([driver.done])  # Not on `changed`, which wakes at every step.
+            await asyncio.wait([driver.done])
             raise self.why_finished()
 
     @asynccontextmanager
     async def open_until_sigterm(self) -> AsyncIterator[None]:
-        """As `open`. On SIGTERM it stops, cancels the body and raises `SystemExit`."""
+        """Like `open`, but SIGTERM stops the run, cancels the body and raises `SystemExit`."""
         async with (
             exit_on_sigterm(self.stop, wanted=self.options.handle_sigterm) as receiver,
             self.open() as driver,
@@ -111,26 +110,22 @@ class Participant(Observer, ABC, Generic[D]):
             yield
 
     @asynccontextmanager
-    async def open(self) -> AsyncIterator[D]:
+    async def open(self) -> AsyncIterator[Driver[M]]:
         """Take part. Leaving stops the work, waits for its cleanup and releases the Lease."""
-        from aioleader._features.fast_failover import FastFailover
-        from aioleader._runtime.work.hooks import hooks_installed
-
         if self.running:
             raise self._already_running()
         choice = choose_backend(self.options.backend)
-        backend, self._backend_is_fallback = choice.backend, choice.is_fallback
-        self._reset(backend)
-        self.jobs.context = contextvars.copy_context()
-        self.running = True
+        self.backend, self.driver, self.context = choice.backend, None, contextvars.copy_context()
+        self.running, self._stop_requested, self._fatal_loss = True, False, None
         try:
             async with AsyncExitStack() as stack:
-                stack.enter_context(hooks_installed())
-                driver = self.driver = await self._start_driver(provider_of(backend), stack)
-                if self.proofs:
-                    self._observers.append(FastFailover(driver, self.proofs))
+                provider = provider_of(choice.backend)
+                options = self._options_on(provider, is_fallback=choice.is_fallback)
+                driver = self.driver = await self._open_driver(provider, options, stack)
                 try:
-                    if self._stopped:
+                    for observer in self.observers:
+                        observer.run_began(driver, stack)
+                    if self._stop_requested:  # `stop` was called while the backend was opening.
                         self.stop()
                     yield driver
                 finally:
@@ -142,23 +137,43 @@ class Participant(Observer, ABC, Generic[D]):
             self.running = False
             self.changed.notify()
 
-    def _options_on(self, provider: Provider) -> Options:
+    def _options_on(self, provider: Provider, *, is_fallback: bool) -> Options:
+        """The user's options, adjusted to what this backend can do."""
         options = self.options
-        timing = options.timing.endless() if provider.sole_holder else options.timing
-        # On a backend that nobody chose, work that stands still is mostly at a breakpoint.
-        default = "never" if self._backend_is_fallback else None
-        exit_on = (options.exit_on or default) if provider.may_exit else "never"
-        return attrs.evolve(options, timing=timing, exit_on=exit_on)
+        timing, preference = options.timing, attrs.evolve(options.preference, pod=pod_name())
+        if provider.sole_holder:  # With no other replica, nothing expires and nobody outranks us.
+            timing = timing.endless()
+            preference = attrs.evolve(preference, rank=None, preempt_after=None)
+        # If nobody chose a backend, this is a developer's machine, where work that does not stop
+        # is usually at a breakpoint. Ending the process for that would only get in the way.
+        default_exit = "never" if is_fallback else None
+        exit_on = (options.exit_on or default_exit) if provider.may_exit else "never"
+        return attrs.evolve(options, timing=timing, exit_on=exit_on, preference=preference)
 
-    async def _open_process(
-        self, provider: Provider, store: Store, stack: AsyncExitStack
-    ) -> ProcessHooks:
-        """Let others see this process die, if it asked for that; and a fake cluster kill it."""
-        if self.options.fast_failover:
-            proofs = provider.open_proofs(self.options.namespace, self.identity)
-            self.proofs = await stack.enter_async_context(proofs)
-        self.jobs.hooks = provider.process_hooks(store, self.proofs, self.identity, self._kill)
-        return self.jobs.hooks
+    async def _open_driver(
+        self, provider: Provider, options: Options, stack: AsyncExitStack
+    ) -> Driver[M]:
+        # These load the state machine, which would make `import aioleader` half as slow again.
+        from aioleader._runtime.driver import Driver
+        from aioleader._runtime.memory import recall, remember
+        from aioleader._runtime.work.hooks import hooks_installed
+
+        stack.enter_context(hooks_installed())
+        identity, proofs = self.identity, None
+        store = await stack.enter_async_context(provider.open(options.namespace, identity))
+        await store.check(self._main_lease)
+        if options.fast_failover:
+            opening = provider.open_proofs(options.namespace, identity)
+            proofs = await stack.enter_async_context(opening)
+        key = (store.location, options.name, options.identity)
+        memory = recall(key)
+        machine = self._make_machine(options, memory)
+        driver: Driver[M] = (provider.driver_factory or Driver)(
+            options, identity, machine, store, proofs, provider.wall_clock, memory, self.observers
+        )
+        if not provider.sole_holder:  # On the standalone backend each run has a new Lease.
+            stack.callback(lambda: remember(key, None if driver.halted else memory))
+        return driver
 
     async def _finish(self) -> None:
         await self.changed.until(lambda: self.finished)
@@ -169,34 +184,22 @@ class Participant(Observer, ABC, Generic[D]):
                 why = EXPLANATIONS[self._fatal_loss]
                 end_process("%s: ending the process (exit_on='loss'): %s", self.options.name, why)
 
-    async def _after_run(self) -> None:
-        """What has to end before `exit_on` may end the process."""
-
     def stop(self) -> None:
-        """End the term and the run, without waiting for either."""
-        self._stopped = True
+        """Begin to end the term and the run. It does not wait for either."""
+        self._stop_requested = True
         self.step_down(LossReason.STOPPED)
-
-    def _kill(self) -> None:
-        if self.driver:
-            # A dead process calls no listener, and logs nothing.
-            self._observers[:] = [self.jobs, self, *self._added_observers]
-            self.driver.kill()
-
-    def _loop_is_closing(self) -> bool:
-        return bool(self.driver and self.driver.loop_is_closing())
 
     def step_down(self, reason: LossReason) -> None:
         if self.driver:
             self.driver.step_down(reason)
 
-    # As an observer of its own driver.
+    # The participant observes its own driver.
 
     def lost(self, term: TermState, reason: LossReason) -> None:
         if self.driver and self.driver.options.exit_on == "loss":
             self._fatal_loss = reason
             self.stop()
-            self._tasks.spawn(self._finish())
+            self._tasks.spawn(self._finish())  # The body of `open()` may never return by itself.
 
     def stepped(self) -> None:
         self.changed.notify()

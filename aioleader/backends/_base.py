@@ -8,9 +8,8 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager, nullcontext
-from typing import TYPE_CHECKING, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
-from aioleader.backends._process_hooks import ProcessHooks
 from aioleader.backends._wall_clock import WallClock
 
 if TYPE_CHECKING:
@@ -34,18 +33,15 @@ class Provider(ABC):
     wall_clock = WallClock()
     """What schedules go by, and where the timestamps in Leases come from."""
 
+    driver_factory: Callable[..., Any] | None = None
+    """Makes the runtime's `Driver`, for a backend that needs a subclass of it."""
+
     @abstractmethod
     def open(self, namespace: str | None, identity: str = "") -> AbstractAsyncContextManager[Store]:
         """Open the Leases of a namespace, which creates nothing.
 
         `FakeCluster` uses `identity` to know whether it has cut this user off.
         """
-
-    def process_hooks(
-        self, store: Store, proofs: Proofs | None, identity: str, kill: Callable[[], None]
-    ) -> ProcessHooks:
-        """For the candidate on `store`. Only `FakeCluster` ever calls `kill`."""
-        return ProcessHooks()
 
     def open_proofs(
         self, namespace: str | None, identity: str

@@ -13,7 +13,7 @@ from aioleader._core.errors import LeadershipLost
 from aioleader._election.election import Election, candidate_of
 from aioleader._runtime.stacks import awaiting_frames
 from aioleader._runtime.terms.state import TermState
-from aioleader._runtime.terms.term import Term
+from aioleader._runtime.terms.term import Term, term_of
 from aioleader._runtime.work.callers import note_application_function
 from aioleader.fastapi._refusal import Refusal
 from aioleader.fastapi._started import checked_report, refuse_shards
@@ -73,7 +73,7 @@ def require_leader(election: Election) -> Callable[..., Awaitable[Term]]:
         request: Annotated[_LeaderRequest, Depends(around_request)],
     ) -> AsyncIterator[Term]:
         term = request.term
-        yield term.public
+        yield term_of(term)
         request.handler_returned = True
         if term.is_stopping_for_caller:
             raise term.error()  # It was told to stop, so it may have returned half done.

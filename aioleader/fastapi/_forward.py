@@ -129,14 +129,14 @@ class ForwardToLeader:
     def _holder(self) -> _Holder | None:
         """Unlike the report, this has the address even while no renewals arrive."""
         driver = self._candidate.driver
-        record = driver.campaign.trusted_record if driver and driver.is_live else None
+        record = driver.machine.campaign.trusted_record if driver and driver.is_live else None
         return (record.spec.holder, record.address) if record and record.spec.holder else None
 
     def _is_renewing(self, holder: _Holder) -> bool:
         if (driver := self._candidate.driver) is None or self._holder() != holder:
             return False
         now = driver.clock.instant()
-        return now.time < driver.campaign.address_trusted_until(now, strict=True)
+        return now.time < driver.machine.campaign.address_trusted_until(now, strict=True)
 
     def _time_to_await_renewal(self) -> float:
         """A replica that has just started cannot tell a living holder from a dead one until it sees
@@ -144,7 +144,7 @@ class ForwardToLeader:
         driver, holder = self._candidate.driver, self._holder()
         if not (driver and holder and holder[1]) or self._is_renewing(holder):
             return 0
-        return driver.campaign.renewal_due_by - driver.clock.now()
+        return driver.machine.campaign.renewal_due_by - driver.clock.now()
 
     async def _close_when_replaced(self, holder: _Holder) -> None:
         candidate, peer = self._candidate, self._peers[holder]

@@ -1,96 +1,70 @@
-"""The log of one replica's shards: its seat, what it starts and stops, and why it waits."""
+"""The log lines that only shards have: the seat, shards that start and stop, and why none can."""
 
 import logging
-from math import inf
 
 from aioleader._core import messages as m
-from aioleader._core.errors import EXPLANATIONS, VOLUNTARY, BackendError, LossReason
+from aioleader._core.errors import EXPLANATIONS, VOLUNTARY, LossReason
 from aioleader._core.names import printable
-from aioleader._core.record import Record
 from aioleader._core.shards import messages as sm
-from aioleader._core.shards.masks import describe, mask_of
+from aioleader._core.shards.member import Member
 from aioleader._core.shards.table import Unreadable
-from aioleader._features.log import DriverLog
+from aioleader._core.units import describe_units
+from aioleader._features.log import LeaseLog
 from aioleader._log import LogLimiter
+from aioleader._runtime.driver import Driver
+from aioleader._runtime.terms.enforcer import stacks_of
 from aioleader._runtime.terms.state import TermState
-from aioleader.shards._driver import ShardDriver
-from aioleader.shards._terms import stacks_of
 from aioleader.shards._waiting import why_waiting
 
-SEAT_EXPLANATIONS = EXPLANATIONS | {
-    LossReason.STOPPED: "this replica is stopping",
-    LossReason.JOB_FAILED: "the process or its event loop is ending",
-}
 
+class ShardLog(LeaseLog[Member]):
+    _group, _lease, _position = "the shards", "the seat", "its seat"
+    _work = "the work of all shards"
+    _explanations = EXPLANATIONS | {
+        LossReason.STOPPED: "this replica is stopping",
+        LossReason.JOB_FAILED: "the process or its event loop is ending",
+    }
 
-class ShardLog(DriverLog):
-    def __init__(self, driver: ShardDriver) -> None:
+    def __init__(self, driver: Driver[Member]) -> None:
         super().__init__(driver)
-        self._driver, self._member = driver, driver.member
-        self._failures = LogLimiter()
-        # What the log last said, so that it says only what has changed.
-        self._error: object = None
+        # A clean-up tool may delete thousands of checkpoint Leases, and one warning will do.
+        self._checkpoint_warnings = LogLimiter(period=60)
+        # What was last logged, so that only changes are.
         self._waiting: str | None = None
-        self._table_is_wiped = False
+        self._table_was_reset = False
         self._fence: sm.SeatFenced | None = None
-        self._warned_at: dict[type, float] = {}
-        count, place = self._member.options.count, driver.store.place()
+        count, place = driver.machine.options.count, driver.store.place()
         self._say(logging.INFO, "sharing %d shards as %s, in %s", count, driver.identity, place)
 
-    @property
-    def _round_trip(self) -> float:
-        return self._member.campaign.round_trip if self._member.campaign else 0.0
-
-    @property
-    def _seat_record(self) -> Record | None:
-        return self._member.campaign.view.record if self._member.campaign else None
-
     def began(self, term: TermState) -> None:
-        self._say(logging.INFO, "a member, on seat %d", self._member.seat)
+        self._say(logging.INFO, "joined the members, on seat %d", self._machine.seat)
 
     def ended(self, term: TermState, reason: LossReason) -> None:
         if reason in VOLUNTARY:
-            self._say(logging.INFO, "giving up all shards: %s", SEAT_EXPLANATIONS[reason])
+            self._say(logging.INFO, "giving up all shards: %s", self._explanations[reason])
 
-    def lost(self, term: TermState, reason: LossReason) -> None:
-        why = SEAT_EXPLANATIONS[reason]
-        if reason is LossReason.DEADLINE:
-            error, loop_turn = self._member.error, self._driver.loop_turn
-            why += self._causes_of_delay(error, self._round_trip, loop_turn)
-        message = "lost its seat: %s; cancelling the work of all shards%s"
-        self._say(logging.WARNING, message, why, self._advice(reason, self._seat_record))
-
-    def refused(self, error: BackendError) -> None:
-        self._say(logging.ERROR, "cannot take part in the shards: %s", error)
-
-    def shards_changed(self, notice: m.ShardNotice | m.UnitAction) -> None:
+    def noticed(self, notice: object) -> None:
         match notice:
             case m.BeginUnits(units, token):
-                self._say(
-                    logging.INFO,
-                    "starting shards %s, with token %d",
-                    describe(mask_of(units)),
-                    token,
-                )
+                self._say(logging.INFO, "starting %s, with token %d", describe_units(units), token)
             case m.EndUnits(units, lost=False):
-                self._say(logging.INFO, "giving up shards %s", describe(mask_of(units)))
+                self._say(logging.INFO, "giving up %s", describe_units(units))
             case m.EndUnits(units):
-                message = "lost shard %s: its checkpoint Lease shows a later owner"
-                self._say(logging.WARNING, message, describe(mask_of(units)))
+                message = "lost %s: the checkpoint Lease shows that another replica is the owner"
+                self._say(logging.WARNING, message, describe_units(units))
             case m.UnitsStuck(units):
-                terms = self._driver.shard_terms.items()
                 self._say(
                     logging.WARNING,
-                    "shards %s cannot move, as their work still runs after shutdown_grace\n%s",
-                    describe(mask_of(units)),
-                    stacks_of({shard: term.work for shard, term in terms if shard in units}),
+                    "%s cannot move, as work still runs after shutdown_grace\n%s",
+                    describe_units(units),
+                    stacks_of(self._driver.terms.busy_within(units)),
                 )
-            case sm.SeatFenced() if notice != self._fence:
+            case sm.SeatFenced() if notice != self._fence:  # Each retry reports it again.
                 self._log_fence(notice)
             case sm.CheckpointsPutBack((shard, count), is_latest=True):
                 message = (
-                    "the checkpoint Lease of shard %d of %d was deleted, restored or edited; put "
-                    "its values back"
+                    "the checkpoint Lease of shard %d of %d was deleted, restored or edited; this "
+                    "replica has put its values back"
                 )
                 self._say(self._level_of(notice), message, shard, count)
             case sm.CheckpointsPutBack((shard, count)):
@@ -105,33 +79,12 @@ class ShardLog(DriverLog):
                 message = "cannot check or put back the checkpoint Lease of shard %d of %d: %s"
                 self._say(self._level_of(notice), message, shard, count, error)
 
-    def _level_of(self, notice: m.ShardNotice) -> int:
-        """One warning a minute for each kind, since a clean-up may strike thousands of shards."""
-        now, kind = self._driver.clock.now(), type(notice)
-        if now < self._warned_at.get(kind, -inf) + 60:
-            return logging.INFO
-        self._warned_at[kind] = now
-        return logging.WARNING
-
-    def stepped(self) -> None:
-        self._log_failures()
-        self._look_for_interference(self._seat_record)
-        self._slowness.warn(self._round_trip, self._driver.loop_turn)
-        overview = self._member.overview
-        table_is_wiped = bool(overview.table) and overview.unreadable is Unreadable.GARBLED
-        if table_is_wiped and not self._table_is_wiped:
-            self._say(logging.WARNING, "the table was deleted or edited; putting it back")
-        self._table_is_wiped = table_is_wiped
-        waiting = why_waiting(self._member, self._driver.clock.now())
-        if waiting and waiting != self._waiting:
-            self._say(logging.WARNING, "starting no shard: %s", waiting)
-        self._waiting = waiting
-        if self._driver.done.done():
-            campaign = self._member.campaign
-            if campaign is None or campaign.holds_nothing:
-                self._say(logging.INFO, "left the shards, holding nothing")
-            else:
-                self._say(logging.WARNING, "left without a confirmed release; the seat will expire")
+    def _level_of(self, notice: object) -> int:
+        return (
+            logging.WARNING
+            if self._checkpoint_warnings.allows(type(notice).__name__)
+            else logging.INFO
+        )
 
     def _log_fence(self, fence: sm.SeatFenced) -> None:
         if fence.has_died:
@@ -141,10 +94,14 @@ class ShardLog(DriverLog):
         self._say(logging.INFO, message, printable(fence.holder), fence.seat)
         self._fence = fence
 
-    def _log_failures(self) -> None:
-        error, name = self._member.error, self._driver.options.name
-        if error and error is not self._error:
-            self._failures.warn(error, "%s: request failed, retrying: %s", name, error)
-        elif not error and self._failures.reset():
-            self._say(logging.INFO, "the backend answers again")
-        self._error = error
+    def _log_progress(self) -> None:
+        overview = self._machine.overview
+        table_was_reset = bool(overview.table) and overview.unreadable is Unreadable.GARBLED
+        if table_was_reset and not self._table_was_reset:
+            message = "the table that assigns the shards was deleted or edited; putting it back"
+            self._say(logging.WARNING, message)
+        self._table_was_reset = table_was_reset
+        waiting = why_waiting(self._machine, self._driver.clock.now())
+        if waiting and waiting != self._waiting:
+            self._say(logging.WARNING, "starting no shard: %s", waiting)
+        self._waiting = waiting

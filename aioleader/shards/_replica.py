@@ -1,59 +1,34 @@
-"""Some shards as the library sees them. `Shards` is their public face, and `replica_of` the way
-from there to here."""
+"""Some shards as the library sees them. Users get a `Shards`, and `replica_of` leads from there to
+here, for the integrations."""
 
+import secrets
 from collections import Counter
+from collections.abc import Mapping
 from contextlib import AsyncExitStack
 
-import attrs
-
-from aioleader._core.errors import UsageError
+from aioleader._core.errors import LossReason, UsageError
 from aioleader._core.record import Record
 from aioleader._core.shards.masks import shards_in
-from aioleader._core.shards.member import ShardOptions
-from aioleader._features.reports import JobReport
-from aioleader._runtime.clock import Clock
+from aioleader._core.shards.member import Member, ShardOptions
+from aioleader._features.standard import Features
+from aioleader._runtime.driver import Driver
+from aioleader._runtime.memory import Memory
 from aioleader._runtime.options import Options
 from aioleader._runtime.participant import Participant
-from aioleader._runtime.terms.term import Term
-from aioleader.backends._base import Provider
-from aioleader.shards._driver import ShardDriver
-from aioleader.shards._jobs import JobOfAllShards, ShardJob, ShardJobFunction
+from aioleader._runtime.terms.state import TermState
+from aioleader._runtime.terms.term import Term, term_of
 from aioleader.shards._log import ShardLog
 from aioleader.shards._report import Owner, ShardsReport
-from aioleader.shards._terms import ShardTerm
 from aioleader.shards._waiting import why_waiting
 
 
-class Replica(Participant[ShardDriver]):
+class Replica(Participant[Member]):
     def __init__(self, options: Options, shard_options: ShardOptions) -> None:
-        super().__init__(options)
+        super().__init__(options, shard_options.names.table)
         self.shard_options = shard_options
-        self._shard_jobs: list[JobOfAllShards] = []
-
-    def add_job(self, function: ShardJobFunction) -> None:
-        job = JobOfAllShards(self.options.name, function)
-        self._shard_jobs.append(job)
-        for observer in self._added_observers:
-            observer.job_changed(job.name, JobReport())
-        if self.driver:
-            for shard in self.owned():
-                self._start_job(job, shard, self.driver.shard_terms[shard])
-
-    @property
-    def job_names(self) -> list[str]:
-        return [job.name for job in self._shard_jobs]
-
-    def _start_jobs(self, shard: int, term: ShardTerm) -> None:
-        for job in self._shard_jobs:
-            self._start_job(job, shard, term)
-
-    def _start_job(self, job: JobOfAllShards, shard: int, term: ShardTerm) -> None:
-        if self.driver:
-            self.jobs.start(ShardJob(job, shard), term)
-
-    async def _after_run(self) -> None:
-        for job in self._shard_jobs:
-            job.summarize_all()
+        self.features = Features(self, int, events=("took this seat", "gave up this seat"))
+        self.jobs = self.features.jobs
+        self._owned: dict[int, Term] = {}  # The shards that are not being given up.
 
     def _already_running(self) -> UsageError:
         return UsageError(
@@ -61,37 +36,38 @@ class Replica(Participant[ShardDriver]):
             "second member"
         )
 
-    async def _start_driver(self, provider: Provider, stack: AsyncExitStack) -> ShardDriver:
-        options, identity = self._options_on(provider), self.identity
-        store = await stack.enter_async_context(provider.open(options.namespace, identity))
-        await store.check(self.shard_options.names.table)
-        hooks = await self._open_process(provider, store, stack)
-        clock = Clock(provider.wall_clock)
-        driver = ShardDriver(
-            options,
-            self.shard_options,
-            identity,
-            store,
-            clock,
-            self._observers,
-            hooks,
-            self._start_jobs,
-        )
-        self._observers.append(ShardLog(driver))
-        return driver
+    def _make_machine(self, options: Options, memory: Memory) -> Member:
+        address, timing, seed = options.address, options.timing, secrets.randbits(64)
+        return Member(self.identity, address, timing, seed, self.shard_options, options.preference)
 
-    # What follows may run on any thread, as a sync route does, while the loop changes the state.
+    def run_began(self, driver: Driver[Member], stack: AsyncExitStack) -> None:
+        driver.observers.append(ShardLog(driver))
 
-    def owned(self) -> dict[int, Term]:
-        driver = self.driver
-        return driver.owned() if driver else {}
+    def unit_began(self, term: TermState) -> None:
+        if isinstance(term.unit, int):
+            self._owned[term.unit] = term_of(term)
+
+    def unit_ended(self, term: TermState, reason: LossReason) -> None:
+        if isinstance(term.unit, int):
+            self._owned.pop(term.unit, None)
+
+    # The methods below may run on any thread, such as that of a sync route, while the event loop
+    # changes the state.
+
+    @property
+    def is_member(self) -> bool:
+        seat = self.driver.terms.term if self.driver else None
+        return bool(seat and seat.leads)
+
+    def owned(self) -> Mapping[int, Term]:
+        return dict(self._owned) if self.is_member else {}
 
     def _owners(self) -> list[tuple[int, Record, int]] | None:
-        """Each member's seat, record and shards. `None` while our view may be out of date."""
+        """Each member's seat, record and mask of shards. `None` if our view may be out of date."""
         driver = self.driver
         if driver is None or not driver.is_live:
             return None
-        member = driver.member
+        member = driver.machine
         if member.overview.table is None or (member.error and not member.holding):
             return None
         owners = []
@@ -101,9 +77,9 @@ class Replica(Participant[ShardDriver]):
         return owners
 
     def count_unowned(self) -> int:
-        """For how many shards this replica knows no owner. It is quicker than a report."""
+        """For how many shards this replica knows no owner. It is quicker than a whole report."""
         owners = self._owners()
-        table = self.driver.member.overview.table if self.driver else None
+        table = self.driver.machine.overview.table if self.driver else None
         if owners is None or table is None:
             return self.shard_options.count
         return _unowned(owners, table.count).bit_count()
@@ -112,48 +88,43 @@ class Replica(Participant[ShardDriver]):
         driver = self.driver
         if driver is None:
             return None
-        this_replica = Owner(driver.identity, self.options.address)
-        if (term := driver.shard_terms.get(shard)) and term.leads:
+        this_replica, overview = (
+            Owner(driver.identity, self.options.address),
+            driver.machine.overview,
+        )
+        if (term := driver.terms.by_unit.get(shard)) and term.leads:
             return this_replica
-        table = driver.member.overview.table
-        if table is None or table.count != self.shard_options.count:
+        if (table := overview.table) is None or table.count != self.shard_options.count:
             return None
         for seat, record, mask in self._owners() or []:
             owner = Owner(record.spec.holder or "", record.address)
-            # If it is ours and does not run, a request would be sent round in a circle.
+            # Our own seat may claim a shard that is not running here. Naming ourselves as its
+            # owner would make the caller forward a request to itself.
             if mask >> shard & 1 and owner != this_replica:
-                if driver.member.overview.address_is_trusted(seat, record, driver.clock.instant()):
+                if overview.address_is_trusted(seat, record, driver.clock.instant()):
                     return owner
                 return Owner(owner.identity)
         return None
 
     def report(self) -> ShardsReport:
-        driver, count = self.driver, self.shard_options.count
-        report = ShardsReport(name=self.options.name, identity=self.identity, count=count)
+        driver, fields = self.driver, self.features.common_report()
         if driver is None:
-            return report
-        member, seat = driver.member, driver.terms.term
-        seat_term = member.term
-        is_stuck = bool(seat_term and seat_term.claims.stuck) or bool(seat and seat.overruns)
-        report = attrs.evolve(
-            report,
-            is_member=bool(seat and seat.leads),
+            return ShardsReport(**fields, count=self.shard_options.count)
+        member, owners = driver.machine, self._owners()
+        if (seat_term := member.term) and seat_term.claims.stuck:
+            fields["healthy"] = False
+        if owners is not None and (table := member.overview.table):
+            members = Counter[str]()
+            for _, record, mask in owners:
+                members[record.spec.holder or ""] += mask.bit_count()
+            unowned = tuple(shards_in(_unowned(owners, table.count)))
+            fields.update(active_count=table.count, members=dict(members), unowned=unowned)
+        return ShardsReport(
+            **fields,
+            count=self.shard_options.count,
+            is_member=self.is_member,
             owned=tuple(sorted(self.owned())),
-            error=member.error or driver.interference_error,
             waiting_reason=None if self.finished else why_waiting(member, driver.clock.now()),
-            healthy=not driver.crash and not is_stuck,
-        )
-        owners, table = self._owners(), member.overview.table
-        if owners is None or table is None:
-            return report
-        members = Counter[str]()
-        for _, record, mask in owners:
-            members[record.spec.holder or ""] += mask.bit_count()
-        return attrs.evolve(
-            report,
-            active_count=table.count,
-            members=dict(members),
-            unowned=tuple(shards_in(_unowned(owners, table.count))),
         )
 
 

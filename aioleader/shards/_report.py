@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import attrs
 
-from aioleader._core.errors import BackendError
+from aioleader._features.reports import ReplicaReport
 
 
 @attrs.frozen
@@ -22,7 +22,7 @@ class Owner:
 
 
 @attrs.frozen(kw_only=True)
-class ShardsReport:
+class ShardsReport(ReplicaReport):
     """What this replica knows of its shards at one moment. Unknown is `None`.
 
     Attributes:
@@ -39,10 +39,11 @@ class ShardsReport:
         error: The latest failure, for as long as the backend fails.
         healthy: False when a restart would help: a shard's work runs on past `shutdown_grace` or
             the seat's expiry, or aioleader has crashed. An outage of the backend leaves it true.
+        eligible: The last answer of this replica's `eligible` check. True if it has none.
+        jobs: Each job and schedule by name, summed up over this replica's shards. It is left out
+            of equality.
     """
 
-    name: str
-    identity: str
     count: int
     active_count: int | None = None
     is_member: bool = False
@@ -50,5 +51,3 @@ class ShardsReport:
     members: Mapping[str, int] = attrs.field(factory=dict, hash=False)
     unowned: tuple[int, ...] | None = None
     waiting_reason: str | None = None
-    error: BackendError | None = attrs.field(default=None, eq=str)
-    healthy: bool = True

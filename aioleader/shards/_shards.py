@@ -1,25 +1,30 @@
-"""`Shards`: the public face of one replica's part in them."""
+"""`Shards`, which users call. It checks options and leaves the rest to a `Replica`."""
 
 import hashlib
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import asynccontextmanager
-from typing import Literal, NoReturn, TypeVar
+from typing import TYPE_CHECKING, Literal, NoReturn, TypeVar
 
 from aioleader._core.errors import ConfigurationError
 from aioleader._core.names import quoted
+from aioleader._core.preference import Preference
 from aioleader._core.shards.member import ShardOptions
 from aioleader._core.shards.names import LeaseNames, check_count
 from aioleader._core.timing import Duration, Timing, seconds
-from aioleader._features.callbacks import check_job
+from aioleader._features.callbacks import check_callback
+from aioleader._features.schedules.run import ScheduledRun
 from aioleader._runtime.options import Options
 from aioleader._runtime.terms.term import Term
 from aioleader.backends import Backend
 from aioleader.backends._choice import BackendName
-from aioleader.shards._jobs import ShardJobFunction
 from aioleader.shards._replica import Replica
 from aioleader.shards._report import Owner, ShardsReport
 
-_Job = TypeVar("_Job", bound=ShardJobFunction)
+if TYPE_CHECKING:
+    from zoneinfo import ZoneInfo
+
+_Job = TypeVar("_Job", bound=Callable[[int, Term], object])
+_Scheduled = TypeVar("_Scheduled", bound=Callable[[int, ScheduledRun], object])
 
 
 class Shards:
@@ -58,7 +63,10 @@ class Shards:
         exit_on: Literal["never", "overrun", "loss"] | None = None,
         handle_sigterm: bool = True,
         fast_failover: bool = False,
+        eligible: Callable[[], bool | Awaitable[bool]] | None = None,
     ) -> None:
+        if eligible is not None:
+            check_callback("eligible", eligible)
         timing = Timing.checked(lease_duration, renew_deadline, retry_period, shutdown_grace)
         settle = timing.lease_duration if settle is None else seconds("settle", settle, least=0)
         shard_options = ShardOptions(LeaseNames(name), check_count(count), settle)
@@ -72,6 +80,8 @@ class Shards:
             exit_on=exit_on,
             handle_sigterm=handle_sigterm,
             fast_failover=fast_failover,
+            preference=Preference(has_check=eligible is not None),
+            eligible=eligible,
         )
         self._replica = Replica(options, shard_options)
 
@@ -99,7 +109,7 @@ class Shards:
         return self._replica.owned()
 
     def shard_for(self, key: str | bytes | int) -> int:
-        """The shard of `key`, which is the same in every process and every release.
+        """The shard of `key`, which is the same in every process and every version.
 
         It is the first 8 bytes of the key's SHA-256, as a big-endian number, modulo `count`. A
         `str` is hashed as UTF-8, and an `int` as its decimal text, so `7` and `"7"` go together.
@@ -145,9 +155,42 @@ class Shards:
         that raises is logged and starts again, after 0.5 s, doubling to 30 s, and costs no shard.
         A plain `def` gets a thread for each shard, and should return once `term.stopping` is true.
         """
-        check_job(fn, "shard", "term")
-        self._replica.add_job(fn)
+        self._replica.jobs.add_function(fn, restarts=True)
         return fn
+
+    def schedule(
+        self,
+        cron: str | None = None,
+        *,
+        every: Duration | None = None,
+        tz: "str | ZoneInfo | None" = None,
+        name: str | None = None,
+        missed: Literal["latest", "all", "skip"] = "latest",
+        attempts: int = 3,
+        retry_delay: Duration | None = None,
+    ) -> Callable[[_Scheduled], _Scheduled]:
+        """Decorate `async def fn(shard, run)` to run for each shard at each slot of a timetable.
+
+        The options and the guarantees are those of `Election.schedule`. Each shard has a record of
+        its own, which moves with it to its next owner. A move waits for a run in progress, for at
+        most `shutdown_grace`.
+
+        Raises:
+            ConfigurationError: An option is wrong, or the name is taken.
+        """
+        # Only programs that have a schedule pay for this import.
+        from aioleader._features.schedules.job import schedule_decorator
+
+        return schedule_decorator(
+            self._replica.jobs,
+            cron,
+            every=every,
+            tz=tz,
+            name=name,
+            missed=missed,
+            attempts=attempts,
+            retry_delay=retry_delay,
+        )
 
     async def run(self) -> NoReturn:
         """Take part, and rejoin after each loss, until cancelled.

@@ -8,7 +8,7 @@ from aioleader._core.shards.table import Unreadable
 
 
 def why_waiting(member: Member, now: float) -> str | None:
-    """`None` also for what passes within a few requests, as a join does."""
+    """Returns `None` if it can, and also while it only waits for a few requests, as on joining."""
     overview, options = member.overview, member.options
     seats, table = overview.seats, overview.table
     if overview.unreadable is Unreadable.NEWER:
@@ -18,7 +18,7 @@ def why_waiting(member: Member, now: float) -> str | None:
         )
     if now < seats.reset_ends_at:
         return (
-            "a seat was deleted or emptied, so a member of it may be working for another lease "
+            "a seat was deleted or emptied, so its last holder may go on working for up to a lease "
             "duration. If this repeats, look for a tool that prunes or replaces Leases"
         )
     if unknown := seats.held.keys() - seats.claims.keys():
@@ -29,11 +29,11 @@ def why_waiting(member: Member, now: float) -> str | None:
     if member.seat is None and overview.listed_at > -inf and len(seats.held) >= MOST_SEATS:
         return f"all {MOST_SEATS} seats are taken: run fewer replicas"
     if table and table.count != options.count and member.seat in table.members:
-        until = "more replicas have its count than theirs"
+        until = f"more replicas are configured for {options.count} than for {table.count}"
         if held_up := [at for at, each in table.members.items() if each.keeps_count]:
             until = f"the member on seat {held_up[0]} has left, whose work would not stop"
         return (
-            f"the others work by {table.count} shards, and this replica by {options.count}: it "
-            f"stands by until {until}"
+            f"the other replicas use {table.count} shards, and this one is configured for "
+            f"{options.count}: it stands by until {until}"
         )
     return None

@@ -1,8 +1,9 @@
 """A cluster in memory, with faults on demand."""
 
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from datetime import UTC, datetime
+from typing import Any
 
 import attrs
 
@@ -19,6 +20,7 @@ from aioleader.backends._choice import default_backend
 from aioleader.backends._memory import MemoryLeases, MemoryStore
 from aioleader.shards import Shards
 from aioleader.testing._clock import FakeWallClock
+from aioleader.testing._driver import FakeDriver
 from aioleader.testing._process import FakeProcess
 from aioleader.testing._proofs import Deaths, FakeProofs
 
@@ -152,22 +154,23 @@ class FakeProvider(Provider):
         self.wall_clock = FakeWallClock()
         self.cut_off: set[str] = set()
         self._namespaces: dict[str, MemoryLeases] = {}
-        self._processes: dict[Store, FakeProcess] = {}
+        self._processes: dict[Store, tuple[str, FakeProcess]] = {}  # With their identities.
+        self.driver_factory = self._make_driver
         self.deaths = Deaths()
 
-    def process_hooks(
-        self, store: Store, proofs: Proofs | None, identity: str, kill: Callable[[], None]
-    ) -> FakeProcess:
+    def _make_driver(self, *arguments: Any) -> FakeDriver[Any]:
         def kill_and_prove() -> None:
-            kill()
-            if proofs and proofs.own:
-                self.deaths.add(proofs.own)
+            driver.kill()
+            if driver.proofs and driver.proofs.own:
+                self.deaths.add(driver.proofs.own)
 
-        self._processes[store] = FakeProcess(identity, kill_and_prove)
-        return self._processes[store]
+        process = FakeProcess(kill_and_prove)
+        driver = FakeDriver[Any](process, *arguments)
+        self._processes[driver.store] = driver.identity, process
+        return driver
 
     def processes(self, identity: str) -> list[FakeProcess]:
-        return [each for each in list(self._processes.values()) if each.identity == identity]
+        return [each for owner, each in list(self._processes.values()) if owner == identity]
 
     def leases(self, namespace: str | None = None) -> MemoryLeases:
         return self._namespaces.setdefault(namespace or "default", MemoryLeases())
@@ -175,7 +178,7 @@ class FakeProvider(Provider):
     @asynccontextmanager
     async def open(self, namespace: str | None, identity: str = "") -> AsyncIterator[Store]:
         def is_cut_off() -> bool:
-            process = self._processes.get(store)
+            _, process = self._processes.get(store, (None, None))
             return identity in self.cut_off or bool(process and process.killed)
 
         store = MemoryStore(self.leases(namespace), namespace or "default", is_cut_off)

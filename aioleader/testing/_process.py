@@ -4,30 +4,27 @@ import asyncio
 from collections import deque
 from collections.abc import Callable, Coroutine, Generator
 from contextlib import suppress
-from functools import partial
 from typing import Any
 
 from aioleader._aio import Notifier
-from aioleader._core import messages as m
-from aioleader._core.errors import LossReason
-from aioleader.backends._process_hooks import ProcessHooks
 
 MOST_CANCELS_HELD = 100
 """An anyio scope cancels at every turn of the loop until its task leaves it, and virtual time
 stands still meanwhile. So a frozen job that is cancelled this often has to take a step."""
 
 
-class FakeProcess(ProcessHooks):
+class FakeProcess:
     """One run of one candidate. `kill`, `freeze` and `thaw` work from any thread."""
 
-    def __init__(self, identity: str, kill_candidate: Callable[[], None]) -> None:
-        self.identity = identity
+    def __init__(self, kill_candidate: Callable[[], None]) -> None:
         self.killed = self.frozen = False
         self.thawed = Notifier()
         self._kill_candidate = kill_candidate
         self._loop = asyncio.get_running_loop()
         self._held: deque[Callable[[], None]] = deque()
-        self.wrap_task = partial(_Freezable, process=self)
+
+    def freezable(self, coroutine: Coroutine[Any, Any, None]) -> "_Freezable":
+        return _Freezable(coroutine, self)
 
     def kill(self) -> None:
         if not self.killed:
@@ -63,13 +60,12 @@ class FakeProcess(ProcessHooks):
         while self._held and not self.frozen:
             self._held.popleft()()
 
-    def deliver(self, event: m.Event, handle: Callable[[m.Event], None]) -> None:
-        if self.frozen and isinstance(event, m.StepDown) and event.reason is LossReason.STOPPED:
-            self.thaw()  # Or a test that fails during a freeze would never leave `running()`.
+    def call_unless_frozen(self, call: Callable[[], None]) -> None:
+        """During a freeze, calls are held back, and made in their order after it."""
         if self.frozen or self._held:
-            self._held.append(partial(handle, event))
+            self._held.append(call)
         else:
-            handle(event)
+            call()
 
 
 class _Freezable(Coroutine[Any, Any, Any], Generator[Any, Any, Any]):

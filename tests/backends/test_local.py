@@ -77,7 +77,7 @@ async def test_a_format_1_file_opens_whole(path):
     async with Election("work", backend=LocalBackend()).running() as election:
         await eventually(lambda: election.report().holder)
         # The report withholds the address of a holder that no longer renews.
-        stored = candidate_of(election).driver.campaign.view.record
+        stored = candidate_of(election).driver.machine.campaign.view.record
         assert (election.report().holder, stored.address) == ("a", "http://a")
         await election.leading.wait()
         assert election.term.token > 9000000000000000

@@ -12,6 +12,7 @@ import pytest
 from aioleader import Election
 from aioleader._kube import events as recording
 from aioleader.backends import KubernetesBackend
+from aioleader.shards import Shards
 from tests.support.cluster import ApiError, account_user, lease_rule
 from tests.support.front import Front, reply
 from tests.support.ports import HOST
@@ -122,6 +123,19 @@ async def test_the_end_of_a_term_is_recorded_on_the_way_out(on_cluster, events):
         return "a stopped leading" in [event["message"] for event in events()]
 
     await eventually(recorded)
+
+
+async def test_a_member_of_some_shards_records_events_on_its_seat(kubeconfig, events):
+    backend = KubernetesBackend(kubeconfig=kubeconfig)
+    async with Election("other", backend=backend).running():  # This keeps the backend open.
+        async with Shards("mail", 2, backend=backend, identity="a").running() as shards:
+            await eventually(lambda: shards.owned)
+
+        def on_the_seat():
+            of_seat = (each for each in events() if each["involvedObject"]["name"] == "mail.seat-0")
+            return sorted(each["message"] for each in of_seat)
+
+        await eventually(lambda: on_the_seat() == ["a gave up this seat", "a took this seat"])
 
 
 async def test_the_longest_lease_name_gets_events_too(kubeconfig, events):

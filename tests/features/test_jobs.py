@@ -36,7 +36,7 @@ async def test_a_failing_job_starts_again_alone_with_a_growing_pause(candidate, 
         9,
         "KeyError('flaky')",
     )
-    assert "flaky raised; it goes on in 0.5 s" in caplog.text
+    assert "flaky raised; it starts again in 0.5 s" in caplog.text
     assert {each.state for each in a.report().jobs.values()} == {"idle"}
 
 

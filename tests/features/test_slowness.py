@@ -42,7 +42,7 @@ async def test_a_slow_loop_is_named_once_for_all_its_elections(candidate, suspen
             suspend(0.9)  # To a term, that is a turn of the loop which took so long.
             await asyncio.sleep(0)
     (warning,) = (each for each in caplog.messages if each.startswith("work: the event loop"))
-    assert "one turn took 0.90 s, and turns of 0.83 s" in warning
+    assert "one iteration took 0.90 s, and iterations of 0.83 s" in warning
 
 
 async def test_a_far_longer_wait_is_a_warning(fake, candidate, caplog):

@@ -38,7 +38,7 @@ async def test_a_leader_runs_schedules_only_if_its_clock_is_within_a_minute_of_t
     marked = Section.SCHEDULES.value in cluster.lease(namespace, "work")["metadata"].get(
         "annotations", {}
     )
-    warned = f"s {'ahead of' if ahead > 0 else 'behind'} the API server's" in caplog.text
+    warned = f"s {'ahead of' if ahead > 0 else 'behind'} the server's" in caplog.text
     if ahead == 30:
         assert (reason, marked, warned) == (None, True, False)
     else:

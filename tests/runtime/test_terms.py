@@ -74,7 +74,7 @@ async def test_a_term_that_a_thread_saw_run_out_ends_though_a_renewal_beat_the_d
         await asyncio.sleep(1)
         term = a.term
         with monkeypatch.context() as patch:  # As for a thread that read the old deadline.
-            patch.setattr(term._state, "deadline", 0)
+            patch.setattr(term._state.lease, "deadline", 0)
             assert not term.valid
         assert not term.valid
         await asyncio.sleep(2)

@@ -53,7 +53,7 @@ async def test_a_job_that_raises_starts_again_with_back_off_and_costs_no_shard(t
         assert starts == pytest.approx([0, 0.5, 1.5, 3.5, 7.5, 15.5, 31.5, 61.5, 91.5], abs=0.01)
         assert (a.owned, len(team.spells), a.report().healthy) == (terms, 3 + len(starts), True)
         first = errors(caplog)[0]
-        assert first.getMessage() == "work: the job job of shard 2 raised; it goes on in 0.5 s"
+        assert first.getMessage() == "work: the job job of shard 2 raised; it starts again in 0.5 s"
         assert first.exc_info[0] is KeyError
 
 
@@ -107,7 +107,7 @@ async def test_thousands_of_failures_make_a_few_lines_that_count_them_all(team, 
     assert {each.getMessage() for each in errors(caplog) if not each.exc_info} == {
         "work: the job job raised 3997 more KeyError since its last traceback, on shards "
         "0-6, 8-1999",
-        "work: the job job raised 6 more OSError since its last traceback, on shards 7",
+        "work: the job job raised 6 more OSError since its last traceback, on shard 7",
     }
 
 
@@ -174,10 +174,10 @@ async def test_the_log_tells_the_story_in_the_words_of_shards(team, caplog):
         f"work: {line}"
         for line in [
             "sharing 4 shards as a, in namespace default in memory",
-            "a member, on seat 0",
+            "joined the members, on seat 0",
             f"starting shards 0-3, with token {tokens[0]}",
             "sharing 4 shards as b, in namespace default in memory",
-            "a member, on seat 1",
+            "joined the members, on seat 1",
             "giving up shards 2-3",
             f"starting shards 2-3, with token {tokens[1]}",
             "giving up all shards: this replica is stopping",

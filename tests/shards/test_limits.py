@@ -193,7 +193,7 @@ async def test_another_thread_may_ask_in_the_middle_of_a_step(team):
 
     async with team:
         a, b, _ = [await team.join(who, 6) for who in "abc"]
-        seats, dice = replica_of(a).driver.member.overview.seats, random.Random(0)
+        seats, dice = replica_of(a).driver.machine.overview.seats, random.Random(0)
         held, tracer, shard = seats.held[2], sys.gettrace(), min(b.owned)
         released = attrs.evolve(held, spec=Spec("", 1), term_annotation=None)
         sys.settrace(on_line)

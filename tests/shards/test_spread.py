@@ -190,7 +190,7 @@ async def test_another_count_stands_by_until_it_has_the_majority(team, caplog):
         await asyncio.sleep(30)
         report = new.report()
         assert (team.split, new.owner(0), report.active_count) == ({"old": 4}, None, 4)
-        assert "work by 4 shards" in report.waiting_reason
+        assert "use 4 shards" in report.waiting_reason
         assert len(logged(caplog, "stands by")) == 1
         switched = now()
         await team.join("newer", 6)

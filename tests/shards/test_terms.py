@@ -195,7 +195,7 @@ async def test_stuck_work_keeps_its_shard_and_makes_the_replica_unhealthy(team, 
         seen = (len(cancels) > 100, a.report().healthy, list(a.owned), b.owned)
         may_end.set()
         assert seen == (True, False, [0], {})
-        (line,) = logged(caplog, "shards 1 cannot move")
+        (line,) = logged(caplog, "shard 1 cannot move")
         assert "await event.wait()" in line.getMessage()
         await asyncio.sleep(0.25)
         assert (a.report().healthy, list(b.owned)) == (True, [1])

@@ -52,7 +52,7 @@ class Jobs:
         if self._stopped_at is None:
             self._stopped_at = self._replica.clock
 
-    def settle(self, settled):
+    def answer(self, settled):
         if waiting := self._unsettled.pop(settled.save, None):
             self._world.note(self._replica.name, f"#{waiting.serial}", settled.error or "is saved")
             if not settled.error:

@@ -54,10 +54,10 @@ class Work:
             world.after(replica.cleanup, replica.run, self._finish)
             world.reach(Moment.WORK_CANCELLED, replica)
 
-    def settle(self, settled):
+    def answer(self, settled):
         self._replica.note_action(settled)
         if self.jobs:
-            self.jobs.settle(settled)
+            self.jobs.answer(settled)
 
     def retire(self):
         if self._reason is LossReason.JOB_FAILED:  # The back-off that follows is of that fault.

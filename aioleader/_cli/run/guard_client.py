@@ -120,7 +120,9 @@ class GuardClient:
             # The guard has another clock. Its clock is read first, so that a pause between the
             # two readings makes the times too early, which is safe, and never too late.
             offset = guard.now() - term.clock.now()
-            self._send("times", term.deadline + offset, term.before_expiry(KILL_LEAD) + offset)
+            self._send(
+                "times", term.lease.deadline + offset, term.lease.before_expiry(KILL_LEAD) + offset
+            )
 
     def send_signal(self, number: int) -> None:
         self._send("stop" if number in guard.STOPPING else "signal", int(number))
@@ -156,7 +158,7 @@ class GuardClient:
     async def _kill_unguarded(self, term: TermState) -> None:
         await self._guard.wait()  # By then its switches have killed the other process groups.
         # Bounded, since zombies stay in the group if nobody reaps them.
-        expiry = term.expiry
+        expiry = term.lease.expiry
         while self._group and guard.signal_group(self._group, signal.SIGKILL):
             if term.clock.now() >= expiry:
                 return

@@ -70,7 +70,8 @@ class _Supervisor(Observer):
     async def _one_term(self) -> int | None:
         """Wait for a term and run the command. Returns the exit status, or `None` to rejoin."""
         candidate, timing, status = self._candidate, self._candidate.options.timing, None
-        lock = candidate.proofs.lock if isinstance(candidate.proofs, LocalProofs) else None
+        proofs = candidate.driver.proofs if candidate.driver else None
+        lock = proofs.lock if isinstance(proofs, LocalProofs) else None
         async with start_guard(self._command, candidate.identity, timing, lock) as self._guard:
             try:
                 term = await candidate.next_term(give_up_if_refused=not self._rejoin)

@@ -37,10 +37,7 @@ from aioleader._core.shards.table import Entry, Unreadable
 from aioleader._core.shards.upkeep import OwnSeat, Upkeep
 from aioleader._core.store import NameFilter
 from aioleader._core.timing import Instant, Timing
-
-LEAST_GRACE = 0.5
-"""Work needs a moment to unwind after its last cancel, so none counts as stuck before this. Else a
-grace of 0 would hold up each change of count. The cancel itself comes at the true grace."""
+from aioleader._core.units import LEAST_GRACE
 
 
 @attrs.frozen
@@ -120,6 +117,10 @@ class Member:
     @property
     def campaign(self) -> Campaign | None:
         return self._seating.campaign
+
+    @property
+    def lease_name(self) -> str | None:
+        return None if self.seat is None else self.options.names.seat(self.seat)
 
     @property
     def role(self) -> Role:

@@ -1,8 +1,8 @@
 """One try of a scheduled run, and the evidence of how it ended (schedule 7).
 
-That a function has returned does not show that it has finished: it may have been told to stop. Nor
-does the end of the term show that it has not, since it may never have noticed. So a try is watched
-for each way in which a stop can reach it: a cancel, and a look at its term.
+A function that returns may not have finished its work: it may have returned early because its term
+was ending. And a function whose term ended may have finished all the same, if it never noticed. So
+we watch both ways in which a try can learn of a stop: a cancel, and a look at its term.
 """
 
 import asyncio
@@ -13,8 +13,9 @@ from aioleader._core.errors import VOLUNTARY, LeadershipLost
 from aioleader._core.schedules.planner import Outcome
 from aioleader._features.jobs import call_job
 from aioleader._features.schedules.run import ScheduledRun
-from aioleader._features.schedules.sys_exit import ExitAsResult
 from aioleader._runtime.terms.state import TermState
+from aioleader._runtime.terms.term import term_of
+from aioleader._runtime.work.sys_exit import ExitAsResult
 
 
 class Try:
@@ -38,12 +39,12 @@ class Try:
                 raise
 
     async def _call(self) -> None:
-        """This is the try's own task."""
+        """This runs in a task of its own, so that each try starts with no pending cancel."""
         self._started, piece = True, self._term.work.pieces_around_caller()[0]
         self._term.on_seen_stop[piece] = self._on_stop_seen
         try:
             with ExitAsResult():
-                await call_job(self._function, self._run, self._term.public, self._call_in_thread)
+                await call_job(self._function, self._run, term_of(self._term), self._call_in_thread)
         except BaseException as error:
             self.error = error
             raise
@@ -52,7 +53,8 @@ class Try:
             self._was_cancelled = is_being_cancelled()
 
     def _call_in_thread(self, run: ScheduledRun) -> object:
-        """A cancel reaches only the task that waits for a plain `def`, and not the function."""
+        """Call a plain `def`, and note whether it returned. A cancel reaches only the task that
+        waits for this thread, so that task's error says nothing about the function itself."""
         result = None
         with ExitAsResult():
             result = self._function(run)
@@ -63,21 +65,22 @@ class Try:
         self._saw_stop = True
 
     def outcome(self) -> Outcome:
-        """Ask from the schedule's own task, as soon as the try's has ended."""
+        """Call this from the schedule's task, as soon as `make` has returned."""
         term = self._term
         if not self._started:
             return Outcome.NOT_STARTED
         was_interrupted = self._was_cancelled or isinstance(self.error, LeadershipLost)
         was_told = self._saw_stop or (was_interrupted and not self._thread_returned)
-        # While the term goes on, a cancel is the run's own affair, such as a timeout inside it.
-        # A closing event loop cancels the schedule's task before the term has a reason to end.
+        # While the term goes on, a cancel normally comes from the run itself, as from a timeout,
+        # and is a failure. But an event loop that is closing cancels all tasks before the term has
+        # ended. That is a stop, and shows in the schedule's own task being cancelled too.
         if was_told and term.reason is None and term.valid and is_being_cancelled():
             return Outcome.STOPPED
         if was_told and not term.leads:
             return Outcome.STOPPED if term.reason in VOLUNTARY else Outcome.LOST
         if self._thread_returned or self.error is None:
             return Outcome.FINISHED
-        # A signal handler's exit, or Ctrl-C, strikes in whatever code happens to run.
+        # Ctrl-C, or a signal handler that exits, raises in whatever code happens to be running.
         is_shutdown = isinstance(self.error, KeyboardInterrupt | SystemExit)
         return Outcome.STOPPED if is_shutdown else Outcome.FAILED
 

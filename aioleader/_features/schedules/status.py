@@ -1,12 +1,12 @@
-"""What a replica says about one schedule, in its report and its log, whether it leads or not."""
+"""What a replica says about one schedule of one unit, in its report and in its log."""
 
 import shlex
 from typing import Any
 
-from aioleader._aio import log
 from aioleader._core.errors import BackendError
+from aioleader._core.messages import Unit
 from aioleader._core.names import printable
-from aioleader._core.saved import Saved, Section
+from aioleader._core.saved import Saved
 from aioleader._core.schedules.planner import Planner
 from aioleader._core.schedules.record import ScheduleRecord
 from aioleader._core.schedules.schedule import (
@@ -18,33 +18,36 @@ from aioleader._core.schedules.schedule import (
     next_start,
 )
 from aioleader._core.schedules.timetable import MOST_COUNTED, read_timetable
+from aioleader._core.units import of_unit
 from aioleader._features.jobs import Job
-from aioleader._runtime.driver import Driver
+from aioleader._log import log
 
 
 class ScheduleStatus:
-    def __init__(self, election: str, job: Job, schedule: Schedule) -> None:
-        self._election, self._job, self._schedule = election, job, schedule
-        self._who = (election, printable(job.name))
+    def __init__(self, job: Job, schedule: Schedule, unit: Unit) -> None:
+        self._job, self._schedule, self._unit = job, schedule, unit
+        self._election = job.jobs.participant.options.name
+        self._who = (self._election, printable(job.name) + of_unit(unit))
         self._saved: Saved | None = None  # The records from which `_position` was worked out.
         self._position: ScheduleRecord | None = None
         self._next_try = 0  # When the leader should start a try, or 0 if one may be running.
         self._stalled: BackendError | None = None
-        self._late: tuple[str, int] | None = None  # The leader, and the try that it has not begun.
+        self._late: tuple[str, int] | None = None  # Who leads, and when its try was due.
         self._warn_at: float | None = None  # On the monotonic clock.
 
     def time(self, moment: int) -> str:
         return self._schedule.timetable.as_datetime(moment).isoformat()
 
     def command_to_remove(self) -> str:
-        return f"aioleader state {self._election} --remove-schedule {shlex.quote(self._job.name)}"
+        shard = [] if self._unit is None else ["--shard", str(self._unit)]
+        command = ["aioleader", "state", self._election, *shard, "--remove-schedule"]
+        return shlex.join([*command, self._job.name])
 
     def look_afresh(self) -> None:
         self._saved = self._late = None
 
-    def look(self, planner: Planner, driver: Driver, now: int) -> None:
-        """It runs after each step of the election, so it is cheap while the records stand still."""
-        saved, clock = driver.campaign.saved(Section.SCHEDULES), driver.clock.now()
+    def look(self, planner: Planner, saved: Saved, now: int, clock: float) -> None:
+        """This is called very often, so it does little while `saved` stays the same."""
         if saved != self._saved:
             self._saved, stored = saved, saved.values
             position = None if stored is None else planner.position(stored, now, clock)
@@ -52,28 +55,25 @@ class ScheduleStatus:
                 self._position = position
                 self._report(position)
         self._warn_if_stalled(now)
-        lease = driver.campaign.trusted_record
-        leader = lease.spec.holder if lease and not driver.campaign.holding else None
-        self._warn_if_leader_lacks_it(leader, now, clock)
 
     def _report(self, record: ScheduleRecord | None) -> None:
         times = dict.fromkeys(("last_run", "last_success", "next_run", "next_retry"), 0)
         self._next_try = 0
         if record:
-            # While a changed timetable is rolled out, the leader goes by the stored one.
+            # During a rollout that changes the timetable, the leader may still use the stored one.
             next_run = next_start(record, read_timetable(record.rule) or self._schedule.timetable)
             self._next_try = record.paused_until if record.attempt else next_run
             times.update(last_run=record.due, last_success=record.succeeded)
             times.update(next_run=next_run, next_retry=record.paused_until)
         as_datetime = self._schedule.timetable.as_datetime
         changes: dict[str, Any] = {key: as_datetime(t) if t else None for key, t in times.items()}
-        self._job.update(**changes)
+        self._job.update(self._unit, **changes)
 
     def _warn_if_stalled(self, now: int) -> None:
         record = self._position
         if not (record and is_ahead_of_clock(record, now)):
-            if self._stalled and self._job.report.error is self._stalled:
-                self._job.update(error=None)
+            if self._stalled and self._job.reports.of(self._unit).error is self._stalled:
+                self._job.update(self._unit, error=None)
             self._stalled = None
         elif not self._stalled:
             self._stalled = BackendError(
@@ -84,10 +84,11 @@ class ScheduleStatus:
                 refused=True,
             )
             log.warning("%s: %s", self._election, self._stalled)
-            self._job.update(error=self._stalled)
+            self._job.update(self._unit, error=self._stalled)
 
-    def _warn_if_leader_lacks_it(self, leader: str | None, now: int, clock: float) -> None:
-        """The time counts from when this leader could have begun, so a handover is no cause."""
+    def warn_if_leader_lacks_it(self, leader: str | None, now: int, clock: float) -> None:
+        """On a follower, warn if a run is long overdue though another replica leads. The wait
+        starts again with each new leader, so that a handover causes no warning."""
         late = (leader, self._next_try) if leader and 0 < self._next_try <= now else None
         if late != self._late:
             self._late, self._warn_at = late, clock + self._schedule.too_late / 1000
@@ -101,7 +102,8 @@ class ScheduleStatus:
             )
 
     def log_step(self, step: Step, *, is_first: bool) -> None:
-        """Schedule 2: this precedes the save, so that a crash can repeat a line but not lose it."""
+        """Schedule 2: log which slots `step` drops. Call it before the step is saved, so that a
+        crash in between can repeat the line, but can never drop a slot without one."""
         is_fresh = step.dropped and step.dropped.reason is DropReason.UNUSED
         if is_first and (renamed := step.record.renamed) and not is_fresh:
             log.warning(

@@ -1,4 +1,4 @@
-"""One term's way to the data that is saved in its Lease."""
+"""How one term loads and saves the data of its unit."""
 
 import asyncio
 from collections.abc import Callable
@@ -10,24 +10,30 @@ from aioleader._core.saved import Saved, Section, unreadable_message
 
 
 class Checkpoints:
-    """The caller checks first that the term is valid."""
+    """Passes loads and saves to the state machine. The caller checks that the term is valid."""
 
     def __init__(
-        self, saved: Callable[[Section], Saved], feed: Callable[[Any], None], unit: m.Unit = None
+        self,
+        unit: m.Unit,
+        saved: Callable[[m.Unit, Section], Saved],
+        feed: Callable[[m.Save | m.Load], None],
     ) -> None:
-        self._saved, self._feed, self._unit = saved, feed, unit
+        self._unit, self._saved, self._feed = unit, saved, feed
+        # The data in the replica's own Lease came with the write that acquired it. Other units
+        # keep theirs in a separate Lease, which is only read once the work asks for it.
+        self._is_loaded = unit is None
         self._loop = asyncio.get_running_loop()
-        self._unsettled: dict[m.Save | m.Load, asyncio.Future[None]] = {}
+        self._waiting: dict[m.Save | m.Load, asyncio.Future[None]] = {}
 
-    async def fetch(self) -> None:
-        """Make `read` work. An election's data came with its acquiring write."""
+    async def load(self) -> None:
+        """Fetch the data if this term has not done so yet. `read` works only after this."""
+        if not self._is_loaded:
+            await self._ask(m.Load(self._unit))
+            self._is_loaded = True
 
-    def read(self, section: Section, key: str) -> Any:
-        """The value itself, which the caller must not change; or `None`."""
-        return self.read_all(section).get(key)
-
-    def read_all(self, section: Section) -> dict[str, Any]:
-        values = self._saved(section).values
+    def read(self, section: Section) -> dict[str, Any]:
+        """Returns the machine's own dictionary, which the caller must not change."""
+        values = self._saved(self._unit, section).values
         if values is None:
             raise BackendError(unreadable_message(section), refused=True)
         return values
@@ -35,28 +41,28 @@ class Checkpoints:
     async def write(self, section: Section, key: str, value: object) -> None:
         await self._ask(m.Save(section, key, value, self._unit))
 
-    async def _ask(self, save: m.Save | m.Load) -> None:
+    async def _ask(self, call: m.Save | m.Load) -> None:
         if asyncio.get_running_loop() is not self._loop:
             raise UsageError(
                 "term.save() must run on its election's event loop: from a thread, pass it to "
                 "asyncio.run_coroutine_threadsafe()"
             )
-        settled = self._unsettled[save] = self._loop.create_future()
+        answered = self._waiting[call] = self._loop.create_future()
         try:
-            self._feed(save)
-            await settled
+            self._feed(call)
+            await answered
         finally:
-            del self._unsettled[save]
+            del self._waiting[call]
 
-    def settle(self, save: m.Save | m.Load, error: Exception | None) -> None:
-        settled = self._unsettled.get(save)
-        if settled is None or settled.done():
-            return  # Its caller was cancelled.
+    def answer(self, call: m.Save | m.Load, error: Exception | None) -> None:
+        answered = self._waiting.get(call)
+        if answered is None or answered.done():
+            return  # The task that made the call has been cancelled.
         if error:
-            settled.set_exception(error)
+            answered.set_exception(error)
         else:
-            settled.set_result(None)
+            answered.set_result(None)
 
     def fail_all(self, error: Callable[[], Exception]) -> None:
-        for save in self._unsettled:
-            self.settle(save, error())
+        for call in self._waiting:
+            self.answer(call, error())

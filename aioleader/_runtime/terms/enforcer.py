@@ -2,39 +2,45 @@
 
 deadline                                   expiry
    |---------------- margin -----------------|
- cancel                          | | | | | | | | | |  a cancel every 100 ms, from the last fifth
+ cancel                          | | | | | | | | | |  a cancel every 100 ms, in the last fifth
                                    ^ ^       ^
                             the exit |       an overrun, if the process is still there
-                                     the backstop, for `exit_on="overrun"` and `"loss"`
+                                     faulthandler's exit, for `exit_on="overrun"` and `"loss"`
 
 By default the process is ended only for work that is really running: a thread or a child process,
-a task that blocks the loop, or a task that has outlived its cancels. A job that is asleep while
-other code blocks the loop does no harm, and is cancelled as soon as the loop turns again.
+a task that blocks the loop, or a task that has ignored its cancels. A job that is asleep while
+other code blocks the loop does no harm, and is cancelled as soon as the loop runs again.
 """
 
 import asyncio
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from itertools import islice
 from math import inf
 from typing import NoReturn
 
-from aioleader._aio import log
+from aioleader._core.messages import Unit
+from aioleader._core.units import describe_unit
+from aioleader._log import log
 from aioleader._runtime.options import Options
 from aioleader._runtime.process.exits import backstop, end_process
 from aioleader._runtime.process.watchdog import watchdog
 from aioleader._runtime.stacks import thread_stack
-from aioleader._runtime.terms.state import TermState
+from aioleader._runtime.terms.held_lease import HeldLease
+from aioleader._runtime.work.scope import Work
 
-# Shares of the margin, counted back from the expiry.
+# When each step happens, as a share of the margin that is counted back from the expiry.
 CANCEL_AGAIN, LAST_CANCELS, EXIT, BACKSTOP = 0.2, 0.175, 0.15, 0.1
-# How late the loop may be before the watchdog calls it blocked.
 LOOP_SLACK = 0.1
+"""How many seconds late the event loop may be before the watchdog calls it blocked."""
 TIME_TO_UNWIND = 0.5
-"""What tasks get to obey their cancel after a stall, before that counts as ignoring it."""
-SIGHTINGS_OF_A_BLOCK = 3
-"""A task blocks the loop if the watchdog finds it there this often in a row, within `LOOP_SLACK`.
-Once would not do: after a freeze, a job that was due takes one step before it is cancelled."""
+"""After a stall of the loop, tasks get this long to obey their cancel before it counts as
+ignored."""
+SAMPLES_OF_A_BLOCK = 3
+"""A task counts as blocking the loop if the watchdog finds it running this many times in a row.
+Once is not enough: after a freeze, a job that was due takes one step before it is cancelled."""
+STACKS_SHOWN = 3
 
 WAIT_FOR_HINT = (
     "\nOn Python 3.11, asyncio.wait_for can swallow a cancel: use asyncio.timeout."
@@ -43,21 +49,43 @@ WAIT_FOR_HINT = (
 )
 
 
-class Enforcer:
-    """Follows one term, from its beginning until its work has ended."""
+def stacks_of(work: Mapping[Unit, Work]) -> str:
+    """Where the work of the first few units is now. The others are usually at the same line."""
+    work = dict(work)  # The watchdog's thread calls this too, while the loop may change the map.
+    shown = [
+        each.stacks() if unit is None else f"{describe_unit(unit)}:\n{each.stacks()}"
+        for unit, each in islice(work.items(), STACKS_SHOWN)
+    ]
+    more = len(work) - len(shown)
+    return "\n".join([*shown, f"and {more} more"] if more else shown)
 
-    def __init__(self, term: TermState, options: Options, on_overrun: Callable[[], None]) -> None:
-        self._term, self._options, self._on_overrun = term, options, on_overrun
-        self._loop_thread = threading.get_ident()
+
+class Enforcer:
+    """Follows all work under one Lease, from its acquisition until that work has ended.
+
+    Args:
+        busy: The work of each term under which something is running. The term table updates it.
+    """
+
+    def __init__(
+        self,
+        lease: HeldLease,
+        busy: Mapping[Unit, Work],
+        options: Options,
+        on_overrun: Callable[[], None],
+    ) -> None:
+        self._lease, self._busy, self._options, self._on_overrun = lease, busy, options, on_overrun
+        self._loop, self._loop_thread = asyncio.get_running_loop(), threading.get_ident()
         self._timers: list[asyncio.TimerHandle] = []
-        self._loop_acted = False  # On the loss. If it has not, the watchdog says where it is.
+        self._loop_handled_loss = False
         self._overran = False
         self._logged_overrun = self._logged_blocked = False
         self._is_strict = options.exit_on in ("overrun", "loss")
         self._task_on_loop: object = None
-        self._sightings_on_loop = 0
+        self._samples_on_loop = 0
 
     def close(self) -> None:
+        self._busy = {}  # The table goes on to use that map for the next term.
         for timer in self._timers:
             timer.cancel()
         backstop.set(self, None)
@@ -68,66 +96,71 @@ class Enforcer:
 
     def on_work_changed(self) -> None:
         self._set_backstop()
-        if not self._term.work.running and self._term.expired:
-            self._overrun()
+        if not self._busy and self._lease.expired:
+            self._overrun()  # The work blocked the loop until after the expiry, and then ended.
 
     def on_stepping_down(self) -> None:
-        grace_ends = self._term.clock.now() + self._options.timing.shutdown_grace
+        grace_ends = self._lease.clock.now() + self._options.timing.shutdown_grace
         self._at(grace_ends, self._on_grace_ended)
 
     def on_lost(self) -> None:
-        """Cancel the work, and plan for the case that it does not stop."""
-        term, now = self._term, self._term.clock.now()
-        self._loop_acted = True
-        self._at(term.expiry, self._overrun)
-        self._at(term.before_expiry(CANCEL_AGAIN), term.work.start_recancelling)
+        """Cancel the work, and set the timers for the case that it does not stop."""
+        lease, now = self._lease, self._lease.clock.now()
+        self._loop_handled_loss = True
+        self._at(lease.expiry, self._overrun)
+        self._at(lease.before_expiry(CANCEL_AGAIN), lambda: self._each(Work.start_recancelling))
         if self._options.exit_on != "never":
-            # Work that swallows only a few cancels is not worth the whole process.
-            self._at(term.before_expiry(LAST_CANCELS), term.work.cut_cleanup_short)
-            at = term.before_expiry(EXIT)
+            # Before ending the process, try a burst of cancels. It stops work that swallows a few.
+            self._at(lease.before_expiry(LAST_CANCELS), lambda: self._each(Work.cut_cleanup_short))
+            at = lease.before_expiry(EXIT)
             self._exit_at(at if self._is_strict else max(at, now + TIME_TO_UNWIND))
-        if now < term.before_expiry(CANCEL_AGAIN):
-            term.work.cancel()
-        else:
-            # Another replica may lead already, so no task waits for its parent.
-            term.work.start_recancelling()
+        # An ordinary cancel lets a parent task end before its children are cancelled. If the loss
+        # is noticed late, another replica may lead already, so all tasks are cancelled at once.
+        is_late = now >= lease.before_expiry(CANCEL_AGAIN)
+        self._each(Work.start_recancelling if is_late else Work.cancel)
+
+    def _all_work(self) -> list[Work]:
+        return list(self._busy.values())
+
+    def _each(self, step: Callable[[Work], None]) -> None:
+        for work in self._all_work():
+            step(work)
 
     def _at(self, when: float, callback: Callable[[], object]) -> None:
-        self._timers.append(self._term.clock.call_at(when, callback))
+        self._timers.append(self._lease.clock.call_at(when, callback))
 
-    def _exit_at(self, when: float, *, pieces_before: float | None = None) -> None:
+    def _exit_at(self, when: float, *, size_before: float | None = None) -> None:
         """End the process at `when` if work still runs. If the loop has stood still meanwhile, the
         tasks had no chance to stop. They then get more time, for as long as they keep ending."""
 
         def exit_unless_unwinding() -> None:
-            now, pieces = self._term.clock.now(), self._term.work.size
-            had_no_chance = pieces_before is None and now >= when + LOOP_SLACK
-            is_unwinding = pieces_before is not None and pieces < pieces_before
-            if pieces and not self._is_strict and (had_no_chance or is_unwinding):
-                self._exit_at(now + TIME_TO_UNWIND, pieces_before=pieces)
-            elif pieces:
+            now, size = self._lease.clock.now(), sum(work.size for work in self._all_work())
+            had_no_chance = size_before is None and now >= when + LOOP_SLACK
+            is_unwinding = size_before is not None and size < size_before
+            if size and not self._is_strict and (had_no_chance or is_unwinding):
+                self._exit_at(now + TIME_TO_UNWIND, size_before=size)
+            elif size:
                 self._exit("work has not stopped though it was cancelled")
 
         self._at(when, exit_unless_unwinding)
 
     def _set_backstop(self) -> None:
-        """Keep the backstop just before the expiry, for as long as there is work."""
+        """While there is work, keep faulthandler's timer set to just before the expiry. It ends
+        the process even if C code holds the GIL, so that no Python thread can run."""
         if self._is_strict:
-            left = self._term.before_expiry(BACKSTOP) - self._term.clock.now()
-            backstop.set(self, left if self._term.work.running else None)
+            left = self._lease.before_expiry(BACKSTOP) - self._lease.clock.now()
+            backstop.set(self, left if self._busy else None)
 
     def _on_grace_ended(self) -> None:
-        if self._options.log_stuck_work:
+        if self._options.log_stuck_work and self._busy:
             log.warning(
                 "%s: work still runs after shutdown_grace, so the Lease is no longer renewed\n%s%s",
-                self._options.name,
-                self._term.work.stacks(),
-                WAIT_FOR_HINT,
+                *(self._options.name, stacks_of(self._busy), WAIT_FOR_HINT),
             )
-        self._term.work.finish_stop()
+        self._each(Work.finish_stop)
 
     def _overrun(self) -> None:
-        self._log_overrun(self._term.work.stacks)
+        self._log_overrun(lambda: stacks_of(self._busy))
         if not self._overran:
             self._overran = True
             self._on_overrun()
@@ -138,31 +171,29 @@ class Enforcer:
             log.error(
                 "%s: overrun: work was still running when the Lease expired, so another replica "
                 "may be leading beside it\n%s",
-                self._options.name,
-                stacks() or "  (it has ended since)",
+                *(self._options.name, stacks() or "  (it has ended since)"),
             )
 
     def check(self) -> float:
-        """Runs on the watchdog's thread, and returns the seconds until it should again."""
+        """The watchdog's thread calls this. It returns the seconds until the next call."""
         return min(self._exit_if_due(), self._log_if_loop_is_late())
 
     def _exit_if_due(self) -> float:
-        work = self._term.work
-        if self._options.exit_on == "never" or not work.running:
+        if self._options.exit_on == "never" or not self._busy:
             return inf
-        left = self._term.before_expiry(EXIT) - self._term.clock.now()
+        left = self._lease.before_expiry(EXIT) - self._lease.clock.now()
         if left > LOOP_SLACK:
             return left - LOOP_SLACK
-        task = asyncio.current_task(work.loop)
+        task, all_work = asyncio.current_task(self._loop), self._all_work()
         if task is not self._task_on_loop:
-            self._task_on_loop, self._sightings_on_loop = task, 0
-        self._sightings_on_loop += work.includes(task)
+            self._task_on_loop, self._samples_on_loop = task, 0
+        self._samples_on_loop += any(work.includes(task) for work in all_work)
         if left <= 0:
             if self._is_strict:
                 self._exit("work still runs")
-            if work.runs_off_loop:
+            if any(work.runs_off_loop for work in all_work):
                 self._exit("a thread or a child process of the work still runs")
-            if self._sightings_on_loop >= SIGHTINGS_OF_A_BLOCK:
+            if self._samples_on_loop >= SAMPLES_OF_A_BLOCK:
                 self._exit("work is blocking the event loop")
         return min(LOOP_SLACK / 2, left if left > 0 else inf)
 
@@ -170,26 +201,26 @@ class Enforcer:
         end_process(
             "%s: ending the process, because %s, and another replica is about to take over "
             "(see the option exit_on)\n%s\nThe event loop is at:\n%s",
-            *(self._options.name, why, self._term.work.stacks(), thread_stack(self._loop_thread)),
+            *(self._options.name, why, stacks_of(self._busy), thread_stack(self._loop_thread)),
         )
 
     def _log_if_loop_is_late(self) -> float:
-        """The loop should act at the deadline, and again at the expiry."""
-        term = self._term
-        now = term.clock.now() - LOOP_SLACK
-        if not (self._loop_acted or self._logged_blocked):
-            if now < term.deadline:
-                return term.deadline - now
+        """The event loop should cancel the work at the deadline, and log an overrun at the expiry.
+        If it is blocked and does neither, the watchdog logs where it is."""
+        lease = self._lease
+        now = lease.clock.now() - LOOP_SLACK
+        if not (self._loop_handled_loss or self._logged_blocked):
+            if now < lease.deadline:
+                return lease.deadline - now
             self._logged_blocked = True
             if stack := watchdog.stack_of(self._loop_thread):
                 log.warning(
                     "%s: the term ran out while the event loop was blocked or the process frozen."
                     "\nThe loop is at:\n%s",
-                    self._options.name,
-                    stack,
+                    *(self._options.name, stack),
                 )
-        if now < term.expiry:
-            return term.expiry - now
-        if term.work.running:
+        if now < lease.expiry:
+            return lease.expiry - now
+        if self._busy:
             self._log_overrun(lambda: watchdog.stack_of(self._loop_thread) or "  (as above)")
         return inf

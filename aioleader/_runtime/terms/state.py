@@ -1,67 +1,52 @@
-"""A term as the library sees it. Users get its `public` face, which can change nothing."""
+"""A term as the library sees it. Users get a `Term`, through which they can change nothing."""
 
 import asyncio
-import os
 import threading
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
-from typing import TYPE_CHECKING, NoReturn
+from typing import NoReturn
 
-from aioleader._core import messages as m
 from aioleader._core.errors import LeadershipLost, LossReason
-from aioleader._runtime.clock import Clock
-from aioleader._runtime.terms.term import Term
+from aioleader._core.messages import Unit
+from aioleader._runtime.terms.checkpoints import Checkpoints
+from aioleader._runtime.terms.held_lease import HeldLease
 from aioleader._runtime.work.pieces import Piece
 from aioleader._runtime.work.scope import Work
 from aioleader._runtime.work.threads import caller_gave_up
 
-if TYPE_CHECKING:
-    from aioleader._runtime.options import Options
-    from aioleader._runtime.terms.checkpoints import Checkpoints
-
 
 class TermState:
-    """Only `TermManager` changes it, on the loop. Any thread may read it.
+    """The term of one unit. Only the `TermTable` changes it, and any thread may read it."""
 
-    Args:
-        on_work: Called when the first piece of the term's work starts, and when the last ends.
-    """
+    work: Work
+    """All that runs under this term. The table sets it, since it needs this object to make it."""
 
     def __init__(
         self,
-        options: "Options",
-        begin: m.Begin,
-        clock: Clock,
-        checkpoints: "Checkpoints",
-        on_work: Callable[[], None],
-        work_type: type[Work] = Work,
+        unit: Unit,
+        token: int,
+        lease: HeldLease,
+        checkpoints: Checkpoints,
+        parent: "TermState | None",
     ) -> None:
-        self.options = options
-        self.token, self.by_proof = begin.token, begin.by_proof
-        self.deadline = begin.deadline
-        """When the term stops being valid, on `clock`."""
-        self.expiry = begin.expiry
-        """When another replica may begin to lead, on `clock`."""
-        self.clock, self.checkpoints = clock, checkpoints
+        self.unit, self.token, self.checkpoints = unit, token, checkpoints
+        self.lease, self.clock = lease, lease.clock
+        self.parent = parent
+        """The term that this one lies within, such as a shard's seat. It ends this one too."""
+        self.children: dict[Unit, TermState] = {}
         self.reason: LossReason | None = None
         """Why the work was first told to stop."""
         self.over = False
-        """Set by a loss, and by whoever first finds the deadline passed. Without it, a renewal
-        that the loop confirms just then could make the term valid again."""
-        grace = options.timing.shutdown_grace
-        self.work = work_type(options.name, grace, self.error, lambda: self.valid, on_work)
-        self.public = Term(self)
-        self._has_refused = False
+        """Set when the term is lost, and when its work has ended after a voluntary stop."""
+        self.public: object = None
+        """The one `Term` that users get for this state; see `term_of`."""
         self.on_seen_stop: dict[Piece, Callable[[], None]] = {}
         """For each scheduled run in progress, what to call if it finds that the term is ending."""
-        self._pid, self._loop_thread = os.getpid(), threading.get_ident()
+        self._has_refused = False
 
     @property
     def remaining(self) -> float:
-        left = self.deadline - self.clock.now()
-        if left <= 0 or os.getpid() != self._pid:  # A forked child would not hear of a release.
-            self.over = True
-        return 0.0 if self.over else left
+        return 0.0 if self.over else self.lease.remaining
 
     @property
     def valid(self) -> bool:
@@ -74,38 +59,27 @@ class TermState:
 
     @property
     def is_stopping_for_caller(self) -> bool:
-        """See `Term.stopping`."""
+        """Whether the calling code should wind down; see `Term.stopping`."""
         told_to_stop = self.reason is not None and not self.work.uninterrupted_blocks.cover_caller
         return not self.valid or told_to_stop or caller_gave_up()
-
-    @property
-    def expired(self) -> bool:
-        return self.clock.now() >= self.expiry
-
-    @property
-    def overruns(self) -> bool:
-        return self.work.running and self.expired
-
-    def before_expiry(self, share: float) -> float:
-        """The time so far before the expiry, as a share of the time from the deadline to it."""
-        return self.expiry - (self.expiry - self.deadline) * share
 
     def error(self) -> LeadershipLost:
         """What to raise in work that outlives the term."""
         return LeadershipLost(self.reason or LossReason.DEADLINE)
 
     def note_seen_stop(self, *, from_any_thread: bool = True) -> None:
-        """Users' code has found that the term is ending, and may now return half done.
+        """The user's code has just found that the term is ending, and may return half done.
 
-        Nothing shows who started a bare thread, such as one of a `ThreadPoolExecutor`. It counts
-        for every run in progress, since a repeat is better than half a run that passes for whole.
+        A scheduled run that returns after this must not be recorded as finished. We cannot tell
+        which run a bare thread belongs to, such as one of a `ThreadPoolExecutor`. So a call from
+        such a thread counts for all runs in progress: a repeat is better than a lost half.
         """
         if not self.on_seen_stop:
             return
         around = self.work.pieces_around_caller()
-        is_anyones = from_any_thread and not around and threading.get_ident() != self._loop_thread
+        is_bare_thread = not around and threading.get_ident() != self.lease.loop_thread
         for piece, callback in self.on_seen_stop.copy().items():
-            if is_anyones or piece in around:
+            if (from_any_thread and is_bare_thread) or piece in around:
                 callback()
 
     def check(self) -> None:
@@ -114,8 +88,11 @@ class TermState:
             raise self.error()
 
     async def refuse(self) -> NoReturn:
-        """Raise `error()` from a call that users await. From the second time on, yield first: a
-        loop that retries every error at once would block the event loop, and never be cancelled."""
+        """Raise `LeadershipLost` from a call that users await, such as `save`.
+
+        From the second time on it yields first. Otherwise a loop that retries every error at once
+        would block the event loop, and its cancellation could never be delivered.
+        """
         if self._has_refused:
             await asyncio.sleep(0)
         self._has_refused = True
@@ -124,9 +101,10 @@ class TermState:
 
     @asynccontextmanager
     async def uninterrupted(self) -> AsyncIterator[None]:
-        """See `Term.uninterrupted`."""
+        """Hold back a voluntary stop's cancellation; see `Term.uninterrupted`."""
         if not self.valid or (self.reason and not self.work.uninterrupted_blocks.cover_caller):
             if self.valid:
+                # Raising now would make a task group cancel siblings that are in mid-block.
                 await self.work.wait_for_busy_siblings()
             await self.refuse()
         async with self.work.uninterrupted():
@@ -135,9 +113,9 @@ class TermState:
     def call_later_if_leading(self, delay: float, callback: Callable[[], None]) -> None:
         self.clock.call_at(self.clock.now() + delay, lambda: callback() if self.leads else None)
 
-    def extend(self, extend: m.Extend) -> None:
-        self.deadline, self.expiry = extend.deadline, extend.expiry
-
-    def end(self, end: m.End) -> None:
-        self.reason = self.reason or end.reason
-        self.over = self.over or end.lost
+    def with_descendants(self) -> "list[TermState]":
+        """This term and all that lie within it, each before its own children."""
+        terms = [self]
+        for term in terms:
+            terms.extend(term.children.values())
+        return terms

@@ -1,49 +1,63 @@
-"""Begins, extends and ends one candidate's terms, as its campaign decides."""
+"""All of one replica's terms, by unit. It begins and ends them as the state machine decides.
 
-from collections.abc import Callable, Sequence
+The terms form a tree. Its root is the term of the Lease that the replica holds, and has the unit
+`None`. An election runs its work under the root. For shards, the root is the seat's term, and each
+shard's term is a child of it. Ending a term ends all that lie within it.
+
+A term stays in the table until its work and its children are gone. Only then does the machine hear
+that it has ended, and may hand the unit to another replica.
+"""
+
+import asyncio
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from math import inf
 
 from aioleader._core import messages as m
 from aioleader._core.saved import Saved, Section
+from aioleader._core.units import LEAST_GRACE
 from aioleader._runtime.clock import Clock
 from aioleader._runtime.observers import Observer
 from aioleader._runtime.options import Options
 from aioleader._runtime.process.watchdog import watchdog
 from aioleader._runtime.terms.checkpoints import Checkpoints
 from aioleader._runtime.terms.enforcer import Enforcer
+from aioleader._runtime.terms.held_lease import HeldLease
 from aioleader._runtime.terms.state import TermState
 from aioleader._runtime.work.scope import Work
 
 
-class TermManager:
-    """The runtime's `Terms`; see `_core/runner.py`.
+class TermTable:
+    """The runtime's side of the interface `Terms` in `_core/runner.py`.
 
     Args:
-        saved: Reads what the campaign knows to be saved.
-        feed: Gives the campaign an event.
-        loop_is_closing: Whether the loop has cancelled all tasks, as `asyncio.run` does at exit.
+        saved: Reads what the machine knows a unit to have saved.
+        feed: Gives the machine an event.
     """
-
-    _work_type = Work
 
     def __init__(
         self,
         options: Options,
-        saved: Callable[[Section], Saved],
         clock: Clock,
-        observers: Sequence[Observer],
+        saved: Callable[[m.Unit, Section], Saved],
         feed: Callable[[m.Event], None],
-        loop_is_closing: Callable[[], bool],
+        observers: Sequence[Observer],
+        make_work: Callable[..., Work],
     ) -> None:
         self.term: TermState | None = None
-        """From its beginning until its work has ended."""
+        """The root, from the acquisition of the Lease until all work has ended."""
+        self.by_unit: dict[m.Unit, TermState] = {}
+        self.busy: dict[m.Unit, Work] = {}
+        """The work of each term under which something is running."""
         self.stopped_by_cancel = False
-        """Whether the election is left because its own task was cancelled."""
+        """Whether the run is ending because the task that entered it was cancelled."""
+        self.loop_is_closing: Callable[[], bool] = bool
         self._options, self._clock, self._observers = options, clock, observers
-        self._saved, self._feed, self._loop_is_closing = saved, feed, loop_is_closing
+        self._saved, self._feed, self._make_work = saved, feed, make_work
         self._enforcer: Enforcer | None = None
-        self.on_units: Callable[[m.UnitAction], None] = lambda _: None
-        watchdog.add(self._check)  # Now, to keep the start of a thread off a handover's path.
+        self._unreported: list[m.Unit] = []  # Their work has ended, and the machine does not know.
+        # Starting the watchdog's thread takes time, so do it now and not during a handover.
+        watchdog.add(self._check)
 
     def close(self) -> None:
         self.retire()
@@ -55,24 +69,31 @@ class TermManager:
 
     @property
     def work_runs(self) -> bool:
-        return bool(self.term and self.term.work.running)
+        return bool(self.busy)
 
     @property
     def seen_lapsed(self) -> bool:
-        return bool(self.term and self.term.over)
+        return bool(self.term and self.term.lease.lapsed)
+
+    @property
+    def overruns(self) -> bool:
+        """Whether work is still running, though another replica may already have taken over."""
+        term = self.term
+        return bool(term and self.busy and term.lease.expired)
+
+    # The term of the Lease.
 
     def begin(self, begin: m.Begin) -> None:
-        checkpoints = Checkpoints(self._saved, self._feed)
-        term = self.term = TermState(
-            self._options, begin, self._clock, checkpoints, self._on_work_changed, self._work_type
-        )
-        self._enforcer = Enforcer(term, self._options, self._on_overrun)
+        lease = HeldLease(begin, self._clock)
+        term = self.term = self._add(None, begin.token, lease, parent=None)
+        self._enforcer = Enforcer(lease, self.busy, self._options, self._on_overrun)
         for observer in self._observers:
+            observer.unit_began(term)
             observer.began(term)
 
     def extend(self, extend: m.Extend) -> None:
         if self.term and self._enforcer:
-            self.term.extend(extend)
+            self.term.lease.deadline, self.term.lease.expiry = extend.deadline, extend.expiry
             self._enforcer.on_renewed()
         for observer in self._observers:
             observer.renewed(extend.latency)
@@ -81,50 +102,158 @@ class TermManager:
         term, enforcer = self.term, self._enforcer
         if not (term and enforcer):
             return
-        first = term.reason is None
-        term.end(end)
+        is_first, terms = term.reason is None, term.with_descendants()
+        newly_ended = _set_ended(terms, end)
         if end.lost:
             enforcer.on_lost()
-            term.checkpoints.fail_all(term.error)
         else:
             enforcer.on_stepping_down()
-            term.work.stop(
-                spare_unwinding=self.stopped_by_cancel, loop_is_closing=self._loop_is_closing()
-            )
+            unwinding, closing = self.stopped_by_cancel, self.loop_is_closing()
+            for each in terms:
+                each.work.stop(spare_unwinding=unwinding, loop_is_closing=closing)
+        self._after_end(terms, newly_ended, end)
         for observer in self._observers:
-            if first:
+            if is_first:
                 observer.ended(term, end.reason)
             if end.lost:
                 observer.lost(term, end.reason)
 
-    def begin_units(self, action: m.BeginUnits) -> None:
-        self.on_units(action)
-
-    def end_units(self, action: m.EndUnits) -> None:
-        self.on_units(action)
-
-    def units_stuck(self, action: m.UnitsStuck) -> None:
-        self.on_units(action)
-
-    def settle(self, settled: m.SaveAnswered) -> None:
-        if self.term:
-            self.term.checkpoints.settle(settled.save, settled.error)
-
     def retire(self) -> None:
-        if self.term:
-            self.term.over = True
-            self.term.checkpoints.fail_all(self.term.error)
+        """Forget all terms. The Lease's term has ended, and so has all work."""
+        for term in self.by_unit.values():
+            _close(term)
         if self._enforcer:
             self._enforcer.close()
         self.term = self._enforcer = None
+        self.by_unit.clear()
+        self.busy.clear()
+        self._unreported = []
 
-    def _on_work_changed(self) -> None:
-        if self._enforcer:
+    # The terms within it.
+
+    def begin_units(self, begin: m.BeginUnits) -> None:
+        if self.term:
+            self._notify(begin)
+            self.begin_within(self.term, begin.units, begin.token)
+
+    def begin_within(self, parent: TermState, units: Iterable[m.Unit], token: int) -> None:
+        """Begin a term for each of `units`. `parent` must still lead."""
+        for unit in units:
+            term = parent.children[unit] = self._add(unit, token, parent.lease, parent)
+            for observer in self._observers:
+                observer.unit_began(term)
+
+    def end_units(self, end: m.EndUnits) -> None:
+        terms, grace = self._terms_within(end.units), self._options.timing.shutdown_grace
+        newly_ended = _set_ended(terms, end)
+        for term in terms:
+            if end.lost:
+                term.work.cancel()
+            else:
+                term.work.stop()
+            if grace < LEAST_GRACE:
+                # The machine waits at least `LEAST_GRACE` before it reports `UnitsStuck`. With a
+                # shorter grace, the cancels that were held back have to go out earlier than that.
+                self._clock.call_at(self._clock.now() + grace, term.work.finish_stop)
+        self._after_end(terms, newly_ended, end)
+        self._notify(end)
+
+    def units_stuck(self, stuck: m.UnitsStuck) -> None:
+        for term in self._terms_within(stuck.units):
+            term.work.start_recancelling()
+        self._notify(stuck)
+
+    def busy_within(self, units: Iterable[m.Unit]) -> dict[m.Unit, Work]:
+        return {term.unit: term.work for term in self._terms_within(units) if term.work.running}
+
+    def answer(self, answered: m.SaveAnswered) -> None:
+        if term := self.by_unit.get(answered.save.unit):
+            term.checkpoints.answer(answered.save, answered.error)
+
+    # What all terms have in common.
+
+    def _add(
+        self, unit: m.Unit, token: int, lease: HeldLease, parent: TermState | None
+    ) -> TermState:
+        term = TermState(unit, token, lease, Checkpoints(unit, self._saved, self._feed), parent)
+        name, grace = self._options.name, self._options.timing.shutdown_grace
+        on_change = partial(self._on_work_changed, term)
+        term.work = self._make_work(name, grace, term.error, lambda: term.valid, on_change)
+        self.by_unit[unit] = term
+        return term
+
+    def _terms_within(self, units: Iterable[m.Unit]) -> list[TermState]:
+        terms = (self.by_unit[unit] for unit in units if unit in self.by_unit)
+        return [each for term in terms for each in term.with_descendants()]
+
+    def _after_end(
+        self, terms: list[TermState], newly_ended: list[TermState], end: m.End | m.EndUnits
+    ) -> None:
+        for term in terms:
+            if end.lost:
+                term.checkpoints.fail_all(term.error)
+        for term in newly_ended:
+            for observer in self._observers:
+                observer.unit_ended(term, end.reason)
+        for term in terms:
+            self._remove_if_finished(term)
+
+    def _on_work_changed(self, term: TermState) -> None:
+        """The first piece of the term's work has started, or the last one has ended."""
+        if self.by_unit.get(term.unit) is not term:
+            return
+        was_busy = bool(self.busy)
+        if term.work.running:
+            self.busy[term.unit] = term.work
+        else:
+            self.busy.pop(term.unit, None)
+            self._remove_if_finished(term)
+        if self._enforcer and bool(self.busy) != was_busy:
             self._enforcer.on_work_changed()
-        if self.term and self.term.reason and not self.work_runs:
-            self._feed(m.Tick())
+        if self.term and self.term.reason and not self.busy:
+            self._feed(m.Tick())  # This makes the runner look at `work_runs`, and release.
+
+    def _remove_if_finished(self, term: TermState) -> None:
+        """The root is not removed here: the runner calls `retire` for it."""
+        parent, is_current = term.parent, self.by_unit.get(term.unit) is term
+        if not (parent and is_current and term.reason) or term.work.running or term.children:
+            return
+        _close(term)
+        del self.by_unit[term.unit], parent.children[term.unit]
+        if not self._unreported and self.term:
+            # Units that end in the same iteration of the loop are reported together, so that one
+            # write can hand them all on.
+            report = partial(self._report_ended, self._unreported, self.term.token)
+            asyncio.get_running_loop().call_soon(report)
+        self._unreported.append(term.unit)
+        self._remove_if_finished(parent)
+
+    def _report_ended(self, units: list[m.Unit], lease_token: int) -> None:
+        if units is self._unreported:
+            self._unreported = []
+        self._feed(
+            m.UnitsEnded(tuple(each for each in units if isinstance(each, int)), lease_token)
+        )
 
     def _on_overrun(self) -> None:
         for observer in self._observers:
             observer.overran()
         self._feed(m.Tick())
+
+    def _notify(self, action: m.UnitAction) -> None:
+        for observer in self._observers:
+            observer.noticed(action)
+
+
+def _set_ended(terms: list[TermState], end: m.End | m.EndUnits) -> list[TermState]:
+    """Returns those that were not ending yet. A term may end twice: voluntarily, and then by a
+    loss during its cleanup. It keeps the first reason."""
+    newly_ended = [term for term in terms if term.reason is None]
+    for term in terms:
+        term.reason, term.over = term.reason or end.reason, term.over or end.lost
+    return newly_ended
+
+
+def _close(term: TermState) -> None:
+    term.over = True
+    term.checkpoints.fail_all(term.error)

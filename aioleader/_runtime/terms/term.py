@@ -1,10 +1,10 @@
-"""One spell of leadership, as users see it."""
+"""A term, as users see it."""
 
 import copy
 import inspect
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager
-from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, cast
 
 from aioleader._core.errors import ConfigurationError, LossReason
 from aioleader._core.saved import Section, check_key, copy_as_json
@@ -17,7 +17,7 @@ P = ParamSpec("P")
 
 
 class Term:
-    """One spell of leadership, or of owning a shard. You receive terms, and never make one.
+    """One period of leadership, or of owning a shard. You receive terms, and never make one.
 
     Its properties and `check` do no I/O, and work from any thread.
     """
@@ -104,16 +104,16 @@ class Term:
 
         Raises:
             ConfigurationError: This is a shard's term, and another count has later checkpoints.
-            BackendError: The stored state is garbled, or from a newer release. Or the server
+            BackendError: The stored state is garbled, or from a newer version. Or the server
                 refused a shard's request, or failed it for a whole `renew_deadline`.
             LeadershipLost: The term is over.
         """
         if not self.valid:
             await self._state.refuse()
         check_key(key)
-        await self._state.checkpoints.fetch()
+        await self._state.checkpoints.load()
         self.check()
-        value = self._state.checkpoints.read(Section.STATE, key)
+        value = self._state.checkpoints.read(Section.STATE).get(key)
         return default if value is None else copy.deepcopy(value)
 
     async def to_thread(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
@@ -132,10 +132,17 @@ class Term:
         cleanup = state.work.caller_is_cleaning_up
 
         def run() -> T:
-            if not cleanup or state.expired:
+            if not cleanup or state.lease.expired:
                 self.check()
             return fn(*args, **kwargs)
 
         if not cleanup:
             self.check()
         return await state.work.to_thread(run)
+
+
+def term_of(state: "TermState") -> Term:
+    """The `Term` that users get for `state`. It is always the same object."""
+    if state.public is None:
+        state.public = Term(state)
+    return cast(Term, state.public)

@@ -46,7 +46,7 @@ _KNOWN = {
     "aioleader._features.jobs": Caller.APPLICATION,
     "aioleader._runtime.work.scope": Caller.APPLICATION,
     # These wrap a task's coroutine, so the frame that calls them is the event loop's.
-    "aioleader._features.schedules.sys_exit": Caller.LOOP,
+    "aioleader._runtime.work.sys_exit": Caller.LOOP,
     "aioleader.testing._process": Caller.LOOP,
     "anyio": Caller.PROXY,
     "anyio.to_process": Caller.INTERNAL,  # Its worker processes are kept for later calls.

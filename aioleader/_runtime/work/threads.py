@@ -8,10 +8,10 @@ from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from typing import Any, TypeVar, cast
 
-from aioleader._features.schedules.sys_exit import ExitAsResult
 from aioleader._runtime.stacks import thread_stack
 from aioleader._runtime.work.context import in_job
 from aioleader._runtime.work.pieces import Piece
+from aioleader._runtime.work.sys_exit import ExitAsResult
 
 T = TypeVar("T")
 

@@ -54,8 +54,8 @@ async def test_a_try_whose_term_runs_out_just_after_its_record_neither_starts_no
     replica, runs, suspend, attempts
 ):
     class Pause(Observer):
-        def job_changed(self, name, report):
-            if report.state == "running" and not paused:
+        def job_changed(self, job):
+            if job.reports.summary().state == "running" and not paused:
                 paused.append(suspend(11))
 
     a, paused = replica("a", attempts=attempts), []
@@ -249,7 +249,7 @@ async def test_a_leader_whose_clock_is_far_from_the_servers_resigns(
     async with replica("a").running(), replica("b").running():
         await until(150)
     assert runs == [("b", 100, 1)]
-    assert f"clock is 90 s {'ahead of' if ahead > 0 else 'behind'} the API server's" in caplog.text
+    assert f"clock is 90 s {'ahead of' if ahead > 0 else 'behind'} the server's" in caplog.text
 
 
 async def test_replicas_whose_clocks_are_all_wrong_hand_over_rarely(

@@ -110,7 +110,7 @@ class ShardWork:
         self._replica.note_action(action)
         self.was_stuck = True
 
-    def settle(self, settled):
+    def answer(self, settled):
         self._replica.note_action(settled)
         if settled.save in self.calls:
             self._on_settled(self.calls.pop(settled.save), settled.save, settled.error)
