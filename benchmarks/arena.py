@@ -71,8 +71,8 @@ class Candidate:
             self.process.wait_for(SCHEDULER_LEADS if self.is_go else "^leads", timeout)
         )
 
-    def spells(self, until):
-        """The (first step, last step) of each spell of work."""
+    def work_periods(self, until):
+        """The (first step, last step) of each period of work."""
         starts = self.process.find(SCHEDULER_LEADS if self.is_go else "^leads")
         stops = self.process.find(SCHEDULER_LOST if self.is_go else "^stops")
         times = [map(self._time, starts), map(self._time, stops)]
@@ -118,7 +118,8 @@ class Arena:
         return self.cluster.kubeconfig(path, namespace=self.namespace, token=token, port=port)
 
     def new_lease(self):
-        """One of the peers cannot create a Lease, so all start on an empty one."""
+        """Create an empty Lease. One of the other electors cannot create its own, so all start on
+        one."""
         name = f"lease-{next(self._numbers)}"
         self.cluster.create_lease(self.namespace, name)
         return name

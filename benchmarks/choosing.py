@@ -11,7 +11,7 @@ from benchmarks.arena import OURS, Candidate, program, random_phase
 from tests.support.pods import LABEL_RULE, Pods
 from tests.support.waiting import wait_until
 
-IDLE = 80  # One of a follower's idle reads.
+IDLE = 80  # These seconds include one of an idle follower's reads.
 ROLES = ("leader", "follower")
 PAIRS = {
     "plain": [{}, {}],

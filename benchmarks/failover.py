@@ -89,7 +89,8 @@ def fast_at_rest(arena, trials):
 
 
 class _ArenaWithPods(Arena):
-    """Outside a pod a leader names none, and its followers would have nothing to watch."""
+    """Gives each candidate a pod. A leader outside a pod names none, and its followers would have
+    nothing to watch."""
 
     def __init__(self, cluster, folder):
         super().__init__(cluster, folder)

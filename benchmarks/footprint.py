@@ -10,7 +10,7 @@ from tests.support.paths import CHECKOUT
 
 
 def many(arena, trials, runs=((OURS, 1000, 120), (OURS, 100, 20), (FLOOR, 1000, 20))):
-    """One run each: a run is itself thousands of renewals."""
+    """Measure each case once, since one run already has thousands of renewals."""
     samples = {}
     for elector, count, seconds in runs:
         arena.cluster.request(
@@ -45,4 +45,5 @@ def imports(arena, trials):
         for key, code in programs.items():
             output = subprocess.check_output([sys.executable, "-c", code], cwd=CHECKOUT)
             samples[key].append(float(output))
-    return {key: values[1:] for key, values in samples.items()}  # The first writes the bytecode.
+    # The first sample is dropped, since that run writes the bytecode.
+    return {key: values[1:] for key, values in samples.items()}

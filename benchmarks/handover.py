@@ -21,7 +21,7 @@ from benchmarks.arena import (
 )
 from tests.support.waiting import wait_until
 
-IDLE = 160  # Two of a follower's idle reads.
+IDLE = 160  # These seconds include two of an idle follower's reads.
 CROWD = 50
 
 
@@ -59,7 +59,8 @@ def handover(arena, trials, electors=(*ELECTORS, FLOOR), idle=IDLE):
 
 
 def takeover(arena, trials):
-    """From the silenced leader's last renewal, as stamped in the Lease, plus one duration."""
+    """Time the takeover from the expiry: the `renewTime` of the cut-off leader, plus one
+    duration."""
     samples = defaultdict(list)
 
     def trial(pair, number):
@@ -81,7 +82,8 @@ def takeover(arena, trials):
 
 
 def cancellation(arena, trials):
-    """From the deadline that `term.remaining` last gave, to the work's `finally`."""
+    """Time the cancellation: from the deadline that `term.remaining` last gave, to the work's
+    `finally`."""
 
     def trial(pair):
         random_phase()

@@ -48,5 +48,7 @@ def _observe(arena, pair, fault):
     time.sleep(end - time.monotonic())
     return sum(
         max(0.0, min(a[1], b[1], end) - max(a[0], b[0], start))
-        for a, b in itertools.product(pair.leader.spells(end), pair.follower.spells(end))
+        for a, b in itertools.product(
+            pair.leader.work_periods(end), pair.follower.work_periods(end)
+        )
     )

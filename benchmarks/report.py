@@ -46,7 +46,7 @@ def tables(samples, kubernetes):
             ("A replica's requests in a retry period", "shards/requests/{}/{}", ""),
             ("The most loaded replica's lead", "shards/imbalance/{}/{}", ""),
             ("Shards that a fourth replica gets", "shards/join/{}", ""),
-            ("A shard's pause after a polite stop", "shards/pause/{}", "ms"),
+            ("A shard's pause after a graceful stop", "shards/pause/{}", "ms"),
             ("A rollout's moves for each shard", "shards/rollout/{}", ""),
         ]
     ]

@@ -70,8 +70,10 @@ class Group(contextlib.ExitStack):
         return max(self.loads) - min(self.loads)
 
     def starts(self, since, among=()):
-        spells = (spell for one in among or self.members for spell in self.crew.spells(one))
-        return [spell for spell in spells if spell.began > since]
+        ownerships = (
+            ownership for one in among or self.members for ownership in self.crew.ownerships(one)
+        )
+        return [ownership for ownership in ownerships if ownership.began > since]
 
 
 def _kubeconfig(arena, role):
@@ -81,7 +83,7 @@ def _kubeconfig(arena, role):
 
 
 def shards_at_rest(arena, trials):
-    """All groups rest side by side. Then one of each kind is rolled out."""
+    """All groups idle side by side. Then one of each kind is rolled out."""
     samples = {}
     with contextlib.ExitStack() as stack:
         groups = [
@@ -90,7 +92,7 @@ def shards_at_rest(arena, trials):
             for count in counts
         ]
         each(Group.fill, groups, at_once=2)
-        time.sleep(DURATION + RETRY)  # Until all have settled.
+        time.sleep(DURATION + RETRY)  # Wait until every member's `settle` time has passed.
         since = time.time()
         time.sleep(IDLE + 1)
         for group in groups:
@@ -117,13 +119,13 @@ def _roll_out(group):
         everyone.append(group.members[-1])
         group.stop_oldest()
     if group.kind == SHARDS:
-        time.sleep(DURATION)  # Until the last has settled.
+        time.sleep(DURATION)  # Wait until the last member's `settle` time has passed.
     group.wait_until_owned()
     return len(group.starts(began, everyone))
 
 
 def shards_moves(arena, trials):
-    """Each trial is a join and then a polite stop, and a single election's handover."""
+    """Each trial is a join and then a graceful stop, and a single election's handover."""
     samples = defaultdict(list)
     for kind, times in [(SHARDS, fault_trials(trials)), (ELECTIONS, 1)]:
         with Group(arena, kind, COUNTS[kind]) as group:
@@ -153,13 +155,13 @@ def _join_and_stop(group):
     group.stop_oldest()
     group.wait_until_owned()
     moves = group.starts(signalled)
-    started = {spell.shard: spell.began for spell in moves}
-    pauses = [started[spell.shard] - spell.ended for spell in had]
+    started = {ownership.shard: ownership.began for ownership in moves}
+    pauses = [started[ownership.shard] - ownership.ended for ownership in had]
     return result | {"needless moves": len(moves) - len(had), "pause": median(pauses)}
 
 
 def shards_crash(arena, trials):
-    """Until the last of a killed member's shards has started again."""
+    """Time a crash, until the last of the killed member's shards has started again."""
     samples = defaultdict(list)
 
     def kill(group):
@@ -170,7 +172,7 @@ def shards_crash(arena, trials):
 
     def last_start(group, since):
         group.wait_until_owned()
-        return max(spell.began for spell in group.starts(since))
+        return max(ownership.began for ownership in group.starts(since))
 
     def past_expiry(group):
         killed = kill(group)

@@ -27,7 +27,7 @@ async def addresses_during(seconds, election):
 
 
 @pytest.mark.parametrize(("holders_period", "own_period"), [(2, 2), (5, 0.5), (1, 6)])
-async def test_the_address_lasts_for_two_of_the_holders_retry_periods(
+async def test_a_holders_address_lasts_for_two_of_its_retry_periods_after_a_renewal(
     fake, candidate, holders_period, own_period
 ):
     a = candidate("a", address=ADDRESS, retry_period=holders_period)
@@ -75,7 +75,9 @@ async def test_a_follower_whose_clock_is_wrong_gets_the_address_with_the_first_r
             assert await addresses_during(10, b) == {ADDRESS}
 
 
-async def test_renewals_that_a_frozen_follower_sees_late_do_not_count_as_new(fake, candidate):
+async def test_renewals_that_a_frozen_follower_sees_late_do_not_make_the_address_trusted(
+    fake, candidate
+):
     async with candidate("a", address=ADDRESS).running() as a, candidate("b").running() as b:
         await asyncio.sleep(3)
         fake.freeze(b)
@@ -126,15 +128,15 @@ def write(number, wall, *, term="t", retry_ms=2000):
     return Record(Spec("a", 15, renewed=format_time(wall)), claim)
 
 
-def trusted_until(*sightings, own_period=2):
-    """Each sighting is a record and the time at which it is seen."""
+def trusted_until(*observations, own_period=2):
+    """Each observation is a record and the time at which it is seen."""
     renewals = Renewals()
-    for record, now in sightings:
+    for record, now in observations:
         renewals.see(record, now)
     return renewals.trusted_until(record, Instant(now, 0), own_period, polling=False, strict=True)
 
 
-async def test_a_follower_that_polls_allows_one_of_its_own_periods_more():
+async def test_a_follower_that_polls_trusts_an_address_for_one_of_its_own_periods_longer():
     campaign, now = Campaign("b", None, Timing.checked(retry_period=3), seed=1), Instant(2, 102)
     campaign.step(m.Watched(write(1, 100), 1), Instant(0, 100))
     campaign.step(m.Watched(write(2, 102), 2), now)
@@ -144,9 +146,11 @@ async def test_a_follower_that_polls_allows_one_of_its_own_periods_more():
 
 
 @pytest.mark.parametrize(("own_period", "until"), [(1, 6), (5, 12)])
-async def test_a_holder_that_states_no_period_is_given_the_default_or_ours(own_period, until):
-    sightings = (write(1, 100, retry_ms=None), 0), (write(2, 102, retry_ms=None), 2)
-    assert trusted_until(*sightings, own_period=own_period) == until
+async def test_the_address_of_a_holder_that_states_no_retry_period_lasts_by_the_default_or_ours(
+    own_period, until
+):
+    observations = (write(1, 100, retry_ms=None), 0), (write(2, 102, retry_ms=None), 2)
+    assert trusted_until(*observations, own_period=own_period) == until
 
 
 async def test_a_go_replica_under_the_same_identity_does_not_keep_the_address_alive():
@@ -155,7 +159,7 @@ async def test_a_go_replica_under_the_same_identity_does_not_keep_the_address_al
     assert trusted_until((write(1, 100), 0), (last, 2), (by_go, 20)) == 6
 
 
-async def test_a_new_term_that_is_seen_late_does_not_count_as_new():
+async def test_a_new_term_that_is_seen_late_does_not_make_its_address_trusted():
     assert trusted_until((write(1, 100), 0), (write(1, 101, term="u"), 10)) < 10
 
 
@@ -164,9 +168,9 @@ async def test_a_follower_that_was_cut_off_for_long_does_not_trust_a_holder_that
     assert trusted_until((write(1, 100), 0), (write(300, 700), 608)) < 608
 
 
-async def test_a_holder_whose_clock_runs_slow_stays_trusted():
-    sightings = [(write(number, 1.9 * number), 2 * number) for number in range(100)]
-    assert trusted_until(*sightings) == 198 + 4
+async def test_the_address_of_a_holder_whose_clock_runs_slow_stays_trusted():
+    observations = [(write(number, 1.9 * number), 2 * number) for number in range(100)]
+    assert trusted_until(*observations) == 198 + 4
 
 
 async def test_a_successor_whose_clock_is_behind_is_trusted_from_its_first_renewal():

@@ -42,7 +42,7 @@ async def lead_until_asked_to_resign(fake):
     assert lost.value.reason is LossReason.RESIGNED
 
 
-async def test_a_loop_around_leader_stands_back_after_a_resignation(fake, diary):
+async def test_a_loop_around_leader_backs_off_after_a_resignation(fake, diary):
     await lead_until_asked_to_resign(fake)
     with pytest.raises(TimeoutError):
         async with leader("work", backend=fake, acquire_timeout=0):
@@ -53,7 +53,7 @@ async def test_a_loop_around_leader_stands_back_after_a_resignation(fake, diary)
     assert diary.at == {"other": 0, "work": 15}
 
 
-async def test_a_loop_around_leader_stands_back_only_until_another_has_led(fake, diary):
+async def test_a_loop_around_leader_backs_off_only_until_another_has_led(fake, diary):
     await lead_until_asked_to_resign(fake)
     fake.hand_over("work")
     asyncio.get_running_loop().call_later(1, fake.release, "work")
@@ -62,7 +62,7 @@ async def test_a_loop_around_leader_stands_back_only_until_another_has_led(fake,
     assert diary.at["again"] == 1
 
 
-async def test_a_loop_that_runs_each_leader_in_a_new_task_stands_back_too(fake, diary):
+async def test_a_loop_that_calls_leader_in_new_tasks_backs_off_after_a_resignation(fake, diary):
     async def lead(**options):
         async with leader("work", backend=fake, **options):
             diary(options.get("identity"))
@@ -76,7 +76,9 @@ async def test_a_loop_that_runs_each_leader_in_a_new_task_stands_back_too(fake, 
     assert diary.at == {"another": 5, None: 5}
 
 
-async def test_a_leader_that_was_already_waiting_does_not_stand_back(fake, diary):
+async def test_a_leader_call_that_was_already_waiting_does_not_back_off_after_a_resignation(
+    fake, diary
+):
     async def wait():
         await asyncio.sleep(1)
         async with leader("work", backend=fake):
@@ -99,7 +101,9 @@ async def test_one_name_can_be_led_on_two_clusters_at_once(fake):
 
 @pytest.mark.parametrize("namespace", [None, "default"])
 @pytest.mark.parametrize("standalone", [False, True])
-async def test_a_leader_inside_itself_is_refused_however_it_is_spelled(fake, namespace, standalone):
+async def test_a_nested_leader_call_for_the_same_lease_is_refused_however_it_is_spelled(
+    fake, namespace, standalone
+):
     backend = "standalone" if standalone else fake
     async with leader("x", backend=backend) as term:
         with pytest.raises(RuntimeError, match="inside itself"):
@@ -123,13 +127,15 @@ async def test_an_acquire_timeout_after_a_crash_says_how_long_the_wait_must_be(f
         assert await attempt(16)
 
 
-def test_the_event_does_not_pass_for_a_bool(candidate):
+def test_using_the_leading_event_as_a_bool_raises(candidate):
     with pytest.raises(TypeError, match="is_leader"):
         bool(candidate("a").leading)
 
 
 @pytest.mark.parametrize("others", [[], [ValueError()]], ids=["alone", "with another error"])
-async def test_a_task_groups_failed_check_is_a_plain_loss(fake, suspend, others):
+async def test_a_failed_term_check_in_a_task_group_raises_plain_leadership_lost(
+    fake, suspend, others
+):
     async def check():
         term.check()
 

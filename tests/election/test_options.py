@@ -59,7 +59,7 @@ def test_a_generator_is_refused_as_a_job():
             Election("work").job(job)
 
 
-def test_leader_has_every_option_of_election():
+def test_the_leader_function_takes_every_option_of_election():
     options = dict(inspect.signature(leader).parameters)
     del options["acquire_timeout"]
     assert options == dict(inspect.signature(Election).parameters)
@@ -94,7 +94,7 @@ async def test_lead_needs_a_running_election_and_running_needs_an_idle_one(candi
         await election.leading.wait()
 
 
-async def test_running_can_be_left_from_another_task(fake, candidate):
+async def test_the_running_block_can_be_left_from_another_task(fake, candidate):
     running = candidate("a").running()
     election = await asyncio.create_task(running.__aenter__())
     await election.leading.wait()
@@ -125,7 +125,7 @@ def test_importing_and_making_an_election_loads_no_client_and_no_extra():
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "[]\n"
 
 
-def test_importing_loads_none_of_what_anyio_puts_off():
+def test_importing_aioleader_loads_none_of_the_modules_that_anyio_imports_lazily():
     program = (
         "import sys, anyio; before = set(sys.modules); import aioleader;"
         "print([name for name in set(sys.modules) - before if name.startswith('anyio')])"

@@ -19,7 +19,7 @@ async def test_each_rank_waits_an_eighth_of_the_retry_period_longer(start, diary
     assert diary.at["b starts"] == 5 + wait
 
 
-async def test_the_best_rank_fills_a_vacancy_and_all_see_its_rank(start, fake):
+async def test_the_best_rank_takes_a_free_lease_and_all_see_its_rank(start, fake):
     a = await start("a")
     others = [await start(f"r{rank}", rank=rank) for rank in (4, 2, 3)]
     assert a.report().holder_rank is None
@@ -30,7 +30,9 @@ async def test_the_best_rank_fills_a_vacancy_and_all_see_its_rank(start, fake):
 
 
 @pytest.mark.parametrize(("fast_failover", "free_at"), [(False, 19), (True, 5.01)])
-async def test_ranks_count_from_the_expiry_or_the_proof(start, fake, diary, fast_failover, free_at):
+async def test_a_ranks_delay_counts_from_the_expiry_or_the_proof_of_death(
+    start, fake, diary, fast_failover, free_at
+):
     a = await start("a", fast_failover=fast_failover)
     await start("worse", rank=3, fast_failover=fast_failover)
     await start("better", rank=2, fast_failover=fast_failover)
@@ -50,7 +52,7 @@ async def test_a_better_rank_leaves_the_holder_alone_unless_it_may_preempt(start
     assert diary == ["worse starts"]
 
 
-async def test_a_favourite_takes_the_lease_back_once_after_preempt_after(start, diary):
+async def test_a_better_rank_takes_the_lease_back_once_after_preempt_after(start, diary):
     worse = await start("worse", rank=2, preempt_after=60, cleanup=1)
     await asyncio.sleep(100)
     term = worse.term
@@ -62,7 +64,7 @@ async def test_a_favourite_takes_the_lease_back_once_after_preempt_after(start, 
     assert term.reason is LossReason.RESIGNED
 
 
-async def test_a_favourite_in_a_crash_loop_preempts_at_most_once_in_each_period(
+async def test_a_better_rank_in_a_crash_loop_preempts_at_most_once_in_each_period(
     start, candidate, fake, diary
 ):
     await start("steady", rank=1)
@@ -86,7 +88,7 @@ async def test_a_preempted_block_raises_leadership_lost(start, fake):
     assert raised.value.reason is LossReason.RESIGNED
 
 
-async def test_one_attempt_with_a_rank_waits_its_turn_at_a_free_lease(fake):
+async def test_a_single_attempt_at_a_free_lease_still_waits_out_its_ranks_delay(fake):
     async with leader("work", backend=fake, rank=4, acquire_timeout=0):
         assert asyncio.get_running_loop().time() == pytest.approx(1, abs=0.01)
 
@@ -115,6 +117,6 @@ async def test_on_standalone_any_rank_leads_at_once():
     ],
 )
 @pytest.mark.parametrize("make", [Election, leader])
-async def test_a_wrong_option_is_refused_with_the_remedy(make, options, message):
+async def test_a_bad_rank_or_preemption_option_is_refused_with_the_remedy(make, options, message):
     with pytest.raises(ConfigurationError, match=message):
         make("work", **options)

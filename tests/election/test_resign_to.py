@@ -30,7 +30,7 @@ async def test_the_named_successor_leads_at_once_whatever_its_rank(start, fake, 
     assert lease(fake).record.invitation is None
 
 
-async def test_a_pods_name_invites_its_process(start, fake, monkeypatch):
+async def test_resign_to_a_pods_name_invites_the_process_in_that_pod(start, fake, monkeypatch):
     a = await start("a")
     await start("b")
     monkeypatch.setenv("POD_NAME", "billing-1")
@@ -69,7 +69,7 @@ async def test_if_the_successor_dies_after_accepting_the_others_follow_shortly(s
     assert diary.at["c starts"] == 1.5
 
 
-async def test_a_withdrawal_that_is_not_confirmed_raises_backend_error(start, fake):
+async def test_an_unconfirmed_withdrawal_of_an_invitation_raises_backend_error(start, fake):
     a = await start("a")
     asyncio.get_running_loop().call_later(1, fake.cut_off, a)
     with pytest.raises(BackendError, match="may yet be accepted"):
@@ -77,7 +77,7 @@ async def test_a_withdrawal_that_is_not_confirmed_raises_backend_error(start, fa
     assert not a.is_leader
 
 
-async def test_a_withdrawal_waits_out_an_outage(start, fake):
+async def test_the_withdrawal_of_an_invitation_waits_out_an_outage(start, fake):
     a = await start("a")
     asyncio.get_running_loop().call_later(1, fake.cut_off, a)
     asyncio.get_running_loop().call_later(7, fake.heal, a)
@@ -93,7 +93,7 @@ async def test_a_loss_during_the_invitation_raises_leadership_lost(start, fake):
         await a.resign(to="b")
 
 
-async def test_from_leader_work_it_returns_on_acceptance_and_the_cancel_follows(
+async def test_resign_to_from_leader_work_returns_on_acceptance_and_the_work_is_then_cancelled(
     start, candidate, diary
 ):
     a = candidate("a")
@@ -117,7 +117,9 @@ async def test_from_leader_work_it_returns_on_acceptance_and_the_cancel_follows(
     assert diary.at["b starts"] == 2
 
 
-async def test_a_block_that_ends_right_after_it_leaks_no_cancel(start, candidate, fake):
+async def test_a_block_that_ends_right_after_resign_to_leaks_no_cancellation(
+    start, candidate, fake
+):
     async with candidate("a").running() as a:
         async with a.lead():
             await start("b")
@@ -126,14 +128,14 @@ async def test_a_block_that_ends_right_after_it_leaks_no_cancel(start, candidate
         assert (fake.holder("work"), asyncio.current_task().cancelling()) == ("b", 0)
 
 
-async def test_leader_work_that_nobody_follows_goes_on(candidate):
+async def test_leader_work_goes_on_if_nobody_accepts_its_invitation(candidate):
     async with candidate("a").running() as a, a.lead() as term:
         with pytest.raises(TimeoutError):
             await a.resign(to="b")
         assert not term.stopping
 
 
-async def test_two_calls_at_once_take_turns(start, fake):
+async def test_two_calls_of_resign_to_at_once_run_one_after_the_other(start, fake):
     a = await start("a")
     await start("b")
     absent, present = await asyncio.gather(
@@ -153,7 +155,7 @@ async def test_an_invitation_whose_caller_was_cancelled_is_still_withdrawn(start
     assert diary == ["a starts"]
 
 
-async def test_it_does_nothing_on_a_follower_or_when_it_names_the_leader(start, diary):
+async def test_resign_to_does_nothing_on_a_follower_or_when_it_names_the_leader(start, diary):
     a, b = await start("a"), await start("b")
     await b.resign(to="c")
     await a.resign(to="a")
@@ -170,12 +172,12 @@ async def test_a_leader_block_can_be_the_successor(start, fake):
 
 
 @pytest.mark.parametrize("to", ["", " ", "a\nb", 7, "x" * 1025])
-async def test_a_name_that_no_replica_can_have_is_refused(candidate, to):
+async def test_resign_to_refuses_a_name_that_no_replica_can_have(candidate, to):
     with pytest.raises(ConfigurationError, match="names no replica"):
         await candidate("a").resign(to=to)
 
 
-async def test_if_nobody_follows_after_all_the_old_leader_soon_returns(start, fake):
+async def test_the_old_leader_soon_returns_if_its_successor_never_takes_the_lease(start, fake):
     a = await start("a", cleanup=1)
     await start("b")
     asyncio.get_running_loop().call_later(0.5, fake.kill, "b")

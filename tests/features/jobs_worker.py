@@ -3,7 +3,7 @@
 The JSON has the options of the election, and
 
     jobs    the names in `JOBS` of those to add
-    orders  a file. While it says "hold", a run or a batch waits halfway, so that a test can strike
+    orders  a file. While it says "hold", a run or a batch waits halfway, so that a test can act
             in mid-run however slow the machine is. Once it says "freeze", the relay freezes there.
 """
 
@@ -84,7 +84,7 @@ async def freeze_while_saving(term, cursor):
         else:
             note("saved", token=term.token, detail=cursor)
 
-    # With an empty context the task is no work, so the loss does not cancel it.
+    # With an empty context the task does not count as leader work, so the loss does not cancel it.
     accepted = asyncio.create_task(save("before"), context=contextvars.Context())
     await asyncio.sleep(0)
     note("froze", detail=cursor)

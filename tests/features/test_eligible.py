@@ -27,7 +27,7 @@ def warnings(caplog):
 
 
 @virtual
-async def test_a_candidate_acquires_only_after_a_yes(start, candidate, diary):
+async def test_a_candidate_acquires_only_after_its_eligible_check_passes(start, candidate, diary):
     check = Check(False)
     assert candidate("a", eligible=check).report().eligible is None
     a = await start("a", eligible=check)
@@ -40,7 +40,7 @@ async def test_a_candidate_acquires_only_after_a_yes(start, candidate, diary):
 
 
 @virtual
-async def test_a_leader_steps_down_after_three_noes_in_a_row(start, diary):
+async def test_a_leader_steps_down_after_three_failed_eligible_checks_in_a_row(start, diary):
     check = Check(True)
     a = await start("a", eligible=check, cleanup=1)
     await start("b")
@@ -55,7 +55,9 @@ async def test_a_leader_steps_down_after_three_noes_in_a_row(start, diary):
 
 
 @virtual
-async def test_a_check_that_flips_at_each_call_neither_preempts_nor_steps_down(start, diary):
+async def test_an_eligible_check_that_alternates_causes_no_preemption_and_no_step_down(
+    start, diary
+):
     def flipping():
         answers = itertools.cycle([True, False])
 
@@ -99,7 +101,7 @@ async def test_an_ineligible_follower_of_a_leader_gives_no_warning(start, caplog
 
 
 @virtual
-async def test_a_slow_check_delays_no_handover(start, diary):
+async def test_a_slow_eligible_check_delays_no_handover(start, diary):
     async def slow():
         await asyncio.sleep(1.9)
         return True
@@ -113,7 +115,9 @@ async def test_a_slow_check_delays_no_handover(start, diary):
 
 
 @virtual
-async def test_a_check_that_swallows_its_cancel_is_not_called_again_and_holds_up_no_exit(candidate):
+async def test_an_eligible_check_that_ignores_cancellation_is_not_called_again_and_delays_no_exit(
+    candidate,
+):
     calls, done = [], asyncio.Event()
 
     async def stubborn():
@@ -132,7 +136,7 @@ async def test_a_check_that_swallows_its_cancel_is_not_called_again_and_holds_up
 
 
 @virtual
-async def test_a_sync_check_runs_in_a_thread_with_the_callers_context(fake):
+async def test_a_sync_eligible_check_runs_in_a_thread_with_the_callers_context(fake):
     zone, seen = contextvars.ContextVar("zone"), []
     zone.set("west")
 
@@ -145,21 +149,23 @@ async def test_a_sync_check_runs_in_a_thread_with_the_callers_context(fake):
 
 
 @virtual
-async def test_a_lambda_around_an_async_check_is_awaited(fake):
+async def test_a_lambda_around_an_async_eligible_check_is_awaited(fake):
     check = Check(False)
     with pytest.raises(TimeoutError, match="not eligible: its check says no"):
         await leader("work", backend=fake, eligible=lambda: check(), acquire_timeout=0).__aenter__()
 
 
 @virtual
-async def test_on_standalone_the_check_is_asked_each_retry_period():
+async def test_on_the_standalone_backend_the_eligible_check_runs_each_retry_period():
     check = Check(False)
     asyncio.get_running_loop().call_later(3, setattr, check, "answer", True)
     async with leader("work", backend="standalone", eligible=check):
         assert asyncio.get_running_loop().time() == pytest.approx(4, abs=0.01)
 
 
-async def test_a_sync_check_that_blocks_takes_one_thread_and_delays_no_release(candidate, fake):
+async def test_a_sync_eligible_check_that_blocks_takes_one_thread_and_delays_no_release(
+    candidate, fake
+):
     unblock, calls = threading.Event(), []
 
     def check():
@@ -181,7 +187,7 @@ async def test_a_sync_check_that_blocks_takes_one_thread_and_delays_no_release(c
 
 
 @virtual
-async def test_each_slow_call_counts_as_one_no(start, diary):
+async def test_each_slow_call_of_the_eligible_check_counts_as_one_failure(start, diary):
     calls = itertools.count(1)
 
     async def check():
@@ -196,7 +202,7 @@ async def test_each_slow_call_counts_as_one_no(start, diary):
 
 
 @virtual
-async def test_a_sync_check_that_raises_stop_iteration_is_asked_again(fake, caplog):
+async def test_a_sync_eligible_check_that_raises_stop_iteration_is_called_again(fake, caplog):
     answers = iter([iter([]), iter([True])])
     timings = {"lease_duration": 90, "retry_period": 0.2, "acquire_timeout": 30}
     async with leader(
@@ -206,7 +212,7 @@ async def test_a_sync_check_that_raises_stop_iteration_is_asked_again(fake, capl
     assert "its check raised RuntimeError" in caplog.text
 
 
-async def test_a_loop_around_leader_adds_no_thread_to_one_that_blocks(fake):
+async def test_repeated_leader_calls_start_no_second_thread_for_a_blocked_eligible_check(fake):
     unblock, calls = threading.Event(), []
 
     def check():
@@ -227,7 +233,9 @@ async def test_a_loop_around_leader_adds_no_thread_to_one_that_blocks(fake):
 
 
 @virtual
-async def test_a_yes_sends_no_request_before_the_store_is_ready(fake, monkeypatch):
+async def test_a_passed_eligible_check_sends_no_request_before_the_backend_is_ready(
+    fake, monkeypatch
+):
     async def read(store, name, **_):
         reads.append(asyncio.get_running_loop().time())
 

@@ -44,7 +44,7 @@ def account(cluster, namespace, tmp_path):
 def stalled_events(cluster, namespace):
     """Have the server hold each Event for an admission webhook that never answers.
 
-    It gives a function that says whether one is being held.
+    The fixture gives a function that says whether one is being held.
     """
     with socket.create_server((HOST, 0)) as listener:
         webhook = {
@@ -72,7 +72,8 @@ def stalled_events(cluster, namespace):
             probe = {"metadata": {"name": "probe"}, "involvedObject": {"namespace": namespace}}
             try:
                 cluster.request("POST", path, probe)
-            except (ApiError, OSError, http.client.HTTPException):  # The timeout takes any form.
+            # The timeout may show as any of these errors.
+            except (ApiError, OSError, http.client.HTTPException):
                 return is_held()
             return False
 
@@ -116,8 +117,9 @@ async def test_a_handover_shows_in_kubectl_describe_as_client_go_records_it(
     assert [event["source"] for event in events()] == [{"component": "web", "host": "web-0"}] * 3
 
 
-async def test_the_end_of_a_term_is_recorded_on_the_way_out(on_cluster, events):
-    async def recorded():  # The exit waits only half a second for it, so a busy machine may miss.
+async def test_an_event_records_the_end_of_a_term_when_the_election_stops(on_cluster, events):
+    # The exit waits only half a second for it, so on a busy machine the Event may be missing.
+    async def recorded():
         async with on_cluster("a").running() as election:
             await eventually(lambda: election.is_leader)
         return "a stopped leading" in [event["message"] for event in events()]
@@ -144,7 +146,7 @@ async def test_the_longest_lease_name_gets_events_too(kubeconfig, events):
         await eventually(events)
 
 
-async def test_without_the_right_there_is_one_request_and_one_log_line(
+async def test_without_the_right_to_create_events_there_is_one_request_and_one_log_line(
     cluster, namespace, on_cluster, account, two, caplog
 ):
     caplog.set_level(logging.INFO, "aioleader")
@@ -159,7 +161,7 @@ async def test_without_the_right_there_is_one_request_and_one_log_line(
     assert len(await eventually(lambda: cluster.requests(user, resource="events"))) == 1
 
 
-async def test_they_are_recorded_again_once_the_right_arrives(
+async def test_events_are_recorded_again_once_the_right_to_create_them_is_granted(
     cluster, namespace, on_cluster, account, events, two, caplog, monkeypatch
 ):
     caplog.set_level(logging.INFO, "aioleader")
@@ -193,7 +195,7 @@ async def test_an_event_outlasts_the_403_of_a_server_that_is_starting(
             await eventually(lambda: "a stopped leading" in messages())
 
 
-async def test_they_can_be_turned_off(on_cluster, events, two):
+async def test_events_can_be_turned_off(on_cluster, events, two):
     await hand_over(*await two(on_cluster("a", events=False), on_cluster("b")))
     assert [event["message"] for event in await eventually(events)] == ["b became leader"]
 
@@ -209,7 +211,7 @@ async def test_a_stalled_event_holds_up_no_term_handover_or_exit(
     assert events() == []
 
 
-async def test_a_term_lost_in_an_outage_is_recorded_afterwards(
+async def test_a_term_lost_in_an_outage_gets_its_event_afterwards(
     cluster, namespace, proxy, events, tmp_path
 ):
     link = proxy()

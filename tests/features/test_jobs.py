@@ -87,7 +87,9 @@ async def test_a_job_does_not_start_again_while_another_cleans_up(candidate, dia
     assert diary.count("flaky starts") == 1
 
 
-async def test_a_failed_task_group_or_a_stray_cancel_is_a_failure_like_any_other(candidate):
+async def test_a_failed_task_group_or_a_stray_cancellation_counts_as_a_failure_of_the_job(
+    candidate,
+):
     async def fail():
         raise KeyError
 
@@ -108,7 +110,7 @@ async def test_a_failed_task_group_or_a_stray_cancel_is_a_failure_like_any_other
         assert (a.report().jobs["job"].state, a.report().jobs["job"].failures) == ("done", 0)
 
 
-async def test_by_default_a_failure_still_ends_the_term(candidate):
+async def test_by_default_a_job_that_fails_ends_the_term(candidate):
     a, terms = candidate("a"), []
 
     @a.job()
@@ -123,7 +125,7 @@ async def test_by_default_a_failure_still_ends_the_term(candidate):
     assert (terms[0].reason, report.state, report.failures) == (LossReason.JOB_FAILED, "failed", 1)
 
 
-async def test_the_first_reason_stays(fake, candidate, diary):
+async def test_a_term_keeps_the_first_reason_for_which_it_ended(fake, candidate, diary):
     a = candidate("a", on_started_leading=diary.job("a", cleanup=5))
     async with a.running():
         await a.leading.wait()
@@ -134,7 +136,9 @@ async def test_the_first_reason_stays(fake, candidate, diary):
     assert (term.valid, term.reason) == (False, LossReason.RESIGNED)
 
 
-async def test_the_reason_is_the_deadline_before_the_loop_has_seen_it(candidate, suspend):
+async def test_a_term_past_its_deadline_gives_that_reason_before_the_loop_has_noticed(
+    candidate, suspend
+):
     async with candidate("a").running() as a:
         await a.leading.wait()
         term = a.term
@@ -142,7 +146,7 @@ async def test_the_reason_is_the_deadline_before_the_loop_has_seen_it(candidate,
         assert term.reason is LossReason.DEADLINE
 
 
-async def test_job_states_are_no_changes_of_the_report(candidate):
+async def test_a_change_of_a_jobs_state_is_not_yielded_as_a_change_of_the_report(candidate):
     async def collect():
         return [report async for report in a.changes()]
 
@@ -160,7 +164,7 @@ async def test_job_states_are_no_changes_of_the_report(candidate):
     assert [each.is_leader for each in await changes].count(True) == 1
 
 
-def test_jobs_of_one_name_are_numbered(candidate):
+def test_jobs_with_the_same_name_are_numbered_in_the_report(candidate):
     async def serve(port, term):
         pass
 

@@ -62,7 +62,7 @@ def test_every_slot_finishes_through_two_stops_a_kill_and_a_cut_off_beside_a_fai
     fleet, stored
 ):
     def successor_of(leader, timing):
-        """Start it, and give the leader time for a whole run and for two failures."""
+        """Start a successor, and give the leader time for a whole run and for two failures."""
         successor = join(fleet, timing, "billing", "flaky")
         leader.wait_for("finished")
         wait_until(lambda: len(leader.events("failed")) >= 2)
@@ -98,12 +98,12 @@ def test_every_slot_finishes_through_two_stops_a_kill_and_a_cut_off_beside_a_fai
     assert tries == sorted([(due, 1) for due in slots] + [(due, 2) for due in struck])
     record = stored("schedules")["billing"]
     assert (record["through"], record.get("attempt")) == (slots[-1] * 1000, None)
-    # One term each, which only the test ended.
+    # Each replica had one term, which only the test's own faults ended.
     assert [term.pid for term in fleet.events("start")] == [r.process.pid for r in fleet.replicas]
     assert not any(replica.process.find("drops missed|abandons") for replica in fleet.replicas)
 
 
-def test_a_cursor_passes_through_polite_stops_with_no_item_repeated(
+def test_a_cursor_passes_through_graceful_stops_with_no_item_repeated(
     fleet, stored, spawn, kubeconfig
 ):
     def ask_to_resign(leader):
@@ -142,5 +142,6 @@ def test_a_leader_that_was_frozen_cannot_save_when_it_wakes(fleet, stored):
     assert all(save.time < froze.time for save in frozen.events("saved"))
     successor.wait_for_renewals(2)
     assert stored("state") == {"cursor": cursor}
-    # The save that was on its way may have landed before the freeze. The one before it has.
+    # The save that was on its way may have landed before the freeze. The save before it certainly
+    # has.
     assert successor.events("sent")[0].detail in (froze.detail - BATCH, froze.detail)

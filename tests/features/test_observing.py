@@ -26,7 +26,7 @@ async def test_the_report_names_the_holder_and_its_address(fake, candidate):
     assert b.report().holder is None
 
 
-async def test_a_follower_that_is_cut_off_does_not_look_like_it_follows(fake, candidate):
+async def test_a_follower_that_is_cut_off_does_not_report_that_it_follows(fake, candidate):
     async with candidate("a").running(), candidate("b").running() as b:
         await asyncio.sleep(1)
         fake.cut_off(b)
@@ -170,7 +170,7 @@ async def test_jobs_see_the_context_in_which_the_election_was_entered(candidate,
     assert diary == ["acme"]
 
 
-async def test_the_log_tells_who_leads_why_we_wait_and_why_a_term_ended(fake, candidate, caplog):
+async def test_the_log_says_who_leads_why_we_wait_and_why_a_term_ended(fake, candidate, caplog):
     caplog.set_level(logging.INFO, "aioleader")
     fake.hand_over("work", to="evil\n\x1b[2J")
     async with candidate("a").running() as a:
@@ -179,7 +179,7 @@ async def test_the_log_tells_who_leads_why_we_wait_and_why_a_term_ended(fake, ca
         await asyncio.sleep(1)
         token, so_far = a.term.token, len(caplog.records)
         await asyncio.sleep(100)
-        assert len(caplog.records) == so_far  # Renewals are routine.
+        assert len(caplog.records) == so_far  # Renewals are not logged.
         fake.cut_off(a)
         await asyncio.sleep(60)
         assert [each for each in caplog.messages[1:] if "far longer" not in each] == [

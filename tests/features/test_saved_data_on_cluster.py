@@ -57,7 +57,7 @@ async def refusal_of_a_save(election, annotations, caplog, value):
 
 @pytest.mark.parametrize(
     "quote",
-    # The last is CEL's strings.quote(), which Kubernetes 1.29 lacks.
+    # The last case uses CEL's strings.quote(), which Kubernetes 1.29 lacks.
     ["''", "value", r"""'"' + value.replace('"', '\\"') + '"'"""],
     ids=["in its own words", "repeating the value", "quoting the value"],
 )
@@ -78,7 +78,7 @@ async def test_a_save_past_the_servers_limit_raises_costs_no_term_and_logs_no_va
     assert "metadata.annotations: Too long" in message
 
 
-async def test_a_stale_copy_applied_by_hand_does_not_stand(
+async def test_the_leader_overwrites_stale_checkpoints_from_an_outside_edit(
     election, annotations, cluster, namespace, caplog
 ):
     async def apply(copy):
@@ -115,7 +115,9 @@ async def test_a_stale_copy_applied_by_hand_does_not_stand(
     assert runs == sorted(set(runs))
 
 
-async def test_state_and_records_survive_the_term_of_a_go_replica(account, cluster, namespace):
+async def test_checkpoints_and_schedule_records_survive_the_term_of_a_go_replica(
+    account, cluster, namespace
+):
     def spec():
         return cluster.lease(namespace, LEASE)["spec"]
 

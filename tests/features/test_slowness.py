@@ -19,7 +19,9 @@ def delay_writes(monkeypatch, seconds):
 
 
 @pytest.mark.parametrize("delay", [5.1, 9])
-async def test_slow_writes_are_named_with_their_limit(candidate, monkeypatch, caplog, delay):
+async def test_the_log_warns_of_slow_writes_and_gives_their_limit(
+    candidate, monkeypatch, caplog, delay
+):
     delay_writes(monkeypatch, delay)
     async with candidate("a").running():
         await asyncio.sleep(50)
@@ -29,23 +31,23 @@ async def test_slow_writes_are_named_with_their_limit(candidate, monkeypatch, ca
     assert all(warning in each for each in caplog.messages if "lost leadership" in each)
 
 
-async def test_writes_with_room_to_spare_get_no_warning(candidate, monkeypatch, caplog):
+async def test_writes_well_within_their_limit_get_no_warning(candidate, monkeypatch, caplog):
     delay_writes(monkeypatch, 1)
     async with candidate("a").running():
         await asyncio.sleep(50)
     assert not [each for each in caplog.records if each.levelname == "WARNING"]
 
 
-async def test_a_slow_loop_is_named_once_for_all_its_elections(candidate, suspend, caplog):
+async def test_a_slow_event_loop_is_logged_once_for_all_its_elections(candidate, suspend, caplog):
     async with candidate("a").running(), candidate("b").running():
         for _ in range(30):
-            suspend(0.9)  # To a term, that is a turn of the loop which took so long.
+            suspend(0.9)  # To a term, that is an iteration of the event loop that took 0.9 s.
             await asyncio.sleep(0)
     (warning,) = (each for each in caplog.messages if each.startswith("work: the event loop"))
     assert "one iteration took 0.90 s, and iterations of 0.83 s" in warning
 
 
-async def test_a_far_longer_wait_is_a_warning(fake, candidate, caplog):
+async def test_a_wait_far_longer_than_usual_is_logged_as_a_warning(fake, candidate, caplog):
     async with candidate("a").running():
         fake.hand_over("work")
         await asyncio.sleep(100)

@@ -1,6 +1,7 @@
 """Records a real kubelet's reports: `python -m tests.pods.record [FATE ...]`.
 
-recordings.py describes the files. Each function of `FATES` is one, and its docstring the story.
+recordings.py describes the files. Each function of `FATES` is one, and its docstring says what is
+done.
 """
 
 import json
@@ -12,7 +13,7 @@ from tests.pods.pod import TIMEOUT
 from tests.pods.recordings import FIXTURES
 from tests.support.waiting import wait_until
 
-# Each run writes a mark of its own. As process 1 it ignores SIGTERM, unless it sets a trap.
+# Each run writes a nonce of its own. As process 1 it ignores SIGTERM, unless it sets a trap.
 _MARK = 'echo "mark-$(cat /proc/sys/kernel/random/uuid)" | tee -a /dev/termination-log'
 _STUBBORN = f"{_MARK}; exec sleep infinity"
 _POLITE = f"trap 'exit 0' TERM; {_MARK}; sleep infinity & wait"
@@ -117,7 +118,7 @@ def killed_with_shared_processes(recorder):
 
 
 def sidecar_killed(recorder):
-    """Another container of the pod, with a mark of its own, got SIGKILL. Main ran on."""
+    """Another container of the pod, with a nonce of its own, got SIGKILL. Main ran on."""
     pod = recorder.start(sidecar=True)
     recorder.kill(pod["sidecar"])
     recorder.wait_for_restart(pod["sidecar"])

@@ -23,7 +23,7 @@ CANNOT_WORK = "WARNING fast failover cannot work here"
 DOCTOR = ["aioleader", "doctor", LEASE, "--fast-failover"]
 POD_NAME = {"name": "POD_NAME", "valueFrom": {"fieldRef": {"fieldPath": "metadata.name"}}}
 
-# Each worker leaves its mark as the election opens. Forks of one process save 45 imports.
+# Each worker leaves its nonce as the election opens. Forks of one process save 45 imports.
 RECYCLED_WORKERS = f"""
 import asyncio, os, kubernetes_asyncio, aioleader, aioleader.backends._kubernetes.cluster
 
@@ -94,7 +94,7 @@ def test_each_killed_leader_is_followed_at_once_with_a_higher_token(fleet):
     assert not any(replica.container.find(TROUBLE) for replica in fleet.replicas)
 
 
-def test_in_a_fleet_of_one_the_restarted_container_leads_at_once(fleet):
+def test_with_a_single_replica_the_restarted_container_leads_at_once(fleet):
     (only,) = fleet.elect(AMPLE, 1)
     assert_followed_by_proof(fleet, only.container.kill())
     assert len(only.container.runs()) == 2
@@ -111,9 +111,9 @@ def test_the_applications_own_termination_message_is_kept(fleet):
     leader, _ = fleet.elect(AMPLE, shell='printf earlier >/dev/termination-log; exec "$@"')
     leader.container.run("sh", "-c", "echo later >>/dev/termination-log").check_returncode()
     assert_followed_by_proof(fleet, leader.container.kill())
-    earlier, mark, later = wait_for_reported_end(leader.container)["message"].splitlines()
+    earlier, nonce, later = wait_for_reported_end(leader.container)["message"].splitlines()
     assert (earlier, later) == ("earlier", "later")
-    assert mark.startswith(NONCE_PREFIX)
+    assert nonce.startswith(NONCE_PREFIX)
 
 
 def test_a_pod_with_six_containers_and_45_recycled_workers_is_followed_at_once(fleet):
@@ -210,19 +210,19 @@ def test_a_death_under_a_frozen_kubelet_is_waited_for_and_its_late_report_ends_n
     assert follower.wait_for("tick", after=time.monotonic() + 1).token == start.token
 
 
-def test_a_sidecars_death_is_no_proof_even_with_a_mark_of_its_own(fleet):
-    mark = NONCE_PREFIX + "5" * 32
-    script = f"echo {mark} >/dev/termination-log; echo marked; exec sleep infinity"
+def test_a_sidecars_death_is_no_proof_even_with_a_nonce_of_its_own(fleet):
+    nonce = NONCE_PREFIX + "5" * 32
+    script = f"echo {nonce} >/dev/termination-log; echo marked; exec sleep infinity"
     leader, _ = fleet.elect(BRIEF, sidecars=[container("side", "sh", "-c", script)])
     leader.pod["side"].wait_for("marked")
     killed = leader.pod["side"].kill()
-    assert mark in wait_for_reported_end(leader.pod["side"])["message"]
+    assert nonce in wait_for_reported_end(leader.pod["side"])["message"]
     leader.container.freeze()
     assert_followed_after_the_expiry(fleet, killed)
 
 
 def test_a_dead_worker_in_a_living_container_is_waited_for(fleet):
-    # As under gunicorn, another worker takes its place, and shares the container's mark.
+    # As under gunicorn, another worker takes its place, and shares the container's nonce.
     leader, follower = fleet.elect(BRIEF, shell='while true; do "$@"; done')
     _, worker = leader.container.processes()
     killed = time.monotonic()
@@ -240,7 +240,7 @@ def test_a_dead_worker_in_a_living_container_is_waited_for(fleet):
     ],
     ids=["shared PID namespace", "another host name"],
 )
-def test_where_it_cannot_work_one_warning_says_why_and_a_death_is_waited_for(
+def test_where_fast_failover_cannot_work_one_warning_says_why_and_a_death_is_waited_for(
     fleet, pod_spec, cause
 ):
     leader, follower = fleet.elect(BRIEF, pod_spec=pod_spec)

@@ -100,7 +100,8 @@ def check_one_at_a_time(notes):
 
 
 def check_batches(notes, killed):
-    """Each is begun and done in its turn. Only one that a kill struck may be begun again."""
+    """Each batch is begun and done in order. Only one that a kill interrupted may be begun
+    again."""
     for last, note in itertools.pairwise(notes):
         if last.step == "done":
             allowed = [("begun", last.at + 1)]
@@ -112,7 +113,7 @@ def check_batches(notes, killed):
 
 
 def check_slots(notes, killed):
-    """Each is begun and done in its turn. Only a killed leader's last may be begun again."""
+    """Each slot is begun and done in order. Only a killed leader's last may be begun again."""
     for last, note in itertools.pairwise(notes):
         allowed = [("begun", last.at + SWEEP_PERIOD) if last.step == "done" else ("done", last.at)]
         if last.process in killed and note.process != last.process:

@@ -49,7 +49,7 @@ def start(spawn, tmp_path):
     return start
 
 
-def test_every_example_is_of_a_kind_that_runs():
+def test_every_example_in_the_manual_is_of_a_kind_that_the_tests_run():
     known = {*ARGUMENTS, "recipe"}  # tests/recipes runs those.
     assert [example.kind for example in EXAMPLES if example.kind not in known] == ["continues"]
 
@@ -67,14 +67,14 @@ def test_the_sites_navigation_names_each_page_once():
 
 
 @of_kind("script", "asgi", "pytest")
-def test_an_example_runs_on_a_laptop(start, example):
+def test_an_example_from_the_manual_runs_without_a_cluster(start, example):
     process = start(example)
     assert process.wait(90) == 0
     assert not process.find("Traceback")
 
 
 @of_kind("cluster")
-def test_an_example_runs_on_a_cluster(start, example, kubeconfig):
+def test_an_example_from_the_manual_runs_on_a_cluster(start, example, kubeconfig):
     process = start(example, KUBECONFIG=str(kubeconfig), AIOLEADER_BACKEND="kubernetes")
     assert process.wait(90) == 0
     assert not process.find("Traceback")
@@ -93,7 +93,7 @@ def test_a_service_hands_over_between_two_terminals(start, example):
 
 
 def test_the_tutorials_manifest_runs_its_application(cluster, namespace, spawn, tmp_path):
-    """The API server has no kubelet, so this test starts the Deployment's pods by hand."""
+    """The API server has no kubelet, so this test starts the Deployment's pods itself."""
     manifest = examples("docs/tutorial.md", "yaml")[0].code
     cluster.kubectl("apply", "--validate=strict", "-n", namespace, "-f", "-", stdin=manifest)
     objects = {each["kind"]: each for each in yaml.safe_load_all(manifest)}

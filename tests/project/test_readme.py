@@ -88,7 +88,7 @@ def write_programs(folder):
     (folder / "log").touch()
 
 
-def test_no_work_overlaps_through_resignations_a_sigterm_and_a_cut_off(
+def test_the_readme_example_never_overlaps_through_resignations_a_sigterm_and_a_cut_off(
     spawn, cluster, namespace, proxy, tmp_path
 ):
     def start(name):

@@ -24,7 +24,8 @@ from tests.support.fake_lease import FakeLease
 from tests.support.waiting import eventually
 
 RECORDED = FIXTURES / "1837843"
-DURATION = 90  # The recorded holders'. No test may wait that long on the real clock.
+# This is the recorded holders' lease duration. No test may wait that long on the real clock.
+DURATION = 90
 
 needs_boot_id = pytest.mark.skipif(sys.platform != "linux", reason="the locks are from Linux")
 
@@ -75,7 +76,7 @@ def test_the_recorded_leases_hold_every_annotation_and_a_write_keeps_all_their_k
 
 
 @pytest.mark.looptime
-async def test_a_successor_goes_on_from_the_cursor_and_the_schedules():
+async def test_a_successor_goes_on_from_the_cursor_and_the_schedules_that_1837843_stored():
     election, runs = Election("job", backend=fake_cluster_with(recorded("election"))), []
 
     @election.schedule("* * * * *", tz="Europe/Berlin", missed="all")
@@ -104,7 +105,7 @@ async def test_a_successor_goes_on_from_the_cursor_and_the_schedules():
 
 
 @pytest.mark.looptime
-async def test_the_invited_successor_accepts_in_the_recorded_words():
+async def test_an_invited_successor_accepts_in_the_format_that_1837843_stored():
     fake = fake_cluster_with(recorded("election"))
     async with Election("job", backend=fake, identity="web-1").running():
         await asyncio.sleep(5)
@@ -112,20 +113,20 @@ async def test_the_invited_successor_accepts_in_the_recorded_words():
 
 
 @pytest.mark.looptime
-async def test_anyone_accepts_the_open_invitation():
+async def test_anyone_accepts_an_open_invitation_that_1837843_stored():
     fake = fake_cluster_with(recorded("open"))
     async with Election("job", backend=fake, identity="anyone").running():
         await asyncio.sleep(5)
         assert json.loads(stored(fake)["aioleader/invitation"])["acceptedBy"] == "anyone"
 
 
-def test_the_request_to_resign_names_the_holders_term():
+def test_a_request_to_resign_that_1837843_stored_names_the_holders_term():
     record = decode(recorded("accepted"))
     assert record.resign == record.term == "636bbf77c15f866a-1"
 
 
 @pytest.mark.looptime
-async def test_a_new_member_follows_the_table_and_goes_on_from_the_checkpoints():
+async def test_a_new_member_goes_on_from_the_table_and_checkpoints_that_1837843_stored():
     fake = fake_cluster_with(*recorded("shards"))
     async with Shards("job", 6, backend=fake, identity="new").running() as shards:
         await asyncio.sleep(0.1)
@@ -137,7 +138,7 @@ async def test_a_new_member_follows_the_table_and_goes_on_from_the_checkpoints()
         assert [await term.load("cursor") for term in shards.owned.values()] == [2] * 6
 
 
-def test_the_seats_claims_and_the_checkpoints_owners_are_read():
+def test_the_seats_claims_and_checkpoint_owners_that_1837843_stored_are_read():
     records = {lease["metadata"]["name"]: decode(lease) for lease in recorded("shards")}
     claims = [records[f"job.seat-{seat}"].current_seat_note.shards for seat in (0, 1)]
     assert [(claim.count, claim.mask) for claim in claims] == [(6, 0b000111), (6, 0b111000)]
@@ -145,7 +146,9 @@ def test_the_seats_claims_and_the_checkpoints_owners_are_read():
     assert tokens == [203] * 3 + [221] * 3
 
 
-async def test_the_termination_log_proves_the_holders_death(cluster, namespace, backend):
+async def test_a_termination_log_that_1837843_wrote_proves_the_holders_death(
+    cluster, namespace, backend
+):
     pod = Replay(cluster, namespace, "killed", "pod-0")
     restore(cluster, namespace, "election")
     async with Election("job", backend=backend, fast_failover=True).running() as election:
@@ -154,7 +157,9 @@ async def test_the_termination_log_proves_the_holders_death(cluster, namespace, 
         await eventually(lambda: election.is_leader)
 
 
-async def test_a_members_lease_with_an_upstream_is_carried_on(cluster, namespace, backend):
+async def test_the_upstream_that_1837843_stored_in_a_members_lease_is_kept(
+    cluster, namespace, backend
+):
     before = restore(cluster, namespace, "upstream")
     await ClusterUpstream("west", backend).announce("edge-7", "east")
     after = cluster.lease(namespace, "edge-7")
@@ -184,7 +189,9 @@ def local_file(tmp_path):
 
 
 @needs_boot_id
-async def test_the_local_files_work_goes_on_at_once_since_its_holders_lock_is_free(local_file):
+async def test_work_in_a_local_file_of_1837843_goes_on_at_once_since_its_holders_lock_is_free(
+    local_file,
+):
     options = {"backend": LocalBackend(local_file), "fast_failover": True}
     done, job = Election("done", **options), Election("job", **options)
     shards = Shards("job", 2, **options)

@@ -99,18 +99,21 @@ async def follow_and_take_over(backend):
     election.on_new_leader(lambda holder: addresses.update({holder: election.report().address}))
     async with election.running():
         term = await eventually(lambda: election.term)
-        assert time.monotonic() - began >= DURATION  # The holder's, which is the longer.
+        # The wait is the holder's duration, which is the longer one.
+        assert time.monotonic() - began >= DURATION
         assert addresses[HOLDER] is None  # Its last renewal is long past.
         return term.token
 
 
 @pytest.mark.parametrize("stem", ["term", "resign"])
-async def test_a_released_holder_is_followed_and_succeeded(backend, restore, stem):
+async def test_a_holder_of_a_released_version_is_followed_and_succeeded(backend, restore, stem):
     lease = restore(stem)
     assert await follow_and_take_over(backend) > int(lease["metadata"]["resourceVersion"])
 
 
-async def test_a_term_is_written_with_the_released_fields(cluster, namespace, backend):
+async def test_a_term_is_written_with_the_fields_of_the_released_version(
+    cluster, namespace, backend
+):
     async with leader("job", backend=backend, identity=HOLDER, address=ADDRESS, lease_duration=3):
         written = annotations(cluster.lease(namespace, "job"))
     released = annotations(recorded("term"))
@@ -120,7 +123,7 @@ async def test_a_term_is_written_with_the_released_fields(cluster, namespace, ba
     assert json.loads(written[TERM]) | varying == json.loads(released[TERM]) | varying | added
 
 
-async def test_a_released_request_to_resign_is_obeyed(cluster, namespace, backend):
+async def test_a_request_to_resign_from_a_released_version_is_obeyed(cluster, namespace, backend):
     asked = recorded("resign")
     with pytest.raises(LeadershipLost) as lost:
         async with leader("job", backend=backend):
@@ -131,7 +134,7 @@ async def test_a_released_request_to_resign_is_obeyed(cluster, namespace, backen
     assert lost.value.reason is LossReason.RESIGNED
 
 
-def test_a_released_holder_is_asked_to_resign_in_its_own_words(
+def test_a_holder_of_a_released_version_is_asked_to_resign_in_a_format_that_it_reads(
     cluster, namespace, kubeconfig, restore, aioleader
 ):
     restore("term")
@@ -139,7 +142,9 @@ def test_a_released_holder_is_asked_to_resign_in_its_own_words(
     assert annotations(cluster.lease(namespace, "job")) == annotations(recorded("resign"))
 
 
-async def test_a_released_members_lease_is_carried_on(cluster, namespace, backend, restore):
+async def test_a_members_lease_from_a_released_version_is_carried_on(
+    cluster, namespace, backend, restore
+):
     before, hub = restore("upstream"), ClusterUpstream("west", backend)
     await hub.announce("edge-7", "east")
     after = cluster.lease(namespace, "edge-7")
@@ -150,7 +155,7 @@ async def test_a_released_members_lease_is_carried_on(cluster, namespace, backen
     assert annotations(cluster.lease(namespace, "edge-7")) == {}
 
 
-def test_status_shows_all_of_a_released_local_file(local_file, aioleader):
+def test_status_shows_all_of_a_local_file_from_a_released_version(local_file, aioleader):
     status = aioleader("status", "--backend", "local", "-o", "json")
     assert status.wait() == 0
     shown = {each["name"]: each for each in json.loads(status.stdout)["items"]}
@@ -159,7 +164,7 @@ def test_status_shows_all_of_a_released_local_file(local_file, aioleader):
     assert (shown["job"]["holder"], shown["job"]["address"]) == (HOLDER, ADDRESS)
 
 
-async def test_an_election_goes_on_in_a_released_local_file(local_file):
+async def test_an_election_goes_on_in_a_local_file_from_a_released_version(local_file):
     before = rows(local_file)
     assert await follow_and_take_over("local") > int(before["job"]["metadata"]["resourceVersion"])
     after = rows(local_file)

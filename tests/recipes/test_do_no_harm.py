@@ -1,6 +1,6 @@
 """Real libraries that leader work opens first go on working after the term, and delay no release.
 
-Their own tasks serve the whole process, so they are no work.
+Their own tasks serve the whole process, so they do not count as leader work.
 """
 
 import asyncio
@@ -183,7 +183,7 @@ async def get(port):
 
 
 @pytest.mark.parametrize("serve", [uvicorn_server, aiohttp_server, asyncio_server])
-async def test_a_handler_of_a_server_that_leader_opened_is_no_work_nor_what_it_starts(
+async def test_handlers_of_a_server_that_the_leader_opened_and_their_tasks_are_not_leader_work(
     fake, caplog, serve
 ):
     async def in_threads():
@@ -231,7 +231,7 @@ async def test_uvicorn_serves_inside_leader_until_it_is_told_to_exit(fake, caplo
 
 
 @pytest.mark.parametrize("client_of", ["aiohttp", "httpx"])
-async def test_a_client_keeps_its_connection_after_the_term(fake, candidate, client_of):
+async def test_an_http_client_keeps_its_connection_after_the_term(fake, candidate, client_of):
     async def own_port(request):
         return aiohttp.web.json_response(request.transport.get_extra_info("peername")[1])
 
@@ -303,7 +303,7 @@ def opentelemetry():
 
 @pytest.mark.parametrize("tracer", [sentry, opentelemetry])
 @pytest.mark.parametrize("when", ["before ours", "after ours"])
-async def test_a_tracer_and_our_hooks_both_do_their_part(fake, candidate, tracer, when):
+async def test_a_tracer_and_our_task_hooks_both_work_on_one_loop(fake, candidate, tracer, when):
     async with contextlib.AsyncExitStack() as stack:
         keeps_our_hooks_on = Election("another", backend=fake).running()
         if when == "after ours":

@@ -64,7 +64,7 @@ def turns(server):
         ("django", "--preload"),
     ],
 )
-def test_one_worker_runs_the_job_and_releases_on_sigterm(gunicorn, framework, options):
+def test_one_gunicorn_worker_runs_the_job_and_releases_on_sigterm(gunicorn, framework, options):
     server, url = gunicorn(APPLICATIONS[framework], "--workers", "2", *options.split())
 
     def wait_for_candidates(count):  # A worker that is still starting may miss a signal.
@@ -82,7 +82,7 @@ def test_one_worker_runs_the_job_and_releases_on_sigterm(gunicorn, framework, op
     server.signal(signal.SIGTERM)
     assert server.wait(60) == 0
 
-    # The last worker may get a turn as well, while the others stop.
+    # The last worker may get a term as well, while the others stop.
     steps = turns(server)
     for (step, pid), following in zip(steps, [*steps[1:], None], strict=True):
         assert pid != server.pid
@@ -94,7 +94,9 @@ def test_one_worker_runs_the_job_and_releases_on_sigterm(gunicorn, framework, op
 START_ON_IMPORT = APPLICATIONS["flask"] + "from jobs import background; background.start()"
 
 
-def test_a_start_on_import_releases_without_any_hook(gunicorn, folder):
+def test_an_election_started_on_import_in_a_gunicorn_worker_releases_without_any_hook(
+    gunicorn, folder
+):
     (folder / "gunicorn.conf.py").unlink()
     server, _ = gunicorn(START_ON_IMPORT)
     server.wait_for("sweeping", 90)
@@ -104,7 +106,7 @@ def test_a_start_on_import_releases_without_any_hook(gunicorn, folder):
     assert server.find("left the election, holding nothing")
 
 
-def test_a_start_on_import_is_refused_in_the_master(gunicorn):
+def test_an_election_started_on_import_is_refused_in_the_gunicorn_master(gunicorn):
     server, _ = gunicorn(START_ON_IMPORT, "--preload")
     assert server.wait(90) == 1
     assert server.find("call start.. from post_worker_init")

@@ -19,7 +19,7 @@ runpy.run_path("controller.py", run_name="__main__")
 """
 
 
-def test_one_operator_is_active_and_hands_over_when_it_stops_or_fails(
+def test_one_kopf_operator_is_active_and_hands_over_when_it_stops_or_fails(
     python, cluster, namespace, kubeconfig
 ):
     def start(*arguments):

@@ -39,7 +39,7 @@ def invoices(database):
     return [customer for (customer,) in database.execute("SELECT * FROM invoices")]
 
 
-# It works outside any job, so that no cancel comes to the fence's aid.
+# This replica works outside any job, so it is never cancelled and only the fence can stop it.
 OLD_LEADER = """
 import asyncio, os, sys, time, aioleader, psycopg
 from fence import connect, fenced
@@ -74,7 +74,7 @@ asyncio.run(main())
 
 
 @pytest.mark.parametrize("state", ["idle in transaction", "active"], ids=["idle", "in COPY"])
-def test_the_successor_passes_a_frozen_leader_which_is_then_refused(
+def test_the_postgres_fence_admits_the_successor_of_a_frozen_leader_and_then_refuses_that_leader(
     python, database, folder, state
 ):
     old = python("-c", OLD_LEADER, state)
@@ -93,7 +93,7 @@ def test_the_successor_passes_a_frozen_leader_which_is_then_refused(
     assert invoices(database) == ["acme"]
 
 
-async def test_with_a_row_and_a_name_for_each_shard_only_its_own_successor_fences_it(
+async def test_with_a_fence_for_each_shard_only_that_shards_successor_fences_its_owner(
     folder, database
 ):
     def fence_of(shard):
@@ -118,7 +118,9 @@ async def test_with_a_row_and_a_name_for_each_shard_only_its_own_successor_fence
 
 
 @pytest.mark.parametrize(("stale", "current"), [(9, 10), (2**62, 2**62 + 1)])
-async def test_a_stale_leader_cannot_end_its_successors_session(fence, database, stale, current):
+async def test_a_stale_leader_cannot_end_its_successors_postgres_session(
+    fence, database, stale, current
+):
     async def write_as_stale():
         async with fence.connect(stale) as db, fence.fenced(db, stale):
             await db.execute("INSERT INTO invoices VALUES ('stale')")
@@ -130,12 +132,15 @@ async def test_a_stale_leader_cannot_end_its_successors_session(fence, database,
             await eventually(lambda: writing.done() or someone_waits(database))
         with pytest.raises(fence.Fenced):
             await writing
-        async with fence.connect(current), fence.fenced(db, current):  # Nor can its own term.
+        # A session of the same term is not ended either.
+        async with fence.connect(current), fence.fenced(db, current):
             pass
     assert invoices(database) == ["current"]
 
 
-async def test_a_leader_that_connects_just_after_the_sweep_is_ended_by_the_next(fence, database):
+async def test_a_stale_leader_that_connects_just_after_sessions_were_ended_is_ended_the_next_time(
+    fence, database
+):
     async def succeed():
         async with fence.connect(2) as db, fence.fenced(db, 2):
             pass

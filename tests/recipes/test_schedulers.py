@@ -57,7 +57,7 @@ app.conf.beat_schedule = {"tick": {"task": "tasks.tick", "schedule": UntilToldTo
 """
 
 
-def test_one_beat_sends_and_hands_over_on_sigterm(spawn, folder):
+def test_one_celery_beat_sends_tasks_and_hands_over_on_sigterm(spawn, folder):
     def start(name):
         (folder / name).mkdir()
         (folder / name / "tasks.py").write_text(TASKS)

@@ -31,7 +31,7 @@ def test_litestar_hands_over_to_aiohttp_which_releases_too(python):
     stop(first)
     second.wait_for("^tick")
     stop(second)
-    # The successor tells of the first release. Litestar logs from a thread, which may not get to
+    # The successor's log shows the first release. Litestar logs from a thread, which may not get to
     # its last line before uvicorn ends the process.
     assert not second.find("taking over")
     assert second.find("left the election, holding nothing")

@@ -97,12 +97,12 @@ class Service:
         for due, events in tries.items():
             assert len(set(finishers[due])) == len(finishers[due]), f"one process repeated {due}"
             for repeated in events[:-1]:
-                assert self._was_struck(repeated), f"the slot {due} ran again: {events}"
+                assert self._was_interrupted(repeated), f"the slot {due} ran again: {events}"
 
     def _has_caught_up(self):
         return self._fleet.events("finished")[-1].detail["due"] > time.time() - 2 * EVERY
 
-    def _was_struck(self, began):
+    def _was_interrupted(self, began):
         """Whether a fault came between the record of this try's start and that of its end."""
         return any(
             began.detail["due"] > finished and began.time < over + IN_FLIGHT

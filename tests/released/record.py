@@ -1,6 +1,6 @@
 """Records what the released commit stores: `python -m tests.released.record`.
 
-It runs that commit, and writes fixtures/COMMIT/. Run it once for each release:
+It runs that commit, and writes fixtures/COMMIT/. Run it once for each released version:
 
 election.json    the Lease of "web-0", with rank 3 and fast failover. It had saved a cursor, was in
                  the first try of the schedule "invoice", had finished runs of "sweep", and had
@@ -124,7 +124,7 @@ def record_local_file(fleet, folder):
 
 
 def main():
-    TARGET.mkdir()  # This fails if the release is recorded already, since fixtures never change.
+    TARGET.mkdir()  # This fails if the version is recorded already, since fixtures never change.
     with contextlib.ExitStack() as stack:
 
         def spawn(command, **options):

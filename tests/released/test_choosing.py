@@ -10,7 +10,7 @@ from tests.support.replicas import AMPLE, LEASE, timings
 SLOW = timings(90, 60, 4)  # Each rank waits half a second longer than the one before.
 
 
-def test_the_better_rank_fills_a_vacancy(fleet, versions):
+def test_the_better_rank_takes_a_free_lease_whichever_version_it_runs(fleet, versions):
     holder = fleet.start(versions[0], SLOW, identity="holder")
     holder.wait_for("start")
     worse = fleet.start(versions[0], SLOW, identity="worse", rank=8)

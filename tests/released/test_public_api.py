@@ -10,7 +10,7 @@ PINNED_WHEN_RELEASED = "tests/public_api.txt"
 
 
 def entries(text):
-    """Each line. A parameter's is indented, and means something only with its function's."""
+    """Yield each line. A parameter's line is indented, and is prefixed here with its function's."""
     function = ""
     for line in text.splitlines():
         if line.startswith(" "):
@@ -20,7 +20,7 @@ def entries(text):
             yield line
 
 
-def test_every_released_line_is_still_pinned():
+def test_the_public_api_of_the_released_version_is_still_pinned():
     released = list(entries(released_file(PINNED_WHEN_RELEASED)))
     today = set(entries((CHECKOUT / PINNED).read_text()))
     today |= {re.sub(r"=\S+(?=  #)", "", entry) for entry in today}  # A new default breaks no call.

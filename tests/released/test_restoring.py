@@ -21,7 +21,7 @@ def fleet(spawn, tmp_path, cluster, namespace):
 
 
 def check_that_no_slot_was_dropped(fleet):
-    """A run that the deletion struck may be repeated."""
+    """A run that the deletion interrupted may be repeated."""
     dues = sorted({event.detail["due"] for event in fleet.events("finished")})
     assert dues == [dues[0] + number for number in range(len(dues))]
 
@@ -34,7 +34,9 @@ def has_saved_data(cluster, namespace):
 @pytest.mark.parametrize(
     "command", [f"delete lease {LEASE}", "replace --force --validate=false --timeout=20s -f-"]
 )
-def test_a_mixed_fleet_loses_nothing_with_its_lease(fleet, versions, cluster, namespace, command):
+def test_replicas_of_both_versions_lose_no_saved_data_when_their_lease_is_deleted(
+    fleet, versions, cluster, namespace, command
+):
     for version in versions:
         fleet.start(version, BRIEF, **WORK)
     fleet.wait_for_progress()

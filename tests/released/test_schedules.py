@@ -6,7 +6,7 @@ from tests.support.replicas import AMPLE, LEASE
 EVERY_SECOND = {"every": 1, "missed": "all"}
 
 
-def test_a_pause_outlasts_a_released_leader_and_is_void_once_that_has_tried_again(fleet):
+def test_a_retry_pause_outlasts_a_released_leader_and_ends_once_that_has_tried_again(fleet):
     def lead(version, until, **options):
         schedules = {"billing": options} if options else {}
         replica = fleet.start(version, AMPLE, shutdown_grace=1, schedules=schedules)
@@ -28,7 +28,7 @@ def test_a_pause_outlasts_a_released_leader_and_is_void_once_that_has_tried_agai
     assert tries == [tries[0] | {"attempt": attempt} for attempt in (1, 2, 3, 4)]
 
 
-def test_previous_is_the_last_slot_that_either_version_finished(fleet):
+def test_run_previous_is_the_last_slot_that_either_version_finished(fleet):
     replica = fleet.start(RELEASED, AMPLE, schedules={"billing": EVERY_SECOND})
     for version in (TODAY, RELEASED, TODAY):
         replica.wait_for("finished")

@@ -42,7 +42,7 @@ def test_cursors_survive_deletions_beside_released_members_and_a_rollback(
     fleet.check_cursors()
 
 
-def test_a_newer_table_is_replaced_beside_a_released_seat_that_names_no_format(
+def test_a_table_of_a_newer_format_is_replaced_beside_a_member_of_the_released_version(
     fleet, cluster, namespace
 ):
     def seat_note(number):

@@ -35,14 +35,14 @@ def test_the_two_versions_are_different_installations(fleet):
     assert not today.wait_for("aioleader").text.startswith(environment)
 
 
-def test_a_leader_that_stops_hands_over(fleet, versions):
+def test_a_leader_that_stops_hands_over_to_the_other_version(fleet, versions):
     leader, follower = lead_and_follow(fleet, versions, AMPLE)
     leader.process.signal(signal.SIGTERM)
     assert_handed_over(leader, follower)
     assert leader.process.wait() == 143
 
 
-def test_a_leader_that_resigns_hands_over(fleet, versions):
+def test_a_leader_that_resigns_hands_over_to_the_other_version(fleet, versions):
     leader, follower = lead_and_follow(fleet, versions, AMPLE)
     leader.process.signal(signal.SIGUSR1)
     assert_handed_over(leader, follower)
@@ -56,7 +56,7 @@ def test_a_leader_obeys_the_other_versions_resign_command(fleet, versions):
     assert_handed_over(leader, follower)
 
 
-def test_a_killed_leader_is_followed_after_the_expiry(fleet, versions):
+def test_the_other_version_succeeds_a_killed_leader_after_the_expiry(fleet, versions):
     leader, follower = lead_and_follow(fleet, versions, BRIEF)
     fleet.kill(leader)
     start, last = follower.wait_for("start"), leader.events("tick")[-1]

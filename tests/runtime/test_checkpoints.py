@@ -34,7 +34,7 @@ async def test_the_next_leader_loads_what_the_last_one_saved(fake, lead):
     assert json.loads(text(fake))["seq"] == 5
 
 
-async def test_a_value_is_copied_on_its_way_in_and_out(lead):
+async def test_save_and_load_copy_the_value(lead):
     async with lead() as term:
         await term.save("list", value := [1])
         value.append(2)
@@ -65,7 +65,7 @@ async def test_endless_saves_leave_a_gap_in_each_retry_period(lead, monkeypatch)
     assert all(later - earlier < 2.05 for earlier, later in itertools.pairwise([0, *gaps]))
 
 
-async def test_a_stale_copy_applied_by_hand_does_not_stand(fake, lead, caplog):
+async def test_the_leader_overwrites_stale_checkpoints_from_an_outside_edit(fake, lead, caplog):
     async with lead() as term:
         await term.save("cursor", 1)
         stale = text(fake)
@@ -81,7 +81,7 @@ async def test_a_stale_copy_applied_by_hand_does_not_stand(fake, lead, caplog):
     assert "aioleader/state was at number 2, and is now at 1" in caplog.text
 
 
-async def test_an_edit_with_a_higher_number_stands(fake, lead):
+async def test_an_outside_edit_of_checkpoints_with_a_higher_sequence_number_is_kept(fake, lead):
     async with lead() as term:
         await term.save("a", 1)
         annotate(fake, '{"v":1,"seq":2,"values":{"b":2},"later":true}')
@@ -188,7 +188,7 @@ async def test_saves_on_a_slow_link_all_land(fake, lead, monkeypatch):
     assert values(fake) == {"cursor": 4}
 
 
-async def test_a_save_rides_out_an_outage(fake, candidate):
+async def test_a_save_succeeds_after_a_short_outage(fake, candidate):
     async with candidate("a").running() as a:
         await a.leading.wait()
         fake.cut_off(a)
@@ -232,7 +232,9 @@ BAD = {
 
 
 @pytest.mark.parametrize("problem", BAD)
-async def test_a_bad_value_raises_before_any_write_and_is_not_shown(fake, lead, problem):
+async def test_saving_a_bad_value_raises_before_any_write_and_does_not_show_the_value(
+    fake, lead, problem
+):
     async with lead() as term:
         version = lease(fake).record.version
         with pytest.raises(ConfigurationError, match=f"cannot save 'cursor'.*{problem}") as error:
@@ -243,14 +245,14 @@ async def test_a_bad_value_raises_before_any_write_and_is_not_shown(fake, lead, 
 
 
 @pytest.mark.parametrize("key", ["", 7, None, "k" * 254])
-async def test_a_bad_key_is_refused(lead, key):
+async def test_a_bad_checkpoint_key_is_refused(lead, key):
     async with lead() as term:
         for call in (term.save(key, 1), term.load(key)):
             with pytest.raises(ConfigurationError, match="a str of 1 to 253"):
                 await call
 
 
-async def test_all_keys_share_the_limit_even_while_their_saves_wait(fake, lead):
+async def test_all_checkpoint_keys_share_the_size_limit_even_while_their_saves_wait(fake, lead):
     async with lead() as term:
         saves = [term.save(key, "x" * 6000) for key in "abc"]
         results = await asyncio.gather(*saves, return_exceptions=True)
@@ -261,7 +263,9 @@ async def test_all_keys_share_the_limit_even_while_their_saves_wait(fake, lead):
 
 
 @pytest.mark.parametrize("stored", ["{", "[]", "[" * 100_000, '{"v":2,"seq":9,"values":{"a":1}}'])
-async def test_state_that_cannot_be_read_is_carried_along_until_it_is_cleared(fake, lead, stored):
+async def test_unreadable_checkpoints_are_kept_in_the_lease_until_they_are_cleared(
+    fake, lead, stored
+):
     async with lead():
         pass
     annotate(fake, stored)
@@ -297,7 +301,7 @@ async def test_a_deleted_lease_is_restored_with_a_warning_and_no_value_is_logged
 
 @pytest.mark.looptime(False)
 @pytest.mark.parametrize("backend", ["local", "standalone"])
-async def test_it_works_on_the_other_backends(backend):
+async def test_checkpoints_work_on_the_local_and_standalone_backends(backend):
     async with leader("work", backend=backend) as term:
         await term.save("cursor", 1)
         assert await term.load("cursor") == 1

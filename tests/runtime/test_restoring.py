@@ -20,7 +20,9 @@ pytestmark = pytest.mark.looptime
 STATE = "aioleader/state"
 
 
-async def test_a_sole_replica_keeps_its_cursor_and_makes_up_every_slot(fake, candidate):
+async def test_a_sole_replica_whose_lease_is_reset_keeps_its_cursor_and_makes_up_every_slot(
+    fake, candidate
+):
     election, loaded, slots = candidate("a"), [], []
 
     @election.job
@@ -64,7 +66,7 @@ async def test_a_lease_that_is_deleted_between_two_leader_calls_loses_nothing(fa
     assert values(fake) == {"cursor": 4182}
 
 
-async def test_what_another_process_did_between_two_leader_calls_stands(fake):
+async def test_a_change_by_another_process_between_two_leader_calls_is_not_undone(fake):
     async with leader("work", backend=fake) as term:
         await term.save("cursor", 4182)
         await term.save("other", 1)
@@ -85,7 +87,9 @@ async def test_a_process_that_was_killed_remembers_no_saved_data(fake, candidate
         assert await term.load("cursor") is None
 
 
-async def test_a_process_remembers_only_the_leases_that_it_used_last(fake, monkeypatch):
+async def test_a_process_remembers_saved_data_only_for_its_most_recently_used_leases(
+    fake, monkeypatch
+):
     monkeypatch.setattr(memory, "MOST_LEASES", 2)
     for name in "work", "second", "third":
         async with leader(name, backend=fake) as term:
@@ -107,7 +111,9 @@ async def test_a_follower_restores_what_a_dead_leader_saved_and_warns(fake, cand
     assert "restored aioleader/state at number 1, which may be out of date" in caplog.text
 
 
-async def test_a_replica_that_cannot_restore_the_data_says_so_as_it_leaves(fake, candidate, caplog):
+async def test_a_replica_that_cannot_restore_saved_data_logs_that_as_it_leaves(
+    fake, candidate, caplog
+):
     async with candidate("a").running() as a:
         await a.leading.wait()
         await a.term.save("cursor", 4182)
@@ -136,7 +142,7 @@ class TestOnTheApiServer:
 
         return read
 
-    async def test_the_data_outlives_each_way_in_which_kubectl_removes_it(
+    async def test_saved_data_survives_each_way_in_which_kubectl_removes_it(
         self, account, cluster, namespace, kubectl, stored
     ):
         blank = {
@@ -165,7 +171,7 @@ class TestOnTheApiServer:
             assert not election.is_leader
         assert not account.requests(status=403)
 
-    async def test_a_clear_is_not_undone_when_the_lease_is_deleted_afterwards(
+    async def test_cleared_checkpoints_do_not_return_when_the_lease_is_deleted_afterwards(
         self, account, spawn, kubectl, stored
     ):
         async with Election(LEASE, backend=account.backend(), **AMPLE).running() as election:

@@ -29,7 +29,7 @@ async def test_a_cut_off_leader_stops_at_its_deadline_and_the_next_starts_at_the
     a.job(diary.job("a", cleanup=3))
     b.job(diary.job("b"))
     async with a.running(), b.running():
-        await asyncio.sleep(5)  # The last renewal was sent at 4.
+        await asyncio.sleep(5)  # The last renewal was sent at 4 s.
         first = a.term
         fake.cut_off(a)
         await b.leading.wait()
@@ -40,7 +40,7 @@ async def test_a_cut_off_leader_stops_at_its_deadline_and_the_next_starts_at_the
         assert (first.valid, a.is_leader, a.term, a.leading.is_set()) == (False, False, None, False)
 
 
-async def test_a_term_is_not_revived_by_the_next_one(fake, candidate):
+async def test_an_ended_term_stays_invalid_when_the_next_term_begins(fake, candidate):
     async with candidate("a").running() as a:
         for _ in range(10):
             await a.leading.wait()
@@ -98,7 +98,7 @@ async def test_a_job_does_not_start_once_an_earlier_one_has_used_up_the_term(
 
 
 @pytest.mark.parametrize("step", [-3600, 0, 3600])
-async def test_the_wall_clock_decides_nothing(fake, candidate, monkeypatch, step):
+async def test_a_jump_of_the_wall_clock_does_not_affect_a_term(fake, candidate, monkeypatch, step):
     async with candidate("a").running() as a, candidate("b").running() as b:
         await a.leading.wait()
         term, stuck = a.term, time.time() + step
@@ -140,7 +140,7 @@ async def test_renewals_stop_after_the_shutdown_grace(fake, candidate, diary):
     assert "a ends" not in diary
 
 
-async def test_cleanup_is_cancelled_again_over_the_last_fifth_before_the_expiry(
+async def test_slow_cleanup_is_cancelled_again_shortly_before_the_lease_expires(
     fake, candidate, diary
 ):
     a = candidate("a")
@@ -162,7 +162,7 @@ async def test_cleanup_is_cancelled_again_over_the_last_fifth_before_the_expiry(
     assert cancels == pytest.approx([10, 14, 14.1, 14.2], abs=0.01)
 
 
-async def test_work_that_outlives_the_expiry_is_an_overrun_and_bars_a_new_term(
+async def test_work_that_outlives_the_expiry_is_an_overrun_and_prevents_a_new_term(
     fake, candidate, caplog
 ):
     a = candidate("a")
@@ -192,7 +192,7 @@ async def test_work_that_outlives_the_expiry_is_an_overrun_and_bars_a_new_term(
 
 @pytest.fixture
 def exits(monkeypatch, fake):
-    """What `exit_on` asks for, in place of the end of this process."""
+    """Record the exits that `exit_on` asks for, instead of ending this process."""
     exits = types.SimpleNamespace(backstop=None, logs=queue.Queue())
 
     def set_backstop(owner, seconds):
@@ -213,7 +213,9 @@ async def test_a_fake_cluster_ignores_exit_on(exits):
         assert exits.backstop is None
 
 
-async def test_each_renewal_moves_the_backstop_and_the_end_of_the_work_clears_it(fake, exits):
+async def test_each_renewal_postpones_the_forced_exit_and_the_end_of_the_work_cancels_it(
+    fake, exits
+):
     async with leader("work", backend=fake, exit_on="overrun"):
         await asyncio.sleep(61)
         assert exits.backstop == pytest.approx(60 + 14.5, abs=0.01)
@@ -325,12 +327,12 @@ async def test_resign_returns_after_the_cleanup_and_the_release(fake, candidate,
         assert diary.at["a starts"] == 4 + 15
 
 
-async def test_a_replica_that_resigned_stands_back_only_until_another_has_led(candidate):
+async def test_a_replica_that_resigned_campaigns_again_once_another_has_led(candidate):
     async with candidate("a").running() as a, candidate("b").running() as b:
         await a.leading.wait()
         await a.resign()
         await asyncio.wait_for(b.leading.wait(), 0.1)
-        await a.resign()  # Nothing to resign from.
+        await a.resign()  # It does not lead, so this does nothing.
         await b.resign()
         await asyncio.wait_for(a.leading.wait(), 0.1)
 
@@ -347,7 +349,7 @@ async def test_resign_from_leader_work_does_not_wait_for_itself(fake, candidate,
         assert fake.holder("work") is None
 
 
-async def test_a_block_that_resigns_as_its_last_step_ends_cleanly(candidate):
+async def test_a_lead_block_that_resigns_as_its_last_step_ends_cleanly(candidate):
     async with candidate("a").running() as a:
         async with a.lead():
             await a.resign()
@@ -355,7 +357,7 @@ async def test_a_block_that_resigns_as_its_last_step_ends_cleanly(candidate):
         assert (asyncio.current_task().cancelling(), a.is_leader) == (0, False)
 
 
-async def test_blocks_share_a_term_and_leaving_one_keeps_the_lease(fake, candidate):
+async def test_lead_blocks_share_a_term_and_leaving_one_keeps_the_lease(fake, candidate):
     async def block():
         async with a.lead() as term:
             seen.append(term)
@@ -382,7 +384,9 @@ async def test_a_loss_just_ahead_of_an_outer_anyio_cancel_leaks_no_cancel_past_t
     assert asyncio.current_task().cancelling() == 0
 
 
-async def test_nested_blocks_raise_one_loss_and_leak_no_cancel(fake, candidate):
+async def test_nested_lead_blocks_raise_leadership_lost_once_and_leak_no_cancellation(
+    fake, candidate
+):
     async with candidate("a").running() as a:
         with pytest.raises(LeadershipLost):
             async with a.lead(), a.lead():
@@ -393,7 +397,7 @@ async def test_nested_blocks_raise_one_loss_and_leak_no_cancel(fake, candidate):
 
 
 @pytest.mark.parametrize("first", [0, 1], ids=["block first", "election first"])
-async def test_a_block_that_is_cancelled_with_its_election_finishes_its_cleanup(
+async def test_a_lead_block_that_is_cancelled_with_its_election_finishes_its_cleanup(
     fake, candidate, diary, first
 ):
     async def block():
@@ -410,7 +414,7 @@ async def test_a_block_that_is_cancelled_with_its_election_finishes_its_cleanup(
     assert (diary[-1], fake.holder("work")) == ("a ends", None)
 
 
-async def test_a_block_that_is_not_cancelled_with_its_election_is_stopped_by_it(candidate, diary):
+async def test_an_election_that_ends_stops_a_lead_block_in_another_task(candidate, diary):
     async def block():
         async with a.lead() as term:
             await diary.job("a")(term)
@@ -425,7 +429,7 @@ async def test_a_block_that_is_not_cancelled_with_its_election_is_stopped_by_it(
     assert diary.at["a ends"] == 1
 
 
-async def test_a_waiting_block_hears_that_the_election_has_ended(fake, candidate):
+async def test_a_waiting_lead_block_raises_when_the_election_ends(fake, candidate):
     async def block():
         async with a.lead():
             pass
@@ -438,7 +442,7 @@ async def test_a_waiting_block_hears_that_the_election_has_ended(fake, candidate
         await task
 
 
-async def test_each_replica_gets_its_turn_in_leader(fake, diary):
+async def test_replicas_that_wait_in_leader_each_get_a_term(fake, diary):
     async def replica(name):
         async with leader("work", backend=fake) as term:
             diary(f"{name} in")
@@ -466,14 +470,14 @@ async def test_acquire_timeout_bounds_the_wait_and_not_the_block(fake, timeout):
         assert 8 <= term.remaining <= 10
 
 
-async def test_nesting_one_name_raises_and_nesting_two_works(fake):
+async def test_nested_leader_calls_raise_for_one_name_and_work_for_two(fake):
     async with leader("work", backend=fake), leader("other", backend=fake):
         with pytest.raises(AioleaderError, match="inside itself"):
             async with leader("work", backend=fake):
                 pytest.fail("entered")
 
 
-async def test_a_thread_starts_for_cleanup_but_not_after_the_term(fake):
+async def test_to_thread_works_during_cleanup_but_not_after_the_term(fake):
     flushed = []
     with pytest.raises(LeadershipLost):
         async with leader("work", backend=fake) as term:
@@ -487,7 +491,7 @@ async def test_a_thread_starts_for_cleanup_but_not_after_the_term(fake):
     assert flushed == ["cleanup"]
 
 
-async def test_no_thread_starts_for_cleanup_after_the_expiry(fake, suspend):
+async def test_to_thread_is_refused_during_cleanup_after_the_expiry(fake, suspend):
     flushed = []
     with pytest.raises(LeadershipLost):
         async with leader("work", backend=fake) as term:
@@ -548,7 +552,7 @@ async def test_a_crash_of_the_election_stops_the_work_and_is_unhealthy(
     assert (a.is_leader, a.report().healthy) == (False, False)
 
 
-async def test_a_signal_handler_that_raises_within_a_step_leaves_no_hang(
+async def test_a_signal_handler_that_raises_inside_the_state_machine_causes_no_hang(
     candidate, diary, monkeypatch
 ):
     def interrupted(*_):

@@ -23,7 +23,7 @@ async def forever(*_):
 
 
 @attrs.define
-class Spell:
+class Ownership:
     """One run of the job, for one shard."""
 
     who: str
@@ -39,7 +39,7 @@ class Team:
 
     def __init__(self, fake):
         self.fake = fake
-        self.spells, self.violations, self.running = [], [], {}
+        self.ownerships, self.violations, self.running = [], [], {}
         self._last = {}  # By count and shard.
         self._busy = Counter()  # By count.
 
@@ -50,46 +50,48 @@ class Team:
         await asyncio.gather(*map(self.stop, list(self.running)))
 
     def make(self, who, count=4, work=forever, **options):
-        """`work(shard, term)` is the body of a job whose spells are noted. `None` gives no job."""
+        """`work(shard, term)` is the body of a job whose ownerships are noted. `None` gives no
+        job."""
         shards = Shards(NAME, count, backend=self.fake, identity=who, **({"settle": 0} | options))
 
         async def job(shard, term):
-            spell = self._begin(Spell(who, count, shard, term, now()))
+            ownership = self._begin(Ownership(who, count, shard, term, now()))
             try:
                 await work(shard, term)
             finally:
-                spell.ended = now()
+                ownership.ended = now()
                 self._busy[count] -= 1
 
         if work:
             shards.job(job)
         return shards
 
-    def _begin(self, spell):
-        last = self._last.get((spell.count, spell.shard))
+    def _begin(self, ownership):
+        last = self._last.get((ownership.count, ownership.shard))
         if last and last.ended is None:
-            self.violations.append(("two owners", last, spell))
-        if last and last.term is not spell.term and last.term.token >= spell.term.token:
-            self.violations.append(("the token did not rise", last, spell))
-        self._busy[spell.count] += 1
+            self.violations.append(("two owners", last, ownership))
+        if last and last.term is not ownership.term and last.term.token >= ownership.term.token:
+            self.violations.append(("the token did not rise", last, ownership))
+        self._busy[ownership.count] += 1
         if len(+self._busy) > 1:
-            self.violations.append(("two counts", spell))
-        self._last[spell.count, spell.shard] = spell
-        self.spells.append(spell)
-        return spell
+            self.violations.append(("two counts", ownership))
+        self._last[ownership.count, ownership.shard] = ownership
+        self.ownerships.append(ownership)
+        return ownership
 
     async def enter(self, shards):
         stack = self.running[shards] = AsyncExitStack()
         return await stack.enter_async_context(shards.running())
 
     async def join(self, *args, **options):
-        """Start a replica, and give it 0.25 s: enough for all that waits for no timing."""
+        """Start a replica, and give it 0.25 s: enough for every step that does not wait for a
+        timer."""
         shards = await self.enter(self.make(*args, **options))
         await asyncio.sleep(0.25)
         return shards
 
     def stop(self, shards):
-        """Begin a polite stop. The result can be awaited."""
+        """Begin a graceful stop. The result can be awaited."""
         return asyncio.create_task(self.running.pop(shards).aclose())
 
     @property
@@ -98,13 +100,13 @@ class Team:
         return Counter(each.who for each in self._last.values() if each.ended is None)
 
     def of(self, shard):
-        return [each for each in self.spells if each.shard == shard]
+        return [each for each in self.ownerships if each.shard == shard]
 
     def since(self, moment):
-        return [each for each in self.spells if each.began >= moment]
+        return [each for each in self.ownerships if each.began >= moment]
 
     def lease(self, name):
-        """The stored Lease, for edits by hand."""
+        """The stored Lease, for outside edits."""
         return FakeLease(self.fake, name)
 
     def edit(self, name, **changes):

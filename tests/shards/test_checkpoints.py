@@ -14,7 +14,7 @@ pytestmark = pytest.mark.looptime
 CHECKPOINT = f"{NAME}.checkpoint-1-of-2"
 
 
-async def test_each_shard_has_values_of_its_own_in_a_lease_made_on_first_use(team):
+async def test_each_shard_has_its_own_checkpoints_in_a_lease_made_on_first_use(team):
     async with team:
         a = await team.join("a", 2)
         assert team.lease(CHECKPOINT).record is None
@@ -47,7 +47,7 @@ async def test_a_counter_loses_no_confirmed_save_through_moves_and_faults(team, 
         await team.stop(c)
         await asyncio.sleep(2)
         assert team.split == {"b": 6}
-    assert len(gaps) == len(team.spells) > 15
+    assert len(gaps) == len(team.ownerships) > 15
     assert set(gaps) <= {0, 1}  # A save that was cancelled may have landed.
     assert min(confirmed.values()) > 20
 
@@ -81,7 +81,7 @@ async def test_a_cleanup_saves_until_its_grace_ends(team, cause):
 
 
 @pytest.mark.parametrize("call", ["load", "save"])
-async def test_a_call_that_waits_out_an_outage_ends_with_the_term(team, fake, call):
+async def test_a_save_or_load_that_waits_out_an_outage_ends_with_the_term(team, fake, call):
     async def slow_to_stop(shard, term):
         try:
             await forever()
@@ -107,7 +107,9 @@ async def test_a_save_outlasts_a_short_outage(team, fake):
         assert await (await team.join("b", 2)).owned[1].load("k") == 1
 
 
-async def test_an_owner_that_finds_a_later_stamp_loses_that_shard_alone(team, caplog):
+async def test_an_owner_that_finds_a_later_owner_on_a_checkpoint_lease_loses_only_that_shard(
+    team, caplog
+):
     async with team:
         a = await team.join("a", 2)
         kept, term = a.owned.values()
@@ -132,7 +134,9 @@ async def test_an_owner_puts_back_the_values_of_a_deleted_checkpoint_lease(team,
         assert [await term.load("old"), await term.load("new")] == [1, 2]
 
 
-async def test_a_change_of_count_is_refused_with_its_remedies_and_going_back_loses_nothing(team):
+async def test_a_load_after_a_change_of_count_is_refused_and_going_back_loses_nothing(
+    team,
+):
     async with team:
         a = await team.join("a", 2)
         await a.owned[1].save("k", 1)

@@ -49,9 +49,9 @@ async def test_a_job_that_raises_starts_again_with_back_off_and_costs_no_shard(t
         a = await team.join("a", work=work)
         terms = a.owned
         await asyncio.sleep(100)
-        starts = [each.began - team.spells[0].began for each in team.of(2)]
+        starts = [each.began - team.ownerships[0].began for each in team.of(2)]
         assert starts == pytest.approx([0, 0.5, 1.5, 3.5, 7.5, 15.5, 31.5, 61.5, 91.5], abs=0.01)
-        assert (a.owned, len(team.spells), a.report().healthy) == (terms, 3 + len(starts), True)
+        assert (a.owned, len(team.ownerships), a.report().healthy) == (terms, 3 + len(starts), True)
         first = errors(caplog)[0]
         assert first.getMessage() == "work: the job job of shard 2 raised; it starts again in 0.5 s"
         assert first.exc_info[0] is KeyError
@@ -69,7 +69,7 @@ async def test_a_job_that_is_cancelled_from_outside_starts_again_and_costs_no_sh
         terms = a.owned
         tasks[1].cancel()
         await asyncio.sleep(1)
-        assert (a.owned, len(team.spells), team.split) == (terms, 5, {"a": 4})
+        assert (a.owned, len(team.ownerships), team.split) == (terms, 5, {"a": 4})
         assert len(errors(caplog)) == 1
 
 
@@ -86,7 +86,7 @@ async def test_a_job_that_waits_to_start_again_holds_up_no_move_and_stays_stoppe
         assert [each.who for each in team.since(joined) if each.shard in b.owned] == ["b", "b"]
 
 
-async def test_thousands_of_failures_make_a_few_lines_that_count_them_all(team, caplog):
+async def test_thousands_of_job_failures_make_a_few_log_lines_that_count_them_all(team, caplog):
     failures = Counter()
 
     async def work(shard, term):
@@ -161,15 +161,15 @@ async def test_leaving_at_any_step_of_a_join_leaves_nothing_held(team, fake):
                     await asyncio.sleep(0)
             await asyncio.sleep(0.5)
             assert (team.split, fake.holder(f"{NAME}.seat-1")) == ({"a": 4}, None), turns
-        assert any(each.who == "b" for each in team.spells)
+        assert any(each.who == "b" for each in team.ownerships)
 
 
-async def test_the_log_tells_the_story_in_the_words_of_shards(team, caplog):
+async def test_the_log_reports_joins_moves_and_stops_in_terms_of_shards(team, caplog):
     async with team:
         a, b = await team.join("a"), await team.join("b")
         await team.stop(b)
         await asyncio.sleep(1)
-        tokens = [team.spells[0].term.token, team.spells[4].term.token, a.owned[3].token]
+        tokens = [team.ownerships[0].term.token, team.ownerships[4].term.token, a.owned[3].token]
     assert caplog.messages == [
         f"work: {line}"
         for line in [

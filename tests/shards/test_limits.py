@@ -39,7 +39,7 @@ virtual = pytest.mark.looptime
         (["\udc80", b"\xed\xb2\x80"], 0x37098E13FAF72A01),  # As in a file name that is not UTF-8.
     ],
 )
-def test_a_keys_shard_is_pinned(keys, digest):
+def test_the_shard_of_a_key_never_changes_between_versions(keys, digest):
     for count in (1, 64, 1000, 4093, 4096):
         assert {Shards(NAME, count).shard_for(key) for key in keys} == {digest % count}
 
@@ -51,7 +51,7 @@ def test_a_key_of_another_type_is_refused(key):
 
 
 @pytest.mark.parametrize("shard", [-1, 4, "1", 1.0, True, None])
-def test_the_owner_of_no_shard_is_refused(shard):
+def test_asking_for_the_owner_of_a_shard_that_does_not_exist_is_refused(shard):
     with pytest.raises(ConfigurationError, match="from 0 to 3"):
         Shards(NAME, 4).owner(shard)
 
@@ -130,7 +130,7 @@ def test_the_largest_table_is_even_and_fits_in_a_lease():
 
 
 @virtual
-async def test_standalone_owns_all_for_good_whoever_else_runs():
+async def test_on_the_standalone_backend_each_replica_always_owns_all_shards():
     a, b = (Shards(NAME, 8, backend="standalone") for _ in range(2))
     async with a.running(), b.running():
         await asyncio.sleep(0.1)
@@ -143,7 +143,7 @@ async def test_standalone_owns_all_for_good_whoever_else_runs():
 
 
 @virtual
-async def test_many_moves_leave_nothing_behind(fake):
+async def test_many_moves_of_shards_leak_no_tasks_or_memory(fake):
     async def job(shard, term):
         await term.save("k", shard)
         await forever()
@@ -183,7 +183,7 @@ def test_sync_code_runs_shards_on_a_background_thread(fake):
 
 
 @virtual
-async def test_another_thread_may_ask_in_the_middle_of_a_step(team):
+async def test_another_thread_may_query_shards_while_the_member_changes_state(team):
     """A thread can be paused at any line. At each, this has a member come or go."""
 
     def on_line(frame, event, argument):

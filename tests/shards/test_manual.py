@@ -9,7 +9,7 @@ from tests.support.manual import examples
 
 
 @pytest.mark.looptime
-async def test_a_request_reaches_its_keys_owner_or_is_told_to_retry(fake, monkeypatch):
+async def test_a_request_reaches_its_keys_owner_or_gets_an_answer_to_retry(fake, monkeypatch):
     replicas = {}
     for address in ("10.0.0.1", "10.0.0.2"):
         monkeypatch.setenv("POD_IP", address)

@@ -72,7 +72,7 @@ def test_five_processes_keep_one_owner_for_each_shard_through_every_fault(
     assert not [line for each in members for line in each.find("Traceback")]
 
 
-async def test_at_rest_a_member_sends_one_renewal_in_a_period_and_nothing_else(new_account):
+async def test_an_idle_member_sends_one_renewal_in_a_period_and_nothing_else(new_account):
     accounts = [new_account("a"), new_account("b")]
     a, b = (
         Shards(NAME, 4096, backend=each.backend(), settle=0, **timings(90, 60, 2))

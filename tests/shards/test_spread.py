@@ -31,7 +31,7 @@ async def test_a_join_moves_the_fewest_shards_and_a_stop_only_the_leavers(team):
         assert a.report().members == team.split
 
 
-async def test_a_newcomer_takes_from_the_living_only_once_it_has_settled(team):
+async def test_a_newcomer_takes_shards_from_living_members_only_after_its_settle_time(team):
     async with team:
         await team.join("a", settle=None)
         await asyncio.sleep(20)
@@ -41,7 +41,7 @@ async def test_a_newcomer_takes_from_the_living_only_once_it_has_settled(team):
             await team.stop(b)
         await team.join("b", settle=None)
         await asyncio.sleep(14.5)
-        assert len(team.spells) == 4
+        assert len(team.ownerships) == 4
         await asyncio.sleep(0.5)
         assert team.split == {"a": 2, "b": 2}
 
@@ -87,7 +87,7 @@ async def test_every_replica_knows_each_owner(team):
         )
 
 
-async def test_a_replica_that_does_not_run_knows_nothing(team):
+async def test_a_replica_that_is_not_running_knows_no_owners(team):
     async with team:
         await team.join("a")
         b = team.make("b")
@@ -177,7 +177,7 @@ async def test_a_frozen_members_terms_are_over_before_it_wakes(team, fake):
         assert not any(term.valid for term in terms.values())
 
 
-async def test_another_count_stands_by_until_it_has_the_majority(team, caplog):
+async def test_replicas_with_another_shard_count_wait_until_they_are_the_majority(team, caplog):
     async def slow_to_stop(shard, term):
         try:
             await forever()
@@ -249,7 +249,7 @@ async def test_nobody_takes_the_shards_of_a_member_that_missed_its_seats_deletio
         assert team.split == {"a": 4}
 
 
-async def test_a_seat_that_a_hand_renames_is_lost_at_once(team):
+async def test_a_seat_whose_holder_is_changed_by_an_outside_edit_is_lost_at_once(team):
     async with team:
         a, seat = await team.join("a"), f"{NAME}.seat-0"
         term = a.owned[0]

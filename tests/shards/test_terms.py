@@ -1,4 +1,4 @@
-"""A shard's term is an election's in all that its work can see.
+"""To its work, a shard's term behaves just like an election's.
 
 Of two shards, the first member keeps shard 0 and gives up shard 1.
 """
@@ -76,7 +76,7 @@ async def test_a_term_without_work_ends_with_the_move_and_never_revives(team):
 
 
 @virtual
-async def test_a_leaver_passes_each_shard_on_as_its_own_cleanup_ends(team):
+async def test_a_stopping_member_passes_each_shard_on_as_soon_as_that_shards_cleanup_ends(team):
     async with team:
         a = await team.join("a", 4, cleaning_up_for(4))
         await team.join("b", 4, settle=600)
@@ -156,7 +156,7 @@ async def test_a_request_in_an_uninterrupted_block_holds_the_shard_without_any_j
         assert b.owned == {}
         with pytest.raises(LeadershipLost):
             await handle(term)
-        with suppress(LeadershipLost):  # The held-back cancel.
+        with suppress(LeadershipLost):  # This is the cancellation that the block held back.
             await request
         await asyncio.sleep(0.25)
         assert await b.owned[1].load("done")
@@ -202,7 +202,7 @@ async def test_stuck_work_keeps_its_shard_and_makes_the_replica_unhealthy(team, 
 
 
 @virtual
-async def test_stuck_work_calls_a_change_of_count_off(team):
+async def test_stuck_work_cancels_a_change_of_the_shard_count(team):
     may_end = asyncio.Event()
     async with team:
         old = await team.join("old", 2, deaf_until(may_end, []))

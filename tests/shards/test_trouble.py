@@ -42,7 +42,7 @@ async def test_an_outage_has_only_a_few_shards_retry_and_all_save_after_it(team,
         assert len(saved) == 500
 
 
-async def test_shards_that_never_stop_saving_leave_turns_for_the_others(team, monkeypatch):
+async def test_shards_that_never_stop_saving_do_not_starve_the_saves_of_others(team, monkeypatch):
     async def write(store, name, record, **options):
         await asyncio.sleep(0.01)
         return await real_write(store, name, record, **options)
@@ -87,7 +87,7 @@ async def test_with_no_grace_work_that_stops_at_once_holds_up_no_change_of_count
         assert "cannot move" not in caplog.text
 
 
-async def test_a_cancel_of_a_moving_shards_task_costs_no_other_shard(team):
+async def test_cancelling_the_task_of_a_moving_shard_costs_no_other_shard(team):
     tasks = {}
 
     async def work(shard, term):
@@ -103,7 +103,7 @@ async def test_a_cancel_of_a_moving_shards_task_costs_no_other_shard(team):
         assert sorted(a.owned) == [0, 1]
 
 
-async def test_shards_that_wait_out_a_wipe_are_reported_as_unowned_by_all(team):
+async def test_shards_that_wait_out_a_reset_are_reported_as_unowned_by_all(team):
     async with team:
         a, b, c = [await team.join(who, count=6) for who in "abc"]
         await team.stop(await team.join("spare", count=6, settle=60))

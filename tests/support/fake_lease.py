@@ -1,4 +1,4 @@
-"""What a hand, or a server, does to the fake's Lease "work"."""
+"""What an outside edit, or a server, does to the fake's Lease "work"."""
 
 import json
 

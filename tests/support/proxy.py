@@ -24,7 +24,7 @@ class Proxy:
 
     Attributes:
         total_connections: How many connections clients have opened.
-        lost_replies: How often `lose_next_reply` has struck.
+        lost_replies: How often `lose_next_reply` has lost a reply.
     """
 
     def __init__(self, target_port):

@@ -113,7 +113,7 @@ def test_proxy_passes_a_large_stream_and_counts_connections(link, connect):
     assert link.total_connections == 1
 
 
-def test_refuse_resets_open_connections_and_refuses_new_ones_until_healed(link, connect):
+def test_a_refusing_proxy_resets_open_connections_and_refuses_new_ones_until_healed(link, connect):
     old = connect()
     link.refuse()
     with pytest.raises(ConnectionResetError):
@@ -124,7 +124,7 @@ def test_refuse_resets_open_connections_and_refuses_new_ones_until_healed(link, 
     connect()
 
 
-def test_black_hole_never_delivers_what_it_swallowed(echo, link, connect):
+def test_a_black_hole_proxy_never_delivers_what_it_swallowed(echo, link, connect):
     old = connect()
     link.black_hole()
     new = connect(warm=False)
@@ -140,7 +140,7 @@ def test_black_hole_never_delivers_what_it_swallowed(echo, link, connect):
     assert echo.heard.empty()
 
 
-def test_kill_open_silences_only_the_open_connections(echo, link, connect):
+def test_proxy_kill_open_silences_only_the_open_connections(echo, link, connect):
     old = connect()
     link.kill_open()
     old.sendall(b"lost")
@@ -149,7 +149,9 @@ def test_kill_open_silences_only_the_open_connections(echo, link, connect):
     assert echo.heard.empty()
 
 
-def test_mute_replies_passes_a_request_on_a_new_tls_connection(cluster, namespace, proxy, https):
+def test_proxy_mute_replies_passes_a_request_on_a_new_tls_connection(
+    cluster, namespace, proxy, https
+):
     muted = proxy()
     muted.mute_replies()
     connection = https(muted.port)
@@ -158,7 +160,9 @@ def test_mute_replies_passes_a_request_on_a_new_tls_connection(cluster, namespac
     assert_silent(connection.sock)
 
 
-def test_delayed_replies_keep_their_order_and_do_not_add_up(echo, link, connect):
+def test_replies_that_the_proxy_delays_keep_their_order_and_the_delays_do_not_add_up(
+    echo, link, connect
+):
     client = connect()
     link.delay_replies(0.5)
     start = time.monotonic()
@@ -170,7 +174,9 @@ def test_delayed_replies_keep_their_order_and_do_not_add_up(echo, link, connect)
     assert 0.5 <= time.monotonic() - start < 25
 
 
-def test_lose_next_reply_spares_handshakes_and_strikes_once(cluster, namespace, proxy, https):
+def test_proxy_lose_next_reply_spares_handshakes_and_loses_one_reply(
+    cluster, namespace, proxy, https
+):
     lossy = proxy()
     established = https(lossy.port)
     get_as_admin(cluster, established, "/version").read()
@@ -186,7 +192,9 @@ def test_lose_next_reply_spares_handshakes_and_strikes_once(cluster, namespace, 
     assert lossy.lost_replies == 1
 
 
-def test_kill_watches_spares_pooled_connections_and_new_watches(cluster, namespace, proxy, https):
+def test_proxy_kill_watches_spares_pooled_connections_and_new_watches(
+    cluster, namespace, proxy, https
+):
     path = f"{leases(namespace)}?watch=true&resourceVersion=0"
     faulty = proxy()
     pooled, watching = https(faulty.port), https(faulty.port)

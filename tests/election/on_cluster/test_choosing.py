@@ -36,7 +36,8 @@ def fleet(cluster, namespace, spawn, proxy, tmp_path):
 def test_the_lease_goes_by_rank_by_name_by_preemption_and_from_a_deleted_pod(
     cluster, namespace, kubeconfig, spawn, fleet
 ):
-    """One story, since each step needs the processes of the last, and those are dear to start."""
+    """This is one test, since each step reuses the processes of the last, which are slow to
+    start."""
     pods, order = Pods(cluster, namespace), []
     for rank in (0, 2, 3, 4):
         pods.create(f"web-{rank}")
@@ -57,7 +58,7 @@ def test_the_lease_goes_by_rank_by_name_by_preemption_and_from_a_deleted_pod(
     for replica in (second, third, fourth):
         replica.process.wait_for("waiting: ", 60)
 
-    # Rank 2 fills a vacancy, though it is the last to hear of it.
+    # Rank 2 takes the free Lease, though it is the last to hear of it.
     second.proxy.delay_replies(0.05)
     first.process.signal(signal.SIGTERM)
     expect_next_leader(second, "web-2")

@@ -10,7 +10,7 @@ from tests.support.replicas import AMPLE, LEASE, timings
 from tests.support.waiting import wait_until
 
 
-def test_of_three_one_works_and_each_sigterm_hands_over_after_the_cleanup(fleet):
+def test_one_of_three_replicas_works_and_each_sigterm_hands_over_after_the_cleanup(fleet):
     replicas = fleet.elect(AMPLE, 3, scoped=True)
     by_pid = {replica.process.pid: replica for replica in replicas}
     for number in (1, 2):

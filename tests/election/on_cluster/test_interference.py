@@ -39,7 +39,7 @@ def backend(kubeconfig):
     return KubernetesBackend(kubeconfig=kubeconfig, events=False)
 
 
-async def test_a_webhook_that_replaces_the_annotations_is_named_everywhere(
+async def test_a_webhook_that_replaces_the_annotations_is_named_wherever_errors_are_reported(
     cluster, namespace, kubeconfig, backend, run, said
 ):
     election, shards = Election(LEASE, backend=backend), Shards("mail", 4, backend=backend)
@@ -96,7 +96,7 @@ def fake():
 
 @attrs.define
 class Admission:
-    """Stands between the replicas and a fake cluster. `change(lease, record)` gives what is stored.
+    """Sits between the replicas and a fake cluster. `change(lease, record)` gives what is stored.
 
     The watch shows each write before its reply comes, as it often does on a real server.
     """
@@ -147,7 +147,7 @@ def after_another_edit(lease, record):
         (with_a_longer_duration, "spec.leaseDurationSeconds"),
     ],
 )
-async def test_the_error_stands_for_as_long_as_the_policy_and_is_logged_once(
+async def test_the_interference_error_lasts_as_long_as_the_policy_and_is_logged_once(
     fake, admission, said, policy, part
 ):
     admission.change = policy
@@ -162,7 +162,7 @@ async def test_the_error_stands_for_as_long_as_the_policy_and_is_logged_once(
 
 
 @pytest.mark.looptime
-async def test_a_follower_forgets_the_error_once_another_leads(fake, admission):
+async def test_a_follower_forgets_the_interference_error_once_another_leads(fake, admission):
     admission.change = without_annotations
     async with Election(LEASE, backend=fake).running() as election:
         await eventually(lambda: election.report().error)
@@ -172,7 +172,9 @@ async def test_a_follower_forgets_the_error_once_another_leads(fake, admission):
 
 
 @pytest.mark.looptime
-async def test_a_member_does_not_take_seat_after_seat_under_such_a_policy(fake, admission, said):
+async def test_a_member_does_not_take_seat_after_seat_when_a_policy_removes_annotations(
+    fake, admission, said
+):
     admission.change = without_annotations
     async with Shards("mail", 4, backend=fake).running() as shards:
         await asyncio.sleep(60)
@@ -272,7 +274,7 @@ async def test_races_and_resignations_among_many_replicas_are_no_interference(
 
 
 @pytest.mark.looptime
-async def test_saved_values_outlast_a_policy_that_removes_them_and_nobody_spins(
+async def test_saved_values_outlast_a_policy_that_removes_them_and_no_replica_floods_the_server(
     fake, admission, said
 ):
     first, second = Election(LEASE, backend=fake), Election(LEASE, backend=fake)

@@ -48,7 +48,8 @@ async def test_a_stop_after_a_renewal_whose_reply_was_lost_still_releases(
 async def test_a_lost_reply_and_then_a_foreign_annotation_cost_no_term(
     new_account, candidate, proxy, cluster, namespace
 ):
-    link, blind = proxy(), new_account("get create update")  # No watch tells what became of it.
+    # Without a watch, it cannot learn whether the renewal landed.
+    link, blind = proxy(), new_account("get create update")
     async with candidate(blind.backend(link)).running() as election:
         term = await leads(election)
         await lose_the_reply_to_a_renewal(link, cluster, namespace)
@@ -77,7 +78,7 @@ async def test_an_outer_anyio_cancel_releases_if_it_can_and_never_hangs(
 
 
 @pytest.mark.parametrize("outage", ["refuse", "black_hole"])
-async def test_a_follower_that_cannot_reach_the_server_does_not_look_like_following(
+async def test_a_follower_that_cannot_reach_the_server_does_not_report_that_it_follows(
     account, candidate, proxy, cluster, namespace, outage
 ):
     link = proxy()
@@ -129,7 +130,7 @@ async def test_one_replica_leads_again_after_each_of_ten_outages_and_leaks_nothi
     await eventually(lambda: sockets_to(link.port) == 0, timeout=10)
 
 
-async def test_many_terms_survive_a_black_hole_that_strands_a_whole_pool(
+async def test_many_terms_survive_when_all_pooled_connections_stop_answering(
     new_account, candidate, proxy
 ):
     link = proxy()

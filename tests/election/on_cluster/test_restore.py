@@ -50,7 +50,7 @@ def raise_versions(cluster):
 
 
 @pytest.mark.timeout(300)
-async def test_leaders_and_an_even_split_return_whether_or_not_the_backup_has_their_leases(
+async def test_elections_and_shards_recover_from_an_etcd_restore_with_or_without_their_leases(
     own_cluster, tmp_path
 ):
     services = in_backup, not_in_backup = [Service(own_cluster, tmp_path) for _ in range(2)]
@@ -67,4 +67,5 @@ async def test_leaders_and_an_even_split_return_whether_or_not_the_backup_has_th
 
         await eventually(lambda: all(each.is_settled() for each in services), 60)
         (term,) = await eventually(not_in_backup.terms)
-        assert term.token < last_term.token  # Which is why a fence must then be reset.
+        # This is why users must reset their fencing tokens after a restore.
+        assert term.token < last_term.token

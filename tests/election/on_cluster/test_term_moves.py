@@ -94,7 +94,7 @@ def test_an_edit_of_the_lease_ends_the_term_and_the_next_waits_for_its_cleanup(
 
 
 @pytest.mark.parametrize("edit", ["deleted", "cleared"])
-def test_a_freed_lease_is_not_taken_while_a_leader_that_cannot_know_still_works(
+def test_a_lease_freed_by_an_outside_edit_is_not_taken_while_a_cut_off_leader_still_works(
     fleet, cluster, namespace, edit
 ):
     leader, follower = fleet.elect(BRIEF)
@@ -104,7 +104,7 @@ def test_a_freed_lease_is_not_taken_while_a_leader_that_cannot_know_still_works(
 
 
 @pytest.mark.parametrize("scoped", [True, False], ids=["block", "job"])
-def test_work_that_raises_is_seen_and_hands_over_by_a_release(fleet, scoped):
+def test_work_that_raises_is_logged_and_hands_over_by_a_release(fleet, scoped):
     leader, follower = fleet.elect(AMPLE, scoped=scoped)
     leader.order("fail")
     assert follower.wait_for("start").time > leader.wait_for("cleanup").time

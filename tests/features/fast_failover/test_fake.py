@@ -42,7 +42,7 @@ async def wait_of(election):
 
 
 @pytest.mark.parametrize("in_thread", [False, True])
-async def test_a_kill_is_followed_at_once_and_only_after_the_work_has_ended(
+async def test_a_killed_leader_is_succeeded_at_once_but_only_after_its_work_has_ended(
     fake, pair, diary, in_thread
 ):
     async with pair() as (a, b):
@@ -60,7 +60,9 @@ async def test_a_kill_is_followed_at_once_and_only_after_the_work_has_ended(
 
 
 @pytest.mark.parametrize("asks", [(True, False), (False, True)])
-async def test_both_sides_must_have_asked(fake, pair, caplog, asks):
+async def test_fast_failover_needs_the_option_on_both_the_holder_and_the_follower(
+    fake, pair, caplog, asks
+):
     async with pair(*asks) as (a, b):
         fake.kill(a)
         assert await wait_of(b) >= 14
@@ -68,9 +70,7 @@ async def test_both_sides_must_have_asked(fake, pair, caplog, asks):
 
 
 @pytest.mark.parametrize("fault", ["freeze", "cut_off"])
-async def test_a_holder_that_lives_is_waited_for_and_one_warning_says_why(
-    fake, pair, caplog, fault
-):
+async def test_a_living_holder_is_waited_for_and_one_warning_says_why(fake, pair, caplog, fault):
     async with pair() as (a, b):
         getattr(fake, fault)(a)
         assert await wait_of(b) >= 14
@@ -79,7 +79,7 @@ async def test_a_holder_that_lives_is_waited_for_and_one_warning_says_why(
     assert "it was not killed" in warning
 
 
-async def test_a_member_of_some_shards_says_why_another_is_waited_for(fake, caplog):
+async def test_a_member_of_shards_logs_why_it_waits_for_another_member(fake, caplog):
     a = Shards("work", 4, backend=fake, identity="a")
     b = Shards("work", 4, backend=fake, identity="b", fast_failover=True)
     async with a.running(), b.running():
@@ -91,7 +91,7 @@ async def test_a_member_of_some_shards_says_why_another_is_waited_for(fake, capl
     assert caplog.text.count("it runs without fast failover") == 1
 
 
-async def test_another_candidates_death_proves_nothing_of_the_holder(fake, pair):
+async def test_the_death_of_another_candidate_is_no_proof_of_the_holders_death(fake, pair):
     async with pair() as (a, b):
         async with Election("work", backend=fake, fast_failover=True).running() as c:
             fake.kill(c)
@@ -100,7 +100,9 @@ async def test_another_candidates_death_proves_nothing_of_the_holder(fake, pair)
 
 
 @pytest.mark.parametrize(("fault", "cure"), [("cut_off", "heal"), ("freeze", "thaw")])
-async def test_a_follower_gets_its_proof_only_when_it_is_back(fake, pair, caplog, fault, cure):
+async def test_a_cut_off_follower_gets_proof_of_death_only_when_it_reconnects(
+    fake, pair, caplog, fault, cure
+):
     caplog.set_level("INFO", "aioleader")
     async with pair() as (a, b):
         getattr(fake, fault)(b)
@@ -111,7 +113,7 @@ async def test_a_follower_gets_its_proof_only_when_it_is_back(fake, pair, caplog
         assert await wait_of(b) < 0.1
 
 
-async def test_a_restarted_candidate_follows_itself_and_is_not_taken_for_dead(fake):
+async def test_a_restarted_candidate_succeeds_its_earlier_process_and_is_not_taken_for_dead(fake):
     a, b = (Election("work", backend=fake, identity=each, fast_failover=True) for each in "ab")
     async with a.running():
         await a.leading.wait()
@@ -134,7 +136,7 @@ async def test_a_metric_counts_takeovers_by_proof(fake, pair, fault, count):
     assert value == count
 
 
-async def test_workers_that_share_a_containers_mark_wait_for_each_other(
+async def test_workers_that_share_a_containers_nonce_wait_for_each_other(
     fake, pair, caplog, monkeypatch
 ):
     monkeypatch.setattr(_proofs, "ProcessId", lambda _: ProcessId("one container"))

@@ -82,7 +82,7 @@ def kill(process):
 
 
 @pytest.mark.parametrize("habit", ["plain", "closes its descriptors"])
-async def test_a_holder_is_followed_once_it_is_killed_and_not_while_it_is_frozen(
+async def test_a_holder_is_succeeded_once_it_is_killed_and_not_while_it_is_frozen(
     holder, finds_no_proof, habit
 ):
     first = holder(habit)
@@ -95,7 +95,9 @@ async def test_a_holder_is_followed_once_it_is_killed_and_not_while_it_is_frozen
         assert second.term.token > first.token
 
 
-def test_a_fleet_of_one_follows_itself_however_long_it_ran_and_old_files_go(holder, path):
+def test_a_sole_replica_succeeds_itself_however_long_it_ran_and_old_lock_files_are_removed(
+    holder, path
+):
     tokens, made = [], []
     for _ in range(3):
         process = holder()
@@ -107,7 +109,7 @@ def test_a_fleet_of_one_follows_itself_however_long_it_ran_and_old_files_go(hold
     assert lock_files(path) == set(made[1:])
 
 
-async def test_the_sweep_leaves_living_young_and_foreign_files(path):
+async def test_the_cleanup_of_lock_files_keeps_those_that_are_in_use_new_or_not_ours(path):
     living, young, old = (create_lock(path) for _ in range(3))
     foreign = path.with_name(f"{path.name}-process-notes")
     foreign.touch()
@@ -120,7 +122,7 @@ async def test_the_sweep_leaves_living_young_and_foreign_files(path):
         assert before - lock_files(path) == {old.path}
 
 
-async def test_there_is_no_proof_while_a_forked_child_lives(holder, finds_no_proof):
+async def test_there_is_no_proof_of_death_while_a_forked_child_lives(holder, finds_no_proof):
     first = holder("forks an idle child")
     (child,) = pids(first, "child")
     async with follower() as second:
@@ -131,7 +133,7 @@ async def test_there_is_no_proof_while_a_forked_child_lives(holder, finds_no_pro
         await eventually(lambda: second.is_leader)
 
 
-async def test_a_forked_worker_is_followed_while_its_parent_lives(holder, finds_no_proof):
+async def test_a_dead_forked_worker_is_succeeded_while_its_parent_lives(holder, finds_no_proof):
     parent = holder("forks a candidate")
     (child,) = pids(parent, "child")
     async with follower() as second:
@@ -141,7 +143,7 @@ async def test_a_forked_worker_is_followed_while_its_parent_lives(holder, finds_
     assert parent.returncode is None
 
 
-async def test_a_living_holders_file_that_is_removed_or_replaced_is_no_proof(
+async def test_removing_or_replacing_a_living_holders_lock_file_is_no_proof_of_death(
     holder, finds_no_proof, path
 ):
     holder()
@@ -176,13 +178,15 @@ def dead(path):
 @pytest.mark.parametrize(
     "form", ["", "{name}", "{name}-", "{mark}\n", " {mark}", "{mark}0", "/../{mark}", "{mark}\0"]
 )
-def test_a_garbled_mark_is_no_proof_and_opens_no_file(path, dead, monkeypatch, form):
+def test_a_garbled_lock_fingerprint_is_no_proof_of_death_and_opens_no_file(
+    path, dead, monkeypatch, form
+):
     with monkeypatch.context() as patch:
         patch.delattr(os, "open")
         assert doubt_of_death(path, form.format(mark=dead.fingerprint, name=dead.fingerprint[:32]))
 
 
-def test_a_lock_of_another_kernel_is_no_proof(path, dead, monkeypatch):
+def test_a_lock_of_another_kernel_is_no_proof_of_death(path, dead, monkeypatch):
     monkeypatch.setattr(local_lock, "_boot_id", lambda: "another")
     assert "another kernel" in doubt_of_death(path, dead.fingerprint)
 
@@ -199,7 +203,9 @@ def test_a_lock_of_another_kernel_is_no_proof(path, dead, monkeypatch):
         ("\xff", False),
     ],
 )
-def test_a_command_in_the_file_must_be_seen_to_be_gone(path, dead, content, proof):
+def test_a_command_named_in_the_lock_file_must_have_ended_before_a_takeover(
+    path, dead, content, proof
+):
     here = local_lock.pid_namespace()
     dead.path.write_text(content.format(here=here, group=os.getpgrp(), pid=os.getpid()))
     assert (doubt_of_death(path, dead.fingerprint) is None) is proof
@@ -227,7 +233,9 @@ async def test_where_locks_do_not_work_one_warning_says_so_and_the_election_runs
     assert lock_files(path) == files
 
 
-async def test_many_elections_share_one_file_and_one_thread_for_a_holder(holder, path, monkeypatch):
+async def test_many_elections_share_one_lock_file_and_one_thread_for_a_holder(
+    holder, path, monkeypatch
+):
     looks = Counter()
     monkeypatch.setattr(
         local_proofs,
@@ -242,7 +250,7 @@ async def test_many_elections_share_one_file_and_one_thread_for_a_holder(holder,
     await eventually(lambda: not thread.is_alive())
 
 
-async def test_an_election_that_did_not_ask_makes_no_file(path):
+async def test_an_election_without_fast_failover_makes_no_lock_file(path):
     async with Election("job", backend="local").running() as election:
         await election.leading.wait()
     assert not lock_files(path)

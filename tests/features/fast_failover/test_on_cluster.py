@@ -72,7 +72,8 @@ def warnings(caplog):
 
 
 async def writes_sent(election, account):
-    """A write that a step asked for has left by the time that the election is out."""
+    """Return the writes that were sent. Any that the election decided on has been sent by the time
+    it stops."""
     await asyncio.sleep(0.2)
     return election.is_leader or bool(account.requests(verb="update"))
 
@@ -80,7 +81,7 @@ async def writes_sent(election, account):
 @pytest.mark.parametrize(
     "fate", ["killed", "killed_twice", "killed_under_frozen_kubelet", "deleted_and_killed"]
 )
-async def test_a_reported_death_is_followed_at_once(
+async def test_a_holder_whose_pod_reports_its_death_is_succeeded_at_once(
     cluster, namespace, account, candidate, hold, statuses, caplog, fate
 ):
     replay = Replay(cluster, namespace, fate)
@@ -117,7 +118,7 @@ async def test_a_death_before_the_follower_started_counts_and_the_event_says_so(
         ("deleted_by_force", MARK),
     ],
 )
-async def test_any_other_report_is_no_proof(
+async def test_a_pod_status_that_shows_no_real_exit_is_no_proof_of_death(
     cluster, namespace, account, candidate, hold, statuses, fate, message
 ):
     replay = Replay(cluster, namespace, fate)
@@ -199,7 +200,7 @@ async def test_a_member_whose_pod_was_deleted_by_force_keeps_its_shards(
     ],
     ids=range(9),
 )
-async def test_a_garbled_or_outdated_note_is_no_proof_and_steers_no_request(
+async def test_a_garbled_or_outdated_process_annotation_is_no_proof_and_affects_no_request(
     cluster, namespace, account, candidate, hold, note
 ):
     Replay(cluster, namespace, "killed").play(MARK)
@@ -227,7 +228,7 @@ async def test_a_go_holder_is_not_taken_over_on_the_proof_about_its_predecessor(
     assert not cluster.requests(account.user, resource="pods")
 
 
-async def test_a_replica_that_did_not_ask_looks_at_no_pod_and_names_none(
+async def test_a_replica_without_fast_failover_reads_no_pod_and_names_none_in_the_lease(
     cluster, namespace, account, candidate, mounts
 ):
     log = mounts("0" * 32)
@@ -239,7 +240,7 @@ async def test_a_replica_that_did_not_ask_looks_at_no_pod_and_names_none(
     assert not cluster.requests(account.user, resource="pods")
 
 
-async def test_a_holders_own_mark_proves_its_death_and_stands_nowhere_else(
+async def test_a_holders_nonce_proves_its_death_and_is_published_nowhere_else(
     cluster, namespace, account, candidate, mounts, proxy, monkeypatch, caplog
 ):
     caplog.set_level(logging.DEBUG, "aioleader")
@@ -278,7 +279,7 @@ CAUSES = {
 
 
 @pytest.mark.parametrize("case", CAUSES)
-async def test_where_it_cannot_work_one_warning_says_why_and_the_election_runs(
+async def test_where_fast_failover_cannot_work_one_warning_says_why_and_the_election_runs(
     cluster, namespace, new_account, account, candidate, mounts, monkeypatch, caplog, case
 ):
     fate = "killed_with_shared_processes" if case == "shared" else "killed"
@@ -308,7 +309,7 @@ async def test_where_it_cannot_work_one_warning_says_why_and_the_election_runs(
     assert CAUSES[case] in warning
 
 
-async def test_a_right_that_comes_late_is_enough(
+async def test_fast_failover_works_once_a_missing_right_on_pods_is_granted(
     cluster, namespace, new_account, candidate, hold, caplog
 ):
     Replay(cluster, namespace, "killed").play(MARK)
@@ -320,7 +321,7 @@ async def test_a_right_that_comes_late_is_enough(
         await eventually(lambda: follower.is_leader)
 
 
-async def test_a_mark_that_the_application_erases_is_put_back_with_one_warning(
+async def test_a_nonce_that_the_application_erases_is_put_back_with_one_warning(
     cluster, namespace, account, candidate, mounts, monkeypatch, caplog
 ):
     monkeypatch.setenv("POD_NAME", "holder")

@@ -58,7 +58,7 @@ async def test_with_a_single_attempt_a_rollback_begins_no_slot_again(lead, runs)
     assert runs == [("old", 100, 1), ("new", 200, 1), ("old", 300, 1)]
 
 
-async def test_an_open_slot_stays_with_the_old_name(lead, runs, caplog):
+async def test_an_unfinished_slot_stays_with_the_schedules_old_name(lead, runs, caplog):
     await lead("old", 0, 110, fails=always, retry_delay=50)
     await lead("new", 120, 250)
     assert "does not take over the run for 2027-01-01T00:01:40+00:00, which old" in caplog.text
@@ -71,7 +71,7 @@ async def nothing(run):
 
 
 @pytest.mark.parametrize("case", ["another timetable", "two equal ones", "it is still declared"])
-async def test_a_new_name_starts_from_now_unless_exactly_one_record_fits(
+async def test_a_renamed_schedule_starts_from_now_unless_exactly_one_record_fits(
     candidate, replica, runs, case
 ):
     old, new = candidate("old"), replica("new")

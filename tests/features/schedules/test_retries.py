@@ -26,7 +26,7 @@ def now():
     return asyncio.get_running_loop().time()
 
 
-async def test_the_nights_billing_outlasts_a_database_that_is_away_for_five_seconds(replica, runs):
+async def test_a_nightly_run_is_retried_until_a_five_second_database_outage_is_over(replica, runs):
     due = 2.5 * 3600
     a = replica(
         "a", "30 2 * * *", fails=lambda run: now() < due + 5, election={"lease_duration": 3600}
@@ -49,7 +49,7 @@ async def test_the_nights_billing_outlasts_a_database_that_is_away_for_five_seco
     ],
     ids=str,
 )
-async def test_the_pauses_between_tries(replica, runs, options, times):
+async def test_the_pauses_between_tries_of_a_slot_follow_the_options(replica, runs, options, times):
     every = options["every"]
     first = every - START.timestamp() % every
     a = replica("a", fails=always, attempts=4, election={"lease_duration": DAY}, **options)
@@ -58,7 +58,7 @@ async def test_the_pauses_between_tries(replica, runs, options, times):
     assert runs.times == [first + each for each in times]
 
 
-async def test_the_next_slot_ends_a_pause_with_one_last_try(replica, runs, caplog):
+async def test_the_next_slot_ends_a_retry_pause_with_one_last_try(replica, runs, caplog):
     async with replica("a", fails=always, attempts=9, retry_delay=60).running():
         await until(201)
     assert runs == [("a", 100, 1), ("a", 100, 2), ("a", 100, 3), ("a", 200, 1)]
@@ -66,7 +66,9 @@ async def test_the_next_slot_ends_a_pause_with_one_last_try(replica, runs, caplo
     assert "abandons its run for 2027-01-01T00:01:40" in caplog.text
 
 
-async def test_a_pause_holds_up_no_stop_and_the_next_leader_waits_out_its_rest(replica, runs):
+async def test_a_retry_pause_delays_no_stop_and_the_next_leader_waits_out_the_remainder(
+    replica, runs
+):
     async with replica("a", fails=always, retry_delay=20).running():
         await until(105)
     assert now() < 105.1
@@ -79,7 +81,7 @@ async def test_a_pause_holds_up_no_stop_and_the_next_leader_waits_out_its_rest(r
     assert (runs.times, runs[-1]) == ([100, 120, 160], ("b", 100, 3))
 
 
-async def test_a_run_that_raises_during_a_stop_still_gets_its_pause(replica, runs):
+async def test_a_run_that_raises_during_a_stop_still_gets_its_retry_pause(replica, runs):
     async with replica("a", takes=5, fails=always, retry_delay=20).running():
         await until(101)
     async with replica("b").running():
@@ -87,7 +89,7 @@ async def test_a_run_that_raises_during_a_stop_still_gets_its_pause(replica, run
     assert runs.times == [100, 125]
 
 
-async def test_a_failure_that_an_outage_kept_out_of_the_lease_still_gets_its_pause(
+async def test_a_failure_that_an_outage_kept_out_of_the_lease_still_gets_its_retry_pause(
     fake, replica, runs
 ):
     async with replica("a", takes=2, fails=always, retry_delay=40).running() as a:
@@ -99,7 +101,7 @@ async def test_a_failure_that_an_outage_kept_out_of_the_lease_still_gets_its_pau
     assert runs.times == [100, 142]
 
 
-async def test_an_interrupted_try_needs_no_pause_and_does_not_lengthen_the_first(
+async def test_an_interrupted_try_is_retried_at_once_and_does_not_lengthen_the_first_pause(
     fake, replica, runs
 ):
     async with replica("a", takes=50).running() as a, replica("b", fails=always).running():
@@ -125,7 +127,7 @@ async def test_each_slot_that_is_made_up_has_all_its_tries_and_is_not_overdue_in
 
 @pytest.mark.parametrize(("vacancy", "is_retried"), [(0, True), (100, False)])
 @pytest.mark.parametrize("ending", ["a crash", "a stop", "a failure"])
-async def test_skip_drops_an_open_slot_only_if_its_retry_comes_late(
+async def test_missed_skip_drops_an_unfinished_slot_only_if_its_retry_comes_late(
     fake, replica, runs, caplog, ending, vacancy, is_retried
 ):
     """The slot is long past either way, because its first try or its pause was long."""
@@ -142,7 +144,7 @@ async def test_skip_drops_an_open_slot_only_if_its_retry_comes_late(
     assert ("drops missed slots (1, from 2027-01-01T00:20:00" in caplog.text) != is_retried
 
 
-async def test_previous_is_the_last_slot_that_succeeded_on_any_replica(replica, runs):
+async def test_run_previous_is_the_last_slot_that_succeeded_on_any_replica(replica, runs):
     async with replica("a", attempts=2, fails=lambda run: seconds(run.due) == 200).running():
         await until(350)
     await until(750)
@@ -161,7 +163,7 @@ async def test_previous_is_the_last_slot_that_succeeded_on_any_replica(replica, 
     ],
     ids=["it succeeded", "it succeeded and then abandoned a slot", "it only abandoned slots"],
 )
-async def test_previous_is_never_stale_after_a_leader_that_does_not_know_its_key(
+async def test_run_previous_is_never_stale_after_a_leader_of_a_version_that_lacks_it(
     fake, replica, runs, moved_on, previous
 ):
     async with replica("a").running():

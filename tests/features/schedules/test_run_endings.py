@@ -50,7 +50,7 @@ async def test_a_run_that_returns_during_an_outage_is_not_run_again(
 
 @virtual
 @pytest.mark.parametrize("attempts", [1, 3])
-async def test_nor_is_it_run_again_after_another_leader_failed_at_it_or_abandoned_it(
+async def test_a_finished_run_is_not_repeated_after_another_leader_failed_or_abandoned_its_slot(
     fake, replica, runs, attempts
 ):
     a = replica("a", takes=3, attempts=attempts)
@@ -67,7 +67,7 @@ async def test_nor_is_it_run_again_after_another_leader_failed_at_it_or_abandone
 
 
 @virtual
-async def test_a_replica_that_was_killed_remembers_nothing(fake, replica, runs):
+async def test_a_replica_that_was_killed_does_not_remember_its_unrecorded_runs(fake, replica, runs):
     a = replica("a", takes=3)
     async with a.running():
         await until(101)
@@ -131,7 +131,8 @@ def waits_in(place, term, released):
 async def test_a_plain_function_that_outlasts_the_grace_has_finished_unless_it_saw_the_stop(
     fake, candidate, place
 ):
-    """A job polls `stopping` in its threads meanwhile, which is no affair of the run."""
+    """A job polls `stopping` in its threads meanwhile, which must not count as the run seeing the
+    stop."""
     a, started, released = candidate("a", shutdown_grace=0), threading.Event(), threading.Event()
 
     @a.schedule(every=0.01)
@@ -156,7 +157,7 @@ async def test_a_plain_function_that_outlasts_the_grace_has_finished_unless_it_s
     )
 
 
-async def test_a_run_whose_executor_thread_gives_up_at_a_polite_stop_has_not_finished(
+async def test_a_run_whose_executor_thread_gives_up_at_a_graceful_stop_has_not_finished(
     fake, candidate
 ):
     a, started = candidate("a"), asyncio.Event()
@@ -294,9 +295,7 @@ async def test_sys_exit_in_a_run_is_its_result_and_ends_no_term(candidate, call,
 @pytest.mark.parametrize(
     "handler", [lambda *_: sys.exit(0), lambda number, frame: sys.exit(143)], ids=["0", "143"]
 )
-def test_the_exit_of_a_signal_handler_that_strikes_in_a_run_still_ends_the_process(
-    fake, candidate, handler
-):
+def test_sys_exit_in_a_signal_handler_during_a_run_still_ends_the_process(fake, candidate, handler):
     election = candidate("a")
 
     @election.schedule(every=0.01)
@@ -352,7 +351,7 @@ tenant = contextvars.ContextVar("tenant", default=None)
 
 @virtual
 @pytest.mark.parametrize("kind", KINDS)
-async def test_nothing_that_one_start_changes_reaches_the_next(fake, kind):
+async def test_nothing_that_one_start_of_a_job_or_run_changes_reaches_the_next_start(fake, kind):
     found, left_behind = [], []
 
     async def careless():

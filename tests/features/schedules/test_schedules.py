@@ -20,7 +20,7 @@ pytestmark = pytest.mark.looptime
 __all__ = ["midnight", "replica", "runs"]
 
 
-async def test_a_handover_neither_restarts_the_grid_nor_repeats_a_slot(replica, runs):
+async def test_a_handover_neither_shifts_a_schedules_slots_nor_repeats_one(replica, runs):
     async with replica("a").running() as a, replica("b").running() as b:
         await until(250)
         await a.resign()
@@ -75,7 +75,7 @@ async def test_a_voluntary_stop_waits_for_the_run_and_records_it(replica, runs):
 
 
 @pytest.mark.parametrize("attempts", [1, 3])
-async def test_a_run_that_a_loss_cut_short_is_tried_again_at_once_if_it_may(
+async def test_a_run_that_a_loss_cut_short_is_tried_again_at_once_if_it_has_attempts_left(
     fake, replica, runs, caplog, attempts
 ):
     a, b = replica("a", takes=50, attempts=attempts), replica("b", attempts=attempts)
@@ -108,7 +108,7 @@ async def test_a_run_that_raises_is_tried_again_then_abandoned_and_ends_no_term(
 
 @pytest.mark.parametrize("grace", [0, 3])
 @pytest.mark.parametrize(("attempts", "tries"), [(1, 1), (2, 5)])
-async def test_a_voluntary_stop_counts_only_against_a_single_attempt(
+async def test_a_voluntary_stop_uses_up_a_try_only_if_the_schedule_allows_a_single_attempt(
     replica, runs, attempts, tries, grace
 ):
     options = {"takes": 1000, "attempts": attempts, "election": {"shutdown_grace": grace}}
@@ -118,7 +118,7 @@ async def test_a_voluntary_stop_counts_only_against_a_single_attempt(
     assert runs == [("a", 100, attempt) for attempt in range(1, tries + 1)]
 
 
-async def test_a_run_that_returns_because_it_was_told_to_stop_has_not_finished(
+async def test_a_run_that_returns_because_it_saw_the_stop_has_not_finished(
     candidate, replica, runs
 ):
     a = candidate("a", shutdown_grace=3)
@@ -145,7 +145,9 @@ async def test_a_run_that_returns_because_it_was_told_to_stop_has_not_finished(
     ],
 )
 @pytest.mark.parametrize("rule", [{"every": 10}, {"cron": "*/10 * * * * *", "every": None}])
-async def test_missed_slots(replica, runs, caplog, missed, slots, dropped, rule):
+async def test_missed_slots_are_run_or_dropped_as_the_missed_option_says(
+    replica, runs, caplog, missed, slots, dropped, rule
+):
     async with replica("a", missed=missed, **rule).running():
         await until(1)
     await until(105)
@@ -169,7 +171,7 @@ async def test_a_year_of_missed_slots_is_cheap(fake, replica, runs, caplog, miss
     async with replica("a", missed=missed, **rule).running():
         await until(0.5)
         fake.set_time(START + timedelta(days=365))
-        for _ in range(200):  # The loop goes on turning, however many slots there are to run.
+        for _ in range(200):  # The event loop keeps running, however many slots there are to run.
             await asyncio.sleep(0)
     assert 1 <= len(runs) < 200
     assert runs[0][1] == {"latest": 365 * DAY, "skip": 365 * DAY - 30, "all": 1}[missed]
@@ -425,7 +427,9 @@ async def test_a_schedule_whose_record_is_removed_says_from_when_it_starts(fake,
     assert "bill has no record, and starts from 2027-01-01T00:00:50+00:00" in caplog.text
 
 
-async def test_full_records_refuse_a_new_schedule_and_repeat_no_run(fake, replica, runs, caplog):
+async def test_a_new_schedule_is_refused_when_the_records_are_full_and_no_run_repeats(
+    fake, replica, runs, caplog
+):
     async with replica("a").running():
         await until(1)
     records = values(fake, Section.SCHEDULES) | {"others": "x" * (64 * 1024 - 110)}
@@ -453,7 +457,7 @@ async def test_idle_schedules_send_no_request(candidate, monkeypatch):
 
 @pytest.mark.looptime(False)
 @pytest.mark.parametrize("backend", ["local", "standalone"])
-async def test_it_works_on_the_other_backends(backend):
+async def test_schedules_work_on_the_local_and_standalone_backends(backend):
     election, dues = Election("work", backend=backend), asyncio.Queue()
     election.schedule(every=0.02, missed="all", name="tick")(lambda run: dues.put(run.due))
     async with election.running():
@@ -490,7 +494,7 @@ BAD = [
 
 
 @pytest.mark.parametrize(("options", "message"), BAD, ids=[message[:25] for _, message in BAD])
-def test_bad_input_is_refused_when_it_is_declared(candidate, options, message):
+def test_a_bad_schedule_is_refused_when_it_is_declared(candidate, options, message):
     a = candidate("a")
     a.schedule(every=1, name="taken")(bill)
     with pytest.raises(ConfigurationError, match=message):
