@@ -27,16 +27,17 @@ class LogLimiter:
 
     def __init__(self, period: float = inf) -> None:
         self._period = period
-        self._quiet_until: dict[Hashable, float] = {}
+        self._quiet_until: dict[object, float] = {}
 
     def allows(self, cause: Hashable = None) -> bool:
         """Return whether to log `cause` now. If so, it counts as logged from here on."""
+        key: object = cause
         if isinstance(cause, BaseException):
-            cause = (type(cause), cause.status if isinstance(cause, BackendError) else None)
+            key = (type(cause), cause.status if isinstance(cause, BackendError) else None)
         now = 0.0 if self._period == inf else asyncio.get_running_loop().time()
-        if now < self._quiet_until.get(cause, -inf):
+        if now < self._quiet_until.get(key, -inf):
             return False
-        self._quiet_until[cause] = now + self._period
+        self._quiet_until[key] = now + self._period
         if len(self._quiet_until) > MAX_CAUSES:
             del self._quiet_until[next(iter(self._quiet_until))]
         return True

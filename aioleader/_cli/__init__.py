@@ -1,4 +1,4 @@
-"""The `aioleader` command. Nothing here imports the Kubernetes client until a request is due."""
+"""The `aioleader` command. It imports the slow Kubernetes client only to make a request."""
 
 import errno
 import signal
@@ -79,7 +79,7 @@ def main() -> NoReturn:
 
 
 def _explain(error: Exception) -> list[str]:
-    """The problem, and a remedy if the problem's own text has none."""
+    """The lines to print for an error: its message, and a remedy unless the message has one."""
     match error:
         case click.UsageError(ctx=click.Context(command_path=command)):
             return [error.format_message().replace("\n\t", " "), f"See '{command} --help'."]

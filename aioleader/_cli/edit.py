@@ -5,25 +5,27 @@ from collections.abc import Callable
 
 import click
 
-from aioleader._aio import log
+from aioleader._cli.leases import read_lease
 from aioleader._cli.retries import TIMEOUT, retrying
 from aioleader._core.errors import BackendError
 from aioleader._core.record import Record
 from aioleader._core.store import Conflict, Store
+from aioleader._log import LogLimiter
 
 PAUSE = 0.02
-"""Between tries. A holder that saves all the time pauses only briefly, so there is no back-off."""
+"""The seconds between tries. There is no back-off, because a holder that saves all the time leaves
+only short gaps between its writes, and one of our tries has to fall into such a gap."""
 LEAST_TIME = 10.0
 """Conflicts are tried again for a lease duration, and for at least this long."""
-TELL_AFTER = 3.0
+WARN_AFTER = 3.0
 
 
 class Edit:
     """One conditional write, made again from the latest Lease after each conflict.
 
     Args:
-        what: Names the write in errors.
-        command: The command that shows whether it has arrived.
+        what: What to call the write in an error message, such as "request".
+        command: The command that such a message suggests, to see whether the write was stored.
     """
 
     def __init__(self, store: Store, name: str, what: str, command: str) -> None:
@@ -34,7 +36,10 @@ class Edit:
     async def apply(
         self, record: Record, change: Callable[[Record], Record | None]
     ) -> Record | None:
-        """Store `change(record)` and return it; `None` if that gives up, or the Lease is gone."""
+        """Store `change(record)` and return it.
+
+        Returns `None` if `change` does, or if the Lease has been deleted.
+        """
         try:
             return await self._apply(record, change)
         except BackendError as error:
@@ -51,8 +56,10 @@ class Edit:
         self, record: Record, change: Callable[[Record], Record | None]
     ) -> Record | None:
         now = asyncio.get_running_loop().time
-        # The holder leaves a gap in each retry period, which is shorter than the lease duration.
-        longest, began, told = max(record.longest_duration(unknown=0), LEAST_TIME), now(), False
+        # A busy holder pauses its writes once in each retry period. We do not know that period, but
+        # it is shorter than the lease duration, so trying for that long meets at least one pause.
+        longest = max(record.longest_duration(unknown=0), LEAST_TIME)
+        began, limiter = now(), LogLimiter()
         latest: Record | None = record
         while latest and (changed := change(latest)):
             if isinstance(written := await self._write(changed), Record):
@@ -63,11 +70,12 @@ class Edit:
                     "the cluster",
                     refused=True,
                 )
-            if now() > began + TELL_AFTER and not told:
-                told = True
-                log.warning("the Lease keeps changing: waiting up to %g s for a gap", longest)
+            if now() > began + WARN_AFTER:
+                limiter.warn(
+                    None, "the Lease keeps changing: waiting up to %g s for a gap", longest
+                )
             await asyncio.sleep(PAUSE)
-            latest = await retrying(lambda: self._store.read(self._name, timeout=TIMEOUT))
+            latest = await read_lease(self._store, self._name)
         return None
 
     async def _write(self, record: Record) -> Record | Conflict:

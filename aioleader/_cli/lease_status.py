@@ -17,7 +17,7 @@ class LeaseState(StrEnum):
 
 @attrs.frozen
 class LeaseStatus:
-    """Ages are in seconds. Unknown is `None`."""
+    """The state of a Lease. The ages are in seconds, and `None` if they are unknown."""
 
     state: LeaseState
     held_for: float | None = None
@@ -25,7 +25,7 @@ class LeaseStatus:
 
     @classmethod
     def by_clock(cls, record: Record | None) -> "LeaseStatus":
-        """Judge from one look. That takes the holder's clock to agree with this machine's."""
+        """The status from a single read, assuming that the holder's clock agrees with ours."""
         if record is None:
             return cls(LeaseState.DELETED)
         renewed_ago = _age(record.spec.renewed)
@@ -37,9 +37,10 @@ class LeaseStatus:
     def by_renewals(
         cls, record: Record | None, silence: float, *, saw_renewal: bool
     ) -> "LeaseStatus":
-        """Judge a Lease that was watched for `silence` seconds with no renewal, as a follower does.
+        """The status of a Lease that we have watched for `silence` seconds without a renewal.
 
-        Unless that silence began with a renewal that we saw, the ages are the holder's word.
+        Whether it is stale depends only on `silence`, as for a follower. If we saw the last renewal
+        arrive, the ages are also corrected for the offset of the holder's clock.
         """
         status = cls.by_clock(record)
         if saw_renewal and status.renewed_ago is not None:
@@ -62,8 +63,8 @@ def _held_or_stale(record: Record, unrenewed_for: float | None) -> LeaseState:
     return LeaseState.STALE if stale else LeaseState.HELD
 
 
-def _age(stamp: str | None) -> float | None:
+def _age(timestamp: str | None) -> float | None:
     try:
-        return (datetime.now(UTC) - datetime.fromisoformat(stamp or "")).total_seconds()
+        return (datetime.now(UTC) - datetime.fromisoformat(timestamp or "")).total_seconds()
     except (TypeError, ValueError):
         return None

@@ -37,7 +37,11 @@ async def list_leases(store: Store, names: NameFilter) -> Listing:
 
 
 async def list_if_allowed(store: Store, names: NameFilter) -> Listing | None:
-    """Call it after another request has worked. Else a 403 may be that of a starting server."""
+    """List the Leases, or return `None` if the user has no right to.
+
+    Call this only after another request has worked. An API server that is starting answers 403 to
+    everyone, and that would pass for a missing right.
+    """
     try:
         return await probing(lambda: store.list(names, timeout=TIMEOUT))
     except BackendError as error:
@@ -55,7 +59,7 @@ def may_name_shards(name: str) -> bool:
 
 
 async def find_shards(store: Store, name: str) -> ShardsStatus | None:
-    """`None` also under the Role of an election, which hides them."""
+    """The shards `name`, or `None` if there are none or the user may not list Leases."""
     if not may_name_shards(name):
         return None
     listing = await list_if_allowed(store, LeaseNames(name).watched)

@@ -1,13 +1,13 @@
 """Following Leases as they change, without joining an election.
 
-A watch brings the changes, and a list stands in for it while it is broken or silent. A holder is
-judged by the renewals that arrive here, so no two clocks are compared.
+A watch brings the changes. While it is broken or silent, we poll with lists instead. Whether a
+holder is stale depends on when its renewals arrive here, so no two clocks are compared.
 """
 
 import asyncio
 from collections import deque
 from collections.abc import Callable, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from typing import NamedTuple
 
 import attrs
@@ -22,7 +22,7 @@ from aioleader._core.store import Listing, NameFilter, Store
 
 POLL_PERIOD = 1.0
 LONGEST_PAUSE = 60.0
-# A watch whose connection has died looks like one with nothing to tell. So after some seconds of
+# A watch whose connection has died looks like one with nothing to report. So after some seconds of
 # silence we list, and after more we replace the watch.
 LIST_AFTER, REWATCH_AFTER = 5.0, 30.0
 
@@ -34,7 +34,7 @@ class Update(NamedTuple):
 
 
 def updates_by_clock(listing: Listing) -> list[Update]:
-    """For one look, without a monitor."""
+    """The status of each Lease in a single listing, going by the timestamps in it."""
     records = sorted(listing.records.items())
     return [Update(name, record, LeaseStatus.by_clock(record)) for name, record in records]
 
@@ -47,10 +47,10 @@ class _Lease:
     silent_since: float = 0.0
     """When we first saw its present `renewTime`."""
     silent_until: float = 0.0
-    """When we last asked and got that same one. Only a list moves this on: while we cannot see
-    the Lease, the silence is ours and not the holder's."""
+    """When a list last confirmed that `renewTime` had not changed. Only a list counts, since during
+    an outage of our own connection the holder may be renewing without our seeing it."""
     saw_renewal: bool = False
-    """Whether `silent_since` is the time of a write, and not merely of our first look."""
+    """Whether `silent_since` is the time of a write, and not merely of our first read."""
 
     def status(self, until: float) -> LeaseStatus:
         silence = until - self.silent_since
@@ -58,7 +58,7 @@ class _Lease:
 
 
 class LeaseMonitor:
-    """Follows the Leases `names` on from `first`, a listing of them that was just made."""
+    """Follows the Leases `names`, starting from `first`, a listing of them that was just made."""
 
     def __init__(self, store: Store, names: NameFilter, first: Listing) -> None:
         self.error: BackendError | None = None
@@ -87,8 +87,19 @@ class LeaseMonitor:
         self,
         listener: Callable[[Sequence[Update]], None],
         until: Callable[[], bool] = lambda: False,
+        timeout: float | None = None,
     ) -> None:
-        """Tell `listener` of `first`, of each change, and of every Lease after each list."""
+        """Call `listener` with `first`, with each change, and with all Leases after each list.
+
+        This returns once `until()` is true, or `timeout` seconds have passed.
+        """
+        with suppress(TimeoutError):
+            async with asyncio.timeout(timeout):
+                await self._follow(listener, until)
+
+    async def _follow(
+        self, listener: Callable[[Sequence[Update]], None], until: Callable[[], bool]
+    ) -> None:
         with closing(self._store.watch(self._names, self)) as watch:
             while not until():
                 if self._pending:
@@ -96,7 +107,8 @@ class LeaseMonitor:
                 elif (wait := self._next_check_at - self._now()) > 0:
                     with move_on_after(wait):
                         await self._changed.until(lambda: self._pending)
-                else:  # This looks at every Lease, which is too slow to do for each renewal.
+                else:
+                    # `_needs_list` checks every Lease, so call it once a period, not at each event.
                     self._next_check_at = self._now() + POLL_PERIOD
                     watch.rewatch(silent_for=REWATCH_AFTER)
                     if self._needs_list():
@@ -143,7 +155,10 @@ class LeaseMonitor:
     def _take_listing(
         self, listing: Listing, asked_at: float, observations: dict[str, int]
     ) -> None:
-        """`observations` has each view's count as it was when the list was asked for."""
+        """Merge a listing into what we know, except where the watch has brought something newer.
+
+        `observations` has each view's count of observations at the time when the list was sent.
+        """
         for name in sorted(listing.unreadable.keys() - self._unreadable):
             log.warning("%s", listing.unreadable[name])
         self._unreadable = set(listing.unreadable)
@@ -160,12 +175,12 @@ class LeaseMonitor:
     def _take(
         self, lease: _Lease, record: Record | None, version: int, asked_after: int | None
     ) -> bool:
-        """Note one sighting, unless it is older than what we have. Return whether it counted."""
+        """Record one observation of a Lease, or return False if we already have a newer one."""
         if not lease.view.is_newer(version, asked_after):
             return False
         if _renewal(record) != _renewal(lease.view.record):
             lease.silent_since = lease.silent_until = self._now()
-            lease.saw_renewal = not self.error  # During an outage it came at an unknown time.
+            lease.saw_renewal = not self.error  # After an outage, we do not know when it was made.
         lease.view.see(record, version, self._now())
         return True
 

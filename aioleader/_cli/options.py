@@ -25,7 +25,7 @@ _PART = rf"({_NUMBER})(ms|s|m|h)"
 
 
 def parse_duration(text: str) -> float:
-    """The seconds in a duration as Go writes it, or in a bare number."""
+    """Convert a Go duration such as 1m30s, or a bare number of seconds, to seconds."""
     if len(text) > _LONGEST_DURATION:
         raise click.BadParameter(f"a duration has at most {_LONGEST_DURATION} characters.")
     if re.fullmatch(_NUMBER, text):
@@ -52,14 +52,19 @@ def _all_of(*options: Decorator) -> Decorator:
 
 
 timing_options = _all_of(
-    duration_option("--lease-duration", "How long others wait for a silent holder. Default: 15s."),
-    duration_option("--renew-deadline", "How long a term lasts unrenewed. Default: 2/3 of that."),
-    duration_option("--retry-period", "The time between renewals. Default: 2/15 of it."),
+    duration_option("--lease-duration", "How long others wait for a renewal. Default: 15s."),
+    duration_option(
+        "--renew-deadline",
+        "How long a term lasts without a renewal. Default: 2/3 of the lease duration.",
+    ),
+    duration_option(
+        "--retry-period", "The time between renewals. Default: 2/15 of the lease duration."
+    ),
 )
 
 
 def feature_options(command: Command) -> Command:
-    """Add a flag for each feature that needs rights, and pass those typed on as `features`."""
+    """Add a flag for each feature that needs rights, and pass the given ones as `features`."""
 
     options = (click.option(f"--{name}", is_flag=True, help=text) for name, text in FLAGS.items())
 
@@ -111,7 +116,8 @@ def where_options(command: Command) -> Command:
         where = Where(*(flags.pop(field.name) for field in attrs.fields(Where)))
         if where.namespace is not None:
             check_namespace(where.namespace)
-        if "" in (where.context, where.kubeconfig):  # An unset variable must not pick a cluster.
+        # With `--context "$UNSET"`, we must not fall back to whichever cluster is the default.
+        if "" in (where.context, where.kubeconfig):
             raise click.UsageError("--context or --kubeconfig is empty: name one, or leave it out.")
         if (where.context or where.kubeconfig) and not where.kubernetes_flag:
             raise click.UsageError(

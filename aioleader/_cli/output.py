@@ -8,9 +8,9 @@ from collections.abc import Sequence
 
 import click
 
-from aioleader._aio import log
 from aioleader._core.names import printable
 from aioleader._environment import variable
+from aioleader._log import log
 
 LONGEST_MESSAGE = 2000
 
@@ -86,7 +86,7 @@ def show_logs() -> None:
 
 class _OneLineHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        # Further lines are a stack, which would show only our own code: no command runs a user's.
+        # Any further lines are a stack trace. It would show only aioleader's code, so leave it out.
         text = record.getMessage().partition("\n")[0]
         if record.exc_info:
             text += f": {record.exc_info[1]!r}"
@@ -94,7 +94,7 @@ class _OneLineHandler(logging.Handler):
         prefix = styled("aioleader:", colour, dim=colour is None)
         try:
             click.echo(f"{prefix} {printable(text, LONGEST_MESSAGE)}", err=True)
-        except OSError:  # An election outlives the reader of its log.
+        except OSError:  # A closed pipe on standard error must not end the election.
             return
 
 

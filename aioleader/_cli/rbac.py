@@ -1,4 +1,4 @@
-"""`aioleader rbac`: the least Roles, and their bindings."""
+"""`aioleader rbac`: the Roles with the fewest rights that work, and their bindings."""
 
 import re
 
@@ -35,7 +35,7 @@ _Dumper.add_implicit_resolver("!ambiguous", re.compile(r"[0-9]|[yn]$"), None)
 def rbac_command(
     name: str | None, namespace: str, service_account: str, output: str, features: set[str]
 ) -> None:
-    """Print the least Role, for kubectl apply -f -.
+    """Print the minimal Role, for kubectl apply -f -.
 
     It is limited to the Lease NAME, except for --shards. Each feature has a Role and a binding of
     its own, so applying one never takes away another. Only --heartbeat needs a NAME.
@@ -63,7 +63,11 @@ def rbac_command(
 
 
 def _role_and_binding(right: Right, subject: dict[str, str]) -> tuple[Json, Json]:
-    """No Lease, namespace or account has a colon in its name, so these names never clash."""
+    """The Role that grants `right`, and its binding to `subject`.
+
+    Their names are joined with colons, which no Lease, namespace or account has in its name. So the
+    objects for two different Leases or accounts never get the same name.
+    """
     kind = "Role" if right.namespace else "ClusterRole"
     scope = {"namespace": right.namespace} if right.namespace else {}
     name = ":".join(filter(None, ("aioleader", right.feature, right.name)))

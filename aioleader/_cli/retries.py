@@ -4,28 +4,28 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
-from aioleader._aio import log
 from aioleader._core.errors import BackendError
 from aioleader._core.timing import backoff
+from aioleader._log import LogLimiter
 
 T = TypeVar("T")
 
 TIMEOUT = 10.0
-"""The time for one request."""
+"""The timeout of one request, in seconds."""
 PATIENCE = 10.0
 """No retry starts later than this after the first try. It is the default renew deadline, so a
 command outlasts the same restarts of the API server as a leader does."""
-TELL_AFTER = 1.0
+WARN_AFTER = 1.0
 
 
 async def retrying(request: Callable[[], Awaitable[T]], *, expects_403: bool = False) -> T:
-    """Call `request` again after a failure that tends to pass, such as a 429.
+    """Call `request` again after a failure that is usually temporary, such as a 429.
 
-    A 403 is one too, because an API server that is starting refuses everyone for a moment. If the
+    That includes a 403, as an API server that is starting refuses everyone for a moment. If the
     caller `expects_403` as an ordinary answer, it is tried again only after another failure.
     """
     now = asyncio.get_running_loop().time
-    began, failures, told = now(), 0, False
+    began, failures, limiter = now(), 0, LogLimiter()
     while True:
         try:
             return await request()
@@ -35,9 +35,8 @@ async def retrying(request: Callable[[], Awaitable[T]], *, expects_403: bool = F
             pause = max(backoff(failures, first=0.1, longest=1.0), error.retry_after)
             if (error.refused and not may_be_starting) or now() + pause > began + PATIENCE:
                 raise
-            if now() >= began + TELL_AFTER and not told:
-                told = True
-                log.warning("trying again for up to %g s: %s", PATIENCE, error)
+            if now() >= began + WARN_AFTER:
+                limiter.warn(None, "trying again for up to %g s: %s", PATIENCE, error)
         await asyncio.sleep(pause)
 
 

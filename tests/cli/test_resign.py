@@ -34,7 +34,7 @@ def test_the_holder_stops_and_the_new_holder_is_printed(start, cli, flags):
 
 
 def test_with_no_other_candidate_it_says_so(start, cli, local, monkeypatch):
-    monkeypatch.setattr("aioleader._cli.resign.handover.VACANCY_SHARE", 0)
+    monkeypatch.setattr("aioleader._cli.resign.handover.FREE_SHARE", 0)
     only = start("run", "job", "--identity=a", *WORK)
     only.wait_for("^working")
     result = cli("resign", "job")
@@ -52,8 +52,8 @@ def test_a_go_holder_is_left_alone(cli, cluster, namespace, kubeconfig, annotati
     assert cluster.lease(namespace, "job") == before
 
 
-@pytest.mark.parametrize(("renewed", "why"), [(0, "The request stands"), (7200, "probably gone")])
-def test_a_holder_that_does_not_answer_keeps_its_claim(
+@pytest.mark.parametrize(("renewed", "why"), [(0, "The request remains"), (7200, "probably gone")])
+def test_a_holder_that_does_not_answer_keeps_the_lease(
     cli, cluster, namespace, kubeconfig, renewed, why
 ):
     before = cluster.create_lease(

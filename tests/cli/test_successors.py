@@ -77,7 +77,7 @@ def parsed(annotations):
 
 
 @pytest.mark.parametrize("lost_replies", [0, 1])
-def test_the_command_withdraws_an_invitation_that_the_holder_leaves(
+def test_the_command_withdraws_an_invitation_that_the_holder_does_not_withdraw(
     cli, annotations, kubeconfig, monkeypatch, lost_replies
 ):
     write = failing_first(LeaseStore.write, BackendError("reset"), lost_replies, after_effect=True)
@@ -88,7 +88,7 @@ def test_the_command_withdraws_an_invitation_that_the_holder_leaves(
     assert annotations() == parsed(claim("a"))
 
 
-async def test_an_interrupted_command_withdraws_too(annotations, kubeconfig):
+async def test_an_interrupted_command_withdraws_its_invitation(annotations, kubeconfig):
     where = Where(None, None, None, str(kubeconfig))
     command = asyncio.create_task(_resign(where, "job", 60, as_json=True, to="b"))
     await eventually(lambda: INVITATION_ANNOTATION in annotations())
@@ -110,7 +110,7 @@ def before_withdrawal(monkeypatch):
     return actions.append
 
 
-def test_an_acceptance_that_beats_the_withdrawal_stands(
+def test_an_acceptance_that_is_stored_before_the_withdrawal_takes_effect(
     cli, annotations, before_withdrawal, cluster, namespace, kubeconfig
 ):
     invitation = {"v": 1, "term": "t-1", "transitions": 0, "to": "b", "acceptedBy": "b"}
@@ -121,11 +121,11 @@ def test_an_acceptance_that_beats_the_withdrawal_stands(
     patch = {"metadata": {"annotations": accepted}}
     before_withdrawal(lambda: cluster.patch_lease(namespace, "job", patch))
     result = cli("resign", "job", "--to=b", "--timeout=100ms", "--kubeconfig", kubeconfig)
-    assert "The request stands" in result.stderr
+    assert "The request remains" in result.stderr
     assert annotations() == parsed(claim("a") | accepted)
 
 
-def test_a_term_that_passes_to_another_is_no_success(
+def test_resign_to_fails_if_a_replica_other_than_the_successor_takes_the_lease(
     cli, annotations, before_withdrawal, cluster, namespace, kubeconfig, monkeypatch
 ):
     monkeypatch.setattr("aioleader._cli.resign.invitation.invitation_wait", lambda _: 0)
@@ -135,7 +135,7 @@ def test_a_term_that_passes_to_another_is_no_success(
     assert (result.status, "c took the Lease before b did" in result.stderr) == (1, True)
 
 
-def test_a_withdrawal_that_fails_is_not_passed_off_as_done(
+def test_a_withdrawal_that_fails_is_reported_as_an_error(
     cli, annotations, before_withdrawal, kubeconfig
 ):
     def refuse():

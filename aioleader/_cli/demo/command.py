@@ -13,9 +13,8 @@ import attrs
 import click
 
 from aioleader._aio import log, wait_uncancellable
-from aioleader._cli.demo import replica
 from aioleader._cli.demo.election_script import ElectionScript
-from aioleader._cli.demo.script import ReplicaArguments
+from aioleader._cli.demo.script import LEASE_DURATION, SHARDS, ReplicaArguments
 from aioleader._cli.demo.shards_script import ShardsScript
 from aioleader._cli.leases import list_leases
 from aioleader._cli.options import Where, where_options
@@ -28,12 +27,12 @@ from aioleader.backends._base import provider_of
 
 
 @click.command()
-@click.option("--shards", is_flag=True, help="Show shards: a join, a polite stop and a kill.")
+@click.option("--shards", is_flag=True, help="Show shards: a join, a SIGTERM and a SIGKILL.")
 @where_options
 def demo_command(where: Where, shards: bool) -> int:
     """Watch four processes elect a leader, or share shards.
 
-    One leader is stopped politely, the next is killed, and the third freezes. The demo uses a
+    One leader gets SIGTERM, the next is killed, and the third freezes. The demo uses a
     temporary file, or with --backend kubernetes Leases of its own, and removes them at the end.
     """
     if where.backend == "standalone":
@@ -55,10 +54,10 @@ async def _demo(where: Where, *, shards: bool) -> None:
         else _in_temporary_file(shards=shards)
     )
     new_script = ShardsScript if shards else ElectionScript
-    async with leases as (place, arguments), aclosing(new_script()) as script:
-        expires = f"expires {replica.LEASE_DURATION} s after its last renewal"
+    async with leases as (place, location), aclosing(new_script()) as script:
+        expires = f"expires {LEASE_DURATION} s after its last renewal"
         if shards:
-            click.echo(f"Four processes share {replica.SHARDS} shards, in {printable(place)}.")
+            click.echo(f"Four processes share {SHARDS} shards, in {printable(place)}.")
             click.echo(f"Each holds one seat, which {expires}.")
         else:
             click.echo(f"Four processes compete for {printable(place)}.")
@@ -66,7 +65,8 @@ async def _demo(where: Where, *, shards: bool) -> None:
         if where.kubernetes_flag:
             click.echo("They have no pods of their own, so no kubelet can prove that one has died.")
         click.echo()
-        await script.run({**arguments, "shards": shards})
+        settings = {"shards": SHARDS if shards else 0, "lease_duration": LEASE_DURATION}
+        await script.run({**location, **settings})
 
 
 @asynccontextmanager
@@ -97,7 +97,7 @@ async def _in_cluster(where: Where, *, shards: bool) -> AsyncIterator[tuple[str,
                     await delete(each)
 
         try:
-            await remove_all()  # Make nothing that cannot be removed.
+            await remove_all()  # Check that we may delete Leases before creating any.
         except BackendError as error:
             if error.status != 403:
                 raise

@@ -6,8 +6,12 @@ import time
 import attrs
 import click
 
-from aioleader._cli.demo import replica
-from aioleader._cli.demo.script import COLOURS, WORK_TIME, DemoScript, ReplicaArguments
+from aioleader._cli.demo.script import (
+    COLOURS,
+    WORK_TIME,
+    DemoScript,
+    ReplicaArguments,
+)
 from aioleader._cli.output import Table, format_seconds, styled
 from aioleader._core.names import printable
 
@@ -30,11 +34,11 @@ class ElectionScript(DemoScript):
         for identity in COLOURS:
             await self._start(identity, arguments)
         await self._until(lambda: self._terms and len(self._joined) == len(COLOURS), "all joined")
-        handover = await self._hand_over("gets SIGTERM, as in a rolling update", replica.STOP)
+        handover = await self._hand_over("gets SIGTERM, as in a rolling update", b"stop")
         kill = await self._hand_over("gets SIGKILL, as in a crash", None)
         proven = self._terms[-1].holder in self._have_proof
-        freeze = await self._hand_over("freezes, as in a deadlock", replica.FREEZE)
-        last = await self._end_leader("gets SIGTERM, as the demo is over", replica.STOP)
+        freeze = await self._hand_over("freezes, as in a deadlock", b"freeze")
+        last = await self._end_leader("gets SIGTERM, as the demo is over", b"stop")
         await self._until(lambda: self._processes[last].returncode is not None, f"{last} ended")
         no_proof = "with no proof of death, the Lease had to expire"
         rows = [
@@ -84,5 +88,5 @@ class ElectionScript(DemoScript):
         if self._terms and (ended := self._work_ended.get(self._terms[-1].holder)):
             text += f", after a gap of {format_seconds(term.began - ended)}"
         self._terms.append(term)
-        self._work_ended.pop(term.holder, None)  # On a starved machine one may lead twice.
+        self._work_ended.pop(term.holder, None)  # Under heavy load a replica may lead twice.
         return text

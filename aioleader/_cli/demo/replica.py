@@ -1,4 +1,8 @@
-"""One of the demo's processes: an ordinary user of the library, which prints what it does."""
+"""One of the demo's processes: an ordinary user of the library, which prints what it does.
+
+The demo runs this file as a script. It does not import it, because loading `Shards` would slow the
+start of every command.
+"""
 
 import asyncio
 import json
@@ -15,11 +19,7 @@ from aioleader import AioleaderError, Election, Term
 from aioleader.backends import KubernetesBackend, LocalBackend
 from aioleader.shards import Shards
 
-LEASE_DURATION = 4
-CLEANUP = 0.2
-SHARDS, SETTLE = 12, 0.5
-STOP, FREEZE = b"s", b"f"
-"""What the demo may write to a replica."""
+CLEANUP, SETTLE = 0.2, 0.5
 
 
 def report(event: str, detail: object = "") -> None:
@@ -39,7 +39,7 @@ _unreported: defaultdict[str, list[str]] = defaultdict(list)
 
 
 def _report_shard(event: str, shard: int) -> None:
-    """Shards that start or stop in the same turn of the loop share a line."""
+    """Report all shards that start or stop in one iteration of the event loop in a single line."""
     if event not in _unreported:
         asyncio.get_running_loop().call_soon(
             lambda: report(event, " ".join(_unreported.pop(event)))
@@ -57,8 +57,15 @@ async def work_on_shard(shard: int, term: Term) -> None:
 
 
 async def take_part(
-    identity: str, name: str, path: str | None, *, shards: bool, **cluster: str | None
+    identity: str,
+    name: str,
+    path: str | None,
+    *,
+    shards: int,
+    lease_duration: int,
+    **cluster: str | None,
 ) -> None:
+    """Share that many `shards`, or with 0 join an election. `path` chooses the local backend."""
     backend = (
         LocalBackend(path)
         if path
@@ -71,14 +78,14 @@ async def take_part(
     )
     options: dict[str, Any] = {
         "identity": identity,
-        "lease_duration": LEASE_DURATION,
+        "lease_duration": lease_duration,
         "fast_failover": bool(path),
         "backend": backend,
     }
     loop = asyncio.get_running_loop()
     threading.Thread(target=_watch_stdin, args=[loop], daemon=True).start()
     if shards:
-        member = Shards(name, SHARDS, settle=SETTLE, **options)
+        member = Shards(name, shards, settle=SETTLE, **options)
         member.job(work_on_shard)
         await member.run()
     else:
@@ -99,8 +106,10 @@ class _ReportLogs(logging.Handler):
 
 
 def _freeze() -> None:
-    """Block the loop for good. Not SIGSTOP, which Windows lacks, and which could strike while
-    this process has the Lease file locked."""
+    """Block the event loop for ever.
+
+    SIGSTOP would not do: Windows lacks it, and it could arrive while we have the Lease file locked.
+    """
     logging.disable()  # The watchdog would report the blocked loop.
     report("frozen")
     threading.Event().wait()
@@ -111,8 +120,8 @@ def _watch_stdin(loop: asyncio.AbstractEventLoop) -> None:
 
     The demo does not send the signal itself, since Windows would kill the process outright.
     """
-    while order := os.read(sys.stdin.fileno(), 1):
-        if order == FREEZE:
+    while order := os.read(sys.stdin.fileno(), 100):
+        if order == b"freeze":
             loop.call_soon_threadsafe(_freeze)
         else:
             loop.call_soon_threadsafe(signal.raise_signal, signal.SIGTERM)

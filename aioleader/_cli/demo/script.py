@@ -8,20 +8,21 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
 from subprocess import PIPE
 
 import click
 
 from aioleader._aio import Notifier, Tasks, wait_uncancellable
-from aioleader._cli.demo import replica
 from aioleader._cli.output import Table, styled
 from aioleader._environment import child_environment
 
 COLOURS = {"alpha": "cyan", "bravo": "magenta", "charlie": "yellow", "delta": "blue"}
+LEASE_DURATION, SHARDS = 4, 12
 WORK_TIME = 0.8  # The pause before each step.
 STEP_TIMEOUT = 60  # Only a broken or starved machine comes near it.
 
-ReplicaArguments = dict[str, str | bool | None]
+ReplicaArguments = dict[str, str | int | None]
 
 
 class DemoScript(ABC):
@@ -35,16 +36,17 @@ class DemoScript(ABC):
         self._told_to_end: set[str] = set()
         self._have_proof: set[str] = set()
         self._failure: str | None = None
-        self._last_warning: str | None = None  # A replica's, which may explain a step's timeout.
+        self._last_warning: str | None = None
+        """The last warning that any replica logged. It may explain why a step timed out."""
 
     async def _start(self, identity: str, arguments: ReplicaArguments) -> None:
         process = self._processes[identity] = await asyncio.create_subprocess_exec(
-            *(sys.executable, "-P", replica.__file__),
+            *(sys.executable, "-P", Path(__file__).with_name("replica.py")),
             json.dumps({"identity": identity, **arguments}),
             env={**child_environment(), "PYTHONPATH": os.pathsep.join(sys.path)},
             stdin=PIPE,
             stdout=PIPE,
-            process_group=0,  # Keeps Ctrl-C from one that is still starting.
+            process_group=0,  # Ctrl-C must not reach a replica before it ignores SIGINT.
         )
         self._show(time.monotonic(), identity, f"starts as process {process.pid}")
         self._tasks.spawn(self._read_events(identity, process))
@@ -62,7 +64,7 @@ class DemoScript(ABC):
     async def run(self, arguments: ReplicaArguments) -> None: ...
 
     def _end(self, identity: str, text: str, order: bytes | None) -> None:
-        """Give a replica an order (see `replica._watch_stdin`), or with `None` kill it."""
+        """Send a replica the order `b"stop"` or `b"freeze"`, or with `None` kill it."""
         self._told_to_end.add(identity)
         self._show(time.monotonic(), identity, styled(text, "red"))
         process = self._processes[identity]

@@ -5,21 +5,27 @@ import time
 
 import click
 
-from aioleader._cli.demo import replica
-from aioleader._cli.demo.script import COLOURS, WORK_TIME, DemoScript, ReplicaArguments
+from aioleader._cli.demo.script import (
+    COLOURS,
+    SHARDS,
+    WORK_TIME,
+    DemoScript,
+    ReplicaArguments,
+)
 from aioleader._cli.output import Table, format_seconds, styled
 from aioleader._core.shards.masks import describe, mask_of, shards_in
 
-ALL_SHARDS = (1 << replica.SHARDS) - 1
+ALL_SHARDS = (1 << SHARDS) - 1
 
 
 class ShardsScript(DemoScript):
     def __init__(self) -> None:
         super().__init__()
-        self._owned: dict[str, int] = {}  # For each replica that is to stay, where its work runs.
-        self._started: dict[int, float] = {}  # When each shard's work last started,
-        self._ended: dict[int, float] = {}  # and when it last ended.
-        self._shows_moves = False  # Those of replicas that start together would only confuse.
+        self._owned: dict[str, int] = {}
+        """For each replica that the demo has not ended, a bit mask of the shards that it runs."""
+        self._started: dict[int, float] = {}  # When each shard's work last started.
+        self._ended: dict[int, float] = {}  # When each shard's work last ended.
+        self._shows_moves = False  # The moves while the first replicas start would only confuse.
 
     async def run(self, arguments: ReplicaArguments) -> None:
         alpha, bravo, charlie, delta = COLOURS
@@ -35,7 +41,7 @@ class ShardsScript(DemoScript):
 
         began = await self._next_step()
         del self._owned[alpha]
-        self._end(alpha, "gets SIGTERM, as in a rolling update", replica.STOP)
+        self._end(alpha, "gets SIGTERM, as in a rolling update", b"stop")
         await self._until(lambda: self._processes[alpha].returncode is not None, f"{alpha} ended")
         stop = await self._moves_since(began)
 
@@ -71,12 +77,12 @@ class ShardsScript(DemoScript):
         await self._until(self._is_even, "the split was even again")
         self._show_split()
         longest = styled(format_seconds(max(pauses(), default=0)), bold=True)
-        return [f"moved {len(pauses())} of {replica.SHARDS}", f"longest pause {longest}"]
+        return [f"moved {len(pauses())} of {SHARDS}", f"longest pause {longest}"]
 
     def _is_even(self) -> bool:
         masks = self._owned.values()
         loads = [mask.bit_count() for mask in masks]
-        each_once = sum(loads) == replica.SHARDS and sum(masks) == ALL_SHARDS
+        each_once = sum(loads) == SHARDS and sum(masks) == ALL_SHARDS
         return each_once and max(loads) - min(loads) <= 1
 
     def _show_split(self) -> None:

@@ -2,7 +2,6 @@
 
 from collections.abc import AsyncIterator
 from functools import partial
-from typing import TYPE_CHECKING
 
 import attrs
 
@@ -30,10 +29,8 @@ from aioleader._core.rights import (
 )
 from aioleader._core.shards.names import LeaseNames
 from aioleader._core.timing import Timing
-
-if TYPE_CHECKING:
-    from aioleader._kube.replies import Reply
-    from aioleader.backends._kubernetes.cluster import OpenCluster
+from aioleader._kube.replies import Reply
+from aioleader.backends._kubernetes.cluster import OpenCluster
 
 _WHO_AM_I = "/apis/authentication.k8s.io/v1/selfsubjectreviews"
 _MAY_I = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews"
@@ -41,12 +38,12 @@ _MAY_I = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews"
 
 @attrs.define
 class ClusterDoctor:
-    _cluster: "OpenCluster"
+    _cluster: OpenCluster
     _name: str
     _features: set[str]
     _timing: Timing
     _user: str = ""
-    """Who the server takes us for. Empty if it will not say."""
+    """Our user name, according to the API server. It is empty if the server does not say."""
 
     async def examine(self, *, namespace_given: bool) -> AsyncIterator[Finding]:
         target, namespace = self._cluster.client.target, self._cluster.namespace
@@ -76,7 +73,8 @@ class ClusterDoctor:
             for right in needed:
                 denied[right] = await self._denied_verbs(right)
                 yield self._rights_finding(right, denied[right])
-        except BackendError as error:  # An election needs no review, so go on and try the Lease.
+        except BackendError as error:
+            # An election works without access reviews, so their failure is only a warning.
             yield Finding("rights", f"not checked: {error}", Verdict.WARN)
 
         if on_pods := next((right for right in needed if right.feature == FAST_FAILOVER), None):
@@ -84,7 +82,7 @@ class ClusterDoctor:
             async for finding in examine_pod(self._cluster, may_read=may_read):
                 yield finding
 
-        # A request that is bound to fail for a cause reported above would only repeat it.
+        # Skip each request that must fail for a cause that was reported above.
         on_lease = next(right for right in needed if right.resource == "leases")
         denied_on_lease = set(denied.get(on_lease, ()))
         if denied_on_lease & {"get", "list"}:
@@ -102,7 +100,7 @@ class ClusterDoctor:
         if not (no_namespace or denied_on_lease & {"create", "update"}):
             yield await check_write(self._cluster.client, store, lease, self._timing)
 
-    async def _ask(self, method: str, path: str, body: Json | None, *expect: int) -> "Reply":
+    async def _ask(self, method: str, path: str, body: Json | None, *expect: int) -> Reply:
         request = self._cluster.client.request
         return await probing(
             partial(request, method, path, body=body, timeout=TIMEOUT, expect=expect)
@@ -110,15 +108,16 @@ class ClusterDoctor:
 
     async def _ask_if_possible(
         self, method: str, path: str, body: Json | None = None
-    ) -> "Reply | None":
-        """For a question that an election never asks, so that its failure is no finding."""
+    ) -> Reply | None:
+        """Make a request that an election does not need, and return `None` if it fails."""
         try:
             return await self._ask(method, path, body, 404)
         except BackendError:
             return None
 
     async def _check_server(self) -> Finding:
-        try:  # By itself, so that a credential plugin's failure is not blamed on the network.
+        # Get the credentials first, so that a plugin's failure is not blamed on the network.
+        try:
             await probing(self._cluster.client.target.credentials.current)
         except BackendError as error:
             return Finding("server", str(error), Verdict.FAIL)

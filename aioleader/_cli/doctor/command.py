@@ -7,11 +7,8 @@ from collections.abc import AsyncIterator
 import attrs
 import click
 
-from aioleader._aio import log
-from aioleader._cli.doctor.cluster import ClusterDoctor
-from aioleader._cli.doctor.failover import lock_finding
 from aioleader._cli.doctor.findings import Finding, Verdict
-from aioleader._cli.doctor.local import examine_local
+from aioleader._cli.doctor.local import examine_local, lock_finding
 from aioleader._cli.options import (
     Where,
     feature_options,
@@ -19,12 +16,13 @@ from aioleader._cli.options import (
     timing_options,
     where_options,
 )
-from aioleader._cli.output import LONGEST_MESSAGE, Table, show_json, styled
+from aioleader._cli.output import LONGEST_MESSAGE, Table, counted, show_json, styled
 from aioleader._core.errors import BackendError, ConfigurationError, message_with_flags
 from aioleader._core.names import printable
 from aioleader._core.rights import FAST_FAILOVER, SHARDS
 from aioleader._core.shards.names import check_own_lease_name, check_shards_name
 from aioleader._core.timing import Timing
+from aioleader._log import log
 from aioleader.backends import KubernetesBackend, LocalBackend
 from aioleader.backends._base import provider_of
 
@@ -60,7 +58,7 @@ def doctor_command(
     if output == "json":
         show_json({"ok": not failed, "checks": [attrs.asdict(finding) for finding in findings]})
     elif failed:
-        click.echo(f"\n{failed} {'check' if failed == 1 else 'checks'} failed.")
+        click.echo(f"\n{counted(failed, 'check')} failed.")
     else:
         click.echo(f"\nReady for {name}.")
     return 1 if failed else 0
@@ -96,6 +94,9 @@ async def _examine_backend(
 ) -> AsyncIterator[Finding]:
     choice = where.choose()
     if isinstance(choice.backend, KubernetesBackend):
+        # This loads the Kubernetes client, which would slow the start of every other command.
+        from aioleader._cli.doctor.cluster import ClusterDoctor
+
         yield Finding("backend", f"kubernetes ({choice.why})")
         async with provider_of(choice.backend).connect() as connection:
             doctor = ClusterDoctor(connection, name, features, timing)

@@ -5,7 +5,6 @@ show that one of them would refuse an election's writes, change them, or slow th
 """
 
 import time
-from typing import TYPE_CHECKING
 
 import attrs
 
@@ -17,10 +16,8 @@ from aioleader._core.lease.interference import alteration_error, altered_parts
 from aioleader._core.record import Record, Spec, TermAnnotation, format_time
 from aioleader._core.timing import Timing
 from aioleader._core.wire import decode, encode
-
-if TYPE_CHECKING:
-    from aioleader._kube.client import Client
-    from aioleader.backends._kubernetes.store import LeaseStore
+from aioleader._kube.client import Client
+from aioleader.backends._kubernetes.store import LeaseStore
 
 ATTEMPTS = 3
 
@@ -30,7 +27,7 @@ _SLOW_WRITE = (
 )
 
 
-async def check_write(client: "Client", store: "LeaseStore", name: str, timing: Timing) -> Finding:
+async def check_write(client: Client, store: LeaseStore, name: str, timing: Timing) -> Finding:
     async def dry_run() -> float | None:
         """How long it took, or `None` if another writer came between the read and the write."""
         record = _record_to_write(await store.read(name, timeout=TIMEOUT), timing)
@@ -64,10 +61,13 @@ async def check_write(client: "Client", store: "LeaseStore", name: str, timing: 
 
 
 def _record_to_write(found: Record | None, timing: Timing) -> Record:
-    """An acquisition, but a held Lease unchanged: a proxy that drops `dryRun` must end no term."""
+    """What the dry run writes: an acquisition if the Lease is free, or else the Lease unchanged.
+
+    A proxy might drop the `dryRun` parameter, and the write must not end anyone's term even then.
+    """
     if found and found.is_held:
         return found
     record, now = found or Record(), format_time(time.time())
     spec = Spec("aioleader-doctor", timing.lease_duration, now, now, record.spec.transitions)
-    claim = TermAnnotation("dry-run", 1, timing.lease_duration, spec.holder)
-    return attrs.evolve(record, spec=spec, term_annotation=claim)
+    annotation = TermAnnotation("dry-run", 1, timing.lease_duration, spec.holder)
+    return attrs.evolve(record, spec=spec, term_annotation=annotation)

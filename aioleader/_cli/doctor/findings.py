@@ -77,8 +77,9 @@ def speed_finding(
     check: str, detail: str, samples: Sequence[float], timing: Timing, remedy: str
 ) -> Finding:
     """Judge whether renewals that take as long as `samples` would keep a term."""
-    # A renewal must be answered before the deadline that the one before it earned. It is sent a
-    # retry period after that one, or when that one is answered if that is later.
+    # A renewal must be answered within the renew deadline of sending the one before. It is sent a
+    # retry period after that one, or when that one is answered, whichever is later. The first case
+    # leaves the deadline minus the retry period. In the second, two round trips share the deadline.
     limit = min(timing.renew_deadline - timing.retry_period, timing.renew_deadline / 2)
     detail += f"; renewals need under {format_seconds(limit)}"
     if statistics.median(samples) >= limit:

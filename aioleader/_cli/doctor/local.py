@@ -13,12 +13,14 @@ from aioleader._cli.doctor.findings import (
     shards_finding,
 )
 from aioleader._cli.retries import TIMEOUT
+from aioleader._core.errors import BackendError
 from aioleader._core.shards.names import LeaseNames
 from aioleader._core.store import NameFilter
 from aioleader._core.timing import Timing
 from aioleader.backends import LocalBackend
 from aioleader.backends._base import provider_of
 from aioleader.backends._local.file import LeaseFile
+from aioleader.backends._local.lock import create_lock
 
 
 async def examine_local(
@@ -43,6 +45,19 @@ def _blank_file(path: Path) -> Finding:
     folder = next(parent for parent in path.parents if parent.exists())
     for needed in (folder, path):
         if needed.exists() and not os.access(needed, os.W_OK):
-            remedy = "Mend its rights, or set AIOLEADER_LOCAL_PATH to another file."
+            remedy = "Fix its permissions, or set AIOLEADER_LOCAL_PATH to another file."
             return Finding("file", f"{needed} is not writable", Verdict.FAIL, remedy)
     return Finding("file", f"{path} holds nothing yet; the first candidate sets it up")
+
+
+def lock_finding(lease_path: Path) -> Finding:
+    """Check that fast failover can lock a file in the folder of the Lease file."""
+    real_path = Path(os.path.realpath(lease_path))
+    folder = next(parent for parent in real_path.parents if parent.exists())
+    try:
+        lock = create_lock(folder / real_path.name)
+    except BackendError as error:
+        return Finding("failover", str(error), Verdict.FAIL)
+    os.close(lock.descriptor)
+    lock.path.unlink()
+    return Finding("failover", f"a lock in {folder} will prove a process's death")

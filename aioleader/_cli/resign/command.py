@@ -32,7 +32,7 @@ from aioleader._core.store import Store
 @click.option(
     "--to",
     metavar="SUCCESSOR",
-    help="An identity or a pod's name. The holder works on unless that one accepts.",
+    help="An identity or a pod's name. The holder keeps working unless that replica accepts.",
 )
 @duration_option("--timeout", "How long to wait for the new holder.", "60s")
 @output_option("text")
@@ -40,8 +40,9 @@ from aioleader._core.store import Store
 def resign_command(name: str, where: Where, to: str | None, timeout: float, output: str) -> None:
     """Ask the holder to stop its work and release.
 
-    The request binds only the current term of the Lease NAME, and clears no claim. The exit status
-    is 0 once another candidate leads, or for a seat once other members have its shards.
+    The request applies only to the current term of the Lease NAME. It never takes the Lease from a
+    holder that does not respond. The exit status is 0 once another candidate leads, or for a seat
+    once other members have its shards.
     """
     successor = None if to is None else check_successor(to)
     asyncio.run(_resign(where, name, timeout, as_json=output == "json", to=successor))
@@ -78,7 +79,7 @@ async def _resign(
 
 @attrs.frozen
 class _Resignation:
-    """The ways to end the term of `record`. Each says what came of it, and returns its JSON."""
+    """The ways to end the term of `record`. Each prints the outcome, and returns it as JSON."""
 
     _store: Store
     _name: str
@@ -108,7 +109,7 @@ class _Resignation:
         return self._leads_now(holder, handover.took)
 
     async def drain(self, shards: str) -> Json:
-        # The list comes before the request to resign, in case we have no right to list.
+        # List first, so that a user who may not list gets the error before anything has changed.
         first = await list_leases(self._store, LeaseNames(shards).watched)
         drain = Drain(self._store, first, shards, await self._ask())
         owners = await drain.wait(self._timeout)
@@ -131,7 +132,7 @@ class _Resignation:
 
 
 def _check_holder(name: str, record: Record) -> None:
-    holder, claim = record.spec.holder, record.term_annotation
+    holder, annotation = record.spec.holder, record.term_annotation
     shards, kind = shards_and_kind(name, record) or ("", None)
     if not holder and kind in (LeaseKind.TABLE, LeaseKind.CHECKPOINT):
         raise click.ClickException(
@@ -143,7 +144,7 @@ def _check_holder(name: str, record: Record) -> None:
     if record.term:
         return
     why = "it does not use aioleader (a Go controller, say)"
-    if claim and claim.term is None:
+    if annotation and annotation.term is None:
         why = "its annotation is garbled, or from a newer aioleader"
     raise click.ClickException(
         f"{printable(holder)} cannot be asked to resign, as {why}: stop that process instead"
@@ -151,9 +152,10 @@ def _check_holder(name: str, record: Record) -> None:
 
 
 async def _write_request(store: Store, name: str, record: Record) -> Record:
-    """Write the request, and return the Lease as the term that was asked last had it.
+    """Write the request to resign, and return the latest version of the Lease in that term.
 
-    A renewal may get in between, and then we write again. A new term must not inherit the request.
+    After a conflict with a renewal, we write again. After a conflict with a new term we do not,
+    because the user did not ask the new holder to resign.
     """
     term = record.term
     edit = Edit(store, name, "request", "aioleader status")

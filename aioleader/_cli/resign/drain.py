@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Sequence
-from contextlib import suppress
 
 import click
 
@@ -16,7 +15,10 @@ from aioleader._core.store import Listing, Store
 
 
 class Drain:
-    """`first` is a listing of the shards `name`, from before the seat became `asked`."""
+    """Follows the shards `name` after one of their seats was asked to resign.
+
+    `asked` is that seat's Lease with the request in it, and `first` a listing from before then.
+    """
 
     def __init__(self, store: Store, first: Listing, name: str, asked: Record) -> None:
         self.took = 0.0
@@ -33,9 +35,7 @@ class Drain:
 
     async def wait(self, timeout: float) -> list[str]:
         """Return the members that have those shards now, or raise with the reason why not."""
-        with suppress(TimeoutError):
-            async with asyncio.timeout(timeout):
-                await self._monitor.run(self._see, until=self._is_over)
+        await self._monitor.run(self._see, self._is_over, timeout)
         if self._has_released and not self._unowned:
             return sorted(
                 each.record.spec.holder or "" for each in self._others if each.mask & self.mask
@@ -62,9 +62,11 @@ class Drain:
 
     @property
     def _unowned(self) -> int:
-        """Those of its shards that no other member has."""
+        """The shards of the resigning member that no other member has yet."""
         note, status = self._asked.seat_note, self._status
-        if note and status and status.count != note.shards.count:  # Those shards are no more.
+        if note and status and status.count != note.shards.count:
+            # The count has changed, so the old numbers mean nothing. Wait until all new shards have
+            # owners.
             return self.mask if status.unowned != 0 else 0
         mask = self.mask
         for each in self._others:
@@ -88,7 +90,7 @@ class Drain:
         if not self._has_released:
             return (
                 f"{old} has not released its seat within {timeout:g} s, and may still be cleaning "
-                f"up. The request stands: follow it with {follow}"
+                f"up. The request remains: follow it with {follow}"
             )
         if self._nobody_is_left:
             return (

@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Sequence
-from contextlib import suppress
 from math import inf
 
 import click
@@ -17,7 +16,7 @@ from aioleader._core.store import Listing, NameFilter, Store
 # How long a released Lease may stay free before we conclude that there is no other candidate: a
 # share of the lease duration, but at least some seconds. A candidate that polls, as Go's do, needs
 # about a third of a lease duration to see a release.
-VACANCY_SHARE, LEAST_VACANCY = 0.5, 3.0
+FREE_SHARE, LEAST_FREE_TIME = 0.5, 3.0
 
 
 class Handover:
@@ -30,16 +29,12 @@ class Handover:
         self._record: Record | None = asked
         self._now = asyncio.get_running_loop().time
         self._began = self._now()
-        self._longest_vacancy = max(
-            asked.longest_duration(unknown=0) * VACANCY_SHARE, LEAST_VACANCY
-        )
+        self._longest_free = max(asked.longest_duration(unknown=0) * FREE_SHARE, LEAST_FREE_TIME)
         self._give_up_at = inf  # Set once the Lease is seen released.
 
     async def wait(self, timeout: float) -> str:
         """Return the new holder, or raise with the reason why there is none."""
-        with suppress(TimeoutError):
-            async with asyncio.timeout(timeout):
-                await self._monitor.run(self._see, until=self._is_over)
+        await self._monitor.run(self._see, self._is_over, timeout)
         if (holder := self._successor) and holder != self._asked.spec.holder:
             return holder
         raise click.ClickException(self._why_not(timeout))
@@ -48,7 +43,7 @@ class Handover:
         for _, record, _ in updates:
             self._record, self.took = record, self._now() - self._began
             if record and not record.is_held:
-                self._give_up_at = min(self._give_up_at, self._now() + self._longest_vacancy)
+                self._give_up_at = min(self._give_up_at, self._now() + self._longest_free)
 
     @property
     def _successor(self) -> str | None:
@@ -61,13 +56,13 @@ class Handover:
 
     def _why_not(self, timeout: float) -> str:
         old, seen = printable(self._asked.spec.holder or ""), self._monitor.status(self._name)
-        request_stands = (
-            f"The request stands: follow it with 'aioleader status {self._name} --watch'"
+        request_remains = (
+            f"The request remains: follow it with 'aioleader status {self._name} --watch'"
         )
         if self._successor:
             return f"{old} resigned and leads again, as no other candidate took over: start one"
         if self._monitor.error:
-            return f"cannot see what became of the Lease ({self._monitor.error}). {request_stands}"
+            return f"cannot see what became of the Lease ({self._monitor.error}). {request_remains}"
         if seen.state is LeaseState.RELEASED:
             return f"{old} released the Lease, but no other candidate has taken it: start one"
         if seen.state is LeaseState.DELETED:
@@ -77,15 +72,16 @@ class Handover:
                 f"{old} has not renewed for {format_age(self._monitor.silence(self._name))}, so "
                 "it is probably gone, and no other candidate has taken over: start one"
             )
-        # The wait was too short to tell a slow holder from a dead one, unless it showed a renewal.
+        # We have not watched for long enough to call the holder stale. If we saw no renewal at all,
+        # the timestamp in the Lease is the best hint of whether it is dead or only slow.
         renewed = self._record and self._record.spec.renewed != self._asked.spec.renewed
         if not renewed and LeaseStatus.by_clock(self._record).state is LeaseState.STALE:
             return (
                 f"{old} has not released or renewed within {timeout:g} s. Its last renewal is "
                 f"dated {format_age(seen.renewed_ago or 0)} ago, so unless its clock is behind, "
-                f"it is probably gone. {request_stands}"
+                f"it is probably gone. {request_remains}"
             )
         return (
             f"{old} has not released within {timeout:g} s, and may still be cleaning up. "
-            f"{request_stands}"
+            f"{request_remains}"
         )

@@ -6,12 +6,12 @@ from typing import Any
 
 import click
 
-from aioleader._aio import log
 from aioleader._cli.options import Where, duration_option, timing_options, where_options
+from aioleader._log import log
 
 
 class _TakesCommand(click.Command):
-    """Insists on `--`. Without it, the `-n` of `echo -n` would choose a cluster's namespace."""
+    """Requires `--` before the command. Otherwise we would take the `-n` of `echo -n` as ours."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         end = args.index("--") if "--" in args else len(args)
@@ -33,11 +33,11 @@ class _TakesCommand(click.Command):
 
 @click.command(cls=_TakesCommand, context_settings={"allow_extra_args": True})
 @click.argument("name")
-@click.option("--rejoin", is_flag=True, help="Campaign again after a loss, and start afresh.")
+@click.option("--rejoin", is_flag=True, help="After a loss, campaign and run the command again.")
 @click.option("--identity", help="This replica's name in the Lease. Default: a unique one.")
-@click.option("--fast-failover", is_flag=True, help="Take over at once from a holder proven dead.")
-@click.option("--rank", type=int, metavar="N", help="Who fills a vacancy first. 0 is the best.")
-@duration_option("--preempt-after", "Ask a holder of a worse rank to make way after so long.")
+@click.option("--fast-failover", is_flag=True, help="Take over at once when the holder has died.")
+@click.option("--rank", type=int, metavar="N", help="Who takes a free Lease first. 0 is the best.")
+@duration_option("--preempt-after", "Ask a holder of a worse rank to resign after this long.")
 @timing_options
 @duration_option("--shutdown-grace", "The longest time from SIGTERM to SIGKILL.", "20s")
 @click.option("-q", "--quiet", is_flag=True, help="Log only warnings and errors.")
@@ -53,7 +53,8 @@ def run_command(
     The exit status is the command's, or 75 if the term ended first.
     """
     _check_platform()
-    # Imported this late, so that the other commands work where its POSIX modules are missing.
+    # The supervisor needs POSIX modules. Importing it only here keeps other commands working on
+    # Windows.
     from aioleader._cli.run.supervisor import supervise
 
     backend = where.choose().backend

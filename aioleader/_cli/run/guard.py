@@ -3,7 +3,7 @@
     supervisor ---- socket ---- guard ---- the command's process group
 
 The supervisor renews the Lease, but it can be frozen or killed, and the command must then stop
-before another replica starts. So after each renewal it tells the guard two times: the deadline,
+before another replica starts. So after each renewal it sends the guard two times: the deadline,
 at which the command gets SIGTERM, and a later one, at which it gets SIGKILL. If no newer times
 come, the guard acts on those that it has. If the socket closes, it kills the command at once. If
 the guard itself is killed, the kernel does that; see `DeadMansSwitch`.
@@ -39,19 +39,21 @@ from math import inf
 from pathlib import Path
 from typing import Any
 
-# Both processes read this clock. Like a term's, it counts the time spent suspended.
+# The guard and the supervisor both read this clock. It keeps running while the machine is
+# suspended, as the Lease goes on expiring for the other replicas.
 _CLOCK = getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC)
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _TTY = Path("/dev/tty")
-# A wait's timeout does not run while the machine is suspended, so look at the clock this often.
+# A wait's timeout does not run while the machine is suspended, so check the clock this often.
 LONGEST_WAIT = 0.2
 SHORT_WAIT = 0.01
 MOST_GROUPS = 256
-"""How many process groups die with the guard. Each takes two of its 1,024 or more descriptors."""
+"""How many process groups get a `DeadMansSwitch`. Each switch takes two file descriptors, and the
+guard may be limited to 1,024."""
 
 STOPPING = (signal.SIGTERM, signal.SIGINT)
 # These go to the whole group, as they would from a terminal. The rest of `PASSED_ON` go to the
-# command alone: SIGHUP may tell it to reload, but would kill a child of it that has no handler.
+# command alone: SIGHUP may make it reload, but would kill a child of it that has no handler.
 FOR_THE_GROUP = (*STOPPING, signal.SIGQUIT, signal.SIGWINCH)
 PASSED_ON = (*FOR_THE_GROUP, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 
@@ -71,7 +73,7 @@ def signals_to_catch() -> list[signal.Signals]:
 
 
 def exit_status(wait_status: int) -> int:
-    """The status as a shell reports it."""
+    """The exit status as a shell reports it: 128 plus the signal's number after a signal."""
     code = os.waitstatus_to_exitcode(wait_status)
     return code if code >= 0 else 128 - code
 
@@ -82,7 +84,7 @@ def signal_group(group: int, number: int) -> bool:
         os.killpg(group, number)
     except ProcessLookupError:
         return False
-    except PermissionError:  # Its members run as another user, and are alive all the same.
+    except PermissionError:  # The group has members, but they run as another user.
         pass
     return True
 
@@ -98,7 +100,7 @@ def _descendants() -> list[int]:
     That includes daemons, as they become the guard's children when their parents exit.
     """
     found = _children("self")
-    for pid in found:  # This goes on to the ones that it adds.
+    for pid in found:  # The loop also visits the ids that it appends.
         found += _children(pid)
     # The numbers in a /proc that was mounted for an outer PID namespace mean other processes
     # here, and those must not be killed. So each is replaced by its id in our own namespace.
@@ -108,7 +110,7 @@ def _descendants() -> list[int]:
 
 
 def _ids(pid: int | str) -> list[int]:
-    """A process's id in each PID namespace, from that of /proc inwards."""
+    """A process's id in each of its PID namespaces, from that of /proc to the innermost."""
     with suppress(OSError):
         if row := re.search(rb"\nNSpid:(.*)", Path(f"/proc/{pid}/status").read_bytes()):
             return list(map(int, row[1].split()))
@@ -133,10 +135,10 @@ def _kill_descendants() -> None:
 class DeadMansSwitch:
     """Makes Linux kill a process group when the guard dies, even if the supervisor dies with it.
 
-    `pkill -9 python` kills both. The command's children would then work on beside the next leader.
+    `pkill -9 python` kills both. The command's children would then run beside the next leader.
 
-    A socket can be told to send any signal to a group when its peer closes. The guard holds both
-    ends of such a pair and nobody else holds either, so its death closes one and fires the other.
+    With O_ASYNC, a socket can send any signal to a group when its peer closes. Only the guard has
+    the two ends of this pair. When it dies, the kernel closes one, and the other sends SIGKILL.
     """
 
     def __init__(self) -> None:
@@ -159,16 +161,16 @@ class Switches:
     """A `DeadMansSwitch` for each process group of the command's descendants.
 
     Programs leave the command's group more often than one expects: `timeout` does, a shell with
-    job control does, and so does every daemon. Nothing announces that, so the guard has to look.
+    job control does, and so does every daemon. No signal reports that, so the guard polls.
     """
 
     def __init__(self) -> None:
         self.by_group: dict[int, DeadMansSwitch] = {}
-        self._next_look = -inf
+        self._next_scan = -inf
 
     def update(self) -> None:
         began = now()
-        if began < self._next_look:
+        if began < self._next_scan:
             return
         cpu = time.process_time()
         for ended in [group for group in self.by_group if not signal_group(group, 0)]:
@@ -177,13 +179,14 @@ class Switches:
         for pid in descendants:
             with suppress(OSError):
                 group = os.getpgid(pid)
-                # A descendant can also join a group of strangers, but only within our session.
+                # A descendant may have joined a group of unrelated processes, which we must not
+                # kill. It can do that only within our own session.
                 is_ours = group in descendants or os.getsid(pid) != os.getsid(0)
                 if group not in self.by_group and len(self.by_group) < MOST_GROUPS and is_ours:
                     self.by_group[group] = DeadMansSwitch()
                     self.by_group[group].aim_at(group)
-        # However many threads the command has, these looks take about a hundredth of a core.
-        self._next_look = began + 100 * (time.process_time() - cpu)
+        # Wait 100 times as long as this scan took, so that scans use about 1% of a core.
+        self._next_scan = began + 100 * (time.process_time() - cpu)
 
 
 class Terminal:
@@ -215,10 +218,11 @@ class Terminal:
 
 
 class LockFile:
-    """The supervisor's, for fast failover on the local backend; see `backends/_local/lock.py`.
+    """The file that the supervisor locks for fast failover; see `backends/_local/lock.py`.
 
-    The guard shares the lock, so a follower gets no proof before the guard has ended. If that is
-    killed too, the command's children live on, so the file tells followers their group.
+    A follower takes a free lock as proof that the holder is dead. The guard shares the lock, so it
+    is not free before the guard has ended. If the guard is killed too, the command's children may
+    live on. So the file names their process group, and followers wait for that group to end.
     """
 
     def __init__(self, descriptor: int, path: Path, pid_namespace: str) -> None:
@@ -228,7 +232,9 @@ class LockFile:
     def name_group(self, group: int) -> None:
         try:
             os.pwrite(self._descriptor, message(group, self._pid_namespace), 0)
-        except OSError:  # Then there must be no proof at all.
+        except OSError:
+            # Followers would not know to wait for the group. Without the file they get no proof of
+            # death, and wait for the Lease to expire.
             self._path.unlink(missing_ok=True)
 
     def clear(self) -> None:
@@ -243,12 +249,13 @@ class Guard:
         self._socket, self._grace, self._lock, self._command = supervisor, grace, lock, command
         self._partial_message = b""
         self._wakeup = _wake_on_signals()
-        # Set once no more messages count. Nobody renews the Lease then, so the command must die.
+        # Set when the supervisor has closed the socket. Nobody renews the Lease from then on, so
+        # the command must be killed.
         self._supervisor_gone = False
 
         # Kept so that its `returncode` can be set: `Popen` would otherwise try to reap it again.
         self._process: subprocess.Popen[bytes] | None = None
-        self._pid = 0  # The command's, and so its group's. 0 until it has started.
+        self._pid = 0  # The id of the command and of its process group. 0 until it has started.
         self._status: int | None = None  # Its exit status. Its children may live on after that.
 
         # When SIGTERM is due: `inf` until the first times come, and `-inf` once the term is over.
@@ -256,7 +263,7 @@ class Guard:
         # SIGKILL is due at the earlier of these two. Each renewal moves the first, which lies just
         # before the Lease expires. The second is fixed when the command is first asked to stop.
         self._kill_at = self._grace_ends = inf
-        # The guard sends one SIGTERM of its own accord, as a second could cut a cleanup short.
+        # The guard itself sends SIGTERM only once, as a second one could cut a cleanup short.
         self._sent_sigterm = False
         self._sent_sigkill = False
         self._switches = Switches()
@@ -288,7 +295,7 @@ class Guard:
             self._send("term_ended")
             self._send("gone", 0)
             return False
-        _prctl(_PR_SET_CHILD_SUBREAPER, 1)  # Orphans become ours, to reap and to wait for.
+        _prctl(_PR_SET_CHILD_SUBREAPER, 1)  # The command's orphans become our children.
         switch = DeadMansSwitch()
         try:
             prepare = partial(self._prepare_child, os.getpid(), switch)
@@ -312,7 +319,7 @@ class Guard:
         if os.getppid() != guard:  # It died before the line above took effect.
             os._exit(1)
         switch.aim_at(os.getpid())
-        if self._lock:  # Until its exec this child shares the lock, so no moment is uncovered.
+        if self._lock:  # This child holds the lock until its exec, by when the file names it.
             self._lock.name_group(os.getpid())
         self._send("started", os.getpid())
 
@@ -335,7 +342,8 @@ class Guard:
         term_ended = now() >= min(self._deadline, self._kill_at)
         if term_ended and self._status is None and not self._sent_sigterm:
             self._send("term_ended")
-        if term_ended or self._status is not None:  # The second is for children that it left.
+        # If the command has exited, this stops the children that it left in its group.
+        if term_ended or self._status is not None:
             self._stop(signal.SIGTERM, once=True)
         if self._supervisor_gone or now() >= min(self._kill_at, self._grace_ends):
             signal_group(self._pid, signal.SIGKILL)
@@ -353,7 +361,7 @@ class Guard:
         return min(max(due - now(), 0), LONGEST_WAIT)
 
     def _stop(self, number: int, *, once: bool = False) -> None:
-        """Ask the group to stop, and start the grace. With `once`, not if it has had SIGTERM."""
+        """Signal the group to stop, and start the grace. With `once`, skip a second SIGTERM."""
         if not (once and self._sent_sigterm):
             self._sent_sigterm |= number == signal.SIGTERM
             self._grace_ends = min(self._grace_ends, now() + self._grace)
@@ -368,7 +376,7 @@ class Guard:
                 os.kill(self._pid, number)
 
     def _reap(self) -> bool:
-        """Return whether any child is left."""
+        """Collect the children that have exited or stopped, and return whether any is left."""
         with suppress(ChildProcessError):
             while (found := os.waitpid(-1, os.WNOHANG | os.WUNTRACED))[0]:
                 pid, status = found
@@ -382,7 +390,8 @@ class Guard:
     def _on_stopped(self, number: int) -> None:
         if number in (signal.SIGTTIN, signal.SIGTTOU):
             self._wants_terminal = True
-        elif number == signal.SIGTSTP:  # Ctrl-Z would leave the Lease held and the terminal stuck.
+        elif number == signal.SIGTSTP:
+            # Undo Ctrl-Z. A suspended command would keep the Lease, and the terminal too.
             signal_group(self._pid, signal.SIGCONT)
 
     def _wait_for_input(self, seconds: float) -> None:
@@ -408,7 +417,7 @@ class Guard:
                 os.environ["AIOLEADER_TOKEN"] = token
             case ["times", deadline, kill_at]:
                 self._kill_at = float(kill_at)
-                if self._deadline > -inf:  # A term that is over stays over.
+                if self._deadline > -inf:  # Ignore a renewal that arrives after "end".
                     self._deadline = float(deadline)
             case ["signal", number] if self._pid:
                 self._pass_on(int(number))

@@ -23,7 +23,7 @@ KILL_LEAD = 0.2
 
 
 class CannotStart(click.ClickException):
-    """Carries the status that a shell gives: 127 for no such command, else 126."""
+    """The command cannot be run. As in a shell, the status is 127 if it is missing, or else 126."""
 
     def __init__(self, program: str, error: OSError) -> None:
         missing = isinstance(error, FileNotFoundError)
@@ -43,7 +43,7 @@ class Outcome:
 async def start_guard(
     command: Sequence[str], identity: str, timing: Timing, lock: ProcessLock | None
 ) -> AsyncIterator["GuardClient"]:
-    """Start a guard. Doing so before the term keeps its start-up out of the handover."""
+    """Start a guard. Call this before the term, so that its start-up does not delay a takeover."""
     ours, theirs = socket.socketpair()
     reader, writer = await asyncio.open_connection(sock=ours)
     with closing(writer):
@@ -53,8 +53,8 @@ async def start_guard(
                 *(sys.executable, "-I", "-S", guard.__file__),
                 *(str(theirs.fileno()), str(timing.shutdown_grace), *lock_arguments, *command),
                 env={**child_environment(), "AIOLEADER_IDENTITY": identity},
-                close_fds=False,  # The command inherits what we did, such as a listening socket.
-                process_group=0,  # Out of reach of whatever kills or freezes our whole job.
+                close_fds=False,  # The command inherits our files, such as a listening socket.
+                process_group=0,  # A signal that kills or stops our group must miss the guard.
             )
         try:
             yield GuardClient(command[0], process, reader, writer)
@@ -65,7 +65,7 @@ async def start_guard(
 
 @contextmanager
 def _lock_arguments(lock: ProcessLock | None) -> Iterator[tuple[str, str, str]]:
-    """What a guard that is started in this block needs for its `LockFile`."""
+    """Yield the arguments for a guard's `LockFile`, and make the lock inheritable meanwhile."""
     if lock is None:
         yield "", "", ""
         return
@@ -98,7 +98,11 @@ class GuardClient:
         return self._group is not None and guard.signal_group(self._group, 0)
 
     async def run(self, term: TermState) -> Outcome:
-        """Run the command, and return once nothing is left of it. No cancellation ends the wait."""
+        """Run the command, and return once all its processes have ended.
+
+        A cancel makes the guard stop the command, but does not end the wait, because the Lease must
+        not be released while the command runs.
+        """
         self._term = term
         self._send("token", term.token)
         self.send_times()
@@ -115,7 +119,7 @@ class GuardClient:
             self._term = None
 
     def send_times(self) -> None:
-        """Give the guard the term's latest times."""
+        """Send the guard the times at which SIGTERM and SIGKILL are due, unless we renew again."""
         if term := self._term:
             # The guard has another clock. Its clock is read first, so that a pause between the
             # two readings makes the times too early, which is safe, and never too late.
@@ -128,7 +132,7 @@ class GuardClient:
         self._send("stop" if number in guard.STOPPING else "signal", int(number))
 
     def _wake_guard(self) -> None:
-        """A guard that someone has stopped with SIGSTOP would let the command run for ever."""
+        """Resume the guard in case it got SIGSTOP. A stopped guard would never stop the command."""
         if self._guard.returncode is None:
             with suppress(ProcessLookupError):
                 os.kill(self._guard.pid, signal.SIGCONT)
@@ -156,8 +160,9 @@ class GuardClient:
         raise click.ClickException("the command's guard process was killed, so the command was too")
 
     async def _kill_unguarded(self, term: TermState) -> None:
-        await self._guard.wait()  # By then its switches have killed the other process groups.
-        # Bounded, since zombies stay in the group if nobody reaps them.
+        """The guard has died, so kill the command's group ourselves and wait until it is empty."""
+        await self._guard.wait()  # By then each `DeadMansSwitch` has killed its process group.
+        # Give up at the Lease's expiry, since zombies stay in the group if nobody reaps them.
         expiry = term.lease.expiry
         while self._group and guard.signal_group(self._group, signal.SIGKILL):
             if term.clock.now() >= expiry:

@@ -13,7 +13,9 @@ _FROM_TERMINAL = (signal.SIGINT, signal.SIGQUIT, signal.SIGWINCH)
 
 
 def fork_off_init() -> None:
-    """As PID 1, return in a child, and stay behind as its init. Call it before any thread starts.
+    """If this is PID 1, fork. The child returns from here, and the parent stays on as its init.
+
+    Call this before any thread starts.
 
     The supervisor cannot do the reaping itself: waiting for any child would also collect its
     credential plugins, whose exit status would then be lost.

@@ -11,7 +11,6 @@ from typing import Any
 
 import attrs
 
-from aioleader._aio import log
 from aioleader._cli.run import guard
 from aioleader._cli.run.guard_client import CannotStart, GuardClient, Outcome, start_guard
 from aioleader._cli.run.pid1 import fork_off_init
@@ -19,6 +18,7 @@ from aioleader._core.errors import LeadershipLost
 from aioleader._election.candidate import Candidate
 from aioleader._election.election import Election, candidate_of
 from aioleader._environment import find_program
+from aioleader._log import log
 from aioleader._runtime.observers import Observer
 from aioleader.backends._local.proofs import LocalProofs
 
@@ -27,6 +27,7 @@ LOST = os.EX_TEMPFAIL
 
 _ENDS_THE_WAIT = (*guard.STOPPING, signal.SIGHUP, signal.SIGQUIT)
 """The signals that end `run` while no command runs. It ignores the others then."""
+_CANNOT_SUSPEND = "ignoring Ctrl-Z, because a suspended process could not renew the Lease"
 
 
 def supervise(name: str, command: Sequence[str], *, rejoin: bool, **options: Any) -> int:
@@ -40,7 +41,7 @@ def supervise(name: str, command: Sequence[str], *, rejoin: bool, **options: Any
 
 
 def _check_program(program: str) -> None:
-    """A replica that cannot run the command should not take the Lease from one that can."""
+    """Raise if `program` cannot be run, so that we do not take the Lease only to fail at once."""
     if not find_program(program):
         exists = find_program(program, os.F_OK) or (os.sep in program and Path(program).is_dir())
         code = errno.EACCES if exists else errno.ENOENT
@@ -61,7 +62,7 @@ class _Supervisor(Observer):
         loop = asyncio.get_running_loop()
         for number in guard.signals_to_catch():
             loop.add_signal_handler(number, self._on_signal, number)
-        loop.add_signal_handler(signal.SIGTSTP, log.warning, "a candidate cannot be suspended")
+        loop.add_signal_handler(signal.SIGTSTP, log.warning, _CANNOT_SUSPEND)
         async with self._candidate.open():
             while (status := await self._one_term()) is None:
                 log.info("%s: the command has stopped; campaigning again", self._name)
@@ -95,7 +96,7 @@ class _Supervisor(Observer):
         if self._rejoin:
             return None
         log.warning(
-            "%s: the term ended before the command; --rejoin would campaign again",
+            "%s: the term ended before the command did; use --rejoin to campaign again",
             self._name,
         )
         return LOST
@@ -111,7 +112,10 @@ class _Supervisor(Observer):
 
     def overran(self) -> None:
         if self._guard and self._guard.has_processes:
-            log.error("the command outlived SIGKILL and the Lease, so another may run beside it")
+            log.error(
+                "the command still runs after SIGKILL and the Lease has expired, so another "
+                "replica may run it at the same time"
+            )
 
     def renewed(self, latency: float) -> None:
         if self._guard:

@@ -3,7 +3,6 @@
 import time
 from collections.abc import Sequence
 
-from aioleader._aio import log
 from aioleader._cli.lease_status import LeaseState, LeaseStatus
 from aioleader._cli.monitor import Update
 from aioleader._cli.output import Table, bold, show_json, styled
@@ -11,19 +10,20 @@ from aioleader._cli.shard_status import MemberStatus, ShardsStatus
 from aioleader._cli.status import display
 from aioleader._cli.status.selection import Selection
 from aioleader._core.record import Json, Record, format_time
+from aioleader._log import log
 
 
 class Changes:
-    """`name` is the command's argument."""
+    """Prints the updates that change something. `name` is the command's NAME, if it has one."""
 
     def __init__(self, name: str | None, *, as_json: bool) -> None:
         self._name, self._as_json = name, as_json
         self._selection = Selection(name)
-        # With room for the rows to come, which cannot move those above them.
+        # Start with wide columns, since rows that are already printed cannot be realigned later.
         widths = len(LeaseState.RELEASED), 32, len("10m10s"), 10
         self._table = Table(0, len(name) if name else 16, *widths)
         self._member_table = Table(0, len(f"{name}.seat-00"), *widths)
-        self._header: Sequence[str] = ()  # Of the rows that were printed last.
+        self._header: Sequence[str] = ()  # The header that was printed last.
         self._ranked = False
         self._printed: dict[str, object] = {}  # The state and term in each Lease's last row.
         self._printed_shards: dict[str, ShardsStatus] = {}
@@ -79,7 +79,7 @@ def _summary(shards: ShardsStatus) -> str:
 
 
 def _outline(shards: ShardsStatus) -> object:
-    """All that a renewal does not change."""
+    """What has to differ for the shards to be printed again. A renewal alone changes none of it."""
     return shards.table, shards.count, shards.unowned, [*map(_member_outline, shards.members)]
 
 

@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 import click
 
-from aioleader._aio import log
 from aioleader._cli.leases import (
     list_if_allowed,
     list_leases,
@@ -15,7 +14,7 @@ from aioleader._cli.leases import (
     no_such_lease,
     open_store,
 )
-from aioleader._cli.monitor import LeaseMonitor, updates_by_clock
+from aioleader._cli.monitor import LeaseMonitor, Update, updates_by_clock
 from aioleader._cli.options import Where, output_option, where_options
 from aioleader._cli.output import show_json
 from aioleader._cli.shard_status import shards_and_kind
@@ -26,6 +25,7 @@ from aioleader._core.errors import BackendError
 from aioleader._core.names import check_name, printable
 from aioleader._core.shards.names import CHECKPOINT_LABEL, LeaseKind, LeaseNames
 from aioleader._core.store import Listing, NameFilter, Store
+from aioleader._log import log
 
 CLOCK_NOTE = (
     "These states compare the holders' clocks with this machine's, and are wrong if those differ. "
@@ -42,7 +42,7 @@ class _Source(NamedTuple):
 @click.command()
 @click.argument("name", required=False)
 @click.option(
-    "-w", "--watch", is_flag=True, help="Go on, and print each change of leader or owner."
+    "-w", "--watch", is_flag=True, help="Keep running, and print each change of leader or owner."
 )
 @output_option("table")
 @where_options
@@ -58,7 +58,7 @@ def status_command(name: str | None, where: Where, watch: bool, output: str) -> 
 
 async def _show(where: Where, name: str | None, *, as_json: bool) -> None:
     async with _open(where, name) as sources:
-        updates = [update for *_, first in sources for update in updates_by_clock(first)]
+        updates = _first_updates(sources)
     leases, shards = Selection(name).of(updates)
     unreadable = [problem for *_, first in sources for problem in first.unreadable.values()]
     for problem in unreadable:
@@ -86,22 +86,29 @@ async def _show(where: Where, name: str | None, *, as_json: bool) -> None:
 
 async def _watch(where: Where, name: str | None, *, as_json: bool) -> None:
     async with _open(where, name) as sources:
-        updates = [update for *_, first in sources for update in updates_by_clock(first)]
-        if not any(Selection(name).of(updates)):
+        if not any(Selection(name).of(_first_updates(sources))):
             place = printable(sources[0].store.place())
             click.echo(f"Waiting for {name or 'a Lease'} in {place}.", err=True)
         show = Changes(name, as_json=as_json).show
         monitors = [asyncio.create_task(LeaseMonitor(*each).run(show)) for each in sources]
         try:
-            await asyncio.gather(*monitors)  # A task group would wrap a closed pipe's error.
+            # A task group would wrap a BrokenPipeError in a group, which click would not recognize.
+            await asyncio.gather(*monitors)
         finally:
             for monitor in monitors:
                 monitor.cancel()
 
 
+def _first_updates(sources: list[_Source]) -> list[Update]:
+    return [update for source in sources for update in updates_by_clock(source.first)]
+
+
 @asynccontextmanager
 async def _open(where: Where, name: str | None) -> AsyncIterator[list[_Source]]:
-    """The namespace; or the Lease `name`, and after it the shards `name` if there may be any."""
+    """List the Leases to show: with no `name`, the whole namespace.
+
+    A `name` can mean a Lease, a set of shards or both, so it may give a second source.
+    """
     names = (
         NameFilter(skip_label=CHECKPOINT_LABEL) if name is None else NameFilter(check_name(name))
     )
@@ -112,7 +119,8 @@ async def _open(where: Where, name: str | None) -> AsyncIterator[list[_Source]]:
             shards = LeaseNames(name)
             table = await list_if_allowed(store, NameFilter(shards.table))
             has_table = bool(table and table.records)
-            # Beside an election, only a table is worth a list: a namespace may have many Leases.
+            # Finding the seats takes a list of the whole namespace, which may be large. Skip it if
+            # `name` is an election's Lease and there is no table of shards with that name.
             if has_table or not first.records:
                 if listing := await list_if_allowed(store, shards.watched):
                     sources.append(_Source(store, shards.watched, listing))

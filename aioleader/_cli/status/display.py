@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 import click
 
-from aioleader._aio import log
 from aioleader._cli.lease_status import LeaseState, LeaseStatus
 from aioleader._cli.monitor import Update
 from aioleader._cli.output import Table, bold, format_age, styled
@@ -12,6 +11,7 @@ from aioleader._cli.shard_status import MemberState, MemberStatus, ShardsStatus
 from aioleader._core.names import printable
 from aioleader._core.record import Json, Record
 from aioleader._core.shards.masks import describe, shards_in
+from aioleader._log import log
 
 HEADER = ("NAME", "STATE", "HOLDER", "HELD", "RENEWED", "TRANSITIONS")
 RANKED_HEADER = (*HEADER, "RANK")
@@ -49,7 +49,7 @@ def show_tables(
 
 
 def any_ranked(leases: Sequence[Update]) -> bool:
-    """Only then is there a column for the rank, since most elections have none."""
+    """Whether any holder has a rank. Most have none, so the table usually omits that column."""
     return any(each.record and each.record.holders_rank is not None for each in leases)
 
 
@@ -116,7 +116,10 @@ def all_as_json(leases: Sequence[Update], shards: Sequence[ShardsStatus]) -> Jso
 
 
 def one_as_json(name: str, leases: Sequence[Update], shards: Sequence[ShardsStatus]) -> Json:
-    """Each has at most one. Shards come with a Lease's keys too, so that no reader misses one."""
+    """The JSON for one name, which has at most one Lease and one set of shards.
+
+    The keys of a Lease are there even if the name has only shards, so scripts can rely on them.
+    """
     no_lease = dict.fromkeys(_lease_fields(name, None, LeaseStatus(LeaseState.DELETED)))
     fields = _lease_fields(*leases[0]) if leases else no_lease | {"name": name}
     return fields | {"shards": _shards_fields(shards[0])} if shards else fields

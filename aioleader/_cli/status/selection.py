@@ -7,7 +7,10 @@ from aioleader._cli.shard_status import ShardSplitter, ShardsStatus
 
 
 class Selection:
-    """`name` is the command's argument. A seat that it names is shown as any Lease is."""
+    """Sorts updates into single Leases and sets of shards, and keeps those that `name` asks for.
+
+    If `name` is that of a seat, the seat is shown as a single Lease.
+    """
 
     def __init__(self, name: str | None) -> None:
         self._name, self._splitter = name, ShardSplitter()
