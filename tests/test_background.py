@@ -71,7 +71,7 @@ def test_stop_waits_for_a_sync_job_and_the_release_and_it_can_start_again(backgr
         diary.clear()
 
 
-def test_any_number_of_starts_and_stops_from_any_thread_are_one(background):
+def test_repeated_starts_and_stops_from_any_thread_act_as_one(background):
     diary = []
     thread = background(Service("a", diary), Service("b", diary))
     thread.stop()
@@ -102,7 +102,7 @@ def test_wrong_settings_are_raised_by_start(background, monkeypatch):
         background(Election("work")).start()
 
 
-def test_what_cannot_run_is_refused(election):
+def test_an_object_without_a_running_method_is_refused(election):
     for wrong in [(), ("work",), ([election],), (election, election.running())]:
         with pytest.raises(ConfigurationError, match=r"as in BackgroundThread\(election\)"):
             BackgroundThread(*wrong)

@@ -58,7 +58,7 @@ def pad(request):
     return request.param.format
 
 
-def test_the_backend_is_the_same(monkeypatch, pad):
+def test_white_space_in_a_variable_does_not_change_the_backend(monkeypatch, pad):
     for name in ("AIOLEADER_BACKEND", "KUBERNETES_SERVICE_HOST", "KUBERNETES_SERVICE_PORT", "DYNO"):
         monkeypatch.setenv(name, pad(""))
     assert choose_backend(None).is_fallback

@@ -120,7 +120,7 @@ BAD_FILES = {
 
 
 @pytest.mark.parametrize("case", BAD_FILES)
-def test_a_bad_file_restores_nothing(cli, store, tmp_path, case):  # noqa: F811
+def test_a_bad_backup_file_restores_nothing(cli, store, tmp_path, case):  # noqa: F811
     before, (text, says) = store(section({"cursor": 1})), BAD_FILES[case]
     (tmp_path / "bad").write_text(text)
     result = cli("state", "job", "--restore", tmp_path / "bad")
@@ -185,7 +185,7 @@ async def test_each_remedy_for_a_change_of_count_works(
         assert await loads(terms) == ["refused"] * 2
 
 
-async def test_other_counts_are_cleared_only_when_it_is_plain_which_count_stays(local, run):
+async def test_other_counts_are_cleared_only_when_the_active_count_is_known(local, run):
     assert "found no shards mail" in (await run("state", "mail", "--clear=other-counts")).stderr
     async with sharded(2), Shards("mail", 3, **AMPLE).running() as newcomer:
         await eventually(lambda: newcomer.report().waiting_reason)

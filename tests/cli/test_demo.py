@@ -20,7 +20,7 @@ def leases(cluster, namespace):
     return cluster.get(f"/apis/coordination.k8s.io/v1/namespaces/{namespace}/leases")["items"]
 
 
-def test_the_demo_on_a_cluster_tells_its_story_and_removes_its_lease(
+def test_the_demo_on_a_cluster_prints_every_step_and_removes_its_lease(
     start, cluster, namespace, kubeconfig
 ):
     demo = start("demo", "--backend", "kubernetes", env={"KUBECONFIG": kubeconfig})
@@ -33,7 +33,7 @@ def test_the_demo_on_a_cluster_tells_its_story_and_removes_its_lease(
 
 
 @pytest.mark.parametrize("backend", ["local", "kubernetes"])
-def test_the_demo_of_shards_moves_the_fewest_and_leaves_nothing(start, request, backend):
+def test_the_demo_of_shards_moves_the_fewest_shards_and_leaves_no_lease(start, request, backend):
     on_cluster = backend == "kubernetes"
     env = {"KUBECONFIG": request.getfixturevalue("kubeconfig")} if on_cluster else {}
     demo = start("demo", "--shards", "--backend", backend, env=env)

@@ -23,9 +23,7 @@ def checks(cli, *arguments):
     return report["ok"], {each["check"]: each for each in report["checks"]}
 
 
-def test_under_the_printed_role_all_is_well_and_nothing_is_written(
-    cli, cluster, namespace, account
-):
+def test_doctor_passes_under_the_printed_role_and_writes_nothing(cli, cluster, namespace, account):
     result = cli("doctor", "job", "--kubeconfig", account("job")())
     assert result.status == 0
     user = account_user(namespace, "app")
@@ -62,7 +60,7 @@ def test_the_remedies_for_missing_rights_work_as_printed(
     ("missing", "verdict"),
     [("get", "fail"), ("create", "fail"), ("update", "fail"), ("watch", "warn")],
 )
-def test_each_missing_right_is_named(cli, cluster, namespace, tmp_path, missing, verdict):
+def test_doctor_names_each_missing_right(cli, cluster, namespace, tmp_path, missing, verdict):
     rule = lease_rule(*{"get", "watch", "create", "update"} - {missing}, names=["job"])
     token = cluster.service_account(namespace, "app", [rule])
     config = cluster.kubeconfig(tmp_path / "config", namespace=namespace, token=token)
@@ -72,7 +70,9 @@ def test_each_missing_right_is_named(cli, cluster, namespace, tmp_path, missing,
 
 
 @pytest.mark.parametrize("held", [False, True])
-def test_a_policy_that_denies_writes_fails_and_is_named(cli, cluster, namespace, account, held):
+def test_doctor_fails_on_a_policy_that_denies_writes_and_names_it(
+    cli, cluster, namespace, account, held
+):
     config = account("job")()
     if held:
         cluster.create_lease(namespace, "job", spec("other"))
@@ -83,7 +83,7 @@ def test_a_policy_that_denies_writes_fails_and_is_named(cli, cluster, namespace,
     assert "Leases are frozen" in found["write"]["detail"]
 
 
-def test_a_full_quota_fails(cli, cluster, namespace, kubeconfig):
+def test_doctor_fails_on_a_full_quota(cli, cluster, namespace, kubeconfig):
     with full_quota(cluster, namespace):
         ok, found = checks(cli, "--kubeconfig", kubeconfig)
     assert not ok
@@ -187,19 +187,21 @@ def test_a_pod_and_a_context_that_disagree_fail_until_a_namespace_is_named(
     assert found["namespace"]["verdict"] == "ok"
 
 
-def test_a_doubt_about_the_cluster_is_shown_though_a_namespace_is_named(cli, namespace, in_pod):
+def test_doctor_warns_of_an_ambiguous_cluster_even_if_a_namespace_is_named(cli, namespace, in_pod):
     ok, found = checks(cli, "-n", namespace)  # The suite's KUBECONFIG names a missing file.
     assert (ok, found["cluster"]["verdict"]) == (True, "warn")
     assert "KUBECONFIG names" in found["cluster"]["detail"]
 
 
-def test_a_missing_namespace_fails(cli, kubeconfig):
+def test_doctor_fails_on_a_missing_namespace(cli, kubeconfig):
     ok, found = checks(cli, "--kubeconfig", kubeconfig, "-n", "no-such")
     assert not ok
     assert found["namespace"]["remedy"] == "kubectl create namespace no-such"
 
 
-def test_a_slow_link_fails_tight_timings_and_a_dead_one_any(cli, cluster, proxy, tmp_path):
+def test_doctor_fails_on_a_link_that_is_dead_or_too_slow_for_the_timings(
+    cli, cluster, proxy, tmp_path
+):
     link = proxy()
     flags = ["--kubeconfig", cluster.kubeconfig(tmp_path / "config", port=link.port)]
     link.delay_replies(0.06)

@@ -166,7 +166,7 @@ def pod(cluster, namespace, mounts, monkeypatch):
     return create
 
 
-def test_doctor_passes_under_the_printed_role_and_leaves_no_mark(cli, account, pod):
+def test_doctor_passes_under_the_printed_role_and_writes_no_nonce(cli, account, pod):
     log = pod()
     assert doctor(cli, "--kubeconfig", account("job", "--fast-failover")()) == (0, [])
     assert log.read_text() == "the application's own words"
@@ -185,7 +185,9 @@ def test_doctor_passes_under_the_printed_role_and_leaves_no_mark(cli, account, p
         ("host name", "set POD_NAME"),
     ],
 )
-def test_doctor_names_each_cause(cli, account, pod, mounts, monkeypatch, case, words):
+def test_doctor_names_each_reason_why_fast_failover_cannot_work(
+    cli, account, pod, mounts, monkeypatch, case, words
+):
     if case == "kata":
         mounts(None, source=KATA_SOURCE)
     elif case == "crowded":
@@ -205,7 +207,7 @@ def test_doctor_names_each_cause(cli, account, pod, mounts, monkeypatch, case, w
     assert words in f"{finding['detail']} {finding['remedy']}"
 
 
-def test_doctor_notes_that_the_mark_displaces_the_fallback_to_logs(cli, kubeconfig, pod):
+def test_doctor_warns_that_fast_failover_disables_the_fallback_to_logs(cli, kubeconfig, pod):
     pod({"terminationMessagePolicy": "FallbackToLogsOnError"})
     status, (finding,) = doctor(cli, "--kubeconfig", kubeconfig)
     assert (status, finding["verdict"]) == (0, "warn")

@@ -86,7 +86,9 @@ async def test_a_holder_is_stale_a_duration_after_its_last_renewal_was_seen(
         assert (status.held_for, status.renewed_ago) == pytest.approx((at, at - lives), abs=0.1)
 
 
-async def test_our_own_outage_is_not_the_holders_silence(fake, holder, caplog):
+async def test_a_holder_does_not_become_stale_while_we_cannot_reach_the_backend(
+    fake, holder, caplog
+):
     await holder(0, 120)
     async with monitored(fake) as changes:
         fake.cut_off("onlooker")
@@ -158,7 +160,7 @@ async def test_a_request_outlasts_a_restart_of_the_server_and_says_once_why_it_w
     assert caplog.messages == ["trying again for up to 10 s: connection refused"]
 
 
-async def test_a_probe_takes_a_403_for_its_answer():
+async def test_a_request_that_probes_a_right_does_not_retry_a_403():
     request = failing_first(None, BackendError("forbidden", status=403, refused=True), 100)
     with pytest.raises(BackendError):
         await probing(request)

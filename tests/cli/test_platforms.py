@@ -79,7 +79,7 @@ def test_on_windows_doctor_reaches_a_cluster(on_windows, kubeconfig):
     assert (result.returncode, result.stderr) == (0, "")
 
 
-def test_on_windows_the_demo_tells_its_story(on_windows):
+def test_on_windows_the_demo_prints_every_step(on_windows):
     result = on_windows("demo")
     assert (result.returncode, result.stderr) == (0, "")
     assert_whole_story(result.stdout, proof=False)

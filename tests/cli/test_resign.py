@@ -33,7 +33,7 @@ def test_the_holder_stops_and_the_new_holder_is_printed(start, cli, flags):
     assert second.wait() == 143  # Not 75: the request did not carry over to its term.
 
 
-def test_with_no_other_candidate_it_says_so(start, cli, local, monkeypatch):
+def test_resign_reports_that_there_is_no_other_candidate(start, cli, local, monkeypatch):
     monkeypatch.setattr("aioleader._cli.resign.handover.FREE_SHARE", 0)
     only = start("run", "job", "--identity=a", *WORK)
     only.wait_for("^working")
@@ -44,7 +44,7 @@ def test_with_no_other_candidate_it_says_so(start, cli, local, monkeypatch):
 
 
 @pytest.mark.parametrize("annotations", [{}, claim("predecessor")], ids=["bare", "carried along"])
-def test_a_go_holder_is_left_alone(cli, cluster, namespace, kubeconfig, annotations):
+def test_resign_refuses_to_ask_a_client_go_holder(cli, cluster, namespace, kubeconfig, annotations):
     before = cluster.create_lease(namespace, "job", spec("go_1"), annotations=annotations)
     result = cli("resign", "job", "--kubeconfig", kubeconfig)
     assert result.status == 1
@@ -102,7 +102,9 @@ def test_a_request_for_an_earlier_term_is_ignored(start, cluster, namespace, kub
     assert "resign" not in holder.stderr
 
 
-def test_neither_holder_can_inject_terminal_codes(start, cluster, namespace, kubeconfig):
+def test_neither_the_old_nor_the_new_holder_can_inject_terminal_codes(
+    start, cluster, namespace, kubeconfig
+):
     old, new = "a\x07\x9b2J", "b\x07\x9b2J"
     cluster.create_lease(namespace, "job", spec(old), annotations=claim(old))
     resign = start("resign", "job", "--kubeconfig", kubeconfig)
@@ -117,7 +119,7 @@ def test_neither_holder_can_inject_terminal_codes(start, cluster, namespace, kub
     [(BackendError("too many requests", status=429), False), (BackendError("reset"), True)],
     ids=["429", "lost reply"],
 )
-def test_a_write_that_fails_in_passing_is_retried(
+def test_a_request_to_resign_is_retried_after_a_temporary_failure(
     cli, cluster, namespace, kubeconfig, monkeypatch, error, stored
 ):
     cluster.create_lease(namespace, "job", spec("a"), annotations=claim("a"))

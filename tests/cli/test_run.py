@@ -141,7 +141,7 @@ def test_signals_are_passed_on_and_cleanup_finishes_under_the_lease(run, success
     check()
 
 
-def test_a_command_that_outstays_the_grace_is_killed_before_the_release(run, successor):
+def test_a_command_that_outlasts_the_grace_is_killed_before_the_release(run, successor):
     first = run(STUBBORN, *LONG, "--shutdown-grace=500ms")
     check = successor(pids(first, "pids"))
     first.signal(signal.SIGTERM)
@@ -350,7 +350,7 @@ def as_pid_1():
 
 
 @linux
-def test_as_pid_1_it_reaps_orphans_and_obeys_sigterm(spawn, cli, kubeconfig, cluster, namespace):
+def test_as_pid_1_run_reaps_orphans_and_obeys_sigterm(spawn, cli, kubeconfig, cluster, namespace):
     # The credential plugin leaves an orphan to PID 1, and the command leaves one to its guard.
     credential = {
         "apiVersion": "client.authentication.k8s.io/v1",

@@ -72,7 +72,7 @@ def as_json(result):
     return json.loads(result.stdout, parse_constant=pytest.fail)
 
 
-def test_it_shows_checkpoints_and_schedules(cli, filled):
+def test_state_shows_checkpoints_and_schedules(cli, filled):
     result = cli("state", "job")
     assert (result.status, result.stderr) == (0, "")
     assert [" ".join(line.split()) for line in result.stdout.splitlines()] == [
@@ -108,7 +108,7 @@ def test_it_shows_checkpoints_and_schedules(cli, filled):
     assert stored() == filled
 
 
-def test_with_nothing_saved_it_says_so_and_a_clear_still_leaves_empty_annotations(cli, store):
+def test_state_reports_that_nothing_is_saved_and_a_clear_leaves_empty_annotations(cli, store):
     assert "no Lease 'job'" in cli("state", "job", "--clear=all").stderr
     before = store()
     assert cli("state", "job").stderr == "job has no checkpoints and no schedules.\n"
@@ -168,7 +168,9 @@ def test_a_bad_setting_changes_nothing_and_shows_no_value(cli, filled, typed, sa
         ("--clear all", "", [8, 8]),
     ],
 )
-def test_a_removal_takes_what_it_names_and_raises_the_number(cli, filled, flags, left, numbers):
+def test_a_removal_removes_only_the_named_keys_and_raises_the_sequence_number(
+    cli, filled, flags, left, numbers
+):
     shown = as_json(cli("state", "job", "-ojson", *flags.split()))
     saved = stored().saved.values()
     assert [*shown["checkpoints"], *shown["schedules"]] == left.split()
@@ -216,7 +218,7 @@ def test_the_remedy_for_unreadable_state_works_and_spares_the_records(cli, store
     assert after[Section.SCHEDULES] == before.saved[Section.SCHEDULES]
 
 
-def test_it_shows_a_pause_between_tries_and_a_rename(cli, store):
+def test_state_shows_a_schedules_pause_between_tries_and_its_former_name(cli, store):
     at = ms("2027-01-03T02:45+01:00")  # The slot is being made up, so the next is due already.
     retry = {"due": INVOICE["due"], "attempt": 2, "at": at, "pauses": 1, "cutoff": at + 1}
     record = INVOICE | {"retry": retry, "renamed": {"source": "bill", "through": 1}}
@@ -279,7 +281,7 @@ def test_a_removal_whose_reply_is_lost_is_not_made_twice(cli, filled, monkeypatc
     assert stored().saved[Section.STATE].values.get("zero") == (1 if saved_again else None)
 
 
-def test_it_keeps_trying_until_the_lease_stands_still(cli, filled, monkeypatch):
+def test_a_change_is_retried_until_the_lease_stops_changing(cli, filled, monkeypatch):
     real_write, conflicts = LocalStore.write, [Conflict.CONFLICT] * 50
 
     async def write(*args, **options):
@@ -291,7 +293,7 @@ def test_it_keeps_trying_until_the_lease_stands_still(cli, filled, monkeypatch):
     assert list(stored().saved[Section.STATE].values) == ["cursor"]
 
 
-def test_it_gives_up_on_a_lease_that_never_stands_still(cli, filled, monkeypatch):
+def test_a_change_gives_up_on_a_lease_that_never_stops_changing(cli, filled, monkeypatch):
     async def conflict(*args, **options):
         return Conflict.CONFLICT
 

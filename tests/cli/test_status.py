@@ -21,7 +21,9 @@ def rows(output):
     return [re.split(r" {3,}", line) for line in output.splitlines()]
 
 
-def test_the_table_tells_held_from_released_and_stale(cli, cluster, namespace, kubeconfig):
+def test_status_shows_whether_a_lease_is_held_released_or_stale(
+    cli, cluster, namespace, kubeconfig
+):
     held = spec("go_1", acquired=7500, renewed=7260, duration=86400, transitions=4)
     cluster.create_lease(namespace, "held", held)
     cluster.create_lease(namespace, "stale", spec("go_2", acquired=180000, renewed=90000))
@@ -142,7 +144,7 @@ def test_the_local_backend_is_shown_and_watched_too(start, cli, local):
 
 
 @pytest.mark.parametrize(("renewed", "noted"), [(0, False), (7200, True), (-7200, True)])
-def test_one_look_says_when_it_rests_on_the_holders_clock(
+def test_status_says_when_its_result_depends_on_the_holders_clock(
     cli, cluster, namespace, kubeconfig, renewed, noted
 ):
     cluster.create_lease(namespace, "job", spec("a", renewed=renewed))
@@ -150,7 +152,7 @@ def test_one_look_says_when_it_rests_on_the_holders_clock(
 
 
 @pytest.mark.parametrize("name", [[], ["job"]], ids=["all", "one"])
-def test_a_429_is_retried(cli, cluster, namespace, kubeconfig, monkeypatch, name):
+def test_status_retries_a_429(cli, cluster, namespace, kubeconfig, monkeypatch, name):
     cluster.create_lease(namespace, "job", spec("a"))
     busy = BackendError("too many requests", status=429)
     monkeypatch.setattr(Client, "request", failing_first(Client.request, busy, 2))

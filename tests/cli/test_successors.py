@@ -58,7 +58,7 @@ async def test_an_absent_successor_or_the_holder_itself_costs_the_holder_nothing
     assert json.loads(moved.stdout) == {"name": "job", "previous": "a", "holder": "web-1_0badf00d"}
 
 
-async def test_the_command_and_the_replicas_agree_that_worker_is_not_worker_2(local, join, run):
+async def test_a_successor_named_worker_does_not_match_a_replica_named_worker_2(local, join, run):
     first, _ = await join("a"), await join("worker_2")
     async with first.lead():
         result = await run("resign", "job", "--to=worker", "--timeout=200ms")

@@ -17,7 +17,9 @@ span = contextvars.ContextVar("span", default=None)
 
 
 @pytest.mark.looptime
-async def test_our_requests_join_no_trace_and_jobs_keep_the_entrys(candidate, monkeypatch):
+async def test_requests_run_in_an_empty_context_and_jobs_in_the_context_of_the_caller(
+    candidate, monkeypatch
+):
     async def write(store, name, record, **options):
         seen["request"].add(span.get())
         return await real_write(store, name, record, **options)

@@ -231,7 +231,7 @@ def test_two_background_threads_raise_one_exit_in_the_main_thread(program):
     assert process.find("the main thread cleaned up")
 
 
-def test_the_exit_can_be_caught_by_each_block(program):
+def test_the_system_exit_after_sigterm_can_be_caught_around_each_block(program):
     process = program("""
         async def catching(name):
             try:
@@ -258,7 +258,7 @@ async def test_sigterm_ends_a_replica_that_is_still_waiting(program):
     assert not process.find("entered")
 
 
-def test_the_signal_is_left_to_whoever_has_spoken_for_it(program):
+def test_sigterm_is_left_alone_if_the_application_handles_it_or_opts_out(program):
     process = program("""
         def handler():
             return signal.getsignal(signal.SIGTERM)

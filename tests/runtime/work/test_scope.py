@@ -23,7 +23,7 @@ class Stage:
     def run(self, coroutine):
         async def checked():
             await coroutine
-            await asyncio.sleep(0)  # A cancel that leaked would strike here.
+            await asyncio.sleep(0)  # A cancel that leaked would be raised here.
             assert asyncio.current_task().cancelling() == 0
             assert len(asyncio.all_tasks()) == 1
 
@@ -87,7 +87,7 @@ def test_a_tight_wait_for_loop_stops(stage):
             while True:
                 queue.put_nowait(None)
                 await asyncio.wait_for(queue.get(), 10)
-                if sys.version_info >= (3, 12):  # There it would never let the loop turn.
+                if sys.version_info >= (3, 12):  # There it would never yield to the event loop.
                     await asyncio.sleep(0)
 
     stage.run(main())
@@ -142,7 +142,7 @@ def test_work_that_swallows_a_cancel_is_cancelled_again(stage):
     stage.run(main())
 
 
-def test_work_that_swallows_the_cancel_and_returns_still_hears_of_the_loss(stage):
+def test_a_block_that_swallows_the_cancel_and_returns_still_raises_the_loss(stage):
     async def main():
         async with stage.losing():
             with contextlib.suppress(asyncio.CancelledError):
@@ -151,7 +151,7 @@ def test_work_that_swallows_the_cancel_and_returns_still_hears_of_the_loss(stage
     stage.run(main())
 
 
-def test_a_body_that_blocks_past_the_deadline_is_told_and_its_line_is_logged(stage, caplog):
+def test_a_body_that_blocks_past_the_deadline_raises_and_its_line_is_logged(stage, caplog):
     seen = []
 
     async def main():
@@ -192,7 +192,7 @@ def test_a_short_stall_keeps_the_term(stage):
     stage.run(main())
 
 
-def test_slow_turns_of_the_loop_within_the_limit_keep_the_term_and_are_logged(stage, caplog):
+def test_slow_loop_iterations_within_the_limit_keep_the_term_and_are_logged(stage, caplog):
     async def main():
         async with stage.leader(lease_duration=11, renew_deadline=10, retry_period=0.1) as term:
             renewals, left = 0, term.remaining

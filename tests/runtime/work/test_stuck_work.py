@@ -47,7 +47,7 @@ async def test_work_that_swallows_a_resignation_is_shown_when_the_grace_ends(can
         await resigning
 
 
-async def test_exit_on_loss_hears_of_a_loss_that_follows_a_resignation(
+async def test_exit_on_loss_also_exits_for_a_loss_that_follows_a_resignation(
     fake, candidate, diary, monkeypatch
 ):
     monkeypatch.setattr(provider_of(fake), "may_exit", True)
@@ -66,7 +66,7 @@ async def test_exit_on_loss_hears_of_a_loss_that_follows_a_resignation(
         assert diary[-1] == "another writer changed the Lease"
 
 
-async def test_exit_on_never_strikes_before_the_deadline(fake, candidate, monkeypatch):
+async def test_exit_on_does_not_end_the_process_before_the_deadline(fake, candidate, monkeypatch):
     """A save in the same second as the last write moves the deadline, and not the expiry."""
     monkeypatch.setattr(provider_of(fake), "may_exit", True)
     exits = []
@@ -106,7 +106,7 @@ async def from_backlog():
     while True:
         queue.put_nowait(None)
         yield await asyncio.wait_for(queue.get(), 5)
-        if sys.version_info >= (3, 12):  # There it would never let the loop turn.
+        if sys.version_info >= (3, 12):  # There it would never yield to the event loop.
             await asyncio.sleep(0)
 
 

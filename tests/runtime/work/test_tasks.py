@@ -249,7 +249,9 @@ async def shielding_a_wait(child):
     [("stop", 4, {"done": 4}), ("stop", 100, {"cut": 8}), ("loss", 4, {"cut": 1})],
     ids=["is waited for", "only within the grace", "not after a loss"],
 )
-async def test_a_shielded_task(fake, candidate, diary, way, end, takes, outcome):
+async def test_a_shielded_task_may_finish_after_a_voluntary_stop_but_not_after_a_loss(
+    fake, candidate, diary, way, end, takes, outcome
+):
     async def commit():
         try:
             await asyncio.sleep(takes)
@@ -347,7 +349,7 @@ async def test_a_retry_of_a_block_that_timed_out_waits_for_what_that_started(can
     assert (copies.starts, copies.most) == (3, 1)
 
 
-async def test_a_failed_jobs_child_that_will_not_stop_is_named_and_then_forced(
+async def test_a_failed_jobs_child_that_will_not_stop_is_logged_and_cancelled_again(
     candidate, diary, caplog
 ):
     async def stubborn():
@@ -435,7 +437,7 @@ async def test_a_shard_moves_only_after_the_tasks_of_its_job_have_ended(fake):
 
 @pytest.mark.parametrize("strike", ["kill", "freeze"])
 @pytest.mark.parametrize("way", [bare, gathered, in_task_group, as_grandchild])
-async def test_the_fake_clusters_faults_strike_all_of_a_jobs_tasks(fake, candidate, strike, way):
+async def test_the_fake_clusters_faults_affect_all_of_a_jobs_tasks(fake, candidate, strike, way):
     async def child():
         try:
             while True:

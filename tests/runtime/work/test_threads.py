@@ -77,7 +77,7 @@ async def test_the_release_waits_for_a_thread(fake, candidate, way):
         assert await is_held_until(blocker.may_end, a, fake)
 
 
-async def test_results_and_errors_pass_through(fake):
+async def test_a_thread_call_passes_on_its_result_or_its_error(fake):
     async with leader("work", backend=fake):
         for name, way in WAYS.items():
             if name != "not awaited":

@@ -28,7 +28,9 @@ def batches(diary, name="a", seconds=5):
     return work
 
 
-async def test_a_voluntary_stop_waits_and_its_cancel_arrives_at_the_exit(candidate, diary):
+async def test_a_voluntary_stop_waits_for_an_uninterrupted_block_and_cancels_at_its_end(
+    candidate, diary
+):
     a, b = candidate("a"), candidate("b", on_started_leading=diary.job("b"))
     a.job(batches(diary))
     async with a.running(), b.running():
@@ -42,7 +44,7 @@ async def test_a_voluntary_stop_waits_and_its_cancel_arrives_at_the_exit(candida
         assert diary.at["b starts"] == 5
 
 
-async def test_other_jobs_are_cancelled_at_once(candidate, diary):
+async def test_an_uninterrupted_block_does_not_delay_the_cancel_of_other_jobs(candidate, diary):
     a = candidate("a", on_started_leading=diary.job("other"))
     a.job(batches(diary))
     async with a.running():
@@ -51,7 +53,9 @@ async def test_other_jobs_are_cancelled_at_once(candidate, diary):
 
 
 @pytest.mark.parametrize("after_a_resignation", [False, True])
-async def test_a_loss_does_not_wait(fake, candidate, diary, after_a_resignation):
+async def test_a_loss_does_not_wait_for_an_uninterrupted_block(
+    fake, candidate, diary, after_a_resignation
+):
     async with candidate("a", on_started_leading=batches(diary)).running() as a:
         await asyncio.sleep(1)
         resigning = asyncio.create_task(a.resign() if after_a_resignation else asyncio.sleep(0))
@@ -62,14 +66,16 @@ async def test_a_loss_does_not_wait(fake, candidate, diary, after_a_resignation)
     assert diary.at == {"a cancelled": 2}
 
 
-async def test_it_holds_for_no_longer_than_the_grace(candidate, diary):
+async def test_an_uninterrupted_block_delays_a_stop_for_no_longer_than_the_grace(candidate, diary):
     a = candidate("a", shutdown_grace=7, on_started_leading=batches(diary, seconds=100))
     async with a.running():
         await asyncio.sleep(1)
     assert diary.at == {"a cancelled": 8}
 
 
-async def test_it_nests_and_a_first_entry_after_the_stop_raises(candidate, diary):
+async def test_uninterrupted_blocks_nest_and_a_new_outer_one_raises_after_the_stop(
+    candidate, diary
+):
     async def job(term):
         try:
             async with term.uninterrupted():
@@ -131,7 +137,7 @@ async def test_a_task_that_enters_after_the_stop_does_not_cancel_its_busy_siblin
     assert "raised" not in caplog.text
 
 
-async def test_it_works_in_a_leader_block_that_is_asked_to_resign(fake, diary):
+async def test_uninterrupted_works_in_a_leader_block_that_is_asked_to_resign(fake, diary):
     asyncio.get_running_loop().call_later(1, ask_to_resign, fake)
     with pytest.raises(LeadershipLost, match="resign"):
         async with leader("work", backend=fake) as term:
@@ -140,7 +146,7 @@ async def test_it_works_in_a_leader_block_that_is_asked_to_resign(fake, diary):
     assert asyncio.current_task().cancelling() == 0
 
 
-async def test_a_lead_block_inside_it_is_held_too(candidate, diary):
+async def test_a_lead_block_inside_an_uninterrupted_block_is_protected_too(candidate, diary):
     async def job(term):
         async with term.uninterrupted(), a.lead():
             await asyncio.sleep(5)
@@ -151,7 +157,7 @@ async def test_a_lead_block_inside_it_is_held_too(candidate, diary):
     assert diary.at == {"whole": 5}
 
 
-async def test_outside_any_work_it_is_work_of_its_own(fake, candidate, diary):
+async def test_an_uninterrupted_block_outside_any_job_is_itself_leader_work(fake, candidate, diary):
     async with candidate("a").running() as a:
         await a.leading.wait()
         outside = asyncio.create_task(batches(diary)(a.term))
@@ -234,7 +240,7 @@ async def test_a_loop_that_retries_every_error_at_once_can_be_cancelled(fake, ca
     assert 0 < len(errors) < 10
 
 
-async def test_a_loss_leaves_no_held_cancel_to_cut_the_cleanup_short(fake, candidate, diary):
+async def test_a_loss_leaves_no_delayed_cancel_to_cut_the_cleanup_short(fake, candidate, diary):
     async def job(term):
         try:
             async with term.uninterrupted():
@@ -250,7 +256,9 @@ async def test_a_loss_leaves_no_held_cancel_to_cut_the_cleanup_short(fake, candi
     assert diary.at == {"cleaned up": 1}
 
 
-async def test_it_cannot_be_entered_once_the_term_has_run_out(candidate, suspend, diary):
+async def test_an_uninterrupted_block_cannot_be_entered_once_the_term_has_run_out(
+    candidate, suspend, diary
+):
     async with candidate("a").running() as a:
         await a.leading.wait()
         term = a.term
@@ -261,7 +269,9 @@ async def test_it_cannot_be_entered_once_the_term_has_run_out(candidate, suspend
     assert not diary
 
 
-async def test_no_thread_starts_inside_it_once_the_term_has_run_out(candidate, suspend):
+async def test_no_thread_starts_in_an_uninterrupted_block_once_the_term_has_run_out(
+    candidate, suspend
+):
     async def job(term):
         async with term.uninterrupted():
             await a.resign()
@@ -274,7 +284,7 @@ async def test_no_thread_starts_inside_it_once_the_term_has_run_out(candidate, s
     assert not ran
 
 
-async def test_a_cancel_from_outside_is_not_held(fake):
+async def test_an_uninterrupted_block_does_not_delay_a_cancel_from_other_code(fake):
     with pytest.raises(TimeoutError):
         async with asyncio.timeout(1), leader("work", backend=fake) as term, term.uninterrupted():
             await asyncio.sleep(5)
@@ -282,7 +292,7 @@ async def test_a_cancel_from_outside_is_not_held(fake):
 
 
 @pytest.mark.looptime(False)
-async def test_a_thread_inside_it_is_not_told_to_stop(candidate):
+async def test_a_thread_inside_an_uninterrupted_block_is_not_asked_to_stop(candidate):
     def work(term):
         started.set()
         assert stopped.wait(30)
