@@ -119,6 +119,9 @@ class SeatNote:
     shards: ShardSet
     table_format: int = TABLE_FORMAT
     """The newest format of the table that the seat's holder reads."""
+    seen_pause: int | None = None
+    """The id of the last pause or resume of a schedule that the holder has seen, or 0. It is `None`
+    for a member of commit 1837843, which runs no schedules on shards."""
 
 
 @attrs.frozen
@@ -141,6 +144,8 @@ class Record:
     seat_note: SeatNote | None = None
     table: str | None = None
     """The table of shards, as text. `shards/table.py` reads it."""
+    requests: str | None = None
+    """Operators' requests to schedules, as text. `schedules/requests.py` reads them."""
     owner_token: int | None = None
     """In a shard's checkpoint Lease, the token of the last owner that used it."""
     source: Mapping[str, Any] = attrs.field(factory=dict, eq=False, repr=False)

@@ -30,6 +30,7 @@ RANK_ANNOTATION = "aioleader/rank"
 INVITATION_ANNOTATION = "aioleader/invitation"
 SEAT_ANNOTATION = "aioleader/seat"
 TABLE_ANNOTATION = "aioleader/shards"
+REQUESTS_ANNOTATION = "aioleader/requests"
 OWNER_ANNOTATION = "aioleader/owner"
 FORMAT = 1
 
@@ -70,6 +71,7 @@ def _decode(lease: Any) -> Record:
         uid=str(metadata["uid"]),
         version=int(str(metadata["resourceVersion"])),
         table=_text(annotations.get(TABLE_ANNOTATION)),
+        requests=_text(annotations.get(REQUESTS_ANNOTATION)),
         source={"metadata": metadata, "spec": spec, "managers": managers},
         **notes,
     )
@@ -122,7 +124,8 @@ def _decode_seat_note(fields: Json) -> SeatNote | None:
         return None
     renewed = _text(fields.get("renewTime"))
     table_format = _count(fields.get("tableFormat")) or 1  # Commit 1837843 omits the key.
-    return SeatNote(term, renewed, written_on, ShardSet(count, int(mask, 16)), table_format)
+    shards, seen_pause = ShardSet(count, int(mask, 16)), _number(fields.get("seenPause"))
+    return SeatNote(term, renewed, written_on, shards, table_format, seen_pause)
 
 
 def _decode_owner_token(fields: Json) -> int | None:
@@ -214,6 +217,8 @@ def _encode_annotations(record: Record, found: Mapping[str, str]) -> dict[str, s
         annotations[key] = _annotation(fields, found.get(key))
     if record.table is not None:
         annotations[TABLE_ANNOTATION] = record.table
+    if record.requests is not None:
+        annotations[REQUESTS_ANNOTATION] = record.requests
     for section, saved in record.saved.items():
         if saved.text is None:
             annotations.pop(section, None)
@@ -242,7 +247,8 @@ def _notes_of(record: Record) -> Iterator[tuple[str, Json]]:
     if seat := record.seat_note:
         origin = {"term": seat.term, "renewTime": seat.renewed, "writtenOn": seat.written_on}
         shards = {"count": seat.shards.count, "shards": f"{seat.shards.mask:x}"}
-        yield SEAT_ANNOTATION, origin | shards | {"tableFormat": seat.table_format}
+        knows = {"tableFormat": seat.table_format, "seenPause": seat.seen_pause}
+        yield SEAT_ANNOTATION, origin | shards | knows
     if record.owner_token is not None:
         yield OWNER_ANNOTATION, {"token": record.owner_token}
 

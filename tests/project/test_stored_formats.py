@@ -194,6 +194,7 @@ async def test_schedules_go_on_from_records_of_format_1(cluster, namespace, back
         async def note(run):
             record = json.loads(annotations(cluster.lease(namespace, "job"))[SCHEDULES])["values"]
             last_success = election.report().jobs[name].last_success
+            del record[name]["history"]
             firsts.setdefault(name, (run.due.isoformat(), run.attempt, last_success, record[name]))
 
         return note

@@ -24,6 +24,7 @@ class Family:
     """Whether no message is lost or late, and no process is held up. Then a term must last until
     it is given up, and saves and takeovers must be prompt."""
     saves: bool = False  # Whether the work saves checkpoints, and runs a schedule.
+    requests: bool = False  # Whether operators send requests, some beside the released version.
     renames: float = 0.0  # The share of histories in which replicas differ on that schedule's name.
     pods: bool = False  # Whether the processes run in pods, most of them with fast failover.
     leaky_pods: float = 0.0  # The share of pods in which a process can outlive its container.
@@ -149,6 +150,14 @@ FAMILIES = [
         strict=True,
         saves=True,
         renames=0.7,
+    ),
+    Family(
+        "requests to schedules",
+        [*NO_EDITS, ([save_faults.refused_saves, save_faults.small_clock_step], 3, 1)],
+        scenarios.operated_schedule,
+        strict=True,
+        saves=True,
+        requests=True,
     ),
     _mixed(
         "saves, pods and everything",

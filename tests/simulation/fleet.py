@@ -11,7 +11,7 @@ from tests.simulation.client_go import GoReplica
 from tests.simulation.moments import Moment
 from tests.simulation.pods import Pod
 from tests.simulation.replica import Replica
-from tests.simulation.scheduled import Scheduled
+from tests.simulation.scheduled import ReleasedScheduled, Scheduled
 from tests.simulation.slots import NAMES
 
 # Duration, deadline, retry period and grace. Only their ratios to each other and to one second
@@ -48,6 +48,7 @@ class Fleet:
         self._noise = random.choice(family.noise)
         self._drifts = random.random() < family.drifting
         self._names = NAMES if family.renames and random.random() < family.renames else NAMES[:1]
+        self._released = family.requests and random.choice([0, 0.4])  # The share of replicas.
         self._schedules = self._draw_schedules() if family.saves else []
         self._skews = [0, 1, -4, 4, -4, 4, -20, 20, 200] if family.saves else [0, 1, -7200, 7200]
 
@@ -146,7 +147,9 @@ class Fleet:
             replica.cleanup = random.choice([0, 0.3, 1, 1, 2]) * random.random() * self.scale
         if self._schedules:
             known_as = random.choice(self._names)
-            scheduled = Scheduled(replica, random.choice(self._schedules), known_as)
+            is_released = self._released and random.random() < self._released
+            kind = ReleasedScheduled if is_released else Scheduled
+            scheduled = replica.schedule = kind(replica, random.choice(self._schedules), known_as)
             replica.on_step = scheduled.stepped
             replica.work.on_term = partial(self._start_jobs, scheduled)
         return replica
@@ -158,7 +161,8 @@ class Fleet:
         """Draw one schedule, or two versions of it that differ in their slots."""
         random = self._random
         missed, attempts = random.choice(MISSED), random.choice([1, 2, 3])
-        periods = random.sample([1, 2, 3], random.choice([1, 1, 2]) if len(self._names) == 1 else 1)
+        may_differ = len(self._names) == 1 and not self._released
+        periods = random.sample([1, 2, 3], random.choice([1, 1, 2]) if may_differ else 1)
         delay = random.choice([None, None, 0, 1500])
         return [Schedule(Grid(every), missed, attempts, 2000, delay) for every in periods]
 

@@ -11,6 +11,7 @@ from aioleader._core.record import Record, Spec, TermAnnotation
 from aioleader._core.saved import Section
 from tests.simulation.judge import is_go
 from tests.simulation.limits import Limit, Violation
+from tests.simulation.operators import RequestChecker
 from tests.simulation.slots import Slots
 from tests.simulation.store import OUTSIDE_EDITOR, commit_of
 
@@ -27,6 +28,7 @@ class Damage:
 class SaveChecker:
     def __init__(self, world):
         self.slots = Slots(world.judge)
+        self.requests = RequestChecker(self.slots)
         self.copies = []  # What someone may have exported from the Lease, and can apply again.
         self.damage = None
         self.marked_at = -1.0  # When a restore last marked a blank Lease as held.
@@ -113,6 +115,7 @@ class SaveChecker:
     def committed(self, last, commit, written, by):
         if record := commit.record:
             self._ever_stored.append(record.saved)
+            self.requests.committed(record, by)
         if self._restorer:
             self._on_written_back(last, record)
         elif by is OUTSIDE_EDITOR:

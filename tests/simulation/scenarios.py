@@ -13,6 +13,7 @@ from tests.simulation.copies import LATEST
 from tests.simulation.fleet import TIMINGS
 from tests.simulation.link import LOST
 from tests.simulation.moments import Moment
+from tests.simulation.operators import Operator
 
 SHORT, LONG = TIMINGS[:4], TIMINGS[-2:]
 SETTLE = 0.03  # Seconds, enough for a few round trips.
@@ -218,6 +219,17 @@ def _visit(history, dies=0.2):
         world.run(2)
     history.inject(faults.crash if history.random.random() < dies else faults.stop, visitor)
     world.run(SETTLE)
+
+
+def operated_schedule(history):
+    """Operators trigger, pause, resume and cancel a schedule whose runs keep being interrupted."""
+    world, random = history.world, history.random
+    kinds = ["trigger", "trigger", "pause", "resume", "resume", "cancel", "cancel"]
+    for _ in range(6):
+        at = random.random() * 5 * history.fleet.scale
+        for _ in range(random.choice([1, 2, 3])):
+            world.after(at + random.random(), Operator, world, random.choice(kinds))
+    interrupted_runs(history)
 
 
 def interrupted_runs(history):

@@ -20,6 +20,7 @@ class Slots:
         self._finishers = defaultdict(set)  # By slot, the processes whose run of it finished.
         self._recorded = defaultdict(set)  # By slot, the names whose record has shown it finished.
         self._tries = defaultdict(dict)  # By slot and serial, the name that each try counts for.
+        self._previous_may_be_unknown = False
         self._undone = []  # Each span whose progress an edit took back, with the limit for that.
 
     def logged(self, name, first, last):
@@ -47,6 +48,8 @@ class Slots:
     def _check_previous(self, process, name, due, previous):
         if previous and not self._finishers.get(previous):
             raise Violation("previous", f"the slot {due} follows {previous}, which never finished")
+        if not previous and self._previous_may_be_unknown:
+            return
         for slot, names in self._recorded.items():
             if name in names and previous < slot < due:
                 self._broken(process, slot, "previous", f"has finished, and {due} does not know")
@@ -66,6 +69,11 @@ class Slots:
     def finished(self, process, due):
         self._finishers[due].add(process)
 
+    def finished_by_released_version(self, due):
+        """It records only the time of a success, so that later runs may not know the slot."""
+        self._finishers[due].add(None)
+        self._previous_may_be_unknown = True
+
     def stored(self, records):
         before, self._records = self._records, dict(records)
         for name, record in records.items():
@@ -76,7 +84,9 @@ class Slots:
             if last is None or record == last:
                 continue
             if record.get("succeeded", 0) not in (0, last.get("succeeded")):
-                self._on_success(name, record["success"]["due"])
+                success = record.get("success", {})
+                is_current = success.get("at") == record["succeeded"]
+                self._on_success(name, success["due"] if is_current else record["due"])
             for slot in _left_behind(last, record):
                 is_logged = any(first <= slot <= end for first, end in self._logged[name])
                 if not is_logged and not self._finishers.get(slot):

@@ -1,1 +1,1 @@
-"""The decisions of schedules. `planner.py` is the way in, and opens with how to drive it."""
+"""Decides when schedules run. Start with `planner.py`, which explains how it is driven."""

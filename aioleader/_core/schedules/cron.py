@@ -18,7 +18,8 @@ import attrs
 DAY = 86_400
 
 _EPOCH = date(1970, 1, 1).toordinal()
-# These 28 years have months of every length that begin on every weekday.
+# In these 28 years, each month occurs with every length and first weekday that it can have. So two
+# expressions that match the same days in all of them always do.
 _EVERY_KIND_OF_MONTH = [(year, month) for year in range(2000, 2028) for month in range(1, 13)]
 _RANGE = re.compile(r"(?:\*|(?P<first>\w+)(?:-(?P<last>\w+))?)(?:/(?P<step>\d+))?", re.ASCII)
 _NTH_WEEKDAY = re.compile(r"(?P<weekday>\w+)(?:L|#0*(?P<nth>[1-5]))", re.ASCII)
@@ -35,7 +36,7 @@ class Field:
     lowest: int
     highest: int
     words: tuple[str, ...] = ()
-    """The names of its values, from the lowest."""
+    """The names of its values, such as JANUARY, in order from `lowest`."""
 
     def number(self, text: str) -> int:
         for number, word in enumerate(self.words, self.lowest):
@@ -53,7 +54,7 @@ class Field:
         last = self.highest if found["step"] or not found["first"] else first
         if found["last"]:
             last = self.number(found["last"])
-        if self is WEEKDAY and last == 0 < first:  # As in SAT-SUN.
+        if self is WEEKDAY and last == 0 < first:  # In SAT-SUN, Sunday stands for 7.
             last = 7
         if last < first:
             raise CronError(
@@ -75,7 +76,7 @@ class Field:
         )
 
 
-# The names in the calendar module follow the locale, and those of cron do not.
+# These names are written out because those in the calendar module change with the locale.
 _MONTHS = "JANUARY FEBRUARY MARCH APRIL MAY JUNE JULY AUGUST SEPTEMBER OCTOBER NOVEMBER DECEMBER"
 _WEEKDAYS = "SUNDAY MONDAY TUESDAY WEDNESDAY THURSDAY FRIDAY SATURDAY"
 
@@ -97,7 +98,8 @@ class Dates:
     """`L` for the last day of the month, and `LW` for its last day from Monday to Friday."""
     months: tuple[int, ...]
     weekdays: frozenset[tuple[int, int]]
-    """Each is a weekday, with 0 for Sunday, and which one of the month: 1 to 5, or `_LAST`."""
+    """Pairs of a weekday, with 0 for Sunday, and its occurrence in the month: 1 to 5, or `_LAST`.
+    So `FRI#2` is (5, 2)."""
     needs_both: bool
     """Whether the day and the weekday must both match. Otherwise either is enough."""
 
@@ -138,7 +140,7 @@ class Dates:
         return sorted(by_day & by_weekday if self.needs_both else by_day | by_weekday)
 
     def first_from(self, start: date) -> date:
-        # The longest wait is 40 years, for a 29 February that falls on a given weekday.
+        # Search 41 years ahead. The rarest date, a 29 February on a given weekday, can take 40.
         for months_later in range(41 * 12):
             year, month = divmod(start.year * 12 + start.month - 1 + months_later, 12)
             for day in self.days_in(year, month + 1):
@@ -183,7 +185,7 @@ class Expression:
             hour, minute = divmod(rest, len(minutes))
             return hours[hour] * 3600 + minutes[minute] * 60 + seconds[second]
 
-        # A day can have 86,400 times, so they are searched by their index and never listed.
+        # Up to 86,400 times of a day can match, so bisect over their indexes and build no list.
         count = len(hours) * len(minutes) * len(seconds)
         index = bisect.bisect_left(range(count), time, key=time_at)
         start = date.fromordinal(_EPOCH + today + (index == count))

@@ -46,14 +46,14 @@ def as_typed(text: str) -> str:
 
 
 def checked_cron(given: object) -> tuple[str, str | None]:
-    """The fields as a record stores them, and the zone of a `CRON_TZ=` before them, if any."""
+    """Check a user's expression. Returns it as it is stored, and the zone of any `CRON_TZ=`."""
     if not isinstance(given, str) or len(given) > LONGEST_CRON:
         raise CronError(f"give a str of at most {LONGEST_CRON} characters, or use every=")
     text, zone = as_typed(given), None
     if found := re.fullmatch(r"(?:CRON_)?TZ ?= ?(\S+) (.*)", text, re.IGNORECASE):
         zone, text = found[1], as_typed(found[2])
     text = re.sub(r"^cron\((.*)\)$", r"\1", text)  # AWS wraps its expressions in this.
-    text = re.sub(r"(?<=\w) ?([,-]) ?(?=\w)| ?(/) ?(?=\d)", r"\1\2", text)  # As in `1, 3`.
+    text = re.sub(r"(?<=\w) ?([,-]) ?(?=\w)| ?(/) ?(?=\d)", r"\1\2", text)  # `1, 3` is `1,3`.
     if text.lower().startswith(("@", "rate(")):
         text = _expand_macro(text)
     fields = text.split()
@@ -66,8 +66,8 @@ def checked_cron(given: object) -> tuple[str, str | None]:
     ]
     for field, item in items:
         _refuse_extension(field, item)
-    # This comes before the steps, because `*/100,1-7` is a known way to ask Debian's cron for both
-    # day fields to match. Advice to drop that step would silently make either one enough.
+    # Check the day fields before the steps. People write `*/100,1-7` to make Debian's cron require
+    # both day fields. If they followed our advice to drop that step, either field would be enough.
     _refuse_unclear_days(fields)
     for field, item in items:
         _refuse_misleading_step(field, item)
@@ -102,7 +102,11 @@ def _text_after(expression: str) -> CronError:
 
 
 def _refuse_quartz_and_aws(fields: list[str]) -> None:
-    """Both want a `?` in one of the day fields, and both count the weekdays from Sunday as 1."""
+    """Refuse an expression that was written for Quartz or AWS, and would mean other days here.
+
+    Those schedulers require a `?` in one of the day fields, by which we recognize them. They number
+    Sunday as 1 where we number it as 0, and their last field can be a year.
+    """
 
     def with_names(fields: list[str], sunday: int) -> str:
         weekday = re.sub(
@@ -128,6 +132,7 @@ def _refuse_quartz_and_aws(fields: list[str]) -> None:
 
 
 def _refuse_extension(field: Field, item: str) -> None:
+    """Refuse syntax that only some other schedulers have, such as Jenkins's `H`."""
     if re.match(r"H\b", item) or "~" in item:
         raise CronError(
             f"{item!r} leaves the {field.name} to chance, and all replicas must agree on it: "
@@ -183,7 +188,7 @@ def _refuse_misleading_step(field: Field, item: str) -> None:
             f"a step does not count past the last {field.name}, so {item} means only "
             f"{values[0]}: write that, or give the interval in seconds as every="
         )
-    # The week of a CronJob ends with 6, and that of other schedulers with 7.
+    # A step such as MON/2 runs up to weekday 6 in a CronJob, but up to 7, Sunday, elsewhere.
     if field is WEEKDAY and start.isalnum() and 7 in values and 0 not in values:
         names = [_WEEKDAYS[value % 7] for value in values]
         raise CronError(

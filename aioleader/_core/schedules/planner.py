@@ -5,13 +5,17 @@ like this in each term:
 
     begin_term()
     repeat:
-        plan()                  a `Wait`, or a `Step`
+        plan()                  gives a `Wait`, or a `Step`
         log the step, save its record, and call saved()
-        if the step starts a try: run it, call try_ended(), and save the step that this returns
+        if the step starts a try:
+            run it. Meanwhile, save each step that during_try() gives for a new request, and cancel
+            the try once a saved record no longer has its run
+            call try_ended(), and save the step that this returns
     when cancelled: save last_step(), if the term is still valid
 """
 
-from collections.abc import Collection, Mapping
+import json
+from collections.abc import Collection, Mapping, Sequence
 from enum import Enum, auto
 from typing import Any
 
@@ -20,8 +24,13 @@ import attrs
 from aioleader._core.lease.renewals import timestamp
 from aioleader._core.record import Record
 from aioleader._core.schedules import renames
-from aioleader._core.schedules.record import ScheduleRecord, notes_a_rename
+from aioleader._core.schedules.record import NO_HISTORY, Run, ScheduleRecord, TryReport
+from aioleader._core.schedules.requests import Request, take_requests
 from aioleader._core.schedules.schedule import Schedule, Step, Wait, is_ahead_of_clock
+
+ROOM_FOR_RECORDS = 184 * 1024
+"""A Lease's annotations may take 256 KiB. This is what checkpoints, requests and triggered runs
+leave of that. Each schedule has an equal share, and keeps no history that would exceed it."""
 
 
 class Outcome(Enum):
@@ -30,46 +39,66 @@ class Outcome(Enum):
     FINISHED = auto()
     """It returned, no cancel reached it, and it never saw that the term was ending."""
     FAILED = auto()
-    """It raised, and was likewise undisturbed."""
+    """It raised, and nothing had told it to stop."""
+    TIMED_OUT = auto()
+    """It took longer than `timeout=`."""
+    CANCELLED = auto()
+    """An operator's cancel cut it short."""
     STOPPED = auto()
-    """A voluntary stop cut it short."""
+    """A voluntary stop, such as a shutdown, cut it short."""
     LOST = auto()
-    """A loss cut it short."""
+    """The loss of the term cut it short."""
     NOT_STARTED = auto()
-    """It was recorded, and the term ended before its first line."""
+    """It was recorded, but the term ended or a pause began before its first line."""
+
+
+_REPORTED_AS = {
+    Outcome.FINISHED: "succeeded",
+    Outcome.FAILED: "failed",
+    Outcome.TIMED_OUT: "timed_out",
+    Outcome.CANCELLED: "cancelled",
+}
 
 
 @attrs.frozen
 class EndedTry:
-    record: ScheduleRecord
+    run: Run
     outcome: Outcome
     started: int
     ended: int
+    error: str = ""
+    """The name of the exception's type."""
 
 
 class Planner:
-    """`declared` holds the names of this replica's schedules, and may grow."""
+    """`declared` holds the names of all schedules of this replica, and may grow. `replica` is its
+    identity, for the history."""
 
-    def __init__(self, schedule: Schedule, name: str, declared: Collection[str]) -> None:
-        self.schedule, self.name, self._declared = schedule, name, declared
+    def __init__(
+        self, schedule: Schedule, name: str, declared: Collection[str], replica: str = ""
+    ) -> None:
+        self.schedule, self.name, self._declared, self._replica = schedule, name, declared, replica
         self.last_try: EndedTry | None = None
-        """Schedule 7. It outlasts the term, which may end before the outcome is recorded."""
+        """It outlasts the term, which may end before the outcome is recorded. Without it, this
+        process would run a slot again that it has just finished (schedule 7)."""
+        self._trying: Run | None = None  # The run that the latest step starts.
         self._unsaved: Step | None = None
-        """This term's latest step, until its save is confirmed. A save that failed may land all
-        the same, so the step is made again if the Lease shows either its record or none."""
+        """This term's latest step, until its save is confirmed. A save that failed may be stored
+        all the same, so the step is repeated if the Lease shows either its record or none."""
         self._missing_since: float | None = None
         """When this replica first saw that there is no record. It is on the monotonic clock, or a
         wall clock that was wrong just then could make years of slots due."""
-        self._renewal_when_missed: str | None = None
+        self._renewal_when_missed: str | None = None  # The Lease's `renewTime` at that moment.
         self._has_had_record = False
         self._last_renewal: str | None = None
-        self._held_until = 0
-        """The time of the last renewal before this term, or 0."""
+        self._held_until = 0  # The time of the last renewal before this term, or 0.
+        self._room = ROOM_FOR_RECORDS  # This schedule's share, in bytes.
 
     def see(self, lease: Record | None, stored: Mapping[str, Any] | None, clock: float) -> None:
-        """Call this after each step of the election, from the first sight of the Lease on.
+        """Note when the Lease was last renewed, and since when this schedule has had no record.
 
-        `stored` are the records, or `None` if they cannot be read. `clock` is the monotonic time.
+        Call it whenever the Lease has changed. `stored` are the records by name, or `None` if they
+        cannot be read. `clock` is the monotonic time.
         """
         if lease:
             self._last_renewal = lease.spec.renewed
@@ -81,52 +110,96 @@ class Planner:
             self._missing_since, self._renewal_when_missed = clock, self._last_renewal
 
     def begin_run(self) -> None:
-        """The election is entered anew. Others may have led and edited the Lease meanwhile."""
+        """The election is entered again after a break, in which others may have changed the Lease.
+        So forget what was seen of it."""
         self._missing_since = self._last_renewal = None
 
     def begin_term(self) -> None:
-        """Call this before `see` is shown the write that began the term."""
+        """Call this before `see` is shown the write that began the term, so that the last renewal
+        is still the previous leader's."""
         # `last_try` stays as it is, since its outcome may still have to be recorded.
         # Safety rule (schedule 7): last-try-is-remembered-across-terms
         self._unsaved = None
         self._held_until = _milliseconds(self._last_renewal)
 
-    def plan(self, stored: Mapping[str, Any], now: int, clock: float) -> Step | Wait:
-        """The caller has checked that this schedule's record is not garbled."""
+    def plan(
+        self,
+        stored: Mapping[str, Any],
+        now: int,
+        clock: float,
+        requests: Sequence[Request] = (),
+        *,
+        paused: bool = False,
+    ) -> Step | Wait:
+        """The next step, while no try runs. The caller has checked that our record is not garbled.
+
+        `requests` are those in the queue for this schedule. `paused` is for shards, whose pause is
+        not in the record.
+        """
         record, unsaved = ScheduleRecord.decode(stored.get(self.name)), self._unsaved
+        self._room = ROOM_FOR_RECORDS // max(len(stored), len(self._declared), 1)
         # Safety rule (schedule 5): unconfirmed-first-save-is-repeated
         if unsaved and record in (None, unsaved.record):
             return unsaved
         # Safety rule (schedule 4): slow-clock-repeats-no-slot
         if record is None:
-            step: Step | Wait = self._first_step(stored, now, clock)
-        else:
-            if record.renamed and record.renamed.source in self._declared:
-                record = attrs.evolve(record, renamed=None)  # They are two schedules after all.
-            step = (
-                self._step_for_last_try(record)
-                or renames.skip_step(self.schedule, self.name, record, self._others(stored, now))
-                or self.schedule.plan(record, now, self._held_until)
-            )
-        self._unsaved = step if isinstance(step, Step) else None
-        return step
+            return self._to_save(self._first_step(stored, now, clock))
+        if record.renamed and record.renamed.source in self._declared:
+            # This replica declares both names, so they are two schedules, and it was no rename.
+            record = attrs.evolve(record, renamed=None)
+        # The failed save may yet be stored, and a sender may then see its request recorded and
+        # remove it from the queue. The step that replaces that save must not undo the request.
+        # Safety rule (schedule 10): request-of-failed-save-is-kept
+        if unsaved:
+            requests = sorted({*unsaved.requests, *requests}, key=lambda request: request.id)
+        if ended := self._step_for_last_try(record):
+            changed, taken = take_requests(ended.record, requests)
+            return self._to_save(Step(changed, ended.dropped, requests=taken))
+        changed, taken = take_requests(self._with_interrupted_try(record), requests)
+        step = renames.skip_step(
+            self.schedule, self.name, changed, self._others(stored, now)
+        ) or self.schedule.plan(changed, now, self._held_until, paused=paused)
+        if isinstance(step, Wait):
+            if changed == record:
+                self._unsaved = None
+                return step
+            step = Step(changed)
+        changed, self._trying = step.record, step.starts
+        if step.starts:
+            running = self._report(step.starts, started=now)
+            changed = attrs.evolve(changed, history=attrs.evolve(changed.history, running=running))
+        return self._to_save(attrs.evolve(step, record=changed, requests=taken))
 
     def saved(self) -> None:
         self._unsaved = None
 
+    def during_try(self, record: ScheduleRecord, requests: Sequence[Request]) -> Step | None:
+        """The step for any new requests while a try runs. `record` is that of the last step."""
+        changed, taken = take_requests(record, requests)
+        return self._to_save(Step(changed, requests=taken)) if taken else None
+
     def try_ended(
-        self, record: ScheduleRecord, outcome: Outcome, started: int, now: int
+        self, record: ScheduleRecord, outcome: Outcome, started: int, now: int, error: str = ""
     ) -> Step | None:
-        """Returns the step that records this, if there is anything to record."""
-        self.last_try = EndedTry(record, outcome, started, now)
-        self._unsaved = self._step_for_last_try(record)
-        return self._unsaved
+        """Returns the step that records the outcome, if there is one to save in this term.
+
+        `record` is that of the last step, whether or not its save was confirmed.
+        """
+        if self._trying is None:
+            raise RuntimeError("a try has ended that the planner did not start")
+        self.last_try = EndedTry(self._trying, outcome, started, now, error)
+        step = None if outcome is Outcome.LOST else self._step_for_last_try(record)
+        return self._to_save(step) if step else None
 
     def last_step(self) -> Step | None:
-        """What is left to save when the work is cancelled. A try whose record is still on its way
+        """What is left to save when the work is cancelled. A try whose record is still being saved
         will never start, so it must not count."""
         step = self._unsaved
-        return Step(_spare(step.record), step.dropped) if step and step.starts else step
+        if not (step and step.starts):
+            return step
+        history = attrs.evolve(step.record.history, running=None)
+        record = attrs.evolve(_spare(step.record, step.starts), history=history)
+        return attrs.evolve(step, record=record, starts=None)
 
     def position(self, stored: Mapping[str, Any], now: int, clock: float) -> ScheduleRecord | None:
         """For reports: the record that this replica would go on from. `None` if it is garbled."""
@@ -139,35 +212,82 @@ class Planner:
             record = step.record
         return record
 
+    def _to_save(self, step: Step) -> Step:
+        """Remember `step` until it is saved. Leave its history out if the Lease has no room."""
+        fields = {self.name: step.record.encode() | {"triggered": 0}}
+        if len(json.dumps(fields, separators=(",", ":"))) > self._room:
+            step = attrs.evolve(step, record=attrs.evolve(step.record, history=NO_HISTORY))
+        self._unsaved = step
+        return step
+
     def _step_for_last_try(self, record: ScheduleRecord) -> Step | None:
-        """Schedule 7: record how this process's last try ended, unless `record` shows it."""
+        """The step that records how this process's last try ended, unless `record` shows that.
+
+        The term may have ended first, and other leaders may have changed the record since. A
+        success counts whatever they did. Any other outcome counts only while the run is still at
+        that very try, or it would be charged to another leader's try (schedule 7).
+        """
         last = self.last_try
         if last is None:
             return None
-        due = last.record.due
-        if last.outcome is Outcome.FINISHED:
+        run, outcome, step = last.run, last.outcome, Step(record)
+        # Safety rule (schedule 7): finish-closes-only-its-own-slot
+        still_open = record.find(run.key)
+        if outcome is Outcome.FINISHED:
             # Safety rule (schedule 7): finish-counts-after-other-tries
-            # Safety rule (schedule 7): finish-closes-only-its-own-slot
-            if record.attempt and record.due == due:  # Also after another leader's further tries.
-                return Step(record.finished(last.ended))
-            if record.previous < due <= record.due and record.succeeded < last.ended:
-                # Another leader has abandoned the slot, though it had succeeded.
-                return Step(attrs.evolve(record, previous=due, succeeded=last.ended))
-            return None
-        if record != last.record:
-            return None
-        if last.outcome is Outcome.FAILED:
-            return self.schedule.after_failure(record, last.started, last.ended)
-        # Schedule 1. With a single attempt, the user asked that no slot ever begins twice.
-        is_spared = (
-            last.outcome is Outcome.STOPPED
-            # Safety rule (schedule 1): single-attempt-never-starts-twice
-            and self.schedule.attempts > 1
+            if still_open:
+                # Safety rule (schedule 1): finish-closes-slot
+                step = Step(record.without(run).with_success(run, last.ended))
+            elif _lacks_success(record, last):
+                step = Step(record.with_success(run, last.ended))
+        elif still_open == run:
+            if outcome in (Outcome.FAILED, Outcome.TIMED_OUT):
+                step = self.schedule.after_failure(record, run, last.started, last.ended)
+            elif outcome is Outcome.NOT_STARTED or (
+                outcome is Outcome.STOPPED
+                # With `attempts=1`, the user has asked that no slot ever begins twice.
+                # Safety rule (schedule 1): single-attempt-never-starts-twice
+                and self.schedule.attempts > 1
+            ):
+                step = Step(_spare(record, run))
+        history = record.history
+        is_shown_running = history.running and history.running.is_of(run)
+        if outcome is Outcome.NOT_STARTED:
+            history = attrs.evolve(history, running=None) if is_shown_running else history
+        elif is_shown_running or step.record != record:
+            report = attrs.evolve(
+                self._report(run, last.started),
+                took=max(last.ended - last.started, 0),
+                outcome=_REPORTED_AS.get(outcome, "interrupted"),
+                error=last.error[:100],
+            )
+            history = history.after(report)
+        changed = attrs.evolve(step.record, history=history)
+        return None if changed == record else Step(changed, step.dropped)
+
+    def _with_interrupted_try(self, record: ScheduleRecord) -> ScheduleRecord:
+        """No try runs, so one that the record shows as running has ended with its leader's term."""
+        if (running := record.history.running) is None:
+            return record
+        took = max(self._held_until - running.started, 0)
+        ended = attrs.evolve(running, took=took, outcome=running.outcome or "interrupted")
+        return attrs.evolve(record, history=record.history.after(ended))
+
+    def _report(self, run: Run, started: int) -> TryReport:
+        return TryReport(
+            due=run.due,
+            request=run.request,
+            attempt=run.attempt,
+            started=started,
+            replica=self._replica,
         )
-        return Step(_spare(record)) if is_spared or last.outcome is Outcome.NOT_STARTED else None
 
     def _first_step(self, stored: Mapping[str, Any], now: int, clock: float) -> Step:
-        """Schedule 5. A record that was removed is meant to start afresh, and is no rename."""
+        """Make a record for a schedule that has none. It starts from when we first noticed that.
+
+        If we have seen a record under this name before, an operator has removed it so that the
+        schedule starts afresh. It must then not be taken for a renamed one (schedules 5 and 8).
+        """
         missing_for = 0.0 if self._missing_since is None else clock - self._missing_since
         others = {} if self._has_had_record else self._others(stored, now, any_name=True)
         records = _decode_all(stored, stored) if others else {}
@@ -177,35 +297,44 @@ class Planner:
     def _others(
         self, stored: Mapping[str, Any], now: int, *, any_name: bool = False
     ) -> dict[str, ScheduleRecord]:
-        """The records that have no schedule here, and without `any_name` only those that belong to
-        a rename. Each schedule asks after each save, and to decode them all would stall the loop.
+        """The records for which this replica declares no schedule.
 
-        A record that a wrong clock has put into the future must not hold this schedule up too.
+        Without `any_name`, only those that are the old or the new name in a rename are returned.
+        Every schedule asks after every save, and decoding all records would stall the event loop.
+        A record that a wrong clock has put into the future is left out, or it would hold this
+        schedule up too.
         """
         names = stored.keys() - self._declared
         if not any_name:
-            noted = _decode_all(
-                stored, [each for each in (*names, self.name) if notes_a_rename(stored[each])]
-            )
-            names &= {
-                *noted,
-                *(record.renamed.source for record in noted.values() if record.renamed),
-            }
+            noted = [each for each in (*names, self.name) if _notes_a_rename(stored[each])]
+            new = _decode_all(stored, noted)
+            names &= {*new, *(each.renamed.source for each in new.values() if each.renamed)}
         records = _decode_all(stored, names)
-        return {
-            name: record for name, record in records.items() if not is_ahead_of_clock(record, now)
-        }
+        return {name: each for name, each in records.items() if not is_ahead_of_clock(each, now)}
+
+
+def _lacks_success(record: ScheduleRecord, last: EndedTry) -> bool:
+    """Whether the run of `last` was abandoned or cancelled by a leader that did not know that it
+    had succeeded, and no later run has succeeded since."""
+    run, success = last.run, record.triggered_success
+    if run.request:
+        is_latest = success is None or (success.at < last.ended and success.due < run.due)
+        return run.request <= record.request and is_latest
+    return record.previous < run.due <= record.due and record.succeeded < last.ended
+
+
+def _spare(record: ScheduleRecord, run: Run) -> ScheduleRecord:
+    """The record in which the latest try of `run` does not count towards `attempts`."""
+    return record.with_run(attrs.evolve(run, spared=run.spared + 1))
 
 
 def _milliseconds(renew_time: str | None) -> int:
     return round((timestamp(renew_time) or 0) * 1000)
 
 
-def _spare(record: ScheduleRecord) -> ScheduleRecord:
-    return attrs.evolve(record, spared=record.spared + 1)
+def _notes_a_rename(stored: object) -> bool:
+    return isinstance(stored, dict) and "renamed" in stored
 
 
 def _decode_all(stored: Mapping[str, Any], names: Collection[str]) -> dict[str, ScheduleRecord]:
-    return {
-        name: record for name in sorted(names) if (record := ScheduleRecord.decode(stored[name]))
-    }
+    return {name: each for name in sorted(names) if (each := ScheduleRecord.decode(stored[name]))}

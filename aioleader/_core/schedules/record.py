@@ -1,146 +1,268 @@
-"""A schedule's record in the Lease. Times are milliseconds since the epoch.
+"""What the Lease stores about one schedule. Times are milliseconds since the epoch.
 
-Leaders of commit 1837843 know only the timetable and the keys in `_NUMBERS`. They move those on,
-and carry every other key along unchanged. So each later key repeats the numbers that it describes,
-and is void once they no longer match. A void or garbled one is read as absent.
+A leader of commit 1837843 knows only the timetable and the keys in `_NUMBERS`. It updates those,
+and carries every other key along unchanged. So a newer key that describes a slot repeats the
+numbers that it was written with. If they no longer match, the key is out of date, and is read as
+absent. So is a garbled one.
 """
 
-from typing import Any, TypeVar
+from typing import Any
 
 import attrs
 
-_LAST_MOMENT = 200_000_000_000_000  # In the year 8307. A later one could overflow a datetime.
+from aioleader._core.schedules.stored import from_json, is_number, to_json
+
 _RULE_KEYS = ("cron", "tz", "every")
 _NUMBERS = ("through", "due", "attempt", "spared", "succeeded")
 
 
 @attrs.frozen(kw_only=True)
 class Retry:
-    """The pause after the latest try that raised."""
+    """The delay after a try that failed. It is stored so that the next leader waits it out too."""
 
     due: int
     attempt: int
-    """With `due`, the try that raised."""
+    """With `due`, this names the try that failed."""
     at: int
-    """When the pause ends."""
+    """When the next try may start."""
     pauses: int
-    """How many pauses this slot has had, including this one."""
+    """How many delays this run has had, including this one. Later delays are longer."""
     cutoff: int
-    """When the next slot falls due. A try that starts then or later is the last to follow a
-    failure. It is stored, since for a slot that is made up it depends on when that began."""
+    """When the next slot falls due. If a try that starts after that fails too, the slot is
+    abandoned, so that it does not hold up the next. It is 0 for a triggered run."""
+
+
+@attrs.frozen(kw_only=True)
+class Run:
+    """A slot or a triggered run that has not yet succeeded, and has not been given up."""
+
+    due: int
+    request: int = 0
+    """The id of the request that triggered it, or 0 for a slot of the timetable."""
+    attempt: int = 0
+    """How many tries have been started."""
+    spared: int = 0
+    """How many of those tries do not count, because a voluntary stop cut them short or they never
+    began."""
+    retry: Retry | None = None
+    merges: bool = False
+    """Whether it was triggered without `due=`. Until it starts, it absorbs further such runs."""
+
+    @property
+    def key(self) -> tuple[int, int]:
+        """What tells this run from all others of the schedule. It is the same in every try."""
+        return self.request, 0 if self.request else self.due
+
+    @property
+    def retry_at(self) -> int:
+        """When it is to be tried again, if its latest try has failed. Otherwise 0."""
+        return self.retry.at if self.retry and self.retry.attempt == self.attempt else 0
+
+    @property
+    def is_under_way(self) -> bool:
+        """Whether its latest try has no recorded end: it still runs, or it was interrupted."""
+        return bool(self.attempt) and not self.retry_at
+
+
+@attrs.frozen(kw_only=True)
+class TryReport:
+    """One try, as operators see it in reports. No promise about runs depends on it."""
+
+    due: int
+    request: int = 0
+    attempt: int
+    started: int
+    replica: str = ""
+    took: int = 0
+    outcome: str = ""
+    """As in `JobReport.last_outcome`. A try that still runs has none, unless it is cancelled."""
+    error: str = ""
+    """The exception's type. Its text may hold secrets, and is never stored."""
+
+    def is_of(self, run: Run) -> bool:
+        """Whether this describes the latest try of `run`."""
+        return (self.due, self.request, self.attempt) == (run.due, run.request, run.attempt)
+
+
+@attrs.frozen(kw_only=True)
+class History:
+    running: TryReport | None = None
+    last: TryReport | None = None
+    failure: TryReport | None = None
+    """The last try that raised or timed out."""
+    failures: int = 0
+    """How many tries have raised or timed out since the last success."""
+
+    def after(self, ended: TryReport) -> "History":
+        if ended.outcome in ("failed", "timed_out"):
+            return History(last=ended, failure=ended, failures=self.failures + 1)
+        failures = 0 if ended.outcome == "succeeded" else self.failures
+        return History(last=ended, failure=self.failure, failures=failures)
+
+
+NO_HISTORY = History()
 
 
 @attrs.frozen(kw_only=True)
 class Renamed:
-    """Where a schedule's first position came from."""
+    """Notes that a new record was started from the position of a record with another name."""
 
     source: str
-    """The name of the record that it was copied from."""
+    """The name of that other record."""
     through: int
-    """That position. This schedule has run no slot up to it."""
+    """The position that was copied. This schedule has run no slot up to that time."""
 
 
 @attrs.frozen(kw_only=True)
-class _Success:
+class Success:
     due: int
+    """The `due` of the run that succeeded."""
     at: int
-    """The value of `succeeded` that this describes."""
-
-
-_Part = TypeVar("_Part", Retry, Renamed, _Success)
+    """When that run ended."""
 
 
 @attrs.frozen(kw_only=True)
 class ScheduleRecord:
-    """How far one schedule has got."""
+    """How far one schedule has got, and what operators have asked of it."""
 
     rule: dict[str, Any]
     """The timetable that its slots belong to. It keeps its spelling for as long as it means the
     same as ours, because a leader of commit 1837843 drops a slot when the spelling differs."""
     through: int
-    """No slot up to here is started afresh. It never moves back, so no skew can double a run."""
+    """No slot up to this time gets a first try. It never moves back, so a leader whose clock is
+    behind cannot run a slot a second time."""
     due: int = 0
     """The last slot that was started."""
     attempt: int = 0
-    """Its tries so far. While the slot is open, the last of them runs, raised or was cut short.
-    0 once it has finished or was abandoned."""
+    """How many tries that slot has had, or 0 once it has succeeded or was given up. While this is
+    above 0 the slot is *open*, and `open_slot` gives it with `spared` and `retry` as a `Run`."""
     spared: int = 0
-    """How many of those tries do not count: a voluntary stop cut them short, or they never ran."""
-    succeeded: int = 0
-    """When a run last finished without an error."""
-    previous: int = 0
-    """The slot of that run, if it is known."""
     retry: Retry | None = None
-    """Only while the slot is open, and one of its tries has raised."""
+    succeeded: int = 0
+    """When a slot last succeeded."""
+    previous: int = 0
+    """Which slot that was, or 0 if that is unknown."""
     renamed: Renamed | None = None
+    request: int = 0
+    """The id of the last request that has taken effect. Requests take effect in the order of their
+    ids, so this one number keeps each from taking effect twice."""
+    paused: int = 0
+    """When an operator paused the schedule, or 0."""
+    triggered: tuple[Run, ...] = ()
+    """The triggered runs that are not over, in the order of their requests."""
+    triggered_success: Success | None = None
+    """Of the triggered runs that have succeeded, the latest `due` and the latest end."""
+    history: History = NO_HISTORY
     unknown: dict[str, Any] = attrs.field(factory=dict, eq=False)
-    """Keys of a later version."""
+    """Keys that a later version of aioleader has added. They are written back unchanged."""
 
     @classmethod
     def decode(cls, stored: object) -> "ScheduleRecord | None":
-        """`None` if `stored` is no record."""
+        """Returns `None` if `stored` is garbled."""
         if not isinstance(stored, dict) or "through" not in stored:
             return None
         rest = dict(stored)
         rule = {key: rest.pop(key) for key in _RULE_KEYS if key in rest}
         numbers = {key: rest.pop(key, 0) for key in _NUMBERS}
-        if not all(map(_is_number, numbers.values())):
+        if not all(map(is_number, numbers.values())):
             return None
         due, attempt, succeeded = numbers["due"], numbers["attempt"], numbers["succeeded"]
-        retry = _decode(Retry, rest.pop("retry", None))
+        for key in ("request", "paused"):
+            numbers[key] = value if is_number(value := rest.pop(key, 0)) else 0
+        retry = from_json(Retry, rest.pop("retry", None))
         if retry and not (retry.due == due and 0 < retry.attempt <= attempt):
             retry = None
-        success = _decode(_Success, rest.pop("success", None))
+        success = from_json(Success, rest.pop("success", None))
         # Safety rule (schedule 9): slot-of-last-success-is-kept
         if success and success.at == succeeded:
             previous = success.due
-        else:  # A leader of commit 1837843 has recorded the last success, and not its slot.
+        else:  # A leader of commit 1837843 has recorded the last success, but not its slot.
             previous = due if succeeded >= due and not attempt else 0
-        renamed = _decode(Renamed, rest.pop("renamed", None))
+        listed = rest.pop("triggered", None)
+        runs = [from_json(Run, each) for each in listed] if isinstance(listed, list) else []
         return cls(
-            rule=rule, previous=previous, retry=retry, renamed=renamed, unknown=rest, **numbers
+            rule=rule,
+            previous=previous,
+            retry=retry,
+            renamed=from_json(Renamed, rest.pop("renamed", None)),
+            triggered=tuple(run for run in runs if run and run.request),
+            triggered_success=from_json(Success, rest.pop("triggeredSuccess", None)),
+            history=_decode_history(rest.pop("history", None), due, attempt),
+            unknown=rest,
+            **numbers,
         )
 
     def encode(self) -> dict[str, Any]:
-        numbers = {key: value for key in _NUMBERS if (value := getattr(self, key))}
-        success = _Success(due=self.previous, at=self.succeeded)
-        may_be_misread = 0 < self.due <= self.succeeded  # As that `due` has succeeded.
-        parts = {
-            "success": success if self.previous or may_be_misread else None,
-            "retry": self.retry,
-            "renamed": self.renamed,
+        # Without the key `success`, `decode` would conclude that the slot `due` has succeeded.
+        may_be_misread = 0 < self.due <= self.succeeded
+        success = Success(due=self.previous, at=self.succeeded)
+        history = self.history != NO_HISTORY and to_json(self.history)
+        optional = {key: getattr(self, key) for key in (*_NUMBERS, "request", "paused")} | {
+            "success": (self.previous or may_be_misread) and to_json(success),
+            "retry": self.retry and to_json(self.retry),
+            "renamed": self.renamed and to_json(self.renamed),
+            "triggered": [to_json(run) for run in self.triggered],
+            "triggeredSuccess": self.triggered_success and to_json(self.triggered_success),
+            "history": history and {"due": self.due, "attempt": self.attempt} | history,
         }
-        later = {key: attrs.asdict(part) for key, part in parts.items() if part}
-        return self.unknown | self.rule | {"through": self.through} | numbers | later
+        present = {key: value for key, value in optional.items() if value}
+        return self.unknown | self.rule | {"through": self.through} | present
+
+    @property
+    def open_slot(self) -> Run | None:
+        if not self.attempt:
+            return None
+        return Run(due=self.due, attempt=self.attempt, spared=self.spared, retry=self.retry)
+
+    @property
+    def runs(self) -> tuple[Run, ...]:
+        """All runs that are not over. At most one of them has a try running."""
+        return (*self.triggered, slot) if (slot := self.open_slot) else self.triggered
+
+    def find(self, key: tuple[int, int]) -> Run | None:
+        return next((run for run in self.runs if run.key == key), None)
 
     @property
     def paused_until(self) -> int:
-        """When the open slot is to be tried again, if its latest try has raised. Else 0."""
-        return self.retry.at if self.retry and self.retry.attempt == self.attempt else 0
+        """When the open slot is to be tried again, if its latest try has failed. Otherwise 0."""
+        return slot.retry_at if (slot := self.open_slot) else 0
 
-    def closed(self) -> "ScheduleRecord":
-        return attrs.evolve(self, attempt=0, spared=0, retry=None)
+    def previous_for(self, run: Run) -> int:
+        """What `ScheduledRun.previous` is for `run`, or 0.
 
-    def finished(self, now: int) -> "ScheduleRecord":
-        # Safety rule (schedule 1): finish-closes-slot
-        return attrs.evolve(self.closed(), succeeded=now, previous=self.due)
+        Users cover the time from `previous` to `due`. So a triggered run counts as a success too,
+        or the next slot would cover its time again. A run that makes up a time before the last
+        success gets 0, because the success before that time is no longer known.
+        """
+        latest = max(self.previous, self.triggered_success.due if self.triggered_success else 0)
+        return 0 if run.request and latest >= run.due else min(latest, run.due)
+
+    def with_run(self, run: Run) -> "ScheduleRecord":
+        """The record with `run` in place of its earlier state."""
+        if not run.request:
+            return attrs.evolve(self, attempt=run.attempt, spared=run.spared, retry=run.retry)
+        runs = tuple(run if each.key == run.key else each for each in self.triggered)
+        return attrs.evolve(self, triggered=runs)
+
+    def without(self, run: Run) -> "ScheduleRecord":
+        """The record in which `run` is over, and gets no further try."""
+        if not run.request:
+            return attrs.evolve(self, attempt=0, spared=0, retry=None)
+        others = tuple(each for each in self.triggered if each.key != run.key)
+        return attrs.evolve(self, triggered=others)
+
+    def with_success(self, run: Run, now: int) -> "ScheduleRecord":
+        if not run.request:
+            return attrs.evolve(self, succeeded=now, previous=run.due)
+        due = max(run.due, self.triggered_success.due if self.triggered_success else 0)
+        return attrs.evolve(self, triggered_success=Success(due=due, at=now))
 
 
-def notes_a_rename(stored: object) -> bool:
-    """A quick look, without decoding the record."""
-    return isinstance(stored, dict) and "renamed" in stored
-
-
-def _is_number(value: object) -> bool:
-    return type(value) is int and 0 <= value < _LAST_MOMENT
-
-
-def _decode(kind: type[_Part], stored: object) -> _Part | None:
-    if not isinstance(stored, dict):
-        return None
-    fields: dict[str, Any] = {}
-    for field in attrs.fields(kind):
-        value = fields[field.name] = stored.get(field.name)
-        if not (isinstance(value, str) if field.type is str else _is_number(value)):
-            return None
-    return kind(**fields)
+def _decode_history(stored: Any, due: int, attempt: int) -> History:
+    """`due` and `attempt` are the record's. If they have changed since the history was written, a
+    leader of commit 1837843 has run the schedule, and only the last failure is still true."""
+    history = from_json(History, stored)
+    if history is None:
+        return NO_HISTORY
+    is_current = (stored.get("due"), stored.get("attempt")) == (due, attempt)
+    return history if is_current else History(failure=history.failure)

@@ -1,8 +1,8 @@
-"""Schedule 8: renaming a schedule's function costs no slot, and its rollback repeats none.
+"""Renaming a schedule's function costs no slot, and rolling that back repeats none (schedule 8).
 
 A schedule is recorded under its name, so a rename shows as a name with no record beside a record
-with no schedule. `others` below are the records for which this replica has no schedule. Those are
-only ever read: the two may be different schedules, and another replica may still run the other.
+with no schedule. `others` below are the records for which this replica has no schedule. They are
+never changed: the two may be different schedules, and another replica may still run the other.
 """
 
 from collections.abc import Mapping
@@ -20,8 +20,12 @@ def first_step(
     since: int,
     led_until: int,
 ) -> Step:
-    """Give a name that has no record its first. `since` is when this replica first missed that, and
-    `led_until` is the last renewal that the Lease showed then."""
+    """Make the first record for a name that has none.
+
+    If exactly one of `others` has the same timetable, we take the schedule to be that one under a
+    new name, and go on from its position. Otherwise it starts from `since`, which is when this
+    replica first saw that it has no record. `led_until` is the Lease's last renewal at that time.
+    """
     rule = schedule.timetable.rule
     equal = {name: record for name, record in others.items() if schedule.has_timetable_of(record)}
     # Safety rule (schedule 8): rename-follows-latest-name
@@ -30,13 +34,15 @@ def first_step(
     sources = [name for name in sources if name not in unused] or unused
     # Safety rule (schedule 8): renamed-schedule-keeps-position
     if len(sources) != 1:
-        # Two functions may have been renamed at once, so make up no slot that either has started.
+        # If several records fit, we cannot tell which is ours. So start after the last slot that
+        # any of them has started, to be sure that none runs twice.
         through = max([since, *(record.due for record in equal.values())])
         return Step(ScheduleRecord(rule=rule, through=through))
     name, source = sources[0], equal[sources[0]]
     through, dropped = source.through, None
     if name in unused:
-        # The source is still noted. If this is a rename after all, its rollback repeats no slot.
+        # The other schedule was probably deleted, so its overdue slots are not made up. We still
+        # note its name: if this is a rename after all, a rollback then repeats no slot.
         through = max(through, since)
         dropped = Dropped(DropReason.UNUSED, source.through, through, count=0, other=name)
     elif source.attempt:
@@ -46,16 +52,18 @@ def first_step(
 
 
 def _is_unused(schedule: Schedule, record: ScheduleRecord, led_until: int) -> bool:
-    """Whether a leader has left this record overdue, which shows that its schedule was dropped.
+    """Whether a leader has left this record overdue, which shows that it lacked that schedule.
 
-    Without this, a daily schedule that is added today would make up the slots of one that was
-    dropped last year. A time with no leader, a long run and a slow shutdown do not count.
+    Without this check, a daily schedule that is added today would make up the slots of one that
+    was deleted last year. A slot that was late because there was no leader, or because of a long
+    run or a slow shutdown, does not count as overdue.
     """
-    if record.attempt and not record.paused_until:
-        return False  # Its try may have been running until then.
-    next_try = record.paused_until or max(
-        schedule.timetable.after(record.through), record.succeeded
+    if any(run.is_under_way for run in record.runs):
+        return False  # That try may have been running until `led_until`.
+    busy_until = max(
+        record.succeeded, record.triggered_success.at if record.triggered_success else 0
     )
+    next_try = record.paused_until or max(schedule.timetable.after(record.through), busy_until)
     return next_try + schedule.too_late + schedule.grace < led_until
 
 
@@ -75,25 +83,29 @@ def skip_step(
             skipped = schedule.timetable.after(record.through)
         else:
             continue
-        # With its own last success, the next run would cover the skipped slots once more.
+        # Take over the other name's last success too. With our own older one as `run.previous`,
+        # the next run would cover the time of the skipped slots once more.
         is_unknown = other.succeeded and not other.previous
         previous = 0 if is_unknown else max(record.previous, other.previous)
-        moved = attrs.evolve(record.closed(), through=max(record.through, last), previous=previous)
+        closed = record.without(slot) if (slot := record.open_slot) else record
+        moved = attrs.evolve(closed, through=max(record.through, last), previous=previous)
         return Step(moved, Dropped(DropReason.RENAMED, skipped, last, count=0, other=other_name))
     return None
 
 
 def _finished_through(record: ScheduleRecord, *, at_most_once: bool) -> int:
-    """The slots after this one have not succeeded, so a rollback makes them up."""
+    """The last slot that another name need not run: the last that succeeded under this record, or
+    with `attempts=1` the last that was started."""
     # Safety rule (schedule 8): single-attempt-holds-across-names
     if at_most_once:
         return record.due
-    # A leader of commit 1837843 leaves no slot of its last success, but that was before both times.
+    # A leader of commit 1837843 records when a run last succeeded, but not its slot. That slot was
+    # no later than that time, and before the slot `due`, which has not succeeded.
     return record.previous or min(record.succeeded, record.due - 1)
 
 
 def _other_names(name: str, records: Mapping[str, ScheduleRecord]) -> list[str]:
-    """Those that any chain of renames leads to from `name`, forwards or backwards."""
+    """All other names that the schedule `name` has had, through any number of renames."""
     links = [{new, record.renamed.source} for new, record in records.items() if record.renamed]
     found = [name]
     # Safety rule (schedule 8): chains-of-renames-are-followed
@@ -106,8 +118,11 @@ def _other_names(name: str, records: Mapping[str, ScheduleRecord]) -> list[str]:
 def _is_latest_of_its_names(
     name: str, records: Mapping[str, ScheduleRecord], others: Mapping[str, ScheduleRecord]
 ) -> bool:
-    """Earlier renames leave records behind. Of all the names that one schedule has had, only the
-    one that got furthest counts. On a tie, that is one which this replica has no schedule for."""
+    """Whether `name` has got furthest of all the names that its schedule has had.
+
+    Each earlier rename has left a record behind, and a further rename must go on from the newest.
+    On a tie, a name for which this replica has no schedule wins.
+    """
 
     def progress(each: str) -> tuple[int, bool, bool, str]:
         return records[each].through, each in others, bool(records[each].renamed), each

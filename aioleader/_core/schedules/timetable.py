@@ -23,18 +23,19 @@ from aioleader._core.schedules.zones import (
 from aioleader._core.timing import Duration, seconds
 
 MOST_COUNTED = 1000
-"""Cron slots can only be counted one by one, and a year of them would block the loop."""
+"""We count at most so many missed cron slots. They can only be counted one by one, and a year of
+them would block the event loop."""
 
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
-_FAR_FUTURE = 4_102_444_800_000  # The year 2100, when each zone follows only its standing rule.
+_FAR_FUTURE = 4_102_444_800_000  # The year 2100, for which no zone has one-off clock changes.
 
 
 class Timetable(ABC):
     rule: dict[str, Any]
-    """As a schedule's record stores it. Rules that differ can still have the same slots."""
+    """The form that a schedule's record stores. Rules that differ can still have the same slots."""
     zone: tzinfo = UTC
     expression: Expression | None = None
-    """The local times of the slots. Some grids have no such expression, as one of 7 s has not."""
+    """The cron expression that has these slots, if there is one. `every=7` has none."""
 
     @abstractmethod
     def after(self, moment: int) -> int:
@@ -67,12 +68,15 @@ class Timetable(ABC):
         return other is not None and _are_equal(self, other, since // 1000 // DAY)
 
     def as_datetime(self, moment: int) -> datetime:
-        """With a fixed offset. In a zone, the two passes of the repeated hour compare equal."""
+        """The local time of `moment`, with a fixed UTC offset. With a `ZoneInfo` in its place, the
+        two slots at 02:30 on the night when the clocks go back would compare equal."""
         local = (_EPOCH + timedelta(milliseconds=moment)).astimezone(self.zone)
         return local.astimezone(timezone(local.utcoffset() or timedelta()))
 
 
 class Grid(Timetable):
+    """The slots of `every=`: all multiples of that interval since the epoch."""
+
     def __init__(self, every: Duration) -> None:
         self._step = round(seconds("every", every) * 1000)
         self.rule = {"every": self._step / 1000}
@@ -107,8 +111,8 @@ class Cron(Timetable):
         self.after(_FAR_FUTURE)  # This raises if the expression never fires.
 
     def after(self, moment: int) -> int:
-        # Each turn finds the next match as if the offset stayed as it is. If the clocks change
-        # before that match, the next turn starts from the change.
+        # Each iteration finds the next match as if the UTC offset stayed as it is. If the clocks
+        # change before that match, the next iteration searches again from the change.
         since = moment // 1000
         offset = offset_at(self.zone, since)
         earliest = since + offset + 1
@@ -136,7 +140,7 @@ class Cron(Timetable):
 
 
 def make_timetable(cron: object, every: Duration | None, tz: object) -> Timetable:
-    """Check what a user gave."""
+    """Build a timetable from a user's arguments, or raise `ConfigurationError`."""
     if (cron is None) == (every is None):
         raise ConfigurationError(
             "a schedule needs either a cron expression or every=, as in "
@@ -171,8 +175,8 @@ def read_timetable(rule: dict[str, Any]) -> Timetable | None:
     return None
 
 
-# A record keeps a spelling that differs from ours for good, and is compared before each run. These
-# two caches make that cheap.
+# A record may spell our timetable differently, as `MON-FRI` for `1-5`, and keeps that spelling. The
+# two are then parsed and compared before each run, which this cache and the next make cheap.
 @functools.lru_cache(maxsize=1024)
 def _read(cron: str | None, tz: str | None, every: float | None) -> Timetable | None:
     with suppress(ConfigurationError, CronError):

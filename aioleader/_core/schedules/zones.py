@@ -16,7 +16,7 @@ from aioleader._core.schedules.cron import DAY
 from aioleader._core.schedules.cron_input import as_typed
 
 _LONGEST_NAME = 100
-# The zone database has these names, but they are not what people take them for.
+# These names are in the zone database, but do not mean what people expect. So they are refused.
 _MISLEADING = {
     "est": "has no summer time: write 'America/New_York', or 'Etc/GMT+5' to do without it",
     "mst": "has no summer time: write 'America/Denver', or 'America/Phoenix' to do without it",

@@ -10,6 +10,7 @@ from aioleader._core.schedules.timetable import Grid
 
 FRESH = ScheduleRecord(rule={"every": 1}, through=10_000)
 MINUTE = 60_000
+OPTIONAL_KEYS = ["retry", "success", "renamed", "request", "paused", "triggered", "history"]
 
 
 def every_second(missed="latest", attempts=2):
@@ -21,10 +22,10 @@ class Leader:
 
     def __init__(self, records=None, name="bill", every=1, missed="all", attempts=2, **options):
         self.records = {name: FRESH.encode() | {"every": every}} if records is None else records
-        self.name, self.dropped = name, []
+        self.name, self.dropped, self.queue = name, [], []
         declared = {name, *options.pop("also_has", ())}
         schedule = Schedule(Grid(every), missed, attempts, too_late=2000, **options)
-        self.planner = Planner(schedule, name, declared)
+        self.planner = Planner(schedule, name, declared, "pod-a")
 
     @property
     def record(self):
@@ -36,7 +37,7 @@ class Leader:
         self.planner.saved()
 
     def plan(self, now):
-        return self.planner.plan(self.records, now, clock=now / 1000)
+        return self.planner.plan(self.records, now, now / 1000, self.queue)
 
     def start(self, now):
         """Take steps until a try starts, and return its slot and attempt; or else the `Wait`."""
@@ -46,7 +47,7 @@ class Leader:
             self.save(step)
             if step.starts:
                 self.running, self.started = step.record, now
-                return step.record.due, step.record.attempt
+                return step.starts.due, step.starts.attempt
         raise AssertionError("it takes step after step, and neither waits nor runs")
 
     def end(self, outcome, now=None, *, is_saved=True):
@@ -74,14 +75,14 @@ def test_a_finished_slot_is_not_run_again_whatever_the_clock_says():
         assert Leader(leader.records).start(now) == Wait(12_000)
 
 
-def test_an_open_slot_is_tried_again_and_then_abandoned_aloud():
+def test_an_open_slot_is_tried_again_and_then_abandoned_with_a_log_line():
     leader = Leader()
     assert [leader.run(11_000, Outcome.LOST) for _ in range(2)] == [(11_000, 1), (11_000, 2)]
     assert leader.start(11_500) == Wait(12_000)
     assert leader.dropped == [Dropped(DropReason.ABANDONED, 11_000, 11_000, 1)]
 
 
-def test_a_voluntary_stop_spares_a_try_unless_one_is_the_most():
+def test_a_try_cut_short_by_a_voluntary_stop_counts_only_with_a_single_attempt():
     for attempts, expected in [(1, Wait(12_000)), (2, (11_000, 3))]:
         leader = Leader(attempts=attempts)
         leader.run(11_000, Outcome.STOPPED)
@@ -96,25 +97,25 @@ def test_a_try_that_never_began_does_not_count():
     assert leader.start(11_500) == (11_000, 2)
 
 
-def test_nor_does_one_whose_record_is_on_its_way_when_the_work_is_cancelled():
+def test_a_try_does_not_count_if_the_work_is_cancelled_while_it_is_being_recorded():
     leader = Leader(attempts=1)
     leader.plan(11_000)
     leader.save(leader.planner.last_step())
     assert Leader(leader.records, attempts=1).start(11_500) == (11_000, 2)
 
 
-def test_nor_does_one_whose_save_failed_and_landed_all_the_same():
+def test_a_try_whose_save_failed_but_was_stored_is_counted_only_once():
     leader = Leader(attempts=1)
     leader.records["bill"] = leader.plan(11_000).record.encode()
     assert leader.start(11_500) == (11_000, 1)
 
 
-def test_the_tries_that_one_slot_was_spared_are_not_the_next_ones():
+def test_a_slots_spared_tries_do_not_carry_over_to_the_next_slot():
     spared = attrs.evolve(FRESH, due=10_000, attempt=3, spared=1)
-    assert spared.finished(10_500).spared == every_second().plan(spared, 10_500).record.spared == 0
+    assert every_second().plan(spared, 10_500).record.spared == 0
 
 
-def test_missed_slots_are_run_or_dropped_aloud():
+def test_missed_slots_are_run_or_dropped_with_a_log_line():
     def plan(missed):
         step = every_second(missed).plan(FRESH, 15_500)
         return step.record.due, step.record.through, step.dropped
@@ -131,7 +132,7 @@ def test_skip_drops_an_open_slot_whose_retry_is_late():
     assert leader.dropped == [Dropped(DropReason.MISSED, MINUTE, MINUTE, 1)]
 
 
-def test_neither_a_pause_nor_a_long_try_makes_a_slot_late():
+def test_neither_a_retry_delay_nor_a_long_try_makes_a_slot_late():
     paused = Leader(every=60, missed="skip", retry_delay=30_000)
     paused.run(MINUTE, Outcome.FAILED)
     assert paused.start(MINUTE + 31_000) == (MINUTE, 2)
@@ -148,7 +149,7 @@ def test_a_record_far_in_the_future_stalls_the_schedule():
     assert [leader.start(now * MINUTE).is_stalled for now in (7, 9)] == [True, False]
 
 
-def test_a_new_schedule_starts_from_when_this_replica_first_missed_its_record():
+def test_a_new_schedule_starts_from_when_this_replica_first_saw_that_it_has_no_record():
     assert Leader({}).start(15_500) == Wait(16_000)
     follower = Leader({})
     follower.planner.see(None, follower.records, clock=12.5)
@@ -156,16 +157,14 @@ def test_a_new_schedule_starts_from_when_this_replica_first_missed_its_record():
 
 
 def test_with_no_record_a_step_whose_save_failed_is_made_again():
-    for leader in (
-        Leader({}),
-        Leader(),
-    ):  # The schedule is new, or its record is about to be removed.
+    new, about_to_be_removed = Leader({}), Leader()
+    for leader in (new, about_to_be_removed):
         failed = leader.plan(11_000)
         leader.records.clear()
         assert leader.plan(15_500) == failed
 
 
-def test_a_changed_one_says_so_and_starts_from_the_later_of_now_and_its_record():
+def test_a_changed_timetable_is_logged_and_starts_from_the_later_of_now_and_its_record():
     old = attrs.evolve(FRESH, rule={"every": 2})
     for now, start in [(15_500, 15_500), (5000, 10_000)]:
         step = every_second().plan(old, now)
@@ -173,7 +172,7 @@ def test_a_changed_one_says_so_and_starts_from_the_later_of_now_and_its_record()
         assert step.dropped == Dropped(DropReason.CHANGED, 10_000, start, 0)
 
 
-def pauses_of(leader, now):
+def delays_of(leader, now):
     """The times between the tries of one slot that always raises."""
     slot, pauses = leader.run(now, Outcome.FAILED)[0], []
     while leader.record.attempt:
@@ -185,23 +184,23 @@ def pauses_of(leader, now):
     return pauses
 
 
-def test_pauses_are_a_hundredth_and_then_a_tenth_of_the_period_for_any_leader():
-    assert pauses_of(Leader(every=600, attempts=4), 10 * MINUTE) == [6000, MINUTE, MINUTE]
+def test_retry_delays_are_a_hundredth_and_then_a_tenth_of_the_period_for_any_leader():
+    assert delays_of(Leader(every=600, attempts=4), 10 * MINUTE) == [6000, MINUTE, MINUTE]
     (leader := Leader(every=600)).run(10 * MINUTE, Outcome.FAILED)
     successor = Leader(leader.records, every=600)
     assert successor.start(10 * MINUTE + 5999) == Wait(10 * MINUTE + 6000, for_retry=True)
 
 
-def test_a_chosen_pause_doubles_until_the_next_slot_brings_one_last_try():
+def test_a_chosen_retry_delay_doubles_until_the_next_slot_brings_one_last_try():
     leader = Leader(every=60, attempts=9, retry_delay=10_000)
-    assert pauses_of(leader, MINUTE) == [10_000, 20_000, 30_000]
+    assert delays_of(leader, MINUTE) == [10_000, 20_000, 30_000]
 
 
-def test_a_slot_that_is_made_up_keeps_its_pauses():
-    assert pauses_of(Leader(every=60, attempts=3), 10 * MINUTE) == [600, 6000]
+def test_a_slot_that_is_made_up_late_keeps_its_retry_delays():
+    assert delays_of(Leader(every=60, attempts=3), 10 * MINUTE) == [600, 6000]
 
 
-def test_a_pause_is_void_once_an_older_leader_has_moved_the_record_on():
+def test_a_retry_delay_is_ignored_once_a_leader_of_1837843_has_tried_again():
     (leader := Leader(every=60, attempts=3, retry_delay=30_000)).run(MINUTE, Outcome.FAILED)
     paused = leader.records["bill"]
     tried_again = Leader({"bill": paused | {"attempt": 2}}, every=60, attempts=3)
@@ -220,7 +219,7 @@ def test_a_process_does_not_repeat_a_run_that_it_finished_and_could_not_record()
         assert (leader.start(11_500), leader.record.previous) == (Wait(12_000), 11_000)
 
 
-def test_its_finish_closes_no_other_slot_and_still_counts_as_the_last_success():
+def test_a_success_that_is_recorded_late_closes_no_later_slot():
     leader = Leader(attempts=1)
     leader.start(11_000)
     leader.end(Outcome.FINISHED, is_saved=False)
@@ -229,7 +228,7 @@ def test_its_finish_closes_no_other_slot_and_still_counts_as_the_last_success():
     assert (leader.record.previous, [each.first for each in leader.dropped]) == (11_000, [12_000])
 
 
-def test_a_stop_that_it_could_not_record_spares_no_try_of_another_leader():
+def test_a_stop_that_is_recorded_late_spares_no_try_of_another_leader():
     leader = Leader()
     leader.start(11_000)
     leader.end(Outcome.STOPPED, is_saved=False)
@@ -245,7 +244,7 @@ def renamed(**options):
     return old, new
 
 
-def test_a_new_name_goes_on_from_the_one_record_that_fits_and_takes_nothing_else():
+def test_a_new_name_takes_over_only_the_position_of_the_old_name():
     (old := Leader(name="old")).run(11_000)
     old.start(12_000)
     new = Leader(old.records, "new")
@@ -253,7 +252,7 @@ def test_a_new_name_goes_on_from_the_one_record_that_fits_and_takes_nothing_else
     assert new.dropped == [Dropped(DropReason.LEFT_OPEN, 12_000, 12_000, 0, "old")]
 
 
-def test_a_record_fits_only_if_it_is_the_only_undeclared_one_with_that_timetable():
+def test_a_rename_is_assumed_only_if_one_undeclared_record_has_the_same_timetable():
     for records, also_has in [
         ({"old": FRESH.encode() | {"every": 2}}, ()),
         ({"old": FRESH.encode(), "older": FRESH.encode()}, ()),
@@ -262,7 +261,7 @@ def test_a_record_fits_only_if_it_is_the_only_undeclared_one_with_that_timetable
         assert Leader(records, "new", also_has=also_has).start(14_500) == Wait(15_000)
 
 
-def test_after_a_rollback_and_forth_again_each_name_skips_what_the_other_finished():
+def test_after_a_rename_is_rolled_back_and_redone_each_name_skips_what_the_other_finished():
     old, new = renamed()
     assert (old.run(14_500), old.running.previous) == ((14_000, 1), 13_000)
     assert old.dropped == [Dropped(DropReason.RENAMED, 12_000, 13_000, 0, "new")]
@@ -276,7 +275,7 @@ def test_a_slot_that_one_name_left_open_is_finished_once():
     assert new.start(14_500) == Wait(15_000)
 
 
-def test_but_is_begun_only_once_if_one_try_is_the_most():
+def test_with_a_single_attempt_a_slot_is_begun_under_only_one_name():
     old, new = renamed(attempts=1)
     new.run(14_000, Outcome.LOST)
     assert old.start(14_500) == Wait(15_000)
@@ -298,7 +297,7 @@ def test_a_new_name_makes_up_no_slot_that_a_leader_left_overdue():
     assert old.start(15_500) == Wait(16_000)
 
 
-def test_a_record_that_was_removed_is_no_rename():
+def test_a_schedule_whose_record_was_removed_is_not_taken_for_a_renamed_one():
     _, new = renamed()
     new.planner.see(None, new.records, clock=14)
     del new.records["new"]
@@ -314,16 +313,16 @@ def test_the_previous_slot_is_the_last_that_succeeded():
     assert leader.running.previous == 11_000
 
 
-def test_the_previous_slot_is_void_once_an_older_leader_has_recorded_a_success():
+def test_the_stored_previous_slot_is_ignored_once_a_leader_of_1837843_records_a_success():
     (leader := Leader()).run(11_000)
     moved_on = leader.records["bill"] | {"through": 13_000, "due": 13_000}
     assert ScheduleRecord.decode(moved_on | {"succeeded": 13_100}).previous == 13_000
     assert ScheduleRecord.decode(moved_on | {"succeeded": 12_100}).previous == 0
 
 
-def test_garbled_later_keys_are_void_and_unknown_ones_are_kept():
-    for garbage in (None, 7, [], {}, {"due": "x", "at": -1, "source": 1, "through": 1}):
-        stored = FRESH.encode() | dict.fromkeys(("retry", "success", "renamed"), garbage)
+def test_garbled_optional_keys_of_a_record_are_ignored_and_unknown_ones_are_kept():
+    for garbage in (None, -7, [], [7], {}, {"due": "x", "at": -1, "source": 1, "through": 1}):
+        stored = FRESH.encode() | dict.fromkeys(OPTIONAL_KEYS, garbage)
         assert ScheduleRecord.decode(stored | {"last": garbage}).encode() == FRESH.encode() | {
             "last": garbage
         }

@@ -45,6 +45,7 @@ async def test_a_slot_is_recorded_before_it_starts_and_starts_on_time(fake, cand
         ((record, late, term),) = seen
         assert term is a.term
     due = (START.timestamp() + 100) * 1000
+    assert record.pop("history")["running"]["started"] == due
     assert record == {"every": 100, "through": due, "due": due, "attempt": 1}
     assert timedelta() <= late < timedelta(milliseconds=1)
 

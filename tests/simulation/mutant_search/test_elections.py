@@ -43,6 +43,11 @@ CAUGHT_IN |= dict.fromkeys(
     ],
     "interrupted runs, and renames",
 )
+CAUGHT_IN |= {
+    mutant.rule: "requests to schedules"
+    for mutant in MUTANTS
+    if mutant.test and mutant.test.__module__.endswith("test_requests")
+}
 
 
 @functools.cache  # Two tests ask about some rules.
@@ -93,6 +98,10 @@ def test_the_search_alone_catches_each_missing_safety_rule(rule):
         ("no second run", "last-try-is-remembered-across-terms"),
         ("pause", "retry-waits-for-pause"),
         ("previous", "slot-of-last-success-is-kept"),
+        ("one effect", "request-takes-effect-once"),
+        ("confirmed request", "sender-waits-for-record"),
+        ("pause holds", "pause-starts-no-slot"),
+        ("later run", "cancel-keeps-its-first-target"),
         ("prompt takeover", "last-state-is-proof-too"),
         ("prompt takeover", "several-deaths-are-remembered"),
     ],
