@@ -96,6 +96,26 @@ PROGRAMS = {
         finally:
             await running.__aexit__(None, None, None)
         """,
+    "running inside a job that retries every error": """
+        a = Election("a", backend="local", shutdown_grace=600)
+        @a.job
+        async def job(term):
+            while True:
+                try:
+                    async with election("b").running():
+                        await asyncio.Event().wait()
+                except Exception:
+                    await asyncio.sleep(600)
+        await a.run()
+        """,
+    "run inside an uninterrupted block": """
+        a = Election("a", backend="local", shutdown_grace=600)
+        @a.job
+        async def job(term):
+            async with term.uninterrupted():
+                await election("b").run()
+        await a.run()
+        """,
     "a BackgroundThread": """
         BackgroundThread(election("a", 0), election("b")).start()
         time.sleep(600)
