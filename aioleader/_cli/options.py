@@ -10,6 +10,7 @@ import click
 
 from aioleader._core.names import check_namespace
 from aioleader._core.rights import FLAGS
+from aioleader._core.shards.keys import LONGEST_KEY, Key
 from aioleader.backends import KubernetesBackend
 from aioleader.backends._choice import BACKENDS, ChosenBackend, choose_backend
 
@@ -126,3 +127,10 @@ def where_options(command: Command) -> Command:
         return command(where=where, **flags)
 
     return with_where
+
+
+def parse_key(_: click.Context, __: click.Parameter, text: str | None) -> Key | None:
+    """The value of `--key`. It is taken as it is, since white space may be part of a key."""
+    if text is not None and len(text) > LONGEST_KEY:
+        raise click.BadParameter(f"a key has at most {LONGEST_KEY} characters, not {len(text)}.")
+    return None if text is None else Key.of(text)

@@ -320,9 +320,12 @@ class SetNote:
 
 @attrs.frozen
 class UnitsEnded:
-    """The last work of these shards has ended, after an `EndUnits` or the Lease's `End`."""
+    """The last work of these shards has ended, after an `EndUnits` or the Lease's `End`.
 
-    units: tuple[int, ...]
+    A key is reported if its work ends while its shard goes on, so that its memory is freed.
+    """
+
+    units: tuple[int | str, ...]
     lease_token: int
     """The token of the Lease's term that they ran under. This event may come after that term."""
 

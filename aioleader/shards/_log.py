@@ -4,7 +4,7 @@ import logging
 
 from aioleader._core import messages as m
 from aioleader._core.errors import EXPLANATIONS, VOLUNTARY, LossReason
-from aioleader._core.names import printable
+from aioleader._core.names import printable, quoted
 from aioleader._core.shards import messages as sm
 from aioleader._core.shards.member import Member
 from aioleader._core.shards.table import Unreadable
@@ -61,30 +61,38 @@ class ShardLog(LeaseLog[Member]):
                 )
             case sm.SeatFenced() if notice != self._fence:  # Each retry reports it again.
                 self._log_fence(notice)
-            case sm.CheckpointsPutBack((shard, count), is_latest=True):
+            case sm.CheckpointsPutBack(unit, is_latest=True):
                 message = (
-                    "the checkpoint Lease of shard %d of %d was deleted, restored or edited; this "
-                    "replica has put its values back"
+                    "the checkpoint Lease of %s was deleted, restored or edited; this replica has "
+                    "put its values back"
                 )
-                self._say(self._level_of(notice), message, shard, count)
-            case sm.CheckpointsPutBack((shard, count)):
+                self._warn_once(message, unit)
+            case sm.CheckpointsPutBack(unit):
                 message = (
-                    "the checkpoint Lease of shard %d of %d was deleted, and its last owner has "
-                    "not put it back; restored a copy that may be out of date"
+                    "the checkpoint Lease of %s was deleted, and its last owner has not put it "
+                    "back; restored a copy that may be out of date"
                 )
-                self._say(logging.WARNING, message, shard, count)
+                self._warn_once(message, unit)
             case sm.CheckFailed(None, error):
-                self._say(self._level_of(notice), "cannot list the checkpoint Leases: %s", error)
-            case sm.CheckFailed((shard, count), error):
-                message = "cannot check or put back the checkpoint Lease of shard %d of %d: %s"
-                self._say(self._level_of(notice), message, shard, count, error)
+                self._warn_once("cannot list the checkpoint Leases: %s", error)
+            case sm.CheckFailed(unit, error):
+                message = "cannot check or put back the checkpoint Lease of %s: %s"
+                self._warn_once(message, unit, error)
+            case sm.SchedulesCarriedOver(shard, count, ()):
+                message = "the schedules of %s go on from where they were with count=%d"
+                self._say(logging.INFO, message, shard, count)
+            case sm.SchedulesCarriedOver(shard, count, unfinished):
+                message = (
+                    "the count changed from %d when only some shards had finished the last slot of "
+                    "%s. For %s that slot counts as interrupted, so it may run again for keys that "
+                    "have had it. Any earlier slot that an old shard had yet to run is skipped"
+                )
+                self._warn_once(message, count, ", ".join(map(quoted, unfinished)), shard)
 
-    def _level_of(self, notice: object) -> int:
-        return (
-            logging.WARNING
-            if self._checkpoint_warnings.allows(type(notice).__name__)
-            else logging.INFO
-        )
+    def _warn_once(self, message: str, *arguments: object) -> None:
+        """Within a minute, the same message for further shards or keys is logged only as INFO."""
+        level = logging.WARNING if self._checkpoint_warnings.allows(message) else logging.INFO
+        self._say(level, message, *arguments)
 
     def _log_fence(self, fence: sm.SeatFenced) -> None:
         if fence.has_died:

@@ -1,6 +1,5 @@
 """`Shards`, which users call. It checks options and leaves the rest to a `Replica`."""
 
-import hashlib
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import asynccontextmanager
 from typing import TYPE_CHECKING, Literal, NoReturn, TypeVar
@@ -8,6 +7,7 @@ from typing import TYPE_CHECKING, Literal, NoReturn, TypeVar
 from aioleader._core.errors import ConfigurationError
 from aioleader._core.names import quoted
 from aioleader._core.preference import Preference
+from aioleader._core.shards.keys import shard_of
 from aioleader._core.shards.member import ShardOptions
 from aioleader._core.shards.names import LeaseNames, check_count
 from aioleader._core.timing import Duration, Timing, seconds
@@ -117,16 +117,7 @@ class Shards:
         Raises:
             ConfigurationError: `key` is of another type.
         """
-        if isinstance(key, str):
-            key = key.encode(errors="surrogatepass")
-        elif isinstance(key, int) and not isinstance(key, bool):
-            key = b"%d" % key
-        elif not isinstance(key, bytes):
-            raise ConfigurationError(
-                f"a shard's key is a str, bytes or an int, not a {type(key).__name__}: "
-                "pass str(key), if that is the same in every process"
-            )
-        return int.from_bytes(hashlib.sha256(key).digest()[:8]) % self.count
+        return shard_of(key, self.count)
 
     def owner(self, shard: int) -> Owner | None:
         """Who has `shard`, as far as this replica knows. It does no I/O.

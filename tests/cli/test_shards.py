@@ -244,7 +244,8 @@ async def test_state_works_on_a_shards_lease_and_other_names_lead_there(local, j
     assert rows((await run("state", lease)).stdout)[1:] == [["other", "1"]]
     assert (await term.load("cursor"), term.valid) == (None, True)
     for name in ("mail", "mail.shards", "mail.seat-0"):
-        result = await run("state", name)
+        assert rows((await run("state", name)).stdout)[1:] == [[lease, "other", "-"]]
+        result = await run("state", name, "--remove=other")
         assert (result.status, "state mail.checkpoint-0-of-6'" in result.stderr) == (1, True)
     for name in ("mail", "mail.shards", lease):
         result = await run("resign", name)

@@ -97,7 +97,7 @@ async def test_one_request_checks_more_checkpoint_leases_than_fit_in_a_usual_pag
     monkeypatch,
 ):
     monkeypatch.setattr("aioleader._kube.client.PAGE_SIZE", 3)
-    monkeypatch.setattr("aioleader._core.shards.checkpoint_lists.LIST_PERIOD", 0.5)
+    monkeypatch.setattr("aioleader._core.shards.checkpoints.lists.LIST_PERIOD", 0.5)
     account = new_account("member")
     async with Members(account, timings(90, 60, 30)) as members:
         await members.join()

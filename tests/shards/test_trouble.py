@@ -59,7 +59,7 @@ async def test_shards_that_never_stop_saving_do_not_starve_the_saves_of_others(t
 
     saved, real_write = set(), MemoryStore.write
     monkeypatch.setattr(MemoryStore, "write", write)
-    monkeypatch.setattr("aioleader._core.shards.checkpoints.MOST_AT_ONCE", 2)
+    monkeypatch.setattr("aioleader._core.shards.checkpoints.requests.MOST_AT_ONCE", 2)
     async with team:
         await team.join("a", count=3, work=work)
         assert saved == {0, 1, 2}

@@ -48,7 +48,9 @@ class Store:
             return Conflict.CONFLICT
         if self._world.now < self.refuses_until and self._world.save_checker.brings_a_save(record):
             return self.refusal
-        if self.record is None or record != stored:  # A write that changes nothing is no event.
+        # A write that changes nothing is no event.
+        has_new_labels = record.source.get("metadata") != stored.source.get("metadata")
+        if self.record is None or record != stored or has_new_labels:
             self._commit(record, by)
         return self.record
 

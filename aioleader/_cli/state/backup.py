@@ -7,6 +7,7 @@ cluster or backend, and put back in the same one they would undo a term.
 import json
 from typing import IO, Any, NoReturn
 
+import attrs
 import click
 
 from aioleader._cli.lease_status import LeaseState
@@ -17,25 +18,27 @@ from aioleader._cli.state.leases import StateLeases
 from aioleader._core.names import quoted
 from aioleader._core.record import Record
 from aioleader._core.saved import Saved, Section, unreadable_message
-from aioleader._core.shards.copies import recency
+from aioleader._core.shards.checkpoints.copies import recency
+from aioleader._core.shards.keys import Key
 from aioleader._core.shards.names import LeaseNames, split_checkpoint_name
 from aioleader._core.store import Listing
 
 FORMAT = 1
 LARGEST_FILE = 256 * 2**20
 
-Backup = dict[str, dict[Section, dict[str, Any]]]
+Backup = dict[str, Change]
 """By the name of the Lease. The shards' come in the order in which they were saved, and a restore
 keeps that order, since it decides which count's checkpoints are the latest."""
 
 
 async def make_backup(leases: StateLeases) -> str:
-    shards = sorted((await leases.checkpoints()).items(), key=lambda each: recency(each[1]))
-    records = {leases.name: leases.record} if leases.record else {}
-    records |= {LeaseNames(leases.name).checkpoint(*shard): record for shard, record in shards}
-    if not records:
+    found = await leases.checkpoints(leases.name)
+    entries = [_entry(leases.name, leases.record)] if leases.record else []
+    for unit in sorted(found, key=lambda unit: recency(found[unit], Section.STATE)):
+        entry = _entry(LeaseNames(leases.name).checkpoint_of(unit), found[unit])
+        entries.append(entry | {"key": unit.text} if isinstance(unit, Key) else entry)
+    if not entries:
         raise leases.no_such_lease()
-    entries = [_entry(name, record) for name, record in records.items()]
     # One line for each Lease. Indenting the values too would make the file several times larger.
     return f'{{"v": {FORMAT}, "leases": [\n' + ",\n".join(map(json.dumps, entries)) + "\n]}\n"
 
@@ -66,16 +69,16 @@ def read_backup(file: IO[bytes], name: str) -> Backup:
         fields = json.loads(content)
         if fields["v"] != FORMAT:
             refuse("is in the format of a newer aioleader")
-        backup = {
-            entry["name"]: {
-                each: entry[each.contents] for each in Section if each.contents in entry
-            }
-            for entry in fields["leases"]
-        }
-        for lease, sections in backup.items():
-            shards, _ = split_checkpoint_name(lease) or (None, None)
+        backup = {}
+        for entry in fields["leases"]:
+            lease, key = entry["name"], None if entry.get("key") is None else Key.of(entry["key"])
+            sections = {each: entry[each.contents] for each in Section if each.contents in entry}
+            backup[lease] = Change(replaced=sections, key=key)
+            shards, unit = split_checkpoint_name(lease) or (None, None)
             if name not in (lease, shards):
                 refuse(f"is a backup of {quoted(shards or lease)}")
+            if key and key != unit:
+                refuse(f"has {key} in the Lease of another, {quoted(lease)}")
             for section, values in sections.items():
                 saved = Saved().changed(values.items())
                 # Schedules' records may grow a little past their limit.
@@ -98,10 +101,11 @@ async def restore(leases: StateLeases, backup: Backup) -> str:
             f"nothing was restored, since {name} is running, and its jobs would save their own "
             "values again: stop all replicas first"
         )
-    found = {LeaseNames(name).checkpoint(*k): v for k, v in (await leases.checkpoints()).items()}
+    checkpoints = (await leases.checkpoints(name)).items()
+    found = {LeaseNames(name).checkpoint_of(unit): record for unit, record in checkpoints}
     version = members.version
-    for lease, sections in backup.items():
+    for lease, replacement in backup.items():
         record = leases.record if lease == name else found.get(lease)
-        change = Change(replaced=sections, as_of=None if lease == name else version)
+        change = attrs.evolve(replacement, as_of=None if lease == name else version)
         version = (await leases.write(lease, record, change)).version
     return f"Restored {counted(len(backup), 'Lease')} of {name}."

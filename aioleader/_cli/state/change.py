@@ -10,8 +10,8 @@ from aioleader._cli.edit import Edit
 from aioleader._core.names import quoted
 from aioleader._core.record import Record
 from aioleader._core.saved import Saved, Section, too_large, unreadable_message
-from aioleader._core.shards.checkpoint_lease import with_checkpoint_label
-from aioleader._core.shards.copies import stamp_of
+from aioleader._core.shards.checkpoints.metadata import stamp_of, with_metadata
+from aioleader._core.shards.keys import Key
 from aioleader._core.shards.names import split_checkpoint_name
 from aioleader._core.store import Store
 
@@ -28,6 +28,8 @@ class Change:
     as_of: int | None = None
     """For a shard's Lease, the store's present version, if the values are to count as saved now.
     They then win over each replica's copy, and over the checkpoints of other counts."""
+    key: Key | None = None
+    """For a key's Lease, that key, which the Lease is to name."""
 
     def __bool__(self) -> bool:
         return bool(self.replaced or any(self.removed.values()) or self.checkpoints)
@@ -67,8 +69,9 @@ class Change:
         saved = {each: self._next(name, each, record) for each in Section}
         if self.checkpoints and saved[Section.STATE].size > Section.STATE.size_limit:
             raise too_large(Section.STATE, next(iter(self.checkpoints)))
-        if split_checkpoint_name(name):
-            record = with_checkpoint_label(attrs.evolve(record, owner_token=stamp_of(record)))
+        if split := split_checkpoint_name(name):
+            record = attrs.evolve(record, owner_token=stamp_of(record))
+            record = with_metadata(record, self.key or split[1])
         return attrs.evolve(record, saved=saved)
 
     def _next(self, name: str, section: Section, record: Record) -> Saved:

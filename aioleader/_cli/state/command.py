@@ -9,24 +9,27 @@ from typing import IO, Any
 import attrs
 import click
 
-from aioleader._cli.options import Where, output_option, where_options
+from aioleader._cli.options import Where, output_option, parse_key, where_options
 from aioleader._cli.output import counted
 from aioleader._cli.shard_status import shards_and_kind
 from aioleader._cli.state.backup import make_backup, read_backup, restore
 from aioleader._cli.state.change import Change
-from aioleader._cli.state.display import show_state
+from aioleader._cli.state.display import show_overview, show_state
 from aioleader._cli.state.leases import StateLeases, open_state
 from aioleader._core.names import quoted
 from aioleader._core.record import Record
 from aioleader._core.saved import Section, check_key, copy_as_json
+from aioleader._core.shards.keys import Key
 from aioleader._core.shards.names import (
     LeaseKind,
     LeaseNames,
+    Shard,
     split_checkpoint_name,
     split_lease_name,
 )
 
-OTHER_COUNTS = "other-counts"
+OTHER_COUNTS, BY_NUMBER, BY_KEY = GROUPS = ("other-counts", "by-number", "by-key")
+"""What `--clear` can remove from many Leases of some shards at once."""
 
 
 def parse_setting(text: str) -> tuple[str, Any]:
@@ -50,6 +53,9 @@ def parse_setting(text: str) -> tuple[str, Any]:
 @click.command()
 @click.argument("name")
 @click.option(
+    "--key", callback=parse_key, help="Show or change what this key of the shards NAME has saved."
+)
+@click.option(
     "--set",
     "settings",
     metavar="KEY=JSON",
@@ -65,10 +71,11 @@ def parse_setting(text: str) -> tuple[str, Any]:
 )
 @click.option(
     "--clear",
-    type=click.Choice([*(section.contents for section in Section), "all", OTHER_COUNTS]),
+    type=click.Choice([*(section.contents for section in Section), "all", *GROUPS]),
     multiple=True,
     help="Remove all of these, even if they cannot be read. other-counts are the checkpoints that "
-    "the shards NAME saved under any count but the active one.",
+    "the shards NAME saved under any count but the active one. by-number are those of all shards, "
+    "and by-key those of all keys.",
 )
 @click.option(
     "--backup",
@@ -87,6 +94,7 @@ def state_command(
     name: str,
     *,
     where: Where,
+    key: Key | None,
     settings: tuple[str, ...],
     remove: tuple[str, ...],
     remove_schedule: tuple[str, ...],
@@ -97,32 +105,31 @@ def state_command(
 ) -> None:
     """Show, change or back up checkpoints and schedules' records.
 
-    They are kept in the Lease NAME, which for a shard is SHARDS.checkpoint-SHARD-of-COUNT. A
-    running leader takes a change over, but may save the same key again.
+    They are kept in the Lease NAME, which for a shard is SHARDS.checkpoint-SHARD-of-COUNT. Given
+    the name of some shards, it lists the keys and shards that have any. A running leader takes a
+    change over, but may save the same checkpoint again.
     """
     change = Change(
         replaced={each: {} for each in Section if each.contents in clear or "all" in clear},
         removed={Section.STATE: remove, Section.SCHEDULES: remove_schedule},
         checkpoints=dict(map(parse_setting, settings)),
+        key=key,
     )
-    whole = [backup is not None, restore is not None, OTHER_COUNTS in clear]
-    if any(whole) and sum([*whole, bool(change), output == "json"]) > 1:
+    groups = [each for each in GROUPS if each in clear]
+    whole = [backup is not None, restore is not None, *map(bool, groups)]
+    if any(whole) and sum([*whole, bool(change), bool(key), output == "json"]) > 1:
         raise click.UsageError(
-            "--backup, --restore and --clear other-counts each take a command of their own, with "
-            "no other change and no -o."
+            "--backup, --restore and --clear other-counts, by-number and by-key each take a "
+            "command of their own, with no other change, no --key and no -o."
         )
     if backup is not None:
         _save(backup, asyncio.run(_backup(where, name)))
     elif restore is not None:
         click.echo(asyncio.run(_restore(where, name, restore)))
-    elif OTHER_COUNTS in clear:
-        click.echo(asyncio.run(_clear_other_counts(where, name)))
+    elif groups:
+        click.echo(asyncio.run(_clear_group(where, name, groups[0])))
     else:
-        record = asyncio.run(_state(where, name, change))
-        if change and output != "json":
-            click.echo(change.describe(name))
-        else:
-            show_state(name, record, as_json=output == "json")
+        asyncio.run(_change_or_show(where, name, change, as_json=output == "json"))
 
 
 async def _backup(where: Where, name: str) -> str:
@@ -145,40 +152,54 @@ async def _restore(where: Where, name: str, file: IO[bytes]) -> str:
         return await restore(leases, backup)
 
 
-async def _state(where: Where, name: str, change: Change) -> Record:
-    """The Lease, after any change."""
-    async with open_state(where, name) as leases:
+async def _change_or_show(where: Where, name: str, change: Change, *, as_json: bool) -> None:
+    lease, subject = name, name
+    if change.key:
+        LeaseNames(name).check_room_for_keys()
+        lease, subject = LeaseNames(name).checkpoint_of(change.key), f"{change.key} of {name}"
+    async with open_state(where, lease) as leases:
         record = leases.record
-        shards, kind = shards_and_kind(name, record) or (name, None)
-        if record is None or kind in (LeaseKind.TABLE, LeaseKind.SEAT):
-            await _refuse_whole_shards(leases, shards)
-        if split_checkpoint_name(name) and (change.checkpoints or Section.STATE in change.replaced):
+        shards, kind = shards_and_kind(lease, record) or (name, None)
+        if change.key and record is None and not change.checkpoints:
+            if not (await leases.members(name)).status:
+                raise click.ClickException(
+                    f"found no shards {name}: check the name, -n and the Role"
+                )
+            record = Record()  # A key has no Lease until it saves.
+        elif not change.key and (record is None or kind in (LeaseKind.TABLE, LeaseKind.SEAT)):
+            status, found = (await leases.members(shards)).status, await leases.checkpoints(shards)
+            if (status or found) and not change:
+                show_overview(shards, found, as_json=as_json)
+                return
+            if status or any(isinstance(unit, Key) for unit in found):
+                raise click.ClickException(
+                    f"the shards {shards} keep their checkpoints in one Lease for each key or "
+                    f"shard: add --key KEY, or for shard 0 run 'aioleader state "
+                    f"{shards}.checkpoint-0-of-{(status and status.count) or 'COUNT'}'"
+                )
+        if split_checkpoint_name(lease) and (change.checkpoints or change.replaced):
             change = await _for_a_shard(leases, change)
-        elif record is None and (split_lease_name(name) or not change.checkpoints):
+        elif record is None and (split_lease_name(lease) or not change.checkpoints):
             raise leases.no_such_lease()
-        if record and not change:
-            return record
-        if record is None:
-            click.echo(f"There is no Lease {name} yet, so this creates it.", err=True)
-        return await leases.write(name, record, change)
-
-
-async def _refuse_whole_shards(leases: StateLeases, name: str) -> None:
-    if shards := (await leases.members(name)).status:
-        raise click.ClickException(
-            f"the shards {name} keep their checkpoints in one Lease for each shard: for shard 0, "
-            f"run 'aioleader state {name}.checkpoint-0-of-{shards.count or 'COUNT'}'"
-        )
+        if record is None and not change.key:
+            click.echo(f"There is no Lease {lease} yet, so this creates it.", err=True)
+        if change or record is None:
+            record = await leases.write(lease, record, change)
+    if change and not as_json:
+        click.echo(change.describe(subject))
+    else:
+        show_state(lease, record, key=change.key, as_json=as_json)
 
 
 async def _for_a_shard(leases: StateLeases, change: Change) -> Change:
-    """What an operator sets or clears counts as that shard's latest checkpoints."""
+    """What an operator sets or clears counts as the latest data of that shard or key."""
     name, shard = split_checkpoint_name(leases.name) or ("", None)
     members = await leases.members(name)
     active = members.status and members.status.count
     if not (leases.record or members.status or change.checkpoints):
         raise leases.no_such_lease()
-    if shard and change.checkpoints and active in members.running_counts - {shard.count, None}:
+    by_number = isinstance(shard, Shard) and change.checkpoints
+    if shard and by_number and active in members.running_counts - {shard.count, None}:
         raise click.ClickException(
             f"nothing was set, since the shards {name} still run with count={active}, and save "
             f"later checkpoints: roll out count={shard.count} first, or stop all replicas"
@@ -186,29 +207,37 @@ async def _for_a_shard(leases: StateLeases, change: Change) -> Change:
     return attrs.evolve(change, as_of=members.version)
 
 
-async def _clear_other_counts(where: Where, name: str) -> str:
+async def _clear_group(where: Where, name: str, group: str) -> str:
+    """Schedule records stay, since a new count's schedules go on from those of the old one."""
     async with open_state(where, name) as leases:
-        members = await leases.members(name)
-        count = members.status and members.status.count
-        if not count:
-            raise click.ClickException(
-                f"found no shards {name} that say which count is active: check the name, -n and "
-                "the Role, and start a replica with the count to keep"
-            )
-        if members.running_counts - {count}:
-            raise click.ClickException(
-                f"nothing was removed, since the replicas of {name} have different counts: let "
-                "the rollout finish first"
-            )
-        others = {
-            shard: record
-            for shard, record in (await leases.checkpoints()).items()
-            if shard.count != count and record.saved[Section.STATE].values != {}
+        kept = await _count_to_keep(leases) if group == OTHER_COUNTS else None
+        found = await leases.checkpoints(name)
+        if not (found or (await leases.members(name)).status):
+            raise click.ClickException(f"found no shards {name}: check the name, -n and the Role")
+        cleared = {
+            unit: record
+            for unit, record in found.items()
+            if isinstance(unit, Key) == (group == BY_KEY) and unit.count != kept
+            if record.saved[Section.STATE].values != {}
         }
-        for shard, record in others.items():
-            lease = LeaseNames(name).checkpoint(*shard)
+        for unit, record in cleared.items():
+            lease = LeaseNames(name).checkpoint_of(unit)
             await leases.write(lease, record, Change(replaced={Section.STATE: {}}))
-    shards = counted(len(others), "shard")
-    return (
-        f"Removed the checkpoints of {shards} of other counts from {name}, and kept count={count}."
-    )
+    whose = counted(len(cleared), "key" if group == BY_KEY else "shard")
+    where_from = f"of other counts from {name}, and kept count={kept}" if kept else f"from {name}"
+    return f"Removed the checkpoints of {whose} {where_from}."
+
+
+async def _count_to_keep(leases: StateLeases) -> int:
+    name, members = leases.name, await leases.members(leases.name)
+    if not (members.status and members.status.count):
+        raise click.ClickException(
+            f"found no shards {name} that say which count is active: check the name, -n and "
+            "the Role, and start a replica with the count to keep"
+        )
+    if members.running_counts - {members.status.count}:
+        raise click.ClickException(
+            f"nothing was removed, since the replicas of {name} have different counts: let "
+            "the rollout finish first"
+        )
+    return members.status.count

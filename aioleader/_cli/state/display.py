@@ -5,6 +5,7 @@ Saved values go to standard output alone, never into a warning.
 
 import json
 import shlex
+from collections.abc import Mapping
 from datetime import UTC, datetime
 from typing import Any
 
@@ -16,13 +17,15 @@ from aioleader._core.errors import ConfigurationError
 from aioleader._core.names import printable, quoted
 from aioleader._core.record import Json, Record
 from aioleader._core.saved import Section, copy_as_json, unreadable_message
+from aioleader._core.shards.keys import Key
+from aioleader._core.shards.names import LeaseNames, ShardOrKey
 
 SCHEDULE_HEADER = ("SCHEDULE", "RULE", "LAST RUN", "ATTEMPT", "LAST SUCCESS", "NEXT RUN")
 UNREADABLE = "<unreadable>"
 LONGEST_VALUE = 120
 
 
-def show_state(name: str, record: Record, *, as_json: bool) -> None:
+def show_state(name: str, record: Record, *, key: Key | None, as_json: bool) -> None:
     """`None` stands for a section, a value or a record that cannot be read."""
     values, records = (record.saved[each].values for each in (Section.STATE, Section.SCHEDULES))
     checkpoints = values and {key: _checkpoint(key, values[key]) for key in sorted(values)}
@@ -34,9 +37,8 @@ def show_state(name: str, record: Record, *, as_json: bool) -> None:
         log.warning("%s", unreadable_message(section))
     if as_json:
         texts = {section.value: text for section, text in unreadable.items()}
-        show_json(
-            {"name": name, "checkpoints": checkpoints, "schedules": schedules, "unreadable": texts}
-        )
+        whose = {"name": name, "key": key.text} if key else {"name": name}
+        show_json(whose | {"checkpoints": checkpoints, "schedules": schedules, "unreadable": texts})
         return
     tables = {
         ("KEY", "VALUE"): [_checkpoint_row(*each) for each in (checkpoints or {}).items()],
@@ -49,7 +51,45 @@ def show_state(name: str, record: Record, *, as_json: bool) -> None:
             click.echo()
         Table().show(bold(*header), *rows)
     if not filled:
-        click.echo(f"{name} has no checkpoints and no schedules.", err=True)
+        click.echo(f"{key or name} has no checkpoints and no schedules.", err=True)
+
+
+def show_overview(name: str, found: Mapping[ShardOrKey, Record], *, as_json: bool) -> None:
+    """List the keys and shards that have saved anything, with the names of what they saved."""
+    keys: list[Json] = []
+    shards: list[Json] = []
+    for unit, record in sorted(found.items(), key=lambda each: _place(each[0])):
+        if any(saved.values != {} for saved in record.saved.values()):
+            entry: Json = {"lease": LeaseNames(name).checkpoint_of(unit)}
+            for section, saved in record.saved.items():
+                entry[section.contents] = None if saved.values is None else sorted(saved.values)
+            if isinstance(unit, Key):
+                keys.append({"key": unit.text} | entry)
+            else:
+                shards.append({"shard": unit.number, "count": unit.count} | entry)
+    if as_json:
+        show_json({"name": name, "keys": keys, "shards": shards})
+        return
+    if keys:
+        Table().show(bold("KEY", "CHECKPOINTS", "SCHEDULES"), *map(_overview_row, keys))
+    if keys and shards:
+        click.echo()
+    if shards:
+        Table().show(bold("LEASE", "CHECKPOINTS", "SCHEDULES"), *map(_overview_row, shards))
+    if not (keys or shards):
+        click.echo(f"No key or shard of {name} has checkpoints or schedules.", err=True)
+
+
+def _place(unit: ShardOrKey) -> tuple[int, int, str]:
+    return (0, 0, unit.text or "") if isinstance(unit, Key) else (unit.count, unit.number, "")
+
+
+def _overview_row(entry: Json) -> list[str]:
+    """A key's Lease that no longer names its key is shown by its own name."""
+    whose = entry["lease"] if entry.get("key") is None else entry["key"]
+    names = (entry[section.contents] for section in Section)
+    cells = (UNREADABLE if each is None else ", ".join(each) or "-" for each in names)
+    return [printable(cell, LONGEST_VALUE) for cell in (whose, *cells)]
 
 
 def _checkpoint(key: str, value: object) -> Any:

@@ -18,7 +18,8 @@ from aioleader._cli.shard_status import MemberState, ShardsStatus
 from aioleader._cli.state.change import Change
 from aioleader._core.names import check_name
 from aioleader._core.record import Record
-from aioleader._core.shards.names import LeaseNames, Shard
+from aioleader._core.shards.checkpoints.metadata import checkpoints_among
+from aioleader._core.shards.names import LeaseNames, ShardOrKey
 from aioleader._core.store import Store
 
 
@@ -55,15 +56,15 @@ class StateLeases:
             return Members(ShardsStatus.by_clock(shards, listing), listing.version)
         return Members(None, 0)
 
-    async def checkpoints(self) -> dict[Shard, Record]:
-        """Those of all counts of the shards `name`."""
-        if not may_name_shards(self.name):
+    async def checkpoints(self, shards: str) -> dict[ShardOrKey, Record]:
+        """The checkpoint Leases of the `shards`, for all counts and all keys."""
+        if not may_name_shards(shards):
             return {}
-        names = LeaseNames(self.name)
+        names = LeaseNames(shards)
         listing = await list_if_allowed(self._store, names.checkpoints)
         for why in listing.unreadable.values() if listing else ():
             raise click.ClickException(why)
-        return names.checkpoints_among(listing.records) if listing else {}
+        return checkpoints_among(names, listing.records) if listing else {}
 
     async def write(self, lease: str, record: Record | None, change: Change) -> Record:
         await self._store.check(lease)

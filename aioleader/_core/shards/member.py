@@ -26,7 +26,7 @@ from aioleader._core.lease.view import View
 from aioleader._core.preference import NO_PREFERENCE, Preference
 from aioleader._core.record import ProcessId, Record, ShardSet
 from aioleader._core.saved import Saved, Section
-from aioleader._core.shards.checkpoints import AllCheckpoints
+from aioleader._core.shards.checkpoints.manager import CheckpointManager
 from aioleader._core.shards.claims import Claims
 from aioleader._core.shards.masks import ALL, mask_of
 from aioleader._core.shards.names import MOST_SEATS, LeaseNames
@@ -98,7 +98,7 @@ class Member:
         )
         jitter = seed % 1000 / 1000
         self._upkeep = Upkeep(options.names, self.overview, timing, jitter)
-        self._checkpoints = AllCheckpoints(options.names, options.count, timing, jitter)
+        self._checkpoints = CheckpointManager(options.names, options.count, timing, jitter)
         self._process: ProcessId | None = None
         self._last_check: m.Checked | None = None
         self._rest_until = -inf
@@ -145,7 +145,7 @@ class Member:
 
     def saved(self, unit: m.Unit, section: Section) -> Saved:
         """What `unit` has saved, once a `Load` has been confirmed. The seat saves nothing."""
-        return self._checkpoints.saved(unit, section) if isinstance(unit, int) else Saved()
+        return self._checkpoints.saved(unit, section)
 
     def owned(self, now: float) -> dict[int, int]:
         """Who works on which shards, by seat, as far as is known. Any thread may ask."""
@@ -189,6 +189,11 @@ class Member:
             case m.Save() | m.Load():
                 if self.term:  # Else it has just been lost, which answers every call.
                     self._use_checkpoints(self.term, event)
+                if now.time < self.wake_at:
+                    # Thousands of keys may call at once, and that changes nothing about the seat.
+                    self._actions += self._checkpoints.send(now.time)
+                    self.wake_at = min(self.wake_at, self._checkpoints.wake_at)
+                    return self._actions
             case m.Died(process):
                 self.overview.seats.on_death(process)
             case m.Tick():
@@ -230,10 +235,13 @@ class Member:
                     # Safety rule (shard 3): only-list-sent-after-claim-counts
                     self.term.claims.on_listed(request.after_claim)
         else:
-            for action in self._checkpoints.route(event, now):
-                self._actions.append(action)
-                if isinstance(action, m.EndUnits) and self.term:
-                    self.term.claims.stop(mask_of(action.units), now)
+            self._take_from_checkpoints(self._checkpoints.route(event, now))
+
+    def _take_from_checkpoints(self, actions: list[m.Action]) -> None:
+        self._actions += actions
+        for action in actions:
+            if isinstance(action, m.EndUnits) and self.term:  # A Lease has shown a later owner.
+                self.term.claims.stop(mask_of(action.units), self._now.time)
 
     # The seat.
 
@@ -327,19 +335,21 @@ class Member:
 
     def _on_shards_ended(self, ended: m.UnitsEnded) -> None:
         if self.term and self.term.entry.token == ended.lease_token:
-            self.term.claims.on_ended(mask_of(ended.units))
-            self._checkpoints.on_ended(mask_of(ended.units), self._now.time)
+            for key in ended.units:
+                if isinstance(key, str):
+                    self._checkpoints.on_key_ended(key)
+            if mask := mask_of(unit for unit in ended.units if isinstance(unit, int)):
+                self.term.claims.on_ended(mask)
+                self._checkpoints.on_ended(mask, self._now.time)
 
     def _use_checkpoints(self, term: SeatTerm, call: m.Save | m.Load) -> None:
-        shard = call.unit
-        if not isinstance(shard, int):
-            raise TypeError(f"{shard!r} is no unit that has checkpoints")
+        unit, shard = self._checkpoints.identify(call.unit)
         grace_is_over = term.claims.stuck >> shard & 1 or self._now.time >= term.grace_ends_at
         if isinstance(call, m.Save) and grace_is_over:  # Save 4.
             reason = term.ended_by or LossReason.MOVED
             self._actions.append(m.SaveAnswered(call, LeadershipLost(reason)))
         else:
-            self._actions += self._checkpoints.use(shard, call, self._now.time)
+            self._actions += self._checkpoints.use(unit, shard, call, self._now.time)
 
     # Deciding what to do next, at the end of every step.
 
@@ -348,7 +358,7 @@ class Member:
         if not self._stopped:
             self._find_seat()
         term, seat = self.term, self.seat
-        self._checkpoints.on_wipe(now, self.overview.reset_ends_at)
+        self._checkpoints.on_reset(now, self.overview.reset_ends_at)
         self._actions += self._checkpoints.send(now)
         times = [seats.reset_ends_at if now < seats.reset_ends_at else inf]
         if term and seat is not None:

@@ -1,25 +1,23 @@
 """The names of the Leases that some shards use, and the limits on their number."""
 
 import re
-from collections.abc import Mapping
 from enum import Enum, auto
-from typing import TYPE_CHECKING, NamedTuple, TypeVar
+from typing import NamedTuple
 
 import attrs
 
 from aioleader._core.errors import ConfigurationError
 from aioleader._core.names import check_name, quoted
-
-if TYPE_CHECKING:  # `import aioleader` needs this module, and not the slower one.
-    from aioleader._core.store import NameFilter
-
-T = TypeVar("T")
+from aioleader._core.shards.keys import DIGEST_LENGTH, Key
+from aioleader._core.store import NameFilter
 
 MOST_SHARDS = 4096
 MOST_SEATS = 128
 CHECKPOINT_LABEL = "aioleader/checkpoint"
-"""Marks checkpoint Leases. They are many, and members leave them out of lists and watches."""
+"""The label of checkpoint Leases. There may be thousands, so the watch of the seats skips them."""
 _LONGEST_NAME = 253 - len(f".checkpoint-{MOST_SHARDS - 1}-of-{MOST_SHARDS}")
+_KEY_INFIX = ".checkpoint-key-"
+_LONGEST_WITH_KEYS = 253 - len(_KEY_INFIX) - DIGEST_LENGTH
 
 
 def check_count(count: int) -> int:
@@ -46,7 +44,8 @@ class LeaseKind(Enum):
 
 
 def split_lease_name(lease: str) -> tuple[str, LeaseKind] | None:
-    """The shards that would have a Lease of this name, and what for. So might an election."""
+    """If shards could have a Lease of this name: their name, and what they would use it for. The
+    Lease may still be an election's."""
     name, _, ending = lease.rpartition(".")
     if not name or len(name) > _LONGEST_NAME:
         return None
@@ -54,7 +53,7 @@ def split_lease_name(lease: str) -> tuple[str, LeaseKind] | None:
         return name, LeaseKind.TABLE
     if re.fullmatch("seat-[0-9]+", ending):
         return name, LeaseKind.SEAT
-    if re.fullmatch("checkpoint-[0-9]+-of-[0-9]+", ending):
+    if re.fullmatch("checkpoint-[0-9]+-of-[0-9]+", ending) or split_checkpoint_name(lease):
         return name, LeaseKind.CHECKPOINT
     return None
 
@@ -65,9 +64,24 @@ class Shard(NamedTuple):
     number: int
     count: int  # type: ignore[assignment]  # It hides `tuple.count`, which nothing needs.
 
+    def number_under(self, count: int) -> int | None:
+        """Its number, if it is one of `count` shards."""
+        return self.number if count == self.count else None
 
-def split_checkpoint_name(lease: str) -> tuple[str, Shard] | None:
-    """The shards that keep checkpoints in a Lease of exactly this name, and which of them does."""
+    def __str__(self) -> str:
+        return f"shard {self.number} of {self.count}"
+
+
+ShardOrKey = Shard | Key
+"""Whatever has a checkpoint Lease of its own."""
+
+
+def split_checkpoint_name(lease: str) -> tuple[str, ShardOrKey] | None:
+    """If shards would keep checkpoints in a Lease of exactly this name: the name of those shards,
+    and the shard or key that the Lease is for."""
+    name, _, digest = lease.rpartition(_KEY_INFIX)
+    if name and re.fullmatch(f"[0-9a-f]{{{DIGEST_LENGTH}}}", digest):
+        return name, Key(digest)
     found = re.fullmatch(r"(.+)\.checkpoint-(0|[1-9][0-9]{0,3})-of-([1-9][0-9]{0,3})", lease)
     if found and len(found[1]) <= _LONGEST_NAME and int(found[2]) < int(found[3]) <= MOST_SHARDS:
         return found[1], Shard(int(found[2]), int(found[3]))
@@ -85,7 +99,7 @@ def check_own_lease_name(name: str, what: str = "Lease name") -> str:
     if kind is LeaseKind.SEAT and LeaseNames(shards).seat_number(name) is not None:
         role = "a seat"
     elif split_checkpoint_name(name):
-        role = "the checkpoints of a shard"
+        role = "checkpoints"
     else:
         return name
     raise ConfigurationError(
@@ -108,27 +122,31 @@ class LeaseNames:
     def checkpoint(self, shard: int, count: int) -> str:
         return f"{self.name}.checkpoint-{shard}-of-{count}"
 
-    def checkpoints_among(self, by_lease: Mapping[str, T]) -> dict[Shard, T]:
-        """Those entries whose key is the name of a checkpoint Lease of these shards."""
-        splits = ((split_checkpoint_name(lease), each) for lease, each in by_lease.items())
-        return {split[1]: each for split, each in splits if split and split[0] == self.name}
+    def checkpoint_of(self, unit: ShardOrKey) -> str:
+        if isinstance(unit, Key):
+            return f"{self.name}{_KEY_INFIX}{unit.digest}"
+        return self.checkpoint(*unit)
+
+    def check_room_for_keys(self) -> None:
+        """The names of keys' Leases are longer than any other that shards use."""
+        if len(self.name) > _LONGEST_WITH_KEYS:
+            raise ConfigurationError(
+                f"{quoted(self.name)} leaves no room for the names of its keys' Leases: use at "
+                f"most {_LONGEST_WITH_KEYS} characters"
+            )
 
     @property
-    def checkpoints(self) -> "NameFilter":
-        """Covers the checkpoint Leases of all counts, and perhaps Leases of others."""
-        from aioleader._core.store import NameFilter
-
+    def checkpoints(self) -> NameFilter:
+        """Covers the checkpoint Leases of all counts and keys, and perhaps some other Leases."""
         return NameFilter(prefix=f"{self.name}.checkpoint-", label=CHECKPOINT_LABEL)
 
     @property
-    def watched(self) -> "NameFilter":
-        """Covers the table and the seats, and perhaps Leases of others."""
-        from aioleader._core.store import NameFilter
-
+    def watched(self) -> NameFilter:
+        """Covers the table and the seats, and perhaps some other Leases."""
         return NameFilter(prefix=f"{self.name}.s", skip_label=CHECKPOINT_LABEL)
 
     def seat_number(self, lease: str) -> int | None:
-        """`None` if `lease` is none of these seats."""
+        """The number of the seat with this name. `None` if it is no seat of these shards."""
         name, _, number = lease.rpartition(".seat-")
         if name == self.name and re.fullmatch("0|[1-9][0-9]{0,2}", number):
             return int(number) if int(number) < MOST_SEATS else None

@@ -8,6 +8,7 @@ from tests.simulation import moments
 from tests.simulation.moments import Moment
 from tests.simulation.shards import faults, scenarios
 from tests.simulation.shards.history import ShardHistory
+from tests.simulation.shards.jobs import KeyJobs, ScheduledJobs
 from tests.simulation.shards.replica import LIST_SENT
 
 
@@ -22,6 +23,7 @@ class Family:
     saving: float = 0.2  # The share of its histories in which the work saves.
     in_pods: float = 0.15  # The same for fast failover,
     drifting: float = 0.15  # and for clocks whose rates differ.
+    jobs: Callable | None = None  # In place of the jobs that save by shard.
     noise: tuple = (0, 0, 0, 0.05, 0.2)
     moments = (*moments.OF_ELECTIONS, LIST_SENT, Moment.SAVE_MADE)
 
@@ -41,6 +43,8 @@ EVERYTHING = [
     *(faults.clean_up, faults.clear_a_shard, faults.clear_other_counts),
 ]
 OF_AN_OPERATOR = [*[faults.change_count] * 4, faults.clear_other_counts, faults.clear_a_shard]
+COUNTS = [faults.change_count, faults.roll_back_halfway]
+LOSSES = [faults.edit_checkpoints, faults.clean_up, faults.delete_all, faults.clear_a_shard]
 FAMILIES = [
     Family("members come and go", faults.MEMBERS + faults.PROCESS, strict=True),
     Family("changes of count", [faults.change_count] * 3 + [faults.stuck_work], strict=True),
@@ -63,6 +67,10 @@ FAMILIES = [
     ),
     _scenario("all deleted at rest", scenarios.all_leases_deleted_at_rest, strict=True, saving=1),
     Family("saves under several counts", OF_AN_OPERATOR, strict=True, saving=1),
+    Family("keys", [*faults.MEMBERS, *faults.NETWORK, *COUNTS * 3], strict=True, jobs=KeyJobs),
+    Family("edits of keys' checkpoints", [*LOSSES, *COUNTS], jobs=KeyJobs),
+    _scenario("keys and a clean-up", scenarios.a_clean_up_and_a_rollout, strict=True, jobs=KeyJobs),
+    Family("schedules under several counts", COUNTS, strict=True, jobs=ScheduledJobs),
 ]
 
 

@@ -7,14 +7,15 @@ from types import SimpleNamespace
 import attrs
 
 from aioleader._cli.state.change import Change
-from aioleader._core.record import ShardSet
+from aioleader._core.record import Record, ShardSet
 from aioleader._core.saved import Saved, Section
+from aioleader._core.shards.keys import Key
 from aioleader._core.shards.names import split_checkpoint_name
 from aioleader._core.shards.table import NOBODY, Table, read_table, table_text
 from aioleader._core.timing import INT32_MAX
 from tests.simulation import faults
 from tests.simulation.shards.fleet import COUNTS, MOST_ALIVE
-from tests.simulation.shards.store import OPERATOR
+from tests.simulation.shards.store import NAMES, OPERATOR
 
 NEWER_TABLE = '{"v":2}'
 
@@ -76,6 +77,22 @@ def change_count(fleet, replica, seconds):
         delay = world.random.random() * seconds / 2
         world.disturb(delay)
         world.after(delay, each.stop)
+
+
+def roll_back_halfway(fleet, replica, seconds):
+    """Most replicas get another count, and are replaced in turn by ones with the old count."""
+    world, old_count = replica.world, fleet.count
+    change_count(fleet, replica, seconds)
+
+    def roll_back():
+        fleet.count = old_count
+        for each in fleet.alive:
+            if each.options.count != old_count:
+                each.stop()
+
+    delay = seconds / 2 + world.random.random() * fleet.scale / 2
+    world.disturb(delay)
+    world.after(delay, roll_back)
 
 
 def lost_lists(_, replica, seconds):
@@ -209,7 +226,7 @@ def edit_checkpoints(_, replica, __):
     if leases := store.checkpoints:
         lease = random.choice(leases)
         stamp = random.choice([None, 1, store.version, store.version + 1000])
-        saved = lease.record.saved | {Section.STATE: Saved(random.choice([None, "{"]))}
+        saved = lease.record.saved | {random.choice([*Section]): Saved(random.choice([None, "{"]))}
         match random.randrange(5):
             case 0 | 1:
                 lease.delete()
@@ -235,6 +252,13 @@ def clear(lease, as_of=None):
     lease.write(change.applied(lease.name, lease.record), OPERATOR)
 
 
+def set_checkpoint(world, key, value):
+    """Set the checkpoint "x" of `key`, as `aioleader state --key KEY --set` does."""
+    lease = world.store[NAMES.checkpoint_of(Key.of(key))]
+    change = Change(checkpoints={"x": value}, as_of=world.store.version, key=Key.of(key))
+    lease.write(change.applied(lease.name, lease.record or Record()), OPERATOR)
+
+
 def clear_a_shard(_, replica, __):
     store = replica.world.store
     if store.checkpoints:
@@ -244,7 +268,7 @@ def clear_a_shard(_, replica, __):
 def clear_other_counts(_, replica, __):
     if table := _stored_table(replica):
         for lease in replica.world.store.checkpoints:
-            if split_checkpoint_name(lease.name)[1].count != table.count:
+            if split_checkpoint_name(lease.name)[1].count not in (table.count, Key.count):
                 clear(lease)
 
 

@@ -7,6 +7,7 @@ from tests.simulation.fleet import slowest_promised_rate
 from tests.simulation.moments import Moment
 from tests.simulation.overrun import EXIT
 from tests.simulation.pods import Pod
+from tests.simulation.shards.jobs import SavingJobs
 from tests.simulation.shards.replica import ShardReplica
 
 # Duration, deadline, retry period and grace. A history costs what its renewals cost, so these
@@ -38,7 +39,8 @@ class Fleet:
         self._noise = random.choice(family.noise)
         self._drifts = random.random() < family.drifting
         self._in_pods = random.random() < family.in_pods
-        self._saving = random.randint(1, 2) if random.random() < family.saving else 0
+        saving = random.randint(1, 2) if random.random() < family.saving else 0
+        self._jobs = family.jobs(self, world) if family.jobs else SavingJobs(self, world, saving)
 
     @property
     def alive(self):
@@ -72,7 +74,7 @@ class Fleet:
         replica.skew = random.choice([0, 1, -7200, 7200]) * random.random()
         replica.link.noise = self._noise
         replica.work.overrun.exit_on = "overrun" if self._family.strict else None
-        replica.work.on_started = partial(self._start_job, replica)
+        replica.work.on_started = partial(self._jobs.start, replica)
         replica.on_exit = self.start_later
         if self._in_pods:
             Pod(world, name).start(replica, fast_failover=random.random() < 0.9)
@@ -86,18 +88,3 @@ class Fleet:
         delay = self._random.random() ** 2 * self.scale / 2
         self._world.disturb(delay)
         self._world.after(delay, self.start)
-
-    def _start_job(self, replica, ownership):
-        if ownership.shard < self._saving:
-            self._world.after(0, replica.run, replica.work.load, ownership)
-            self._save_later(replica, ownership)
-
-    def _save_later(self, replica, ownership):
-        pause = 0.05 + self._random.random() ** 2 * self.scale / 2
-        self._world.after(pause, replica.run, self._save, replica, ownership)
-
-    def _save(self, replica, ownership):
-        if not (self.is_calm or self.saves_pause) and replica.work.save(
-            ownership, self._random.choice("xxy")
-        ):
-            self._save_later(replica, ownership)

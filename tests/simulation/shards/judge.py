@@ -6,8 +6,10 @@ table, so no edit of that can excuse anything.
 
 import attrs
 
+from aioleader._core.shards.keys import Key
 from tests.simulation.limits import Excuses, Limit, Violation
 from tests.simulation.shards.knowledge import claimed_by, is_weakened
+from tests.simulation.shards.store import NAMES
 from tests.simulation.store import OUTSIDE_EDITOR
 
 
@@ -37,12 +39,33 @@ class Ownership:
     ended_at: int = 0  # In the store's order.
     handed_on: bool = False  # Whether its member dropped the claim while it still had the seat.
 
+    keys: list = attrs.Factory(list)  # Each `KeyOwnership` that has begun under it.
+
     @property
-    def key(self):
-        return self.true_term.count, self.shard
+    def unit(self):
+        return self.shard
+
+    @property
+    def lease(self):
+        return NAMES.checkpoint(self.shard, self.true_term.count)
 
     def __str__(self):
         return f"{self.true_term.owner} (shard {self.shard} of {self.true_term.count})"
+
+
+class KeyOwnership:
+    """One term on a key. In all else it is the ownership of its shard."""
+
+    def __init__(self, of_shard, key):
+        self.of_shard, self.unit = of_shard, key
+        self.lease = NAMES.checkpoint_of(Key.of(key))
+        of_shard.keys.append(self)
+
+    def __getattr__(self, name):
+        return getattr(self.of_shard, name)
+
+    def __str__(self):
+        return f"{self.of_shard}, key {self.unit}"
 
 
 class Judge(Excuses):
@@ -53,10 +76,12 @@ class Judge(Excuses):
         self.true_terms = {}  # By the term's id.
         self.shared_counts = None  # What excused it, if two counts ran at once.
         self.working = []
-        self.terms = 0
+        self.terms = self.key_terms = 0
         self.changed_at = 0.0  # When work last began or ended.
         self.restored_at = 0  # In the store's order.
         self._world = world
+        self._working_keys = []
+        self._last_of_key = {}  # For each key, the term that began last.
         self._highest = {}  # For each shard, the ownership with the highest token.
 
     # What happens in the store.
@@ -115,11 +140,12 @@ class Judge(Excuses):
             for each in [each for each in true_term.ending if not kept >> each.shard & 1]:
                 true_term.ending.remove(each)
                 each.handed_on = True
-                self._world.save_checker.handed_on(each)
+                for ownership in (each, *each.keys):
+                    self._world.save_checker.handed_on(ownership)
 
     def restored(self, undone):
         self.skip(Limit.RESTORE, "rising tokens")
-        self._highest, self.restored_at = {}, self._world.store.order
+        self._highest, self._last_of_key, self.restored_at = {}, {}, self._world.store.order
         for commit in undone:
             if true_term := commit.true_term:
                 true_term.damage = true_term.damage or Limit.RESTORE
@@ -157,6 +183,27 @@ class Judge(Excuses):
             ownership.true_term.ending.append(ownership)
         self.changed_at = self._world.now
 
+    def key_begins(self, new):
+        """This looks only at the key itself, and not at which shard it is said to belong to."""
+        for other in self._working_keys:
+            if other.unit == new.unit and other.of_shard in self.working:
+                self._check_overlap(other.of_shard, new.of_shard, "one owner of a key")
+        last = self._last_of_key.get(new.unit)
+        if new.claimed_at >= self.restored_at:
+            self._last_of_key[new.unit] = new
+            if last and last.of_shard is not new.of_shard and last.token >= new.token:
+                detail = f"{new}: {new.token} after {last.token}"
+                self._excuse_key_token(last.of_shard, new.of_shard, detail)
+        self._working_keys.append(new)
+        self.key_terms += 1
+
+    def _excuse_key_token(self, old, new, detail):
+        """Two owners of a shard take its keys in any order, and that overlap has been judged."""
+        self.excuse(new.shared if old.shared else None, "rising tokens of a key", detail)
+
+    def key_ends(self, ownership):
+        self._working_keys.remove(ownership)
+
     def work_ended(self, process):
         self.working = [each for each in self.working if each.true_term.owner is not process]
 
@@ -176,8 +223,9 @@ class Judge(Excuses):
             shares_keys = old.shard == new.shard or old.true_term.count != new.true_term.count
             if shares_keys and old.token >= new.token:
                 self._excuse(old, new, "rising tokens", f"{new}: {new.token} after {old.token}")
-        if new.token > self._highest.setdefault(new.key, new).token:
-            self._highest[new.key] = new
+        shard = new.true_term.count, new.shard
+        if new.token > self._highest.setdefault(shard, new).token:
+            self._highest[shard] = new
 
     def _excuse(self, old, new, check, detail):
         # Whoever claimed last had to see the other's claim, whichever of them started first.

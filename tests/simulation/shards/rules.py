@@ -1,7 +1,9 @@
 """The marked rules of shards, each with an edit that takes it out and a test."""
 
+from tests.core.shards import test_carry_over as carry_over
 from tests.core.shards import test_checkpoints as saves
 from tests.core.shards import test_claims as claims
+from tests.core.shards import test_keys as keys
 from tests.core.shards import test_other_counts as counts
 from tests.core.shards import test_upkeep as upkeep
 from tests.core.shards import test_write_backs as write_backs
@@ -163,12 +165,12 @@ MUTANTS = [
     ),
     Mutant(
         "load-waits-for-own-stamp",
-        becomes("not self.is_stamped"),
+        becomes("not self._is_stamped"),
         saves.test_no_save_of_the_last_owner_lands_after_a_load,
     ),
     Mutant(
         "stamping-keeps-saved-values",
-        becomes("it if self.is_stamped else (Record().saved, now)"),
+        becomes("it if self._is_stamped else dict(Record().saved)"),
         saves.test_the_next_owner_loads_what_the_last_one_saved,
     ),
     Mutant(
@@ -265,8 +267,58 @@ MUTANTS = [
     ),
     Mutant(
         "new-list-after-having-no-shard",
-        becomes("1"),
+        removed,
         counts.test_a_member_that_stood_by_looks_again_at_what_the_other_count_saved,
         beyond_the_search=RARE,
+    ),
+    Mutant(
+        "schedule-records-are-written-back-too",
+        becomes("it and section is Section.STATE"),
+        carry_over.test_an_owner_puts_back_deleted_schedule_records_beside_later_checkpoints,
+    ),
+    Mutant(
+        "list-spares-later-copy",
+        becomes("{*unreadable, *busy}"),
+        keys.test_a_list_that_was_sent_before_a_save_does_not_undo_it,
+    ),
+    Mutant(
+        "schedules-are-carried-over",
+        never,
+        carry_over.test_the_new_shards_go_on_after_the_slot_that_all_the_old_ones_finished,
+    ),
+    Mutant(
+        "slot-that-some-shard-missed-stays-open",
+        never,
+        carry_over.test_a_slot_that_only_some_old_shards_had_finished_stays_open_as_if_tried_once,
+    ),
+    Mutant(
+        "no-finished-slot-starts-afresh",
+        becomes("min(records, key=lambda record: record.due)"),
+        carry_over.test_a_slot_that_only_some_old_shards_had_finished_stays_open_as_if_tried_once,
+    ),
+    Mutant(
+        "first-write-carries-no-save",
+        becomes("it or isinstance(event, m.Save)"),
+        keys.test_a_first_save_that_arrives_after_the_next_owner_has_loaded_stores_no_value,
+    ),
+    Mutant(
+        "only-later-list-shows-absence",
+        becomes("self._first_calls.hold(unit, calls, lists.done + 1)"),
+        keys.test_keys_do_not_go_by_a_list_that_was_sent_before_they_loaded,
+    ),
+    Mutant(
+        "no-save-outlives-work-of-key",
+        removed,
+        keys.test_a_removed_key_keeps_its_checkpoints_and_writes_no_save_that_was_waiting,
+    ),
+    Mutant(
+        "keys-are-checked-with-their-shard",
+        becomes("[unit for unit in it if not isinstance(unit, Key)]"),
+        keys.test_a_removed_keys_deleted_lease_is_put_back_before_its_shard_moves,
+    ),
+    Mutant(
+        "lost-label-is-put-back",
+        removed,
+        keys.test_a_keys_lease_gets_its_label_back_so_that_the_next_owners_list_shows_it,
     ),
 ]

@@ -1,20 +1,27 @@
-"""The promises about a shard's saves. Each save has a value that no other has."""
+"""The promises about the saves of shards and keys. Each save has a value that no other has."""
 
 from collections import defaultdict, namedtuple
 from math import inf
 
+from aioleader._core.record import Record
 from aioleader._core.saved import Section
 from aioleader._core.shards.names import split_checkpoint_name
 from tests.simulation.limits import Limit, Violation
 from tests.simulation.shards.limits import ShardLimit
-from tests.simulation.shards.store import NAMES, OPERATOR
+from tests.simulation.shards.store import OPERATOR
 from tests.simulation.store import OUTSIDE_EDITOR
 
 Owner = namedtuple("Owner", "lease process token")
 
 
+def section_of(key):
+    return Section.SCHEDULES if key == "s" else Section.STATE
+
+
 def values_in(record):
-    return (record and record.saved[Section.STATE].values) or {}
+    """The values of both sections, without the records of real schedules."""
+    sections = [saved.values or {} for saved in (record or Record()).saved.values()]
+    return {key: value for each in sections for key, value in each.items() if type(value) is int}
 
 
 class SaveChecker:
@@ -43,7 +50,9 @@ class SaveChecker:
     def committed(self, last, commit, by, blind):
         name = commit.name
         if by is OPERATOR:
-            self._cleared[name].update(self.confirmed.pop(name, {}).values())
+            confirmed = self.confirmed[name]
+            for key in [key for key in confirmed if section_of(key) is Section.STATE]:
+                self._cleared[name].add(confirmed.pop(key))
             self._cleared_at[name] = commit.order
             return
         if by is OUTSIDE_EDITOR or blind:
@@ -102,20 +111,22 @@ class SaveChecker:
     def saved(self, ownership, key, value):
         if value not in self._first_written:
             raise Violation("confirmed save", f"{ownership} is told that {value} is stored")
-        owner, name = _owner(ownership), _lease_of(ownership)
+        owner, name = _owner(ownership), ownership.lease
         self._known[owner] = max(self._known[owner], self._versions[value])
-        if self._last_written[value] > self._cleared_at[name]:
+        if self._last_written[value] > self._cleared_at[name] or key == "s":
             confirmed, order = self.confirmed[name], self._first_written.get
             confirmed[key] = max(value, confirmed.get(key, value), key=order)
 
     def loaded(self, ownership, values):
-        name, judge = _lease_of(ownership), self._world.judge
+        name, judge = ownership.lease, self._world.judge
         stored = self._world.store[name].record
         if judge.has_restored or self._edited_at[name] >= ownership.claimed_at:
             judge.skip(
                 Limit.RESTORE if judge.has_restored else ShardLimit.STAMP_GONE, "stamp first"
             )
-        elif not stored or (stored.owner_token or 0) < ownership.token:
+        elif (not stored or (stored.owner_token or 0) < ownership.token) and (
+            type(ownership.unit) is int or values or values_in(stored)  # A key may have no Lease.
+        ):
             raise Violation("stamp first", f"{ownership} loads before it has stamped")
         else:
             self._loaded[name] = max(self._loaded.get(name, 0), ownership.token)
@@ -128,7 +139,7 @@ class SaveChecker:
         self._keepers[name] = ownership
 
     def _check_nothing_came_back(self, ownership, values):
-        name = _lease_of(ownership)
+        name = ownership.lease
         back = self._cleared[name].intersection(values.values())
         if back and ownership.claimed_at > self._cleared_at[name]:
             # A replica that has yet to see the empty annotation knows only that it was deleted.
@@ -141,14 +152,15 @@ class SaveChecker:
 
     def _check_other_counts(self, ownership):
         """No load succeeds if another count has saved since this shard's Lease was last used."""
-        name, judge, store = _lease_of(ownership), self._world.judge, self._world.store
+        name, judge, store = ownership.lease, self._world.judge, self._world.store
         used_at = max(
             [each.order for each in store[name].log if each.order < ownership.claimed_at],
             default=0,
         )
         for other, confirmed in self.confirmed.items():
-            saved_at = max(map(self._first_written.get, confirmed.values()), default=0)
-            is_other_count = split_checkpoint_name(other)[1].count != ownership.true_term.count
+            checkpoints = (v for key, v in confirmed.items() if section_of(key) is Section.STATE)
+            saved_at = max(map(self._first_written.get, checkpoints), default=0)
+            is_other_count = _count_of(other) != _count_of(name)
             if is_other_count and saved_at > max(used_at, self._cleared_at[name]):
                 if judge.has_restored:
                     limit = Limit.RESTORE
@@ -161,7 +173,7 @@ class SaveChecker:
 
     def _limit(self, ownership, value):
         """The limit that let `ownership` load without `value`, if any."""
-        name = _lease_of(ownership)
+        name = ownership.lease
         keeper, written_at = self._keepers.get(name), self._last_written[value]
         if self._restored_at[name] >= written_at:
             return Limit.RESTORE
@@ -198,7 +210,7 @@ class SaveChecker:
 
     def handed_on(self, ownership):
         """Its member has dropped the claim of its own accord, so the Lease has to be whole."""
-        name, judge = _lease_of(ownership), self._world.judge
+        name, judge = ownership.lease, self._world.judge
         if self._keepers.get(name) is not ownership or self._edited_at[name] > ownership.ended_at:
             return
         if lacking := self._lacking(name, values_in(self._world.store[name].record)):
@@ -212,9 +224,7 @@ class SaveChecker:
     def _limit_on_write_back(self, keeper):
         if self._world.judge.has_restored:
             return Limit.RESTORE
-        return (
-            ShardLimit.STAMP_EDITED if self._stamp_edited_at[_lease_of(keeper)] else keeper.shared
-        )
+        return ShardLimit.STAMP_EDITED if self._stamp_edited_at[keeper.lease] else keeper.shared
 
     def not_put_back(self):
         """The Leases that lack values which their last owner, who is alive, still has."""
@@ -233,8 +243,8 @@ class SaveChecker:
 
 
 def _owner(ownership):
-    return Owner(_lease_of(ownership), ownership.true_term.owner, ownership.token)
+    return Owner(ownership.lease, ownership.true_term.owner, ownership.token)
 
 
-def _lease_of(ownership):
-    return NAMES.checkpoint(ownership.shard, ownership.true_term.count)
+def _count_of(lease):
+    return split_checkpoint_name(lease)[1].count

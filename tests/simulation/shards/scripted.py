@@ -5,6 +5,7 @@ import attrs
 
 from aioleader._core import messages as m
 from aioleader._core.saved import Section
+from aioleader._core.shards.keys import Key, shard_of
 from aioleader._core.shards.table import read_table, table_text
 from aioleader._core.timing import Timing
 from tests.simulation.shards.replica import ShardReplica
@@ -35,11 +36,18 @@ class ScriptedReplica(ShardReplica):
         self.world.wait()
         return self.campaign.saved(shard, Section.STATE).values
 
+    def run_key(self, key):
+        """Start the work of `key`, and return what it loads."""
+        shard = self.work.owned[shard_of(key, self.options.count)]
+        self.work.load(self.work.start_key(shard, key))
+        self.world.wait()
+        return self.campaign.saved(key, Section.STATE).values
+
     def last_error(self):
         return self.did(m.SaveAnswered)[-1].error
 
-    def save_to(self, shard, key="x"):
-        self.work.save(self.work.owned[shard], key)
+    def save_to(self, unit, key="x"):
+        self.work.save((self.work.keys | self.work.owned)[unit], key)
         self.world.wait(2 * MOMENT)  # After a conflict there is a pause.
 
 
@@ -83,6 +91,9 @@ class ScriptedWorld(ShardWorld):
 
     def checkpoints(self, shard, count=4):
         return self.store[NAMES.checkpoint(shard, count)]
+
+    def lease_of(self, key):
+        return self.store[NAMES.checkpoint_of(Key.of(key))]
 
     def stored(self, shard, count=4):
         """`None` if the shard has no checkpoint Lease."""

@@ -3,6 +3,7 @@
 import attrs
 
 from aioleader._core.record import Record
+from aioleader._core.shards.checkpoints.metadata import has_label
 from aioleader._core.shards.masks import describe as describe_mask
 from aioleader._core.shards.names import LeaseNames
 from aioleader._core.shards.table import Table, read_table
@@ -108,7 +109,9 @@ class Leases:
         return [lease for lease in self.existing if is_checkpoint(lease.name)]
 
     def list(self, checkpoints=False):
-        listed = (each for each in self.existing if is_checkpoint(each.name) == checkpoints)
+        """The server selects checkpoint Leases by their label."""
+        listed = [each for each in self.existing if is_checkpoint(each.name) == checkpoints]
+        listed = [each for each in listed if has_label(each.record) or not checkpoints]
         return Listing({lease.name: lease.record for lease in listed}, self.version)
 
     def commit(self, lease, written, by):
@@ -117,7 +120,7 @@ class Leases:
         version = self.version + 1 + int(world.random.random() * 3)  # Other objects use some.
         commit = lease.head = Commit(lease.name, None, version, self.order)
         if written:
-            uid, source = written.uid or f"u{self.order}", {"commit": commit}
+            uid, source = written.uid or f"u{self.order}", {**written.source, "commit": commit}
             commit.record = attrs.evolve(written, uid=uid, version=version, source=source)
         self.log.append(commit)
         lease.log.append(commit)

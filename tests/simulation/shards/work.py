@@ -1,10 +1,13 @@
-"""The user's work on a replica's shards. It imitates `aioleader/shards/_terms.py`."""
+"""The user's work on a replica's shards and keys. It imitates `aioleader/_runtime/terms/`."""
 
 from aioleader._core import messages as m
+from aioleader._core.record import Record
 from aioleader._core.saved import Section
 from tests.simulation.limits import Violation
 from tests.simulation.moments import Moment
 from tests.simulation.overrun import OverrunExit
+from tests.simulation.shards.judge import KeyOwnership
+from tests.simulation.shards.save_checker import section_of, values_in
 
 
 class ShardWork:
@@ -12,6 +15,7 @@ class ShardWork:
 
     def __init__(self, replica):
         self.owned = {}  # By shard, from the beginning of its work until the end.
+        self.keys = {}  # The same for the keys of those shards.
         self.stopping = set()
         self.calls = {}  # The saves and loads that have no answer yet, each with its ownership.
         self.seat = None  # The name of its Lease.
@@ -28,6 +32,7 @@ class ShardWork:
         self._deadline = 0.0
         self._is_ending = self._missed_extension = False
         self._lost = set()
+        self._then = {}
 
     @property
     def work_runs(self):
@@ -136,6 +141,8 @@ class ShardWork:
     def _finish(self, shards):
         replica, world = self._replica, self._world
         world.note(replica.name, "ends its work on", *shards)
+        for key in [key for key, work in self.keys.items() if work.shard in shards]:
+            world.judge.key_ends(self.keys.pop(key))
         for shard in shards:
             world.judge.ends(self.owned.pop(shard), lost=shard in self._lost)
         self.stopping.difference_update(shards)
@@ -147,36 +154,58 @@ class ShardWork:
 
     # Checkpoints.
 
+    def start_key(self, ownership, key):
+        """Begin the work of `key`, within that of its shard."""
+        work = self.keys[key] = KeyOwnership(ownership, key)
+        self._world.judge.key_begins(work)
+        return work
+
+    def end_key(self, key):
+        """The key is no longer listed. Its work ends, and its shard goes on."""
+        work = self.keys.pop(key)
+        self._world.judge.key_ends(work)
+        self.calls = {call: by for call, by in self.calls.items() if by is not work}
+        self._replica.tell(m.UnitsEnded((key,), self._token))
+
     def load(self, ownership):
-        self._ask(ownership, m.Load(ownership.shard))
+        self.ask(ownership, m.Load(ownership.unit))
 
     def save(self, ownership, key):
         """Returns whether that work can still save. It waits for its last save of `key`."""
         waits = (by is ownership and getattr(c, "key", key) == key for c, by in self.calls.items())
         if not any(waits):
             value = self._world.save_checker.new_value()
-            self._ask(ownership, m.Save(Section.STATE, key, value, ownership.shard))
+            self.ask(ownership, m.Save(section_of(key), key, value, ownership.unit))
             self._world.reach(Moment.SAVE_MADE, self._replica)
-        return self._is_valid(ownership)
+        return self.is_valid(ownership)
 
-    def _is_valid(self, ownership):
-        is_ours = self.owned.get(ownership.shard) is ownership and ownership.shard not in self._lost
+    def is_valid(self, ownership):
+        running = self.keys if type(ownership) is KeyOwnership else self.owned
+        is_ours = running.get(ownership.unit) is ownership and ownership.shard not in self._lost
         return is_ours and self._replica.clock < self._deadline
 
-    def _ask(self, ownership, call):
-        if self._is_valid(ownership):
+    def ask(self, ownership, call, then=None):
+        """`then` is given the call's error or `None`. The checker leaves such a save alone."""
+        if self.is_valid(ownership):
+            self._then[call] = then
             self.calls[call] = ownership
             self._replica.tell(call)
 
     def _on_settled(self, ownership, call, error):
-        if error:
+        if then := self._then.pop(call, None):
+            self._world.after(0, self._replica.run, then, error)
+        if error or (then and type(call) is m.Save):
             return
         if type(call) is m.Save:
             self._world.save_checker.saved(ownership, call.key, call.value)
         else:
-            values = self._replica.campaign.saved(ownership.shard, Section.STATE).values
-            self._world.note(self._replica.name, "loads", str(values), "of shard", ownership.shard)
-            self._world.save_checker.loaded(ownership, values or {})
+            values = values_in(self.saved(ownership))
+            self._world.note(self._replica.name, "loads", str(values), "of", ownership.unit)
+            self._world.save_checker.loaded(ownership, values)
+
+    def saved(self, ownership):
+        member = self._replica.campaign
+        return Record(saved={each: member.saved(ownership.unit, each) for each in Section})
 
     def _fail(self, check, detail):
         raise Violation(check, f"{self._replica} {detail}")

@@ -1,22 +1,21 @@
-"""When a member lists the checkpoint Leases (shards 12 and 13).
+"""When a member lists the checkpoint Leases (shards 12, 13 and 15).
 
 Members do not watch them, since each would then hear every save of all the others. One list shows
-which of them were deleted, and whether another count has checkpoints.
+which of them were deleted, which keys have one, and whether another count has checkpoints.
 """
 
-from collections.abc import Mapping
 from math import inf
 
 from aioleader._core import messages as m
 from aioleader._core.errors import BackendError
 from aioleader._core.lease.requests import RetrySchedule
 from aioleader._core.shards.messages import ListCheckpoints
-from aioleader._core.shards.names import LeaseNames, Shard
+from aioleader._core.shards.names import LeaseNames, ShardOrKey
 from aioleader._core.store import Purpose
 from aioleader._core.timing import Timing
 
 LIST_PERIOD = 60.0
-"""The time between lists at rest, for a member that knows of any checkpoints."""
+"""A member that knows of any saved values lists their Leases at least this often."""
 
 
 class CheckpointLists:
@@ -28,13 +27,17 @@ class CheckpointLists:
         self._names = names.checkpoints
         self.done = 0
         """The number of the last list that was answered or given up."""
+        self.first_current = 1
+        """No list with a lower number shows what other counts hold now."""
+        self.seen_since: set[ShardOrKey] = set()
+        """The Leases for which another request was answered after the last list was sent."""
         self.sent_at = -inf
         self.round_trip = 0.0
         """How long the last list took. One of thousands of Leases may take seconds."""
         self.often_until = -inf
         """Until then, one list follows another after a third of a lease duration."""
         self._retries, self._timing = RetrySchedule(timing, jitter), timing
-        self._sent = 0
+        self._sent = self._succeeded = 0  # Both are numbers of lists.
         self._asked_for = inf
         self._failing_since = inf
 
@@ -42,11 +45,20 @@ class CheckpointLists:
     def next(self) -> int:
         return self._sent + 1
 
+    @property
+    def is_current(self) -> bool:
+        return self._succeeded >= self.first_current
+
+    def on_lease_seen(self, unit: ShardOrKey) -> None:
+        if self._sent > self.done:
+            self.seen_since.add(unit)
+
     def ask(self, at: float) -> None:
         self._asked_for = min(self._asked_for, at)
 
     def ask_soon(self) -> None:
-        """While Leases are being deleted one by one, a list after each would be too many."""
+        """Ask for a list a third of a lease duration after the last one. While Leases are being
+        deleted one by one, a list after each deletion would be too many."""
         self.ask(self.sent_at + self._timing.lease_duration / 3)
 
     def request_at(self, has_values: bool) -> float:
@@ -56,9 +68,10 @@ class CheckpointLists:
         at_rest = self.sent_at + LIST_PERIOD if has_values else inf
         return max(min(self._asked_for, at_rest), self._retries.due_at)
 
-    def send(self, now: float, versions: Mapping[Shard, int]) -> ListCheckpoints:
+    def send(self, now: float) -> ListCheckpoints:
         if self._sent == self.done:  # Else this repeats the list that is under way.
             self._sent, self.sent_at, self._asked_for = self._sent + 1, now, inf
+            self.seen_since = set()
             if now + self._timing.lease_duration / 3 < self.often_until:
                 self.ask_soon()
         return ListCheckpoints(
@@ -68,14 +81,13 @@ class CheckpointLists:
             useful_for=inf,
             route=self.route,
             names=self._names,
-            versions=versions,
         )
 
     def on_queued(self, queued: m.Queued, now: float) -> None:
         self._retries.on_queued(queued.request, queued.waits, now)
 
     def is_ended_by(self, answer: m.Answered, now: float) -> bool:
-        """Whether this is the list, or a failure after a whole renew deadline of them."""
+        """Take in an answer. The list ends when it arrives, or has failed for a renew deadline."""
         retries, result = self._retries, answer.result
         if answer.request.id != retries.request_id:
             return False
@@ -89,6 +101,7 @@ class CheckpointLists:
         else:
             retries.on_success(now)
             retries.reset_back_off()
+            self._succeeded = self._sent
             self.round_trip = now - self.sent_at if self._failing_since == inf else 0.0
         self.done, self._failing_since = self._sent, inf
         return True

@@ -1,0 +1,109 @@
+"""Where a shard's schedules go on after a change of count (shard 14).
+
+A new shard has keys from all the old shards. So unlike a checkpoint, whose meaning only the user
+knows, a schedule's record can be worked out from theirs. Mostly they have all finished the same
+slot, and the new shards go on with the next. If the count changed while only some had finished it,
+the slot is left open. The schedule's `attempts` then decides whether it runs again, as after a
+crash.
+"""
+
+from collections import defaultdict
+
+import attrs
+
+from aioleader._core.saved import Saved, Section
+from aioleader._core.schedules.record import ScheduleRecord
+from aioleader._core.shards.checkpoints.copies import Copies, Copy, Recency
+from aioleader._core.shards.keys import Key
+from aioleader._core.shards.messages import SchedulesCarriedOver
+from aioleader._core.shards.names import Shard
+
+
+@attrs.frozen
+class Progress:
+    """How far one schedule has got on the shards of other counts."""
+
+    furthest: ScheduleRecord
+    """The record with the latest slot that any shard has started."""
+    done_by_all: int
+    """Every key is done with the slots up to this time."""
+    last_to_succeed: ScheduleRecord
+    """The record whose last success is the oldest. `run.previous` has to cover its keys too."""
+
+
+class CarryOver:
+    def __init__(self, count: int, copies: Copies) -> None:
+        self._count, self._copies = count, copies
+        self._latest: tuple[Recency, int] | None = None  # With the count that saved it.
+        self._progress: dict[str, Progress] | None = None  # Worked out once for all the shards.
+
+    def on_listed(self) -> None:
+        sources = ((copy.recency, shard.count) for shard, copy in self._sources())
+        self._latest, self._progress = max(sources, default=None), None
+
+    def records_for(self, shard: Shard, own: Saved) -> tuple[Saved, SchedulesCarriedOver | None]:
+        """The records with which `shard` starts. They are its `own`, unless another count ran
+        schedules after this shard last did."""
+        copy = self._copies.get(shard, Section.SCHEDULES)
+        if not self._latest or own.values is None or (copy and copy.recency >= self._latest[0]):
+            return own, None
+        count = self._latest[1]
+        if self._progress is None:
+            self._progress = self._summarize(count)
+        records, unfinished = {}, []
+        for name, progress in self._progress.items():
+            record, done = progress.furthest, progress.done_by_all
+            if own_record := ScheduleRecord.decode(own.values.get(name)):
+                record, done = _furthest([record, own_record]), max(done, _done_until(own_record))
+            # Safety rule (shard 14): slot-that-some-shard-missed-stays-open
+            if done < record.due:
+                record = attrs.evolve(record, attempt=record.attempt or 1)
+                unfinished.append(name)
+            else:
+                record = record.closed()
+            oldest = progress.last_to_succeed
+            is_open_slot = record.attempt and oldest.previous >= record.due
+            previous = 0 if is_open_slot else oldest.previous
+            records[name] = attrs.evolve(record, previous=previous, succeeded=oldest.succeeded)
+        saved = own.changed((name, record.encode()) for name, record in records.items())
+        return saved, SchedulesCarriedOver(shard, count, tuple(unfinished))
+
+    def _sources(self) -> list[tuple[Shard, Copy]]:
+        """The shards of other counts that have schedule records, each with its copy of them."""
+        return [
+            (unit, copy)
+            for unit in self._copies
+            if not isinstance(unit, Key) and unit.count != self._count
+            if (copy := self._copies.get(unit, Section.SCHEDULES)) and copy.has_values
+        ]
+
+    def _summarize(self, latest_count: int) -> dict[str, Progress]:
+        """Only the schedules of the latest count are carried over, so that none which was removed
+        comes back. Earlier counts still tell which slots are done, for the case that the latest
+        was rolled back before all of its shards had started."""
+        found: dict[str, dict[int, list[ScheduleRecord]]] = defaultdict(lambda: defaultdict(list))
+        for shard, copy in self._sources():
+            for name, stored in (copy.saved.values or {}).items():
+                if record := ScheduleRecord.decode(stored):
+                    found[name][shard.count].append(record)
+            self._copies.compact(shard)
+        summary = {}
+        for name, by_count in found.items():
+            if latest_count in by_count:
+                complete = (each for count, each in by_count.items() if len(each) == count)
+                summary[name] = Progress(
+                    _furthest([record for each in by_count.values() for record in each]),
+                    max((min(map(_done_until, each)) for each in complete), default=0),
+                    min(by_count[latest_count], key=lambda record: record.previous),
+                )
+        return summary
+
+
+def _furthest(records: list[ScheduleRecord]) -> ScheduleRecord:
+    """Among those that started the same slot, take the one that has the most left to do."""
+    # Safety rule (shard 14): no-finished-slot-starts-afresh
+    return max(records, key=lambda record: (record.due, record.attempt, -record.through))
+
+
+def _done_until(record: ScheduleRecord) -> int:
+    return record.due - 1 if record.attempt else record.through

@@ -1,0 +1,67 @@
+"""The loads and saves of shards and keys whose Lease is not in use yet, while they wait."""
+
+from math import inf
+
+import attrs
+
+from aioleader._core.shards.checkpoints.lease import Call
+from aioleader._core.shards.names import ShardOrKey
+
+GATHER_FOR = 0.005
+"""When a shard starts, thousands of its keys may load in the same iteration of the event loop.
+The first of them waits this long for the others, so that one list can answer them all."""
+
+
+@attrs.define
+class Waiting:
+    calls: list[Call]
+    list_number: int | None
+    """The list that they wait for. It is `None` while they are being gathered."""
+
+
+class FirstCalls:
+    def __init__(self, count: int) -> None:
+        self.gathered: dict[ShardOrKey, None] = {}
+        """An ordered set of the keys for which it is still open whether to list or to read."""
+        self.gather_until = inf
+        self._count = count
+        self._by_shard: dict[int | None, dict[ShardOrKey, Waiting]] = {}
+
+    def _beside(self, unit: ShardOrKey) -> dict[ShardOrKey, Waiting]:
+        return self._by_shard.setdefault(unit.number_under(self._count), {})
+
+    def join(self, unit: ShardOrKey, call: Call) -> bool:
+        """Put `call` behind the unit's earlier calls if any wait, so that they keep their order."""
+        if waiting := self._beside(unit).get(unit):
+            waiting.calls.append(call)
+        return waiting is not None
+
+    def gather(self, unit: ShardOrKey, call: Call, now: float) -> None:
+        self._beside(unit)[unit] = Waiting([call], None)
+        self.gathered[unit] = None
+        self.gather_until = min(self.gather_until, now + GATHER_FOR)
+
+    def hold(self, unit: ShardOrKey, calls: list[Call], list_number: int) -> None:
+        self._beside(unit)[unit] = Waiting(calls, list_number)
+
+    def take_gathered(self) -> list[tuple[ShardOrKey, list[Call]]]:
+        units, self.gathered, self.gather_until = self.gathered, {}, inf
+        return [(unit, self._beside(unit).pop(unit).calls) for unit in units]
+
+    def take_listed(self, done: int) -> list[tuple[ShardOrKey, list[Call]]]:
+        """Remove and return the calls that waited for a list up to the number `done`."""
+        due = []
+        for waiting in self._by_shard.values():
+            for unit, each in list(waiting.items()):
+                if each.list_number is not None and each.list_number <= done:
+                    due.append((unit, waiting.pop(unit).calls))
+        self._by_shard = {shard: waiting for shard, waiting in self._by_shard.items() if waiting}
+        return due
+
+    def drop(self, unit: ShardOrKey) -> None:
+        self._beside(unit).pop(unit, None)
+        self.gathered.pop(unit, None)
+
+    def drop_shard(self, shard: int) -> None:
+        for unit in self._by_shard.pop(shard, ()):
+            self.gathered.pop(unit, None)

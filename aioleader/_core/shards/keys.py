@@ -1,0 +1,62 @@
+"""Which shard a key belongs to, and the limits on keys."""
+
+import hashlib
+from typing import ClassVar
+
+import attrs
+
+from aioleader._core.errors import ConfigurationError
+from aioleader._core.names import quoted
+
+LONGEST_KEY = 1024
+MOST_KEYS = 100_000
+MOST_KEYS_WITH_DATA = 5000
+"""Each key with a checkpoint or a schedule's record has a Lease, and every member lists them all
+once a minute."""
+DIGEST_LENGTH = 32
+
+
+def shard_of(key: str | bytes | int, count: int) -> int:
+    """The first 8 bytes of the key's SHA-256, as a big-endian number, modulo `count`.
+
+    Replicas of different versions have to agree on this, so it must never change.
+    """
+    if isinstance(key, str):
+        key = _encoded(key)
+    elif isinstance(key, int) and not isinstance(key, bool):
+        key = b"%d" % key
+    elif not isinstance(key, bytes):
+        raise ConfigurationError(
+            f"a shard's key is a str, bytes or an int, not a {type(key).__name__}: "
+            "pass str(key), if that is the same in every process"
+        )
+    return int.from_bytes(hashlib.sha256(key).digest()[:8]) % count
+
+
+def _encoded(key: str) -> bytes:
+    return key.encode(errors="surrogatepass")
+
+
+@attrs.frozen(cache_hash=True)
+class Key:
+    """A key, identified by the hash that names its checkpoint Lease."""
+
+    digest: str
+    """The first hex digits of the key's SHA-256."""
+    text: str | None = attrs.field(default=None, eq=False)
+    """The key itself. It is unknown if we have only seen a Lease that does not name it."""
+    count: ClassVar[int] = 0
+    """A key's data belongs to no count of shards. Rule 13 treats all keys as one further count."""
+
+    @classmethod
+    def of(cls, text: str) -> "Key":
+        return cls(hashlib.sha256(_encoded(text)).hexdigest()[:DIGEST_LENGTH], text)
+
+    def number_under(self, count: int) -> int:
+        """The same as `shard_of`, whose 8 bytes are the first 16 digits of the digest."""
+        return int(self.digest[:16], 16) % count
+
+    def __str__(self) -> str:
+        if self.text is None:
+            return f"the key whose hash is {self.digest}"
+        return f"the key {quoted(self.text)}"
