@@ -1,7 +1,7 @@
-"""What the command line says of some shards: their members, and who has which shard."""
+"""Finds the shards among some Leases, and words their status, which the core works out."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from enum import StrEnum
 from functools import lru_cache
 
@@ -11,8 +11,9 @@ from aioleader._cli.lease_status import LeaseState, LeaseStatus
 from aioleader._cli.monitor import Update, updates_by_clock
 from aioleader._cli.output import counted
 from aioleader._core.record import Record
-from aioleader._core.shards.names import MOST_SHARDS, LeaseKind, LeaseNames, split_lease_name
-from aioleader._core.shards.table import Entry, Table, Unreadable, read_table
+from aioleader._core.shards.names import LeaseKind, LeaseNames, split_lease_name
+from aioleader._core.shards.status import MemberState, status_of
+from aioleader._core.shards.table import Table, Unreadable, read_table
 from aioleader._core.store import Listing
 
 _read_table = lru_cache(maxsize=64)(read_table)  # A watch asks again at each renewal of each seat.
@@ -25,16 +26,6 @@ class TableState(StrEnum):
     NEWER = "newer"
 
 
-class MemberState(StrEnum):
-    ACTIVE = "active"
-    JOINING = "joining"
-    STANDBY = "standby"
-    LEAVING = "leaving"
-    STUCK = "stuck"
-    STALE = "stale"
-    UNKNOWN = "unknown"
-
-
 @attrs.frozen
 class MemberStatus:
     seat: str
@@ -43,20 +34,20 @@ class MemberStatus:
     lease: LeaseStatus
     state: MemberState
     count: int | None
-    """The number of shards that it was given."""
+    """The number of shards that its holder is configured for."""
     mask: int
 
 
 @attrs.frozen
 class ShardsStatus:
-    """Unknown is `None`."""
+    """A field is `None` if the Leases do not tell its value."""
 
     name: str
     table: TableState
     count: int | None
     members: Sequence[MemberStatus]
     unowned: int | None
-    """As a mask."""
+    """The mask of the shards that have no owner."""
 
     @classmethod
     def by_clock(cls, name: str, listing: Listing) -> "ShardsStatus | None":
@@ -74,7 +65,7 @@ class ShardsStatus:
 
     @property
     def notes(self) -> list[str]:
-        """Whatever is not as it is at rest."""
+        """Short notes on whatever is unusual, such as "1 leaving"."""
         states = Counter(each.state for each in self.members)
         del states[MemberState.ACTIVE]
         notes = [f"{count} {state}" for state, count in sorted(states.items())]
@@ -84,7 +75,7 @@ class ShardsStatus:
     def table_problem(self) -> str | None:
         table = f"the table, in the Lease {LeaseNames(self.name).table},"
         if self.table is TableState.NEWER:
-            return f"{table} is from a newer aioleader: members of this release own no shard by it"
+            return f"{table} is from a newer aioleader: members of this version own no shard by it"
         if self.table is not TableState.OK:
             return f"{table} is {self.table}: a running member puts it back, and no work stops"
         return None
@@ -95,12 +86,12 @@ def shards_and_kind(name: str, record: Record | None) -> tuple[str, LeaseKind] |
     split = split_lease_name(name)
     if split is None or record is None:
         return None
-    marks = {
+    annotations = {
         LeaseKind.TABLE: record.table,
         LeaseKind.SEAT: record.seat_note,
         LeaseKind.CHECKPOINT: record.owner_token,
     }
-    return None if marks[split[1]] is None else split
+    return None if annotations[split[1]] is None else split
 
 
 class ShardSplitter:
@@ -113,11 +104,12 @@ class ShardSplitter:
         """The other Leases among `updates`, and the status of the shards that they touch."""
         others, touched = [], set()
         for update in updates:
-            marked = shards_and_kind(update.name, update.record)
-            if marked and marked[1] is not LeaseKind.CHECKPOINT:
-                self._leases.setdefault(marked[0], {})
+            found = shards_and_kind(update.name, update.record)
+            if found and found[1] is not LeaseKind.CHECKPOINT:
+                self._leases.setdefault(found[0], {})
         for update in updates:
-            # Beside one marked Lease, the name is enough: a hand may have unmarked the others.
+            # Once one Lease has shown that these shards exist, the name is enough for the others,
+            # since an outside edit may have removed their annotations.
             name, kind = split_lease_name(update.name) or ("", None)
             if name in self._leases and kind is not LeaseKind.CHECKPOINT:
                 self._leases[name][update.name] = update
@@ -129,34 +121,30 @@ class ShardSplitter:
 
 def _status(name: str, leases: Mapping[str, Update]) -> ShardsStatus:
     names = LeaseNames(name)
-    seats = {
-        number: (record, status)
-        for lease, record, status in leases.values()
+    held = {
+        number: record
+        for lease, record, _ in leases.values()
         if (number := names.seat_number(lease)) is not None and record and record.is_held
     }
-    # As for the members, a seat that has gone unrenewed for its duration owns nothing.
-    live = {seat: record for seat, (record, its) in seats.items() if its.state is LeaseState.HELD}
-    notes = {seat: record.current_seat_note for seat, record in live.items()}
-    claims = {seat: note.shards for seat, note in notes.items() if note}
-    claims = {seat: claim for seat, claim in claims.items() if claim.count <= MOST_SHARDS}
+    judged = {seat: leases[names.seat(seat)].status for seat in held}
+    stale = [seat for seat in held if judged[seat].state is not LeaseState.HELD]
     table_state, table = _table(leases[names.table].record if names.table in leases else None)
-    count = table.count if table else _commonest(claim.count for claim in claims.values())
-    everything = unowned = (1 << (count or 0)) - 1
-    masks = (table or Table.empty(count or 0)).owned(claims)
-    members = []
-    for seat, (record, lease) in sorted(seats.items()):
-        mask, own_count = masks.get(seat, 0) & everything, None
-        unowned &= ~mask
-        if seat not in live:
-            state = MemberState.STALE
-        elif seat not in claims:
-            state = MemberState.UNKNOWN
-        else:
-            own_count = claims[seat].count
-            state = _planned_state(table, seat, record, stands_by=own_count != count)
-        members.append(MemberStatus(names.seat(seat), record, lease, state, own_count, mask))
-    is_known = count and claims.keys() == live.keys()
-    return ShardsStatus(name, table_state, count, members, unowned if is_known else None)
+    status = status_of(table, held, stale)
+    members = [
+        MemberStatus(
+            names.seat(each.number),
+            each.record,
+            judged[each.number],
+            each.state,
+            each.count,
+            each.mask,
+        )
+        for each in status.seats
+    ]
+    is_known = status.count and all(each.state is not MemberState.UNKNOWN for each in members)
+    return ShardsStatus(
+        name, table_state, status.count, members, status.unowned if is_known else None
+    )
 
 
 def _table(record: Record | None) -> tuple[TableState, Table | None]:
@@ -166,20 +154,3 @@ def _table(record: Record | None) -> tuple[TableState, Table | None]:
     if isinstance(table, Table):
         return TableState.OK, table
     return TableState.NEWER if table is Unreadable.NEWER else TableState.GARBLED, None
-
-
-def _commonest(counts: Iterable[int]) -> int | None:
-    return next((count for count, _ in Counter(counts).most_common(1)), None)
-
-
-def _planned_state(
-    table: Table | None, seat: int, record: Record, *, stands_by: bool
-) -> MemberState:
-    entry: Entry | None = table.members.get(seat) if table else None
-    if table and (entry is None or entry.term != record.term):
-        return MemberState.JOINING
-    if entry and entry.stuck:
-        return MemberState.STUCK
-    if entry and entry.leaving:
-        return MemberState.LEAVING
-    return MemberState.STANDBY if stands_by else MemberState.ACTIVE

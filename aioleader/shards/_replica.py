@@ -2,14 +2,13 @@
 here, for the integrations."""
 
 import secrets
-from collections import Counter
 from collections.abc import Mapping
 from contextlib import AsyncExitStack
 
 from aioleader._core.errors import LossReason, UsageError
-from aioleader._core.record import Record
 from aioleader._core.shards.masks import shards_in
 from aioleader._core.shards.member import Member, ShardOptions
+from aioleader._core.shards.status import Status
 from aioleader._features.standard import Features
 from aioleader._runtime.driver import Driver
 from aioleader._runtime.memory import Memory
@@ -62,27 +61,15 @@ class Replica(Participant[Member]):
     def owned(self) -> Mapping[int, Term]:
         return dict(self._owned) if self.is_member else {}
 
-    def _owners(self) -> list[tuple[int, Record, int]] | None:
-        """Each member's seat, record and mask of shards. `None` if our view may be out of date."""
+    def status(self) -> Status | None:
+        """Who owns which shard. It is `None` while this replica's view may be out of date."""
         driver = self.driver
-        if driver is None or not driver.is_live:
-            return None
-        member = driver.machine
-        if member.overview.table is None or (member.error and not member.holding):
-            return None
-        owners = []
-        for seat, mask in member.owned(driver.clock.now()).items():
-            if record := member.overview.seats.held.get(seat):
-                owners.append((seat, record, mask))
-        return owners
+        return driver.machine.status(driver.clock.now()) if driver and driver.is_live else None
 
     def count_unowned(self) -> int:
         """For how many shards this replica knows no owner. It is quicker than a whole report."""
-        owners = self._owners()
-        table = self.driver.machine.overview.table if self.driver else None
-        if owners is None or table is None:
-            return self.shard_options.count
-        return _unowned(owners, table.count).bit_count()
+        status = self.status()
+        return status.unowned.bit_count() if status else self.shard_options.count
 
     def owner(self, shard: int) -> Owner | None:
         driver = self.driver
@@ -94,31 +81,28 @@ class Replica(Participant[Member]):
         )
         if (term := driver.terms.by_unit.get(shard)) and term.leads:
             return this_replica
-        if (table := overview.table) is None or table.count != self.shard_options.count:
+        status = self.status()
+        seat = status.owner(shard) if status and status.count == self.shard_options.count else None
+        if seat is None:
             return None
-        for seat, record, mask in self._owners() or []:
-            owner = Owner(record.spec.holder or "", record.address)
-            # Our own seat may claim a shard that is not running here. Naming ourselves as its
-            # owner would make the caller forward a request to itself.
-            if mask >> shard & 1 and owner != this_replica:
-                if overview.address_is_trusted(seat, record, driver.clock.instant()):
-                    return owner
-                return Owner(owner.identity)
-        return None
+        owner = Owner(seat.record.spec.holder or "", seat.record.address)
+        # Our own seat may claim a shard that is not running here. Naming ourselves as its owner
+        # would make the caller forward a request to itself.
+        if owner == this_replica:
+            return None
+        is_trusted = overview.address_is_trusted(seat.number, seat.record, driver.clock.instant())
+        return owner if is_trusted else Owner(owner.identity)
 
     def report(self) -> ShardsReport:
         driver, fields = self.driver, self.features.common_report()
         if driver is None:
             return ShardsReport(**fields, count=self.shard_options.count)
-        member, owners = driver.machine, self._owners()
+        member = driver.machine
         if (seat_term := member.term) and seat_term.claims.stuck:
             fields["healthy"] = False
-        if owners is not None and (table := member.overview.table):
-            members = Counter[str]()
-            for _, record, mask in owners:
-                members[record.spec.holder or ""] += mask.bit_count()
-            unowned = tuple(shards_in(_unowned(owners, table.count)))
-            fields.update(active_count=table.count, members=dict(members), unowned=unowned)
+        if status := self.status():
+            unowned = shards_in(status.unowned)
+            fields.update(active_count=status.count, members=status.members, unowned=unowned)
         return ShardsReport(
             **fields,
             count=self.shard_options.count,
@@ -126,10 +110,3 @@ class Replica(Participant[Member]):
             owned=tuple(sorted(self.owned())),
             waiting_reason=None if self.finished else why_waiting(member, driver.clock.now()),
         )
-
-
-def _unowned(owners: list[tuple[int, Record, int]], count: int) -> int:
-    unowned = (1 << count) - 1
-    for *_, mask in owners:
-        unowned &= ~mask
-    return unowned

@@ -246,7 +246,7 @@ async def test_state_works_on_a_shards_lease_and_other_names_lead_there(local, j
     for name in ("mail", "mail.shards", "mail.seat-0"):
         assert rows((await run("state", name)).stdout)[1:] == [[lease, "other", "-"]]
         result = await run("state", name, "--remove=other")
-        assert (result.status, "state mail.checkpoint-0-of-6'" in result.stderr) == (1, True)
+        assert (result.status, "state mail' with --key KEY" in result.stderr) == (1, True)
     for name in ("mail", "mail.shards", lease):
         result = await run("resign", name)
         assert (result.status, "resign its seat" in result.stderr) == (1, True)

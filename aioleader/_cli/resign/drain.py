@@ -6,11 +6,12 @@ from collections.abc import Sequence
 import click
 
 from aioleader._cli.monitor import LeaseMonitor, Update
-from aioleader._cli.shard_status import MemberState, MemberStatus, ShardSplitter, ShardsStatus
+from aioleader._cli.shard_status import MemberStatus, ShardSplitter, ShardsStatus
 from aioleader._core.names import printable
 from aioleader._core.record import Record
 from aioleader._core.shards.masks import describe
 from aioleader._core.shards.names import LeaseNames
+from aioleader._core.shards.status import MemberState
 from aioleader._core.store import Listing, Store
 
 

@@ -56,6 +56,12 @@ def parse_setting(text: str) -> tuple[str, Any]:
     "--key", callback=parse_key, help="Show or change what this key of the shards NAME has saved."
 )
 @click.option(
+    "--shard",
+    type=click.IntRange(min=0),
+    metavar="NUMBER",
+    help="The same for this shard, under the active count.",
+)
+@click.option(
     "--set",
     "settings",
     metavar="KEY=JSON",
@@ -95,6 +101,7 @@ def state_command(
     *,
     where: Where,
     key: Key | None,
+    shard: int | None,
     settings: tuple[str, ...],
     remove: tuple[str, ...],
     remove_schedule: tuple[str, ...],
@@ -105,9 +112,9 @@ def state_command(
 ) -> None:
     """Show, change or back up checkpoints and schedules' records.
 
-    They are kept in the Lease NAME, which for a shard is SHARDS.checkpoint-SHARD-of-COUNT. Given
-    the name of some shards, it lists the keys and shards that have any. A running leader takes a
-    change over, but may save the same checkpoint again.
+    They are kept in the Lease NAME. Given the name of some shards, it lists the keys and shards
+    that have any, and --key or --shard selects one. A running leader takes a change over, but may
+    save the same checkpoint again.
     """
     change = Change(
         replaced={each: {} for each in Section if each.contents in clear or "all" in clear},
@@ -115,12 +122,15 @@ def state_command(
         checkpoints=dict(map(parse_setting, settings)),
         key=key,
     )
+    if key and shard is not None:
+        raise click.UsageError("Give --key or --shard, and not both.")
+    is_for_one = key is not None or shard is not None
     groups = [each for each in GROUPS if each in clear]
     whole = [backup is not None, restore is not None, *map(bool, groups)]
-    if any(whole) and sum([*whole, bool(change), bool(key), output == "json"]) > 1:
+    if any(whole) and sum([*whole, bool(change), is_for_one, output == "json"]) > 1:
         raise click.UsageError(
             "--backup, --restore and --clear other-counts, by-number and by-key each take a "
-            "command of their own, with no other change, no --key and no -o."
+            "command of their own, with no other change, and no --key, --shard or -o."
         )
     if backup is not None:
         _save(backup, asyncio.run(_backup(where, name)))
@@ -129,7 +139,7 @@ def state_command(
     elif groups:
         click.echo(asyncio.run(_clear_group(where, name, groups[0])))
     else:
-        asyncio.run(_change_or_show(where, name, change, as_json=output == "json"))
+        asyncio.run(_change_or_show(where, name, shard, change, as_json=output == "json"))
 
 
 async def _backup(where: Where, name: str) -> str:
@@ -152,43 +162,69 @@ async def _restore(where: Where, name: str, file: IO[bytes]) -> str:
         return await restore(leases, backup)
 
 
-async def _change_or_show(where: Where, name: str, change: Change, *, as_json: bool) -> None:
-    lease, subject = name, name
+async def _change_or_show(
+    where: Where, name: str, shard: int | None, change: Change, *, as_json: bool
+) -> None:
+    unit = change.key or (None if shard is None else await _active_shard(where, name, shard))
     if change.key:
         LeaseNames(name).check_room_for_keys()
-        lease, subject = LeaseNames(name).checkpoint_of(change.key), f"{change.key} of {name}"
+    lease = LeaseNames(name).checkpoint_of(unit) if unit else name
     async with open_state(where, lease) as leases:
         record = leases.record
-        shards, kind = shards_and_kind(lease, record) or (name, None)
-        if change.key and record is None and not change.checkpoints:
+        if unit and record is None and not change.checkpoints:
             if not (await leases.members(name)).status:
-                raise click.ClickException(
-                    f"found no shards {name}: check the name, -n and the Role"
-                )
-            record = Record()  # A key has no Lease until it saves.
-        elif not change.key and (record is None or kind in (LeaseKind.TABLE, LeaseKind.SEAT)):
-            status, found = (await leases.members(shards)).status, await leases.checkpoints(shards)
-            if (status or found) and not change:
-                show_overview(shards, found, as_json=as_json)
-                return
-            if status or any(isinstance(unit, Key) for unit in found):
-                raise click.ClickException(
-                    f"the shards {shards} keep their checkpoints in one Lease for each key or "
-                    f"shard: add --key KEY, or for shard 0 run 'aioleader state "
-                    f"{shards}.checkpoint-0-of-{(status and status.count) or 'COUNT'}'"
-                )
+                raise _no_such_shards(name)
+            record = Record()  # A key or a shard has no Lease until it saves.
+        elif not unit and await _show_whole_shards(leases, change, as_json=as_json):
+            return
         if split_checkpoint_name(lease) and (change.checkpoints or change.replaced):
             change = await _for_a_shard(leases, change)
         elif record is None and (split_lease_name(lease) or not change.checkpoints):
             raise leases.no_such_lease()
-        if record is None and not change.key:
+        if record is None:
             click.echo(f"There is no Lease {lease} yet, so this creates it.", err=True)
         if change or record is None:
             record = await leases.write(lease, record, change)
     if change and not as_json:
-        click.echo(change.describe(subject))
+        click.echo(change.describe(f"{unit} of {name}" if change.key else lease))
     else:
         show_state(lease, record, key=change.key, as_json=as_json)
+
+
+async def _show_whole_shards(leases: StateLeases, change: Change, *, as_json: bool) -> bool:
+    """If the name is that of some shards, or of their table or a seat, list what they have saved.
+    Returns whether it is."""
+    name, kind = shards_and_kind(leases.name, leases.record) or (leases.name, None)
+    if leases.record and kind not in (LeaseKind.TABLE, LeaseKind.SEAT):
+        return False
+    members = await leases.members(name)
+    found = await leases.checkpoints(name) if members.version else {}
+    if not (members.status or found):
+        return False
+    if change:
+        raise click.ClickException(
+            f"the shards {name} keep their checkpoints in one Lease for each key or shard: run "
+            f"'aioleader state {name}' with --key KEY or --shard NUMBER"
+        )
+    show_overview(name, found, as_json=as_json)
+    return True
+
+
+async def _active_shard(where: Where, name: str, number: int) -> Shard:
+    async with open_state(where, name) as leases:
+        status = (await leases.members(name)).status
+    if not (status and status.count):
+        raise _no_such_shards(name)
+    if number >= status.count:
+        raise click.ClickException(
+            f"{name} has no shard {number}, since its active count is {status.count}: for another "
+            f"count, run 'aioleader state {name}.checkpoint-{number}-of-COUNT'"
+        )
+    return Shard(number, status.count)
+
+
+def _no_such_shards(name: str) -> click.ClickException:
+    return click.ClickException(f"found no shards {name}: check the name, -n and the Role")
 
 
 async def _for_a_shard(leases: StateLeases, change: Change) -> Change:
@@ -213,7 +249,7 @@ async def _clear_group(where: Where, name: str, group: str) -> str:
         kept = await _count_to_keep(leases) if group == OTHER_COUNTS else None
         found = await leases.checkpoints(name)
         if not (found or (await leases.members(name)).status):
-            raise click.ClickException(f"found no shards {name}: check the name, -n and the Role")
+            raise _no_such_shards(name)
         cleared = {
             unit: record
             for unit, record in found.items()

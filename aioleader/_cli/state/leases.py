@@ -14,12 +14,13 @@ from aioleader._cli.leases import (
     read_lease,
 )
 from aioleader._cli.options import Where
-from aioleader._cli.shard_status import MemberState, ShardsStatus
+from aioleader._cli.shard_status import ShardsStatus
 from aioleader._cli.state.change import Change
 from aioleader._core.names import check_name
 from aioleader._core.record import Record
 from aioleader._core.shards.checkpoints.metadata import checkpoints_among
 from aioleader._core.shards.names import LeaseNames, ShardOrKey
+from aioleader._core.shards.status import MemberState
 from aioleader._core.store import Store
 
 

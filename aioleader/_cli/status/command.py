@@ -15,7 +15,7 @@ from aioleader._cli.leases import (
     open_store,
 )
 from aioleader._cli.monitor import LeaseMonitor, Update, updates_by_clock
-from aioleader._cli.options import Where, output_option, where_options
+from aioleader._cli.options import Where, output_option, parse_key, where_options
 from aioleader._cli.output import show_json
 from aioleader._cli.shard_status import shards_and_kind
 from aioleader._cli.status import display
@@ -23,6 +23,7 @@ from aioleader._cli.status.changes import Changes
 from aioleader._cli.status.selection import Selection
 from aioleader._core.errors import BackendError
 from aioleader._core.names import check_name, printable
+from aioleader._core.shards.keys import Key
 from aioleader._core.shards.names import CHECKPOINT_LABEL, LeaseKind, LeaseNames
 from aioleader._core.store import Listing, NameFilter, Store
 from aioleader._log import log
@@ -44,16 +45,37 @@ class _Source(NamedTuple):
 @click.option(
     "-w", "--watch", is_flag=True, help="Keep running, and print each change of leader or owner."
 )
+@click.option("--key", callback=parse_key, help="Name the owner of this key of the shards NAME.")
 @output_option("table")
 @where_options
-def status_command(name: str | None, where: Where, watch: bool, output: str) -> None:
+def status_command(
+    name: str | None, where: Where, watch: bool, key: Key | None, output: str
+) -> None:
     """Show who holds each Lease, or the Lease or shards NAME.
 
     A Lease looks stale once its last renewal is older than its duration, by this machine's clock.
     With --watch, only the renewals that are seen count, and no clocks are compared.
     """
-    show = _watch if watch else _show
-    asyncio.run(show(where, name, as_json=output == "json"))
+    if key is None:
+        show = _watch if watch else _show
+        asyncio.run(show(where, name, as_json=output == "json"))
+    elif name is None or watch:
+        raise click.UsageError("--key needs the NAME of some shards, and cannot go with --watch.")
+    else:
+        asyncio.run(_show_owner(where, name, key, as_json=output == "json"))
+
+
+async def _show_owner(where: Where, name: str, key: Key, *, as_json: bool) -> None:
+    async with _open(where, name) as sources:
+        _, shards = Selection(name).of(_first_updates(sources))
+    if not shards:
+        raise click.ClickException(
+            f"there are no shards {name!r} in {sources[0].store.place()}: check the name, -n and "
+            "--context"
+        )
+    display.show_owner(shards[0], key, as_json=as_json)
+    if any(member.lease.clocks_may_differ for member in shards[0].members):
+        click.echo(CLOCK_NOTE, err=True)
 
 
 async def _show(where: Where, name: str | None, *, as_json: bool) -> None:

@@ -6,11 +6,13 @@ import click
 
 from aioleader._cli.lease_status import LeaseState, LeaseStatus
 from aioleader._cli.monitor import Update
-from aioleader._cli.output import Table, bold, format_age, styled
-from aioleader._cli.shard_status import MemberState, MemberStatus, ShardsStatus
-from aioleader._core.names import printable
+from aioleader._cli.output import Table, bold, format_age, show_json, styled
+from aioleader._cli.shard_status import MemberStatus, ShardsStatus
+from aioleader._core.names import printable, quoted
 from aioleader._core.record import Json, Record
+from aioleader._core.shards.keys import Key
 from aioleader._core.shards.masks import describe, shards_in
+from aioleader._core.shards.status import MemberState
 from aioleader._log import log
 
 HEADER = ("NAME", "STATE", "HOLDER", "HELD", "RENEWED", "TRANSITIONS")
@@ -46,6 +48,26 @@ def show_tables(
             Table().show(bold(*MEMBER_HEADER), *rows)
         if each.table_problem:
             log.warning("%s", each.table_problem)
+
+
+def show_owner(shards: ShardsStatus, key: Key, *, as_json: bool) -> None:
+    """Say which shard `key` is in under the active count, and who owns that shard."""
+    if shards.count is None:
+        raise click.ClickException(
+            f"the shards {shards.name} have no member and no table that gives their count"
+        )
+    shard = key.number_under(shards.count)
+    owner = next((each for each in shards.members if each.mask >> shard & 1), None)
+    holder = owner and owner.record.spec.holder
+    if as_json:
+        place = {"name": shards.name, "key": key.text, "shard": shard, "activeCount": shards.count}
+        seat = {"seat": owner and owner.seat, "state": owner and owner.state}
+        show_json(place | seat | {"holder": holder, "address": owner and owner.record.address})
+        return
+    whose = "has no owner"
+    if owner:
+        whose = f"{printable(holder or '')} owns ({owner.seat}, {owner.state})"
+    click.echo(f"The key {quoted(key.text)} is in shard {shard} of {shards.count}, which {whose}.")
 
 
 def any_ranked(leases: Sequence[Update]) -> bool:

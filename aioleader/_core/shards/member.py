@@ -33,6 +33,7 @@ from aioleader._core.shards.names import MOST_SEATS, LeaseNames
 from aioleader._core.shards.overview import Overview
 from aioleader._core.shards.seat_claim import SeatClaim
 from aioleader._core.shards.seating import Seating
+from aioleader._core.shards.status import Status, status_of
 from aioleader._core.shards.table import Entry, Unreadable
 from aioleader._core.shards.upkeep import OwnSeat, Upkeep
 from aioleader._core.store import NameFilter
@@ -147,12 +148,27 @@ class Member:
         """What `unit` has saved, once a `Load` has been confirmed. The seat saves nothing."""
         return self._checkpoints.saved(unit, section)
 
-    def owned(self, now: float) -> dict[int, int]:
-        """Who works on which shards, by seat, as far as is known. Any thread may ask."""
-        owned, term, seat = self.overview.owned(now), self.term, self.seat
-        if term and seat is not None and seat in owned:
-            owned[seat] &= term.claims.running | term.claims.stopping
-        return owned
+    def status(self, now: float) -> Status | None:
+        """Who owns which shard, or `None` if this process has no current view of that.
+
+        Any thread may call this, so it copies what the event loop may be changing.
+        """
+        table, seats, term, own_seat = (
+            self.overview.table,
+            self.overview.seats,
+            self.term,
+            self.seat,
+        )
+        if table is None or (self.error and not term):
+            return None
+        held = seats.held.copy()
+        stale = [seat for seat in held if now >= seats.views[seat].free_at]
+        # During the wait after a reset, nobody has started the shards that were claimed since.
+        before = seats.masks_before_reset if now < seats.reset_ends_at else dict.fromkeys(held, ALL)
+        at_most = {seat: before.get(seat, 0) for seat in held}
+        if term and own_seat in at_most:
+            at_most[own_seat] &= term.claims.running | term.claims.stopping
+        return status_of(table, held, stale, at_most)
 
     def processes_to_follow(self, now: float) -> list[ProcessId]:
         """Those on the next few seats, in a ring. Each costs a watch, so nobody follows all."""

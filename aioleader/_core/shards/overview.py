@@ -158,13 +158,3 @@ class Overview:
         period, polling = self._timing.retry_period, not self.watch_is_live
         renewals = self.seats.views[seat].renewals
         return now.time < renewals.trusted_until(record, now, period, polling)
-
-    def owned(self, now: float) -> dict[int, int]:
-        """Who has which shards, by seat, as far as is known."""
-        claims, views = self.seats.claims.copy(), self.seats.views  # Any thread may be asking.
-        live = {seat: each for seat, each in claims.items() if now < views[seat].free_at}
-        owned = self.table.owned(live) if self.table else {}
-        if now < self.seats.reset_ends_at:
-            before = self.seats.masks_before_wipe
-            return {seat: mask & before.get(seat, 0) for seat, mask in owned.items()}
-        return owned

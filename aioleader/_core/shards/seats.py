@@ -40,7 +40,7 @@ class Seats:
         """The seats whose member in the table has ended, or was wiped."""
         self.reset_ends_at = -inf
         """Until when a member whose seat was wiped may still be working, on any shard."""
-        self.masks_before_wipe: dict[int, int] = {}
+        self.masks_before_reset: dict[int, int] = {}
         """What was claimed when that wait began. Nobody has started on a later claim."""
         self._own_duration = own_duration
         self._members: Mapping[int, Entry] = {}
@@ -106,7 +106,7 @@ class Seats:
             # Safety rule (shard 6): unseen-deletion-waits-duration-in-table
             view.on_missed_reset(now, entry.duration)
         if self.reset_ends_at <= now < view.reset_ends_at:
-            self.masks_before_wipe = dict(self.masks)
+            self.masks_before_reset = dict(self.masks)
         self.reset_ends_at = max(self.reset_ends_at, view.reset_ends_at)
         if seat in self.held:
             # Safety rule (shard 6): no-fencing-before-expiry

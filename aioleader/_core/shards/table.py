@@ -14,7 +14,7 @@ from typing import Any
 import attrs
 from attrs.validators import in_, instance_of
 
-from aioleader._core.record import TABLE_FORMAT, Json, ShardSet
+from aioleader._core.record import TABLE_FORMAT, Json
 from aioleader._core.shards.names import MOST_SEATS, MOST_SHARDS
 from aioleader._core.timing import INT32_MAX
 
@@ -74,21 +74,6 @@ class Table:
             if seat != NOBODY:
                 masks[seat] |= 1 << shard
         return masks
-
-    def owned(self, claims: Mapping[int, ShardSet]) -> dict[int, int]:
-        """Who has which shards now, going by the seats' `claims` too.
-
-        A shard that moves is claimed by both. It is the old owner's until that lets it go.
-        """
-        masks = {seat: each.mask for seat, each in claims.items() if each.count == self.count}
-        if any(each.mask for seat, each in claims.items() if seat not in masks):
-            return dict.fromkeys(claims, 0)  # Work under the last count has yet to end.
-        left_over = 0
-        for seat, mask in masks.items():
-            left_over |= mask & ~self.masks.get(seat, 0)
-        return {
-            seat: masks.get(seat, 0) & ~(left_over & self.masks.get(seat, 0)) for seat in claims
-        }
 
 
 _ENTRY_KEYS = {

@@ -39,7 +39,8 @@ class ScheduleStatus:
         return self._schedule.timetable.as_datetime(moment).isoformat()
 
     def command_to_remove(self) -> str:
-        shard = [] if self._unit is None else ["--shard", str(self._unit)]
+        flag = "--key" if isinstance(self._unit, str) else "--shard"
+        shard = [] if self._unit is None else [f"{flag}={self._unit}"]
         command = ["aioleader", "state", self._election, *shard, "--remove-schedule"]
         return shlex.join([*command, self._job.name])
 

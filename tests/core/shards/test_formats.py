@@ -9,6 +9,7 @@ from aioleader._core.errors import ConfigurationError
 from aioleader._core.record import ShardSet
 from aioleader._core.shards.masks import describe, mask_of, shards_in
 from aioleader._core.shards.names import MOST_SEATS, MOST_SHARDS, LeaseNames, check_count
+from aioleader._core.shards.status import owned_by_seat
 from aioleader._core.shards.table import Entry, Table, Unreadable, read_table, table_text
 
 ENTRY = Entry(term="t-1", uid="u", token=7, duration=15, count=3, settled=True)
@@ -79,9 +80,15 @@ def test_the_largest_table_fits_in_an_annotation():
 
 
 def test_a_shard_that_moves_is_its_old_owners_until_that_lets_it_go():
-    assert TABLE.owned({0: ShardSet(3, 0b011), 17: ShardSet(3, 0b010)}) == {0: 0b011, 17: 0}
-    assert TABLE.owned({0: ShardSet(3, 0b001), 17: ShardSet(3, 0b010)}) == {0: 0b001, 17: 0b010}
-    assert TABLE.owned({0: ShardSet(3, 0b001), 17: ShardSet(8, 0b100)}) == {0: 0, 17: 0}
+    assert owned_by_seat(TABLE, {0: ShardSet(3, 0b011), 17: ShardSet(3, 0b010)}) == {
+        0: 0b011,
+        17: 0,
+    }
+    assert owned_by_seat(TABLE, {0: ShardSet(3, 0b001), 17: ShardSet(3, 0b010)}) == {
+        0: 0b001,
+        17: 0b010,
+    }
+    assert owned_by_seat(TABLE, {0: ShardSet(3, 0b001), 17: ShardSet(8, 0b100)}) == {0: 0, 17: 0}
 
 
 def test_each_seat_is_known_by_its_name_and_no_other_lease_is():
