@@ -78,16 +78,26 @@ class ShardLog(LeaseLog[Member]):
             case sm.CheckFailed(unit, error):
                 message = "cannot check or put back the checkpoint Lease of %s: %s"
                 self._warn_once(message, unit, error)
-            case sm.SchedulesCarriedOver(shard, count, ()):
-                message = "the schedules of %s go on from where they were with count=%d"
-                self._say(logging.INFO, message, shard, count)
-            case sm.SchedulesCarriedOver(shard, count, unfinished):
-                message = (
-                    "the count changed from %d when only some shards had finished the last slot of "
-                    "%s. For %s that slot counts as interrupted, so it may run again for keys that "
-                    "have had it. Any earlier slot that an old shard had yet to run is skipped"
-                )
-                self._warn_once(message, count, ", ".join(map(quoted, unfinished)), shard)
+            case sm.SchedulesCarriedOver():
+                self._log_carry_over(notice)
+
+    def _log_carry_over(self, notice: sm.SchedulesCarriedOver) -> None:
+        shard, count = notice.shard, notice.from_count
+        message = "the schedules of %s go on from where they were with count=%d"
+        self._say(logging.INFO, message, shard, count)
+        if notice.unfinished:
+            message = (
+                "the count changed from %d when only some shards had finished the last slot of %s. "
+                "For %s that slot counts as interrupted, so it may run again for keys that have "
+                "had it. Any earlier slot that an old shard had yet to run is skipped"
+            )
+            self._warn_once(message, count, ", ".join(map(quoted, notice.unfinished)), shard)
+        if notice.dropped_triggers:
+            message = (
+                "the count changed from %d before a triggered run of %s had finished. That run is "
+                "dropped, since no shard has the same keys now: trigger it again if it is needed"
+            )
+            self._warn_once(message, count, ", ".join(map(quoted, notice.dropped_triggers)))
 
     def _warn_once(self, message: str, *arguments: object) -> None:
         """Within a minute, the same message for further shards or keys is logged only as INFO."""

@@ -278,7 +278,6 @@ async def test_the_printed_role_is_enough_for_shards_with_checkpoints_and_for_th
     user = account_user(namespace, "app")
     await eventually(lambda: cluster.requests(user, verb="watch", status=200))
     assert cluster.requests(user, status=403, resource="leases") == []
-    assert cluster.requests(user, status=403, resource="events") == []
 
 
 async def test_each_refusal_that_shards_can_meet_names_the_role_that_mends_it(

@@ -52,3 +52,5 @@ class SchedulesCarriedOver(m.ShardNotice):
     from_count: int
     unfinished: tuple[str, ...]
     """The schedules whose last slot only some of those shards had finished."""
+    dropped_triggers: tuple[str, ...]
+    """The schedules for which one of those shards still had a triggered run to do."""

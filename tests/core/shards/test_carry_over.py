@@ -4,7 +4,7 @@ import attrs
 
 from aioleader._core import messages as m
 from aioleader._core.saved import Saved, Section
-from aioleader._core.schedules.record import ScheduleRecord
+from aioleader._core.schedules.record import Run, ScheduleRecord
 from aioleader._core.shards import messages as sm
 from tests.core.shards.test_checkpoints import saver
 from tests.core.shards.test_other_counts import is_refused, replaced
@@ -13,7 +13,9 @@ from tests.simulation.shards.scripted import ScriptedWorld
 
 
 def finished(slot):
-    return ScheduleRecord(rule={"every": 1}, through=slot, due=slot).finished(now=slot + 1)
+    return ScheduleRecord(
+        rule={"every": 1}, through=slot, due=slot, previous=slot, succeeded=slot + 1
+    )
 
 
 def store(world, replica, records, name="nightly"):
@@ -66,6 +68,14 @@ def test_an_open_slot_keeps_the_tries_that_it_has_had():
     open_slot = attrs.evolve(finished(1000), through=2000, due=2000, attempt=2)
     _world, b = after_a_change(finished(2000), open_slot)
     assert loaded(b, 0) == open_slot
+
+
+def test_a_pause_is_carried_over_and_a_triggered_run_is_reported_as_dropped():
+    paused = attrs.evolve(finished(1000), request=8, paused=1500)
+    triggered = attrs.evolve(finished(1000), request=7, triggered=(Run(due=1200, request=7),))
+    _world, b = after_a_change(triggered, paused)
+    assert loaded(b, 0) == paused
+    assert b.did(sm.SchedulesCarriedOver)[0].dropped_triggers == ("nightly",)
 
 
 def test_a_shard_goes_on_from_its_own_record_once_it_has_one():

@@ -120,4 +120,4 @@ class ScheduledJobs:
             if record.attempt == 1 and self._last_run[tenant] >= record.due:
                 raise Violation("no repeated slot", f"{ownership} starts slot {record.due} afresh")
             self._last_run[tenant] = max(self._last_run[tenant], record.due)
-        self._save(replica, ownership, record.closed(), self._next)
+        self._save(replica, ownership, record.without(record.open_slot), self._next)

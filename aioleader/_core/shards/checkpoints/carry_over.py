@@ -5,6 +5,9 @@ knows, a schedule's record can be worked out from theirs. Mostly they have all f
 slot, and the new shards go on with the next. If the count changed while only some had finished it,
 the slot is left open. The schedule's `attempts` then decides whether it runs again, as after a
 crash.
+
+A run that an operator triggered for an old shard is dropped, and reported. No new shard has the
+same keys, and to run it on all of them would give most keys a run that nobody asked for.
 """
 
 from collections import defaultdict
@@ -29,6 +32,9 @@ class Progress:
     """Every key is done with the slots up to this time."""
     last_to_succeed: ScheduleRecord
     """The record whose last success is the oldest. `run.previous` has to cover its keys too."""
+    last_request: ScheduleRecord
+    """The record that has taken the latest of an operator's requests, such as a pause."""
+    has_triggered_runs: bool
 
 
 class CarryOver:
@@ -60,13 +66,21 @@ class CarryOver:
                 record = attrs.evolve(record, attempt=record.attempt or 1)
                 unfinished.append(name)
             else:
-                record = record.closed()
+                record = attrs.evolve(record, attempt=0, spared=0, retry=None)
             oldest = progress.last_to_succeed
             is_open_slot = record.attempt and oldest.previous >= record.due
-            previous = 0 if is_open_slot else oldest.previous
-            records[name] = attrs.evolve(record, previous=previous, succeeded=oldest.succeeded)
+            records[name] = attrs.evolve(
+                record,
+                previous=0 if is_open_slot else oldest.previous,
+                succeeded=oldest.succeeded,
+                triggered_success=oldest.triggered_success,
+                triggered=(),
+                request=progress.last_request.request,
+                paused=progress.last_request.paused,
+            )
         saved = own.changed((name, record.encode()) for name, record in records.items())
-        return saved, SchedulesCarriedOver(shard, count, tuple(unfinished))
+        dropped = tuple(name for name, each in self._progress.items() if each.has_triggered_runs)
+        return saved, SchedulesCarriedOver(shard, count, tuple(unfinished), dropped)
 
     def _sources(self) -> list[tuple[Shard, Copy]]:
         """The shards of other counts that have schedule records, each with its copy of them."""
@@ -89,12 +103,14 @@ class CarryOver:
             self._copies.compact(shard)
         summary = {}
         for name, by_count in found.items():
-            if latest_count in by_count:
+            if latest := by_count.get(latest_count):
                 complete = (each for count, each in by_count.items() if len(each) == count)
                 summary[name] = Progress(
                     _furthest([record for each in by_count.values() for record in each]),
                     max((min(map(_done_until, each)) for each in complete), default=0),
-                    min(by_count[latest_count], key=lambda record: record.previous),
+                    min(latest, key=lambda record: record.previous),
+                    max(latest, key=lambda record: record.request),
+                    any(record.triggered for record in latest),
                 )
         return summary
 
