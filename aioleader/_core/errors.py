@@ -74,6 +74,14 @@ class BackendError(AioleaderError):
         self.retry_after = retry_after
 
 
+class ContentRejectedError(BackendError):
+    """The store rejected what a write contains, as too large or invalid.
+
+    Another try would get the same answer, so a save that meets this is given up at once. Other
+    refusals are retried for a while, as an API server that is starting refuses everyone.
+    """
+
+
 class LossReason(StrEnum):
     """Why a term ended. Later versions may add members."""
 

@@ -5,7 +5,7 @@ import re
 
 import attrs
 
-from aioleader._core.errors import BackendError
+from aioleader._core.errors import BackendError, ContentRejectedError
 from aioleader._core.names import printable
 from aioleader._core.record import Json
 from aioleader._kube.denials import admission_remedy, rights_remedy
@@ -19,6 +19,7 @@ _LONGEST_MESSAGE = 1000
 _SAVED_VALUES = re.compile(r'"values\\*":.*', re.DOTALL)
 _REDIRECTS = range(300, 400)
 _REFUSALS = (*_REDIRECTS, 400, 401, 403, 422)
+_BAD_CONTENT = (400, 413, 422)
 
 
 @attrs.frozen
@@ -87,7 +88,8 @@ def failure(reply: Reply, method: str, path: str, retry_after: str = "") -> Back
     # After a refusal, the same request fails until someone fixes a right, a policy or an option.
     refused = reply.status in _REFUSALS or reply.missing == "namespaces"
     refused |= reply.stopped_by_admission and reply.status != 429 and reply.status < 500
-    return BackendError(
+    kind = ContentRejectedError if reply.status in _BAD_CONTENT else BackendError
+    return kind(
         f"{text.removesuffix('.')}. {remedy}" if remedy else text,
         status=reply.status,
         refused=refused,

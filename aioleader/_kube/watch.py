@@ -14,7 +14,7 @@ from aioleader._kube.client import Client
 from aioleader._kube.replies import Reply, failure
 
 LONGEST_PAUSE = 45.0
-"""With the time that an attempt may take, a failed watch is tried again within a minute."""
+"""The longest back-off. With an attempt's own time, a failed watch is retried within a minute."""
 
 UNCHECKED_WATCH_SECONDS = 40
 """After how long the server is asked to end a watch. A quiet watch looks just like one whose
@@ -31,8 +31,10 @@ that is starting answers 403 until it has read the Roles. Five tries take about 
 
 
 async def _from_current_state() -> str:
-    """Version 0 starts with an ADDED for each object. Unlike a Lease's own version it is never
-    too old, and unlike no version at all it does not wait for etcd."""
+    """Return the resourceVersion "0", with which a watch begins with an ADDED for each object.
+
+    A Lease's own version may be too old to watch from, and a watch with no version waits for etcd.
+    """
     return "0"
 
 
@@ -63,7 +65,7 @@ class Watch:
         self.failures = 0
         """How many connections in a row have failed to open."""
         self.refusals = 0
-        """How many in a row were answered with 403."""
+        """How many connections in a row were answered with 403."""
         self.closed = False
         self._client, self._tasks, self._path = client, tasks, path
         self._query, self._headers, self._start = query or {}, headers, start
@@ -76,7 +78,8 @@ class Watch:
 
     @property
     def forbidden(self) -> bool:
-        """Whether the right to watch is missing, going by more than a moment's refusal."""
+        """Whether the Role lacks `watch`. If the watch has worked before, a few 403s do not count,
+        because a server that is restarting refuses everyone."""
         return self.refusals > (PASSING_REFUSALS if self._has_opened else 0)
 
     def close(self) -> None:

@@ -7,6 +7,7 @@ from aiohttp import web
 from aiohttp.test_utils import TestServer
 from kubernetes_asyncio.client import Configuration
 
+from aioleader._core.errors import ContentRejectedError
 from aioleader._kube.replies import Reply, failure
 from aioleader.backends import KubernetesBackend
 from tests.support import binaries
@@ -115,6 +116,11 @@ def test_each_refusal_gets_the_remedy_that_fits_it(status, message, ending):
     assert message in str(error)
     assert str(error).endswith(ending)
     assert error.refused
+
+
+def test_only_a_reply_about_the_content_of_a_write_makes_a_save_give_up_at_once():
+    errors = [failure(Reply(status, {}), "PUT", PATH) for status in range(300, 600)]
+    assert [e.status for e in errors if isinstance(e, ContentRejectedError)] == [400, 413, 422]
 
 
 @pytest.mark.parametrize(

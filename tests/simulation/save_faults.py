@@ -1,6 +1,6 @@
 """The faults that meet checkpoints and records. They are called as those of `faults` are."""
 
-from aioleader._core.errors import BackendError
+from aioleader._core.errors import BackendError, ContentRejectedError
 from aioleader._core.saved import Section
 from tests.simulation import faults
 from tests.simulation.judge import is_go
@@ -8,7 +8,7 @@ from tests.simulation.link import TIMEOUT
 
 REFUSALS = [
     BackendError("denied by a policy", status=403, refused=True),
-    BackendError("too long", status=422, refused=True),
+    ContentRejectedError("too long", refused=True),
     BackendError("a webhook failed", status=500),
     TIMEOUT,  # A webhook hangs, or only large packets are lost.
 ]

@@ -8,7 +8,7 @@ from collections.abc import Container, Mapping
 from math import inf
 
 from aioleader._core import messages as m
-from aioleader._core.errors import AioleaderError, BackendError
+from aioleader._core.errors import AioleaderError, BackendError, ContentRejectedError
 from aioleader._core.record import Record
 from aioleader._core.saved import NOTHING_SAVED, Saved, Section, too_large, unreadable_message
 
@@ -16,9 +16,6 @@ USUAL_GAP = 0.25
 """A holder that saves non-stop pauses for this many seconds in each retry period (save 1).
 Otherwise every other writer, such as `aioleader resign`, would always meet a conflict. The gap is
 shorter with a short retry period, and longer on a slow connection."""
-BAD_CONTENT = (400, 413, 422)
-"""The statuses after which a save is given up at once, as another try would get the same. A 403
-is not among them, because an API server that is starting refuses everyone for a moment."""
 
 
 class Saves:
@@ -107,7 +104,7 @@ class Saves:
         # Pause for as long as the saves have been failing, which doubles the pause each time.
         failing_for = now - min(since.values())
         self._retry_at = now + min(max(failing_for, self._period / 16), self._period)
-        is_final = error.status in BAD_CONTENT
+        is_final = isinstance(error, ContentRejectedError)
         given_up = [save for save in self._sent if is_final or now >= since[save] + patience]
         if not given_up:
             return []

@@ -5,13 +5,18 @@ from itertools import pairwise
 import pytest
 
 from aioleader._core import messages as m
-from aioleader._core.errors import BackendError, ConfigurationError, LeadershipLost
+from aioleader._core.errors import (
+    BackendError,
+    ConfigurationError,
+    ContentRejectedError,
+    LeadershipLost,
+)
 from aioleader._core.saved import Saved, Section
 from tests.simulation.link import LOST, TIMEOUT
 from tests.simulation.scripted import ScriptedWorld, pair
 
 DENIED = BackendError("denied", status=403, refused=True)
-INVALID = BackendError("too long", status=422, refused=True)
+INVALID = ContentRejectedError("too long", refused=True)
 FAILED = BackendError("a webhook failed", status=500)
 
 

@@ -1,7 +1,7 @@
 """Stories of a shard's saves: shard 11."""
 
 from aioleader._core import messages as m
-from aioleader._core.errors import BackendError, LeadershipLost
+from aioleader._core.errors import BackendError, ContentRejectedError, LeadershipLost
 from aioleader._core.shards import messages as sm
 from tests.simulation.shards.scripted import ScriptedWorld
 
@@ -150,7 +150,7 @@ def test_a_403_that_lasts_for_a_renew_deadline_raises_and_costs_no_shard():
 
 def test_a_save_that_the_server_finds_invalid_raises_at_once_and_costs_no_shard():
     world, a = saver()
-    refusal = BackendError("422", status=422, refused=True)
+    refusal = ContentRejectedError("too long", refused=True)
     world.checkpoints(3).write = lambda *_: refusal
     a.save_to(3)
     assert a.did(m.SaveAnswered)[-1].error is refusal

@@ -10,10 +10,10 @@ from typing import Any
 import attrs
 
 from aioleader._core import messages as m
-from aioleader._core.errors import BackendError, LossReason
+from aioleader._core.errors import BackendError, ContentRejectedError, LossReason
 from aioleader._core.lease.interference import removed_saves
 from aioleader._core.lease.requests import RetrySchedule
-from aioleader._core.lease.saves import BAD_CONTENT, Saves
+from aioleader._core.lease.saves import Saves
 from aioleader._core.record import Record
 from aioleader._core.saved import Section
 from aioleader._core.shards.checkpoints.carry_over import CarryOver
@@ -132,7 +132,7 @@ class CheckpointLease:
         self._retries.on_failure(request, error, now, inf)
         self._failing_since = min(self._failing_since, now)
         lasts = now >= self._failing_since + self._shared.timing.renew_deadline
-        if lasts or error.status in BAD_CONTENT:
+        if lasts or isinstance(error, ContentRejectedError):
             self._saves.drop_all()
             self._answer([m.SaveAnswered(call, error) for call in self._calls])
             if self._is_checking:
