@@ -2,19 +2,24 @@
 
 import asyncio
 import contextlib
+import gc
 import os
+import tempfile
+from pathlib import Path
 
 import pytest
 import trustme
 
 from tests.support.binaries import UnavailableError
-from tests.support.cluster import Cluster
+from tests.support.cluster import Cluster, JoinedCluster
+from tests.support.paths import QUICK_START
 from tests.support.processes import Process
 from tests.support.proxy import Proxy
 
 pytest_plugins = ["tests.support.accounts", "tests.support.fake_elections", "tests.support.running"]
 
 IN_CI = bool(os.environ.get("CI"))
+SHARED_CLUSTER = pytest.StashKey()
 
 # These run only when they are named, as the nox sessions of the same names do.
 collect_ignore = ["pods", "released", "simulation/mutant_search"]
@@ -35,6 +40,26 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "cluster: uses a real API server (set automatically)")
     # looptime asks for the current loop in sync tests too, which would make one that nobody closes.
     asyncio.set_event_loop(None)
+    # At Python's default of 700, a tenth of this process's CPU goes to collecting garbage.
+    gc.set_threshold(20_000)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # No later collection needs to walk through the modules and the tests again.
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_configure_node(node):
+    """Start one cluster for all of xdist's workers. Each further one would cost CPU while idle."""
+    config = node.config
+    if SHARED_CLUSTER not in config.stash:
+        cleanup = contextlib.ExitStack()
+        config.add_cleanup(cleanup.close)
+        try:
+            config.stash[SHARED_CLUSTER] = cleanup.enter_context(Cluster()).access()
+        except UnavailableError:  # Each test that needs a cluster finds that out, and is skipped.
+            config.stash[SHARED_CLUSTER] = None
+    node.workerinput["cluster"] = config.stash[SHARED_CLUSTER]
 
 
 @pytest.hookimpl(tryfirst=True)  # Before `-m` selects.
@@ -42,6 +67,9 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if {"cluster", "own_cluster"} & set(item.fixturenames):
             item.add_marker("cluster")
+        if item.get_closest_marker("looptime"):
+            # By default looptime spins the idle event loop 42 times before each step of its clock.
+            item.add_marker(pytest.mark.looptime(noop_cycles=1))
         if "uvloop" in item.name:  # It swallows the exception that the default method raises.
             item.add_marker(pytest.mark.timeout(method="thread"))
 
@@ -70,7 +98,8 @@ def forbid_skip_in_ci(report):
 @pytest.fixture(autouse=True)
 def isolated_environment(monkeypatch, tmp_path_factory):
     """Keep each test, and what it starts, from the machine's own cluster and files."""
-    home = tmp_path_factory.mktemp("home")
+    # The factory's own mktemp lists all earlier folders each time, and there are thousands.
+    home = Path(tempfile.mkdtemp(prefix="home-", dir=tmp_path_factory.getbasetemp()))
     monkeypatch.setenv("HOME", str(home))
     monkeypatch.setenv("KUBECONFIG", str(home / "missing-kubeconfig"))
     monkeypatch.setenv("AIOLEADER_LOCAL_PATH", str(home / "leases.db"))
@@ -79,9 +108,10 @@ def isolated_environment(monkeypatch, tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def cluster():
-    """The cluster that this worker's tests share. Keep to a namespace, and leave it running."""
-    with Cluster() as cluster:
+def cluster(pytestconfig):
+    """The cluster that all tests share, also at once. Keep to a namespace, and leave it running."""
+    access = getattr(pytestconfig, "workerinput", {}).get("cluster")
+    with JoinedCluster(**access) if access else Cluster() as cluster:
         yield cluster
 
 
@@ -126,7 +156,8 @@ def spawn(unused_authority):
     def start(command, env=None, cwd=None):
         # aiohttp and the Kubernetes client parse the machine's CAs three times, which is a fifth
         # of the cost of starting a replica. No test talks to a server that those have signed.
-        env = {"SSL_CERT_FILE": unused_authority, **(env or {})}
+        path = os.pathsep.join(filter(None, [str(QUICK_START), os.environ.get("PYTHONPATH")]))
+        env = {"SSL_CERT_FILE": unused_authority, "PYTHONPATH": path, **(env or {})}
         process = Process(command, env=env, cwd=cwd)
         cleanup.callback(lambda: print(process.describe()))
         cleanup.callback(process.close)

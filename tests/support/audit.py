@@ -41,24 +41,31 @@ def policy(ignored_users):
 
 
 class AuditLog:
-    """Reads a growing audit log, each line once."""
+    """Reads a growing audit log."""
 
     def __init__(self, path):
         self.path = path
-        self._offset = 0
-        self._requests = {}
+        self._searches = {}  # For each text: how far the log has been read, and what was found.
 
-    def read(self):
+    def read(self, containing=""):
+        """Return the requests whose line contains this text.
+
+        All tests share the log, so decoding every line would cost each of them seconds.
+        """
+        offset, requests = self._searches.get(containing, (0, {}))
+        text = containing.encode()
         with self.path.open("rb") as log:
-            log.seek(self._offset)
+            log.seek(offset)
             for line in log:
                 if not line.endswith(b"\n"):
                     break
-                self._offset += len(line)
-                event = json.loads(line)
-                # A watch is logged when it starts and again when it ends.
-                self._requests.setdefault(event["auditID"], _request(event))
-        return list(self._requests.values())
+                offset += len(line)
+                if text in line:
+                    event = json.loads(line)
+                    # A watch is logged when it starts and again when it ends.
+                    requests.setdefault(event["auditID"], _request(event))
+        self._searches[containing] = offset, requests
+        return list(requests.values())
 
 
 def _request(event):

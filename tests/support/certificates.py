@@ -26,17 +26,24 @@ class ClientCertificate:
 
 
 class Authority:
-    """A CA that signs the API server's certificate and those of its clients."""
+    """A CA that signs the API server's certificate and those of its clients.
+
+    It is kept in `directory`, so that several processes can sign with it.
+    """
 
     def __init__(self, directory):
         self._directory = directory
-        self._ca = trustme.CA()
-        self.ca_file = directory / "ca.crt"
-        self._ca.cert_pem.write_to_path(self.ca_file)
+        self.ca_file, key_file = directory / "ca.crt", directory / "ca.key"
         self.server_file = directory / "server.pem"
+        self.token_key_file = directory / "tokens.key"
+        if key_file.exists():
+            self._ca = trustme.CA.from_pem(self.ca_file.read_bytes(), key_file.read_bytes())
+            return
+        self._ca = trustme.CA()
+        self._ca.cert_pem.write_to_path(self.ca_file)
+        self._ca.private_key_pem.write_to_path(key_file)
         server = self._ca.issue_cert(HOST, "localhost", "kubernetes.default.svc", SERVICE_ADDRESS)
         server.private_key_and_cert_chain_pem.write_to_path(self.server_file)
-        self.token_key_file = directory / "tokens.key"
         _new_key(self.token_key_file)
 
     def client_certificate(self, user, groups, lifetime):

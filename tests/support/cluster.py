@@ -83,6 +83,11 @@ class Cluster:
     def url(self):
         return f"https://{HOST}:{self.port}"
 
+    def access(self):
+        """Return the arguments with which another process makes a `JoinedCluster`."""
+        tokens = {"admin_token": self.admin_token, "harness_token": self._harness_token}
+        return {"directory": str(self._directory), "port": self.port, **tokens}
+
     # Requests
 
     def request(self, method, path, body=None, *, token=None, content_type=None):
@@ -149,7 +154,7 @@ class Cluster:
             fields["user"] = user
         return [
             request
-            for request in self._audit.read()
+            for request in self._audit.read(containing=user or fields.get("namespace") or "")
             if request.time >= since
             and all(getattr(request, field) == value for field, value in fields.items())
         ]
@@ -357,17 +362,20 @@ class Cluster:
         while self._idle:
             self._idle.pop()[0].close()
 
-    def _write_configuration(self):
+    def _open_directory(self):
         self._authority = Authority(self._directory)
         self.ca_file = self._authority.ca_file
         self._tls = ssl.create_default_context(cafile=self.ca_file)
+        self._audit = audit.AuditLog(self._directory / "audit.log")
+
+    def _write_configuration(self):
+        self._open_directory()
         self.admin_token = secrets.token_hex(16)
         self._harness_token = secrets.token_hex(16)
         tokens = {ADMIN: self.admin_token, _HARNESS: self._harness_token}
         rows = (f"{token},{user},{user},{_MASTERS}\n" for user, token in tokens.items())
         (self._directory / "tokens.csv").write_text("".join(rows))
         (self._directory / "audit-policy.json").write_text(json.dumps(audit.policy([_HARNESS])))
-        self._audit = audit.AuditLog(self._directory / "audit.log")
 
     def _start_etcd(self, data=None):
         self._etcd_data = data or tempfile.mkdtemp(dir=self._directory)
@@ -417,6 +425,21 @@ class Cluster:
         path = "/apis/authorization.k8s.io/v1/subjectaccessreviews"
         review = self.request("POST", path, {"spec": {"user": user, "resourceAttributes": action}})
         return review["status"]["allowed"]
+
+
+class JoinedCluster(Cluster):
+    """A `Cluster` that another process runs. Its servers cannot be stopped from here."""
+
+    def __init__(self, directory, port, admin_token, harness_token):
+        super().__init__()
+        self._directory, self.port = Path(directory), port
+        self.admin_token, self._harness_token = admin_token, harness_token
+
+    def __enter__(self):
+        self._open_directory()
+        self._cleanup = contextlib.ExitStack()
+        self._cleanup.callback(self._close_idle)
+        return self
 
 
 def account_user(namespace, name):

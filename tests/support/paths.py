@@ -11,3 +11,6 @@ CHECKOUT = Path(__file__).resolve().parents[2]
 
 # The working directory or PYTHONPATH for a child process that imports `tests`.
 IMPORT_ROOT = Path(__file__).absolute().parents[2]
+
+# With this folder on its PYTHONPATH, a child process imports the Kubernetes client faster.
+QUICK_START = IMPORT_ROOT / "tests" / "support" / "quick_start"
