@@ -1,13 +1,13 @@
-"""One seat term's claims on shards, and which of them run (shards 2 to 4, and 9).
+"""The shards that a member claims in its seat, and which of them run (shards 2 to 4, and 9).
 
-            claim confirmed        listed, and no rival's claim        told to stop
+            claim confirmed        listed, and no other claim          told to stop
     wanted -----------------> waiting ----------------------> running ------------> stopping
                                  |                                                     |
-                                 +---- no longer wanted ----> dropped <-- spent <------+
+                                 +---- no longer wanted ----> dropped <-- ended <------+
                                                                            work ended
 
-Each side first writes its claim, and only then looks at the others'. So of two that claim the same
-shard, at least one sees the other, and does not start.
+Each member first writes its claim, and only then lists the other seats. So if two claim the same
+shard, at least one sees the other's claim, and does not start.
 """
 
 from collections import deque
@@ -25,15 +25,17 @@ class Claims:
         self.running = 0
         self.stopping = 0
         self.stuck = 0
-        """Those of `stopping` whose grace is over."""
+        """The shards in `stopping` whose shutdown grace is over."""
         self.version = 0
-        """Of the last write that claimed a further shard."""
+        """The version of the last write of the seat that added a shard to the claim."""
         self._grace = grace
-        self._asked = 0  # What the seat's campaign was last told to claim.
-        self._confirmed = 0
-        self._waiting: dict[int, int] = {}  # By the version of the write that first claimed them.
-        self._spent = 0  # They run again only under a new claim, which gives a higher token.
-        self._listed_after = 0  # The last claim whose confirmation a list has followed.
+        self._asked = 0  # What the next write of the seat claims.
+        self._confirmed = 0  # What its last confirmed write claimed.
+        # Claimed shards that have not started, by the version of the write that first claimed them.
+        self._waiting: dict[int, int] = {}
+        # Shards whose work has ended. They run again only under a new claim, with a higher token.
+        self._ended = 0
+        self._listed_after = 0  # The version of the last claim after which we have listed.
         self._graces: deque[tuple[float, int]] = deque()
 
     @property
@@ -49,10 +51,11 @@ class Claims:
         return self._graces[0][0] if self._graces else inf
 
     def on_confirmed(self, mask: int, version: int) -> None:
+        """A write of the seat that claims `mask` was stored at `version`."""
         if new := mask & ~self._confirmed:
             self._waiting[version], self.version = new, version
         self._confirmed = mask
-        self._spent &= mask
+        self._ended &= mask
         self._keep_waiting(mask)
 
     def on_listed(self, after_claim: int) -> None:
@@ -60,14 +63,14 @@ class Claims:
 
     def on_ended(self, mask: int) -> None:
         ended = mask & (self.running | self.stopping)
-        self._spent |= ended
+        self._ended |= ended
         self.running &= ~ended
         self.stopping &= ~ended
         self.stuck &= ~ended
         self._graces = deque((at, left) for at, each in self._graces if (left := each & ~ended))
 
     def stop(self, mask: int, now: float) -> int:
-        """Returns those of `mask` that were running. Their grace counts from `now`."""
+        """Begin the grace of those shards in `mask` that are running, and return them."""
         if stopped := mask & self.running:
             self.running &= ~stopped
             self.stopping |= stopped
@@ -75,20 +78,24 @@ class Claims:
         return stopped
 
     def stop_unwanted(self, wanted: int, now: float) -> list[m.Action]:
+        """Stop the shards that are no longer `wanted`, and report those whose grace is over."""
         actions: list[m.Action] = []
         if moved := self.stop(~wanted, now):
             actions.append(m.EndUnits(shards_in(moved), LossReason.MOVED, lost=False))
-        while self.wake_at <= now:  # Shard 9.
+        while self.wake_at <= now:
             _, overdue = self._graces.popleft()
             self.stuck |= overdue
             actions.append(m.UnitsStuck(shards_in(overdue)))
         return actions
 
     def start(self, wanted: int, taken: int) -> list[m.BeginUnits]:
-        """Others may be working on `taken`."""
+        """Start each wanted shard whose claim is confirmed, and was followed by a list (shard 3).
+
+        `taken` has the shards on which another member may be working. A shard that is missing from
+        `_asked` does not start either, since a write in flight may be dropping its claim.
+        """
         actions = []
         for version, waiting in list(self._waiting.items()):
-            # Shard 3. One that is left out of `_asked` may be unclaimed by a write in flight.
             ready = (
                 waiting
                 & wanted
@@ -107,24 +114,25 @@ class Claims:
                 actions.append(m.BeginUnits(shards_in(ready), token=version))
         return actions
 
-    def next_claim(self, wanted: int, unchecked: int, after_wipe: bool) -> int | None:
-        """What to claim from now on, if that is new.
+    def next_claim(self, wanted: int, unchecked: int, after_reset: bool) -> int | None:
+        """The mask of the shards to claim from now on, or `None` if it stays as it is.
 
-        Shard 12: the claims on `unchecked` stay. A wipe has removed them, so they are then made
-        anew, in case the write-backs take longer than everyone waits.
+        The shards in `unchecked` stay claimed until their checkpoint Leases have been checked
+        (shard 12). After a reset of the seats those claims are gone, so we make them again, in
+        case the write-backs take longer than the other members wait.
 
         One change is in flight at a time. Else a shard could be dropped and claimed again, and the
         confirmation of the old claim be taken for that of the new one.
         """
         mask = (
-            (wanted & ~self._spent)
+            (wanted & ~self._ended)
             | self.running
             # Safety rule (shard 4): claim-stays-until-work-ends
             | self.stopping
         )
         # Safety rule (shard 12): claim-stays-until-checkpoints-are-checked
         # Safety rule (shard 12): unchecked-shard-is-reclaimed-after-reset
-        mask |= unchecked if after_wipe else unchecked & self._asked
+        mask |= unchecked if after_reset else unchecked & self._asked
         # Safety rule (shard 4): one-change-of-claims-in-flight
         if self._asked != self._confirmed or mask == self._asked:
             return None

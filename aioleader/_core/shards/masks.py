@@ -15,12 +15,12 @@ def mask_of(shards: Iterable[int]) -> int:
 
 
 def shards_in(mask: int) -> tuple[int, ...]:
-    """A loop over every bit would cost as much for one shard as for thousands."""
+    """The numbers of the shards in `mask`. The search skips unset bits faster than a loop would."""
     return tuple(bit.start() for bit in re.finditer("1", f"{mask:b}"[::-1]))
 
 
 def describe(mask: int) -> str:
-    """Such as "0-3, 7"."""
+    """The shards in `mask` as text, such as "0-3, 7"."""
     firsts, lasts = shards_in(mask & ~(mask << 1)), shards_in(mask & ~(mask >> 1))
     runs = zip(firsts, lasts, strict=True)
     return ", ".join(str(first) if first == last else f"{first}-{last}" for first, last in runs)

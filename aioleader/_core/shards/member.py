@@ -1,17 +1,19 @@
 """One replica's part in some shards, as a pure state machine.
 
 A replica is a member while it holds a *seat*: an ordinary term, on one of the Leases `NAME.seat-K`.
-The *table* says which shards it should own. It *claims* those in its seat, and works on each that
-no other seat claims. So its one renewal keeps all of its shards.
+A shared *table* says which shards each member should own. The member *claims* those shards by
+writing their numbers into its seat, and works on each that no other seat claims. So the one renewal
+of its seat keeps all of its shards.
 
-To a `Runner` it is a `Campaign`, whose term is the seat's. This file passes each event on to the
-parts that own the state. Comments name the rules of docs/protocol.md.
+A `Runner` drives it as it does an election, and the term that it sees is the seat's. This file
+passes each event on to the parts below. Comments name the rules of docs/protocol.md.
 
     Seating           which seat to campaign for                shard 1
     Claims            what the seat claims, and what runs       shards 2 to 4, and 9
     Overview, Seats   what the table and the seats show         shards 3, 5, 6 and 10
-    Upkeep, plan      lists, fences, and writes of the table    shards 5 to 8
-    AllCheckpoints    the shards' saves, and their write-backs  shards 11 to 13
+    Upkeep, plan      lists, the table, and dead members' seats shards 5 to 8
+    checkpoints/      what shards and keys save                 shards 11 to 15
+    status            who owns which shard, for reports
 """
 
 from itertools import islice
@@ -46,19 +48,19 @@ class ShardOptions:
     names: LeaseNames
     count: int
     settle: float
-    """How long after it took its seat a member begins to take shards from live ones."""
+    """A member takes shards from other live members only this long after it took its seat."""
 
 
 @attrs.define
 class SeatTerm:
-    """What lasts for one term of the seat."""
+    """The state that is dropped when the term on the seat ends."""
 
     entry: Entry
     """What the table should say of this member."""
     claims: Claims
     settles_at: float
     grace_ends_at: float = inf
-    """Set once the seat is being given up."""
+    """When the shutdown grace ends. It is set once the seat is being given up."""
     ended_by: LossReason | None = None
     """Why the seat is being given up."""
 
@@ -81,7 +83,7 @@ class Member:
         self.overview = Overview(options.names, timing)
         self.wake_at = -inf
         self.term: SeatTerm | None = None
-        """From the beginning of the seat's term until it is lost, or its work has ended."""
+        """It is set while this process has a seat: until that is lost, or the work has ended."""
         self._timing = timing
         self._seating = Seating(
             options.names,
@@ -102,9 +104,9 @@ class Member:
         self._checkpoints = CheckpointManager(options.names, options.count, timing, jitter)
         self._process: ProcessId | None = None
         self._last_check: m.Checked | None = None
-        self._rest_until = -inf
+        self._back_off_until = -inf
         self._stopped = False
-        # These two last for one step.
+        # The time of the current step, and the actions that it has collected so far.
         self._now = Instant(-inf, 0.0)
         self._actions: list[m.Action] = []
 
@@ -112,7 +114,7 @@ class Member:
 
     @property
     def seat(self) -> int | None:
-        """The one that it holds or tries for."""
+        """The number of the seat that this process holds, or is trying to acquire."""
         return self._seating.seat
 
     @property
@@ -153,12 +155,8 @@ class Member:
 
         Any thread may call this, so it copies what the event loop may be changing.
         """
-        table, seats, term, own_seat = (
-            self.overview.table,
-            self.overview.seats,
-            self.term,
-            self.seat,
-        )
+        table, seats = self.overview.table, self.overview.seats
+        term, own_seat = self.term, self.seat
         if table is None or (self.error and not term):
             return None
         held = seats.held.copy()
@@ -171,7 +169,11 @@ class Member:
         return status_of(table, held, stale, at_most)
 
     def processes_to_follow(self, now: float) -> list[ProcessId]:
-        """Those on the next few seats, in a ring. Each costs a watch, so nobody follows all."""
+        """The processes to watch for proof of their death: those on the next few seats after ours.
+
+        Each costs a watch on a pod, so no member follows them all. The last seat is followed by
+        the first, so that each member has some others that follow it.
+        """
         seats, own = self.overview.seats, self.seat or 0
         ring = sorted(seats.held, key=lambda seat: (seat - own - 1) % MOST_SEATS)
         awaited = (each for seat in ring for each in seats.views[seat].awaited_processes(now))
@@ -179,7 +181,7 @@ class Member:
         return [] if self._stopped else list(islice(others, MOST_FOLLOWED))
 
     def silent_views(self, now: float) -> list[View]:
-        """As `Campaign.silent_views`, for every held seat."""
+        """The views of the held seats that have not been renewed for half a lease duration."""
         views = (self.overview.seats.views[seat] for seat in self.overview.seats.held)
         return [view for view in views if now >= view.silent_at]
 
@@ -187,15 +189,17 @@ class Member:
 
     def step(self, event: m.Event, now: Instant) -> list[m.Action]:
         self._now, self._actions = now, []
+        # The seat's deadline may have passed while the process was frozen. That has to end the term
+        # before the event is handled, or a late answer could still start a shard.
         # Safety rule (shard 1): shard-term-lies-within-seat-term
         if self.campaign and now.time >= self.campaign.wake_at:
-            self._tell_campaign(m.Tick())  # First, so that no shard starts past the deadline.
+            self._step_campaign(m.Tick())
         match event:
             case m.Watched(record, version, name):
                 self.overview.watch_is_live = True
                 self.overview.see(name, record, version, now.time)
                 if self._seating.route and name == self._seating.route.lease:
-                    self._tell_campaign(event)
+                    self._step_campaign(event)
             case m.Answered() | m.Queued() | m.Leaving():
                 self._route(event)
             case m.UnitsEnded():
@@ -203,7 +207,7 @@ class Member:
             case m.WorkEnded():
                 self._on_work_ended()
             case m.Save() | m.Load():
-                if self.term:  # Else it has just been lost, which answers every call.
+                if self.term:  # Else the seat was just lost, and the runtime fails the call.
                     self._use_checkpoints(self.term, event)
                 if now.time < self.wake_at:
                     # Thousands of keys may call at once, and that changes nothing about the seat.
@@ -216,12 +220,12 @@ class Member:
                 pass
             case _:
                 self._note(event)
-                self._tell_campaign(event)
+                self._step_campaign(event)
         self._act()
         return self._actions
 
     def _note(self, event: m.Event) -> None:
-        """Keep what a later campaign has to be told too."""
+        """Remember an event for the campaigns that follow, since each seat gets a new one."""
         match event:
             case m.Watching(live):
                 self.overview.watch_is_live = live
@@ -230,18 +234,19 @@ class Member:
             case m.Checked():
                 self._last_check = event
             case m.BackOff(seconds):
-                self._rest_until = self._now.time + seconds
+                self._back_off_until = self._now.time + seconds
             case m.StepDown(LossReason.STOPPED):
                 self._stopped = True
                 round_trip = self.campaign.round_trip if self.campaign else 0.0
                 self._checkpoints.on_stopped(self._now.time, round_trip)
 
     def _route(self, event: m.Answered | m.Queued | m.Leaving) -> None:
+        """Pass news of a request to the part that sent it."""
         request, route, now = event.request, event.request.route, self._now.time
         if route and isinstance(event, m.Answered) and isinstance(event.result, Record):
             self.overview.see(route.lease, event.result, event.result.version, now)
         if route and route is self._seating.route:
-            self._tell_campaign(event)
+            self._step_campaign(event)
         elif self._upkeep.has_sent(request):
             if isinstance(event, m.Queued):
                 self._upkeep.retries.on_queued(request, event.waits, now)
@@ -261,7 +266,8 @@ class Member:
 
     # The seat.
 
-    def _tell_campaign(self, event: m.Event) -> None:
+    def _step_campaign(self, event: m.Event) -> None:
+        """Give `event` to the campaign for the seat, and follow what it does to the seat's term."""
         if self.campaign is None or self.campaign.finished:
             return
         view, last_version = self.campaign.view, self.campaign.view.version
@@ -276,13 +282,15 @@ class Member:
                     self.term = None
                     self._checkpoints.on_seat_lost(self._now.time)
                 case m.End() if self.term:
-                    # The seat's `End` stops the work of all, and its grace is the campaign's.
+                    # This `End` stops the work of all shards. The campaign keeps the time of their
+                    # grace, so none of them is to count as stuck.
                     self.term.claims.stop(ALL, now=inf)
                     self.term.grace_ends_at = self._now.time + self._timing.shutdown_grace
                     self.term.ended_by = action.reason
                     self.term.entry = attrs.evolve(self.term.entry, leaving=True)
                 case m.Rewatch():
-                    self.overview.doubt()  # Shard 10: it has missed our own renewal.
+                    # The watch missed our own renewal, so it may have missed other changes too.
+                    self.overview.list_now()
         if self.seat is not None and view.version != last_version:
             self.overview.on_own_seat_seen(self.seat, view.version)
 
@@ -298,30 +306,34 @@ class Member:
         self.term = SeatTerm(entry, claims, settles_at=self._now.time + self.options.settle)
 
     def _on_work_ended(self) -> None:
-        """Shard 12: the seat's release hands all shards on, so it waits for their checks. The
-        runner repeats this event after each step, until the campaign has been told."""
+        """Let the campaign release the seat, once the checkpoint Leases have been checked.
+
+        The release hands all shards on, and their next owners must not load from a Lease that was
+        deleted (shard 12). The runner repeats `WorkEnded` after each step until we pass it on.
+        """
         if self.term:
-            # `UnitsEnded` for the last of them comes only in the next turn of the loop.
+            # The runtime sends `UnitsEnded` for the last shards only after this event.
             self.term.claims.on_ended(ALL)
             self._checkpoints.on_ended((1 << self.options.count) - 1, self._now.time)
         # Safety rule (shard 12): release-waits-for-checkpoint-check
         if not (self.term and self._checkpoints.is_checking):
             self.term = None
-            self._tell_campaign(m.WorkEnded())
+            self._step_campaign(m.WorkEnded())
 
     def _find_seat(self) -> None:
+        """Start a campaign for a free seat if we need one, with what the last campaign knew."""
         if self._seating.move_if_needed(self._now.time):
-            self._tell_campaign(m.OwnProcess(self._process))
+            self._step_campaign(m.OwnProcess(self._process))
             if self._last_check:
-                self._tell_campaign(self._last_check)
-            if self._now.time < self._rest_until:
-                self._tell_campaign(m.BackOff(self._rest_until - self._now.time))
-            self._tell_campaign(m.Watching(self.overview.watch_is_live))
+                self._step_campaign(self._last_check)
+            if self._now.time < self._back_off_until:
+                self._step_campaign(m.BackOff(self._back_off_until - self._now.time))
+            self._step_campaign(m.Watching(self.overview.watch_is_live))
 
     # The shards.
 
     def _wanted(self, term: SeatTerm, seat: int) -> int:
-        """What the table gives to this very term."""
+        """The mask of the shards that the table gives to our current term on `seat`."""
         table, entry = self.overview.table, self.overview.members.get(seat)
         if term.entry.leaving or self.overview.unreadable is Unreadable.NEWER:
             return 0
@@ -329,6 +341,7 @@ class Member:
         return table.masks[seat] if table and is_named and table.count == self.options.count else 0
 
     def _follow_table(self, term: SeatTerm, seat: int) -> None:
+        """Stop the shards that have moved, start those that are free, and update our claim."""
         now, count, claims = self._now.time, self.options.count, term.claims
         wanted = self._wanted(term, seat)
         self._actions += claims.stop_unwanted(wanted, now)
@@ -337,19 +350,24 @@ class Member:
                 # Safety rule (shard 3): shard-token-is-version-of-claim
                 self._actions.append(action)
                 self._checkpoints.on_started(action)
-        after_wipe = now < self.overview.seats.reset_ends_at
-        if (mask := claims.next_claim(wanted, self._checkpoints.unchecked, after_wipe)) is not None:
-            self._tell_campaign(m.SetNote(SeatClaim(ShardSet(count, mask))))
+        after_reset = now < self.overview.seats.reset_ends_at
+        if (
+            mask := claims.next_claim(wanted, self._checkpoints.unchecked, after_reset)
+        ) is not None:
+            self._step_campaign(m.SetNote(SeatClaim(ShardSet(count, mask))))
 
     def _update_entry(self, term: SeatTerm) -> None:
+        """Update what the table should say of us. `Upkeep` writes it if that has changed."""
         entry, table = term.entry, self.overview.table
         settled, stuck = self._now.time >= term.settles_at, bool(term.claims.stuck)
-        # Shard 9. It stays set, or work that is always slow to end would undo change after change.
+        # Stuck work calls off a change of count (shard 9). The flag stays set for the whole term,
+        # or work that is always slow to end would stop all shards again each time it had ended.
         keeps_count = entry.keeps_count or bool(stuck and table and table.count != entry.count)
         if (settled, stuck, keeps_count) != (entry.settled, entry.stuck, entry.keeps_count):
             term.entry = attrs.evolve(entry, settled=settled, stuck=stuck, keeps_count=keeps_count)
 
     def _on_shards_ended(self, ended: m.UnitsEnded) -> None:
+        """News from an earlier term is ignored, since the same shards may be running again."""
         if self.term and self.term.entry.token == ended.lease_token:
             for key in ended.units:
                 if isinstance(key, str):
@@ -361,7 +379,8 @@ class Member:
     def _use_checkpoints(self, term: SeatTerm, call: m.Save | m.Load) -> None:
         unit, shard = self._checkpoints.identify(call.unit)
         grace_is_over = term.claims.stuck >> shard & 1 or self._now.time >= term.grace_ends_at
-        if isinstance(call, m.Save) and grace_is_over:  # Save 4.
+        # Work may save during its cleanup, but only until the shutdown grace ends (save 4).
+        if isinstance(call, m.Save) and grace_is_over:
             reason = term.ended_by or LossReason.MOVED
             self._actions.append(m.SaveAnswered(call, LeadershipLost(reason)))
         else:
@@ -385,8 +404,9 @@ class Member:
             times.append(self._upkeep.wake_at)
         # Safety rule (shard 5): table-is-restored-while-lost-work-runs
         elif self.role is Role.LOST or not self._stopped:
-            # While its lost work still runs, a process must not fence its own seat. But it does
-            # put a deleted table back, since nothing else tells a newcomer to wait for that work.
+            # While the work of a lost term still runs, this process frees no seat, because that
+            # could be its own. But it does put a deleted table back, since nothing else tells a
+            # newcomer to wait for that work.
             # Safety rule (shard 6): no-fencing-while-own-work-runs
             self._actions += self._upkeep.act(None, self._now, self.role is Role.FOLLOWER)
             times.append(self._upkeep.wake_at)

@@ -92,8 +92,8 @@ def check_own_lease_name(name: str, what: str = "Lease name") -> str:
     """Check the name of a Lease that is to have a holder, and is not to be mistaken for a shard's.
 
     A holder on a seat keeps every shard from starting, and one on a checkpoint Lease shares that
-    shard's saved values. Only the very names that shards use are refused. `NAME.shards` is not
-    among them: the table and an election keep different parts of that Lease, so both work.
+    shard's saved values. Only the exact names that shards use are refused. `NAME.shards` is
+    allowed: the table and an election keep different parts of that Lease, so both work.
     """
     shards, kind = split_lease_name(check_name(name, what)) or ("", None)
     if kind is LeaseKind.SEAT and LeaseNames(shards).seat_number(name) is not None:

@@ -1,4 +1,4 @@
-"""What one process has seen of the table and the seats, and when it has to look again."""
+"""What one process has seen of the table and the seats, and when it has to list them again."""
 
 from collections.abc import Mapping
 from math import inf
@@ -17,41 +17,42 @@ class Overview:
     def __init__(self, names: LeaseNames, timing: Timing) -> None:
         self.seats = Seats(timing.lease_duration)
         self.table: Table | None = None
-        """Shard 5: the last one that could be read. Work goes on by it while the Lease has none."""
+        """The last table that could be read. Work goes on by it if the Lease loses it."""
         self.unreadable: Unreadable | None = None
-        """Why the Lease does not hold `table`. One that is gone counts as garbled."""
+        """Set if the Lease no longer holds `table`. A deleted table counts as garbled."""
         self.watch_is_live = True
         self.listed_at = -inf
         self._table_view = View(timing.lease_duration)
         self._names, self._timing = names, timing
-        self._in_doubt = True  # A request has shown, or may have caused, a change that we missed.
-        self._unrest_since = inf  # Since when the seats and the table have disagreed.
-        self._newer_format = 0  # Of the Lease's table, if that is newer than we can read.
+        self._must_list = True  # The watch may have missed a change.
+        self._disagree_since = inf  # Since when the seats and the table have disagreed.
+        self._newer_format = 0  # The format of the stored table, if we are too old to read it.
         self._newer_since = inf
 
     @property
     def table_record(self) -> Record:
-        """What a write of the table is conditional on."""
+        """The table's Lease as we last saw it. Our next write of it is conditional on that."""
         return self._table_view.record or Record()
 
     @property
     def table_writable_at(self) -> float:
-        """Shard 5: a table in a newer format is replaced once no seat's holder can read it.
+        """When we may write the table. That is at once, unless it has a newer format (shard 5).
 
-        It may be the only trace of a member whose seat was deleted, and who still works. So it
-        also stands for a lease duration from our first sight of it.
+        Such a table is replaced once no seat's holder can read it, as after a rollback. But it may
+        be the only trace of a member whose seat was deleted, and who still works. So we also leave
+        it alone for a lease duration after we first saw it.
         """
         if self.unreadable is not Unreadable.NEWER:
             return -inf
         notes = (record.current_seat_note for record in self.seats.held.values())
         if any(note is None or note.table_format >= self._newer_format for note in notes):
             return inf
-        # Safety rule (shard 5): newer-table-stands-for-a-duration
+        # Safety rule (shard 5): newer-table-stays-for-a-duration
         return self._newer_since + self._timing.lease_duration
 
     @property
     def reset_ends_at(self) -> float:
-        """A lease duration after the last deletion or reset of the table or a seat."""
+        """When the wait ends that began with the last deletion or reset of the table or a seat."""
         return max(self._table_view.reset_ends_at, self.seats.reset_ends_at)
 
     @property
@@ -73,7 +74,7 @@ class Overview:
         now: float,
         asked_after: int | None = None,
     ) -> None:
-        """Follower 2 holds for each Lease; see `View.is_newer`."""
+        """Take in a version of the table or of a seat, unless we have seen a later one."""
         if name == self._names.table:
             if self._table_view.is_newer(version, asked_after):
                 self._see_table(record, version, now)
@@ -97,64 +98,69 @@ class Overview:
                 self.table, self.unreadable = table, None
             else:
                 self.unreadable = Unreadable.GARBLED
-        # A token from the future comes from another store's history, as after a restore. No
-        # sighting would ever show that member gone.
+        # A member's token cannot be above the table's own version, unless the table was copied
+        # from another cluster or etcd was restored. We remove such a member here, since its seat
+        # would never reach a version that shows its term to be over.
         if self.table and version and any(each.token > version for each in self.members.values()):
             members = {seat: each for seat, each in self.members.items() if each.token <= version}
             self.table = replanned(self.table, members)
             self.unreadable = self.unreadable or Unreadable.GARBLED
         self.seats.see_members(self.members, now)
 
-    def see_listing(self, listing: Listing, sightings: Mapping[str, int], now: float) -> None:
-        """`sightings` is what that property gave when the list was asked for."""
+    def see_listing(self, listing: Listing, observations: Mapping[str, int], now: float) -> None:
+        """Take in a list. `observations` is the value that property had when it was sent."""
         known = [self._names.seat(seat) for seat, view in self.seats.views.items() if view.record]
         for name in dict.fromkeys([*listing.records, *known, self._names.table]):
             record = listing.records.get(name)
             version = record.version if record else listing.version
-            self.see(name, record, version, now, sightings.get(name, 0))
+            self.see(name, record, version, now, observations.get(name, 0))
         self.seats.on_listed(listing.version, now)
-        self.listed_at, self._in_doubt = now, False
+        self.listed_at, self._must_list = now, False
 
-    def doubt(self) -> None:
-        self._in_doubt = True
+    def list_now(self) -> None:
+        """Ask for a list, because the watch may have missed a change."""
+        self._must_list = True
 
     def on_own_seat_seen(self, seat: int, version: int) -> None:
-        """Shard 10: the seat's campaign has news. If that is older than what is known here, etcd
-        may have been restored. Only a list can tell, as no other sighting may lower a version."""
+        """The campaign has seen our seat at `version`. If we know of a higher one, etcd may have
+        been restored. We list then, since only a list may lower the versions that we know."""
         if version < self.seats.view(seat).version:
-            self.doubt()
+            self.list_now()
 
     def schedule_list(self, now: float) -> float:
-        """Shard 10: returns when to list. At rest that is never, since the watch tells all.
+        """Return when to list the table and the seats (shard 10).
 
-        The first call that finds the seats and the table at odds starts the wait for them to agree.
+        Usually that is never, since the watch delivers each change. But a watch can die unnoticed.
+        So we list when a seat seems to have stopped renewing, and when the seats' claims have
+        differed from the table for a retry period. This call starts that wait.
         """
-        if self._in_doubt:
+        if self._must_list:
             return -inf
         timing, listed_at = self._timing, self.listed_at
         times = [at for at in self.seats.silent_at.values() if at > listed_at]
         if not self.watch_is_live:
             times.append(listed_at + timing.retry_period)
-            # A seat can seem to expire between two lists, and we would try to fence the living.
+            # A live seat can seem to expire between two lists. List again before freeing it.
             times += [at for at in self.seats.free_at.values() if at > listed_at]
         # Rule (shard 10): no-list-at-rest
-        if self._is_at_rest():
-            self._unrest_since = inf
+        if self._seats_match_table():
+            self._disagree_since = inf
         else:
-            self._unrest_since = min(self._unrest_since, now)
-            agree_by = self._unrest_since + timing.retry_period
+            self._disagree_since = min(self._disagree_since, now)
+            agree_by = self._disagree_since + timing.retry_period
             times.append(max(agree_by, listed_at + timing.lease_duration / 2))
         return min(times, default=inf)
 
-    def _is_at_rest(self) -> bool:
+    def _seats_match_table(self) -> bool:
         """Whether each seat claims what the table gives it. If not, we may have missed a change."""
         if not self.table or self.unreadable:
             return False
-        # A seat with no shards may be missing from the table for long, and no list would mend that.
+        # A seat with no shards may be missing from the table for long, and a list would not help.
         return not any(mask for _, mask in self.table.masks.items() ^ self.seats.masks.items())
 
     def address_is_trusted(self, seat: int, record: Record, now: Instant) -> bool:
-        """Follower 6: whether the member that wrote `record` is still renewing that seat."""
+        """Whether the member that wrote `record` is still renewing that seat. If not, its address
+        may by now belong to another pod (follower 6)."""
         period, polling = self._timing.retry_period, not self.watch_is_live
         renewals = self.seats.views[seat].renewals
         return now.time < renewals.trusted_until(record, now, period, polling)

@@ -1,5 +1,6 @@
 """How a change of members changes the table: which count is active, and who gets which shard
-(shards 7 and 8). Whoever writes the table works out all the moves, so nobody overshoots."""
+(shards 7 and 8). Each write of the table has all the moves, so that members which act at the same
+time cannot move more shards than are needed."""
 
 import heapq
 from collections import Counter
@@ -11,10 +12,10 @@ from aioleader._core.shards.table import NOBODY, Entry, Table
 
 
 def replanned(table: Table, members: Mapping[int, Entry]) -> Table:
-    """`table` with these members."""
+    """`table` with these members, and with the fewest moves that split the shards evenly."""
     count = _active_count(table.count, members)
     takers = _takers(members, count)
-    # A new term on the same seat is another member, and under another count nothing is kept.
+    # A member keeps its shards only while its term and the active count stay the same.
     keepers = {
         seat
         for seat, entry in table.members.items()
@@ -23,7 +24,7 @@ def replanned(table: Table, members: Mapping[int, Entry]) -> Table:
     had = table.owners if keepers else bytes([NOBODY]) * count
     loads = {seat: had.count(seat) if seat in keepers else 0 for seat in takers}
     room = _shares(loads, count, takers) if takers else {}
-    # Owners keep what they have, as far as their share goes.
+    # Each owner keeps its shards, up to the number that it is to have. The rest are dealt out.
     owners = bytearray([NOBODY]) * count
     for shard, seat in enumerate(had):
         if seat in keepers and room[seat]:
@@ -35,7 +36,8 @@ def replanned(table: Table, members: Mapping[int, Entry]) -> Table:
 
 
 def follows_the_rules(table: Table) -> bool:
-    """Whether a member could have planned it. Any other would stand until the members change."""
+    """Whether `replanned` could have given this table. Any other is treated as garbled, or an
+    uneven split would last until the members next change."""
     takers = _takers(table.members, table.count)
     loads = {seat: table.owners.count(seat) for seat in takers}
     is_even = not takers or _shares(dict(loads), table.count, takers) == loads
@@ -43,23 +45,28 @@ def follows_the_rules(table: Table) -> bool:
 
 
 def _takers(members: Mapping[int, Entry], count: int) -> dict[int, Entry]:
+    """The members that may be given shards."""
     return {
         seat: entry for seat, entry in members.items() if entry.count == count and not entry.leaving
     }
 
 
 def _active_count(present: int, members: Mapping[int, Entry]) -> int:
-    """Shard 8. Stuck work keeps its count active, since no shard of another could start."""
+    """The count that most members have, and the `present` one on a tie (shard 8).
+
+    If some members have stuck work, only they decide. No shard of another count could start while
+    that work runs, so a change would stop all shards.
+    """
     stuck = [each.count for each in members.values() if each.stuck or each.keeps_count]
     votes = Counter(stuck or [each.count for each in members.values() if not each.leaving])
     return max([present, *votes], key=lambda count: (votes[count], count == present, count))
 
 
 def _shares(loads: dict[int, int], count: int, takers: Mapping[int, Entry]) -> dict[int, int]:
-    """Shard 7: how many shards each is to have, given how many it has."""
+    """How many shards each seat is to have, given how many it has now (shard 7)."""
 
     def load(seat: int) -> tuple[int, int]:
-        """On a tie the newest is the least loaded: in a rollout, it stays the longest."""
+        """On a tie the newest member gets the shard, since in a rollout it stays the longest."""
         return loads[seat], -takers[seat].token
 
     ownerless = count - sum(loads.values())
@@ -68,7 +75,7 @@ def _shares(loads: dict[int, int], count: int, takers: Mapping[int, Entry]) -> d
         seat = lightest[0][1]
         loads[seat] += 1
         heapq.heapreplace(lightest, (load(seat), seat))
-    # Only a settled member takes from the living, so that one in a crash loop moves nothing.
+    # Only a settled member takes shards from others, so that one in a crash loop moves nothing.
     settled = [seat for seat, entry in takers.items() if entry.settled] or list(takers)
     while loads[most := max(loads, key=load)] >= loads[least := min(settled, key=load)] + 2:
         loads[most] -= 1

@@ -12,7 +12,7 @@ from aioleader._core.shards.overview import Overview
 
 
 class Seating:
-    """`new_campaign` takes a seed and a route."""
+    """`new_campaign` makes the campaign for one seat, from a random seed and that seat's route."""
 
     def __init__(
         self,
@@ -29,7 +29,8 @@ class Seating:
         self._tries = 0  # Seats tried since this process last held one.
 
     def move_if_needed(self, now: float) -> Campaign | None:
-        """Give up a seat that another has taken, and return the campaign for a free one."""
+        """If we have no seat, or another process has acquired the one that we tried for, choose a
+        free seat and return a new campaign for it."""
         overview, seats, campaign = self._overview, self._overview.seats, self.campaign
         if campaign and self.seat is not None:
             if campaign.role is not Role.FOLLOWER:
@@ -39,12 +40,14 @@ class Seating:
         self.seat = self.campaign = self.route = None
         if overview.listed_at == -inf:
             return None
-        # Replicas that start together all try the lowest. Those that lose spread out.
+        # Replicas that start together all try the lowest seat. After each lost race they choose
+        # among twice as many, so that they spread out in a few tries.
         free = list(islice(seats.free(now), min(2**self._tries, MOST_SEATS)))
         if not free:
             return None
         self._tries = min(self._tries + 1, MOST_SEATS)
-        # Each campaign needs term ids of its own. A hash also keeps rivals from moving in step.
+        # Each campaign needs a new seed, since its term ids come from that. A hash also keeps two
+        # replicas that chose the same seat once from doing so again and again.
         self._seed = int.from_bytes(hashlib.sha256(b"%d" % self._seed).digest()[:8])
         self.seat = free[self._seed % len(free)]
         self.route = m.Route(self._names.seat(self.seat))

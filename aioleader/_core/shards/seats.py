@@ -1,6 +1,6 @@
 """What one process has seen of all the seats: who claims what, and who is gone (shards 3 and 6).
 
-Each seat is an ordinary Lease, so each has a `View`, with a follower's waits.
+Each seat is an ordinary Lease. So each has a `View`, which says how long to wait for its holder.
 """
 
 from collections.abc import Iterator, Mapping
@@ -18,11 +18,11 @@ class Fate(Enum):
     """What has become of a member of the table."""
 
     PRESENT = auto()
-    """Or else it is too early to tell."""
+    """It still holds its seat, or we have yet to see that seat since it joined."""
     ENDED = auto()
-    """Its seat was released or taken in the proper way, so its work is over."""
-    WIPED = auto()
-    """A hand removed its claims. Its work goes on until it notices, or until its deadline."""
+    """Its seat was released, or taken over after it expired, so its work is over."""
+    RESET = auto()
+    """Its seat was deleted or edited. Its work goes on until it notices, or until its deadline."""
 
 
 class Seats:
@@ -30,22 +30,23 @@ class Seats:
         self.views: dict[int, View] = {}
         self.held: dict[int, Record] = {}
         self.claims: dict[int, ShardSet] = {}
-        """Of the held seats. One that is missing here does not say what it claims."""
+        """What each held seat claims. A held seat that is missing here does not say."""
         self.masks: dict[int, int] = {}
         """The shards that each held seat claims, whatever its count."""
         self.free_at: dict[int, float] = {}
         self.silent_at: dict[int, float] = {}
-        """These two repeat the held seats' views. Every step asks, and most change one seat."""
+        """`free_at` and `silent_at` are copied from the held seats' views. Each step needs all of
+        them, and changes at most a few, so this saves working them out again."""
         self.gone: set[int] = set()
-        """The seats whose member in the table has ended, or was wiped."""
+        """The seats whose member in the table has ended, or was reset."""
         self.reset_ends_at = -inf
-        """Until when a member whose seat was wiped may still be working, on any shard."""
+        """Until when a member whose seat was reset may still be working, on any shard."""
         self.masks_before_reset: dict[int, int] = {}
-        """What was claimed when that wait began. Nobody has started on a later claim."""
+        """What each seat claimed when the wait for a reset began. No shard has started since."""
         self._own_duration = own_duration
         self._members: Mapping[int, Entry] = {}
         self._listed_version = 0
-        self._known_wipes: dict[int, str] = {}  # By seat, the term of the table's wiped member.
+        self._known_resets: dict[int, str] = {}  # By seat, the term that we have waited for.
 
     def view(self, seat: int) -> View:
         if seat not in self.views:
@@ -53,19 +54,22 @@ class Seats:
         return self.views[seat]
 
     def see(self, seat: int, record: Record | None, version: int, now: float) -> None:
-        """The caller has checked that this is news."""
+        """Take in a version of a seat. The caller has checked that it is newer than the last."""
         view = self.view(seat)
-        last_duration = view.duration  # Not the last record's own, which a hand may have mistyped.
+        last_duration = view.duration  # An outside edit may have made the last record's too long.
         last = view.see(record, version, now).before
         note = record.current_seat_note if record else None
         # Safety rule (shard 6): older-write-of-seat-starts-wait
         # Safety rule (shard 6): edited-claims-start-wait
         if note and last and note.written_on < last.version and note != last.current_seat_note:
-            # Shard 6: no write since the last sighting has these claims, so a hand put them there.
+            # These claims were written before the version that we last saw, and differ from it. So
+            # someone has edited them or put an older write back, and the real ones may still hold.
             view.on_missed_reset(now, last_duration)
         elif record and last and _is_emptied(record) and not record.spec.is_same_write(last.spec):
+            # A member may have claimed shards here, and an outside edit emptied the seat again,
+            # without our seeing either.
             # Safety rule (shard 6): change-to-empty-seat-starts-wait
-            view.on_missed_reset(now)  # It may hide a claim that we missed.
+            view.on_missed_reset(now)
         if record and record.is_held:
             self.held[seat], self.masks[seat] = record, note.shards.mask if note else ALL
             self.silent_at[seat] = view.silent_at
@@ -93,15 +97,17 @@ class Seats:
         self.free_at = {seat: self.views[seat].free_at for seat in self.held}
 
     def _review(self, seat: int, now: float) -> None:
+        """Update what follows from one seat and from its entry in the table."""
         view, entry = self.view(seat), self._members.get(seat)
         fate = self.fate(seat, entry) if entry else Fate.PRESENT
         if fate is Fate.PRESENT:
             self.gone.discard(seat)
         else:
             self.gone.add(seat)
-        if entry and fate is Fate.WIPED and self._known_wipes.get(seat) != entry.term:
-            # Shard 6: the table tells of members whose seats were wiped before we saw them.
-            self._known_wipes[seat] = entry.term
+        if entry and fate is Fate.RESET and self._known_resets.get(seat) != entry.term:
+            # The seat may have been reset before this process started. Only the table then shows
+            # that its member may still be working, and for how long.
+            self._known_resets[seat] = entry.term
             # Safety rule (shard 6): table-reveals-unseen-deletion
             # Safety rule (shard 6): unseen-deletion-waits-duration-in-table
             view.on_missed_reset(now, entry.duration)
@@ -113,16 +119,16 @@ class Seats:
             self.free_at[seat] = view.free_at
 
     def taken(self, own_seat: int, own: Entry, now: float) -> int:
-        """Shard 3: the shards on which another member may be working.
+        """The mask of the shards on which another member may be working (shard 3).
 
-        A claim stands until its seat is released, however old it is: a renewal could still land.
+        A claim counts until its seat is released, however old it is: a renewal could still land.
         """
         shown = self.held.get(own_seat)
         # Safety rule (shard 6): no-start-soon-after-reset
         if now < self.reset_ends_at or shown is None or shown.term != own.term:
             return ALL
         taken = 0
-        # Safety rule (shard 6): claims-stand-until-seat-is-released
+        # Safety rule (shard 6): claims-count-until-seat-is-released
         for seat in self.held.keys() - {own_seat}:
             # Safety rule (shard 2): seat-without-claims-blocks-all-shards
             claim = self.claims.get(seat)
@@ -136,24 +142,30 @@ class Seats:
         return taken
 
     def free(self, now: float) -> Iterator[int]:
-        """Shard 1: the seats that can be taken now, the lowest first."""
+        """The seats that can be acquired now, the lowest first."""
         return (seat for seat in range(MOST_SEATS) if self.is_free(seat, now))
 
     def is_free(self, seat: int, now: float) -> bool:
         view = self.views.get(seat)
         if seat in self.held or (view and view.observations and now < view.free_at):
             return False
-        return seat not in self._members or self.struck_at(seat) <= now
+        return seat not in self._members or self.removable_at(seat) <= now
 
-    def struck_at(self, seat: int) -> float:
-        """When this seat's member may be struck from the table.
+    def removable_at(self, seat: int) -> float:
+        """When this seat's member may be removed from the table.
 
-        The entry of a wiped one stays for the wait, since it alone tells a newcomer of the wipe.
+        If its seat was reset, the entry stays for a lease duration, since nothing else tells a
+        newcomer to wait for that member's work.
         """
         # Safety rule (shard 6): entry-stays-during-wait-after-reset
         return self.views[seat].reset_ends_at if seat in self.gone else inf
 
     def fate(self, seat: int, entry: Entry) -> Fate:
+        """Compare a member's entry in the table with what its seat holds now (shard 6).
+
+        Its work is over only if that same Lease shows a release or a later term. Anything else in
+        place of its term comes from a deletion, an outside edit or a restore.
+        """
         view = self.view(seat)
         record = view.record
         if max(self._listed_version, view.version) < entry.token:
@@ -165,16 +177,16 @@ class Seats:
             # Safety rule (shard 6): emptied-seat-starts-wait
             or _is_emptied(record)
         ):
-            return Fate.WIPED
-        if record.version < entry.token:  # A restore has undone that term.
-            return Fate.WIPED
+            return Fate.RESET
+        if record.version < entry.token:  # An etcd restore has undone that term.
+            return Fate.RESET
         if record.is_release:
             return Fate.ENDED
         note = record.current_seat_note
         if note is None or note.term == entry.term:
             return Fate.PRESENT
         # Safety rule (shard 6): earlier-term-in-seat-starts-wait
-        return Fate.ENDED if note.written_on >= entry.token else Fate.WIPED
+        return Fate.ENDED if note.written_on >= entry.token else Fate.RESET
 
 
 def _is_emptied(record: Record) -> bool:

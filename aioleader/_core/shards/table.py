@@ -1,7 +1,7 @@
 """The table: who the members are, and which of them should own each shard (shard 5).
 
-It is only the plan. What keeps two owners apart is in `claims.py` and `seats.py`, so a table that
-is wrong can cost moves and time, but no safety.
+It is only a plan. What keeps two owners apart is in `claims.py` and `seats.py`. So a wrong table
+can cause needless moves and delays, but never gives a shard two owners.
 """
 
 import json
@@ -32,28 +32,29 @@ def _up_to(most: int) -> Any:
 
 @attrs.frozen(kw_only=True)
 class Entry:
-    """One member: a term on a seat. Only that member adds or changes it."""
+    """What the table says of one member's term on a seat. Only that member adds or changes it."""
 
     term: str = attrs.field(validator=instance_of(str))
     uid: str = attrs.field(validator=instance_of(str))
-    """Of the seat. If the seat is gone or has another, a newcomer knows to wait `duration`."""
+    """The uid of the seat's Lease. If that is gone or replaced, a newcomer waits for `duration`."""
     token: int = attrs.field(validator=instance_of(int))
     duration: int = attrs.field(validator=_up_to(INT32_MAX))
     count: int = attrs.field(validator=_up_to(MOST_SHARDS))
     settled: bool = False
+    """Whether its `settle` time has passed, so that it may take shards from live members."""
     leaving: bool = False
     stuck: bool = False
     """Whether work of a shard that it was to give up has outlasted the grace."""
     keeps_count: bool = False
-    """Whether such work has ever held up a change of count."""
+    """Whether stuck work has held up a change of count at any time in this term."""
     unknown: Json = attrs.field(factory=dict, eq=False, repr=False)
-    """The keys that a later release has added."""
+    """The keys that a later version of aioleader has added, which are written back."""
 
 
 @attrs.frozen
 class Table:
     members: Mapping[int, Entry]
-    """By seat."""
+    """The entries, by the number of their seat."""
     owners: bytes
     """For each shard its owner's seat, or `NOBODY`."""
     unknown: Json = attrs.field(factory=dict, eq=False, repr=False)
@@ -87,7 +88,7 @@ _ENTRY_KEYS = {
     "stuck": "stuck",
     "keepsCount": "keeps_count",
 }
-"""The stored keys, each with its field."""
+"""The keys of a stored entry, each with its field of `Entry`."""
 
 
 def table_text(table: Table) -> str:
@@ -110,7 +111,7 @@ def read_table(text: str) -> Table | Unreadable:
         fields = json.loads(text)
         if type(fields["v"]) is int and fields["v"] > TABLE_FORMAT:
             return Unreadable.NEWER
-        # A hand's edit fails here, so nobody acts on a made-up member or an uneven split.
+        # An outside edit breaks the checksum, so nobody acts on a made-up member or owner.
         checksum = fields.pop("crc")
         return _read(fields) if checksum == _checksum(fields) else Unreadable.GARBLED
     except (AttributeError, KeyError, TypeError, ValueError, RecursionError):

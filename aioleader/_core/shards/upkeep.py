@@ -1,7 +1,10 @@
-"""A member's requests beyond its seat: lists, writes of the table, and fences (shards 5 and 6).
+"""A member's lists, its writes of the table, and its *fences* (shards 5 and 6).
 
-One is in flight at a time. None is repeated as it was: each is worked out afresh from the latest
-sightings, and each write is conditional, so a late one does no harm.
+To fence a member that is dead or silent is to release its seat with a conditional write. No late
+renewal of that member can land afterwards, so its shards are free.
+
+One request is in flight at a time. Each is worked out afresh from what we have last seen, and each
+write is conditional, so one that arrives late does no harm.
 """
 
 from math import inf
@@ -24,14 +27,14 @@ from aioleader._core.shards.table import Entry, Table, table_text
 from aioleader._core.store import Listing, Purpose
 from aioleader._core.timing import Instant, Timing, backoff
 
-TURNS_IN_A_PERIOD = 64
-"""What any member could do is left to the one on the lowest seat. Each further one waits another
-such share of the retry period, which is a few round trips, and then does whatever is left."""
+DELAYS_IN_A_PERIOD = 64
+"""Any member may fence another or repair the table. So that they do not all write at once, each
+waits 1/64 of a retry period, which is a few round trips, for each live member on a lower seat."""
 
 
 @attrs.frozen
 class OwnSeat:
-    """This member, while it holds a term."""
+    """What `Upkeep` needs to know of this member, while it holds a seat."""
 
     seat: int
     entry: Entry
@@ -45,13 +48,13 @@ class Upkeep:
         self.retries = RetrySchedule(timing, jitter)
         self.wake_at = -inf
         self._names, self._overview, self._seats = names, overview, overview.seats
-        self._turn = timing.retry_period / TURNS_IN_A_PERIOD
+        self._delay_per_seat = timing.retry_period / DELAYS_IN_A_PERIOD
         self._longest_pause, self._jitter = timing.hedge_delay, jitter
-        self._chores_since = inf  # Since when there has been a fence, a strike or a repair to do.
-        self._setbacks = 0  # Writes in a row that met a conflict or an error.
-        self._pause_until = -inf  # No write comes before this, after a setback.
-        self._failed_write: m.Write | None = None  # Looked into once the pause is over.
-        self._write_error: BackendError | None = None  # A list that works does not end it.
+        self._repair_due_since = inf  # Since when a fence or a repair of the table has been due.
+        self._failed_writes = 0  # How many in a row met a conflict or an error.
+        self._pause_until = -inf  # The end of the back-off after a failed write.
+        self._failed_write: m.Write | None = None  # See `_list_unless_explained`.
+        self._write_error: BackendError | None = None  # It stays even if a list succeeds.
         self._routes: dict[str, m.Route] = {}
 
     def has_sent(self, request: m.Request) -> bool:
@@ -83,22 +86,24 @@ class Upkeep:
 
     def _on_written(self, write: m.Write, result: object, now: float) -> None:
         self._write_error = result if isinstance(result, BackendError) else None
-        # A write that lands but leaves its own cause is a setback too, or we would spin. A webhook
-        # may change the table, and after a restore our own token may be from the future.
+        # A write counts as failed if the table is still wrong after it, or we would write again
+        # without a pause. A webhook may change each table, and after an etcd restore our own
+        # token may be too high for the table to be valid.
         is_stored = isinstance(result, Record) and result.table == write.record.table
         if is_stored and not (write.record.table and self._overview.unreadable):
-            self._setbacks = 0
+            self._failed_writes = 0
             return
-        self._setbacks, self._failed_write = self._setbacks + 1, write
+        self._failed_writes, self._failed_write = self._failed_writes + 1, write
         # Rule (shard 5): failed-table-writes-back-off
-        pause = backoff(self._setbacks, self._turn / 4, self._longest_pause)
+        pause = backoff(self._failed_writes, self._delay_per_seat / 4, self._longest_pause)
         self._pause_until = now + pause * (1 - self._jitter / 2)
 
     def act(self, own: OwnSeat | None, now: Instant, may_fence: bool = True) -> list[m.Action]:
+        """Send the next request, if one is due. A list goes first, then a fence, then the table."""
         overview, retries = self._overview, self.retries
         if self._failed_write and now.time >= self._pause_until:
-            self._doubt_unless_explained(self._failed_write)
-        # After a failure, a list finds out when it is over.
+            self._list_unless_explained(self._failed_write)
+        # While requests fail we keep listing, to find out when the store works again.
         must_list = retries.failures.error or (own and own.claims.needs_list)
         list_at = -inf if must_list else overview.schedule_list(now.time)
         has_listed = overview.listed_at > -inf
@@ -122,7 +127,7 @@ class Upkeep:
             common |= {"names": self._names.watched, "observations": overview.observations}
             return [m.ListLeases(after_claim=after_claim, **common)]
         if may_fence and (fence := self._due_fence(now.time)):
-            self._chores_since = -inf  # Whoever fences also strikes, without waiting again.
+            self._repair_due_since = -inf  # We then update the table without another delay.
             record = released(self._seats.held[fence.seat], now.wall)
             route = self._route_to(self._names.seat(fence.seat))
             return [m.Write(record=record, route=route, **common), fence]
@@ -132,16 +137,21 @@ class Upkeep:
     def _route_to(self, lease: str) -> m.Route:
         return self._routes.setdefault(lease, m.Route(lease))
 
-    def _doubt_unless_explained(self, write: m.Write) -> None:
-        """The watch has mostly delivered the other write by now, which saves a list."""
+    def _list_unless_explained(self, write: m.Write) -> None:
+        """Our write met a conflict, so someone else has changed that Lease. If the watch has not
+        delivered that change by now, the watch may be dead, and we list."""
         self._failed_write = None
         known = [self._overview.table_record, *self._seats.held.values()]
         condition = (write.record.uid, write.record.version)
         if any((record.uid, record.version) == condition for record in known):
-            self._overview.doubt()
+            self._overview.list_now()
 
     def _schedule_write(self, own: OwnSeat | None, now: float, may_fence: bool) -> float:
-        """Returns when to write. The first call that finds a chore starts the wait for our turn."""
+        """Return when to write the table or to fence a member.
+
+        A change to our own entry is due at once. Whatever any member could do waits for those on
+        lower seats, from the first call that finds it due.
+        """
         seats, overview = self._seats, self._overview
         # Rule (shard 6): silent-member-is-fenced
         due = list(seats.free_at.values()) if may_fence else []
@@ -151,30 +161,32 @@ class Upkeep:
         else:
             if own and self._changes_own_entry(own.seat, own.entry, now):
                 return -inf
-            due += map(seats.struck_at, seats.gone)
+            due += map(seats.removable_at, seats.gone)
             if overview.unreadable and overview.table:
                 due.append(-inf)
         first = min(due, default=inf)
         if first > now:
-            self._chores_since = inf
+            self._repair_due_since = inf
             return first
-        self._chores_since = min(self._chores_since, now)
+        self._repair_due_since = min(self._repair_due_since, now)
         if any(seats.views[seat].holder_has_died(now) for seat in seats.held):
-            return -inf  # Only a few follow each member, so the lowest seat's may not know.
+            return -inf  # Only a few members get that proof, and lower seats may lack it.
         ahead = sum(now < at for seat, at in seats.silent_at.items() if not own or seat < own.seat)
-        return self._chores_since + ahead * self._turn
+        return self._repair_due_since + ahead * self._delay_per_seat
 
     def _changes_own_entry(self, seat: int, own: Entry, now: float) -> bool:
+        """Whether our entry in the table has to be added or updated."""
         entry = self._overview.members.get(seat)
-        # A list may show our seat gone before its campaign knows. We would add and strike in turn.
+        # A list may show that our seat is lost before its campaign knows. Writing our entry then
+        # would add it to the table and remove it again, over and over.
         if entry == own or self._seats.fate(seat, own) is not Fate.PRESENT:
             return False
         if entry and entry.term == own.term:
             return True
-        return not own.leaving and (entry is None or self._seats.struck_at(seat) <= now)
+        return not own.leaving and (entry is None or self._seats.removable_at(seat) <= now)
 
     def _due_fence(self, now: float) -> SeatFenced | None:
-        """Shard 6: once a fence has landed, no late renewal of that member can."""
+        """The notice for a seat that has expired, or whose holder is proven dead, if any has."""
         seats = self._seats
         for seat, record in seats.held.items():
             if seats.free_at[seat] <= now:
@@ -185,7 +197,7 @@ class Upkeep:
     def _next_table(self, own: OwnSeat | None, now: float) -> Record:
         seats, overview = self._seats, self._overview
         members = {
-            seat: each for seat, each in overview.members.items() if now < seats.struck_at(seat)
+            seat: each for seat, each in overview.members.items() if now < seats.removable_at(seat)
         }
         if own and self._changes_own_entry(own.seat, own.entry, now):
             members[own.seat] = own.entry

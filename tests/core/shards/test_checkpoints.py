@@ -1,4 +1,4 @@
-"""Stories of a shard's saves: shard 11."""
+"""Tests of a shard's saves: shard 11."""
 
 from aioleader._core import messages as m
 from aioleader._core.errors import BackendError, ContentRejectedError, LeadershipLost
@@ -41,7 +41,7 @@ def test_an_owner_that_finds_a_higher_stamp_has_lost_the_shard_and_claims_it_ane
     assert a.work.owned[3].token > token
 
 
-def test_a_stamp_above_the_version_of_its_lease_is_void():
+def test_a_stamp_above_the_version_of_its_lease_counts_as_no_stamp():
     world, a = saver()
     world.edit(world.checkpoints(3), owner_token=10**6)
     a.save_to(3)
@@ -70,7 +70,7 @@ def test_an_owner_that_finds_a_lower_stamp_after_a_restore_writes_nothing_over_i
     assert [(each.units, each.lost) for each in a.did(m.EndUnits)] == [((3,), True)]
 
 
-def test_a_version_below_the_owners_token_shows_a_restore_too():
+def test_an_owner_takes_a_version_below_its_own_token_for_a_restore():
     world = ScriptedWorld()
     world.join("a")
     world.wait(120)
@@ -107,7 +107,7 @@ def test_a_save_that_meets_a_conflict_is_sent_again():
     assert world.stored(3) == {"x": 2}
 
 
-def test_saves_work_during_a_cleanup_until_the_grace_ends():
+def test_a_shard_can_save_during_its_cleanup_until_the_grace_ends():
     world, a = saver(cleanup=5, grace=1)
     a.work.split = lambda _: 0
     world.join("b")

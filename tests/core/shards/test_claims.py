@@ -1,4 +1,4 @@
-"""Stories of seats and claims: shards 1 to 4."""
+"""Tests of seats and claims: shards 1 to 4."""
 
 from aioleader._core import messages as m
 from aioleader._core.lease.writes import released
@@ -65,7 +65,7 @@ def test_a_new_term_on_the_same_seat_begins_with_no_claims():
     assert second.record.seat_note.shards.mask == 0
 
 
-def test_a_seat_that_does_not_say_what_it_claims_claims_all():
+def test_a_seat_that_does_not_say_what_it_claims_blocks_all_shards():
     world = ScriptedWorld()
     a = world.join("a")
     a.link.cut()
@@ -73,7 +73,7 @@ def test_a_seat_that_does_not_say_what_it_claims_claims_all():
     assert not world.join("b").shards
 
 
-def test_the_claims_of_an_earlier_write_do_not_count():
+def test_claims_that_were_left_from_an_earlier_write_of_the_seat_are_not_believed():
     world = ScriptedWorld()
     a = world.join("a")
     a.link.cut()
@@ -118,10 +118,10 @@ def test_a_member_lists_after_its_claim_and_so_sees_a_rival_that_its_watch_misse
     assert not b.shards
 
 
-def test_a_list_that_was_sent_before_the_claim_does_not_count():
+def test_a_list_that_was_sent_before_the_claim_starts_no_shard():
     world, a, b = unaware_rival()
     b.link.back = 0.16
-    b.campaign.overview.doubt()
+    b.campaign.overview.list_now()
     b.tick()
     world.wait(0.006)
     b.link.back = 0.0
@@ -187,7 +187,7 @@ def test_a_leaving_member_hands_on_each_shard_as_its_work_ends():
     assert not a.alive
 
 
-def test_news_of_work_under_an_earlier_term_drops_no_claim():
+def test_the_end_of_work_under_an_earlier_term_drops_no_claim_of_the_present_one():
     world, a, _ = pair()
     a.tell(m.UnitsEnded((0, 1), lease_token=0))
     world.wait()

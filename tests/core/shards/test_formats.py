@@ -35,14 +35,14 @@ def test_a_table_is_stored_as_the_protocol_says():
     assert read_table(with_checksum(STORED)) == TABLE
 
 
-def test_keys_of_a_later_release_are_kept():
+def test_keys_that_a_later_version_added_to_the_table_are_kept():
     text = with_checksum(
         STORED | {"zones": [1], "members": {"0": STORED_ENTRY | {"weight": 2}}} | {"owners": "00"}
     )
     assert json.loads(table_text(read_table(text))) == json.loads(text)
 
 
-def test_a_newer_format_is_known_as_such():
+def test_a_table_in_a_newer_format_is_told_apart_from_a_garbled_one():
     assert read_table('{"v":2}') is Unreadable.NEWER
 
 
@@ -68,7 +68,7 @@ GARBAGE = {
 
 
 @pytest.mark.parametrize("case", GARBAGE)
-def test_garbage_is_no_table(case):
+def test_a_garbled_table_is_unreadable(case):
     assert read_table(GARBAGE[case]) is Unreadable.GARBLED
 
 
@@ -79,7 +79,7 @@ def test_the_largest_table_fits_in_an_annotation():
     assert read_table(table_text(table)) == table
 
 
-def test_a_shard_that_moves_is_its_old_owners_until_that_lets_it_go():
+def test_a_moving_shard_belongs_to_its_old_owner_until_that_drops_its_claim():
     assert owned_by_seat(TABLE, {0: ShardSet(3, 0b011), 17: ShardSet(3, 0b010)}) == {
         0: 0b011,
         17: 0,
@@ -112,7 +112,7 @@ def test_the_longest_name_leaves_room_for_every_lease():
 
 
 @pytest.mark.parametrize("count", [0, MOST_SHARDS + 1, True, 4.0, "4"])
-def test_a_count_is_a_whole_number_within_the_limit(count):
+def test_a_count_that_is_no_whole_number_within_the_limit_is_refused(count):
     with pytest.raises(ConfigurationError, match="from 1 to 4096"):
         check_count(count)
 
@@ -120,6 +120,6 @@ def test_a_count_is_a_whole_number_within_the_limit(count):
 @pytest.mark.parametrize(
     ("shards", "text"), [([], ""), ([0], "0"), ([0, 1, 2, 3, 7, 4094, 4095], "0-3, 7, 4094-4095")]
 )
-def test_a_mask_holds_its_shards(shards, text):
+def test_a_mask_gives_back_its_shards_and_describes_them_as_ranges(shards, text):
     assert shards_in(mask_of(shards * 2)) == tuple(shards)
     assert describe(mask_of(shards)) == text

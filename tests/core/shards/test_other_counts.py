@@ -1,4 +1,4 @@
-"""Stories of checkpoints through a change of count: shard 13."""
+"""Tests of checkpoints through a change of count: shard 13."""
 
 from aioleader._core.errors import ConfigurationError
 from aioleader._core.shards import messages as sm
@@ -30,7 +30,7 @@ def test_a_new_count_can_neither_load_nor_save_while_the_old_one_has_checkpoints
     assert replaced(world, b, count=4).load(3) == {"x": 1}
 
 
-def test_a_count_that_saved_nothing_holds_no_other_up():
+def test_a_count_whose_checkpoints_were_cleared_blocks_no_other_count():
     world, a = saver()
     faults.clear(world.checkpoints(3))
     assert not is_refused(world, replaced(world, a, count=8), 5)
@@ -66,7 +66,7 @@ def test_a_new_label_does_not_make_stale_checkpoints_the_latest():
     assert is_refused(world, c, 3)
 
 
-def test_each_shard_is_judged_alone():
+def test_clearing_one_shard_lets_it_go_on_while_the_others_are_still_refused():
     world, c = back_from_eight()
     faults.clear(world.checkpoints(3), as_of=world.store.version)
     assert [is_refused(world, c, shard) for shard in (3, 2)] == [False, True]

@@ -74,7 +74,7 @@ def test_a_rollout_with_one_surge_pod_moves_each_shard_about_once():
         assert max(fleet.loads) - min(fleet.loads) <= 1
 
 
-def test_a_difference_of_two_is_evened_out():
+def test_a_shard_moves_when_one_member_has_two_more_than_another():
     assert Fleet(2, 2).loads == [1, 1]
 
 
@@ -85,20 +85,20 @@ def test_a_member_in_a_crash_loop_moves_nothing():
     assert fleet.moves == 0
 
 
-def test_while_none_is_settled_all_are():
+def test_while_no_member_is_settled_all_of_them_get_shards():
     fleet = Fleet(64)
     fleet.join(settled=False)
     fleet.join(settled=False)
     assert fleet.loads == [32, 32]
 
 
-def test_on_a_tie_the_newest_gets_the_ownerless_shard():
+def test_on_a_tie_the_newest_member_gets_the_ownerless_shard():
     fleet = Fleet(1, 3)
     fleet.leave(0)
     assert fleet.table.owners == bytes([2])
 
 
-def test_a_new_term_on_the_same_seat_inherits_nothing():
+def test_a_new_term_on_the_same_seat_inherits_no_shard():
     fleet = Fleet(2, 2)
     waiting = fleet.join()
     fleet.change(0, term="new", token=0)

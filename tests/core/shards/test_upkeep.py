@@ -1,4 +1,4 @@
-"""Stories of the table, of fences and wipes, of counts and of lists: shards 5, 6 and 8 to 10."""
+"""Tests of the table, of fences and resets, of counts and of lists: shards 5, 6 and 8 to 10."""
 
 import json
 
@@ -136,11 +136,11 @@ def ghost_in_the_table(token):
     return a
 
 
-def test_a_member_with_a_token_from_the_future_is_struck():
+def test_a_member_whose_token_is_above_the_tables_version_is_removed():
     assert ghost_in_the_table(lambda version: version + 10_000).shards == ALL
 
 
-def test_a_member_whose_seat_is_older_than_its_token_counts_as_wiped():
+def test_a_member_whose_seat_is_older_than_its_token_counts_as_reset():
     world, a, b = pair()
     b.exit()
     b.seat.overwrite(released(b.seat.record, b.wall))
@@ -155,12 +155,12 @@ def test_a_member_whose_seat_is_older_than_its_token_counts_as_wiped():
     assert len(a.table_writes(since)) == 2
 
 
-def test_a_member_whose_own_token_is_from_the_future_does_not_spin():
+def test_a_member_whose_own_token_is_above_the_tables_version_does_not_spin():
     world = ScriptedWorld()
     world.join("a")
     b, since = world.join("b", settle=60), world.now
     world.store.restore(100)
-    b.campaign.overview.doubt()
+    b.campaign.overview.list_now()
     b.tick()
     world.wait(1)
     assert len(b.table_writes(since)) < 10
@@ -169,7 +169,7 @@ def test_a_member_whose_own_token_is_from_the_future_does_not_spin():
 # Shard 6.
 
 
-def test_a_silent_member_is_fenced_after_its_duration_and_then_struck():
+def test_a_silent_member_is_fenced_after_its_duration_and_then_removed_from_the_table():
     world, a, b = pair()
     a.link.cut()
     assert gets_all(world, b, after=15)
@@ -177,7 +177,7 @@ def test_a_silent_member_is_fenced_after_its_duration_and_then_struck():
     assert list(world.table.members) == [1]
 
 
-def test_claims_stand_until_the_fence_has_landed_however_old_they_look():
+def test_claims_count_until_the_fence_has_landed_however_old_they_look():
     world, a, b = pair()
     a.lists_lost_until, a.link.events = 60, LOST
     world.edit_table(members={1: world.table.members[1]}, owners=bytes([1]) * 4)
@@ -187,12 +187,15 @@ def test_claims_stand_until_the_fence_has_landed_however_old_they_look():
     assert (a.shards, b.shards) == ({0, 1}, {2, 3})
 
 
-def test_proof_of_death_lets_whoever_has_it_fence_at_once():
+def test_proof_of_death_lets_any_member_that_has_it_fence_the_dead_one_at_once():
     world = ScriptedWorld()
     a = world.start("a")
     a.tell(m.OwnProcess(ProcessId("a")))
     world.wait()
-    b, c = world.join("b"), world.join("c", 150)  # Its turn would take more than a moment.
+    b, c = (
+        world.join("b"),
+        world.join("c", 150),
+    )  # Without the proof, it would wait long for `b` to act.
     a.exit()
     c.hear_of_death(ProcessId("a"))
     world.wait()
@@ -232,7 +235,7 @@ def test_the_table_tells_a_newcomer_how_long_to_wait_for_a_deleted_seat():
     assert gets_all(world, b, after=30)
 
 
-def test_a_wiped_member_stays_in_the_table_to_warn_later_newcomers():
+def test_a_member_whose_seat_was_reset_stays_in_the_table_to_warn_later_newcomers():
     world, _ = cut_off_and(lambda seat: seat.delete())
     world.join("b").stop()
     world.wait()
@@ -264,7 +267,7 @@ def test_the_table_tells_a_newcomer_of_an_earlier_term_that_was_put_back():
     assert gets_all(world, world.join("b"), after=30)
 
 
-def test_an_older_write_that_is_put_back_is_a_wipe():
+def test_an_older_write_that_is_put_back_on_a_seat_counts_as_a_reset():
     world = ScriptedWorld()
     a, b = world.join("a"), world.join("b", settle=1)
     a.link.cut()
@@ -282,7 +285,7 @@ def test_a_mistyped_duration_is_not_waited_for_once_an_older_write_is_put_back()
     assert gets_all(world, b, after=15)
 
 
-def test_claims_that_a_hand_erased_are_a_wipe():
+def test_claims_that_an_outside_edit_erased_count_as_a_reset():
     world = ScriptedWorld()
     a, b = world.join("a"), world.join("b", settle=1)
     a.link.cut()
@@ -370,7 +373,7 @@ def test_a_conflict_that_the_watch_does_not_explain_leads_to_a_list():
     assert world.table.members[0].settled
 
 
-def test_a_watch_that_misses_the_own_renewal_is_replaced_and_made_up_for():
+def test_a_watch_that_misses_the_members_own_renewal_is_replaced_and_followed_by_a_list():
     world, a, _ = pair()
     a.silence_watch()
     world.store.table.delete()
@@ -387,7 +390,7 @@ def test_a_newcomer_whose_list_a_restore_has_undone_lists_again():
     a.stop()
     world.wait()
     b = world.start("b")
-    world.until(Moment.WRITE_COMMITTED)  # It strikes `a`, so nobody is left to fall silent.
+    world.until(Moment.WRITE_COMMITTED)  # It removes `a`, so no seat is left to expire.
     world.store.restore(len(world.store.log) - 1)
     world.wait(2 * (15 + 2))
     assert b.shards == ALL
@@ -427,7 +430,7 @@ def test_a_member_with_no_shard_that_missed_its_removal_keeps_nobody_listing():
     assert b.shards == {0}
 
 
-def test_a_table_that_cannot_be_read_is_looked_at_again():
+def test_a_table_that_cannot_be_read_is_listed_again():
     world = ScriptedWorld()
     world.start("a").table_format = 2  # So that `b` leaves the newer table alone.
     world.wait()

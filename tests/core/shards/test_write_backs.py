@@ -1,4 +1,4 @@
-"""Stories of checkpoint Leases that are deleted or replaced: shard 12."""
+"""Tests of checkpoint Leases that are deleted or replaced: shard 12."""
 
 from aioleader._core import messages as m
 from aioleader._core.errors import BackendError
@@ -87,7 +87,7 @@ def test_a_stop_right_after_all_leases_were_deleted_waits_for_the_write_back():
     assert (a.alive, world.stored(3)) == (False, {"x": 1})
 
 
-def test_a_deleted_table_makes_an_owner_look_at_once():
+def test_a_deleted_table_makes_an_owner_check_its_checkpoint_leases_at_once():
     world, _ = saver()
     world.checkpoints(3).delete()
     world.store.table.delete()
@@ -135,7 +135,7 @@ def test_one_list_checks_the_many_shards_that_end_together():
     assert len(requests_for_checkpoints(a, since)) == 2
 
 
-def test_a_save_that_finds_its_lease_deleted_makes_the_owner_look_at_the_others():
+def test_a_save_that_finds_its_lease_deleted_makes_the_owner_check_the_others():
     world, a = saver()
     a.save_to(2)
     for lease in world.store.checkpoints:
@@ -145,7 +145,7 @@ def test_a_save_that_finds_its_lease_deleted_makes_the_owner_look_at_the_others(
     assert world.stored(3) == {"x": 1}
 
 
-def test_a_member_that_lost_its_seat_in_an_outage_looks_once_that_is_over():
+def test_a_member_that_lost_its_seat_in_an_outage_checks_its_leases_once_that_is_over():
     world, a = saver()
     world.checkpoints(3).delete()
     a.link.error = BackendError("connection refused")
@@ -155,7 +155,7 @@ def test_a_member_that_lost_its_seat_in_an_outage_looks_once_that_is_over():
     assert world.stored(3) == {"x": 1}
 
 
-def test_a_process_that_stops_looks_at_the_shards_that_it_was_the_last_to_use():
+def test_a_process_that_stops_checks_the_shards_that_it_was_the_last_to_use():
     world, a = saver()
     world.join("b")  # Its job has yet to load.
     world.checkpoints(3).delete()
@@ -261,7 +261,7 @@ def test_a_write_back_keeps_the_stamp_of_a_later_owner():
     assert (world.stored(3), world.checkpoints(3).record.owner_token) == ({"x": 1}, token)
 
 
-def test_no_owner_undoes_a_removal():
+def test_no_owner_writes_back_checkpoints_that_an_operator_removed():
     world, a = saver()
     faults.clear(world.checkpoints(3))
     world.wait(60)

@@ -47,7 +47,7 @@ CAUGHT = {
     "copy-spares-own-later-values": ("write-back", 3),
     "copy-replaces-own-older-values": ("write-back", 369),
     "copy-spares-values-of-later-owner": ("confirmed save", 34),
-    "claims-stand-until-seat-is-released": ("one owner", 50),
+    "claims-count-until-seat-is-released": ("one owner", 50),
     "own-checkpoints-may-be-outdated": ("no silent reset", 143),
 }
 

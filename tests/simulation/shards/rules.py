@@ -21,12 +21,12 @@ MUTANTS = [
     Mutant(
         "seat-without-claims-blocks-all-shards",
         becomes("it or ShardSet(own.count)"),
-        claims.test_a_seat_that_does_not_say_what_it_claims_claims_all,
+        claims.test_a_seat_that_does_not_say_what_it_claims_blocks_all_shards,
     ),
     Mutant(
         "claims-count-only-in-own-write",
         always,
-        claims.test_the_claims_of_an_earlier_write_do_not_count,
+        claims.test_claims_that_were_left_from_an_earlier_write_of_the_seat_are_not_believed,
     ),
     Mutant(
         "no-start-on-shard-claimed-by-another",
@@ -41,7 +41,7 @@ MUTANTS = [
     Mutant(
         "only-list-sent-after-claim-counts",
         becomes("self.term.claims.on_listed(self.term.claims.version)"),
-        claims.test_a_list_that_was_sent_before_the_claim_does_not_count,
+        claims.test_a_list_that_was_sent_before_the_claim_starts_no_shard,
         beyond_the_search=RARE,
     ),
     Mutant(
@@ -65,7 +65,7 @@ MUTANTS = [
         claims.test_a_shard_does_not_start_while_a_write_that_drops_its_claim_is_on_its_way,
     ),
     Mutant(
-        "newer-table-stands-for-a-duration",
+        "newer-table-stays-for-a-duration",
         becomes("self._newer_since"),
         upkeep.test_a_newcomer_waits_a_duration_for_the_deleted_seats_that_a_newer_table_may_name,
         beyond_the_search=RARE,
@@ -84,17 +84,17 @@ MUTANTS = [
     Mutant(
         "silent-member-is-fenced",
         never,
-        upkeep.test_a_silent_member_is_fenced_after_its_duration_and_then_struck,
+        upkeep.test_a_silent_member_is_fenced_after_its_duration_and_then_removed_from_the_table,
     ),
     Mutant(
         "no-fencing-before-expiry",
         becomes("view.silent_at"),
-        upkeep.test_a_silent_member_is_fenced_after_its_duration_and_then_struck,
+        upkeep.test_a_silent_member_is_fenced_after_its_duration_and_then_removed_from_the_table,
     ),
     Mutant(
-        "claims-stand-until-seat-is-released",
+        "claims-count-until-seat-is-released",
         becomes("{each for each in it if now < self.free_at[each]}"),
-        upkeep.test_claims_stand_until_the_fence_has_landed_however_old_they_look,
+        upkeep.test_claims_count_until_the_fence_has_landed_however_old_they_look,
     ),
     Mutant(
         "no-fencing-while-own-work-runs",
@@ -120,7 +120,7 @@ MUTANTS = [
     Mutant(
         "entry-stays-during-wait-after-reset",
         becomes("-inf if seat in self.gone else it"),
-        upkeep.test_a_wiped_member_stays_in_the_table_to_warn_later_newcomers,
+        upkeep.test_a_member_whose_seat_was_reset_stays_in_the_table_to_warn_later_newcomers,
     ),
     Mutant(
         "new-uid-of-seat-starts-wait",
@@ -140,12 +140,12 @@ MUTANTS = [
     Mutant(
         "older-write-of-seat-starts-wait",
         never,
-        upkeep.test_an_older_write_that_is_put_back_is_a_wipe,
+        upkeep.test_an_older_write_that_is_put_back_on_a_seat_counts_as_a_reset,
     ),
     Mutant(
         "edited-claims-start-wait",
         becomes("it and note.renewed != last.spec.renewed"),
-        upkeep.test_claims_that_a_hand_erased_are_a_wipe,
+        upkeep.test_claims_that_an_outside_edit_erased_count_as_a_reset,
     ),
     Mutant(
         "change-to-empty-seat-starts-wait",
@@ -188,7 +188,7 @@ MUTANTS = [
     Mutant(
         "token-counts-as-seen-version",
         becomes("0"),
-        saves.test_a_version_below_the_owners_token_shows_a_restore_too,
+        saves.test_an_owner_takes_a_version_below_its_own_token_for_a_restore,
         beyond_the_search=RARE,
     ),
     Mutant(
@@ -201,7 +201,11 @@ MUTANTS = [
         never,
         write_backs.test_the_later_of_two_owners_wins_whichever_writes_back_first,
     ),
-    Mutant("copy-spares-own-later-values", always, write_backs.test_no_owner_undoes_a_removal),
+    Mutant(
+        "copy-spares-own-later-values",
+        always,
+        write_backs.test_no_owner_writes_back_checkpoints_that_an_operator_removed,
+    ),
     Mutant(
         "copy-replaces-own-older-values",
         never,
@@ -236,7 +240,7 @@ MUTANTS = [
     ),
     Mutant(
         "claim-stays-until-checkpoints-are-checked",
-        becomes("it if after_wipe else 0"),
+        becomes("it if after_reset else 0"),
         write_backs.test_an_owner_puts_a_deleted_lease_back_before_its_shard_moves,
     ),
     Mutant(
