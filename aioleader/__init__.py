@@ -10,6 +10,7 @@ from aioleader._core.errors import (
 )
 from aioleader._election.election import Election, leader
 from aioleader._features.reports import JobReport, Report
+from aioleader._features.schedules.control import ScheduleControl
 from aioleader._features.schedules.run import ScheduledRun
 from aioleader._runtime.terms.term import Term
 
@@ -23,6 +24,7 @@ __all__ = [
     "LeadershipLost",
     "LossReason",
     "Report",
+    "ScheduleControl",
     "ScheduledRun",
     "Term",
     "leader",

@@ -2,7 +2,7 @@
 `Candidate`."""
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from typing import TYPE_CHECKING, Literal, NoReturn, TypeVar, overload
 
@@ -15,6 +15,7 @@ from aioleader._election.candidate import Candidate
 from aioleader._election.lock import one_term
 from aioleader._features.callbacks import check_callback, is_async
 from aioleader._features.reports import Report
+from aioleader._features.schedules.control import Controls, ScheduleControl
 from aioleader._features.schedules.run import ScheduledRun
 from aioleader._runtime.options import Options
 from aioleader._runtime.terms.term import Term, term_of
@@ -27,6 +28,9 @@ if TYPE_CHECKING:
 
 _Job = TypeVar("_Job", bound=Callable[[Term], object])
 _Scheduled = TypeVar("_Scheduled", bound=Callable[[ScheduledRun], object])
+_Wrapper = TypeVar(
+    "_Wrapper", bound=Callable[[str, ScheduledRun], AbstractAsyncContextManager[object]]
+)
 _Started = TypeVar("_Started", bound=Callable[[Term], object])
 _Stopped = TypeVar("_Stopped", bound=Callable[[], object])
 _NewLeader = TypeVar("_NewLeader", bound=Callable[[str], object])
@@ -216,6 +220,7 @@ class Election:
         missed: Literal["latest", "all", "skip"] = "latest",
         attempts: int = 3,
         retry_delay: Duration | None = None,
+        timeout: Duration | None = None,
     ) -> Callable[[_Scheduled], _Scheduled]:
         """Decorate `async def fn(run)` to run on the leader at each slot of a timetable.
 
@@ -238,15 +243,13 @@ class Election:
                 By default the first pause is 1% of the time from this slot to the next, and later
                 ones are 10%, each from 0.5 s to one hour. When the next slot falls due, any pause
                 ends, and the open slot gets one last try.
+            timeout: Cancel a try that takes longer, and count it as a failure. The next try starts
+                only once it has ended, with all that it started.
 
         Raises:
             ConfigurationError: An option is wrong, or the name is taken.
         """
-        # Only programs that have a schedule pay for this import.
-        from aioleader._features.schedules.job import schedule_decorator
-
-        return schedule_decorator(
-            self._candidate.jobs,
+        return self._candidate.jobs.schedules.decorator(
             cron,
             every=every,
             tz=tz,
@@ -254,7 +257,23 @@ class Election:
             missed=missed,
             attempts=attempts,
             retry_delay=retry_delay,
+            timeout=timeout,
         )
+
+    @property
+    def schedules(self) -> Mapping[str, ScheduleControl]:
+        """Each schedule by its name, to trigger, pause, resume or cancel it from any replica."""
+        return Controls(self._candidate.jobs.schedules, ScheduleControl)
+
+    def around_runs(self, factory: _Wrapper) -> _Wrapper:
+        """Run each try of each schedule inside `async with factory(name, run):`.
+
+        It returns `factory`, so it works as a decorator. The first that is added is the outermost.
+        A wrapper runs in the try's task and within its `timeout`. If it raises, the try has failed.
+        It sees the run's exception, but cannot turn that into a success.
+        """
+        self._candidate.jobs.schedules.add_wrapper(factory)
+        return factory
 
     def on_started_leading(self, fn: _Started) -> _Started:
         """Decorate `fn(term)` to be called when a term begins. An async `fn` is a job."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection
 from datetime import datetime
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
 import attrs
@@ -14,7 +15,16 @@ if TYPE_CHECKING:
     from aioleader._core.messages import Unit
 
 IDLE = JobReport()
-STATES_BY_URGENCY = ("stalled", "failed", "restarting", "running", "waiting", "done", "idle")
+STATES_BY_URGENCY = (
+    "stalled",
+    "failed",
+    "restarting",
+    "running",
+    "waiting",
+    "paused",
+    "done",
+    "idle",
+)
 
 
 class JobReports:
@@ -22,6 +32,8 @@ class JobReports:
 
     def __init__(self) -> None:
         self.by_unit: dict[Unit, JobReport] = {}
+        self.paused_since: datetime | None = None
+        """Set while a schedule is paused on all shards, even if this replica owns none."""
 
     def of(self, unit: Unit) -> JobReport:
         return self.by_unit.get(unit, IDLE)
@@ -31,19 +43,37 @@ class JobReports:
 
     def summary(self) -> JobReport:
         """One report for all units. It shows the worst of them, so that none can fail unseen."""
-        reports = list(self.by_unit.values())
-        if len(reports) <= 1:
-            return reports[0] if reports else IDLE
-        worst = max(reports, key=lambda each: (each.failures, each.error is not None))
-        return JobReport(
-            state=min({each.state for each in reports}, key=STATES_BY_URGENCY.index),
-            failures=worst.failures,
-            error=worst.error,
-            last_run=max(_times(reports, "last_run"), default=None),
-            last_success=max(_times(reports, "last_success"), default=None),
-            next_run=min(_times(reports, "next_run"), default=None),
-            next_retry=min(_times(reports, "next_retry"), default=None),
-        )
+        reports = list(self.by_unit.values()) or [IDLE]
+        summary = reports[0] if len(reports) == 1 else _sum_up(reports)
+        if since := self.paused_since:
+            return attrs.evolve(summary, paused=True, paused_since=since, next_run=None)
+        return summary
+
+
+def _sum_up(reports: Collection[JobReport]) -> JobReport:
+    worst = max(reports, key=lambda each: (each.failures, each.error is not None))
+    # Many units end a run for the same slot. Show one that did not succeed, or else the slowest.
+    ended = max(
+        (each for each in reports if each.last_outcome),
+        key=lambda each: (each.last_run, each.last_outcome != "succeeded", each.last_duration),
+        default=IDLE,
+    )
+    have_failed = (each for each in reports if each.last_failure)
+    failed = max(have_failed, key=attrgetter("last_failure"), default=IDLE)
+    return JobReport(
+        state=min({each.state for each in reports}, key=STATES_BY_URGENCY.index),
+        failures=worst.failures,
+        error=worst.error,
+        last_run=max(_times(reports, "last_run"), default=None),
+        last_success=max(_times(reports, "last_success"), default=None),
+        next_run=min(_times(reports, "next_run"), default=None),
+        next_retry=min(_times(reports, "next_retry"), default=None),
+        running_since=min(_times(reports, "running_since"), default=None),
+        last_duration=ended.last_duration,
+        last_outcome=ended.last_outcome,
+        last_failure=failed.last_failure,
+        last_failure_type=failed.last_failure_type,
+    )
 
 
 def _times(reports: Collection[JobReport], field: str) -> list[datetime]:

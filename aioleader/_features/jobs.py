@@ -7,7 +7,7 @@ import inspect
 import itertools
 from collections.abc import Callable
 from contextlib import AsyncExitStack
-from functools import partial
+from functools import cached_property, partial
 from types import NoneType
 from typing import TYPE_CHECKING, Any
 
@@ -27,6 +27,7 @@ from aioleader._runtime.work.tree import when_gone
 
 if TYPE_CHECKING:
     from aioleader._core.messages import Unit
+    from aioleader._features.schedules.schedules import Schedules
     from aioleader._runtime.driver import Driver
     from aioleader._runtime.participant import Participant
     from aioleader._runtime.terms.state import TermState
@@ -99,10 +100,16 @@ class Jobs(Observer):
     def __init__(self, participant: Participant[Any], unit_type: type) -> None:
         self.participant, self.unit_type = participant, unit_type
         self.by_name: dict[str, Job] = {}
-        self.schedule_names: set[str] = set()
         self._name = participant.options.name
         self._failure_log = JobFailureLog(self._name)
         self._unannounced: dict[Job, asyncio.TimerHandle] = {}
+
+    @cached_property
+    def schedules(self) -> Schedules:
+        # This is imported on first use, so that programs without schedules do not pay for it.
+        from aioleader._features.schedules.schedules import Schedules
+
+        return Schedules(self)
 
     def reports(self) -> dict[str, JobReport]:
         return {name: job.reports.summary() for name, job in list(self.by_name.items())}

@@ -12,23 +12,35 @@ from aioleader._core.errors import BackendError
 class JobReport:
     """One job or schedule, as this replica knows it. Unknown is `None`.
 
+    All replicas of an election report the same about a schedule, except for `state` and `error`.
     For `Shards` it sums up the shards that this replica owns. It has the most urgent `state`, the
-    most `failures` with their `error`, the latest times of the past and the earliest of the future.
+    most `failures` with their `error`, the latest run and failure, the earliest `running_since`,
+    and the earliest times of the future.
 
     Attributes:
         state: `"idle"` while this replica does not lead, `"running"`, `"waiting"` for the next
-            slot, `"restarting"` after a failure, `"done"` for this term, `"failed"` if it raised
-            and does not start again before the next term, or `"stalled"` if a schedule's record
-            a wrong clock has put into the future. Later releases may add states.
-        failures: How often in a row it has raised on this replica. A job's count starts afresh
-            once it has returned or has run for a minute, and a schedule's once a run succeeds.
+            slot, `"paused"`, `"restarting"` after a failure, `"done"` for this term, `"failed"` if
+            it raised and does not start again before the next term, or `"stalled"` if a wrong clock
+            has put a schedule's record into the future. Later versions may add states.
+        failures: How often in a row it has failed. A job counts on this replica, and starts afresh
+            once it has returned or has run for a minute. A schedule counts the tries that raised or
+            timed out on any replica, since a run last succeeded.
         error: What it last raised on this replica. For a stalled schedule, on every replica, the
             cause and the remedy.
         last_run: For a schedule, the `due` of the last run that any replica started.
         last_success: For a schedule, when a run on any replica last finished without an error.
-        next_run: For a schedule, the first slot that is not started yet, or the end of a pause
-            between tries if that is later. If it is long past, the schedule is overdue.
-        next_retry: For a schedule whose run has raised, when that is to be tried again.
+        next_run: For a schedule that is not paused, the first slot that is not started yet, or the
+            time of a retry if that is later. If it is long past, the schedule is overdue.
+        next_retry: For a schedule whose run has failed, when that is to be tried again.
+        paused: Whether the schedule is paused.
+        paused_since: When it was paused.
+        running_since: When the try in progress started. After a crash of its replica, this stays
+            until the next leader has taken over.
+        last_duration: The seconds that the last try took.
+        last_outcome: How the last try ended: `"succeeded"`, `"failed"`, `"timed_out"`,
+            `"cancelled"`, or `"interrupted"` by the end of its term.
+        last_failure: When the last try that raised or timed out ended. A success does not clear it.
+        last_failure_type: The name of that exception's type. Its text is never stored.
     """
 
     state: str = "idle"
@@ -38,6 +50,13 @@ class JobReport:
     last_success: datetime | None = None
     next_run: datetime | None = None
     next_retry: datetime | None = None
+    paused: bool = False
+    paused_since: datetime | None = None
+    running_since: datetime | None = None
+    last_duration: float | None = None
+    last_outcome: str | None = None
+    last_failure: datetime | None = None
+    last_failure_type: str | None = None
 
 
 @attrs.frozen(kw_only=True)

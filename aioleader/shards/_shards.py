@@ -1,7 +1,7 @@
 """`Shards`, which users call. It checks options and leaves the rest to a `Replica`."""
 
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
-from contextlib import asynccontextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from typing import TYPE_CHECKING, Literal, NoReturn, TypeVar
 
 from aioleader._core.errors import ConfigurationError
@@ -25,6 +25,9 @@ if TYPE_CHECKING:
 
 _Job = TypeVar("_Job", bound=Callable[[int, Term], object])
 _Scheduled = TypeVar("_Scheduled", bound=Callable[[int, ScheduledRun], object])
+_Wrapper = TypeVar(
+    "_Wrapper", bound=Callable[[str, ScheduledRun], AbstractAsyncContextManager[object]]
+)
 
 
 class Shards:
@@ -159,6 +162,7 @@ class Shards:
         missed: Literal["latest", "all", "skip"] = "latest",
         attempts: int = 3,
         retry_delay: Duration | None = None,
+        timeout: Duration | None = None,
     ) -> Callable[[_Scheduled], _Scheduled]:
         """Decorate `async def fn(shard, run)` to run for each shard at each slot of a timetable.
 
@@ -169,11 +173,7 @@ class Shards:
         Raises:
             ConfigurationError: An option is wrong, or the name is taken.
         """
-        # Only programs that have a schedule pay for this import.
-        from aioleader._features.schedules.job import schedule_decorator
-
-        return schedule_decorator(
-            self._replica.jobs,
+        return self._replica.jobs.schedules.decorator(
             cron,
             every=every,
             tz=tz,
@@ -181,7 +181,13 @@ class Shards:
             missed=missed,
             attempts=attempts,
             retry_delay=retry_delay,
+            timeout=timeout,
         )
+
+    def around_runs(self, factory: _Wrapper) -> _Wrapper:
+        """Run each try inside `async with factory(name, run):`, as `Election.around_runs` does."""
+        self._replica.jobs.schedules.add_wrapper(factory)
+        return factory
 
     async def run(self) -> NoReturn:
         """Take part, and rejoin after each loss, until cancelled.

@@ -18,7 +18,7 @@ from aioleader.fastapi import router
 
 SPECIAL = {"__init__", "__aenter__", "__aexit__", "__call__"}
 # These are handed to users, who never make one.
-NOT_CONSTRUCTED = {"JobReport", "Term", "Upstream"}
+NOT_CONSTRUCTED = {"JobReport", "ScheduleControl", "ShardScheduleControl", "Term", "Upstream"}
 
 
 def test_the_public_api_is_the_pinned_one():

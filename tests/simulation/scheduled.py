@@ -6,6 +6,7 @@ All decisions are the planner's. The code here stands in for asyncio, the log an
 from math import inf
 
 from aioleader._core.saved import Section
+from aioleader._core.schedules.declared import Declared
 from aioleader._core.schedules.planner import Outcome, Planner
 from aioleader._core.schedules.requests import Queue
 from aioleader._core.schedules.schedule import LONGEST_CLOCK_ERROR, Wait
@@ -21,7 +22,7 @@ class Scheduled:
     is_released_version = False
 
     def __init__(self, replica, schedule, name):
-        self.planner = Planner(schedule, name, {name}, replica.name)
+        self.planner = Planner(schedule, name, Declared([name]), replica.name)
         self._replica, self._world, self._name = replica, replica.world, name
         self._slots = replica.world.save_checker.slots
         self._checker = replica.world.save_checker.requests

@@ -125,7 +125,7 @@ def _schedule(name: str, schedule: str, stored: object) -> Json | None:
     moments = {
         "lastRun": record.due,
         "lastSuccess": record.succeeded,
-        "nextRetry": record.paused_until,
+        "nextRetry": record.retry_at,
     }
     rule: Json = {}
     times = {key: datetime.fromtimestamp(ms / 1000, UTC) for key, ms in moments.items() if ms}

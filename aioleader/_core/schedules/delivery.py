@@ -12,7 +12,7 @@ import attrs
 
 from aioleader._core.errors import BackendError, ConfigurationError
 from aioleader._core.record import Record
-from aioleader._core.schedules.record import ScheduleRecord
+from aioleader._core.schedules.record import Run, ScheduleRecord
 from aioleader._core.schedules.requests import (
     CANCEL,
     PAUSE,
@@ -44,12 +44,14 @@ class Delivery:
         self._first_uid: str | None = None
         self._has_chosen_run = False
 
-    def next_write(self, lease: Record, records: Mapping[str, Any]) -> Record | None:
+    def next_write(
+        self, lease: Record, records: Mapping[str, Any], *, is_late: bool = False
+    ) -> Record | None:
         """The write that adds the request to the queue in `lease`, or `None` if it is there.
 
         `records` are the stored records of the election, shard or key. They must not have been read
         after `lease`: only a request that is still in the queue then is sure to be among those that
-        the record's `request` covers.
+        the record's `request` covers. `is_late` says that the user's call was a while ago.
         """
         queue, request = self._readable_queue(lease), self.request
         record = ScheduleRecord.decode(records.get(request.schedule))
@@ -75,6 +77,8 @@ class Delivery:
         # Safety rule (schedule 13): cancel-keeps-its-first-target
         if request.kind == CANCEL and not self._has_chosen_run:
             run = record and run_to_cancel(record)
+            if record and run and is_late and _began_after(request.at, run, record):
+                run = None
             triggered_by, due = run.key if run else (0, 0)
             request, self._has_chosen_run = attrs.evolve(request, run=triggered_by, due=due), True
         # The time keeps ids rising even if the queue is deleted before a leader has seen it.
@@ -106,7 +110,9 @@ class Delivery:
         """Whether `other` is so old that its sender has stopped waiting for it."""
         return other.at < self.request.at - 2000 * self.patience
 
-    def next_write_for_all_shards(self, lease: Record, seats: Iterable[Record]) -> Record | None:
+    def next_write_for_all_shards(
+        self, lease: Record | None, seats: Iterable[Record]
+    ) -> Record | None:
         """As `next_write`, for a pause or a resume of a schedule that runs on shards.
 
         The queue itself then says that the schedule is paused. Each member notes in its seat the
@@ -114,6 +120,7 @@ class Delivery:
         shards have. A member that claims its first shards later lists the Leases before it starts
         them. `seats` must come from the same list as `lease`.
         """
+        lease = lease or Record()
         queue, request = self._readable_queue(lease), self.request
         pause = queue.pauses.get(request.schedule, Pause(id=0))
         if request.id and pause.id >= request.id and (self.is_stored or self._is_effect(pause)):
@@ -166,6 +173,15 @@ class Delivery:
             )
         why = why or " (the Lease does not exist, or changes too fast)"
         return TimeoutError(f"{what} could not be stored {wait}{why}. It does not stand: ask again")
+
+
+def _began_after(moment: int, run: Run, record: ScheduleRecord) -> bool:
+    """This compares the clocks of two machines, so it is only asked when the first look at the
+    record was held up, as by an outage, and may show a run that the user never meant."""
+    running = record.history.running
+    if running and running.is_of(run) and run.attempt == 1:
+        return running.started > moment
+    return run.due > moment
 
 
 def without_requests(lease: Record, unwanted: Iterable[Request]) -> Record | None:

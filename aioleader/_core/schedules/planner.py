@@ -15,7 +15,7 @@ like this in each term:
 """
 
 import json
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from enum import Enum, auto
 from typing import Any
 
@@ -24,6 +24,7 @@ import attrs
 from aioleader._core.lease.renewals import timestamp
 from aioleader._core.record import Record
 from aioleader._core.schedules import renames
+from aioleader._core.schedules.declared import Declared, decode_all
 from aioleader._core.schedules.record import NO_HISTORY, Run, ScheduleRecord, TryReport
 from aioleader._core.schedules.requests import Request, take_requests
 from aioleader._core.schedules.schedule import Schedule, Step, Wait, is_ahead_of_clock
@@ -71,13 +72,12 @@ class EndedTry:
 
 
 class Planner:
-    """`declared` holds the names of all schedules of this replica, and may grow. `replica` is its
-    identity, for the history."""
+    """`replica` is this replica's identity, for the history."""
 
     def __init__(
-        self, schedule: Schedule, name: str, declared: Collection[str], replica: str = ""
+        self, schedule: Schedule, name: str, declared: Declared, replica: str = ""
     ) -> None:
-        self.schedule, self.name, self._declared, self._replica = schedule, name, declared, replica
+        self.schedule, self.name, self._declared, self.replica = schedule, name, declared, replica
         self.last_try: EndedTry | None = None
         """It outlasts the term, which may end before the outcome is recorded. Without it, this
         process would run a slot again that it has just finished (schedule 7)."""
@@ -137,14 +137,14 @@ class Planner:
         not in the record.
         """
         record, unsaved = ScheduleRecord.decode(stored.get(self.name)), self._unsaved
-        self._room = ROOM_FOR_RECORDS // max(len(stored), len(self._declared), 1)
+        self._room = ROOM_FOR_RECORDS // max(len(stored), len(self._declared.names), 1)
         # Safety rule (schedule 5): unconfirmed-first-save-is-repeated
         if unsaved and record in (None, unsaved.record):
             return unsaved
         # Safety rule (schedule 4): slow-clock-repeats-no-slot
         if record is None:
             return self._to_save(self._first_step(stored, now, clock))
-        if record.renamed and record.renamed.source in self._declared:
+        if record.renamed and record.renamed.source in self._declared.names:
             # This replica declares both names, so they are two schedules, and it was no rename.
             record = attrs.evolve(record, renamed=None)
         # The failed save may yet be stored, and a sender may then see its request recorded and
@@ -156,9 +156,9 @@ class Planner:
             changed, taken = take_requests(ended.record, requests)
             return self._to_save(Step(changed, ended.dropped, requests=taken))
         changed, taken = take_requests(self._with_interrupted_try(record), requests)
-        step = renames.skip_step(
-            self.schedule, self.name, changed, self._others(stored, now)
-        ) or self.schedule.plan(changed, now, self._held_until, paused=paused)
+        other_names = _not_in_future(self._declared.linked_to(stored, self.name, record), now)
+        skip = renames.skip_step(self.schedule, self.name, changed, other_names)
+        step = skip or self.schedule.plan(changed, now, self._held_until, paused=paused)
         if isinstance(step, Wait):
             if changed == record:
                 self._unsaved = None
@@ -207,7 +207,7 @@ class Planner:
             return self._first_step(stored, now, clock).record
         if (record := ScheduleRecord.decode(stored[self.name])) is None:
             return None
-        others = self._others(stored, now)
+        others = _not_in_future(self._declared.linked_to(stored, self.name, record), now)
         while step := renames.skip_step(self.schedule, self.name, record, others):
             record = step.record
         return record
@@ -279,7 +279,7 @@ class Planner:
             request=run.request,
             attempt=run.attempt,
             started=started,
-            replica=self._replica,
+            replica=self.replica,
         )
 
     def _first_step(self, stored: Mapping[str, Any], now: int, clock: float) -> Step:
@@ -289,28 +289,17 @@ class Planner:
         schedule starts afresh. It must then not be taken for a renamed one (schedules 5 and 8).
         """
         missing_for = 0.0 if self._missing_since is None else clock - self._missing_since
-        others = {} if self._has_had_record else self._others(stored, now, any_name=True)
-        records = _decode_all(stored, stored) if others else {}
+        undeclared = {} if self._has_had_record else self._declared.undeclared(stored)
+        others = _not_in_future(undeclared, now)
+        records = decode_all(stored, stored) if others else {}
         since, led_until = now - int(missing_for * 1000), _milliseconds(self._renewal_when_missed)
         return renames.first_step(self.schedule, records, others, since, led_until)
 
-    def _others(
-        self, stored: Mapping[str, Any], now: int, *, any_name: bool = False
-    ) -> dict[str, ScheduleRecord]:
-        """The records for which this replica declares no schedule.
 
-        Without `any_name`, only those that are the old or the new name in a rename are returned.
-        Every schedule asks after every save, and decoding all records would stall the event loop.
-        A record that a wrong clock has put into the future is left out, or it would hold this
-        schedule up too.
-        """
-        names = stored.keys() - self._declared
-        if not any_name:
-            noted = [each for each in (*names, self.name) if _notes_a_rename(stored[each])]
-            new = _decode_all(stored, noted)
-            names &= {*new, *(each.renamed.source for each in new.values() if each.renamed)}
-        records = _decode_all(stored, names)
-        return {name: each for name, each in records.items() if not is_ahead_of_clock(each, now)}
+def _not_in_future(records: Mapping[str, ScheduleRecord], now: int) -> dict[str, ScheduleRecord]:
+    """Leave out records that a wrong clock has put into the future. If a schedule went on from
+    such a record after a rename, it would be held up until then too."""
+    return {name: each for name, each in records.items() if not is_ahead_of_clock(each, now)}
 
 
 def _lacks_success(record: ScheduleRecord, last: EndedTry) -> bool:
@@ -330,11 +319,3 @@ def _spare(record: ScheduleRecord, run: Run) -> ScheduleRecord:
 
 def _milliseconds(renew_time: str | None) -> int:
     return round((timestamp(renew_time) or 0) * 1000)
-
-
-def _notes_a_rename(stored: object) -> bool:
-    return isinstance(stored, dict) and "renamed" in stored
-
-
-def _decode_all(stored: Mapping[str, Any], names: Collection[str]) -> dict[str, ScheduleRecord]:
-    return {name: each for name in sorted(names) if (each := ScheduleRecord.decode(stored[name]))}

@@ -223,7 +223,7 @@ class ScheduleRecord:
         return next((run for run in self.runs if run.key == key), None)
 
     @property
-    def paused_until(self) -> int:
+    def retry_at(self) -> int:
         """When the open slot is to be tried again, if its latest try has failed. Otherwise 0."""
         return slot.retry_at if (slot := self.open_slot) else 0
 

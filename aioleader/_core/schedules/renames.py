@@ -63,7 +63,7 @@ def _is_unused(schedule: Schedule, record: ScheduleRecord, led_until: int) -> bo
     busy_until = max(
         record.succeeded, record.triggered_success.at if record.triggered_success else 0
     )
-    next_try = record.paused_until or max(schedule.timetable.after(record.through), busy_until)
+    next_try = record.retry_at or max(schedule.timetable.after(record.through), busy_until)
     return next_try + schedule.too_late + schedule.grace < led_until
 
 

@@ -86,7 +86,7 @@ def next_start(record: ScheduleRecord, timetable: Timetable) -> int:
     While missed slots are made up, one of them can be waiting for its retry although the next is
     already due. That next one does not count as late until the delay is over.
     """
-    return max(timetable.after(record.through), record.paused_until)
+    return max(timetable.after(record.through), record.retry_at)
 
 
 @attrs.frozen

@@ -1,120 +1,85 @@
 """A schedule as a job. It keeps one `UnitSchedule` for each unit that it runs for."""
 
-from collections.abc import Callable
-from contextlib import AsyncExitStack
-from types import NoneType
-from typing import Any, TypeVar
-from zoneinfo import ZoneInfo
+from __future__ import annotations
 
-from aioleader._core.errors import ConfigurationError, LossReason
+from collections.abc import Callable
+from types import NoneType
+from typing import TYPE_CHECKING, Any
+
 from aioleader._core.messages import Unit
-from aioleader._core.names import printable, quoted
-from aioleader._core.schedules.schedule import MISSED, Schedule
-from aioleader._core.schedules.timetable import make_timetable
-from aioleader._core.timing import Duration, seconds
+from aioleader._core.names import printable
+from aioleader._core.schedules.schedule import Schedule
 from aioleader._core.units import of_unit
-from aioleader._features.jobs import Job, Jobs, name_of
+from aioleader._features.jobs import Job
 from aioleader._features.schedules.unit import UnitSchedule
+from aioleader._log import LogLimiter, log
 from aioleader._runtime.driver import Driver
-from aioleader._runtime.observers import Observer
 from aioleader._runtime.terms.state import TermState
 from aioleader._runtime.work.sys_exit import with_exit_as_result
 
-F = TypeVar("F", bound=Callable[..., object])
+if TYPE_CHECKING:
+    from aioleader._features.schedules.schedules import Schedules
 
 
-def schedule_decorator(
-    jobs: Jobs,
-    cron: str | None,
-    *,
-    every: Duration | None,
-    tz: str | ZoneInfo | None,
-    name: str | None,
-    missed: str,
-    attempts: int,
-    retry_delay: Duration | None,
-) -> Callable[[F], F]:
-    """Check the options of `Election.schedule` or `Shards.schedule`, and return its decorator."""
-    timetable, timing = make_timetable(cron, every, tz), jobs.participant.options.timing
-    if missed not in MISSED:
-        raise ConfigurationError(
-            f"missed={quoted(missed)} is unknown: use 'latest', 'all' or 'skip'"
-        )
-    if type(attempts) is not int or attempts < 1:
-        raise ConfigurationError(
-            f"attempts={quoted(attempts)} is no count of tries: give a whole number from 1"
-        )
-    delay = None
-    if retry_delay is not None:
-        delay = round(seconds("retry_delay", retry_delay, least=0) * 1000)
-    too_late, grace = 2 * timing.lease_duration * 1000, round(timing.shutdown_grace * 1000)
-    schedule = Schedule(timetable, missed, attempts, too_late, delay, grace)
-
-    def add(function: F) -> F:
-        jobs.check_function(function, "run")
-        job = ScheduledJob(jobs, _checked_name(name, function), function, schedule)
-        jobs.add(job)
-        jobs.schedule_names.add(job.name)
-        jobs.participant.observe(job)
-        return function
-
-    return add
-
-
-def _checked_name(name: str | None, function: object) -> str:
-    name = name_of(function) if name is None else name
-    if not (isinstance(name, str) and 0 < len(name) <= 100 and name.isprintable()):
-        raise ConfigurationError(
-            f"name={quoted(name)} cannot name a schedule: give 1 to 100 printable characters"
-        )
-    return name
-
-
-class ScheduledJob(Job, Observer):
+class ScheduledJob(Job):
     """An election's schedule has its record in the Lease that all replicas watch, so followers
     keep track of it too. A shard's record is known only to its owner, for as long as it owns it."""
 
     def __init__(
-        self, jobs: Jobs, name: str, function: Callable[..., object], schedule: Schedule
+        self,
+        schedules: Schedules,
+        name: str,
+        function: Callable[..., object],
+        schedule: Schedule,
+        timeout: float | None,
     ) -> None:
-        super().__init__(jobs, name, function, restarts=True)
+        super().__init__(schedules.jobs, name, function, restarts=True)
         self.wrap_task = with_exit_as_result
-        self._schedule = schedule
-        self._by_unit: dict[Unit, UnitSchedule] = {}
-        if driver := jobs.participant.driver:
-            self._follow(driver)
+        self.schedules, self.schedule, self.timeout = schedules, schedule, timeout
+        self.by_unit: dict[Unit, UnitSchedule] = {}
+        self.running: dict[str, UnitSchedule] = {}
+        """Those that have a task in this replica now, by what requests call their unit."""
+        self.overrun_log = LogLimiter(period=60)
+
+    @property
+    def paused_for_all_since(self) -> int:
+        """When the schedule was paused on all shards, or 0."""
+        pause = self.schedules.pauses.get(self.name)
+        return pause.since if pause else 0
 
     async def run(self, term: TermState) -> None:
         driver, unit = self.jobs.participant.driver, term.unit
         if driver and term.leads:
-            if unit not in self._by_unit:
-                self._by_unit[unit] = UnitSchedule(self, self._schedule, unit, driver)
-            await self._by_unit[unit].run(term)
+            if unit not in self.by_unit:
+                self.by_unit[unit] = UnitSchedule(self, unit, driver)
+            schedule = self.running[self.by_unit[unit].lease] = self.by_unit[unit]
+            try:
+                await schedule.run(term)
+            finally:
+                del self.running[schedule.lease]
 
     def describe(self, unit: Unit) -> str:
         what = f"the schedule {printable(self.name)}{of_unit(unit)}"
-        return what + self._by_unit[unit].describe_try() if unit in self._by_unit else what
+        return what + self.by_unit[unit].describe_try() if unit in self.by_unit else what
 
-    def run_began(self, driver: Driver[Any], stack: AsyncExitStack) -> None:
-        self._follow(driver)
-
-    def _follow(self, driver: Driver[Any]) -> None:
-        """What an election's planner remembers stays true in a later run on the same Lease."""
-        known = self._by_unit.get(None)
+    def follow(self, driver: Driver[Any]) -> None:
+        """The election is being entered. If it is on the same Lease as last time, what the planner
+        remembers is still true."""
+        known = self.by_unit.get(None)
         last = known.driver if known else None
         if known and last and not last.halted and last.store.location == driver.store.location:
             known.begin_run(driver)
         elif self.jobs.unit_type is NoneType:
-            self._by_unit[None] = UnitSchedule(self, self._schedule, None, driver)
+            self.by_unit[None] = UnitSchedule(self, None, driver)
 
-    def began(self, term: TermState) -> None:
-        if known := self._by_unit.get(None):
-            known.planner.begin_term()
-
-    def unit_ended(self, term: TermState, reason: LossReason) -> None:
-        if term.unit is not None:
-            self._by_unit.pop(term.unit, None)
-
-    def stepped(self) -> None:
-        if known := self._by_unit.get(None):
-            known.follow_lease()
+    def show_pause(self) -> None:
+        """For shards, pass a new pause or resume on to the report, the log and each unit."""
+        since = self.paused_for_all_since
+        paused_since = self.schedule.timetable.as_datetime(since) if since else None
+        if paused_since != self.reports.paused_since:
+            self.reports.paused_since = paused_since
+            self.jobs.announce(self)
+            state = "paused" if since else "resumed"
+            log.info("%s: %s is %s", self.schedules.name, self.describe(None), state)
+            for schedule in self.running.values():
+                schedule.wake()

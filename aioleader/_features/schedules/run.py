@@ -9,7 +9,7 @@ from aioleader._runtime.terms.term import Term
 
 @attrs.frozen(kw_only=True)
 class ScheduledRun:
-    """One try at one slot of a schedule.
+    """One try at one slot of a schedule, or at a run that was triggered.
 
     Attributes:
         due: The slot's time, with a fixed offset. Every try of that slot has the same, on any
@@ -18,10 +18,13 @@ class ScheduledRun:
         term: The term that it runs in.
         previous: The `due` of the last run that succeeded, on any replica, or `None` if none is
             recorded. A run that covers the time from then to `due` also covers the slots that were
-            missed or abandoned in between.
+            missed or abandoned in between. Triggered runs count too, but it is never later than
+            `due`. A run that is triggered for a time before the last success gets `None`.
+        triggered: Whether `trigger()` has asked for this run.
     """
 
     due: datetime
     attempt: int
     term: Term
     previous: datetime | None = None
+    triggered: bool = False

@@ -9,6 +9,7 @@ from aioleader._core.names import printable
 from aioleader._core.saved import Saved
 from aioleader._core.schedules.planner import Planner
 from aioleader._core.schedules.record import ScheduleRecord
+from aioleader._core.schedules.requests import CANCEL, PAUSE, TRIGGER, Request
 from aioleader._core.schedules.schedule import (
     Dropped,
     DropReason,
@@ -38,11 +39,23 @@ class ScheduleStatus:
     def time(self, moment: int) -> str:
         return self._schedule.timetable.as_datetime(moment).isoformat()
 
+    def state_is(self, state: str) -> bool:
+        return self._job.reports.of(self._unit).state == state
+
+    @property
+    def is_paused(self) -> bool:
+        return bool(self._position and self._position.paused)
+
     def command_to_remove(self) -> str:
-        flag = "--key" if isinstance(self._unit, str) else "--shard"
-        shard = [] if self._unit is None else [f"{flag}={self._unit}"]
-        command = ["aioleader", "state", self._election, *shard, "--remove-schedule"]
-        return shlex.join([*command, self._job.name])
+        return self._command("state", self._election, "--remove-schedule", self._job.name)
+
+    def command_to_cancel(self) -> str:
+        return self._command("schedule", "cancel", self._election, self._job.name)
+
+    def _command(self, *words: str) -> str:
+        option = "--shard" if isinstance(self._unit, int) else "--key"
+        unit = [] if self._unit is None else [f"{option}={printable(str(self._unit), 1024)}"]
+        return shlex.join(["aioleader", *words, *unit])
 
     def look_afresh(self) -> None:
         self._saved = self._late = None
@@ -53,22 +66,44 @@ class ScheduleStatus:
             self._saved, stored = saved, saved.values
             position = None if stored is None else planner.position(stored, now, clock)
             if position != self._position:
-                self._position = position
-                self._report(position)
+                before, self._position = self._position, position
+                self._report(position, before)
         self._warn_if_stalled(now)
 
-    def _report(self, record: ScheduleRecord | None) -> None:
-        times = dict.fromkeys(("last_run", "last_success", "next_run", "next_retry"), 0)
-        self._next_try = 0
-        if record:
+    def _report(self, record: ScheduleRecord | None, before: ScheduleRecord | None) -> None:
+        """Show `record` in the report. It is `None` if it is garbled, and then nothing is known."""
+        shown = record or ScheduleRecord(rule={}, through=0)
+        history, next_run = shown.history, 0
+        if record and not record.paused:
             # During a rollout that changes the timetable, the leader may still use the stored one.
             next_run = next_start(record, read_timetable(record.rule) or self._schedule.timetable)
-            self._next_try = record.paused_until if record.attempt else next_run
-            times.update(last_run=record.due, last_success=record.succeeded)
-            times.update(next_run=next_run, next_retry=record.paused_until)
+        is_busy = history.running or any(run.is_under_way for run in shown.runs)
+        self._next_try = 0 if is_busy or not next_run else shown.retry_at or next_run
+        retries = [run.retry_at for run in shown.runs if run.request or not shown.paused]
+        latest, last, failure = history.running or history.last, history.last, history.failure
+        triggered = shown.triggered_success
+        times = {
+            "last_run": latest.due if latest else shown.due,
+            "last_success": max(shown.succeeded, triggered.at if triggered else 0),
+            "last_failure": failure.started + failure.took if failure else 0,
+            "running_since": history.running.started if history.running else 0,
+            "paused_since": shown.paused,
+            "next_run": next_run,
+            "next_retry": min(filter(None, retries), default=0),
+        }
         as_datetime = self._schedule.timetable.as_datetime
         changes: dict[str, Any] = {key: as_datetime(t) if t else None for key, t in times.items()}
-        self._job.update(self._unit, **changes)
+        # This replica also counts failures that no record shows, such as a save that was refused.
+        if history.failures != (before.history.failures if before else 0):
+            changes["failures"] = history.failures
+        self._job.update(
+            self._unit,
+            paused=bool(shown.paused),
+            last_duration=last.took / 1000 if last else None,
+            last_outcome=last.outcome if last else None,
+            last_failure_type=failure.error if failure else None,
+            **changes,
+        )
 
     def _warn_if_stalled(self, now: int) -> None:
         record = self._position
@@ -115,15 +150,36 @@ class ScheduleStatus:
         elif is_first:  # The schedule is new, or its record was removed.
             since = self.time(step.record.through)
             log.info("%s: the schedule %s has no record, and starts from %s", *self._who, since)
+        for request in step.requests:
+            self._log_request(request)
         if step.dropped:
             self._log_dropped(step.dropped)
+
+    def _log_request(self, request: Request) -> None:
+        if request.kind == TRIGGER:
+            due = self.time(request.due or request.at)
+            log.info("%s: the schedule %s is triggered, to run for %s", *self._who, due)
+        elif request.kind != CANCEL:
+            state = "paused" if request.kind == PAUSE else "resumed"
+            log.info("%s: the schedule %s is %s", *self._who, state)
+        elif request.due or request.run:
+            log.warning(
+                "%s: the schedule %s gives up its %s, unless that has ended, since an operator has "
+                "cancelled it",
+                *(
+                    *self._who,
+                    "triggered run" if request.run else f"run for {self.time(request.due)}",
+                ),
+            )
 
     def _log_dropped(self, dropped: Dropped) -> None:
         first, last, other = self.time(dropped.first), self.time(dropped.last), dropped.other
         match dropped.reason:
             case DropReason.ABANDONED:
-                message = "%s: the schedule %s has no tries left, and abandons its run for %s"
-                log.error(message, *self._who, first)
+                message = "%s: the schedule %s has no tries left, and abandons its %s for %s"
+                log.error(
+                    message, *self._who, "triggered run" if dropped.is_triggered else "run", first
+                )
             case DropReason.CHANGED:
                 log.warning(
                     "%s: the schedule %s has changed, and starts from %s; any slot of the old one "

@@ -1,27 +1,27 @@
 """One schedule on one unit. It carries out the steps that `_core/schedules/planner.py` plans."""
 
+from __future__ import annotations
+
 import asyncio
 import itertools
-from collections.abc import Mapping
-from contextlib import suppress
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
+from aioleader._aio import Tasks
 from aioleader._core import messages as m
 from aioleader._core.errors import AioleaderError, BackendError, LossReason
+from aioleader._core.lease.campaign import Campaign
 from aioleader._core.record import Record
 from aioleader._core.saved import Section
 from aioleader._core.schedules.planner import Outcome, Planner
-from aioleader._core.schedules.record import ScheduleRecord
-from aioleader._core.schedules.schedule import (
-    LONGEST_CLOCK_ERROR,
-    DropReason,
-    Schedule,
-    Step,
-    Wait,
-)
+from aioleader._core.schedules.record import Run, ScheduleRecord
+from aioleader._core.schedules.requests import Request
+from aioleader._core.schedules.schedule import LONGEST_CLOCK_ERROR, DropReason, Step, Wait
 from aioleader._core.timing import backoff
 from aioleader._core.units import of_unit
-from aioleader._features.jobs import FIRST_PAUSE, LONGEST_PAUSE, Job, is_only_lost_leadership
+from aioleader._features.jobs import FIRST_PAUSE, LONGEST_PAUSE, is_only_lost_leadership
 from aioleader._features.schedules.attempt import Try, is_being_cancelled
 from aioleader._features.schedules.run import ScheduledRun
 from aioleader._features.schedules.status import ScheduleStatus
@@ -30,36 +30,47 @@ from aioleader._runtime.driver import DrivenMachine, Driver
 from aioleader._runtime.terms.state import TermState
 from aioleader._runtime.terms.term import term_of
 
+if TYPE_CHECKING:
+    from aioleader._features.schedules.job import ScheduledJob
+
 LOOK_WHILE_STALLED = 10.0
 """A schedule whose record lies in the future checks this often whether someone has removed it."""
+LOOK_WHILE_PAUSED = 3600.0
+"""A paused schedule sleeps for this long at a time. The request to resume wakes it sooner."""
+_FAILURES = (Outcome.FAILED, Outcome.TIMED_OUT)
 
 
 class UnitSchedule:
-    def __init__(
-        self, job: Job, schedule: Schedule, unit: m.Unit, driver: Driver[DrivenMachine]
-    ) -> None:
-        self.planner = Planner(schedule, job.name, job.jobs.schedule_names)
-        self._job, self._schedule, self._unit = job, schedule, unit
-        self._status = ScheduleStatus(job, schedule, unit)
-        self._trying: ScheduleRecord | None = None  # The try that runs, or that has just raised.
+    def __init__(self, job: ScheduledJob, unit: m.Unit, driver: Driver[DrivenMachine]) -> None:
+        self.planner = Planner(job.schedule, job.name, job.schedules.declared)
+        self.lease = job.schedules.lease_of(driver, unit)
+        """What requests call this unit."""
+        self._job, self._unit = job, unit
+        self._status = ScheduleStatus(job, job.schedule, unit)
+        self._trying: tuple[Run, Try] | None = None  # The try that runs, or that has just raised.
+        self._sleep: asyncio.Timeout | None = None  # While it waits for the next try to be due.
+        self._busy_in: TermState | None = None  # While it waits for a try to end.
+        self._record: ScheduleRecord | None = None  # That of the latest step.
+        self._request_task: asyncio.Task[None] | None = None
         self.begin_run(driver)
 
     def begin_run(self, driver: Driver[DrivenMachine]) -> None:
         self.driver = driver
         self.planner.begin_run()
+        self.planner.replica = driver.identity
         self._status.look_afresh()
         # An earlier run in this process may have ended a try that it could not record.
         remembered = driver.memory.last_tries.get((self._job.name, self._unit))
         self.planner.last_try = remembered or self.planner.last_try
 
-    def follow_lease(self) -> None:
-        """Keep up with an election's Lease, as leader or follower. Call this after each step."""
-        campaign = self.driver.machine.campaign
-        if campaign and campaign.view.observations:
-            self._look(campaign.view.record)
-            lease = None if campaign.holding else campaign.trusted_record
-            leader = lease.spec.holder if lease else None
-            self._status.warn_if_leader_lacks_it(leader, self._now(), self.driver.clock.now())
+    def follow_lease(self, campaign: Campaign) -> None:
+        """Keep up with an election's Lease, as leader or follower. Call this when it changes."""
+        self._look(campaign.view.record)
+        lease = None if campaign.holding else campaign.trusted_record
+        leader = lease.spec.holder if lease else None
+        self._status.warn_if_leader_lacks_it(leader, self._now(), self.driver.clock.now())
+        if self._status.state_is("paused") and not self._status.is_paused:
+            self.wake()  # An operator has removed the record, and the pause with it.
 
     def _look(self, lease: Record | None = None) -> None:
         """Show the stored records to the planner and to the report."""
@@ -69,21 +80,21 @@ class UnitSchedule:
         self._status.look(self.planner, saved, self._now(), clock)
 
     def describe_try(self) -> str:
-        if (record := self._trying) is None:
+        if self._trying is None:
             return ""
-        return f", in try {record.attempt} of its run for {self._status.time(record.due)},"
+        run, _ = self._trying
+        kind = "triggered run" if run.request else "run"
+        return f", in try {run.attempt} of its {kind} for {self._status.time(run.due)},"
 
     async def run(self, term: TermState) -> None:
         await term.checkpoints.load()
-        while term.leads:
-            self._trying = None
-            await term.work.wait_for_failed_calls()
-            if not term.leads or self._resigns_over_clock():
-                return
+        while term.leads and not self._resigns_over_clock():
             if self._unit is not None:  # For an election, `follow_lease` has done this.
                 self._look()
             stored, planner = self._read_records(term), self.planner
-            step = planner.plan(stored, self._now(), term.clock.now())
+            is_paused = bool(self._job.paused_for_all_since)
+            now, clock = self._now(), term.clock.now()
+            step = planner.plan(stored, now, clock, self._requests, paused=is_paused)
             if isinstance(step, Wait):
                 await self._wait(term, step)
                 continue
@@ -93,72 +104,158 @@ class UnitSchedule:
                     self._status.log_step(step, is_first=self._job.name not in stored)
                     await self._save(term, step)
                     if step.starts:
-                        await self._try(term, step.record)
+                        await self._try(term, step.starts, step.record)
                 except BaseException:
                     if is_being_cancelled() and (last := planner.last_step()):
                         with suppress(AioleaderError):
                             await self._save(term, last)
                     raise
+            # A try that failed may have left a thread or a task behind, which the next waits for.
+            if step.starts:
+                with self._taking_requests(term):
+                    await term.work.wait_for_failed_calls()
 
     async def _wait(self, term: TermState, wait: Wait) -> None:
-        state, until = "restarting" if wait.for_retry else "waiting", wait.until / 1000
-        if wait.is_stalled:
-            state, until = "stalled", term.clock.wall.now() + LOOK_WHILE_STALLED
-        if self._job.reports.of(self._unit).state != state:
+        wall = term.clock.wall
+        if wait.until is None:
+            state, until = "paused", wall.now() + LOOK_WHILE_PAUSED
+        elif wait.is_stalled:
+            state, until = "stalled", wall.now() + LOOK_WHILE_STALLED
+        else:
+            state, until = "restarting" if wait.for_retry else "waiting", wait.until / 1000
+        if not self._status.state_is(state):
             self._job.update(self._unit, state=state)
-        await term.clock.wall.sleep_towards(until)
+        try:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(None) as self._sleep:  # `wake` makes it expire.
+                    await wall.sleep_towards(until)
+        finally:
+            self._sleep = None
 
-    async def _try(self, term: TermState, record: ScheduleRecord) -> None:
-        job, unit, as_datetime = self._job, self._unit, self._schedule.timetable.as_datetime
-        run = ScheduledRun(
-            due=as_datetime(record.due),
-            attempt=record.attempt,
+    async def _try(self, term: TermState, run: Run, record: ScheduleRecord) -> None:
+        job, unit, as_datetime = self._job, self._unit, self._job.schedule.timetable.as_datetime
+        previous = record.previous_for(run)
+        argument = ScheduledRun(
+            due=as_datetime(run.due),
+            attempt=run.attempt,
             term=term_of(term),
-            previous=as_datetime(record.previous) if record.previous else None,
+            previous=as_datetime(previous) if previous else None,
+            triggered=bool(run.request),
         )
-        self._trying = record
-        job.update(unit, state="running")
-        log.debug("%s: %s starts", self.driver.options.name, job.describe(unit))
-        attempt, started = Try(term, job.function_for(unit), run), self._now()
-        await attempt.make()
+        wrappers = [partial(factory, job.name) for factory in job.schedules.wrappers]
+        attempt, started = (
+            Try(term, job.function_for(unit), argument, wrappers, job.timeout),
+            self._now(),
+        )
+        self._trying = run, attempt
+        # On shards, a pause may have come while this try was being recorded. Our seat may already
+        # have confirmed it to the sender, so the slot must not start any more.
+        if run.request or not job.paused_for_all_since:
+            job.update(unit, state="running")
+            log.debug("%s: %s starts", self.driver.options.name, job.describe(unit))
+            until_next_slot = (job.schedule.timetable.after(started) - started) / 1000
+            overrun = term.clock.call_at(term.clock.now() + until_next_slot, self._log_overrun)
+            try:
+                with self._taking_requests(term):
+                    await attempt.make()
+            finally:
+                overrun.cancel()
         outcome, error, now = attempt.outcome(), attempt.error, self._now()
-        step = self.planner.try_ended(record, outcome, started, now)
+        if outcome is Outcome.TIMED_OUT and not isinstance(error, Exception):
+            error = attempt.timeout_error()
+        failure = _as_exception(error) if error and outcome in _FAILURES else None
+        kind = type(failure).__name__ if failure else ""
+        step = self.planner.try_ended(self._record or record, outcome, started, now, kind)
         if self.planner.last_try:
             self.driver.memory.last_tries[job.name, unit] = self.planner.last_try
         if outcome is Outcome.FINISHED:
             job.update(unit, failures=0)
-        elif error and step and outcome is Outcome.FAILED:
-            pause = (step.record.paused_until - now) / 1000
-            then = "" if step.dropped else f"; it is tried again in {pause:g} s"
-            job.jobs.note_failure(job, unit, _as_exception(error), "restarting", then)
+        elif failure:
+            again = step and step.record.find(run.key)
+            then = f"; it is tried again in {(again.retry_at - now) / 1000:g} s" if again else ""
+            job.jobs.note_failure(job, unit, failure, "restarting", then)
         elif isinstance(error, Exception) and not is_only_lost_leadership(error):
             job.jobs.note_failure(job, unit, error, "running", " while it was being stopped")
         self._trying = None
+        # If we have been cancelled, `run` makes one last attempt to save, and holds up no release.
         if step:
             self._status.log_step(step, is_first=False)
-            await self._save_outcome(term, step)
+            if await self._keep_saving(term, step, "how a run of %s ended") and unit is not None:
+                # Units come and go, and must not pile up in memory.
+                self.driver.memory.last_tries.pop((job.name, unit), None)
         if is_being_cancelled():
             raise asyncio.CancelledError
 
-    async def _save_outcome(self, term: TermState, step: Step) -> None:
-        """Retry for as long as the term lasts, or another replica would repeat a finished run."""
+    def _log_overrun(self) -> None:
+        job = self._job
+        if self._trying and job.overrun_log.allows() and (stacks := self._trying[1].stacks()):
+            log.warning(
+                "%s: %s is still running when its next slot falls due, and holds that up. If it "
+                "hangs, cancel it with '%s', and give the schedule a timeout=. It is here:\n%s",
+                *(job.schedules.name, job.describe(self._unit)),
+                *(self._status.command_to_cancel(), stacks),
+            )
+
+    # Requests.
+
+    @property
+    def _requests(self) -> Sequence[Request]:
+        return self._job.schedules.queue.by_target.get((self.lease, self._job.name), ())
+
+    def wake(self) -> None:
+        """There may be a new request, or the schedule was paused or resumed on all shards."""
+        if self._sleep and not self._sleep.expired():
+            self._sleep.reschedule(0)
+        elif self._busy_in and self._requests and not self._request_task:
+            self._request_task = Tasks().spawn(self._take_requests(self._busy_in))
+
+    @contextmanager
+    def _taking_requests(self, term: TermState) -> Iterator[None]:
+        """While the schedule's own task waits for a try, a second task records requests.
+
+        That one is cancelled before the first goes on, so only one of them ever plans at a time.
+        Each step builds on the one before, so it does no harm if its last save is still under way.
+        """
+        self._busy_in = term
+        self.wake()
+        try:
+            yield
+        finally:
+            if self._request_task:
+                self._request_task.cancel()
+            self._busy_in = self._request_task = None
+
+    async def _take_requests(self, term: TermState) -> None:
+        with suppress(AioleaderError):  # The term has ended. The requests wait for the next leader.
+            while self._record and (step := self.planner.during_try(self._record, self._requests)):
+                self._status.log_step(step, is_first=False)
+                await self._keep_saving(term, step, "a request to %s")
+                if self._trying and not step.record.find(self._trying[0].key):
+                    self._trying[1].interrupt(Outcome.CANCELLED)
+        self._request_task = None
+
+    # Saving.
+
+    async def _keep_saving(self, term: TermState, step: Step, what: str) -> bool:
+        """Retry for as long as the term lasts, or another replica would repeat a finished run.
+        Returns False if this task has been cancelled."""
         for failures in itertools.count(1):
             if is_being_cancelled():
-                return  # `run` makes one last attempt to save, and then lets the release go ahead.
+                break
             try:
                 await self._save(term, step)
             except BackendError as error:
                 log.warning(
-                    "%s: cannot record how a run of %s ended, and will try again: %s",
-                    *(self.driver.options.name, self._job.describe(self._unit), error),
+                    "%s: cannot record %s, and will try again: %s",
+                    *(self.driver.options.name, what % self._job.describe(self._unit), error),
                 )
                 await asyncio.sleep(backoff(failures, FIRST_PAUSE, LONGEST_PAUSE))
             else:
-                if self._unit is not None:  # Units come and go, and must not pile up in memory.
-                    self.driver.memory.last_tries.pop((self._job.name, self._unit), None)
-                return
+                return True
+        return False
 
     async def _save(self, term: TermState, step: Step) -> None:
+        self._record = step.record
         term.check()
         await term.checkpoints.write(Section.SCHEDULES, self._job.name, step.record.encode())
         self.planner.saved()

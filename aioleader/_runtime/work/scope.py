@@ -9,6 +9,7 @@ from typing import Any, TypeVar, cast
 
 from aioleader._aio import OwnThread, wait_uncancellable
 from aioleader._core.errors import UsageError
+from aioleader._core.units import LEAST_GRACE
 from aioleader._log import log
 from aioleader._runtime.work.callers import is_applications
 from aioleader._runtime.work.context import Scopes, adopting, blocks_around, enclosing, in_job
@@ -346,6 +347,25 @@ class Work:
         task = self._start(scope, run(), contextvars.copy_context(), parent=caller)
         task.add_done_callback(done)
         return await task
+
+    def cancel_call(self, scope: Piece) -> None:
+        """Cancel one try that `call` is running, as for a timeout. If it has not ended after the
+        grace, it may have swallowed the cancel, so keep cancelling it and all that it started."""
+
+        def recancel_if_stuck() -> None:
+            if not (scope.ended or self.is_cancelled):
+                stuck = [scope, *descendants(scope)]
+                log.warning(
+                    "%s: a run still goes on %g s after it was cancelled, and its schedule has to "
+                    "wait for it\n%s",
+                    *(self.name, grace, stacks(stuck)),
+                )
+                self.uninterrupted_blocks.end(stuck)
+                self._stopper.start_recancelling(stuck)
+
+        grace = max(self.grace, LEAST_GRACE)
+        scope.interrupt()
+        self.loop.call_later(grace, recancel_if_stuck)
 
     async def wait_for_failed_calls(self) -> None:
         """From a job, wait until all that its failed tries left behind has stopped."""

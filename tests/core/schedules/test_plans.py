@@ -3,6 +3,7 @@
 import attrs
 
 from aioleader._core.record import Record, Spec
+from aioleader._core.schedules.declared import Declared
 from aioleader._core.schedules.planner import Outcome, Planner
 from aioleader._core.schedules.record import ScheduleRecord
 from aioleader._core.schedules.schedule import Dropped, DropReason, Schedule, Wait
@@ -23,7 +24,7 @@ class Leader:
     def __init__(self, records=None, name="bill", every=1, missed="all", attempts=2, **options):
         self.records = {name: FRESH.encode() | {"every": every}} if records is None else records
         self.name, self.dropped, self.queue = name, [], []
-        declared = {name, *options.pop("also_has", ())}
+        declared = Declared([name, *options.pop("also_has", ())])
         schedule = Schedule(Grid(every), missed, attempts, too_late=2000, **options)
         self.planner = Planner(schedule, name, declared, "pod-a")
 
@@ -37,7 +38,7 @@ class Leader:
         self.planner.saved()
 
     def plan(self, now):
-        return self.planner.plan(self.records, now, now / 1000, self.queue)
+        return self.planner.plan(dict(self.records), now, now / 1000, self.queue)
 
     def start(self, now):
         """Take steps until a try starts, and return its slot and attempt; or else the `Wait`."""

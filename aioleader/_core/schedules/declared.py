@@ -1,0 +1,52 @@
+"""The names of the schedules that a replica declares, and the stored records that it does not."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from aioleader._core.schedules.record import ScheduleRecord
+
+
+class Declared:
+    """All planners of a replica share one of these.
+
+    Each planner asks about the undeclared records after each save. The answers are worked out once
+    for each version of the records, or the cost would grow with the square of their number.
+    """
+
+    def __init__(self, names: Iterable[str] = ()) -> None:
+        self.names = set(names)
+        self._stored: Mapping[str, Any] | None = None  # What the two fields below describe.
+        self._undeclared: dict[str, ScheduleRecord] = {}
+        self._renames: dict[str, set[str]] = {}  # The old and the new names of each name.
+
+    def add(self, name: str) -> None:
+        self.names.add(name)
+        self._stored = None
+
+    def undeclared(self, stored: Mapping[str, Any]) -> Mapping[str, ScheduleRecord]:
+        """The readable records that have no schedule here. `stored` must never be changed."""
+        if stored is not self._stored:
+            self._stored, self._renames = stored, {}
+            self._undeclared = decode_all(stored, stored.keys() - self.names)
+            for name, record in self._undeclared.items():
+                if record.renamed:
+                    self._renames.setdefault(name, set()).add(record.renamed.source)
+                    self._renames.setdefault(record.renamed.source, set()).add(name)
+        return self._undeclared
+
+    def linked_to(
+        self, stored: Mapping[str, Any], name: str, record: ScheduleRecord
+    ) -> dict[str, ScheduleRecord]:
+        """The undeclared records that a chain of renames links to `record`, which is `name`'s."""
+        undeclared = self.undeclared(stored)
+        names = [*self._renames.get(name, ()), *([record.renamed.source] if record.renamed else [])]
+        found: dict[str, ScheduleRecord] = {}
+        for each in names:
+            if each in undeclared and each not in found:
+                found[each] = undeclared[each]
+                names.extend(self._renames.get(each, ()))
+        return found
+
+
+def decode_all(stored: Mapping[str, Any], names: Iterable[str]) -> dict[str, ScheduleRecord]:
+    return {name: each for name in sorted(names) if (each := ScheduleRecord.decode(stored[name]))}

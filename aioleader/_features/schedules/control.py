@@ -1,0 +1,85 @@
+"""What users get from `election.schedules`. `import aioleader` loads this, so it imports little."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from datetime import datetime
+from typing import TYPE_CHECKING, TypeVar
+
+from aioleader._core.errors import ConfigurationError
+from aioleader._core.names import quoted
+
+if TYPE_CHECKING:
+    from aioleader._features.schedules.schedules import Schedules
+
+C = TypeVar("C")
+
+
+class UnknownScheduleError(ConfigurationError, KeyError):
+    """It is a `KeyError` too, so that `in` and `get` work on the mapping of schedules."""
+
+    __str__ = Exception.__str__  # A KeyError would put its message in quotes.
+
+    @classmethod
+    def among(cls, known: Mapping[str, object], name: object, owner: str) -> UnknownScheduleError:
+        listed = f"its schedules are {', '.join(map(quoted, sorted(known)))}"
+        return cls(f"{owner} has no schedule {quoted(name)}: {listed if known else 'it has none'}")
+
+
+class Controls(Mapping[str, C]):
+    """The schedules of an election or of some shards, by name."""
+
+    def __init__(self, schedules: Schedules, make: Callable[[Schedules, str], C]) -> None:
+        self._schedules, self._make = schedules, make
+
+    def __getitem__(self, name: str) -> C:
+        if name not in (known := self._schedules.by_name):
+            raise UnknownScheduleError.among(known, name, self._schedules.name)
+        return self._make(self._schedules, name)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(list(self._schedules.by_name))
+
+    def __len__(self) -> int:
+        return len(self._schedules.by_name)
+
+
+class ScheduleControl:
+    """Operates one schedule, from any replica. Get it from `election.schedules[name]`.
+
+    Each call returns once the leader has recorded the request, which then survives a crash.
+
+    Raises:
+        TimeoutError: No leader recorded the request within a lease duration. The message says
+            whether the request still stands.
+        ConfigurationError: An argument is wrong, or too many requests are waiting.
+        BackendError: The backend refused the request, or its Lease was deleted meanwhile.
+        AioleaderError: The election is not running on the caller's event loop.
+    """
+
+    def __init__(self, schedules: Schedules, name: str) -> None:
+        self._schedules, self._name = schedules, name
+
+    async def trigger(self, *, due: datetime | None = None) -> None:
+        """Add one run. It waits for a run in progress, works during a pause, and moves no slot.
+
+        Args:
+            due: The `run.due` of a run to make up: a past time with a zone, which is kept to the
+                millisecond. Default: now, and then runs that are still waiting merge into one.
+        """
+        await self._schedules.send("trigger", self._name, due=due)
+
+    async def pause(self) -> None:
+        """Start no slot and no slot's retry until `resume()`. A run in progress finishes."""
+        await self._schedules.send("pause", self._name)
+
+    async def resume(self) -> None:
+        """End a pause. `missed=` decides about the slots that have passed."""
+        await self._schedules.send("resume", self._name)
+
+    async def cancel(self) -> None:
+        """Cancel the run in progress, or else a pending retry, and give that run up.
+
+        It does not wait for the run's cleanup. If there is no such run, it does nothing.
+        """
+        await self._schedules.send("cancel", self._name)
