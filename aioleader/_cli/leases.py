@@ -5,7 +5,6 @@ from contextlib import AbstractAsyncContextManager
 import click
 
 from aioleader._cli.retries import TIMEOUT, probing, retrying
-from aioleader._cli.shard_status import ShardsStatus
 from aioleader._core.errors import BackendError, ConfigurationError, Option, OptionMessage
 from aioleader._core.names import check_name
 from aioleader._core.record import Record
@@ -58,12 +57,9 @@ def may_name_shards(name: str) -> bool:
     return True
 
 
-async def find_shards(store: Store, name: str) -> ShardsStatus | None:
-    """The shards `name`, or `None` if there are none or the user may not list Leases."""
-    if not may_name_shards(name):
-        return None
-    listing = await list_if_allowed(store, LeaseNames(name).watched)
-    return ShardsStatus.by_clock(name, listing) if listing else None
+async def list_shards(store: Store, name: str) -> Listing | None:
+    """The table and seats of the shards `name`, or `None` for a bad name or a missing right."""
+    return await list_if_allowed(store, LeaseNames(name).watched) if may_name_shards(name) else None
 
 
 async def read_lease(store: Store, name: str) -> Record | None:
@@ -72,7 +68,7 @@ async def read_lease(store: Store, name: str) -> Record | None:
 
 def no_such_lease(store: Store, name: str) -> click.ClickException:
     _, kind = split_lease_name(name) or ("", None)
-    why = "a shard's is made on first use, so " if kind is LeaseKind.CHECKPOINT else ""
+    why = "a shard's Lease is made on first use, so " if kind is LeaseKind.CHECKPOINT else ""
     return click.ClickException(
         f"there is no Lease {name!r} in {store.place()}: {why}check the name, -n and --context"
     )

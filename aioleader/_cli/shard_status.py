@@ -1,4 +1,4 @@
-"""Finds the shards among some Leases, and words their status, which the core works out."""
+"""Finds the shards among some Leases, and describes the status that the core computes."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -40,7 +40,7 @@ class MemberStatus:
 
 @attrs.frozen
 class ShardsStatus:
-    """A field is `None` if the Leases do not tell its value."""
+    """The status of one set of shards. A field is `None` if the Leases do not show its value."""
 
     name: str
     table: TableState
@@ -51,7 +51,7 @@ class ShardsStatus:
 
     @classmethod
     def by_clock(cls, name: str, listing: Listing) -> "ShardsStatus | None":
-        """`None` if there are no such shards."""
+        """The status of the shards `name` in one listing, or `None` if there are no such shards."""
         _, found = ShardSplitter().split(updates_by_clock(listing))
         return found.get(name)
 
@@ -82,7 +82,10 @@ class ShardsStatus:
 
 
 def shards_and_kind(name: str, record: Record | None) -> tuple[str, LeaseKind] | None:
-    """The shards that wrote this Lease, and what for. Its name alone may be an election's."""
+    """If this is a table, seat or checkpoint Lease, the name of its shards and its kind.
+
+    The Lease's name is not enough to tell, since an election may have a name of the same form.
+    """
     split = split_lease_name(name)
     if split is None or record is None:
         return None
@@ -95,7 +98,7 @@ def shards_and_kind(name: str, record: Record | None) -> tuple[str, LeaseKind] |
 
 
 class ShardSplitter:
-    """Tells the Leases of shards from the rest, and keeps the latest of each."""
+    """Separates the Leases of shards from the rest, and keeps the latest version of each."""
 
     def __init__(self) -> None:
         self._leases: dict[str, dict[str, Update]] = {}  # By the shards' name, then by their own.

@@ -104,14 +104,14 @@ def backup(*leases, v=1):
 BAD_FILES = {
     "empty": ("", "is not JSON"),
     "cut short": (backup()[:-3], "is not JSON in line 1"),
-    "the output of -o json": ('{"name": "job", "checkpoints": {}}', "is no backup"),
-    "a list": ("[]", "is no backup"),
-    "deep": ("[" * 100_000, "is no backup"),
+    "the output of -o json": ('{"name": "job", "checkpoints": {}}', "is not a backup"),
+    "a list": ("[]", "is not a backup"),
+    "deep": ("[" * 100_000, "is not a backup"),
     "newer": (backup(v=2), "newer aioleader"),
     "another election": (backup({"name": "other"}), "a backup of 'other'"),
     "other shards": (backup({"name": "mail.checkpoint-0-of-2"}), "a backup of 'mail'"),
     "a seat": (backup({"name": "job.seat-0"}), "a backup of 'job.seat-0'"),
-    "no values": (backup({"name": "job.checkpoint-0-of-2", "checkpoints": 5}), "is no backup"),
+    "no values": (backup({"name": "job.checkpoint-0-of-2", "checkpoints": 5}), "is not a backup"),
     "too large": (
         backup({"name": "job.checkpoint-0-of-2", "checkpoints": {"a": "x" * 40_000}}),
         "too large",

@@ -234,7 +234,7 @@ def test_a_member_that_does_not_answer_keeps_its_seat(troubled, cli, kubeconfig)
     assert cli("resign", "mail.seat-1", "--to=a", "--kubeconfig", kubeconfig).status == 2
 
 
-async def test_state_works_on_a_shards_lease_and_other_names_lead_there(local, join, run):
+async def test_state_works_on_a_shards_lease_and_points_to_it_for_other_names(local, join, run):
     term, lease = (await join("a")).owned[2], "mail.checkpoint-2-of-6"
     assert "made on first use" in (await run("state", lease)).stderr
     await term.save("cursor", 7)
@@ -280,7 +280,7 @@ async def test_the_printed_role_is_enough_for_shards_with_checkpoints_and_for_th
     assert cluster.requests(user, status=403, resource="leases") == []
 
 
-async def test_each_refusal_that_shards_can_meet_names_the_role_that_mends_it(
+async def test_each_403_that_shards_can_get_names_the_role_that_fixes_it(
     cli, run, cluster, namespace, tmp_path
 ):
     token = cluster.service_account(namespace, "app")

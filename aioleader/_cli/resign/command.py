@@ -8,8 +8,8 @@ import click
 
 from aioleader._cli.edit import Edit
 from aioleader._cli.leases import (
-    find_shards,
     list_leases,
+    list_shards,
     no_such_lease,
     open_store,
     read_lease,
@@ -19,7 +19,7 @@ from aioleader._cli.output import counted, format_seconds, show_json, styled
 from aioleader._cli.resign.drain import Drain
 from aioleader._cli.resign.handover import Handover
 from aioleader._cli.resign.invitation import SuccessorInvitation
-from aioleader._cli.shard_status import shards_and_kind
+from aioleader._cli.shard_status import ShardsStatus, shards_and_kind
 from aioleader._core.names import check_name, check_successor, printable
 from aioleader._core.preference import is_named
 from aioleader._core.record import Json, Record
@@ -55,7 +55,8 @@ async def _resign(
     async with open_store(where.choose().backend, where.namespace) as store:
         record = await read_lease(store, name)
         if record is None:
-            if await find_shards(store, name):
+            listing = await list_shards(store, name)
+            if listing and ShardsStatus.by_clock(name, listing):
                 raise click.ClickException(
                     f"{name} names shards, which have no leader: to drain a member, resign its "
                     f"seat, which 'aioleader status {name}' shows"

@@ -1,7 +1,7 @@
 """`aioleader state --backup` and `--restore`. docs/protocol.md has the format of the file.
 
-It holds only the values. A Lease's holder, stamp and sequence numbers mean nothing in another
-cluster or backend, and put back in the same one they would undo a term.
+A backup holds only the saved values. A Lease's holder, owner annotation and sequence numbers mean
+nothing in another cluster or backend. In the same one, restoring them would bring back an old term.
 """
 
 import json
@@ -10,8 +10,7 @@ from typing import IO, Any, NoReturn
 import attrs
 import click
 
-from aioleader._cli.lease_status import LeaseState
-from aioleader._cli.monitor import updates_by_clock
+from aioleader._cli.lease_status import LeaseState, LeaseStatus
 from aioleader._cli.output import counted
 from aioleader._cli.state.change import Change
 from aioleader._cli.state.leases import StateLeases
@@ -21,14 +20,14 @@ from aioleader._core.saved import Saved, Section, unreadable_message
 from aioleader._core.shards.checkpoints.copies import recency
 from aioleader._core.shards.keys import Key
 from aioleader._core.shards.names import LeaseNames, split_checkpoint_name
-from aioleader._core.store import Listing
 
 FORMAT = 1
 LARGEST_FILE = 256 * 2**20
 
 Backup = dict[str, Change]
-"""By the name of the Lease. The shards' come in the order in which they were saved, and a restore
-keeps that order, since it decides which count's checkpoints are the latest."""
+"""The change that restores each Lease, by its name. The Leases of shards come in the order in which
+they were saved. A restore keeps that order, as it decides which count's checkpoints are the latest.
+"""
 
 
 async def make_backup(leases: StateLeases) -> str:
@@ -54,7 +53,7 @@ def _entry(name: str, record: Record) -> dict[str, Any]:
 
 
 def read_backup(file: IO[bytes], name: str) -> Backup:
-    """All of it is checked before anything is written."""
+    """Parse a backup and check all of it, so that a bad file does not get half restored."""
 
     def refuse(problem: str) -> NoReturn:
         raise click.ClickException(
@@ -78,24 +77,23 @@ def read_backup(file: IO[bytes], name: str) -> Backup:
             if name not in (lease, shards):
                 refuse(f"is a backup of {quoted(shards or lease)}")
             if key and key != unit:
-                refuse(f"has {key} in the Lease of another, {quoted(lease)}")
+                refuse(f"has {key} in the Lease of another key, {quoted(lease)}")
             for section, values in sections.items():
                 saved = Saved().changed(values.items())
-                # Schedules' records may grow a little past their limit.
+                # Allow twice the limit, since a leader may let schedule records grow past it.
                 if saved.values is None or len(saved.text or "") > 2 * section.size_limit:
                     refuse(f"has {section.contents} for {lease} that are too large or too deep")
     except json.JSONDecodeError as error:
         refuse(f"is not JSON in line {error.lineno}")
     except (AttributeError, KeyError, TypeError, ValueError, RecursionError):
-        refuse("is no backup")
+        refuse("is not a backup")
     return backup
 
 
 async def restore(leases: StateLeases, backup: Backup) -> str:
-    """Returns what it did."""
+    """Write the backup's values to their Leases, and return a sentence for the user."""
     name, members = leases.name, await leases.members(leases.name)
-    updates = updates_by_clock(Listing({name: leases.record} if leases.record else {}, 0))
-    is_led = name in backup and any(each.status.state is LeaseState.HELD for each in updates)
+    is_led = name in backup and LeaseStatus.by_clock(leases.record).state is LeaseState.HELD
     if is_led or (members.running_counts and backup.keys() - {name}):
         raise click.ClickException(
             f"nothing was restored, since {name} is running, and its jobs would save their own "

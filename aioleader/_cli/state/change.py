@@ -20,7 +20,7 @@ ENTRY = {Section.STATE: "checkpoint", Section.SCHEDULES: "schedule"}
 
 @attrs.frozen(kw_only=True)
 class Change:
-    """It replaces whole sections first, then removes keys, and then sets checkpoints."""
+    """A change that replaces whole sections, then removes keys, and then sets checkpoints."""
 
     replaced: Mapping[Section, Mapping[str, Any]] = attrs.Factory(dict)
     removed: Mapping[Section, Collection[str]] = attrs.Factory(dict)
@@ -29,7 +29,7 @@ class Change:
     """For a shard's Lease, the store's present version, if the values are to count as saved now.
     They then win over each replica's copy, and over the checkpoints of other counts."""
     key: Key | None = None
-    """For a key's Lease, that key, which the Lease is to name."""
+    """For a key's Lease, the key. It is stored in the Lease, whose name has only its hash."""
 
     def __bool__(self) -> bool:
         return bool(self.replaced or any(self.removed.values()) or self.checkpoints)
@@ -44,7 +44,10 @@ class Change:
         return " ".join(sentences)
 
     async def write(self, store: Store, name: str, record: Record) -> Record:
-        """`record` is what the Lease was last seen to hold, and `Record()` creates it."""
+        """Store the change in the Lease `name`, and return the result.
+
+        `record` is the Lease as it was last read, or `Record()` to create it.
+        """
         edit = Edit(store, name, "change", f"aioleader state {name}")
         seen = record
 
@@ -52,7 +55,9 @@ class Change:
             nonlocal seen
             before, seen = seen, latest
             if edit.may_have_arrived and latest.saved != before.saved:
-                return None  # A second change would undo what the holder saved since the first.
+                # Our last write may have been stored, although its reply was lost. Writing it again
+                # would undo whatever the holder has saved since.
+                return None
             return self.applied(name, latest)
 
         if self.as_of is None and self.applied(name, record).saved == record.saved:
@@ -75,8 +80,12 @@ class Change:
         return attrs.evolve(record, saved=saved)
 
     def _next(self, name: str, section: Section, record: Record) -> Saved:
-        """A replica writes its own copy over an annotation that is missing, or whose sequence
-        number is lower. So an emptied annotation stays, and each change raises the number."""
+        """The new contents of one section of the Lease.
+
+        A running replica takes a missing annotation or a lower sequence number for lost data, and
+        writes its own copy back. To make the change last, we raise the number each time, and leave
+        an empty annotation in place of removing it.
+        """
         saved, keys = record.saved[section], self.removed.get(section, ())
         sets = section is Section.STATE and bool(self.checkpoints)
         if not (keys or sets or section in self.replaced):
@@ -91,7 +100,8 @@ class Change:
                 )
         values = self._values(section, saved) or {}
         changes = [*((key, None) for key in saved.values or {} if key not in values)]
-        # With no number to go by, the Lease's version is above any that a replica has.
+        # If the annotation has no sequence number, we cannot know which one the replicas remember.
+        # The Lease's resource version is higher than any of those, so start from there.
         outranks = self.as_of is not None or not saved.sequence
         least = max(record.version, self.as_of or 0) if outranks else 0
         return saved.changed([*changes, *values.items()], least_sequence=least)

@@ -33,20 +33,20 @@ OTHER_COUNTS, BY_NUMBER, BY_KEY = GROUPS = ("other-counts", "by-number", "by-key
 
 
 def parse_setting(text: str) -> tuple[str, Any]:
-    """The errors never show the value, which may be a secret."""
+    """Parse one `--set KEY=JSON`. The errors never show the value, which may be a secret."""
     key, has_value, typed = text.partition("=")
     if not has_value:
         raise click.BadParameter("write it as KEY=JSON, such as cursor=4182.")
     key = check_key(key.strip())
     try:
-        value = json.loads(os.fsencode(typed))  # As bytes, it may have the BOM of a saved file.
+        value = json.loads(os.fsencode(typed))  # Given bytes, json skips a byte order mark.
     except (ValueError, RecursionError):
         raise click.BadParameter(
             f"the value of {quoted(key)} is not JSON. A string needs double quotes that the shell "
             "leaves alone, as in 'cursor=\"abc\"'."
         ) from None
     if value is None:
-        raise click.BadParameter(f"null is no value: to remove {quoted(key)}, use --remove.")
+        raise click.BadParameter(f"null cannot be saved: to remove {quoted(key)}, use --remove.")
     return key, copy_as_json(key, value)
 
 
@@ -59,7 +59,7 @@ def parse_setting(text: str) -> tuple[str, Any]:
     "--shard",
     type=click.IntRange(min=0),
     metavar="NUMBER",
-    help="The same for this shard, under the active count.",
+    help="Show or change what this shard has saved under the active count.",
 )
 @click.option(
     "--set",
@@ -113,7 +113,7 @@ def state_command(
     """Show, change or back up checkpoints and schedules' records.
 
     They are kept in the Lease NAME. Given the name of some shards, it lists the keys and shards
-    that have any, and --key or --shard selects one. A running leader takes a change over, but may
+    that have any, and --key or --shard selects one. A running leader adopts the change, but may
     save the same checkpoint again.
     """
     change = Change(
@@ -148,7 +148,7 @@ async def _backup(where: Where, name: str) -> str:
 
 
 def _save(path: str, text: str) -> None:
-    """A backup that fails leaves the last one as it was."""
+    """Write a backup. An existing file is replaced atomically, so a failure leaves it intact."""
     try:
         with click.open_file(path, "w", atomic=Path(path).is_file()) as file:
             file.write(text)
@@ -228,7 +228,7 @@ def _no_such_shards(name: str) -> click.ClickException:
 
 
 async def _for_a_shard(leases: StateLeases, change: Change) -> Change:
-    """What an operator sets or clears counts as the latest data of that shard or key."""
+    """Mark a change as the latest data of its shard or key, so that no older copy replaces it."""
     name, shard = split_checkpoint_name(leases.name) or ("", None)
     members = await leases.members(name)
     active = members.status and members.status.count
@@ -244,7 +244,10 @@ async def _for_a_shard(leases: StateLeases, change: Change) -> Change:
 
 
 async def _clear_group(where: Where, name: str, group: str) -> str:
-    """Schedule records stay, since a new count's schedules go on from those of the old one."""
+    """Remove the checkpoints of one of the `GROUPS` of Leases, and return a sentence for the user.
+
+    Schedule records stay, since a new count's schedules go on from those of the old one.
+    """
     async with open_state(where, name) as leases:
         kept = await _count_to_keep(leases) if group == OTHER_COUNTS else None
         found = await leases.checkpoints(name)

@@ -26,7 +26,7 @@ LONGEST_VALUE = 120
 
 
 def show_state(name: str, record: Record, *, key: Key | None, as_json: bool) -> None:
-    """`None` stands for a section, a value or a record that cannot be read."""
+    """Print a Lease's checkpoints and schedules. In JSON, what cannot be read is `null`."""
     values, records = (record.saved[each].values for each in (Section.STATE, Section.SCHEDULES))
     checkpoints = values and {key: _checkpoint(key, values[key]) for key in sorted(values)}
     schedules = records and {key: _schedule(name, key, records[key]) for key in sorted(records)}
@@ -110,6 +110,7 @@ def _checkpoint_row(key: str, value: object) -> list[str]:
 
 
 def _schedule(name: str, schedule: str, stored: object) -> Json | None:
+    """The JSON for one schedule's stored record, or `None` if that is garbled."""
     # These load zoneinfo, which would slow the start of every other command.
     from aioleader._core.schedules.record import ScheduleRecord
     from aioleader._core.schedules.schedule import next_start

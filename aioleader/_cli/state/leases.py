@@ -8,6 +8,7 @@ import click
 
 from aioleader._cli.leases import (
     list_if_allowed,
+    list_shards,
     may_name_shards,
     no_such_lease,
     open_store,
@@ -30,7 +31,7 @@ class Members:
 
     status: ShardsStatus | None
     version: int
-    """The store's, when they were listed."""
+    """The store's resource version when they were listed, or 0 if they could not be."""
 
     @property
     def running_counts(self) -> set[int | None]:
@@ -40,20 +41,21 @@ class Members:
 
 @attrs.frozen
 class StateLeases:
-    """Under the Role of an election, which allows no list, there seem to be no shards."""
+    """The Lease `name` and the Leases of shards, as `aioleader state` reads and writes them.
+
+    For a user who may not list Leases, as under an election's Role, no shards are found.
+    """
 
     name: str
     record: Record | None
-    """Of the Lease `name` itself."""
+    """The Lease `name` itself, or `None` if there is none."""
     _store: Store
 
     def no_such_lease(self) -> click.ClickException:
         return no_such_lease(self._store, self.name)
 
     async def members(self, shards: str) -> Members:
-        if may_name_shards(shards) and (
-            listing := await list_if_allowed(self._store, LeaseNames(shards).watched)
-        ):
+        if listing := await list_shards(self._store, shards):
             return Members(ShardsStatus.by_clock(shards, listing), listing.version)
         return Members(None, 0)
 

@@ -16,8 +16,11 @@ _OUR_SIGTERM = "aioleader._runtime.process.signals"
 
 
 class ExitAsResult:
-    """A `with` block that a `sys.exit()` leaves as a return or as an error. It is a class, because
-    `contextmanager` writes to each exception that passes, which fails for a frozen dataclass."""
+    """A `with` block that swallows `sys.exit(0)`, and turns any other status into `RuntimeError`.
+
+    It is a class, because `contextmanager` sets an attribute on each exception that passes through
+    it, and that fails for an exception that is a frozen dataclass.
+    """
 
     def __enter__(self) -> None:
         pass
@@ -31,8 +34,11 @@ class ExitAsResult:
 
 
 def _comes_from_a_signal(error: SystemExit) -> bool:
-    """A signal handler runs inside whatever code the main thread is in, and its exit is meant for
-    the process. Its frame is known by an argument: the frame that it has interrupted."""
+    """Whether a signal handler raised `error`. Such an exit is meant for the whole process.
+
+    A handler runs inside whatever code the main thread is in, and gets that code's frame as an
+    argument. So look in the traceback for a function that was given the frame of its own caller.
+    """
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     return frames[-1].f_globals.get("__name__") == _OUR_SIGTERM or any(
         _has_argument(inner, outer) for outer, inner in itertools.pairwise(frames)
@@ -45,13 +51,16 @@ def _has_argument(frame: FrameType, wanted: object) -> bool:
 
 
 def with_exit_as_result(coroutine: Any) -> Any:
-    """For the coroutine of a new task. Anything else is left for `create_task` to refuse."""
+    """Apply `ExitAsResult` to a new task's coroutine. `create_task` refuses any other object."""
     return _Coroutine(coroutine) if asyncio.iscoroutine(coroutine) else coroutine
 
 
 class _Coroutine(Coroutine[Any, Any, Any], Generator[Any, Any, Any]):
-    """An `async def` around the coroutine would hide its name and its stack, and would leave it
-    unawaited if the task were cancelled before its first step."""
+    """Runs each step of a coroutine inside `ExitAsResult`.
+
+    An `async def` around the coroutine would hide its name and its stack, and would leave it
+    unawaited if the task were cancelled before its first step.
+    """
 
     def __init__(self, coroutine: Coroutine[Any, Any, Any]) -> None:
         self._coroutine = coroutine
