@@ -18,8 +18,7 @@ from typing import Any, Generic, Literal, NoReturn, TypeVar
 import anyio
 import attrs
 
-from aioleader._log import LogLimiter
-from aioleader._log import log as log
+from aioleader._log import LogLimiter, log
 
 T = TypeVar("T")
 

@@ -12,13 +12,14 @@ from typing import NamedTuple
 
 import attrs
 
-from aioleader._aio import Notifier, log, move_on_after
+from aioleader._aio import Notifier, move_on_after
 from aioleader._cli.lease_status import LeaseState, LeaseStatus
 from aioleader._cli.retries import TIMEOUT
 from aioleader._core.errors import BackendError
 from aioleader._core.lease.view import View
 from aioleader._core.record import Record
 from aioleader._core.store import Listing, NameFilter, Store
+from aioleader._log import log
 
 POLL_PERIOD = 1.0
 LONGEST_PAUSE = 60.0

@@ -7,8 +7,8 @@ from collections.abc import AsyncIterator, Hashable, Iterator
 from contextlib import ExitStack, asynccontextmanager, contextmanager, suppress
 from typing import TYPE_CHECKING
 
-from aioleader._aio import log
 from aioleader._core.errors import UsageError
+from aioleader._log import log
 from aioleader._runtime.process.signals import enclosing_work_answers, exit_on_sigterm
 from aioleader._runtime.terms.term import Term, term_of
 from aioleader._runtime.work.tree import descendants

@@ -6,12 +6,13 @@ from collections.abc import Awaitable, Callable, Mapping
 
 import anyio
 
-from aioleader._aio import Tasks, log
+from aioleader._aio import Tasks
 from aioleader._core.errors import BackendError
 from aioleader._core.record import Json
 from aioleader._core.timing import backoff
 from aioleader._kube.client import Client
 from aioleader._kube.replies import Reply, failure
+from aioleader._log import log
 
 LONGEST_PAUSE = 45.0
 """The longest back-off. With an attempt's own time, a failed watch is retried within a minute."""

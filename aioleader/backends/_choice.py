@@ -8,10 +8,10 @@ from typing import Literal, cast
 
 import attrs
 
-from aioleader._aio import log
 from aioleader._core.errors import ConfigurationError
 from aioleader._core.names import printable
 from aioleader._environment import variable
+from aioleader._log import log
 from aioleader.backends._base import Backend, provider_of
 from aioleader.backends._deployment import sign_of_deployment
 from aioleader.backends._kubernetes import KubernetesBackend

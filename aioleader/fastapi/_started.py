@@ -2,10 +2,10 @@
 
 from weakref import WeakSet
 
-from aioleader._aio import log
 from aioleader._core.errors import ConfigurationError
 from aioleader._election.election import Election, candidate_of
 from aioleader._features.reports import Report
+from aioleader._log import log
 from aioleader.shards._report import ShardsReport
 from aioleader.shards._shards import Shards, replica_of
 

@@ -8,8 +8,8 @@ import attrs
 import pytest
 import yaml
 
-from aioleader._aio import log
 from aioleader._cli import main, retries
+from aioleader._log import log
 from tests.support.cluster import account_user
 from tests.support.paths import IMPORT_ROOT
 

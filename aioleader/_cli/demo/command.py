@@ -12,7 +12,7 @@ from pathlib import Path
 import attrs
 import click
 
-from aioleader._aio import log, wait_uncancellable
+from aioleader._aio import wait_uncancellable
 from aioleader._cli.demo.election_script import ElectionScript
 from aioleader._cli.demo.script import LEASE_DURATION, SHARDS, ReplicaArguments
 from aioleader._cli.demo.shards_script import ShardsScript
@@ -23,6 +23,7 @@ from aioleader._core.errors import BackendError
 from aioleader._core.names import printable
 from aioleader._core.shards.names import LeaseNames
 from aioleader._environment import temporary_directory
+from aioleader._log import log
 from aioleader.backends._base import provider_of
 
 

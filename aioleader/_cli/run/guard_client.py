@@ -11,10 +11,11 @@ from contextlib import asynccontextmanager, closing, contextmanager, suppress
 import attrs
 import click
 
-from aioleader._aio import log, wait_uncancellable
+from aioleader._aio import wait_uncancellable
 from aioleader._cli.run import guard
 from aioleader._core.timing import Timing
 from aioleader._environment import child_environment
+from aioleader._log import log
 from aioleader._runtime.terms.state import TermState
 from aioleader.backends._local.lock import ProcessLock, pid_namespace
 

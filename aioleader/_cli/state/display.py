@@ -11,7 +11,6 @@ from typing import Any
 
 import click
 
-from aioleader._aio import log
 from aioleader._cli.output import Table, bold, show_json
 from aioleader._core.errors import ConfigurationError
 from aioleader._core.names import printable, quoted
@@ -19,6 +18,7 @@ from aioleader._core.record import Json, Record
 from aioleader._core.saved import Section, copy_as_json, unreadable_message
 from aioleader._core.shards.keys import Key
 from aioleader._core.shards.names import LeaseNames, ShardOrKey
+from aioleader._log import log
 
 SCHEDULE_HEADER = ("SCHEDULE", "RULE", "LAST RUN", "ATTEMPT", "LAST SUCCESS", "NEXT RUN")
 UNREADABLE = "<unreadable>"

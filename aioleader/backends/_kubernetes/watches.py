@@ -10,7 +10,7 @@ from functools import partial
 
 import anyio
 
-from aioleader._aio import Tasks, log
+from aioleader._aio import Tasks
 from aioleader._core.errors import BackendError
 from aioleader._core.record import Json, Record
 from aioleader._core.store import NameFilter, Watcher
@@ -22,6 +22,7 @@ from aioleader._kube.watch import (
     UNCHECKED_WATCH_SECONDS,
     Watch,
 )
+from aioleader._log import log
 
 SHARE_FROM = 5
 """A shared watch also receives every other Lease in the namespace, so it only pays for many."""

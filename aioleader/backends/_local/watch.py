@@ -6,9 +6,10 @@ from collections.abc import Awaitable, Callable, Sequence
 
 import attrs
 
-from aioleader._aio import Tasks, log, off_loop
+from aioleader._aio import Tasks, off_loop
 from aioleader._core.errors import BackendError
 from aioleader._core.store import NameFilter, Watcher
+from aioleader._log import log
 from aioleader.backends._local.file import LeaseFile, Query, Rows, Snapshot, parse_row
 
 POLL_PERIOD = 0.01
