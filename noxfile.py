@@ -202,4 +202,4 @@ def run_pytest(session: nox.Session, *options: str) -> None:
     session.env["GOGC"] = "400"  # The API servers save CPU by collecting their garbage less often.
     with session.chdir(stage(session)):
         # More workers than cores, since many tests wait for a Lease to run out.
-        session.run("pytest", "-n", "6", "--dist", "worksteal", *options, *session.posargs)
+        session.run("pytest", "-n", "8", "--dist", "worksteal", *options, *session.posargs)

@@ -63,7 +63,9 @@ def pytest_configure_node(node):
 
 
 @pytest.hookimpl(tryfirst=True)  # Before `-m` selects.
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
+    if hasattr(config, "workerinput"):
+        start_long_tests_first(items, config.workerinput["workercount"])
     for item in items:
         if {"cluster", "own_cluster"} & set(item.fixturenames):
             item.add_marker("cluster")
@@ -72,6 +74,28 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.looptime(noop_cycles=1))
         if "uvloop" in item.name:  # It swallows the exception that the default method raises.
             item.add_marker(pytest.mark.timeout(method="thread"))
+
+
+def start_long_tests_first(items, workers):
+    """Move each long test to the start of a worker's share, so that none runs alone at the end.
+
+    With `--dist worksteal`, xdist begins by cutting the list into equal shares. A test counts as
+    long if it starts a cluster of its own, or has asked for a longer timeout.
+    """
+
+    def is_long(item):
+        timeout = item.get_closest_marker("timeout")
+        has_longer_timeout = timeout and timeout.args and timeout.args[0] > 180
+        return has_longer_timeout or "own_cluster" in item.fixturenames
+
+    long, short = list(filter(is_long, items)), [item for item in items if not is_long(item)]
+    total, items[:] = len(items), []
+    for worker in range(workers):
+        size = (total - len(items)) // (workers - worker)
+        share = long[worker::workers]
+        taken = max(size - len(share), 0)
+        items += share + short[:taken]
+        short = short[taken:]
 
 
 @pytest.hookimpl(wrapper=True, tryfirst=True)
@@ -103,6 +127,7 @@ def isolated_environment(monkeypatch, tmp_path_factory):
     monkeypatch.setenv("HOME", str(home))
     monkeypatch.setenv("KUBECONFIG", str(home / "missing-kubeconfig"))
     monkeypatch.setenv("AIOLEADER_LOCAL_PATH", str(home / "leases.db"))
+    monkeypatch.setenv("PYTHONPATH", str(QUICK_START), prepend=os.pathsep)
     for name in AMBIENT_VARIABLES:
         monkeypatch.delenv(name, raising=False)
 
@@ -156,8 +181,7 @@ def spawn(unused_authority):
     def start(command, env=None, cwd=None):
         # aiohttp and the Kubernetes client parse the machine's CAs three times, which is a fifth
         # of the cost of starting a replica. No test talks to a server that those have signed.
-        path = os.pathsep.join(filter(None, [str(QUICK_START), os.environ.get("PYTHONPATH")]))
-        env = {"SSL_CERT_FILE": unused_authority, "PYTHONPATH": path, **(env or {})}
+        env = {"SSL_CERT_FILE": unused_authority, **(env or {})}
         process = Process(command, env=env, cwd=cwd)
         cleanup.callback(lambda: print(process.describe()))
         cleanup.callback(process.close)

@@ -1,10 +1,10 @@
-"""The two ways to install, each into an empty environment away from the checkout."""
+"""An install into an empty environment, away from the checkout."""
 
 import shutil
 import subprocess
 import sys
 import venv
-import zipfile
+from importlib import metadata
 from pathlib import Path
 
 import pytest
@@ -46,29 +46,28 @@ def call(*command, cwd=None):
     return result
 
 
-def install_and_run_demo(requirement, sources, folder):
-    venv.create(folder, symlinks=True)
-    call(*PIP, "--python", folder / "bin/python", "install", "--no-compile", requirement)
-    shutil.rmtree(sources)
-    demo = call(folder / "bin/aioleader", "demo", cwd=folder)
-    assert_whole_story(demo.stdout)
-    assert demo.stderr == ""
-
-
-def test_a_wheel_installs_and_runs_the_demo(sources, tmp_path):
-    call(*PIP, "wheel", "--no-deps", "--wheel-dir", tmp_path, sources)
-    (wheel,) = tmp_path.glob("*.whl")
-    with zipfile.ZipFile(wheel) as archive:
-        names = archive.namelist()
-    assert "aioleader/py.typed" in names
-    assert all(name.startswith("aioleader") for name in names)
-    install_and_run_demo(wheel, sources, tmp_path / "environment")
-
-
-def test_a_git_url_installs_and_runs_the_demo(sources, tmp_path, monkeypatch):
+def test_an_install_from_a_git_url_has_only_the_package_and_runs_the_demo(
+    sources, tmp_path, monkeypatch
+):
+    """pip builds the wheel on the way. nox runs all the other tests on an installed wheel too."""
     monkeypatch.setenv("GIT_CONFIG_GLOBAL", "/dev/null")
     author = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
     call("git", "init", cwd=sources)
     call("git", "add", ".", cwd=sources)
     call("git", *author, "commit", "--message", "Everything", cwd=sources)
-    install_and_run_demo(f"git+{sources.as_uri()}", sources, tmp_path / "environment")
+    folder = tmp_path / "environment"
+    venv.create(folder, symlinks=True)
+    url = f"git+{sources.as_uri()}"
+    call(*PIP, "--python", folder / "bin/python", "install", "--no-compile", url)
+    shutil.rmtree(sources)
+
+    (record,) = folder.glob("lib/*/site-packages/aioleader-*.dist-info")
+    files = {str(file) for file in metadata.Distribution.at(record).files}
+    assert "aioleader/py.typed" in files
+    assert {file for file in files if not file.startswith("aioleader")} == {
+        "../../../bin/aioleader"
+    }
+
+    demo = call(folder / "bin/aioleader", "demo", cwd=folder)
+    assert_whole_story(demo.stdout)
+    assert demo.stderr == ""

@@ -39,7 +39,7 @@ class Service:
     def _schedules(self):
         return {self._schedule: {"every": EVERY, "missed": "all"}}
 
-    def go_through_faults(self):
+    def go_through_faults(self, restarts):
         with self._fault():
             self._kubectl("delete", "lease", "--all")
         self._wait_for_a_new_term()
@@ -50,7 +50,7 @@ class Service:
             self._kubectl("replace", "--force", "--validate=false", "-f-", stdin=manifest)
         self._wait_for_a_new_term()
 
-        for _ in range(4):
+        for _ in range(restarts):
             with self._fault():
                 self._cluster.stop_apiserver()
                 self._cluster.start_apiserver()

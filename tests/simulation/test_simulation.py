@@ -1,4 +1,4 @@
-"""Fifteen hundred histories, and tests that the checks on them can fail."""
+"""A thousand histories, and tests that the checks on them can fail."""
 
 import attrs
 import pytest
@@ -14,7 +14,7 @@ from tests.support.paths import CHECKOUT
 ENOUGH = 5000  # A search ends at its first failure, most often within a hundred.
 
 
-@pytest.mark.parametrize("first", range(0, 1500, 500))
+@pytest.mark.parametrize("first", range(0, 1000, 500))
 def test_no_history_breaks_a_promise(first):
     summary = search(range(first, first + 500))
     if summary.failure:

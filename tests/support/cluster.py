@@ -303,6 +303,15 @@ class Cluster:
         finally:
             self.etcd.signal(signal.SIGCONT)
 
+    def raise_versions(self, count):
+        """Use up `count` resourceVersions. Writing to etcd itself costs least."""
+        etcd = http.client.HTTPConnection(self._etcd_url.removeprefix("http://"), timeout=30)
+        with contextlib.closing(etcd):
+            for _ in range(count):
+                etcd.request("POST", "/v3/kv/put", json.dumps({"key": "test"}))  # It is base64.
+                reply = etcd.getresponse()
+                assert b"revision" in reply.read(), reply.status
+
     def restore_etcd(self, backup):
         """Restart both servers on a backup. Versions go back to where they were then."""
         self.stop_apiserver()

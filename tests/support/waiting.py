@@ -9,11 +9,13 @@ POLL_PERIOD = 0.02
 
 def wait_until(predicate, timeout=30):
     """Call `predicate` until it returns something true, and return that."""
-    deadline = time.monotonic() + timeout
+    began = time.monotonic()
     while not (value := predicate()):
-        if time.monotonic() >= deadline:
+        waited = time.monotonic() - began
+        if waited >= timeout:
             raise _never_true(predicate, value, timeout)
-        time.sleep(POLL_PERIOD)
+        # A long wait polls less often, since many predicates send a request or parse a whole log.
+        time.sleep(min(POLL_PERIOD + waited / 50, 5 * POLL_PERIOD))
     return value
 
 

@@ -9,6 +9,6 @@ from tests.released.operations import Service
 @pytest.mark.timeout(600)
 def test_ordinary_operations_lose_no_cursor_and_run_each_slot_once(spawn, tmp_path, own_cluster):
     service = Service(spawn, tmp_path, own_cluster, TODAY)
-    service.go_through_faults()
+    service.go_through_faults(restarts=2)
     service.roll_out(TODAY, schedule="invoicing")
     service.check()

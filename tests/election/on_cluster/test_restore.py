@@ -42,13 +42,6 @@ class Service:
         return not self.terms() and not any(each.owned for each in self.members)
 
 
-def raise_versions(cluster):
-    namespace = cluster.namespace()
-    cluster.create_lease(namespace, "other")
-    for number in range(LOST_WRITES):
-        cluster.patch_lease(namespace, "other", {"spec": {"leaseTransitions": number}})
-
-
 @pytest.mark.timeout(300)
 async def test_elections_and_shards_recover_from_an_etcd_restore_with_or_without_their_leases(
     own_cluster, tmp_path
@@ -57,7 +50,7 @@ async def test_elections_and_shards_recover_from_an_etcd_restore_with_or_without
     async with AsyncExitStack() as stack:
         await in_backup.start(stack)
         backup = await asyncio.to_thread(own_cluster.back_up_etcd)
-        await asyncio.to_thread(raise_versions, own_cluster)
+        await asyncio.to_thread(own_cluster.raise_versions, LOST_WRITES)
         await not_in_backup.start(stack)
         (last_term,) = await eventually(not_in_backup.terms)
         own_cluster.stop_apiserver()

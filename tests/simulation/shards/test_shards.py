@@ -1,4 +1,4 @@
-"""A thousand histories of shards, and tests that the checks on them can fail."""
+"""A sample of the histories of shards that `nox -s soak` runs, and tests of their checks."""
 
 import attrs
 import pytest
@@ -12,12 +12,11 @@ from tests.simulation.shards.search import search
 from tests.support.paths import CHECKOUT
 
 
-@pytest.mark.parametrize("first", range(0, 1000, 250))
-def test_no_history_breaks_a_promise(first):
-    summary = search(range(first, first + 250))
+def test_no_history_of_shards_breaks_a_promise():
+    summary = search(range(300))
     if summary.failure:
         pytest.fail(summary.failure.report, pytrace=False)
-    assert summary.terms > summary.histories == 250
+    assert summary.terms > summary.histories == 300
     assert len(summary.by_family) == len(FAMILIES)
 
 

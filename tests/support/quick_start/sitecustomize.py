@@ -1,4 +1,4 @@
-"""Python imports this file first in each process that the `spawn` fixture starts.
+"""Python imports this file first in each process that a test starts.
 
 The tests start hundreds of replicas. Half the CPU of each start would go to kubernetes_asyncio,
 whose packages import a class for every kind of Kubernetes object, although aioleader uses only two
