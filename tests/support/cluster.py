@@ -251,9 +251,19 @@ class Cluster:
 
         Timings are in seconds. `user` is its name in the audit log; `port` is a proxy's.
         """
+        kubeconfig = self._master_kubeconfig(user, port)
+        configuration = {
+            "apiVersion": "kubescheduler.config.k8s.io/v1",
+            "kind": "KubeSchedulerConfiguration",
+            "clientConnection": {"kubeconfig": str(kubeconfig)},
+            # Under its default name it would edit the pods of tests that run at the same time.
+            "profiles": [{"schedulerName": "schedules-nothing"}],
+        }
+        path = kubeconfig.with_suffix(".scheduler")
+        path.write_text(json.dumps(configuration))
         return self._spawn(
             "kube-scheduler",
-            f"--kubeconfig={self._master_kubeconfig(user, port)}",
+            f"--config={path}",
             "--secure-port=0",
             "--leader-elect=true",
             f"--leader-elect-resource-namespace={namespace}",

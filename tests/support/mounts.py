@@ -8,14 +8,15 @@ KATA_SOURCE = f"/{'c' * 64}-175b29da4eda0e77-termination-log"
 
 
 @pytest.fixture(autouse=True)
-def mounts(tmp_path, monkeypatch):
+def mounts(tmp_path_factory, monkeypatch):
     """`mounts(uid)` gives this process, which has none at first, a termination log."""
-    table = tmp_path / "mountinfo"
+    folder = tmp_path_factory.mktemp("mounts")
+    table = folder / "mountinfo"
     table.write_text("22 1 0:21 / /proc rw - proc proc rw\n")
     monkeypatch.setattr(termination_log, "MOUNTS", table)
 
     def mount(uid, name="termination log", source=None):
-        path = tmp_path / name
+        path = folder / name
         path.write_text("the application's own words")
         source = source or f"/var/lib/kubelet/pods/{uid}/containers/main/1a2b3c4d"
         target = str(path).replace(" ", r"\040")

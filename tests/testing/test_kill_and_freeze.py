@@ -196,6 +196,6 @@ async def test_neither_an_anyio_scope_nor_a_stop_hangs_on_a_freeze(fake, candida
 
 @pytest.mark.parametrize("strike", ["kill", "freeze"])
 @pytest.mark.parametrize(("who", "message"), [("typo", "'typo' is running"), (None, "holder")])
-async def test_only_a_running_candidate_can_be_struck(fake, strike, who, message):
+async def test_only_a_running_candidate_can_be_killed_or_frozen(fake, strike, who, message):
     with pytest.raises(ConfigurationError, match=message):
         getattr(fake, strike)(who)

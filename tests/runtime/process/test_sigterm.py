@@ -4,9 +4,11 @@ import signal
 import sys
 import textwrap
 
+import psutil
 import pytest
 
 from aioleader import leader
+from tests.support.waiting import wait_until
 
 PRELUDE = """
 import asyncio, functools, multiprocessing, signal, time
@@ -246,6 +248,8 @@ def test_two_background_threads_raise_one_exit_in_the_main_thread(program):
         """)
     for line in ("a works", "b works", "started"):
         process.wait_for(line)
+    # Python misses a signal that comes after `time.sleep` is called and before the thread sleeps.
+    wait_until(lambda: psutil.Process(process.pid).status() == psutil.STATUS_SLEEPING)
     process.signal(signal.SIGTERM)
     assert process.wait() == 143
     assert process.find("the main thread cleaned up")

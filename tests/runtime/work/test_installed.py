@@ -110,7 +110,7 @@ def test_only_the_applications_tasks_are_work(spawn, tmp_path, folder, is_instal
     shop = spawn(
         [sys.executable, tmp_path / "run-shop", case], env={"PYTHONPATH": tmp_path / folder}
     )
-    assert shop.wait() == 0
+    assert shop.wait(90) == 0
     assert shop.stdout.splitlines() == [
         "work: the application's module",
         "work: another module of its package",
