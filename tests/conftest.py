@@ -16,7 +16,12 @@ from tests.support.paths import QUICK_START
 from tests.support.processes import Process
 from tests.support.proxy import Proxy
 
-pytest_plugins = ["tests.support.accounts", "tests.support.fake_elections", "tests.support.running"]
+pytest_plugins = [
+    "tests.support.accounts",
+    "tests.support.fake_elections",
+    "tests.support.postgres",
+    "tests.support.running",
+]
 
 IN_CI = bool(os.environ.get("CI"))
 SHARED_CLUSTER = pytest.StashKey()

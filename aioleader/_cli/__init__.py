@@ -15,6 +15,7 @@ from aioleader._cli.output import escape_unencodable_output, show_error, show_lo
 from aioleader._cli.rbac import rbac_command
 from aioleader._cli.resign.command import resign_command
 from aioleader._cli.run.command import run_command
+from aioleader._cli.schema import schema_command
 from aioleader._cli.state.command import state_command
 from aioleader._cli.status.command import status_command
 from aioleader._core.errors import (
@@ -49,6 +50,7 @@ class _Commands(click.Group):
         rbac_command,
         resign_command,
         run_command,
+        schema_command,
         state_command,
         status_command,
     ],

@@ -12,7 +12,13 @@ from aioleader._core.names import check_namespace
 from aioleader._core.rights import FLAGS
 from aioleader._core.shards.keys import LONGEST_KEY, Key
 from aioleader.backends import KubernetesBackend
-from aioleader.backends._choice import BACKENDS, ChosenBackend, choose_backend
+from aioleader.backends._choice import (
+    BACKENDS,
+    CHOICES,
+    ChosenBackend,
+    choose_backend,
+    is_backend_name,
+)
 
 Command = Callable[..., Any]
 Decorator = Callable[[Command], Command]
@@ -111,10 +117,18 @@ def where_options(command: Command) -> Command:
     @click.option("-n", "--namespace", metavar="NAME", help="The namespace. Chooses Kubernetes.")
     @click.option("--context", metavar="NAME", help="The kubeconfig context. Chooses Kubernetes.")
     @click.option("--kubeconfig", type=click.Path(), help="A kubeconfig. Chooses Kubernetes.")
-    @click.option("--backend", type=click.Choice(list(BACKENDS)), help="Where Leases are kept.")
+    @click.option(
+        "--backend",
+        metavar="NAME|URL",
+        shell_complete=lambda _, __, typed: [name for name in BACKENDS if name.startswith(typed)],
+        help=f"Where Leases are kept: {', '.join(BACKENDS)}, or a postgresql:// URL.",
+    )
     @functools.wraps(command)
     def with_where(**flags: Any) -> Any:
         where = Where(*(flags.pop(field.name) for field in attrs.fields(Where)))
+        # No message repeats the value, which may be a URL with a password.
+        if where.backend is not None and not is_backend_name(where.backend):
+            raise click.UsageError(f"--backend takes {CHOICES}.")
         if where.namespace is not None:
             check_namespace(where.namespace)
         # With `--context "$UNSET"`, we must not fall back to whichever cluster is the default.
@@ -122,7 +136,7 @@ def where_options(command: Command) -> Command:
             raise click.UsageError("--context or --kubeconfig is empty: name one, or leave it out.")
         if (where.context or where.kubeconfig) and not where.kubernetes_flag:
             raise click.UsageError(
-                f"--context and --kubeconfig are for Kubernetes: drop --backend {where.backend}."
+                "--context and --kubeconfig are for Kubernetes: drop them, or --backend."
             )
         return command(where=where, **flags)
 

@@ -21,7 +21,6 @@ from aioleader._runtime.options import Options
 from aioleader._runtime.terms.term import Term, term_of
 from aioleader._runtime.work.callers import note_calling_application
 from aioleader.backends import Backend
-from aioleader.backends._choice import BackendName
 
 if TYPE_CHECKING:
     from zoneinfo import ZoneInfo
@@ -49,9 +48,9 @@ class Election:
         retry_period: The time between renewals. Default 2, scaled with the duration.
         identity: This replica's name in the Lease. Default: the pod or host name, `_` and a
             random suffix that differs in each process.
-        backend: Where the Lease is kept: a backend, or `"kubernetes"`, `"local"` or
-            `"standalone"`. Default: `AIOLEADER_BACKEND`, else Kubernetes in a pod, else local;
-            but a deployed service, such as a container, must name one.
+        backend: Where the Lease is kept: a backend, a `postgresql://` URL, or `"kubernetes"`,
+            `"postgres"`, `"local"` or `"standalone"`. Default: `AIOLEADER_BACKEND`, else Kubernetes
+            in a pod, else local; but a deployed service, such as a container, must name one.
         namespace: The Lease's namespace. Default: the backend's.
         address: A URL at which others reach this replica while it leads.
         shutdown_grace: How long the Lease is renewed for work that is cleaning up after a
@@ -91,7 +90,7 @@ class Election:
         renew_deadline: Duration | None = None,
         retry_period: Duration | None = None,
         identity: str | None = None,
-        backend: Backend | BackendName | None = None,
+        backend: Backend | str | None = None,
         namespace: str | None = None,
         address: str | None = None,
         shutdown_grace: Duration = 20,
@@ -380,7 +379,7 @@ def leader(
     renew_deadline: Duration | None = None,
     retry_period: Duration | None = None,
     identity: str | None = None,
-    backend: Backend | BackendName | None = None,
+    backend: Backend | str | None = None,
     namespace: str | None = None,
     address: str | None = None,
     shutdown_grace: Duration = 20,

@@ -3,6 +3,7 @@
 from aioleader.backends._base import Backend
 from aioleader.backends._kubernetes import KubernetesBackend
 from aioleader.backends._local import LocalBackend
+from aioleader.backends._postgres import PostgresBackend
 from aioleader.backends._standalone import StandaloneBackend
 
-__all__ = ["Backend", "KubernetesBackend", "LocalBackend", "StandaloneBackend"]
+__all__ = ["Backend", "KubernetesBackend", "LocalBackend", "PostgresBackend", "StandaloneBackend"]

@@ -1,10 +1,11 @@
 """Which backend an election uses when it is given a name, or nothing."""
 
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
-from typing import Literal, cast
+from typing import cast
 
 import attrs
 
@@ -16,15 +17,16 @@ from aioleader.backends._base import Backend, provider_of
 from aioleader.backends._deployment import sign_of_deployment
 from aioleader.backends._kubernetes import KubernetesBackend
 from aioleader.backends._local import LocalBackend
+from aioleader.backends._postgres import URL_SCHEME, PostgresBackend
 from aioleader.backends._standalone import StandaloneBackend
-
-BackendName = Literal["kubernetes", "local", "standalone"]
 
 BACKENDS: dict[str, Callable[[], Backend]] = {
     "kubernetes": KubernetesBackend,
     "local": LocalBackend,
+    "postgres": PostgresBackend,
     "standalone": StandaloneBackend,
 }
+CHOICES = "'kubernetes', 'local', 'standalone', 'postgres' or a postgresql:// URL"
 
 # On these, each replica has a disk of its own, so with the local backend each would lead.
 _PLATFORMS = {
@@ -77,13 +79,23 @@ def default_backend(backend: Backend) -> Iterator[None]:
 def check_backend(backend: object, source: str = "backend") -> Backend | str | None:
     if backend is None or isinstance(backend, Backend):
         return backend
-    if isinstance(backend, str) and backend in BACKENDS:
+    if isinstance(backend, str) and is_backend_name(backend):
         return backend
-    shown = repr(backend) if isinstance(backend, str | type) else f"<{type(backend).__name__}>"
+    if not isinstance(backend, str | type):
+        shown = f"<{type(backend).__name__}>"
+    elif isinstance(backend, str) and not re.fullmatch(r"[\w\s.-]{0,40}", backend):
+        shown = "..."  # It may be a URL with a password.
+    else:
+        shown = repr(backend)
     raise ConfigurationError(
-        f"{source}={shown} is not a backend: use 'kubernetes', 'local' or 'standalone'"
+        f"{source}={shown} is not a backend: use {CHOICES}"
         + (", or an instance of a class from aioleader.backends" if source == "backend" else "")
     )
+
+
+def is_backend_name(text: str) -> bool:
+    """Whether `text` is one of the names in `BACKENDS`, or the URL of a PostgreSQL database."""
+    return text in BACKENDS or bool(URL_SCHEME.match(text.strip()))
 
 
 def choose_backend(backend: Backend | str | None) -> ChosenBackend:
@@ -120,15 +132,16 @@ def _no_default(sign: str, remedy: str = "Set") -> ConfigurationError:
     return ConfigurationError(
         f"{sign}. There is no default backend here, since replicas that each have a disk of their "
         f"own would all lead on the local one. {remedy} AIOLEADER_BACKEND to 'kubernetes', with a "
-        "kubeconfig; to 'local', if all replicas run on one machine and AIOLEADER_LOCAL_PATH names "
-        "a file that they share; or to 'standalone', if there is only ever one process"
+        "kubeconfig; to the postgresql:// URL of a database that all replicas share; to 'local', "
+        "if they run on one machine and AIOLEADER_LOCAL_PATH names a file that they share; or to "
+        "'standalone', if there is only ever one process"
     )
 
 
 @cache
 def _named(name: str) -> Backend:
     """Elections that name the same backend share one, and with it their connections."""
-    return BACKENDS[name]()
+    return BACKENDS[name]() if name in BACKENDS else PostgresBackend(name)
 
 
 @cache

@@ -16,7 +16,6 @@ from aioleader._features.schedules.run import ScheduledRun
 from aioleader._runtime.options import Options
 from aioleader._runtime.terms.term import Term
 from aioleader.backends import Backend
-from aioleader.backends._choice import BackendName
 from aioleader.shards._replica import Replica
 from aioleader.shards._report import Owner, ShardsReport
 
@@ -59,7 +58,7 @@ class Shards:
         renew_deadline: Duration | None = None,
         retry_period: Duration | None = None,
         identity: str | None = None,
-        backend: Backend | BackendName | None = None,
+        backend: Backend | str | None = None,
         namespace: str | None = None,
         address: str | None = None,
         shutdown_grace: Duration = 20,

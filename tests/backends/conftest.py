@@ -2,11 +2,11 @@ import attrs
 import pytest
 
 from aioleader._core.record import Record, Spec
-from aioleader.backends import KubernetesBackend, LocalBackend, StandaloneBackend
+from aioleader.backends import KubernetesBackend, LocalBackend, PostgresBackend, StandaloneBackend
 from aioleader.backends._base import provider_of
 from aioleader.testing import FakeCluster
 
-SHARED = ["kubernetes", "local", "fake"]
+SHARED = ["kubernetes", "local", "postgres", "fake"]
 
 
 @pytest.fixture(params=[*SHARED, "standalone"])
@@ -14,6 +14,7 @@ def backend(request, kubeconfig):
     return {
         "kubernetes": lambda: KubernetesBackend(kubeconfig=kubeconfig),
         "local": LocalBackend,
+        "postgres": PostgresBackend,
         "fake": FakeCluster,
         "standalone": StandaloneBackend,
     }[request.param]()

@@ -77,7 +77,7 @@ def test_durations_are_written_as_in_go(text, seconds):
         ("status --context prod", 1, "found no kubeconfig"),
         ("status --context=", 2, "is empty"),
         ("status -n Prod", 1, "not a valid namespace"),
-        ("status --backend local --context prod", 2, "drop --backend local"),
+        ("status --backend local --context prod", 2, "drop them, or --backend"),
         ("status --backend standalone", 1, "keeps no Leases"),
         ("resign job", 1, "no Lease 'job'"),
         ("demo --backend standalone", 2, "elects nobody"),

@@ -4,7 +4,7 @@ import asyncio
 import secrets
 import signal
 import tempfile
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import aclosing, asynccontextmanager, suppress
 from functools import partial
 from pathlib import Path
@@ -16,12 +16,13 @@ from aioleader._aio import wait_uncancellable
 from aioleader._cli.demo.election_script import ElectionScript
 from aioleader._cli.demo.script import LEASE_DURATION, SHARDS, ReplicaArguments
 from aioleader._cli.demo.shards_script import ShardsScript
-from aioleader._cli.leases import list_leases
+from aioleader._cli.leases import list_leases, open_store
 from aioleader._cli.options import Where, where_options
 from aioleader._cli.retries import TIMEOUT, retrying
 from aioleader._core.errors import BackendError
 from aioleader._core.names import printable
 from aioleader._core.shards.names import LeaseNames
+from aioleader._core.store import NameFilter, Store
 from aioleader._environment import temporary_directory
 from aioleader._log import log
 from aioleader.backends._base import provider_of
@@ -34,10 +35,10 @@ def demo_command(where: Where, shards: bool) -> int:
     """Watch four processes elect a leader, or share shards.
 
     One leader gets SIGTERM, the next is killed, and the third freezes. The demo uses a
-    temporary file, or with --backend kubernetes Leases of its own, and removes them at the end.
+    temporary file, or Leases of its own on the --backend, and removes them at the end.
     """
     if where.backend == "standalone":
-        raise click.UsageError("The standalone backend elects nobody: use local or kubernetes.")
+        raise click.UsageError("The standalone backend elects nobody: name another.")
     try:
         asyncio.run(_demo(where, shards=shards))
     except asyncio.CancelledError:
@@ -49,11 +50,12 @@ async def _demo(where: Where, *, shards: bool) -> None:
     if task := asyncio.current_task():
         with suppress(NotImplementedError):  # On Windows, where nobody can send SIGTERM.
             asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, task.cancel)
-    leases = (
-        _in_cluster(where, shards=shards)
-        if where.kubernetes_flag
-        else _in_temporary_file(shards=shards)
-    )
+    if where.kubernetes_flag:
+        leases = _in_cluster(where, shards=shards)
+    elif where.backend in (None, "local"):
+        leases = _in_temporary_file(shards=shards)
+    else:
+        leases = _in_postgres(where, shards=shards)
     new_script = ShardsScript if shards else ElectionScript
     async with leases as (place, location), aclosing(new_script()) as script:
         expires = f"expires {LEASE_DURATION} s after its last renewal"
@@ -78,6 +80,32 @@ async def _in_temporary_file(*, shards: bool) -> AsyncIterator[tuple[str, Replic
             "Leases on the local backend" if shards else "one Lease on the local backend",
             {"name": "demo", "path": path},
         )
+
+
+@asynccontextmanager
+async def _in_postgres(
+    where: Where, *, shards: bool
+) -> AsyncIterator[tuple[str, ReplicaArguments]]:
+    name = f"aioleader-demo-{secrets.token_hex(3)}"
+    async with open_store(where.choose().backend, where.namespace) as store:
+
+        async def remove_all() -> None:
+            while records := (await list_leases(store, NameFilter(prefix=name))).records:
+                for lease, record in records.items():
+                    await retrying(partial(store.delete, lease, record, timeout=TIMEOUT))
+
+        await remove_all()  # If the database cannot be reached, say so before starting anything.
+        what = f"the Leases {name}.*" if shards else f"the Lease {name}"
+        async with _removing(what, store, remove_all) as place:
+            yield (
+                place,
+                {
+                    "name": name,
+                    "path": None,
+                    "postgres": where.backend,
+                    "namespace": where.namespace,
+                },
+            )
 
 
 @asynccontextmanager
@@ -108,13 +136,22 @@ async def _in_cluster(where: Where, *, shards: bool) -> AsyncIterator[tuple[str,
                 f"which you may, with -n ({error})"
             ) from None
         what = f"the Leases {name}.*" if shards else f"the Lease {name}"
-        place = f"{what} in namespace {connection.namespace} at {connection.client.target.server}"
-        try:
+        async with _removing(what, store, remove_all) as place:
             yield place, {"name": name, "path": None, **attrs.asdict(where)}
-        finally:
-            try:
-                await wait_uncancellable(asyncio.ensure_future(remove_all()))
-            except BackendError as error:  # Raising would hide why the demo ended.
-                log.warning("could not remove %s: %s", place, error)
-            else:
-                click.echo(f"Removed {what}.")
+
+
+@asynccontextmanager
+async def _removing(
+    what: str, store: Store, remove_all: Callable[[], Awaitable[None]]
+) -> AsyncIterator[str]:
+    """Yield where the Leases `what` are, and remove them however the demo ends."""
+    place = f"{what} in {store.place()}"
+    try:
+        yield place
+    finally:
+        try:
+            await wait_uncancellable(asyncio.ensure_future(remove_all()))
+        except BackendError as error:  # Raising would hide why the demo ended.
+            log.warning("could not remove %s: %s", place, error)
+        else:
+            click.echo(f"Removed {what}.")

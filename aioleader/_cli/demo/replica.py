@@ -16,7 +16,8 @@ from collections import defaultdict
 from typing import Any
 
 from aioleader import AioleaderError, Election, Term
-from aioleader.backends import KubernetesBackend, LocalBackend
+from aioleader._environment import variable
+from aioleader.backends import Backend, KubernetesBackend, LocalBackend
 from aioleader.shards import Shards
 
 CLEANUP, SETTLE = 0.2, 0.5
@@ -63,24 +64,22 @@ async def take_part(
     *,
     shards: int,
     lease_duration: int,
-    **cluster: str | None,
+    **where: str | None,
 ) -> None:
     """Share that many `shards`, or with 0 join an election. `path` chooses the local backend."""
-    backend = (
-        LocalBackend(path)
-        if path
-        else KubernetesBackend(
-            cluster["namespace"],
-            kubeconfig=cluster["kubeconfig"],
-            context=cluster["context"],
-            events=False,
+    backend: Backend | str
+    if path:
+        backend = LocalBackend(path)
+    else:
+        backend = where.get("postgres") or KubernetesBackend(
+            kubeconfig=where["kubeconfig"], context=where["context"], events=False
         )
-    )
     options: dict[str, Any] = {
         "identity": identity,
         "lease_duration": lease_duration,
         "fast_failover": bool(path),
         "backend": backend,
+        "namespace": where.get("namespace"),
     }
     loop = asyncio.get_running_loop()
     threading.Thread(target=_watch_stdin, args=[loop], daemon=True).start()
@@ -133,6 +132,6 @@ if __name__ == "__main__":
     logging.getLogger("aioleader").setLevel(logging.INFO)
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the demo, which then ends us.
     try:
-        asyncio.run(take_part(**json.loads(sys.argv[1])))
+        asyncio.run(take_part(**json.loads(variable("AIOLEADER_DEMO"))))
     except AioleaderError as error:
         report("fails", error)

@@ -40,10 +40,12 @@ class DemoScript(ABC):
         """The last warning that any replica logged. It may explain why a step timed out."""
 
     async def _start(self, identity: str, arguments: ReplicaArguments) -> None:
+        # The settings go in a variable, as any user could read a password in the command line.
+        settings = {"AIOLEADER_DEMO": json.dumps({"identity": identity, **arguments})}
         process = self._processes[identity] = await asyncio.create_subprocess_exec(
             *(sys.executable, "-P", Path(__file__).with_name("replica.py")),
-            json.dumps({"identity": identity, **arguments}),
-            env={**child_environment(), "PYTHONPATH": os.pathsep.join(sys.path)},
+            identity,
+            env={**child_environment(), **settings, "PYTHONPATH": os.pathsep.join(sys.path)},
             stdin=PIPE,
             stdout=PIPE,
             process_group=0,  # Ctrl-C must not reach a replica before it ignores SIGINT.

@@ -9,6 +9,7 @@ import click
 
 from aioleader._cli.doctor.findings import Finding, Verdict
 from aioleader._cli.doctor.local import examine_local, lock_finding
+from aioleader._cli.doctor.postgres import examine_postgres
 from aioleader._cli.options import (
     Where,
     feature_options,
@@ -23,8 +24,9 @@ from aioleader._core.rights import FAST_FAILOVER, SHARDS
 from aioleader._core.shards.names import check_own_lease_name, check_shards_name
 from aioleader._core.timing import Timing
 from aioleader._log import log
-from aioleader.backends import KubernetesBackend, LocalBackend
+from aioleader.backends import KubernetesBackend, LocalBackend, PostgresBackend
 from aioleader.backends._base import provider_of
+from aioleader.backends._postgres import NO_FAST_FAILOVER
 
 COLOURS = {Verdict.OK: "green", Verdict.WARN: "yellow", Verdict.FAIL: "red"}
 
@@ -103,9 +105,18 @@ async def _examine_backend(
             async for finding in doctor.examine(namespace_given=bool(where.namespace)):
                 yield finding
         return
-    if isinstance(choice.backend, LocalBackend):
+    shards = SHARDS in features
+    if isinstance(choice.backend, PostgresBackend):
+        yield Finding("backend", f"postgres ({choice.why})")
+        async for finding in examine_postgres(
+            choice.backend, where.namespace, name, timing, shards=shards
+        ):
+            yield finding
+        if FAST_FAILOVER in features:
+            remedy = "Leave fast_failover off, and lower lease_duration if that is too long."
+            yield Finding("failover", NO_FAST_FAILOVER, Verdict.FAIL, remedy)
+    elif isinstance(choice.backend, LocalBackend):
         yield Finding("backend", f"local, for the processes that use its file ({choice.why})")
-        shards = SHARDS in features
         async for finding in examine_local(
             choice.backend, where.namespace, name, timing, shards=shards
         ):

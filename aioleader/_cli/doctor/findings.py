@@ -2,18 +2,20 @@
 
 import statistics
 import time
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from enum import StrEnum
+from functools import partial
 
 import attrs
 
 from aioleader._cli.lease_status import LeaseState, LeaseStatus
 from aioleader._cli.output import format_age, format_seconds
-from aioleader._cli.retries import probing
+from aioleader._cli.retries import TIMEOUT, probing
 from aioleader._cli.shard_status import ShardsStatus
 from aioleader._core.names import printable
 from aioleader._core.record import Record
-from aioleader._core.store import Listing
+from aioleader._core.shards.names import LeaseNames
+from aioleader._core.store import Listing, NameFilter, Store
 from aioleader._core.timing import Timing
 
 SAMPLES = 5
@@ -56,6 +58,17 @@ def shards_finding(name: str, listing: Listing) -> Finding:
     if problem := status.table_problem:
         return Finding("shards", f"{status.summary}; {problem}", Verdict.WARN)
     return Finding("shards", status.summary)
+
+
+async def lease_findings(
+    store: Store, name: str, timing: Timing, *, shards: bool
+) -> AsyncIterator[Finding]:
+    """Who holds the Lease or the shards `name`, and how long it takes to find that out."""
+    names = LeaseNames(name).watched if shards else NameFilter(name)
+    read = partial(store.list, names, timeout=TIMEOUT)
+    listing = await read()
+    yield shards_finding(name, listing) if shards else lease_finding(listing.records.get(name))
+    yield await round_trip(read, timing)
 
 
 async def round_trip(read: Callable[[], Awaitable[object]], timing: Timing) -> Finding:

@@ -2,20 +2,14 @@
 
 import os
 from collections.abc import AsyncIterator
-from functools import partial
 from pathlib import Path
 
 from aioleader._cli.doctor.findings import (
     Finding,
     Verdict,
-    lease_finding,
-    round_trip,
-    shards_finding,
+    lease_findings,
 )
-from aioleader._cli.retries import TIMEOUT
 from aioleader._core.errors import BackendError
-from aioleader._core.shards.names import LeaseNames
-from aioleader._core.store import NameFilter
 from aioleader._core.timing import Timing
 from aioleader.backends import LocalBackend
 from aioleader.backends._base import provider_of
@@ -33,12 +27,9 @@ async def examine_local(
         return
     LeaseFile(path).check()
     yield Finding("file", f"{path} is writable")
-    names = LeaseNames(name).watched if shards else NameFilter(name)
     async with provider_of(backend).open(namespace) as store:
-        read = partial(store.list, names, timeout=TIMEOUT)
-        listing = await read()
-        yield shards_finding(name, listing) if shards else lease_finding(listing.records.get(name))
-        yield await round_trip(read, timing)
+        async for finding in lease_findings(store, name, timing, shards=shards):
+            yield finding
 
 
 def _blank_file(path: Path) -> Finding:

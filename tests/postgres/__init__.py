@@ -1,0 +1,1 @@
+"""The slow tests of the PostgreSQL backend, which `nox -s postgres` runs."""
