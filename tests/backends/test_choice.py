@@ -37,7 +37,7 @@ def test_the_environment_picks_the_default(monkeypatch, tmp_path, environment, e
     ("name", "value", "message"),
     [
         ("ECS_CONTAINER_METADATA_URI_V4", "set", "Amazon ECS.*AIOLEADER_BACKEND"),
-        ("K_SERVICE", "web", "Cloud Run"),
+        ("K_SERVICE", "web", "Cloud Run.*postgresql:// URL"),
         ("NOMAD_ALLOC_ID", "1", "Nomad"),
         ("AIOLEADER_BACKEND", "etcd", "AIOLEADER_BACKEND='etcd' is not a backend"),
         ("AIOLEADER_BACKEND", "kubernetes", "no kubeconfig"),

@@ -12,10 +12,10 @@ from tests.support.waiting import wait_until
 WORK = ["--lease-duration=10m", "--", "sh", "-c", "echo working; exec sleep 600"]
 
 
-@pytest.fixture(params=["local", "kubernetes"])
+@pytest.fixture(params=["local", "postgres", "kubernetes"])
 def flags(request):
-    if request.param == "local":
-        return ["--backend=local"]
+    if request.param != "kubernetes":
+        return [f"--backend={request.param}"]
     return ["--kubeconfig", request.getfixturevalue("account")("job")()]
 
 

@@ -128,7 +128,7 @@ def test_set_changes_one_checkpoint_however_it_was_typed_or_saved(cli, filled, t
     assert after[Section.SCHEDULES] == filled.saved[Section.SCHEDULES]
 
 
-def test_set_creates_the_lease_and_the_first_leader_loads_the_value_at_once(cli, local):
+def test_set_creates_the_lease_and_the_first_leader_loads_the_value_at_once(cli, local_or_postgres):
     async def load():
         async with leader("job", acquire_timeout=10, lease_duration=600) as term:
             return await term.load("cursor")
@@ -304,7 +304,7 @@ def test_a_change_gives_up_on_a_lease_that_never_stops_changing(cli, filled, mon
     assert "changes faster than this link can write" in result.stderr
 
 
-@pytest.mark.parametrize("backend", ["local", "kubernetes"])
+@pytest.mark.parametrize("backend", ["local", "postgres", "kubernetes"])
 def test_a_removal_and_a_resignation_get_past_a_holder_that_saves_without_pause(
     cli, spawn, request, backend
 ):

@@ -45,7 +45,9 @@ async def test_the_named_successor_leads_though_another_has_a_better_rank(
     assert (header[-2:], row[2], row[-1]) == (["TRANSITIONS", "RANK"], "c", "2")
 
 
-async def test_an_absent_successor_or_the_holder_itself_costs_the_holder_nothing(local, join, run):
+async def test_an_absent_successor_or_the_holder_itself_costs_the_holder_nothing(
+    local_or_postgres, join, run
+):
     a, _ = await join("a"), await join("web-1_0badf00d")
     async with a.lead() as term:
         absent = await run("resign", "job", "--to=nobody", "--timeout=200ms")
@@ -58,7 +60,9 @@ async def test_an_absent_successor_or_the_holder_itself_costs_the_holder_nothing
     assert json.loads(moved.stdout) == {"name": "job", "previous": "a", "holder": "web-1_0badf00d"}
 
 
-async def test_a_successor_named_worker_does_not_match_a_replica_named_worker_2(local, join, run):
+async def test_a_successor_named_worker_does_not_match_a_replica_named_worker_2(
+    local_or_postgres, join, run
+):
     first, _ = await join("a"), await join("worker_2")
     async with first.lead():
         result = await run("resign", "job", "--to=worker", "--timeout=200ms")

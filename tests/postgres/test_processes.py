@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import re
 import signal
 import sys
 import time
@@ -78,7 +77,7 @@ def test_the_readme_example_goes_on_through_a_sigterm_a_sigkill_and_a_restart(
             command = [sys.executable, "-m", "aioleader", "doctor", "tenants", "--shards"]
             doctor = spawn([*command, "--backend", url], cwd=IMPORT_ROOT)
             doctor.wait()
-            return re.search(rf"ok +shards .*\b{members} members?$", doctor.stdout, re.MULTILINE)
+            return doctor.find(rf"8 shards, {members} members?, none without an owner")
 
         wait_until(is_whole, 60)
 

@@ -50,9 +50,10 @@ def promote(primary, standby):
 async def test_a_standby_is_never_read_and_is_named(database, standby, spawn, query):
     url = database.url(standby.port) + query
     async with open_store(url) as store:
-        for request in (store.read("other", timeout=30), write(store)):
-            with pytest.raises(BackendError, match="That is a standby: name the primary"):
-                await request
+        with pytest.raises(BackendError, match="That is a standby: name the primary"):
+            await store.read("other", timeout=30)
+        with pytest.raises(BackendError, match=r"name the primary|Name a writable primary"):
+            await write(store)
     command = [sys.executable, "-m", "aioleader", "doctor", "job", "--backend", url]
     doctor = spawn(command, cwd=IMPORT_ROOT)
     assert doctor.wait() == 1

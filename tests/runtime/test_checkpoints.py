@@ -300,13 +300,13 @@ async def test_a_deleted_lease_is_restored_with_a_warning_and_no_value_is_logged
 
 
 @pytest.mark.looptime(False)
-@pytest.mark.parametrize("backend", ["local", "standalone"])
-async def test_checkpoints_work_on_the_local_and_standalone_backends(backend):
+@pytest.mark.parametrize("backend", ["local", "postgres", "standalone"])
+async def test_checkpoints_work_on_the_backends_without_a_cluster(backend):
     async with leader("work", backend=backend) as term:
         await term.save("cursor", 1)
         assert await term.load("cursor") == 1
     async with leader("work", backend=backend) as term:
-        assert await term.load("cursor") == (1 if backend == "local" else None)
+        assert await term.load("cursor") == (None if backend == "standalone" else 1)
 
 
 @pytest.mark.looptime(False)

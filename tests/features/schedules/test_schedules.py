@@ -457,8 +457,8 @@ async def test_idle_schedules_send_no_request(candidate, monkeypatch):
 
 
 @pytest.mark.looptime(False)
-@pytest.mark.parametrize("backend", ["local", "standalone"])
-async def test_schedules_work_on_the_local_and_standalone_backends(backend):
+@pytest.mark.parametrize("backend", ["local", "postgres", "standalone"])
+async def test_schedules_work_on_the_backends_without_a_cluster(backend):
     election, dues = Election("work", backend=backend), asyncio.Queue()
     election.schedule(every=0.02, missed="all", name="tick")(lambda run: dues.put(run.due))
     async with election.running():
