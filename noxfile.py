@@ -13,6 +13,8 @@ nox.options.sessions = ["check"]
 CHECKOUT = Path(__file__).resolve().parent
 PYPROJECT = nox.project.load_toml(CHECKOUT / "pyproject.toml")
 EXTRAS = "[fastapi,prometheus]"
+# Apart from EXTRAS, because free-threaded Python has no wheel of it. `recipes` has it too.
+PSYCOPG = PYPROJECT["project"]["optional-dependencies"]["postgres"]
 PYTHONS = ["3.11", "3.12", "3.13", "3.14", "3.14t"]
 OLDEST_KUBERNETES = "1.29"
 
@@ -36,7 +38,7 @@ def check(session: nox.Session) -> None:
 @nox.session
 def lint(session: nox.Session) -> None:
     """Check style, types and the direction of imports."""
-    session.install("--no-compile", "--editable", f".{EXTRAS}", *group("lint"))
+    session.install("--no-compile", "--editable", f".{EXTRAS}", *PSYCOPG, *group("lint"))
     run_linters(session)
 
 
@@ -124,6 +126,14 @@ def pods(session: nox.Session) -> None:
 
 
 @nox.session
+def postgres(session: nox.Session) -> None:
+    """Run the slow tests of the PostgreSQL backend, which need PgBouncer on this machine."""
+    session.env["CI"] = "true"  # Without PgBouncer, fail rather than skip.
+    install_wheel(session, *PSYCOPG, *group("test"))
+    run_pytest(session, "tests/postgres")
+
+
+@nox.session
 def mutants(session: nox.Session) -> None:
     """Check that the simulations notice a missing rule. Arguments after -- go to pytest."""
     session.install("--editable", ".", *group("test"))
@@ -143,7 +153,7 @@ def soak(session: nox.Session) -> None:
 @nox.session
 def bench(session: nox.Session) -> None:
     """Measure aioleader beside other electors. Arguments after -- go to the benchmarks."""
-    session.install("--editable", f".{EXTRAS}", *group("bench"))
+    session.install("--editable", f".{EXTRAS}", *PSYCOPG, *group("bench"))
     session.run("python", "-m", "benchmarks", *session.posargs)
 
 

@@ -152,7 +152,7 @@ async def test_nothing_is_restored_under_running_jobs(local, run, tmp_path):
         assert len(leases) == 2
 
 
-@pytest.mark.parametrize("backend", ["local", "kubernetes"])
+@pytest.mark.parametrize("backend", ["local", "postgres", "kubernetes"])
 async def test_each_remedy_for_a_change_of_count_works(
     run, request, monkeypatch, tmp_path, backend
 ):
@@ -185,7 +185,7 @@ async def test_each_remedy_for_a_change_of_count_works(
         assert await loads(terms) == ["refused"] * 2
 
 
-async def test_other_counts_are_cleared_only_when_the_active_count_is_known(local, run):
+async def test_other_counts_are_cleared_only_when_the_active_count_is_known(local_or_postgres, run):
     assert "found no shards mail" in (await run("state", "mail", "--clear=other-counts")).stderr
     async with sharded(2), Shards("mail", 3, **AMPLE).running() as newcomer:
         await eventually(lambda: newcomer.report().waiting_reason)

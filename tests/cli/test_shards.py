@@ -215,7 +215,7 @@ async def test_watch_follows_shards_from_before_they_exist_and_prints_no_renewal
         assert killed.endswith("6 shards, 1 member, 6 without an owner, 1 stale\n")
 
 
-async def test_resigning_a_seat_drains_that_member(local, join, run):
+async def test_resigning_a_seat_drains_that_member(local_or_postgres, join, run):
     a, b = await join("a"), await join("b")
     result = await run("resign", "mail.seat-0")
     assert result.status == 0
@@ -234,7 +234,9 @@ def test_a_member_that_does_not_answer_keeps_its_seat(troubled, cli, kubeconfig)
     assert cli("resign", "mail.seat-1", "--to=a", "--kubeconfig", kubeconfig).status == 2
 
 
-async def test_state_works_on_a_shards_lease_and_points_to_it_for_other_names(local, join, run):
+async def test_state_works_on_a_shards_lease_and_points_to_it_for_other_names(
+    local_or_postgres, join, run
+):
     term, lease = (await join("a")).owned[2], "mail.checkpoint-2-of-6"
     assert "made on first use" in (await run("state", lease)).stderr
     await term.save("cursor", 7)

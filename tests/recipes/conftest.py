@@ -2,18 +2,10 @@ import sys
 
 import pytest
 
-from tests.recipes.postgres import postgres_server
 from tests.support.loops import pytest_asyncio_loop_factories
 from tests.support.manual import recipes
 
 __all__ = ["pytest_asyncio_loop_factories"]
-
-
-@pytest.fixture(scope="session")
-def server():
-    """The folder of PostgreSQL's socket."""
-    with postgres_server() as folder:
-        yield folder
 
 
 @pytest.fixture

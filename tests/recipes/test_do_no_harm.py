@@ -54,10 +54,8 @@ BACKEND = "SELECT pg_backend_pid() FROM pg_sleep(0.01)"
 
 
 @pytest.fixture
-def login(server, monkeypatch):
-    for variable in ("PGHOSTADDR", "PGSERVICE"):  # These would lead to another server.
-        monkeypatch.delenv(variable, raising=False)
-    return {"host": str(server), "port": 5432, "user": "postgres"}
+def login(postgres_server):
+    return {"host": str(postgres_server.folder), "port": postgres_server.port, "user": "postgres"}
 
 
 async def test_a_psycopg_pool_still_grows_after_the_term(fake, candidate, login):

@@ -2,7 +2,6 @@
 
 import asyncio
 import runpy
-import secrets
 import signal
 from types import SimpleNamespace
 
@@ -14,17 +13,8 @@ from tests.support.waiting import eventually
 
 
 @pytest.fixture
-def database(server, folder, monkeypatch):
+def database(postgres, folder):
     """A connection to a new database, as its owner, who has no other right."""
-    name = f"shop_{secrets.token_hex(4)}"
-    settings = {"PGHOST": str(server), "PGPORT": "5432", "PGUSER": name, "PGDATABASE": name}
-    for variable, value in settings.items():
-        monkeypatch.setenv(variable, value)
-    for variable in ("PGHOSTADDR", "PGSERVICE"):  # These would lead to another server.
-        monkeypatch.delenv(variable, raising=False)
-    with psycopg.connect(user="postgres", dbname="postgres", autocommit=True) as admin:
-        admin.execute(f"CREATE ROLE {name} LOGIN")
-        admin.execute(f"CREATE DATABASE {name} OWNER {name}")
     with psycopg.connect(autocommit=True) as connection:
         connection.execute((folder / "schema.sql").read_text())
         yield connection

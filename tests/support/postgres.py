@@ -61,8 +61,9 @@ class Server:
                 source = ["-h", primary.folder, "-p", primary.port, "-U", "postgres"]
                 self.run("pg_basebackup", *source, "-D", "data", "-R", "-c", "fast", "--no-sync")
             else:
-                auth = ["--auth-local=trust", "--auth-host=scram-sha-256"]
-                self.run("initdb", "-D", "data", "-U", "postgres", "-E", "UTF8", *auth, "--no-sync")
+                version = self.run("postgres", "--version").split()[2]
+                empty = binaries.cached_folder(f"postgresql-data-{version}", self._initdb)
+                shutil.copytree(empty, self.folder / "data")
             stack.callback(self.stop, signal.SIGQUIT)  # A kill would leave shared memory behind.
             self.start()
             self._close = stack.pop_all().close
@@ -70,6 +71,12 @@ class Server:
 
     def __exit__(self, *exc_info):
         self._close()
+
+    def _initdb(self, cache, lock):
+        """Put an empty data folder in the cache, as copying one takes a fraction of the time."""
+        auth = ["--auth-local=trust", "--auth-host=scram-sha-256"]
+        self.run("initdb", "-D", "empty", "-U", "postgres", "-E", "UTF8", *auth, "--no-sync")
+        shutil.move(self.folder / "empty", cache)
 
     def run(self, program, *arguments):
         """Run one of PostgreSQL's programs in `folder`, and return what it printed."""
