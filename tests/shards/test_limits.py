@@ -7,6 +7,7 @@ import subprocess
 import sys
 import uuid
 from collections import Counter
+from contextlib import suppress
 
 import attrs
 import pytest
@@ -148,25 +149,31 @@ async def test_many_moves_of_shards_leak_no_tasks_or_memory(fake):
         await term.save("k", shard)
         await forever()
 
-    async def objects_after(rounds):
+    async def move_shards(rounds):
         for _ in range(rounds):
             async with b.running():
                 await asyncio.sleep(1)
                 assert len(b.owned) == 4
             await asyncio.sleep(1)
         await asyncio.sleep(70)  # Cancelled timers stay in the loop until they are due.
+
+    def our_objects():
         gc.collect()
-        return Counter(map(type, gc.get_objects()))
+        counts = Counter(map(type, gc.get_objects()))
+        return Counter({kind: n for kind, n in counts.items() if "aioleader" in str(kind)})
 
     tasks = asyncio.all_tasks()
     a, b = (Shards(NAME, 8, backend=fake, identity=who, settle=0) for who in "ab")
     a.job(b.job(job))
     async with a.running():
         await asyncio.sleep(1)
-        before = await objects_after(1)
-        grown = await objects_after(20) - before
-        # The watchdog's thread may still hold on to one past run, with its copy of each shard.
-        assert not [kind for kind in grown if "aioleader" in str(kind) and grown[kind] >= 15]
+        await move_shards(1)
+        before = our_objects()
+        await move_shards(20)
+        # The watchdog's thread may hold on to a past run until it next wakes, on real time.
+        with suppress(AssertionError):
+            wait_until(lambda: max((our_objects() - before).values(), default=0) < 15, 10)
+        assert not [kind for kind, n in (our_objects() - before).items() if n >= 15]
     assert asyncio.all_tasks() == tasks
 
 
