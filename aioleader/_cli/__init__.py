@@ -15,6 +15,7 @@ from aioleader._cli.output import escape_unencodable_output, show_error, show_lo
 from aioleader._cli.rbac import rbac_command
 from aioleader._cli.resign.command import resign_command
 from aioleader._cli.run.command import run_command
+from aioleader._cli.schedule.command import schedule_command
 from aioleader._cli.schema import schema_command
 from aioleader._cli.state.command import state_command
 from aioleader._cli.status.command import status_command
@@ -51,6 +52,7 @@ class _Commands(click.Group):
         resign_command,
         run_command,
         schema_command,
+        schedule_command,
         state_command,
         status_command,
     ],

@@ -14,6 +14,8 @@ from aioleader._log import log
 
 LONGEST_MESSAGE = 2000
 
+UNREADABLE = "<unreadable>"
+
 
 def escape_unencodable_output() -> None:
     """Print what the locale cannot encode as escapes, as Python does on standard error."""

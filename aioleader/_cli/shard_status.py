@@ -93,6 +93,7 @@ def shards_and_kind(name: str, record: Record | None) -> tuple[str, LeaseKind] |
         LeaseKind.TABLE: record.table,
         LeaseKind.SEAT: record.seat_note,
         LeaseKind.CHECKPOINT: record.owner_token,
+        LeaseKind.REQUESTS: record.requests,
     }
     return None if annotations[split[1]] is None else split
 

@@ -92,6 +92,14 @@ class Saved:
         counted = {key: value for key, value in (self._fields or {}).items() if key != "written"}
         return len(json.dumps(counted, separators=(",", ":")))
 
+    @property
+    def size_without_history(self) -> int:
+        """What counts towards the limit on schedules. Their histories do not, since each schedule
+        leaves its own out when room is short. So as many fit as did before there were any."""
+        records = (each for each in (self.values or {}).values() if isinstance(each, dict))
+        histories = [{"history": each["history"]} for each in records if "history" in each]
+        return self.size - (len(json.dumps(histories, separators=(",", ":"))) - 2)
+
     def supersedes(self, own: "Saved") -> bool:
         """Whether a holder whose copy is `own` should adopt this one from the Lease (save 3).
 

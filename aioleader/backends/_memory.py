@@ -92,7 +92,8 @@ class MemoryLeases:
 class MemoryStore(Store):
     """One user's access to `MemoryLeases`, on the running loop.
 
-    While `is_cut_off` returns true, requests fail and the watches miss their changes.
+    While `is_cut_off` returns true, requests fail and the watches are silent. With the next change
+    after that, a watch catches up with the latest state of each Lease, as a real one does.
     """
 
     def __init__(
@@ -142,9 +143,14 @@ class MemoryStore(Store):
                 with suppress(RuntimeError):  # The watcher's loop has been closed.
                     loop.call_soon_threadsafe(deliver, name, record, version)
 
+        undelivered: dict[str, tuple[Record | None, int]] = {}
+
         def deliver(name: str, record: Record | None, version: int) -> None:
-            if watch in self._open_watches and not self._is_cut_off():
-                watcher.saw(name, record, version)
+            undelivered.pop(name, None)
+            undelivered[name] = record, version
+            while undelivered and watch in self._open_watches and not self._is_cut_off():
+                oldest = next(iter(undelivered))
+                watcher.saw(oldest, *undelivered.pop(oldest))
 
         watch = self._opened(partial(leases.unsubscribe, names.name, on_change))
         with leases.lock:

@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from functools import partial
 from typing import TYPE_CHECKING, Literal, NoReturn, TypeVar
 
 from aioleader._core.errors import ConfigurationError
@@ -12,12 +13,14 @@ from aioleader._core.shards.member import ShardOptions
 from aioleader._core.shards.names import LeaseNames, check_count
 from aioleader._core.timing import Duration, Timing, seconds
 from aioleader._features.callbacks import check_callback
+from aioleader._features.schedules.control import Controls
 from aioleader._features.schedules.run import ScheduledRun
 from aioleader._runtime.options import Options
 from aioleader._runtime.terms.term import Term
 from aioleader.backends import Backend
 from aioleader.shards._replica import Replica
 from aioleader.shards._report import Owner, ShardsReport
+from aioleader.shards._schedules import ShardScheduleControl
 
 if TYPE_CHECKING:
     from zoneinfo import ZoneInfo
@@ -182,6 +185,11 @@ class Shards:
             retry_delay=retry_delay,
             timeout=timeout,
         )
+
+    @property
+    def schedules(self) -> Mapping[str, ShardScheduleControl]:
+        """Each schedule by its name, to trigger, pause, resume or cancel it from any replica."""
+        return Controls(self._replica.jobs.schedules, partial(ShardScheduleControl, self._replica))
 
     def around_runs(self, factory: _Wrapper) -> _Wrapper:
         """Run each try inside `async with factory(name, run):`, as `Election.around_runs` does."""

@@ -259,8 +259,9 @@ async def test_an_identity_that_is_cut_off_from_the_fake_cannot_list_or_watch():
         await asyncio.sleep(0)
         with pytest.raises(BackendError, match="cut off"):
             await store.list(NameFilter(), timeout=1)
+        assert not watcher.records
         fake.heal("a")
         fake.hand_over("seen")
         await asyncio.sleep(0.01)
-        assert list(watcher.records) == ["seen"]
+        assert list(watcher.records) == ["missed", "seen"]
         assert list((await store.list(NameFilter(), timeout=1)).records) == ["missed", "seen"]

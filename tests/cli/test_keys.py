@@ -42,7 +42,8 @@ def test_status_names_the_owner_of_a_key_or_says_that_it_has_none(run):
 def test_state_sets_shows_lists_and_clears_the_checkpoints_of_a_key(state):
     assert json.loads(state("--key", ODD_KEY, "-ojson").stdout)["checkpoints"] == {}
     assert state("--key", ODD_KEY, "--remove=cursor").status == 1
-    assert json.loads(state("-ojson").stdout) == {"name": "mail", "keys": [], "shards": []}
+    nothing = {"keys": [], "shards": [], "pausedSince": {}, "requests": []}
+    assert json.loads(state("-ojson").stdout) == {"name": "mail"} | nothing
 
     for key in (ODD_KEY, "acme"):
         assert state("--key", key, "--set=cursor=7").status == 0

@@ -101,9 +101,15 @@ def test_state_shows_checkpoints_and_schedules(cli, filled):
                 "nextRetry": None,
                 "openAttempt": 2,
                 "renamedFrom": None,
+                "paused": False,
+                "failures": 0,
+                "triggered": [],
             }
+            | dict.fromkeys(("pausedSince", "runningSince", "lastOutcome", "lastDuration"))
+            | dict.fromkeys(("lastFailure", "running", "lastTry", "lastFailedTry"))
         },
         "unreadable": {},
+        "requests": [],
     }
     assert stored() == filled
 

@@ -21,6 +21,8 @@ from tests.support.worker import TICK, note, work
 
 PERIOD = 2
 BATCH = 4
+DECADE = 10 * 365 * 86400
+HISTORY = ("paused", "running_since", "last_duration", "last_outcome", "last_failure", "failures")
 
 
 def is_ordered(orders, order):
@@ -93,16 +95,62 @@ async def freeze_while_saving(term, cursor):
     await asyncio.shield(accepted)
 
 
-JOBS = {"billing": add_billing, "flaky": add_flaky, "relay": add_relay}
+def add_operated(election, orders):
+    """Schedules that run only when they are triggered, and one that is to be paused."""
+
+    @election.schedule(every=DECADE)
+    async def export(run):
+        note("exporting", detail=run.triggered)
+        try:
+            await asyncio.sleep(DECADE)
+        finally:
+            note("export ended")
+
+    @election.schedule(every=DECADE, timeout=0.5, retry_delay=0)
+    async def hangs_once(run):
+        note("hung" if run.attempt == 1 else "recovered")
+        await asyncio.sleep(DECADE if run.attempt == 1 else 0)
+
+    @election.schedule(every=0.2)
+    async def sweep(run):
+        note("swept")
+
+    async def obey():
+        """Each order is an action and a schedule, or "report"."""
+        while True:
+            await asyncio.sleep(TICK)
+            if orders.exists():
+                action, _, name = orders.read_text().partition(" ")
+                orders.unlink()
+                if name:
+                    await getattr(election.schedules[name], action)()
+                jobs = {name: election.report().jobs[name] for name in election.schedules}
+                shown = {
+                    name: {key: str(getattr(jobs[name], key)) for key in HISTORY} for name in jobs
+                }
+                note("obeyed", detail=shown)
+
+    return obey
+
+
+JOBS = {"billing": add_billing, "operated": add_operated, "flaky": add_flaky, "relay": add_relay}
 
 
 def main(jobs, orders, **options):
     logging.basicConfig(level=logging.INFO, format="%(levelname)s %(message)s")
     # That work ticks through the whole term, which is how `Fleet` sees terms and their overlap.
     election = Election(**options, on_started_leading=lambda term: work(term, Path(os.devnull)))
-    for name in jobs:
-        JOBS[name](election, Path(orders))
-    asyncio.run(election.run())
+    beside_it = [JOBS[name](election, Path(orders)) for name in jobs]
+
+    async def run():
+        tasks = [asyncio.create_task(each()) for each in beside_it if each]
+        try:
+            await election.run()
+        finally:
+            for task in tasks:
+                task.cancel()
+
+    asyncio.run(run())
 
 
 if __name__ == "__main__":

@@ -15,6 +15,7 @@ from tests.support.paths import IMPORT_ROOT
 from tests.support.replicas import AMPLE, LEASE, Fleet, timings
 from tests.support.waiting import wait_until
 
+AIOLEADER = [sys.executable, "-m", "aioleader"]
 POLITE = AMPLE | {"shutdown_grace": 60}
 # For a leader whose expiry is waited out. Until then, only a stall of 5 s could cost it its term.
 DOOMED = timings(7, 5.5, 0.3)
@@ -103,11 +104,58 @@ def test_every_slot_finishes_through_two_stops_a_kill_and_a_cut_off_beside_a_fai
     assert not any(replica.process.find("drops missed|abandons") for replica in fleet.replicas)
 
 
+def test_an_operator_triggers_cancels_and_pauses_through_a_kill_and_all_report_the_same(
+    fleet, spawn, account, proxy
+):
+    def ask(replica, *order):
+        asked_at = time.monotonic()
+        replica.order(*order)
+        return replica.wait_for("obeyed", after=asked_at).detail
+
+    def command(*arguments):
+        kubeconfig = account.kubeconfig(proxy())
+        process = spawn([*AIOLEADER, *arguments, "--kubeconfig", kubeconfig], cwd=IMPORT_ROOT)
+        assert process.wait(60) == 0
+        return process.stdout
+
+    leader = join(fleet, DOOMED, "operated")
+    followers = [join(fleet, POLITE, "operated") for _ in range(2)]
+    ask(followers[0], "trigger", "export")
+    assert leader.wait_for("exporting").detail is True
+    assert "Cancelled" in command("schedule", "cancel", LEASE, "export")
+    leader.wait_for("swept", after=leader.wait_for("export ended").time)
+
+    ask(followers[1], "trigger", "hangs_once")
+    leader.wait_for("recovered")
+    ask(followers[0], "pause", "sweep")
+    wait_until(
+        lambda: {each["running_since"] for each in ask(leader, "report").values()} == {"None"}
+    )
+    history, sweeps = ask(leader, "report"), len(fleet.events("swept"))
+    assert (len(fleet.events("start")), len(leader.events("hung", "exporting"))) == (1, 2)
+    assert [each["last_outcome"] for each in history.values()] == ["cancelled", *["succeeded"] * 2]
+    assert (history["sweep"]["paused"], history["hangs_once"]["last_failure"] != "None") == (
+        "True",
+        True,
+    )
+
+    leader.process.signal(signal.SIGKILL)
+    successor = next(each for each in followers if each.process.pid == fleet.term(2).pid)
+    successor.wait_for_renewals(2)
+    assert [ask(each, "report") for each in followers] == [history, history]
+    shown = json.loads(command("state", LEASE, "-o", "json"))["schedules"]
+    assert (shown["sweep"]["paused"], shown["export"]["lastOutcome"]) == (True, "cancelled")
+    assert shown["hangs_once"]["lastFailedTry"]["outcome"] == "timed_out"
+    assert len(fleet.events("swept")) == sweeps
+    ask(successor, "resume", "sweep")
+    successor.wait_for("swept")
+
+
 def test_a_cursor_passes_through_graceful_stops_with_no_item_repeated(
     fleet, stored, spawn, kubeconfig
 ):
     def ask_to_resign(leader):
-        command = [sys.executable, "-m", "aioleader", "resign", LEASE, "--kubeconfig", kubeconfig]
+        command = [*AIOLEADER, "resign", LEASE, "--kubeconfig", kubeconfig]
         spawn(command, cwd=IMPORT_ROOT)
 
     leader = join(fleet, POLITE, "relay")

@@ -312,7 +312,8 @@ def lasting_parts(leases):
     varying = {"term", "write", "renewTime", "writtenOn", "token", "uid", "crc", "duration"}
 
     def blank(fields):
-        for key in ("retryMs", "tableFormat"):  # They were added after these Leases were recorded.
+        # These keys were added after the Leases were recorded.
+        for key in ("retryMs", "tableFormat", "seenPause"):
             fields.pop(key, None)
         return {key: type(value) if key in varying else value for key, value in fields.items()}
 

@@ -158,6 +158,8 @@ class RequestChecker:
                 raise Violation("one effect", f"{request} adds no run")
 
     def started(self, process, jobs, run):
+        if not self._queued:
+            return  # In families with outside edits, a stated limit may excuse an overlap.
         other, its_jobs = self._running or (None, None)
         if other and other.alive and other.monitor.valid and not its_jobs.over:
             raise Violation("one run", f"{run} starts beside a try of {other}")

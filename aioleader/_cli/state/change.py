@@ -15,6 +15,8 @@ from aioleader._core.shards.keys import Key
 from aioleader._core.shards.names import split_checkpoint_name
 from aioleader._core.store import Store
 
+OTHER_COUNTS, BY_NUMBER, BY_KEY = GROUPS = ("other-counts", "by-number", "by-key")
+"""What `--clear` can remove from many Leases of some shards at once."""
 ENTRY = {Section.STATE: "checkpoint", Section.SCHEDULES: "schedule"}
 
 

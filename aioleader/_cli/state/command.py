@@ -1,35 +1,17 @@
-"""The flags of `aioleader state`, and which Lease each of them changes."""
+"""The flags of `aioleader state`."""
 
 import asyncio
 import json
 import os
-from pathlib import Path
 from typing import IO, Any
 
-import attrs
 import click
 
 from aioleader._cli.options import Where, output_option, parse_key, where_options
-from aioleader._cli.output import counted
-from aioleader._cli.shard_status import shards_and_kind
-from aioleader._cli.state.backup import make_backup, read_backup, restore
-from aioleader._cli.state.change import Change
-from aioleader._cli.state.display import show_overview, show_state
-from aioleader._cli.state.leases import StateLeases, open_state
+from aioleader._cli.state.change import GROUPS, Change
 from aioleader._core.names import quoted
-from aioleader._core.record import Record
 from aioleader._core.saved import Section, check_key, copy_as_json
 from aioleader._core.shards.keys import Key
-from aioleader._core.shards.names import (
-    LeaseKind,
-    LeaseNames,
-    Shard,
-    split_checkpoint_name,
-    split_lease_name,
-)
-
-OTHER_COUNTS, BY_NUMBER, BY_KEY = GROUPS = ("other-counts", "by-number", "by-key")
-"""What `--clear` can remove from many Leases of some shards at once."""
 
 
 def parse_setting(text: str) -> tuple[str, Any]:
@@ -77,11 +59,12 @@ def parse_setting(text: str) -> tuple[str, Any]:
 )
 @click.option(
     "--clear",
-    type=click.Choice([*(section.contents for section in Section), "all", *GROUPS]),
+    type=click.Choice([*(section.contents for section in Section), "all", "requests", *GROUPS]),
     multiple=True,
     help="Remove all of these, even if they cannot be read. other-counts are the checkpoints that "
     "the shards NAME saved under any count but the active one. by-number are those of all shards, "
-    "and by-key those of all keys.",
+    "and by-key those of all keys. "
+    "requests are those to schedules that no leader has recorded.",
 )
 @click.option(
     "--backup",
@@ -126,157 +109,22 @@ def state_command(
         raise click.UsageError("Give --key or --shard, and not both.")
     is_for_one = key is not None or shard is not None
     groups = [each for each in GROUPS if each in clear]
-    whole = [backup is not None, restore is not None, *map(bool, groups)]
+    whole = [backup is not None, restore is not None, "requests" in clear, *map(bool, groups)]
     if any(whole) and sum([*whole, bool(change), is_for_one, output == "json"]) > 1:
         raise click.UsageError(
-            "--backup, --restore and --clear other-counts, by-number and by-key each take a "
-            "command of their own, with no other change, and no --key, --shard or -o."
+            "--backup, --restore and --clear requests, other-counts, by-number and by-key each "
+            "take a command of their own, with no other change, and no --key, --shard or -o."
         )
+    # This loads the code of schedules, which would slow the start of every other command.
+    from aioleader._cli.state import actions
+
     if backup is not None:
-        _save(backup, asyncio.run(_backup(where, name)))
+        actions.save_file(backup, asyncio.run(actions.back_up(where, name)))
     elif restore is not None:
-        click.echo(asyncio.run(_restore(where, name, restore)))
+        click.echo(asyncio.run(actions.restore_file(where, name, restore)))
+    elif "requests" in clear:
+        click.echo(asyncio.run(actions.clear_requests(where, name)))
     elif groups:
-        click.echo(asyncio.run(_clear_group(where, name, groups[0])))
+        click.echo(asyncio.run(actions.clear_group(where, name, groups[0])))
     else:
-        asyncio.run(_change_or_show(where, name, shard, change, as_json=output == "json"))
-
-
-async def _backup(where: Where, name: str) -> str:
-    async with open_state(where, name) as leases:
-        return await make_backup(leases)
-
-
-def _save(path: str, text: str) -> None:
-    """Write a backup. An existing file is replaced atomically, so a failure leaves it intact."""
-    try:
-        with click.open_file(path, "w", atomic=Path(path).is_file()) as file:
-            file.write(text)
-    except OSError as error:
-        raise click.FileError(path, error.strerror) from None
-
-
-async def _restore(where: Where, name: str, file: IO[bytes]) -> str:
-    backup = read_backup(file, name)
-    async with open_state(where, name) as leases:
-        return await restore(leases, backup)
-
-
-async def _change_or_show(
-    where: Where, name: str, shard: int | None, change: Change, *, as_json: bool
-) -> None:
-    unit = change.key or (None if shard is None else await _active_shard(where, name, shard))
-    if change.key:
-        LeaseNames(name).check_room_for_keys()
-    lease = LeaseNames(name).checkpoint_of(unit) if unit else name
-    async with open_state(where, lease) as leases:
-        record = leases.record
-        if unit and record is None and not change.checkpoints:
-            if not (await leases.members(name)).status:
-                raise _no_such_shards(name)
-            record = Record()  # A key or a shard has no Lease until it saves.
-        elif not unit and await _show_whole_shards(leases, change, as_json=as_json):
-            return
-        if split_checkpoint_name(lease) and (change.checkpoints or change.replaced):
-            change = await _for_a_shard(leases, change)
-        elif record is None and (split_lease_name(lease) or not change.checkpoints):
-            raise leases.no_such_lease()
-        if record is None:
-            click.echo(f"There is no Lease {lease} yet, so this creates it.", err=True)
-        if change or record is None:
-            record = await leases.write(lease, record, change)
-    if change and not as_json:
-        click.echo(change.describe(f"{unit} of {name}" if change.key else lease))
-    else:
-        show_state(lease, record, key=change.key, as_json=as_json)
-
-
-async def _show_whole_shards(leases: StateLeases, change: Change, *, as_json: bool) -> bool:
-    """If the name is that of some shards, or of their table or a seat, list what they have saved.
-    Returns whether it is."""
-    name, kind = shards_and_kind(leases.name, leases.record) or (leases.name, None)
-    if leases.record and kind not in (LeaseKind.TABLE, LeaseKind.SEAT):
-        return False
-    members = await leases.members(name)
-    found = await leases.checkpoints(name) if members.version else {}
-    if not (members.status or found):
-        return False
-    if change:
-        raise click.ClickException(
-            f"the shards {name} keep their checkpoints in one Lease for each key or shard: run "
-            f"'aioleader state {name}' with --key KEY or --shard NUMBER"
-        )
-    show_overview(name, found, as_json=as_json)
-    return True
-
-
-async def _active_shard(where: Where, name: str, number: int) -> Shard:
-    async with open_state(where, name) as leases:
-        status = (await leases.members(name)).status
-    if not (status and status.count):
-        raise _no_such_shards(name)
-    if number >= status.count:
-        raise click.ClickException(
-            f"{name} has no shard {number}, since its active count is {status.count}: for another "
-            f"count, run 'aioleader state {name}.checkpoint-{number}-of-COUNT'"
-        )
-    return Shard(number, status.count)
-
-
-def _no_such_shards(name: str) -> click.ClickException:
-    return click.ClickException(f"found no shards {name}: check the name, -n and the Role")
-
-
-async def _for_a_shard(leases: StateLeases, change: Change) -> Change:
-    """Mark a change as the latest data of its shard or key, so that no older copy replaces it."""
-    name, shard = split_checkpoint_name(leases.name) or ("", None)
-    members = await leases.members(name)
-    active = members.status and members.status.count
-    if not (leases.record or members.status or change.checkpoints):
-        raise leases.no_such_lease()
-    by_number = isinstance(shard, Shard) and change.checkpoints
-    if shard and by_number and active in members.running_counts - {shard.count, None}:
-        raise click.ClickException(
-            f"nothing was set, since the shards {name} still run with count={active}, and save "
-            f"later checkpoints: roll out count={shard.count} first, or stop all replicas"
-        )
-    return attrs.evolve(change, as_of=members.version)
-
-
-async def _clear_group(where: Where, name: str, group: str) -> str:
-    """Remove the checkpoints of one of the `GROUPS` of Leases, and return a sentence for the user.
-
-    Schedule records stay, since a new count's schedules go on from those of the old one.
-    """
-    async with open_state(where, name) as leases:
-        kept = await _count_to_keep(leases) if group == OTHER_COUNTS else None
-        found = await leases.checkpoints(name)
-        if not (found or (await leases.members(name)).status):
-            raise _no_such_shards(name)
-        cleared = {
-            unit: record
-            for unit, record in found.items()
-            if isinstance(unit, Key) == (group == BY_KEY) and unit.count != kept
-            if record.saved[Section.STATE].values != {}
-        }
-        for unit, record in cleared.items():
-            lease = LeaseNames(name).checkpoint_of(unit)
-            await leases.write(lease, record, Change(replaced={Section.STATE: {}}))
-    whose = counted(len(cleared), "key" if group == BY_KEY else "shard")
-    where_from = f"of other counts from {name}, and kept count={kept}" if kept else f"from {name}"
-    return f"Removed the checkpoints of {whose} {where_from}."
-
-
-async def _count_to_keep(leases: StateLeases) -> int:
-    name, members = leases.name, await leases.members(leases.name)
-    if not (members.status and members.status.count):
-        raise click.ClickException(
-            f"found no shards {name} that say which count is active: check the name, -n and "
-            "the Role, and start a replica with the count to keep"
-        )
-    if members.running_counts - {members.status.count}:
-        raise click.ClickException(
-            f"nothing was removed, since the replicas of {name} have different counts: let "
-            "the rollout finish first"
-        )
-    return members.status.count
+        asyncio.run(actions.change_or_show(where, name, shard, change, as_json=output == "json"))

@@ -4,32 +4,44 @@ Saved values go to standard output alone, never into a warning.
 """
 
 import json
-import shlex
 from collections.abc import Mapping
-from datetime import UTC, datetime
 from typing import Any
 
 import click
 
-from aioleader._cli.output import Table, bold, show_json
+from aioleader._cli.output import UNREADABLE, Table, bold, show_json
+from aioleader._cli.state.schedules import (
+    Tables,
+    pauses_as_json,
+    requests_as_json,
+    schedule_tables,
+    schedules_as_json,
+)
 from aioleader._core.errors import ConfigurationError
 from aioleader._core.names import printable, quoted
 from aioleader._core.record import Json, Record
 from aioleader._core.saved import Section, copy_as_json, unreadable_message
+from aioleader._core.schedules.requests import Queue
 from aioleader._core.shards.keys import Key
 from aioleader._core.shards.names import LeaseNames, ShardOrKey
 from aioleader._log import log
 
-SCHEDULE_HEADER = ("SCHEDULE", "RULE", "LAST RUN", "ATTEMPT", "LAST SUCCESS", "NEXT RUN")
-UNREADABLE = "<unreadable>"
 LONGEST_VALUE = 120
 
 
-def show_state(name: str, record: Record, *, key: Key | None, as_json: bool) -> None:
-    """Print a Lease's checkpoints and schedules. In JSON, what cannot be read is `null`."""
-    values, records = (record.saved[each].values for each in (Section.STATE, Section.SCHEDULES))
+def show_state(
+    name: str, record: Record, queue_lease: Record, *, key: Key | None, as_json: bool
+) -> None:
+    """Print a Lease's checkpoints and schedules. In JSON, what cannot be read is `null`.
+
+    `queue_lease` has the requests. For an election, that is `record` itself.
+    """
+    values, queue = record.saved[Section.STATE].values, Queue(queue_lease.requests)
+    unit = "" if queue_lease is record else name
+    requests = requests_as_json(queue, {unit: record})
+    requests = [each for each in requests if (each["lease"] or "") == unit]
     checkpoints = values and {key: _checkpoint(key, values[key]) for key in sorted(values)}
-    schedules = records and {key: _schedule(name, key, records[key]) for key in sorted(records)}
+    schedules = schedules_as_json(name, record, queue)
     unreadable = {
         section: saved.text or "" for section, saved in record.saved.items() if saved.values is None
     }
@@ -38,23 +50,30 @@ def show_state(name: str, record: Record, *, key: Key | None, as_json: bool) -> 
     if as_json:
         texts = {section.value: text for section, text in unreadable.items()}
         whose = {"name": name, "key": key.text} if key else {"name": name}
-        show_json(whose | {"checkpoints": checkpoints, "schedules": schedules, "unreadable": texts})
+        saved = {"checkpoints": checkpoints, "schedules": schedules, "unreadable": texts}
+        show_json(whose | saved | {"requests": requests})
         return
-    tables = {
+    tables: Tables = {
         ("KEY", "VALUE"): [_checkpoint_row(*each) for each in (checkpoints or {}).items()],
-        SCHEDULE_HEADER: [_schedule_row(*each) for each in (schedules or {}).items()],
+        **schedule_tables(schedules or {}, requests, {}),
         ("UNREADABLE", "TEXT"): [[key.value, printable(text)] for key, text in unreadable.items()],
     }
+    _show_tables(tables, f"{key or name} has no checkpoints and no schedules.")
+
+
+def _show_tables(tables: Tables, if_empty: str) -> None:
     filled = [(header, rows) for header, rows in tables.items() if rows]
     for place, (header, rows) in enumerate(filled):
         if place:
             click.echo()
         Table().show(bold(*header), *rows)
     if not filled:
-        click.echo(f"{key or name} has no checkpoints and no schedules.", err=True)
+        click.echo(if_empty, err=True)
 
 
-def show_overview(name: str, found: Mapping[ShardOrKey, Record], *, as_json: bool) -> None:
+def show_overview(
+    name: str, found: Mapping[ShardOrKey, Record], queue_lease: Record, *, as_json: bool
+) -> None:
     """List the keys and shards that have saved anything, with the names of what they saved."""
     keys: list[Json] = []
     shards: list[Json] = []
@@ -67,17 +86,19 @@ def show_overview(name: str, found: Mapping[ShardOrKey, Record], *, as_json: boo
                 keys.append({"key": unit.text} | entry)
             else:
                 shards.append({"shard": unit.number, "count": unit.count} | entry)
+    queue = Queue(queue_lease.requests)
+    by_lease = {LeaseNames(name).checkpoint_of(unit): record for unit, record in found.items()}
+    requests, pauses = requests_as_json(queue, by_lease), pauses_as_json(queue)
     if as_json:
-        show_json({"name": name, "keys": keys, "shards": shards})
+        units = {"name": name, "keys": keys, "shards": shards}
+        show_json(units | {"pausedSince": pauses, "requests": requests})
         return
-    if keys:
-        Table().show(bold("KEY", "CHECKPOINTS", "SCHEDULES"), *map(_overview_row, keys))
-    if keys and shards:
-        click.echo()
-    if shards:
-        Table().show(bold("LEASE", "CHECKPOINTS", "SCHEDULES"), *map(_overview_row, shards))
-    if not (keys or shards):
-        click.echo(f"No key or shard of {name} has checkpoints or schedules.", err=True)
+    tables: Tables = {
+        ("KEY", "CHECKPOINTS", "SCHEDULES"): list(map(_overview_row, keys)),
+        ("LEASE", "CHECKPOINTS", "SCHEDULES"): list(map(_overview_row, shards)),
+        **schedule_tables({}, requests, pauses),
+    }
+    _show_tables(tables, f"No key or shard of {name} has checkpoints or schedules.")
 
 
 def _place(unit: ShardOrKey) -> tuple[int, int, str]:
@@ -107,68 +128,3 @@ def _checkpoint(key: str, value: object) -> Any:
 def _checkpoint_row(key: str, value: object) -> list[str]:
     text = UNREADABLE if value is None else json.dumps(value, ensure_ascii=False)
     return [printable(key), printable(text, LONGEST_VALUE)]
-
-
-def _schedule(name: str, schedule: str, stored: object) -> Json | None:
-    """The JSON for one schedule's stored record, or `None` if that is garbled."""
-    # These load zoneinfo, which would slow the start of every other command.
-    from aioleader._core.schedules.record import ScheduleRecord
-    from aioleader._core.schedules.schedule import next_start
-    from aioleader._core.schedules.timetable import read_timetable
-
-    record = ScheduleRecord.decode(stored)
-    if record is None:
-        log.warning(
-            "the record of a schedule is garbled: run aioleader state %s --remove-schedule %s",
-            *(name, shlex.quote(printable(schedule))),
-        )
-        return None
-    moments = {
-        "lastRun": record.due,
-        "lastSuccess": record.succeeded,
-        "nextRetry": record.retry_at,
-    }
-    rule: Json = {}
-    times = {key: datetime.fromtimestamp(ms / 1000, UTC) for key, ms in moments.items() if ms}
-    if timetable := read_timetable(record.rule):
-        moments["nextRun"] = next_start(record, timetable)
-        times = {key: timetable.as_datetime(ms) for key, ms in moments.items() if ms}
-        rule = timetable.rule
-    else:
-        log.warning(
-            "the next run of %s is unknown: its rule is garbled or newer, or this machine lacks "
-            "its time zone (pip install --upgrade tzdata)",
-            quoted(schedule),
-        )
-    return (
-        dict.fromkeys(("cron", "tz", "every", "lastRun", "lastSuccess", "nextRun", "nextRetry"))
-        | rule
-        | {key: time.isoformat() for key, time in times.items()}
-        | {
-            "openAttempt": record.attempt or None,
-            "renamedFrom": record.renamed and record.renamed.source,
-        }
-    )
-
-
-def _schedule_row(name: str, fields: Json | None) -> list[str]:
-    if fields is None:
-        return [printable(name), UNREADABLE, *"----"]
-    rule = f"{fields['cron']} ({fields['tz']})" if fields["cron"] else UNREADABLE
-    if fields["every"]:
-        rule = f"every {fields['every']:.15g}s"
-    attempt, source = str(fields["openAttempt"] or "-"), fields["renamedFrom"]
-    if fields["nextRetry"]:
-        attempt += f" (failed, retry at {_time(fields['nextRetry'])})"
-    return [
-        printable(name) + (f" (was {printable(source)})" if source else ""),
-        printable(rule),
-        _time(fields["lastRun"]),
-        attempt,
-        _time(fields["lastSuccess"]),
-        _time(fields["nextRun"]),
-    ]
-
-
-def _time(text: str | None) -> str:
-    return datetime.fromisoformat(text).isoformat(timespec="seconds") if text else "-"

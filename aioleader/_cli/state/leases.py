@@ -1,11 +1,12 @@
 """The Leases that hold what an election, or a set of shards, has saved."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 
 import attrs
 import click
 
+from aioleader._cli.edit import Edit
 from aioleader._cli.leases import (
     list_if_allowed,
     list_shards,
@@ -15,12 +16,15 @@ from aioleader._cli.leases import (
     read_lease,
 )
 from aioleader._cli.options import Where
-from aioleader._cli.shard_status import ShardsStatus
+from aioleader._cli.shard_status import ShardsStatus, shards_and_kind
 from aioleader._cli.state.change import Change
 from aioleader._core.names import check_name
 from aioleader._core.record import Record
+from aioleader._core.saved import Section
+from aioleader._core.schedules.delivery import is_recorded, without_requests
+from aioleader._core.schedules.requests import Queue
 from aioleader._core.shards.checkpoints.metadata import checkpoints_among
-from aioleader._core.shards.names import LeaseNames, ShardOrKey
+from aioleader._core.shards.names import LeaseNames, ShardOrKey, split_checkpoint_name
 from aioleader._core.shards.status import MemberState
 from aioleader._core.store import Store
 
@@ -69,9 +73,37 @@ class StateLeases:
             raise click.ClickException(why)
         return checkpoints_among(names, listing.records) if listing else {}
 
+    async def queue_lease(self, lease: str, record: Record | None) -> tuple[str, Record]:
+        """The name and the record of the Lease with the requests to the schedules in `lease`."""
+        shards, _ = split_checkpoint_name(lease) or shards_and_kind(lease, record) or (lease, None)
+        if record and shards == lease:
+            return lease, record
+        name = LeaseNames(shards).requests
+        return name, await read_lease(self._store, name) or Record()
+
+    async def remove_requests(
+        self, name: str, lease: Record, change: Callable[[Record], Record | None]
+    ) -> None:
+        if lease.requests is not None:
+            await Edit(self._store, name, "change", f"aioleader state {self.name}").apply(
+                lease, change
+            )
+
     async def write(self, lease: str, record: Record | None, change: Change) -> Record:
         await self._store.check(lease)
+        if record and (
+            Section.SCHEDULES in change.replaced or change.removed.get(Section.SCHEDULES)
+        ):
+            await self._remove_recorded_requests(lease, record)
         return await change.write(self._store, lease, record or Record())
+
+    async def _remove_recorded_requests(self, lease: str, record: Record) -> None:
+        """A request stays in the queue if its sender gave up waiting. Only the schedule's record
+        then shows that it has taken effect, so without that record it would do so again."""
+        name, queue_lease = await self.queue_lease(lease, record)
+        ours = (each for each in Queue(queue_lease.requests).requests if each.unit in ("", lease))
+        recorded = [each for each in ours if is_recorded(each, record)]
+        await self.remove_requests(name, queue_lease, lambda each: without_requests(each, recorded))
 
 
 @asynccontextmanager

@@ -59,7 +59,8 @@ class Saves:
         if save.value is None or (save.section is Section.SCHEDULES and save.key in own.values):
             return None
         after = _applied(own, save.section, [*self._sent, *self._waiting, save])
-        fits = after.size <= save.section.size_limit
+        size = after.size_without_history if save.section is Section.SCHEDULES else after.size
+        fits = size <= save.section.size_limit
         return None if fits else too_large(save.section, save.key)
 
     def send(self, now: float, written_on: int = 0) -> dict[Section, Saved]:

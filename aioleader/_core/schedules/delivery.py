@@ -12,6 +12,7 @@ import attrs
 
 from aioleader._core.errors import BackendError, ConfigurationError
 from aioleader._core.record import Record
+from aioleader._core.saved import Section
 from aioleader._core.schedules.record import Run, ScheduleRecord
 from aioleader._core.schedules.requests import (
     CANCEL,
@@ -182,6 +183,13 @@ def _began_after(moment: int, run: Run, record: ScheduleRecord) -> bool:
     if running and running.is_of(run) and run.attempt == 1:
         return running.started > moment
     return run.due > moment
+
+
+def is_recorded(request: Request, lease: Record | None) -> bool:
+    """Whether `request` has taken effect. `lease` is the one with the records of its unit."""
+    records = (lease and lease.saved[Section.SCHEDULES].values) or {}
+    record = ScheduleRecord.decode(records.get(request.schedule))
+    return record is not None and record.request >= request.id
 
 
 def without_requests(lease: Record, unwanted: Iterable[Request]) -> Record | None:

@@ -4,7 +4,7 @@ Only the leader may change a schedule's record. So anyone else adds a request to
 the annotation `aioleader/requests`. The leader then saves the request's id and its effect in one
 record. `delivery.py` has the side of whoever sends a request.
 
-An election keeps the queue in its own Lease, and shards keep it in the Lease `NAME.schedules`.
+An election keeps the queue in its own Lease, and shards keep it in `NAME.shard-requests`.
 """
 
 import json

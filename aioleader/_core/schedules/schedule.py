@@ -80,15 +80,6 @@ def is_ahead_of_clock(record: ScheduleRecord, now: int) -> bool:
     return record.through > now + 2 * LONGEST_CLOCK_ERROR * 1000
 
 
-def next_start(record: ScheduleRecord, timetable: Timetable) -> int:
-    """When the first slot that has not been started should start.
-
-    While missed slots are made up, one of them can be waiting for its retry although the next is
-    already due. That next one does not count as late until the delay is over.
-    """
-    return max(timetable.after(record.through), record.retry_at)
-
-
 @attrs.frozen
 class Schedule:
     """A timetable, and what the user chose for slots that are missed or that fail."""

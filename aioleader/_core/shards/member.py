@@ -30,8 +30,9 @@ from aioleader._core.record import ProcessId, Record, ShardSet
 from aioleader._core.saved import Saved, Section
 from aioleader._core.shards.checkpoints.manager import CheckpointManager
 from aioleader._core.shards.claims import Claims
+from aioleader._core.shards.keys import Key
 from aioleader._core.shards.masks import ALL, mask_of
-from aioleader._core.shards.names import MOST_SEATS, LeaseNames
+from aioleader._core.shards.names import MOST_SEATS, LeaseNames, Shard
 from aioleader._core.shards.overview import Overview
 from aioleader._core.shards.seat_claim import SeatClaim
 from aioleader._core.shards.seating import Seating
@@ -59,6 +60,8 @@ class SeatTerm:
     """What the table should say of this member."""
     claims: Claims
     settles_at: float
+    note: SeatClaim
+    """What the next write of the seat is to carry."""
     grace_ends_at: float = inf
     """When the shutdown grace ends. It is set once the seat is being given up."""
     ended_by: LossReason | None = None
@@ -149,6 +152,11 @@ class Member:
     def saved(self, unit: m.Unit, section: Section) -> Saved:
         """What `unit` has saved, once a `Load` has been confirmed. The seat saves nothing."""
         return self._checkpoints.saved(unit, section)
+
+    def lease_of(self, unit: int | str) -> str:
+        """The name of the Lease in which a shard or a key saves its data."""
+        whose = Key.of(unit) if isinstance(unit, str) else Shard(unit, self.options.count)
+        return self.options.names.checkpoint_of(whose)
 
     def status(self, now: float) -> Status | None:
         """Who owns which shard, or `None` if this process has no current view of that.
@@ -303,7 +311,12 @@ class Member:
             count=self.options.count,
         )
         claims = Claims(max(self._timing.shutdown_grace, LEAST_GRACE))
-        self.term = SeatTerm(entry, claims, settles_at=self._now.time + self.options.settle)
+        self.term = SeatTerm(
+            entry,
+            claims,
+            self._now.time + self.options.settle,
+            SeatClaim(ShardSet(self.options.count)),
+        )
 
     def _on_work_ended(self) -> None:
         """Let the campaign release the seat, once the checkpoint Leases have been checked.
@@ -351,10 +364,13 @@ class Member:
                 self._actions.append(action)
                 self._checkpoints.on_started(action)
         after_reset = now < self.overview.seats.reset_ends_at
-        if (
-            mask := claims.next_claim(wanted, self._checkpoints.unchecked, after_reset)
-        ) is not None:
-            self._step_campaign(m.SetNote(SeatClaim(ShardSet(count, mask))))
+        mask = claims.next_claim(wanted, self._checkpoints.unchecked, after_reset)
+        # Whoever pauses a schedule waits until each member's seat says that it has seen the pause.
+        seen_pause = self.overview.request_lease.seen_pause
+        if mask is not None or seen_pause != term.note.seen_pause:
+            shards = term.note.shards if mask is None else ShardSet(count, mask)
+            term.note = attrs.evolve(term.note, shards=shards, seen_pause=seen_pause)
+            self._step_campaign(m.SetNote(term.note))
 
     def _update_entry(self, term: SeatTerm) -> None:
         """Update what the table should say of us. `Upkeep` writes it if that has changed."""
@@ -410,5 +426,6 @@ class Member:
             # Safety rule (shard 6): no-fencing-while-own-work-runs
             self._actions += self._upkeep.act(None, self._now, self.role is Role.FOLLOWER)
             times.append(self._upkeep.wake_at)
-        times.append(self._checkpoints.wake_at)
+        self._actions += self.overview.request_lease.write_back(now)
+        times += [self._checkpoints.wake_at, self.overview.request_lease.write_at]
         self.wake_at = min(*times, self.campaign.wake_at if self.campaign else inf)

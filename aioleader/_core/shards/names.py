@@ -41,6 +41,7 @@ class LeaseKind(Enum):
     TABLE = auto()
     SEAT = auto()
     CHECKPOINT = auto()
+    REQUESTS = auto()
 
 
 def split_lease_name(lease: str) -> tuple[str, LeaseKind] | None:
@@ -51,6 +52,8 @@ def split_lease_name(lease: str) -> tuple[str, LeaseKind] | None:
         return None
     if ending == "shards":
         return name, LeaseKind.TABLE
+    if ending == "shard-requests":
+        return name, LeaseKind.REQUESTS
     if re.fullmatch("seat-[0-9]+", ending):
         return name, LeaseKind.SEAT
     if re.fullmatch("checkpoint-[0-9]+-of-[0-9]+", ending) or split_checkpoint_name(lease):
@@ -116,6 +119,11 @@ class LeaseNames:
     def table(self) -> str:
         return f"{self.name}.shards"
 
+    @property
+    def requests(self) -> str:
+        """The Lease for operators' requests to schedules. It is made by the first request."""
+        return f"{self.name}.shard-requests"
+
     def seat(self, number: int) -> str:
         return f"{self.name}.seat-{number}"
 
@@ -142,7 +150,7 @@ class LeaseNames:
 
     @property
     def watched(self) -> NameFilter:
-        """Covers the table and the seats, and perhaps some other Leases."""
+        """Covers the table, the seats and the requests, and perhaps some other Leases."""
         return NameFilter(prefix=f"{self.name}.s", skip_label=CHECKPOINT_LABEL)
 
     def seat_number(self, lease: str) -> int | None:

@@ -7,6 +7,7 @@ from aioleader._core.lease.view import View
 from aioleader._core.record import Record
 from aioleader._core.shards.names import LeaseNames
 from aioleader._core.shards.plan import follows_the_rules, replanned
+from aioleader._core.shards.request_lease import RequestLease
 from aioleader._core.shards.seats import Seats
 from aioleader._core.shards.table import Entry, Table, Unreadable, format_of_newer, read_table
 from aioleader._core.store import Listing
@@ -16,6 +17,7 @@ from aioleader._core.timing import Instant, Timing
 class Overview:
     def __init__(self, names: LeaseNames, timing: Timing) -> None:
         self.seats = Seats(timing.lease_duration)
+        self.request_lease = RequestLease(names.requests, timing)
         self.table: Table | None = None
         """The last table that could be read. Work goes on by it if the Lease loses it."""
         self.unreadable: Unreadable | None = None
@@ -64,7 +66,10 @@ class Overview:
         seats = {
             self._names.seat(seat): view.observations for seat, view in self.seats.views.items()
         }
-        return seats | {self._names.table: self._table_view.observations}
+        return seats | {
+            self._names.table: self._table_view.observations,
+            self._names.requests: self.request_lease.view.observations,
+        }
 
     def see(
         self,
@@ -74,7 +79,11 @@ class Overview:
         now: float,
         asked_after: int | None = None,
     ) -> None:
-        """Take in a version of the table or of a seat, unless we have seen a later one."""
+        """Take in a version of one of the watched Leases, unless we have seen a later one."""
+        if name == self._names.requests:
+            if self.request_lease.view.is_newer(version, asked_after):
+                self.request_lease.see(record, version, now)
+            return
         if name == self._names.table:
             if self._table_view.is_newer(version, asked_after):
                 self._see_table(record, version, now)
@@ -110,7 +119,9 @@ class Overview:
     def see_listing(self, listing: Listing, observations: Mapping[str, int], now: float) -> None:
         """Take in a list. `observations` is the value that property had when it was sent."""
         known = [self._names.seat(seat) for seat, view in self.seats.views.items() if view.record]
-        for name in dict.fromkeys([*listing.records, *known, self._names.table]):
+        for name in dict.fromkeys(
+            [*listing.records, *known, self._names.table, self._names.requests]
+        ):
             record = listing.records.get(name)
             version = record.version if record else listing.version
             self.see(name, record, version, now, observations.get(name, 0))

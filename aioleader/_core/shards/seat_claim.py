@@ -10,8 +10,10 @@ class SeatClaim:
     """The shards that a member claims. It is a `messages.Note`."""
 
     shards: ShardSet
+    seen_pause: int = 0
+    """The id of the last pause or resume of a schedule that this member has seen."""
 
     def added_to(self, record: Record) -> Record:
         """Repeat the write's term and time, so that the claim counts for this write alone."""
         note = SeatNote(record.term or "", record.spec.renewed, record.version, self.shards)
-        return attrs.evolve(record, seat_note=note)
+        return attrs.evolve(record, seat_note=attrs.evolve(note, seen_pause=self.seen_pause))

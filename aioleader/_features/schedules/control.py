@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from datetime import datetime
 from typing import TYPE_CHECKING, TypeVar
 
@@ -21,7 +21,7 @@ class UnknownScheduleError(ConfigurationError, KeyError):
     __str__ = Exception.__str__  # A KeyError would put its message in quotes.
 
     @classmethod
-    def among(cls, known: Mapping[str, object], name: object, owner: str) -> UnknownScheduleError:
+    def among(cls, known: Collection[str], name: object, owner: str) -> UnknownScheduleError:
         listed = f"its schedules are {', '.join(map(quoted, sorted(known)))}"
         return cls(f"{owner} has no schedule {quoted(name)}: {listed if known else 'it has none'}")
 

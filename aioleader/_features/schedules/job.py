@@ -56,7 +56,8 @@ class ScheduledJob(Job):
             try:
                 await schedule.run(term)
             finally:
-                del self.running[schedule.lease]
+                if self.running.get(schedule.lease) is schedule:
+                    del self.running[schedule.lease]
 
     def describe(self, unit: Unit) -> str:
         what = f"the schedule {printable(self.name)}{of_unit(unit)}"

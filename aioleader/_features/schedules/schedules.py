@@ -122,7 +122,7 @@ class Schedules(Observer):
 
     def lease_of(self, driver: Driver[Any], unit: Unit) -> str:
         """What a request calls `unit`: the Lease with its records, or nothing for an election."""
-        return "" if unit is None else str(unit)
+        return "" if unit is None else str(driver.machine.lease_of(unit))
 
     def run_began(self, driver: Driver[Any], stack: AsyncExitStack) -> None:
         self._last_seen = None
@@ -144,6 +144,9 @@ class Schedules(Observer):
         if driver is None:
             return
         if self.jobs.unit_type is not NoneType:
+            lease = driver.machine.overview.request_lease
+            self._see_pauses(lease.pauses)
+            self._see_queue(lease.queue)
             return
         campaign = driver.machine.campaign
         seen = (campaign.view.observations, campaign.holding, campaign.saved(Section.SCHEDULES))
@@ -161,7 +164,7 @@ class Schedules(Observer):
                     job.show_pause()
 
     def _see_queue(self, queue: Queue) -> None:
-        if queue == self.queue:
+        if queue is self.queue or queue == self.queue:
             return
         if queue.is_garbled and not self.queue.is_garbled:
             log.warning(

@@ -15,8 +15,7 @@ from aioleader._core.errors import BackendError, ConfigurationError
 from aioleader._core.names import quoted
 from aioleader._core.record import Record
 from aioleader._core.saved import Section, unreadable_message
-from aioleader._core.schedules.delivery import Delivery, without_requests
-from aioleader._core.schedules.record import ScheduleRecord
+from aioleader._core.schedules.delivery import Delivery, is_recorded, without_requests
 from aioleader._core.schedules.requests import PAUSE, RESUME, TRIGGER, Queue, Request
 from aioleader._core.schedules.schedule import LONGEST_CLOCK_ERROR
 from aioleader._core.shards.names import LeaseNames
@@ -52,7 +51,7 @@ class Sender:
     ) -> None:
         self._store, self._name, self._shards = store, name, shards
         self._patience, self._wall, self._is_open = patience, wall, is_open
-        self._queue_lease = f"{name}.schedules" if shards else name
+        self._queue_lease = shards.requests if shards else name
         # Requests that one process makes at once take turns, or most writes would meet a conflict.
         self._turn = asyncio.Lock()
 
@@ -150,12 +149,7 @@ class Sender:
         up. Nobody else would remove those, and in time they would fill the queue."""
         old = list(filter(delivery.is_left_over, Queue(lease.requests).requests))
         leases = {unit: await self._read(unit) for unit in {each.unit for each in old} if unit}
-        recorded = []
-        for request in old:
-            records = (leases.get(request.unit) or Record()).saved[Section.SCHEDULES].values or {}
-            record = ScheduleRecord.decode(records.get(request.schedule))
-            if record and record.request >= request.id:
-                recorded.append(request)
+        recorded = [each for each in old if is_recorded(each, leases.get(each.unit))]
         return without_requests(lease, recorded) or lease
 
     async def _remove(self, requests: list[Request]) -> None:

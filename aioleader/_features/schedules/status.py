@@ -16,8 +16,8 @@ from aioleader._core.schedules.schedule import (
     Schedule,
     Step,
     is_ahead_of_clock,
-    next_start,
 )
+from aioleader._core.schedules.summary import times_of
 from aioleader._core.schedules.timetable import MOST_COUNTED, read_timetable
 from aioleader._core.units import of_unit
 from aioleader._features.jobs import Job
@@ -73,24 +73,12 @@ class ScheduleStatus:
     def _report(self, record: ScheduleRecord | None, before: ScheduleRecord | None) -> None:
         """Show `record` in the report. It is `None` if it is garbled, and then nothing is known."""
         shown = record or ScheduleRecord(rule={}, through=0)
-        history, next_run = shown.history, 0
-        if record and not record.paused:
-            # During a rollout that changes the timetable, the leader may still use the stored one.
-            next_run = next_start(record, read_timetable(record.rule) or self._schedule.timetable)
+        # During a rollout that changes the timetable, the leader may still use the stored one.
+        timetable = (read_timetable(record.rule) or self._schedule.timetable) if record else None
+        history, times = shown.history, times_of(shown, timetable)
+        last, failure = history.last, history.failure
         is_busy = history.running or any(run.is_under_way for run in shown.runs)
-        self._next_try = 0 if is_busy or not next_run else shown.retry_at or next_run
-        retries = [run.retry_at for run in shown.runs if run.request or not shown.paused]
-        latest, last, failure = history.running or history.last, history.last, history.failure
-        triggered = shown.triggered_success
-        times = {
-            "last_run": latest.due if latest else shown.due,
-            "last_success": max(shown.succeeded, triggered.at if triggered else 0),
-            "last_failure": failure.started + failure.took if failure else 0,
-            "running_since": history.running.started if history.running else 0,
-            "paused_since": shown.paused,
-            "next_run": next_run,
-            "next_retry": min(filter(None, retries), default=0),
-        }
+        self._next_try = 0 if is_busy or shown.paused else shown.retry_at or times["next_run"]
         as_datetime = self._schedule.timetable.as_datetime
         changes: dict[str, Any] = {key: as_datetime(t) if t else None for key, t in times.items()}
         # This replica also counts failures that no record shows, such as a save that was refused.

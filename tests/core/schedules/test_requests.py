@@ -6,12 +6,15 @@ import attrs
 import pytest
 
 from aioleader._core.errors import BackendError, ConfigurationError
-from aioleader._core.record import Record
+from aioleader._core.record import Record, SeatNote, ShardSet, Spec, TermAnnotation
+from aioleader._core.saved import Saved
 from aioleader._core.schedules.delivery import Delivery, without_requests
 from aioleader._core.schedules.planner import Outcome
 from aioleader._core.schedules.record import History, ScheduleRecord
 from aioleader._core.schedules.requests import Queue, Request
 from aioleader._core.schedules.schedule import DropReason, Wait
+from aioleader._core.shards.request_lease import RequestLease
+from aioleader._core.timing import Timing
 from tests.core.schedules.test_plans import FRESH, MINUTE, Leader
 
 LEASE = Record(uid="first")
@@ -287,3 +290,37 @@ def test_a_garbled_queue_has_no_requests_and_the_next_sender_replaces_it(text):
 def test_a_queue_in_a_newer_format_is_left_as_it_is():
     with pytest.raises(BackendError, match="a newer aioleader"):
         delivery("pause").next_write(attrs.evolve(LEASE, requests='{"v":2}'), {})
+
+
+def test_histories_do_not_count_towards_the_limit_on_new_schedules():
+    with_history = {name: FRESH.encode() | {"history": {"last": name}} for name in "abc"}
+    plain = Saved().changed((name, FRESH.encode()) for name in "abc")
+    assert 0 <= plain.size - Saved().changed(with_history.items()).size_without_history < 9
+
+
+def seat(mask, seen_pause):
+    note = SeatNote("t", "now", 1, ShardSet(4, mask), seen_pause=seen_pause)
+    return Record(Spec("a", renewed="now"), TermAnnotation("t", holder="a"), seat_note=note)
+
+
+def test_a_pause_of_shards_is_recorded_once_each_new_member_that_has_shards_has_seen_it():
+    lease = (sender := delivery("pause")).next_write_for_all_shards(None, [])
+    without_shards, of_1837843 = seat(0, 0), seat(1, None)
+    for seen, is_recorded in [(0, False), (sender.request.id, True)]:
+        seats = [without_shards, of_1837843, seat(2, seen)]
+        assert sender.next_write_for_all_shards(lease, seats) is None
+        assert sender.is_recorded is is_recorded
+
+
+def test_a_member_keeps_a_pause_whose_lease_is_deleted_and_writes_it_back():
+    member = RequestLease("work.shard-requests", Timing.checked(15, 10, 2, 20))
+    member.see(delivery("pause").next_write_for_all_shards(LEASE, []), 1, now=0)
+    assert member.write_back(now=1) == []
+    member.see(None, 2, now=1)
+    # Another sender is quicker than the member, and makes the Lease anew.
+    member.see(delivery("trigger", at=20_000).next_write(Record(uid="second"), {}), 3, now=1)
+    writes = member.write_back(now=1)
+    assert len(writes) == 1
+    queue = Queue(writes[0].record.requests)
+    assert (queue.pauses["bill"].since, len(queue.requests)) == (10_500, 1)
+    assert member.write_back(now=1.01) == []

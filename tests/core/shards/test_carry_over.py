@@ -70,11 +70,10 @@ def test_an_open_slot_keeps_the_tries_that_it_has_had():
     assert loaded(b, 0) == open_slot
 
 
-def test_a_pause_is_carried_over_and_a_triggered_run_is_reported_as_dropped():
-    paused = attrs.evolve(finished(1000), request=8, paused=1500)
+def test_no_request_is_carried_over_and_a_triggered_run_is_reported_as_dropped():
     triggered = attrs.evolve(finished(1000), request=7, triggered=(Run(due=1200, request=7),))
-    _world, b = after_a_change(triggered, paused)
-    assert loaded(b, 0) == paused
+    _world, b = after_a_change(triggered, finished(1000))
+    assert loaded(b, 0) == finished(1000)
     assert b.did(sm.SchedulesCarriedOver)[0].dropped_triggers == ("nightly",)
 
 

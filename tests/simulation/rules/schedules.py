@@ -199,4 +199,10 @@ MUTANTS = [
         becomes("attrs.evolve(record, history=history)"),
         requests.test_a_cancel_closes_the_run_at_once_and_shows_it_running_until_it_has_ended,
     ),
+    Mutant(
+        "pauses-of-shards-are-written-back",
+        never,
+        requests.test_a_member_keeps_a_pause_whose_lease_is_deleted_and_writes_it_back,
+        beyond_the_search="the histories of shards have no operators",
+    ),
 ]

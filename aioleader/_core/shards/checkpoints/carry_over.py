@@ -32,8 +32,6 @@ class Progress:
     """Every key is done with the slots up to this time."""
     last_to_succeed: ScheduleRecord
     """The record whose last success is the oldest. `run.previous` has to cover its keys too."""
-    last_request: ScheduleRecord
-    """The record that has taken the latest of an operator's requests, such as a pause."""
     has_triggered_runs: bool
 
 
@@ -75,8 +73,8 @@ class CarryOver:
                 succeeded=oldest.succeeded,
                 triggered_success=oldest.triggered_success,
                 triggered=(),
-                request=progress.last_request.request,
-                paused=progress.last_request.paused,
+                # A request names one shard's Lease, so other shards' requests say nothing here.
+                request=own_record.request if own_record else 0,
             )
         saved = own.changed((name, record.encode()) for name, record in records.items())
         dropped = tuple(name for name, each in self._progress.items() if each.has_triggered_runs)
@@ -109,7 +107,6 @@ class CarryOver:
                     _furthest([record for each in by_count.values() for record in each]),
                     max((min(map(_done_until, each)) for each in complete), default=0),
                     min(latest, key=lambda record: record.previous),
-                    max(latest, key=lambda record: record.request),
                     any(record.triggered for record in latest),
                 )
         return summary

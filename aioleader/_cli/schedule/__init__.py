@@ -1,0 +1,1 @@
+"""`aioleader schedule`: trigger, pause, resume or cancel a schedule."""
