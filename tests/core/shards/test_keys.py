@@ -159,6 +159,15 @@ def test_a_list_that_was_sent_before_a_save_does_not_undo_it():
     assert not requests_for_checkpoints(a, since)
 
 
+def test_a_list_that_is_known_to_be_slow_is_not_sent_twice():
+    world, a = key_saver()
+    a.link.back = 3
+    world.wait(70)
+    since = world.now
+    world.wait(120)
+    assert len(a.did(sm.ListCheckpoints, since)) == 2
+
+
 def test_a_removed_key_keeps_its_checkpoints_and_writes_no_save_that_was_waiting():
     world, a = key_saver()
     a.link.error = GATEWAY_TIMEOUT

@@ -40,6 +40,7 @@ class CheckpointLists:
         self._sent = self._succeeded = 0  # Both are numbers of lists.
         self._asked_for = inf
         self._failing_since = inf
+        self._repeat_at = -inf
 
     @property
     def next(self) -> int:
@@ -63,7 +64,7 @@ class CheckpointLists:
 
     def request_at(self, has_values: bool) -> float:
         if self._sent > self.done:
-            return self._retries.due_at
+            return max(self._retries.due_at, self._repeat_at)
         # Safety rule (shard 12): checkpoints-are-listed-periodically
         at_rest = self.sent_at + LIST_PERIOD if has_values else inf
         return max(min(self._asked_for, at_rest), self._retries.due_at)
@@ -74,6 +75,9 @@ class CheckpointLists:
             self.seen_since = set()
             if now + self._timing.lease_duration / 3 < self.often_until:
                 self.ask_soon()
+        # A list of thousands of Leases may take longer than other requests wait for an answer. To
+        # repeat it that soon would only add to the load that makes it slow.
+        self._repeat_at = now + max(2 * self.round_trip, now - self.sent_at)
         return ListCheckpoints(
             id=self._retries.request_id,
             fresh=self._retries.send(now),
@@ -92,6 +96,7 @@ class CheckpointLists:
         if answer.request.id != retries.request_id:
             return False
         if isinstance(result, BackendError):
+            self._repeat_at = -inf
             retries.on_failure(answer.request, result, now, inf)
             self._failing_since = min(self._failing_since, now)
             if now < self._failing_since + self._timing.renew_deadline:
