@@ -76,6 +76,27 @@ def test_a_released_member_loads_what_was_set_and_undoes_no_removal(fleet):
     assert list(fleet.command(RELEASED, "state", lease)["checkpoints"]) == ["cursor"]
 
 
+def test_a_released_member_keeps_a_shards_schedule_records_and_leaves_keys_alone(
+    fleet, cluster, namespace
+):
+    lease, records = f"{LEASE}.checkpoint-0-of-1", '{"v":1,"seq":1,"values":{"a":{"through":1}}}'
+    fleet.command(TODAY, "state", LEASE, "--key=acme", "--set=cursor=7")
+    (key,) = fleet.command(TODAY, "state", LEASE)["keys"]
+    of_the_key = cluster.lease(namespace, key["lease"])
+    fleet.command(TODAY, "state", lease, "--set=cursor=1")
+    cluster.patch_lease(
+        namespace, lease, {"metadata": {"annotations": {"aioleader/schedules": records}}}
+    )
+    fleet.start(RELEASED, TIMING, shards=1)
+    fleet.wait_for_progress()
+    cluster.kubectl("delete", "lease", lease, "--wait=false", "-n", namespace)
+    fleet.wait_for_progress()
+    fleet.wait_for_progress()  # The save that the first wait saw may have come before the deletion.
+    annotations = cluster.lease(namespace, lease)["metadata"]["annotations"]
+    assert annotations["aioleader/schedules"] == records
+    assert cluster.lease(namespace, key["lease"]) == of_the_key
+
+
 def test_no_save_of_a_shard_raises_while_the_api_server_restarts(spawn, tmp_path, own_cluster):
     """A server that is starting refuses an ordinary account for a moment, but never the admin."""
     namespace = own_cluster.namespace()
