@@ -137,7 +137,9 @@ def postgres(session: nox.Session) -> None:
 def mutants(session: nox.Session) -> None:
     """Check that the simulations notice a missing rule. Arguments after -- go to pytest."""
     session.install("--editable", ".", *group("test"))
-    session.run("pytest", "-n", "auto", "tests/simulation/mutant_search", *session.posargs)
+    # These tests need nothing of tests/conftest.py, which would start an API server for them.
+    folder = "tests/simulation/mutant_search"
+    session.run("pytest", "-n", "auto", "--confcutdir", folder, folder, *session.posargs)
 
 
 @nox.session
