@@ -103,6 +103,8 @@ class LossReason(StrEnum):
     """The shard is to go to another replica."""
     INELIGIBLE = "ineligible"
     """The `eligible` check said no three times in a row."""
+    REMOVED = "removed"
+    """The function `keys` of the shards no longer lists this key."""
 
 
 VOLUNTARY = frozenset(
@@ -112,6 +114,7 @@ VOLUNTARY = frozenset(
         LossReason.JOB_FAILED,
         LossReason.MOVED,
         LossReason.INELIGIBLE,
+        LossReason.REMOVED,
     }
 )
 """The reasons for which this process ends a term itself, while it still holds the Lease."""
@@ -126,6 +129,7 @@ EXPLANATIONS = {
     LossReason.INTERNAL_ERROR: "aioleader met an unexpected error",
     LossReason.MOVED: "the shard moves to another replica",
     LossReason.INELIGIBLE: "it is no longer eligible",
+    LossReason.REMOVED: "the key is no longer listed",
 }
 
 

@@ -137,7 +137,7 @@ class BeginUnits:
 class EndUnits:
     """Cancel the work of these shards, as `End` does for all work, and report `UnitsEnded`."""
 
-    units: tuple[int, ...]
+    units: tuple[int | str, ...]
     reason: LossReason
     lost: bool
 
@@ -146,7 +146,7 @@ class EndUnits:
 class UnitsStuck:
     """The work of these shards has outlasted the shutdown grace. Keep cancelling it."""
 
-    units: tuple[int, ...]
+    units: tuple[int | str, ...]
 
 
 @attrs.frozen
@@ -322,7 +322,7 @@ class SetNote:
 class UnitsEnded:
     """The last work of these shards has ended, after an `EndUnits` or the Lease's `End`.
 
-    A key is reported if its work ends while its shard goes on, so that its memory is freed.
+    Keys are reported too, so that the memory of their checkpoints is freed.
     """
 
     units: tuple[int | str, ...]

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection
 from itertools import groupby
 from typing import TYPE_CHECKING
+from urllib.parse import quote
 
 from aioleader._core.names import quoted
 
@@ -20,6 +21,13 @@ seconds. Otherwise a `shutdown_grace` of 0 would make every move of a shard look
 def describe_unit(unit: int | str) -> str:
     """Such as "shard 3" or "key 'acme'"."""
     return f"shard {unit}" if isinstance(unit, int) else f"key {quoted(unit)}"
+
+
+def term_name(name: str, unit: Unit) -> str:
+    """Users store this in their fencing tables, so it must never change; see `Term.name`."""
+    if isinstance(unit, str):
+        return f"{name}/key/{quote(unit, safe='', errors='surrogatepass')}"
+    return name if unit is None else f"{name}/shard/{unit}"
 
 
 def of_unit(unit: Unit) -> str:

@@ -70,7 +70,7 @@ class Job:
         self.reports = JobReports()
 
     def function_for(self, unit: Unit) -> Callable[[Any], Any]:
-        """The job of a shard takes that unit as its first argument. An election's job does not."""
+        """The job of a shard or a key takes that as its first argument. An election's does not."""
         return self.function if unit is None else partial(self.function, unit)
 
     def update(self, unit: Unit, **changes: Any) -> None:
@@ -113,6 +113,17 @@ class Jobs(Observer):
 
     def reports(self) -> dict[str, JobReport]:
         return {name: job.reports.summary() for name, job in list(self.by_name.items())}
+
+    def failing(self) -> dict[Unit, JobReport]:
+        """Each unit on which a job or schedule is failing, with the report of the worst one."""
+        worst: dict[Unit, JobReport] = {}
+        for job in list(self.by_name.values()):
+            for unit, report in job.reports.by_unit.copy().items():
+                if report.failures and (
+                    unit not in worst or report.failures > worst[unit].failures
+                ):
+                    worst[unit] = report
+        return worst
 
     def check_function(self, function: Callable[..., object], last_argument: str) -> None:
         unit_argument = {int: ["shard"], str: ["key"]}.get(self.unit_type, [])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 from contextlib import AsyncExitStack
 from typing import TYPE_CHECKING, Any
 
@@ -18,7 +19,8 @@ class Features(Observer):
     """Adds them to `participant`, and gathers what they contribute to its report.
 
     Args:
-        unit_type: The kind of unit that jobs run for: `NoneType` for an election, `int` for shards.
+        unit_type: The kind of unit that jobs run for: `NoneType` for an election, `int` for shards,
+            and `str` for shards with `keys=`.
         events: What the two Kubernetes Events say that the replica did: on acquiring its Lease,
             and on giving it up.
     """
@@ -29,6 +31,8 @@ class Features(Observer):
         self.jobs = Jobs(participant, unit_type)
         self.eligibility: Eligibility | None = None
         """`None` before the first run, and without the option `eligible`."""
+        self.ready: asyncio.Event | None = None
+        """If there is one, the replica's `eligible` check is not called until it is set."""
         self._participant, self._events = participant, events
         # The jobs go first, so that whoever wakes up on a new term finds them started.
         participant.observers[:0] = [self.jobs, self]
@@ -45,7 +49,8 @@ class Features(Observer):
         # Not the driver's options: on the standalone backend, their retry period is endless.
         options, context = self._participant.options, self._participant.context
         if check := options.eligible:
-            self.eligibility = Eligibility(driver, check, options.timing.retry_period, context)
+            period = options.timing.retry_period
+            self.eligibility = Eligibility(driver, check, period, context, self.ready)
             stack.push_async_callback(self.eligibility.aclose)
 
     def common_report(self) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from contextlib import AsyncExitStack
 from typing import TYPE_CHECKING, Any
 
@@ -60,6 +61,9 @@ class Observer:
 
     def unit_ended(self, term: TermState, reason: LossReason) -> None:
         """The work of `term.unit` has been told to stop. This is called once for each term."""
+
+    def units_finished(self, units: Sequence[m.Unit]) -> None:
+        """The work of these shards or keys has ended, so each may begin a new term."""
 
     # Jobs and schedules.
 

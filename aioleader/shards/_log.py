@@ -47,6 +47,8 @@ class ShardLog(LeaseLog[Member]):
         match notice:
             case m.BeginUnits(units, token):
                 self._say(logging.INFO, "starting %s, with token %d", describe_units(units), token)
+            case m.EndUnits(units, LossReason.REMOVED):
+                self._say(logging.INFO, "stopping %s, no longer listed", describe_units(units))
             case m.EndUnits(units, lost=False):
                 self._say(logging.INFO, "giving up %s", describe_units(units))
             case m.EndUnits(units):
@@ -55,8 +57,9 @@ class ShardLog(LeaseLog[Member]):
             case m.UnitsStuck(units):
                 self._say(
                     logging.WARNING,
-                    "%s cannot move, as work still runs after shutdown_grace\n%s",
+                    "%s cannot %s, as work still runs after shutdown_grace\n%s",
                     describe_units(units),
+                    "move" if isinstance(units[0], int) else "stop",
                     stacks_of(self._driver.terms.busy_within(units)),
                 )
             case sm.SeatFenced() if notice != self._fence:  # Each retry reports it again.

@@ -4,8 +4,12 @@ here, for the integrations."""
 import secrets
 from collections.abc import Mapping
 from contextlib import AsyncExitStack
+from types import MappingProxyType
 
+from aioleader._aio import ReusableEvent
 from aioleader._core.errors import LossReason, UsageError
+from aioleader._core.record import Record
+from aioleader._core.shards.keys import shard_of
 from aioleader._core.shards.masks import shards_in
 from aioleader._core.shards.member import Member, ShardOptions
 from aioleader._core.shards.status import Status
@@ -16,18 +20,29 @@ from aioleader._runtime.options import Options
 from aioleader._runtime.participant import Participant
 from aioleader._runtime.terms.state import TermState
 from aioleader._runtime.terms.term import Term, term_of
+from aioleader.shards._key_source import KeyOptions
+from aioleader.shards._key_terms import KeyTerms, ShardTermAboveKeys
 from aioleader.shards._log import ShardLog
 from aioleader.shards._report import Owner, ShardsReport
 from aioleader.shards._waiting import why_waiting
 
 
 class Replica(Participant[Member]):
-    def __init__(self, options: Options, shard_options: ShardOptions) -> None:
+    def __init__(
+        self, options: Options, shard_options: ShardOptions, key_options: KeyOptions | None
+    ) -> None:
         super().__init__(options, shard_options.names.table)
-        self.shard_options = shard_options
-        self.features = Features(self, int, events=("took this seat", "gave up this seat"))
+        self.shard_options, self._key_options = shard_options, key_options
+        events = ("took this seat", "gave up this seat")
+        self.features = Features(self, str if key_options else int, events)
         self.jobs = self.features.jobs
+        self.keys: KeyTerms | None = None
+        """`None` before the first run, and without `keys=`."""
+        if key_options:
+            self.features.ready = ReusableEvent()
         self._owned: dict[int, Term] = {}  # The shards that are not being given up.
+        self._changes_of_owned = 0
+        self._copy_of_owned: tuple[int, Mapping[int, Term]] = (0, {})
 
     def _already_running(self) -> UsageError:
         return UsageError(
@@ -41,14 +56,35 @@ class Replica(Participant[Member]):
 
     def run_began(self, driver: Driver[Member], stack: AsyncExitStack) -> None:
         driver.observers.append(ShardLog(driver))
+        if self._key_options and (has_list := self.features.ready) is not None:
+            has_list.clear()
+            self.keys = KeyTerms(driver, self._key_options, self.context, has_list)
+            driver.observers.append(self.keys)
+            stack.push_async_callback(self.keys.source.aclose)
+
+    async def refresh(self) -> None:
+        name = self.options.name
+        if self._key_options is None:
+            raise UsageError(f"the shards {name!r} have no keys to refresh: pass keys= to Shards")
+        await self.changed.until(lambda: self.driver or not self.running)
+        if self.keys is None or self.finished:
+            raise UsageError(
+                f"the shards {name!r} are not running: call refresh() inside "
+                "'async with shards.running():', or after starting shards.run()"
+            )
+        await self.keys.refresh()
 
     def unit_began(self, term: TermState) -> None:
         if isinstance(term.unit, int):
+            if self._key_options:
+                term.public = ShardTermAboveKeys(term)
             self._owned[term.unit] = term_of(term)
+            self._changes_of_owned += 1
 
     def unit_ended(self, term: TermState, reason: LossReason) -> None:
         if isinstance(term.unit, int):
             self._owned.pop(term.unit, None)
+            self._changes_of_owned += 1
 
     # The methods below may run on any thread, such as that of a sync route, while the event loop
     # changes the state.
@@ -59,7 +95,34 @@ class Replica(Participant[Member]):
         return bool(seat and seat.leads)
 
     def owned(self) -> Mapping[int, Term]:
-        return dict(self._owned) if self.is_member else {}
+        """Each request may ask, so all callers share one read-only copy until something changes."""
+        if not self.is_member:
+            return {}
+        changes, copy = self._changes_of_owned, self._copy_of_owned
+        if copy[0] != changes:
+            copy = self._copy_of_owned = (changes, MappingProxyType(dict(self._owned)))
+        return copy[1]
+
+    def term_for(self, key: str | bytes | int) -> Term | None:
+        number = shard_of(key, self.shard_options.count)
+        shard = self.driver.terms.by_unit.get(number) if self.driver else None
+        if not (shard and shard.leads):
+            return None
+        if self.keys is None:
+            return term_of(shard)
+        if isinstance(key, bytes):
+            key = key.decode(errors="surrogatepass")
+        # `shard_of` puts 7 and "7" on one shard, so they name one key too.
+        return self.keys.term_for(str.__str__(key) if isinstance(key, str) else f"{key:d}", shard)
+
+    def seat_for(self, key: str | bytes | int) -> tuple[int, Record] | None:
+        """The other member's seat that owns `key`. It goes by the count that is active, so it
+        also works on a replica that stands by with another count."""
+        status = self.status()
+        return self._other_seat(status, shard_of(key, status.count or 1)) if status else None
+
+    def owner_of(self, key: str | bytes | int) -> Owner | None:
+        return self._this_replica() if self.term_for(key) else self._owner_on(self.seat_for(key))
 
     def status(self) -> Status | None:
         """Who owns which shard. It is `None` while this replica's view may be out of date."""
@@ -72,26 +135,31 @@ class Replica(Participant[Member]):
         return status.unowned.bit_count() if status else self.shard_options.count
 
     def owner(self, shard: int) -> Owner | None:
-        driver = self.driver
-        if driver is None:
+        if self.driver is None:
             return None
-        this_replica, overview = (
-            Owner(driver.identity, self.options.address),
-            driver.machine.overview,
-        )
-        if (term := driver.terms.by_unit.get(shard)) and term.leads:
-            return this_replica
+        if (term := self.driver.terms.by_unit.get(shard)) and term.leads:
+            return self._this_replica()
         status = self.status()
-        seat = status.owner(shard) if status and status.count == self.shard_options.count else None
-        if seat is None:
-            return None
-        owner = Owner(seat.record.spec.holder or "", seat.record.address)
+        if status is None or status.count != self.shard_options.count:
+            return None  # Under another count, this number would mean other keys.
+        return self._owner_on(self._other_seat(status, shard))
+
+    def _this_replica(self) -> Owner:
+        return Owner(self.identity, self.options.address)
+
+    def _other_seat(self, status: Status, shard: int) -> tuple[int, Record] | None:
         # Our own seat may claim a shard that is not running here. Naming ourselves as its owner
         # would make the caller forward a request to itself.
-        if owner == this_replica:
+        seat = status.owner(shard)
+        is_other = seat and _owner_in(seat.record) != self._this_replica()
+        return (seat.number, seat.record) if seat and is_other else None
+
+    def _owner_on(self, found: tuple[int, Record] | None) -> Owner | None:
+        if found is None or self.driver is None:
             return None
-        is_trusted = overview.address_is_trusted(seat.number, seat.record, driver.clock.instant())
-        return owner if is_trusted else Owner(owner.identity)
+        owner, overview = _owner_in(found[1]), self.driver.machine.overview
+        is_renewing = overview.address_is_trusted(*found, self.driver.clock.instant())
+        return owner if is_renewing else Owner(owner.identity)
 
     def report(self) -> ShardsReport:
         driver, fields = self.driver, self.features.common_report()
@@ -100,6 +168,14 @@ class Replica(Participant[Member]):
         member = driver.machine
         if (seat_term := member.term) and seat_term.claims.stuck:
             fields["healthy"] = False
+        waiting_reason = why_waiting(member, driver.clock.now())
+        if keys := self.keys:
+            fields.update(keys_owned=keys.owned_count, keys_error=keys.source.error)
+            fields["healthy"] &= not keys.stuck
+            if keys.has_list.is_set():
+                fields["keys_listed"] = len(keys.listed.keys)
+            else:
+                waiting_reason = "keys= has not returned a list yet"
         if status := self.status():
             unowned = shards_in(status.unowned)
             fields.update(active_count=status.count, members=status.members, unowned=unowned)
@@ -108,5 +184,10 @@ class Replica(Participant[Member]):
             count=self.shard_options.count,
             is_member=self.is_member,
             owned=tuple(sorted(self.owned())),
-            waiting_reason=None if self.finished else why_waiting(member, driver.clock.now()),
+            waiting_reason=None if self.finished else waiting_reason,
+            failing={unit: job for unit, job in self.jobs.failing().items() if unit is not None},
         )
+
+
+def _owner_in(seat: Record) -> Owner:
+    return Owner(seat.spec.holder or "", seat.address)

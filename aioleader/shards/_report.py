@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import attrs
 
-from aioleader._features.reports import ReplicaReport
+from aioleader._features.reports import JobReport, ReplicaReport
 
 
 @attrs.frozen
@@ -40,8 +40,14 @@ class ShardsReport(ReplicaReport):
         healthy: False when a restart would help: a shard's work runs on past `shutdown_grace` or
             the seat's expiry, or aioleader has crashed. An outage of the backend leaves it true.
         eligible: The last answer of this replica's `eligible` check. True if it has none.
-        jobs: Each job and schedule by name, summed up over this replica's shards. It is left out
-            of equality.
+        jobs: Each job and schedule by name, summed up over this replica's shards or keys. It is
+            left out of equality.
+        failing: Each key or shard of this replica on which a job or schedule is failing, with the
+            report of the one that has failed most often in a row. It is left out of equality.
+        keys_listed: How many keys the list in force has. `None` before the first list.
+        keys_owned: How many of them this replica works on. `None` without `keys=`.
+        keys_error: Why the latest call of `keys` gave no list: what it raised, a `TimeoutError`,
+            or a `ConfigurationError` for a list that was refused. The last list stays in force.
     """
 
     count: int
@@ -51,3 +57,7 @@ class ShardsReport(ReplicaReport):
     members: Mapping[str, int] = attrs.field(factory=dict, hash=False)
     unowned: tuple[int, ...] | None = None
     waiting_reason: str | None = None
+    failing: Mapping[int | str, JobReport] = attrs.field(factory=dict, eq=False, repr=False)
+    keys_listed: int | None = None
+    keys_owned: int | None = None
+    keys_error: Exception | None = attrs.field(default=None, eq=str)

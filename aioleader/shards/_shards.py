@@ -1,9 +1,9 @@
 """`Shards`, which users call. It checks options and leaves the rest to a `Replica`."""
 
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Iterable, Mapping
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from functools import partial
-from typing import TYPE_CHECKING, Literal, NoReturn, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, NoReturn, TypeVar
 
 from aioleader._core.errors import ConfigurationError
 from aioleader._core.names import quoted
@@ -18,6 +18,7 @@ from aioleader._features.schedules.run import ScheduledRun
 from aioleader._runtime.options import Options
 from aioleader._runtime.terms.term import Term
 from aioleader.backends import Backend
+from aioleader.shards._key_source import KeyOptions
 from aioleader.shards._replica import Replica
 from aioleader.shards._report import Owner, ShardsReport
 from aioleader.shards._schedules import ShardScheduleControl
@@ -25,11 +26,12 @@ from aioleader.shards._schedules import ShardScheduleControl
 if TYPE_CHECKING:
     from zoneinfo import ZoneInfo
 
-_Job = TypeVar("_Job", bound=Callable[[int, Term], object])
-_Scheduled = TypeVar("_Scheduled", bound=Callable[[int, ScheduledRun], object])
+_Job = TypeVar("_Job", bound=Callable[[Any, Term], object])
+_Scheduled = TypeVar("_Scheduled", bound=Callable[[Any, ScheduledRun], object])
 _Wrapper = TypeVar(
     "_Wrapper", bound=Callable[[str, ScheduledRun], AbstractAsyncContextManager[object]]
 )
+_Keys = Iterable[str] | AsyncIterable[str]
 
 
 class Shards:
@@ -37,12 +39,18 @@ class Shards:
 
     Making one does no I/O and needs no event loop. The options that are not listed here are those
     of `Election`. They apply to the replica's *seat*: the one Lease that keeps all its shards.
-    `owned`, `owner`, `report` and `shard_for` work from any thread.
+    The properties, and the methods that do no I/O, work from any thread.
 
     Args:
         name: Replicas that give the same name share the shards. Their Leases start with it, so it
-            has at most 229 characters.
+            has at most 229 characters, or 205 with `keys`.
         count: The number of shards, from 1 to 4,096. They are numbered from 0.
+        keys: A function, async or run in a thread, that returns the keys to work on, such as the
+            ids of all tenants: up to 100,000 strings of up to 1,024 characters. Jobs and schedules
+            then run for each key, on the owner of its shard, and each key has its own checkpoints.
+            A replica takes no shard before its first list. If a later call raises, hangs or
+            returns a bad list, the last list stays in force.
+        keys_every: The time between two calls of `keys`.
         settle: How long a new replica waits before it takes shards from running ones, so that a
             rollout or a crash loop moves few. It gets shards that have no owner at once. Default:
             `lease_duration`.
@@ -56,6 +64,8 @@ class Shards:
         name: str,
         count: int,
         *,
+        keys: Callable[[], _Keys | Awaitable[_Keys]] | None = None,
+        keys_every: Duration = 30,
         settle: Duration | None = None,
         lease_duration: Duration | None = None,
         renew_deadline: Duration | None = None,
@@ -72,6 +82,11 @@ class Shards:
     ) -> None:
         if eligible is not None:
             check_callback("eligible", eligible)
+        key_options, key_period = None, seconds("keys_every", keys_every)
+        if keys is not None:
+            LeaseNames(name).check_room_for_keys()
+            check_callback("keys", keys)
+            key_options = KeyOptions(keys, key_period)
         timing = Timing.checked(lease_duration, renew_deadline, retry_period, shutdown_grace)
         settle = timing.lease_duration if settle is None else seconds("settle", settle, least=0)
         shard_options = ShardOptions(LeaseNames(name), check_count(count), settle)
@@ -85,10 +100,11 @@ class Shards:
             exit_on=exit_on,
             handle_sigterm=handle_sigterm,
             fast_failover=fast_failover,
-            preference=Preference(has_check=eligible is not None),
+            # To the state machine, waiting for the first list of keys is one more such check.
+            preference=Preference(has_check=eligible is not None or keys is not None),
             eligible=eligible,
         )
-        self._replica = Replica(options, shard_options)
+        self._replica = Replica(options, shard_options, key_options)
 
     def __repr__(self) -> str:
         return f"Shards({self.name!r}, {self.count})"
@@ -140,6 +156,41 @@ class Shards:
             )
         return self._replica.owner(shard)
 
+    def term_for(self, key: str | bytes | int) -> Term | None:
+        """The term under which this replica owns `key`, or `None` if it does not. It does no I/O.
+
+        Without `keys=` it is the term of the key's shard. With `keys=` it is the key's own, also
+        for a key that is not listed. A `load` or `save` for such a key first refreshes the list,
+        and raises `ConfigurationError` if the key is still missing.
+
+        Raises:
+            ConfigurationError: `key` is of another type.
+        """
+        return self._replica.term_for(key)
+
+    def owner_of(self, key: str | bytes | int) -> Owner | None:
+        """Who has `key`, listed or not, as far as this replica knows. It does no I/O.
+
+        `None` if nobody does, or if that is unknown. It also works while another count is active.
+        The answer may be out of date, so the replica that gets a request asks its own `term_for`.
+
+        Raises:
+            ConfigurationError: `key` is of another type.
+        """
+        return self._replica.owner_of(key)
+
+    async def refresh(self) -> None:
+        """Call `keys` now, and return once this replica has started the new keys that it owns.
+
+        Other replicas see a change at their own next call, within `keys_every`.
+
+        Raises:
+            Exception: Whatever `keys` raised; `TimeoutError` if it hung; or `ConfigurationError`
+                if its list was refused. The last list stays in force.
+            RuntimeError: There is no `keys=`, or the shards are not running.
+        """
+        await self._replica.refresh()
+
     def report(self) -> ShardsReport:
         """What this replica knows now. It does no I/O."""
         return self._replica.report()
@@ -147,9 +198,10 @@ class Shards:
     def job(self, fn: _Job) -> _Job:
         """Decorate `async def fn(shard, term)` to run for each shard that this replica owns.
 
-        It is cancelled when that shard's term ends. One that returns is done for that term. One
-        that raises is logged and starts again, after 0.5 s, doubling to 30 s, and costs no shard.
-        A plain `def` gets a thread for each shard, and should return once `term.stopping` is true.
+        With `keys=` it is `fn(key, term)`, and runs for each listed key of those shards. It is
+        cancelled when that term ends. One that returns is done for that term. One that raises is
+        logged and starts again for that shard or key alone, after 0.5 s, doubling to 30 s. A plain
+        `def` gets a thread for each, and should return once `term.stopping` is true.
         """
         self._replica.jobs.add_function(fn, restarts=True)
         return fn
@@ -168,9 +220,9 @@ class Shards:
     ) -> Callable[[_Scheduled], _Scheduled]:
         """Decorate `async def fn(shard, run)` to run for each shard at each slot of a timetable.
 
-        The options and the guarantees are those of `Election.schedule`. Each shard has a record of
-        its own, which moves with it to its next owner. A move waits for a run in progress, for at
-        most `shutdown_grace`.
+        With `keys=` it is `fn(key, run)`, and runs for each key. The options and the guarantees
+        are those of `Election.schedule`. Each shard or key has a record of its own, which moves
+        with it to its next owner. A move waits for a run in progress, for at most `shutdown_grace`.
 
         Raises:
             ConfigurationError: An option is wrong, or the name is taken.

@@ -13,7 +13,9 @@ class HeldLease:
     A renewal changes only this object, so it costs the same for one term as for thousands.
     """
 
-    def __init__(self, begin: m.Begin, clock: Clock) -> None:
+    def __init__(self, name: str, begin: m.Begin, clock: Clock) -> None:
+        self.name = name
+        """Of the election or the shards."""
         self.clock, self.by_proof = clock, begin.by_proof
         self.deadline = begin.deadline
         """When the terms stop being valid, on `clock`."""

@@ -2,7 +2,8 @@
 
 The terms form a tree. Its root is the term of the Lease that the replica holds, and has the unit
 `None`. An election runs its work under the root. For shards, the root is the seat's term, and each
-shard's term is a child of it. Ending a term ends all that lie within it.
+shard's term is a child of it. With `keys=`, each key's term is a child of its shard's.
+Ending a term ends all that lie within it.
 
 A term stays in the table until its work and its children are gone. Only then does the machine hear
 that it has ended, and may hand the unit to another replica.
@@ -84,7 +85,7 @@ class TermTable:
     # The term of the Lease.
 
     def begin(self, begin: m.Begin) -> None:
-        lease = HeldLease(begin, self._clock)
+        lease = HeldLease(self._options.name, begin, self._clock)
         term = self.term = self._add(None, begin.token, lease, parent=None)
         self._enforcer = Enforcer(lease, self.busy, self._options, self._on_overrun)
         for observer in self._observers:
@@ -231,9 +232,9 @@ class TermTable:
     def _report_ended(self, units: list[m.Unit], lease_token: int) -> None:
         if units is self._unreported:
             self._unreported = []
-        self._feed(
-            m.UnitsEnded(tuple(each for each in units if isinstance(each, int)), lease_token)
-        )
+        self._feed(m.UnitsEnded(tuple(each for each in units if each is not None), lease_token))
+        for observer in self._observers:
+            observer.units_finished(units)
 
     def _on_overrun(self) -> None:
         for observer in self._observers:

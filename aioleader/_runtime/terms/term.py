@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, cast
 
 from aioleader._core.errors import ConfigurationError, LossReason
 from aioleader._core.saved import Section, check_key, copy_as_json
+from aioleader._core.units import term_name
 
 if TYPE_CHECKING:
     from aioleader._runtime.terms.state import TermState
@@ -17,7 +18,7 @@ P = ParamSpec("P")
 
 
 class Term:
-    """One period of leadership, or of owning a shard. You receive terms, and never make one.
+    """One period of leadership, or of owning a shard or a key. You never make one yourself.
 
     Its properties and `check` do no I/O, and work from any thread.
     """
@@ -29,8 +30,17 @@ class Term:
         return f"Term(token={self.token}, valid={self._state.valid})"
 
     @property
+    def name(self) -> str:
+        """What the term covers, as the name to fence by. It is the same on every replica.
+
+        It is `NAME` for an election, `NAME/shard/3` for a shard, and `NAME/key/acme` for a key,
+        which is percent-encoded.
+        """
+        return term_name(self._state.lease.name, self._state.unit)
+
+    @property
     def token(self) -> int:
-        """A fencing token: higher in each later term of this Lease or shard, whoever holds it."""
+        """A fencing token: higher in each later term that has this `name`, whoever holds it."""
         return self._state.token
 
     @property
@@ -146,3 +156,8 @@ def term_of(state: "TermState") -> Term:
     if state.public is None:
         state.public = Term(state)
     return cast(Term, state.public)
+
+
+def state_of(term: Term) -> "TermState":
+    """The only way in to a term, for the integrations."""
+    return term._state  # noqa: SLF001  This function is the interface.
