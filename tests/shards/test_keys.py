@@ -5,6 +5,8 @@ import enum
 import itertools
 import threading
 from collections import Counter
+from contextlib import suppress
+from datetime import UTC, datetime
 
 import pytest
 
@@ -143,29 +145,25 @@ async def test_a_key_that_returns_during_its_cleanup_starts_only_after_that(team
 
 
 async def test_a_shard_moves_only_once_the_work_of_a_removed_key_has_ended(team, tenants, caplog):
-    is_stuck = True
-
     async def work(key, term):
-        while is_stuck and key == "tenant-0":
-            try:
+        while key == "stuck" and now() < 90:
+            with suppress(asyncio.CancelledError):
                 await asyncio.sleep(1)
-            except asyncio.CancelledError:
-                continue
 
     async with team:
+        tenants.listed = ["stuck"]
         a = await tenants.join("a", 2, work)
-        assert a.shard_for("tenant-0") == 1
-        tenants.listed = TENANTS[1:]
+        assert a.shard_for("stuck") == 1, "this is the shard that moves to a second replica"
+        tenants.listed = []
         await a.refresh()
         await asyncio.sleep(21)
         assert not a.report().healthy
-        assert logged(caplog, "key 'tenant-0' cannot stop")
-        b = await tenants.join("b", 2, keys=lambda: TENANTS)
+        assert logged(caplog, "key 'stuck' cannot stop")
+        b = await tenants.join("b", 2, keys=lambda: ["stuck"])
         await asyncio.sleep(60)
         assert not b.owned
-        is_stuck = False
-        await asyncio.sleep(2)
-        assert (list(b.owned), a.report().healthy) == ([1], True)
+        await asyncio.sleep(10)
+        assert (list(b.owned), tenants.starts, a.report().healthy) == ([1], {"stuck": 2}, True)
 
 
 async def test_the_loss_of_the_seat_cancels_the_work_of_every_key(team, tenants, fake):
@@ -310,6 +308,69 @@ async def test_thousands_of_keys_start_over_many_iterations_of_the_loop(team, te
         tenants.listed = [*TENANTS, *map(str, range(1000))]
         await asyncio.gather(a.refresh(), sample())
     assert max(after - before for before, after in itertools.pairwise(counts)) == 100
+
+
+async def test_checkpoints_follow_a_key_through_changes_of_count_and_a_removal(team, tenants):
+    saved = []
+
+    async def count_rounds(key, term):
+        for rounds in itertools.count(await term.load("rounds", default=0) + 1):
+            async with term.uninterrupted():
+                await term.save("rounds", rounds)
+                saved.append((key, rounds))
+            await asyncio.sleep(10)
+
+    async with team:
+        last = None
+        for count in 8, 16, 5:
+            replica = await tenants.join(f"of-{count}", count, count_rounds)
+            if last:
+                await team.stop(last)
+            await asyncio.sleep(25)
+            assert tenants.owners == dict.fromkeys(TENANTS, f"of-{count}")
+            last = replica
+        for tenants.listed in [], TENANTS:
+            await last.refresh()
+            await asyncio.sleep(1)
+    for key in TENANTS:
+        assert [rounds for each, rounds in saved if each == key] == list(range(1, 11))
+
+
+async def test_a_key_that_was_just_added_can_save_before_the_next_call(team, tenants):
+    async with team:
+        a = await tenants.join("a")
+        tenants.listed = [*TENANTS, "new"]
+        await a.term_for("new").save("plan", "free")
+        assert await tenants.terms["new"].load("plan") == "free"
+        with pytest.raises(ConfigurationError, match="keys= does not list it"):
+            await a.term_for("unknown").save("plan", "free")
+        with pytest.raises(ConfigurationError, match="belong to keys and not to shards"):
+            await a.owned[0].save("plan", "free")
+
+
+async def test_a_schedule_runs_each_slot_once_for_each_key_through_a_change_of_count(
+    team, tenants, fake
+):
+    fake.set_time(datetime(2027, 1, 1, tzinfo=UTC))
+    runs = []
+
+    async def join(count):
+        shards = team.make(f"of-{count}", count, work=None, keys=tenants.keys)
+
+        @shards.schedule(every=60)
+        def sync(key, run):
+            runs.append((key, run.due.minute, run.term.name))
+
+        return await team.enter(shards)
+
+    async with team:
+        old = await join(8)
+        await asyncio.sleep(119.9)
+        await join(16)
+        await team.stop(old)
+        await asyncio.sleep(70)
+    expected = [(key, minute, f"{NAME}/key/{key}") for key in TENANTS for minute in (1, 2, 3)]
+    assert sorted(runs) == sorted(expected)
 
 
 def test_wrong_options_for_keys_are_refused_at_once():
