@@ -270,7 +270,8 @@ class Member:
         self._actions += actions
         for action in actions:
             if isinstance(action, m.EndUnits) and self.term:  # A Lease has shown a later owner.
-                self.term.claims.stop(mask_of(action.units), self._now.time)
+                shards = (unit for unit in action.units if isinstance(unit, int))
+                self.term.claims.stop(mask_of(shards), self._now.time)
 
     # The seat.
 
