@@ -10,7 +10,7 @@ import attrs
 from aioleader._cli.lease_status import LeaseState, LeaseStatus
 from aioleader._cli.monitor import Update, updates_by_clock
 from aioleader._cli.output import counted
-from aioleader._core.record import Record
+from aioleader._core.record import FailingUnits, Record
 from aioleader._core.shards.names import LeaseKind, LeaseNames, split_lease_name
 from aioleader._core.shards.status import MemberState, status_of
 from aioleader._core.shards.table import Table, Unreadable, read_table
@@ -36,6 +36,11 @@ class MemberStatus:
     count: int | None
     """The number of shards that its holder is configured for."""
     mask: int
+
+    @property
+    def failing(self) -> FailingUnits | None:
+        note = self.record.current_seat_note
+        return note.failing if note and self.state is not MemberState.STALE else None
 
 
 @attrs.frozen
@@ -69,6 +74,8 @@ class ShardsStatus:
         states = Counter(each.state for each in self.members)
         del states[MemberState.ACTIVE]
         notes = [f"{count} {state}" for state, count in sorted(states.items())]
+        if failing := sum(each.failing.count for each in self.members if each.failing):
+            notes.append(f"{failing} failing")
         return notes if self.table is TableState.OK else [*notes, f"table {self.table}"]
 
     @property

@@ -6,7 +6,7 @@ from typing import Protocol
 import attrs
 
 from aioleader._core.errors import AioleaderError, BackendError, LossReason
-from aioleader._core.record import ProcessId, Record
+from aioleader._core.record import FailingUnits, ProcessId, Record
 from aioleader._core.saved import Section
 from aioleader._core.store import Conflict, Listing, NameFilter, Purpose
 
@@ -331,6 +331,13 @@ class UnitsEnded:
 
 
 @attrs.frozen
+class UnitsFailing:
+    """Show in the seat on which keys or shards a job is failing. It changes no decision."""
+
+    failing: FailingUnits | None
+
+
+@attrs.frozen
 class OwnProcess:
     """Publish `process` in our writes, so that others can prove its death. `None` stops that."""
 
@@ -366,6 +373,7 @@ Event = (
     | Terminating
     | SetNote
     | UnitsEnded
+    | UnitsFailing
     | OwnProcess
     | Died
     | WorkEnded

@@ -109,6 +109,14 @@ class ShardSet:
 
 
 @attrs.frozen
+class FailingUnits:
+    """On how many of a member's keys or shards a job is failing, and the first few of them."""
+
+    count: int
+    first: tuple[int | str, ...]
+
+
+@attrs.frozen
 class SeatNote:
     """The `aioleader/seat` annotation: the shards that one particular write of a seat claims."""
 
@@ -122,6 +130,7 @@ class SeatNote:
     seen_pause: int | None = None
     """The id of the last pause or resume of a schedule that the holder has seen, or 0. It is `None`
     for a member of commit 1837843, which runs no schedules on shards."""
+    failing: FailingUnits | None = None
 
 
 @attrs.frozen

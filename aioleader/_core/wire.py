@@ -9,6 +9,7 @@ import attrs
 
 from aioleader._core.errors import BackendError
 from aioleader._core.record import (
+    FailingUnits,
     Invitation,
     Json,
     ProcessId,
@@ -125,7 +126,13 @@ def _decode_seat_note(fields: Json) -> SeatNote | None:
     renewed = _text(fields.get("renewTime"))
     table_format = _count(fields.get("tableFormat")) or 1  # Commit 1837843 omits the key.
     shards, seen_pause = ShardSet(count, int(mask, 16)), _number(fields.get("seenPause"))
-    return SeatNote(term, renewed, written_on, shards, table_format, seen_pause)
+    return SeatNote(term, renewed, written_on, shards, table_format, seen_pause, _failing(fields))
+
+
+def _failing(fields: Json) -> FailingUnits | None:
+    count, first = _count(fields.get("failing")), fields.get("firstFailing")
+    units = (each for each in first if type(each) in (int, str)) if type(first) is list else ()
+    return FailingUnits(count, tuple(units)) if count else None
 
 
 def _decode_owner_token(fields: Json) -> int | None:
@@ -248,7 +255,8 @@ def _notes_of(record: Record) -> Iterator[tuple[str, Json]]:
         origin = {"term": seat.term, "renewTime": seat.renewed, "writtenOn": seat.written_on}
         shards = {"count": seat.shards.count, "shards": f"{seat.shards.mask:x}"}
         knows = {"tableFormat": seat.table_format, "seenPause": seat.seen_pause}
-        yield SEAT_ANNOTATION, origin | shards | knows
+        count, first = attrs.astuple(seat.failing) if seat.failing else (None, None)
+        yield SEAT_ANNOTATION, origin | shards | knows | {"failing": count, "firstFailing": first}
     if record.owner_token is not None:
         yield OWNER_ANNOTATION, {"token": record.owner_token}
 

@@ -20,6 +20,7 @@ from aioleader._runtime.options import Options
 from aioleader._runtime.participant import Participant
 from aioleader._runtime.terms.state import TermState
 from aioleader._runtime.terms.term import Term, term_of
+from aioleader.shards._failing import FailingPublisher
 from aioleader.shards._key_source import KeyOptions
 from aioleader.shards._key_terms import KeyTerms, ShardTermAboveKeys
 from aioleader.shards._log import ShardLog
@@ -36,6 +37,7 @@ class Replica(Participant[Member]):
         events = ("took this seat", "gave up this seat")
         self.features = Features(self, str if key_options else int, events)
         self.jobs = self.features.jobs
+        self.observe(FailingPublisher(self.jobs))
         self.keys: KeyTerms | None = None
         """`None` before the first run, and without `keys=`."""
         if key_options:

@@ -215,6 +215,29 @@ async def test_watch_follows_shards_from_before_they_exist_and_prints_no_renewal
         assert killed.endswith("6 shards, 1 member, 6 without an owner, 1 stale\n")
 
 
+async def test_status_shows_how_many_keys_fail_on_each_member_and_names_the_first_few(local, run):
+    broken = ["\x1b[2J", "a" * 1024, "b", "c", "d"]
+    shards = Shards("mail", 4, keys=lambda: [*broken, "fine"], identity="a", lease_duration=5)
+
+    @shards.job
+    async def feed(key, term):
+        if key in broken:
+            raise KeyError
+
+    async def shows(text):
+        return text in (await run("status", "mail")).stdout
+
+    async with shards.running():
+        line = f"a has 5 failing: keys '\\x1b[2J', '{'a' * 60}...', 'b' and 2 more\n"
+        await eventually(partial(shows, line))
+        assert "5 failing" in (await run("status")).stdout
+        (member,) = json.loads((await run("status", "mail", "-o", "json")).stdout)["shards"]["members"]
+        assert (member["failing"], member["firstFailing"][2]) == (5, "b")
+        del broken[1:]
+        await shards.refresh()
+        await eventually(partial(shows, "a has 1 failing: key '\\x1b[2J'\n"))
+
+
 async def test_resigning_a_seat_drains_that_member(local_or_postgres, join, run):
     a, b = await join("a"), await join("b")
     result = await run("resign", "mail.seat-0")

@@ -11,6 +11,7 @@ from datetime import UTC, datetime
 import pytest
 
 from aioleader import ConfigurationError, LeadershipLost, LossReason
+from aioleader._core.record import FailingUnits
 from aioleader.shards import Owner, Shards
 from tests.shards.team import NAME, forever, now
 from tests.support.probes import logged
@@ -112,6 +113,22 @@ async def test_a_job_that_fails_restarts_for_its_key_alone_and_shows_in_the_repo
         tenants.listed.remove("tenant-3")
         await a.refresh()
         assert not a.report().failing
+
+
+async def test_the_seat_shows_failing_keys_only_while_they_fail(team, tenants):
+    async def work(key, term):
+        if key == "tenant-3" and now() < 20:
+            raise KeyError("broken")
+
+    def shown():
+        return team.lease(f"{NAME}.seat-0").record.seat_note.failing
+
+    async with team:
+        await tenants.join("a", work=work)
+        await asyncio.sleep(5)
+        assert shown() == FailingUnits(1, ("tenant-3",))
+        await asyncio.sleep(35)
+        assert shown() is None
 
 
 async def test_a_new_key_starts_and_a_removed_one_stops_at_the_next_call(team, tenants):

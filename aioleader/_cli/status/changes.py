@@ -54,6 +54,10 @@ class Changes:
             _show_line(display.one_as_json(shards.name, [], [shards]))
         elif self._name:
             self._show_rows(_member_rows(shards, last), of_members=True)
+            known = {each.seat: each.failing for each in last.members} if last else {}
+            display.show_failing(
+                each for each in shards.members if each.failing != known.get(each.seat)
+            )
             if shards.table_problem and (last is None or last.table is not shards.table):
                 log.warning("%s", shards.table_problem)
         elif last is None or _summary(last) != _summary(shards):
@@ -85,7 +89,7 @@ def _outline(shards: ShardsStatus) -> object:
 
 def _member_outline(member: MemberStatus) -> object:
     spec = member.record.spec
-    return member.seat, spec.holder, spec.acquired, member.state, member.mask
+    return member.seat, spec.holder, spec.acquired, member.state, member.mask, member.failing
 
 
 def _member_rows(shards: ShardsStatus, last: ShardsStatus | None) -> list[list[str]]:

@@ -1,6 +1,6 @@
 """The rows and the JSON of `aioleader status`."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import click
 
@@ -13,6 +13,7 @@ from aioleader._core.record import Json, Record
 from aioleader._core.shards.keys import Key
 from aioleader._core.shards.masks import describe, shards_in
 from aioleader._core.shards.status import MemberState
+from aioleader._core.units import describe_units
 from aioleader._log import log
 
 HEADER = ("NAME", "STATE", "HOLDER", "HELD", "RENEWED", "TRANSITIONS")
@@ -46,6 +47,7 @@ def show_tables(
         rows = [member_row(member) for member in each.members]
         if rows := [*rows, unowned_row(each.unowned)] if each.unowned else rows:
             Table().show(bold(*MEMBER_HEADER), *rows)
+        show_failing(each.members)
         if each.table_problem:
             log.warning("%s", each.table_problem)
 
@@ -98,6 +100,16 @@ def member_row(member: MemberStatus) -> list[str]:
         str(member.mask.bit_count()),
         shards,
     ]
+
+
+def show_failing(members: Iterable[MemberStatus]) -> None:
+    """Print lines such as "web-1 has 5 failing: keys 'acme', 'globex', 'initech' and 2 more"."""
+    for member in members:
+        if failing := member.failing:
+            more = failing.count - len(failing.first)
+            named = describe_units(failing.first) + (f" and {more} more" if more > 0 else "")
+            holder = printable(member.record.spec.holder or "", LONGEST_CELL)
+            click.echo(styled(f"{holder} has {failing.count} failing: {printable(named)}", "red"))
 
 
 def unowned_row(mask: int) -> list[str]:
@@ -176,6 +188,8 @@ def _shards_fields(shards: ShardsStatus) -> Json:
             **_holder_fields(member.record),
             "count": member.count,
             "owned": shards_in(member.mask),
+            "failing": member.failing.count if member.failing else 0,
+            "firstFailing": member.failing.first if member.failing else [],
         }
         for member in shards.members
     ]

@@ -222,6 +222,10 @@ class Member:
                     self._actions += self._checkpoints.send(now.time)
                     self.wake_at = min(self.wake_at, self._checkpoints.wake_at)
                     return self._actions
+            case m.UnitsFailing(failing):
+                if self.term:
+                    self.term.note = attrs.evolve(self.term.note, failing=failing)
+                    self._step_campaign(m.SetNote(self.term.note))
             case m.Died(process):
                 self.overview.seats.on_death(process)
             case m.Tick():

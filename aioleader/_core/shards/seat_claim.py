@@ -2,7 +2,7 @@
 
 import attrs
 
-from aioleader._core.record import Record, SeatNote, ShardSet
+from aioleader._core.record import FailingUnits, Record, SeatNote, ShardSet
 
 
 @attrs.frozen
@@ -12,8 +12,10 @@ class SeatClaim:
     shards: ShardSet
     seen_pause: int = 0
     """The id of the last pause or resume of a schedule that this member has seen."""
+    failing: FailingUnits | None = None
 
     def added_to(self, record: Record) -> Record:
         """Repeat the write's term and time, so that the claim counts for this write alone."""
         note = SeatNote(record.term or "", record.spec.renewed, record.version, self.shards)
-        return attrs.evolve(record, seat_note=attrs.evolve(note, seen_pause=self.seen_pause))
+        note = attrs.evolve(note, seen_pause=self.seen_pause, failing=self.failing)
+        return attrs.evolve(record, seat_note=note)
