@@ -65,6 +65,9 @@ class Observer:
     def units_finished(self, units: Sequence[m.Unit]) -> None:
         """The work of these shards or keys has ended, so each may begin a new term."""
 
+    def slow_checkpoint(self, term: TermState, waited: float) -> None:
+        """A load or a save has succeeded, but only after more than half a renew deadline."""
+
     # Jobs and schedules.
 
     def job_changed(self, job: Job) -> None:

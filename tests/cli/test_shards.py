@@ -231,7 +231,9 @@ async def test_status_shows_how_many_keys_fail_on_each_member_and_names_the_firs
         line = f"a has 5 failing: keys '\\x1b[2J', '{'a' * 60}...', 'b' and 2 more\n"
         await eventually(partial(shows, line))
         assert "5 failing" in (await run("status")).stdout
-        (member,) = json.loads((await run("status", "mail", "-o", "json")).stdout)["shards"]["members"]
+        (member,) = json.loads((await run("status", "mail", "-o", "json")).stdout)["shards"][
+            "members"
+        ]
         assert (member["failing"], member["firstFailing"][2]) == (5, "b")
         del broken[1:]
         await shards.refresh()

@@ -2,11 +2,12 @@
 
 import asyncio
 from collections import Counter
+from contextlib import suppress
 from datetime import UTC, datetime
 
 import pytest
 
-from aioleader import ConfigurationError, JobReport, LossReason
+from aioleader import ConfigurationError, JobReport, LeadershipLost, LossReason
 from tests.shards.team import forever
 
 pytestmark = pytest.mark.looptime
@@ -52,6 +53,22 @@ async def test_a_replica_owns_shards_only_while_it_is_eligible(team):
         await asyncio.sleep(7)
         assert team.split == {"a": 4}
         assert {term.reason for term in terms} == {LossReason.INELIGIBLE}
+
+
+async def test_a_move_waits_for_a_block_that_a_request_has_opened_on_the_shards_term(team):
+    async def request(term):
+        with suppress(LeadershipLost):
+            async with term.uninterrupted():
+                await asyncio.sleep(5)
+
+    async with team:
+        a = await team.join("a", work=None)
+        answered = asyncio.create_task(request(a.owned.get(3)))
+        b = await team.join("b", work=None)
+        assert list(b.owned) == [2]
+        await answered
+        await asyncio.sleep(0.1)
+        assert list(b.owned) == [2, 3]
 
 
 @pytest.fixture

@@ -12,6 +12,7 @@ import pytest
 
 from aioleader import ConfigurationError, LeadershipLost, LossReason
 from aioleader._core.record import FailingUnits
+from aioleader.backends._memory import MemoryStore
 from aioleader.shards import Owner, Shards
 from tests.shards.team import NAME, forever, now
 from tests.support.probes import logged
@@ -388,6 +389,34 @@ async def test_a_schedule_runs_each_slot_once_for_each_key_through_a_change_of_c
         await asyncio.sleep(70)
     expected = [(key, minute, f"{NAME}/key/{key}") for key in TENANTS for minute in (1, 2, 3)]
     assert sorted(runs) == sorted(expected)
+
+
+async def test_keys_that_fall_due_together_take_turns_and_a_slow_backend_gets_one_warning(
+    team, tenants, caplog, monkeypatch
+):
+    write, server = MemoryStore.write, asyncio.Lock()
+
+    async def slow_write(store, name, record, **options):
+        if "checkpoint" in name:
+            async with server:
+                await asyncio.sleep(0.05)
+        return await write(store, name, record, **options)
+
+    tenants.listed, runs = [str(number) for number in range(300)], []
+    shards = team.make("a", work=None, keys=tenants.keys)
+
+    @shards.schedule(every=1000)
+    async def sync(key, run):
+        runs.append(key)
+
+    team.fake.set_time(datetime.fromtimestamp(1_800_000_000, UTC))
+    async with team:
+        await team.enter(shards)
+        await asyncio.sleep(900)
+        monkeypatch.setattr(MemoryStore, "write", slow_write)
+        await asyncio.sleep(150)
+        assert (sorted(runs), shards.report().failing) == (sorted(tenants.listed), {})
+    assert len(logged(caplog, "the backend cannot keep up")) == 1
 
 
 def test_wrong_options_for_keys_are_refused_at_once():

@@ -23,7 +23,7 @@ class Checkpoints:
         # keep theirs in a separate Lease, which is only read once the work asks for it.
         self._is_loaded = unit is None
         self._loop = asyncio.get_running_loop()
-        self._waiting: dict[m.Save | m.Load, asyncio.Future[None]] = {}
+        self._waiting: dict[m.Save | m.Load, tuple[asyncio.Future[None], float]] = {}
 
     async def load(self) -> None:
         """Fetch the data if this term has not done so yet. `read` works only after this."""
@@ -47,21 +47,24 @@ class Checkpoints:
                 "term.save() must run on its election's event loop: from a thread, pass it to "
                 "asyncio.run_coroutine_threadsafe()"
             )
-        answered = self._waiting[call] = self._loop.create_future()
+        answered = self._loop.create_future()
+        self._waiting[call] = answered, self._loop.time()
         try:
             self._feed(call)
             await answered
         finally:
             del self._waiting[call]
 
-    def answer(self, call: m.Save | m.Load, error: Exception | None) -> None:
-        answered = self._waiting.get(call)
+    def answer(self, call: m.Save | m.Load, error: Exception | None) -> float:
+        """Wake the task that made `call`. Returns for how many seconds it has waited."""
+        answered, since = self._waiting.get(call, (None, 0.0))
         if answered is None or answered.done():
-            return  # The task that made the call has been cancelled.
+            return 0.0  # The task that made the call has been cancelled.
         if error:
             answered.set_exception(error)
         else:
             answered.set_result(None)
+        return self._loop.time() - since
 
     def fail_all(self, error: Callable[[], Exception]) -> None:
         for call in self._waiting:

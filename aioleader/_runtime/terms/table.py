@@ -169,7 +169,10 @@ class TermTable:
 
     def answer(self, answered: m.SaveAnswered) -> None:
         if term := self.by_unit.get(answered.save.unit):
-            term.checkpoints.answer(answered.save, answered.error)
+            waited = term.checkpoints.answer(answered.save, answered.error)
+            if waited > self._options.timing.renew_deadline / 2 and not answered.error:
+                for observer in self._observers:
+                    observer.slow_checkpoint(term, waited)
 
     # What all terms have in common.
 
