@@ -48,6 +48,7 @@ PARTS = {
         shards.shards_moves,
         shards.shards_crash,
         shards.shards_footprint,
+        shards.keys_footprint,
         choosing.successor,
         choosing.terminating,
         web.forwarding,

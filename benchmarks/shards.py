@@ -22,6 +22,7 @@ COUNTS = {SHARDS: COUNT, ELECTIONS: 64}
 """The renewals of as many elections would slow down everything that is measured beside them."""
 COUNTS_AT_REST = {SHARDS: (16, COUNT, 4096), ELECTIONS: (COUNTS[ELECTIONS],)}
 FEW, MANY = 400, 4000
+FEW_KEYS, MANY_KEYS = 1000, 10_000
 IDLE = 20
 
 
@@ -191,6 +192,19 @@ def shards_crash(arena, trials):
         for _ in range(fault_trials(trials)):
             group.fill()
             samples["shards/proof"].append(last_start(group, killed := kill(group)) - killed)
+    return samples
+
+
+def keys_footprint(arena, trials):
+    samples = {}
+    for count in (FEW_KEYS, MANY_KEYS):
+        role, seconds = f"keys-{count}", 5 * RETRY
+        with program("many_keys", _kubeconfig(arena, role), count, seconds) as process:
+            result = json.loads(process.wait_for("^{", 120).text)
+        since = result.pop("since")
+        sent = arena.cluster.requests(arena.user(OURS, role), since=since)
+        result["requests"] = sum(each.time < since + seconds for each in sent) / 5
+        samples |= {f"keys/{measure}/{count}": [value] for measure, value in result.items()}
     return samples
 
 

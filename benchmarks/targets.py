@@ -7,7 +7,16 @@ from benchmarks.arena import FLOOR, GO, OURS, WITH_SCHEDULES, WITH_STATE
 from benchmarks.failover import FAST
 from benchmarks.figures import UNITS, figure
 from benchmarks.load import SLOW_CASES, STOP_COUNT
-from benchmarks.shards import COUNT, COUNTS_AT_REST, FEW, MANY, REPLICAS, SHARDS
+from benchmarks.shards import (
+    COUNT,
+    COUNTS_AT_REST,
+    FEW,
+    FEW_KEYS,
+    MANY,
+    MANY_KEYS,
+    REPLICAS,
+    SHARDS,
+)
 from benchmarks.web import BODIES, LOOPS
 
 REQUESTS_AT_REST = {"leader": 30, "follower": 0.99}  # In a minute, which has 30 renewals.
@@ -58,6 +67,7 @@ def rows(samples):
         shards_moves,
         shards_crash,
         shards_footprint,
+        keys_footprint,
         successor,
         terminating,
         forwarding,
@@ -196,6 +206,21 @@ def shards_footprint(s):
     yield s.ratio(title, f"shards/move cpu/{MANY}", f"shards/move cpu/{FEW}", "ms", 1.2)
     title = f"CPU a second at rest, {sizes}"
     yield s.ratio(title, f"shards/idle cpu/{MANY}", f"shards/idle cpu/{FEW}", "ms", MANY // FEW)
+
+
+def keys_footprint(s):
+    few, many = FEW_KEYS, MANY_KEYS
+    title = f"{many:,} keys with no checkpoints: requests in a retry period"
+    yield s.under(title, f"keys/requests/{many}", "", 1)
+    each_adds = (s.mid(f"keys/rss/{many}") - s.mid(f"keys/rss/{few}")) / (many - few) / 1000
+    yield "Memory that an idle key adds", f"{each_adds:.1f} KB", "under 10 KB", each_adds < 10
+    sizes = f"{many:,} keys against {few:,}"
+    title = f"CPU to start and stop a key, {sizes}"
+    yield s.ratio(title, f"keys/move cpu/{many}", f"keys/move cpu/{few}", "ms", 1.2)
+    title = f"CPU a second at rest, {sizes}"
+    yield s.ratio(title, f"keys/idle cpu/{many}", f"keys/idle cpu/{few}", "ms", many // few)
+    title = f"For how long a refresh that changes nothing holds the loop, at {many:,} keys"
+    yield s.under(title, f"keys/refresh/{many}", "ms", 20)
 
 
 def successor(s):

@@ -8,7 +8,7 @@ from aioleader._core.names import printable, quoted
 from aioleader._core.shards import messages as sm
 from aioleader._core.shards.member import Member
 from aioleader._core.shards.table import Unreadable
-from aioleader._core.units import describe_units
+from aioleader._core.units import describe_units, of_unit
 from aioleader._features.log import LeaseLog
 from aioleader._log import LogLimiter
 from aioleader._runtime.driver import Driver
@@ -83,6 +83,16 @@ class ShardLog(LeaseLog[Member]):
                 self._warn_once(message, unit, error)
             case sm.SchedulesCarriedOver():
                 self._log_carry_over(notice)
+
+    def slow_checkpoint(self, term: TermState, waited: float) -> None:
+        if self._checkpoint_warnings.allows("slow"):
+            self._say(
+                logging.WARNING,
+                "the backend cannot keep up: a load or save%s waited %.0f s for its turn or its "
+                "answer, and scheduled runs start that much late. Each run costs two writes, so "
+                "save less often, lengthen the schedules, or add replicas",
+                *(of_unit(term.unit), waited),
+            )
 
     def _log_carry_over(self, notice: sm.SchedulesCarriedOver) -> None:
         shard, count = notice.shard, notice.from_count

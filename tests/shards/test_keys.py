@@ -394,11 +394,13 @@ async def test_a_schedule_runs_each_slot_once_for_each_key_through_a_change_of_c
 async def test_keys_that_fall_due_together_take_turns_and_a_slow_backend_gets_one_warning(
     team, tenants, caplog, monkeypatch
 ):
-    write, server = MemoryStore.write, asyncio.Lock()
+    write, connection = MemoryStore.write, asyncio.Lock()
 
     async def slow_write(store, name, record, **options):
-        if "checkpoint" in name:
-            async with server:
+        if "checkpoint" in name:  # Like a real backend, it reports a wait for a connection.
+            options["need"].on_queue(True)
+            async with connection:
+                options["need"].on_queue(False)
                 await asyncio.sleep(0.05)
         return await write(store, name, record, **options)
 
