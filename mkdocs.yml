@@ -13,6 +13,7 @@ nav:
   - tutorial.md
   - Using it:
       - elections.md
+      - locks.md
       - jobs.md
       - shards.md
       - guarantees.md

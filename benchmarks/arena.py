@@ -30,7 +30,7 @@ _PROGRAMS = {
     "kubernetes": ["peer", "kubernetes.aio"],
 }
 _RULES = [
-    lease_rule("get", "watch", "create", "update"),
+    lease_rule("get", "watch", "create", "update", "delete"),
     {"apiGroups": [""], "resources": ["events"], "verbs": ["create"]},
 ]
 

@@ -55,6 +55,9 @@ def rows(samples):
         takeover,
         cancellation,
         crowd,
+        lock_cost,
+        lock_turns,
+        lock_memory,
         many,
         slow,
         overload,
@@ -97,7 +100,22 @@ def cancellation(s):
 
 def crowd(s):
     yield s.under("Among 50: conflicts after the first second", "crowd/late conflicts", "", 0)
-    yield s.ratio("Handover among 50, against two", "crowd/sigterm", f"sigterm/{OURS}", "ms", 5)
+    yield s.ratio("Handover among 50, against two", "crowd/sigterm", f"sigterm/{OURS}", "ms", 3)
+
+
+def lock_cost(s):
+    title = "An uncontended `leader()`, against two bare writes"
+    yield s.ratio(title, "lock/plain", "lock/floor", "ms", 2.5)
+    yield s.ratio("The same with `key=`", "lock/keyed", "lock/floor", "ms", 2.5)
+
+
+def lock_turns(s):
+    shares, title = s["lock/least share"], "18 contenders in 6 processes"
+    yield f"{title}: fewest turns, against the mean", figure(shares), "0.2", min(shares) >= 0.2
+
+
+def lock_memory(s):
+    yield s.under("Bytes that each of 6,000 `leader()` calls adds", "lock/bytes a call", "", 50)
 
 
 def many(s):

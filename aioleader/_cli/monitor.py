@@ -115,7 +115,9 @@ class LeaseMonitor:
                     if self._needs_list():
                         await self._list()
 
-    def saw(self, name: str, record: Record | None, version: int) -> None:
+    def saw(
+        self, name: str, record: Record | None, version: int, deleted: Record | None = None
+    ) -> None:
         self._heard_at = self._now()
         lease = self._leases.setdefault(name, _Lease())
         if self._take(lease, record, version, asked_after=None):

@@ -37,8 +37,9 @@ def rbac_command(
 ) -> None:
     """Print the minimal Role, for kubectl apply -f -.
 
-    It is limited to the Lease NAME, except for --shards. Each feature has a Role and a binding of
-    its own, so applying one never takes away another. Only --heartbeat needs a NAME.
+    It is limited to the Lease NAME, except for --shards and --keys. Each feature has a Role and a
+    binding of its own, so applying one never takes away another. Only
+    --heartbeat needs a NAME.
     """
     if name is None and (HEARTBEAT in features or not features):
         raise click.UsageError("Give the NAME of the Lease, or with --heartbeat that of the node.")

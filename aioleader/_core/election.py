@@ -19,7 +19,7 @@ class ElectionMachine:
 
     def __init__(self, name: str, campaign: Campaign) -> None:
         self.lease_name, self.campaign = name, campaign
-        self.watched = NameFilter(name=name)
+        self.watched: NameFilter | None = NameFilter(name=name)
 
     @property
     def wake_at(self) -> float:

@@ -245,6 +245,13 @@ class Watched:
     version: int
     name: str = ""
     """The name of the Lease. A machine that has only one Lease ignores it."""
+    deleted: Record | None = None
+    """For a deletion, the Lease as it was at that moment, if the backend knows."""
+
+
+@attrs.frozen
+class WatchOpened:
+    """The watch was opened after the first read, and may have missed a change. Read once more."""
 
 
 @attrs.frozen
@@ -262,15 +269,8 @@ class StepDown:
 
 
 @attrs.frozen
-class StandBack:
-    """Leave the Lease to others for `seconds`, as after a resignation of this candidate's own."""
-
-    seconds: float
-
-
-@attrs.frozen
 class BackOff:
-    """Acquire nothing for `seconds`. Unlike `StandBack`, a new leader does not end this."""
+    """Acquire nothing for `seconds`, even if another replica leads in the meantime."""
 
     seconds: float
 
@@ -362,9 +362,9 @@ Event = (
     | Queued
     | Leaving
     | Watched
+    | WatchOpened
     | Watching
     | StepDown
-    | StandBack
     | BackOff
     | Save
     | Load

@@ -9,6 +9,7 @@ from collections.abc import Collection, Iterator
 
 import attrs
 
+from aioleader._core.lock_names import is_lock_lease
 from aioleader._core.names import check_name
 from aioleader._core.shards.names import check_own_lease_name, check_shards_name, split_lease_name
 
@@ -20,6 +21,7 @@ LEASE = "lease"
 HEARTBEAT = "heartbeat"
 FAST_FAILOVER = "fast-failover"
 SHARDS = "shards"
+KEYS = "keys"
 
 FLAGS = {
     "events": "Also for Events on the Lease.",
@@ -27,6 +29,7 @@ FLAGS = {
     FAST_FAILOVER: "Also for fast failover, which reads pods.",
     HEARTBEAT: "For NodeHeartbeat. NAME is then the node's.",
     SHARDS: "For Shards, which need all of the namespace's Leases. NAME is then theirs.",
+    KEYS: "For leader(key=...), which may use and delete any of the namespace's Leases.",
 }
 """Each other feature, with the help text of its flag. The flag is `--` and the feature."""
 
@@ -55,6 +58,10 @@ RIGHTS = (
     Right(
         SHARDS, ("get", "list", "watch", "create", "update"), _LEASES, "leases", None, _NAMESPACE
     ),
+    # The Lease of a key is named by a hash, so a Role cannot name these either.
+    Right(
+        KEYS, ("get", "watch", "create", "update", "delete"), _LEASES, "leases", None, _NAMESPACE
+    ),
     Right("events", ("create",), "", "events", None, _NAMESPACE),
     Right(FAST_FAILOVER, ("get", "watch"), "", "pods", None, _NAMESPACE),
     Right("pod-label", ("list", "watch", "patch"), "", "pods", None, _NAMESPACE),
@@ -62,11 +69,13 @@ RIGHTS = (
 
 
 def needed_rights(name: str | None, namespace: str, features: Collection[str]) -> list[Right]:
-    """The rights for `features`, and for the Lease `name` unless that names a node or shards."""
+    """The rights for `features`, and for the Lease `name` unless a feature gives it its meaning."""
     if name is not None and HEARTBEAT in features:
         check_name(name, "node name")
     elif name is not None and SHARDS in features:
         check_shards_name(name)
+    elif name is not None and KEYS in features:
+        check_own_lease_name(name)
     elif name is not None:
         check_own_lease_name(name)
         features = {LEASE, *features}
@@ -76,14 +85,18 @@ def needed_rights(name: str | None, namespace: str, features: Collection[str]) -
 def rights_that_allow(
     verb: str, resource: str, name: str | None, namespace: str | None
 ) -> Iterator[Right]:
-    """The right of each feature that may have made this request."""
-    # The Role for one Lease would mend this one request of some shards, and their next would fail.
-    is_for_shards = name is None or split_lease_name(name) is not None
+    """For the error of a refused request: the right of each feature that may have made it."""
+    # Tell from the Lease's name who asked. The Role for that one Lease would allow this request of
+    # some shards or of a keyed lock, but their next one, for another Lease, would fail again.
+    if name is None or split_lease_name(name):
+        user = SHARDS
+    else:
+        user = KEYS if is_lock_lease(name) else LEASE
     for row in RIGHTS:
-        if row.feature == (LEASE if is_for_shards else SHARDS):
+        if row.feature in {LEASE, SHARDS, KEYS} - {user}:
             continue
         right = _filled_in(row, name, namespace)
-        names_its_object = row.name or row.feature == FAST_FAILOVER  # It asks for one pod.
+        names_its_object = row.name or row.feature == FAST_FAILOVER  # That reads one pod.
         in_scope = right.namespace == namespace and (name or not names_its_object)
         if verb in right.verbs and resource == right.resource and in_scope:
             yield right

@@ -68,6 +68,9 @@ class NameFilter:
     label: str | None = None
     """A hint: every Lease that the caller wants has this label, so a server need send no other.
     There may be thousands of them, and a list is still one request."""
+    since: int = 0
+    """A hint for a watch: the caller has seen this version, and would like every change after it.
+    Otherwise it hears nothing of a Lease that is deleted before the watch has opened."""
 
     def covers(self, name: str) -> bool:
         return name == self.name if self.name else name.startswith(self.prefix)
@@ -89,8 +92,11 @@ class Listing:
 class Watcher(Protocol):
     """Whoever follows some Leases. Changes may be late, repeated, out of order or missing."""
 
-    def saw(self, name: str, record: Record | None, version: int) -> None:
-        """The Lease `name` became `record` at `version`; `None` is a deletion."""
+    def saw(
+        self, name: str, record: Record | None, version: int, deleted: Record | None = None
+    ) -> None:
+        """The Lease `name` became `record` at `version`; `None` is a deletion. `deleted` is then
+        the Lease as it was when it was deleted, if the backend knows that."""
 
     def watching(self, live: bool) -> None:
         """The watch broke, so that the watcher has to poll, or it works again."""
@@ -122,6 +128,9 @@ class Store(ABC):
     `BackendError` after `timeout` seconds at the latest. A write or a deletion that raised may
     still take effect. `fresh` asks for a connection that no earlier request has used.
     """
+
+    is_in_memory = False
+    """Whether opening the store and watching it cost nothing, so that neither need be put off."""
 
     def __init__(self, location: Hashable) -> None:
         self.location = location

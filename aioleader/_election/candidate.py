@@ -7,7 +7,7 @@ import asyncio
 import os
 from contextlib import AsyncExitStack, nullcontext, suppress
 from types import NoneType
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from aioleader._aio import ReusableEvent
 from aioleader._core.errors import BackendError, LossReason, UsageError
@@ -20,6 +20,7 @@ from aioleader._runtime.participant import Participant
 
 if TYPE_CHECKING:
     from aioleader._core.election import ElectionMachine
+    from aioleader._core.lease.campaign import Campaign
     from aioleader._core.messages import Invite, InviteAnswered
     from aioleader._core.record import Record
     from aioleader._runtime.driver import Driver
@@ -85,13 +86,16 @@ class Candidate(Participant["ElectionMachine"]):
     def _make_machine(self, options: Options, memory: Memory) -> ElectionMachine:
         # The state machine loads only now, to keep `import aioleader` fast.
         from aioleader._core.election import ElectionMachine
+
+        return ElectionMachine(options.name, self._make_campaign(options, memory))
+
+    def _make_campaign(self, options: Options, memory: Memory, **more: Any) -> Campaign:
         from aioleader._core.lease.campaign import Campaign
 
         address, timing, seed = options.address, options.timing, int.from_bytes(os.urandom(8))
-        campaign = Campaign(
-            self.identity, address, timing, seed, None, options.preference, memory.copy
+        return Campaign(
+            self.identity, address, timing, seed, None, options.preference, memory.copy, **more
         )
-        return ElectionMachine(options.name, campaign)
 
     def run_began(self, driver: Driver[ElectionMachine], stack: AsyncExitStack) -> None:
         from aioleader._election.log import ElectionLog

@@ -4,6 +4,7 @@
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from math import inf
 from typing import TYPE_CHECKING, Literal, NoReturn, TypeVar, overload
 
 from aioleader._core.errors import ConfigurationError, UsageError
@@ -12,7 +13,6 @@ from aioleader._core.preference import Preference
 from aioleader._core.shards.names import check_own_lease_name
 from aioleader._core.timing import Duration, Timing, seconds
 from aioleader._election.candidate import Candidate
-from aioleader._election.lock import one_term
 from aioleader._features.callbacks import check_callback, is_async
 from aioleader._features.reports import Report
 from aioleader._features.schedules.control import Controls, ScheduleControl
@@ -67,9 +67,9 @@ class Election:
         fast_failover: Take over as soon as there is proof that the holder's process has ended,
             and leave others such proof. In a pod it needs the rights to get and watch pods, and
             adds a line to the termination log. Without proof, a replica waits as usual.
-        rank: Who fills a vacancy first. 0 is the first choice, as is a replica with no rank. Each
-            further rank, up to 8, waits an eighth of `retry_period` longer.
-        preempt_after: Ask a holder of a worse rank to make way, once this replica has been running
+        rank: Who takes a free Lease first. 0 is the first choice, as is a replica with no rank.
+            Each further rank, up to 8, waits an eighth of `retry_period` longer.
+        preempt_after: Ask a holder of a worse rank to resign, once this replica has been running
             and eligible for so long during that holder's term. It needs `rank`. Default: never.
         eligible: A function, async or run in a thread, that says whether this replica may lead.
             It is asked each `retry_period`. An error, or no answer within that time, is a no. A
@@ -374,6 +374,7 @@ def candidate_of(election: Election) -> Candidate:
 def leader(
     name: str,
     *,
+    key: str | int | None = None,
     acquire_timeout: Duration | None = None,
     lease_duration: Duration | None = None,
     renew_deadline: Duration | None = None,
@@ -401,20 +402,28 @@ def leader(
 
     Args:
         name: The Lease's name. Replicas that give the same name compete.
-        acquire_timeout: How long to wait for the term. It does not bound the block. With 0,
-            make one attempt, and give up if the Lease is held. To outlast a holder that has
-            crashed, it must be longer than that holder's `lease_duration`.
+        key: Makes this one lock of many under `name`, such as one for each customer. It is any
+            string or integer, and 42 is the same key as `"42"`. Its Lease is deleted after use, so
+            the term has no checkpoints. It needs the Role of `aioleader rbac NAME --keys`.
+        acquire_timeout: How long to wait for the term. It does not bound the block. With 0, make
+            one attempt, and give up if the Lease is held. If its holder seems to have crashed,
+            the call waits for up to one more `lease_duration`, and then takes over.
 
     Raises:
         LeadershipLost: The term ended before the block did.
-        TimeoutError: `acquire_timeout` passed.
-        BackendError: The backend refused this process for a whole `renew_deadline`.
+        TimeoutError: `acquire_timeout` passed, and the Lease was not free for this call.
+        BackendError: `acquire_timeout` passed while the backend could not be asked, or the backend
+            refused this process for a whole `renew_deadline`.
         ConfigurationError: An option is wrong.
         RuntimeError: This task is already inside `leader()` for the same Lease.
     """
     options = dict(locals())  # The signature lists them, so that editors can offer them.
-    del options["acquire_timeout"]
+    del options["key"], options["acquire_timeout"]
     election = Election(**options)
-    if acquire_timeout is not None:
-        acquire_timeout = seconds("acquire_timeout", acquire_timeout, least=0)
-    return one_term(candidate_of(election), acquire_timeout)
+    timeout = (
+        inf if acquire_timeout is None else seconds("acquire_timeout", acquire_timeout, least=0)
+    )
+    # This loads the state machine, which `import aioleader` leaves out for speed.
+    from aioleader._election.lock import Contender
+
+    return Contender(candidate_of(election), key, timeout).one_term()

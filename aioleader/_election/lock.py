@@ -1,51 +1,202 @@
-"""What `leader()` does: run a candidate for a single term."""
+"""What `leader()` does: queue behind this process's other calls, and campaign for a single term.
 
-from __future__ import annotations
+`_core/lock.py` makes the decisions, and `lock_store.py` keeps the backend open between calls.
+"""
 
 import asyncio
-from collections.abc import AsyncIterator, Hashable, Iterator
-from contextlib import ExitStack, asynccontextmanager, contextmanager, suppress
-from typing import TYPE_CHECKING
+from collections import deque
+from collections.abc import AsyncIterator, Hashable
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from math import inf
 
-from aioleader._core.errors import UsageError
+import attrs
+
+from aioleader._core.errors import BackendError, LeadershipLost, LossReason, UsageError
+from aioleader._core.lock import KeyNote, LockHistory, LockMachine
+from aioleader._core.lock_names import key_text, lock_lease_name
+from aioleader._core.names import quoted
+from aioleader._core.store import Store
+from aioleader._election.candidate import Candidate
+from aioleader._election.lock_store import open_lock_store
 from aioleader._log import log
+from aioleader._runtime.memory import MOST_LEASES, Memory
+from aioleader._runtime.options import Options
 from aioleader._runtime.process.signals import enclosing_work_answers, exit_on_sigterm
+from aioleader._runtime.terms.state import TermState
 from aioleader._runtime.terms.term import Term, term_of
+from aioleader._runtime.work.pieces import Scope
 from aioleader._runtime.work.tree import descendants
-
-if TYPE_CHECKING:
-    from aioleader._core.election import ElectionMachine
-    from aioleader._election.candidate import Candidate
-    from aioleader._runtime.driver import Driver
-    from aioleader._runtime.terms.state import TermState
-    from aioleader._runtime.work.pieces import Scope
+from aioleader.backends._base import provider_of
+from aioleader.backends._choice import choose_backend
 
 LEFTOVERS_NAMED = 10
 
 _entered: set[Hashable] = set()
-"""The task and the Lease's location of each `leader()` that is waiting or leading."""
-_standing_back: dict[Hashable, float] = {}
-"""Until when, by the Lease's location and the option `identity`."""
+"""The task and the Lease of each call that is waiting or leading."""
+_queues: dict[Hashable, deque["Contender"]] = {}
+"""The calls for one Lease on one event loop, in order of arrival. Only the first campaigns."""
+_histories: dict[Hashable, LockHistory] = {}
+"""By Lease and `identity`, for those that were used last."""
 
 
-@asynccontextmanager
-async def one_term(candidate: Candidate, timeout: float | None) -> AsyncIterator[Term]:
-    # As a lock inside other work, it leaves the signal to that work, whose run may then finish.
-    wanted = candidate.options.handle_sigterm and not enclosing_work_answers()
-    async with exit_on_sigterm(candidate.stop, wanted=wanted):
-        with ExitStack() as after_release:
-            async with candidate.open() as driver:
-                after_release.enter_context(_refuse_nesting(driver))
-                after_release.enter_context(_inherit_stand_back(driver))
-                term = await _wait_for_term(candidate, driver, timeout)
-                with term.work.block() as scope:
-                    try:
-                        yield term_of(term)
-                    finally:
-                        if term.leads:
-                            _warn_of_leftovers(candidate.options.name, scope)
-                        # While the block still counts as work, so that no second term begins.
-                        candidate.stop()
+class Contender(Candidate):
+    """One call of `leader()`. `checked` has its options and listeners, and is never run."""
+
+    # These are set as the call gets under way.
+    _store: Store
+    _history: LockHistory
+    _stand_back_until: float
+    _machine: LockMachine
+
+    def __init__(self, checked: Candidate, key: object, timeout: float) -> None:
+        options, name = checked.options, checked.options.name
+        self._note = None if key is None else KeyNote(name, key_text(key))
+        self._subject = f"the Lease {name!r}"
+        if self._note:
+            options = attrs.evolve(options, name=lock_lease_name(name, self._note.key))
+            self._subject = f"the lock {name!r} for the key {quoted(self._note.key)}"
+        super().__init__(options)
+        self.listeners = checked.listeners
+        self._timeout, self._deadline = timeout, inf
+
+    def _make_machine(self, options: Options, memory: Memory) -> LockMachine:
+        campaign = self._make_campaign(options, memory, note=self._note, deletable=bool(self._note))
+        # A call that was already waiting when an earlier one resigned does not stand back.
+        campaign.takeover.stand_back_until = min(
+            self._stand_back_until, self._history.stand_back_until
+        )
+        self._machine = LockMachine(
+            options.name,
+            campaign,
+            self._history,
+            self._timeout,
+            self._deadline,
+            in_memory=self._store.is_in_memory,
+        )
+        return self._machine
+
+    def stop(self) -> None:
+        super().stop()
+        self.changed.notify()  # A call that is still in the queue has no driver to do this.
+
+    @asynccontextmanager
+    async def one_term(self) -> AsyncIterator[Term]:
+        options, loop = self.options, asyncio.get_running_loop()
+        # Inside another election's work, leave SIGTERM to that election. It may let the work
+        # finish, and stopping this lock would cut that short.
+        wanted = options.handle_sigterm and not enclosing_work_answers()
+        async with exit_on_sigterm(self.stop, wanted=wanted), AsyncExitStack() as stack:
+            provider = provider_of(choose_backend(options.backend).backend)
+            opened = await stack.enter_async_context(
+                open_lock_store(provider, options.namespace, is_keyed=bool(self._note))
+            )
+            self._deadline = loop.time() + self._timeout
+            lease = (opened.store.location, options.name)
+            self._refuse_nesting(lease, stack)
+            self._history = _history_of((*lease, options.identity))
+            self._store, self._stand_back_until = opened.store, self._history.stand_back_until
+            await self._wait_for_turn((loop, *lease, options.identity), stack)
+
+            @stack.callback
+            def after_release() -> None:
+                if self.driver and not self.driver.halted:
+                    self._machine.update_history(self.driver.clock.now())
+                    if release := self._machine.release_to_delete:
+                        opened.delete_later(options.name, release)
+
+            self.features.records_events = not self._note and self._history.wants_events(
+                loop.time()
+            )
+            await stack.enter_async_context(self.open())
+            term = await self._wait_for_term()
+            with term.work.block() as scope:
+                try:
+                    yield term_of(term)
+                finally:
+                    if term.leads:
+                        _warn_of_leftovers(options.name, scope)
+                    # Stop while the block still counts as work, so that no second term begins.
+                    self.stop()
+
+    def _refuse_nesting(self, lease: Hashable, stack: AsyncExitStack) -> None:
+        entry = (asyncio.current_task(), lease)
+        if entry in _entered:
+            raise UsageError(
+                f"leader() inside itself would wait for ever for {self._subject}: pass the outer "
+                "term down, or use one Election and its lead(), whose blocks share a term"
+            )
+        _entered.add(entry)
+        stack.callback(_entered.remove, entry)
+
+    async def _wait_for_turn(self, key: Hashable, stack: AsyncExitStack) -> None:
+        """Wait until this process's earlier calls have left, and other processes had a chance.
+
+        If the timeout passes first and none of those calls leads, go on without waiting. Only the
+        backend can then say whether the Lease is held, or its holder dead, or the backend down.
+        """
+        # A call that is not eligible would hold up those behind it, so such calls do not queue.
+        if self.options.eligible is None:
+            queue = _queues.setdefault(key, deque())
+            queue.append(self)
+
+            @stack.callback
+            def leave() -> None:
+                queue.remove(self)
+                if queue:
+                    queue[0].changed.notify()
+                else:
+                    del _queues[key]
+
+            if queue[0] is not self:
+                with suppress(TimeoutError):
+                    async with asyncio.timeout_at(self._deadline if self._deadline < inf else None):
+                        await self.changed.until(lambda: queue[0] is self or self._stop_requested)
+            if self._stop_requested:
+                raise LeadershipLost(LossReason.STOPPED)
+            if queue[0].term:
+                raise TimeoutError(self._failure("another task of this process holds it"))
+        now = asyncio.get_running_loop().time()
+        if (pause := self._history.start_at(now) - now) > 0:
+            await asyncio.sleep(pause)
+
+    async def _wait_for_term(self) -> TermState:
+        driver, eligibility = self.driver, self.features.eligibility
+        while driver and not (self.term or self.finished or self.refusal):
+            now = driver.clock.instant()
+            left = self._machine.gives_up_at(now) - now.time
+            is_ineligible = eligibility and eligibility.answer is False
+            if left > 0 and not (is_ineligible and now.time >= self._deadline):
+                with suppress(TimeoutError):
+                    # A virtual clock rounds to microseconds, and would never pass a shorter time.
+                    async with asyncio.timeout(left + 1e-6 if left < inf else None):
+                        await self.changed.wait()
+            elif eligibility and not eligibility.answer:
+                raise TimeoutError(
+                    self._failure(f"this replica is not eligible: {eligibility.why_not}")
+                )
+            elif error := driver.error:
+                message = self._failure(str(error))
+                raise BackendError(
+                    message,
+                    status=error.status,
+                    refused=error.refused,
+                    retry_after=error.retry_after,
+                ) from error
+            elif why := self._machine.why_not_free(now):
+                raise TimeoutError(self._failure(why))
+            else:
+                raise BackendError(self._failure("the backend has not answered"))
+        return await self.next_term(give_up_if_refused=True)
+
+    def _failure(self, why: str) -> str:
+        return f"did not get {self._subject} within {self._timeout:g} s: {why}"
+
+
+def _history_of(key: Hashable) -> LockHistory:
+    history = _histories[key] = _histories.pop(key, LockHistory())
+    for oldest in list(_histories)[:-MOST_LEASES]:
+        _histories.pop(oldest, None)  # A call in another thread may have removed it already.
+    return history
 
 
 def _warn_of_leftovers(name: str, scope: Scope) -> None:
@@ -58,82 +209,3 @@ def _warn_of_leftovers(name: str, scope: Scope) -> None:
             "context=contextvars.Context() to create_task",
             *(name, ", ".join(busy[:LEFTOVERS_NAMED]), more),
         )
-
-
-@contextmanager
-def _refuse_nesting(driver: Driver[ElectionMachine]) -> Iterator[None]:
-    entry = (asyncio.current_task(), driver.store.location, driver.options.name)
-    if entry in _entered:
-        raise UsageError(
-            f"leader({driver.options.name!r}) inside itself would wait for ever: pass the outer "
-            "term down, or use one Election and its lead(), whose blocks share a term"
-        )
-    _entered.add(entry)
-    try:
-        yield
-    finally:
-        _entered.remove(entry)
-
-
-@contextmanager
-def _inherit_stand_back(driver: Driver[ElectionMachine]) -> Iterator[None]:
-    """Each `leader()` is a new candidate. In a loop, it would take back what the last resigned."""
-    key = (driver.store.location, driver.options.name, driver.options.identity)
-    inherited = _standing_back.get(key)
-    if inherited:
-        from aioleader._core.messages import StandBack
-
-        driver.feed_when_ready(StandBack(inherited - driver.clock.now()))
-    try:
-        yield
-    finally:
-        now = driver.clock.now()
-        campaign = driver.machine.campaign
-        if (inherited and campaign.view.observations) or campaign.stand_back_until > now:
-            _standing_back[key] = campaign.stand_back_until
-        for each, until in list(_standing_back.items()):
-            if until <= now:
-                _standing_back.pop(each, None)
-
-
-async def _wait_for_term(
-    candidate: Candidate, driver: Driver[ElectionMachine], timeout: float | None
-) -> TermState:
-    def is_decided() -> object:
-        campaign, eligibility = driver.machine.campaign, candidate.features.eligibility
-        must_wait = campaign.view.observations and campaign.available_at > driver.clock.now()
-        is_ineligible = eligibility and eligibility.answer is False
-        attempt_failed = timeout == 0 and (must_wait or is_ineligible or campaign.error)
-        return candidate.term or candidate.finished or candidate.refusal or attempt_failed
-
-    with suppress(TimeoutError):
-        async with asyncio.timeout(timeout or None):
-            await candidate.changed.until(is_decided)
-    if candidate.term or candidate.finished or candidate.refusal:
-        return await candidate.next_term(give_up_if_refused=True)
-    why = driver.error or _why_not_free(driver)
-    if candidate.features.eligibility and not candidate.features.eligibility.answer:
-        why = f"this replica is not eligible: {candidate.features.eligibility.why_not}"
-    raise TimeoutError(f"did not get the Lease {driver.options.name!r} within {timeout:g} s: {why}")
-
-
-def _why_not_free(driver: Driver[ElectionMachine]) -> str:
-    view, now = driver.machine.campaign.view, driver.clock.now()
-    holder = view.record and view.record.spec.holder
-    if not view.observations:
-        return "the backend had not answered yet"
-    if view.free_at <= now:
-        if driver.machine.campaign.stand_back_until > now:
-            return "this process stands back after a resignation"
-        waits_its_turn = (
-            driver.machine.campaign.acquire_at > now >= driver.machine.campaign.available_at
-        )
-        return "this replica's rank made it wait longer" if waits_its_turn else "it was not free"
-    needed = f"only an acquire_timeout above {view.free_at - view.changed_at:.0f} s outlasts"
-    if not holder:
-        return f"it was deleted or emptied without a release, and {needed} its last holder"
-    if now - view.changed_at >= view.duration / 2:
-        return f"{holder!r} holds it but is not renewing, and {needed} a holder that has crashed"
-    if view.changed_at > view.first_seen_at:
-        return f"{holder!r} leads"
-    return f"{holder!r} leads, unless it has crashed: {needed} such a holder"

@@ -33,6 +33,7 @@ class Features(Observer):
         """`None` before the first run, and without the option `eligible`."""
         self.ready: asyncio.Event | None = None
         """If there is one, the replica's `eligible` check is not called until it is set."""
+        self.records_events = True
         self._participant, self._events = participant, events
         # The jobs go first, so that whoever wakes up on a new term finds them started.
         participant.observers[:0] = [self.jobs, self]
@@ -43,7 +44,8 @@ class Features(Observer):
         from aioleader._features.events import EventRecorder
         from aioleader._features.fast_failover import FastFailover
 
-        driver.observers.append(EventRecorder(driver, *self._events))
+        if self.records_events:
+            driver.observers.append(EventRecorder(driver, *self._events))
         if driver.proofs:
             driver.observers.append(FastFailover(driver, driver.proofs))
         # Not the driver's options: on the standalone backend, their retry period is endless.

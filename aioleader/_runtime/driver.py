@@ -49,8 +49,8 @@ class DrivenMachine(Machine, Protocol):
         """The name of that Lease."""
 
     @property
-    def watched(self) -> NameFilter:
-        """The Leases whose changes the machine has to see."""
+    def watched(self) -> NameFilter | None:
+        """The Leases whose changes the machine has to see, or `None` until it needs a watch."""
 
     @property
     def error(self) -> BackendError | None:
@@ -126,14 +126,17 @@ class Driver(Generic[M]):
     async def _start(self) -> None:
         try:
             await self.store.prepare()
-            if not self.done.done():
-                self._watch = self.store.watch(self.machine.watched, self, checked=True)
+            self._open_watch_if_needed()
         except Exception as error:
             self._on_crash(error)
         early, self._early_events = self._early_events, None
         for event in early or [m.Tick()]:
             self.feed(event)
         await asyncio.wait([self.done])  # `loop_is_closing` needs this task to stay alive.
+
+    def _open_watch_if_needed(self) -> None:
+        if self._watch is None and (names := self.machine.watched) and not self.done.done():
+            self._watch = self.store.watch(names, self, checked=True)
 
     async def close(self) -> None:
         """Stop the work, release the Lease and end every task, even if the caller is cancelled."""
@@ -170,8 +173,10 @@ class Driver(Generic[M]):
     def step_down(self, reason: LossReason) -> None:
         self.feed(m.StepDown(reason))
 
-    def saw(self, name: str, record: Record | None, version: int) -> None:
-        self.feed(m.Watched(record, version, name))
+    def saw(
+        self, name: str, record: Record | None, version: int, deleted: Record | None = None
+    ) -> None:
+        self.feed(m.Watched(record, version, name, deleted))
 
     def watching(self, live: bool) -> None:
         self.feed(m.Watching(live))
@@ -211,6 +216,8 @@ class Driver(Generic[M]):
             return
         if not self.halted:
             self._runner.step(event)
+            if self._early_events is None:
+                self._open_watch_if_needed()
         elif not self.terms.work_runs:
             self.terms.retire()
         if self._run_is_over():

@@ -39,7 +39,7 @@ def apply_write(
     return attrs.evolve(record, uid=base.uid or str(uuid.uuid4()), version=version)
 
 
-Subscriber = Callable[[str, Record | None, int], None]
+Subscriber = Callable[[str, Record | None, int, Record | None], None]
 
 
 class MemoryLeases:
@@ -70,7 +70,7 @@ class MemoryLeases:
             if apply_write(stored, record, version, must_exist=True) is Conflict.CONFLICT:
                 return Conflict.CONFLICT
             del self.records[name]
-            self._publish(name, version)
+            self._publish(name, version, deleted=stored)
             return None
 
     def subscribe(self, name: str | None, subscriber: Subscriber) -> None:
@@ -83,10 +83,10 @@ class MemoryLeases:
             if not self._subscribers[name]:
                 del self._subscribers[name]
 
-    def _publish(self, name: str, version: int) -> None:
+    def _publish(self, name: str, version: int, deleted: Record | None = None) -> None:
         self.version = version
         for subscriber in (*self._subscribers.get(name, ()), *self._subscribers.get(None, ())):
-            subscriber(name, self.records.get(name), version)
+            subscriber(name, self.records.get(name), version, deleted)
 
 
 class MemoryStore(Store):
@@ -95,6 +95,8 @@ class MemoryStore(Store):
     While `is_cut_off` returns true, requests fail and the watches are silent. With the next change
     after that, a watch catches up with the latest state of each Lease, as a real one does.
     """
+
+    is_in_memory = True
 
     def __init__(
         self, leases: MemoryLeases, namespace: str, is_cut_off: Callable[[], bool] = lambda: False
@@ -138,16 +140,18 @@ class MemoryStore(Store):
     def watch(self, names: NameFilter, watcher: Watcher, *, checked: bool = False) -> OpenWatch:
         loop, leases = asyncio.get_running_loop(), self._leases
 
-        def on_change(name: str, record: Record | None, version: int) -> None:
+        def on_change(
+            name: str, record: Record | None, version: int, deleted: Record | None
+        ) -> None:
             if names.covers(name):
                 with suppress(RuntimeError):  # The watcher's loop has been closed.
-                    loop.call_soon_threadsafe(deliver, name, record, version)
+                    loop.call_soon_threadsafe(deliver, name, record, version, deleted)
 
-        undelivered: dict[str, tuple[Record | None, int]] = {}
+        undelivered: dict[str, tuple[Record | None, int, Record | None]] = {}
 
-        def deliver(name: str, record: Record | None, version: int) -> None:
+        def deliver(name: str, record: Record | None, version: int, deleted: Record | None) -> None:
             undelivered.pop(name, None)
-            undelivered[name] = record, version
+            undelivered[name] = record, version, deleted
             while undelivered and watch in self._open_watches and not self._is_cut_off():
                 oldest = next(iter(undelivered))
                 watcher.saw(oldest, *undelivered.pop(oldest))
@@ -157,7 +161,7 @@ class MemoryStore(Store):
             leases.subscribe(names.name, on_change)
             if not (checked and names.name):
                 for name, record in leases.list(names).records.items():
-                    on_change(name, record, record.version)
+                    on_change(name, record, record.version, None)
         return watch
 
     def _reach(self) -> MemoryLeases:

@@ -26,7 +26,7 @@ class Watcher:
     def __init__(self):
         self.records, self.versions, self.live = {}, {}, True
 
-    def saw(self, name, record, version):
+    def saw(self, name, record, version, deleted=None):
         if version > self.versions.get(name, 0):
             self.records[name], self.versions[name] = record, version
 

@@ -9,7 +9,7 @@ from functools import partial
 import pytest
 import yaml
 
-from aioleader import BackendError, Election
+from aioleader import BackendError, Election, leader
 from aioleader.backends import KubernetesBackend
 from aioleader.heartbeat import NodeHeartbeat
 from aioleader.labels import LeaderLabel
@@ -20,6 +20,7 @@ from tests.support.waiting import eventually
 TO = ["-n", "shop", "--service-account", "app"]
 ALL_LEASES = {"apiGroups": ["coordination.k8s.io"], "resources": ["leases"]}
 LEASES = {**ALL_LEASES, "resourceNames": ["x"]}
+KEYS_VERBS = ["get", "watch", "create", "update", "delete"]
 SHARDS_VERBS = ["get", "list", "watch", "create", "update"]
 
 
@@ -37,6 +38,7 @@ def refusals(cluster, namespace, resource):
     [
         (["x"], [("shop", {**LEASES, "verbs": ["get", "watch", "create", "update"]})]),
         (["x", "--shards"], [("shop", {**ALL_LEASES, "verbs": SHARDS_VERBS})]),
+        (["x", "--keys"], [("shop", {**ALL_LEASES, "verbs": KEYS_VERBS})]),
         (["--events"], [("shop", core("events", "create"))]),
         (["--fast-failover"], [("shop", core("pods", "get", "watch"))]),
         (["--pod-label"], [("shop", core("pods", "list", "watch", "patch"))]),
@@ -110,6 +112,22 @@ async def test_the_role_with_pod_label_is_enough_to_move_the_label(account, clus
 def follow_advice(cli, cluster, user, message):
     command = re.search(r"`aioleader (rbac [^`]*)`", message)[1]
     apply_roles(cluster, cli(*shlex.split(command)).stdout, user)
+
+
+async def test_the_command_in_a_keyed_locks_refusal_grants_all_that_it_needs(
+    cli, cluster, namespace, tmp_path
+):
+    async def take():
+        async with leader("export", key=1, backend=backend, acquire_timeout=0):
+            pass
+
+    token = cluster.service_account(namespace, "app")
+    config = cluster.kubeconfig(tmp_path / "config", namespace=namespace, token=token)
+    backend = KubernetesBackend(kubeconfig=config)
+    with pytest.raises(BackendError, match="--keys") as refusal:
+        await take()
+    follow_advice(cli, cluster, account_user(namespace, "app"), str(refusal.value))
+    await take()
 
 
 async def test_the_command_in_a_heartbeats_refusal_grants_all_that_it_needs(

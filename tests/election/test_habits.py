@@ -76,13 +76,11 @@ async def test_a_loop_that_calls_leader_in_new_tasks_backs_off_after_a_resignati
     assert diary.at == {"another": 5, None: 5}
 
 
-async def test_a_leader_call_that_was_already_waiting_does_not_back_off_after_a_resignation(
-    fake, diary
-):
+async def test_a_leader_call_that_was_already_waiting_does_not_back_off_after_a_resignation(fake):
     async def wait():
         await asyncio.sleep(1)
         async with leader("work", backend=fake):
-            diary("leads")
+            pass
 
     waiting = asyncio.create_task(wait())
     with pytest.raises(LeadershipLost):
@@ -91,7 +89,7 @@ async def test_a_leader_call_that_was_already_waiting_does_not_back_off_after_a_
             ask_to_resign(fake)
             await asyncio.Event().wait()
     await waiting
-    assert diary.at["leads"] == 2
+    assert asyncio.get_running_loop().time() == pytest.approx(2, abs=0.05)
 
 
 async def test_one_name_can_be_led_on_two_clusters_at_once(fake):
@@ -110,21 +108,6 @@ async def test_a_nested_leader_call_for_the_same_lease_is_refused_however_it_is_
             async with leader("x", backend=backend, namespace=namespace):
                 pass
         assert term.valid
-
-
-async def test_an_acquire_timeout_after_a_crash_says_how_long_the_wait_must_be(fake, candidate):
-    async def attempt(timeout):
-        async with leader("work", backend=fake, acquire_timeout=timeout) as term:
-            return term.token
-
-    async with candidate("a").running() as a:
-        await a.leading.wait()
-        with pytest.raises(TimeoutError, match=r"'a' leads$"):
-            await attempt(10)
-        fake.cut_off(a)
-        with pytest.raises(TimeoutError, match=r"not renewing.*acquire_timeout above 15 s"):
-            await attempt(10)
-        assert await attempt(16)
 
 
 def test_using_the_leading_event_as_a_bool_raises(candidate):

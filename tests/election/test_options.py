@@ -61,7 +61,7 @@ def test_a_generator_is_refused_as_a_job():
 
 def test_the_leader_function_takes_every_option_of_election():
     options = dict(inspect.signature(leader).parameters)
-    del options["acquire_timeout"]
+    del options["key"], options["acquire_timeout"]
     assert options == dict(inspect.signature(Election).parameters)
 
 

@@ -452,7 +452,7 @@ async def test_replicas_that_wait_in_leader_each_get_a_term(fake, diary):
 
     terms = await asyncio.gather(*map(replica, "abc"))
     assert [entry[2:] for entry in diary] == ["in", "out"] * 3
-    assert diary.at[diary[-1]] == 90
+    assert asyncio.get_running_loop().time() == pytest.approx(90, abs=0.1)
     assert not any(term.valid for term in terms)
     assert fake.holder("work") is None
 

@@ -97,7 +97,8 @@ class Replica(Process):
 
     def _stand_back(self, seconds):
         self.world.disturb(seconds / self.rate)
-        self._step(m.StandBack(seconds))
+        self.campaign.takeover.stand_back_until = self.clock + seconds
+        self._step(TICK)
 
     def back_up(self, seconds):
         """Other elections of this process keep its backend busy, so that its requests wait."""

@@ -18,6 +18,7 @@ class Commit:
     version: int
     true_term: object = None  # Whose write the spec is, unless it is a release or an outside edit.
     sent: float = 0.0  # When that write was first sent.
+    replaces: Record | None = None  # What the store held before.
 
 
 def commit_of(record):
@@ -88,6 +89,7 @@ class Store:
         last = self.head
         # Other objects use up versions as well.
         commit = self.head = Commit(None, last.version + 1 + int(self._world.random.random() * 9))
+        commit.replaces = last.record
         if written:
             self._uids += not written.uid
             uid, source = written.uid or f"u{self._uids}", {"commit": commit}

@@ -9,13 +9,14 @@ import pytest
 import aioleader
 from tests.simulation import rules
 from tests.simulation.choices import rules as choice_rules
+from tests.simulation.locks import rules as lock_rules
 from tests.simulation.mutants import fails_its_test
 from tests.simulation.rules import markers
 from tests.simulation.rules.edits import always, becomes, followed_by, never, preceded_by, removed
 from tests.simulation.rules.mutant import Mutant
 from tests.simulation.shards import rules as shard_rules
 
-MUTANTS = [*rules.MUTANTS, *choice_rules.MUTANTS, *shard_rules.MUTANTS]
+MUTANTS = [*rules.MUTANTS, *choice_rules.MUTANTS, *lock_rules.MUTANTS, *shard_rules.MUTANTS]
 
 EXAMPLE = """
 class Door:

@@ -20,6 +20,7 @@ from aioleader._core.record import Json
 from aioleader._core.rights import (
     FAST_FAILOVER,
     HEARTBEAT,
+    KEYS,
     LEASE,
     SHARDS,
     Right,
@@ -148,7 +149,7 @@ class ClusterDoctor:
         if not denied:
             return Finding("rights", f"may {', '.join(right.verbs)} {subject}")
         detail, verdict = f"may not {', '.join(denied)} {subject}", Verdict.FAIL
-        if right.feature in (LEASE, SHARDS) and denied == ["watch"]:
+        if right.feature in (LEASE, SHARDS, KEYS) and denied == ["watch"]:
             detail, verdict = f"{detail}, so followers poll and hand over slower", Verdict.WARN
         command = rbac_command_line(right, self._user, self._cluster.namespace)
         if self._user and not service_account(self._user):

@@ -20,7 +20,7 @@ from aioleader._cli.options import (
 from aioleader._cli.output import LONGEST_MESSAGE, Table, counted, show_json, styled
 from aioleader._core.errors import BackendError, ConfigurationError, message_with_flags
 from aioleader._core.names import printable
-from aioleader._core.rights import FAST_FAILOVER, SHARDS
+from aioleader._core.rights import FAST_FAILOVER, KEYS, SHARDS
 from aioleader._core.shards.names import check_own_lease_name, check_shards_name
 from aioleader._core.timing import Timing
 from aioleader._log import log
@@ -125,6 +125,6 @@ async def _examine_backend(
             yield lock_finding(provider_of(choice.backend).path)
     else:
         yield Finding("backend", f"standalone, so every replica leads ({choice.why})", Verdict.WARN)
-    if features - {FAST_FAILOVER, SHARDS}:
+    if features - {FAST_FAILOVER, KEYS, SHARDS}:
         detail = "Events, the pod label and the heartbeat need Kubernetes"
         yield Finding("features", detail, Verdict.FAIL, "Use --backend kubernetes.")

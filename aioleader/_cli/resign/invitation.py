@@ -122,7 +122,9 @@ class SuccessorInvitation:
 
     # The store's watch calls these.
 
-    def saw(self, name: str, record: Record | None, version: int) -> None:
+    def saw(
+        self, name: str, record: Record | None, version: int, deleted: Record | None = None
+    ) -> None:
         invitation = record.invitation if record else None
         if invitation and (invitation.term, invitation.to) == (self._term, self._to):
             self._accepted_by = invitation.accepted_by or self._accepted_by

@@ -116,25 +116,31 @@ class Campaign:
         preference: Preference = NO_PREFERENCE,
         remembered: Record | None = None,
         note: m.Note | None = None,
+        *,
+        deletable: bool = False,
+        guards_lost_work: bool = True,
     ) -> None:
         """`seed` is a random number. It makes term ids unique, and spreads out candidates' retries.
 
         `remembered` is what `copy_to_remember` returned at the end of this process's last campaign
         for the Lease. Each term's writes carry `note`, until `SetNote` replaces it for that term.
+        `deletable` says that holders delete this Lease after use, as those of a keyed lock do.
+        With `guards_lost_work`, a blank Lease is made to look held while the work of a lost term
+        still runs (save 7). A caller that has another way to make newcomers wait turns that off.
         """
         self._remembered = remembered or Record()
         jitter = seed % 1000 / 1000
-        self.view = View(timing.lease_duration)
+        self.view = View(timing.lease_duration, deletable=deletable)
         self.wake_at = -inf
         self.finished = False
         """True once it was stopped and has released the Lease, or given up trying to. The caller
         must then send no more events."""
-        self._timing, self._route = timing, route
+        self._timing, self._route, self._guards_lost_work = timing, route, guards_lost_work
         self._term = OwnTerm()
         self._writes = OwnWrites(Writer(identity, address, timing, f"{seed:016x}", note))
-        self._takeover = Takeover(self.view, timing, jitter)
+        self.takeover = Takeover(self.view, timing, jitter)
         self._writes.writer.rank = preference.rank
-        self._succession = Succession(self.view, self._takeover, timing, identity, preference)
+        self._succession = Succession(self.view, self.takeover, timing, identity, preference)
         self._inviter = Inviter(self.view, self._writes, timing)
         self._retries = RetrySchedule(timing, jitter)
         self._watch = WatchHealth(self.view, timing.retry_period)
@@ -222,7 +228,7 @@ class Campaign:
     @property
     def available_at(self) -> float:
         """When this candidate would try to acquire if it were eligible and had rank 0."""
-        return self._takeover.due_at(
+        return self.takeover.due_at(
             # Safety rule (holder 1): own-name-frees-no-lease
             shows_own_write=bool(self._writes.current)
         )
@@ -234,10 +240,6 @@ class Campaign:
     @property
     def is_inviting(self) -> bool:
         return self._inviter.call is not None
-
-    @property
-    def stand_back_until(self) -> float:
-        return self._takeover.stand_back_until
 
     def saved(self, section: Section) -> Saved:
         return self._saves.own[section]
@@ -286,14 +288,14 @@ class Campaign:
                     # only move the time of the next retry, so skip `_act` to save CPU.
                     self.wake_at = min(self.wake_at, self._request_at())
                     return self._actions
+            case m.WatchOpened():
+                self._watch.may_have_missed = True
             case m.Watching(live):
                 self._watch.reset(live=live)
             case m.StepDown(reason):
                 self._on_step_down(reason)
-            case m.StandBack(seconds):
-                self._takeover.stand_back_until = now.time + seconds
             case m.BackOff(seconds):
-                self._takeover.back_off(until=now.time + seconds)
+                self.takeover.back_off(until=now.time + seconds)
             case m.Save():
                 self._on_save(event)
             case m.Invite():
@@ -392,7 +394,7 @@ class Campaign:
         now, version = self._now.time, record.version if record else 0
         asked_after = request.observations if isinstance(request, m.Read) else None
         is_newer = self.view.is_newer(version, asked_after)
-        self._watch.last_reply = now
+        self._watch.last_reply, self._watch.may_have_missed = now, False
         if isinstance(request, m.Read) and (is_newer or record):
             self._watch.last_read = now
         # Safety rule (holder 1): superseded-write-starts-no-term
@@ -409,11 +411,14 @@ class Campaign:
             return
         if self.view.is_newer(event.version):
             current = self._writes.current
-            self._see(event.record, event.version)
+            self._see(event.record, event.version, event.deleted)
             if self._writes.current is not current:
                 # The watch confirmed our write before its reply came. A renewal sent now would
                 # find the connection busy and have to open another, so wait briefly for the reply.
                 self._term.reply_due = self._now.time + self._timing.hedge_delay / 10
+        if event.deleted and self.view.deletable:
+            # Even a late event counts here, since only the event shows how the Lease ended.
+            self.view.on_deletion_event(event.deleted, self._now.time)
 
     def _on_step_down(self, reason: LossReason) -> None:
         if reason is LossReason.STOPPED:
@@ -427,10 +432,10 @@ class Campaign:
             self._actions.append(m.End(reason, lost=False))
             self._actions += self._inviter.on_term_ending(reason)
 
-    def _see(self, record: Record | None, version: int) -> None:
+    def _see(self, record: Record | None, version: int, deleted: Record | None = None) -> None:
         """Take in a newer state of the Lease, from a reply or from the watch."""
         now, writes, pending = self._now.time, self._writes, self._writes.pending
-        observation = self.view.see(record, version, now)
+        observation = self.view.see(record, version, now, deleted)
         self._succession.see(observation, now)
         restorer = self._restorer
         if pending and record:
@@ -451,7 +456,7 @@ class Campaign:
             # The Lease shows no write of ours, so if we had a term, it is lost (holder 3).
             self._lose_term(LossReason.DELETED if observation.replaced else LossReason.OVERWRITTEN)
             if record and record.is_held:
-                self._takeover.on_other_holder(observation, now)
+                self.takeover.on_other_holder(observation, now)
         elif record and record.resign == writes.current.record.term:
             self._on_step_down(LossReason.RESIGNED)
 
@@ -480,7 +485,7 @@ class Campaign:
         if now < self._latest_start(write):
             self._become_leader(write, shown_by)
         else:
-            self._takeover.on_late_start(now)
+            self.takeover.on_late_start(now)
 
     def _latest_start(self, acquisition: OwnWrite) -> float:
         """The last moment to begin a term that leaves its first renewal time to be confirmed."""
@@ -491,12 +496,12 @@ class Campaign:
     def _become_leader(self, write: OwnWrite, record: Record) -> None:
         renew_at = write.sent + self._timing.retry_period
         self._term = OwnTerm(Role.LEADER, write.sent, write.deadline, renew_at)
-        self._takeover.on_term_begun()
+        self.takeover.on_term_begun()
         self._inviter.term = record.term
         # The fencing token is the version at which we first saw our acquiring write. The store's
         # versions only rise, even when the Lease is deleted, so each term gets a higher token.
         # Safety rule (follower 5): token-is-version
-        token, by_proof = record.version, self._takeover.by_proof
+        token, by_proof = record.version, self.takeover.by_proof
         self._actions.append(m.Begin(token, write.deadline, write.expiry, record, by_proof))
 
     def _lose_term(self, reason: LossReason) -> None:
@@ -513,7 +518,7 @@ class Campaign:
         self._stopped_in_lost_term = self._stopped and term.ended_by is LossReason.DEADLINE
         # Safety rule (save 2): no-save-outlives-work
         self._saves.drop_all()
-        self._takeover.on_term_ended(term.ended_by, lasted=now - term.began, now=now)
+        self.takeover.on_term_ended(term.ended_by, lasted=now - term.began, now=now)
 
     # Deciding what to do next, at the end of every step.
 
@@ -619,9 +624,7 @@ class Campaign:
 
     def _restore_at(self) -> float:
         """When to write back what the Lease has lost. A holder's renewals do that anyway."""
-        # While the work of a lost term runs, a blank Lease is also made to look held, so that a
-        # newcomer waits. A caller that uses a note has its own way to make newcomers wait.
-        work_runs = self.role is Role.LOST and not self._writes.writer.note
+        work_runs = self.role is Role.LOST and self._guards_lost_work
         # Safety rule (save 7): lost-data-is-restored
         return inf if self.holding else self._restorer.due_at(self._now.time, work_runs=work_runs)
 
@@ -639,7 +642,7 @@ class Campaign:
             record = attrs.evolve(record, saved=saved, invitation=invitation)
             return writer.renew(record, current, self._now)
         if due:
-            self._takeover.by_proof = self.view.holder_has_died(self._now.time)
+            self.takeover.by_proof = self.view.holder_has_died(self._now.time)
             # Safety rule (save 7): acquisition-carries-own-saves
             return self._with_own_saves(writer.acquire(record, current, self._now))
         # Safety rule (holder 5): no-release-while-lost-work-runs

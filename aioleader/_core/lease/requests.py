@@ -153,6 +153,8 @@ class WatchHealth:
         """When the watch counts as dead, unless it delivers something first."""
         self.poll_period = retry_period
         """The time between reads while there is no watch."""
+        self.may_have_missed = False
+        """Whether the watch opened late, so that only a read can show what happened before."""
         self._view = view
         self._retry_period = retry_period
         self._live = True
@@ -171,7 +173,7 @@ class WatchHealth:
         duration, in case the watch has died, and often enough to keep its connection open.
         """
         view = self._view
-        if not view.observations:
+        if not view.observations or self.may_have_missed:
             return -inf
         if not self._live:
             return self.last_read + self.poll_period

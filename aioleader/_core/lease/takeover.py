@@ -23,6 +23,10 @@ class Takeover:
         gave up. It is cleared as soon as another replica leads."""
         self.by_proof = False
         """Whether our latest attempt relied on proof that the holder died. Only reports use it."""
+        self.turn_window: float | None = None
+        """Set for a contender for a lock: the longest random delay after a release."""
+        self.has_rivals = False
+        """Whether another process is known to want the Lease."""
         self._view = view
         self._period = timing.stand_back
         # If a successor has accepted, we stand back only this long (choice 3). By then it has
@@ -56,16 +60,23 @@ class Takeover:
 
         Lost races show that there are many candidates. If all wrote at once, their conflicts
         would slow down the winner's write, so the delay grows fourfold with each loss.
+
+        For a lock, that would let the same contenders lose again and again. There all of them
+        draw from one range, so that neither past losses nor a fast connection decide (lock 5).
         """
+        share = (self._jitter + GOLDEN_RATIO * self._races_lost) % 1
+        # Rule (lock 5): lost-race-is-no-handicap
+        if self.turn_window is not None:
+            return share * min(self.turn_window, self._longest_stagger) if self.has_rivals else 0.0
         if not self._races_lost:
             return 0.0
         # The square root makes short delays rare, so few others write while the first one does.
-        share = sqrt((self._jitter + GOLDEN_RATIO * self._races_lost) % 1)
         doublings = 2 * self._races_lost - 1
-        return share * backoff(doublings, FIRST_STAGGER, self._longest_stagger)
+        return sqrt(share) * backoff(doublings, FIRST_STAGGER, self._longest_stagger)
 
     def on_other_holder(self, observation: Observation, now: float) -> None:
         """We saw the Lease held, and not by a write of ours."""
+        self.has_rivals = True
         if observation.before and observation.before.is_release and now >= self.resumes_at:
             self._races_lost += 1
         if observation.record and observation.record.spec.holder:

@@ -8,7 +8,7 @@ People and tools edit Leases too. A *reset* is an outside change that hides a ho
 be working: a deletion, a replacement, an emptied spec, or an etcd restore. After one, a follower
 waits for the last holder's duration, whatever the Lease shows next.
 
-These are follower 2 to 4 and proof 4 in docs/protocol.md.
+These are follower 2 to 4, proof 4, and locks 3 and 4 in docs/protocol.md.
 """
 
 from math import inf
@@ -26,7 +26,7 @@ REMEMBERED = 32
 class Waits:
     """The times until which some holder may still be working.
 
-    There are three kinds, which are kept apart because different events end them early.
+    There are four kinds, which are kept apart because different events end them early.
     """
 
     def __init__(self) -> None:
@@ -41,6 +41,9 @@ class Waits:
         self.for_reset = -inf
         """The wait for a holder whose write was hidden by a reset. A release does not end it: a
         newcomer that never saw that holder may acquire and release while the holder still works."""
+        self.for_deleted: dict[str, float] = {}
+        """By uid, the wait for a keyed lock's Lease that we last saw held, and that is now gone. It
+        is like the wait after a reset, but ends if the deletion's event shows a release."""
         self.for_edit = -inf
         """The wait for a `leaseDurationSeconds` that an outside edit made longer. No holder relies
         on that value, so the wait ends when the edit is undone. Otherwise a typing error could
@@ -50,7 +53,11 @@ class Waits:
     def end(self) -> float:
         # Safety rule (proof 4): proof-ends-wait-for-that-process-only
         expiries = (end for process, end in self._for_holders.items() if process not in self.dead)
-        return max(self.for_reset, self.for_edit, *expiries)
+        return max(self.reset_end, self.for_edit, *expiries)
+
+    @property
+    def reset_end(self) -> float:
+        return max([self.for_reset, *self.for_deleted.values()])
 
     def awaited(self, now: float) -> list[ProcessId]:
         """The processes, dead or alive, whose last write has not expired. The latest is first."""
@@ -80,6 +87,10 @@ class Waits:
             *self._for_holders.values(),
         )
 
+    def add_for_deleted(self, uid: str, now: float, duration: int) -> None:
+        self.for_deleted = {each: end for each, end in self.for_deleted.items() if end > now}
+        self.for_deleted[uid] = max([now + duration, *self._for_holders.values()])
+
     def end_by_release(self) -> None:
         # Safety rule (follower 4): release-keeps-wait-after-reset
         self._for_holders = {}
@@ -96,12 +107,18 @@ class Observation:
 
 
 class View:
-    def __init__(self, own_duration: int) -> None:
+    def __init__(self, own_duration: int, *, deletable: bool = False) -> None:
+        self.deletable = deletable
+        """Whether this is a keyed lock's Lease, which its last holder deletes after releasing."""
+        self.seen_earlier: tuple[Record, float] | None = None
+        """What an earlier campaign of this process last saw, and since when it had seen that."""
         self.record: Record | None = None
         self.observations = 0
         """How often `see` was called. While it is 0, a `record` of `None` means "unknown"."""
         self.first_seen_at = inf
         self.changed_at = -inf
+        self.unchanged_since = -inf
+        """Like `changed_at`, but earlier if `seen_earlier` shows that the Lease was the same."""
         self.duration = own_duration
         """The last holder's lease duration, or our own if we never saw a holder. We keep it here
         because after a reset the Lease no longer says how long that holder may work."""
@@ -111,6 +128,7 @@ class View:
         self._own_duration = own_duration
         self._waits = Waits()
         self._past_terms: list[str] = []
+        self._last_existing: Record | None = None  # Unlike `record`, it outlasts a deletion.
 
     @property
     def free_at(self) -> float:
@@ -119,7 +137,7 @@ class View:
 
     @property
     def reset_ends_at(self) -> float:
-        return self._waits.for_reset
+        return self._waits.reset_end
 
     @property
     def edit_ends_at(self) -> float:
@@ -165,8 +183,13 @@ class View:
         # Safety rule (follower 2): older-version-is-ignored
         return version > self.version or asked_after == self.observations
 
-    def see(self, record: Record | None, version: int, now: float) -> Observation:
-        """Take in the Lease's latest state, and start the waits that it calls for."""
+    def see(
+        self, record: Record | None, version: int, now: float, deleted: Record | None = None
+    ) -> Observation:
+        """Take in the Lease's latest state, and start the waits that it calls for.
+
+        For a deletion's event, `deleted` is the Lease as it was deleted, if the backend says.
+        """
         last, self.record = self.record, record
         self.observations += 1
         self.renewals.see(record, now)
@@ -181,7 +204,14 @@ class View:
             or record.version < last.version
         )
         if record != last:
-            self.changed_at = now
+            self.changed_at = self.unchanged_since = now
+        if self.observations == 1 and self.seen_earlier:
+            # If this process saw the very same version before, the holder has not written since.
+            # So the wait for it counts from then (lock 4).
+            earlier, seen_at = self.seen_earlier
+            # Safety rule (lock 4): only-same-version-counts-from-earlier-call
+            if record == earlier:
+                self.unchanged_since = min(seen_at, now)
         if replaced:
             self._waits.for_edit = -inf
         # There has been a reset if the Lease that we knew is gone. There has also been one if the
@@ -195,11 +225,56 @@ class View:
             # Safety rule (follower 3): lower-version-after-deletion-starts-wait
             or (last is None and went_back)
         ):
+            self._wait_after_disappearance(last, deleted, now, went_back=went_back)
+        if record is not None:
+            self._last_existing = record
+            seen_at = self.unchanged_since if self.observations == 1 else now
+            self._wait_as_needed(record, None if replaced else last, seen_at)
+        return Observation(record, last, replaced)
+
+    def _wait_after_disappearance(
+        self, last: Record | None, deleted: Record | None, now: float, *, went_back: bool
+    ) -> None:
+        """The Lease is gone, so wait for any holder that it may have had.
+
+        Only a keyed lock's Lease is deleted in the ordinary course of things, and that needs no
+        wait if we `last` saw it released (lock 3). If an event shows it as it was `deleted`,
+        `on_deletion_event` goes on to judge that. An etcd restore is never an ordinary deletion.
+        """
+        # With no `last`, a read has already found the Lease gone, and now the watch does too.
+        gone = last if last or deleted else self._last_existing
+        if not (
+            (gone or deleted)
+            # Safety rule (lock 3): only-keyed-lease-is-freed-by-deletion
+            and self.deletable
+            # Safety rule (lock 3): restore-is-no-ordinary-deletion
+            and not went_back
+        ):
             # Safety rule (follower 3): wait-after-reset-uses-duration-of-holder
             self._waits.add_for_reset(now, self.duration)
-        if record is not None:
-            self._wait_as_needed(record, None if replaced else last, now)
-        return Observation(record, last, replaced)
+            return
+        # Safety rule (lock 3): deleted-held-lease-starts-wait
+        if gone and not gone.is_release:
+            self._waits.add_for_deleted(gone.uid, now, self.duration)
+
+    def on_deletion_event(self, deleted: Record, now: float) -> None:
+        """The watch shows a keyed lock's Lease as it was when it was deleted (lock 3).
+
+        If that is a release which we missed, its holder had finished, and our wait for that Lease
+        ends. The waits for earlier and later Leases of the same name go on.
+        """
+        # Safety rule (lock 3): event-without-release-starts-wait
+        if not deleted.is_release:
+            self._waits.add_for_deleted(deleted.uid, now, self.duration)
+            return
+        # Safety rule (lock 3): event-ends-wait-for-its-own-lease-only
+        was_awaited = self._waits.for_deleted.pop(deleted.uid, None) is not None
+        if (
+            was_awaited
+            # Safety rule (lock 3): late-event-keeps-wait-for-new-holder
+            and self.record is None
+        ):
+            self._waits.end_by_release()
 
     def _wait_as_needed(self, record: Record, last: Record | None, now: float) -> None:
         """Start or end waits for the change from `last` to `record` (follower 3 and 4).

@@ -100,6 +100,7 @@ class Member:
                 route,
                 preference,
                 note=SeatClaim(ShardSet(options.count)),
+                guards_lost_work=False,  # The table shows a newcomer that the seat was held.
             ),
         )
         jitter = seed % 1000 / 1000

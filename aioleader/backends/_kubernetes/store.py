@@ -148,7 +148,7 @@ class LeaseStore(Store):
     def watch(self, names: NameFilter, watcher: Watcher, *, checked: bool = False) -> OpenWatch:
         watches = self._watches
         if checked and (name := names.name):
-            watches.add(name, watcher)
+            watches.add(name, watcher, names.since)
             return self._opened(
                 partial(watches.remove, name, watcher), partial(watches.restart, name)
             )

@@ -44,6 +44,13 @@ def named(lease: Json) -> tuple[str, Record]:
     return str(record.source["metadata"].get("name")), record
 
 
+def _report_event(watcher: Watcher, kind: str, name: str, record: Record) -> None:
+    if kind == "DELETED":  # The event has the Lease's last content, and the deletion's version.
+        watcher.saw(name, None, record.version, record)
+    else:
+        watcher.saw(name, record, record.version)
+
+
 class LeaseWatches:
     def __init__(self, client: Client, tasks: Tasks, path: str) -> None:
         self._client, self._tasks, self._path = client, tasks, path
@@ -61,7 +68,7 @@ class LeaseWatches:
         def on_event(kind: str, lease: Json) -> None:
             name, record = named(lease)
             if names.covers(name):
-                watcher.saw(name, None if kind == "DELETED" else record, record.version)
+                _report_event(watcher, kind, name, record)
 
         return Watch(
             self._client,
@@ -73,13 +80,13 @@ class LeaseWatches:
             seconds=CHECKED_WATCH_SECONDS if checked else UNCHECKED_WATCH_SECONDS,
         )
 
-    def add(self, name: str, watcher: Watcher) -> None:
+    def add(self, name: str, watcher: Watcher, since: int) -> None:
         self._watchers.setdefault(name, []).append(watcher)
         if not self._shared and not self._sharing_forbidden and len(self._watchers) >= SHARE_FROM:
             self._close_those_by_name()
             self._shared = self._start(None)
         elif name not in self._by_name and (self._sharing_forbidden or not self._shared):
-            self._by_name[name] = self._start(name)
+            self._by_name[name] = self._start(name, since)
         if self._serving(name).error:
             watcher.watching(False)
 
@@ -99,7 +106,13 @@ class LeaseWatches:
     def _serving(self, name: str) -> Watch:
         return self._shared if self._shared and not self._by_name else self._by_name[name]
 
-    def _start(self, name: str | None) -> Watch:
+    def _start(self, name: str | None, since: int = 0) -> Watch:
+        """Only the first connection starts from `since`, which may be too old for a later one."""
+        versions = iter([since])
+
+        async def start() -> str:
+            return str(next(versions, 0))
+
         return Watch(
             self._client,
             self._tasks,
@@ -107,6 +120,7 @@ class LeaseWatches:
             query=selector(NameFilter(name)),
             on_event=self._on_event,
             on_state=partial(self._on_named_state, name) if name else self._on_shared_state,
+            start=start,
             seconds=CHECKED_WATCH_SECONDS,
         )
 
@@ -135,7 +149,7 @@ class LeaseWatches:
         if isinstance(name, str) and (watchers := self._watchers.get(name)):
             record = decode(lease)
             for watcher in list(watchers):
-                watcher.saw(name, None if kind == "DELETED" else record, record.version)
+                _report_event(watcher, kind, name, record)
 
     def _on_shared_state(self, error: BackendError | None) -> None:
         """Switch between the shared watch and those by name, as the Role allows."""

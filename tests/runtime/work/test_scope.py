@@ -15,6 +15,12 @@ from aioleader.backends import KubernetesBackend
 from tests.support.waiting import eventually, wait_until
 
 
+@pytest.fixture(autouse=True)
+def no_lingering(monkeypatch):
+    """Close the backend with its last call, so that any task which is left then is a leak."""
+    monkeypatch.setattr("aioleader._election.lock_store._loop_cancels_at_exit", lambda: False)
+
+
 class Stage:
     def __init__(self, cluster, namespace, kubeconfig, loop_factory):
         self._cluster, self._namespace, self._loop_factory = cluster, namespace, loop_factory
