@@ -20,7 +20,7 @@ PAIRS = {
 }
 
 
-def _start(arena, stack, lease, role, identity, options):
+def start_candidate(arena, stack, lease, role, identity, options):
     process = program(
         "choosing", arena.kubeconfig(OURS, role), lease, identity, json.dumps(options)
     )
@@ -34,7 +34,7 @@ def successor(arena, trials, idle=IDLE):
     with contextlib.ExitStack() as stack:
         pairs = {
             kind: [
-                _start(arena, stack, leases[kind], role, role, options)
+                start_candidate(arena, stack, leases[kind], role, role, options)
                 for role, options in zip(ROLES, both, strict=True)
             ]
             for kind, both in PAIRS.items()
@@ -52,12 +52,12 @@ def successor(arena, trials, idle=IDLE):
         for _ in range(trials):
             for kind, pair in pairs.items():
                 time.sleep(random.uniform(0.2, 0.6))
-                samples[f"successor/{kind}"].append(_swap(*pair))
+                samples[f"successor/{kind}"].append(swap(*pair))
                 pair.reverse()
     return samples
 
 
-def _swap(leader, follower):
+def swap(leader, follower):
     """The seconds from the end of the leader's work to the follower's first step."""
     asked = time.monotonic()
     leader.signal(signal.SIGUSR1)
@@ -75,7 +75,9 @@ def terminating(arena, trials):
 
         def start(number):
             pods.create(f"web-{number}")
-            return _start(arena, stack, lease, "labelled", f"web-{number}", {"labelled": True})
+            return start_candidate(
+                arena, stack, lease, "labelled", f"web-{number}", {"labelled": True}
+            )
 
         watch = stack.enter_context(arena.cluster.watch(pods.path))
         leader = start(0)

@@ -1,7 +1,8 @@
 """One aioleader candidate that resigns on SIGUSR1: KUBECONFIG NAME IDENTITY OPTIONS.
 
 OPTIONS is JSON: those of `Election`, the `successor` to name, and `labelled` for a `LeaderLabel`
-on the pod IDENTITY. A candidate with `preempt_after` gets an `eligible` check too.
+on the pod IDENTITY. A candidate with `preempt_after` gets an `eligible` check too. One that is
+`operated` has a paused schedule, and triggers it on SIGUSR2.
 """
 
 import asyncio
@@ -28,7 +29,25 @@ async def job(term):
         say("ends", time.monotonic())
 
 
-async def main(kubeconfig, name, identity, successor=None, labelled=False, **options):
+def add_paused_schedule(election):
+    @election.schedule("0 0 29 2 *")
+    async def leap_day(run):
+        say("runs", time.monotonic())
+
+    async def trigger():
+        say("triggers", time.monotonic())
+        await election.schedules["leap_day"].trigger()
+
+    tasks = []
+    asyncio.get_running_loop().add_signal_handler(
+        signal.SIGUSR2, lambda: tasks.append(asyncio.create_task(trigger()))
+    )
+    return election.schedules["leap_day"].pause()
+
+
+async def main(
+    kubeconfig, name, identity, successor=None, labelled=False, operated=False, **options
+):
     if "preempt_after" in options:
         options["eligible"] = always
     backend = KubernetesBackend(kubeconfig=kubeconfig)
@@ -38,6 +57,8 @@ async def main(kubeconfig, name, identity, successor=None, labelled=False, **opt
     asked = asyncio.Event()
     asyncio.get_running_loop().add_signal_handler(signal.SIGUSR1, asked.set)
     async with election.running(), label:
+        if operated:
+            await add_paused_schedule(election)
         while await asked.wait():
             asked.clear()
             await election.resign(to=successor)

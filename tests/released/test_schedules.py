@@ -52,3 +52,25 @@ def test_a_rename_runs_each_slot_once_whichever_version_ran_the_other_name(fleet
         replica = fleet.replace(replica, version, schedules={name: EVERY_SECOND})
     replica.wait_for("finished")
     fleet.check_slots(every=1)
+
+
+def test_a_pause_and_a_waiting_trigger_outlast_a_released_leader_that_ignores_them(fleet):
+    def ask(action, *flags):
+        return fleet.python(TODAY, "-m", "aioleader", "schedule", action, LEASE, "billing", *flags)
+
+    def shown():
+        return fleet.command(TODAY, "state", LEASE)
+
+    replica = fleet.start(TODAY, AMPLE, schedules={"billing": EVERY_SECOND})
+    replica.wait_for("finished")
+    assert ask("pause").wait(90) == 0
+    replica = fleet.replace(replica, RELEASED)
+    replica.wait_for("finished")
+    trigger = ask("trigger", "--due=2020-01-01T00:00:00Z", "--timeout=5s")
+    assert trigger.wait(90) == 1
+    assert [request["kind"] for request in shown()["requests"]] == ["trigger"]
+    replica = fleet.replace(replica, TODAY)
+    replica.wait_for("finished")
+    replica.wait_for_renewals(5)
+    assert [each.detail["due"] for each in replica.events("began")] == [1577836800]
+    assert (shown()["schedules"]["billing"]["paused"], shown()["requests"]) == (True, [])
