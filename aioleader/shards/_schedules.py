@@ -46,9 +46,11 @@ class ShardScheduleControl:
         replica, count = self._replica, self._replica.shard_options.count
         name, status = replica.options.name, replica.status()
         if replica.jobs.unit_type is str:
-            if not (isinstance(unit, str) and len(unit) <= LONGEST_KEY):
+            keys, is_text = replica.keys, isinstance(unit, str) and len(unit) <= LONGEST_KEY
+            if not is_text or (keys and keys.has_list.is_set() and unit not in keys.listed.keys):
                 raise ConfigurationError(
-                    f"{quoted(unit)} is no key of {name!r}: give one that its keys= function lists"
+                    f"{quoted(unit)} is no key of {name!r}: give one that keys= lists, "
+                    "and if it is new, call refresh() first"
                 )
         elif type(unit) is not int or not 0 <= unit < count:
             raise ConfigurationError(

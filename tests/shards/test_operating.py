@@ -126,6 +126,28 @@ async def test_a_request_that_its_sender_gave_up_on_is_removed_by_a_later_sender
     assert (runs, Queue(requests(fake).record.requests).requests) == ([(theirs, 0, True)], ())
 
 
+async def test_a_key_is_triggered_cancelled_and_paused_and_keeps_its_run_across_counts(
+    fake, join, runs
+):
+    keys = ["acme", "initech", "Ünïcode \n key"]
+
+    async def listed():
+        return keys
+
+    a, b = await join("a", takes=DAY, keys=listed), await join("b", count=8, keys=listed)
+    sync = b.schedules["sync"]
+    for unit in ("acne", 0):
+        with pytest.raises(ConfigurationError, match="is no key of 'mail'"):
+            await sync.trigger(unit)
+    await sync.pause()
+    for key in keys[1:]:
+        await sync.trigger(key, due=START)
+    await sync.cancel("initech")
+    fake.kill(a)
+    await until(250)
+    assert runs == [(key, 0, True) for key in ("initech", keys[2], keys[2])]
+
+
 async def test_a_unit_that_nobody_runs_is_refused_at_once(fake, join):
     a, b = await join("a"), await join("b", count=8)
     for unit in (4, -1, "0", True, None):

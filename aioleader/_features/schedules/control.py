@@ -47,14 +47,15 @@ class Controls(Mapping[str, C]):
 class ScheduleControl:
     """Operates one schedule, from any replica. Get it from `election.schedules[name]`.
 
-    Each call returns once the leader has recorded the request, which then survives a crash.
+    Each call returns once the leader has recorded the request, which then survives a crash. It
+    may be awaited on any event loop, so sync code can pass it to `asyncio.run`.
 
     Raises:
         TimeoutError: No leader recorded the request within a lease duration. The message says
             whether the request still stands.
         ConfigurationError: An argument is wrong, or too many requests are waiting.
         BackendError: The backend refused the request, or its Lease was deleted meanwhile.
-        AioleaderError: The election is not running on the caller's event loop.
+        AioleaderError: The election is not running.
     """
 
     def __init__(self, schedules: Schedules, name: str) -> None:

@@ -101,12 +101,16 @@ class Schedules(Observer):
     async def send(self, kind: str, name: str, unit: Unit = None, due: object = None) -> None:
         """Make a request to the schedule `name`, and wait until it is recorded."""
         driver = self.jobs.participant.driver
-        if not (driver and driver.is_live and driver.done.get_loop() is asyncio.get_running_loop()):
+        if not (driver and driver.is_live):
             raise UsageError(
-                f"cannot {kind} the schedule {name!r}, since {self.name!r} is not running on this "
-                "event loop: call it inside running(), or from a thread pass it to "
-                "asyncio.run_coroutine_threadsafe()"
+                f"cannot {kind} the schedule {name!r}, since {self.name!r} is not running: call it "
+                "inside running(), or use the command 'aioleader schedule'"
             )
+        if (loop := driver.done.get_loop()) is not asyncio.get_running_loop():
+            # Sync code beside a `BackgroundThread` makes this call through `asyncio.run`.
+            call = asyncio.run_coroutine_threadsafe(self.send(kind, name, unit, due), loop)
+            await asyncio.wrap_future(call)
+            return
         if self._sender is None or self._sender[0] is not driver:
             machine, timing = driver.machine, self.jobs.participant.options.timing
             sender = Sender(

@@ -10,7 +10,7 @@ from datetime import UTC, datetime, timedelta, timezone
 import attrs
 import pytest
 
-from aioleader import AioleaderError, BackendError, ConfigurationError
+from aioleader import AioleaderError, BackendError, BackgroundThread, ConfigurationError, Election
 from aioleader._core.schedules.requests import Queue
 from tests.features.schedules.helpers import (
     DAY,
@@ -223,6 +223,22 @@ async def test_after_a_timeout_the_next_try_waits_for_the_thread_and_requests_do
         may_end.set()
         await eventually(lambda: bill(a).last_outcome == "succeeded")
     assert (tries[:2], bill(a).last_failure_type) == ([False, True], "TimeoutError")
+
+
+@pytest.mark.looptime(False)
+def test_sync_code_operates_a_schedule_that_runs_in_a_background_thread(fake):
+    election, has_run = Election("work", backend=fake), threading.Event()
+
+    @election.schedule(every=DAY)
+    def bill(run):
+        has_run.set()
+
+    (thread := BackgroundThread(election)).start()
+    try:
+        asyncio.run(election.schedules["bill"].trigger())
+        assert has_run.wait(60)
+    finally:
+        thread.stop()
 
 
 async def test_a_try_that_a_kill_cuts_short_is_reported_as_interrupted(fake, replica):

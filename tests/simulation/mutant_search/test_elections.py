@@ -15,7 +15,7 @@ ENOUGH = 5000  # A search ends at its first failure, most often within a hundred
 # These take far longer, so only the family that catches them is searched here, to save time.
 CAUGHT_IN = {
     "same-second-moves-no-deadline": "beside an eager Go",
-    "deadline-counts-from-first-send": "a missed term",
+    "deadline-counts-from-first-send": "drifting clocks",
     "lower-version-after-deletion-starts-wait": "a restore",
     "holder-keeps-own-saves": "saves on a sound network",
     "release-carries-own-saves": "saves on a sound network",
@@ -52,8 +52,9 @@ CAUGHT_IN |= {
 
 @functools.cache  # Two tests ask about some rules.
 def first_failure_without(mutant, first_seed=0):
-    seeds = seeds_about(mutant.topic, ENOUGH, first_seed)
-    if name := CAUGHT_IN.get(mutant.rule):
+    name = CAUGHT_IN.get(mutant.rule)
+    seeds = seeds_about(mutant.topic, 4 * ENOUGH if name else ENOUGH, first_seed)
+    if name:
         seeds = (seed for seed in seeds if family_of(seed).name == name)
     with mutant.applied():
         failure = search(seeds).failure
