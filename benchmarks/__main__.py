@@ -21,6 +21,7 @@ from benchmarks import (
     load,
     locks,
     overlap,
+    postgres,
     report,
     shards,
     web,
@@ -56,6 +57,8 @@ PARTS = {
         choosing.successor,
         choosing.terminating,
         web.forwarding,
+        postgres.postgres_handover,
+        postgres.postgres_many,
     )
 }
 

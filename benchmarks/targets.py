@@ -7,6 +7,7 @@ from benchmarks.arena import FLOOR, GO, OURS, WITH_SCHEDULES, WITH_STATE
 from benchmarks.failover import FAST
 from benchmarks.figures import UNITS, figure
 from benchmarks.load import SLOW_CASES, STOP_COUNT
+from benchmarks.postgres import GRELMICRO
 from benchmarks.shards import (
     COUNT,
     COUNTS_AT_REST,
@@ -74,6 +75,8 @@ def rows(samples):
         successor,
         terminating,
         forwarding,
+        postgres_handover,
+        postgres_many,
         memory,
         imports,
     ):
@@ -262,6 +265,19 @@ def forwarding(s):
             key = f"forwarding/{case}/{loop}"
             title = f"Both replicas' CPU to forward {case} on {loop}, against a leader-only route"
             yield s.ratio(title, f"{key}/forwarded", f"{key}/direct", "µs", 3)
+
+
+def postgres_handover(s):
+    ours, floor, peer = (f"postgres/sigterm/{each}" for each in (OURS, FLOOR, GRELMICRO))
+    yield s.ratio("PostgreSQL: handover, against the floor", ours, floor, "ms", 3)
+    faster = s.mid(peer) / s.mid(ours)
+    result = f"{faster:.0f} x faster than {figure(s[peer], 's')}"
+    yield "PostgreSQL: handover, against grelmicro", result, "40 x", faster >= 40
+
+
+def postgres_many(s):
+    yield s.under("PostgreSQL, 1,000 elections: terms lost in 2 minutes", "postgres/lost", "", 0)
+    yield s.under("PostgreSQL, 1,000 elections: connections", "postgres/connections", "", 4)
 
 
 def memory(s):

@@ -1,4 +1,7 @@
-"""Many Leases held by one process: ours|floor KUBECONFIG COUNT SECONDS. Prints one JSON line."""
+"""Many Leases held by one process: ours|floor KUBECONFIG COUNT SECONDS. Prints one JSON line.
+
+With `ours`, a PostgreSQL URL may take the place of KUBECONFIG.
+"""
 
 import asyncio
 import gc
@@ -13,7 +16,7 @@ async def ours(kubeconfig, names, tally, tasks):
     from aioleader import Election
     from aioleader.backends import KubernetesBackend
 
-    backend = KubernetesBackend(kubeconfig=kubeconfig)
+    backend = kubeconfig if "://" in kubeconfig else KubernetesBackend(kubeconfig=kubeconfig)
     for name in names:
         election = Election(
             name,

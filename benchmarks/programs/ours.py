@@ -1,4 +1,4 @@
-"""One aioleader candidate: KUBECONFIG NAME IDENTITY."""
+"""One aioleader candidate: KUBECONFIG|POSTGRES_URL NAME IDENTITY."""
 
 import asyncio
 import sys
@@ -8,8 +8,9 @@ from aioleader import Election
 from aioleader.backends import KubernetesBackend
 from benchmarks.programs.work import say, work
 
-kubeconfig, name, identity = sys.argv[1:]
-election = Election(name, backend=KubernetesBackend(kubeconfig=kubeconfig), identity=identity)
+where, name, identity = sys.argv[1:]
+backend = where if "://" in where else KubernetesBackend(kubeconfig=where)
+election = Election(name, backend=backend, identity=identity)
 election.on_new_leader(lambda holder: say("ready"))
 
 
