@@ -21,6 +21,8 @@ from aioleader.backends._postgres.watches import Query, Watches
 SLOWEST_DATED_REPLY = 10.0
 """The server's time in a slower reply is ignored, since it may have waited for a blocked loop."""
 
+PREPARE_TIMEOUT = 0.5
+
 _READ = "SELECT namespace, name, uid, version, lease FROM aioleader.read($1, $2, $3)"
 _WRITE = "CALL aioleader.write($1, $2, NULL)"
 _NOTE_LOST_WRITES = "UPDATE aioleader.meta SET history = '';"
@@ -43,7 +45,7 @@ class Database:
         self._pool = Pool(self.settings, [self._reads, self._writes], self.watches.make_room)
         self._now = asyncio.get_running_loop().time
         self._clock_offset: float | None = None  # The server's time of day, less the loop's time.
-        self._has_written = False
+        self._has_written = self._is_prepared = False
 
     async def aclose(self) -> None:
         try:
@@ -53,6 +55,14 @@ class Database:
 
     def server_time(self) -> float | None:
         return None if self._clock_offset is None else self._now() + self._clock_offset
+
+    async def prepare(self) -> None:
+        """Send one deletion that is sure to conflict. A session's first write takes milliseconds
+        longer, to compile the procedure, which a follower would otherwise pay in a handover."""
+        if not self._is_prepared:
+            self._is_prepared = True
+            with suppress(BackendError):  # The first real request tries again, and reports it.
+                await self.delete("", "", Record(), timeout=PREPARE_TIMEOUT, fresh=False)
 
     async def read(
         self, queries: Sequence[Query], timeout: float, fresh: bool = False

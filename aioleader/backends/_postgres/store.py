@@ -30,6 +30,9 @@ class PostgresStore(Store):
     def server_time(self) -> float | None:
         return self._database.server_time()
 
+    async def prepare(self) -> None:
+        await self._database.prepare()
+
     async def read(
         self, name: str, *, timeout: float, fresh: bool = False, need: Need = ORDINARY
     ) -> Record | None:

@@ -136,6 +136,16 @@ async def test_after_lost_writes_only_what_starts_work_has_to_wait(postgres):
         assert (await write(store, "", held, name="seat")).spec.holder == ""
 
 
+async def test_a_process_that_recreates_a_dropped_schema_makes_newcomers_wait(postgres):
+    async with open_store(None) as store:
+        await write(store)
+        postgres.sql("DROP SCHEMA aioleader CASCADE")
+        assert await store.read("work", timeout=30) is None
+    async with open_store(None) as newcomer:
+        with pytest.raises(BackendError, match="its tables were replaced"):
+            await write(newcomer, "b")
+
+
 async def test_where_the_timeline_is_withheld_a_restart_counts_as_a_promotion(postgres):
     postgres.sql("REVOKE EXECUTE ON FUNCTION pg_current_wal_lsn FROM PUBLIC")
     async with open_store(None) as store:
