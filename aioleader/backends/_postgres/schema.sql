@@ -172,4 +172,6 @@ BEGIN
     UPDATE aioleader.meta SET (last_version, history, history_changed_at)
         = (state.last_version, present_history, state.history_changed_at);
     answer := json_build_object('time', extract(epoch FROM moment), 'results', results);
+    -- The commit is left to the end of the statement. In here, statement_timeout could interrupt
+    -- its wait for a synchronous standby, and the write would be confirmed all the same.
 END $$;
