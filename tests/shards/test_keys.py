@@ -313,19 +313,23 @@ async def test_any_iterable_of_strings_will_do_from_any_kind_of_function(team, t
         assert [(type(key), key) for key in tenants.owners] == [(str, "free")]
 
 
-async def test_thousands_of_keys_start_over_many_iterations_of_the_loop(team, tenants):
-    counts = []
-
-    async def sample():
-        while len(tenants.owners) < 1000:
-            counts.append(len(tenants.owners))
+async def test_thousands_of_keys_start_and_stop_over_many_iterations_of_the_loop(team, tenants):
+    async def most_changes_in_an_iteration(*, until):
+        counts = [len(tenants.owners)]
+        while counts[-1] != until:
             await asyncio.sleep(0)
+            counts.append(len(tenants.owners))
+        return max(abs(after - before) for before, after in itertools.pairwise(counts))
 
     async with team:
         a = await tenants.join("a")
         tenants.listed = [*TENANTS, *map(str, range(1000))]
-        await asyncio.gather(a.refresh(), sample())
-    assert max(after - before for before, after in itertools.pairwise(counts)) == 100
+        refreshed = asyncio.create_task(a.refresh())
+        assert await most_changes_in_an_iteration(until=1024) == 100
+        await refreshed
+        stopped = team.stop(a)
+        assert await most_changes_in_an_iteration(until=0) == 250
+        await stopped
 
 
 async def test_checkpoints_follow_a_key_through_changes_of_count_and_a_removal(team, tenants):

@@ -27,6 +27,8 @@ from aioleader._runtime.terms.held_lease import HeldLease
 from aioleader._runtime.terms.state import TermState
 from aioleader._runtime.work.scope import Work
 
+STOPS_AT_A_TIME = 250
+
 
 class TermTable:
     """The runtime's side of the interface `Terms` in `_core/runner.py`.
@@ -109,9 +111,7 @@ class TermTable:
             enforcer.on_lost()
         else:
             enforcer.on_stepping_down()
-            unwinding, closing = self.stopped_by_cancel, self.loop_is_closing()
-            for each in terms:
-                each.work.stop(spare_unwinding=unwinding, loop_is_closing=closing)
+            self._stop_work(terms)
         self._after_end(terms, newly_ended, end)
         for observer in self._observers:
             if is_first:
@@ -147,15 +147,15 @@ class TermTable:
     def end_units(self, end: m.EndUnits) -> None:
         terms, grace = self._terms_within(end.units), self._options.timing.shutdown_grace
         newly_ended = _set_ended(terms, end)
-        for term in terms:
-            if end.lost:
+        if end.lost:
+            for term in terms:
                 term.work.cancel()
-            else:
-                term.work.stop()
-            if grace < LEAST_GRACE:
-                # The machine waits at least `LEAST_GRACE` before it reports `UnitsStuck`. With a
-                # shorter grace, the cancels that were held back have to go out earlier than that.
-                self._clock.call_at(self._clock.now() + grace, term.work.finish_stop)
+        else:
+            self._stop_work(terms)
+        # The machine waits at least `LEAST_GRACE` before it reports `UnitsStuck`. With a shorter
+        # grace, the cancels that were held back have to go out earlier than that.
+        for term in terms if grace < LEAST_GRACE else ():
+            self._clock.call_at(self._clock.now() + grace, term.work.finish_stop)
         self._after_end(terms, newly_ended, end)
         self._notify(end)
 
@@ -189,6 +189,19 @@ class TermTable:
     def _terms_within(self, units: Iterable[m.Unit]) -> list[TermState]:
         terms = (self.by_unit[unit] for unit in units if unit in self.by_unit)
         return [each for term in terms for each in term.with_descendants()]
+
+    def _stop_work(self, terms: list[TermState], start: int = 0) -> None:
+        """Stop the work of `terms` politely, a few hundred in each iteration of the event loop.
+
+        Cancelling tens of thousands at once would block the loop for seconds. The Lease would then
+        not be renewed, and a polite stop would turn into a loss.
+        """
+        is_closing = self.loop_is_closing()
+        end = len(terms) if is_closing else start + STOPS_AT_A_TIME
+        for term in terms[start:end]:
+            term.work.stop(spare_unwinding=self.stopped_by_cancel, loop_is_closing=is_closing)
+        if end < len(terms):
+            asyncio.get_running_loop().call_soon(self._stop_work, terms, end)
 
     def _after_end(
         self, terms: list[TermState], newly_ended: list[TermState], end: m.End | m.EndUnits

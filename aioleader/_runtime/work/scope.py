@@ -174,6 +174,7 @@ class Work:
 
     def finish_stop(self) -> None:
         """The grace is over: send the cancels that `stop` delayed or skipped."""
+        self.stop()  # With thousands of units and a short grace, that may not have been called yet.
         self.uninterrupted_blocks.end(self._tree.running)
         self._stopper.finish_stop(list(self._tree.running))
 
