@@ -133,6 +133,21 @@ def test_a_first_save_that_arrives_after_the_next_owner_has_loaded_stores_no_val
     assert world.lease_of(ACME).record.saved[Section.STATE].values == {"y": 2}
 
 
+def test_a_save_that_arrives_after_the_next_owner_has_found_its_lease_deleted_is_not_stored():
+    world, a = key_saver()
+    world.judge.strict = False  # The next owner has no copy of the deleted Lease.
+    world.lease_of(ACME).delete()
+    a.on_step = lambda: setattr(a.link, "out", 20 if a.did(m.Read, since) else 0)
+    since = world.now
+    a.save_to(ACME)
+    a.exit()
+    b = world.join("b")
+    world.wait(16)
+    assert b.run_key(ACME) == {}
+    world.wait(5)
+    assert world.lease_of(ACME).record.saved[Section.STATE].values == {"x": 1}
+
+
 def test_keys_do_not_go_by_a_list_that_was_sent_before_they_loaded():
     world = ScriptedWorld()
     a = world.join("a")

@@ -70,6 +70,7 @@ FAMILIES = [
     Family("keys", [*faults.MEMBERS, *faults.NETWORK, *COUNTS * 3], strict=True, jobs=KeyJobs),
     Family("edits of keys' checkpoints", [*LOSSES, *COUNTS], jobs=KeyJobs),
     _scenario("keys and a clean-up", scenarios.a_clean_up_and_a_rollout, strict=True, jobs=KeyJobs),
+    _scenario("late saves of keys", scenarios.saves_that_arrive_late, jobs=KeyJobs),
     Family("schedules under several counts", COUNTS, strict=True, jobs=ScheduledJobs),
 ]
 

@@ -268,7 +268,8 @@ def clear_a_shard(_, replica, __):
 def clear_other_counts(_, replica, __):
     if table := _stored_table(replica):
         for lease in replica.world.store.checkpoints:
-            if split_checkpoint_name(lease.name)[1].count not in (table.count, Key.count):
+            is_other = split_checkpoint_name(lease.name)[1].count not in (table.count, Key.count)
+            if is_other and lease.record.saved[Section.STATE].values != {}:  # As the command does.
                 clear(lease)
 
 

@@ -301,19 +301,21 @@ MUTANTS = [
         carry_over.test_a_slot_that_only_some_old_shards_had_finished_stays_open_as_if_tried_once,
     ),
     Mutant(
-        "first-write-carries-no-save",
-        becomes("it or isinstance(event, m.Save)"),
-        keys.test_a_first_save_that_arrives_after_the_next_owner_has_loaded_stores_no_value,
+        "creating-write-carries-no-save",
+        always,
+        keys.test_a_save_that_arrives_after_the_next_owner_has_found_its_lease_deleted_is_not_stored,
     ),
     Mutant(
         "only-later-list-shows-absence",
         becomes("self._first_calls.hold(unit, calls, lists.done + 1)"),
         keys.test_keys_do_not_go_by_a_list_that_was_sent_before_they_loaded,
+        beyond_the_search=RARE,
     ),
     Mutant(
         "no-save-outlives-work-of-key",
         removed,
         keys.test_a_removed_key_keeps_its_checkpoints_and_writes_no_save_that_was_waiting,
+        beyond_the_search="the judge lets a removed key's last save land, as it may have been sent",
     ),
     Mutant(
         "keys-are-checked-with-their-shard",
@@ -324,5 +326,6 @@ MUTANTS = [
         "lost-label-is-put-back",
         removed,
         keys.test_a_keys_lease_gets_its_label_back_so_that_the_next_owners_list_shows_it,
+        beyond_the_search="no fault removes a label",
     ),
 ]

@@ -39,6 +39,8 @@ class SaveChecker:
         self._stamp_edited_at, self._cleared_at = defaultdict(int), defaultdict(int)
         self._cleared = defaultdict(set)  # The confirmed values that an operator removed.
         self._loaded = {}  # The highest token that has loaded since the last edit.
+        self._unstamped = {}  # The last ownership that loaded, if it found no Lease.
+        self._asked_at = {}  # By ownership, when it last asked to load.
         self._keepers = {}  # The last ownership that loaded.
 
     def new_value(self):
@@ -68,7 +70,10 @@ class SaveChecker:
         for value in values_in(commit.record).values():
             is_new = value not in self._first_written
             if is_new and owner.token < self._loaded.get(name, 0):
-                raise Violation("late save", f"{by} saves {value} after the next owner has loaded")
+                # A key with no Lease has no stamp, so nothing stops a second owner.
+                loader = self._unstamped.get(name)
+                detail = f"{by} saves {value} after the next owner has loaded"
+                self._world.judge.excuse(loader and loader.shared, "late save", detail)
             self._first_written.setdefault(value, commit.order)
             self._last_written[value] = commit.order
             self._versions.setdefault(value, commit.version)
@@ -117,24 +122,38 @@ class SaveChecker:
             confirmed, order = self.confirmed[name], self._first_written.get
             confirmed[key] = max(value, confirmed.get(key, value), key=order)
 
+    def asks_to_load(self, ownership):
+        self._asked_at[ownership] = self._world.store.order
+
+    def _found_no_lease_at(self, ownership, values):
+        """A key's load needs no stamp if its Lease was absent at some time during that load.
+        Returns the last such time in the store's order, or `None`."""
+        if type(ownership.unit) is int or values:
+            return None
+        store = self._world.store
+        log = store[ownership.lease].log
+        states = zip([None, *(commit.record for commit in log)], [*log, None], strict=True)
+        ends = (end.order - 1 if end else store.order for record, end in states if not record)
+        return max((end for end in ends if end >= self._asked_at[ownership]), default=None)
+
     def loaded(self, ownership, values):
         name, judge = ownership.lease, self._world.judge
         stored = self._world.store[name].record
+        absent_at = self._found_no_lease_at(ownership, values)
         if judge.has_restored or self._edited_at[name] >= ownership.claimed_at:
             judge.skip(
                 Limit.RESTORE if judge.has_restored else ShardLimit.STAMP_GONE, "stamp first"
             )
-        elif (not stored or (stored.owner_token or 0) < ownership.token) and (
-            type(ownership.unit) is int or values or values_in(stored)  # A key may have no Lease.
-        ):
+        elif absent_at is None and (not stored or (stored.owner_token or 0) < ownership.token):
             raise Violation("stamp first", f"{ownership} loads before it has stamped")
         else:
             self._loaded[name] = max(self._loaded.get(name, 0), ownership.token)
+            self._unstamped[name] = None if absent_at is None else ownership
         self._check_other_counts(ownership)
         self._check_nothing_came_back(ownership, values)
         for key, value in self._lacking(name, values).items():
             detail = f"{ownership} loads {values}, though {key}={value} was confirmed"
-            judge.excuse(self._limit(ownership, value), "confirmed save", detail)
+            judge.excuse(self._limit(ownership, value, absent_at), "confirmed save", detail)
             del self.confirmed[name][key]  # Each loss counts once.
         self._keepers[name] = ownership
 
@@ -171,10 +190,12 @@ class SaveChecker:
                 judge.excuse(limit, "no silent reset", f"{ownership} loads, though {other} saved")
                 return
 
-    def _limit(self, ownership, value):
+    def _limit(self, ownership, value, absent_at):
         """The limit that let `ownership` load without `value`, if any."""
         name = ownership.lease
         keeper, written_at = self._keepers.get(name), self._last_written[value]
+        if absent_at and self._first_written[value] <= absent_at < written_at:
+            written_at = self._first_written[value]  # It was written back after the load looked.
         if self._restored_at[name] >= written_at:
             return Limit.RESTORE
         if self._edited_at[name] and self._came_after_a_later_stamp(name, value):

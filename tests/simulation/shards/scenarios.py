@@ -1,5 +1,6 @@
 """Scenarios for harm that takes several steps in a row, which random faults seldom produce."""
 
+from aioleader._core import messages as m
 from aioleader._core.lease.writes import released
 from aioleader._core.record import Record
 from tests.simulation.link import LOST
@@ -121,3 +122,25 @@ def all_leases_deleted_at_rest(history):
     world.run(max(timing.retry_period for timing in fleet.timings) + 0.2)
     for _ in leavers:
         fleet.start()
+
+
+def saves_that_arrive_late(history):
+    """A member's requests are held up for longer than it takes another to own its keys. Its
+    Leases may have been deleted, so that its saves have to create them."""
+    world, fleet, random = history.world, history.fleet, history.random
+    (victim,) = _settled(history, 1)
+    world.run(random.choice([0, fleet.scale / 2]))
+    delay = victim.timing.lease_duration + 1
+    if random.random() < 0.5:
+        victim.link.out = delay
+    else:
+        faults.clean_up(fleet, victim, 0)
+        since = world.now
+        victim.on_step = lambda: setattr(victim.link, "out", delay * _has_read(victim, since))
+    world.run(1)
+    victim.exit()
+    world.run(delay)
+
+
+def _has_read(replica, since):
+    return any(type(action) is m.Read for time, action in replica.actions if time >= since)

@@ -188,6 +188,8 @@ class ShardWork:
         """`then` is given the call's error or `None`. The checker leaves such a save alone."""
         if self.is_valid(ownership):
             self._then[call] = then
+            if type(call) is m.Load:
+                self._world.save_checker.asks_to_load(ownership)
             self.calls[call] = ownership
             self._replica.tell(call)
 

@@ -98,9 +98,6 @@ class CheckpointLease:
         match event:
             case m.Save() | m.Load():
                 self._calls[event] = None
-                # A key's next owner does not stamp a Lease that its list did not show. So the
-                # write that creates the Lease, which may arrive late, must not carry a value.
-                # Safety rule (shard 15): first-write-carries-no-save
                 if self._is_stamped:
                     self._admit(event)
             case m.Answered(request, result) if request.id == self._retries.request_id:
@@ -229,10 +226,16 @@ class CheckpointLease:
             self._write, self._sent_at = self._next_write(self._record, now), now
         return m.Write(record=self._write, **common)
 
+    def _may_carry_saves(self, record: Record) -> bool:
+        """The write that creates a key's Lease has no new value, also after a deletion. It may
+        arrive after the next owner has found no Lease, and so has written no stamp to stop it."""
+        # Safety rule (shard 15): creating-write-carries-no-save
+        return bool(record.uid) or not isinstance(self.unit, Key)
+
     def _next_write(self, record: Record, now: float) -> Record:
         # Saves are admitted only once our stamp is confirmed, so the first write has no new value.
         # Safety rule (shard 11): stamping-keeps-saved-values
-        saved = self._saves.send(now)
+        saved = self._saves.send(now) if self._may_carry_saves(record) else dict(self._saves.own)
         # Shard 14. The stamp makes this Lease the latest, so a separate write would be too late.
         # Safety rule (shard 14): schedules-are-carried-over
         if self.token and not self._is_stamped and not isinstance(self.unit, Key):
