@@ -90,15 +90,7 @@ class Saved:
     def size(self) -> int:
         """The bytes that count towards the limit. `written` is left out, as it grows by itself."""
         counted = {key: value for key, value in (self._fields or {}).items() if key != "written"}
-        return len(json.dumps(counted, separators=(",", ":")))
-
-    @property
-    def size_without_history(self) -> int:
-        """What counts towards the limit on schedules. Their histories do not, since each schedule
-        leaves its own out when room is short. So as many fit as did before there were any."""
-        records = (each for each in (self.values or {}).values() if isinstance(each, dict))
-        histories = [{"history": each["history"]} for each in records if "history" in each]
-        return self.size - (len(json.dumps(histories, separators=(",", ":"))) - 2)
+        return len(_compact(counted))
 
     def supersedes(self, own: "Saved") -> bool:
         """Whether a holder whose copy is `own` should adopt this one from the Lease (save 3).
@@ -122,7 +114,7 @@ class Saved:
         fields = self._fields or {}
         if self.values is None or "written" in fields:
             return self
-        return Saved(json.dumps(fields | {"written": {}}, separators=(",", ":")))
+        return Saved(_compact(fields | {"written": {}}))
 
     def changed(
         self, changes: Iterable[tuple[str, object]], least_sequence: int = 0, written_on: int = 0
@@ -147,7 +139,50 @@ class Saved:
             # Never lower `on`. Data that was copied from another cluster may have a higher version
             # than this cluster's, and would then look later than all of our saves.
             fields["written"] = {"on": max(written_on, self.written_on), "seq": sequence}
-        return Saved(json.dumps(fields, separators=(",", ":")))
+        return Saved(_compact(fields))
+
+
+class SizeTally:
+    """Keeps track of how much of a section's limit is used, while one key after another changes.
+
+    Encoding the whole section for each change would block the event loop when thousands of saves
+    come at once. The histories of schedules do not count, since each schedule leaves its own out
+    when room is short.
+    """
+
+    def __init__(self, section: Section, saved: Saved) -> None:
+        self._section = section
+        self._values = dict(saved.values or {})
+        counted = {key: self._counted(value) for key, value in self._values.items()}
+        # This counts a comma after each entry, also after the last one, which has none.
+        self._size = saved.size - len(_compact(self._values)) + len(_compact(counted))
+        self._size += bool(counted)
+
+    def has_room_for(self, key: str, value: object) -> bool:
+        return self._size + self._growth(key, value) - 1 <= self._section.size_limit
+
+    def set(self, key: str, value: object) -> None:
+        """`None` removes the key."""
+        self._size += self._growth(key, value)
+        if value is None:
+            self._values.pop(key, None)
+        else:
+            self._values[key] = value
+
+    def _growth(self, key: str, value: object) -> int:
+        old = self._entry_size(key, self._values[key]) if key in self._values else 0
+        return (0 if value is None else self._entry_size(key, value)) - old
+
+    def _entry_size(self, key: str, value: object) -> int:
+        return len(_compact({key: self._counted(value)})) - len("{}") + len(",")
+
+    def _counted(self, value: object) -> object:
+        if self._section is Section.SCHEDULES and isinstance(value, dict):
+            return {name: each for name, each in value.items() if name != "history"}
+        return value
+
+
+_compact = json.JSONEncoder(separators=(",", ":")).encode
 
 
 def _number(fields: object, key: str) -> int:
@@ -191,7 +226,10 @@ def copy_as_json(key: str, value: object) -> Any:
 
     def check(part: object, depth: int) -> None:
         nonlocal budget
-        budget -= 1 + (len(part) if isinstance(part, str) else 0)  # Its JSON is no shorter.
+        # Count no more than the part's JSON takes. Long integers are slow to turn into digits, so
+        # their length is estimated: a digit holds less than four bits.
+        digits = part.bit_length() // 4 if isinstance(part, int) else 0
+        budget -= len(part) + 1 if isinstance(part, str) else max(digits, 1)
         if budget < 0:
             raise too_large(Section.STATE, key)
         if depth > DEEPEST_NESTING:

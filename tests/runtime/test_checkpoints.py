@@ -9,7 +9,7 @@ import logging
 import pytest
 
 from aioleader import BackendError, ConfigurationError, LeadershipLost, leader
-from aioleader._core.saved import Section
+from aioleader._core.saved import Saved, Section
 from tests.support.fake_lease import annotate, intercept_writes, lease, text, values
 
 pytestmark = pytest.mark.looptime
@@ -223,6 +223,7 @@ BAD = {
     "a key that is no str": {1: "secret"},
     "NaN": float("nan"),
     "endless number": [10**5000],
+    "large data elsewhere": [10**5000] * 15_000,  # Turning these into digits would take seconds.
     "nested more than 32": nested(100_000),
     "holds itself": holding_itself(),
     "exceed its 16 KiB": "secret" * 1_000_000,
@@ -260,6 +261,19 @@ async def test_all_checkpoint_keys_share_the_size_limit_even_while_their_saves_w
         await term.save("a", None)
         await term.save("c", "x" * 6000)
     assert sorted(values(fake)) == ["b", "c"]
+
+
+async def test_saves_at_once_encode_the_checkpoints_for_each_write_and_not_for_each_save(
+    fake, lead, monkeypatch
+):
+    changed, encodings = Saved.changed, itertools.count()
+    monkeypatch.setattr(
+        Saved, "changed", lambda *args, **options: (next(encodings), changed(*args, **options))[1]
+    )
+    async with lead() as term:
+        await asyncio.gather(*(term.save(f"key {n % 100}", n) for n in range(1000)))
+    assert values(fake) == {f"key {n % 100}": n for n in range(900, 1000)}
+    assert next(encodings) < 10
 
 
 @pytest.mark.parametrize("stored", ["{", "[]", "[" * 100_000, '{"v":2,"seq":9,"values":{"a":1}}'])

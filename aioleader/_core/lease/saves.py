@@ -10,7 +10,14 @@ from math import inf
 from aioleader._core import messages as m
 from aioleader._core.errors import AioleaderError, BackendError, ContentRejectedError
 from aioleader._core.record import Record
-from aioleader._core.saved import NOTHING_SAVED, Saved, Section, too_large, unreadable_message
+from aioleader._core.saved import (
+    NOTHING_SAVED,
+    Saved,
+    Section,
+    SizeTally,
+    too_large,
+    unreadable_message,
+)
 
 USUAL_GAP = 0.25
 """A holder that saves non-stop pauses for this many seconds in each retry period (save 1).
@@ -28,6 +35,9 @@ class Saves:
         self._waiting: list[m.Save] = []
         self._sent: list[m.Save] = []
         self._sent_as: dict[Section, Saved] = {}  # The data once `_sent` has been stored.
+        self._tallies: dict[Section, tuple[Saved, SizeTally]] = {}
+        """The size of a section with all of `_sent` and `_waiting` applied, and the copy that it
+        was counted from. Clear it whenever a save leaves those two lists."""
         self._failing_since: dict[m.Save, float] = {}  # When each save's write first failed.
         self._retry_at = -inf
         self._period = retry_period
@@ -48,20 +58,23 @@ class Saves:
         if error := self._check(save):
             return [m.SaveAnswered(save, error)]
         self._waiting.append(save)
+        if save.section in self._tallies:
+            self._tallies[save.section][1].set(save.key, save.value)
         return []
 
     def _check(self, save: m.Save) -> AioleaderError | None:
-        own = self.own[save.section]
+        section, own = save.section, self.own[save.section]
         if own.values is None:
-            return BackendError(unreadable_message(save.section), refused=True)
+            return BackendError(unreadable_message(section), refused=True)
         # A schedule's existing record may exceed the limit, since it grows a little as the schedule
         # runs. If we refused to record a finished run, the next leader would repeat it.
-        if save.value is None or (save.section is Section.SCHEDULES and save.key in own.values):
+        if save.value is None or (section is Section.SCHEDULES and save.key in own.values):
             return None
-        after = _applied(own, save.section, [*self._sent, *self._waiting, save])
-        size = after.size_without_history if save.section is Section.SCHEDULES else after.size
-        fits = size <= save.section.size_limit
-        return None if fits else too_large(save.section, save.key)
+        counted_from, tally = self._tallies.get(section, (None, None))
+        if tally is None or counted_from != own:
+            tally = SizeTally(section, _applied(own, section, self._sent + self._waiting))
+            self._tallies[section] = own, tally
+        return None if tally.has_room_for(save.key, save.value) else too_large(section, save.key)
 
     def send(self, now: float, written_on: int = 0) -> dict[Section, Saved]:
         """Return the data for the next renewal, with all the waiting saves applied.
@@ -106,11 +119,14 @@ class Saves:
         failing_for = now - min(since.values())
         self._retry_at = now + min(max(failing_for, self._period / 16), self._period)
         is_final = isinstance(error, ContentRejectedError)
-        given_up = [save for save in self._sent if is_final or now >= since[save] + patience]
+        given_up = dict.fromkeys(
+            save for save in self._sent if is_final or now >= since[save] + patience
+        )
         if not given_up:
             return []
         rest = [save for save in self._sent + self._waiting if save not in given_up]
         self._sent, self._waiting, self._retry_at = [], [], -inf
+        self._tallies.clear()
         # Check the size of the others again. A failed save may have been meant to free space.
         too_large_now = [answer for save in rest for answer in self.add(save)]
         # Safety rule (save 5): failed-save-is-not-confirmed
@@ -129,6 +145,7 @@ class Saves:
         # that a stream of refused saves also leaves a gap for other writers.
         sent, shown = self._sent, confirmed_by and self._shows_sent(confirmed_by)
         self._sent, self._sent_as = [], {}
+        self._tallies.clear()
         # Another writer must read and then write with no change in between, so allow it the time.
         gap = min(max(min(self._period / 10, USUAL_GAP), 3 * round_trip), self._period / 2)
         self._gap_ends, self._gap_is_due = now + gap, now + gap >= self._busy_since + self._period
@@ -145,6 +162,7 @@ class Saves:
         """Forget all saves when their term is over, or they would be written in the next term."""
         # Safety rule (save 2): no-save-outlives-term
         self._waiting, self._sent, self._failing_since = [], [], {}
+        self._tallies.clear()
 
     def see(
         self, record: Record | None, *, ours: bool, restoring: Container[Section] = ()

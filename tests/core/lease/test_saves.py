@@ -1,5 +1,6 @@
 """The rules of saves, one story at a time."""
 
+import random
 from itertools import pairwise
 
 import pytest
@@ -11,6 +12,8 @@ from aioleader._core.errors import (
     ContentRejectedError,
     LeadershipLost,
 )
+from aioleader._core.lease.saves import Saves
+from aioleader._core.record import Record
 from aioleader._core.saved import Saved, Section
 from tests.simulation.link import LOST, TIMEOUT
 from tests.simulation.scripted import ScriptedWorld, pair
@@ -389,3 +392,38 @@ def test_a_save_whose_reply_is_lost_is_confirmed_once(seed):
     world.wait(5)
     assert outcome == [None]
     assert world.store.record.saved[Section.STATE].sequence == 1
+
+
+def test_a_save_is_accepted_exactly_if_it_fits_beside_those_that_wait_or_are_in_flight():
+    choices, saves, section = random.Random(1), Saves(retry_period=2), Section.STATE
+    queued, in_flight, sent = [], 0, None
+    for now in range(2000):
+        key, step = choices.choice(["a", "b", "é"]), choices.random()
+        if step < 0.7:
+            spare = section.size_limit - saves.own[section].changed([*queued, (key, "")]).size
+            length = max(choices.choice([spare, spare + 1, spare // 2]), 0)
+            value = "x" * length if step < 0.5 else None
+            is_accepted = not saves.add(m.Save(section, key, value))
+            assert is_accepted == (value is None or length <= spare)
+            queued += [(key, value)] if is_accepted else []
+        elif step < 0.75:  # An operator edits the Lease.
+            edited = saves.own[section].changed([(key, None)])
+            saves.see(Record(saved=saves.own | {section: edited}), ours=True)
+        elif not in_flight:
+            sent, in_flight = Record(saved=saves.send(now)), len(queued)
+        else:
+            if step < 0.85:
+                saves.see(sent, ours=False)
+                saves.on_write_finished(sent, now, round_trip=0)
+                del queued[:in_flight]
+            elif step < 0.95:
+                failed = saves.on_write_failed(INVALID, now, patience=0)
+                saves.on_write_finished(None, now, round_trip=0)
+                del queued[:in_flight]
+                if len(failed) > in_flight:  # Some that waited needed the room of a failed removal.
+                    saves.drop_all()
+                    queued.clear()
+            else:
+                saves.drop_all()
+                queued.clear()
+            in_flight = 0

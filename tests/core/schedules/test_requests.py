@@ -7,7 +7,7 @@ import pytest
 
 from aioleader._core.errors import BackendError, ConfigurationError
 from aioleader._core.record import Record, SeatNote, ShardSet, Spec, TermAnnotation
-from aioleader._core.saved import Saved
+from aioleader._core.saved import Saved, Section, SizeTally
 from aioleader._core.schedules.delivery import Delivery, without_requests
 from aioleader._core.schedules.planner import Outcome
 from aioleader._core.schedules.record import History, ScheduleRecord
@@ -293,9 +293,8 @@ def test_a_queue_in_a_newer_format_is_left_as_it_is():
 
 
 def test_histories_do_not_count_towards_the_limit_on_new_schedules():
-    with_history = {name: FRESH.encode() | {"history": {"last": name}} for name in "abc"}
-    plain = Saved().changed((name, FRESH.encode()) for name in "abc")
-    assert 0 <= plain.size - Saved().changed(with_history.items()).size_without_history < 9
+    record = FRESH.encode() | {"history": {"last": "x" * Section.SCHEDULES.size_limit}}
+    assert SizeTally(Section.SCHEDULES, Saved().changed([("a", record)])).has_room_for("b", record)
 
 
 def seat(mask, seen_pause):
