@@ -187,7 +187,7 @@ class Notifier:
     """Wakes whoever waits for some state to change. It is bound to no event loop."""
 
     def __init__(self) -> None:
-        self._waiters: list[asyncio.Future[None]] = []
+        self._waiters: dict[asyncio.Future[None], None] = {}  # An ordered set.
 
     def notify(self) -> None:
         for waiter in self._waiters:
@@ -196,11 +196,11 @@ class Notifier:
 
     async def wait(self) -> None:
         waiter = asyncio.get_running_loop().create_future()
-        self._waiters.append(waiter)
+        self._waiters[waiter] = None
         try:
             await waiter
         finally:
-            self._waiters.remove(waiter)
+            del self._waiters[waiter]
 
     async def until(self, condition: Callable[[], object]) -> None:
         while not condition():

@@ -7,6 +7,7 @@ from contextlib import AsyncExitStack
 from typing import NoReturn, Self
 
 from aioleader._core.errors import ConfigurationError, UsageError
+from aioleader._core.names import quoted
 from aioleader.backends import Backend, KubernetesBackend
 from aioleader.backends._choice import check_backend, choose_backend
 
@@ -69,7 +70,9 @@ def backend_chooser(backend: Backend | str | None, user: str) -> Callable[[], Ku
 def check_count(option: str, value: int) -> int:
     if type(value) is int and value >= 1:
         return value
-    raise ConfigurationError(f"{option}={value!r} is not a count: give a whole number from 1 up")
+    raise ConfigurationError(
+        f"{option}={quoted(value)} is not a count: give a whole number from 1 up"
+    )
 
 
 def cancel_requested() -> bool:

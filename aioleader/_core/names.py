@@ -5,6 +5,9 @@ from urllib.parse import urlsplit
 
 from aioleader._core.errors import ConfigurationError, Option, OptionMessage
 
+LONGEST_TEXT = 1024
+"""The most characters in an option that is stored in Leases, such as an identity or an address."""
+
 _LABEL = r"[a-z0-9](?:[-a-z0-9]*[a-z0-9])?"
 _SUBDOMAIN = rf"{_LABEL}(?:\.{_LABEL})*"
 _LABEL_TEXT = r"[A-Za-z0-9](?:[-_.A-Za-z0-9]{0,61}[A-Za-z0-9])?"
@@ -22,7 +25,7 @@ def check_namespace(namespace: str) -> str:
 def _check(name: object, what: str, pattern: str, longest: int, alphabet: str) -> str:
     if isinstance(name, str) and len(name) <= longest and re.fullmatch(pattern, name):
         return name
-    suggestion = re.sub(r"[^a-z0-9]+", "-", str(name).lower())[:longest].strip("-")
+    suggestion = re.sub(r"[^a-z0-9]+", "-", str(name)[:LONGEST_TEXT].lower())[:longest].strip("-")
     if not (suggestion and isinstance(name, str)):
         suggestion = "billing"
     raise ConfigurationError(
@@ -45,12 +48,15 @@ def check_label(key: str, value: str = "") -> None:
         )
 
 
-def _can_name_a_holder(name: object) -> bool:
-    return isinstance(name, str) and bool(name.strip()) and len(name) <= 1024 and name.isprintable()
+def is_short_text(text: object) -> bool:
+    """Whether it is a str that is printable, not blank, and short enough to store in a Lease."""
+    if not isinstance(text, str) or len(text) > LONGEST_TEXT:
+        return False
+    return bool(text.strip()) and text.isprintable()
 
 
 def check_successor(to: str) -> str:
-    if _can_name_a_holder(to):
+    if is_short_text(to):
         return to
     raise ConfigurationError(
         OptionMessage(
@@ -60,18 +66,23 @@ def check_successor(to: str) -> str:
 
 
 def check_identity(identity: str) -> str:
-    if _can_name_a_holder(identity):
+    if is_short_text(identity):
         return identity
     raise ConfigurationError(
         OptionMessage(
             Option("identity"),
-            f"={quoted(identity)} cannot name a holder: give 1 to 1024 printable characters, "
-            "or leave it out to get a unique one",
+            f"={quoted(identity)} cannot name a holder: give 1 to {LONGEST_TEXT} printable "
+            "characters, or leave it out to get a unique one",
         )
     )
 
 
 def check_address(address: str) -> str:
+    if isinstance(address, str) and len(address) > LONGEST_TEXT:
+        raise ConfigurationError(
+            f"address has {len(address):,} characters, and every renewal would carry it: give a "
+            f"URL of at most {LONGEST_TEXT}"
+        )
     try:
         url = urlsplit(address) if isinstance(address, str) and address.isprintable() else None
         if url and url.scheme and url.hostname and url.port != 0 and "@" not in url.netloc:

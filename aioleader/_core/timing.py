@@ -6,6 +6,7 @@ from datetime import timedelta
 import attrs
 
 from aioleader._core.errors import ConfigurationError, Option, OptionMessage
+from aioleader._core.names import quoted
 
 Duration = float | timedelta
 
@@ -110,12 +111,13 @@ def seconds(option: str, value: Duration, *, least: float = 0.001) -> float:
     number = value.total_seconds() if isinstance(value, timedelta) else value
     if isinstance(number, bool) or not isinstance(number, int | float):
         raise _option_error(
-            Option(option), f"={value!r} is not a duration: give a number of seconds or a timedelta"
+            Option(option),
+            f"={quoted(value)} is not a duration: give a number of seconds or a timedelta",
         )
     if not least <= number <= INT32_MAX:
         raise _option_error(
             Option(option),
-            f"={value!r} is out of range: give from {least:g} to {INT32_MAX} seconds",
+            f"={quoted(value)} is out of range: give from {least:g} to {INT32_MAX} seconds",
         )
     return float(number)
 

@@ -8,7 +8,7 @@ from math import inf
 from typing import TYPE_CHECKING, Literal, NoReturn, TypeVar, overload
 
 from aioleader._core.errors import ConfigurationError, UsageError
-from aioleader._core.names import check_successor
+from aioleader._core.names import check_successor, quoted
 from aioleader._core.preference import Preference
 from aioleader._core.shards.names import check_own_lease_name
 from aioleader._core.timing import Duration, Timing, seconds
@@ -52,7 +52,7 @@ class Election:
             `"postgres"`, `"local"` or `"standalone"`. Default: `AIOLEADER_BACKEND`, else Kubernetes
             in a pod, else local; but a deployed service, such as a container, must name one.
         namespace: The Lease's namespace. Default: the backend's.
-        address: A URL at which others reach this replica while it leads.
+        address: A URL of up to 1,024 characters at which others reach this replica while it leads.
         shutdown_grace: How long the Lease is renewed for work that is cleaning up after a
             voluntary stop.
         exit_on: When to end the process, with status 1. By default, just before the Lease expires
@@ -201,7 +201,9 @@ class Election:
                 alone starts again, after 0.5 s, doubling to 30 s while it keeps failing.
         """
         if on_error not in ("resign", "restart"):
-            raise ConfigurationError(f"on_error={on_error!r} is unknown: use 'resign' or 'restart'")
+            raise ConfigurationError(
+                f"on_error={quoted(on_error)} is unknown: use 'resign' or 'restart'"
+            )
 
         def add(fn: _Job) -> _Job:
             self._candidate.jobs.add_function(fn, restarts=on_error == "restart")

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from functools import partial
 
 from aioleader._core.errors import ConfigurationError
+from aioleader._core.names import quoted
 from aioleader._runtime.work.callers import note_application_function
 
 
@@ -21,7 +22,7 @@ def check_callback(role: str, function: Callable[..., object], *arguments: str) 
     except TypeError:
         raise ConfigurationError(
             f"{role} must be a function that can be called as f({', '.join(arguments)}), "
-            f"which {function!r} is not"
+            f"which {quoted(function)} is not"
         ) from None
 
 

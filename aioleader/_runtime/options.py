@@ -5,7 +5,7 @@ from collections.abc import Callable
 import attrs
 
 from aioleader._core.errors import ConfigurationError
-from aioleader._core.names import check_address, check_identity, check_name, check_namespace
+from aioleader._core.names import check_address, check_identity, check_name, check_namespace, quoted
 from aioleader._core.preference import NO_PREFERENCE, Preference
 from aioleader._core.timing import Timing
 from aioleader.backends import Backend
@@ -15,14 +15,15 @@ from aioleader.backends._choice import check_backend
 def _check_exit_on(exit_on: str | None) -> str | None:
     if exit_on not in (None, "never", "overrun", "loss"):
         raise ConfigurationError(
-            f"exit_on={exit_on!r} is unknown: use 'never', 'overrun' or 'loss', or leave it out"
+            f"exit_on={quoted(exit_on)} is unknown: use 'never', 'overrun' or 'loss', or leave "
+            "it out"
         )
     return exit_on
 
 
 def _check_fast_failover(value: bool) -> bool:
     if not isinstance(value, bool):  # The string "false" would otherwise count as true.
-        raise ConfigurationError(f"fast_failover={value!r} is no bool: give True or False")
+        raise ConfigurationError(f"fast_failover={quoted(value)} is no bool: give True or False")
     return value
 
 

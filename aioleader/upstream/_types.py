@@ -6,6 +6,7 @@ from typing import Protocol
 import attrs
 
 from aioleader._core.errors import AioleaderError, ConfigurationError
+from aioleader._core.names import LONGEST_TEXT, is_short_text, quoted
 
 
 class Upstream(Protocol):
@@ -58,7 +59,9 @@ class UpstreamLost(AioleaderError):
         return f"the upstream {self.name!r} is no longer elected"
 
 
-def check_text(what: str, text: object) -> str:
-    if isinstance(text, str) and text.strip() and text.isprintable():
+def check_text(what: str, text: str) -> str:
+    if is_short_text(text):
         return text
-    raise ConfigurationError(f"{what} is {text!r}: give a string of printable characters")
+    raise ConfigurationError(
+        f"{what} is {quoted(text)}: give a string of printable characters, {LONGEST_TEXT} at most"
+    )

@@ -11,7 +11,7 @@ import attrs
 
 from aioleader._aio import Shared, import_off_loop
 from aioleader._core.errors import ConfigurationError
-from aioleader._core.names import check_label, check_namespace
+from aioleader._core.names import check_label, check_namespace, is_short_text, quoted
 from aioleader._core.shards.names import CHECKPOINT_LABEL
 from aioleader._pod import pod_name
 from aioleader.backends._base import Backend, Provider
@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from aioleader._core.store import Store
     from aioleader.backends._kubernetes.cluster import OpenCluster
 
+MOST_LABELS = 256
 _OWNER_KEYS = {"apiVersion", "kind", "name", "uid"}
 
 
@@ -37,7 +38,7 @@ class KubernetesBackend(Backend):
         context: The kubeconfig context. Default: the current one.
         configuration: A kubernetes_asyncio `Configuration`, in place of a kubeconfig.
         events: Whether to record an Event on the Lease when a replica starts or stops leading.
-        labels: Labels that each write puts on its Lease. The Lease's other labels stay.
+        labels: Up to 256 labels that each write puts on its Lease. The Lease's other labels stay.
         owner_reference: The owner of the Leases that this backend creates, as in a manifest:
             `apiVersion`, `kind`, `name` and `uid`. Deleting the owner deletes them.
     """
@@ -124,7 +125,14 @@ def _labels(labels: Mapping[str, str] | None) -> Json:
     if labels is None:
         return {}
     if not isinstance(labels, Mapping):
-        raise ConfigurationError(f"labels={labels!r} must be a mapping, such as {{'app': 'web'}}")
+        raise ConfigurationError(
+            f"labels={quoted(labels)} must be a mapping, such as {{'app': 'web'}}"
+        )
+    if len(labels) > MOST_LABELS:
+        raise ConfigurationError(
+            f"labels= has {len(labels):,} labels, and every renewal would carry them: give at most "
+            f"{MOST_LABELS}"
+        )
     for key, value in labels.items():
         check_label(key, value)
     if CHECKPOINT_LABEL in labels:  # Members of shards do not watch Leases with this label.
@@ -141,11 +149,12 @@ def _owner(owner: Mapping[str, str | bool] | None) -> Json:
     flags = {"controller", "blockOwnerDeletion"}
     if not (
         isinstance(owner, Mapping)
-        and all(isinstance(owner.get(key), str) and owner[key] for key in _OWNER_KEYS)
+        and all(is_short_text(owner.get(key)) for key in _OWNER_KEYS)
         and all(key in flags and isinstance(owner[key], bool) for key in owner.keys() - _OWNER_KEYS)
     ):
         raise ConfigurationError(
-            f"owner_reference={owner!r} must be a mapping with the strings apiVersion, kind, name "
-            "and uid, and at most the booleans controller and blockOwnerDeletion besides"
+            f"owner_reference={quoted(owner)} must be a mapping with the short strings "
+            "apiVersion, kind, name and uid, and at most the booleans controller and "
+            "blockOwnerDeletion besides"
         )
     return {"ownerReferences": [dict(owner)]}

@@ -38,7 +38,7 @@ class LocalBackend(Backend):
         named = isinstance(path, str | os.PathLike) and _trimmed(path) not in ("", ":memory:")
         if path is not None and not named:
             raise ConfigurationError(
-                f"path={path!r} names no file: give the path of one that all candidates share"
+                f"path={quoted(path)} names no file: give the path of one that all candidates share"
             )
         self._local = LocalProvider(None if path is None else _absolute_path(path, _ARGUMENT))
 
