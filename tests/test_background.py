@@ -11,6 +11,7 @@ import pytest
 
 from aioleader import BackgroundThread, ConfigurationError, Election, leader
 from aioleader.backends import LocalBackend
+from aioleader.shards import Shards
 from tests.support.waiting import wait_until
 
 
@@ -222,3 +223,26 @@ def test_shards_run_a_sync_job_each_and_a_forked_child_owns_none(spawn):
     program = spawn([sys.executable, "-c", SHARDS])
     assert program.wait() == 0
     assert program.stdout == "child: 0\nparent: 40\n" + "cleaned up\n" * 40
+
+
+def test_keys_run_plain_jobs_in_the_background_and_sync_code_can_refresh_them(fake):
+    tenants, working = ["acme"], set()
+    shards = Shards("work", 4, keys=lambda: tenants, backend=fake)
+
+    @shards.job
+    def feed(tenant, term):
+        working.add(tenant)
+        wait_until(lambda: term.stopping)
+        working.remove(tenant)
+
+    thread = BackgroundThread(shards)
+    thread.start()
+    try:
+        wait_until(lambda: working == {"acme"})
+        tenants[:] = ["globex", "initech"]
+        asyncio.run(shards.refresh())
+        assert shards.term_for("globex").name == "work/key/globex"
+        wait_until(lambda: working == set(tenants))
+    finally:
+        thread.stop()
+    assert not working

@@ -47,12 +47,18 @@ class KeyTerms(Observer):
         self._driver, self._terms, self._count = driver, driver.terms, driver.machine.options.count
         self.listed = KeysByShard(self._count)
         self._to_start: deque[str] = deque()
-        self._all_started = Notifier()
+        self._all_started, self._loop = Notifier(), asyncio.get_running_loop()
         self._ending: set[str] = set()  # They cannot start again until their work has ended.
         self.source = KeySource(driver, options, context, self._on_list)
 
-    async def refresh(self) -> None:
-        await self.source.refresh()
+    async def wait_for_starts(self, *, refresh: bool) -> None:
+        """Wait until the listed keys of our shards have started. It works on any event loop."""
+        if asyncio.get_running_loop() is not self._loop:
+            call = self.wait_for_starts(refresh=refresh)
+            await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(call, self._loop))
+            return
+        if refresh:
+            await self.source.refresh()
         await self._all_started.until(lambda: not self._to_start)
 
     def term_for(self, key: str, shard: TermState) -> Term:
@@ -62,9 +68,8 @@ class KeyTerms(Observer):
 
     async def started_term(self, key: str, shard: TermState) -> Term:
         """The key's own term, for a caller that got an `_UnlistedKeyTerm`."""
-        if key not in self.listed.keys:
-            await self.source.refresh()  # It may be a tenant that has just been created.
-        await self._all_started.until(lambda: not self._to_start)
+        # A key that is not listed may be a tenant that has just been created.
+        await self.wait_for_starts(refresh=key not in self.listed.keys)
         if (term := shard.children.get(key)) and term.valid:
             return term_of(term)
         if shard.leads and key not in self.listed.keys:

@@ -74,7 +74,7 @@ class Replica(Participant[Member]):
                 f"the shards {name!r} are not running: call refresh() inside "
                 "'async with shards.running():', or after starting shards.run()"
             )
-        await self.keys.refresh()
+        await self.keys.wait_for_starts(refresh=True)
 
     def unit_began(self, term: TermState) -> None:
         if isinstance(term.unit, int):

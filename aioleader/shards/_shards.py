@@ -182,7 +182,8 @@ class Shards:
     async def refresh(self) -> None:
         """Call `keys` now, and return once this replica has started the new keys that it owns.
 
-        Other replicas see a change at their own next call, within `keys_every`.
+        Other replicas see a change at their own next call, within `keys_every`. It may be awaited
+        on any event loop, so sync code can pass it to `asyncio.run`.
 
         Raises:
             Exception: Whatever `keys` raised; `TimeoutError` if it hung; or `ConfigurationError`
