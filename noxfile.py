@@ -146,7 +146,8 @@ def mutants(session: nox.Session) -> None:
 def soak(session: nox.Session) -> None:
     """Run the simulations, which get the arguments after --, and check cron in every zone."""
     session.install("--editable", ".", *group("test"))
-    for part, histories in ("", 1_000_000), (".shards", 200_000), (".choices", 200_000):
+    parts = {"": 1_000_000, ".shards": 200_000, ".choices": 200_000, ".locks": 200_000}
+    for part, histories in parts.items():
         package = f"tests.simulation{part}"
         session.run("python", "-m", package, "--histories", str(histories), *session.posargs)
     session.run("python", "-m", "tests.core.schedules.walk")
