@@ -12,8 +12,9 @@ LONGEST_ROLE = 63
 @click.option(
     "--role", "roles", metavar="ROLE", multiple=True, help="Let this role use it. Repeatable."
 )
-def schema_command(roles: tuple[str, ...]) -> None:
-    """Print the SQL that sets PostgreSQL up, for psql.
+@click.option("--fence-only", is_flag=True, help="Only aioleader_fence, for any other backend.")
+def schema_command(roles: tuple[str, ...], fence_only: bool) -> None:
+    """Print the SQL that sets up the PostgreSQL backend and the fence, for psql.
 
     The PostgreSQL backend runs it by itself if its role may create a schema. Otherwise, have an
     administrator run it, with --role for the application's role. It is safe to run again.
@@ -23,4 +24,5 @@ def schema_command(roles: tuple[str, ...]) -> None:
             raise click.UsageError(
                 f"--role takes the name of a role, of 1 to {LONGEST_ROLE} bytes."
             )
-    click.echo(f"BEGIN;\n\n{setup_script()}{''.join(map(grants, roles))}\nCOMMIT;")
+    script = setup_script(fence_only=fence_only)
+    click.echo(f"BEGIN;\n\n{script}{''.join(map(grants, roles))}\nCOMMIT;")

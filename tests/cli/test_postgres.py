@@ -56,6 +56,21 @@ async def test_a_role_that_may_not_create_tables_is_given_the_command_that_mends
     assert (await asyncio.to_thread(doctor, cli, url))["rights"].startswith("ok")
 
 
+@pytest.mark.parametrize("may_create", [True, False], ids=["in public", "not in public"])
+def test_the_fence_can_be_installed_alone_and_again(postgres, cli, may_create):
+    role = postgres.new_role()
+    installer = postgres.name if may_create else postgres.new_role()
+    postgres.sql(f"GRANT CREATE ON DATABASE {postgres.name} TO {installer}")
+    for _ in range(2):
+        postgres.sql(
+            f"SET ROLE {installer};" + cli("schema", "--fence-only", "--role", role).stdout
+        )
+    function = "aioleader_fence" if may_create else "aioleader.fence"
+    postgres.sql(f"SET ROLE {role}; SELECT {function}('billing', 5)")
+    assert postgres.sql("SELECT name, token FROM aioleader.fences") == [("billing", 5)]
+    assert postgres.sql("SELECT to_regclass('aioleader.leases')") == [(None,)]
+
+
 def test_a_role_with_an_odd_name_is_quoted_and_one_that_is_too_long_is_refused(postgres, cli):
     role = f'{postgres.name}"; DROP'
     postgres.sql(f'CREATE ROLE "{postgres.name}""; DROP"')

@@ -1,63 +1,58 @@
-"""The fence, on a real PostgreSQL server."""
+"""The fence as the manual uses it: from each driver's pool, and with a process that is frozen."""
 
 import asyncio
-import runpy
+import contextlib
+import re
 import signal
 from types import SimpleNamespace
 
+import asyncpg
 import psycopg
+import psycopg_pool
 import pytest
+from sqlalchemy import text
+from sqlalchemy.ext.asyncio import AsyncSession, create_async_engine
 
+from tests.backends.postgres.fencing import FENCE, FENCED, committed, install
 from tests.support.local_file import freeze_outside_a_transaction
-from tests.support.waiting import eventually
+from tests.support.paths import CHECKOUT
 
 
 @pytest.fixture
-def database(postgres, folder):
-    """A connection to a new database, as its owner, who has no other right."""
+def database(postgres):
+    """A connection to a database that has the fence, as its owner, who has no other right."""
+    install(postgres)
     with psycopg.connect(autocommit=True) as connection:
-        connection.execute((folder / "schema.sql").read_text())
+        connection.execute("CREATE TABLE invoices (customer text)")
         yield connection
-
-
-@pytest.fixture
-def fence(folder, database):
-    return SimpleNamespace(**runpy.run_path(str(folder / "fence.py")))
-
-
-def invoices(database):
-    return [customer for (customer,) in database.execute("SELECT * FROM invoices")]
 
 
 # This replica works outside any job, so it is never cancelled and only the fence can stop it.
 OLD_LEADER = """
-import asyncio, os, sys, time, aioleader, psycopg
-from fence import connect, fenced
+import asyncio, os, sys, time, types, aioleader, psycopg
+from fence import bill
 
 def stall():
     print("stalling")
     while not os.path.exists("woken"):
         time.sleep(0.01)
 
-async def bill(token, where):
-    async with connect(token) as db, fenced(db, token):
-        await db.execute("INSERT INTO invoices VALUES ('stale')")
-        if where == "idle in transaction":
-            stall()
-        if where == "active":
-            async with db.cursor().copy("COPY invoices FROM STDIN") as copy:
-                await copy.write_row(["stale"])
-                stall()
-
 async def main():
-    async with aioleader.Election("billing", lease_duration=6).running() as election:
-        async with election.lead() as term:
-            pass
-        try:
-            await bill(term.token, sys.argv[1])
-        except psycopg.OperationalError:
-            print("cut off")
-        await bill(term.token, None)
+    async with aioleader.leader("billing") as term:
+        pass
+    conn = await psycopg.AsyncConnection.connect(autocommit=True, application_name="old")
+    try:
+        async with conn.transaction():
+            await bill(conn, term, "stale")
+            if sys.argv[1] == "idle in transaction":
+                stall()
+            else:
+                async with conn.cursor().copy("COPY invoices FROM STDIN") as copy:
+                    await copy.write_row(["stale"])
+                    stall()
+    except psycopg.OperationalError:
+        print("cut off")
+    await bill(await psycopg.AsyncConnection.connect(autocommit=True), term, "stale")
 
 asyncio.run(main())
 """
@@ -70,7 +65,7 @@ def test_the_postgres_fence_admits_the_successor_of_a_frozen_leader_and_then_ref
     old = python("-c", OLD_LEADER, state)
     old.wait_for("stalling", 60)
     freeze_outside_a_transaction(old)
-    sessions = "SELECT state FROM pg_stat_activity WHERE application_name LIKE 'billing %'"
+    sessions = "SELECT state FROM pg_stat_activity WHERE application_name = 'old'"
     assert database.execute(f"{sessions} AND usename = user").fetchall() == [(state,)]
 
     assert python("fence.py").wait(60) == 0
@@ -79,73 +74,90 @@ def test_the_postgres_fence_admits_the_successor_of_a_frozen_leader_and_then_ref
     old.signal(signal.SIGCONT)
     assert old.wait() == 1
     assert old.find("^cut off")
-    assert old.find("^fence.Fenced")
-    assert invoices(database) == ["acme"]
+    assert old.find('the term of "billing" with token .* is over')
+    assert database.execute("SELECT * FROM invoices").fetchall() == [("acme",)]
 
 
-async def test_with_a_fence_for_each_shard_only_that_shards_successor_fences_its_owner(
-    folder, database
+@contextlib.asynccontextmanager
+async def psycopg_transactions(url):
+    """Yield a function that opens a transaction on a pool, and one that runs plain SQL in it."""
+    async with psycopg_pool.AsyncConnectionPool(url, min_size=2, open=False) as pool:
+        yield pool.connection, lambda conn, sql: conn.execute(sql)
+
+
+@contextlib.asynccontextmanager
+async def asyncpg_transactions(url):
+    @contextlib.asynccontextmanager
+    async def transaction():
+        async with pool.acquire() as conn, conn.transaction():
+            yield conn
+
+    async with asyncpg.create_pool(url, min_size=2, max_size=2) as pool:
+        yield transaction, lambda conn, sql: conn.execute(sql)
+
+
+@contextlib.asynccontextmanager
+async def sqlalchemy_transactions(url):
+    @contextlib.asynccontextmanager
+    async def transaction():
+        async with AsyncSession(engine) as session, session.begin():
+            yield session
+
+    engine = create_async_engine(url, pool_size=2, max_overflow=0)
+    try:
+        yield transaction, lambda session, sql: session.execute(text(sql))
+    finally:
+        await engine.dispose()
+
+
+@pytest.mark.parametrize(
+    ("driver", "scheme", "transactions"),
+    [
+        ("psycopg", "postgresql", psycopg_transactions),
+        ("asyncpg", "postgresql", asyncpg_transactions),
+        ("SQLAlchemy", "postgresql+psycopg", sqlalchemy_transactions),
+        ("SQLAlchemy", "postgresql+asyncpg", sqlalchemy_transactions),
+    ],
+    ids=["psycopg", "asyncpg", "SQLAlchemy on psycopg", "SQLAlchemy on asyncpg"],
+)
+async def test_the_manuals_statement_fences_terms_that_share_a_pool(
+    postgres, database, driver, scheme, transactions
 ):
-    def fence_of(shard):
-        """The recipe, changed as "Fencing shards" says."""
-        path = folder / f"fence_{shard}.py"
-        path.write_text((folder / "fence.py").read_text().replace("billing", f"billing-{shard}"))
-        return SimpleNamespace(**runpy.run_path(str(path)))
+    manual = (CHECKOUT / "docs/fencing.md").read_text()
+    statement, code = re.search(rf"\| {driver} \| `(.*)` \| `(.*)` \|", manual).groups()
+    tokens = [7, 2**31, 2**63, 2**70]
 
-    async def bill(fence, token, customer):
-        async with fence.connect(token) as db, fence.fenced(db, token):
-            await db.execute("INSERT INTO invoices VALUES (%s)", [customer])
+    async def bill(token, frozen=None):
+        async with transaction() as conn:
+            term = SimpleNamespace(name="billing", token=token)
+            await eval(statement, {"conn": conn, "session": conn, "term": term, "text": text})
+            await execute(conn, f"INSERT INTO writes VALUES ('billing', {token})")
+            if frozen:
+                frozen.set()
+                await woken.wait()
 
-    first, second = fence_of(1), fence_of(10)
-    async with first.connect(5) as db:
-        await bill(second, 20, "of another shard")
-        async with first.fenced(db, 5):
-            await db.execute("INSERT INTO invoices VALUES ('of the owner')")
-    await bill(first, 6, "of its successor")
-    with pytest.raises(first.Fenced):
-        await bill(first, 5, "stale")
-    assert invoices(database) == ["of another shard", "of the owner", "of its successor"]
-
-
-@pytest.mark.parametrize(("stale", "current"), [(9, 10), (2**62, 2**62 + 1)])
-async def test_a_stale_leader_cannot_end_its_successors_postgres_session(
-    fence, database, stale, current
-):
-    async def write_as_stale():
-        async with fence.connect(stale) as db, fence.fenced(db, stale):
-            await db.execute("INSERT INTO invoices VALUES ('stale')")
-
-    async with fence.connect(current) as db:
-        async with fence.fenced(db, current):
-            await db.execute("INSERT INTO invoices VALUES ('current')")
-            writing = asyncio.create_task(write_as_stale())
-            await eventually(lambda: writing.done() or someone_waits(database))
-        with pytest.raises(fence.Fenced):
-            await writing
-        # A session of the same term is not ended either.
-        async with fence.connect(current), fence.fenced(db, current):
-            pass
-    assert invoices(database) == ["current"]
+    async with transactions(postgres.url().replace("postgresql", scheme)) as (transaction, execute):
+        for token in tokens[:-1]:
+            await bill(token)
+        frozen, woken = asyncio.Event(), asyncio.Event()
+        old = asyncio.create_task(bill(tokens[-2], frozen))
+        await frozen.wait()
+        await bill(tokens[-1])
+        woken.set()
+        await asyncio.gather(old, return_exceptions=True)  # Each driver has its own outcome.
+        with pytest.raises(Exception, match="is over") as refusal:
+            await bill(tokens[-2])
+        assert eval(code, {"error": refusal.value}) == FENCED
+        await asyncio.gather(bill(tokens[-1]), bill(tokens[-1]))  # The pool is whole again.
+    assert committed(postgres) == [*tokens, tokens[-1], tokens[-1]]
 
 
-async def test_a_stale_leader_that_connects_just_after_sessions_were_ended_is_ended_the_next_time(
-    fence, database
-):
-    async def succeed():
-        async with fence.connect(2) as db, fence.fenced(db, 2):
-            pass
-
-    async with fence.connect(1) as late:
-        await late.execute("SET application_name = 'not there yet'")
-        await late.execute("BEGIN")
-        await late.execute(fence.PASS_FENCE, [1])
-        successor = asyncio.create_task(succeed())
-        await eventually(lambda: someone_waits(database))  # The fence waits for the transaction.
-        await late.execute("SET application_name = 'billing 1'")
-        await asyncio.wait_for(successor, 30)
-        await late.close()
-
-
-def someone_waits(database):
-    waiting = "SELECT FROM pg_stat_activity WHERE wait_event_type = 'Lock' AND usename = user"
-    return database.execute(waiting).rowcount
+def test_the_manuals_reset_lets_lower_tokens_pass_for_that_election_alone(database, folder):
+    names = ["billing", "billing/shard/3", "billing-eu"]
+    for name in names:
+        database.execute(FENCE, [name, 9])
+    database.execute((folder / "reset_fence.sql").read_text())
+    for name in names[:2]:
+        database.execute(FENCE, [name, 1])
+    with pytest.raises(psycopg.DatabaseError, match="is over"):
+        database.execute(FENCE, [names[2], 1])

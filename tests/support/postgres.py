@@ -152,12 +152,12 @@ class Database:
 
 
 @contextlib.contextmanager
-def pgbouncer(database, mode="transaction"):
-    """Yield the port of a PgBouncer in front of `database`, with two sessions in its pool."""
+def pgbouncer(database, mode="transaction", sessions=2):
+    """Yield the port of a PgBouncer in front of `database`. `sessions` is for transaction mode."""
     program = shutil.which("pgbouncer") or shutil.which("pgbouncer", path="/usr/sbin")
     if not program:
         raise binaries.UnavailableError("PgBouncer is missing: apt-get install pgbouncer")
-    port, size = free_port(), 2 if mode == "transaction" else 20
+    port, size = free_port(), sessions if mode == "transaction" else 20
     with tempfile.TemporaryDirectory(prefix="pgbouncer-") as name:
         folder = Path(name)
         (folder / "users").write_text(f'"{database.name}" "{PASSWORD}"\n')

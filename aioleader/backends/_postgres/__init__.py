@@ -3,6 +3,7 @@
 `settings.py` reads the URL. `schema.sql` has the tables, and the two routines through which all
 reads and writes go. `database.py` calls those, `pool.py` gathers the calls into batches on a few
 connections, and `watches.py` listens for changes. psycopg is imported only when a backend opens.
+`fence.sql` is installed with the tables, but only applications call it.
 """
 
 from __future__ import annotations

@@ -5,9 +5,6 @@ from importlib.resources import files
 FORMAT = 1
 """The format that `schema.sql` creates, and the newest that this version can use."""
 
-SCRIPTS = ("schema.sql",)
-"""They run in this order, in one transaction. Each has to be safe to run again."""
-
 _GRANTS = """
 GRANT USAGE ON SCHEMA aioleader TO {role};
 GRANT SELECT, INSERT, UPDATE, DELETE ON ALL TABLES IN SCHEMA aioleader TO {role};
@@ -15,8 +12,10 @@ GRANT EXECUTE ON ALL ROUTINES IN SCHEMA aioleader TO {role};
 """
 
 
-def setup_script() -> str:
-    return "\n".join(files(__package__).joinpath(name).read_text("utf-8") for name in SCRIPTS)
+def setup_script(*, fence_only: bool = False) -> str:
+    """Statements to run in one transaction. Each has to be safe to run again."""
+    names = ["prepare.sql", *([] if fence_only else ["schema.sql"]), "fence.sql"]
+    return "\n".join(files(__package__).joinpath(name).read_text("utf-8") for name in names)
 
 
 def grants(role: str) -> str:
