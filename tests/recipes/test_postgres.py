@@ -152,6 +152,16 @@ async def test_the_manuals_statement_fences_terms_that_share_a_pool(
     assert committed(postgres) == [*tokens, tokens[-1], tokens[-1]]
 
 
+def test_the_changelogs_statement_carries_the_tokens_of_the_old_recipe_over(database):
+    database.execute("CREATE TABLE fence (name text PRIMARY KEY, token bigint NOT NULL)")
+    database.execute("INSERT INTO fence VALUES ('billing', %s)", [2**62])
+    changelog = (CHECKOUT / "CHANGELOG.md").read_text()
+    database.execute(re.search(r"INSERT INTO aioleader\.fences[^;]*", changelog)[0])
+    with pytest.raises(psycopg.DatabaseError, match="is over"):
+        database.execute(FENCE, ["billing", 2**62 - 1])
+    database.execute(FENCE, ["billing", 2**62])
+
+
 def test_the_manuals_reset_lets_lower_tokens_pass_for_that_election_alone(database, folder):
     names = ["billing", "billing/shard/3", "billing-eu"]
     for name in names:

@@ -124,7 +124,8 @@ class History:
                 assert level != "read committed"
                 outcome = "to be retried"
             except psycopg.Error as error:
-                assert connection.closed or error.sqlstate == FENCED
+                if not connection.closed and error.sqlstate != FENCED:
+                    raise
                 assert token < self.tokens[name][-1], "the latest term was refused or ended"
                 outcome = "ended" if connection.closed else "refused"
             with contextlib.suppress(psycopg.OperationalError):
