@@ -54,6 +54,7 @@ PARTS = {
         shards.shards_crash,
         shards.shards_footprint,
         shards.keys_footprint,
+        shards.keys_handover,
         choosing.successor,
         choosing.terminating,
         web.forwarding,

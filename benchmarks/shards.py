@@ -215,3 +215,10 @@ def shards_footprint(arena, trials):
             result = json.loads(process.wait_for("^{", 120).text)
         samples |= {f"shards/{measure}/{count}": [value] for measure, value in result.items()}
     return samples
+
+
+def keys_handover(arena, trials):
+    kubeconfig = _kubeconfig(arena, "key-storage")
+    with program("key_storage", kubeconfig, fault_trials(trials)) as process:
+        result = json.loads(process.wait_for("^{", 600).text)
+    return {f"keys/{measure}": seconds for measure, seconds in result.items()}

@@ -72,6 +72,7 @@ def rows(samples):
         shards_crash,
         shards_footprint,
         keys_footprint,
+        keys_handover,
         successor,
         terminating,
         forwarding,
@@ -227,6 +228,11 @@ def shards_footprint(s):
     yield s.ratio(title, f"shards/move cpu/{MANY}", f"shards/move cpu/{FEW}", "ms", 1.2)
     title = f"CPU a second at rest, {sizes}"
     yield s.ratio(title, f"shards/idle cpu/{MANY}", f"shards/idle cpu/{FEW}", "ms", MANY // FEW)
+
+
+def keys_handover(s):
+    title = "A polite stop with 1,000 keys that have cursors, against the bare requests"
+    yield s.ratio(title, "keys/polite stop", "keys/bare handover/by key", "s", 3)
 
 
 def keys_footprint(s):
