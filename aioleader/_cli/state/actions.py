@@ -158,9 +158,8 @@ async def clear_group(where: Where, name: str, group: str) -> str:
             if isinstance(unit, Key) == (group == BY_KEY) and unit.count != kept
             if record.saved[Section.STATE].values != {}
         }
-        for unit, record in cleared.items():
-            lease = LeaseNames(name).checkpoint_of(unit)
-            await leases.write(lease, record, Change(replaced={Section.STATE: {}}))
+        lease_of, clear = LeaseNames(name).checkpoint_of, Change(replaced={Section.STATE: {}})
+        await leases.write_all([(lease_of(unit), each, clear) for unit, each in cleared.items()])
     whose = counted(len(cleared), "key" if group == BY_KEY else "shard")
     where_from = f"of other counts from {name}, and kept count={kept}" if kept else f"from {name}"
     return f"Removed the checkpoints of {whose} {where_from}."

@@ -5,6 +5,7 @@ nothing in another cluster or backend. In the same one, restoring them would bri
 """
 
 import json
+from itertools import groupby
 from typing import IO, Any, NoReturn
 
 import attrs
@@ -102,8 +103,16 @@ async def restore(leases: StateLeases, backup: Backup) -> str:
     checkpoints = (await leases.checkpoints(name)).items()
     found = {LeaseNames(name).checkpoint_of(unit): record for unit, record in checkpoints}
     version = members.version
-    for lease, replacement in backup.items():
-        record = leases.record if lease == name else found.get(lease)
-        change = attrs.evolve(replacement, as_of=None if lease == name else version)
-        version = (await leases.write(lease, record, change)).version
+    if name in backup:
+        version = (await leases.write(name, leases.record, backup[name])).version
+    # The order matters only between counts, so neighbours of one count are written side by side.
+    for _, group in groupby((lease for lease in backup if lease != name), key=_count_of):
+        version = await leases.write_all(
+            [(each, found.get(each), attrs.evolve(backup[each], as_of=version)) for each in group]
+        )
     return f"Restored {counted(len(backup), 'Lease')} of {name}."
+
+
+def _count_of(lease: str) -> int | None:
+    split = split_checkpoint_name(lease)
+    return split[1].count if split else None

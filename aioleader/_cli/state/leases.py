@@ -1,6 +1,7 @@
 """The Leases that hold what an election, or a set of shards, has saved."""
 
-from collections.abc import AsyncIterator, Callable
+import asyncio
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
 
 import attrs
@@ -27,6 +28,8 @@ from aioleader._core.shards.checkpoints.metadata import checkpoints_among
 from aioleader._core.shards.names import LeaseNames, ShardOrKey, split_checkpoint_name
 from aioleader._core.shards.status import MemberState
 from aioleader._core.store import Store
+
+WRITES_AT_ONCE = 32
 
 
 @attrs.frozen
@@ -96,6 +99,20 @@ class StateLeases:
         ):
             await self._remove_recorded_requests(lease, record)
         return await change.write(self._store, lease, record or Record())
+
+    async def write_all(self, changes: Sequence[tuple[str, Record | None, Change]]) -> int:
+        """Call `write` for each, several at a time. Returns the highest version that was written.
+
+        The first goes alone, so that a missing right is retried and reported only once.
+        """
+        starts, version = range(1, len(changes), WRITES_AT_ONCE), 0
+        for batch in [changes[:1], *(changes[n : n + WRITES_AT_ONCE] for n in starts)]:
+            writes = (self.write(*each) for each in batch)
+            for written in await asyncio.gather(*writes, return_exceptions=True):
+                if isinstance(written, BaseException):
+                    raise written
+                version = max(version, written.version)
+        return version
 
     async def _remove_recorded_requests(self, lease: str, record: Record) -> None:
         """A request stays in the queue if its sender gave up waiting. Only the schedule's record
