@@ -31,20 +31,41 @@ class JobReports:
     """Only the event loop changes it. Any thread may read it."""
 
     def __init__(self) -> None:
-        self.by_unit: dict[Unit, JobReport] = {}
+        self._by_unit: dict[Unit, JobReport] = {}
+        self.failing: dict[Unit, JobReport] = {}
+        """The units whose last try failed."""
+        # Each health probe asks for the summary, which takes time for each unit. So it is kept,
+        # with the number of changes that it covers.
+        self._changes = 0
+        self._summed_up = (0, IDLE)
         self.paused_since: datetime | None = None
         """Set while a schedule is paused on all shards, even if this replica owns none."""
 
     def of(self, unit: Unit) -> JobReport:
-        return self.by_unit.get(unit, IDLE)
+        return self._by_unit.get(unit, IDLE)
 
     def update(self, unit: Unit, **changes: Any) -> None:
-        self.by_unit[unit] = attrs.evolve(self.of(unit), **changes)
+        report = self._by_unit[unit] = attrs.evolve(self.of(unit), **changes)
+        if report.failures:
+            self.failing[unit] = report
+        else:
+            self.failing.pop(unit, None)
+        self._changes += 1
+
+    def remove(self, unit: Unit) -> bool:
+        """Returns whether there was a report for `unit`."""
+        self.failing.pop(unit, None)
+        was_there = self._by_unit.pop(unit, None) is not None
+        self._changes += 1
+        return was_there
 
     def summary(self) -> JobReport:
         """One report for all units. It shows the worst of them, so that none can fail unseen."""
-        reports = list(self.by_unit.values()) or [IDLE]
-        summary = reports[0] if len(reports) == 1 else _sum_up(reports)
+        changes, (covered, summary) = self._changes, self._summed_up
+        if covered != changes:
+            reports = list(self._by_unit.values()) or [IDLE]
+            summary = reports[0] if len(reports) == 1 else _sum_up(reports)
+            self._summed_up = changes, summary
         if since := self.paused_since:
             return attrs.evolve(summary, paused=True, paused_since=since, next_run=None)
         return summary

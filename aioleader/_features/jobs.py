@@ -118,10 +118,8 @@ class Jobs(Observer):
         """Each unit on which a job or schedule is failing, with the report of the worst one."""
         worst: dict[Unit, JobReport] = {}
         for job in list(self.by_name.values()):
-            for unit, report in job.reports.by_unit.copy().items():
-                if report.failures and (
-                    unit not in worst or report.failures > worst[unit].failures
-                ):
+            for unit, report in job.reports.failing.copy().items():
+                if unit not in worst or report.failures > worst[unit].failures:
                     worst[unit] = report
         return worst
 
@@ -209,12 +207,12 @@ class Jobs(Observer):
         report is dropped. An election's report stays, with its failures, until the next term."""
         if unit is None:
             job.update(unit, state=state)
-        elif job.reports.by_unit.pop(unit, None):
+        elif job.reports.remove(unit):
             self.announce(job)
 
     def _log_if_all_returned(self) -> None:
         # This is no warning, because work that is needed once in each term is meant to return.
-        if {job.reports.of(None).state for job in self.by_name.values()} == {"done"}:
+        if all(job.reports.of(None).state == "done" for job in reversed(self.by_name.values())):
             log.info(
                 "%s: the last job has returned; this replica keeps the Lease, and runs no job "
                 "until its next term",
