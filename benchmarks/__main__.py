@@ -46,6 +46,8 @@ PARTS = {
         load.slow,
         load.overload,
         jobs.jobs,
+        jobs.triggers,
+        jobs.runs_at_once,
         failover.crash_pods,
         failover.crash_local,
         failover.fast_at_rest,

@@ -6,6 +6,7 @@ from statistics import median
 from benchmarks.arena import FLOOR, GO, OURS, WITH_SCHEDULES, WITH_STATE
 from benchmarks.failover import FAST
 from benchmarks.figures import UNITS, figure
+from benchmarks.jobs import RUNS_AT_ONCE
 from benchmarks.load import SLOW_CASES, STOP_COUNT
 from benchmarks.postgres import GRELMICRO
 from benchmarks.shards import (
@@ -64,6 +65,8 @@ def rows(samples):
         overload,
         tasks,
         jobs,
+        triggers,
+        runs_at_once,
         crash_pods,
         crash_local,
         fast_at_rest,
@@ -172,6 +175,20 @@ def jobs(s):
         title = f"With that and 100 idle schedules: {role}'s requests a minute"
         yield s.under(title, f"jobs/requests/{role}/{WITH_SCHEDULES}", "", most)
     yield s.under("A slot's start after its due time", "jobs/slot", "ms", 50)
+
+
+def triggers(s):
+    title = "From a follower's trigger to the run, against a handover"
+    yield s.ratio(title, "triggers/trigger", "triggers/handover", "ms", 3)
+    for role, most in REQUESTS_AT_REST.items():
+        title = f"After triggers, and with a pause: {role}'s requests a minute"
+        yield s.under(title, f"triggers/requests/{role}", "", most)
+
+
+def runs_at_once(s):
+    for kind, (few, many) in RUNS_AT_ONCE.items():
+        title = f"CPU for a scheduled run, {many:,} {kind} at once against {few}"
+        yield s.ratio(title, f"runs/{kind}/{many}", f"runs/{kind}/{few}", "ms", 2)
 
 
 def crash_pods(s):
