@@ -61,6 +61,8 @@ class Events:
                 self._sender = self._tasks.spawn(self._send_all())
 
     async def aclose(self) -> None:
+        if self._sender and self._sender.cancelling():  # `asyncio.run` does that at exit.
+            self._sender = self._tasks.spawn(self._send_all())
         left = self._recorded_at + FLUSH - self._now()
         await self._tasks.close(grace=max(left, 0))
 
@@ -72,7 +74,11 @@ class Events:
         while self._queue:
             namespace, event = self._queue.popleft()
             if not self._is_forbidden(namespace):
-                await self._send(namespace, event)
+                try:
+                    await self._send(namespace, event)
+                except asyncio.CancelledError:
+                    self._queue.appendleft((namespace, event))  # `aclose` may try once more.
+                    raise
 
     async def _send(self, namespace: str, event: Json) -> None:
         """Send one Event, with retries. An outage that ends a term also fails the first tries to

@@ -40,6 +40,7 @@ class ConnectionPool:
         # The idle connections, each with the time of its last answer, oldest first. The newest is
         # lent first: it is the least likely to have died, and any surplus then stays idle.
         self._idle: deque[tuple[float, HttpConnection]] = deque()
+        self._closing: dict[HttpConnection, asyncio.Task[None]] = {}
         self._lent = 0
         self._closed = False
 
@@ -56,7 +57,7 @@ class ConnectionPool:
             if connection.answered and not self._closed:
                 self._idle.append((self._now(), connection))
             else:
-                self._tasks.spawn(connection.aclose())
+                self._close(connection)
                 # This request got no answer. Whatever broke its connection, such as a dropped NAT
                 # table, may have broken all that have been idle since it was sent.
                 while self._idle and self._idle[0][0] <= lent_at:
@@ -64,6 +65,9 @@ class ConnectionPool:
 
     def close(self) -> None:
         self._closed = True
+        for connection, task in list(self._closing.items()):
+            if task.cancelling():  # `asyncio.run` cancels every task at exit, perhaps unstarted.
+                self._close(connection)
         while self._idle:
             self._close_oldest()
 
@@ -72,7 +76,7 @@ class ConnectionPool:
             _, connection = self._idle.pop()
             if connection.tls is tls:
                 return connection
-            self._tasks.spawn(connection.aclose())  # Its certificates have been replaced.
+            self._close(connection)  # Its certificates have been replaced.
         idle = len(self._idle)
         if idle >= ENOUGH_IDLE or (idle and idle + self._lent >= self._most):
             self._close_oldest()
@@ -85,4 +89,12 @@ class ConnectionPool:
             self._close_oldest()
 
     def _close_oldest(self) -> None:
-        self._tasks.spawn(self._idle.popleft()[1].aclose())
+        self._close(self._idle.popleft()[1])
+
+    def _close(self, connection: "HttpConnection") -> None:
+        def on_done(task: "asyncio.Task[None]") -> None:
+            if not task.cancelled():
+                self._closing.pop(connection, None)
+
+        self._closing[connection] = task = self._tasks.spawn(connection.aclose())
+        task.add_done_callback(on_done)

@@ -1,6 +1,7 @@
 """`leader()` as a lock, on the API server."""
 
 import asyncio
+import gc
 import sys
 
 import pytest
@@ -38,6 +39,7 @@ async def exits_while_holding():
     main.task = asyncio.create_task(hold())
     await holds.wait()
 
+asyncio.run(take("plain"))  # Its Events are still waiting when the loop is closed.
 asyncio.run(main())
 asyncio.run(exits_while_holding())
 loop = asyncio.new_event_loop()  # Nothing cancels the tasks of this one.
@@ -59,7 +61,7 @@ def test_a_program_that_exits_sends_its_events_deletes_its_keys_and_warns_of_not
     assert (program.wait(90), program.stderr) == (0, "")
     assert lease_names(cluster, namespace) == ["plain"]
     events = cluster.get(f"/api/v1/namespaces/{namespace}/events")["items"]
-    assert [event["involvedObject"]["name"] for event in events] == ["plain"] * 4
+    assert [event["involvedObject"]["name"] for event in events] == ["plain"] * 6
 
 
 async def test_short_calls_share_one_connection_and_open_no_watch(account, proxy):
@@ -71,6 +73,19 @@ async def test_short_calls_share_one_connection_and_open_no_watch(account, proxy
         assert link.open_connections == 1
     await eventually(lambda: len(account.requests()) == 15)
     assert not account.requests(verb="watch")
+
+
+def test_a_loop_that_ends_just_after_an_unanswered_release_leaves_no_connection_open(
+    account, proxy, caplog
+):
+    async def main():
+        async with leader(LEASE, backend=account.backend(link)):
+            link.black_hole()
+
+    link = proxy()
+    asyncio.run(main())
+    gc.collect()
+    assert "Unclosed" not in caplog.text
 
 
 async def test_an_outage_is_no_timeout(account, proxy):

@@ -61,8 +61,9 @@ async def test_a_lost_reply_and_then_a_foreign_annotation_cost_no_term(
 
 @pytest.mark.parametrize(("outage", "holder"), [("heal", None), ("black_hole", "a")])
 async def test_an_outer_anyio_cancel_releases_if_it_can_and_never_hangs(
-    account, proxy, cluster, namespace, outage, holder
+    account, proxy, cluster, namespace, outage, holder, monkeypatch
 ):
+    monkeypatch.setattr("aioleader._election.lock_store.KEEP_OPEN", 0)
     link = proxy()
     with anyio.CancelScope() as scope:
         async with leader(LEASE, backend=account.backend(link), identity="a", **AMPLE):
@@ -73,7 +74,7 @@ async def test_an_outer_anyio_cancel_releases_if_it_can_and_never_hangs(
     assert scope.cancelled_caught
     assert time.monotonic() - cancelled < AMPLE["renew_deadline"] / 3
     assert cluster.holder(namespace, LEASE) == holder
-    assert asyncio.all_tasks() == {asyncio.current_task()}
+    await eventually(lambda: asyncio.all_tasks() == {asyncio.current_task()})
     await eventually(lambda: sockets_to(link.port) == 0, timeout=10)
 
 
