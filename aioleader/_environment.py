@@ -7,7 +7,6 @@ reads HOME, PATH and TMPDIR as they are, which is why the functions that need th
 """
 
 import os
-import shutil
 from pathlib import Path
 
 
@@ -32,6 +31,8 @@ def expand_home(path: str | os.PathLike[str]) -> Path:
 
 def find_program(command: str | Path, mode: int = os.F_OK | os.X_OK) -> str | None:
     """Like `shutil.which`, with the white space around PATH removed."""
+    import shutil  # It loads three compression libraries, which would slow `import aioleader`.
+
     return shutil.which(command, mode, variable("PATH") if "PATH" in os.environ else None)
 
 

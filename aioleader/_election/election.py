@@ -8,9 +8,8 @@ from math import inf
 from typing import TYPE_CHECKING, Literal, NoReturn, TypeVar, overload
 
 from aioleader._core.errors import ConfigurationError, UsageError
-from aioleader._core.names import check_successor, quoted
+from aioleader._core.names import check_name, check_successor, quoted
 from aioleader._core.preference import Preference
-from aioleader._core.shards.names import check_own_lease_name
 from aioleader._core.timing import Duration, Timing, seconds
 from aioleader._election.candidate import Candidate
 from aioleader._features.callbacks import check_callback, is_async
@@ -107,7 +106,7 @@ class Election:
         if eligible is not None:
             check_callback("eligible", eligible)
         options = Options(
-            name=check_own_lease_name(name),
+            name=_checked_name(name),
             timing=Timing.checked(lease_duration, renew_deadline, retry_period, shutdown_grace),
             identity=identity,
             backend=backend,
@@ -429,3 +428,13 @@ def leader(
     from aioleader._election.lock import Contender
 
     return Contender(candidate_of(election), key, timeout).one_term()
+
+
+def _checked_name(name: str) -> str:
+    """Only a name with a dot can be one that shards use. Other names skip that check, since its
+    module would add a quarter to the time that `import aioleader` takes."""
+    if "." not in check_name(name):
+        return name
+    from aioleader._core.shards.names import check_own_lease_name
+
+    return check_own_lease_name(name)

@@ -130,9 +130,9 @@ class ElectionLog(LeaseLog[ElectionMachine]):
     def _log_repeated_resets(self) -> None:
         """After the Lease is deleted or emptied, replicas wait a lease duration for its last
         holder. Each further deletion starts that wait again. Warn once it has taken two."""
-        view, now = self._campaign.view, self._driver.clock.now()
+        view = self._campaign.view
         is_held = view.record and view.record.spec.holder
-        if not view.observations or view.free_at <= now or is_held:
+        if is_held or not view.observations or view.free_at <= (now := self._driver.clock.now()):
             self._warn_of_resets_at = None
         elif self._warn_of_resets_at is None:
             self._warn_of_resets_at = view.free_at + view.duration

@@ -16,7 +16,6 @@ from aioleader._core.names import printable
 from aioleader._core.timing import backoff
 from aioleader._core.units import of_unit
 from aioleader._features.callbacks import check_job, is_blocking
-from aioleader._features.job_failures import JobFailureLog
 from aioleader._features.job_reports import JobReports
 from aioleader._features.reports import JobReport
 from aioleader._log import log
@@ -101,7 +100,6 @@ class Jobs(Observer):
         self.participant, self.unit_type = participant, unit_type
         self.by_name: dict[str, Job] = {}
         self._name = participant.options.name
-        self._failure_log = JobFailureLog(self._name)
         self._unannounced: dict[Job, asyncio.TimerHandle] = {}
 
     @cached_property
@@ -164,6 +162,11 @@ class Jobs(Observer):
             observer.job_changed(job)
 
     def run_began(self, driver: Driver[Any], stack: AsyncExitStack) -> None:
+        # This is imported only now, to keep `import aioleader` fast.
+        from aioleader._features.job_failures import JobFailureLog
+
+        self._failure_log = JobFailureLog(self._name)
+
         def flush() -> None:
             self._failure_log.summarize_all()
             for job in list(self._unannounced):

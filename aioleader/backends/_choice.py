@@ -14,7 +14,6 @@ from aioleader._core.names import printable
 from aioleader._environment import variable
 from aioleader._log import log
 from aioleader.backends._base import Backend, provider_of
-from aioleader.backends._deployment import sign_of_deployment
 from aioleader.backends._kubernetes import KubernetesBackend
 from aioleader.backends._local import LocalBackend
 from aioleader.backends._postgres import URL_SCHEME, PostgresBackend
@@ -120,6 +119,8 @@ def choose_backend(backend: Backend | str | None) -> ChosenBackend:
     for name, platform in _PLATFORMS.items():
         if variable(name):
             raise _no_default(f"{name} shows that this runs on {platform}")
+    from aioleader.backends._deployment import sign_of_deployment  # Keeps `import aioleader` fast.
+
     if sign := sign_of_deployment():
         raise _no_default(f"{sign}, so it counts as a deployed service")
     local = _named("local")

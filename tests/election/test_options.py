@@ -115,9 +115,13 @@ def test_an_election_runs_again_on_another_loop():
     assert asyncio.run(token()) < asyncio.run(token())
 
 
-def test_importing_and_making_an_election_loads_no_client_and_no_extra():
+def test_importing_and_making_an_election_loads_no_client_no_extra_and_no_state_machine():
     heavy = {"kubernetes_asyncio", "aiohttp", "yaml", "sqlite3", "click"}
     heavy |= {"fastapi", "starlette", "httpx", "prometheus_client"}
+    heavy |= {
+        "aioleader._core.record",
+        "aioleader._core.messages",
+    }  # Their classes are slow to make.
     program = (
         "import sys, aioleader; aioleader.Election('work', backend='kubernetes');"
         f"print(sorted({heavy} & set(sys.modules)))"

@@ -12,7 +12,6 @@ import attrs
 from aioleader._aio import Shared, import_off_loop
 from aioleader._core.errors import ConfigurationError
 from aioleader._core.names import check_label, check_namespace, is_short_text, quoted
-from aioleader._core.shards.names import CHECKPOINT_LABEL
 from aioleader._pod import pod_name
 from aioleader.backends._base import Backend, Provider
 
@@ -135,6 +134,8 @@ def _labels(labels: Mapping[str, str] | None) -> Json:
         )
     for key, value in labels.items():
         check_label(key, value)
+    from aioleader._core.shards.names import CHECKPOINT_LABEL  # Keeps `import aioleader` fast.
+
     if CHECKPOINT_LABEL in labels:  # Members of shards do not watch Leases with this label.
         raise ConfigurationError(
             f"labels= cannot have {CHECKPOINT_LABEL!r}, by which aioleader tells the checkpoints "
