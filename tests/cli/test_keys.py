@@ -1,5 +1,6 @@
 """`aioleader state` and `aioleader status` for one key or one shard, on a real API server."""
 
+import asyncio
 import json
 from functools import partial
 
@@ -7,8 +8,12 @@ import pytest
 
 from aioleader._core.shards.keys import Key, shard_of
 from aioleader._core.shards.names import LeaseNames
+from aioleader.backends import KubernetesBackend
+from aioleader.shards import Shards
 from tests.cli.test_shards import troubled, write  # noqa: F401
 from tests.cli.test_status import rows
+from tests.support.cluster import account_user
+from tests.support.waiting import eventually
 
 ODD_KEY = " a/b\n\x1b[31m\N{SNOWMAN}"
 
@@ -84,3 +89,28 @@ def test_each_group_of_checkpoints_is_cleared_alone_and_a_backup_restores_the_ke
             "schedules": [],
         }
     ]
+
+
+async def test_under_the_printed_role_cursors_outlive_their_leases_and_a_change_of_count(
+    account, cli, cluster, namespace
+):
+    config, loaded = account("mail", "--shards")(), []
+    for count, loads in [(8, 2), (5, 4)]:
+        backend = KubernetesBackend(kubeconfig=config)
+        shards = Shards("mail", count, keys=lambda: [ODD_KEY, "acme"], backend=backend)
+
+        @shards.job
+        async def feed(key, term):
+            cursor = await term.load("cursor", default=0)
+            await term.save("cursor", cursor + 1)
+            loaded.append(cursor)
+            await asyncio.Event().wait()
+
+        async with shards.running():
+            await eventually(lambda loads=loads: len(loaded) == loads)
+            selection = ("-l", "aioleader/checkpoint", "--wait=false", "-n", namespace)
+            await asyncio.to_thread(cluster.kubectl, "delete", "lease", *selection)
+    assert loaded == [0, 0, 1, 1]
+    listed = await asyncio.to_thread(cli, "state", "mail", "-ojson", "--kubeconfig", config)
+    assert [each["key"] for each in json.loads(listed.stdout)["keys"]] == [ODD_KEY, "acme"]
+    assert not cluster.requests(account_user(namespace, "app"), status=403, resource="leases")
