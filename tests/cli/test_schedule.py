@@ -21,7 +21,7 @@ def runs():
 
 
 @pytest.fixture
-def election(local, runs):
+def election(local_or_postgres, runs):
     election = Election("billing", lease_duration=60, retry_period=0.2, shutdown_grace=0)
 
     @election.schedule(every=DECADE, attempts=1)

@@ -215,7 +215,9 @@ async def test_watch_follows_shards_from_before_they_exist_and_prints_no_renewal
         assert killed.endswith("6 shards, 1 member, 6 without an owner, 1 stale\n")
 
 
-async def test_status_shows_how_many_keys_fail_on_each_member_and_names_the_first_few(local, run):
+async def test_status_shows_how_many_keys_fail_on_each_member_and_names_the_first_few(
+    local_or_postgres, run
+):
     broken = ["\x1b[2J", "a" * 1024, "b", "c", "d"]
     shards = Shards("mail", 4, keys=lambda: [*broken, "fine"], identity="a", lease_duration=5)
 

@@ -23,7 +23,7 @@ SLOWEST_DATED_REPLY = 10.0
 
 PREPARE_TIMEOUT = 0.5
 
-_READ = "SELECT namespace, name, uid, version, lease FROM aioleader.read($1, $2, $3)"
+_READ = "SELECT namespace, name, uid, version, lease, is_deleted FROM aioleader.read($1, $2, $3)"
 _WRITE = "CALL aioleader.write($1, $2, NULL)"
 _NOTE_LOST_WRITES = "UPDATE aioleader.meta SET history = '';"
 
@@ -95,10 +95,10 @@ class Database:
         records, unreadable = {}, {}
         for key in [(namespace, names.name)] if names.name else snapshot.rows:
             if key[0] == namespace and names.covers(key[1]) and key in snapshot.rows:
-                _, name, uid, version, lease = snapshot.rows[key]
-                try:
-                    records[name] = _decode(json.loads(lease), uid, int(version))
-                except (BackendError, ValueError, LookupError, TypeError, RecursionError):
+                name = key[1]
+                if record := _parse(snapshot.rows[key]):
+                    records[name] = record
+                else:
                     unreadable[name] = (
                         f"{self.settings.place} has a corrupt row for {namespace}/{name}: stop "
                         "that Lease's candidates, and delete it from the table aioleader.leases"
@@ -118,7 +118,12 @@ class Database:
         # Without tables there are no Leases. A process that only reads creates nothing.
         with suppress(SchemaMissing):
             first, *rows = await self._call(connection, _READ, *arguments, set_up=self._has_written)
-            snapshot = _Snapshot({(row[0], row[1]): row for row in rows}, int(first[3]))
+            snapshot = _Snapshot({}, int(first[3]))
+            for row in rows:
+                if row[5] == "f":
+                    snapshot.rows[row[0], row[1]] = row
+                elif deleted := _parse(row):
+                    self.watches.report_deletion(row[0], row[1], deleted)
         return [snapshot] * len(requests)
 
     async def _run_writes(
@@ -171,6 +176,15 @@ def _condition(namespace: str, name: str, record: Record) -> Json:
 def _decode(lease: Json, uid: str, version: int) -> Record:
     lease["metadata"] |= {"uid": uid, "resourceVersion": str(version)}
     return decode(lease)
+
+
+def _parse(row: Row) -> Record | None:
+    """The Lease in a row, or `None` if someone has corrupted it."""
+    _, _, uid, version, lease, _ = row
+    try:
+        return _decode(json.loads(lease), uid, int(version))
+    except (BackendError, ValueError, LookupError, TypeError, RecursionError):
+        return None
 
 
 def _may_start_work(record: Record) -> bool:

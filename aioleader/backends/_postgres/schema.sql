@@ -10,6 +10,14 @@ CREATE TABLE IF NOT EXISTS aioleader.leases (
     PRIMARY KEY (namespace, name)
 );
 
+-- How each Lease looked when it was deleted, for a minute or more. A waiter that polls may miss a
+-- lock's release. Here it can see that the deletion followed one, and so need not wait.
+CREATE TABLE IF NOT EXISTS aioleader.deleted (
+    LIKE aioleader.leases,
+    PRIMARY KEY (namespace, name),
+    UNIQUE (version)                 -- That of the deletion.
+);
+
 -- One row. Every write locks it until the commit, so versions rise in the order of the commits.
 CREATE TABLE IF NOT EXISTS aioleader.meta (
     one_row boolean PRIMARY KEY DEFAULT true CHECK (one_row),
@@ -51,8 +59,9 @@ END $$;
 
 -- Reads the Leases with some names, and those with some prefixes, as of one moment. The first row
 -- has no name, and carries the last version. Both arguments are lists of {namespace, name}.
+-- For the names, it also returns their rows in aioleader.deleted.
 CREATE OR REPLACE FUNCTION aioleader.read(client_format integer, names json, prefixes json)
-RETURNS TABLE (namespace text, name text, uid text, version bigint, lease text)
+RETURNS TABLE (namespace text, name text, uid text, version bigint, lease text, is_deleted boolean)
 LANGUAGE plpgsql STABLE SET lock_timeout = '2s' SET jit = off AS $$
 #variable_conflict use_column
 DECLARE
@@ -64,12 +73,16 @@ BEGIN
     version := state.last_version;
     RETURN NEXT;
     RETURN QUERY
-        SELECT namespace, name, uid, version, lease
+        SELECT namespace, name, uid, version, lease, false
         FROM json_to_recordset(names) AS w (namespace text, name text)
         JOIN aioleader.leases USING (namespace, name);
+    RETURN QUERY
+        SELECT namespace, name, uid, version, lease, true
+        FROM json_to_recordset(names) AS w (namespace text, name text)
+        JOIN aioleader.deleted USING (namespace, name);
     FOR wanted IN SELECT * FROM json_to_recordset(prefixes) AS w (namespace text, name text) LOOP
         RETURN QUERY
-            SELECT namespace, name, uid, version, lease FROM aioleader.leases
+            SELECT namespace, name, uid, version, lease, false FROM aioleader.leases
             WHERE namespace = wanted.namespace
             AND name >= wanted.name AND name < wanted.name || chr(127);
     END LOOP;
@@ -114,7 +127,7 @@ BEGIN
     FOR change IN SELECT * FROM json_to_recordset(changes) AS c (
         namespace text, name text, uid text, version bigint, new_uid text, lease text, wait integer
     ) LOOP
-        SELECT uid, version INTO stored FROM aioleader.leases
+        SELECT uid, version, lease INTO stored FROM aioleader.leases
         WHERE namespace = change.namespace AND name = change.name FOR UPDATE;
         IF (coalesce(stored.uid, ''), coalesce(stored.version, 0)) <> (change.uid, change.version)
            OR (change.lease IS NULL AND NOT FOUND) THEN
@@ -136,6 +149,11 @@ BEGIN
         );
         IF change.lease IS NULL THEN
             DELETE FROM aioleader.leases WHERE namespace = change.namespace AND name = change.name;
+            DELETE FROM aioleader.deleted WHERE version < state.last_version - 60000000;
+            INSERT INTO aioleader.deleted
+            VALUES (change.namespace, change.name, stored.uid, state.last_version, stored.lease)
+            ON CONFLICT (namespace, name) DO UPDATE
+            SET uid = excluded.uid, version = excluded.version, lease = excluded.lease;
         ELSE
             -- This fails without the primary key, which a restore adds only after the rows.
             INSERT INTO aioleader.leases (namespace, name, uid, version, lease)

@@ -34,11 +34,13 @@ NO_NOTIFICATIONS = (
 )
 
 
-@attrs.frozen(eq=False)
+@attrs.define(eq=False)
 class Subscription:
     namespace: str
     names: NameFilter
     watcher: Watcher
+    last_deletion: int = 0
+    """The version of the last deletion that `report_deletion` passed on."""
 
 
 async def notifications_arrive(listener: Connection, settings: Settings) -> bool:
@@ -93,6 +95,14 @@ class Watches:
         if self._listening and self._is_connected:
             self._listening.cancel()
             self._listening = self._tasks.spawn(self._keep_listening(after=LONGEST_PAUSE))
+
+    def report_deletion(self, namespace: str, name: str, deleted: Record) -> None:
+        """Pass on a row of aioleader.deleted, which any read may find, to those that asked for
+        every change since an earlier version. It tells a lock's waiter of a release it missed."""
+        for each in self._covering(namespace, name):
+            if each.names.since and max(each.names.since, each.last_deletion) < deleted.version:
+                each.last_deletion = deleted.version
+                self._report(each, name, None, deleted.version, deleted)
 
     def _covering(self, namespace: str, name: str) -> list[Subscription]:
         by_prefix = self._subscriptions.get((namespace, None), ())
@@ -168,15 +178,22 @@ class Watches:
             if name not in listing.unreadable:  # A corrupt row is no deletion.
                 record = listing.records.get(name)
                 for subscription in self._covering(namespace, name):
-                    self._report(subscription, name, record, (record or listing).version)
+                    # With `since`, the watcher has just got the deletion from `report_deletion`.
+                    if record or not subscription.names.since:
+                        self._report(subscription, name, record, (record or listing).version)
         for subscription, listing in zip(behind, listings[len(changed) :], strict=True):
             for name, record in listing.records.items():
                 self._report(subscription, name, record, record.version)
 
     def _report(
-        self, subscription: Subscription, name: str, record: Record | None, version: int
+        self,
+        subscription: Subscription,
+        name: str,
+        record: Record | None,
+        version: int,
+        deleted: Record | None = None,
     ) -> None:
         key = (subscription.namespace, subscription.names.name)
         if subscription in self._subscriptions.get(key, ()):
-            subscription.watcher.saw(name, record, version)
+            subscription.watcher.saw(name, record, version, deleted)
             subscription.watcher.watching(False)  # It would take the event for a working watch.

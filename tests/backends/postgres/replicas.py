@@ -72,6 +72,6 @@ def open_store(url):
     return provider_of(PostgresBackend(url)).open(None)
 
 
-async def write(store, holder="a", base=None, *, name="work", timeout=30):
-    record = attrs.evolve(base or Record(), spec=Spec(holder, 15))
+async def write(store, holder="a", base=None, *, name="work", duration=15, timeout=30):
+    record = attrs.evolve(base or Record(), spec=Spec(holder, duration))
     return await store.write(name, record, timeout=timeout)
