@@ -24,6 +24,7 @@ from benchmarks import (
     postgres,
     report,
     shards,
+    sizes,
     web,
 )
 from benchmarks.arena import Arena
@@ -48,6 +49,8 @@ PARTS = {
         jobs.jobs,
         jobs.triggers,
         jobs.runs_at_once,
+        sizes.large_calls,
+        sizes.large_commands,
         failover.crash_pods,
         failover.crash_local,
         failover.fast_at_rest,

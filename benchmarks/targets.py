@@ -19,6 +19,7 @@ from benchmarks.shards import (
     REPLICAS,
     SHARDS,
 )
+from benchmarks.sizes import KEYS_IN_A_BACKUP, KEYS_IN_A_REPORT, SAVES_AT_ONCE
 from benchmarks.web import BODIES, LOOPS
 
 REQUESTS_AT_REST = {"leader": 30, "follower": 0.99}  # In a minute, which has 30 renewals.
@@ -67,6 +68,8 @@ def rows(samples):
         jobs,
         triggers,
         runs_at_once,
+        large_calls,
+        large_commands,
         crash_pods,
         crash_local,
         fast_at_rest,
@@ -131,7 +134,7 @@ def many(s):
     yield s.under("1,000 elections: terms lost in 2 minutes", f"many/lost/{big}", "", 0)
     yield s.under("1,000 elections: connections", f"many/connections/{big}", "", 40)
     cpu = f"many/cpu/{big}"
-    yield s.ratio("CPU a renewal, against the floor", cpu, f"many/cpu/{FLOOR}/1000", "ms", 3)
+    yield s.ratio("CPU a renewal, against the floor", cpu, f"many/cpu/{FLOOR}/1000", "ms", 1.5)
     yield s.ratio("CPU a renewal, 1,000 against 100", cpu, f"many/cpu/{small}", "ms", 1.2)
     each_adds = (s.mid(f"many/rss/{big}") - s.mid(f"many/rss/{small}")) / 900 / 1000
     yield "Memory that an election adds", f"{each_adds:.0f} KB", "under 50 KB", each_adds < 50
@@ -189,6 +192,26 @@ def runs_at_once(s):
     for kind, (few, many) in RUNS_AT_ONCE.items():
         title = f"CPU for a scheduled run, {many:,} {kind} at once against {few}"
         yield s.ratio(title, f"runs/{kind}/{many}", f"runs/{kind}/{few}", "ms", 2)
+
+
+def large_calls(s):
+    few, many = SAVES_AT_ONCE
+    title = f"CPU for a save, {many:,} at once against {few:,}"
+    yield s.ratio(title, f"sizes/saves/{many}", f"sizes/saves/{few}", "µs", 2)
+    for harm in ("terms lost", "failed saves"):
+        counts = s[f"sizes/{harm}"]
+        yield f"{many:,} saves at once: {harm}", figure(counts), "0", not any(counts)
+    yield s.under("CPU to refuse a save of 15,000 huge integers", "sizes/huge integers", "ms", 5)
+    yield s.under("CPU to refuse an address of 1 MB", "sizes/huge address", "ms", 5)
+    few, many = KEYS_IN_A_REPORT
+    title = f"CPU for a report at rest, {many:,} keys against {few:,}"
+    yield s.ratio(title, f"sizes/report/{many}", f"sizes/report/{few}", "µs", 2)
+
+
+def large_commands(s):
+    for flag in ("restore", "clear"):
+        title = f"CPU for `state --{flag}` of {KEYS_IN_A_BACKUP:,} keys on the local backend"
+        yield s.under(title, f"sizes/{flag}", "s", 2)
 
 
 def crash_pods(s):
