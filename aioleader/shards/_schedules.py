@@ -29,7 +29,7 @@ class ShardScheduleControl:
         await self._schedules.send("trigger", self._name, unit, due)
 
     async def pause(self) -> None:
-        """Start no slot for any unit until `resume()`. It returns once all owners know."""
+        """Start no slot for any shard or key until `resume()`. Returns once all replicas know."""
         await self._schedules.send("pause", self._name)
 
     async def resume(self) -> None:

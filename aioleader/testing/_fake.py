@@ -47,7 +47,7 @@ class FakeCluster(Backend):
         return datetime.fromtimestamp(self._fake.wall_clock.now(), UTC)
 
     def set_time(self, moment: datetime) -> None:
-        """Set that time, as one sets a clock: no time passes for terms or for sleeps.
+        """Set the time of day that schedules go by. No time passes for terms or for sleeps.
 
         Raises:
             ConfigurationError: `moment` has no time zone.

@@ -167,7 +167,7 @@ class Succession:
         return max(self._eligible_since, self._term_seen_at) + after + self._rank_steps * self._step
 
     def request(self, record: Record, now: float) -> Record:
-        """Return `record` with a request to resign, and with us as the successor (choice 3)."""
+        """Return `record` with a request that its holder resign, and with us as the successor."""
         self._takeover.on_asked_to_follow()
         self._asked_at, term = now, record.term or ""
         invitation = record.current_invitation

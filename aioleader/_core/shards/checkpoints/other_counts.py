@@ -15,7 +15,8 @@ from aioleader._core.shards.names import LeaseNames, ShardOrKey
 class OtherCounts:
     def __init__(self, names: LeaseNames, copies: Copies) -> None:
         self._names, self._copies = names, copies
-        self._latest: dict[int, Recency] = {}  # For each count, its last save of checkpoints.
+        # For each number of shards that has been in use, how recently any of them saved.
+        self._latest: dict[int, Recency] = {}
         self._refused: dict[int, ShardOrKey] = {}  # For each shard, itself or one of its keys.
 
     def on_listed(self) -> None:
