@@ -134,6 +134,14 @@ def postgres(session: nox.Session) -> None:
 
 
 @nox.session
+def alerts(session: nox.Session) -> None:
+    """Test the manual's alert rules with promtool. Arguments after -- go to pytest."""
+    session.install("--editable", ".", *group("test"))
+    # These tests need nothing of tests/conftest.py, which would start an API server for them.
+    session.run("pytest", "--confcutdir", "tests/alerts", "tests/alerts", *session.posargs)
+
+
+@nox.session
 def mutants(session: nox.Session) -> None:
     """Check that the simulations notice a missing rule. Arguments after -- go to pytest."""
     session.install("--editable", ".", *group("test"))

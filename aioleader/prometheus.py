@@ -3,11 +3,13 @@
 import os
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections import defaultdict
+from collections.abc import Callable
 from contextlib import suppress
+from datetime import datetime
 from math import inf
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal, Self
 from weakref import WeakKeyDictionary, WeakSet
 
 try:
@@ -22,9 +24,11 @@ except ModuleNotFoundError as error:
 
 from aioleader._core.errors import BackendError, LossReason
 from aioleader._core.messages import BeginUnits
+from aioleader._election.candidate import Candidate
 from aioleader._election.election import Election, candidate_of
 from aioleader._environment import raw_variable
 from aioleader._features.jobs import Job
+from aioleader._features.reports import JobReport
 from aioleader._features.schedules.job import ScheduledJob
 from aioleader._runtime.observers import Observer
 from aioleader._runtime.process.dead_workers import announce_this_worker, forget_dead_workers
@@ -33,6 +37,8 @@ from aioleader.shards._replica import Replica
 from aioleader.shards._shards import Shards, replica_of
 
 __all__ = ["instrument"]
+
+_Mode = Literal["max", "livemax", "livesum", "livemostrecent"]
 
 
 def instrument(election: Election | Shards, registry: CollectorRegistry = REGISTRY) -> None:
@@ -48,10 +54,60 @@ def instrument(election: Election | Shards, registry: CollectorRegistry = REGIST
     with _lock:
         if registry not in _metrics:
             _metrics[registry] = _Metrics(registry)
-        if isinstance(election, Shards):
-            _metrics[registry].shard_series(election.name).add(election)
-        else:
-            _metrics[registry].series(election.name).add(election)
+        metrics = _metrics[registry]
+        participant = (
+            replica_of(election) if isinstance(election, Shards) else candidate_of(election)
+        )
+        if not any(getattr(each, "metrics", None) is metrics for each in participant.observers):
+            recorder = (
+                _ShardsRecorder(metrics, participant)
+                if isinstance(participant, Replica)
+                else _ElectionRecorder(metrics, participant)
+            )
+            participant.observe(recorder)
+            for job in list(participant.jobs.by_name.values()):
+                recorder.job_changed(job)
+
+
+def _timestamp(moment: datetime | None) -> float:
+    return moment.timestamp() if moment else 0
+
+
+_SCHEDULE_GAUGES: list[tuple[str, str, Callable[[JobReport], float]]] = [
+    (
+        "paused_since_timestamp_seconds",
+        "When the schedule was paused, or 0 if it is not.",
+        lambda report: _timestamp(report.paused_since),
+    ),
+    (
+        "running_since_timestamp_seconds",
+        "When the try in progress began, or 0.",
+        lambda report: _timestamp(report.running_since),
+    ),
+    (
+        "last_run_timestamp_seconds",
+        "The slot of the last run that was started, or 0.",
+        lambda report: _timestamp(report.last_run),
+    ),
+    (
+        "last_duration_seconds",
+        "How long the last try took, or 0.",
+        lambda report: report.last_duration or 0,
+    ),
+    (
+        "last_failure_timestamp_seconds",
+        "When a try last raised or timed out, or 0.",
+        lambda report: _timestamp(report.last_failure),
+    ),
+    (
+        "consecutive_failures",
+        "Tries that raised or timed out since the last success.",
+        lambda report: report.failures,
+    ),
+]
+"""The gauges that only copy a field of a schedule's report: each one's name, meaning and value."""
+
+_OUTCOMES = ("succeeded", "failed", "timed_out", "cancelled", "interrupted")
 
 
 class _Metrics:
@@ -61,81 +117,103 @@ class _Metrics:
         def counter(name: str, meaning: str, *labels: str) -> Counter:
             return Counter(f"aioleader_{name}", meaning, ["name", *labels], registry=registry)
 
-        def timestamp(name: str, meaning: str, of_workers: Literal["max", "livemax"]) -> Gauge:
+        def gauge(name: str, meaning: str, of_workers: _Mode, *labels: str) -> Gauge:
+            """`of_workers` is how multiprocess mode combines the values of several workers."""
             return Gauge(
-                f"aioleader_schedule_{name}_timestamp_seconds",
-                meaning,
-                ["name", "schedule"],
-                registry=registry,
-                multiprocess_mode=of_workers,
+                name, meaning, ["name", *labels], registry=registry, multiprocess_mode=of_workers
             )
 
-        self.status = Gauge(
-            "leader_election_master_status",
-            "1 while this process leads, else 0.",
-            ["name"],
-            registry=registry,
-            multiprocess_mode="livesum",
-        )
+        def of_schedule(name: str, meaning: str, of_workers: _Mode = "livemax") -> Gauge:
+            return gauge(f"aioleader_schedule_{name}", meaning, of_workers, "schedule")
+
+        self.recorders: defaultdict[tuple[type, str], WeakSet[Any]] = defaultdict(WeakSet)
+        """By class and name. The references are weak because a registry lives for ever, and must
+        not keep an election alive that the program has dropped."""
+
         self.latency = Histogram(
             "aioleader_renewal_duration_seconds",
             "Time from the first send of a renewal to its confirmation.",
             ["name"],
             registry=registry,
         )
-        self.begun = counter("terms_begun", "Terms that began.")
-        self.by_proof = counter("takeovers_by_proof", "Terms that began on proof of a death.")
-        self.ended = counter("terms_ended", "Terms that ended.", "reason")
         self.failures = counter("renewal_failures", "Requests to renew the Lease that failed.")
         self.overruns = counter("overruns", "Terms whose work still ran when the Lease expired.")
-        # Not `job`, which is the label that Prometheus gives each target.
+
+        # The label is not `job`, because Prometheus gives that one to each scrape target.
         self.job_failures = counter("job_failures", "Jobs and runs that raised.", "job_name")
         self.missed = counter("schedule_missed_runs", "Slots that were dropped.", "schedule")
         self.abandoned = counter("schedule_abandoned_runs", "Runs out of tries.", "schedule")
-        self.last_success = timestamp("last_success", "When a run last succeeded, or 0.", "max")
-        # A dead worker's value may come from an older rule, and lie far in the future.
-        self.next_run = timestamp("next_run", "The first slot not yet started, or 0.", "livemax")
-        self.owned = Gauge(
-            "aioleader_shards_owned",
-            "Shards that this process owns.",
-            ["name"],
-            registry=registry,
-            multiprocess_mode="livesum",
+        self.last_success = of_schedule(
+            "last_success_timestamp_seconds", "When a run last succeeded, or 0.", "max"
         )
-        self.unowned = Gauge(
-            "aioleader_shards_unowned",
-            "Shards for which this process knows no owner.",
-            ["name"],
-            registry=registry,
-            # Not the least: a forked child starts each gauge at 0, and a frozen worker keeps its 0.
-            multiprocess_mode="livemostrecent",
+        # Only living workers count, as a dead one may have had a timetable with a much later slot.
+        self.next_run = of_schedule("next_run_timestamp_seconds", "The next slot to start, or 0.")
+        self.of_reports = {
+            of_schedule(name, meaning): value_of for name, meaning, value_of in _SCHEDULE_GAUGES
+        }
+        self.last_outcome = gauge(
+            "aioleader_schedule_last_outcome",
+            "1 for how the last try ended, and 0 for the other outcomes.",
+            "livemax",
+            "schedule",
+            "outcome",
+        )
+
+        self.status = gauge(
+            "leader_election_master_status", "1 while this process leads, else 0.", "livesum"
+        )
+        self.begun = counter("terms_begun", "Terms that began.")
+        self.by_proof = counter("takeovers_by_proof", "Terms that fast failover began early.")
+        self.ended = counter("terms_ended", "Terms that ended.", "reason")
+
+        self.owned = gauge("aioleader_shards_owned", "Shards that this process owns.", "livesum")
+        # The minimum would be wrong: a forked worker starts at 0, and a frozen one keeps its 0.
+        self.unowned = gauge(
+            "aioleader_shards_unowned", "Shards with no known owner.", "livemostrecent"
         )
         self.moves = counter("shard_moves", "Shards that this process gave up or lost.", "reason")
-        self._series: dict[str, _Series] = {}
-        self._shard_series: dict[str, _ShardSeries] = {}
-
-    def series(self, name: str) -> "_Series":
-        if name not in self._series:
-            self._series[name] = _Series(self, name)
-        return self._series[name]
-
-    def shard_series(self, name: str) -> "_ShardSeries":
-        if name not in self._shard_series:
-            self._shard_series[name] = _ShardSeries(self, name)
-        return self._shard_series[name]
+        self.shards_failing = gauge(
+            "aioleader_shards_failing", "Shards of this process on which a job fails.", "livesum"
+        )
+        self.keys_owned = gauge("aioleader_keys_owned", "Keys that this process owns.", "livesum")
+        self.keys_failing = gauge(
+            "aioleader_keys_failing", "Keys of this process on which a job fails.", "livesum"
+        )
+        self.keys_error = gauge(
+            "aioleader_keys_refresh_failing", "1 if the last call of keys= failed.", "livesum"
+        )
 
 
-class _LeaseSeries(Observer):
-    """The series of one name that an election shares with a seat.
+class _Recorder(Observer):
+    """Records what elections and shards have in common: their Lease's renewals, and their jobs.
 
-    All counters start at 0, or `increase()` would miss their first event.
+    A series exists once `labels` has been called for it. Each counter is made to exist at 0,
+    because `increase()` would otherwise miss its first event.
     """
 
-    def __init__(self, metrics: _Metrics, name: str) -> None:
-        self._metrics, self._name = metrics, name
-        self._latency = metrics.latency.labels(name)
-        self._failures = metrics.failures.labels(name)
-        self._overruns = metrics.overruns.labels(name)
+    def __init__(self, metrics: _Metrics, participant: Candidate | Replica) -> None:
+        self.metrics, self._name = metrics, participant.options.name
+        self._latency = metrics.latency.labels(self._name)
+        self._failures = metrics.failures.labels(self._name)
+        self._overruns = metrics.overruns.labels(self._name)
+        self._same_name: WeakSet[Any] = metrics.recorders[type(self), self._name]
+        """The recorders that share these series, including this one."""
+        self._same_name.add(self)
+
+    def _summed(self, gauge: Gauge, value_of: Callable[[Self], int]) -> Callable[[], None]:
+        """Make `gauge` show the sum of `value_of` over the recorders of this name.
+
+        A scrape computes that sum, so it is right even while the event loop is blocked. In
+        multiprocess mode a scrape can only read a stored value. The returned function stores it.
+        """
+        series, recorders = gauge.labels(self._name), self._same_name
+
+        def total() -> int:
+            with _lock:  # A scrape may come from another thread, while a recorder is being added.
+                return sum(map(value_of, recorders))
+
+        series.set_function(total)
+        return lambda: series.set(total())
 
     def renewed(self, latency: float) -> None:
         self._latency.observe(latency)
@@ -149,30 +227,51 @@ class _LeaseSeries(Observer):
     def stepped(self) -> None:
         _dead_workers.sweep()
 
+    def job_changed(self, job: Job) -> None:
+        metrics, labels = self.metrics, (self._name, job.name)
+        metrics.job_failures.labels(*labels)
+        if not isinstance(job, ScheduledJob):
+            return
+        metrics.missed.labels(*labels)
+        metrics.abandoned.labels(*labels)
+        report = job.reports.summary()
+        for gauge, value_of in metrics.of_reports.items():
+            gauge.labels(*labels).set(value_of(report))
+        for outcome in _OUTCOMES:
+            metrics.last_outcome.labels(*labels, outcome).set(outcome == report.last_outcome)
+        # These two keep their last known time, so that a garbled record shows as overdue. But no
+        # slot is due here while the schedule is paused, or once all its shards have moved away.
+        last_success, next_run = (
+            metrics.last_success.labels(*labels),
+            metrics.next_run.labels(*labels),
+        )
+        if report.last_success:
+            last_success.set(_timestamp(report.last_success))
+        has_no_shard = isinstance(self, _ShardsRecorder) and report.state == "idle"
+        if report.next_run or report.paused or has_no_shard:
+            next_run.set(_timestamp(report.next_run))
 
-class _Series(_LeaseSeries):
-    """The series of the elections of one name."""
+    def job_failed(self, name: str) -> None:
+        self.metrics.job_failures.labels(self._name, name).inc()
 
-    def __init__(self, metrics: _Metrics, name: str) -> None:
-        super().__init__(metrics, name)
-        # The registry lives for ever, and must not keep an election that the program has dropped.
-        self._elections: WeakSet[Election] = WeakSet()
-        self._status = metrics.status.labels(name)
-        self._begun = metrics.begun.labels(name)
-        self._by_proof = metrics.by_proof.labels(name)
-        self._ended = {reason: metrics.ended.labels(name, reason.value) for reason in LossReason}
-        self._status.set_function(self._leads)
+    def runs_dropped(self, name: str, count: int, *, abandoned: bool) -> None:
+        counter = self.metrics.abandoned if abandoned else self.metrics.missed
+        counter.labels(self._name, name).inc(count)
 
-    def add(self, election: Election) -> None:
-        if election not in self._elections:
-            self._elections.add(election)
-            candidate = candidate_of(election)
-            candidate.observe(self)
-            candidate.observe(_JobSeries(self._metrics, election.name, candidate.jobs.by_name))
-            self._store_status()
+
+class _ElectionRecorder(_Recorder):
+    def __init__(self, metrics: _Metrics, candidate: Candidate) -> None:
+        self.candidate = candidate
+        super().__init__(metrics, candidate)
+        self._begun = metrics.begun.labels(self._name)
+        self._by_proof = metrics.by_proof.labels(self._name)
+        self._ended = {each: metrics.ended.labels(self._name, each.value) for each in LossReason}
+        self._store_status = self._summed(metrics.status, lambda each: bool(each.candidate.term))
+        self._store_status()
 
     def began(self, term: TermState) -> None:
-        _dead_workers.sweep(at_once=True)  # Or a killed leader and its successor would add up to 2.
+        # The last leader may have been a worker that was killed. Its status must not count too.
+        _dead_workers.sweep(at_once=True)
         self._begun.inc()
         if term.lease.by_proof:
             self._by_proof.inc()
@@ -182,76 +281,43 @@ class _Series(_LeaseSeries):
         self._ended[reason].inc()
         self._store_status()
 
-    def _leads(self) -> bool:
-        with _lock:  # A scrape may come from another thread, while an election is being added.
-            elections = list(self._elections)
-        return any(election.is_leader for election in elections)
 
-    def _store_status(self) -> None:
-        """A scrape calls `_leads`, except in multiprocess mode, where it reads what is stored."""
-        self._status.set(self._leads())
+class _ShardsRecorder(_Recorder):
+    """Shards export no leader's status. It would always be 0, and the alert NoLeader would fire."""
 
-
-class _JobSeries(Observer):
-    """The series of one election's jobs. Only the election keeps it, as it keeps the jobs alive."""
-
-    def __init__(self, metrics: _Metrics, name: str, jobs: Mapping[str, Job]) -> None:
-        self._metrics, self._name = metrics, name
-        for job in list(jobs.values()):
-            self.job_changed(job)
+    def __init__(self, metrics: _Metrics, replica: Replica) -> None:
+        self.replica, self.unowned = replica, replica.shard_options.count
+        super().__init__(metrics, replica)
+        self._moves = {each: metrics.moves.labels(self._name, each.value) for each in LossReason}
+        self._unowned = metrics.unowned.labels(self._name)
+        self._stores = [self._summed(metrics.owned, lambda each: len(each.replica.owned()))]
+        has_keys = replica.jobs.unit_type is str
+        if has_keys:
+            self._stores.append(self._summed(metrics.keys_owned, _keys_owned))
+            self._stores.append(self._summed(metrics.keys_error, _keys_error))
+        failing = metrics.keys_failing if has_keys else metrics.shards_failing
+        self._store_failing = self._summed(failing, lambda each: len(each.replica.jobs.failing()))
+        self._store()
 
     def job_changed(self, job: Job) -> None:
-        metrics, labels, report = self._metrics, (self._name, job.name), job.reports.summary()
-        metrics.job_failures.labels(*labels)  # This starts a new series at 0.
-        if not isinstance(job, ScheduledJob):
-            return
-        metrics.missed.labels(*labels)
-        metrics.abandoned.labels(*labels)
-        times = {metrics.last_success: report.last_success, metrics.next_run: report.next_run}
-        for gauge, moment in times.items():
-            series = gauge.labels(*labels)
-            if moment:  # The last known time stays, so that a garbled record shows as overdue.
-                series.set(moment.timestamp())
+        super().job_changed(job)
+        self._store_failing()  # Not after each step, because it looks at every key.
 
-    def job_failed(self, name: str) -> None:
-        self._metrics.job_failures.labels(self._name, name).inc()
+    def stepped(self) -> None:
+        super().stepped()
+        # A scrape's thread could not count these, as the event loop may be changing the seats.
+        self.unowned = self.replica.count_unowned()
+        self._store()
 
-    def runs_dropped(self, name: str, count: int, *, abandoned: bool) -> None:
-        counter = self._metrics.abandoned if abandoned else self._metrics.missed
-        counter.labels(self._name, name).inc(count)
-
-
-class _ShardSeries(_LeaseSeries):
-    """The series of the shards of one name. They have no leader's status: it would always be 0."""
-
-    def __init__(self, metrics: _Metrics, name: str) -> None:
-        super().__init__(metrics, name)
-        self._owned, self._unowned = metrics.owned.labels(name), metrics.unowned.labels(name)
-        self._moves = {reason: metrics.moves.labels(name, reason.value) for reason in LossReason}
-        # By replica. A scrape's thread cannot work it out, as the loop may be changing the seats.
-        self._last_unowned: WeakKeyDictionary[Replica, int] = WeakKeyDictionary()
-        self._owned.set_function(self._count_owned)
-
-    def add(self, shards: Shards) -> None:
-        replica = replica_of(shards)
-        if replica not in self._last_unowned:
-            self.store(replica, unowned=shards.count)
-            replica.observe(self)
-            replica.observe(_AfterEachStep(lambda: self.store(replica, replica.count_unowned())))
-            replica.observe(_JobSeries(self._metrics, shards.name, replica.jobs.by_name))
-
-    def store(self, replica: Replica, unowned: int) -> None:
+    def _store(self) -> None:
         with _lock:
-            self._last_unowned[replica] = unowned
-            self._unowned.set(min(self._last_unowned.values()))
-            self._owned.set(self._count_owned())  # For multiprocess mode, as with the status.
-
-    def _count_owned(self) -> int:
-        with _lock:
-            return sum(len(replica.owned()) for replica in self._last_unowned)
+            self._unowned.set(min(each.unowned for each in self._same_name))
+        for store in self._stores:
+            store()
 
     def noticed(self, notice: object) -> None:
-        if isinstance(notice, BeginUnits):  # They may be a killed worker's, and count twice.
+        if isinstance(notice, BeginUnits):
+            # The last owner may have been a worker that was killed. Its shards must not count too.
             _dead_workers.sweep(at_once=True)
 
     def unit_ended(self, term: TermState, reason: LossReason) -> None:
@@ -259,12 +325,12 @@ class _ShardSeries(_LeaseSeries):
             self._moves[reason].inc()
 
 
-class _AfterEachStep(Observer):
-    def __init__(self, call: Callable[[], None]) -> None:
-        self._call = call
+def _keys_owned(recorder: _ShardsRecorder) -> int:
+    return keys.owned_count if (keys := recorder.replica.keys) else 0
 
-    def stepped(self) -> None:
-        self._call()
+
+def _keys_error(recorder: _ShardsRecorder) -> int:
+    return keys.source.error is not None if (keys := recorder.replica.keys) else 0
 
 
 class _DeadWorkers:
@@ -277,7 +343,9 @@ class _DeadWorkers:
         self._due = -inf
 
     def sweep(self, *, at_once: bool = False) -> None:
-        folder = raw_variable("PROMETHEUS_MULTIPROC_DIR")  # Exactly where prometheus_client writes.
+        folder = raw_variable(
+            "PROMETHEUS_MULTIPROC_DIR"
+        )  # Not trimmed, as prometheus_client does not.
         if folder and os.name == "posix" and (at_once or time.monotonic() >= self._due):
             self._due = time.monotonic() + 1
             with suppress(OSError):  # Metrics must never stop an election.

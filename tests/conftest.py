@@ -27,7 +27,7 @@ IN_CI = bool(os.environ.get("CI"))
 SHARED_CLUSTER = pytest.StashKey()
 
 # These run only when they are named, as the nox sessions of the same names do.
-collect_ignore = ["pods", "postgres", "released", "simulation/mutant_search"]
+collect_ignore = ["alerts", "pods", "postgres", "released", "simulation/mutant_search"]
 
 AMBIENT_VARIABLES = [
     "AIOLEADER_BACKEND",

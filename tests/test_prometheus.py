@@ -72,10 +72,12 @@ def test_jobs_start_at_zero_whether_added_before_or_after_instrument(fake, regis
         for sample in family.samples
         if {"job_name", "schedule"} & set(sample.labels) and not sample.name.endswith("_created")
     }
+    assert set(found.values()) == {0}
     expected = [(FAILURES, "idle"), (FAILURES, "idle#2")]
     for metric in (FAILURES, MISSED, ABANDONED, LAST_SUCCESS, NEXT_RUN):
         expected += [(metric, "early"), (metric, "late")]
-    assert found == dict.fromkeys(expected, 0)
+    assert set(expected) <= set(found)
+    assert [metric for metric, job in found if job == "idle"] == [FAILURES]
 
 
 @pytest.mark.looptime
@@ -108,6 +110,49 @@ async def test_a_schedules_times_failures_and_dropped_runs_are_exported(
     async with election.running():
         await asyncio.sleep(100)
     assert exported()[:2] == [650, 700]  # So the alert for an overdue schedule fires.
+
+
+@pytest.mark.looptime
+async def test_a_follower_exports_a_schedules_run_in_progress_last_failure_and_pause(fake):
+    fake.set_time(START)
+    registry = CollectorRegistry()
+    leader, follower = (Election("web", backend=fake) for _ in range(2))
+    instrument(follower, registry)
+
+    async def bill(run):
+        await asyncio.sleep(30)
+        raise KeyError
+
+    def gauge(metric, **labels):
+        labels |= {"name": "web", "schedule": "bill"}
+        value = registry.get_sample_value(f"aioleader_schedule_{metric}", labels)
+        return round(value - START.timestamp() if value and "timestamp" in metric else value)
+
+    for election in (leader, follower):
+        election.schedule(every=100, attempts=1)(bill)
+    async with leader.running():
+        await leader.leading.wait()
+        async with follower.running():
+            await asyncio.sleep(110)
+            assert gauge("running_since_timestamp_seconds") == 100
+            await asyncio.sleep(40)
+            assert gauge("running_since_timestamp_seconds") == 0
+            assert gauge("last_run_timestamp_seconds") == 100
+            assert gauge("last_failure_timestamp_seconds") == 130
+            assert (gauge("last_duration_seconds"), gauge("consecutive_failures")) == (30, 1)
+            assert [gauge("last_outcome", outcome=each) for each in ("failed", "succeeded")] == [
+                1,
+                0,
+            ]
+
+            await follower.schedules["bill"].pause()
+            await asyncio.sleep(10)
+            assert gauge("paused_since_timestamp_seconds") == 150
+            assert gauge("next_run_timestamp_seconds") == 0  # Or the schedule would seem overdue.
+            await follower.schedules["bill"].resume()
+            await asyncio.sleep(10)
+            assert gauge("paused_since_timestamp_seconds") == 0
+            assert gauge("next_run_timestamp_seconds") == 200
 
 
 def test_the_docs_name_exactly_the_metrics_that_exist(instrumented, registry):

@@ -83,6 +83,34 @@ def install_all():
     postgres()
 
 
+def from_debian(name, packages):
+    """Return the paths of some files of Debian's packages, which are unpacked into the cache's
+    folder `name`, and not installed. `packages` maps each package to the names of its files."""
+    folder = cached_folder(name, functools.partial(_unpack, packages))
+    return [folder / file for files in packages.values() for file in files]
+
+
+def _unpack(packages, folder, lock):
+    if not shutil.which("apt-get"):
+        raise UnavailableError(
+            f"{list(packages)} come from `apt-get download`. Use Debian or a system based on it."
+        )
+    downloads = folder / "packages"
+    downloads.mkdir(parents=True)
+    command = ["apt-get", "download", *packages]
+    result = subprocess.run(command, cwd=downloads, capture_output=True, text=True)
+    if result.returncode:
+        raise RuntimeError(f"Could not download a package. Try `apt-get update`.\n{result.stderr}")
+    for package, names in packages.items():
+        (archive,) = downloads.glob(f"{package}_*.deb")
+        subprocess.run(["dpkg-deb", "--extract", archive, downloads / package], check=True)
+        files = [path for path in (downloads / package).rglob("*") if path.is_file()]
+        found = {path.name: path for path in files if "share" not in path.relative_to(folder).parts}
+        for name in names:
+            shutil.copy(found[name], folder / name)
+    shutil.rmtree(downloads)
+
+
 def cached_folder(name, fill, cache=None):
     """Return a folder in the cache. `fill(folder, lock)` makes it, once for all processes."""
     folder = (cache or CACHE) / f"{name}-{platform.machine()}"
