@@ -99,6 +99,11 @@ class Connection:
                 self._http.receive_data(b"")
         return event
 
+    async def receive_response(self) -> h11.Response | h11.InformationalResponse:
+        if isinstance(event := await self.receive(), h11.Response | h11.InformationalResponse):
+            return event
+        raise h11.RemoteProtocolError("the server sent no response")
+
     def prepare_for_reuse(self) -> bool:
         """Return false if the last exchange was not complete, or the server said it will close."""
         if self._http.our_state is not h11.DONE or self._http.their_state is not h11.DONE:

@@ -1,4 +1,4 @@
-"""Leader-only routes: a request as part of a term's work."""
+"""Routes that run only on the leader or on a key's owner. Such a request is work of that term."""
 
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
@@ -9,26 +9,24 @@ import attrs
 from fastapi import Depends, WebSocketException, status
 from fastapi.requests import HTTPConnection
 
-from aioleader._core.errors import LeadershipLost
+from aioleader._core.errors import ConfigurationError, LeadershipLost
+from aioleader._core.names import quoted
 from aioleader._election.election import Election, candidate_of
+from aioleader._log import LogLimiter
 from aioleader._runtime.stacks import awaiting_frames
 from aioleader._runtime.terms.state import TermState
-from aioleader._runtime.terms.term import Term, term_of
+from aioleader._runtime.terms.term import Term, state_of, term_of
 from aioleader._runtime.work.callers import note_application_function
+from aioleader.fastapi._checks import check_election, check_shards, warn_if_never_started
 from aioleader.fastapi._refusal import Refusal
-from aioleader.fastapi._started import checked_report, refuse_shards
+from aioleader.fastapi._replay import OUTCOME
+from aioleader.shards._shards import Shards
 
-
-@attrs.define
-class _LeaderRequest:
-    term: TermState
-    task: "asyncio.Task[Any] | None" = attrs.Factory(asyncio.current_task)
-    handler_returned: bool = False
-
-    def is_streaming(self) -> bool:
-        """A dependency never gets to see the response, so look at what the task is awaiting."""
-        frames = awaiting_frames(self.task) if self.task and self.handler_returned else ()
-        return any(hasattr(frame.f_locals.get("self"), "body_iterator") for frame in frames)
+_KEYS_DIFFER = (
+    "%s: ForwardToOwner took the key %s from a request's path, but the route has %s, so such "
+    "requests can reach the wrong replica: write the parameter alike in paths= and in the route, "
+    "with the same converter, such as {key:int} or {key:path}"
+)
 
 
 def require_leader(election: Election) -> Callable[..., Awaitable[Term]]:
@@ -40,17 +38,103 @@ def require_leader(election: Election) -> Callable[..., Awaitable[Term]]:
     it is answered 500. The Lease is not released before it has ended.
 
     Raises:
-        ConfigurationError: `election` is a `Shards`.
+        ConfigurationError: `election` is not an `Election`.
     """
-    refuse_shards(election, "require_leader")
+    check_election(election, "require_leader")
 
-    async def around_request(connection: HTTPConnection) -> AsyncIterator[_LeaderRequest]:
+    def find_term(connection: HTTPConnection) -> Term | None:
         driver = candidate_of(election).driver
-        term = driver.terms.term if driver else None
-        if term is None or term.is_stopping_for_caller:
-            raise _error(connection, Refusal.NOT_LEADER, election)
+        return term_of(driver.terms.term) if driver and driver.terms.term else None
+
+    def find_holder(connection: HTTPConnection) -> str | None:
+        warn_if_never_started(election)
+        return election.report().holder
+
+    return _require_term(find_term, find_holder, Refusal.NOT_LEADER)
+
+
+def require_owner(shards: Shards, parameter: str) -> Callable[..., Awaitable[Term]]:
+    """A dependency for routes that must run on a key's owner, as in
+    `term: Term = Depends(require_owner(shards, "tenant"))`.
+
+    The handler gets `shards.term_for(key)`, and the request is work of that term, just as with
+    `require_leader`. Any other replica answers 503 at once, with `Retry-After` and the owner.
+
+    Args:
+        shards: The shards that the keys are spread over.
+        parameter: The name of the route's path parameter that holds the key.
+
+    Raises:
+        ConfigurationError: An argument is wrong; or, in a request, the route has no `parameter`.
+    """
+    check_shards(shards, "require_owner")
+    if not (isinstance(parameter, str) and parameter.isidentifier()):
+        raise ConfigurationError(
+            f"require_owner needs the name of a path parameter, and got {quoted(parameter)}: for "
+            "the route '/tenants/{tenant}', pass 'tenant'"
+        )
+    limiter = LogLimiter()
+
+    def find_key(connection: HTTPConnection) -> str:
+        if parameter not in connection.path_params:
+            raise ConfigurationError(
+                f"require_owner looks for the key in the path parameter {parameter!r}, but this "
+                f"route's parameters are {list(connection.path_params)}: pass one of those"
+            )
+        return str(connection.path_params[parameter])
+
+    def find_term(connection: HTTPConnection) -> Term | None:
+        key, outcome = find_key(connection), connection.scope.get(OUTCOME)
+        if outcome and outcome.key not in (key, None):
+            limiter.warn(None, _KEYS_DIFFER, shards.name, quoted(outcome.key), quoted(key))
+        return shards.term_for(key)
+
+    def find_holder(connection: HTTPConnection) -> str | None:
+        warn_if_never_started(shards)
+        owner = shards.owner_of(find_key(connection))
+        return owner.identity if owner else None
+
+    return _require_term(find_term, find_holder, Refusal.NOT_OWNER)
+
+
+@attrs.define
+class _Request:
+    public: Term
+    term: TermState
+    task: "asyncio.Task[Any] | None" = attrs.Factory(asyncio.current_task)
+    handler_returned: bool = False
+
+    def is_streaming(self) -> bool:
+        """A dependency never gets to see the response. So look for a `StreamingResponse`, which
+        has a `body_iterator`, among the frames that the request's task is awaiting."""
+        frames = awaiting_frames(self.task) if self.task and self.handler_returned else ()
+        return any(hasattr(frame.f_locals.get("self"), "body_iterator") for frame in frames)
+
+
+def _require_term(
+    find_term: Callable[[HTTPConnection], Term | None],
+    find_holder: Callable[[HTTPConnection], str | None],
+    without_term: Refusal,
+) -> Callable[..., Awaitable[Term]]:
+    """Make a dependency that runs the request as work of its term, or refuses it.
+
+    It takes two generators, because FastAPI closes them at different moments: `around_handler`
+    when the handler has returned, and `around_request` after the response and background tasks.
+    """
+
+    def error(connection: HTTPConnection, refusal: Refusal) -> Exception:
+        if connection.scope["type"] == "websocket":
+            return WebSocketException(status.WS_1013_TRY_AGAIN_LATER, refusal.value)
+        return refusal.error(find_holder(connection))
+
+    async def around_request(connection: HTTPConnection) -> AsyncIterator[_Request]:
+        public = find_term(connection)
+        if public is None or (term := state_of(public)).is_stopping_for_caller:
+            if without_term is Refusal.NOT_OWNER and (outcome := connection.scope.get(OUTCOME)):
+                outcome.refused = True
+            raise error(connection, without_term)
         note_application_function(connection.scope.get("endpoint"))
-        request = _LeaderRequest(term)
+        request = _Request(public, term)
         was_answered = was_cancelled = False
         try:
             with term.work.block() as scope:
@@ -58,42 +142,36 @@ def require_leader(election: Election) -> Callable[..., Awaitable[Term]]:
                     async with _finishing(connection, request):
                         yield request
                     was_answered = True
-                except asyncio.CancelledError:  # Also the server's, when it shuts down.
+                except asyncio.CancelledError:  # The server also cancels, when it shuts down.
                     was_cancelled = True
                     raise
                 finally:
-                    # What is left after a response is no work. What a cancel leaves behind is.
+                    # Tasks that a finished request leaves running are no longer the term's work.
+                    # Those of a cancelled request still are, so the release waits for them.
                     if term.valid and not (was_cancelled or scope.cancels):
                         term.work.disown(scope)
         except LeadershipLost as lost:
             if not was_answered:
-                raise _error(connection, Refusal.LEADERSHIP_LOST, election) from lost
+                raise error(connection, Refusal.LEADERSHIP_LOST) from lost
 
     async def around_handler(
-        request: Annotated[_LeaderRequest, Depends(around_request)],
+        request: Annotated[_Request, Depends(around_request)],
     ) -> AsyncIterator[Term]:
         term = request.term
-        yield term_of(term)
+        yield request.public
         request.handler_returned = True
         if term.is_stopping_for_caller:
-            raise term.error()  # It was told to stop, so it may have returned half done.
+            raise term.error()  # The handler was told to stop, so it may have returned half done.
 
-    async def leader_term(term: Annotated[Term, Depends(around_handler, scope="function")]) -> Term:
+    async def get_term(term: Annotated[Term, Depends(around_handler, scope="function")]) -> Term:
         return term
 
-    return leader_term
+    return get_term
 
 
-def _finishing(
-    connection: HTTPConnection, request: _LeaderRequest
-) -> AbstractAsyncContextManager[None]:
-    """Makes a voluntary stop wait for the request, unless it may go on for ever."""
+def _finishing(connection: HTTPConnection, request: _Request) -> AbstractAsyncContextManager[None]:
+    """Make a voluntary stop wait for the request. A WebSocket or a stream may never end, so a stop
+    does not wait for those."""
     if connection.scope["type"] == "websocket":
         return nullcontext()
     return request.term.work.uninterrupted(ends_in_cancel=False, gives_way=request.is_streaming)
-
-
-def _error(connection: HTTPConnection, refusal: Refusal, election: Election) -> Exception:
-    if connection.scope["type"] == "websocket":
-        return WebSocketException(status.WS_1013_TRY_AGAIN_LATER, refusal.value)
-    return refusal.error(checked_report(election).holder)

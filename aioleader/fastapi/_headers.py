@@ -12,6 +12,13 @@ Headers = list[tuple[bytes, bytes]]
 FORWARDED = b"aioleader-forwarded"
 """The header on a request that a replica has forwarded. Such a request is not forwarded again."""
 
+RETRYABLE = b"retryable"
+"""The value of `FORWARDED` with which the sender says that it may send the request elsewhere, if
+it is refused or the connection breaks before its body has begun. Otherwise the value is "1"."""
+
+ACCEPTED = b"aioleader-accepted"
+"""The header on the response to a `RETRYABLE` request. "no" means that the request did not run."""
+
 _LOCATIONS = (b"location", b"content-location")
 
 _HOP_BY_HOP = {
@@ -27,12 +34,18 @@ _HOP_BY_HOP = {
 }
 
 
-def for_request(scope: Scope) -> Headers:
+def forwarded_as(scope: Scope) -> bytes | None:
+    """The value of `FORWARDED`, if another replica has forwarded this request."""
+    return next((value for name, value in scope.get("headers", ()) if name == FORWARDED), None)
+
+
+def for_request(scope: Scope, *, retryable: bool) -> Headers:
     """The headers to forward. They lack the client's `Host`, since a service mesh would route the
     request by it, and so to any replica."""
     received: Headers = scope["headers"]
     added = {
-        FORWARDED: b"1",
+        FORWARDED: RETRYABLE if retryable else b"1",
+        b"expect": b"100-continue" if retryable else b"",
         b"x-forwarded-for": b", ".join(_forwarded_for(scope)),
         b"via": _via(received, scope.get("http_version", "1.1")),
         b"x-forwarded-host": b", ".join(_values(received, b"host")),
@@ -40,7 +53,7 @@ def for_request(scope: Scope) -> Headers:
     }
     if hops := forwards_left(scope):
         added[b"max-forwards"] = b"%d" % (hops - 1)
-    kept = _end_to_end(received, b"host", b"expect", *added)
+    kept = _end_to_end(received, b"host", *added)
     return kept + [(name, value) for name, value in added.items() if value]
 
 
@@ -48,7 +61,7 @@ def for_response(received: Headers, http_version: str, scope: Scope, peer: Addre
     """The headers to pass on to the client. This replica's server adds `Date` and `Server`."""
     kept = [
         (name, _redirects.for_client(value, scope, peer) if name in _LOCATIONS else value)
-        for name, value in _end_to_end(received, b"date", b"server", b"via")
+        for name, value in _end_to_end(received, b"date", b"server", b"via", ACCEPTED)
     ]
     return [*kept, (b"via", _via(received, http_version))]
 

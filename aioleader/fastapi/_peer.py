@@ -7,13 +7,13 @@ from contextvars import Context
 from functools import partial
 from math import inf
 
+import attrs
 from starlette.types import Receive, Scope, Send
 
 from aioleader._core.names import printable
 from aioleader._log import LogLimiter
 from aioleader.fastapi._authorities import Authorities
 from aioleader.fastapi._connection import ERRORS, Address, Connection
-from aioleader.fastapi._refusal import Refusal
 from aioleader.fastapi._relay import Relay
 
 IDLE_LIMIT = 0.75
@@ -39,6 +39,21 @@ _NOT_RENEWING = (
 _REDIRECT_LOOPS = (
     "%s: the replica %s redirects an https request to https, so its client loops: make its server "
     "trust X-Forwarded-Proto from the other replicas, as with uvicorn's --forwarded-allow-ips"
+)
+
+
+@attrs.frozen
+class Failure:
+    """Why a request got no response that could be passed on to its client."""
+
+    cause: str
+    may_have_run: bool = False
+
+
+NOT_RENEWING = Failure("its renewals are not arriving")
+REFUSED = Failure(
+    "it does not own the key. Unless the key has just moved, check that each replica has an "
+    "address= of its own, with one worker behind it"
 )
 
 
@@ -69,23 +84,34 @@ class Peer:
         self._idle: dict[Connection, asyncio.TimerHandle] = {}  # With the timers that close them.
         self._keep_from = -inf  # Before this time, a connection serves only one request.
         self._time_limits: set[asyncio.Timeout] = set()  # One for each request in flight.
+        self._waits_for_body = False
+        """Whether a response has shown that the peer has `ForwardToOwner`, which runs no request
+        before its body begins. In a rollout, an older replica may have no such middleware."""
         self._failures, self._redirect_loops = LogLimiter(), LogLimiter()
 
-    async def forward(self, scope: Scope, receive: Receive, send: Send) -> Refusal | None:
-        """Send the request once. Return the refusal to answer with, if the client needs one."""
-        relay, limit = Relay(scope, receive, send, self._address), asyncio.timeout(None)
-        failure = ""
+    async def forward(
+        self, scope: Scope, receive: Receive, send: Send, *, retryable: bool = False
+    ) -> Failure | None:
+        """Send the request once. Return `None` if the client has the response, or has left.
+
+        `retryable` asks the peer to make it knowable whether a failed request has run.
+        """
+        relay = Relay(scope, receive, send, self._address, retryable=retryable)
+        limit, cause, is_connected = asyncio.timeout(None), "", False
         self._time_limits.add(limit)
         try:
             async with limit:
-                await self._exchange(relay, abort=partial(self._end_within, 0, limit))
+                kept = self._take_idle()
+                connection, is_connected = kept or await self._connect(), True
+                abort = partial(self._end_within, 0, limit)
+                await self._exchange(relay, connection, abort, is_reused=kept is not None)
         except _NotRenewing:
-            self._failures.warn("not renewing", _NOT_RENEWING, self._name, self._identity)
-            return Refusal.NO_LEADER
+            return NOT_RENEWING
         except ERRORS as error:
-            failure = "another replica has taken over" if limit.expired() else _describe(error)
+            cause = "another replica has taken over" if limit.expired() else _cause_of(error)
         finally:
             self._time_limits.remove(limit)
+        self._waits_for_body |= relay.accepted is not None
         if relay.status:
             self._failures.reset()
         if relay.redirect_loops:
@@ -94,11 +120,22 @@ class Peer:
             self._redirect_loops.reset()
         if relay.finished:
             return None
-        message = f"forwarding to {self._identity} at {self._address} failed: {failure}"
         if relay.status:  # Only an exception makes the server show the client a broken response.
-            raise ConnectionError(message)
-        self._failures.warn(failure, "%s: %s", self._name, message)
-        return Refusal.UNREACHABLE
+            raise ConnectionError(self._describe(cause))
+        if relay.accepted == b"no":
+            return REFUSED
+        was_held_back = retryable and self._waits_for_body and not relay.body_began
+        return Failure(cause, may_have_run=is_connected and not was_held_back)
+
+    def warn(self, failure: Failure) -> None:
+        """Log a failure that the client gets to see. Each cause is logged once until a success."""
+        if failure is NOT_RENEWING:
+            self._failures.warn(failure, _NOT_RENEWING, self._name, self._identity)
+        else:
+            self._failures.warn(failure, "%s: %s", self._name, self._describe(failure.cause))
+
+    def _describe(self, cause: str) -> str:
+        return f"forwarding to {self._identity} at {self._address} failed: {cause}"
 
     def close(self) -> None:
         """Close the idle connections now, and each of the others when its request has ended."""
@@ -113,13 +150,13 @@ class Peer:
         if not limit.expired():
             limit.reschedule(min(self._loop.time() + seconds, limit.when() or inf))
 
-    async def _exchange(self, relay: Relay, abort: Callable[[], None]) -> None:
-        kept = self._take_idle()
-        connection = kept or await self._connect()
+    async def _exchange(
+        self, relay: Relay, connection: Connection, abort: Callable[[], None], *, is_reused: bool
+    ) -> None:
         try:
             await relay.run(connection, abort)
         except ERRORS:
-            if kept and not relay.status:
+            if is_reused and not relay.status:
                 self._stop_keeping(until=self._loop.time() + PAUSE_AFTER_EARLY_CLOSE)
             raise
         finally:
@@ -174,7 +211,7 @@ class Peer:
         connection.close()
 
 
-def _describe(error: Exception) -> str:
+def _cause_of(error: Exception) -> str:
     """Only the system's own error text is used. h11's may quote a header with credentials."""
     if isinstance(error, OSError) and error.strerror:
         return f"{type(error).__name__}: {printable(error.strerror)}"

@@ -18,44 +18,66 @@ class Relay:
         status: The response's status once the client has been sent its start, and 0 until then.
         answered_at: When the start of the response arrived, by the event loop's clock.
         finished: Whether the client needs nothing more: it has the whole response, or has left.
+        body_began: Whether any of the request's body, or its end, may have been sent.
+        accepted: The response's header `ACCEPTED`, if it has one. If that is "no", the response is
+            not passed on.
         redirect_loops: Whether the answer redirects to https though the client had used https.
     """
 
-    def __init__(self, scope: Scope, receive: Receive, send: Send, address: Address) -> None:
+    def __init__(
+        self, scope: Scope, receive: Receive, send: Send, address: Address, *, retryable: bool
+    ) -> None:
         self.status, self.answered_at = 0, 0.0
-        self.finished = self.redirect_loops = False
+        self.finished = self.body_began = self.redirect_loops = False
+        self.accepted: bytes | None = None
         self._scope, self._receive, self._send, self._address = scope, receive, send, address
+        self._retryable = retryable
+        self._has_body = retryable or _may_have_body(scope)
 
     async def run(self, connection: Connection, abort: Callable[[], None]) -> None:
         """`abort` is called if the client leaves before the response ends. It must cancel this."""
-        await self._send_request(connection)
-        if self.finished:
-            return
-        watcher = asyncio.create_task(self._abort_when_client_leaves(abort))
+        response, watcher = None, None
+        is_listening = await connection.send(self._head())
+        if self._retryable:  # The server answers "100 Continue", or else with its final response.
+            response = await connection.receive_response()
         try:
-            await self._pass_response_on(connection)
+            is_answered = isinstance(response, h11.Response)
+            if is_listening and not is_answered and await self._send_body(connection):
+                watcher = asyncio.create_task(self._abort_when_client_leaves(abort))
+            if self.finished:
+                return
+            while not isinstance(response, h11.Response):
+                response = await connection.receive_response()
+            await self._pass_on(response, connection)
         finally:
-            watcher.cancel()
+            if watcher:
+                watcher.cancel()
 
-    async def _send_request(self, connection: Connection) -> None:
+    def _head(self) -> h11.Request:
         scope, address = self._scope, self._address
-        headers = [(b"host", address.netloc), *_headers.for_request(scope)]
-        more_body = _may_have_body(scope)
-        if more_body and all(name != b"content-length" for name, _ in headers):
+        headers = _headers.for_request(scope, retryable=self._retryable)
+        length = dict(headers).get(b"content-length")
+        # A retryable request must not be complete without its body, or it would run at once.
+        if self._has_body and (length is None or (self._retryable and not length.strip(b"0"))):
+            headers = [each for each in headers if each[0] != b"content-length"]
             headers.append((b"transfer-encoding", b"chunked"))
         # The client's path is never parsed as a URL, so it cannot name another host.
         target = address.base_path + _target(scope)
-        head = h11.Request(method=scope["method"], target=target, headers=headers)
-        is_listening = await connection.send(head)
-        while more_body and is_listening:
+        headers.insert(0, (b"host", address.netloc))
+        return h11.Request(method=scope["method"], target=target, headers=headers)
+
+    async def _send_body(self, connection: Connection) -> bool:
+        """Return false if the client left, or the server stopped listening, before its end."""
+        self.body_began, more_body = True, self._has_body
+        while more_body:
             message = await self._receive()
             if message["type"] == "http.disconnect":
                 self.finished = True
-                return
+                return False
             more_body = message.get("more_body", False)
-            is_listening = await connection.send(h11.Data(message.get("body", b"")))
-        if is_listening:
-            await connection.send(h11.EndOfMessage())
+            if not await connection.send(h11.Data(message.get("body", b""))):
+                return False
+        return await connection.send(h11.EndOfMessage())
 
     async def _abort_when_client_leaves(self, abort: Callable[[], None]) -> None:
         while (await self._receive())["type"] != "http.disconnect":
@@ -63,13 +85,12 @@ class Relay:
         self.finished = True
         abort()
 
-    async def _pass_response_on(self, connection: Connection) -> None:
+    async def _pass_on(self, response: h11.Response, connection: Connection) -> None:
         scope, address = self._scope, self._address
-        while isinstance(response := await connection.receive(), h11.InformationalResponse):
-            pass
-        if not isinstance(response, h11.Response):
-            raise h11.RemoteProtocolError("no response")
         status, received = response.status_code, list(response.headers)
+        self.accepted = dict(received).get(_headers.ACCEPTED) if self._retryable else None
+        if self.accepted == b"no":
+            return
         self.redirect_loops = status in (301, 307, 308) and any(
             _redirects.ignores_scheme(value, scope, address, _target(scope))
             for name, value in received

@@ -1,59 +1,75 @@
 """The status routes. All are async, so they answer while the thread pool is full."""
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from datetime import datetime
 from typing import Any, Literal
 from urllib.parse import urlsplit
 
 from fastapi import APIRouter, Response, status
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, ConfigDict, Field
 
-from aioleader._core.errors import BackendError, ConfigurationError
+from aioleader._core.errors import ConfigurationError
 from aioleader._core.names import check_address, quoted
 from aioleader._election.election import Election
 from aioleader._features.reports import Report
-from aioleader.fastapi._started import checked_report, checked_shards_report
+from aioleader.fastapi._checks import warn_if_never_started
 from aioleader.shards._shards import Shards
 
 REPORT, HEALTHZ, ACTIVE = "/leader", "/leader/healthz", "/leader/active"
 
 
 class JobReport(BaseModel):
-    """One job or schedule. The replica's log has its errors."""
+    """One job or schedule. For shards it sums up those that this replica owns. The replica's log
+    has its errors."""
 
-    state: str = Field(description="Such as idle, running, waiting, restarting, done or failed.")
-    failures: int = Field(description="How often in a row it has raised on this replica.")
+    model_config = ConfigDict(from_attributes=True)
+
+    state: str = Field(description="Such as idle, running, waiting, paused, restarting or done.")
+    failures: int = Field(description="How often in a row it has failed.")
     last_run: datetime | None = Field(description="The slot of a schedule's last started run.")
     last_success: datetime | None = Field(description="When a schedule's run last succeeded.")
     next_run: datetime | None = Field(description="A schedule's first slot that is not started.")
     next_retry: datetime | None = Field(description="When a run that raised is tried again.")
-
-
-class LeaderReport(BaseModel):
-    """What this replica knows of its election. Unknown is null."""
-
-    name: str = Field(description="The Lease's name.")
-    identity: str = Field(description="This replica's identity.")
-    is_leader: bool = Field(description="Whether this replica leads.")
-    holder: str | None = Field(description="Who holds the Lease.")
-    address: str | None = Field(
-        description="The holder's address, without its query. Null without `show_address`."
+    paused: bool = Field(description="Whether a schedule is paused.")
+    paused_since: datetime | None = Field(description="When it was paused.")
+    running_since: datetime | None = Field(description="When a schedule's try in progress began.")
+    last_duration: float | None = Field(description="The seconds that its last try took.")
+    last_outcome: str | None = Field(
+        description="How that try ended: succeeded, failed, timed_out, cancelled or interrupted."
     )
+    last_failure: datetime | None = Field(description="When a try last raised or timed out.")
+    last_failure_type: str | None = Field(description="The name of that exception's type.")
+
+
+class ReplicaReport(BaseModel):
+    """What the routes show for both elections and shards. They ask for no credentials, so a field
+    of the library's report is shown only if it is listed in one of these models."""
+
+    name: str = Field(description="The name of the election or the shards.")
+    identity: str = Field(description="This replica's identity.")
     error: Literal["refused", "unavailable"] | None = Field(
         description="How the backend fails. The replica's log has the details."
     )
     healthy: bool = Field(description="False when a restart would help.")
     jobs: dict[str, JobReport] = Field(description="Each job and schedule, by name.")
+    eligible: bool | None = Field(description="Whether this replica may take on work now.")
+
+
+class LeaderReport(ReplicaReport):
+    """What this replica knows of its election. Unknown is null."""
+
+    is_leader: bool = Field(description="Whether this replica leads.")
+    holder: str | None = Field(description="Who holds the Lease.")
+    address: str | None = Field(
+        description="The holder's address, without its query. Null without `show_address`."
+    )
     holder_rank: int | None = Field(description="The holder's rank, if it gave one.")
-    eligible: bool | None = Field(description="Whether this replica may lead now.")
 
 
-class ShardsReport(BaseModel):
+class ShardsReport(ReplicaReport):
     """What this replica knows of its shards. Unknown is null."""
 
-    name: str = Field(description="The name of the shards.")
-    identity: str = Field(description="This replica's identity.")
     count: int = Field(description="The number of shards that this replica was given.")
     active_count: int | None = Field(description="The number that the replicas work by.")
     is_member: bool = Field(description="Whether this replica holds a seat.")
@@ -61,10 +77,10 @@ class ShardsReport(BaseModel):
     members: dict[str, int] = Field(description="How many shards each member has, by identity.")
     unowned: list[int] | None = Field(description="The shards that no member has.")
     waiting_reason: str | None = Field(description="Why this replica can start no shard now.")
-    error: Literal["refused", "unavailable"] | None = Field(
-        description="How the backend fails. The replica's log has the details."
-    )
-    healthy: bool = Field(description="False when a restart would help.")
+    failing: int = Field(description="On how many of its keys or shards a job is failing.")
+    keys_listed: int | None = Field(description="How many keys the list in force has.")
+    keys_owned: int | None = Field(description="How many of those this replica works on.")
+    keys_error: str | None = Field(description="The type of the error of the last call of `keys`.")
 
 
 def router(election: Election | Shards, *, show_address: bool = False) -> APIRouter:
@@ -85,98 +101,76 @@ def router(election: Election | Shards, *, show_address: bool = False) -> APIRou
     if not isinstance(show_address, bool):  # The string "false" would count as true.
         raise ConfigurationError(f"show_address={quoted(show_address)} must be True or False")
     routes = APIRouter(tags=["leader"])
-    if isinstance(election, Shards):
-        endpoints = _add_shards_routes(routes, election)
-    else:
-        endpoints = _add_election_routes(routes, election, show_address)
+    model = ShardsReport if isinstance(election, Shards) else LeaderReport
+    kind = "shards" if isinstance(election, Shards) else "leader"
+
+    def endpoint(passes: Callable[[Any], object]) -> Callable[[Response], Awaitable[ReplicaReport]]:
+        async def answer(response: Response) -> ReplicaReport:
+            report = _public_report(election, model, show_address)
+            if not passes(report):
+                response.status_code = status.HTTP_503_SERVICE_UNAVAILABLE
+            return report
+
+        return answer
+
+    for path, name, description, passes, unavailable in _ROUTES:
+        failing = {"model": model, "description": unavailable}
+        routes.add_api_route(
+            path,
+            endpoint(passes),
+            name=f"{kind}_{name}",
+            description=description,
+            response_model=model,
+            responses={status.HTTP_503_SERVICE_UNAVAILABLE: failing} if unavailable else None,
+        )
     # RFC 9110 wants HEAD wherever GET is served. The server leaves out the body.
-    for path, endpoint in endpoints.items():
-        routes.add_api_route(path, endpoint, methods=["HEAD"], include_in_schema=False)
+    for path, _, _, passes, _ in _ROUTES:
+        routes.add_api_route(
+            path, endpoint(passes), methods=["HEAD"], response_model=model, include_in_schema=False
+        )
     return routes
 
 
-def _add_election_routes(
-    routes: APIRouter, election: Election, show_address: bool
-) -> dict[str, Callable[..., object]]:
-    @routes.get(REPORT)
-    async def leader_report() -> LeaderReport:
-        """What this replica knows of the election."""
-        return _public(checked_report(election), show_address)
-
-    @routes.get(HEALTHZ, responses=_unavailable(LeaderReport, "A restart would help."))
-    async def leader_healthz(response: Response) -> LeaderReport:
-        """For a liveness probe. It passes on followers, and during an outage of the backend."""
-        report = checked_report(election)
-        if not report.healthy:
-            response.status_code = status.HTTP_503_SERVICE_UNAVAILABLE
-        return _public(report, show_address)
-
-    @routes.get(ACTIVE, responses=_unavailable(LeaderReport, "This replica does not lead."))
-    async def leader_active(response: Response) -> LeaderReport:
-        """For a load balancer that is to find the leader. It is no readiness probe."""
-        report = checked_report(election)
-        if not report.is_leader:
-            response.status_code = status.HTTP_503_SERVICE_UNAVAILABLE
-        return _public(report, show_address)
-
-    return {REPORT: leader_report, HEALTHZ: leader_healthz, ACTIVE: leader_active}
+_ROUTES: list[tuple[str, str, str, Callable[[Any], object], str | None]] = [
+    (REPORT, "report", "What this replica knows.", lambda report: True, None),
+    (
+        HEALTHZ,
+        "healthz",
+        "For a liveness probe. It passes with no work, and during an outage of the backend.",
+        lambda report: report.healthy,
+        "A restart would help.",
+    ),
+    (
+        ACTIVE,
+        "active",
+        "For a load balancer that is to find the replicas with work. It is no readiness probe.",
+        lambda report: report.owned if isinstance(report, ShardsReport) else report.is_leader,
+        "This replica does not lead, or owns no shard.",
+    ),
+]
+"""For each route: its path, name and description, when it answers 200, and what a 503 means."""
 
 
-def _add_shards_routes(routes: APIRouter, shards: Shards) -> dict[str, Callable[..., object]]:
-    @routes.get(REPORT)
-    async def shards_report() -> ShardsReport:
-        """What this replica knows of the shards."""
-        report = checked_shards_report(shards)
-        fields = {name: getattr(report, name) for name in ShardsReport.model_fields}
-        return ShardsReport.model_validate(fields | {"error": _public_error(report.error)})
-
-    @routes.get(HEALTHZ, responses=_unavailable(ShardsReport, "A restart would help."))
-    async def shards_healthz(response: Response) -> ShardsReport:
-        """For a liveness probe. It passes with no shard, and during an outage of the backend."""
-        report = await shards_report()
-        if not report.healthy:
-            response.status_code = status.HTTP_503_SERVICE_UNAVAILABLE
-        return report
-
-    @routes.get(ACTIVE, responses=_unavailable(ShardsReport, "This replica owns no shard."))
-    async def shards_active(response: Response) -> ShardsReport:
-        """For a load balancer that is to find the owners. It is no readiness probe."""
-        report = await shards_report()
-        if not report.owned:
-            response.status_code = status.HTTP_503_SERVICE_UNAVAILABLE
-        return report
-
-    return {REPORT: shards_report, HEALTHZ: shards_healthz, ACTIVE: shards_active}
-
-
-def _unavailable(model: type[BaseModel], description: str) -> dict[int | str, dict[str, Any]]:
-    return {status.HTTP_503_SERVICE_UNAVAILABLE: {"model": model, "description": description}}
-
-
-def _public_error(error: BackendError | None) -> Literal["refused", "unavailable"] | None:
-    """An error's text names the API server and the account, and may quote a credential plugin."""
-    return None if error is None else "refused" if error.refused else "unavailable"
-
-
-def _public(report: Report, show_address: bool) -> LeaderReport:
-    return LeaderReport(
-        name=report.name,
-        identity=report.identity,
-        is_leader=report.is_leader,
-        holder=report.holder,
-        address=_public_address(report.address) if show_address else None,
-        error=_public_error(report.error),
-        healthy=report.healthy,
-        holder_rank=report.holder_rank,
-        eligible=report.eligible,
-        jobs={
-            name: JobReport.model_validate(job, from_attributes=True)
-            for name, job in report.jobs.items()
-        },
-    )
+def _public_report(
+    subject: Election | Shards, model: type[ReplicaReport], show_address: bool
+) -> ReplicaReport:
+    warn_if_never_started(subject)
+    report = subject.report()
+    fields = {name: getattr(report, name) for name in model.model_fields}
+    if report.error:  # Its text names the API server and the account, and may quote a plugin.
+        fields["error"] = "refused" if report.error.refused else "unavailable"
+    if isinstance(report, Report):
+        fields["address"] = _public_address(report.address) if show_address else None
+    else:  # Keys are often customers' names, and the text of an error may quote one.
+        fields["failing"] = len(report.failing)
+        fields["keys_error"] = (
+            None if report.keys_error is None else type(report.keys_error).__name__
+        )
+    return model.model_validate(fields)
 
 
 def _public_address(address: str | None) -> str | None:
+    """The address without its query, which may hold a secret. A garbled one is not shown."""
     with suppress(ConfigurationError):
         return urlsplit(check_address(address or ""))._replace(query="", fragment="").geturl()
     return None

@@ -1,5 +1,8 @@
+import asyncio
+
 import pytest
 
+from aioleader._runtime.driver import Driver
 from tests.fastapi.network import Network
 
 
@@ -8,3 +11,18 @@ def network(monkeypatch):
     network = Network()
     monkeypatch.setattr("aioleader.fastapi._connection.connect", network.connect)
     return network
+
+
+@pytest.fixture
+def slow_start(monkeypatch):
+    """After `slow_start(6)`, a replica that starts takes 6 s to send its first request."""
+    start = Driver._start
+
+    def slow_start(seconds):
+        async def start_slowly(driver):
+            await asyncio.sleep(seconds)
+            await start(driver)
+
+        monkeypatch.setattr(Driver, "_start", start_slowly)
+
+    return slow_start

@@ -215,6 +215,25 @@ async def test_a_follower_that_has_just_started_holds_a_request_until_it_sees_a_
     assert (await asyncio.wait_for(request, 0.6)).json() == "forwarded"
 
 
+@pytest.mark.parametrize(("seconds", "status"), [(6, 200), (11, 503)])
+async def test_a_follower_that_is_slow_to_start_holds_a_request_for_up_to_a_renew_deadline(
+    join, upstream, fake, slow_start, seconds, status
+):
+    await join("a", address=LEADER)
+    slow_start(seconds)
+    async with Election("web", backend=fake).running() as follower:
+        assert (await call(app_of(follower), "/orders")).status_code == status
+
+
+async def test_a_follower_that_starts_in_an_outage_refuses_at_its_first_failure(fake, upstream):
+    follower = Election("web", identity="b", backend=fake)
+    fake.cut_off(follower)
+    async with follower.running():
+        await eventually(lambda: follower.report().error)
+        async with asyncio.timeout(0.01):
+            assert refusal(await call(app_of(follower), "/orders")) == (503, "no_leader", None)
+
+
 async def test_a_follower_that_starts_after_the_leaders_death_sends_nothing_whatever_its_clock_says(
     join, upstream, fake
 ):
@@ -361,7 +380,7 @@ async def test_each_holder_without_an_address_is_warned_of_once(join, upstream, 
 async def test_the_manuals_example_forwards_to_its_pods_address(
     fake, stack, upstream, monkeypatch, tmp_path, ip, host
 ):
-    (example,) = [each for each in examples("docs/fastapi.md") if "POD_IP" in each.code]
+    (example,) = [each for each in examples("docs/fastapi.md") if "ForwardToLeader" in each.code]
     (tmp_path / "example.py").write_text(example.code)
     monkeypatch.setenv("POD_IP", ip)
     with fake.as_default():

@@ -98,15 +98,43 @@ async def test_jobs_show_their_states_and_no_error_text_or_saved_value(join, fak
         assert "secret" not in response.text
         jobs = response.json()["jobs"]
         assert jobs["bill"].pop("last_success").startswith("2027-01-01T01:01:00")
+        assert jobs["bill"].pop("last_duration") < 1
         assert jobs["bill"] == {
             "state": "waiting",
             "failures": 0,
             "last_run": "2027-01-01T01:01:00+01:00",
             "next_run": "2027-01-01T02:01:00+01:00",
             "next_retry": None,
+            "paused": False,
+            "paused_since": None,
+            "running_since": None,
+            "last_outcome": "succeeded",
+            "last_failure": None,
+            "last_failure_type": None,
         }
         assert jobs["relay"]["state"] == "restarting"
         assert jobs["relay"]["failures"] == a.report().jobs["relay"].failures > 1
+
+
+async def test_a_follower_shows_a_schedules_pause_run_in_progress_and_last_failure(join, fake):
+    fake.set_time(datetime(2027, 1, 1, tzinfo=UTC))
+    a, b = await join("a"), await join("b")
+
+    async def bill(run):
+        await asyncio.sleep(30)
+        raise KeyError("secret")
+
+    for election in (a, b):
+        election.schedule(every=100, attempts=1)(bill)
+    await asyncio.sleep(210)
+    await b.schedules["bill"].pause()
+    response = await call(app_of(b), "/leader")
+    shown = response.json()["jobs"]["bill"]
+    assert "secret" not in response.text
+    assert (shown["paused"], shown["last_outcome"]) == (True, "failed")
+    assert (shown["last_failure_type"], round(shown["last_duration"])) == ("KeyError", 30)
+    times = [shown[each][11:19] for each in ("last_failure", "running_since", "paused_since")]
+    assert times == ["00:02:10", "00:03:20", "00:03:30"]
 
 
 async def test_an_outage_shows_without_its_details_and_fails_no_liveness_probe(join, fake):

@@ -61,6 +61,12 @@ async def test_the_routes_show_who_has_which_shards_and_only_owners_are_active(m
         "waiting_reason": None,
         "error": None,
         "healthy": True,
+        "jobs": {},
+        "eligible": True,
+        "failing": 0,
+        "keys_listed": None,
+        "keys_owned": None,
+        "keys_error": None,
     }
     assert (await statuses(a), await statuses(other)) == ([200, 200, 200], [200, 200, 503])
     assert "stands by" in (await call(app_of(other), "/leader")).json()["waiting_reason"]
@@ -99,6 +105,76 @@ async def test_neither_routes_nor_metrics_show_an_address_or_an_errors_text(star
     metrics = generate_latest(registry).decode()
     assert 'job_name="failing"' in metrics
     assert "secret" not in "".join([*shown, metrics])
+
+
+async def test_a_job_that_always_raises_on_one_shard_shows_in_the_routes_and_the_metrics(
+    member, start
+):
+    a = member("a")
+    value = measured(a)
+
+    @a.job
+    async def relay(shard, term):
+        if shard == 2:
+            raise KeyError
+        await asyncio.Event().wait()
+
+    await start(a)
+    shown = (await call(app_of(a), "/leader")).json()["jobs"]["relay"]
+    assert shown["state"] == "restarting"
+    assert shown["failures"] == value("aioleader_job_failures_total", job_name="relay") > 1
+    assert (await call(app_of(a), "/leader")).json()["failing"] == 1
+    assert (value("aioleader_shards_failing"), value("aioleader_keys_failing")) == (1, None)
+
+
+async def test_the_routes_and_the_metrics_count_keys_and_name_none(start, fake):
+    def list_keys():
+        if not database_is_up:
+            raise OSError("cannot read secret-3")
+        return [f"secret-{number}" for number in range(10)]
+
+    database_is_up, registry = True, CollectorRegistry()
+    a = Shards("mail", 4, backend=fake, settle=0, keys=list_keys)
+    instrument(a, registry)
+
+    @a.job
+    async def feed(key, term):
+        if key in ("secret-1", "secret-2"):
+            raise KeyError(key)
+        await asyncio.Event().wait()
+
+    async def shown():
+        response = await call(app_of(a), "/leader")
+        assert "secret" not in response.text + generate_latest(registry).decode()
+        metrics = [f"aioleader_keys_{each}" for each in ("owned", "failing", "refresh_failing")]
+        return (
+            [response.json()[each] for each in ("keys_owned", "failing", "keys_error")],
+            [registry.get_sample_value(each, {"name": "mail"}) for each in metrics],
+        )
+
+    await start(a)
+    assert await shown() == ([10, 2, None], [10, 2, 0])
+    database_is_up = False
+    await asyncio.sleep(31)
+    assert await shown() == ([10, 2, "OSError"], [10, 2, 1])
+    fake.cut_off(a)
+    await asyncio.sleep(30)
+    assert await shown() == ([0, 0, "OSError"], [0, 0, 1])
+
+
+async def test_a_replica_whose_shards_have_moved_away_exports_no_next_run(member, start, fake):
+    a = member("a")
+    next_run = partial(measured(a), "aioleader_schedule_next_run_timestamp_seconds")
+
+    @a.schedule(every=100)
+    async def sync(shard, run):
+        pass
+
+    await start(a)
+    assert next_run(schedule="sync") > fake.now().timestamp()
+    fake.cut_off(a)
+    await asyncio.sleep(30)
+    assert next_run(schedule="sync") == 0  # Or ShardScheduleOverdue would fire for ever.
 
 
 async def test_work_that_will_not_move_fails_the_liveness_probe(member, start):

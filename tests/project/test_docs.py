@@ -20,9 +20,9 @@ EXAMPLES = examples("README.md") + examples("docs/*.md")
 
 START_AND_STOP = """
 from fastapi.testclient import TestClient
-from example import app, election
-with TestClient(app):
-    while not election.is_leader:
+import example
+with TestClient(example.app):
+    while not (example.election.is_leader if "election" in vars(example) else example.shards.owned):
         __import__("time").sleep(0.01)
 """
 ARGUMENTS = {
