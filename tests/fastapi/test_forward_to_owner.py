@@ -12,7 +12,7 @@ import pytest
 from fastapi import Depends, FastAPI, Request, Response
 
 from aioleader import ConfigurationError, Election, Term
-from aioleader.fastapi import ForwardToOwner, require_owner, router
+from aioleader.fastapi import ForwardToLeader, ForwardToOwner, require_owner, router
 from aioleader.shards import Shards
 from tests.fastapi.serving import call, refusal, websocket
 from tests.support.waiting import eventually
@@ -289,6 +289,16 @@ async def test_an_address_that_leads_to_the_wrong_replica_makes_no_loop(start, r
     assert refusal(await b.post(a.a_key())) == (503, "not_owner", "a")
     assert caplog.text.count("check that each replica has an address= of its own") == 1
     assert runs == []
+
+
+async def test_other_forwarders_in_the_application_do_not_hide_a_refusal(start):
+    a, b = await start("a", address="http://b.test"), await start("b")
+    b.app.add_middleware(ForwardToOwner, shards=Shards("mail", 4), paths=["/mail/{key}"])
+    b.app.add_middleware(ForwardToLeader, election=Election("billing"), paths=["/invoices"])
+    began = now()
+    assert refusal(await b.post(a.a_key())) == (503, "not_owner", "a")
+    assert now() - began == pytest.approx(2)  # It knew that the request had not run, and retried.
+    assert (await b.post(b.a_key())).text == "b"
 
 
 async def test_an_owner_with_no_address_gives_503_at_once(start):
