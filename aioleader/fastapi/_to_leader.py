@@ -6,7 +6,7 @@ import anyio
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from aioleader._core.errors import ConfigurationError
-from aioleader._core.names import printable
+from aioleader._core.names import printable, quoted
 from aioleader._election.election import Election, candidate_of
 from aioleader.fastapi._checks import check_election
 from aioleader.fastapi._forward import Forwarder, Holder, forwardable_path, listed_paths
@@ -44,7 +44,7 @@ class ForwardToLeader(Forwarder):
         listed = listed_paths(paths)
         if not listed or set("".join(listed)) & set("{*?"):
             raise ConfigurationError(
-                f"paths={paths!r} must be a list of plain paths that start with '/', such as "
+                f"paths={quoted(paths)} must be a list of plain paths that start with '/', such as "
                 "['/orders']. Each covers all below it, so leave out '{parameters}' and '*'"
             )
         self._prefixes = tuple(f"{path.rstrip('/')}/" for path in listed)

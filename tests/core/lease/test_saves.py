@@ -427,3 +427,13 @@ def test_a_save_is_accepted_exactly_if_it_fits_beside_those_that_wait_or_are_in_
                 saves.drop_all()
                 queued.clear()
             in_flight = 0
+
+
+def test_a_save_that_needed_the_room_of_a_failed_removal_is_refused():
+    large = "x" * 10_000
+    saves = Saves(2, Record().saved | {Section.STATE: Saved().changed([("old", large)])})
+    saves.add(m.Save(Section.STATE, "old", None))
+    saves.send(now=0)
+    assert not saves.add(m.Save(Section.STATE, "new", large))
+    answers = saves.on_write_failed(INVALID, now=1, patience=0)
+    assert [type(each.error) for each in answers] == [ContentRejectedError, ConfigurationError]
