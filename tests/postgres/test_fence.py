@@ -5,7 +5,7 @@ import contextlib
 import psycopg
 import pytest
 
-from tests.backends.postgres.fencing import History, begin, committed, install, write
+from tests.backends.postgres.fencing import CUT_OFF, History, begin, committed, install, write
 from tests.backends.postgres.test_fence import as_guest, connect
 from tests.support.postgres import pgbouncer
 
@@ -38,7 +38,7 @@ async def test_behind_pgbouncer_only_the_earlier_terms_client_loses_its_connecti
             old.pgconn.exec_(b"COPY writes FROM STDIN")
         await write(new, 6)
         await write(bystander, 6)
-        with pytest.raises(psycopg.OperationalError):
+        with pytest.raises(CUT_OFF):
             await old.commit()
     assert committed(postgres) == [5, 6, 6]
 

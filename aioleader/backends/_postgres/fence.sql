@@ -11,6 +11,9 @@
 --   could keep its term lock taken for ever.
 -- * The digit locks, whose keys spell the token of a transaction that has the raising lock. That
 --   token is not committed yet, and others need it to decide whether they may end the transaction.
+--
+-- The raising lock's key is a hash of the name. A term lock's key is a hash of the token, with the
+-- raising lock's key as the seed.
 
 -- The key is the SHA-256 of the name, because a name may be too long for an index.
 CREATE TABLE IF NOT EXISTS aioleader.fences (
@@ -19,19 +22,12 @@ CREATE TABLE IF NOT EXISTS aioleader.fences (
     token numeric NOT NULL
 );
 
--- The key of an advisory lock. The label is 'raising', or the token for a term lock.
-CREATE OR REPLACE FUNCTION aioleader.fence_lock(digest bytea, label text) RETURNS bigint
-LANGUAGE sql STABLE AS $$
-    SELECT ('x' || encode(sha256(digest || convert_to(label, 'UTF8')), 'hex'))::bit(64)::bigint
-$$;
-
 -- The other transactions that are raising this fence, or have passed it with the token `stored`.
-CREATE OR REPLACE FUNCTION aioleader.fence_holders(digest bytea, stored numeric)
+CREATE OR REPLACE FUNCTION aioleader.fence_holders(raising_lock bigint, stored numeric)
 RETURNS TABLE (pid integer, transaction text, token numeric) LANGUAGE plpgsql AS $$
 #variable_conflict use_column
 DECLARE
-    raising_lock bigint := aioleader.fence_lock(digest, 'raising');
-    term_lock bigint := aioleader.fence_lock(digest, stored::text);
+    term_lock bigint := hashtextextended(stored::text, raising_lock);
 BEGIN
     RETURN QUERY
     WITH locks AS MATERIALIZED (
@@ -43,7 +39,8 @@ BEGIN
         AND pid IS DISTINCT FROM pg_backend_pid()
     ), holders AS (
         SELECT pid, transaction, bool_or((high::bigint << 32 | low) = raising_lock) AS is_raising
-        FROM locks WHERE NOT has_two_keys AND (high::bigint << 32 | low) IN (raising_lock, term_lock)
+        FROM locks
+        WHERE NOT has_two_keys AND (high::bigint << 32 | low) IN (raising_lock, term_lock)
         GROUP BY pid, transaction
     ), digits AS (
         SELECT transaction, max(low) * trunc(1e9 ^ (high & 15)) AS worth
@@ -57,7 +54,7 @@ END $$;
 
 -- Waits until no transaction of an earlier term is open, and ends those that take over a second.
 -- Returns false at once if a later term is raising the fence.
-CREATE OR REPLACE FUNCTION aioleader.fence_drain(digest bytea, stored numeric, token numeric)
+CREATE OR REPLACE FUNCTION aioleader.fence_drain(raising_lock bigint, stored numeric, token numeric)
 RETURNS boolean LANGUAGE plpgsql AS $$
 DECLARE
     began timestamptz := clock_timestamp();
@@ -72,7 +69,7 @@ BEGIN
     LOOP
         SELECT max(h.token), array_agg(h.transaction) FILTER (WHERE h.token < fence_drain.token),
                array_agg(h.pid) FILTER (WHERE h.token < fence_drain.token)
-        INTO highest, earlier, pids FROM aioleader.fence_holders(digest, stored) AS h;
+        INTO highest, earlier, pids FROM aioleader.fence_holders(raising_lock, stored) AS h;
         IF highest > token THEN
             RETURN false;
         ELSIF earlier IS NULL THEN
@@ -90,7 +87,7 @@ BEGIN
                 CONTINUE WHEN (overdue = ANY (seen_before)) IS NOT TRUE;
                 BEGIN
                     -- PostgreSQL can end only a whole session, which a pool may have passed on
-                    -- since the query above. So check for the transaction again, at the last moment.
+                    -- since the query above. So look for the transaction again at the last moment.
                     PERFORM pg_terminate_backend(pid) FROM pg_locks
                     WHERE virtualtransaction = overdue LIMIT 1;
                 EXCEPTION WHEN insufficient_privilege THEN
@@ -105,11 +102,10 @@ END $$;
 
 -- One try to replace the stored token, which is -1 if the name has no row. If another transaction
 -- of this term is doing the same, this waits for it and returns false.
-CREATE OR REPLACE FUNCTION aioleader.fence_raise(digest bytea, name text, stored numeric, token numeric)
-RETURNS boolean LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION aioleader.fence_raise(
+    digest bytea, name text, term_lock bigint, stored numeric, token numeric
+) RETURNS boolean LANGUAGE plpgsql AS $$
 #variable_conflict use_variable
-DECLARE
-    term_lock bigint := aioleader.fence_lock(digest, stored::text);
 BEGIN
     IF NOT pg_try_advisory_xact_lock(term_lock) THEN
         -- Wait for a lock, and do not poll, so that PostgreSQL can detect a deadlock.
@@ -138,7 +134,7 @@ LANGUAGE plpgsql SET enable_seqscan = off AS $$
 #variable_conflict use_variable
 DECLARE
     digest bytea := sha256(convert_to(name, 'UTF8'));
-    raising_lock bigint := aioleader.fence_lock(digest, 'raising');
+    raising_lock bigint := hashtextextended(encode(digest, 'hex'), 0);
     stored numeric;
 BEGIN
     IF (name <> '' AND token >= 0 AND token < 1e144 AND token = trunc(token)) IS NOT TRUE THEN
@@ -152,10 +148,10 @@ BEGIN
         -- Test the raising lock without keeping it. Nothing can cancel a statement between two
         -- calls in one expression, so the session is never left with the lock.
         IF NOT (pg_try_advisory_lock(raising_lock) AND pg_advisory_unlock(raising_lock)) THEN
-            EXIT WHEN EXISTS (SELECT FROM aioleader.fence_holders(digest, -1) AS h WHERE h.token > token);
+            EXIT WHEN token < ANY (SELECT h.token FROM aioleader.fence_holders(raising_lock, -1) h);
         END IF;
         -- Lock before reading, so that the token cannot rise between the read and our commit.
-        EXIT WHEN NOT pg_try_advisory_xact_lock_shared(aioleader.fence_lock(digest, token::text));
+        EXIT WHEN NOT pg_try_advisory_xact_lock_shared(hashtextextended(token::text, raising_lock));
         SELECT f.token INTO stored FROM aioleader.fences AS f WHERE f.digest = digest;
         IF stored = token THEN
             -- At these levels the read shows the row as of the transaction's start. Locking the
@@ -176,8 +172,10 @@ BEGIN
             );
         END LOOP;
         PERFORM pg_advisory_xact_lock_shared(raising_lock);
-        EXIT WHEN NOT aioleader.fence_drain(digest, stored, token);
-        IF aioleader.fence_raise(digest, name, stored, token) THEN
+        EXIT WHEN NOT aioleader.fence_drain(raising_lock, stored, token);
+        IF aioleader.fence_raise(
+            digest, name, hashtextextended(stored::text, raising_lock), stored, token
+        ) THEN
             RETURN;
         END IF;
     END LOOP;

@@ -12,6 +12,9 @@ from aioleader.backends._postgres.schema import setup_script
 
 FENCE = "SELECT aioleader_fence(%s, %s)"
 FENCED = "AL003"
+# Behind PgBouncer, the server and the pooler each report an ended session, which psycopg does not
+# expect in answer to COMMIT or ROLLBACK.
+CUT_OFF = (psycopg.OperationalError, psycopg.InternalError)
 LEVELS = ["read committed", "repeatable read", "serializable"]
 
 # A deferred trigger runs at COMMIT, so `commits` has the order in which transactions committed.
@@ -128,8 +131,11 @@ class History:
                     raise
                 assert token < self.tokens[name][-1], "the latest term was refused or ended"
                 outcome = "ended" if connection.closed else "refused"
-            with contextlib.suppress(psycopg.OperationalError):
+            try:
                 await connection.rollback()
+            except CUT_OFF:
+                assert token < self.tokens[name][-1], "the latest term was ended"
+                await connection.close()
         self.outcomes[outcome] += 1
         return outcome
 

@@ -22,6 +22,10 @@ from tests.backends.postgres.fencing import (
 )
 from tests.support.waiting import eventually
 
+UNCOMMITTED_TOKENS = """
+SELECT token FROM aioleader.fence_holders(hashtextextended(encode(sha256('billing'), 'hex'), 0), -1)
+"""
+
 at_each_level = pytest.mark.parametrize("level", LEVELS)
 # These make a transaction the first of its term, whose token is not committed, or a later one.
 first_or_not = pytest.mark.parametrize("stored", [1, 5], ids=["first", "not first"])
@@ -134,8 +138,7 @@ async def test_an_uncommitted_token_of_any_number_of_bits_is_read_exactly(
     postgres, connect, earlier
 ):
     await begin(await connect(), earlier)
-    holders = "SELECT token FROM aioleader.fence_holders(sha256('billing'), -1)"
-    assert postgres.sql(holders) == [(earlier,)]
+    assert postgres.sql(UNCOMMITTED_TOKENS) == [(earlier,)]
 
 
 async def test_an_earlier_terms_transaction_gets_time_to_commit_and_no_new_one_begins(
@@ -146,9 +149,9 @@ async def test_an_earlier_terms_transaction_gets_time_to_commit_and_no_new_one_b
     await begin(old, 5)
     # The server commits by itself once the successor waits, so that load cannot make it late.
     finishing = asyncio.create_task(
-        old.execute("""
+        old.execute(f"""
             DO $$ BEGIN
-                WHILE NOT EXISTS (SELECT FROM aioleader.fence_holders(sha256('billing'), -1))
+                WHILE NOT EXISTS ({UNCOMMITTED_TOKENS})
                 LOOP PERFORM pg_sleep(0.01); END LOOP;
                 PERFORM pg_sleep(0.1);
             END $$; COMMIT
@@ -202,6 +205,47 @@ async def test_an_uncommitted_term_is_not_ended_by_itself_or_by_an_earlier_one(p
     assert committed(postgres) == [5, 10**9, 10**9]
 
 
+async def test_a_transaction_that_passed_just_after_the_successor_looked_still_commits_first(
+    postgres, connect
+):
+    old, new = await connect(), await connect()
+    await write(old, 5)
+    # That moment is too short to hit, so the successor is made to see no open transaction at all.
+    postgres.sql("""
+        CREATE OR REPLACE FUNCTION aioleader.fence_drain(
+            raising_lock bigint, stored numeric, token numeric
+        ) RETURNS boolean LANGUAGE sql AS 'SELECT true FROM pg_sleep(0.01)'
+    """)
+    await begin(old, 5)
+    successor = await waiting(postgres, new, write(new, 6))
+    await old.commit()
+    await successor
+    assert committed(postgres) == [5, 5, 6]
+
+
+async def test_a_session_is_not_ended_for_a_transaction_that_is_over_or_looked_earlier_only_once(
+    postgres, connect
+):
+    bystander = await connect()
+    await bystander.execute("BEGIN")
+    current = "SELECT pid, virtualtransaction FROM pg_locks WHERE pid = pg_backend_pid()"
+    pid, over = await (await bystander.execute(current)).fetchone()
+    await bystander.execute("COMMIT; BEGIN")
+    _, running = await (await bystander.execute(current)).fetchone()
+    # Both moments are too short to hit, so the successor is given a view of the locks that shows
+    # them: for over a second a transaction that has ended, and then once the one that runs.
+    postgres.sql(f"""
+        CREATE SEQUENCE looks; GRANT ALL ON looks TO PUBLIC;
+        CREATE OR REPLACE FUNCTION aioleader.fence_holders(raising_lock bigint, stored numeric)
+        RETURNS TABLE (pid integer, transaction text, token numeric) LANGUAGE sql AS $$
+            SELECT {pid}, CASE look WHEN 110 THEN '{running}' ELSE '{over}' END, 5.0
+            FROM nextval('looks') AS look WHERE look <= 110
+        $$
+    """)
+    await write(await connect(), 6)
+    await bystander.commit()
+
+
 async def test_a_later_term_that_rolled_back_refuses_nobody(postgres, connect):
     old, new = await connect(), await connect()
     await write(old, 5)
@@ -211,7 +255,7 @@ async def test_a_later_term_that_rolled_back_refuses_nobody(postgres, connect):
     assert committed(postgres) == [5, 5]
 
 
-async def test_a_queue_of_an_earlier_terms_first_transactions_is_ended_all_at_once(
+async def test_none_of_an_earlier_terms_waiting_transactions_takes_its_first_ones_place(
     postgres, connect
 ):
     await begin(await connect(), 5)
@@ -221,6 +265,19 @@ async def test_a_queue_of_an_earlier_terms_first_transactions_is_ended_all_at_on
     for outcome in await asyncio.gather(*tasks, return_exceptions=True):
         assert isinstance(outcome, psycopg.DatabaseError)
     assert committed(postgres) == [6]
+
+
+async def test_a_term_that_waits_gives_way_when_a_later_one_comes(postgres, connect):
+    old = await begin(await connect(), 5)
+    # Neither of these may end a session, so both wait for as long as the test needs.
+    middle, new = await as_guest(postgres, connect), await as_guest(postgres, connect)
+    overtaken = await waiting(postgres, middle, write(middle, 6))
+    successor = await waiting(postgres, new, write(new, 7))
+    with refused():
+        await overtaken
+    await old.commit()
+    await successor
+    assert committed(postgres) == [5, 7]
 
 
 async def test_short_timeouts_of_the_application_do_not_keep_the_successor_out(postgres, connect):
