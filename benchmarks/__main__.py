@@ -65,6 +65,7 @@ PARTS = {
         web.forwarding,
         postgres.postgres_handover,
         postgres.postgres_many,
+        postgres.postgres_fence,
     )
 }
 

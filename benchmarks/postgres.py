@@ -1,5 +1,6 @@
-"""The PostgreSQL backend: a handover beside a bare script and grelmicro, and many elections."""
+"""PostgreSQL: a handover beside a bare script and grelmicro, many elections, the fence."""
 
+import asyncio
 import contextlib
 import json
 import signal
@@ -7,7 +8,11 @@ import subprocess
 import sys
 import time
 from collections import defaultdict
+from statistics import median
 
+import psycopg
+
+from aioleader.backends._postgres.schema import setup_script
 from benchmarks.arena import FLOOR, OURS, Candidate, program, random_phase
 from tests.support import binaries
 from tests.support.paths import CHECKOUT
@@ -76,3 +81,35 @@ def postgres_many(arena, trials):
             result = json.loads(process.wait_for("^{").text)
     result |= {"connections": most, "cpu": result["cpu"] / (result["until"] - result["since"])}
     return {f"postgres/{key}": [result[key]] for key in ("all_lead", "lost", "connections", "cpu")}
+
+
+def postgres_fence(arena, trials):
+    """Commits do not wait for the disk here, which would hide what the fence costs."""
+    with Server() as server:
+        return asyncio.run(_fence(server.database().url(), trials))
+
+
+async def _fence(url, trials):
+    async def timed(statement, parameters):
+        began = time.perf_counter()
+        async with conn.transaction():
+            await conn.execute(statement, parameters)
+            await conn.execute("INSERT INTO invoices VALUES (%s)", ["acme"])
+        return time.perf_counter() - began
+
+    samples = defaultdict(list)
+    fence = "SELECT aioleader_fence(%s, %s)"
+    async with await psycopg.AsyncConnection.connect(url, autocommit=True) as conn:
+        await conn.execute(setup_script(fence_only=True) + "CREATE TABLE invoices (customer text)")
+        for token in range(10**15, 10**15 + trials):
+            # The last trial's term has left a transaction open, as a frozen leader would.
+            with contextlib.closing(psycopg.connect(url)) as frozen:
+                frozen.execute(fence, ["billing", token - 1])
+                samples["postgres/fence/frozen"].append(await timed(fence, ["billing", token]))
+            pairs = [
+                (await timed(fence, ["billing", token]), await timed("SELECT 1", None))
+                for _ in range(500)
+            ]
+            for key, times in zip(("fenced", "plain"), zip(*pairs, strict=True), strict=True):
+                samples[f"postgres/fence/{key}"].append(median(times))
+    return samples

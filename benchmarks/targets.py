@@ -84,6 +84,7 @@ def rows(samples):
         forwarding,
         postgres_handover,
         postgres_many,
+        postgres_fence,
         memory,
         imports,
     ):
@@ -324,6 +325,12 @@ def postgres_handover(s):
 def postgres_many(s):
     yield s.under("PostgreSQL, 1,000 elections: terms lost in 2 minutes", "postgres/lost", "", 0)
     yield s.under("PostgreSQL, 1,000 elections: connections", "postgres/connections", "", 4)
+
+
+def postgres_fence(s):
+    fenced, plain, frozen = (f"postgres/fence/{each}" for each in ("fenced", "plain", "frozen"))
+    yield s.ratio("A fenced transaction, against one with `SELECT 1`", fenced, plain, "µs", 1.3)
+    yield s.under("A frozen leader holds its successor's transaction up", frozen, "s", 2)
 
 
 def memory(s):

@@ -144,7 +144,8 @@ async def test_the_manuals_statement_fences_terms_that_share_a_pool(
         await frozen.wait()
         await bill(tokens[-1])
         woken.set()
-        await asyncio.gather(old, return_exceptions=True)  # Each driver has its own outcome.
+        with pytest.raises(Exception, match="connection"):  # Each driver has its own class.
+            await old
         with pytest.raises(Exception, match="is over") as refusal:
             await bill(tokens[-2])
         assert eval(code, {"error": refusal.value}) == FENCED

@@ -128,13 +128,13 @@ EXCEPTION WHEN no_data_found THEN
     RETURN false;
 END $$;
 
--- At SERIALIZABLE, a scan of the whole table would make the terms of different names conflict.
-CREATE OR REPLACE FUNCTION aioleader.fence(name text, token numeric) RETURNS void
-LANGUAGE plpgsql SET enable_seqscan = off AS $$
+-- Passes the fence, raises it or refuses the caller. It reads by the index even while the table is
+-- small, because at SERIALIZABLE a scan would make the terms of different names conflict.
+CREATE OR REPLACE FUNCTION aioleader.fence_decide(
+    digest bytea, name text, raising_lock bigint, token numeric
+) RETURNS void LANGUAGE plpgsql SET enable_seqscan = off AS $$
 #variable_conflict use_variable
 DECLARE
-    digest bytea := sha256(convert_to(name, 'UTF8'));
-    raising_lock bigint := hashtextextended(encode(digest, 'hex'), 0);
     stored numeric;
 BEGIN
     IF (name <> '' AND token >= 0 AND token < 1e144 AND token = trunc(token)) IS NOT TRUE THEN
@@ -185,6 +185,27 @@ BEGIN
     USING ERRCODE = 'AL003', HINT = 'Stop this work. If the current leader gets this error, tokens '
         'have fallen, as after a move to another cluster: stop all replicas, and delete the row '
         'from aioleader.fences.';
+END $$;
+
+-- Nearly every call is at READ COMMITTED, with the stored token, while nobody raises the fence. For
+-- speed, this takes the same steps as fence_decide for that case alone, in fewer statements.
+CREATE OR REPLACE FUNCTION aioleader.fence(name text, token numeric) RETURNS void
+LANGUAGE plpgsql AS $$
+#variable_conflict use_variable
+DECLARE
+    digest bytea := sha256(convert_to(name, 'UTF8'));
+    raising_lock bigint := hashtextextended(encode(digest, 'hex'), 0);
+BEGIN
+    IF current_setting('transaction_isolation') = 'read committed'
+        AND pg_try_advisory_lock(raising_lock) AND pg_advisory_unlock(raising_lock)
+        AND pg_try_advisory_xact_lock_shared(hashtextextended(trunc(token)::text, raising_lock))
+    THEN
+        PERFORM FROM aioleader.fences AS f WHERE f.digest = digest AND f.token = token;
+        IF FOUND THEN
+            RETURN;
+        END IF;
+    END IF;
+    PERFORM aioleader.fence_decide(digest, name, raising_lock, token);
 END $$;
 
 -- The name that applications call goes into the first schema on the search path. A role that may

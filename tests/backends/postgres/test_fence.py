@@ -344,8 +344,17 @@ async def test_a_bad_name_or_token_is_an_error_and_never_passes(postgres, connec
     for name, token in [(None, 5), ("", 5), *(("billing", each) for each in tokens)]:
         with pytest.raises(errors.InvalidParameterValue, match=r"pass term\.name and term\.token"):
             await session.execute(FENCE, [name, token])
-    await session.execute(FENCE, ["billing", "5.0"])
-    assert postgres.sql("SELECT name, token::text FROM aioleader.fences") == [("billing", "5")]
+    assert postgres.sql("SELECT name FROM aioleader.fences") == []
+
+
+@pytest.mark.parametrize("level", LEVELS[:2])
+async def test_a_token_with_a_decimal_point_is_of_the_same_term(postgres, connect, level):
+    new = await connect()
+    await write(new, 5)
+    old = await begin(await connect(), "5.0", level=level)
+    await asyncio.wait_for(write(new, 6), 30)
+    with pytest.raises(psycopg.OperationalError):
+        await old.commit()
 
 
 async def test_the_postgresql_backend_installs_the_fence(postgres):
