@@ -88,7 +88,7 @@ def feature_options(command: Command) -> Command:
 class Where:
     """What the flags say about where the Leases are."""
 
-    backend: str | None
+    backend: str | None = attrs.field(repr=False)  # It may be a URL with a password.
     namespace: str | None
     context: str | None
     kubeconfig: str | None

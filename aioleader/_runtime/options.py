@@ -32,7 +32,8 @@ class Options:
     name: str = attrs.field(converter=check_name)
     timing: Timing
     identity: str | None = attrs.field(converter=attrs.converters.optional(check_identity))
-    backend: Backend | str | None = attrs.field(converter=check_backend)
+    backend: Backend | str | None = attrs.field(converter=check_backend, repr=False)
+    """It may be a URL with a password."""
     namespace: str | None = attrs.field(converter=attrs.converters.optional(check_namespace))
     address: str | None = attrs.field(converter=attrs.converters.optional(check_address))
     exit_on: str | None = attrs.field(converter=_check_exit_on)

@@ -119,3 +119,15 @@ async def test_a_statement_timeout_confirms_no_write_that_the_standby_lacks(
     async with open_store(database.url()) as store:
         with pytest.raises(BackendError, match="did not answer"):
             await write(store, timeout=3)
+
+
+async def test_a_shutdown_confirms_no_write_that_was_waiting_for_the_standby(primary, database):
+    configure(primary, "synchronous_standby_names = '*'")
+    await eventually(lambda: primary.sql("SHOW synchronous_standby_names") == [("*",)])
+    waits = "SELECT 1 FROM pg_stat_activity WHERE wait_event = 'SyncRep'"
+    async with open_store(database.url()) as store:
+        writing = asyncio.create_task(write(store))
+        await eventually(lambda: primary.sql(waits))
+        await asyncio.to_thread(primary.stop)
+        with pytest.raises(BackendError, match="closed the connection"):
+            await writing

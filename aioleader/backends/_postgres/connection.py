@@ -6,6 +6,7 @@ election's exit for seconds.
 """
 
 import asyncio
+import os
 import shlex
 
 import psycopg
@@ -57,7 +58,7 @@ class Connection:
 
     def __init__(self, settings: Settings, connection: psycopg.Connection) -> None:
         self._settings, self._connection = settings, connection
-        self._pq = connection.pgconn
+        self._pq, self._owner = connection.pgconn, os.getpid()
 
     def __del__(self) -> None:
         self.close()  # Nobody else can close one whose caller left while it was being opened.
@@ -84,7 +85,17 @@ class Connection:
         return self._pq.backend_pid
 
     def close(self) -> None:
-        self._connection.close()
+        if os.getpid() == self._owner:  # A forked child would end its parent's session.
+            self._connection.close()
+
+    def has_ended(self) -> bool:
+        """Whether the server has closed this idle connection."""
+        try:
+            self._pq.consume_input()  # This may read only the server's last message.
+            self._pq.consume_input()
+        except psycopg.Error:
+            return True
+        return False
 
     async def execute(self, sql: str, *parameters: str) -> list[Row]:
         """Run `sql` as one transaction. Without parameters, it may have several statements."""
@@ -103,7 +114,9 @@ class Connection:
                     break
                 results.append(result)
         except psycopg.Error as error:
-            if not results:  # Else the server has said why it closed the connection.
+            # The rows can arrive before the commit, so they alone confirm nothing. If there is an
+            # error among the results, it says better why the server closed the connection.
+            if all(result.status != pq.ExecStatus.FATAL_ERROR for result in results):
                 raise _explain(self._settings, str(error)) from None
         for result in results:
             if result.status == pq.ExecStatus.FATAL_ERROR:

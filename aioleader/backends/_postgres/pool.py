@@ -111,6 +111,8 @@ class Pool:
                 continue
             if fresh:
                 self._close_idle(answered_before=fresh.made_at - LEAST_PATIENCE)
+            while self._idle and self._idle[-1][1].has_ended():
+                self._idle.pop()[1].close()
             if self._idle:
                 self._start(lane, self._idle.pop()[1])
             elif not self._connecting:

@@ -28,10 +28,11 @@ CREATE TABLE IF NOT EXISTS aioleader.meta (
 );
 
 -- A value that changes whenever committed writes may have been lost. A promotion starts a new
--- timeline, and a restored, truncated or recreated table gets a new file.
+-- timeline, and a restored, truncated or recreated table gets a new file, as does each table in
+-- a copy of the database.
 CREATE OR REPLACE FUNCTION aioleader.history() RETURNS text LANGUAGE plpgsql AS $$
 DECLARE
-    file oid := pg_relation_filenode(to_regclass('aioleader.leases'));
+    file text := pg_relation_filepath(to_regclass('aioleader.leases'));
 BEGIN
     RETURN concat_ws('/', (pg_control_system()).system_identifier,
                      left(pg_walfile_name(pg_current_wal_lsn()), 8), file);
@@ -41,7 +42,14 @@ EXCEPTION WHEN insufficient_privilege OR feature_not_supported OR undefined_func
     RETURN concat_ws('/', extract(epoch FROM pg_postmaster_start_time()), file);
 END $$;
 
-INSERT INTO aioleader.meta (format, last_version, history) VALUES (1, 0, aioleader.history())
+-- If what the rest of this script creates is here without this row, the tables or the schema were
+-- dropped, perhaps during a term. An empty history makes the first write treat that as a restore.
+INSERT INTO aioleader.meta (format, last_version, history)
+SELECT 1, 0, CASE
+    WHEN to_regproc('aioleader.write') IS NOT NULL THEN ''
+    WHEN to_regproc('aioleader_fence') IS NOT NULL AND to_regproc('aioleader.fence') IS NULL THEN ''
+    ELSE aioleader.history()
+END
 ON CONFLICT (one_row) DO NOTHING;
 
 -- Raises an error unless a client that knows `client_format` may use this server's tables.

@@ -23,6 +23,12 @@ _DEFAULTS = {
 # SQLAlchemy's URLs pass these on to asyncpg, and libpq would refuse them.
 _ASYNCPG_OPTIONS = {"async_fallback", "prepared_statement_cache_size", "statement_cache_size"}
 
+_INVALID = (
+    "the PostgreSQL URL is not valid: write it as postgresql://USER:PASSWORD@HOST:PORT/DATABASE, "
+    "with only libpq's parameters after a '?'. In a password, write @ as %40, / as %2F, % as %25 "
+    "and a space as %20"
+)
+
 
 @attrs.frozen
 class Settings:
@@ -49,9 +55,27 @@ def read_settings(dsn: str) -> Settings:
         elif key in _DEFAULTS and option.val in (None, option.compiled) and not variable(name):
             parameters.setdefault(key, _DEFAULTS[key])
         effective[key] = parameters.get(key) or (option.val or b"").decode(errors="replace")
-    host = effective["host"] or effective["hostaddr"] or "the default socket"
+        if _has_stray_password(key, effective[key]):
+            if name and effective[key] == variable(name):
+                raise ConfigurationError(
+                    f"{name} holds more than the {key}: give a URL in AIOLEADER_BACKEND, and a "
+                    "password in PGPASSWORD"
+                )
+            raise ConfigurationError(_INVALID)
+    service = effective["service"] and f"the service {effective['service']}"
+    host = effective["host"] or effective["hostaddr"] or service or "the default socket"
     user = effective["user"]
     return Settings(parameters, f"{host}:{effective['port']}", effective["dbname"] or user, user)
+
+
+def _has_stray_password(key: str, value: str) -> bool:
+    """Whether a typing error may have put a password into a value that messages show.
+
+    libpq reads `user= password=x` as the user "password=x", and `/shop&password=x` as a database.
+    """
+    if re.search(r"(password|pwd)\s*=", value, re.IGNORECASE):
+        return True
+    return key in ("host", "dbname") and bool(re.search(r":.*@", value))
 
 
 def _parse(dsn: str) -> dict[str, str]:
@@ -69,11 +93,7 @@ def _parse(dsn: str) -> dict[str, str]:
         or not re.fullmatch(r"[0-9,]*", parameters.get("port", ""))
         or (scheme and "@" in parameters.get("host", "") + parameters.get("dbname", ""))
     ):
-        raise ConfigurationError(
-            "the PostgreSQL URL is not valid: write it as postgresql://USER:PASSWORD@HOST:PORT/"
-            "DATABASE, with only libpq's parameters after a '?'. In a password, write @ as %40, "
-            "/ as %2F, % as %25 and a space as %20"
-        )
+        raise ConfigurationError(_INVALID)
     return parameters
 
 

@@ -20,7 +20,9 @@ from aioleader.backends._postgres.watches import Subscription
 
 class PostgresStore(Store):
     def __init__(self, database: Database, namespace: str) -> None:
-        super().__init__((database.settings.server, database.settings.database, namespace))
+        settings = database.settings
+        # Some hosted poolers serve many databases of one name, and tell them apart by the user.
+        super().__init__((settings.server, settings.database, settings.user, namespace))
         self._database, self._namespace = database, namespace
 
     def place(self, name: str | None = None) -> str:

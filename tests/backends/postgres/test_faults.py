@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from aioleader import BackendError
+from aioleader import BackendError, leader
 from tests.backends.postgres.replicas import LONG, SHORT, Replicas, error_of, open_store, write
 from tests.support.paths import IMPORT_ROOT
 from tests.support.postgres import PASSWORD
@@ -34,6 +34,14 @@ async def test_a_term_outlasts_killed_sessions_dead_connections_a_lost_reply_and
             await asyncio.to_thread(fault)
             await asyncio.wait_for(term.save("after", fault.__name__), 30)
         assert (term.valid, replicas.tokens) == (True, [term.token])
+
+
+async def test_one_attempt_at_a_lock_does_not_fail_on_a_session_that_ended_while_idle(postgres):
+    for _ in range(2):
+        async with leader("work", backend="postgres", acquire_timeout=0, **LONG) as term:
+            assert term.valid
+        postgres.kill_sessions()
+        await eventually(lambda: postgres.count_sessions() == 0)
 
 
 async def test_a_leader_in_a_black_hole_stops_before_another_starts_and_later_follows(
@@ -107,6 +115,30 @@ async def test_dropped_tables_come_back_with_the_checkpoints(postgres, drop):
         assert await term.load("cursor") == 7
 
 
+@pytest.mark.parametrize(
+    "drop", ["DROP TABLE aioleader.leases, aioleader.meta", "DROP SCHEMA aioleader CASCADE"]
+)
+async def test_a_newcomer_that_is_the_first_to_miss_the_dropped_tables_waits(postgres, drop):
+    async with open_store(None) as store:
+        await write(store)
+    postgres.sql(drop)
+    async with open_store(None) as newcomer:
+        with pytest.raises(BackendError, match="its tables were replaced"):
+            await write(newcomer, "b")
+
+
+async def test_a_newcomer_waits_after_the_database_was_replaced_by_an_earlier_copy(postgres):
+    name, sql = postgres.name, postgres.server.sql
+    async with open_store(None) as store:
+        await write(store, name="other")
+    sql(f"CREATE DATABASE {name}_copy TEMPLATE {name} OWNER {name}")
+    sql(f"DROP DATABASE {name}")
+    sql(f"ALTER DATABASE {name}_copy RENAME TO {name}")
+    async with open_store(None) as newcomer:
+        with pytest.raises(BackendError, match="promoted or restored"):
+            await write(newcomer)
+
+
 async def test_a_newcomer_waits_for_a_leader_whose_term_a_restored_dump_lacks(postgres, proxy):
     server = postgres.server
     login = ["-h", server.folder, "-p", server.port, "-U", "postgres", "-d", postgres.name]
@@ -155,6 +187,23 @@ async def test_fresh_copies_into_a_black_hole_keep_at_most_three_connections_ope
         for each in await asyncio.gather(*stuck, return_exceptions=True)
     )
     await eventually(lambda: proxy.open_connections == 0)
+
+
+FORKS = """
+import asyncio, os, sys
+from aioleader.backends._postgres.connection import Connection
+from aioleader.backends._postgres.settings import read_settings
+
+connection = asyncio.run(Connection.open(read_settings("")))
+if not os.fork():
+    sys.exit()
+os.wait()
+asyncio.run(connection.execute("SELECT 1"))
+"""
+
+
+def test_a_forked_child_that_exits_ends_none_of_its_parents_sessions(postgres, spawn):
+    assert spawn([sys.executable, "-c", FORKS], cwd=IMPORT_ROOT).wait() == 0
 
 
 EXITS_WHILE_LEADING = """

@@ -6,7 +6,8 @@ import traceback
 
 import pytest
 
-from aioleader import BackendError, ConfigurationError, leader
+from aioleader import BackendError, ConfigurationError, Election, leader
+from aioleader._election.election import candidate_of
 from aioleader.backends import PostgresBackend
 from aioleader.backends._postgres.settings import read_settings
 from tests.backends.postgres.replicas import open_store, write
@@ -88,6 +89,47 @@ async def test_a_wrong_url_is_refused_with_the_right_form_and_without_its_passwo
             async with leader("work", backend=make_backend(url), acquire_timeout=0):
                 pass
         assert "hunter" not in "".join(traceback.format_exception(refusal.value))
+
+
+@pytest.mark.parametrize(
+    "dsn",
+    [
+        "postgresql://db/shop&password=hunter",
+        "postgresql://db/shop;Password=hunter",
+        "postgresql://db?user=me@corp&password=hunter",
+        "postgresql://db:5432?user=app&password=a@hunter",
+        "host=db user= password=hunter",
+        "host=db sslmode= password=hunter",
+        "host=db;user=app;pwd=hunter",
+        "dbname=postgresql://app:hunter@db/shop",
+        "host=app:hunter@db",
+    ],
+)
+def test_a_password_that_a_typing_error_has_put_into_another_setting_is_not_shown(dsn):
+    with pytest.raises(ConfigurationError, match="postgresql://USER") as refusal:
+        read_settings(dsn)
+    assert "hunter" not in str(refusal.value)
+
+
+@pytest.mark.parametrize("name", ["PGHOST", "PGDATABASE"])
+def test_a_url_in_one_of_libpqs_variables_is_refused_and_not_shown(monkeypatch, name):
+    monkeypatch.setenv(name, "postgresql://app:hunter@db/shop")
+    with pytest.raises(ConfigurationError, match=name) as refusal:
+        read_settings("")
+    assert "hunter" not in str(refusal.value)
+
+
+def test_the_options_do_not_show_the_url_to_a_tool_that_reports_local_variables():
+    election = Election("work", backend="postgresql://app:hunter@db/shop")
+    assert "hunter" not in repr(candidate_of(election).options)
+
+
+async def test_services_and_the_tenants_of_one_pooler_do_not_share_what_a_process_remembers():
+    locations = set()
+    for dsn in ("service=a", "service=b", "user=app.a dbname=shop", "user=app.b dbname=shop"):
+        async with open_store(dsn) as store:  # This opens no connection.
+            locations.add(store.location)
+    assert len(locations) == 4
 
 
 @pytest.mark.parametrize("dsn", ["", " \n", b"postgresql://", 5])
