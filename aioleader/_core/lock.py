@@ -59,6 +59,9 @@ class LockHistory:
 
     seen: tuple[Record, float] | None = None
     """The held Lease that the last call gave up on, and when we first saw that very version."""
+    reset_ends_at: float = -inf
+    """When the wait after a reset ends. The Lease itself no longer shows the holder who may still
+    be working, and a call that was in the queue has not seen that holder."""
     stand_back_until: float = -inf
     """After a resignation, the next call must not take back what the last one gave up."""
     released_at: float = -inf
@@ -129,6 +132,8 @@ class LockMachine(ElectionMachine):
         self._history, self._timeout, self._deadline = history, timeout, deadline
         self._has_started = self._has_led = self._is_contended = False
         campaign.view.seen_earlier = history.seen
+        # Safety rule (lock 4): wait-after-reset-outlasts-call
+        campaign.view.inherit_reset(history.reset_ends_at)
         campaign.takeover.turn_window = 0.0 if in_memory else TURN_WINDOW
 
     def saved(self, unit: m.Unit, section: Section) -> Saved:
@@ -147,6 +152,8 @@ class LockMachine(ElectionMachine):
         is_first = not view.observations
         actions = campaign.step(event, now)
         self._has_led |= campaign.holding
+        if not self._has_led:
+            history.reset_ends_at = view.reset_ends_at
         if (record := view.record) and not self._has_led:
             was_used = is_first and follows_own_term and record.version != history.release_version
             self._is_contended |= record.is_held or was_used
@@ -238,12 +245,12 @@ class LockMachine(ElectionMachine):
         """The released Lease that this process should delete if it stays as it is (lock 2).
 
         Deleting a held Lease would let a newcomer start beside its holder. So the caller must also
-        make the deletion conditional on this record's uid and version.
+        make the deletion conditional on this record's uid and version. A call that was cancelled
+        may have acquired and released without ever leading, so this holds for it too.
         """
         record, campaign = self.campaign.view.record, self.campaign
         if (
             record
-            and self._has_led
             and campaign.role is Role.FOLLOWER
             # Safety rule (lock 2): only-keyed-lease-is-deleted
             and campaign.view.deletable

@@ -5,7 +5,7 @@
 
 import asyncio
 from collections import deque
-from collections.abc import AsyncIterator, Hashable
+from collections.abc import AsyncIterator, Callable, Hashable
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from math import inf
 
@@ -19,6 +19,7 @@ from aioleader._core.store import Store
 from aioleader._election.candidate import Candidate
 from aioleader._election.lock_store import open_lock_store
 from aioleader._log import log
+from aioleader._runtime.clock import Clock
 from aioleader._runtime.memory import MOST_LEASES, Memory
 from aioleader._runtime.options import Options
 from aioleader._runtime.process.signals import enclosing_work_answers, exit_on_sigterm
@@ -43,6 +44,8 @@ class Contender(Candidate):
     """One call of `leader()`. `checked` has its options and listeners, and is never run."""
 
     # These are set as the call gets under way.
+    _now: Callable[[], float]
+    _is_standalone: bool
     _store: Store
     _history: LockHistory
     _stand_back_until: float
@@ -82,15 +85,19 @@ class Contender(Candidate):
     @asynccontextmanager
     async def one_term(self) -> AsyncIterator[Term]:
         options, loop = self.options, asyncio.get_running_loop()
+        self._now = Clock().now  # The driver's time, which on uvloop is not the loop's.
         # Inside another election's work, leave SIGTERM to that election. It may let the work
         # finish, and stopping this lock would cut that short.
         wanted = options.handle_sigterm and not enclosing_work_answers()
         async with exit_on_sigterm(self.stop, wanted=wanted), AsyncExitStack() as stack:
             provider = provider_of(choose_backend(options.backend).backend)
+            # On the standalone backend each call has a Lease of its own, which nothing outlasts.
+            self._is_standalone = bool(provider.sole_holder)
+            must_delete = bool(self._note) and not self._is_standalone
             opened = await stack.enter_async_context(
-                open_lock_store(provider, options.namespace, is_keyed=bool(self._note))
+                open_lock_store(provider, options.namespace, must_delete=must_delete)
             )
-            self._deadline = loop.time() + self._timeout
+            self._deadline = self._now() + self._timeout
             lease = (opened.store.location, options.name)
             self._refuse_nesting(lease, stack)
             self._history = _history_of((*lease, options.identity))
@@ -101,11 +108,11 @@ class Contender(Candidate):
             def after_release() -> None:
                 if self.driver and not self.driver.halted:
                     self._machine.update_history(self.driver.clock.now())
-                    if release := self._machine.release_to_delete:
+                    if must_delete and (release := self._machine.release_to_delete):
                         opened.delete_later(options.name, release)
 
             self.features.records_events = not self._note and self._history.wants_events(
-                loop.time()
+                self._now()
             )
             await stack.enter_async_context(self.open())
             term = await self._wait_for_term()
@@ -133,9 +140,10 @@ class Contender(Candidate):
 
         If the timeout passes first and none of those calls leads, go on without waiting. Only the
         backend can then say whether the Lease is held, or its holder dead, or the backend down.
+        On the standalone backend, nothing but this queue keeps the calls apart.
         """
         # A call that is not eligible would hold up those behind it, so such calls do not queue.
-        if self.options.eligible is None:
+        if self.options.eligible is None or self._is_standalone:
             queue = _queues.setdefault(key, deque())
             queue.append(self)
 
@@ -149,15 +157,22 @@ class Contender(Candidate):
 
             if queue[0] is not self:
                 with suppress(TimeoutError):
-                    async with asyncio.timeout_at(self._deadline if self._deadline < inf else None):
+                    async with asyncio.timeout(self._timeout if self._timeout < inf else None):
                         await self.changed.until(lambda: queue[0] is self or self._stop_requested)
-            if self._stop_requested:
-                raise LeadershipLost(LossReason.STOPPED)
-            if queue[0].term:
+            self._raise_if_stopped()
+            # A block whose term was lost may still be cleaning up, while the Lease looks free.
+            first = queue[0]
+            is_working = first.driver and first.driver.terms.term
+            if first is not self and (is_working or self._is_standalone):
                 raise TimeoutError(self._failure("another task of this process holds it"))
-        now = asyncio.get_running_loop().time()
+        now = self._now()
         if (pause := self._history.start_at(now) - now) > 0:
             await asyncio.sleep(pause)
+        self._raise_if_stopped()  # `open` would forget that.
+
+    def _raise_if_stopped(self) -> None:
+        if self._stop_requested:
+            raise LeadershipLost(LossReason.STOPPED)
 
     async def _wait_for_term(self) -> TermState:
         driver, eligibility = self.driver, self.features.eligibility

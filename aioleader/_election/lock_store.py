@@ -129,13 +129,13 @@ _stores = Shared(_open)
 
 @asynccontextmanager
 async def open_lock_store(
-    provider: Provider, namespace: str | None, *, is_keyed: bool
+    provider: Provider, namespace: str | None, *, must_delete: bool
 ) -> AsyncIterator[LockStore]:
     """Use the running loop's store for one call of `leader()`."""
     async with _stores.use(provider, namespace) as opened:
         opened.calls += 1
         is_lingering = opened.lingering and not opened.lingering.done()
-        is_worth_keeping = is_keyed or not opened.store.is_in_memory
+        is_worth_keeping = must_delete or not opened.store.is_in_memory
         if is_worth_keeping and not is_lingering and _loop_cancels_at_exit():
             opened.lingering = task = Tasks().spawn(_linger(provider, namespace))
             _lingering.append(task)

@@ -212,6 +212,21 @@ def test_what_an_earlier_call_saw_counts_for_nothing_if_the_holder_has_renewed()
     assert a.leads
 
 
+def test_a_call_waits_for_the_holder_of_a_lease_that_an_earlier_call_saw_deleted():
+    world = ScriptedWorld()
+    a = call(world, "a")
+    first = call(world, "b", timeout=1)
+    a.link.back = a.link.events = LOST
+    world.store.delete()
+    world.wait(2)
+    assert first.gave_up
+    second = call(world, "b", earlier=first)
+    assert a.leads
+    assert not second.tokens
+    world.wait(15)
+    assert second.leads
+
+
 def test_one_attempt_outlasts_a_lease_that_is_held_with_no_renewal_time():
     world = crashed_holder()
     world.store.edit(holder="", renewed=None)

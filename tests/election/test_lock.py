@@ -8,9 +8,10 @@ from collections import Counter
 
 import pytest
 
-from aioleader import BackendError, ConfigurationError, leader
+from aioleader import BackendError, ConfigurationError, LeadershipLost, leader
 from aioleader._core.lock_names import lock_lease_name
 from aioleader._election import lock, lock_store
+from aioleader._runtime.process import signals
 from aioleader.backends._base import provider_of
 from aioleader.backends._memory import MemoryStore
 from aioleader.testing import FakeCluster
@@ -105,6 +106,17 @@ async def test_a_lease_that_another_has_acquired_since_is_not_deleted(fake, take
     await take(60, key=1, identity="other")
 
 
+@pytest.mark.parametrize("steps", range(8))
+async def test_a_call_that_is_cancelled_at_any_moment_leaves_nothing_behind(fake, take, steps):
+    call = asyncio.create_task(take(key=1))
+    for _ in range(steps):
+        await asyncio.sleep(0)
+    call.cancel()
+    await asyncio.sleep(10)
+    assert (leases(fake), lock._queues, lock._entered) == ({}, {}, set())
+    assert asyncio.all_tasks() == {asyncio.current_task()}
+
+
 async def test_a_deletion_that_fails_is_tried_again(fake, take, monkeypatch, caplog):
     async def delete(*arguments, **options):
         if errors:
@@ -128,6 +140,38 @@ async def test_a_waiter_waits_a_duration_after_someone_else_deletes_a_held_lease
     await waiter
     assert now() > 15
     await asyncio.gather(holder, return_exceptions=True)
+
+
+@pytest.mark.parametrize("key", [None, 1])
+async def test_the_wait_after_a_deletion_outlasts_the_call_that_saw_it(fake, take, key):
+    holder = await started(take(60, key=key, identity="a"))
+    first = await started(take(key=key, acquire_timeout=1))
+    second = await started(take(key=key))
+    fake.cut_off("a")
+    provider_of(fake).leases().delete(*next(iter(leases(fake).items())))
+    with pytest.raises(TimeoutError, match="its last holder may still work"):
+        await first
+    await second
+    assert now() == pytest.approx(15.3, abs=0.1)
+    await asyncio.gather(holder, return_exceptions=True)
+
+
+async def test_no_call_starts_beside_a_block_of_its_own_loop_that_is_still_cleaning_up(fake, take):
+    async def hold():
+        async with leader("work", backend=fake):
+            try:
+                await asyncio.sleep(60)
+            finally:
+                await asyncio.sleep(3)
+
+    holder = await started(hold())
+    await asyncio.sleep(3)
+    provider_of(fake).leases().delete("work", leases(fake)["work"])
+    await asyncio.sleep(0.1)
+    with pytest.raises(TimeoutError, match="another task of this process"):
+        await take(acquire_timeout=0)
+    with pytest.raises(LeadershipLost):
+        await holder
 
 
 # Giving up.
@@ -175,6 +219,17 @@ async def test_a_backend_that_hangs_raises_a_backend_error(take, monkeypatch, ti
     assert now() == pytest.approx(ends_at, abs=0.01)
 
 
+@pytest.mark.parametrize("eligible", [None, lambda: asyncio.sleep(0, True)])
+async def test_a_call_stops_for_sigterm_while_it_lets_other_processes_go_first(take, eligible):
+    await asyncio.gather(take(1, identity="other"), take())
+    call = asyncio.create_task(take(60, eligible=eligible))
+    await asyncio.sleep(0.001)
+    (receiver,) = signals._receivers
+    receiver.stop()
+    with pytest.raises(LeadershipLost):
+        await call
+
+
 async def test_a_timeout_shorter_than_a_request_still_gets_a_free_lock(take, monkeypatch):
     monkeypatch.setattr(MemoryStore, "read", lambda *_, **__: asyncio.sleep(0.3))
     assert await take(acquire_timeout=0.001)
@@ -200,13 +255,26 @@ async def test_an_ineligible_call_holds_up_no_other(take):
     await asyncio.wait([ineligible])
 
 
-async def test_on_the_standalone_backend_the_calls_of_one_loop_exclude_each_other():
+@pytest.mark.parametrize(
+    ("options", "second"),
+    [
+        ({}, type(None)),
+        ({"eligible": lambda: asyncio.sleep(0, True)}, type(None)),
+        ({"acquire_timeout": 0}, TimeoutError),
+    ],
+)
+async def test_on_the_standalone_backend_the_calls_of_one_loop_exclude_each_other(options, second):
     async def take():
-        async with leader("work", key=1, backend="standalone"):
+        async with leader("work", key=1, backend="standalone", **options):
+            steps.append("in")
             await asyncio.sleep(1)
+            steps.append("out")
 
-    await asyncio.gather(take(), take())
-    assert now() >= 2
+    steps = []
+    results = await asyncio.gather(take(), take(), return_exceptions=True)
+    assert [type(each) for each in results] == [type(None), second]
+    assert set(steps[::2]) == {"in"}
+    assert asyncio.all_tasks() == {asyncio.current_task()}
 
 
 async def test_eighteen_contenders_under_six_identities_each_get_their_share(take):

@@ -155,6 +155,10 @@ class View:
         """Wait as after a reset. The caller has inferred one that we did not see (follower 3)."""
         self._waits.add_for_reset(now, max(self.duration, duration))
 
+    def inherit_reset(self, ends_at: float) -> None:
+        """Join the wait after a reset that another campaign of this process saw (lock 4)."""
+        self._waits.for_reset = max(self._waits.for_reset, ends_at)
+
     def on_death(self, process: ProcessId) -> None:
         if process not in self._waits.dead:
             # Rule (proof 4): several-deaths-are-remembered

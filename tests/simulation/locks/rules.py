@@ -49,6 +49,11 @@ MUTANTS = [
         stories.test_what_an_earlier_call_saw_counts_for_nothing_if_the_holder_has_renewed,
     ),
     Mutant(
+        "wait-after-reset-outlasts-call",
+        removed,
+        stories.test_a_call_waits_for_the_holder_of_a_lease_that_an_earlier_call_saw_deleted,
+    ),
+    Mutant(
         "lost-race-is-no-handicap",
         never,
         stories.test_the_delay_after_a_release_does_not_grow_with_the_races_that_were_lost,
