@@ -16,7 +16,6 @@ from aioleader._core.record import Record
 from aioleader._core.saved import NOTHING_SAVED
 
 if TYPE_CHECKING:
-    from aioleader._core.messages import Unit
     from aioleader._core.schedules.planner import EndedTry
 
 MOST_LEASES = 256
@@ -27,8 +26,9 @@ MOST_LEASES = 256
 class Memory:
     copy: Record = attrs.Factory(Record)
     """An election's `saved` data, and the `version` up to which it has seen the Lease."""
-    last_tries: dict[tuple[str, Unit], EndedTry] = attrs.Factory(dict)
-    """How the latest try ended, by the schedule's name and the unit that it ran for."""
+    last_tries: dict[tuple[str, str], EndedTry] = attrs.Factory(dict)
+    """How the latest try ended, by the schedule's name and the Lease of the shard or key that it
+    ran for. A shard's number would not do, since it means other keys under another count."""
 
 
 _memories: dict[Hashable, Memory] = {}

@@ -59,11 +59,14 @@ class KeySource:
         await self._tasks.close()
         await self._call.aclose()
 
+    def call_soon(self) -> None:
+        self._is_wanted.set()
+
     async def refresh(self) -> None:
         """Wait for a call that begins after now, since one in progress may miss the caller's
         change. All who ask before it begins share that call."""
         wanted = self._calls_begun + 1
-        self._is_wanted.set()
+        self.call_soon()
         await self._call_ended.until(lambda: self._calls_ended >= wanted or self._is_closed)
         if self._calls_ended < wanted:
             raise LeadershipLost(LossReason.STOPPED)

@@ -14,8 +14,9 @@ from aioleader._core import messages as m
 from aioleader._core.errors import ConfigurationError, LossReason
 from aioleader._core.names import quoted
 from aioleader._core.shards.key_list import KeysByShard
-from aioleader._core.shards.keys import shard_of
+from aioleader._core.shards.keys import Key, shard_of
 from aioleader._core.shards.member import Member
+from aioleader._core.shards.names import split_checkpoint_name
 from aioleader._core.units import LEAST_GRACE, term_name
 from aioleader._log import log
 from aioleader._runtime.driver import Driver
@@ -49,6 +50,7 @@ class KeyTerms(Observer):
         self._to_start: deque[str] = deque()
         self._all_started, self._loop = Notifier(), asyncio.get_running_loop()
         self._ending: set[str] = set()  # They cannot start again until their work has ended.
+        self._last_request = 0  # The id of the latest request to a schedule that we have seen.
         self.source = KeySource(driver, options, context, self._on_list)
 
     async def wait_for_starts(self, *, refresh: bool) -> None:
@@ -124,6 +126,22 @@ class KeyTerms(Observer):
         if stuck := [key for key, term in terms.items() if self._terms.by_unit.get(key) is term]:
             self.stuck.update(stuck)
             self._terms.units_stuck(m.UnitsStuck(tuple(stuck)))
+
+    def stepped(self) -> None:
+        """Ask for the list if an operator's request names a key of our shards that we do not run.
+
+        That is usually a tenant that was just created and triggered through another replica. Our
+        next call could come later than the sender waits.
+        """
+        requests = self._driver.machine.overview.request_lease.queue.requests
+        if not requests or requests[-1].id <= self._last_request:
+            return
+        leases = {each.unit for each in requests if each.id > self._last_request}
+        self._last_request = requests[-1].id
+        for _, key in filter(None, map(split_checkpoint_name, leases)):
+            shard = isinstance(key, Key) and self._terms.by_unit.get(key.number_under(self._count))
+            if shard and all(Key.of(str(each)) != key for each in shard.children):
+                self.source.call_soon()
 
     def unit_began(self, term: TermState) -> None:
         if isinstance(term.unit, int):

@@ -7,7 +7,8 @@ from contextlib import AsyncExitStack
 from types import MappingProxyType
 
 from aioleader._aio import ReusableEvent
-from aioleader._core.errors import LossReason, UsageError
+from aioleader._core.errors import ConfigurationError, LossReason, UsageError
+from aioleader._core.names import quoted
 from aioleader._core.record import Record
 from aioleader._core.shards.keys import shard_of
 from aioleader._core.shards.masks import shards_in
@@ -105,17 +106,17 @@ class Replica(Participant[Member]):
             copy = self._copy_of_owned = (changes, MappingProxyType(dict(self._owned)))
         return copy[1]
 
-    def term_for(self, key: str | bytes | int) -> Term | None:
+    def _own_shard_for(self, key: str | bytes | int) -> TermState | None:
         number = shard_of(key, self.shard_options.count)
         shard = self.driver.terms.by_unit.get(number) if self.driver else None
-        if not (shard and shard.leads):
-            return None
-        if self.keys is None:
-            return term_of(shard)
-        if isinstance(key, bytes):
-            key = key.decode(errors="surrogatepass")
-        # `shard_of` puts 7 and "7" on one shard, so they name one key too.
-        return self.keys.term_for(str.__str__(key) if isinstance(key, str) else f"{key:d}", shard)
+        return shard if shard and shard.leads else None
+
+    def term_for(self, key: str | bytes | int) -> Term | None:
+        shard = self._own_shard_for(key)
+        if self._key_options is None:
+            return term_of(shard) if shard else None
+        text = _as_text(key)  # Bad input must not be refused only where it is owned.
+        return self.keys.term_for(text, shard) if shard and self.keys else None
 
     def seat_for(self, key: str | bytes | int) -> tuple[int, Record] | None:
         """The other member's seat that owns `key`. It goes by the count that is active, so it
@@ -124,7 +125,9 @@ class Replica(Participant[Member]):
         return self._other_seat(status, shard_of(key, status.count or 1)) if status else None
 
     def owner_of(self, key: str | bytes | int) -> Owner | None:
-        return self._this_replica() if self.term_for(key) else self._owner_on(self.seat_for(key))
+        if self._own_shard_for(key):
+            return self._this_replica()
+        return self._owner_on(self.seat_for(key))
 
     def status(self) -> Status | None:
         """Who owns which shard. It is `None` while this replica's view may be out of date."""
@@ -189,6 +192,19 @@ class Replica(Participant[Member]):
             waiting_reason=None if self.finished else waiting_reason,
             failing={unit: job for unit, job in self.jobs.failing().items() if unit is not None},
         )
+
+
+def _as_text(key: str | bytes | int) -> str:
+    """`shard_of` puts 7, b"7" and "7" on one shard, so they name one key too."""
+    if not isinstance(key, bytes):
+        return str.__str__(key) if isinstance(key, str) else f"{key:d}"
+    try:
+        return key.decode(errors="surrogatepass")
+    except UnicodeDecodeError:
+        raise ConfigurationError(
+            f"the key {quoted(key)} is not UTF-8, and with keys= each key is text: pass it as "
+            "keys= lists it, such as key.hex()"
+        ) from None
 
 
 def _owner_in(seat: Record) -> Owner:

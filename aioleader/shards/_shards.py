@@ -164,7 +164,7 @@ class Shards:
         and raises `ConfigurationError` if the key is still missing.
 
         Raises:
-            ConfigurationError: `key` is of another type.
+            ConfigurationError: `key` is of another type, or with `keys=` is bytes but not UTF-8.
         """
         return self._replica.term_for(key)
 

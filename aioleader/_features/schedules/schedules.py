@@ -22,6 +22,7 @@ from aioleader._core.schedules.timetable import make_timetable
 from aioleader._core.timing import Duration, seconds
 from aioleader._features.callbacks import check_callback
 from aioleader._features.jobs import Jobs, name_of
+from aioleader._features.schedules.attempt import is_being_cancelled
 from aioleader._features.schedules.job import ScheduledJob
 from aioleader._features.schedules.run import ScheduledRun
 from aioleader._features.schedules.sender import Sender
@@ -109,7 +110,15 @@ class Schedules(Observer):
         if (loop := driver.done.get_loop()) is not asyncio.get_running_loop():
             # Sync code beside a `BackgroundThread` makes this call through `asyncio.run`.
             call = asyncio.run_coroutine_threadsafe(self.send(kind, name, unit, due), loop)
-            await asyncio.wrap_future(call)
+            try:
+                await asyncio.wrap_future(call)
+            except asyncio.CancelledError:
+                if is_being_cancelled():
+                    raise
+                raise TimeoutError(  # The other loop has closed, and nobody cancelled our caller.
+                    f"the request to {kind} the schedule {name!r} may or may not stand, because "
+                    f"this replica stopped: see 'aioleader state {self.name}' before you repeat it"
+                ) from None
             return
         if self._sender is None or self._sender[0] is not driver:
             machine, timing = driver.machine, self.jobs.participant.options.timing

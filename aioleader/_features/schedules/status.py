@@ -93,6 +93,13 @@ class ScheduleStatus:
             **changes,
         )
 
+    def forget_failures_to_start(self) -> None:
+        """The schedule has loaded and saved its record, so earlier failures to do that are over.
+        They would otherwise show until the next run succeeds, which may be a day away."""
+        recorded = self._position.history.failures if self._position else 0
+        if self._job.reports.of(self._unit).failures != recorded:
+            self._job.update(self._unit, failures=recorded)
+
     def _warn_if_stalled(self, now: int) -> None:
         record = self._position
         if not (record and is_ahead_of_clock(record, now)):

@@ -60,7 +60,7 @@ class UnitSchedule:
         self.planner.replica = driver.identity
         self._status.look_afresh()
         # An earlier run in this process may have ended a try that it could not record.
-        remembered = driver.memory.last_tries.get((self._job.name, self._unit))
+        remembered = driver.memory.last_tries.get((self._job.name, self.lease))
         self.planner.last_try = remembered or self.planner.last_try
 
     def follow_lease(self, campaign: Campaign) -> None:
@@ -88,6 +88,7 @@ class UnitSchedule:
 
     async def run(self, term: TermState) -> None:
         await term.checkpoints.load()
+        has_waited = False
         while term.leads and not self._resigns_over_clock():
             if self._unit is not None:  # For an election, `follow_lease` has done this.
                 self._look()
@@ -96,6 +97,9 @@ class UnitSchedule:
             now, clock = self._now(), term.clock.now()
             step = planner.plan(stored, now, clock, self._requests, paused=is_paused)
             if isinstance(step, Wait):
+                if not has_waited:
+                    has_waited = True
+                    self._status.forget_failures_to_start()
                 await self._wait(term, step)
                 continue
             # Saving the record uses up a try. So from here on a voluntary stop waits for the run.
@@ -167,7 +171,7 @@ class UnitSchedule:
         kind = type(failure).__name__ if failure else ""
         step = self.planner.try_ended(self._record or record, outcome, started, now, kind)
         if self.planner.last_try:
-            self.driver.memory.last_tries[job.name, unit] = self.planner.last_try
+            self.driver.memory.last_tries[job.name, self.lease] = self.planner.last_try
         if outcome is Outcome.FINISHED:
             job.update(unit, failures=0)
         elif failure:
@@ -180,9 +184,7 @@ class UnitSchedule:
         # If we have been cancelled, `run` makes one last attempt to save, and holds up no release.
         if step:
             self._status.log_step(step, is_first=False)
-            if await self._keep_saving(term, step, "how a run of %s ended") and unit is not None:
-                # Units come and go, and must not pile up in memory.
-                self.driver.memory.last_tries.pop((job.name, unit), None)
+            await self._keep_saving(term, step, "how a run of %s ended")
         if is_being_cancelled():
             raise asyncio.CancelledError
 
@@ -236,9 +238,9 @@ class UnitSchedule:
 
     # Saving.
 
-    async def _keep_saving(self, term: TermState, step: Step, what: str) -> bool:
-        """Retry for as long as the term lasts, or another replica would repeat a finished run.
-        Returns False if this task has been cancelled."""
+    async def _keep_saving(self, term: TermState, step: Step, what: str) -> None:
+        """Retry until the term ends or this task is cancelled. Without the record, another replica
+        would repeat a finished run."""
         for failures in itertools.count(1):
             if is_being_cancelled():
                 break
@@ -251,8 +253,7 @@ class UnitSchedule:
                 )
                 await asyncio.sleep(backoff(failures, FIRST_PAUSE, LONGEST_PAUSE))
             else:
-                return True
-        return False
+                break
 
     async def _save(self, term: TermState, step: Step) -> None:
         self._record = step.record
@@ -261,6 +262,8 @@ class UnitSchedule:
         self.planner.saved()
         if self._unit is not None:
             self._look()
+            # The record now shows how the last try ended. Keys come and go, and must not pile up.
+            self.driver.memory.last_tries.pop((self._job.name, self.lease), None)
         if (dropped := step.dropped) and dropped.count:
             abandoned = dropped.reason is DropReason.ABANDONED
             for observer in self._job.jobs.participant.observers:

@@ -40,7 +40,10 @@ class Term:
 
     @property
     def token(self) -> int:
-        """A fencing token: higher in each later term that has this `name`, whoever holds it."""
+        """A fencing token: higher in each later term that has this `name`, whoever holds it.
+
+        Only a key that is removed and listed again keeps its token, while its shard does not move.
+        """
         return self._state.token
 
     @property

@@ -241,6 +241,27 @@ def test_sync_code_operates_a_schedule_that_runs_in_a_background_thread(fake):
         thread.stop()
 
 
+@pytest.mark.looptime(False)
+async def test_a_request_says_that_it_may_stand_if_its_background_thread_stops(fake, monkeypatch):
+    election, is_writing = Election("work", backend=fake), threading.Event()
+    election.schedule(every=DAY, name="bill")(print)
+
+    async def hang(record):
+        if record.requests:
+            is_writing.set()
+            await asyncio.sleep(DAY)
+
+    intercept_writes(monkeypatch, hang)
+    (thread := BackgroundThread(election)).start()
+    try:
+        request = asyncio.create_task(election.schedules["bill"].pause())
+        assert await asyncio.to_thread(is_writing.wait, 60)
+    finally:
+        thread.stop()
+    with pytest.raises(TimeoutError, match="may or may not stand"):
+        await request
+
+
 async def test_a_try_that_a_kill_cuts_short_is_reported_as_interrupted(fake, replica):
     options = {"takes": DAY, "attempts": 1}
     async with leading(a := replica("a", **options), b := replica("b", **options)):
