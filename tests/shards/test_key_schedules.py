@@ -99,3 +99,11 @@ async def test_bytes_that_are_no_text_have_an_owner_and_get_the_same_error_every
         for each in replicas:
             with pytest.raises(ConfigurationError, match="is not UTF-8"):
                 each.term_for(b"\xff")
+
+
+async def test_a_cancel_for_a_key_that_its_owner_has_dropped_leaves_no_request_behind(team, syncs):
+    async with team:
+        a, b = await syncs.join("a"), await syncs.join("b")
+        await syncs.list_only([], b)
+        await a.schedules["sync"].cancel(KEY)
+        assert team.lease(f"{NAME}.shard-requests").record is None

@@ -122,8 +122,9 @@ async def test_a_request_that_its_sender_gave_up_on_is_removed_by_a_later_sender
         await asyncio.wait_for(b.schedules["sync"].trigger(theirs, due=START), 1)
     fake.heal(a)
     await until(90)
-    await b.schedules["sync"].cancel(ours)
-    assert (runs, Queue(requests(fake).record.requests).requests) == ([(theirs, 0, True)], ())
+    await b.schedules["sync"].trigger(ours)
+    assert Queue(requests(fake).record.requests).requests == ()
+    assert runs == [(theirs, 0, True), (ours, 90, True)]
 
 
 async def test_a_key_is_triggered_cancelled_and_paused_and_keeps_its_run_across_counts(

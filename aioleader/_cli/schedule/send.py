@@ -105,7 +105,7 @@ async def _schedules_of_all(store: Store, names: LeaseNames) -> set[str]:
 
 def _describe(request: Request, name: str) -> str:
     what = f"the schedule {quoted(request.schedule)} of {name}"
-    if request.kind == CANCEL and not (request.due or request.run):
+    if request.cancels_nothing:
         return f"No run of {what} was in progress or waiting, so nothing was cancelled."
     done = {
         TRIGGER: "Triggered a run of",

@@ -38,6 +38,11 @@ class Request:
     run: int = 0
     """For a cancel of a triggered run, the id of the request that triggered it."""
 
+    @property
+    def cancels_nothing(self) -> bool:
+        """Whether it is a cancel whose sender found no run."""
+        return self.kind == CANCEL and not (self.due or self.run)
+
 
 @attrs.frozen(kw_only=True)
 class Pause:

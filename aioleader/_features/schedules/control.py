@@ -81,6 +81,6 @@ class ScheduleControl:
     async def cancel(self) -> None:
         """Cancel the run in progress, or else a pending retry, and give that run up.
 
-        It does not wait for the run's cleanup. If there is no such run, it does nothing.
+        It does not wait for the run's cleanup. If there is no such run, it returns at once.
         """
         await self._schedules.send("cancel", self._name)

@@ -126,7 +126,12 @@ class Sender:
             self._check_clock()
         is_late = asyncio.get_running_loop().time() > asked_at + SLOW_FIRST_LOOK
         write = delivery.next_write(lease, _records_in(with_records), is_late=is_late)
-        await self._write(delivery, write)
+        if delivery.request.cancels_nothing:
+            # No leader is needed. For a key that was just removed there would never be one, and
+            # such requests would in time fill the queue.
+            delivery.is_recorded = True
+        else:
+            await self._write(delivery, write)
 
     async def _read(self, name: str) -> Record | None:
         return await self._store.read(name, timeout=self._patience)

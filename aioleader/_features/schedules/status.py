@@ -157,7 +157,7 @@ class ScheduleStatus:
         elif request.kind != CANCEL:
             state = "paused" if request.kind == PAUSE else "resumed"
             log.info("%s: the schedule %s is %s", *self._who, state)
-        elif request.due or request.run:
+        else:
             log.warning(
                 "%s: the schedule %s gives up its %s, unless that has ended, since an operator has "
                 "cancelled it",
