@@ -33,7 +33,10 @@ class Group(contextlib.ExitStack):
         super().__init__()
         self.arena, self.kind, self.count = Arena(arena.cluster, arena.folder), kind, count
         self.user, self.members = self.arena.user(OURS, kind), []
-        options |= {"kubeconfig": str(_kubeconfig(self.arena, kind)), ELECTIONS: kind == ELECTIONS}
+        options |= {
+            "kubeconfig": str(kubeconfig_for_shards(self.arena, kind)),
+            ELECTIONS: kind == ELECTIONS,
+        }
         self.crew = Crew(
             self._spawn, count, "benchmarks.programs.sharded", settle=settle, **options
         )
@@ -77,7 +80,7 @@ class Group(contextlib.ExitStack):
         return [ownership for ownership in ownerships if ownership.began > since]
 
 
-def _kubeconfig(arena, role):
+def kubeconfig_for_shards(arena, role):
     path = arena.kubeconfig(OURS, role)
     arena.cluster.grant(arena.user(OURS, role), [lease_rule("list")], arena.namespace)
     return path
@@ -199,7 +202,7 @@ def keys_footprint(arena, trials):
     samples = {}
     for count in (FEW_KEYS, MANY_KEYS):
         role, seconds = f"keys-{count}", 5 * RETRY
-        with program("many_keys", _kubeconfig(arena, role), count, seconds) as process:
+        with program("many_keys", kubeconfig_for_shards(arena, role), count, seconds) as process:
             result = json.loads(process.wait_for("^{", 120).text)
         since = result.pop("since")
         sent = arena.cluster.requests(arena.user(OURS, role), since=since)
@@ -211,14 +214,16 @@ def keys_footprint(arena, trials):
 def shards_footprint(arena, trials):
     samples = {}
     for count in (FEW, MANY):
-        with program("many_shards", _kubeconfig(arena, f"many-{count}"), count, 6) as process:
+        with program(
+            "many_shards", kubeconfig_for_shards(arena, f"many-{count}"), count, 6
+        ) as process:
             result = json.loads(process.wait_for("^{", 120).text)
         samples |= {f"shards/{measure}/{count}": [value] for measure, value in result.items()}
     return samples
 
 
 def keys_handover(arena, trials):
-    kubeconfig = _kubeconfig(arena, "key-storage")
+    kubeconfig = kubeconfig_for_shards(arena, "key-storage")
     with program("key_storage", kubeconfig, fault_trials(trials)) as process:
         result = json.loads(process.wait_for("^{", 600).text)
     return {f"keys/{measure}": seconds for measure, seconds in result.items()}

@@ -3,12 +3,13 @@
 from contextlib import suppress
 from statistics import median
 
-from benchmarks.arena import FLOOR, GO, OURS, WITH_SCHEDULES, WITH_STATE
+from benchmarks.arena import DURATION, FLOOR, GO, OURS, WITH_SCHEDULES, WITH_STATE
 from benchmarks.failover import FAST
 from benchmarks.figures import UNITS, figure
 from benchmarks.jobs import RUNS_AT_ONCE
 from benchmarks.load import SLOW_CASES, STOP_COUNT
 from benchmarks.postgres import GRELMICRO
+from benchmarks.scale import FEW_SHARDS, LOOKUPS, MANY_SHARDS, TOGETHER, UNRELATED
 from benchmarks.shards import (
     COUNT,
     COUNTS_AT_REST,
@@ -79,6 +80,11 @@ def rows(samples):
         shards_footprint,
         keys_footprint,
         keys_handover,
+        unrelated_leases,
+        unrelated_writes,
+        start_together,
+        most_members,
+        lookups,
         successor,
         terminating,
         forwarding,
@@ -289,6 +295,38 @@ def keys_footprint(s):
     yield s.ratio(title, f"keys/idle cpu/{many}", f"keys/idle cpu/{few}", "ms", many // few)
     title = f"For how long a refresh that changes nothing holds the loop, at {many:,} keys"
     yield s.under(title, f"keys/refresh/{many}", "ms", 20)
+
+
+def unrelated_leases(s):
+    title = f"A shard's pause beside {UNRELATED:,} unrelated Leases, against none"
+    yield s.ratio(title, "scale/pause/crowded", "scale/pause/alone", "ms", 1.5)
+
+
+def unrelated_writes(s):
+    for case, title, limit in [
+        ("idle_member", "An idle member's CPU a second, beside 100 unrelated renewals", 11),
+        ("idle_elections", "Five elections' CPU a second, beside 100 checkpoint saves", 4),
+    ]:
+        beside, alone = f"scale/{case}/beside", f"scale/{case}/alone"
+        yield s.ratio(f"{title}, against none", beside, alone, "ms", limit)
+
+
+def start_together(s):
+    title = f"{TOGETHER} members start together"
+    yield s.under(f"{title}: table writes of each", "scale/together/table writes", "", 2)
+    yield s.under(f"{title}: starts of each shard", "scale/together/starts", "", 1.5)
+
+
+def most_members(s):
+    title = "128 members start on 4,096 shards, simulated: until the split is even"
+    yield s.under(title, "scale/most/even", "s", 3 * DURATION)
+
+
+def lookups(s):
+    for name in LOOKUPS:
+        title = f"`{name}` with {MANY_SHARDS:,} shards, against {FEW_SHARDS}"
+        many, few = f"scale/{name}/{MANY_SHARDS}", f"scale/{name}/{FEW_SHARDS}"
+        yield s.ratio(title, many, few, "µs", 1.5)
 
 
 def successor(s):

@@ -247,6 +247,8 @@ class Watched:
     """The name of the Lease. A machine that has only one Lease ignores it."""
     deleted: Record | None = None
     """For a deletion, the Lease as it was at that moment, if the backend knows."""
+    versions: Mapping[str, int] | None = None
+    """The version of each watched Lease at that moment, if the backend knows; see `OpenWatch`."""
 
 
 @attrs.frozen

@@ -109,6 +109,10 @@ class OpenWatch:
     _open_watches: set["OpenWatch"]
     _stop: Callable[[], None]
     _restart: Callable[[float], None] | None
+    versions: Mapping[str, int] | None = None
+    """The version of each selected Lease that existed just after the change which the watch last
+    reported. It is what a list would have shown at that moment. A backend sets it only where a list
+    is costly, and only while it is sure that its watch has missed nothing."""
 
     def rewatch(self, silent_for: float) -> None:
         """Replace the watch's connection, unless it sent something in the last `silent_for` s."""

@@ -176,7 +176,8 @@ class Driver(Generic[M]):
     def saw(
         self, name: str, record: Record | None, version: int, deleted: Record | None = None
     ) -> None:
-        self.feed(m.Watched(record, version, name, deleted))
+        versions = self._watch.versions if self._watch else None
+        self.feed(m.Watched(record, version, name, deleted, versions))
 
     def watching(self, live: bool) -> None:
         self.feed(m.Watching(live))

@@ -3,6 +3,7 @@
 import asyncio
 import time
 from contextlib import AsyncExitStack, asynccontextmanager
+from urllib.parse import unquote
 
 from tests.support.probes import follows, leads, logged, renews, sockets_to
 from tests.support.replicas import timings
@@ -53,7 +54,8 @@ async def test_many_elections_on_one_backend_share_one_watch(new_account, candid
     await hand_over_all(candidate, first.backend(), second.backend())
     watches = await eventually(lambda: second.requests(verb="watch"))
     # The first few may have opened their own before the others came.
-    assert len([each for each in watches if each.name is None]) == 1
+    (shared,) = [each for each in watches if each.name is None]
+    assert "labelSelector=!aioleader/checkpoint" in unquote(shared.uri)
     assert len(watches) < 6
 
 

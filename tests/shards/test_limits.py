@@ -112,6 +112,7 @@ async def test_a_replica_past_the_last_seat_waits_for_a_free_one(team, caplog):
         for seat in range(1, 127):
             team.lease(f"{NAME}.seat-{seat}").write(attrs.evolve(held, seat_note=note))
         await team.join("last")
+        await asyncio.sleep(3)  # It waits for those others to join the table.
         assert (team.fake.holder(f"{NAME}.seat-127"), team.split["last"]) == ("last", 2)
         extra = await team.join("extra")
         assert (extra.report().is_member, extra.owned) == (False, {})

@@ -6,8 +6,12 @@ from collections import Counter
 from contextlib import ExitStack
 from urllib.parse import parse_qs, urlsplit
 
+import attrs
 import pytest
 
+from aioleader._core.record import Record, Spec
+from aioleader._core.store import NameFilter
+from aioleader.backends._base import provider_of
 from aioleader.shards import Shards
 from tests.shards.crew import Crew
 from tests.shards.team import NAME
@@ -123,6 +127,54 @@ async def test_checkpoints_move_with_their_shards_and_stay_out_of_the_seats_list
                 assert {each["metadata"]["name"] for each in shown} == {
                     f"{NAME}.{kind}" for kind in ("shards", "seat-0", "seat-1")
                 }
+
+
+async def test_a_member_takes_shards_over_without_listing_the_namespace(new_account):
+    account = new_account("stays")
+    stays, leaves = (
+        Shards(NAME, 4, backend=each.backend(), settle=0, **timings(180, 120, 50))
+        for each in (account, new_account("leaves"))
+    )
+    async with stays.running():
+        await eventually(lambda: len(stays.owned) == 4)
+        async with leaves.running():
+            await eventually(lambda: len(stays.owned) == len(leaves.owned) == 2)
+            since = time.time()
+        await eventually(lambda: len(stays.owned) == 4)
+    assert await eventually(lambda: account.requests(since=since, verb="update"))
+    assert not account.requests(since=since, verb="list")
+
+
+async def test_a_watch_gives_versions_only_once_its_connection_has_shown_every_lease(
+    cluster, namespace, new_account
+):
+    class Watcher(dict):
+        def saw(self, name, record, version, deleted=None):
+            self[name, version] = watch.versions
+
+        def watching(self, live):
+            self.clear()
+
+    async def versions_after_a_change():
+        changed = await store.write("xa", attrs.evolve(a, spec=Spec(str(a.version))), timeout=30)
+        return changed, await eventually(lambda: watcher.get(("xa", changed.version)))
+
+    watcher, leases = Watcher(), f"/apis/coordination.k8s.io/v1/namespaces/{namespace}/leases"
+    async with provider_of(new_account("member").backend()).open(None) as store:
+        a, b, *_ = [await store.write(n, Record(), timeout=30) for n in ("xa", "xb", "xc", "y")]
+        watch = store.watch(NameFilter(prefix="x"), watcher, checked=True)
+        await eventually(lambda: len(watcher) == 3)
+        assert list(watcher.values()) == [None] * 3
+
+        cluster.request("DELETE", f"{leases}/xc")
+        a, versions = await versions_after_a_change()
+        assert versions == {"xa": a.version, "xb": b.version}
+
+        watch.rewatch(silent_for=0)
+        cluster.request("DELETE", f"{leases}/xb")  # This blocks the loop, so no watch is open.
+        await eventually(lambda: watcher.get(("xa", a.version), "absent") is None)
+        a, versions = await versions_after_a_change()
+        assert versions == {"xa": a.version}
 
 
 async def test_an_elections_role_is_refused_with_a_remedy_and_starts_nothing(new_account, caplog):

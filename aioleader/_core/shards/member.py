@@ -12,6 +12,7 @@ passes each event on to the parts below. Comments name the rules of docs/protoco
     Claims            what the seat claims, and what runs       shards 2 to 4, and 9
     Overview, Seats   what the table and the seats show         shards 3, 5, 6 and 10
     Upkeep, plan      lists, the table, and dead members' seats shards 5 to 8
+    Newcomers         members that start together               shards 5 and 7
     checkpoints/      what shards and keys save                 shards 11 to 15
     status            who owns which shard, for reports
 """
@@ -33,6 +34,7 @@ from aioleader._core.shards.claims import Claims
 from aioleader._core.shards.keys import Key
 from aioleader._core.shards.masks import ALL, mask_of
 from aioleader._core.shards.names import MOST_SEATS, LeaseNames, Shard
+from aioleader._core.shards.newcomers import Newcomers
 from aioleader._core.shards.overview import Overview
 from aioleader._core.shards.seat_claim import SeatClaim
 from aioleader._core.shards.seating import Seating
@@ -104,12 +106,16 @@ class Member:
             ),
         )
         jitter = seed % 1000 / 1000
-        self._upkeep = Upkeep(options.names, self.overview, timing, jitter)
+        self._newcomers = Newcomers(self.overview, timing)
+        self._upkeep = Upkeep(options.names, self.overview, self._newcomers, timing, jitter)
         self._checkpoints = CheckpointManager(options.names, options.count, timing, jitter)
         self._process: ProcessId | None = None
         self._last_check: m.Checked | None = None
         self._back_off_until = -inf
         self._stopped = False
+        self._steps = 0
+        # The last status, with the number of steps before it and the time until which it holds.
+        self._last_status: tuple[int, float, Status | None] = (-1, -inf, None)
         # The time of the current step, and the actions that it has collected so far.
         self._now = Instant(-inf, 0.0)
         self._actions: list[m.Action] = []
@@ -162,20 +168,28 @@ class Member:
     def status(self, now: float) -> Status | None:
         """Who owns which shard, or `None` if this process has no current view of that.
 
-        Any thread may call this, so it copies what the event loop may be changing.
+        Each web request may ask, so the answer is kept until the next step, or until a seat expires
+        or a wait ends. Any thread may call this, so it copies what the event loop may be changing.
         """
+        steps, (kept_after, kept_until, status) = self._steps, self._last_status
+        if kept_after == steps and now < kept_until:
+            return status
         table, seats = self.overview.table, self.overview.seats
         term, own_seat = self.term, self.seat
         if table is None or (self.error and not term):
             return None
         held = seats.held.copy()
-        stale = [seat for seat in held if now >= seats.views[seat].free_at]
+        free_at = {seat: seats.views[seat].free_at for seat in held}
+        stale = [seat for seat, at in free_at.items() if now >= at]
         # During the wait after a reset, nobody has started the shards that were claimed since.
         before = seats.masks_before_reset if now < seats.reset_ends_at else dict.fromkeys(held, ALL)
         at_most = {seat: before.get(seat, 0) for seat in held}
         if term and own_seat in at_most:
             at_most[own_seat] &= term.claims.running | term.claims.stopping
-        return status_of(table, held, stale, at_most)
+        status = status_of(table, held, stale, at_most)
+        changes = (at for at in (seats.reset_ends_at, *free_at.values()) if at > now)
+        self._last_status = (steps, min(changes, default=inf), status)
+        return status
 
     def processes_to_follow(self, now: float) -> list[ProcessId]:
         """The processes to watch for proof of their death: those on the next few seats after ours.
@@ -197,6 +211,12 @@ class Member:
     # Events.
 
     def step(self, event: m.Event, now: Instant) -> list[m.Action]:
+        try:
+            return self._step(event, now)
+        finally:
+            self._steps += 1
+
+    def _step(self, event: m.Event, now: Instant) -> list[m.Action]:
         self._now, self._actions = now, []
         # The seat's deadline may have passed while the process was frozen. That has to end the term
         # before the event is handled, or a late answer could still start a shard.
@@ -206,9 +226,11 @@ class Member:
         match event:
             case m.Watched(record, version, name):
                 self.overview.watch_is_live = True
+                self.overview.watch_has_versions = event.versions is not None
                 self.overview.see(name, record, version, now.time)
                 if self._seating.route and name == self._seating.route.lease:
                     self._step_campaign(event)
+                    self._use_watch_as_list(event)
             case m.Answered() | m.Queued() | m.Leaving():
                 self._route(event)
             case m.UnitsEnded():
@@ -237,11 +259,24 @@ class Member:
         self._act()
         return self._actions
 
+    def _use_watch_as_list(self, event: m.Watched) -> None:
+        """A claim has to be followed by a list (shard 3). On Kubernetes that fetches every Lease of
+        the namespace, so the watch's event for the claim takes its place where it can."""
+        claims = self.term.claims if self.term else None
+        if (
+            claims
+            and claims.needs_list
+            and event.versions is not None
+            and event.version == claims.version
+            and self.overview.see_versions(event.versions, self._now.time)
+        ):
+            claims.on_listed(claims.version)
+
     def _note(self, event: m.Event) -> None:
         """Remember an event for the campaigns that follow, since each seat gets a new one."""
         match event:
             case m.Watching(live):
-                self.overview.watch_is_live = live
+                self.overview.watch_is_live, self.overview.watch_has_versions = live, False
             case m.OwnProcess(process):
                 self._process = process
             case m.Checked():
@@ -316,6 +351,7 @@ class Member:
             duration=self._timing.lease_duration,
             count=self.options.count,
         )
+        self._newcomers.on_seated(self._now.time)
         claims = Claims(max(self._timing.shutdown_grace, LEAST_GRACE))
         self.term = SeatTerm(
             entry,
@@ -364,7 +400,7 @@ class Member:
         now, count, claims = self._now.time, self.options.count, term.claims
         wanted = self._wanted(term, seat)
         self._actions += claims.stop_unwanted(wanted, now)
-        if claims.waits:
+        if claims.waits and now >= self._newcomers.start_at(seat, now):
             for action in claims.start(wanted, self.overview.seats.taken(seat, term.entry, now)):
                 # Safety rule (shard 3): shard-token-is-version-of-claim
                 self._actions.append(action)
@@ -424,6 +460,8 @@ class Member:
             self._actions += self._upkeep.act(OwnSeat(seat, term.entry, term.claims), self._now)
             times += [inf if term.entry.settled else term.settles_at, term.claims.wake_at]
             times.append(self._upkeep.wake_at)
+            if term.claims.waits and (start_at := self._newcomers.start_at(seat, now)) > now:
+                times.append(start_at)
         # Safety rule (shard 5): table-is-restored-while-lost-work-runs
         elif self.role is Role.LOST or not self._stopped:
             # While the work of a lost term still runs, this process frees no seat, because that

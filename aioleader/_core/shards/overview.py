@@ -23,6 +23,8 @@ class Overview:
         self.unreadable: Unreadable | None = None
         """Set if the Lease no longer holds `table`. A deleted table counts as garbled."""
         self.watch_is_live = True
+        self.watch_has_versions = False
+        """Whether the last event came with all Leases' versions, so that it can replace a list."""
         self.listed_at = -inf
         self._table_view = View(timing.lease_duration)
         self._names, self._timing = names, timing
@@ -128,6 +130,30 @@ class Overview:
         self.seats.on_listed(listing.version, now)
         self.listed_at, self._must_list = now, False
 
+    def see_versions(self, versions: Mapping[str, int], now: float) -> bool:
+        """The watch says which Leases there were at some moment, and their `versions`. Return
+        whether those are just what we know, so that a list would have shown nothing new (shard 3).
+
+        If not, we ask for a list. For example, a seat may have been deleted between two of the
+        watch's connections, and no event says so.
+        """
+        names = self._names
+        views = {names.seat(seat): view for seat, view in self.seats.views.items()}
+        views |= {names.table: self._table_view, names.requests: self.request_lease.view}
+        known = {name: view.record.version for name, view in views.items() if view.record}
+        shown = {
+            name: version
+            for name, version in versions.items()
+            if name in views or names.seat_number(name) is not None
+        }
+        # Safety rule (shard 3): watch-replaces-list-only-if-all-versions-match
+        if known != shown:
+            self.list_now()
+            return False
+        # Safety rule (shard 6): watch-reveals-absent-seat-as-a-list-does
+        self.seats.on_listed(max(shown.values(), default=0), now)
+        return True
+
     def list_now(self) -> None:
         """Ask for a list, because the watch may have missed a change."""
         self._must_list = True
@@ -166,6 +192,8 @@ class Overview:
         """Whether each seat claims what the table gives it. If not, we may have missed a change."""
         if not self.table or self.unreadable:
             return False
+        if self.table.masks == self.seats.masks:
+            return True
         # A seat with no shards may be missing from the table for long, and a list would not help.
         return not any(mask for _, mask in self.table.masks.items() ^ self.seats.masks.items())
 

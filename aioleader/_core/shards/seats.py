@@ -43,6 +43,11 @@ class Seats:
         """Until when a member whose seat was reset may still be working, on any shard."""
         self.masks_before_reset: dict[int, int] = {}
         """What each seat claimed when the wait for a reset began. No shard has started since."""
+        self.last_taken_at = -inf
+        """When we last saw a seat held that was not held before."""
+        self.seen_taken: set[int] = set()
+        """The seats that were taken after our first list."""
+        self._has_listed = False
         self._own_duration = own_duration
         self._members: Mapping[int, Entry] = {}
         self._listed_version = 0
@@ -71,6 +76,10 @@ class Seats:
             # Safety rule (shard 6): change-to-empty-seat-starts-wait
             view.on_missed_reset(now)
         if record and record.is_held:
+            if seat not in self.held:
+                self.last_taken_at = now
+                if self._has_listed:
+                    self.seen_taken.add(seat)
             self.held[seat], self.masks[seat] = record, note.shards.mask if note else ALL
             self.silent_at[seat] = view.silent_at
         else:
@@ -88,7 +97,7 @@ class Seats:
             self._review(seat, now)
 
     def on_listed(self, version: int, now: float) -> None:
-        self._listed_version = version
+        self._listed_version, self._has_listed = version, True
         self.see_members(self._members, now)
 
     def on_death(self, process: ProcessId) -> None:

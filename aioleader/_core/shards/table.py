@@ -32,7 +32,7 @@ def _up_to(most: int) -> Any:
 
 @attrs.frozen(kw_only=True)
 class Entry:
-    """What the table says of one member's term on a seat. Only that member adds or changes it."""
+    """What the table says of one member's term on a seat. Only that member changes it."""
 
     term: str = attrs.field(validator=instance_of(str))
     uid: str = attrs.field(validator=instance_of(str))
@@ -75,6 +75,11 @@ class Table:
             if seat != NOBODY:
                 masks[seat] |= 1 << shard
         return masks
+
+    @cached_property
+    def loads(self) -> dict[int, int]:
+        """How many shards each member has, by seat."""
+        return {seat: mask.bit_count() for seat, mask in self.masks.items()}
 
 
 _ENTRY_KEYS = {

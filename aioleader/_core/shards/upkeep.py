@@ -20,6 +20,7 @@ from aioleader._core.record import Record
 from aioleader._core.shards.claims import Claims
 from aioleader._core.shards.messages import SeatFenced
 from aioleader._core.shards.names import LeaseNames
+from aioleader._core.shards.newcomers import Newcomers
 from aioleader._core.shards.overview import Overview
 from aioleader._core.shards.plan import replanned
 from aioleader._core.shards.seats import Fate
@@ -43,11 +44,20 @@ class OwnSeat:
 
 class Upkeep:
     def __init__(
-        self, names: LeaseNames, overview: Overview, timing: Timing, jitter: float
+        self,
+        names: LeaseNames,
+        overview: Overview,
+        newcomers: Newcomers,
+        timing: Timing,
+        jitter: float,
     ) -> None:
         self.retries = RetrySchedule(timing, jitter)
         self.wake_at = -inf
         self._names, self._overview, self._seats = names, overview, overview.seats
+        self._newcomers = newcomers
+        self._wait_for_event = timing.retry_period / 8
+        self._claim = (0, -inf)  # The version of our last new claim, and when it was confirmed.
+        self._settled_since = inf  # Since when our entry has lacked only the flag `settled`.
         self._delay_per_seat = timing.retry_period / DELAYS_IN_A_PERIOD
         self._longest_pause, self._jitter = timing.hedge_delay, jitter
         self._repair_due_since = inf  # Since when a fence or a repair of the table has been due.
@@ -104,8 +114,9 @@ class Upkeep:
         if self._failed_write and now.time >= self._pause_until:
             self._list_unless_explained(self._failed_write)
         # While requests fail we keep listing, to find out when the store works again.
-        must_list = retries.failures.error or (own and own.claims.needs_list)
-        list_at = -inf if must_list else overview.schedule_list(now.time)
+        list_at = -inf if retries.failures.error else overview.schedule_list(now.time)
+        if own and own.claims.needs_list:
+            list_at = min(list_at, self._schedule_list_after(own.claims.version, now.time))
         has_listed = overview.listed_at > -inf
         write_at = self._schedule_write(own, now.time, may_fence) if has_listed else inf
         if write_at > now.time:
@@ -134,6 +145,13 @@ class Upkeep:
         record = self._next_table(own, now.time)
         return [m.Write(record=record, route=self._route_to(self._names.table), **common)]
 
+    def _schedule_list_after(self, claim_version: int, now: float) -> float:
+        """When to send the list that has to follow a new claim (shard 3). If the watch's event for
+        that claim can take its place, we wait for the event, but briefly: it may never come."""
+        if self._claim[0] != claim_version:
+            self._claim = (claim_version, now)
+        return self._claim[1] + self._wait_for_event if self._overview.watch_has_versions else -inf
+
     def _route_to(self, lease: str) -> m.Route:
         return self._routes.setdefault(lease, m.Route(lease))
 
@@ -149,17 +167,18 @@ class Upkeep:
     def _schedule_write(self, own: OwnSeat | None, now: float, may_fence: bool) -> float:
         """Return when to write the table or to fence a member.
 
-        A change to our own entry is due at once. Whatever any member could do waits for those on
-        lower seats, from the first call that finds it due.
+        Whatever any member could do waits for those on lower seats, from the first call that finds
+        it due. A change to our own entry does not.
         """
         seats, overview = self._seats, self._overview
         # Rule (shard 6): silent-member-is-fenced
         due = list(seats.free_at.values()) if may_fence else []
-        writable_at = overview.table_writable_at
+        writable_at, own_at = overview.table_writable_at, inf
         if now < writable_at:
             due.append(writable_at)
         else:
-            if own and self._changes_own_entry(own.seat, own.entry, now):
+            own_at = self._schedule_own_entry(own.seat, own.entry, now) if own else inf
+            if own_at <= now:
                 return -inf
             due += map(seats.removable_at, seats.gone)
             if overview.unreadable and overview.table:
@@ -167,12 +186,33 @@ class Upkeep:
         first = min(due, default=inf)
         if first > now:
             self._repair_due_since = inf
-            return first
+            return min(first, own_at)
         self._repair_due_since = min(self._repair_due_since, now)
         if any(seats.views[seat].holder_has_died(now) for seat in seats.held):
             return -inf  # Only a few members get that proof, and lower seats may lack it.
         ahead = sum(now < at for seat, at in seats.silent_at.items() if not own or seat < own.seat)
-        return self._repair_due_since + ahead * self._delay_per_seat
+        return min(self._repair_due_since + ahead * self._delay_per_seat, own_at)
+
+    def _schedule_own_entry(self, seat: int, own: Entry, now: float) -> float:
+        """Return when to add or update our entry in the table.
+
+        Members that started together also settle together. That moves no shard if the split is even
+        already, so they then write one after another, in the order of their seats.
+        """
+        table, since = self._overview.table, self._settled_since
+        self._settled_since = inf
+        if not self._changes_own_entry(seat, own, now):
+            return inf
+        entry = self._overview.members.get(seat)
+        if not (table and entry and entry.term == own.term):
+            return self._newcomers.join_at(seat, now)
+        if (
+            attrs.evolve(entry, token=own.token, settled=True) == own
+            and max(table.loads.values()) < table.loads[seat] + 2
+        ):
+            self._settled_since = min(since, now)
+            return self._settled_since + seat * 4 * self._delay_per_seat
+        return -inf
 
     def _changes_own_entry(self, seat: int, own: Entry, now: float) -> bool:
         """Whether our entry in the table has to be added or updated."""
@@ -182,7 +222,8 @@ class Upkeep:
         if entry == own or self._seats.fate(seat, own) is not Fate.PRESENT:
             return False
         if entry and entry.term == own.term:
-            return True
+            # If another newcomer added us, the token is the version of our seat that it had seen.
+            return attrs.evolve(entry, token=own.token) != own
         return not own.leaving and (entry is None or self._seats.removable_at(seat) <= now)
 
     def _due_fence(self, now: float) -> SeatFenced | None:
@@ -200,6 +241,8 @@ class Upkeep:
             seat: each for seat, each in overview.members.items() if now < seats.removable_at(seat)
         }
         if own and self._changes_own_entry(own.seat, own.entry, now):
+            if own.seat not in members:
+                members |= self._newcomers.entries(own.seat, own.entry, now)
             members[own.seat] = own.entry
         table = overview.table or Table.empty(next(iter(members.values())).count)
         text = table_text(replanned(table, members))

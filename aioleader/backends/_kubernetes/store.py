@@ -23,7 +23,7 @@ from aioleader._core.wire import decode, encode
 from aioleader._kube.client import Client
 from aioleader._kube.events import Events
 from aioleader._kube.replies import Reply, failure
-from aioleader.backends._kubernetes.watches import LeaseWatches, named, selector
+from aioleader.backends._kubernetes.watches import LeaseWatches, name_of, selector
 
 SLOWEST_DATED_REPLY = 10.0
 """The `Date` header of a slower reply is ignored. The reply may have waited for a blocked loop, and
@@ -142,7 +142,7 @@ class LeaseStore(Store):
             query=selector(names),
             large=bool(names.label),
         )
-        records = {name: each for name, each in map(named, items) if names.covers(name)}
+        records = {name: decode(each) for each in items if names.covers(name := name_of(each))}
         return Listing(records, int(version) if str(version).isdecimal() else 0)
 
     def watch(self, names: NameFilter, watcher: Watcher, *, checked: bool = False) -> OpenWatch:
@@ -152,8 +152,13 @@ class LeaseStore(Store):
             return self._opened(
                 partial(watches.remove, name, watcher), partial(watches.restart, name)
             )
-        watch = watches.start_own(names, watcher, checked=checked)
-        return self._opened(watch.close, watch.restart)
+
+        def on_versions(versions: dict[str, int] | None) -> None:
+            opened.versions = versions
+
+        watch = watches.start_own(names, watcher, on_versions, checked=checked)
+        opened = self._opened(watch.close, watch.restart)
+        return opened
 
     def record_event(self, name: str, record: Record, message: str) -> None:
         if self._events:

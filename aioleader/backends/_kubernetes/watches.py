@@ -6,6 +6,7 @@ namespace, to save connections. If the Role forbids that, they go back to one ea
 """
 
 import asyncio
+from collections.abc import Callable
 from functools import partial
 
 import anyio
@@ -13,6 +14,7 @@ import anyio
 from aioleader._aio import Tasks
 from aioleader._core.errors import BackendError
 from aioleader._core.record import Json, Record
+from aioleader._core.shards.names import CHECKPOINT_LABEL
 from aioleader._core.store import NameFilter, Watcher
 from aioleader._core.wire import decode
 from aioleader._kube.client import Client
@@ -25,7 +27,8 @@ from aioleader._kube.watch import (
 from aioleader._log import log
 
 SHARE_FROM = 5
-"""A shared watch also receives every other Lease in the namespace, so it only pays for many."""
+"""A shared watch also receives the other Leases in the namespace, except shards' checkpoints, so it
+only pays for many."""
 
 FAILURES_TO_WARN = 8
 """A watch has failed this often in a row after about 10 s, which is more than a passing fault."""
@@ -39,9 +42,13 @@ def selector(names: NameFilter) -> dict[str, str]:
     return {"labelSelector": label} if label else {}
 
 
-def named(lease: Json) -> tuple[str, Record]:
-    record = decode(lease)
-    return str(record.source["metadata"].get("name")), record
+def name_of(lease: Json) -> str:
+    """Read only the name. Most of a namespace's Leases may be others', and decoding is costly."""
+    metadata = lease.get("metadata") if isinstance(lease, dict) else None
+    name = metadata.get("name") if isinstance(metadata, dict) else None
+    if not isinstance(name, str):
+        raise BackendError("the store's reply is not a Lease (it has no name)")
+    return name
 
 
 def _report_event(watcher: Watcher, kind: str, name: str, record: Record) -> None:
@@ -62,12 +69,38 @@ class LeaseWatches:
         self._retry: asyncio.Task[None] | None = None  # Waits to try the shared watch again.
         self._warned_about: Watch | None = None  # We warn of no other until this one works.
 
-    def start_own(self, names: NameFilter, watcher: Watcher, *, checked: bool) -> Watch:
-        """Start a watch that `watcher` shares with nobody. The caller closes it."""
+    def start_own(
+        self,
+        names: NameFilter,
+        watcher: Watcher,
+        on_versions: Callable[[dict[str, int] | None], None],
+        *,
+        checked: bool,
+    ) -> Watch:
+        """Start a watch that `watcher` shares with nobody. The caller closes it.
+
+        Each connection begins with an ADDED for every Lease, in any order. Then it has each change
+        in the order of the versions, with no gap. So from the first event of another kind on, the
+        events add up to the whole state, and `on_versions` gets that before `watcher` is called.
+        """
+        versions: dict[str, int] = {}
+        is_complete = False
+
+        def on_state(error: BackendError | None) -> None:
+            nonlocal is_complete
+            is_complete = False
+            versions.clear()
+            watcher.watching(error is None)
 
         def on_event(kind: str, lease: Json) -> None:
-            name, record = named(lease)
-            if names.covers(name):
+            nonlocal is_complete
+            is_complete = is_complete or kind != "ADDED"
+            if names.covers(name := name_of(lease)):
+                record = decode(lease)
+                versions[name] = record.version
+                if kind == "DELETED":
+                    del versions[name]
+                on_versions(versions.copy() if is_complete and names.prefix else None)
                 _report_event(watcher, kind, name, record)
 
         return Watch(
@@ -76,7 +109,7 @@ class LeaseWatches:
             self._path,
             query=selector(names),
             on_event=on_event,
-            on_state=lambda error: watcher.watching(error is None),
+            on_state=on_state,
             seconds=CHECKED_WATCH_SECONDS if checked else UNCHECKED_WATCH_SECONDS,
         )
 
@@ -117,7 +150,7 @@ class LeaseWatches:
             self._client,
             self._tasks,
             self._path,
-            query=selector(NameFilter(name)),
+            query=selector(NameFilter(name, skip_label=CHECKPOINT_LABEL)),
             on_event=self._on_event,
             on_state=partial(self._on_named_state, name) if name else self._on_shared_state,
             start=start,
@@ -144,9 +177,7 @@ class LeaseWatches:
         self._retry = self._tasks.spawn(retry())
 
     def _on_event(self, kind: str, lease: Json) -> None:
-        metadata = lease.get("metadata")
-        name = metadata.get("name") if isinstance(metadata, dict) else None
-        if isinstance(name, str) and (watchers := self._watchers.get(name)):
+        if watchers := self._watchers.get(name := name_of(lease)):
             record = decode(lease)
             for watcher in list(watchers):
                 _report_event(watcher, kind, name, record)

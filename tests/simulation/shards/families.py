@@ -59,7 +59,7 @@ FAMILIES = [
     Family("edits of checkpoints", [faults.edit_checkpoints, faults.clean_up], saving=1),
     Family("a restore", [faults.restore] * 4 + [faults.old_table_put_back], saving=0.4),
     Family("everything", EVERYTHING, saving=0.4),
-    _scenario("newcomers after a reset", scenarios.newcomers_after_a_reset, strict=True),
+    _scenario("a reset that was not seen", scenarios.an_unseen_reset, strict=True),
     _scenario("an edit under a rival's eyes", scenarios.an_edit_that_a_rival_sees, faults.SEATS),
     _scenario("shards to and fro", scenarios.shards_to_and_fro, strict=True),
     _scenario(

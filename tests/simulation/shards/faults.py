@@ -11,6 +11,7 @@ from aioleader._core.record import Record, ShardSet
 from aioleader._core.saved import Saved, Section
 from aioleader._core.shards.keys import Key
 from aioleader._core.shards.names import split_checkpoint_name
+from aioleader._core.shards.plan import replanned
 from aioleader._core.shards.table import NOBODY, Table, read_table, table_text
 from aioleader._core.timing import INT32_MAX
 from tests.simulation import faults
@@ -133,6 +134,16 @@ def rewrite_owners(_, replica, __):
         else:
             seats = random.choices([*members, NOBODY], k=table.count)
         _set_table(replica, table_text(Table(members, bytes(seats))))
+
+
+def give_all_to(_, replica, __):
+    """Mark all other members as leaving in the table, with a valid checksum."""
+    if table := _stored_table(replica):
+        own = replica.campaign.seat
+        members = {
+            seat: attrs.evolve(each, leaving=seat != own) for seat, each in table.members.items()
+        }
+        _set_table(replica, table_text(replanned(table, members)))
 
 
 def swap_owners(_, replica, __):

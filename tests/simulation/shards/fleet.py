@@ -67,6 +67,7 @@ class Fleet:
             self.settle,
             identity=random.choice([name, name, "same"]),
             may_watch=may_watch,
+            has_versions=len(self.everyone) % 3 != 1,  # The others list, as older replicas do.
             rate=random.choice([1.0, slowest, random.uniform(slowest, 1)]),
         )
         replica.monitor.may_watch, replica.monitor.clocks_drift = may_watch, self._drifts

@@ -22,8 +22,34 @@ LIST_SENT = "a list is sent"  # One more `Moment`.
 SLOW = 0.3  # The seconds after which an answer counts as slow.
 
 
+class WatchConnection:
+    """A real connection delivers its events in order, until it breaks. Here they are also lost,
+    repeated and reordered, so only an event that follows all earlier ones carries versions."""
+
+    def __init__(self):
+        self._versions, self._sent, self._missing = {}, 0, set()
+
+    def send(self, commit):
+        """Return the event's number, and each Lease's version by the events so far."""
+        self._versions[commit.name] = commit.version
+        if commit.record is None:
+            del self._versions[commit.name]
+        self._sent += 1
+        self._missing.add(self._sent)
+        return self._sent, dict(self._versions)
+
+    def receive(self, number):
+        """Return whether all earlier events have arrived."""
+        self._missing.discard(number)
+        return all(each > number for each in self._missing)
+
+
 class ShardReplica(Replica):
-    def __init__(self, world, name, timing, count, settle, has_check=False, **options):
+    def __init__(
+        self, world, name, timing, count, settle, has_check=False, has_versions=False, **options
+    ):
+        self._has_versions = has_versions  # Whether its watch reports them, as on Kubernetes.
+        self._connection = WatchConnection()
         self._preference = Preference(has_check=has_check)
         self.options = ShardOptions(NAMES, count, settle)
         self.lists_lost_until = 0.0  # They are the heaviest requests, and a server may shed them.
@@ -94,17 +120,27 @@ class ShardReplica(Replica):
     def _open_watch(self, cache_lag=0):
         """A watch starts with the Leases as the server's cache has them."""
         self._watching = self._may_watch
+        self._connection = WatchConnection()
         self._feed(m.Watching(self._may_watch))
         store = self.world.store
         recent = store.log[-4 * cache_lag :] if cache_lag else []
         for commit in dict.fromkeys([*recent, *(lease.head for lease in store.existing)]):
             if not is_checkpoint(commit.name):
-                self._on_commit(commit)
+                self._on_commit(commit, is_initial=True)
 
-    def _on_event(self, commit):
+    def _on_commit(self, commit, is_initial=False):
+        if self._watching and self.alive and commit.version:
+            connection = self._connection
+            number, versions = connection.send(commit)
+            versions = versions if self._has_versions and not is_initial else None
+            self.link.push(self.run, self._on_event, commit, connection, number, versions)
+
+    def _on_event(self, commit, connection, number, versions):
+        if not (connection.receive(number) and connection is self._connection):
+            versions = None
         self._heard_at = self.clock
         self._show(commit.name, commit.record, commit.version)
-        self._step(m.Watched(commit.record, commit.version, commit.name))
+        self._step(m.Watched(commit.record, commit.version, commit.name, versions=versions))
 
     def _show(self, name, *sighting):
         if ".seat-" in name:

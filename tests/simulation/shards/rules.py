@@ -6,6 +6,7 @@ from tests.core.shards import test_claims as claims
 from tests.core.shards import test_keys as keys
 from tests.core.shards import test_other_counts as counts
 from tests.core.shards import test_upkeep as upkeep
+from tests.core.shards import test_watch_as_list as watch
 from tests.core.shards import test_write_backs as write_backs
 from tests.simulation.rules.edits import always, becomes, never, removed
 from tests.simulation.rules.mutant import Mutant
@@ -43,6 +44,16 @@ MUTANTS = [
         becomes("self.term.claims.on_listed(self.term.claims.version)"),
         claims.test_a_list_that_was_sent_before_the_claim_starts_no_shard,
         beyond_the_search=RARE,
+    ),
+    Mutant(
+        "watch-replaces-list-only-if-all-versions-match",
+        never,
+        watch.test_a_member_lists_if_a_seat_that_it_knows_was_deleted_between_two_connections,
+    ),
+    Mutant(
+        "watch-reveals-absent-seat-as-a-list-does",
+        removed,
+        watch.test_a_member_waits_for_one_whose_whole_seat_came_and_went_between_two_connections,
     ),
     Mutant(
         "no-start-on-claim-being-dropped",

@@ -18,6 +18,29 @@ def _settled(history, members):
     return history.fleet.alive
 
 
+def an_unseen_reset(history):
+    history.random.choice([newcomers_after_a_reset] * 2 + [a_deletion_between_two_watches])(history)
+
+
+def a_deletion_between_two_watches(history):
+    """A member's watch misses a move and the deletion of the new owner's seat, and then reconnects.
+    The table gives those shards to that member, whose new watch has no event for the seat."""
+    world, fleet = history.world, history.fleet
+    observer, leaver, *others = _settled(history, history.random.choice([2, 3]))
+    observer.silence_watch()
+    victim = others[0] if others else _settled(history, 1)[-1]
+    leaver.on_exit = lambda: None
+    leaver.stop()
+    world.run(0.25)
+    faults.cut_off(fleet, victim, victim.timing.lease_duration)
+    world.note("FAULT", "a deletion of", victim.work.seat)
+    world.store[victim.work.seat or "x.seat-2"].delete()
+    observer.break_watch(0)
+    world.run(0.05)
+    faults.give_all_to(fleet, observer, 0)
+    world.run(1)
+
+
 def newcomers_after_a_reset(history):
     """Nobody saw the claims, and their owner notices nothing. Only the table can tell."""
     world, fleet, random = history.world, history.fleet, history.random

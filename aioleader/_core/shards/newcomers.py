@@ -1,0 +1,85 @@
+"""How members that start together join the table in one write (shards 5 and 7).
+
+If each wrote its own entry at once, most writes would meet a conflict. Each write that succeeded
+would also move shards that had only just started. So while other seats are still being taken, a
+newcomer waits briefly. One of them then adds them all. A member that starts alone never waits.
+
+None of this bears on safety, since the table is only a plan.
+"""
+
+from math import inf
+
+from aioleader._core.shards.names import MOST_SHARDS
+from aioleader._core.shards.overview import Overview
+from aioleader._core.shards.table import Entry
+from aioleader._core.timing import Timing
+
+PAUSES_IN_A_PERIOD = 32
+MOST_PAUSES = 16
+"""Newcomers wait until no seat has been taken for 1/32 of a retry period for each of them, and half
+a period at most. The more there are, the busier the server is, and the more a wait saves."""
+
+
+class Newcomers:
+    def __init__(self, overview: Overview, timing: Timing) -> None:
+        self._overview, self._seats, self._timing = overview, overview.seats, timing
+        self._pause = timing.retry_period / PAUSES_IN_A_PERIOD
+        self._waits_until = -inf
+
+    def on_seated(self, now: float) -> None:
+        """Only a new member waits for others, so that a crash loop cannot hold up the rest."""
+        self._waits_until = now + self._timing.lease_duration / 2
+
+    def join_at(self, own_seat: int, now: float) -> float:
+        """When to add our entry to the table. The newcomer on the lowest seat goes first, and the
+        next ones each give it a little longer, in case it has died."""
+        others = self._others(own_seat, now)
+        ahead = sum(seat < own_seat for seat in others)
+        return self._after_last(others, min(len(others), MOST_PAUSES) + 4 * min(ahead, 8))
+
+    def start_at(self, own_seat: int, now: float) -> float:
+        """When to start our shards even if the other newcomers are still missing from the table.
+
+        Adding them takes most of our shards away, so we give them twice the time that they wait.
+        """
+        others = self._seats.seen_taken & self._others(own_seat, now)
+        return self._after_last(others, 2 * min(len(others), MOST_PAUSES))
+
+    def entries(self, own_seat: int, own: Entry, now: float) -> dict[int, Entry]:
+        """The entries of the other newcomers, by seat.
+
+        We leave out a seat that was held before we came, since its holder may have died long ago.
+        A seat does not say whether its holder has settled. Replicas that start together have the
+        same `settle` as a rule, and each corrects its own entry if not.
+        """
+        entries = {}
+        for seat in self._seats.seen_taken & self._others(own_seat, now):
+            record, count = self._seats.held[seat], self._seats.claims[seat].count
+            entries[seat] = Entry(
+                term=record.term or "",
+                uid=record.uid,
+                token=record.version,
+                duration=record.longest_duration(unknown=own.duration),
+                count=count,
+                settled=own.settled,
+            )
+        return entries
+
+    def _after_last(self, others: set[int], pauses: int) -> float:
+        at = self._seats.last_taken_at + pauses * self._pause
+        return min(at, self._waits_until) if others else -inf
+
+    def _others(self, own_seat: int, now: float) -> set[int]:
+        """The other seats that are renewed, claim nothing yet, and are missing from the table."""
+        if now >= self._waits_until:
+            return set()
+        seats, members = self._seats, self._overview.members
+        return {
+            seat
+            for seat, claim in seats.claims.items()
+            if (seat not in members or seats.removable_at(seat) <= now)
+            and seat != own_seat
+            and not claim.mask
+            and claim.count <= MOST_SHARDS
+            and now < seats.silent_at.get(seat, -inf)
+        }
