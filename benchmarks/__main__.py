@@ -69,6 +69,7 @@ PARTS = {
         choosing.successor,
         choosing.terminating,
         web.forwarding,
+        web.routing,
         postgres.postgres_handover,
         postgres.postgres_many,
         postgres.postgres_fence,

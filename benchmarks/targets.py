@@ -21,7 +21,7 @@ from benchmarks.shards import (
     SHARDS,
 )
 from benchmarks.sizes import KEYS_IN_A_BACKUP, KEYS_IN_A_REPORT, SAVES_AT_ONCE
-from benchmarks.web import BODIES, LOOPS
+from benchmarks.web import BODIES, LOOPS, ROLLOUTS
 
 REQUESTS_AT_REST = {"leader": 30, "follower": 0.99}  # In a minute, which has 30 renewals.
 
@@ -88,6 +88,7 @@ def rows(samples):
         successor,
         terminating,
         forwarding,
+        routing,
         postgres_handover,
         postgres_many,
         postgres_fence,
@@ -369,6 +370,15 @@ def postgres_fence(s):
     fenced, plain, frozen = (f"postgres/fence/{each}" for each in ("fenced", "plain", "frozen"))
     yield s.ratio("A fenced transaction, against one with `SELECT 1`", fenced, plain, "µs", 1.3)
     yield s.under("A frozen leader holds its successor's transaction up", frozen, "s", 2)
+
+
+def routing(s):
+    for case in ROLLOUTS:
+        sent, failed, repeated = (
+            sum(s[f"routing/{case}/{key}"]) for key in ("sent", "failed", "repeated")
+        )
+        result = f"{failed} of {sent:,}; {repeated} ran twice"
+        yield f"Routed requests that fail in {case}", result, "none", not (failed or repeated)
 
 
 def memory(s):
