@@ -13,7 +13,7 @@ from math import inf
 
 import attrs
 
-from aioleader._aio import Shared, Tasks
+from aioleader._aio import Shared, Tasks, wait_uncancellable
 from aioleader._core.errors import BackendError
 from aioleader._core.record import Record
 from aioleader._core.store import Store
@@ -78,11 +78,17 @@ class LockStore:
             await self._delete_some(until, may_retry=True)
 
     async def aclose(self) -> None:
-        """Delete the remaining Leases now. The first failure ends that, so as to delay no exit."""
-        await self._tasks.close()
-        if self._releases:
-            latest = next(reversed(self._releases.values()))
-            await asyncio.sleep(latest.since + DELETE_AT_EXIT_AFTER - self._now())
+        """Delete the remaining Leases now, even if the caller is cancelled."""
+        try:
+            await self._tasks.close()
+        finally:
+            if self._releases:
+                await wait_uncancellable(self._tasks.spawn(self._delete_the_rest()))
+
+    async def _delete_the_rest(self) -> None:
+        """The first failure ends this, so as to delay no exit."""
+        latest = next(reversed(self._releases.values()))
+        await asyncio.sleep(latest.since + DELETE_AT_EXIT_AFTER - self._now())
         while self._releases and await self._delete_some(inf, may_retry=False):
             pass
 

@@ -312,3 +312,12 @@ async def test_a_new_backend_for_each_call_keeps_only_a_few_open():
             await asyncio.sleep(0.02)
     await asyncio.sleep(0.5)
     assert len(lock_store._lingering) == lock_store.MOST_KEPT_OPEN
+
+
+async def test_a_cancel_while_the_last_call_closes_the_backend_leaves_no_lease_of_a_key(
+    fake, take, monkeypatch
+):
+    monkeypatch.setattr(lock_store, "_loop_cancels_at_exit", lambda: False)
+    with pytest.raises(TimeoutError):
+        await asyncio.wait_for(take(key=1), lock_store.DELETE_AT_EXIT_AFTER / 2)
+    assert not leases(fake)
