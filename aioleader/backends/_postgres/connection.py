@@ -8,6 +8,7 @@ election's exit for seconds.
 import asyncio
 import os
 import shlex
+from concurrent.futures import Future
 
 import psycopg
 from psycopg import pq
@@ -60,24 +61,29 @@ class Connection:
         self._settings, self._connection = settings, connection
         self._pq, self._owner = connection.pgconn, os.getpid()
 
-    def __del__(self) -> None:
-        self.close()  # Nobody else can close one whose caller left while it was being opened.
-
     @classmethod
     async def open(cls, settings: Settings) -> "Connection":
         """Connect in a thread, as looking up the host and hashing the password both block."""
 
-        def connect() -> "Connection | BackendError":
+        opened: Future[Connection] = Future()
+
+        def connect() -> BackendError | None:
             try:
                 conninfo = psycopg.conninfo.make_conninfo("", **settings.parameters)
-                return cls(settings, psycopg.Connection.connect(conninfo, autocommit=True))
+                connection = psycopg.Connection.connect(conninfo, autocommit=True)
             except (psycopg.Error, OSError, UnicodeError) as error:
                 return _explain(settings, str(error))  # Raised here, it would keep the password.
+            opened.set_result(cls(settings, connection))
+            return None
 
-        result = await off_loop(connect)
-        if isinstance(result, BackendError):
-            raise result
-        return result
+        try:
+            failure = await off_loop(connect)
+        except asyncio.CancelledError:
+            opened.add_done_callback(lambda _: opened.result().close())  # The thread runs on.
+            raise
+        if failure:
+            raise failure
+        return opened.result()
 
     @property
     def announced_pid(self) -> int:

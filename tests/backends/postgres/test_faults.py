@@ -6,11 +6,13 @@ import sys
 import pytest
 
 from aioleader import BackendError, leader
+from aioleader.backends._postgres.connection import Connection
+from aioleader.backends._postgres.settings import read_settings
 from tests.backends.postgres.replicas import LONG, SHORT, Replicas, error_of, open_store, write
 from tests.support.paths import IMPORT_ROOT
 from tests.support.postgres import PASSWORD
 from tests.support.proxy import Proxy
-from tests.support.waiting import eventually
+from tests.support.waiting import eventually, wait_until
 
 
 @pytest.fixture
@@ -189,6 +191,17 @@ async def test_fresh_copies_into_a_black_hole_keep_at_most_three_connections_ope
     await eventually(lambda: proxy.open_connections == 0)
 
 
+async def test_a_connection_whose_caller_left_while_it_was_opening_is_closed(postgres):
+    opening = asyncio.create_task(Connection.open(read_settings("")))
+    await asyncio.sleep(0)
+    wait_until(postgres.count_sessions)  # This blocks the loop, so the task cannot finish.
+    opening.cancel()
+    with pytest.raises(asyncio.CancelledError) as cancel:
+        await opening
+    await eventually(lambda: postgres.count_sessions() == 0, 10)
+    assert cancel.traceback  # Its frames still refer to the connection.
+
+
 FORKS = """
 import asyncio, os, sys
 from aioleader.backends._postgres.connection import Connection
@@ -196,6 +209,7 @@ from aioleader.backends._postgres.settings import read_settings
 
 connection = asyncio.run(Connection.open(read_settings("")))
 if not os.fork():
+    connection.close()  # As when `SystemExit` unwinds the child's copy of the stack.
     sys.exit()
 os.wait()
 asyncio.run(connection.execute("SELECT 1"))
