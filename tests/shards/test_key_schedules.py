@@ -54,6 +54,45 @@ def sync(shards):
     return shards.report().jobs["sync"]
 
 
+@pytest.mark.parametrize("missed", ["latest", "skip"])
+async def test_a_long_run_that_a_move_or_a_stop_cuts_short_uses_up_no_try(team, syncs, missed):
+    options = {"takes": 200, "attempts": 2, "missed": missed}
+    async with team:
+        a = await syncs.join("a", **options)
+        await until(1300)
+        b = await syncs.join("b", **options)
+        await until(1400)
+        await team.stop(b)
+        await until(1450)
+        c = await syncs.join("c", **options)
+        await until(1700)
+        assert (sync(c).last_outcome, a.report().healthy) == ("succeeded", True)
+    assert syncs.tries == [(who, KEY, 1200, number + 1) for number, who in enumerate("abac")]
+
+
+@pytest.mark.parametrize(
+    ("successor_at", "is_tried_again"), [(500, True), (1310, True), (1400, False)]
+)
+async def test_with_missed_skip_a_crashed_run_is_late_only_from_its_owners_last_renewal(
+    team, syncs, fake, successor_at, is_tried_again
+):
+    async def join_successor():
+        await until(successor_at)
+        return await syncs.join("new", takes=DAY, missed="skip")
+
+    syncs.listed = [key := "acme"]
+    async with team:
+        old = await syncs.join("old", takes=DAY, missed="skip")
+        assert old.shard_for(key) == 0, "this shard stays with the first replica"
+        joining = asyncio.create_task(join_successor())
+        await until(1300)
+        fake.kill(old)
+        await until(1500)
+        report = sync(await joining)
+        assert (report.last_outcome, 98 <= report.last_duration <= 100) == ("interrupted", True)
+    assert syncs.tries[1:] == [("new", key, 1200, 2)] * is_tried_again
+
+
 async def test_a_request_for_a_new_key_makes_its_owner_ask_for_the_list(team, syncs):
     syncs.listed = []
     async with team:
@@ -99,6 +138,21 @@ async def test_bytes_that_are_no_text_have_an_owner_and_get_the_same_error_every
         for each in replicas:
             with pytest.raises(ConfigurationError, match="is not UTF-8"):
                 each.term_for(b"\xff")
+
+
+@pytest.mark.parametrize("is_rolling", [True, False])
+async def test_a_new_schedule_makes_up_no_slots_of_one_that_was_dropped_long_ago(
+    team, syncs, is_rolling
+):
+    async with team:
+        await team.stop(await syncs.join("dropped", name="old"))
+        without = await team.join("without", 2, keys=lambda: asyncio.sleep(0, [KEY]))
+        await until(1400)
+        if not is_rolling:
+            await team.stop(without)
+        await syncs.join("new", missed="all")
+        await until(1500)
+    assert syncs.tries == []
 
 
 async def test_a_cancel_for_a_key_that_its_owner_has_dropped_leaves_no_request_behind(team, syncs):

@@ -114,9 +114,11 @@ class Planner:
         So forget what was seen of it."""
         self._missing_since = self._last_renewal = None
 
-    def begin_term(self) -> None:
+    def begin_term(self, last_renewal: str | None = None) -> None:
         """Call this before `see` is shown the write that began the term, so that the last renewal
-        is still the previous leader's."""
+        is still the previous leader's. The Lease of a shard or a key is never renewed, so for
+        those give the `last_renewal` of the previous owner's seat."""
+        self._last_renewal = last_renewal or self._last_renewal
         # `last_try` stays as it is, since its outcome may still have to be recorded.
         # Safety rule (schedule 7): last-try-is-remembered-across-terms
         self._unsaved = None

@@ -149,7 +149,9 @@ class Schedule:
                 is_stalled = is_ahead_of_clock(record, now)
                 return Wait(slot.retry_at, for_retry=True, is_stalled=is_stalled)
             # Neither a planned delay nor the time in which a try was running makes a slot late.
-            late_since = slot.retry_at or max(slot.due, held_until)
+            last = record.history.last
+            ran_until = last.started + last.took if last and last.is_of(slot) else held_until
+            late_since = slot.retry_at or max(slot.due, ran_until)
             if self.missed == "skip" and late_since < now - self.too_late:
                 # Safety rule (schedule 2): skipped-retry-is-logged
                 return Step(record.without(slot), self._missed(slot.due, slot.due))

@@ -437,8 +437,9 @@ class Member:
     def _use_checkpoints(self, term: SeatTerm, call: m.Save | m.Load) -> None:
         unit, shard = self._checkpoints.identify(call.unit)
         grace_is_over = term.claims.stuck >> shard & 1 or self._now.time >= term.grace_ends_at
-        # Work may save during its cleanup, but only until the shutdown grace ends (save 4).
-        if isinstance(call, m.Save) and grace_is_over:
+        # Work may save during its cleanup, but only until the shutdown grace ends (save 4). A
+        # schedule may save later, to record that its run was cut short. Else that try would count.
+        if isinstance(call, m.Save) and grace_is_over and call.section is Section.STATE:
             reason = term.ended_by or LossReason.MOVED
             self._actions.append(m.SaveAnswered(call, LeadershipLost(reason)))
         else:

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from enum import Enum, auto
 from math import inf
 
+from aioleader._core.lease.renewals import timestamp
 from aioleader._core.lease.view import View
 from aioleader._core.record import ProcessId, Record, ShardSet
 from aioleader._core.shards.masks import ALL
@@ -43,6 +44,9 @@ class Seats:
         """Until when a member whose seat was reset may still be working, on any shard."""
         self.masks_before_reset: dict[int, int] = {}
         """What each seat claimed when the wait for a reset began. No shard has started since."""
+        self.worked_until: str | None = None
+        """The last `renewTime` of any seat that has given shards up. For a shard that starts now,
+        schedules take it as the time until which the previous owner was at work."""
         self.last_taken_at = -inf
         """When we last saw a seat held that was not held before."""
         self.seen_taken: set[int] = set()
@@ -75,6 +79,7 @@ class Seats:
             # without our seeing either.
             # Safety rule (shard 6): change-to-empty-seat-starts-wait
             view.on_missed_reset(now)
+        claimed = self.masks.get(seat, 0)
         if record and record.is_held:
             if seat not in self.held:
                 self.last_taken_at = now
@@ -85,11 +90,19 @@ class Seats:
         else:
             for each in (self.held, self.masks, self.free_at, self.silent_at):
                 each.pop(seat, None)
+        if last and claimed & ~self.masks.get(seat, 0):
+            self._note_end_of_work(last)
+        elif record and record.is_release and not last:
+            self._note_end_of_work(record)
         if note:
             self.claims[seat] = note.shards
         else:
             self.claims.pop(seat, None)
         self._review(seat, now)
+
+    def _note_end_of_work(self, seat: Record) -> None:
+        times = (self.worked_until, seat.spec.renewed)
+        self.worked_until = max(times, key=lambda text: timestamp(text) or 0)
 
     def see_members(self, members: Mapping[int, Entry], now: float) -> None:
         self._members, self.gone = members, set()

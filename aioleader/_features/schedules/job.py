@@ -52,6 +52,7 @@ class ScheduledJob(Job):
         if driver and term.leads:
             if unit not in self.by_unit:
                 self.by_unit[unit] = UnitSchedule(self, unit, driver)
+                self.by_unit[unit].planner.begin_term(driver.machine.overview.seats.worked_until)
             schedule = self.running[self.by_unit[unit].lease] = self.by_unit[unit]
             try:
                 await schedule.run(term)
