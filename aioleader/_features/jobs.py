@@ -21,8 +21,6 @@ from aioleader._features.reports import JobReport
 from aioleader._log import log
 from aioleader._runtime.observers import Observer
 from aioleader._runtime.terms.term import Term, term_of
-from aioleader._runtime.work.pieces import Scope
-from aioleader._runtime.work.tree import when_gone
 
 if TYPE_CHECKING:
     from aioleader._core.messages import Unit
@@ -30,6 +28,7 @@ if TYPE_CHECKING:
     from aioleader._runtime.driver import Driver
     from aioleader._runtime.participant import Participant
     from aioleader._runtime.terms.state import TermState
+    from aioleader._runtime.work.pieces import Scope
 
 FIRST_PAUSE, LONGEST_PAUSE = 0.5, 30.0
 RECOVERED_AFTER = 60.0
@@ -238,6 +237,8 @@ class Jobs(Observer):
             if not job.restarts:
                 self.participant.step_down(LossReason.JOB_FAILED)
             return
+        from aioleader._runtime.work.tree import when_gone  # Keeps `import aioleader` fast.
+
         pause = backoff(job.reports.of(term.unit).failures + 1, FIRST_PAUSE, LONGEST_PAUSE)
         self.note_failure(job, term.unit, error, "restarting", f"; it starts again in {pause:g} s")
         # The job restarts only once everything that the failed try started has ended. It gets a
