@@ -1,14 +1,19 @@
 """Schedules of keys keep an election's guarantees, while keys move, come and go."""
 
 import asyncio
+from collections import Counter
+from datetime import timedelta
 
 import pytest
 
 from aioleader import ConfigurationError
 from aioleader._core.saved import Section
+from aioleader._core.shards.checkpoints.requests import MOST_AT_ONCE
+from aioleader._core.shards.keys import shard_of
 from aioleader.shards._shards import replica_of
-from tests.features.schedules.helpers import DAY, midnight, seconds, until
+from tests.features.schedules.helpers import DAY, START, midnight, seconds, until
 from tests.shards.team import NAME
+from tests.support.fake_lease import intercept_writes
 
 __all__ = ["midnight"]
 pytestmark = pytest.mark.looptime
@@ -161,3 +166,22 @@ async def test_a_cancel_for_a_key_that_its_owner_has_dropped_leaves_no_request_b
         await syncs.list_only([], b)
         await a.schedules["sync"].cancel(KEY)
         assert team.lease(f"{NAME}.shard-requests").record is None
+
+
+async def test_more_runs_than_can_save_at_once_are_cut_short_by_a_move_and_use_up_no_try(
+    team, syncs, monkeypatch, fake
+):
+    syncs.listed = [key for key in map(str, range(160)) if shard_of(key, 2) == 1]
+    assert len(syncs.listed) > MOST_AT_ONCE
+    fake.set_time(START + timedelta(seconds=1190))
+    async with team:
+        await syncs.join("a", takes=DAY, attempts=2)
+        await until(20)
+        intercept_writes(monkeypatch, lambda lease: asyncio.sleep(0.3 if lease.owner_token else 0))
+        b = await syncs.join("b", takes=DAY, attempts=2)
+        await until(50)
+        fake.kill(b)
+        await until(75)
+    assert Counter(attempt for *_, attempt in syncs.tries) == dict.fromkeys(
+        (1, 2, 3), len(syncs.listed)
+    )

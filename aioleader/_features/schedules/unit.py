@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from aioleader._aio import Tasks
+from aioleader._aio import Tasks, wait_uncancellable
 from aioleader._core import messages as m
 from aioleader._core.errors import AioleaderError, BackendError, LossReason
 from aioleader._core.lease.campaign import Campaign
@@ -111,8 +111,7 @@ class UnitSchedule:
                         await self._try(term, step.starts, step.record)
                 except BaseException:
                     if is_being_cancelled() and (last := planner.last_step()):
-                        with suppress(AioleaderError):
-                            await self._save(term, last)
+                        await self._save_last(term, last)
                     raise
             # A try that failed may have left a thread or a task behind, which the next waits for.
             if step.starts:
@@ -254,6 +253,25 @@ class UnitSchedule:
                 await asyncio.sleep(backoff(failures, FIRST_PAUSE, LONGEST_PAUSE))
             else:
                 break
+
+    async def _save_last(self, term: TermState, step: Step) -> None:
+        """We have been cancelled, and make one attempt to record how far the run has got.
+
+        After the grace, the work of a shard that moves or of a key that was removed is cancelled
+        every 100 ms. That is too soon for the saves of many keys, whose tries would then count. So
+        in those two cases the save gets a retry period, whatever further cancels come.
+        """
+
+        async def save(timeout: float | None) -> None:
+            with suppress(AioleaderError, TimeoutError):
+                async with asyncio.timeout(timeout):
+                    await self._save(term, step)
+
+        if term.reason in (LossReason.MOVED, LossReason.REMOVED):
+            timeout = self._job.jobs.participant.options.timing.retry_period
+            await wait_uncancellable(Tasks().spawn(save(timeout)))
+        else:
+            await save(None)
 
     async def _save(self, term: TermState, step: Step) -> None:
         self._record = step.record
