@@ -236,7 +236,8 @@ class LockMachine(ElectionMachine):
         if not view.observations:
             return
         history.stand_back_until = campaign.takeover.stand_back_until
-        history.seen = (view.record, view.unchanged_since) if view.record else None
+        record = view.record
+        history.seen = (record, view.unchanged_since) if record and record.is_held else None
         if self._has_led:
             history.on_term_ended(now, campaign, was_contended=self._is_contended)
 

@@ -79,7 +79,10 @@ async def memory():
             await call(key=number if number % 2 else None)
         await asyncio.sleep(0.5)
         gc.collect()
-        return tracemalloc.get_traced_memory()[0]
+        # Each open connection has a buffer of 256 KiB, and their number goes up and down.
+        no_buffers = tracemalloc.Filter(False, "*/asyncio/sslproto.py")
+        traces = tracemalloc.take_snapshot().filter_traces([no_buffers]).traces
+        return sum(trace.size for trace in traces)
 
     tracemalloc.start()
     before = await allocated_after(range(1000))  # This fills every cache that has a limit.

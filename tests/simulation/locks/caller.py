@@ -34,6 +34,10 @@ class LockKnowledge(Knowledge):
         self.deleted = None  # What the event that it is being shown says was deleted.
         self._last_existing = None
         self._until_by_uid = {}  # For Leases that are gone, and were not known to be released.
+        if (
+            earlier and not earlier._process.tokens
+        ):  # It saw resets as a waiter, and they still count.
+            self._reset_until = max([earlier._reset_until, *earlier._until_by_uid.values()])
 
     @property
     def awaited(self):
