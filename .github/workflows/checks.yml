@@ -17,7 +17,7 @@ jobs:
       fail-fast: false
       matrix:
         python: ["3.11"]
-        session: [lint, tests, docs, oldest_kubernetes, lowest, released, mutants]
+        session: [lint, tests, docs, oldest_kubernetes, lowest, released, mutants, postgres, alerts]
         include:
           - { python: "3.12", session: tests }
           - { python: "3.13", session: tests }
@@ -29,5 +29,7 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: ${{ matrix.python }}
+      - if: matrix.session == 'postgres' || matrix.session == 'alerts'
+        run: sudo apt-get update && sudo apt-get install -y --no-install-recommends pgbouncer prometheus
       - run: pip install nox
       - run: nox -s ${{ matrix.session }}
