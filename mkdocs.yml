@@ -10,26 +10,37 @@ validation:
   invalid_link_anchors: true
 nav:
   - index.md
-  - tutorial.md
-  - Using it:
-      - elections.md
-      - locks.md
-      - jobs.md
-      - shards.md
-      - guarantees.md
-      - timings.md
-      - fencing.md
-      - sync-code.md
-      - backends.md
-      - fastapi.md
-      - recipes.md
-      - components.md
-      - observability.md
-      - testing.md
+  - Guide:
+      - guide/start.md
+      - guide/jobs.md
+      - guide/schedules.md
+      - guide/tenants.md
+      - guide/locks.md
+      - guide/web.md
+      - guide/fencing.md
+      - guide/deploy.md
+      - guide/outages.md
+      - guide/operate.md
+      - guide/testing.md
+  - Reference:
+      - api.md
       - cli.md
       - troubleshooting.md
+      - guarantees.md
+      - elections.md
+      - schedules.md
+      - shards.md
+      - locks.md
+      - fencing.md
+      - timings.md
+      - backends.md
+      - fastapi.md
+      - sync-code.md
+      - recipes.md
+      - observability.md
+      - testing.md
+      - components.md
       - migrating.md
-  - api.md
   - Maintaining it:
       - protocol.md
       - architecture.md

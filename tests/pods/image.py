@@ -1,7 +1,7 @@
 """The node's one image: this Python, aioleader with what it needs, and busybox.
 
 Nothing is downloaded. aioleader is the one that the tests import, which under nox is the installed
-wheel. /app holds the tutorial's app.py, service.py and tests/support/worker.py.
+wheel. /app holds the guide's app.py, service.py and tests/support/worker.py.
 """
 
 import hashlib
@@ -22,7 +22,7 @@ from pathlib import Path
 from packaging.requirements import Requirement
 
 import aioleader
-from tests.support.manual import tutorial_application
+from tests.support.manual import deployed_application
 from tests.support.paths import CHECKOUT
 
 NAME = "localhost/aioleader-tests:1"
@@ -126,7 +126,7 @@ def _add_application(files):
         _add_text(files, f"usr/local/bin/{name}", f'#!/bin/sh\nexec python -m {name} "$@"\n')
     _add(files, CHECKOUT / "tests" / "support" / "worker.py", "app/worker.py")
     _add(files, Path(__file__).with_name("service.py"), "app/service.py")
-    _add_text(files, "app/app.py", tutorial_application())
+    _add_text(files, "app/app.py", deployed_application())
 
 
 def _add(files, path, name):

@@ -47,12 +47,12 @@ def start_example(spawn, url, tmp_path_factory):
     return start
 
 
-def test_three_copies_of_the_readme_example_each_migrate_and_share_all_shards(start_example):
+def test_three_copies_of_the_readme_example_each_migrate_and_serve_all_tenants(start_example):
     replicas = [start_example("app.py") for _ in range(3)]
     assert [each.wait(90) for each in replicas] == [0, 0, 0]
     assert len({each.wait_for("^migrating").text for each in replicas}) == 3
-    served = {line.text for each in replicas for line in each.find("^serving shard")}
-    assert len(served) == 8
+    served = {line.text for each in replicas for line in each.find("^serving")}
+    assert served == {"serving acme", "serving globex", "serving initech"}
     assert [each.stderr for each in replicas] == ["", "", ""]
 
 
@@ -100,8 +100,8 @@ def test_the_readme_example_goes_on_through_a_sigterm_a_sigkill_and_a_restart(
     wait_until(lambda: leases()["billing"][0] > before[0], 60)
     assert (leases()["billing"][1], current.returncode) == (before[1], None)
     wait_until_all_shards_are_owned(1)
-    served = {line.text for line in current.find("^serving shard")}
-    assert len(served) == 8
+    served = {line.text for line in current.find("^serving")}
+    assert served == {"serving acme", "serving globex", "serving initech"}
     assert not any(each.find(f"Traceback|{PASSWORD}") for each in everyone)
 
 

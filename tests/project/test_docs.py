@@ -11,12 +11,12 @@ import pytest
 import yaml
 
 from tests.support.cluster import account_user
-from tests.support.manual import examples, tutorial_application
+from tests.support.manual import deployed_application, examples
 from tests.support.paths import CHECKOUT
 from tests.support.ports import free_port
 from tests.support.waiting import wait_until
 
-EXAMPLES = examples("README.md") + examples("docs/*.md")
+EXAMPLES = examples("README.md") + examples("docs/**/*.md")
 
 START_AND_STOP = """
 from fastapi.testclient import TestClient
@@ -51,7 +51,7 @@ def start(spawn, tmp_path):
 
 def test_every_example_in_the_manual_is_of_a_kind_that_the_tests_run():
     known = {*ARGUMENTS, "recipe"}  # tests/recipes runs those.
-    assert [example.kind for example in EXAMPLES if example.kind not in known] == ["continues"]
+    assert [example.kind for example in EXAMPLES if example.kind not in known] == ["deployed"]
 
 
 def test_ci_runs_the_test_command_that_the_readme_prints():
@@ -62,8 +62,9 @@ def test_ci_runs_the_test_command_that_the_readme_prints():
 
 
 def test_the_sites_navigation_names_each_page_once():
-    named = re.findall(r"(?m)[\w-]+\.md$", (CHECKOUT / "mkdocs.yml").read_text())
-    assert sorted(named) == sorted(page.name for page in (CHECKOUT / "docs").glob("*.md"))
+    named = re.findall(r"(?m)[\w/-]+\.md$", (CHECKOUT / "mkdocs.yml").read_text())
+    docs = CHECKOUT / "docs"
+    assert sorted(named) == sorted(page.relative_to(docs).as_posix() for page in docs.rglob("*.md"))
 
 
 @of_kind("script", "asgi", "pytest")
@@ -92,15 +93,15 @@ def test_a_service_hands_over_between_two_terminals(start, example):
     second.wait_for("^tick")
 
 
-def test_the_tutorials_manifest_runs_its_application(cluster, namespace, spawn, tmp_path):
+def test_the_guides_manifest_runs_its_application(cluster, namespace, spawn, tmp_path):
     """The API server has no kubelet, so this test starts the Deployment's pods itself."""
-    manifest = examples("docs/tutorial.md", "yaml")[0].code
+    manifest = examples("docs/guide/deploy.md", "yaml")[0].code
     cluster.kubectl("apply", "--validate=strict", "-n", namespace, "-f", "-", stdin=manifest)
     objects = {each["kind"]: each for each in yaml.safe_load_all(manifest)}
     cluster.wait_for_rights(account_user(namespace, "ticker"), objects["Role"]["rules"], namespace)
     token = cluster.token(namespace, "ticker")
     kubeconfig = cluster.kubeconfig(tmp_path / "config", namespace=namespace, token=token)
-    (tmp_path / "app.py").write_text(tutorial_application())
+    (tmp_path / "app.py").write_text(deployed_application())
 
     deployment, pods = objects["Deployment"]["spec"], f"/api/v1/namespaces/{namespace}/pods"
     template, replicas = deployment["template"], {}

@@ -25,19 +25,18 @@ def examples(pattern, language="python"):
         for block in _BLOCK.finditer(text):
             if block[2] == language:
                 line = text.count("\n", 0, block.start()) + 1
-                found.append(Example(f"{page.name}:{line}", block[1] or "script", block[3]))
+                place = f"{page.relative_to(CHECKOUT)}:{line}"
+                found.append(Example(place, block[1] or "script", block[3]))
     return found
 
 
 def recipes():
     """Return the files of the kind `recipe`, by the name that each gives in its first line."""
-    found = [each for kind in ("python", "sh", "sql") for each in examples("docs/*.md", kind)]
+    found = [each for kind in ("python", "sh", "sql") for each in examples("docs/**/*.md", kind)]
     return {each.code.split()[1]: each.code for each in found if each.kind == "recipe"}
 
 
-def tutorial_application():
-    """Return app.py as it stands at the end of the tutorial."""
-    _, service, addition = examples("docs/tutorial.md")
-    application, replaced = re.subn(r"(?m)^app = .*$", addition.code, service.code)
-    assert replaced == 1
-    return application
+def deployed_application():
+    """Return the app.py that the guide deploys."""
+    (application,) = examples("docs/guide/deploy.md")
+    return application.code

@@ -1,4 +1,4 @@
-"""The tutorial's manifest, with only its image changed, on a real kubelet."""
+"""The guide's manifest, with only its image changed, on a real kubelet."""
 
 import itertools
 import json
@@ -17,7 +17,7 @@ TICK = r"^tick, with token (\d+)"
 
 
 class Ticker(Deployment):
-    """The tutorial's Deployment."""
+    """The guide's Deployment."""
 
     def __init__(self, node, namespace):
         super().__init__(node, namespace, "ticker")
@@ -52,9 +52,9 @@ class Ticker(Deployment):
 
 @pytest.fixture
 def ticker(node, namespace):
-    objects = list(yaml.safe_load_all(examples("docs/tutorial.md", "yaml")[0].code))
+    objects = list(yaml.safe_load_all(examples("docs/guide/deploy.md", "yaml")[0].code))
     (deployment,) = [each for each in objects if each["kind"] == "Deployment"]
-    command = re.search(r"(?m)^CMD (.*)", examples("docs/tutorial.md", "dockerfile")[0].code)[1]
+    command = re.search(r"(?m)^CMD (.*)", examples("docs/guide/deploy.md", "dockerfile")[0].code)[1]
     (container,) = deployment["spec"]["template"]["spec"]["containers"]
     container.update(image=image.NAME, args=json.loads(command))
     ticker = Ticker(node, namespace)
