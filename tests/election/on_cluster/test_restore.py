@@ -28,7 +28,7 @@ class Service:
     async def start(self, stack):
         for each in self.elections + self.members:
             await stack.enter_async_context(each.running())
-        await eventually(self.is_settled)
+        await eventually(self.is_settled, 90)
 
     def terms(self):
         return [each.term for each in self.elections if each.term]

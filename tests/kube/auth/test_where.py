@@ -27,8 +27,9 @@ async def test_a_context_that_disagrees_with_the_pod_is_logged_unless_a_namespac
     options = {"context": None, "configuration": None, "metadata": {}, "event_host": None}
     path = write_kubeconfig(namespace="shop")
     async with connect(kubeconfig=path, namespace=for_backend, **options) as cluster:
-        with cluster.lease("a", for_lease), cluster.lease("b", for_lease):
-            assert cluster.namespace == (for_backend or "blue")
+        cluster.store(for_lease)
+        cluster.store(for_lease)
+        assert cluster.namespace == (for_backend or "blue")
     (warning,) = warnings(cluster.client.target)
     assert all(part in warning for part in ("'blue'", "'shop'", "namespace="))
     assert caplog.messages == [warning] * warns
