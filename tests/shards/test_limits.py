@@ -212,7 +212,7 @@ async def test_another_thread_may_query_shards_while_the_member_changes_state(te
         assert set(answers) == {(Owner("b"), 2, 2)}
 
 
-def test_importing_aioleader_loads_only_the_names_of_shards_and_making_some_loads_no_client():
+def test_importing_aioleader_loads_nothing_of_shards_and_making_some_loads_no_client():
     program = (
         "import sys, aioleader; aioleader.Election('work');"
         "print([name for name in sys.modules if '.shards' in name]);"
@@ -220,4 +220,4 @@ def test_importing_aioleader_loads_only_the_names_of_shards_and_making_some_load
         "print(sys.modules.keys() & {'aiohttp', 'kubernetes_asyncio', 'sqlite3'})"
     )
     printed = subprocess.check_output([sys.executable, "-c", program], cwd=IMPORT_ROOT, text=True)
-    assert printed == "['aioleader._core.shards', 'aioleader._core.shards.names']\nset()\n"
+    assert printed == "[]\nset()\n"

@@ -49,20 +49,24 @@ class Newcomers:
         """The entries of the other newcomers, by seat.
 
         We leave out a seat that was held before we came, since its holder may have died long ago.
+        We also leave out one whose duration is not ours. That may be a typing error in an outside
+        edit, and in the table it would outlast the seat and hold up all shards for that long.
+
         A seat does not say whether its holder has settled. Replicas that start together have the
         same `settle` as a rule, and each corrects its own entry if not.
         """
         entries = {}
         for seat in self._seats.seen_taken & self._others(own_seat, now):
-            record, count = self._seats.held[seat], self._seats.claims[seat].count
-            entries[seat] = Entry(
-                term=record.term or "",
-                uid=record.uid,
-                token=record.version,
-                duration=record.longest_duration(unknown=own.duration),
-                count=count,
-                settled=own.settled,
-            )
+            record = self._seats.held[seat]
+            if record.longest_duration(unknown=0) == own.duration:
+                entries[seat] = Entry(
+                    term=record.term or "",
+                    uid=record.uid,
+                    token=record.version,
+                    duration=own.duration,
+                    count=self._seats.claims[seat].count,
+                    settled=own.settled,
+                )
         return entries
 
     def _after_last(self, others: set[int], pauses: int) -> float:

@@ -1,5 +1,7 @@
 """Tests of members that start together: shards 5 and 7."""
 
+import attrs
+
 from tests.simulation.moments import Moment
 from tests.simulation.shards.history import is_split_evenly
 from tests.simulation.shards.scripted import ScriptedWorld
@@ -59,3 +61,16 @@ def test_a_newcomer_gives_no_shard_to_one_that_died_before_it_came():
     newcomer = world.join("newcomer")
     world.wait()
     assert newcomer.shards == {0, 1, 2, 3}
+
+
+def test_a_mistyped_duration_on_another_newcomers_seat_does_not_get_into_the_table():
+    """After a deletion of that seat, everyone would wait for as long as its entry says."""
+    world = ScriptedWorld()
+    crowd = crowd_of(world, 6)
+    while not all(each.work.leads for each in crowd):
+        world.wait(0.001)
+    last = max(crowd, key=lambda each: each.campaign.seat)
+    last.link.cut()
+    world.edit(last.seat, spec=attrs.evolve(last.seat.record.spec, duration=10**9))
+    world.wait(2)
+    assert {entry.duration for entry in world.table.members.values()} == {15}
