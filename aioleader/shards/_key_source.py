@@ -8,6 +8,7 @@ from contextlib import suppress
 from functools import partial
 from typing import NoReturn, cast
 
+import anyio
 import attrs
 
 from aioleader._aio import Notifier, Tasks
@@ -23,6 +24,10 @@ from aioleader._runtime.driver import Driver
 
 LEAST_TIMEOUT = 30.0
 """A call may take a whole period, and at least this long, before it counts as hung."""
+
+LEAST_PAUSE = 1.0
+"""The least seconds between two calls, unless `Shards.refresh()` asks for one. A key that is not
+listed also causes a call, and any web client can name such keys as fast as it likes."""
 
 
 @attrs.frozen
@@ -49,6 +54,7 @@ class KeySource:
         self._call = UserCall(partial(read, options.function), context, key)
         self._calls_begun = self._calls_ended = 0
         self._is_wanted, self._has_list, self._is_closed = asyncio.Event(), False, False
+        self._is_urgent = asyncio.Event()
         self._call_ended, self._failures = Notifier(), LogLimiter()
         self._tasks = Tasks()
         self._tasks.spawn(self._run())
@@ -62,11 +68,13 @@ class KeySource:
     def call_soon(self) -> None:
         self._is_wanted.set()
 
-    async def refresh(self) -> None:
+    async def refresh(self, *, at_once: bool) -> None:
         """Wait for a call that begins after now, since one in progress may miss the caller's
         change. All who ask before it begins share that call."""
         wanted = self._calls_begun + 1
         self.call_soon()
+        if at_once:
+            self._is_urgent.set()
         await self._call_ended.until(lambda: self._calls_ended >= wanted or self._is_closed)
         if self._calls_ended < wanted:
             raise LeadershipLost(LossReason.STOPPED)
@@ -77,6 +85,7 @@ class KeySource:
         failures = 0
         while True:
             self._is_wanted.clear()
+            self._is_urgent.clear()
             self._calls_begun += 1
             await self._fetch()
             self._calls_ended += 1
@@ -85,6 +94,8 @@ class KeySource:
             pause = backoff(failures, FIRST_PAUSE, self._period) if failures else self._period
             with suppress(TimeoutError):
                 async with asyncio.timeout(pause):
+                    with anyio.move_on_after(LEAST_PAUSE):
+                        await self._is_urgent.wait()
                     await self._is_wanted.wait()
 
     async def _fetch(self) -> None:

@@ -53,14 +53,14 @@ class KeyTerms(Observer):
         self._last_request = 0  # The id of the latest request to a schedule that we have seen.
         self.source = KeySource(driver, options, context, self._on_list)
 
-    async def wait_for_starts(self, *, refresh: bool) -> None:
+    async def wait_for_starts(self, *, refresh: bool, at_once: bool = True) -> None:
         """Wait until the listed keys of our shards have started. It works on any event loop."""
         if asyncio.get_running_loop() is not self._loop:
-            call = self.wait_for_starts(refresh=refresh)
+            call = self.wait_for_starts(refresh=refresh, at_once=at_once)
             await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(call, self._loop))
             return
         if refresh:
-            await self.source.refresh()
+            await self.source.refresh(at_once=at_once)
         await self._all_started.until(lambda: not self._to_start)
 
     def term_for(self, key: str, shard: TermState) -> Term:
@@ -71,7 +71,7 @@ class KeyTerms(Observer):
     async def started_term(self, key: str, shard: TermState) -> Term:
         """The key's own term, for a caller that got an `_UnlistedKeyTerm`."""
         # A key that is not listed may be a tenant that has just been created.
-        await self.wait_for_starts(refresh=key not in self.listed.keys)
+        await self.wait_for_starts(refresh=key not in self.listed.keys, at_once=False)
         if (term := shard.children.get(key)) and term.valid:
             return term_of(term)
         if shard.leads and key not in self.listed.keys:
