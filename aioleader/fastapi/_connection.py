@@ -68,6 +68,7 @@ class Connection:
     def __init__(self, plain: "Socket", stream: ByteStream) -> None:
         self._plain, self._stream = plain, stream
         self._http = h11.Connection(h11.CLIENT, MAX_HEADERS_SIZE)
+        self._is_sending = False  # It stays set if a send is cancelled, which h11 counts as done.
 
     @classmethod
     async def open(cls, address: Address, tls: ssl.SSLContext | None) -> Self:
@@ -88,7 +89,9 @@ class Connection:
     async def send(self, event: h11.Event) -> bool:
         """Return false if the server has stopped listening. Its answer may still be read then."""
         if data := self._http.send(event):
+            self._is_sending = True
             await self._stream.send(data)
+            self._is_sending = False
         return not self._plain.send_failed
 
     async def receive(self) -> object:
@@ -109,7 +112,7 @@ class Connection:
         if self._http.our_state is not h11.DONE or self._http.their_state is not h11.DONE:
             return False
         self._http.start_next_cycle()
-        return not self._plain.send_failed and not self._http.trailing_data[0]
+        return not (self._is_sending or self._plain.send_failed or self._http.trailing_data[0])
 
     def was_closed_by_server(self) -> bool:
         """Between requests, there is something to read only if the server has closed its end."""

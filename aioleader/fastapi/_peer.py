@@ -108,7 +108,8 @@ class Peer:
         except _NotRenewing:
             return NOT_RENEWING
         except ERRORS as error:
-            cause = "another replica has taken over" if limit.expired() else _cause_of(error)
+            is_replaced = limit.expired() and isinstance(error, TimeoutError)
+            cause = "another replica has taken over" if is_replaced else _cause_of(error)
         finally:
             self._time_limits.remove(limit)
         self._waits_for_body |= relay.accepted is not None

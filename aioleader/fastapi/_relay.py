@@ -33,25 +33,49 @@ class Relay:
         self._scope, self._receive, self._send, self._address = scope, receive, send, address
         self._retryable = retryable
         self._has_body = retryable or _may_have_body(scope)
+        self._body_ended = asyncio.Event()
 
     async def run(self, connection: Connection, abort: Callable[[], None]) -> None:
-        """`abort` is called if the client leaves before the response ends. It must cancel this."""
-        response, watcher = None, None
+        """`abort` must cancel this. It is called if the client leaves before the response ends, or
+        if its body cannot be sent.
+
+        The response is read while the body is sent. A server that answers as it reads would
+        otherwise wait for us, and we for it, once the sockets' buffers were full.
+        """
         is_listening = await connection.send(self._head())
-        if self._retryable:  # The server answers "100 Continue", or else with its final response.
-            response = await connection.receive_response()
+        # To a retryable request the server answers "100 Continue", or else its final response.
+        response = await connection.receive_response() if self._retryable else None
+        upload = None
+        if is_listening and not isinstance(response, h11.Response):
+            upload = asyncio.create_task(self._upload(connection, abort))
         try:
-            is_answered = isinstance(response, h11.Response)
-            if is_listening and not is_answered and await self._send_body(connection):
-                watcher = asyncio.create_task(self._abort_when_client_leaves(abort))
-            if self.finished:
-                return
             while not isinstance(response, h11.Response):
                 response = await connection.receive_response()
             await self._pass_on(response, connection)
+            if upload and self.accepted == b"no":
+                # The request may be sent again, and a cancelled `receive` could lose a part of it.
+                await self._body_ended.wait()
         finally:
-            if watcher:
-                watcher.cancel()
+            if upload:
+                upload.cancel()
+                if not self._body_ended.is_set():
+                    await asyncio.wait([upload])  # It must let go of the socket before that closes.
+                if upload.done() and not upload.cancelled():
+                    upload.result()
+
+    async def _upload(self, connection: Connection, abort: Callable[[], None]) -> None:
+        """Send the body, and then watch for the client to leave."""
+        try:
+            is_sent = await self._send_body(connection)
+        except Exception:
+            abort()
+            raise
+        self._body_ended.set()
+        while is_sent and not self.finished:
+            if (await self._receive())["type"] == "http.disconnect":
+                self.finished = True
+        if self.finished:
+            abort()
 
     def _head(self) -> h11.Request:
         scope, address = self._scope, self._address
@@ -78,12 +102,6 @@ class Relay:
             if not await connection.send(h11.Data(message.get("body", b""))):
                 return False
         return await connection.send(h11.EndOfMessage())
-
-    async def _abort_when_client_leaves(self, abort: Callable[[], None]) -> None:
-        while (await self._receive())["type"] != "http.disconnect":
-            pass
-        self.finished = True
-        abort()
 
     async def _pass_on(self, response: h11.Response, connection: Connection) -> None:
         scope, address = self._scope, self._address

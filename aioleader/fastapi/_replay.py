@@ -22,33 +22,33 @@ class Outcome:
 
 
 class RecordedRequest:
-    """Keeps the messages of a request that have been received, up to `MAX_REPLAYED_BODY`."""
+    """Keeps what has been received of a request's body, up to `MAX_REPLAYED_BODY`.
+
+    It keeps the bytes and not the messages, each of which costs hundreds of bytes however small.
+    """
 
     def __init__(self, receive: Receive) -> None:
+        self.can_replay = True
         self._receive = receive
-        self._messages: list[Message] = []
-        self._size = 0
-
-    @property
-    def can_replay(self) -> bool:
-        return self._size <= MAX_REPLAYED_BODY
+        self._body, self._more_body = bytearray(), True
 
     def from_start(self) -> Receive:
-        """Return a `receive` that gives the recorded messages, and then the client's next ones."""
-        replayed = iter(self._messages.copy())
+        """Return a `receive` that gives the recorded body, and then the client's next messages."""
+        if self._more_body and not self._body:
+            return self._record
+        first = {"type": "http.request", "body": bytes(self._body), "more_body": self._more_body}
+        return starting_with(first, self._record)
 
-        async def receive() -> Message:
-            if message := next(replayed, None):
-                return dict(message)
-            message = await self._receive()
-            self._size += len(message.get("body", b""))
-            if not self.can_replay:
-                self._messages.clear()
-            elif message["type"] == "http.request":  # A server repeats `http.disconnect` itself.
-                self._messages.append(dict(message))
-            return message
-
-        return receive
+    async def _record(self) -> Message:
+        message = await self._receive()
+        # A server repeats `http.disconnect` itself.
+        if self.can_replay and message["type"] == "http.request":
+            self._body += message.get("body", b"")
+            self._more_body = message.get("more_body", False)
+            if len(self._body) > MAX_REPLAYED_BODY:
+                self.can_replay = False
+                self._body.clear()
+        return message
 
 
 def starting_with(first: Message, receive: Receive) -> Receive:

@@ -210,15 +210,25 @@ def _saying_if_accepted(send: Send, outcome: Outcome) -> Send:
 
 
 def _compile(paths: Iterable[str]) -> list[tuple[re.Pattern[str], Convertor[Any]]]:
-    """The regexes for each pattern and for the paths below it, each with its key's converter."""
+    """For each pattern, the regex that covers it and all below it, and its key's converter.
+
+    Deeper patterns come first, or `/tenants/{key}` would hide `/tenants/by-id/{key}`.
+    """
     # Starlette raises one of these for a repeated parameter or an unknown converter.
     with suppress(ValueError, AssertionError, KeyError):
         listed = [path.rstrip("/") for path in listed_paths(paths)]
-        compiled = [compile_path(path + end) for path in listed for end in ("", "/{_below:path}")]
+        listed.sort(key=lambda path: -path.count("/"))
+        compiled = [compile_path(path) for path in listed]
         has_keys = all("key" in convertors for *_, convertors in compiled)
         if listed and has_keys and not set("".join(listed)) & set("*?"):
-            return [(regex, convertors["key"]) for regex, _, convertors in compiled]
+            return [(_and_below(regex), convertors["key"]) for regex, _, convertors in compiled]
     raise ConfigurationError(
         f"paths={quoted(paths)} must be a list of paths that start with '/' and have the parameter "
         "{key}, such as ['/tenants/{key}']. Each covers all below it, so leave out '*'"
     )
+
+
+def _and_below(regex: re.Pattern[str]) -> re.Pattern[str]:
+    """Let a slash do in place of the path's end. A further `{name:path}` would not cover all below,
+    since it matches no line break, while a route's `{name}` does."""
+    return re.compile(re.sub(r"(\$|\\Z)$", r"(?:\1|/)", regex.pattern))

@@ -1,5 +1,7 @@
 """A network in memory for forwarded requests, so that they can be tested on virtual time."""
 
+import asyncio
+
 import anyio
 import h11
 import httpx
@@ -30,17 +32,22 @@ class _Socket:
         self._transport, self._origin = transport, origin
         self._http = h11.Connection(h11.SERVER)
         self._head, self._body = None, b""
+        self._has_data = asyncio.Event()
 
     async def send(self, data):
         self._http.receive_data(data)
+        self._has_data.set()
 
     async def receive(self, max_bytes):
         if self._http.our_state not in (h11.IDLE, h11.SEND_RESPONSE):
             raise anyio.EndOfStream
         while not isinstance(event := self._http.next_event(), h11.EndOfMessage):
-            if event is h11.NEED_DATA:
+            if event is h11.NEED_DATA and self._http.they_are_waiting_for_100_continue:
                 return self._http.send(h11.InformationalResponse(status_code=100, headers=[]))
-            if isinstance(event, h11.Request):
+            if event is h11.NEED_DATA:
+                self._has_data.clear()
+                await self._has_data.wait()
+            elif isinstance(event, h11.Request):
                 self._head = event
             else:
                 self._body += event.data

@@ -11,12 +11,12 @@ import attrs
 import httpx
 import pytest
 import trustme
-from fastapi import BackgroundTasks, FastAPI, Request
+from fastapi import BackgroundTasks, FastAPI, Request, Response
 from fastapi.middleware.httpsredirect import HTTPSRedirectMiddleware
 from fastapi.responses import StreamingResponse
 
 from aioleader.fastapi import ForwardToLeader, _peer
-from tests.fastapi.serving import Server, refusal
+from tests.fastapi.serving import Server, call, refusal
 from tests.support.ports import HOST
 from tests.support.waiting import eventually
 
@@ -138,6 +138,45 @@ async def test_bodies_are_streamed_both_ways(pair):
         assert await anext(body) == b"first"
         may_finish.set()
         assert [chunk async for chunk in body] == [b"second"]
+
+
+async def test_a_handler_may_answer_while_the_request_is_still_arriving(replica):
+    """If the follower read no answer until it had sent the whole body, each side would wait for
+    the other once the sockets' buffers were full."""
+    (leader, _), (follower, _) = await replica("a"), await replica("b")
+
+    async def echo(scope, receive, send):
+        await send({"type": "http.response.start", "status": 200})
+        while (message := await receive())["type"] == "http.request":
+            await send({**message, "type": "http.response.body"})
+
+    async def upload():
+        for _ in range(32):
+            yield bytes(2**20)
+
+    leader.mount("/", echo)
+    response = await asyncio.wait_for(call(follower, "/", "POST", content=upload()), 30)
+    assert len(response.content) == 32 * 2**20
+
+
+async def test_an_error_in_reading_the_clients_body_ends_the_request_on_the_leader(replica):
+    (leader, _), (follower, _) = await replica("a"), await replica("b")
+    messages = []
+
+    async def read(scope, receive, send):
+        for _ in range(2):
+            messages.append((await receive())["type"])
+        await Response()(scope, receive, send)
+
+    async def upload():
+        yield b"first"
+        await eventually(lambda: messages)
+        raise ValueError("the body is too large")
+
+    leader.mount("/", read)
+    with pytest.raises(ValueError, match="too large"):
+        await asyncio.wait_for(call(follower, "/", "POST", content=upload()), 30)
+    await eventually(lambda: messages == ["http.request", "http.disconnect"])
 
 
 async def test_head_and_a_redirect_to_the_path_with_a_slash_work(pair):

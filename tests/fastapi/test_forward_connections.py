@@ -2,12 +2,15 @@
 
 import asyncio
 import contextlib
+import socket
 
+import h11
 import pytest
 import trustme
 from fastapi import FastAPI, Request
 
 from aioleader.fastapi import _connection, _peer
+from aioleader.fastapi._connection import Connection, Socket
 from tests.fastapi.serving import Server, call, refusal
 from tests.fastapi.test_forward import app_of
 from tests.fastapi.test_forward_between_servers import join  # noqa: F401
@@ -199,3 +202,25 @@ async def test_requests_share_a_tls_connection(join, stack, tmp_path, monkeypatc
     app = app_of(await join("b"))
     first, second = [await call(app, "/orders", "POST", content=b"order") for _ in range(2)]
     assert first.json() == second.json() == [first.json()[0], 5]
+
+
+async def test_a_connection_is_not_kept_if_the_end_of_its_request_was_cut_short():
+    """The server would take the next request for the rest of this one."""
+    ours, theirs = socket.socketpair()
+    with ours, theirs:
+        ours.setblocking(False)
+        plain = Socket(ours)
+        connection = Connection(plain, plain)
+        headers = [("host", "a"), ("transfer-encoding", "chunked")]
+        await connection.send(h11.Request(method="POST", target="/", headers=headers))
+        with contextlib.suppress(BlockingIOError):
+            while True:
+                ours.send(bytes(1024))
+        sending = asyncio.create_task(connection.send(h11.EndOfMessage()))
+        await asyncio.sleep(0)
+        sending.cancel()
+        await asyncio.wait([sending])
+        theirs.send(b"HTTP/1.1 204 No Content\r\n\r\n")
+        await connection.receive_response()
+        await connection.receive()
+        assert not connection.prepare_for_reuse()

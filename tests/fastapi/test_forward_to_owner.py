@@ -13,6 +13,7 @@ from fastapi import Depends, FastAPI, Request, Response
 
 from aioleader import ConfigurationError, Election, Term
 from aioleader.fastapi import ForwardToLeader, ForwardToOwner, require_owner, router
+from aioleader.fastapi._replay import RecordedRequest
 from aioleader.shards import Shards
 from tests.fastapi.serving import call, refusal, websocket
 from tests.support.waiting import eventually
@@ -56,6 +57,8 @@ def start(fake, network, stack, runs):
         earlier = [Depends(before)] if before else []
 
         @app.post("/tenants/{tenant}/sync", dependencies=earlier)
+        @app.post("/tenants/{tenant}/notes/{title}")
+        @app.post("/tenants/by-id/{tenant:int}/sync")
         @app.post("/files/{tenant:path}")
         @app.post("/numbers/{tenant:int}")
         async def sync(
@@ -112,6 +115,8 @@ async def test_a_pattern_covers_all_below_it_but_no_other_path_or_status_route(s
         ("/tenants/a%252Fb{}/sync", "a%2Fb{}"),
         ("/tenants/a+b%3F%23{}/sync", "a+b?#{}"),
         ("/tenants/a%0D%0AHost:%20x{}/sync", "a\r\nHost: x{}"),
+        ("/tenants/acme{}/notes/two%0Alines", "acme{}"),
+        ("/tenants/by-id/7{}/sync", "7{}"),
         ("/tenants/%FF{}/sync", "\ufffd{}"),
         ("/files/a%2Fb/c{}", "a/b/c{}"),
         ("/numbers/007{}", "7{}"),
@@ -121,6 +126,7 @@ async def test_the_forwarder_and_the_route_agree_on_a_key_however_it_is_written(
     start, runs, written, key
 ):
     paths = ["/tenants/{key}", "/files/{key:path}", "/numbers/{key:int}"]
+    paths.append("/tenants/by-id/{key:int}")  # It lies below the first.
     a, _ = await start("a", paths=paths), await start("b", paths=paths)
     began = now()
     for number in range(10):
@@ -162,6 +168,35 @@ async def test_no_request_fails_or_runs_twice_in_a_rollout_or_a_change_of_count(
     assert {response.status_code for response in await asyncio.gather(*requests)} == {200}
     assert len(runs) == len(requests)
     assert replicas[0].shards.report().active_count == new_count
+
+
+async def test_requests_for_unlisted_keys_cause_one_call_of_keys_a_second_at_most(start):
+    listed, calls = [], []
+
+    async def keys():
+        calls.append(now())
+        return listed
+
+    a = await start("a", keys=keys)
+
+    @a.app.post("/tenants/{tenant}/cursor")
+    async def cursor(term: Annotated[Term, Depends(require_owner(a.shards, "tenant"))]):
+        with contextlib.suppress(ConfigurationError):
+            return await term.load("cursor", default="start")
+
+    calls.clear()
+    requests, began = [], now()
+    for number in range(40):
+        requests.append(asyncio.create_task(call(a.app, f"/tenants/{number}/cursor", "POST")))
+        await asyncio.sleep(0.05)
+    assert {response.json() for response in await asyncio.gather(*requests)} == {None}
+    assert [at - began for at in calls] == pytest.approx([0, 1, 2], abs=0.01)
+
+    listed.append("new")
+    assert (await call(a.app, "/tenants/new/cursor", "POST")).json() == "start"
+    began = now()
+    await a.shards.refresh()
+    assert now() == began
 
 
 async def test_a_replica_that_stands_by_with_another_count_forwards(start):
@@ -353,3 +388,14 @@ async def test_what_needs_shards_refuses_an_election(fake):
         ForwardToOwner(FastAPI(), shards=election, paths=["/{key}"])
     with pytest.raises(ConfigurationError, match="require_leader"):
         require_owner(election, "key")
+
+
+async def test_a_body_that_arrives_byte_by_byte_is_kept_in_one_piece():
+    async def receive():
+        return {"type": "http.request", "body": b"x", "more_body": True}
+
+    request = RecordedRequest(receive)
+    recording = request.from_start()
+    for _ in range(1000):
+        await recording()
+    assert await request.from_start()() == {**await receive(), "body": b"x" * 1000}
