@@ -123,18 +123,19 @@ class Campaign:
         """`seed` is a random number. It makes term ids unique, and spreads out candidates' retries.
 
         `remembered` is what `copy_to_remember` returned at the end of this process's last campaign
-        for the Lease. Each term's writes carry `note`, until `SetNote` replaces it for that term.
-        `deletable` says that holders delete this Lease after use, as those of a keyed lock do.
-        With `guards_lost_work`, a blank Lease is made to look held while the work of a lost term
-        still runs (save 7). A caller that has another way to make newcomers wait turns that off.
+        for the Lease. `note` is extra data that each term's writes carry, until `SetNote` replaces
+        it for that term. `deletable` says that holders delete this Lease after use, as those of a
+        keyed lock do. With `guards_lost_work`, a blank Lease is made to look held while the work of
+        a lost term still runs (rule 'save 7' in docs/protocol.md). A caller that has another way to
+        make newcomers wait turns that off.
         """
         self._remembered = remembered or Record()
         jitter = seed % 1000 / 1000
         self.view = View(timing.lease_duration, deletable=deletable)
         self.wake_at = -inf
         self.finished = False
-        """True once it was stopped and has released the Lease, or given up trying to. The caller
-        must then send no more events."""
+        """True once the candidate was stopped and has released the Lease, or given up trying to.
+        The caller must then send no more events."""
         self._timing, self._route, self._guards_lost_work = timing, route, guards_lost_work
         self._term = OwnTerm()
         self._writes = OwnWrites(Writer(identity, address, timing, f"{seed:016x}", note))
@@ -147,8 +148,9 @@ class Campaign:
         self._saves = Saves(timing.retry_period, self._remembered.saved)
         self._restorer = Restorer(self.view, timing.retry_period)
         self._renews_without_saves = False
-        """True if the last write met a conflict when a renewal was already due (save 5). If writes
-        with saves hang, each new write would hang again, and we would miss the deadline."""
+        """True if the last write met a conflict when a renewal was already due. The next renewal
+        then carries no new saves: if writes with saves hang, it would hang too, and we would miss
+        the deadline."""
         self._stopped = False
         self._stopped_in_lost_term = False  # It was stopped in a term that missed its deadline.
         self._departure: Departure | None = None
@@ -196,14 +198,14 @@ class Campaign:
     def trusted_record(self) -> Record | None:
         """The Lease as last seen, or `None` if it would name the wrong leader in a report.
 
-        It would if it still shows our write after our term has ended. It also may if we are a
-        follower whose requests fail, because our view can then be out of date.
+        That is so if the Lease still shows our write after our term has ended. It may also be so if
+        we are a follower whose requests fail, because what we last saw can then be out of date.
         """
         doubtful = not self.holding and (self._writes.current or self.error)
         return None if doubtful else self.view.record
 
     def address_trusted_until(self, now: Instant, *, strict: bool = False) -> float:
-        """Until when requests may be forwarded to the holder's address (follower 6).
+        """Until when HTTP requests may be forwarded to the holder's address.
 
         With `strict`, a follower trusts no address until it has seen the holder write again.
         """
@@ -245,7 +247,7 @@ class Campaign:
         return self._saves.own[section]
 
     def copy_to_remember(self) -> Record:
-        """Our copy of the saved data, for this process's next campaign for the Lease (save 8)."""
+        """Our copy of the saved data, for this process's next campaign for the Lease."""
         version = self.view.version or self._remembered.version
         return Record(version=version, saved=dict(self._saves.own))
 
@@ -255,7 +257,7 @@ class Campaign:
         return [each for each in awaited if each != self._writes.writer.process][:MOST_FOLLOWED]
 
     def silent_views(self, now: float) -> list[View]:
-        """The view of the Lease if that has not changed for half a duration, or else nothing."""
+        """`[self.view]` if the Lease has not changed for half a lease duration, or else `[]`."""
         return [self.view] if now >= self.view.silent_at else []
 
     # Events.
@@ -320,8 +322,9 @@ class Campaign:
         return self._actions
 
     def _on_save(self, save: m.Save) -> None:
-        # Checkpoints are accepted until the shutdown grace ends (save 4). A schedule may save even
-        # later, because it has to record that its run was cancelled.
+        # Checkpoints are accepted until the shutdown grace ends (rule 'save 4' in
+        # docs/protocol.md). A schedule may save even later, because it has to record that its run
+        # was cancelled.
         in_time = self._now.time < self._term.renew_until or save.section is Section.SCHEDULES
         if self.holding and in_time:
             self._actions += self._saves.add(save)
@@ -341,7 +344,7 @@ class Campaign:
             self._retries.on_failure(request, error, self._now.time, self._term.deadline)
 
     def _take_out_saves(self, error: BackendError) -> bool:
-        """The write in flight failed or hangs, so send it again without its saves (save 5).
+        """The write in flight failed or hangs, so send it again without its saves.
 
         The saves may be the cause, as when a webhook rejects their content, and they must not cost
         us the term. Returns whether any of them has now failed for good.
@@ -352,8 +355,8 @@ class Campaign:
         # Safety rule (save 5): failed-save-costs-no-term
         self._writes.take_out_saves(self._saves.own)
         now, timing = self._now.time, self._timing
-        # Each retry of a save also renews the Lease. After the shutdown grace the Lease is meant
-        # to expire (holder 5), so a save is then retried only briefly.
+        # Each retry of a save also renews the Lease. After the shutdown grace the Lease is meant to
+        # expire (rule 'holder 5' in docs/protocol.md), so a save is then retried only briefly.
         patience = timing.renew_deadline if now < self._term.renew_until else timing.retry_period
         given_up = self._saves.on_write_failed(error, now, patience)
         self._actions += given_up
@@ -375,7 +378,7 @@ class Campaign:
         if pending is None or pending is not self._writes.pending:
             self._retries.reset_back_off()
         elif isinstance(request, m.Write):
-            # The conflict may be with an earlier copy of this very write, whose reply was lost.
+            # The conflict may be with an earlier attempt at this very write, whose reply was lost.
             # So read the Lease to find out, and do not end the term yet.
             # Rule (holder 1): conflict-ends-no-term
             self._writes.needs_read = True
@@ -417,7 +420,8 @@ class Campaign:
                 # find the connection busy and have to open another, so wait briefly for the reply.
                 self._term.reply_due = self._now.time + self._timing.hedge_delay / 10
         if event.deleted and self.view.deletable:
-            # Even a late event counts here, since only the event shows how the Lease ended.
+            # Use a deletion event even if it is late, since nothing else shows whether the Lease
+            # was released before it was deleted.
             self.view.on_deletion_event(event.deleted, self._now.time)
 
     def _on_step_down(self, reason: LossReason) -> None:
@@ -453,7 +457,7 @@ class Campaign:
         if confirmed:
             self._on_confirmed(confirmed, record or confirmed.record)
         if not writes.current:
-            # The Lease shows no write of ours, so if we had a term, it is lost (holder 3).
+            # The Lease shows no write of ours, so if we had a term, it is lost.
             self._lose_term(LossReason.DELETED if observation.replaced else LossReason.OVERWRITTEN)
             if record and record.is_held:
                 self.takeover.on_other_holder(observation, now)
@@ -477,7 +481,8 @@ class Campaign:
             # the Lease without our having started a term.
             return
         # A write that creates the Lease names no version. So it can land after another holder's
-        # Lease was deleted, while that holder may still be working. Then it is released too.
+        # Lease was deleted, while that holder may still be working. We then release the Lease
+        # without starting a term.
         # Safety rule (follower 3): creation-after-reset-starts-no-term
         if now < self.view.reset_ends_at:
             return
@@ -527,8 +532,8 @@ class Campaign:
         now, failures = self._now.time, self._retries.failures
         self._actions += self._inviter.update(now)
         if self.role is Role.FOLLOWER:
-            # A successor with no watch polls faster while the holder makes way for it. At the
-            # usual pace, others would see the release first (choice 3).
+            # An invited successor with no watch polls faster while it waits for the holder to
+            # release. At the usual pace, others would see the release first.
             is_next, timing = self._succession.awaits_handover(now), self._timing
             self._watch.poll_period = timing.rank_step if is_next else timing.retry_period
             self._drop_outdated_write()
@@ -548,7 +553,7 @@ class Campaign:
             self._actions.append(m.Refused(failures.error))
         address_until = self.address_trusted_until(self._now)
         self.wake_at = min(
-            # Reports stop showing the holder's address at this time, so observers need a step.
+            # Wake when the holder's address stops being trusted, so that observers hear of it.
             address_until if now < address_until else inf,
             self._term.deadline,
             self._departure.give_up_at(now) if self._departure else inf,
@@ -581,15 +586,15 @@ class Campaign:
 
     @property
     def _awaited_write(self) -> OwnWrite | None:
-        """The write in flight, unless it only restores saved data, which no other waits for."""
+        """The write in flight, unless it only restores saved data: that delays no other write."""
         pending = self._writes.pending
         return None if pending and pending.purpose is Purpose.RESTORE else pending
 
     def _has_departed(self) -> bool:
-        """Whether a stopped candidate may finish (holder 6).
+        """Whether a stopped candidate may finish.
 
-        It may once it has released the Lease and restored any lost data. It gives those up when
-        its time is over, or when the store has kept refusing it.
+        It may once it has released the Lease and restored any lost data. It gives up on both when
+        the time limit of `Departure` has passed, or when the store has kept refusing it.
         """
         now, retries = self._now.time, self._retries
         if self._departure is None:
@@ -623,13 +628,13 @@ class Campaign:
         return self._succession.ask_at(self._now.time) if is_idle else inf
 
     def _restore_at(self) -> float:
-        """When to write back what the Lease has lost. A holder's renewals do that anyway."""
+        """When to write back saved data that the Lease has lost. A holder's renewals carry it."""
         work_runs = self.role is Role.LOST and self._guards_lost_work
         # Safety rule (save 7): lost-data-is-restored
         return inf if self.holding else self._restorer.due_at(self._now.time, work_runs=work_runs)
 
     def _next_write(self) -> OwnWrite | None:
-        """Build the write that is due now, if any. They are tried in order of importance."""
+        """Build the write that is due now, if any. The most important kind is tried first."""
         writer, current = self._writes.writer, self._writes.current
         record, due = self.view.record, self._now.time >= self._write_at()
         if self.holding and record and current:
@@ -658,21 +663,21 @@ class Campaign:
         return None
 
     def _with_own_saves(self, write: OwnWrite) -> OwnWrite:
-        """Make `write` carry our copy of the saved data (saves 2, 3 and 7).
+        """Make `write` carry our copy of the saved data.
 
         Our copy is what the Lease shows, unless the Lease has lost data that we still have.
         """
         return attrs.evolve(write, record=attrs.evolve(write.record, saved=dict(self._saves.own)))
 
     def _request_at(self) -> float:
-        """When to send the next request: a copy of the write in flight, or else a read."""
+        """When to send the next request: the write in flight again, or else a read."""
         # With no write in flight, we keep reading after a failure to learn when the store is back.
         if self._writes.pending or self.error:
             return self._retries.due_at
         return inf if self.holding else max(self._retries.due_at, self._watch.read_at)
 
     def _send(self) -> None:
-        """Send the write in flight, or a read if there is none or it has met a conflict."""
+        """Send the pending write. Read instead if there is none, or if it has met a conflict."""
         now = self._now.time
         if joins_unanswered := self._retries.send(now):
             # Safety rule (save 5): unanswered-save-costs-no-term

@@ -1,4 +1,7 @@
-"""How long a candidate that was stopped goes on trying to release the Lease (holder 6)."""
+"""How long a candidate that was stopped goes on trying to release the Lease.
+
+This is rule 'holder 6' in docs/protocol.md.
+"""
 
 from math import inf
 
@@ -25,7 +28,7 @@ class Departure:
     _due_less_queue: float
     """When to give up, on a clock that is paused while a request waits in our own queue."""
     _latest: float
-    """When to give up however long that queue is."""
+    """When to give up, even if the release is still waiting in our own request queue."""
 
     @classmethod
     def start(

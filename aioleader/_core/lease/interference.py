@@ -41,7 +41,7 @@ class Interference:
         self._conflicts, self._conflicts_since = 0, inf
 
     def error(self, now: float) -> BackendError | None:
-        """The interference that we have found, if any. If it is `refused`, no term can begin.
+        """The interference that we have found, if any. If its `refused` is set, no term can begin.
 
         It stays the same object while the cause is the same, so that callers can log it once.
         """
@@ -60,7 +60,7 @@ class Interference:
             self._last_acquisition = write.record.spec
 
     def on_answered(self, write: m.Write, result: object, now: float) -> bool:
-        """Returns whether `write` was an acquisition that landed, but can start no term."""
+        """Returns whether `write` acquired the Lease, but was too altered to start a term."""
         if isinstance(result, Record):
             return self._on_stored(write, result, now)
         holds_lease = write.record.term_annotation and write.purpose in (
@@ -91,8 +91,9 @@ class Interference:
         return is_unusable
 
     def _on_conflict(self, write: m.Write, now: float) -> None:
-        # A write is built again after each conflict, so its bytes differ. Count it as the same one
-        # until its number rises (we renewed) or `leaseTransitions` does (another replica won).
+        # A write is built again after each conflict, so its bytes differ. Count it as the same
+        # write until the write number in its term annotation rises (we renewed) or
+        # `leaseTransitions` does (another replica won).
         record = write.record
         same = (
             write.route,
@@ -119,7 +120,7 @@ class Interference:
 
 
 def _is_acquisition(write: m.Write) -> bool:
-    """Whether `write` begins a term. Others may borrow `Purpose.ACQUIRE` for its priority."""
+    """Whether `write` begins a term. Other writes may use `Purpose.ACQUIRE` for its priority."""
     return write.purpose is Purpose.ACQUIRE and write.record.term_annotation is not None
 
 
@@ -134,7 +135,7 @@ def altered_parts(sent: Record, stored: Record) -> set[str]:
 
 
 def removed_saves(request: m.Request, result: object) -> BackendError | None:
-    """An error if the server stored a write without its saved data or its owner annotation."""
+    """An error if the server stored a write without its saved data or `aioleader/owner`."""
     if not (isinstance(request, m.Write) and isinstance(result, Record)):
         return None
     sent = request.record

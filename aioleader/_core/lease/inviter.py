@@ -1,8 +1,10 @@
-"""The leader's side of choosing its successor (choices 3, 4 and 6).
+"""The leader's side of choosing its successor.
 
 To hand over to a particular replica, the leader writes an *invitation* into the Lease and goes on
 working. The invitee accepts by asking it to resign. If nobody accepts in time, the leader withdraws
 the invitation and keeps its term.
+
+These are the rules 'choice 3', 'choice 4' and 'choice 6' in docs/protocol.md.
 """
 
 from math import inf
@@ -27,7 +29,7 @@ class Inviter:
         self._view, self._writes, self._wait = view, writes, timing.invitation_wait
         self._patience = timing.renew_deadline
         self._call_ends_at = inf  # When the invitee of `call` has run out of time to accept.
-        self._latest_end = inf  # An outage postpones that time, but not beyond this one.
+        self._latest_end = inf  # The limit to which an outage can postpone `_call_ends_at`.
         self._shown: Invitation | None = None  # The invitation for our term that the Lease shows.
         self._shown_ends_at = inf
 
@@ -37,7 +39,7 @@ class Inviter:
         return [] if self.term else self._answer(None)
 
     def on_store_failing(self, now: float) -> None:
-        """Nobody can accept during an outage, so the invitee's time starts again (choice 4)."""
+        """Nobody can accept during an outage, so restart the invited successor's time limit."""
         if self.call:
             self._call_ends_at = min(now + self._wait, self._latest_end)
 
@@ -45,8 +47,8 @@ class Inviter:
         """Answer `resign(to=)` if the invitee's time is up, and note what the Lease shows.
 
         The call gets its `TimeoutError` only once the invitation is in neither the Lease nor our
-        write in flight, because until then it could still be accepted (choice 4). If a tool keeps
-        adding the invitation again, the call gets a `BackendError` after a renew deadline.
+        write in flight, because until then it could still be accepted. If a tool keeps adding the
+        invitation again, the call gets a `BackendError` after a renew deadline.
         """
         call, pending, answers = self.call, self._writes.pending, []
         if call and now >= self._call_ends_at:
@@ -58,7 +60,7 @@ class Inviter:
             elif now >= self._call_ends_at + self._patience:
                 answers = self._answer(_not_withdrawn(call))
 
-        # The time for an invitation that `aioleader resign --to` wrote starts when we first see it.
+        # If `aioleader resign --to` wrote the invitation, its time limit starts when we see it.
         shown = self._view.record.invitation if self._view.record else None
         if shown and shown.term != self.term:
             shown = None
@@ -69,7 +71,7 @@ class Inviter:
         return answers
 
     def wanted(self, now: float) -> Invitation | None:
-        """The invitation for our next renewal. Once we step down, we leave it as it is."""
+        """The invitation for our next renewal. While stepping down, we leave it unchanged."""
         record, term = self._view.record or Record(), self.term
         if term is None:
             return record.invitation
@@ -85,8 +87,8 @@ class Inviter:
     def needs_write(self, now: float) -> bool:
         """Whether to renew early in order to add or withdraw an invitation.
 
-        We do not if our last write already had the right one. Otherwise a webhook that removes
-        the annotation would make us renew in a tight loop.
+        We do not if our last write already had the invitation that we want. Otherwise a webhook
+        that removes the annotation would make us renew in a tight loop.
         """
         record, current = self._view.record, self._writes.current
         if self.call and current and current.sent < self._call_ends_at <= now:

@@ -1,8 +1,9 @@
-"""Whether a holder's renewals are arriving, and so whether its address can be used (follower 6).
+"""Whether a holder's renewals are arriving, and so whether its address can be used.
 
 The address of a dead pod passes to another pod, which would then get the requests that were meant
 for the holder, with their credentials. The Lease goes on naming that address until it expires,
 which is too long. So an address counts only for a short time after each of the holder's writes.
+This is rule 'follower 6' in docs/protocol.md.
 """
 
 from contextlib import suppress
@@ -20,8 +21,9 @@ otherwise keep interrupting the forwarding of requests."""
 
 CLOCK_RATE_MARGIN = 0.1
 """How much slower than ours the holder's clock may run, as a share of the time between two writes.
-Without this margin, a slow holder's writes would seem to arrive later and later. It applies to one
-lease duration at most, or after a long gap it would make a dead holder's write seem new."""
+Without this margin, a slow holder's writes would seem to arrive later and later. It applies to at
+most one lease duration of that time. Otherwise, after a long gap, it would make a dead holder's
+write seem new."""
 
 
 @attrs.frozen
@@ -76,8 +78,8 @@ class Renewals:
         made_at = looked_at
         if last:
             # A write can reach us late, as after we were frozen or cut off. The difference between
-            # the two `renewTime`s says how long after the last one it was really made.
-            # Within a term, both are from one clock, which never steps back (holder 2).
+            # the two `renewTime`s says how long after the last one it was really made. Within a
+            # term, both are from one clock, which never steps back.
             elapsed = renew_time - last.renew_time
             margin = min(elapsed, annotation.duration or 0) * CLOCK_RATE_MARGIN
             made_at = min(now, self._count_from + elapsed + margin)
@@ -123,7 +125,7 @@ class Renewals:
 
 
 def timestamp(text: str | None) -> float | None:
-    """A time of the spec in seconds since the epoch, or `None` if it is missing or garbled."""
+    """A Lease's timestamp in seconds since the epoch, or `None` if it is missing or garbled."""
     with suppress(ValueError):
         return datetime.fromisoformat(text or "").timestamp()
     return None

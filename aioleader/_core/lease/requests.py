@@ -1,4 +1,7 @@
-"""When a candidate sends a request: retries (holder 4), and reads beside a watch (follower 1)."""
+"""When a candidate sends a request: retries, and the reads that back up a watch.
+
+These are the rules 'holder 4' and 'follower 1' in docs/protocol.md.
+"""
 
 from math import inf
 
@@ -20,13 +23,14 @@ class Failures:
         """The latest failure, until a request succeeds."""
         self.lasting_refusal_at = inf
         """When the refusals will have gone on for long enough to report them, or to give up a
-        release. An API server that is starting refuses everyone for a moment, so one is not."""
+        release. An API server that is starting refuses everyone for a moment, so a single refusal
+        is not enough."""
         self._report_after = report_after
         self.reported = False
 
     @property
     def report_at(self) -> float:
-        """When to report that the store keeps refusing us. We do that once, until it stops."""
+        """When to report that the store keeps refusing us. We report each run of refusals once."""
         return inf if self.reported else self.lasting_refusal_at
 
     def note(self, error: BackendError | None, now: float) -> None:
@@ -39,7 +43,7 @@ class Failures:
 
 
 class OwnQueue:
-    """How long this candidate's requests have waited in the backend's own queue.
+    """How long this candidate's requests have waited in this process's own request queue.
 
     That time says nothing about the server. Counted as silence, it would make an overloaded
     process send every request twice, and give up releases that it never sent.
@@ -59,11 +63,11 @@ class OwnQueue:
 
 
 class RetrySchedule:
-    """Decides when to send the next copy of the current request (holder 4).
+    """Decides when to send the current request again.
 
-    A candidate has one request at a time, a read or one particular write, and sends copies of it
-    until any is answered. A copy follows an unanswered one after the *hedge delay*, on a new
-    connection. It follows a failed one after a back-off.
+    A candidate has one request at a time, a read or one particular write, and repeats it until any
+    attempt (a *copy*) is answered. If an attempt gets no answer, the next follows after the *hedge
+    delay*, on a new connection. If it fails, the next follows after a back-off.
     """
 
     def __init__(self, timing: Timing, jitter: float) -> None:
@@ -92,7 +96,7 @@ class RetrySchedule:
         self.queue.set(None, now)
 
     def send(self, now: float) -> bool:
-        """Note that a copy is being sent. Returns whether an earlier one is still unanswered."""
+        """Count one more attempt at the request. Returns whether an earlier one is unanswered."""
         joins, silence = self._unanswered > 0, now - self._silent_since
         if not joins:
             self._silent_since = now
@@ -125,7 +129,7 @@ class RetrySchedule:
             self.back_off(now, deadline, error.retry_after)
 
     def back_off(self, now: float, deadline: float, retry_after: float = 0.0) -> None:
-        """Pause before the next copy. A holder tries more often as its `deadline` nears."""
+        """Pause before the next attempt. A holder tries more often as its `deadline` nears."""
         self._setbacks += 1
         shortest = self._hedge_delay / 10
         pause = backoff(self._setbacks, shortest, self._hedge_delay) * self._shortening
@@ -143,7 +147,7 @@ class RetrySchedule:
 
 
 class WatchHealth:
-    """Decides when to read the Lease despite the watch, and when to replace that (follower 1).
+    """Decides when to read the Lease despite the watch, and when to replace the watch.
 
     A watch can die without any error. So we check it against the changes that replies show.
     """
@@ -154,7 +158,7 @@ class WatchHealth:
         self.poll_period = retry_period
         """The time between reads while there is no watch."""
         self.may_have_missed = False
-        """Whether the watch opened late, so that only a read can show what happened before."""
+        """Whether the watch opened late, so that only a read can show what it missed."""
         self._view = view
         self._retry_period = retry_period
         self._live = True
@@ -182,8 +186,9 @@ class WatchHealth:
         read_at = silent_at if held and self.last_read < silent_at else inf
         again_at = max(self.last_read, view.changed_at) + view.duration
         if again_at < view.edit_ends_at:
-            # An outside edit made the duration longer, perhaps by years. Read once in each usual
-            # duration, or with a dead watch we would never see that the edit was undone.
+            # An outside edit made the duration longer, perhaps by years. Keep reading once in each
+            # unedited lease duration. Otherwise, if the watch has died, we would never see the edit
+            # being undone.
             read_at = min(read_at, again_at)
         return min(read_at, self.last_reply + IDLE_READ_PERIOD)
 

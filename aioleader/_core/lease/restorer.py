@@ -1,4 +1,4 @@
-"""Writes back saved data that the Lease has lost (save 7).
+"""Writes back saved data that the Lease has lost (rule 'save 7' in docs/protocol.md).
 
 Every candidate keeps the last copy of each section that it saw, in `Saves.own`. When the Lease is
 deleted, replaced by a manifest, or overwritten with an old export, those copies are all that is
@@ -23,8 +23,8 @@ RECREATE_AFTER = 1.0
 read finds nothing, and only then creates it again. If we were quicker, kubectl would fail
 with AlreadyExists, or wait in vain."""
 FOLLOWERS_DELAY = 0.25
-"""Followers wait this many seconds before they restore, so that the last holder does it first.
-Only its copy is sure to be the latest."""
+"""Followers wait this many seconds before they restore, so that the last holder does it first. Only
+the last holder's data is sure to be the latest."""
 
 
 class Restorer:
@@ -62,7 +62,8 @@ class Restorer:
         """When to write, or `inf` if there is nothing to restore.
 
         `work_runs` says that the work of a term which we lost has not ended yet. A blank Lease is
-        then made to look held even if no data is missing, so that no newcomer starts beside it.
+        then made to look held even if no data is missing, so that no newcomer starts beside that
+        work.
         """
         if not (self.missing or (work_runs and self._looks_free_too_soon(now))):
             return inf
@@ -77,7 +78,7 @@ class Restorer:
         return not (record.is_held or record.spec.renewed) and now < self._view.free_at
 
     def write(self, now: float) -> Record:
-        """Return the Lease with the missing sections put back.
+        """Return the Lease with the missing saved data put back.
 
         A blank Lease would hide the deletion from a process that has just started, and let it
         begin while the last holder still works. So it gets a term annotation that names no term.
@@ -105,7 +106,7 @@ class Restorer:
 
 
 def _may_replace(shown: Saved, own: Saved, version: int) -> bool:
-    """Whether `own` may be written where the Lease, which is at `version`, has `shown`.
+    """Whether our saved data `own` may replace the data `shown` in the Lease at `version`.
 
     A newcomer may have saved `shown` after our copy was lost, and we must not overwrite that. So we
     need proof that ours was saved later. A `written_on` above the Lease's own version proves

@@ -1,4 +1,4 @@
-"""A holder's saves (saves 1 to 6).
+"""A holder's saves (rules 'save 1' to 'save 6' in docs/protocol.md).
 
 A save travels in a renewal, which is sent early for it. Saves that arrive while a write is in
 flight wait, and then share the next one. A save is confirmed once the Lease shows its value.
@@ -20,24 +20,24 @@ from aioleader._core.saved import (
 )
 
 USUAL_GAP = 0.25
-"""A holder that saves non-stop pauses for this many seconds in each retry period (save 1).
-Otherwise every other writer, such as `aioleader resign`, would always meet a conflict. The gap is
-shorter with a short retry period, and longer on a slow connection."""
+"""A holder that saves non-stop pauses for this many seconds in each retry period. Otherwise every
+other writer, such as `aioleader resign`, would always meet a conflict. The gap is shorter with a
+short retry period, and longer on a slow connection."""
 
 
 class Saves:
     def __init__(self, retry_period: float, own: Mapping[Section, Saved] = NOTHING_SAVED) -> None:
         self.own = dict(own)
-        """Our copy of the saved data, which `load` reads and each write of ours carries. While
-        we hold the Lease, only a later copy replaces it. Otherwise someone who applied an old
-        export of the Lease would undo confirmed saves (save 3)."""
+        """Our copy of the saved data, which `load` reads and each write of ours carries. While we
+        hold the Lease, only a later copy replaces it. Otherwise someone who applied an old export
+        of the Lease would undo confirmed saves."""
         self._last_shown = dict(self.own)
         self._waiting: list[m.Save] = []
         self._sent: list[m.Save] = []
         self._sent_as: dict[Section, Saved] = {}  # The data once `_sent` has been stored.
         self._tallies: dict[Section, tuple[Saved, SizeTally]] = {}
-        """The size of a section with all of `_sent` and `_waiting` applied, and the copy that it
-        was counted from. Clear it whenever a save leaves those two lists."""
+        """For each section: the value of `own` when its size was counted, and that size with all of
+        `_sent` and `_waiting` applied. Clear this whenever a save leaves those two lists."""
         self._failing_since: dict[m.Save, float] = {}  # When each save's write first failed.
         self._retry_at = -inf
         self._period = retry_period
@@ -54,7 +54,7 @@ class Saves:
         return max(self._retry_at, self._gap_ends if self._gap_is_due else -inf)
 
     def add(self, save: m.Save) -> list[m.SaveAnswered]:
-        """Queue `save`, or refuse it at once if it cannot be stored (save 5)."""
+        """Queue `save`, or refuse it at once if it cannot be stored."""
         if error := self._check(save):
             return [m.SaveAnswered(save, error)]
         self._waiting.append(save)
@@ -66,8 +66,9 @@ class Saves:
         section, own = save.section, self.own[save.section]
         if own.values is None:
             return BackendError(unreadable_message(section), refused=True)
-        # A schedule's existing record may exceed the limit, since it grows a little as the schedule
-        # runs. If we refused to record a finished run, the next leader would repeat it.
+        # A schedule that already has an entry may exceed the size limit, since the entry grows a
+        # little as the schedule runs. If we refused to record a finished run, the next leader would
+        # repeat it.
         if save.value is None or (section is Section.SCHEDULES and save.key in own.values):
             return None
         counted_from, tally = self._tallies.get(section, (None, None))
@@ -94,8 +95,9 @@ class Saves:
     def carries_saves(self, record: Record) -> bool:
         """Whether `record` has the saves in flight.
 
-        That stays true after their term is over. If the server keeps refusing them, they must
-        still be taken out of the write, since the release waits for that write to finish.
+        The answer stays true even after the term that made those saves is over. If the server keeps
+        refusing them, they must still be taken out of the write, since the release waits for that
+        write to finish.
         """
         return bool(self._sent_as) and self._shows_sent(record)
 
@@ -105,7 +107,7 @@ class Saves:
     def on_write_failed(
         self, error: BackendError, now: float, patience: float
     ) -> list[m.SaveAnswered]:
-        """The write with the saves in flight failed. Returns the saves that fail for good (save 5).
+        """The write with the saves in flight failed. Returns the saves that fail for good.
 
         Those are all of them if the server refused their content, and otherwise those that have
         been failing for `patience` seconds. The others are sent again after a pause.
@@ -135,7 +137,7 @@ class Saves:
     def on_write_finished(
         self, confirmed_by: Record | None, now: float, round_trip: float
     ) -> list[m.SaveAnswered]:
-        """The write in flight has finished. Returns the saves that it confirmed (save 1).
+        """The write in flight has finished. Returns the saves that it confirmed.
 
         `confirmed_by` is the Lease that shows the write, or `None` if it can no longer land.
         """
@@ -146,7 +148,8 @@ class Saves:
         sent, shown = self._sent, confirmed_by and self._shows_sent(confirmed_by)
         self._sent, self._sent_as = [], {}
         self._tallies.clear()
-        # Another writer must read and then write with no change in between, so allow it the time.
+        # Leave a gap in which another writer, such as `aioleader resign`, can read the Lease and
+        # then write it without a conflict.
         gap = min(max(min(self._period / 10, USUAL_GAP), 3 * round_trip), self._period / 2)
         self._gap_ends, self._gap_is_due = now + gap, now + gap >= self._busy_since + self._period
         # Safety rule (save 1): conflict-confirms-no-save
@@ -167,7 +170,10 @@ class Saves:
     def see(
         self, record: Record | None, *, ours: bool, restoring: Container[Section] = ()
     ) -> list[m.SavesLost]:
-        """Update our copy from `record`. Returns a notice for each section that went back (save 6).
+        """Update our copy of the saved data from `record`.
+
+        Returns a notice for each section whose sequence number fell, which means that saves were
+        lost.
 
         We keep our own copy of the sections in `restoring`, which we are going to write back. If
         the Lease is `ours`, we also keep it unless the Lease has a later one.

@@ -1,9 +1,11 @@
-"""A follower's side of choosing the leader (choices 1 to 3, 5 and 6).
+"""A follower's side of choosing the leader.
 
 When the Lease becomes free, each follower waits for a delay that grows with its rank, so the
 preferred one writes first. A follower may also ask the holder to resign: to accept an invitation,
 or to preempt a holder of a worse rank. All of this only delays an acquisition or asks for a
 resignation, so a mistake here cannot cause two leaders.
+
+These are the rules 'choice 1' to 'choice 3', 'choice 5' and 'choice 6' in docs/protocol.md.
 """
 
 from math import inf
@@ -17,9 +19,10 @@ from aioleader._core.record import Invitation, Record
 from aioleader._core.timing import Timing
 
 LAST_RANK = 8
-"""Higher ranks wait no longer than this one, so a free Lease is taken within a retry period."""
+"""Ranks above this number wait no longer than it does, so a free Lease is taken within a retry
+period."""
 HEAD_START = 2
-"""Once an invitation is accepted, every other follower waits this many more steps of rank."""
+"""Once an invitation is accepted, every other follower waits as if this many ranks worse."""
 FAILED_CHECKS_TO_STEP_DOWN = 3
 
 
@@ -51,7 +54,7 @@ class Succession:
 
     @property
     def must_step_down(self) -> bool:
-        """A leader tolerates two failed `eligible` checks, as a handover costs time (choice 2)."""
+        """A leader tolerates two failed `eligible` checks, as a handover costs time."""
         # Rule (choice 2): ineligible-leader-steps-down
         return self._failed_checks >= FAILED_CHECKS_TO_STEP_DOWN
 
@@ -79,10 +82,11 @@ class Succession:
             self._invitation_seen_at = now
 
     def acquire_at(self, *, shows_own_write: bool) -> float:
-        """The earliest time at which our rank and eligibility let us acquire (choices 1 to 3).
+        """The earliest time at which our rank and eligibility let us acquire.
 
         There is no delay if the Lease still shows our own write, or if we are the invited
-        successor. If another replica is, we wait a little longer than our rank alone requires.
+        successor. If another replica is the successor, we wait a little longer than our rank alone
+        requires.
         """
         # Rule (choice 2): ineligible-candidate-does-not-acquire
         if not self.eligible:
@@ -122,7 +126,7 @@ class Succession:
         return now < self._asked_at + self._longest_handover and self._is_successor
 
     def could_follow(self, now: float) -> bool:
-        """Whether there is a holder to ask, and this candidate would take its place."""
+        """Whether there is a holder to ask to resign, and this candidate could take its place."""
         return self.eligible and not self.terminating and now < self._view.free_at
 
     def ask_at(self, now: float) -> float:
@@ -134,11 +138,11 @@ class Succession:
         if not record.term or record.resign == record.term or not self.could_follow(now):
             return inf
         due = min(self._accept_at(record), self._preempt_at(record))
-        # Do not ask while we are backing off or waiting after a reset. The holder would stop, and
-        # we could not take over.
+        # Do not ask while we are backing off or waiting after a deletion or reset of the Lease. The
+        # holder would stop, and we could not take over.
         due = max(due, self._takeover.resumes_at, self._view.reset_ends_at)
-        # Pause before repeating a request that met a conflict. A holder that saves often would
-        # otherwise make us write as often as it does.
+        # Pause before repeating a request to resign that met a conflict. A holder that saves often
+        # would otherwise make us write as often as it does.
         return max(due, self._asked_at + self._step / 2)
 
     def _accept_at(self, record: Record) -> float:
@@ -147,13 +151,13 @@ class Succession:
         if invitation is None:
             return inf
         if invitation.to is None:
-            # Anyone is invited (choice 6). Wait by rank, so that the best rank accepts first.
+            # Anyone is invited. Wait by rank, so that the best rank accepts first.
             return self._invitation_seen_at + self._rank_steps * self._step
         # Rule (choice 3): only-invitee-accepts
         return -inf if is_named(invitation.to, self._identity, self._preference.pod) else inf
 
     def _preempt_at(self, record: Record) -> float:
-        """When to ask a holder of a worse rank to resign, or `inf` for never (choice 5).
+        """When to ask a holder of a worse rank to resign, or `inf` for never.
 
         `preempt_after` counts anew for each term, which limits how often the leader changes.
         """
@@ -161,7 +165,8 @@ class Succession:
         if after is None or rank >= (record.holders_rank or 0):
             return inf
         if (invitation := record.current_invitation) and invitation.to is not None:
-            # Another replica is invited. Our request to resign would be mistaken for its answer.
+            # Another replica is invited. Our request to resign would be mistaken for that replica's
+            # acceptance.
             return inf
         # Rule (choice 5): preemption-waits
         return max(self._eligible_since, self._term_seen_at) + after + self._rank_steps * self._step

@@ -1,7 +1,9 @@
-"""When a follower tries to acquire the Lease (follower 5, and holder 7 and 8).
+"""When a follower tries to acquire the Lease.
 
 Safety needs only that no attempt comes before `View.free_at`. Everything else here delays an
 attempt further: to let another candidate lead, or to keep many from writing at once.
+
+These are the rules 'follower 5', 'holder 7' and 'holder 8' in docs/protocol.md.
 """
 
 from math import inf, sqrt
@@ -29,8 +31,9 @@ class Takeover:
         """Whether another process is known to want the Lease."""
         self._view = view
         self._period = timing.stand_back
-        # If a successor has accepted, we stand back only this long (choice 3). By then it has
-        # either acquired or died, and the delay of every rank has passed.
+        # After resigning for a successor that has accepted, we leave the Lease alone only this
+        # long. By then the successor has either acquired or died, and the delay of every rank has
+        # passed.
         self._successors_time = min(2 * timing.retry_period, timing.stand_back)
         self._jitter = jitter
         # Keep the random delay below one rank's delay, or a worse rank could acquire first.
@@ -44,14 +47,14 @@ class Takeover:
         """When to try to acquire.
 
         If the Lease still shows our own write, we need not wait for it to expire, because we know
-        that our work has ended (holder 7).
+        that our work has ended.
         """
         free_at = max(self._view.free_at, self._view.changed_at + self.stagger)
         return max(self.resumes_at, self._view.reset_ends_at if shows_own_write else free_at)
 
     @property
     def resumes_at(self) -> float:
-        """When this candidate has finished standing back and backing off."""
+        """When this candidate may acquire again after a resignation or a back-off."""
         return max(self.stand_back_until, self._back_off_until)
 
     @property
@@ -61,8 +64,9 @@ class Takeover:
         Lost races show that there are many candidates. If all wrote at once, their conflicts
         would slow down the winner's write, so the delay grows fourfold with each loss.
 
-        For a lock, that would let the same contenders lose again and again. There all of them
-        draw from one range, so that neither past losses nor a fast connection decide (lock 5).
+        For a lock, a growing delay would make the same contenders lose again and again. So they all
+        draw their delay from one range, and neither past losses nor a fast connection decide who
+        wins.
         """
         share = (self._jitter + GOLDEN_RATIO * self._races_lost) % 1
         # Rule (lock 5): lost-race-is-no-handicap
@@ -96,14 +100,17 @@ class Takeover:
         self._back_off_until = max(self._back_off_until, until)
 
     def on_asked_to_follow(self) -> None:
-        """The others will leave the next release to us, so we need no random delay for it."""
+        """We have asked the holder to resign in our favour.
+
+        The others will let us acquire first after its release, so we need no random delay.
+        """
         self._races_lost = 0
 
     def on_term_begun(self) -> None:
         self._late_starts = self._races_lost = 0
 
     def on_term_ended(self, reason: LossReason | None, lasted: float, now: float) -> None:
-        """Stand back after a resignation, and back off for longer after each failed job."""
+        """Delay our next acquisition after a resignation, and more after each failed job."""
         longest_back_off = 4 * self._period
         if lasted > longest_back_off:
             self._failed_terms = 0

@@ -8,7 +8,8 @@ People and tools edit Leases too. A *reset* is an outside change that hides a ho
 be working: a deletion, a replacement, an emptied spec, or an etcd restore. After one, a follower
 waits for the last holder's duration, whatever the Lease shows next.
 
-These are follower 2 to 4, proof 4, and locks 3 and 4 in docs/protocol.md.
+These are the rules 'follower 2' to 'follower 4', 'proof 4', 'lock 3' and 'lock 4' in
+docs/protocol.md.
 """
 
 from math import inf
@@ -67,8 +68,8 @@ class Waits:
     def add_for_holder(self, process: ProcessId | None, now: float, duration: int) -> None:
         """Wait `duration` for a write that we have just seen.
 
-        A wait never shrinks, even if a later write has a shorter duration (follower 3). That write
-        may have replaced one whose holder is still working.
+        A wait never shrinks, even if a later write has a shorter duration. That write may have
+        replaced one whose holder is still working.
         """
         # Safety rule (follower 3): wait-never-shrinks
         running = {each: end for each, end in self._for_holders.items() if end > now}
@@ -79,7 +80,10 @@ class Waits:
         self._for_holders = running
 
     def add_for_reset(self, now: float, duration: int) -> None:
-        """Wait `duration` from now. No later release ends this wait, or any that is running."""
+        """The Lease was deleted or reset, so wait for `duration` from now.
+
+        No later release ends this wait, or any of the waits that are running now.
+        """
         self.for_reset = max(
             self.for_reset,
             now + duration,
@@ -111,7 +115,8 @@ class View:
         self.deletable = deletable
         """Whether this is a keyed lock's Lease, which its last holder deletes after releasing."""
         self.seen_earlier: tuple[Record, float] | None = None
-        """What an earlier campaign of this process last saw, and since when it had seen that."""
+        """What an earlier campaign of this process last saw of the Lease, and when it first saw
+        that version."""
         self.record: Record | None = None
         self.observations = 0
         """How often `see` was called. While it is 0, a `record` of `None` means "unknown"."""
@@ -152,11 +157,11 @@ class View:
         return self.changed_at + self.duration / 2
 
     def on_missed_reset(self, now: float, duration: int = 0) -> None:
-        """Wait as after a reset. The caller has inferred one that we did not see (follower 3)."""
+        """Wait for the last holder: the caller inferred a deletion or reset that we did not see."""
         self._waits.add_for_reset(now, max(self.duration, duration))
 
     def inherit_reset(self, ends_at: float) -> None:
-        """Join the wait after a reset that another campaign of this process saw (lock 4)."""
+        """Wait until `ends_at`, for a deletion or reset that another campaign of ours saw."""
         self._waits.for_reset = max(self._waits.for_reset, ends_at)
 
     def on_death(self, process: ProcessId) -> None:
@@ -178,11 +183,12 @@ class View:
         return process in self._waits.dead and process in self._waits.awaited(now)
 
     def is_newer(self, version: int, asked_after: int | None = None) -> bool:
-        """Whether a reply or event with this version is later than all that we saw (follower 2).
+        """Whether a reply or event with this version is later than all that we saw.
 
         Replies and events arrive out of order, so normally only a higher version counts. But if we
         have seen nothing since we sent a read, its reply counts even with a lower version. That is
-        how we notice an etcd restore. `asked_after` is what `observations` was when it was sent.
+        how we notice an etcd restore. `asked_after` is what `observations` was when the read was
+        sent.
         """
         # Safety rule (follower 2): older-version-is-ignored
         return version > self.version or asked_after == self.observations
@@ -210,8 +216,8 @@ class View:
         if record != last:
             self.changed_at = self.unchanged_since = now
         if self.observations == 1 and self.seen_earlier:
-            # If this process saw the very same version before, the holder has not written since.
-            # So the wait for it counts from then (lock 4).
+            # If this process saw the very same version before, the holder has not written since. So
+            # the wait for that holder counts from the earlier sighting.
             earlier, seen_at = self.seen_earlier
             # Safety rule (lock 4): only-same-version-counts-from-earlier-call
             if record == earlier:
@@ -242,7 +248,7 @@ class View:
         """The Lease is gone, so wait for any holder that it may have had.
 
         Only a keyed lock's Lease is deleted in the ordinary course of things, and that needs no
-        wait if we `last` saw it released (lock 3). If an event shows it as it was `deleted`,
+        wait if we `last` saw it released. If an event shows it as it was `deleted`,
         `on_deletion_event` goes on to judge that. An etcd restore is never an ordinary deletion.
         """
         # With no `last`, a read has already found the Lease gone, and now the watch does too.
@@ -262,10 +268,10 @@ class View:
             self._waits.add_for_deleted(gone.uid, now, self.duration)
 
     def on_deletion_event(self, deleted: Record, now: float) -> None:
-        """The watch shows a keyed lock's Lease as it was when it was deleted (lock 3).
+        """The watch shows a keyed lock's Lease as it was when it was deleted.
 
-        If that is a release which we missed, its holder had finished, and our wait for that Lease
-        ends. The waits for earlier and later Leases of the same name go on.
+        If the Lease had been released and we missed the release, its holder had finished, and our
+        wait for that Lease ends. The waits for earlier and later Leases of the same name go on.
         """
         # Safety rule (lock 3): event-without-release-starts-wait
         if not deleted.is_release:
@@ -281,7 +287,7 @@ class View:
             self._waits.end_by_release()
 
     def _wait_as_needed(self, record: Record, last: Record | None, now: float) -> None:
-        """Start or end waits for the change from `last` to `record` (follower 3 and 4).
+        """Start or end waits for the change from `last` to `record`.
 
         `last` is what we saw of the same Lease before, or `None` if this one is new to us.
         """
@@ -351,10 +357,10 @@ class View:
         return INT32_MAX
 
     def _is_put_back(self, record: Record, last: Record) -> bool:
-        """Whether an outside edit has put the old write `record` back over `last` (proof 4).
+        """Whether an outside edit has put the old write `record` back over `last`.
 
-        That counts as a reset. A newcomer could prove the old write's process dead, acquire and
-        release, all while the holder of `last` is still working.
+        We then wait as after a deletion. Otherwise a newcomer could prove the old write's process
+        dead, acquire and release, all while the holder of `last` is still working.
         """
         if not record.holders_process or record.spec.renewed == last.spec.renewed:
             return False
@@ -397,7 +403,7 @@ def _newcomers_wait(record: Record) -> int:
 
 
 def _is_new_write(record: Record, last: Record) -> bool:
-    """Whether a holder wrote between the two: each write has a new `renewTime` or number."""
+    """Whether a holder wrote since `last`: each write has a new `renewTime` or write number."""
     new, old = record.term_annotation, last.term_annotation
     numbered = new and new.term and (not old or (new.term, new.write) != (old.term, old.write))
     return bool(numbered) or record.spec.renewed != last.spec.renewed

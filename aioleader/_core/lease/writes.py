@@ -1,4 +1,7 @@
-"""A candidate's own writes: how they are built, and what has become of them (holder 1 and 2)."""
+"""A candidate's own writes: how they are built, and what has become of them.
+
+These are the rules 'holder 1' and 'holder 2' in docs/protocol.md.
+"""
 
 from collections.abc import Mapping
 from math import ceil, inf
@@ -28,7 +31,7 @@ class OwnWrite:
     purpose: Purpose
     record: Record
     sent: float
-    """When its first copy was sent. No follower can have seen it before that."""
+    """When this write was first sent. No follower can have seen it before that."""
     deadline: float = -inf
     """Once this write is confirmed, our work may run until this time."""
     expiry: float = -inf
@@ -44,7 +47,7 @@ class OwnWrite:
         return self.purpose in (Purpose.ACQUIRE, Purpose.RENEW)
 
     def is_shown_by(self, seen: Record) -> bool:
-        """Whether `seen` is this very write (holder 1).
+        """Whether `seen` is this very write.
 
         Our identity in the Lease is not enough, since another process may have the same one. An
         acquisition must match in its spec and its term annotation. For a renewal the spec will do,
@@ -56,7 +59,7 @@ class OwnWrite:
         return self.purpose is Purpose.RENEW or seen.term_annotation == self.record.term_annotation
 
     def can_land_on(self, seen: Record | None) -> bool:
-        """Whether the condition of this write still holds, so that a late copy could succeed."""
+        """Whether the condition of this write still holds, so a delayed attempt could succeed."""
         base = seen or Record()
         return (base.uid, base.version) == (self.record.uid, self.record.version)
 
@@ -73,11 +76,12 @@ class Writer:
         note: Note | None = None,
     ) -> None:
         self.process: ProcessId | None = None
-        """If set, each write of a term names it, so that followers can look for its death."""
+        """If set, each write of a term names this process, so followers can look for its death."""
         self.rank: int | None = None
-        """If set, each write of a term names it, so that a better rank can preempt."""
+        """If set, each write of a term names this rank, so that a better rank can preempt us."""
         self.note = self._first_note = note
-        """If set, each write of a term carries it. Each new term starts with the first note."""
+        """Extra data for each write of a term, such as the shards that the replica reserves. Each
+        new term starts again with the `note` that the constructor got."""
         retry_ms = min(ceil(timing.retry_period * 1000), INT32_MAX) if address else None
         self._annotation = TermAnnotation(
             None, None, timing.lease_duration, identity, address, retry_ms
@@ -123,8 +127,8 @@ class Writer:
     ) -> OwnWrite:
         """Add the optional annotations to `record`, and work out its deadline and expiry.
 
-        Both times count from the send and not from the reply, because followers start to wait
-        when they see the write, which may be long before we get the reply (holder 2).
+        Both times count from the send and not from the reply, because followers start to wait when
+        they see the write, which may be long before we get the reply.
         """
         expiry = sent + self._timing.lease_duration
         # Safety rule (holder 2): same-second-moves-no-expiry
@@ -177,24 +181,25 @@ class OwnWrites:
         self.pending: OwnWrite | None = None
         """The write in flight. It may yet take effect even if its request failed, so we make no
         other until the Lease shows a new version. Otherwise a late renewal could beat our release,
-        and hold the Lease for a process that has exited (holder 6)."""
+        and hold the Lease for a process that has exited (rule 'holder 6' in docs/protocol.md)."""
         self.copies = 0
         """How many requests have carried `pending`."""
         self.needs_read = False
-        """Whether `pending` met a conflict. That may be with an earlier copy of itself, so only
-        a read can show what became of it (holder 1)."""
+        """Whether `pending` met a conflict. That may be with an earlier attempt at the same write,
+        so only a read can show what became of it."""
         self.current: OwnWrite | None = None
         """Our last confirmed write, for as long as the Lease shows it. Only this lets us renew,
         release, or begin a new term without waiting. Our identity in the Lease never does."""
         self.last_acquisition: OwnWrite | None = None
-        """Kept after its term. If someone empties the holder, its `acquireTime` shows whether we
-        were that holder, or a Go replica was (follower 4)."""
+        """Our last acquiring write, kept after its term. If someone empties `holderIdentity`,
+        comparing `acquireTime` shows whether we were that holder, or a Go replica was (rule
+        'follower 4' in docs/protocol.md)."""
         self.round_trip = 0.0
         """How long the last confirmed write took."""
 
     @property
     def note_changed(self) -> bool:
-        """Whether the note for our next write differs from the one that the Lease has."""
+        """Whether the extra data for our next write differs from that in our last one."""
         return bool(self.current and self.current.note != self.writer.note)
 
     def send(self, write: OwnWrite) -> None:
@@ -203,8 +208,8 @@ class OwnWrites:
     def on_leaving(self, record: Record, now: float) -> None:
         """A write is leaving this process's request queue, so count its deadline from now.
 
-        That is safe if no copy of it left earlier, since nobody can have seen it (holder 2). If
-        time in the queue counted, an overloaded process could keep only half as many terms.
+        That is safe if this is the first attempt to send it, since nobody can have seen it. If time
+        in the queue counted, an overloaded process could keep only half as many terms.
         """
         pending, current = self.pending, self.current
         if not (
@@ -224,8 +229,9 @@ class OwnWrites:
     def take_out_saves(self, saved: Mapping[Section, Saved]) -> None:
         """Turn `pending` into a plain renewal that carries only the confirmed data `saved`.
 
-        It keeps its `renewTime` and its deadline (save 5). So if a late copy that still has the new
-        saves lands instead, we recognise that as our own write too, and keep the term.
+        It keeps its `renewTime` and its deadline (rule 'save 5' in docs/protocol.md). So if an
+        earlier attempt that still has the new saves lands instead, we recognise that as our own
+        write too, and keep the term.
         """
         if self.pending:
             record = attrs.evolve(self.pending.record, saved=dict(saved))
@@ -249,7 +255,7 @@ class OwnWrites:
         return None
 
     def may_release(self, record: Record | None) -> bool:
-        """Whether we are the only reason that `record` is not free (holder 6 and follower 4).
+        """Whether we are the only reason that `record` is not free, so that we may release it.
 
         We are if it shows our current write. We also are if someone emptied the holder and left
         our term annotation, with one exception. A Go replica may have taken over in between, and
