@@ -1,4 +1,4 @@
-"""The state machine of an election: one `Campaign`, for one Lease, with one unit of work."""
+"""The state machine of an election: one `Campaign`, for one Lease, whose holder runs the work."""
 
 from aioleader._core import messages as m
 from aioleader._core.errors import BackendError
@@ -11,10 +11,10 @@ from aioleader._core.timing import Instant
 
 
 class ElectionMachine:
-    """Gives a campaign the interface that the runtime's driver also has for shards.
+    """Adapts a `Campaign` to `Machine`, the interface by which the runtime also runs `Shards`.
 
-    The Lease's own term is the election's one unit, so the campaign's `Begin` and `End` are all
-    that it takes to start and stop the work.
+    An election has no shards or keys with terms of their own, so the campaign's `Begin` and `End`
+    are all that it takes to start and stop the work.
     """
 
     def __init__(self, name: str, campaign: Campaign) -> None:

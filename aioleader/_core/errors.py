@@ -47,7 +47,7 @@ def message_with_flags(error: Exception) -> str:
 
 
 class UsageError(AioleaderError, RuntimeError):
-    """A call came at a moment when it cannot work."""
+    """A function or method was called at a moment when it cannot work."""
 
 
 class BackendError(AioleaderError):
@@ -77,7 +77,7 @@ class BackendError(AioleaderError):
 class ContentRejectedError(BackendError):
     """The store rejected what a write contains, as too large or invalid.
 
-    Another try would get the same answer, so a save that meets this is given up at once. Other
+    Another try would get the same answer, so a save that gets this error is given up at once. Other
     refusals are retried for a while, as an API server that is starting refuses everyone.
     """
 
@@ -92,7 +92,7 @@ class LossReason(StrEnum):
     OVERWRITTEN = "overwritten"
     """Another writer changed the Lease's spec, or a shard's checkpoints show a later owner."""
     RESIGNED = "resigned"
-    """It resigned: for `resign()`, `aioleader resign` or a successor, or as its clock is wrong."""
+    """The leader resigned: for `resign()`, `aioleader resign`, a successor, or a wrong clock."""
     STOPPED = "stopped"
     """The election, or this replica's part in the shards, was stopped."""
     JOB_FAILED = "job_failed"
@@ -104,7 +104,7 @@ class LossReason(StrEnum):
     INELIGIBLE = "ineligible"
     """The `eligible` check said no three times in a row."""
     REMOVED = "removed"
-    """The function `keys` of the shards no longer lists this key."""
+    """The `keys` function that was given to `Shards` no longer lists this key."""
 
 
 VOLUNTARY = frozenset(

@@ -1,8 +1,9 @@
 """The decisions of `leader()`: a campaign for a single term, which is used as a lock.
 
 Each call is a new candidate, and most calls find the Lease free and hold it briefly. So this adds
-to an election's campaign only what a lock needs (locks 1 to 6 in docs/protocol.md): when to give
-up, when a watch is worth opening, how contenders take turns, and which Lease may be deleted.
+to an election's campaign only what a lock needs (rules 'lock 1' to 'lock 6' in docs/protocol.md):
+when to give up, when a watch is worth opening, how contenders take turns, and which Lease may be
+deleted.
 """
 
 import json
@@ -31,13 +32,13 @@ TURN_WINDOW = 0.016
 NOTICE_TIME = 0.015
 """About how long a waiter needs to hear of a release. The local backend polls every 10 ms."""
 RECENT = 1.0
-"""For this many seconds after a call, we assume that the contenders it met are still there."""
+"""For this many seconds after a call, we assume that its rivals still want the lock."""
 TERMS_WITH_EVENTS, EVENTS_PERIOD = 10, 60.0
 
 
 @attrs.frozen
 class KeyNote:
-    """Puts the user's name and key into the Lease for operators, since its name is only a hash."""
+    """Shows operators a lock's name and key in its Lease, whose own name has only a hash."""
 
     name: str
     key: str
@@ -55,26 +56,26 @@ class KeyNote:
 
 @attrs.define
 class LockHistory:
-    """What a process has learned about one Lease in its earlier calls."""
+    """What a process has learned about one Lease in its earlier calls of `leader()`."""
 
     seen: tuple[Record, float] | None = None
     """The held Lease that the last call gave up on, and when we first saw that very version."""
     reset_ends_at: float = -inf
-    """When the wait after a reset ends. The Lease itself no longer shows the holder who may still
-    be working, and a call that was in the queue has not seen that holder."""
+    """When the wait after a deletion or reset of the Lease ends. The Lease no longer shows the
+    holder who may still be working, and a call that was queued in this process never saw it."""
     stand_back_until: float = -inf
     """After a resignation, the next call must not take back what the last one gave up."""
     released_at: float = -inf
     release_version: int = 0
     round_trip: float = 0.0
     was_contended: bool = False
-    """Whether another process held the Lease during our last term's call, or just before it."""
+    """Whether another process held the Lease during, or just before, our last call that led."""
     _unbroken_since: float = -inf  # Since when our calls have followed one another with no pause.
     _events_from: float = -inf
     _terms_since_then: int = 0
 
     def wants_events(self, now: float) -> bool:
-        """Whether the next term should record Events. Only ten in a minute do.
+        """Whether the next term should record Kubernetes Events. Only ten terms a minute do.
 
         A lock that is taken in a loop would otherwise send as many Events as writes, and each
         would stay in etcd for an hour.
@@ -89,7 +90,7 @@ class LockHistory:
         self._terms_since_then += 1
 
     def start_at(self, now: float) -> float:
-        """When a call that arrives `now` may begin (lock 5).
+        """When a `leader()` call that arrives `now` may begin to campaign.
 
         A process that calls again straight after its release would beat the waiters in other
         processes, which first have to hear of that release. So it pauses for long enough that one
@@ -162,10 +163,10 @@ class LockMachine(ElectionMachine):
         return actions
 
     def _watch_if_needed(self, actions: list[m.Action], now: Instant) -> list[m.Action]:
-        """Open the watch once this call has to wait, or has held for a retry period (lock 6).
+        """Open the watch once this call has to wait, or has held the Lease for a retry period.
 
         In the second case the campaign asks for a new watch by itself, since no watch has reported
-        its acquiring write.
+        its acquiring write (rule 'lock 6' in docs/protocol.md).
         """
         campaign, view = self.campaign, self.campaign.view
         if any(isinstance(action, m.Rewatch) for action in actions):
@@ -176,8 +177,9 @@ class LockMachine(ElectionMachine):
             and self._is_far_off(campaign.acquire_at, now)
             and now.time < self.gives_up_at(now)
         ):
-            # The holder may release, and delete the Lease, before the watch is open. So start it
-            # from the version that we saw, and read again for a backend that cannot do that.
+            # The holder may release, and delete the Lease, before the watch is open. So start the
+            # watch from the version that we saw. Also read again, since some backends cannot watch
+            # from a past version.
             self.watched = NameFilter(self.lease_name, since=view.version)
             return campaign.step(m.WatchOpened(), now)
         return []
@@ -187,7 +189,7 @@ class LockMachine(ElectionMachine):
         return time > max(now.time, self.campaign.view.changed_at + TURN_WINDOW)
 
     def gives_up_at(self, now: Instant) -> float:
-        """When the caller should stop waiting for a term, unless something changes (lock 4)."""
+        """When the caller should stop waiting for a term, unless something changes."""
         campaign = self.campaign
         if now.time < self._deadline:
             return self._deadline
@@ -231,7 +233,7 @@ class LockMachine(ElectionMachine):
         return renewed is None or abs(now.wall - renewed) > record.longest_duration(view.duration)
 
     def update_history(self, now: float) -> None:
-        """Pass on what this call has learned to the process's next call. Call it at the end."""
+        """As a `leader()` call ends, pass on what it has learned to the process's next one."""
         campaign, view, history = self.campaign, self.campaign.view, self._history
         if not view.observations:
             return
@@ -243,11 +245,11 @@ class LockMachine(ElectionMachine):
 
     @property
     def release_to_delete(self) -> Record | None:
-        """The released Lease that this process should delete if it stays as it is (lock 2).
+        """The released Lease that this process should delete if it stays as it is.
 
         Deleting a held Lease would let a newcomer start beside its holder. So the caller must also
         make the deletion conditional on this record's uid and version. A call that was cancelled
-        may have acquired and released without ever leading, so this holds for it too.
+        may have acquired and released without ever leading, so such a call deletes the Lease too.
         """
         record, campaign = self.campaign.view.record, self.campaign
         if (

@@ -1,4 +1,7 @@
-"""The name of a keyed lock's Lease (lock 1). Every version must arrive at the same one."""
+"""The name of the Lease for `leader(key=...)` (rule 'lock 1' in docs/protocol.md).
+
+Every version of aioleader must compute the same name, or two of them would not share a lock.
+"""
 
 import hashlib
 import re

@@ -11,18 +11,18 @@ from aioleader._core.saved import Section
 from aioleader._core.store import Conflict, Listing, NameFilter, Purpose
 
 Unit = int | str | None
-"""A unit of work that has terms of its own: a shard's number or a key. `None` is the Lease that
-the replica holds, which is an election's only unit."""
+"""A unit of work that has terms of its own: a shard's number or a key. `None` stands for the term
+of the replica's own Lease, which is the only kind of term in an election."""
 
 
 class Note(Protocol):
-    """Data that a holder publishes with each write of a term, such as the shards that it claims.
+    """Extra data in each write of a term, such as the shards that the replica reserves.
 
-    A `Campaign` only adds it to its writes and compares it with the last one.
+    A `Campaign` only adds the note to its writes, and compares it with the last note.
     """
 
     def added_to(self, record: Record) -> Record:
-        """Return the acquiring write or renewal `record`, with this note in it."""
+        """Return the acquiring write or renewal `record`, with this data added to it."""
 
 
 @attrs.frozen(eq=False)
@@ -41,9 +41,9 @@ class Request:
     """The base of all requests to the store. The caller reports each result as `Answered`."""
 
     id: int
-    """All copies of one request share an id, so that the first answer counts for them all."""
+    """A request that is sent again keeps its id, so the first answer counts for every attempt."""
     fresh: bool
-    """Whether to use a new connection, since an earlier copy is still unanswered."""
+    """Whether to use a new connection, since an earlier attempt is still unanswered."""
     purpose: Purpose
     useful_for: float
     """The seconds from now after which the answer comes too late."""
@@ -55,12 +55,12 @@ class Read(Request):
     """Read the Lease."""
 
     observations: int
-    """`View.observations` when it was sent. That shows whether its reply may be out of date."""
+    """`View.observations` when the read was sent. If that has risen since, the reply may be old."""
 
 
 @attrs.frozen(kw_only=True)
 class Write(Request):
-    """Write `record`, on the condition of its uid and version."""
+    """Write `record`, provided that the Lease still has the uid and version of `record`."""
 
     record: Record
 
@@ -74,17 +74,21 @@ class List(Request):
 
 @attrs.frozen(kw_only=True)
 class ListLeases(List):
-    """List the table and the seats of some shards."""
+    """List the Leases of a set of shards.
+
+    Those are the table, which assigns shards to replicas, and each replica's own Lease, its seat.
+    """
 
     observations: Mapping[str, int]
-    """The sender's `View.observations` for each Lease, by name, when it was sent."""
+    """The sender's `View.observations` for each Lease, by name, when this request was sent."""
     after_claim: int
-    """The version of the sender's last confirmed claim, when it asked."""
+    """The version at which the sender's own Lease last reserved an additional shard, as of when
+    this request was sent."""
 
 
 @attrs.frozen
 class Rewatch:
-    """Replace the watch, which missed a change, unless it delivered in the last `silent_for` s."""
+    """The watch missed a change. Replace it, unless it sent data in the last `silent_for` s."""
 
     silent_for: float
 
@@ -98,7 +102,7 @@ class Begin:
     expiry: float
     record: Record
     by_proof: bool = False
-    """Whether proof of the last holder's death let it begin before that holder's expiry."""
+    """Whether proof of the last holder's death let the term begin before that holder's expiry."""
 
 
 @attrs.frozen
@@ -109,16 +113,17 @@ class Extend:
     expiry: float
     latency: float
     note: Note | None
-    """The note that this renewal carried."""
+    """The extra data that this renewal carried, such as the shards that the replica reserves."""
     version: int
     """The Lease's version when we first saw this renewal in it."""
 
 
 @attrs.frozen
 class End:
-    """Cancel the work, and report `WorkEnded`. Unless it is `lost`, the term stays valid.
+    """Cancel the work, and report `WorkEnded`. Unless `lost` is set, the term stays valid.
 
-    A term ends at most twice: voluntarily, and then by a loss during its cleanup.
+    A term gets at most two of these: one when we end it ourselves, as for a shutdown or a
+    resignation, and one if the Lease is then lost while the work cleans up.
     """
 
     reason: LossReason
@@ -127,7 +132,7 @@ class End:
 
 @attrs.frozen
 class BeginUnits:
-    """Begin a term for each of these shards. It is valid for no longer than the Lease's term."""
+    """Begin a term for each of these shards. None outlasts the term of the replica's own Lease."""
 
     units: tuple[int, ...]
     token: int
@@ -171,22 +176,23 @@ class SavesLost:
     had: int
     has: int
     kept: bool
-    """Whether this candidate keeps its own copy, to write it back. Else the loss is final."""
+    """Whether this candidate still has the data and will write it back. If not, it is gone."""
 
 
 @attrs.frozen
 class SavesRestored:
-    """This candidate has written its copy of `section` back to a Lease that had lost it."""
+    """This candidate has written the saved data of `section` back to a Lease that had lost it."""
 
     section: Section
     sequence: int
     was_holder: bool
-    """Whether it held the Lease until the loss. If not, it may have missed the latest saves."""
+    """Whether this candidate held the Lease when the data was lost. If not, it may have missed the
+    latest saves."""
 
 
 @attrs.frozen
 class SaveAnswered:
-    """`save` is confirmed, or refused with `error`. One that outlives its term gets no answer."""
+    """`save` is confirmed, or refused with `error`. A save whose term is over gets no answer."""
 
     save: "Save | Load"
     error: AioleaderError | None
@@ -194,7 +200,7 @@ class SaveAnswered:
 
 @attrs.frozen
 class InviteAnswered:
-    """`resign(to=)` has its answer: the term is ending as it wanted, or `error` says why not."""
+    """`resign(to=)` has its answer: the term is ending as requested, or `error` says why not."""
 
     invite: "Invite"
     error: Exception | None
@@ -232,7 +238,7 @@ class Queued:
 
 @attrs.frozen
 class Leaving:
-    """`request` is leaving this process's own queue. None of it has been sent before now."""
+    """`request` is leaving this process's own queue. No byte of it has been sent before now."""
 
     request: Request
 
@@ -248,7 +254,7 @@ class Watched:
     deleted: Record | None = None
     """For a deletion, the Lease as it was at that moment, if the backend knows."""
     versions: Mapping[str, int] | None = None
-    """The version of each watched Lease at that moment, if the backend knows; see `OpenWatch`."""
+    """Each watched Lease's version just after this change, if known; see `OpenWatch.versions`."""
 
 
 @attrs.frozen
@@ -289,7 +295,10 @@ class Save:
 
 @attrs.frozen(eq=False)
 class Invite:
-    """Resign if `to`, an identity or a pod's name, accepts. Send one at a time."""
+    """Resign if the replica `to`, an identity or a pod's name, agrees to take over.
+
+    Do not send another `Invite` until this one has its `InviteAnswered`.
+    """
 
     to: str
 
@@ -308,14 +317,15 @@ class Terminating:
 
 @attrs.frozen(eq=False)
 class Load:
-    """The work of `unit` wants to read its saved data. `SaveAnswered` says when it can."""
+    """The work of the shard or key `unit` wants its saved data. `SaveAnswered` says when it can be
+    read."""
 
     unit: Unit = None
 
 
 @attrs.frozen
 class SetNote:
-    """Carry `note` for the rest of the current term. If it is new, a renewal is due at once."""
+    """Add `note` to each further write of this term. If it has changed, renew at once."""
 
     note: Note
 
@@ -329,12 +339,13 @@ class UnitsEnded:
 
     units: tuple[int | str, ...]
     lease_token: int
-    """The token of the Lease's term that they ran under. This event may come after that term."""
+    """The fencing token of the term of the replica's own Lease, under which the work ran. This
+    event may come after that term has ended."""
 
 
 @attrs.frozen
 class UnitsFailing:
-    """Show in the seat on which keys or shards a job is failing. It changes no decision."""
+    """Publish in the replica's own Lease on which keys or shards a job fails. Only for reports."""
 
     failing: FailingUnits | None
 

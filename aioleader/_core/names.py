@@ -49,7 +49,7 @@ def check_label(key: str, value: str = "") -> None:
 
 
 def is_short_text(text: object) -> bool:
-    """Whether it is a str that is printable, not blank, and short enough to store in a Lease."""
+    """Whether `text` is a printable str, not blank, and short enough to store in a Lease."""
     if not isinstance(text, str) or len(text) > LONGEST_TEXT:
         return False
     return bool(text.strip()) and text.isprintable()

@@ -14,9 +14,9 @@ class Preference:
     rank: int | None = None
     preempt_after: float | None = None
     has_check: bool = False
-    """Whether it has an `eligible` check. It then acquires nothing until that check has passed."""
+    """Whether the user gave an `eligible` check, which must pass before the candidate acquires."""
     pod: str | None = None
-    """The name of its pod. An invitation may use this in place of the identity."""
+    """The name of the candidate's pod. `resign(to=)` accepts it in place of the identity."""
 
     @classmethod
     def checked(
@@ -45,7 +45,7 @@ NO_PREFERENCE = Preference()
 
 
 def is_named(name: str, identity: str, pod: str | None = None) -> bool:
-    """Whether the successor `name` is the replica with this identity, in this pod if that is known.
+    """Whether `name`, as given to `resign(to=)`, means the replica with this identity or pod.
 
     A default identity is its pod's name, `_` and eight hex digits, so the pod's name matches it.
     Other suffixes do not match, since `worker_2` may be a different replica from `worker`.

@@ -1,10 +1,12 @@
-"""Proof that a holder's process has ended, for fast failover (proofs 1 to 3).
+"""Proof that a holder's process has ended, for fast failover.
 
 A holder in a pod writes a random *nonce* into its container's termination log, and publishes the
 nonce's hash, its *fingerprint*, in the Lease. When the container ends, the kubelet copies that log
 into the pod's status. A follower that finds the nonce there knows that this very container has
 ended, and need not wait for the Lease to expire. Other backends have their own kinds of proof,
 behind the interface `Proofs`.
+
+These are the rules 'proof 1' to 'proof 3' in docs/protocol.md.
 """
 
 import hashlib
@@ -33,7 +35,7 @@ class Following(Protocol):
     """A watch on one process, for proof of its death."""
 
     def refresh(self, silent_for: float) -> None:
-        """Replace its connection, unless that delivered something in the last `silent_for` s."""
+        """Reconnect, unless the watch delivered something in the last `silent_for` seconds."""
 
     def why_no_proof(self) -> str:
         """What was last seen of the process, as a clause for the log."""
@@ -42,7 +44,7 @@ class Following(Protocol):
 
 
 class Proofs(Protocol):
-    """A backend's means to prove that a process has died. It logs why if it cannot work."""
+    """A backend's means to prove that a process has died. If it cannot work, it logs why."""
 
     @property
     def own(self) -> ProcessId | None:
@@ -51,14 +53,16 @@ class Proofs(Protocol):
     def follow(self, process: ProcessId, on_death: Callable[[], None]) -> Following:
         """Call `on_death`, on the loop, once it is certain that `process` runs no more.
 
-        `process` comes from the Lease, so it may be anything. A wrong call means two leaders.
+        `process` comes from the Lease, so it may be anything. Calling `on_death` for a process that
+        still runs would cause two leaders.
         """
 
 
 def hash_of(nonce: str) -> str:
-    """The fingerprint of `nonce`, which is all that goes into the Lease (proof 1).
+    """The fingerprint of `nonce`, which is all that goes into the Lease.
 
-    If the nonce itself did, a sidecar that logged the Lease as it died would look like the holder.
+    The nonce in a container's termination message proves that the holder has died. If the Lease had
+    the nonce itself, a sidecar that logged the Lease as it crashed would give false proof.
     """
     # Safety rule (proof 1): each-container-has-own-hash
     # Safety rule (proof 1): lease-holds-only-the-hash
@@ -84,7 +88,7 @@ def message_limit(pod: Json) -> int:
 
 
 def fingerprints_of_dead(pod: Json) -> set[str]:
-    """The fingerprints of the containers that `pod`'s status proves to have ended (proof 2)."""
+    """The fingerprints of the containers that `pod`'s status proves to have ended."""
     if shares_processes(pod):
         return set()
     return {
@@ -124,7 +128,7 @@ def why_no_proof_in(pod: Json, fingerprint: str, earlier: Json) -> str:
 
 
 def _is_an_exit(ended: Json) -> bool:
-    """Whether the runtime saw the container end, and did not just lose track of it (proof 3)."""
+    """Whether the runtime saw the container end, and did not just lose track of it."""
     return (
         # Safety rule (proof 3): unknown-reason-is-no-proof
         ended.get("reason") in _REASONS_OF_AN_EXIT

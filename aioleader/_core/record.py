@@ -10,7 +10,8 @@ from aioleader._core.saved import NOTHING_SAVED, Saved, Section
 
 Json = dict[str, Any]
 TABLE_FORMAT = 1
-"""The format in which this version writes the table of shards, and the newest that it reads."""
+"""The format in which this version writes the table that assigns shards to replicas, and the newest
+format that it reads."""
 
 
 @attrs.frozen
@@ -58,7 +59,8 @@ class TermAnnotation:
     holder: str | None = None
     address: str | None = None
     retry_ms: int | None = None
-    """The holder's retry period in milliseconds. It says how long its address can be trusted."""
+    """The holder's retry period in milliseconds. Followers work out from it how long they can trust
+    the holder's address after each write."""
 
 
 @attrs.frozen
@@ -102,7 +104,7 @@ class Invitation:
 
 @attrs.frozen
 class ShardSet:
-    """Some of `count` shards. Shard N is among them if bit N of `mask` is set."""
+    """A subset of the shards 0 to `count - 1`. Shard N is in it if bit N of `mask` is set."""
 
     count: int
     mask: int = 0
@@ -110,7 +112,7 @@ class ShardSet:
 
 @attrs.frozen
 class FailingUnits:
-    """On how many of a member's keys or shards a job is failing, and the first few of them."""
+    """On how many of a replica's keys or shards a job is failing, and the first few of those."""
 
     count: int
     first: tuple[int | str, ...]
@@ -118,18 +120,22 @@ class FailingUnits:
 
 @attrs.frozen
 class SeatNote:
-    """The `aioleader/seat` annotation: the shards that one particular write of a seat claims."""
+    """The `aioleader/seat` annotation: the shards that a replica reserves for itself.
+
+    It is in the replica's own Lease, its *seat*, and is valid for one particular write of that
+    Lease.
+    """
 
     term: str
     renewed: str | None
     written_on: int
-    """The version on which that write was conditional."""
+    """The Lease's version on which the write with this annotation was conditional."""
     shards: ShardSet
     table_format: int = TABLE_FORMAT
-    """The newest format of the table that the seat's holder reads."""
+    """The newest format of the table of shard assignments that this replica can read."""
     seen_pause: int | None = None
     """The id of the last pause or resume of a schedule that the holder has seen, or 0. It is `None`
-    for a member of commit 1837843, which runs no schedules on shards."""
+    for an older aioleader (commit 1837843), which runs no schedules on shards."""
     failing: FailingUnits | None = None
 
 
@@ -152,9 +158,10 @@ class Record:
     invitation: Invitation | None = None
     seat_note: SeatNote | None = None
     table: str | None = None
-    """The table of shards, as text. `shards/table.py` reads it."""
+    """The table that assigns shards to replicas, as text. `shards/table.py` reads it."""
     requests: str | None = None
-    """Operators' requests to schedules, as text. `schedules/requests.py` reads them."""
+    """Operators' triggers, pauses, resumes and cancels of schedules, as text.
+    `schedules/requests.py` reads them."""
     owner_token: int | None = None
     """In a shard's checkpoint Lease, the token of the last owner that used it."""
     source: Mapping[str, Any] = attrs.field(factory=dict, eq=False, repr=False)
@@ -178,7 +185,7 @@ class Record:
 
     @property
     def holders_annotation(self) -> TermAnnotation | None:
-        """The term annotation, unless a Go holder merely carried it along from its predecessor."""
+        """The term annotation, unless a client-go holder merely kept its predecessor's."""
         claim, holder = self.term_annotation, self.spec.holder
         return claim if claim and holder and claim.holder == holder else None
 
@@ -193,7 +200,7 @@ class Record:
 
     @property
     def holders_process(self) -> ProcessId | None:
-        """The process that made this very write, if it published that (proof 4).
+        """The process that made this very write, if it published that.
 
         Later holders carry the process annotation along, perhaps under the same identity. So it
         counts only if it repeats this write's term and `renewTime`.
@@ -211,7 +218,7 @@ class Record:
 
     @property
     def current_invitation(self) -> Invitation | None:
-        """The invitation, if it is for this term or for the one just released (choice 3)."""
+        """The invitation to a successor, if it is for this term or for the one just released."""
         invitation = self.invitation
         if (
             invitation is None
@@ -223,9 +230,9 @@ class Record:
 
     @property
     def current_seat_note(self) -> SeatNote | None:
-        """The seat annotation, if it belongs to this very write (shard 2).
+        """The annotation with the shards that the holder reserves, if this very write made it.
 
-        One from an earlier write may leave out shards that the seat has claimed since.
+        One from an earlier write may leave out shards that the holder has reserved since.
         """
         note = self.seat_note
         is_current = note and (note.term, note.renewed) == (self.term, self.spec.renewed)

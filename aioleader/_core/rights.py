@@ -54,7 +54,7 @@ RIGHTS = (
     Right(HEARTBEAT, ("get", "create", "update"), _LEASES, "leases", _NAME, "kube-node-lease"),
     Right(HEARTBEAT, ("get",), "", "nodes", _NAME, None),
     Right(LEASE, ("get", "watch", "create", "update"), _LEASES, "leases", _NAME, _NAMESPACE),
-    # A Role cannot name Leases by their prefix, and members list and watch them all at once.
+    # A Role cannot name Leases by their prefix, and replicas list and watch them all at once.
     Right(
         SHARDS, ("get", "list", "watch", "create", "update"), _LEASES, "leases", None, _NAMESPACE
     ),
@@ -69,7 +69,10 @@ RIGHTS = (
 
 
 def needed_rights(name: str | None, namespace: str, features: Collection[str]) -> list[Right]:
-    """The rights for `features`, and for the Lease `name` unless a feature gives it its meaning."""
+    """The rights that `features` need, and those for an election on the Lease `name`.
+
+    The latter are left out if a feature makes `name` that of a node, a set of shards or a lock.
+    """
     if name is not None and HEARTBEAT in features:
         check_name(name, "node name")
     elif name is not None and SHARDS in features:
@@ -85,9 +88,9 @@ def needed_rights(name: str | None, namespace: str, features: Collection[str]) -
 def rights_that_allow(
     verb: str, resource: str, name: str | None, namespace: str | None
 ) -> Iterator[Right]:
-    """For the error of a refused request: the right of each feature that may have made it."""
-    # Tell from the Lease's name who asked. The Role for that one Lease would allow this request of
-    # some shards or of a keyed lock, but their next one, for another Lease, would fail again.
+    """For the error of a refused request: the right of each feature that may have sent it."""
+    # Work out from the Lease's name which feature sent the request. `Shards` and keyed locks use
+    # many Leases, so a Role for this one Lease would only make their next request fail instead.
     if name is None or split_lease_name(name):
         user = SHARDS
     else:

@@ -16,8 +16,10 @@ from aioleader._core.timing import Instant
 
 
 class Machine(Protocol):
-    """The machine of an election or of some shards. For shards, `role` and `holding` are about the
-    seat, which is the one Lease that the member holds."""
+    """The state machine of an election or of a set of shards.
+
+    For shards, `role` and `holding` are about the replica's own Lease, its seat.
+    """
 
     @property
     def wake_at(self) -> float: ...
@@ -54,7 +56,7 @@ class Host(Protocol):
 
 
 class Terms(Protocol):
-    """The side that runs the user's work. It delivers a `Tick` when the last of it ends."""
+    """The side that runs the user's work. It delivers a `Tick` when all the work has ended."""
 
     @property
     def work_runs(self) -> bool: ...
@@ -78,7 +80,7 @@ class Terms(Protocol):
     def answer(self, answered: m.SaveAnswered) -> None: ...
 
     def retire(self) -> None:
-        """The term has ended, and so has its work."""
+        """Called once the term and all of its work have ended, to discard the term."""
 
 
 class Runner:
@@ -86,11 +88,14 @@ class Runner:
         self._machine, self._host, self._terms = machine, host, terms
 
     def step(self, event: m.Event) -> None:
-        """Not re-entrant: an event that an action causes has to wait until this has returned."""
+        """Give `event` to the state machine, and carry out the actions that it returns.
+
+        This is not re-entrant: an event that an action causes has to wait until this has returned.
+        """
         machine = self._machine
         # Safety rule (holder 2): term-seen-expired-stays-ended
         if machine.holding and self._terms.seen_lapsed:
-            self._advance(m.StepDown(LossReason.DEADLINE))  # Holder 2: nothing revives it.
+            self._advance(m.StepDown(LossReason.DEADLINE))  # An expired term stays ended.
         self._advance(event)
         if (
             machine.role in (Role.STEPPING_DOWN, Role.LOST)

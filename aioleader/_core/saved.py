@@ -22,16 +22,16 @@ class Section(StrEnum):
     STATE = "aioleader/state"
     """The checkpoints of `Term.save`."""
     SCHEDULES = "aioleader/schedules"
-    """One record for each schedule."""
+    """What each schedule stores about its runs."""
 
     @property
     def contents(self) -> str:
-        """Its name for `aioleader state --clear`."""
+        """This section's name in `aioleader state --clear`."""
         return "checkpoints" if self is Section.STATE else "schedules"
 
     @property
     def size_limit(self) -> int:
-        """In bytes. Every renewal carries them, and a Lease's annotations may take 256 KiB."""
+        """In bytes. Each renewal carries the data, and all annotations must fit in 256 KiB."""
         return 16 * 1024 if self is Section.STATE else 64 * 1024
 
 
@@ -75,13 +75,16 @@ class Saved:
 
     @property
     def is_dated(self) -> bool:
-        """Whether `written_on` is that of the last change. Commit 1837843 and `aioleader state`
-        carry it along as they raise the sequence number, so their changes may be of any age."""
+        """Whether `written_on` was recorded by the last change to this data.
+
+        An older aioleader (commit 1837843) and `aioleader state` raise the sequence number but
+        leave `written_on` as it is, so their changes may be of any age.
+        """
         return 0 < self.sequence == _number(self._fields and self._fields.get("written"), "seq")
 
     @property
     def values(self) -> dict[str, Any] | None:
-        """`None` if it is garbled or of a newer format. The caller must not change the result."""
+        """The saved values, or `None` if garbled or in a newer format. Do not change the dict."""
         fields = self._fields
         values = fields.get("values") if fields and fields.get("v") == FORMAT else None
         return values if isinstance(values, dict) else None
@@ -93,10 +96,10 @@ class Saved:
         return len(_compact(counted))
 
     def supersedes(self, own: "Saved") -> bool:
-        """Whether a holder whose copy is `own` should adopt this one from the Lease (save 3).
+        """Whether this data, found in the Lease, should replace the holder's data `own`.
 
-        It adopts only a later copy. One with no `written` key was edited by an operator, and
-        counts as later if its sequence number is higher.
+        It should only if it was saved later. Data with no `written` key was edited by an operator,
+        and counts as later if its sequence number is higher.
         """
         if own.values is None or self.values is None:
             return own.values is None
@@ -106,10 +109,11 @@ class Saved:
         return self.order > own.order
 
     def as_restored(self) -> "Saved":
-        """This copy as it is to be written back to a Lease that has lost it.
+        """This data as it is to be written back to a Lease that has lost it.
 
-        Data from commit 1837843 has no `written` key, and gets an empty one. Otherwise it would
-        look like an operator's edit, and a newcomer would adopt it in place of its own saves.
+        Data from an older aioleader (commit 1837843) has no `written` key, and gets an empty one.
+        Otherwise it would look like an operator's edit, and a newcomer would adopt it in place of
+        its own saves.
         """
         fields = self._fields or {}
         if self.values is None or "written" in fields:

@@ -23,8 +23,8 @@ class Conflict(Enum):
 class Purpose(Enum):
     """What a request is for, which sets its priority when requests have to queue.
 
-    A read that finds out whether a write arrived has that write's purpose. Shards send changes to
-    their table as `ACQUIRE` and their checkpoints as `READ`, to get those priorities.
+    A read that finds out whether a write arrived has that write's purpose. `Shards` write shard
+    assignments as `ACQUIRE` and checkpoints as `READ`, only to get those priorities.
     """
 
     RENEW = auto()
@@ -45,8 +45,9 @@ class Need:
     useful_for: float = inf
     """The seconds from now after which an answer comes too late. It may be negative."""
     on_queue: Callable[[bool], None] = lambda waits: None
-    """Gets `True` while the request is held up only by the store's own queue, and `False` once it
-    is sent, or the server has stopped answering the others too. Most requests get neither."""
+    """Called with `True` when the request is held up only by this process's own queue. Called with
+    `False` once it is sent, or once the server stops answering the requests ahead of it. For most
+    requests it is never called."""
     on_leaving: Callable[[], None] = lambda: None
     """May be called for a request that had to wait, just before any of it leaves this process."""
 
@@ -58,7 +59,8 @@ ORDINARY = Need()
 class NameFilter:
     """Selects the Lease with `name`, or else all whose names start with `prefix`.
 
-    On Kubernetes a `name` needs rights on that Lease only. Anything else needs them on all.
+    On Kubernetes a `name` needs rights on that Lease only. Any other filter needs rights on all
+    Leases in the namespace.
     """
 
     name: str | None = None
@@ -66,8 +68,8 @@ class NameFilter:
     skip_label: str | None = None
     """A hint: no Lease that the caller wants has this label, so a server need not send those."""
     label: str | None = None
-    """A hint: every Lease that the caller wants has this label, so a server need send no other.
-    There may be thousands of them, and a list is still one request."""
+    """A hint: every Lease that the caller wants has this label, so a server need send no other. A
+    list is then one request, even if there are thousands of such Leases."""
     since: int = 0
     """A hint for a watch: the caller has seen this version, and would like every change after it.
     Otherwise it hears nothing of a Lease that is deleted before the watch has opened."""
@@ -85,8 +87,8 @@ class Listing:
     """Every later write has a higher version. It is 0 where the backend does not say, as for a
     `name` that is absent."""
     unreadable: Mapping[str, str] = attrs.Factory(dict)
-    """The Leases that exist but cannot be read, each with the reason. One may well be held, so it
-    must not be taken for absent."""
+    """The Leases that exist but cannot be read, each with the reason. Such a Lease may well be
+    held, so it must not be taken for absent."""
 
 
 class Watcher(Protocol):
@@ -99,7 +101,10 @@ class Watcher(Protocol):
         the Lease as it was when it was deleted, if the backend knows that."""
 
     def watching(self, live: bool) -> None:
-        """The watch broke, so that the watcher has to poll, or it works again."""
+        """Called with `False` when the watch breaks, and with `True` when it works again.
+
+        In between, the watcher has to poll.
+        """
 
 
 @attrs.define(eq=False)
@@ -193,10 +198,15 @@ class Store(ABC):
 
     async def check(self, name: str) -> None:  # noqa: B027  Most backends have nothing to check.
         """Raise `ConfigurationError` if it is plain, without asking any server, that this process
-        cannot keep the Lease `name`. A candidate calls this on entry, and it may create files."""
+        cannot keep the Lease `name`. A candidate calls this as its `async with` is entered. It may
+        create files."""
 
     async def prepare(self) -> None:  # noqa: B027
-        """Do the slow part of opening, which no caller should wait for on entry."""
+        """Do the slow part of opening the store.
+
+        A candidate calls this in the background as it starts, so entering `async with` does not
+        wait for it.
+        """
 
     def server_time(self) -> float | None:
         """The time of day now by the server's clock, to a few seconds; `None` if it is unknown."""

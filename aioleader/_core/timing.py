@@ -80,7 +80,10 @@ class Timing:
 
     @property
     def hedge_delay(self) -> float:
-        """How long to wait for an answer before sending a copy. Two copies fit in a deadline."""
+        """How long to wait for an answer before sending the request again.
+
+        It is short enough for two more attempts before the renew deadline.
+        """
         return min(self.retry_period, (self.renew_deadline - self.retry_period) / 3)
 
     @property
@@ -102,7 +105,7 @@ def default_retry_period(lease_duration: int) -> float:
 
 
 def invitation_wait(lease_duration: float) -> float:
-    """How long a named successor has to accept its invitation (choice 4)."""
+    """How long the successor named in `resign(to=)` has to accept the invitation."""
     return max(lease_duration / 4, 1.0)
 
 

@@ -1,4 +1,4 @@
-"""What all units of work have in common, and how logs and errors name them."""
+"""What shards and keys (*units* of work) have in common, and how logs and errors name them."""
 
 from __future__ import annotations
 
@@ -24,14 +24,14 @@ def describe_unit(unit: int | str) -> str:
 
 
 def term_name(name: str, unit: Unit) -> str:
-    """Users store this in their fencing tables, so it must never change; see `Term.name`."""
+    """The value of `Term.name`. Users store it in their fencing tables: never change its form."""
     if isinstance(unit, str):
         return f"{name}/key/{quote(unit, safe='', errors='surrogatepass')}"
     return name if unit is None else f"{name}/shard/{unit}"
 
 
 def of_unit(unit: Unit) -> str:
-    """Words to put after a job's name, such as " of shard 3". An election's one unit has none."""
+    """Words to put after a job's name, such as " of shard 3". For an election they are empty."""
     return "" if unit is None else f" of {describe_unit(unit)}"
 
 

@@ -1,4 +1,4 @@
-"""Converts between a `Record` and a Lease in JSON. A write keeps all that we do not know."""
+"""Converts between a `Record` and a Lease in JSON. A write keeps any fields we do not know."""
 
 import json
 import re
@@ -37,7 +37,7 @@ FORMAT = 1
 
 
 def decode(lease: object) -> Record:
-    """Read a Lease object. Raises `BackendError` if it is none."""
+    """Read a Lease object. Raises `BackendError` if `lease` is not one."""
     try:
         return _decode(lease)
     except (AttributeError, KeyError, TypeError, ValueError) as error:
@@ -124,7 +124,8 @@ def _decode_seat_note(fields: Json) -> SeatNote | None:
     if not (term and count and mask and re.fullmatch("[0-9a-f]+", mask)) or written_on is None:
         return None
     renewed = _text(fields.get("renewTime"))
-    table_format = _count(fields.get("tableFormat")) or 1  # Commit 1837843 omits the key.
+    # An older aioleader (commit 1837843) omits `tableFormat`.
+    table_format = _count(fields.get("tableFormat")) or 1
     shards, seen_pause = ShardSet(count, int(mask, 16)), _number(fields.get("seenPause"))
     return SeatNote(term, renewed, written_on, shards, table_format, seen_pause, _failing(fields))
 
@@ -204,8 +205,9 @@ def _encode_annotations(record: Record, found: Mapping[str, str]) -> dict[str, s
     if record.term_annotation is None:
         annotations.pop(TERM_ANNOTATION, None)
     elif record.term_annotation.term is None:
-        # Keep a term annotation that we cannot read as it is. If the Lease has none, this write
-        # restores a blank Lease, and adds one with only a duration to make it look held (save 7).
+        # Keep a term annotation that we cannot read as it is. If the Lease has no term annotation,
+        # we are repairing a deleted or emptied Lease. We then add one with only a duration, so that
+        # the Lease looks held (rule 'save 7' in docs/protocol.md).
         only_duration = _annotation({"duration": record.term_annotation.duration}, None)
         annotations.setdefault(TERM_ANNOTATION, only_duration)
     else:
