@@ -24,7 +24,7 @@ class Edit:
     """One conditional write, made again from the latest Lease after each conflict.
 
     Args:
-        what: What to call the write in an error message, such as "request".
+        what: What to call the write in an error message, such as "invitation".
         command: The command that such a message suggests, to see whether the write was stored.
     """
 
@@ -56,8 +56,9 @@ class Edit:
         self, record: Record, change: Callable[[Record], Record | None]
     ) -> Record | None:
         now = asyncio.get_running_loop().time
-        # A busy holder pauses its writes once in each retry period. We do not know that period, but
-        # it is shorter than the lease duration, so trying for that long meets at least one pause.
+        # A holder that saves all the time pauses its writes once in each retry period. We do not
+        # know that period, but it is shorter than the lease duration. So if we keep trying for a
+        # lease duration, we meet at least one pause.
         longest = max(record.longest_duration(unknown=0), LEAST_TIME)
         began, limiter = now(), LogLimiter()
         latest: Record | None = record

@@ -53,7 +53,7 @@ class LeaseStatus:
 
     @property
     def clocks_may_differ(self) -> bool:
-        """Whether a holder's wrong clock would explain this result of `by_clock`."""
+        """Whether the Lease looks stale or renewed in the future, which clock skew can cause."""
         from_the_future = self.state is LeaseState.HELD and (self.renewed_ago or 0) <= -1
         return from_the_future or self.state is LeaseState.STALE
 

@@ -58,7 +58,8 @@ def may_name_shards(name: str) -> bool:
 
 
 async def list_shards(store: Store, name: str) -> Listing | None:
-    """The table and seats of the shards `name`, or `None` for a bad name or a missing right."""
+    """List the Leases of the set of shards `name`: each replica's own (its seat), and the one that
+    assigns shards (the table). Returns `None` if `name` is invalid or we may not list."""
     return await list_if_allowed(store, LeaseNames(name).watched) if may_name_shards(name) else None
 
 

@@ -46,7 +46,7 @@ class _Lease:
 
     view: View = attrs.Factory(lambda: View(own_duration=1))
     silent_since: float = 0.0
-    """When we first saw its present `renewTime`."""
+    """When we first saw the Lease's present `renewTime`."""
     silent_until: float = 0.0
     """When a list last confirmed that `renewTime` had not changed. Only a list counts, since during
     an outage of our own connection the holder may be renewing without our seeing it."""
@@ -90,7 +90,7 @@ class LeaseMonitor:
         until: Callable[[], bool] = lambda: False,
         timeout: float | None = None,
     ) -> None:
-        """Call `listener` with `first`, with each change, and with all Leases after each list.
+        """Call `listener` with the initial listing, each change, and all Leases after each list.
 
         This returns once `until()` is true, or `timeout` seconds have passed.
         """
@@ -160,7 +160,7 @@ class LeaseMonitor:
     ) -> None:
         """Merge a listing into what we know, except where the watch has brought something newer.
 
-        `observations` has each view's count of observations at the time when the list was sent.
+        `observations` says, for each Lease, how many times we had seen it when the list was sent.
         """
         for name in sorted(listing.unreadable.keys() - self._unreadable):
             log.warning("%s", listing.unreadable[name])

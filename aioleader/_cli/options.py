@@ -144,7 +144,7 @@ def where_options(command: Command) -> Command:
 
 
 def parse_key(_: click.Context, __: click.Parameter, text: str | None) -> Key | None:
-    """The value of `--key`. It is taken as it is, since white space may be part of a key."""
+    """The value of `--key`. It is not stripped, since white space may be part of a key."""
     if text is not None and len(text) > LONGEST_KEY:
         raise click.BadParameter(f"a key has at most {LONGEST_KEY} characters, not {len(text)}.")
     return None if text is None else Key.of(text)

@@ -21,8 +21,8 @@ WARN_AFTER = 1.0
 async def retrying(request: Callable[[], Awaitable[T]], *, expects_403: bool = False) -> T:
     """Call `request` again after a failure that is usually temporary, such as a 429.
 
-    That includes a 403, as an API server that is starting refuses everyone for a moment. If the
-    caller `expects_403` as an ordinary answer, it is tried again only after another failure.
+    That includes a 403, as an API server that is starting refuses everyone for a moment. With
+    `expects_403`, a 403 on the first try is taken as the real answer, and raised at once.
     """
     now = asyncio.get_running_loop().time
     began, failures, limiter = now(), 0, LogLimiter()
@@ -41,5 +41,5 @@ async def retrying(request: Callable[[], Awaitable[T]], *, expects_403: bool = F
 
 
 async def probing(request: Callable[[], Awaitable[T]]) -> T:
-    """Like `retrying`, for a request that is to find out whether it is allowed."""
+    """Like `retrying`, for a request to which 403 Forbidden is an ordinary answer."""
     return await retrying(request, expects_403=True)

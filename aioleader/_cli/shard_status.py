@@ -1,4 +1,4 @@
-"""Finds the shards among some Leases, and describes the status that the core computes."""
+"""Finds the Leases that belong to sets of shards, and describes the status of each set."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -16,7 +16,8 @@ from aioleader._core.shards.status import MemberState, status_of
 from aioleader._core.shards.table import Table, Unreadable, read_table
 from aioleader._core.store import Listing
 
-_read_table = lru_cache(maxsize=64)(read_table)  # A watch asks again at each renewal of each seat.
+# `status --watch` parses the assignment of shards again whenever any replica renews.
+_read_table = lru_cache(maxsize=64)(read_table)
 
 
 class TableState(StrEnum):
@@ -29,12 +30,12 @@ class TableState(StrEnum):
 @attrs.frozen
 class MemberStatus:
     seat: str
-    """The name of its Lease."""
+    """The name of the replica's own Lease."""
     record: Record
     lease: LeaseStatus
     state: MemberState
     count: int | None
-    """The number of shards that its holder is configured for."""
+    """The number of shards that the replica is configured for."""
     mask: int
 
     @property
@@ -89,7 +90,7 @@ class ShardsStatus:
 
 
 def shards_and_kind(name: str, record: Record | None) -> tuple[str, LeaseKind] | None:
-    """If this is a table, seat or checkpoint Lease, the name of its shards and its kind.
+    """If this Lease belongs to a set of shards, return the set's name and the kind of Lease.
 
     The Lease's name is not enough to tell, since an election may have a name of the same form.
     """
@@ -109,10 +110,11 @@ class ShardSplitter:
     """Separates the Leases of shards from the rest, and keeps the latest version of each."""
 
     def __init__(self) -> None:
-        self._leases: dict[str, dict[str, Update]] = {}  # By the shards' name, then by their own.
+        # By the name of the set, then of the Lease.
+        self._leases: dict[str, dict[str, Update]] = {}
 
     def split(self, updates: Sequence[Update]) -> tuple[list[Update], dict[str, ShardsStatus]]:
-        """The other Leases among `updates`, and the status of the shards that they touch."""
+        """Return the updates that belong to no set of shards, and each updated set's status."""
         others, touched = [], set()
         for update in updates:
             found = shards_and_kind(update.name, update.record)

@@ -144,7 +144,7 @@ async def _in_cluster(where: Where, *, shards: bool) -> AsyncIterator[tuple[str,
 async def _removing(
     what: str, store: Store, remove_all: Callable[[], Awaitable[None]]
 ) -> AsyncIterator[str]:
-    """Yield where the Leases `what` are, and remove them however the demo ends."""
+    """Yield "<what> in <place>" for messages, and call `remove_all` however the demo ends."""
     place = f"{what} in {store.place()}"
     try:
         yield place

@@ -66,7 +66,7 @@ async def take_part(
     lease_duration: int,
     **where: str | None,
 ) -> None:
-    """Share that many `shards`, or with 0 join an election. `path` chooses the local backend."""
+    """Join a set of `shards` shards, or an election if 0. A `path` selects the local backend."""
     backend: Backend | str
     if path:
         backend = LocalBackend(path)

@@ -40,7 +40,7 @@ class DemoScript(ABC):
         """The last warning that any replica logged. It may explain why a step timed out."""
 
     async def _start(self, identity: str, arguments: ReplicaArguments) -> None:
-        # The settings go in a variable, as any user could read a password in the command line.
+        # The settings go in the environment, as any user could read a password in the command line.
         settings = {"AIOLEADER_DEMO": json.dumps({"identity": identity, **arguments})}
         process = self._processes[identity] = await asyncio.create_subprocess_exec(
             *(sys.executable, "-P", Path(__file__).with_name("replica.py")),

@@ -25,7 +25,7 @@ class ShardsScript(DemoScript):
         """For each replica that the demo has not ended, a bit mask of the shards that it runs."""
         self._started: dict[int, float] = {}  # When each shard's work last started.
         self._ended: dict[int, float] = {}  # When each shard's work last ended.
-        self._shows_moves = False  # The moves while the first replicas start would only confuse.
+        self._shows_moves = False  # Shards that move while the first replicas start are not shown.
 
     async def run(self, arguments: ReplicaArguments) -> None:
         alpha, bravo, charlie, delta = COLOURS

@@ -83,7 +83,7 @@ class ClusterDoctor:
             async for finding in examine_pod(self._cluster, may_read=may_read):
                 yield finding
 
-        # Skip each request that must fail for a cause that was reported above.
+        # Skip each API request that is bound to fail for a cause that was reported above.
         on_lease = next(right for right in needed if right.resource == "leases")
         denied_on_lease = set(denied.get(on_lease, ()))
         if denied_on_lease & {"get", "list"}:

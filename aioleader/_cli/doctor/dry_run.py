@@ -29,7 +29,7 @@ _SLOW_WRITE = (
 
 async def check_write(client: Client, store: LeaseStore, name: str, timing: Timing) -> Finding:
     async def dry_run() -> float | None:
-        """How long it took, or `None` if another writer came between the read and the write."""
+        """Return the write's duration, or `None` if the Lease changed after we read it."""
         record = _record_to_write(await store.read(name, timeout=TIMEOUT), timing)
         began = time.monotonic()
         reply = await client.request(

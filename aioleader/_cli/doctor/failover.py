@@ -24,7 +24,7 @@ async def examine_pod(cluster: OpenCluster, *, may_read: bool) -> AsyncIterator[
         log = find_termination_log()
         log.check()
         yield _finding(f"the termination log {log.path} is writable")
-        if not may_read:  # The check of the rights has already reported this.
+        if not may_read:  # The missing right to read pods has already been reported.
             return
         try:
             pod = await probing(partial(read_own_pod, cluster.client, cluster.namespace))

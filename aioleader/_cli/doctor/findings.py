@@ -1,4 +1,4 @@
-"""What `aioleader doctor` finds, and the judgements that both backends share."""
+"""What `aioleader doctor` finds, and the judgements that all backends share."""
 
 import statistics
 import time
@@ -90,9 +90,10 @@ def speed_finding(
     check: str, detail: str, samples: Sequence[float], timing: Timing, remedy: str
 ) -> Finding:
     """Judge whether renewals that take as long as `samples` would keep a term."""
-    # A renewal must be answered within the renew deadline of sending the one before. It is sent a
-    # retry period after that one, or when that one is answered, whichever is later. The first case
-    # leaves the deadline minus the retry period. In the second, two round trips share the deadline.
+    # A renewal's reply must arrive within `renew_deadline` of when the previous renewal was sent.
+    # If replies are fast, renewals are sent `retry_period` apart, which leaves the difference for
+    # one round trip. If they are slow, each renewal waits for the previous reply, so two round
+    # trips must fit in `renew_deadline`.
     limit = min(timing.renew_deadline - timing.retry_period, timing.renew_deadline / 2)
     detail += f"; renewals need under {format_seconds(limit)}"
     if statistics.median(samples) >= limit:

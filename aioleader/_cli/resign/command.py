@@ -1,4 +1,4 @@
-"""The flags of `aioleader resign`, and its request."""
+"""The flags of `aioleader resign`, and the write that asks the holder to resign."""
 
 import asyncio
 from collections.abc import Callable
@@ -41,8 +41,8 @@ def resign_command(name: str, where: Where, to: str | None, timeout: float, outp
     """Ask the holder to stop its work and release.
 
     The request applies only to the current term of the Lease NAME. It never takes the Lease from a
-    holder that does not respond. The exit status is 0 once another candidate leads, or for a seat
-    once other members have its shards.
+    holder that does not respond. The exit status is 0 once another candidate leads, or, if NAME is
+    a seat (a replica's own Lease in a set of shards), once other replicas have its shards.
     """
     successor = None if to is None else check_successor(to)
     asyncio.run(_resign(where, name, timeout, as_json=output == "json", to=successor))
@@ -170,7 +170,7 @@ async def _write_request(store: Store, name: str, record: Record) -> Record:
 
     if written := await edit.apply(record, change):
         return written
-    if edit.may_have_arrived:  # It may be our request that ended the term.
+    if edit.may_have_arrived:  # Our request to resign may be what ended the term.
         return record
     raise click.ClickException(
         "the term ended before the request arrived, so nobody was asked: see 'aioleader status'"

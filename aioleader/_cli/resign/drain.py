@@ -1,4 +1,4 @@
-"""Following a member's shards to their next owners, once its seat was asked to resign."""
+"""Following a replica's shards to their next owners, once it was asked to resign."""
 
 import asyncio
 from collections.abc import Sequence
@@ -16,15 +16,16 @@ from aioleader._core.store import Listing, Store
 
 
 class Drain:
-    """Follows the shards `name` after one of their seats was asked to resign.
+    """Follows the set of shards `name` after one of its replicas was asked to resign.
 
-    `asked` is that seat's Lease with the request in it, and `first` a listing from before then.
+    `asked` is that replica's own Lease (its seat), with the request to resign in it. `first` is a
+    listing of the set's Leases from before that request was written.
     """
 
     def __init__(self, store: Store, first: Listing, name: str, asked: Record) -> None:
         self.took = 0.0
         self.mask = asked.seat_note.shards.mask if asked.seat_note else 0
-        """The shards that the member had."""
+        """A bit mask of the shards that the resigning replica had."""
         self._name, self._asked = name, asked
         self._monitor, self._splitter = (
             LeaseMonitor(store, LeaseNames(name).watched, first),
@@ -35,7 +36,8 @@ class Drain:
         self._began = self._now()
 
     async def wait(self, timeout: float) -> list[str]:
-        """Return the members that have those shards now, or raise with the reason why not."""
+        """Wait for other replicas to take the resigning one's shards, and return their identities.
+        If they do not, raise an error that says why."""
         await self._monitor.run(self._see, self._is_over, timeout)
         if self._has_released and not self._unowned:
             return sorted(
@@ -66,8 +68,8 @@ class Drain:
         """The shards of the resigning member that no other member has yet."""
         note, status = self._asked.seat_note, self._status
         if note and status and status.count != note.shards.count:
-            # The count has changed, so the old numbers mean nothing. Wait until all new shards have
-            # owners.
+            # The number of shards has changed, so the old shard numbers mean nothing. Wait until
+            # all new shards have owners.
             return self.mask if status.unowned != 0 else 0
         mask = self.mask
         for each in self._others:

@@ -20,7 +20,7 @@ FREE_SHARE, LEAST_FREE_TIME = 0.5, 3.0
 
 
 class Handover:
-    """Follows the Lease from the request to the next term."""
+    """Follows the Lease from the request to resign until the next term."""
 
     def __init__(self, store: Store, name: str, asked: Record) -> None:
         self.took = 0.0

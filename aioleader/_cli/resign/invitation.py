@@ -44,10 +44,12 @@ class SuccessorInvitation:
         return holder == self._accepted_by if self._accepted_by else is_named(self._to, holder)
 
     async def offer(self, timeout: float) -> None:
-        """Return once the term is ending. Raise if it goes on, or if that is unknown."""
+        """Invite the successor, and return once the holder's term is ending. Raise if the term goes
+        on, or if we cannot tell."""
         wait = min(invitation_wait(self._first.longest_duration(unknown=0)), timeout)
         self._store.watch(NameFilter(self._name), self)  # It ends when the store closes.
-        # Let the watch start first. A whole handover is quicker, and we would miss the acceptance.
+        # Let the watch start before inviting. A whole handover can take less time than that start,
+        # and we would then miss the successor's acceptance.
         with move_on_after(WATCH_WAIT):
             await self._changed.until(lambda: self._version)
         try:
@@ -94,7 +96,7 @@ class SuccessorInvitation:
         """Remove the invitation, unless it has been accepted.
 
         This write and the successor's are both conditional, so only one of them is stored. This is
-        choice 4 in docs/protocol.md.
+        rule 'choice 4' in docs/protocol.md.
         """
 
         def change(latest: Record) -> Record | None:

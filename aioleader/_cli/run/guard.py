@@ -95,9 +95,9 @@ def _prctl(option: int, value: int) -> None:
 
 
 def _descendants() -> list[int]:
-    """The guard's descendants, parents first. Only Linux can list them.
+    """The ids of this process's descendants, parents first. Only Linux can list them.
 
-    That includes daemons, as they become the guard's children when their parents exit.
+    That includes daemons, as they become our children when their parents exit.
     """
     found = _children("self")
     for pid in found:  # The loop also visits the ids that it appends.
@@ -201,7 +201,8 @@ class Terminal:
         self._modes: list[Any] | None = None
 
     def lend(self, group: int) -> bool:
-        """Return whether `group` has the terminal. A job in the background has none to lend."""
+        """Make `group` the terminal's foreground process group, and return whether it now is. That
+        fails while `aioleader run` is itself a background job."""
         with suppress(OSError, termios.error), _TTY.open("rb", buffering=0) as terminal:
             if os.tcgetpgrp(terminal.fileno()) == self._supervisor_group:
                 self._modes = self._modes or termios.tcgetattr(terminal)
@@ -210,7 +211,8 @@ class Terminal:
         return False
 
     def take_back(self) -> None:
-        """Return the terminal, with the modes, such as echo, that a killed command left changed."""
+        """Give the terminal back to the supervisor's process group, and restore its modes, such as
+        echo, which a killed command may have left changed."""
         with suppress(OSError, termios.error), _TTY.open("rb", buffering=0) as terminal:
             if self._modes and not signal_group(os.tcgetpgrp(terminal.fileno()), 0):
                 termios.tcsetattr(terminal, termios.TCSANOW, self._modes)
@@ -258,7 +260,8 @@ class Guard:
         self._pid = 0  # The id of the command and of its process group. 0 until it has started.
         self._status: int | None = None  # Its exit status. Its children may live on after that.
 
-        # When SIGTERM is due: `inf` until the first times come, and `-inf` once the term is over.
+        # When SIGTERM is due: `inf` until the supervisor's first "times" message, and `-inf` once
+        # the term is over.
         self._deadline = inf
         # SIGKILL is due at the earlier of these two. Each renewal moves the first, which lies just
         # before the Lease expires. The second is fixed when the command is first asked to stop.
@@ -284,8 +287,8 @@ class Guard:
                 self._lock.clear()
             self._terminal.take_back()
             self._send("gone", self._status)
-        # Let the supervisor close first. If it sent new times to a closed socket, the error would
-        # discard our last messages before it had read them.
+        # Let the supervisor close first. If it wrote to a socket that we had closed, the error
+        # would discard our last messages before it had read them.
         with suppress(ConnectionError):
             while self._socket.recv(65536):
                 pass
@@ -308,18 +311,20 @@ class Guard:
         self._pid = self._process.pid
         self._switches.by_group[self._pid] = switch
         # The guard is never in the foreground, so SIGTTOU would stop it for lending the terminal.
-        # It is ignored only now, or the command would inherit that.
+        # We ignore SIGTTOU only after the fork, so that the command does not inherit `SIG_IGN`.
         signal.signal(signal.SIGTTOU, signal.SIG_IGN)
         return True
 
     def _prepare_child(self, guard: int, switch: DeadMansSwitch) -> None:
-        """Runs in the child, before the command does. From its first instruction on, the command
-        can then be stopped without the guard: by the kernel, and by the supervisor."""
+        """Runs in the child, between fork and exec. It lets the kernel and the supervisor kill the
+        command from its first instruction on, even if this child's parent, the guard, dies."""
         _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)  # Die with the guard.
-        if os.getppid() != guard:  # It died before the line above took effect.
+        if os.getppid() != guard:  # The guard died before the line above took effect.
             os._exit(1)
         switch.aim_at(os.getpid())
-        if self._lock:  # This child holds the lock until its exec, by when the file names it.
+        # This child shares the lock until its exec, so followers cannot find the lock free before
+        # the file names the command's process group.
+        if self._lock:
             self._lock.name_group(os.getpid())
         self._send("started", os.getpid())
 
@@ -329,7 +334,7 @@ class Guard:
             if self._status is not None and not signal_group(self._pid, 0):
                 if not has_children:
                     return
-                _kill_descendants()  # They have left the command's group.
+                _kill_descendants()  # The remaining children have left the command's group.
             else:
                 self._send_due_signals()
             self._switches.update()
@@ -361,7 +366,8 @@ class Guard:
         return min(max(due - now(), 0), LONGEST_WAIT)
 
     def _stop(self, number: int, *, once: bool = False) -> None:
-        """Signal the group to stop, and start the grace. With `once`, skip a second SIGTERM."""
+        """Send the command's process group a signal, and start the grace period before SIGKILL.
+        With `once`, do nothing if SIGTERM was already sent."""
         if not (once and self._sent_sigterm):
             self._sent_sigterm |= number == signal.SIGTERM
             self._grace_ends = min(self._grace_ends, now() + self._grace)
@@ -439,7 +445,7 @@ def _wake_on_signals() -> int:
     """Catch signals and do nothing, and return a descriptor that each makes readable.
 
     SIGCHLD must end a wait. The others must not kill the guard when a service manager sends them
-    to every process. They are caught, not ignored, since the command would inherit an ignore.
+    to every process. They are caught, not ignored, since the command would inherit `SIG_IGN`.
     """
     reader, writer = os.pipe()
     os.set_blocking(writer, False)

@@ -1,4 +1,4 @@
-"""The supervisor's end of a guard: one run of the command, in one term."""
+"""Starts and talks to a guard: the helper process that runs and kills the command in one term."""
 
 import asyncio
 import os
@@ -44,7 +44,8 @@ class Outcome:
 async def start_guard(
     command: Sequence[str], identity: str, timing: Timing, lock: ProcessLock | None
 ) -> AsyncIterator["GuardClient"]:
-    """Start a guard. Call this before the term, so that its start-up does not delay a takeover."""
+    """Start a guard, the helper process that will run and kill the command. Call this before the
+    term begins, so that the guard's start-up does not delay a takeover."""
     ours, theirs = socket.socketpair()
     reader, writer = await asyncio.open_connection(sock=ours)
     with closing(writer):
@@ -66,7 +67,7 @@ async def start_guard(
 
 @contextmanager
 def _lock_arguments(lock: ProcessLock | None) -> Iterator[tuple[str, str, str]]:
-    """Yield the arguments for a guard's `LockFile`, and make the lock inheritable meanwhile."""
+    """Yield the arguments for `guard.LockFile`. Until the block ends, children inherit the lock."""
     if lock is None:
         yield "", "", ""
         return
@@ -79,7 +80,7 @@ def _lock_arguments(lock: ProcessLock | None) -> Iterator[tuple[str, str, str]]:
 
 @attrs.define
 class GuardClient:
-    """Sends a guard its messages and reads its answers; `guard` lists both."""
+    """Talks to the helper process that runs the command. `guard.py` lists the messages."""
 
     _program: str
     _guard: asyncio.subprocess.Process
@@ -101,8 +102,8 @@ class GuardClient:
     async def run(self, term: TermState) -> Outcome:
         """Run the command, and return once all its processes have ended.
 
-        A cancel makes the guard stop the command, but does not end the wait, because the Lease must
-        not be released while the command runs.
+        Cancelling this call makes the guard process stop the command, but does not end the wait,
+        because the Lease must not be released while the command runs.
         """
         self._term = term
         self._send("token", term.token)
@@ -120,7 +121,7 @@ class GuardClient:
             self._term = None
 
     def send_times(self) -> None:
-        """Send the guard the times at which SIGTERM and SIGKILL are due, unless we renew again."""
+        """Tell the guard process when to send the command SIGTERM and SIGKILL if renewals stop."""
         if term := self._term:
             # The guard has another clock. Its clock is read first, so that a pause between the
             # two readings makes the times too early, which is safe, and never too late.
@@ -133,7 +134,7 @@ class GuardClient:
         self._send("stop" if number in guard.STOPPING else "signal", int(number))
 
     def _wake_guard(self) -> None:
-        """Resume the guard in case it got SIGSTOP. A stopped guard would never stop the command."""
+        """Resume the guard process in case it got SIGSTOP. Stopped, it cannot kill the command."""
         if self._guard.returncode is None:
             with suppress(ProcessLookupError):
                 os.kill(self._guard.pid, signal.SIGCONT)
@@ -161,7 +162,8 @@ class GuardClient:
         raise click.ClickException("the command's guard process was killed, so the command was too")
 
     async def _kill_unguarded(self, term: TermState) -> None:
-        """The guard has died, so kill the command's group ourselves and wait until it is empty."""
+        """Kill the command's process group and wait until it is empty. Called when the guard, the
+        helper process that normally does so, has died."""
         await self._guard.wait()  # By then each `DeadMansSwitch` has killed its process group.
         # Give up at the Lease's expiry, since zombies stay in the group if nobody reaps them.
         expiry = term.lease.expiry

@@ -1,4 +1,5 @@
-"""The process that the user starts: it holds the Lease, and has a guard run the command."""
+"""The process that the user starts: it holds the Lease, while a helper process (the guard) runs the
+command."""
 
 import asyncio
 import errno
@@ -26,7 +27,7 @@ LOST = os.EX_TEMPFAIL
 """The exit status when the term ended before the command did."""
 
 _ENDS_THE_WAIT = (*guard.STOPPING, signal.SIGHUP, signal.SIGQUIT)
-"""The signals that end `run` while no command runs. It ignores the others then."""
+"""The signals that end `aioleader run` while no command runs. Others are ignored at such times."""
 _CANNOT_SUSPEND = "ignoring Ctrl-Z, because a suspended process could not renew the Lease"
 
 
@@ -34,7 +35,8 @@ def supervise(name: str, command: Sequence[str], *, rejoin: bool, **options: Any
     """Run `command` while leading, and return the exit status. `options` are `Election`'s."""
     _check_program(command[0])
     candidate = candidate_of(Election(name, **options))
-    # The guard kills a command that will not stop, so this process has no reason to exit.
+    # A helper process (the guard) kills a command that will not stop, so this process never has to
+    # exit to end stuck work.
     candidate.options = attrs.evolve(candidate.options, log_stuck_work=False, exit_on="never")
     fork_off_init()
     return asyncio.run(_Supervisor(candidate, command, rejoin=rejoin).run())

@@ -51,8 +51,9 @@ def schedule_command(
 ) -> None:
     """Trigger, pause, resume or cancel a schedule.
 
-    SCHEDULE is a schedule of the election or the shards NAME. The exit status is 0 once the leader
-    has recorded the request, which then survives a crash. A pause of shards is for all of them.
+    SCHEDULE is a schedule of the election or the set of shards NAME. The exit status is 0 once the
+    leader has recorded the action, which then survives a crash. In a set of shards, a pause applies
+    to every shard and key.
     """
     if due and action != "trigger":
         raise click.UsageError("--due is only for trigger.")

@@ -1,4 +1,4 @@
-"""Finds the schedule that the arguments name, and sends it the request."""
+"""Finds the schedule that the arguments name, and sends it a trigger, pause, resume or cancel."""
 
 import time
 from datetime import datetime
@@ -31,7 +31,8 @@ async def send(
     due: datetime | None,
     timeout: float | None,
 ) -> str:
-    """Returns the sentence to print, once the request is recorded."""
+    """Send a schedule a trigger, pause, resume or cancel, and wait until that is recorded. Returns
+    the sentence to print."""
     async with open_store(where.choose().backend, where.namespace) as store:
         lease = await read_lease(store, name)
         if part := shards_and_kind(name, lease):
@@ -86,7 +87,8 @@ def _schedules_in(lease: Record) -> set[str]:
 
 
 async def _schedules_of(store: Store, names: LeaseNames, unit: ShardOrKey) -> set[str]:
-    """An owner records each schedule as soon as it starts it, so a unit without any is mistyped."""
+    """The names of the schedules of one shard or key. Its owner records each schedule on starting
+    it, so if there are none, the user has probably mistyped the shard or key."""
     lease = await read_lease(store, names.checkpoint_of(unit))
     if not (lease and (known := _schedules_in(lease))):
         raise click.ClickException(
@@ -97,7 +99,7 @@ async def _schedules_of(store: Store, names: LeaseNames, unit: ShardOrKey) -> se
 
 
 async def _schedules_of_all(store: Store, names: LeaseNames) -> set[str]:
-    """Those that any shard or key has a record of, and those that have ever been paused."""
+    """The names of the schedules that any shard or key has saved, or that were ever paused."""
     queue = Queue((await read_lease(store, names.requests) or Record()).requests)
     leases = (await list_leases(store, names.checkpoints)).records.values()
     return set(queue.pauses).union(*(each.saved[Section.SCHEDULES].values or () for each in leases))

@@ -27,7 +27,8 @@ from aioleader._core.shards.names import (
 
 
 async def clear_requests(where: Where, name: str) -> str:
-    """The pauses of shards are kept in the same annotation, and they stay."""
+    """Remove the triggers, pauses, resumes and cancels that are waiting for a leader. A set of
+    shards keeps the pauses that are already in effect in the same annotation, and those stay."""
 
     def cleared(lease: Record) -> Record:
         return attrs.evolve(lease, requests=Queue(lease.requests).changed(()).text)
@@ -90,8 +91,8 @@ async def change_or_show(
 
 
 async def _show_whole_shards(leases: StateLeases, change: Change, *, as_json: bool) -> bool:
-    """If the name is that of some shards, or of their table or a seat, list what they have saved.
-    Returns whether it is."""
+    """If `leases.name` names a set of shards, or one of its Leases other than a checkpoint Lease,
+    print what the whole set has saved and return True."""
     name, kind = shards_and_kind(leases.name, leases.record) or (leases.name, None)
     if leases.record and kind not in (LeaseKind.TABLE, LeaseKind.SEAT, LeaseKind.REQUESTS):
         return False
@@ -127,7 +128,8 @@ def _no_such_shards(name: str) -> click.ClickException:
 
 
 async def _for_a_shard(leases: StateLeases, change: Change) -> Change:
-    """Mark a change as the latest data of its shard or key, so that no older copy replaces it."""
+    """Mark a change as the latest data of its shard or key, so that no replica overwrites it with
+    older values from its memory."""
     name, shard = split_checkpoint_name(leases.name) or ("", None)
     members = await leases.members(name)
     active = members.status and members.status.count
@@ -145,7 +147,8 @@ async def _for_a_shard(leases: StateLeases, change: Change) -> Change:
 async def clear_group(where: Where, name: str, group: str) -> str:
     """Remove the checkpoints of one of the `GROUPS` of Leases, and return a sentence for the user.
 
-    Schedule records stay, since a new count's schedules go on from those of the old one.
+    The schedules' records stay: after the number of shards changes, the new shards' schedules
+    continue from the records of the old shards.
     """
     async with open_state(where, name) as leases:
         kept = await _count_to_keep(leases) if group == OTHER_COUNTS else None

@@ -1,7 +1,8 @@
 """`aioleader state --backup` and `--restore`. docs/protocol.md has the format of the file.
 
 A backup holds only the saved values. A Lease's holder, owner annotation and sequence numbers mean
-nothing in another cluster or backend. In the same one, restoring them would bring back an old term.
+nothing in another cluster or backend. In the original one, restoring them would bring back an old
+term.
 """
 
 import json
@@ -27,7 +28,8 @@ LARGEST_FILE = 256 * 2**20
 
 Backup = dict[str, Change]
 """The change that restores each Lease, by its name. The Leases of shards come in the order in which
-they were saved. A restore keeps that order, as it decides which count's checkpoints are the latest.
+they were saved. A restore keeps that order, since it decides which checkpoints are the latest if
+the number of shards has changed.
 """
 
 
@@ -105,7 +107,8 @@ async def restore(leases: StateLeases, backup: Backup) -> str:
     version = members.version
     if name in backup:
         version = (await leases.write(name, leases.record, backup[name])).version
-    # The order matters only between counts, so neighbours of one count are written side by side.
+    # Order matters only between Leases that were saved under different numbers of shards, so
+    # consecutive Leases with the same number are written concurrently.
     for _, group in groupby((lease for lease in backup if lease != name), key=_count_of):
         version = await leases.write_all(
             [(each, found.get(each), attrs.evolve(backup[each], as_of=version)) for each in group]

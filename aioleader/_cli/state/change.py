@@ -16,7 +16,7 @@ from aioleader._core.shards.names import split_checkpoint_name
 from aioleader._core.store import Store
 
 OTHER_COUNTS, BY_NUMBER, BY_KEY = GROUPS = ("other-counts", "by-number", "by-key")
-"""What `--clear` can remove from many Leases of some shards at once."""
+"""What `--clear` can remove from many Leases of a set of shards at once."""
 ENTRY = {Section.STATE: "checkpoint", Section.SCHEDULES: "schedule"}
 
 
@@ -28,8 +28,9 @@ class Change:
     removed: Mapping[Section, Collection[str]] = attrs.Factory(dict)
     checkpoints: Mapping[str, Any] = attrs.Factory(dict)
     as_of: int | None = None
-    """For a shard's Lease, the store's present version, if the values are to count as saved now.
-    They then win over each replica's copy, and over the checkpoints of other counts."""
+    """For a shard's Lease, the store's present version, if the values are to rank as the newest.
+    They then win over what replicas have in memory, and over checkpoints that were saved under a
+    different number of shards."""
     key: Key | None = None
     """For a key's Lease, the key. It is stored in the Lease, whose name has only its hash."""
 
@@ -85,8 +86,8 @@ class Change:
         """The new contents of one section of the Lease.
 
         A running replica takes a missing annotation or a lower sequence number for lost data, and
-        writes its own copy back. To make the change last, we raise the number each time, and leave
-        an empty annotation in place of removing it.
+        writes back the values that it has in memory. To make the change last, we raise the number
+        each time, and leave an empty annotation in place of removing it.
         """
         saved, keys = record.saved[section], self.removed.get(section, ())
         sets = section is Section.STATE and bool(self.checkpoints)
@@ -103,7 +104,8 @@ class Change:
         values = self._values(section, saved) or {}
         changes = [*((key, None) for key in saved.values or {} if key not in values)]
         # If the annotation has no sequence number, we cannot know which one the replicas remember.
-        # The Lease's resource version is higher than any of those, so start from there.
+        # The Lease's resource version is higher than any sequence number that they could have, so
+        # start from there.
         outranks = self.as_of is not None or not saved.sequence
         least = max(record.version, self.as_of or 0) if outranks else 0
         return saved.changed([*changes, *values.items()], least_sequence=least)

@@ -95,7 +95,7 @@ def state_command(
 ) -> None:
     """Show, change or back up checkpoints and schedules' records.
 
-    They are kept in the Lease NAME. Given the name of some shards, it lists the keys and shards
+    They are kept in the Lease NAME. If NAME is a set of shards, it lists the keys and shards
     that have any, and --key or --shard selects one. A running leader adopts the change, but may
     save the same checkpoint again.
     """

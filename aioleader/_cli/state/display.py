@@ -34,7 +34,8 @@ def show_state(
 ) -> None:
     """Print a Lease's checkpoints and schedules. In JSON, what cannot be read is `null`.
 
-    `queue_lease` has the requests. For an election, that is `record` itself.
+    `queue_lease` is the Lease that holds operators' triggers, pauses, resumes and cancels. For an
+    election, that is `record` itself.
     """
     values, queue = record.saved[Section.STATE].values, Queue(queue_lease.requests)
     unit = "" if queue_lease is record else name
@@ -106,7 +107,7 @@ def _place(unit: ShardOrKey) -> tuple[int, int, str]:
 
 
 def _overview_row(entry: Json) -> list[str]:
-    """A key's Lease that no longer names its key is shown by its own name."""
+    """The row for one shard or key. It starts with the key if known, or else the Lease's name."""
     whose = entry["lease"] if entry.get("key") is None else entry["key"]
     names = (entry[section.contents] for section in Section)
     cells = (UNREADABLE if each is None else ", ".join(each) or "-" for each in names)
@@ -119,7 +120,7 @@ def _checkpoint(key: str, value: object) -> Any:
     except ConfigurationError:
         log.warning(
             "the checkpoint %s is not shown: it is too large, too deep or not JSON, so term.save() "
-            "did not write it. Remove it with --remove",
+            "did not write it. Remove it with 'aioleader state NAME --remove KEY'",
             quoted(key),
         )
         return None

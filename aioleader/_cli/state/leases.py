@@ -34,11 +34,11 @@ WRITES_AT_ONCE = 32
 
 @attrs.frozen
 class Members:
-    """What the seats and the table say of some shards."""
+    """The replicas of a set of shards, according to one listing of its Leases."""
 
     status: ShardsStatus | None
     version: int
-    """The store's resource version when they were listed, or 0 if they could not be."""
+    """The store's resource version at that listing, or 0 if the Leases could not be listed."""
 
     @property
     def running_counts(self) -> set[int | None]:
@@ -67,7 +67,8 @@ class StateLeases:
         return Members(None, 0)
 
     async def checkpoints(self, shards: str) -> dict[ShardOrKey, Record]:
-        """The checkpoint Leases of the `shards`, for all counts and all keys."""
+        """The checkpoint Leases of the set `shards`: every key's, and every shard's, including
+        those saved under a different number of shards."""
         if not may_name_shards(shards):
             return {}
         names = LeaseNames(shards)
@@ -77,7 +78,8 @@ class StateLeases:
         return checkpoints_among(names, listing.records) if listing else {}
 
     async def queue_lease(self, lease: str, record: Record | None) -> tuple[str, Record]:
-        """The name and the record of the Lease with the requests to the schedules in `lease`."""
+        """Return the name and content of the Lease that queues operators' triggers, pauses, resumes
+        and cancels for the schedules in `lease`."""
         shards, _ = split_checkpoint_name(lease) or shards_and_kind(lease, record) or (lease, None)
         if record and shards == lease:
             return lease, record
@@ -103,7 +105,7 @@ class StateLeases:
     async def write_all(self, changes: Sequence[tuple[str, Record | None, Change]]) -> int:
         """Call `write` for each, several at a time. Returns the highest version that was written.
 
-        The first goes alone, so that a missing right is retried and reported only once.
+        The first write goes alone, so that a missing right is retried and reported only once.
         """
         starts, version = range(1, len(changes), WRITES_AT_ONCE), 0
         for batch in [changes[:1], *(changes[n : n + WRITES_AT_ONCE] for n in starts)]:
@@ -115,8 +117,9 @@ class StateLeases:
         return version
 
     async def _remove_recorded_requests(self, lease: str, record: Record) -> None:
-        """A request stays in the queue if its sender gave up waiting. Only the schedule's record
-        then shows that it has taken effect, so without that record it would do so again."""
+        """Dequeue operators' requests (triggers, pauses, resumes, cancels) that have taken effect.
+        One stays queued if its sender gave up waiting. Only the schedule's record then shows that
+        it was carried out, so it would be carried out again once that record is removed."""
         name, queue_lease = await self.queue_lease(lease, record)
         ours = (each for each in Queue(queue_lease.requests).requests if each.unit in ("", lease))
         recorded = [each for each in ours if is_recorded(each, record)]

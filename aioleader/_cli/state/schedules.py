@@ -1,4 +1,5 @@
-"""The part of `aioleader state` that shows schedules, and the requests that wait for them."""
+"""The part of `aioleader state` that shows schedules, and operators' pending requests to them
+(triggers, pauses, resumes and cancels)."""
 
 import shlex
 import time
@@ -24,7 +25,7 @@ _TRIES = {"running": "running", "lastTry": "last", "lastFailedTry": "last failur
 
 
 def schedules_as_json(name: str, lease: Record, queue: Queue) -> Json | None:
-    """The records in the Lease `name`, by schedule. What is garbled is `None`."""
+    """The saved state of each schedule in the Lease `name`, with `None` for whatever is garbled."""
     records = lease.saved[Section.SCHEDULES].values
     return records and {key: _schedule(name, key, records[key], queue) for key in sorted(records)}
 
@@ -37,7 +38,7 @@ def _schedule(name: str, schedule: str, stored: object, queue: Queue) -> Json | 
             *(name, shlex.quote(printable(schedule))),
         )
         return None
-    if pause := queue.pauses.get(schedule):  # Shards keep their pauses beside the requests.
+    if pause := queue.pauses.get(schedule):  # A set of shards keeps its pauses in `queue`.
         record = attrs.evolve(record, paused=pause.since)
     if (timetable := read_timetable(record.rule)) is None:
         log.warning(
@@ -89,9 +90,13 @@ def _try(
 
 
 def requests_as_json(queue: Queue, leases: Mapping[str, Record]) -> list[Json]:
-    """The requests that are not recorded yet. `leases` are by what requests call their unit."""
+    """The triggers, pauses, resumes and cancels that no leader has recorded yet. `leases` is keyed
+    by `Request.unit`: the name of a shard's or key's Lease, or "" for an election."""
     if queue.is_garbled:
-        log.warning("a request is garbled or from a newer aioleader: use --clear requests")
+        log.warning(
+            "a queued trigger, pause, resume or cancel is garbled or from a newer aioleader: "
+            "run 'aioleader state NAME --clear requests'"
+        )
     return [
         {
             "schedule": each.schedule,

@@ -60,7 +60,9 @@ def status_command(
         show = _watch if watch else _show
         asyncio.run(show(where, name, as_json=output == "json"))
     elif name is None or watch:
-        raise click.UsageError("--key needs the NAME of some shards, and cannot go with --watch.")
+        raise click.UsageError(
+            "--key needs the NAME of a set of shards, and cannot go with --watch."
+        )
     else:
         asyncio.run(_show_owner(where, name, key, as_json=output == "json"))
 
@@ -141,8 +143,9 @@ async def _open(where: Where, name: str | None) -> AsyncIterator[list[_Source]]:
             shards = LeaseNames(name)
             table = await list_if_allowed(store, NameFilter(shards.table))
             has_table = bool(table and table.records)
-            # Finding the seats takes a list of the whole namespace, which may be large. Skip it if
-            # `name` is an election's Lease and there is no table of shards with that name.
+            # Finding each replica's own Lease takes a list of the whole namespace, which may be
+            # large. Skip it if `name` is an election's Lease, and no Lease that assigns shards (a
+            # table) exists for that name.
             if has_table or not first.records:
                 if listing := await list_if_allowed(store, shards.watched):
                     sources.append(_Source(store, shards.watched, listing))

@@ -53,7 +53,7 @@ def show_tables(
 
 
 def show_owner(shards: ShardsStatus, key: Key, *, as_json: bool) -> None:
-    """Say which shard `key` is in under the active count, and who owns that shard."""
+    """Print which shard `key` is in, given the number of shards in use, and who owns that shard."""
     if shards.count is None:
         raise click.ClickException(
             f"the shards {shards.name} have no member and no table that gives their count"

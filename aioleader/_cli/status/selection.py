@@ -9,7 +9,7 @@ from aioleader._cli.shard_status import ShardSplitter, ShardsStatus
 class Selection:
     """Sorts updates into single Leases and sets of shards, and keeps those that `name` asks for.
 
-    If `name` is that of a seat, the seat is shown as a single Lease.
+    If `name` is a seat (a replica's own Lease in a set of shards), it is shown as a single Lease.
     """
 
     def __init__(self, name: str | None) -> None:
