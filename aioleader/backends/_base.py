@@ -1,6 +1,7 @@
 """What every backend is: a public object that holds a provider, which does the work.
 
-The two are apart so that the rest of aioleader has plain names to call, and users see none of them.
+They are separate so that the rest of aioleader can call the provider's methods without those
+becoming public API.
 """
 
 from __future__ import annotations
@@ -25,22 +26,23 @@ class Provider(ABC):
     """
 
     sole_holder: str | None = None
-    """Set where there is no election: the name under which every candidate leads."""
+    """Set only by a backend with no election (standalone): the name under which all lead."""
 
     may_exit = True
     """Whether `exit_on` applies. It does not where no second process could lead."""
 
     wall_clock = WallClock()
-    """What schedules go by, and where the timestamps in Leases come from."""
+    """The clock for schedules, and for the timestamps in Leases."""
 
     driver_factory: Callable[..., Any] | None = None
-    """Makes the runtime's `Driver`, for a backend that needs a subclass of it."""
+    """Set if the backend needs a subclass of `Driver`, which does an election's I/O and timers."""
 
     @abstractmethod
     def open(self, namespace: str | None, identity: str = "") -> AbstractAsyncContextManager[Store]:
         """Open the Leases of a namespace, which creates nothing.
 
-        `FakeCluster` uses `identity` to know whether it has cut this user off.
+        `FakeCluster` uses `identity` to know whether a test has cut this replica off from the
+        cluster.
         """
 
     def open_proofs(

@@ -53,7 +53,7 @@ class Process:
     session: int
     name: str
     arguments: Sequence[str] = ()
-    """Those after the program's name."""
+    """The command line, without the program's name."""
     has_terminal: bool = False
 
     @property
@@ -71,14 +71,15 @@ class Process:
 
 def sign_of_deployment() -> str:
     """Say what shows that this process is a deployed service. Empty if nothing does."""
-    at_a_prompt = hasattr(sys, "ps1")  # Python's own, IPython's or a notebook's.
+    at_a_prompt = hasattr(sys, "ps1")  # A REPL: Python's own, IPython or a notebook.
     if at_a_prompt or any(map(variable, _NOT_DEPLOYED)):
         return ""
     return judge(*_look_around(), started_by_systemd=bool(variable("INVOCATION_ID")))
 
 
 def judge(lineage: Sequence[Process], cgroup: str, *, started_by_systemd: bool) -> str:
-    """`lineage` is this process and then its ancestors. `cgroup` is its path in systemd's tree."""
+    """Say what shows that this process is a deployed service, or return "" if nothing does.
+    `lineage` is this process and then its ancestors. `cgroup` is its path in systemd's tree."""
     if not lineage:
         return ""
     own, oldest = lineage[0], lineage[-1]
@@ -99,13 +100,14 @@ def judge(lineage: Sequence[Process], cgroup: str, *, started_by_systemd: bool) 
     unit = PurePosixPath(cgroup).name
     if unit.endswith(".service"):
         return f"this process belongs to the systemd unit {unit}"
-    # A unit can hide its cgroup. Its variable is weaker evidence, since terminals inherit it.
+    # A systemd unit can hide its cgroup. INVOCATION_ID is weaker evidence, since terminals inherit
+    # it.
     if started_by_systemd and not unit.endswith(".scope") and not own.has_terminal:
         return "INVOCATION_ID shows that systemd started this process"
     return ""
 
 
-@cache  # A program must not be refused later on, because the shell that started it has exited.
+@cache  # Or a program could later count as deployed, once the shell that started it exits.
 def _look_around() -> tuple[list[Process], str]:
     lineage: list[Process] = []
     entry, cgroup = "self", ""

@@ -43,7 +43,8 @@ Subscriber = Callable[[str, Record | None, int, Record | None], None]
 
 
 class MemoryLeases:
-    """The Leases of one namespace. Any thread may use them, and subscribers run in the writer's."""
+    """The Leases of one namespace. Any thread may use them, and subscribers are called in the
+    thread that writes."""
 
     def __init__(self) -> None:
         self.lock = threading.RLock()

@@ -136,7 +136,7 @@ def _labels(labels: Mapping[str, str] | None) -> Json:
         check_label(key, value)
     from aioleader._core.shards.names import CHECKPOINT_LABEL  # Keeps `import aioleader` fast.
 
-    if CHECKPOINT_LABEL in labels:  # Members of shards do not watch Leases with this label.
+    if CHECKPOINT_LABEL in labels:  # `Shards` does not watch Leases with this label.
         raise ConfigurationError(
             f"labels= cannot have {CHECKPOINT_LABEL!r}, by which aioleader tells the checkpoints "
             "of shards from their seats: choose another key"

@@ -34,7 +34,7 @@ class OpenCluster:
     _proofs: dict[str, PodProofs] = attrs.Factory(dict)
 
     def check_replicas_agree(self, namespace: str | None) -> None:
-        """Refuse to use the default namespace for Leases that replicas have to share."""
+        """Raise if no namespace was given, and replicas might arrive at different defaults."""
         if self._conflict and not namespace:
             raise ConfigurationError(self._conflict)
 

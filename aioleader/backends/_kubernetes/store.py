@@ -69,7 +69,7 @@ class LeaseStore(Store):
         return then + asyncio.get_running_loop().time() - arrived
 
     async def prepare(self) -> None:
-        with suppress(BackendError):  # Each request tries again, and reports it.
+        with suppress(BackendError):  # Each request prepares again, and reports a failure.
             await self._client.prepare()
 
     async def read(

@@ -28,7 +28,7 @@ from aioleader._log import log
 
 SHARE_FROM = 5
 """A shared watch also receives the other Leases in the namespace, except shards' checkpoints, so it
-only pays for many."""
+is worthwhile only with at least this many Leases to watch."""
 
 FAILURES_TO_WARN = 8
 """A watch has failed this often in a row after about 10 s, which is more than a passing fault."""
@@ -62,12 +62,13 @@ class LeaseWatches:
     def __init__(self, client: Client, tasks: Tasks, path: str) -> None:
         self._client, self._tasks, self._path = client, tasks, path
         self._watchers: dict[str, list[Watcher]] = {}
-        # Both kinds run together only while a shared watch that was forbidden is tried again.
+        # Watches by name and the shared watch run together only while we retry a shared watch that
+        # was forbidden.
         self._by_name: dict[str, Watch] = {}
         self._shared: Watch | None = None
         self._sharing_forbidden = False
         self._retry: asyncio.Task[None] | None = None  # Waits to try the shared watch again.
-        self._warned_about: Watch | None = None  # We warn of no other until this one works.
+        self._warned_about: Watch | None = None  # No more warnings until this watch works.
 
     def start_own(
         self,
@@ -81,7 +82,8 @@ class LeaseWatches:
 
         Each connection begins with an ADDED for every Lease, in any order. Then it has each change
         in the order of the versions, with no gap. So from the first event of another kind on, the
-        events add up to the whole state, and `on_versions` gets that before `watcher` is called.
+        events add up to the whole state, and `on_versions` gets the version of every Lease before
+        `watcher` is called.
         """
         versions: dict[str, int] = {}
         is_complete = False
@@ -140,7 +142,8 @@ class LeaseWatches:
         return self._shared if self._shared and not self._by_name else self._by_name[name]
 
     def _start(self, name: str | None, since: int = 0) -> Watch:
-        """Only the first connection starts from `since`, which may be too old for a later one."""
+        """Watch the Lease `name`, or with `None` the namespace. Only the first connection starts
+        from the resource version `since`, which may be too old by the time we reconnect."""
         versions = iter([since])
 
         async def start() -> str:

@@ -106,9 +106,10 @@ def _absolute_path(as_written: str | os.PathLike[str], setting: str) -> Path:
 
 
 def _link_to_earlier_file(path: Path, earlier: Path) -> None:
-    """Earlier versions took white space around the path, or around HOME, for part of the name.
-    Their replicas may still be using that file, and it has the checkpoints. With a link, every
-    process reaches it, whichever way its own setting is spelled."""
+    """Make `path` a symlink to `earlier`, the file that an older aioleader would use.
+    Older versions kept white space around the path, or around HOME, as part of the name. Their
+    replicas may still be using that file, and it has the checkpoints. With a link, every process
+    reaches it, whichever way its own setting is spelled."""
     with suppress(OSError):
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         path.symlink_to(earlier)

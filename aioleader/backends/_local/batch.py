@@ -1,4 +1,4 @@
-"""Calls on the local file, gathered so that all that wait share one transaction.
+"""Calls on the local file, batched so that all waiting calls share one transaction.
 
 A transaction waits for the disk twice, however much it writes. With one for each request, a few
 hundred elections would queue until their terms ran out. In batches, a request waits only for the
@@ -87,7 +87,7 @@ class Batcher(Generic[Item, Result]):
         self._function, self._queue, self._busy = function, queue, busy
         self._tasks = Tasks()
         self._waiting: dict[asyncio.Future[Result | Exception], Item] = {}
-        self._next_batch: asyncio.Task[None] | None = None  # It has not taken its items yet.
+        self._next_batch: asyncio.Task[None] | None = None  # It has yet to take `_waiting`.
 
     async def aclose(self) -> None:
         await self._tasks.close()
@@ -95,7 +95,8 @@ class Batcher(Generic[Item, Result]):
     async def submit(self, item: Item, timeout: float, need: Need = ORDINARY) -> Result:
         answer: asyncio.Future[Result | Exception] = asyncio.get_running_loop().create_future()
         self._waiting[answer] = item
-        # `asyncio.run` cancels every task at exit, and the releases that follow need a new one.
+        # `asyncio.run` cancels every task at exit, and the Lease releases that follow need a new
+        # task.
         if self._next_batch is None or self._next_batch.cancelling():
             self._next_batch = self._tasks.spawn(self._run_batch(timeout))
         try:

@@ -117,8 +117,9 @@ class LeaseFile:
 
         A reader's lock keeps every writer out, for good if its process is stopped at that moment.
         Without it we may read a write that is half done, or will be undone. SQLite keeps a journal
-        beside the file for as long as a write is under way, so that shows a write which spans the
-        start or the end of our read. One that lies wholly inside it changes the last version.
+        beside the file for as long as a write is under way, so the journal reveals a write that
+        overlaps the start or the end of our read. A write wholly within our read changes the last
+        version.
         """
         if self.is_blank():
             return [{} for _ in queries], 0
@@ -190,7 +191,7 @@ class LeaseFile:
         )
 
     def _write_token(self) -> object:
-        """A value that changes with each write, also two within one tick of the file's clock."""
+        """A value that changes with each write, even if the file's mtime stays the same."""
         with self._connect_unlocked() as database:
             return _last_version(database), self.change_token()
 

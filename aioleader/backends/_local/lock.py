@@ -1,8 +1,8 @@
-"""Proof of death on one machine (proof 6): a lock file for each process. These functions block.
+"""Proof of death on one machine: a lock file for each process. These functions block.
 
-A process locks its file and never unlocks it, so only the kernel does, when the process has ended.
-The file is empty, except while `aioleader run` runs a command. Then it names that one's process
-group, which can outlive every holder of the lock.
+Protocol rule 'proof 6': a process locks its file and never unlocks it, so only the kernel does,
+when the process has ended. The file is empty, except while `aioleader run` runs a command. Then it
+names that command's process group, which can outlive every holder of the lock.
 """
 
 import hashlib
@@ -111,7 +111,8 @@ def doubt_of_death(lease_path: Path, fingerprint: str) -> str | None:
                 return f"{path} is still locked, by the holder or by a child that it forked"
             status = os.fstat(file)
             # A copy of the file was never locked, so its free lock proves nothing. Nor does a file
-            # that was just removed: `aioleader run` does that if it cannot record its command.
+            # that was just removed: `aioleader run` removes it if it cannot write its command's
+            # process group there.
             if not status.st_nlink or _inode_hash(status) != parts["inode_hash"]:
                 return f"its lock file {path} was replaced, or was locked under another kernel"
             return _doubt_about_command(os.read(file, 256).decode("latin-1"))

@@ -37,7 +37,8 @@ class SharedFile:
         self._queue = queue = CallQueue()
         self.reads = Batcher[Key, Record | None](file.read, queue, file.busy)
         self.writes = Batcher[Change, Record | Conflict](file.write, queue, file.busy)
-        # A queue of its own, so that a file which is locked holds up no election's entry.
+        # A queue of its own, so that a file which is locked does not delay the start of an
+        # election.
         self.checks = Batcher(file.check_rows, CallQueue(), file.busy)
         self.poller = Poller(file, self._read_rows)
 

@@ -63,7 +63,8 @@ class Poller:
         self._tasks = Tasks()
         self._started = False
         self._failing = False
-        self._change_token: object = None  # The file's, just before the last read.
+        # `LeaseFile.change_token()` from just before the last read.
+        self._change_token: object = None
         self._read_anyway = False
         self._disturbed_reads = 0
         self._closed = threading.Event()
@@ -88,7 +89,7 @@ class Poller:
             while True:
                 try:
                     await self._poll()
-                except Exception as error:  # The watchers then poll, and their reads raise it.
+                except Exception as error:  # The watchers then poll, and get the error themselves.
                     if not (isinstance(error, BackendError) or self._failing):
                         log.exception("the watch on %s met an unexpected error", self._file.path)
                     self._read_anyway = True
@@ -99,7 +100,7 @@ class Poller:
 
     async def _poll(self) -> None:
         token = await off_loop(self._wait_for_change)
-        # Two writes within one tick of the file's clock can leave the same token, so each
+        # Two writes in quick succession can leave the file with the same size and mtime, so each
         # change is followed by one more read.
         self._read_anyway = token != self._change_token
         self._change_token = token

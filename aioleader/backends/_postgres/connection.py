@@ -72,7 +72,8 @@ class Connection:
                 conninfo = psycopg.conninfo.make_conninfo("", **settings.parameters)
                 connection = psycopg.Connection.connect(conninfo, autocommit=True)
             except (psycopg.Error, OSError, UnicodeError) as error:
-                return _explain(settings, str(error))  # Raised here, it would keep the password.
+                # If raised here, the error would keep the password in its context.
+                return _explain(settings, str(error))
             opened.set_result(cls(settings, connection))
             return None
 
@@ -87,7 +88,7 @@ class Connection:
 
     @property
     def announced_pid(self) -> int:
-        """The process id that came with the login. A pooler makes one up."""
+        """The server's process id, as sent at login. A connection pooler makes one up."""
         return self._pq.backend_pid
 
     def close(self) -> None:
@@ -136,7 +137,8 @@ class Connection:
         ]
 
     async def notifications(self) -> list[str]:
-        """Wait for notifications, and return their payloads. This alone is safe to cancel."""
+        """Wait for notifications, and return their payloads. Unlike `execute`, this is safe to
+        cancel."""
         try:
             while not (found := list(iter(self._pq.notifies, None))):
                 await self._receive()

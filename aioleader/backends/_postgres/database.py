@@ -61,7 +61,7 @@ class Database:
         longer, to compile the procedure, which a follower would otherwise pay in a handover."""
         if not self._is_prepared:
             self._is_prepared = True
-            with suppress(BackendError):  # The first real request tries again, and reports it.
+            with suppress(BackendError):  # The first real request reports a lasting failure.
                 await self.delete("", "", Record(), timeout=PREPARE_TIMEOUT, fresh=False)
 
     async def read(
@@ -155,7 +155,7 @@ class Database:
             # If we wrote to these tables before, they were dropped, perhaps with a running term.
             await connection.execute(setup_script() + (_NOTE_LOST_WRITES * self._has_written))
         except BackendError as error:
-            failure = error  # It does not matter if another replica has just created them.
+            failure = error  # Harmless if another replica has just created the tables.
         try:
             return await connection.execute(sql, str(FORMAT), *arguments)
         except BackendError as error:
@@ -188,7 +188,7 @@ def _parse(row: Row) -> Record | None:
 
 
 def _may_start_work(record: Record) -> bool:
-    """Whether this write begins a term, or claims a shard that its seat did not claim before."""
+    """Whether this write begins a term, or reserves a further shard in a replica's own Lease."""
     if not record.spec.holder:
         return False
     before = decode(record.source) if record.uid and record.source else Record()

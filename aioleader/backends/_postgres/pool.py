@@ -1,7 +1,8 @@
 """Gathers the requests of any number of elections into batches, on at most three connections.
 
 Reads and writes each have a `Lane`, which runs one statement at a time for all the requests that
-arrived during the last. So a thousand renewals cost a few commits, and no list delays a renewal.
+arrived during the previous statement. So a thousand renewals cost a few commits, and no list delays
+a renewal.
 
 A connection can die without an error. An election then sends a `fresh` copy of its request. The
 lane stops waiting for its statement, and goes on with a new connection. One such overdue statement
@@ -101,7 +102,8 @@ class Pool:
         raise BackendError(f"{self._settings.place} did not answer within {timeout:g} s")
 
     def _dispatch(self) -> None:
-        """Start a statement for each lane that has requests, or else a connection for it."""
+        """Start a statement for the waiting reads, and one for the waiting writes. If no connection
+        is idle, open one first."""
         self._soon = None
         busy = [lane for lane in self._lanes if lane.waiting and not self._closed]
         # The oldest request goes first, so that both lanes get turns on a single connection.
@@ -182,7 +184,8 @@ class Pool:
         try:
             self._keep(await Connection.open(self._settings))
         except BackendError as error:
-            # At a full connection limit, the lanes take turns on the one connection that we have.
+            # At a full connection limit, reads and writes take turns on the one connection that we
+            # have.
             if not (self._idle or any(lane.statement for lane in self._lanes)):
                 self._on_shut_out()
                 for lane in self._lanes:
@@ -196,7 +199,7 @@ class Pool:
         self._dispatch()
 
     def _keep(self, connection: Connection) -> None:
-        """Make a connection idle, unless each lane has one already."""
+        """Keep a connection for reuse, or close it if reads and writes each have one already."""
         free_lanes = sum(not lane.statement for lane in self._lanes)
         if len(self._idle) < free_lanes and not self._closed:
             self._idle.append((self._loop.time(), connection))

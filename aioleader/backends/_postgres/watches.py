@@ -65,7 +65,7 @@ class Watches:
         # By namespace and name. Those that watch a prefix are under the name `None`.
         self._subscriptions: dict[tuple[str, str | None], set[Subscription]] = {}
         self._changed: set[tuple[str, str]] = set()  # Leases to read, since they were written.
-        self._behind: set[Subscription] = set()  # Those that need all of their Leases read.
+        self._behind: set[Subscription] = set()  # Subscriptions that need all of their Leases read.
         self._has_work = asyncio.Event()
 
     async def aclose(self) -> None:
@@ -91,14 +91,16 @@ class Watches:
             del self._subscriptions[key]
 
     def make_room(self) -> None:
-        """Give up our connection for a while. At the server's limit, a renewal needs it more."""
+        """Close the LISTEN connection for a while. If the server is at its connection limit, that
+        makes room for the connection that renews Leases."""
         if self._listening and self._is_connected:
             self._listening.cancel()
             self._listening = self._tasks.spawn(self._keep_listening(after=LONGEST_PAUSE))
 
     def report_deletion(self, namespace: str, name: str, deleted: Record) -> None:
-        """Pass on a row of aioleader.deleted, which any read may find, to those that asked for
-        every change since an earlier version. It tells a lock's waiter of a release it missed."""
+        """Report a deleted Lease to the watchers that asked for every change since an earlier
+        version. Any read may find one in the SQL table aioleader.deleted. That is how a process
+        that waits for a lock learns of a release that it missed."""
         for each in self._covering(namespace, name):
             if each.names.since and max(each.names.since, each.last_deletion) < deleted.version:
                 each.last_deletion = deleted.version
@@ -165,7 +167,7 @@ class Watches:
             self._has_work.clear()
             changed, behind = list(self._changed), list(self._behind)
             self._changed, self._behind = set(), set()
-            with suppress(BackendError):  # The watchers' polls make up for it.
+            with suppress(BackendError):  # The watchers also poll, and will see the change.
                 await self._read_and_report(changed, behind)
 
     async def _read_and_report(
@@ -196,4 +198,5 @@ class Watches:
         key = (subscription.namespace, subscription.names.name)
         if subscription in self._subscriptions.get(key, ()):
             subscription.watcher.saw(name, record, version, deleted)
-            subscription.watcher.watching(False)  # It would take the event for a working watch.
+            # Or the watcher would conclude from this event that the watch works, and stop polling.
+            subscription.watcher.watching(False)
