@@ -83,7 +83,8 @@ class Capacity:
 
     @property
     def least_round_trip(self) -> float:
-        """The least that a new request can take, given the server and our own event loop."""
+        """The shortest time that a new request can take, given the server and our own event
+        loop."""
         return max(self.quickest_round_trip, ITERATIONS_PER_REQUEST * self._iteration)
 
     @property
@@ -127,7 +128,7 @@ class Capacity:
             self._loop.call_soon(self._time_iteration, self._now())
 
     def _time_iteration(self, began: float) -> None:
-        """Take one sample. The estimate rises at once, and falls slowly."""
+        """Measure one iteration of the event loop. The estimate rises at once, and falls slowly."""
         self._timing_iteration = False
         seconds = self._now() - began
         self._iteration = max(seconds, self._iteration + (seconds - self._iteration) / 8)

@@ -91,8 +91,9 @@ class Client:
     ) -> Reply:
         """Send one request. Raises `BackendError` unless its status is 2xx or in `expect`.
 
-        One with a `need` may wait in our own queue for `timeout`, and then has `timeout` for its
-        answer. `fresh` asks for a connection that no request has used.
+        A request with a `need` (its purpose and urgency) may wait in our own queue for `timeout`,
+        and then has `timeout` for its answer. `fresh` asks for a connection that no request has
+        used.
         """
         answered = False
 

@@ -16,7 +16,7 @@ from aioleader._kube.client import Client
 from aioleader._log import LogLimiter, log
 
 DELAY = 0.05  # Events wait this long, so that they do not slow the handover that they report.
-FLUSH = 0.5  # Closing the backend waits for an Event until this many seconds after its recording.
+FLUSH = 0.5  # On closing, an unsent Event gets until this many seconds after it was queued.
 BACKLOG = 2000
 ATTEMPTS = 10
 PASSING_403 = 10.0  # An API server that is starting answers 403 to all, for less than this long.
@@ -61,7 +61,7 @@ class Events:
                 self._sender = self._tasks.spawn(self._send_all())
 
     async def aclose(self) -> None:
-        if self._sender and self._sender.cancelling():  # `asyncio.run` does that at exit.
+        if self._sender and self._sender.cancelling():  # `asyncio.run` cancels it at exit.
             self._sender = self._tasks.spawn(self._send_all())
         left = self._recorded_at + FLUSH - self._now()
         await self._tasks.close(grace=max(left, 0))
@@ -81,8 +81,8 @@ class Events:
                     raise
 
     async def _send(self, namespace: str, event: Json) -> None:
-        """Send one Event, with retries. An outage that ends a term also fails the first tries to
-        report that, and this is the Event that operators want most."""
+        """Send one Event, with retries. If an outage ends a term, the first tries to send "stopped
+        leading" fail too, and that is the Event that operators want most."""
         path = f"/api/v1/namespaces/{namespace}/events"
         refused_since = inf
         for attempt in range(1, ATTEMPTS + 1):

@@ -84,7 +84,8 @@ class PodProofs:
         tasks.spawn(self._keep_nonce_written())
 
     async def wait_for_nonce(self) -> None:
-        """Wait until the first try to write the nonce is over. That try sends no request."""
+        """Wait until the first try to write our nonce to the termination log has succeeded or
+        failed. That try involves no API request."""
         await self._first_try_over.wait()
 
     async def _keep_nonce_written(self) -> None:
@@ -129,7 +130,7 @@ class PodProofs:
             self._message_limit = message_limit(pod)
 
     async def _keep_mark(self, termination_log: TerminationLog, nonce: str) -> None:
-        """Put the nonce back if the application's own writes have displaced it."""
+        """Write our nonce to the termination log again if the application has displaced it."""
         try:
             if await off_loop(termination_log.restore, nonce, self._message_limit):
                 self._warnings.warn(

@@ -15,7 +15,7 @@ SIZE_LIMIT = 4 * 2**20
 
 _LONGEST_MESSAGE = 1000
 # An admission policy or a webhook may quote the Lease that it denies, with the user's checkpoints.
-# The quote may be escaped or cut short, so all of the message after their start is left out.
+# The quote may be escaped or cut short, so the message is cut where the checkpoints start.
 _SAVED_VALUES = re.compile(r'"values\\*":.*', re.DOTALL)
 _REDIRECTS = range(300, 400)
 _REFUSALS = (*_REDIRECTS, 400, 401, 403, 422)

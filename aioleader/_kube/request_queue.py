@@ -73,7 +73,8 @@ class RequestQueue:
         self._others: OrderedDict[Ticket, None] = OrderedDict()
         self._new: list[Ticket] = []  # The tickets that began to wait since the last check.
         self._arrivals = itertools.count()
-        self._sends_owed = 0.0  # How many sends priorities 3 and 4 have earned.
+        # How many acquiring writes or reads may go before the next renewal that has time to spare.
+        self._sends_owed = 0.0
         self._timer: asyncio.TimerHandle | None = None
         self._check_at = -inf
         self._warnings = LogLimiter(period=60)
@@ -168,8 +169,8 @@ class RequestQueue:
             self._timer = self._loop.call_later(CHECK_PERIOD, self._check)
 
     def _next(self) -> Ticket:
-        """Choose the request to send. The more time the first safe renewal has to spare, the more
-        often an acquiring write or a read may go before it."""
+        """Choose the request to send. The more time the most urgent renewal in `_safe` has to
+        spare, the more often an acquiring write or a read may go before it."""
         safe = self._first_safe()
         plenty = self._time_to_spare(safe) / safe.timeout - RESERVE if safe else 1.0
         if safe and plenty <= 0:
@@ -194,7 +195,8 @@ class RequestQueue:
                     return ticket
                 self._tight[ticket] = None
                 if ticket.wait_reported and ticket.need.useful_for > self._time_needed(ticket):
-                    self._warn()  # It was queued in good time, so our queue endangers its term.
+                    # It was queued in good time, so our queue is what endangers its term.
+                    self._warn()
             heapq.heappop(self._safe)
         return None
 
@@ -218,7 +220,8 @@ class RequestQueue:
         return ticket.deadline - self._loop.time() - self._time_needed(ticket)
 
     def _check(self) -> None:
-        """Fail the waiting requests if the server is silent, and else report their wait."""
+        """Fail the waiting requests if the server is silent, or else tell their elections that they
+        are still queued."""
         # If this timer is late, our loop is busy and answers may be waiting to be read. That time
         # does not count as the server's silence.
         late = self._loop.time() - self._check_at
@@ -233,7 +236,7 @@ class RequestQueue:
             self._report_wait(ticket)
 
     def _report_wait(self, ticket: Ticket) -> None:
-        """Notify the election that its request waits for us, so that it sends no second copy."""
+        """Tell the election that its request is still in our queue, so it does not resend it."""
         if (
             ticket in self._waiting
             and not ticket.wait_reported

@@ -33,7 +33,7 @@ _SOURCE = re.compile(
 
 @attrs.frozen
 class TerminationLog:
-    """The file in which the processes of one container keep their nonce (rule proof 1).
+    """The file in which the processes of one container keep their nonce (protocol rule 'proof 1').
 
     They share one nonce, since they all end with the container, and a line for each process would
     soon exceed what the kubelet publishes. Never log the nonce. The kubelet can publish a log as a

@@ -19,12 +19,12 @@ LONGEST_PAUSE = 45.0
 
 UNCHECKED_WATCH_SECONDS = 40
 """After how long the server is asked to end a watch. A quiet watch looks just like one whose
-connection has died, until that end fails to come. With a fifth more at random, and the client's
-allowance for opening it, a dead watch is noticed in under a minute."""
+connection has died, until that end fails to come. With up to 20% of jitter, and the client's
+timeout for opening it, a dead watch is noticed in under a minute."""
 
 CHECKED_WATCH_SECONDS = 2400
 """After how long the server is asked to end a watch whose caller notices by itself that it is dead.
-An election does, because it stops hearing of renewals."""
+An election notices, because it stops hearing of renewals."""
 
 PASSING_REFUSALS = 5
 """How many 403s in a row a watch that once worked may get before it counts as forbidden. A server

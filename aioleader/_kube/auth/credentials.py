@@ -33,9 +33,10 @@ MIN_PAUSE = 1.0
 MAX_PAUSE_IN_USE = 9.0
 MAX_PAUSE = 30.0
 
-# After so many seconds, requests stop waiting for an issuer, and fail with an error that names it.
-# Otherwise they would time out, and the server would get the blame. The issuer itself runs on.
-# One that has printed something is probably waiting for a person; a silent one may just be slow.
+# After so many seconds, requests stop waiting for an issuer of credentials, such as an exec plugin,
+# and fail with an error that names it. Otherwise they would time out, and the server would get the
+# blame. The issuer itself runs on. One that has printed something is probably waiting for a person;
+# a silent one may just be slow.
 PROMPT_WAIT = 3.0
 SILENCE_WAIT = 8.0
 
@@ -102,10 +103,10 @@ class Credentials:
         self._files = files  # The certificate files, as last read without a problem.
         self._secret = login.secret if login.issuer else login.secret or Secret()
         self._expiry, self._renew_at = _NEVER, _PAST
-        self._failure: BackendError | None = None  # What requests raise if there is no grant.
+        self._failure: BackendError | None = None  # Raised if there are no credentials.
 
     async def current(self) -> Grant:
-        """Return the grant for the next request, or raise `BackendError`."""
+        """Return the credentials for the next request, or raise `BackendError`."""
         self._start()
         if self._refresh_wanted.is_set() and (wait := self._hold_requests_until.remaining) > 0:
             await _wait(self._refreshed, wait)
@@ -174,8 +175,9 @@ class Credentials:
                 self._start()
 
     async def _keep_refreshing(self) -> None:
-        """Refresh every few seconds, and sooner on request. Back off while refreshes fail, or while
-        each new token is rejected at once, so that an exec plugin is not run in a tight loop."""
+        """Refresh every few seconds, and sooner when `_refresh_wanted` is set. Back off while
+        refreshes fail, or while each new token is rejected at once, so that an exec plugin is not
+        run in a tight loop."""
         backoff = 0.0
         while True:
             was_wanted = self._refresh_wanted.is_set()

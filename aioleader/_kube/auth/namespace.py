@@ -30,7 +30,8 @@ def default_namespace(context: Section | None = None) -> DefaultNamespace:
     own = pod.mounted_namespace() if pod.service_host() else ""
     named = ""
     if context and own:
-        with suppress(ConfigurationError):  # The pod's wins, so this one may be invalid.
+        # The pod's namespace wins, so the context's may be invalid.
+        with suppress(ConfigurationError):
             named = context.get("namespace", str)
     elif context:
         named = context.get("namespace", str)

@@ -26,7 +26,8 @@ from aioleader._kube.auth.tls import Pem, Tls
 from aioleader._log import LogLimiter
 
 setup_warnings = LogLimiter()
-"""One for the whole process, because a loop around `leader()` opens the backend for each term."""
+"""The whole process shares this limiter, because a loop around `leader()` opens the backend for
+each term."""
 
 
 @attrs.frozen(kw_only=True)
@@ -90,9 +91,10 @@ def locate(
 
 
 def _check_that_earlier_versions_agree() -> None:
-    """Earlier versions took white space in KUBECONFIG for part of a file's name. In a pod, they
-    then found no file and used the pod's own cluster. If we used the kubeconfig's cluster during
-    a rolling update, each cluster would have a leader."""
+    """Raise if an older aioleader would use another cluster. Older versions kept white space in
+    KUBECONFIG as part of a file's name. In a pod, they then found no file and used the pod's own
+    cluster. If we used the kubeconfig's cluster during a rolling update, each cluster would have a
+    leader."""
     value = raw_variable("KUBECONFIG")
     as_written = [_absolute(entry) for entry in value.split(os.pathsep) if entry]
     if all(map(is_absent, as_written)) and not is_absent(pod.SERVICE_ACCOUNT / "token"):
