@@ -87,7 +87,7 @@ class Connection:
             return cls(plain, secure)
 
     async def send(self, event: h11.Event) -> bool:
-        """Return false if the server has stopped listening. Its answer may still be read then."""
+        """Send `event`. Return false if the server has stopped reading; it may still answer."""
         if data := self._http.send(event):
             self._is_sending = True
             await self._stream.send(data)

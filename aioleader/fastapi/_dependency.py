@@ -33,9 +33,10 @@ def require_leader(election: Election) -> Callable[..., Awaitable[Term]]:
     """A dependency for leader-only routes: `term: Term = Depends(require_leader(election))`.
 
     A follower answers 503 at once, with `Retry-After` and the holder. On the leader the request
-    is leader work, up to the end of its response and background tasks. A voluntary stop lets it
-    finish, within `shutdown_grace`, unless it is a stream or a WebSocket. A loss cancels it, and
-    it is answered 500. The Lease is not released before it has ended.
+    is leader work, up to the end of its response and background tasks. A shutdown or resignation
+    lets it finish, within `shutdown_grace`, unless it is a stream or a WebSocket. A loss of
+    leadership cancels it, and it is answered 500. The Lease is not released before the request has
+    ended.
 
     Raises:
         ConfigurationError: `election` is not an `Election`.
@@ -105,8 +106,9 @@ class _Request:
     handler_returned: bool = False
 
     def is_streaming(self) -> bool:
-        """A dependency never gets to see the response. So look for a `StreamingResponse`, which
-        has a `body_iterator`, among the frames that the request's task is awaiting."""
+        """Whether a streaming response is being sent. A dependency never gets to see the response.
+        So look for a `StreamingResponse`, which has a `body_iterator`, among the frames that the
+        request's task is awaiting."""
         frames = awaiting_frames(self.task) if self.task and self.handler_returned else ()
         return any(hasattr(frame.f_locals.get("self"), "body_iterator") for frame in frames)
 
@@ -170,8 +172,8 @@ def _require_term(
 
 
 def _finishing(connection: HTTPConnection, request: _Request) -> AbstractAsyncContextManager[None]:
-    """Make a voluntary stop wait for the request. A WebSocket or a stream may never end, so a stop
-    does not wait for those."""
+    """Make a shutdown or resignation wait for the HTTP request, unless it is a WebSocket or a
+    stream, which may never end."""
     if connection.scope["type"] == "websocket":
         return nullcontext()
     return request.term.work.uninterrupted(ends_in_cancel=False, gives_way=request.is_streaming)

@@ -33,9 +33,9 @@ _RAISED_LATE = "%s: the application raised an error after it had answered a forw
 
 
 class Holder(NamedTuple):
-    """The replica that holds an election's Lease or a seat, with the address that it wrote there.
+    """An election's leader or a shard's owner, with the address that it wrote in its Lease.
 
-    Unlike a report, this has the address even while the holder's renewals are not arriving.
+    Unlike `report()`, this has the address even while the holder's renewals are not arriving.
     """
 
     identity: str
@@ -53,7 +53,8 @@ class Forwarder(ABC):
         self._app, self._subject, self._participant = app, subject, participant_of(subject)
         self._authorities = Authorities()
         self._peers: dict[Holder, Peer] = {}
-        self._tasks = Tasks()  # One for each peer. They all end when the participant stops.
+        # One for each peer. They all end when the `Election` or `Shards` stops.
+        self._tasks = Tasks()
         self._warnings = LogLimiter()
 
     @abstractmethod
@@ -66,11 +67,13 @@ class Forwarder(ABC):
 
     @abstractmethod
     def _has_seen_leases(self) -> bool:
-        """Whether the backend has answered this run's first read or list."""
+        """Whether the backend has answered a read or list since the `Election` or `Shards`
+        started."""
 
     async def _wait_while_starting(self) -> None:
-        """The server takes requests at once, but importing the backend's client and connecting can
-        take seconds on a busy node. Without this wait, each new replica would begin with 503s."""
+        """Hold an HTTP request until the backend has first answered. The server takes requests at
+        once, but importing the backend's client and connecting can take seconds on a busy node.
+        Without this wait, each new replica would begin with 503s."""
         participant = self._participant
 
         def is_starting() -> bool:
@@ -82,7 +85,8 @@ class Forwarder(ABC):
                 await participant.changed.until(lambda: not is_starting())
 
     def _peer(self, holder: Holder) -> Peer | None:
-        """Return `None`, and warn, if the holder has no address that requests can be sent to."""
+        """Return the `Peer` that forwards to `holder`. Warn and return `None` if it has no usable
+        address."""
         if holder not in self._peers:
             name = self._subject.name
             if (address := Address.parse(holder.address)) is None:

@@ -67,7 +67,7 @@ class Peer:
     Args:
         name: The name of the election or the shards, for the log.
         is_renewing: Whether the replica's renewals are arriving, so that `address` is still its
-            own. Only then is a connection opened. One that is open already leads to nobody else.
+            own. Only then is a connection opened. An open one cannot reach another pod.
     """
 
     def __init__(
@@ -94,7 +94,8 @@ class Peer:
     ) -> Failure | None:
         """Send the request once. Return `None` if the client has the response, or has left.
 
-        `retryable` asks the peer to make it knowable whether a failed request has run.
+        With `retryable`, the body is held back until the peer asks for it, so that after a failure
+        we can tell whether the request may have run.
         """
         relay = Relay(scope, receive, send, self._address, retryable=retryable)
         limit, cause, is_connected = asyncio.timeout(None), "", False

@@ -19,7 +19,7 @@ def for_client(location: bytes, scope: Scope, peer: Address) -> bytes:
 
 
 def ignores_scheme(location: bytes, scope: Scope, peer: Address, target: bytes) -> bool:
-    """Whether a client that used https for `target` is told to use https for `target`."""
+    """Whether `location` redirects an https request for `target` to itself, so the client loops."""
     return (
         scope.get("scheme") == "https"
         and _asks_for_https(location, peer)

@@ -36,8 +36,8 @@ class Relay:
         self._body_ended = asyncio.Event()
 
     async def run(self, connection: Connection, abort: Callable[[], None]) -> None:
-        """`abort` must cancel this. It is called if the client leaves before the response ends, or
-        if its body cannot be sent.
+        """Send the request, and pass the response on. `abort` must cancel this call. It is called
+        if the client leaves before the response ends, or if the request's body cannot be sent.
 
         The response is read while the body is sent. A server that answers as it reads would
         otherwise wait for us, and we for it, once the sockets' buffers were full.
@@ -91,7 +91,8 @@ class Relay:
         return h11.Request(method=scope["method"], target=target, headers=headers)
 
     async def _send_body(self, connection: Connection) -> bool:
-        """Return false if the client left, or the server stopped listening, before its end."""
+        """Send the request's body. Return false if the client left or the server stopped reading
+        before all of it was sent."""
         self.body_began, more_body = True, self._has_body
         while more_body:
             message = await self._receive()

@@ -13,7 +13,7 @@ OUTCOME = "aioleader.outcome"
 class Outcome:
     """How `require_owner` tells `ForwardToOwner` that it has refused a request.
 
-    The response cannot tell: a 503 may also come from a handler that has done its work.
+    The response does not show that: a 503 may also come from a handler that has done its work.
     """
 
     refused: bool = False

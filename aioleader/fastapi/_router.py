@@ -20,8 +20,8 @@ REPORT, HEALTHZ, ACTIVE = "/leader", "/leader/healthz", "/leader/active"
 
 
 class JobReport(BaseModel):
-    """One job or schedule. For shards it sums up those that this replica owns. The replica's log
-    has its errors."""
+    """One job or schedule. With `Shards`, it is summed up over the shards that this replica owns.
+    The replica's log has its errors."""
 
     model_config = ConfigDict(from_attributes=True)
 

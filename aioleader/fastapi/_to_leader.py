@@ -102,8 +102,9 @@ class ForwardToLeader(Forwarder):
         return now.time < driver.machine.campaign.address_trusted_until(now, strict=True)
 
     def _time_to_await_renewal(self) -> float:
-        """A replica that has just started cannot tell a living holder from a dead one until it sees
-        a renewal. Requests wait for that, so that a new replica does not begin by refusing them."""
+        """The seconds that a request should wait for the holder's next renewal. A replica that has
+        just started cannot tell a living holder from a dead one until it sees a renewal. Requests
+        wait for that, so that a new replica does not begin by refusing them."""
         driver, holder = self._candidate.driver, self._holder()
         if not (driver and holder and holder.address) or self._is_renewing(holder):
             return 0

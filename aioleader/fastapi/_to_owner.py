@@ -74,8 +74,8 @@ class ForwardToOwner(Forwarder):
             await self._refusing(refusal, self._owner(key), scope)(scope, receive, send)
 
     def _key_in(self, scope: Scope) -> str | None:
-        """Starlette matches a route with the same pattern on the same path. So both find the same
-        key, however the client has percent-encoded it."""
+        """The key in the request's path, if `paths` covers it. We match as Starlette's router does,
+        so we find the same key as the route, however the client has percent-encoded it."""
         if (path := forwardable_path(scope)) is not None:
             for pattern, convertor in self._patterns:
                 if match := pattern.match(path):
@@ -83,7 +83,8 @@ class ForwardToOwner(Forwarder):
         return None
 
     async def _route(self, key: str, scope: Scope, receive: Receive, send: Send) -> Refusal | None:
-        """Get the request served. Return the refusal to answer with, if one is needed."""
+        """Serve the request here or on the key's owner, retrying while the key moves. Return the
+        refusal to answer with, if one is needed."""
         if scope["type"] == "websocket":
             return Refusal.NOT_OWNER
         await self._wait_while_starting()
@@ -122,8 +123,8 @@ class ForwardToOwner(Forwarder):
     async def _serve_here(
         self, key: str, scope: Scope, receive: Receive, send: Send
     ) -> Failure | None:
-        """Call the application. The key may move while that reads the body, and `require_owner`
-        then refuses the request. In that case nothing is sent to the client."""
+        """Call the application. The key may move to another replica while it reads the body, and
+        `require_owner` then refuses the request. In that case nothing is sent to the client."""
         outcome, original = Outcome(key=key), dict(scope)
 
         async def send_unless_refused(message: Message) -> None:
@@ -142,7 +143,8 @@ class ForwardToOwner(Forwarder):
         self, key: str | None, scope: Scope, receive: Receive, send: Send
     ) -> None:
         """Serve or refuse a request that another replica has forwarded. It makes no second hop."""
-        # An application with two sets of shards has two of these, and the outer one does this.
+        # An application with two sets of shards has two `ForwardToOwner` middlewares. Only the
+        # outer one adds the `ACCEPTED` header.
         if forwarded_as(scope) == RETRYABLE and OUTCOME not in scope:
             scope[OUTCOME] = Outcome()
             send = _saying_if_accepted(send, scope[OUTCOME])
