@@ -47,7 +47,7 @@ class Selection(Generic[U]):
         self.work.spawn(partial(self._run_job, job), lambda *_: None, context)
 
     def end(self) -> None:
-        """Cancel the work, and go on cancelling whatever still runs after the grace."""
+        """Cancel the work. Whatever still runs after `cleanup_grace` is cancelled repeatedly."""
         if self.valid:
             self.valid = False
             self._timer = self._loop.call_later(self.work.grace, self._start_recancelling)

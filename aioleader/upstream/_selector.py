@@ -79,7 +79,8 @@ class UpstreamSelector(Component, Generic[U]):
 
     @property
     def elected(self) -> U | None:
-        """The upstream in use; `None` if there is none, or work on the last is still stopping."""
+        """The upstream in use; `None` if there is none, or the previous one's work is still
+        stopping."""
         return self._selection.upstream if self._selection and self._selection.valid else None
 
     @property
@@ -88,10 +89,11 @@ class UpstreamSelector(Component, Generic[U]):
         return MappingProxyType({name: each.state for name, each in self._announcers.items()})
 
     def job(self, fn: _Job) -> _Job:
-        """Decorate `async def fn(upstream)` to run for each choice, and be cancelled with it.
+        """Decorate `async def fn(upstream)` to run each time an upstream is elected.
 
-        A job that returns is done for that choice. One that raises is logged, and run again
-        after a pause that grows from 1 s to 30 s.
+        It is cancelled when that upstream disconnects, or the selector stops. A job that returns is
+        not run again until the next election of an upstream. One that raises is logged, and run
+        again after a pause that grows from 1 s to 30 s.
         """
         check_job(fn, "upstream")
         if is_blocking(fn):
@@ -106,10 +108,10 @@ class UpstreamSelector(Component, Generic[U]):
 
     @asynccontextmanager
     async def use(self) -> AsyncIterator[U]:
-        """Wait until an upstream is elected, and scope the block to that choice.
+        """Wait until an upstream is elected, yield it, and cancel the block if it is lost.
 
         Raises:
-            UpstreamLost: It disconnected, and the block was cancelled; or the selector stopped.
+            UpstreamLost: The upstream disconnected, or the selector stopped.
             RuntimeError: The selector is not running.
         """
         if not self._running:

@@ -10,7 +10,7 @@ from aioleader._core.names import LONGEST_TEXT, is_short_text, quoted
 
 
 class Upstream(Protocol):
-    """A hub that a member reports to. Any object with these two members is one."""
+    """A hub that a member reports to. Any object with `name` and `announce` is one."""
 
     @property
     def name(self) -> str:
