@@ -133,8 +133,9 @@ class LeaderLabel(Component):
                 await wait_uncancellable(asyncio.ensure_future(self._step_down(pods, term)))
 
     async def _step_down(self, pods: Pods, term: Term) -> None:
-        """Remove the label from our pod, but only while the term is valid. After that another
-        worker in this pod may lead, so `FollowerReconciler` checks that before it removes it."""
+        """Remove the label from our pod, but only while the term is valid. After that, another
+        worker in this pod may lead and need the label, so the removal is left to
+        `FollowerReconciler`, which checks for that."""
         failures = LogLimiter()
         with move_on_after(min(STEP_DOWN_BOUND, term.remaining)) as bound:
             for attempt in itertools.count(1):

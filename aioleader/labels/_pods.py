@@ -58,7 +58,8 @@ class Pods:
     async def patch(
         self, name: str, *, labelled: bool, by: str, version: int | None = None
     ) -> Pod | Conflict | None:
-        """Set or remove the label, if the pod is still at `version`. `None` means it is gone."""
+        """Set or remove the label, if the pod is still at `version`. Returns `None` if the pod is
+        gone."""
         path = f"{self.path}/{name}"
         metadata: Json = {"labels": {self.key: "true" if labelled else None}}
         if version is not None:

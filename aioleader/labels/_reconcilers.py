@@ -48,14 +48,15 @@ class Reconciler(ABC):
 
     @abstractmethod
     def _is_wrong(self, pod: Pod) -> bool:
-        """Whether to flip the label of `pod` now, going by what is known without a request."""
+        """Whether to flip the label of `pod` now, going by what is known without an API request."""
 
     @abstractmethod
     def _without_own_pod(self) -> str:
         """The warning for when this process's pod is not among those that are watched."""
 
     async def _confirm(self, pod: Pod) -> bool:
-        """A last check just before the patch, which may make a request. False skips the patch."""
+        """Called just before the label of `pod` is patched. Return False to skip the patch. Unlike
+        `_is_wrong`, this may query the API server."""
         return True
 
     async def aclose(self) -> None:
@@ -136,7 +137,8 @@ class LeaderReconciler(Reconciler):
         )
 
     def _is_wrong(self, pod: Pod) -> bool:
-        if self._term.stopping:  # This reads the clock, so it is true even before our cancel.
+        # This reads the clock, so it is true even before our task is cancelled.
+        if self._term.stopping:
             return False
         if pod.name != self._own.name or pod.terminating or self._own.terminating:
             return pod.labelled
