@@ -168,7 +168,7 @@ class NodeHeartbeat(Component):
     async def _read_or_create(self, client: Client, store: Store) -> bool:
         """Read the Lease, or create it if it is missing, and retry for about 1.5 s.
 
-        Returns whether it was created. A new Lease needs no renewal in this beat.
+        Returns whether it was created. A new Lease needs no renewal until the next heartbeat.
         """
         wait = _FIRST_WAIT
         while True:
@@ -193,9 +193,8 @@ class NodeHeartbeat(Component):
                 "register the Node again, or stop its heartbeat",
                 status=404,
             )
-        self._owner_refused_at = (
-            None  # A cluster that refuses to change an owner may allow a create.
-        )
+        # A cluster that refused to change the Lease's owner may still accept one on a new Lease.
+        self._owner_refused_at = None
         await self._write(store)
         return True
 
