@@ -218,9 +218,7 @@ async def test_schedules_go_on_from_records_of_format_1(cluster, namespace, back
         "2023-11-14T22:15:00+00:00",
         1,
         datetime(2023, 11, 14, 22, 10, 0, 120_000, UTC),
-        records["sweep"]
-        | {"through": 1700000100000, "due": 1700000100000, "attempt": 1}
-        | {"success": {"due": 1699999800000, "at": 1699999800120}},
+        records["sweep"] | {"through": 1700000100000, "due": 1700000100000, "attempt": 1},
     )
 
 

@@ -28,12 +28,12 @@ def test_a_retry_pause_outlasts_a_released_leader_and_ends_once_that_has_tried_a
     assert tries == [tries[0] | {"attempt": attempt} for attempt in (1, 2, 3, 4)]
 
 
-def test_run_previous_is_the_last_slot_that_either_version_finished(fleet):
+def test_run_previous_is_the_last_slot_or_unknown_beside_the_released_version(fleet):
     replica = fleet.start(RELEASED, AMPLE, schedules={"billing": EVERY_SECOND})
     for version in (TODAY, RELEASED, TODAY):
         replica.wait_for("finished")
         replica = fleet.replace(replica, version)
-    replica.wait_for("finished")
+    replica.wait_for("follows")  # Its first run knows no previous slot, and its second does.
     fleet.check_slots(every=1)
     gaps = {due - previous for due, previous in (each.detail for each in fleet.events("follows"))}
     assert gaps == {1}

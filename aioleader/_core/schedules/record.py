@@ -173,11 +173,10 @@ class ScheduleRecord:
         if retry and not (retry.due == due and 0 < retry.attempt <= attempt):
             retry = None
         success = from_json(Success, rest.pop("success", None))
+        # An older aioleader (commit 1837843) records only the time of a success. Its slot cannot be
+        # worked out from that: an earlier slot may have ended after `due`, which was then given up.
         # Safety rule (schedule 9): slot-of-last-success-is-kept
-        if success and success.at == succeeded:
-            previous = success.due
-        else:  # A leader of commit 1837843 has recorded the last success, but not its slot.
-            previous = due if succeeded >= due and not attempt else 0
+        previous = success.due if success and success.at == succeeded else 0
         listed = rest.pop("triggered", None)
         runs = [from_json(Run, each) for each in listed] if isinstance(listed, list) else []
         return cls(
@@ -193,12 +192,10 @@ class ScheduleRecord:
         )
 
     def encode(self) -> dict[str, Any]:
-        # Without the key `success`, `decode` would conclude that the slot `due` has succeeded.
-        may_be_misread = 0 < self.due <= self.succeeded
         success = Success(due=self.previous, at=self.succeeded)
         history = self.history != NO_HISTORY and to_json(self.history)
         optional = {key: getattr(self, key) for key in (*_NUMBERS, "request", "paused")} | {
-            "success": (self.previous or may_be_misread) and to_json(success),
+            "success": self.previous and to_json(success),
             "retry": self.retry and to_json(self.retry),
             "renamed": self.renamed and to_json(self.renamed),
             "triggered": [to_json(run) for run in self.triggered],
@@ -234,7 +231,10 @@ class ScheduleRecord:
         or the next slot would cover its time again. A run that makes up a time before the last
         success gets 0, because the success before that time is no longer known.
         """
-        latest = max(self.previous, self.triggered_success.due if self.triggered_success else 0)
+        triggered = self.triggered_success
+        if triggered and not self.previous and self.succeeded > triggered.at:
+            return 0  # A slot has succeeded since the triggered run, and we do not know which.
+        latest = max(self.previous, triggered.due if triggered else 0)
         return 0 if run.request and latest >= run.due else min(latest, run.due)
 
     def with_run(self, run: Run) -> "ScheduleRecord":

@@ -5,7 +5,7 @@ import attrs
 from aioleader._core.record import Record, Spec
 from aioleader._core.schedules.declared import Declared
 from aioleader._core.schedules.planner import Outcome, Planner
-from aioleader._core.schedules.record import ScheduleRecord
+from aioleader._core.schedules.record import Run, ScheduleRecord
 from aioleader._core.schedules.schedule import Dropped, DropReason, Schedule, Wait
 from aioleader._core.schedules.timetable import Grid
 
@@ -317,8 +317,11 @@ def test_the_previous_slot_is_the_last_that_succeeded():
 def test_the_stored_previous_slot_is_ignored_once_a_leader_of_1837843_records_a_success():
     (leader := Leader()).run(11_000)
     moved_on = leader.records["bill"] | {"through": 13_000, "due": 13_000}
-    assert ScheduleRecord.decode(moved_on | {"succeeded": 13_100}).previous == 13_000
+    # The slot at 12,000 may have ended at 13,100, and the one at 13,000 then been abandoned.
+    assert ScheduleRecord.decode(moved_on | {"succeeded": 13_100}).previous == 0
     assert ScheduleRecord.decode(moved_on | {"succeeded": 12_100}).previous == 0
+    moved_on |= {"succeeded": 13_100, "triggeredSuccess": {"due": 11_500, "at": 11_600}}
+    assert ScheduleRecord.decode(moved_on).previous_for(Run(due=14_000)) == 0
 
 
 def test_garbled_optional_keys_of_a_record_are_ignored_and_unknown_ones_are_kept():

@@ -157,7 +157,7 @@ async def test_run_previous_is_the_last_slot_that_succeeded_on_any_replica(repli
 @pytest.mark.parametrize(
     ("moved_on", "previous"),
     [
-        ({"due": 300, "through": 300, "succeeded": 301}, 300),
+        ({"due": 300, "through": 300, "succeeded": 301}, None),
         ({"due": 400, "through": 400, "succeeded": 301}, None),
         ({"due": 300, "through": 300}, 100),
     ],

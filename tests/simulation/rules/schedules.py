@@ -134,7 +134,7 @@ MUTANTS = [
     ),
     Mutant(
         "slot-of-last-success-is-kept",
-        never,
+        becomes("0"),
         cases.test_the_previous_slot_is_the_last_that_succeeded,
     ),
     Mutant(
