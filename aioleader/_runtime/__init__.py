@@ -1,1 +1,1 @@
-"""The asyncio side of an election: the driver, the term and its work, and the guards."""
+"""The asyncio side of an election: it runs the state machine, and starts and stops leader work."""

@@ -11,7 +11,7 @@ from aioleader.backends._base import Provider
 from aioleader.backends._wall_clock import WallClock
 
 # The system's clocks are read by their ids, because tools such as freezegun replace
-# `time.monotonic`, and a term would take their jump for years without a renewal.
+# `time.monotonic`, and a term would mistake that jump for years passing without a renewal.
 if sys.platform == "darwin":
     _WHILE_AWAKE, _WITH_SUSPENDS = time.CLOCK_UPTIME_RAW, time.CLOCK_MONOTONIC
 else:
@@ -29,14 +29,15 @@ def _time_suspended() -> float:
 
 
 class Clock:
-    """Made on the running loop, and read from any thread."""
+    """The clock for terms. Create it on the running loop; any thread may then read it."""
 
     def __init__(self, wall: WallClock = Provider.wall_clock) -> None:
         self.wall = wall
         self._loop = asyncio.get_running_loop()
         # Another kind of loop may cache its time, or round it, as uvloop does.
         self._loop_time_is_exact = isinstance(self._loop, asyncio.BaseEventLoop)
-        # A pause between its two readings makes one result too low, but hardly two in a row.
+        # `_time_suspended` reads two clocks, and a pause between the readings makes its result too
+        # low. That is unlikely to happen twice in a row.
         self._start = self._suspended = max(_time_suspended(), _time_suspended())
 
     def now(self) -> float:
@@ -50,7 +51,7 @@ class Clock:
         return Instant(self.now(), self.wall.now())
 
     def call_at(self, when: float, callback: Callable[[], object]) -> asyncio.TimerHandle:
-        """The callback gets an empty context, so that it joins no trace of the caller's."""
+        """Call `callback` at `when`, in an empty context, outside the caller's tracing span."""
         # A virtual clock rounds to microseconds, and would never reach a time between two.
         delay = max(when - self.now(), 0) + 1e-6
         return self._loop.call_later(delay, callback, context=contextvars.Context())

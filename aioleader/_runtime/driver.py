@@ -42,11 +42,11 @@ class DrivenMachine(Machine, Protocol):
 
     @property
     def campaign(self) -> Campaign | None:
-        """For the Lease that this replica holds or tries for, once it knows which that is."""
+        """The campaign for the Lease that this replica holds or wants, or `None` if unknown."""
 
     @property
     def lease_name(self) -> str | None:
-        """The name of that Lease."""
+        """The name of the Lease that this replica holds or wants, or `None` if unknown."""
 
     @property
     def watched(self) -> NameFilter | None:
@@ -91,7 +91,7 @@ class Driver(Generic[M]):
         self.halted = False
         """Whether the machine gets no more events; see `halt`."""
         self.crash: AioleaderError | None = None
-        """The bug in aioleader that made it halt."""
+        """The bug in aioleader that halted this driver, if any."""
         self.done: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._runner = Runner(machine, self, self.terms)
         self._watch: OpenWatch | None = None
@@ -191,8 +191,8 @@ class Driver(Generic[M]):
             self._early_events.append(event)
 
     def feed(self, event: m.Event) -> None:
-        """Give the machine an event, and carry out its actions. An event that arrives during
-        another's step, as from an observer, waits until that step is complete."""
+        """Give the machine an event, and carry out its actions. If this is called while another
+        event is being handled, for example by an observer, the new event waits its turn."""
         if os.getpid() != self._pid and not self.done.done():
             # This is a forked child, which must not release the Lease that its parent holds.
             self.done.set_result(None)
@@ -285,8 +285,8 @@ class Driver(Generic[M]):
             self.notify(m.Refused(found))
         self.feed(m.Answered(request, result))
         if had_no_effect:
-            # An admission policy has undone the write. Without a pause, a member of some shards
-            # would try the next seat at once, and so create the Leases of all seats.
+            # An admission policy has undone the write. Without a pause, a `Shards` replica would at
+            # once try the next seat (a per-replica Lease), and end up creating every possible one.
             self.feed(m.BackOff(self.options.timing.lease_duration))
 
     async def _ask_store(self, request: m.Request) -> Record | Listing | Conflict | None:

@@ -1,8 +1,8 @@
 """What this process remembers of a Lease from one run to the next.
 
 Each `leader()` call is a new participant, and so is each new `Election`. Without this they would
-forget the saved data that they may have to restore after a deletion (save 7), and the scheduled
-runs that they finished but could not record (schedule 7).
+forget the saved data that they may have to restore after a deletion, and the scheduled runs that
+they finished but could not record (rules 'save 7' and 'schedule 7' in docs/protocol.md).
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from aioleader._core.schedules.planner import EndedTry
 
 MOST_LEASES = 256
-"""A program may use any number of names, so those that it used longest ago are forgotten."""
+"""A program may use any number of names, so the least recently used Leases are forgotten."""
 
 
 @attrs.define
@@ -28,7 +28,8 @@ class Memory:
     """An election's `saved` data, and the `version` up to which it has seen the Lease."""
     last_tries: dict[tuple[str, str], EndedTry] = attrs.Factory(dict)
     """How the latest try ended, by the schedule's name and the Lease of the shard or key that it
-    ran for. A shard's number would not do, since it means other keys under another count."""
+    ran for. A shard's number would not do, since it covers other keys once the number of shards
+    changes."""
 
 
 _memories: dict[Hashable, Memory] = {}

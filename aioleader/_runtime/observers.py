@@ -17,17 +17,19 @@ if TYPE_CHECKING:
 class Observer:
     """Hooks that do nothing until a subclass overrides them.
 
-    They are called on the event loop, in the middle of the driver's step. So they must be quick,
-    and one that raises crashes the election.
+    They are called on the event loop, while the state machine handles an event. So they must be
+    quick, and one that raises crashes the election.
     """
 
     def run_began(self, driver: Driver[Any], stack: AsyncExitStack) -> None:
-        """The backend is open and `driver` is about to start. `stack` closes when the run ends."""
+        """Called each time the replica starts to take part, as on entering `running()`: the backend
+        is open, and the state machine has had no event yet. `stack` closes when the replica
+        leaves."""
 
     def stepped(self) -> None:
-        """The driver has handled an event, so anything may have changed."""
+        """Called after the state machine has handled an event, such as a reply or a timer."""
 
-    # The Lease that the replica holds: an election's Lease, or the seat of a member of some shards.
+    # The Lease that the replica holds: an election's Lease, or with `Shards` its own (its seat).
 
     def began(self, term: TermState) -> None:
         """The replica has acquired the Lease."""
@@ -37,7 +39,8 @@ class Observer:
         This is called once for each term."""
 
     def lost(self, term: TermState, reason: LossReason) -> None:
-        """The term has become invalid: right after `ended`, or during a voluntary cleanup."""
+        """The Lease was lost, so the term is invalid. This is called right after `ended`, or later
+        if the replica was giving the Lease up and lost it while its work was still cleaning up."""
 
     def renewed(self, latency: float) -> None:
         """A renewal was confirmed, `latency` seconds after it was first sent."""
@@ -52,15 +55,15 @@ class Observer:
         """Work was still running when the Lease expired."""
 
     def noticed(self, notice: m.Notice | m.UnitAction) -> None:
-        """The state machine has reported something else, such as saved data that it restored."""
+        """Called for news that has no hook of its own, as when saved data has been restored."""
 
-    # Units of work: the Lease's own term, and each term that lies within it.
+    # These cover every term: the Lease's own, and that of each shard and key.
 
     def unit_began(self, term: TermState) -> None:
-        """The term of `term.unit` has begun."""
+        """A term has begun. `term.unit` is its shard or key, or `None` for the Lease's own term."""
 
     def unit_ended(self, term: TermState, reason: LossReason) -> None:
-        """The work of `term.unit` has been told to stop. This is called once for each term."""
+        """Called once for each term of a Lease, shard or key, when its work is told to stop."""
 
     def units_finished(self, units: Sequence[m.Unit]) -> None:
         """The work of these shards or keys has ended, so each may begin a new term."""
@@ -77,4 +80,5 @@ class Observer:
         """A job or a scheduled run has raised."""
 
     def runs_dropped(self, name: str, count: int, *, abandoned: bool) -> None:
-        """A schedule has dropped slots that it missed, or abandoned one that has no tries left."""
+        """A schedule has skipped `count` runs that it missed, or, with `abandoned`, has given up a
+        run that has no tries left."""

@@ -1,4 +1,4 @@
-"""The options of an election or of a seat, once checked. `Election` documents them."""
+"""The options of an election or a set of shards, once checked. `Election` documents them."""
 
 from collections.abc import Callable
 
@@ -33,7 +33,7 @@ class Options:
     timing: Timing
     identity: str | None = attrs.field(converter=attrs.converters.optional(check_identity))
     backend: Backend | str | None = attrs.field(converter=check_backend, repr=False)
-    """It may be a URL with a password."""
+    """Left out of `repr`, because it may be a URL with a password."""
     namespace: str | None = attrs.field(converter=attrs.converters.optional(check_namespace))
     address: str | None = attrs.field(converter=attrs.converters.optional(check_address))
     exit_on: str | None = attrs.field(converter=_check_exit_on)
@@ -43,4 +43,5 @@ class Options:
     eligible: Callable[[], object] | None = None
     log_stuck_work: bool = True
     """Whether to log the stacks of work that does not stop. `aioleader run` turns this off: its
-    work is a child process, which has no stack of ours and is killed in time by a guard process."""
+    work is a child process, which has no stack of ours and which a helper process kills before the
+    Lease expires."""

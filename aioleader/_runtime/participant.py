@@ -1,4 +1,4 @@
-"""One replica's part in an election or in some shards: its identity, and each run on a backend."""
+"""One replica's part in an election or a set of shards: its identity, and each run on a backend."""
 
 from __future__ import annotations
 
@@ -33,18 +33,19 @@ M = TypeVar("M", bound="DrivenMachine")
 
 
 class Participant(Observer, ABC, Generic[M]):
-    """It takes part while `open()` is entered, which is one *run*. It may run again after that.
+    """One replica of an election or of a set of shards. It takes part while `open()` is entered,
+    which is called one *run*, and it may run again after that.
 
     A subclass supplies the state machine. Everything else is added as an observer.
     """
 
     def __init__(self, options: Options, main_lease: str) -> None:
-        """`main_lease` is the election's Lease, or the shards' table."""
+        """`main_lease` is the election's Lease, or the Lease that assigns shards to replicas."""
         self.options, self._main_lease = options, main_lease
         self.observers: list[Observer] = [self]
-        """Those that last from run to run. The driver's own list adds those of a single run."""
+        """The observers of every run. `driver.observers` also has those of the present run only."""
         self.changed = Notifier()
-        """Wakes its waiters after each step of the driver, and when a run ends."""
+        """Notified after each event that the state machine handles, and when a run ends."""
         self.running = False
         # These describe the present run, or else the last one.
         self.backend: Backend | None = None
@@ -66,7 +67,8 @@ class Participant(Observer, ABC, Generic[M]):
     def _already_running(self) -> UsageError: ...
 
     async def _after_run(self) -> None:
-        """Wait for whatever has to finish before `exit_on="loss"` ends the process."""
+        """Called once this replica has left the election, and before `exit_on="loss"` ends the
+        process. A subclass waits here for what must finish first, such as the user's listeners."""
 
     def observe(self, observer: Observer) -> None:
         """Report to `observer` from now on, in this run and in all later ones."""
@@ -153,7 +155,7 @@ class Participant(Observer, ABC, Generic[M]):
     async def _open_driver(
         self, provider: Provider, options: Options, stack: AsyncExitStack
     ) -> Driver[M]:
-        # These load the state machine, which would make `import aioleader` half as slow again.
+        # These load the state machine, which would make `import aioleader` take 50% longer.
         from aioleader._runtime.driver import Driver
         from aioleader._runtime.memory import recall, remember
         from aioleader._runtime.work.hooks import hooks_installed

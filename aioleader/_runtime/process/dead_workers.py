@@ -22,7 +22,8 @@ def announce_this_worker(folder: Path) -> None:
     """Lock this process's file, for as long as the process lives. Raises `OSError`."""
     path = folder / f"aioleader_{os.getpid()}.lock"
     if path not in _locked:
-        # Record it first. If locking fails, each further try would leak a file descriptor.
+        # Add the path before locking. Otherwise, if locking fails, each later call would try again
+        # and leak a file descriptor.
         _locked.add(path)
         fcntl.lockf(os.open(path, os.O_RDWR | os.O_CREAT, 0o644), fcntl.LOCK_EX)
 

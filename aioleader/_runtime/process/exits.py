@@ -66,7 +66,7 @@ class _Backstop:
         self._warnings = LogLimiter()
 
     def set(self, owner: object, seconds: float | None) -> None:
-        """Exit in `seconds` unless `owner` calls again before then. `None` withdraws its time."""
+        """Exit in `seconds` unless `owner` calls again before then. `None` cancels that exit."""
         with self._lock:
             if seconds is not None:
                 self._times[owner] = time_awake() + seconds

@@ -105,7 +105,7 @@ def _is_main_thread() -> bool:
 
 
 def install_if_wanted() -> None:
-    """Handle the signal if there is a receiver, unless the application has its own handler."""
+    """Install our SIGTERM handler if an election wants it and the application has set none."""
     # `loop.add_signal_handler` would not do. A forked child shares the loop's wake-up pipe, so a
     # SIGTERM to the child would stop the parent. And removing such a handler would also remove one
     # that the application had set after ours.
@@ -133,7 +133,7 @@ def exit_main_thread() -> None:
 
 
 def enclosing_work_answers() -> bool:
-    """Whether the caller is work that SIGTERM stops anyway."""
+    """Whether the caller is leader work of an election that already handles SIGTERM."""
     return caller_is_work() and _innermost.get() in _receivers
 
 
@@ -163,7 +163,8 @@ async def exit_on_sigterm(
             _innermost.set(outer)
             _remove(receiver)
     except asyncio.CancelledError:
-        # With an outer block in this task, the cancel is meant for that block's body as well.
+        # If this task is also inside an outer `exit_on_sigterm` block, pass the cancel on, because
+        # it is meant for that block's body as well.
         if not receiver.signalled or _outer_blocks(receiver):
             raise
     except Exception as error:
@@ -176,7 +177,7 @@ async def exit_on_sigterm(
 
 
 def _outer_blocks(receiver: Receiver) -> list[Receiver]:
-    """The signalled receivers that the task of `receiver` is still inside, now that it has left."""
+    """The other blocks that got SIGTERM and that enclose `receiver`'s block in the same task."""
     return [other for other in _signalled(receiver.loop) if other.task is receiver.task]
 
 
@@ -242,7 +243,7 @@ def _remove(receiver: Receiver) -> None:
 
 
 # A forked child runs no election, so it gets the default handler back. SIGTERM is blocked during
-# the fork, because one that reached our handler in the child before then would be lost.
+# the fork, because a signal that reached the child while it still had our handler would be lost.
 
 
 def _before_fork() -> None:

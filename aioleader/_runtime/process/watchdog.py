@@ -33,7 +33,7 @@ class _Watchdog:
         self.start()
 
     def start(self) -> None:
-        """Start the thread unless it runs. If that fails, the next call tries again."""
+        """Start the thread if it is not running yet. If that fails, the next call tries again."""
         with self._lock:
             if self._checks and not self._started:
                 run = partial(self._run, self._dismissed)

@@ -1,4 +1,4 @@
-"""How one term loads and saves the data of its unit."""
+"""How one term loads and saves the data of its election, shard or key."""
 
 import asyncio
 from collections.abc import Callable
@@ -19,7 +19,7 @@ class Checkpoints:
         feed: Callable[[m.Save | m.Load], None],
     ) -> None:
         self._unit, self._saved, self._feed = unit, saved, feed
-        # The data in the replica's own Lease came with the write that acquired it. Other units
+        # The data in the replica's own Lease came with the write that acquired it. Shards and keys
         # keep theirs in a separate Lease, which is only read once the work asks for it.
         self._is_loaded = unit is None
         self._loop = asyncio.get_running_loop()

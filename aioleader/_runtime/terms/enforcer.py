@@ -50,7 +50,7 @@ WAIT_FOR_HINT = (
 
 
 def stacks_of(work: Mapping[Unit, Work]) -> str:
-    """Where the work of the first few units is now. The others are usually at the same line."""
+    """The stacks of the work of the first few shards or keys. The rest usually look the same."""
     work = dict(work)  # The watchdog's thread calls this too, while the loop may change the map.
     shown = [
         each.stacks() if unit is None else f"{describe_unit(unit)}:\n{each.stacks()}"
@@ -64,7 +64,7 @@ class Enforcer:
     """Follows all work under one Lease, from its acquisition until that work has ended.
 
     Args:
-        busy: The work of each term under which something is running. The term table updates it.
+        busy: The work of each term under which something is running. `TermTable` updates it.
     """
 
     def __init__(
@@ -85,7 +85,7 @@ class Enforcer:
         self._samples_on_loop = 0
 
     def close(self) -> None:
-        self._busy = {}  # The table goes on to use that map for the next term.
+        self._busy = {}  # `TermTable` reuses the old map for the next term.
         for timer in self._timers:
             timer.cancel()
         backstop.set(self, None)

@@ -16,10 +16,11 @@ from aioleader._runtime.work.threads import caller_gave_up
 
 
 class TermState:
-    """The term of one unit. Only the `TermTable` changes it, and any thread may read it."""
+    """The term of a Lease, a shard or a key. Only the `TermTable` changes it, and any thread may
+    read it."""
 
     work: Work
-    """All that runs under this term. The table sets it, since it needs this object to make it."""
+    """All that runs under this term. `TermTable` sets it just after creating this object."""
 
     def __init__(
         self,
@@ -32,12 +33,13 @@ class TermState:
         self.unit, self.token, self.checkpoints = unit, token, checkpoints
         self.lease, self.clock = lease, lease.clock
         self.parent = parent
-        """The term that this one lies within, such as a shard's seat. It ends this one too."""
+        """The enclosing term, whose end also ends this one. For a shard that is the term of the
+        replica's own Lease, and for a key the term of its shard."""
         self.children: dict[Unit, TermState] = {}
         self.reason: LossReason | None = None
         """Why the work was first told to stop."""
         self.over = False
-        """Set when the term is lost, and when its work has ended after a voluntary stop."""
+        """Set when the term is lost, or was given up and its work has ended."""
         self.public: object = None
         """The one `Term` that users get for this state; see `term_of`."""
         self.on_seen_stop: dict[Piece, Callable[[], None]] = {}
@@ -54,7 +56,7 @@ class TermState:
 
     @property
     def leads(self) -> bool:
-        """Whether it is valid, and is not being given up."""
+        """Whether the term is valid, and is not being given up."""
         return self.reason is None and self.valid
 
     @property
@@ -72,7 +74,8 @@ class TermState:
 
         A scheduled run that returns after this must not be recorded as finished. We cannot tell
         which run a bare thread belongs to, such as one of a `ThreadPoolExecutor`. So a call from
-        such a thread counts for all runs in progress: a repeat is better than a lost half.
+        such a thread counts for all runs in progress: it is better to repeat a run than to leave
+        one half done.
         """
         if not self.on_seen_stop:
             return
@@ -90,8 +93,9 @@ class TermState:
     async def refuse(self) -> NoReturn:
         """Raise `LeadershipLost` from a call that users await, such as `save`.
 
-        From the second time on it yields first. Otherwise a loop that retries every error at once
-        would block the event loop, and its cancellation could never be delivered.
+        From the second call on, it yields to the event loop first. Otherwise a loop that retries
+        every error at once would block the event loop, and its cancellation could never be
+        delivered.
         """
         if self._has_refused:
             await asyncio.sleep(0)
@@ -101,10 +105,11 @@ class TermState:
 
     @asynccontextmanager
     async def uninterrupted(self) -> AsyncIterator[None]:
-        """Hold back a voluntary stop's cancellation; see `Term.uninterrupted`."""
+        """Delay the cancel of a voluntary stop, such as a shutdown; see `Term.uninterrupted`."""
         if not self.valid or (self.reason and not self.work.uninterrupted_blocks.cover_caller):
             if self.valid:
-                # Raising now would make a task group cancel siblings that are in mid-block.
+                # Raising now would make a task group cancel our sibling tasks in the middle of
+                # their own `uninterrupted()` blocks.
                 await self.work.wait_for_busy_siblings()
             await self.refuse()
         async with self.work.uninterrupted():

@@ -1,9 +1,9 @@
-"""All of one replica's terms, by unit. It begins and ends them as the state machine decides.
+"""All of one replica's terms, by unit (a shard or a key). The state machine begins and ends them.
 
 The terms form a tree. Its root is the term of the Lease that the replica holds, and has the unit
-`None`. An election runs its work under the root. For shards, the root is the seat's term, and each
-shard's term is a child of it. With `keys=`, each key's term is a child of its shard's.
-Ending a term ends all that lie within it.
+`None`. An election runs its work under the root. For shards, the root is the term of the replica's
+own Lease (its seat), and each shard's term is a child of it. With `keys=`, each key's term is a
+child of its shard's. Ending a term ends all that lie within it.
 
 A term stays in the table until its work and its children are gone. Only then does the machine hear
 that it has ended, and may hand the unit to another replica.
@@ -34,7 +34,7 @@ class TermTable:
     """The runtime's side of the interface `Terms` in `_core/runner.py`.
 
     Args:
-        saved: Reads what the machine knows a unit to have saved.
+        saved: Returns the saved data of the Lease, a shard or a key, as the machine knows it.
         feed: Gives the machine an event.
     """
 
@@ -48,7 +48,7 @@ class TermTable:
         make_work: Callable[..., Work],
     ) -> None:
         self.term: TermState | None = None
-        """The root, from the acquisition of the Lease until all work has ended."""
+        """The Lease's own term, from the acquisition until all work has ended."""
         self.by_unit: dict[m.Unit, TermState] = {}
         self.busy: dict[m.Unit, Work] = {}
         """The work of each term under which something is running."""
@@ -130,7 +130,7 @@ class TermTable:
         self.busy.clear()
         self._unreported = []
 
-    # The terms within it.
+    # The terms of shards and keys, which lie within the Lease's term.
 
     def begin_units(self, begin: m.BeginUnits) -> None:
         if self.term:
@@ -138,7 +138,7 @@ class TermTable:
             self.begin_within(self.term, begin.units, begin.token)
 
     def begin_within(self, parent: TermState, units: Iterable[m.Unit], token: int) -> None:
-        """Begin a term for each of `units`. `parent` must still lead."""
+        """Begin a term for each shard or key in `units`. `parent` must not be ending."""
         for unit in units:
             term = parent.children[unit] = self._add(unit, token, parent.lease, parent)
             for observer in self._observers:
@@ -216,7 +216,7 @@ class TermTable:
             self._remove_if_finished(term)
 
     def _on_work_changed(self, term: TermState) -> None:
-        """The first piece of the term's work has started, or the last one has ended."""
+        """Called when the term's work goes from nothing running to something running, or back."""
         if self.by_unit.get(term.unit) is not term:
             return
         was_busy = bool(self.busy)
@@ -231,15 +231,16 @@ class TermTable:
             self._feed(m.Tick())  # This makes the runner look at `work_runs`, and release.
 
     def _remove_if_finished(self, term: TermState) -> None:
-        """The root is not removed here: the runner calls `retire` for it."""
+        """Forget a shard's or a key's term once it is ending and all work within it has ended. The
+        Lease's own term is removed by `retire` instead."""
         parent, is_current = term.parent, self.by_unit.get(term.unit) is term
         if not (parent and is_current and term.reason) or term.work.running or term.children:
             return
         _close(term)
         del self.by_unit[term.unit], parent.children[term.unit]
         if not self._unreported and self.term:
-            # Units that end in the same iteration of the loop are reported together, so that one
-            # write can hand them all on.
+            # Shards and keys that end in the same iteration of the loop are reported together, so
+            # that one write can hand them all on.
             report = partial(self._report_ended, self._unreported, self.term.token)
             asyncio.get_running_loop().call_soon(report)
         self._unreported.append(term.unit)
@@ -263,8 +264,8 @@ class TermTable:
 
 
 def _set_ended(terms: list[TermState], end: m.End | m.EndUnits) -> list[TermState]:
-    """Returns those that were not ending yet. A term may end twice: voluntarily, and then by a
-    loss during its cleanup. It keeps the first reason."""
+    """Mark `terms` as ending, and return those that were not ending before. A term may end twice:
+    voluntarily, and then by a loss during its cleanup. It keeps the first reason."""
     newly_ended = [term for term in terms if term.reason is None]
     for term in terms:
         term.reason, term.over = term.reason or end.reason, term.over or end.lost

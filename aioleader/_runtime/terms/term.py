@@ -31,7 +31,7 @@ class Term:
 
     @property
     def name(self) -> str:
-        """What the term covers, as the name to fence by. It is the same on every replica.
+        """The name to pair with `token` when fencing writes. It is the same on every replica.
 
         It is `NAME` for an election, `NAME/shard/3` for a shard, and `NAME/key/acme` for a key,
         which is percent-encoded.
@@ -42,7 +42,8 @@ class Term:
     def token(self) -> int:
         """A fencing token: higher in each later term that has this `name`, whoever holds it.
 
-        Only a key that is removed and listed again keeps its token, while its shard does not move.
+        There is one exception: a key that is removed from `keys=` and listed again keeps its token,
+        unless its shard has moved in between.
         """
         return self._state.token
 
@@ -62,9 +63,10 @@ class Term:
     def stopping(self) -> bool:
         """Whether the work should wind down, for sync code, which no cancellation reaches.
 
-        It is true from a voluntary stop on, while the term is still valid, and after a loss.
-        In a thread of the work it is also true once that call has been cancelled. Inside
-        `uninterrupted()` it stays false for as long as that holds the stop back.
+        It becomes true when a voluntary stop, such as a shutdown or resignation, begins, although
+        the term is still valid then. It is also true after a loss. In a thread of the work it is
+        also true once that call has been cancelled. Inside `uninterrupted()` it stays false for as
+        long as that holds the stop back.
         """
         if stopping := self._state.is_stopping_for_caller:
             self._state.note_seen_stop()
@@ -80,11 +82,12 @@ class Term:
         self._state.check()
 
     def uninterrupted(self) -> AbstractAsyncContextManager[None]:
-        """A block that a voluntary stop waits for, for at most `shutdown_grace`. A loss does not.
+        """A block that a voluntary stop, such as a shutdown or resignation, waits for.
 
-        It holds back the cancel of the job or block that it is in, also from a child task. That
-        cancel arrives as the outermost such block exits. It cannot hold back anyone else's cancel.
-        A task that tries to enter during a stop first waits for the blocks of its sibling tasks.
+        The stop waits for at most `shutdown_grace`, and a loss does not wait at all. The block
+        holds back the cancel of the job or block that it is in, also from a child task. That cancel
+        arrives as the outermost such block exits. It cannot hold back anyone else's cancel. A task
+        that tries to enter during a stop first waits for the blocks of its sibling tasks.
 
         Raises:
             LeadershipLost: The term is ending, and no such block is open around this one.
@@ -94,13 +97,14 @@ class Term:
     async def save(self, key: str, value: object) -> None:
         """Store a JSON value in the Lease, where the next leader is sure to find it.
 
-        Only the present leader can save, also while it cleans up after a voluntary stop. `None`
-        removes the key. All of a Lease's values share 16 KiB. A save that raises
+        Only the present leader can save, also while it cleans up after a voluntary stop, such as a
+        shutdown. `None` removes the key. All of a Lease's values share 16 KiB. A save that raises
         `LeadershipLost` or `BackendError`, or is cancelled, may still have been stored.
 
         Raises:
             ConfigurationError: The value is not JSON, or does not fit. Or this is a shard's term,
-                and another count has later checkpoints. Nothing was written.
+                and newer checkpoints were saved with a different number of shards. Nothing was
+                written.
             BackendError: The server refused the value, or failed the save for a whole
                 `renew_deadline`. Or the stored state cannot be read.
             LeadershipLost: The term is over, or so is its `shutdown_grace`.
@@ -116,7 +120,8 @@ class Term:
         It sends no request, except for the first `load` or `save` of a shard's term.
 
         Raises:
-            ConfigurationError: This is a shard's term, and another count has later checkpoints.
+            ConfigurationError: This is a shard's term, and newer checkpoints were saved with a
+                different number of shards.
             BackendError: The stored state is garbled, or from a newer version. Or the server
                 refused a shard's request, or failed it for a whole `renew_deadline`.
             LeadershipLost: The term is over.
@@ -162,5 +167,5 @@ def term_of(state: "TermState") -> Term:
 
 
 def state_of(term: Term) -> "TermState":
-    """The only way in to a term, for the integrations."""
+    """The internal state behind a public `Term`, for use by aioleader's integrations."""
     return term._state  # noqa: SLF001  This function is the interface.

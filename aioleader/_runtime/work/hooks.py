@@ -189,7 +189,7 @@ def _run_in_executor(original: Function) -> Function:
         if executor is not None and type(executor) is not concurrent.futures.ThreadPoolExecutor:
             return original(_WatchedExecutor(executor, owners), func, *args)
         if inspect.iscoroutinefunction(func):
-            return original(executor, func, *args)  # Unwrapped, so that the loop can refuse it.
+            return original(executor, func, *args)  # Unwrapped, so the loop can reject it.
         calls = [work.thread_call(parent, caller=None) for work, parent in owners]
         for call in calls:
             func = _wrap_in_call(call, func)

@@ -46,7 +46,7 @@ class Piece:
     is_cleanup = False
     """Whether it was started by a cleanup, that is, after its parent had been cancelled."""
     is_adopted = True
-    """True if a hook found it, and False if a call to aioleader, such as `lead()`, made it."""
+    """True if `hooks.py` saw it start. False if aioleader itself made it, as for `lead()`."""
     adopts = True
     """Whether what it starts becomes work too. `Work.disown` turns this off."""
     wrap: Callable[[Any], Any] | None = None
@@ -76,13 +76,14 @@ class Piece:
             piece = piece.parent
 
     def begin_stop(self, *, lost: bool) -> None:
-        """Called when a stop begins, before any piece is interrupted, to record the state then."""
+        """Called when the work is told to stop, before anything is cancelled or signalled, so that
+        a subclass can record its state. `lost` is true if the term was lost, not given up."""
 
     def poll(self) -> None:
-        """Called at intervals during a stop, for as long as this piece waits to be interrupted."""
+        """Called every 100 ms while the work is stopping, until we interrupt this piece."""
 
     def finish_stop(self) -> None:
-        """Called when the grace of a voluntary stop is over."""
+        """Called if this still runs `shutdown_grace` seconds after it was asked to stop."""
 
     def is_due(self) -> bool:
         """During a stop, whether to interrupt this piece now, or to go on waiting."""
@@ -92,7 +93,7 @@ class Piece:
         raise NotImplementedError
 
     def describe_if_busy(self) -> str | None:
-        """Its name for the log, if a stop would cut it short."""
+        """A name for the log if stopping the work would cut this task or process short."""
         return None
 
     def stack(self) -> str:
@@ -122,7 +123,7 @@ class TaskPiece(Piece):
     is_root = False
     """True for a job or a block, which is cancelled without waiting for a parent."""
     is_shielded = False
-    """True under `asyncio.shield`. A voluntary stop lets such a task run until the grace ends."""
+    """True under `asyncio.shield`. Unless the term is lost, a stop gives it `shutdown_grace`."""
     cancels = 0
     """How often we have called `Task.cancel()`."""
     ignored_cancels = 0
@@ -141,7 +142,8 @@ class TaskPiece(Piece):
     def is_cancelled(self) -> bool:
         if self.cancels:
             return True
-        # Below an `uninterrupted()` block the stop has not arrived, so a cancel there is a timeout.
+        # Our stop does not reach tasks that an `uninterrupted()` block protects. So a cancel of
+        # such a task comes from something else, such as a timeout, and does not count.
         return self._is_being_cancelled and not any(each.holds for each in self.ancestry())
 
     def begin_stop(self, *, lost: bool) -> None:
@@ -156,8 +158,9 @@ class TaskPiece(Piece):
     def poll(self) -> None:
         """Before Python 3.13, a failed `TaskGroup` can leave `Task.cancelling()` raised for good.
 
-        After a real cancel from before the stop, by now either this task would be in its cleanup
-        or one of its children would be cancelled. If neither is so, ignore that count.
+        If the task had really been cancelled before our stop began, it would now be in its cleanup,
+        or a task that it started would be cancelled. If neither is so, the value is stale, and we
+        ignore it.
         """
         if (
             introspection.TASK_GROUPS_LEAK_CANCELS
@@ -215,7 +218,8 @@ class Scope(TaskPiece):
         self.is_root = is_root
         self.heeds_other_cancels = not is_root
         """A job or a block is cancelled at once, even if other code has cancelled it too, since
-        that is usually just a timeout inside it. `Work.stop` knows of two exceptions."""
+        that is usually just a timeout inside it. `Work.stop` sets this flag in the two cases where
+        that other cancel must be left to finish."""
 
     @property
     def _is_being_cancelled(self) -> bool:

@@ -35,7 +35,7 @@ class ChildProcess(Piece):
         self._transport, self._on_end = transport, on_end
         self._pid, self._owner = transport.get_pid(), os.getpid()
         self._descendants: dict[int, str] = {}
-        """The start time of each by its id. A new process that reuses the id has another time."""
+        """Each descendant's start time, by pid. It tells them from new processes with that pid."""
         _alive.add(self)
 
     def on_exit(self) -> None:
@@ -69,8 +69,8 @@ class ChildProcess(Piece):
                     unvisited.append(pid)
 
     def begin_stop(self, *, lost: bool) -> None:
-        # Look now. If the application's cleanup kills the child, such as a shell, its descendants
-        # get a new parent and can no longer be found.
+        # Find the descendants now. If the application's cleanup kills the child, such as a shell,
+        # its descendants get a new parent and can no longer be found.
         self._find_descendants()
 
     def finish_stop(self) -> None:

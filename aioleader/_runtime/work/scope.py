@@ -44,7 +44,7 @@ class Work:
         on_change: Called whenever `running` changes.
     """
 
-    # A process can have one `Work` for each of many thousands of units, so keep it small.
+    # A process can have one `Work` for each of thousands of shards or keys, so keep it small.
     __slots__ = (
         "_blocks",
         "_by_task",
@@ -103,11 +103,11 @@ class Work:
 
     @property
     def runs_off_loop(self) -> bool:
-        """Whether a thread or a child process of it is running. This is thread-safe."""
+        """Whether this work has a thread or a child process running. This is thread-safe."""
         return any(piece.runs_off_loop for piece in list(self._tree.running))
 
     def includes(self, task: "asyncio.Task[Any] | None") -> bool:
-        """Whether `task`, which the loop is running now, is part of it. This is thread-safe."""
+        """Whether `task`, which the loop is running now, is part of this work. Thread-safe."""
         return task in self._by_task or task in self._blocks or self._starting is not None
 
     @property
@@ -121,7 +121,7 @@ class Work:
         return self.is_cancelled and self.encloses_caller and not covered
 
     def pieces_around_caller(self) -> list[Piece]:
-        """The piece that the caller runs in, followed by its ancestors.
+        """The task, block or thread call that the caller runs in, then those that started it.
 
         This works in any thread, also in one of `run_in_executor`, which inherits no context.
         """
@@ -149,7 +149,7 @@ class Work:
         """Where each of its tasks and threads is now, for the log."""
         return stacks(list(self._tree.running))
 
-    # Stopping it.
+    # Stopping the work.
 
     def stop(self, *, spare_unwinding: bool = False, loop_is_closing: bool = False) -> None:
         """Cancel the work, but wait for its `uninterrupted()` blocks and its shielded tasks.
@@ -173,8 +173,8 @@ class Work:
         self.uninterrupted_blocks.ask_to_give_way()
 
     def finish_stop(self) -> None:
-        """The grace is over: send the cancels that `stop` delayed or skipped."""
-        self.stop()  # With thousands of units and a short grace, that may not have been called yet.
+        """`shutdown_grace` is over: send the cancels that `stop` delayed or skipped."""
+        self.stop()  # With thousands of shards and a short grace, `stop` may not have run yet.
         self.uninterrupted_blocks.end(self._tree.running)
         self._stopper.finish_stop(list(self._tree.running))
 
@@ -220,7 +220,7 @@ class Work:
             self._stopper.stop(descendants(failed))
             self.loop.call_later(self.grace, recancel_if_stuck)
 
-    # Making code part of it.
+    # Making code part of the work.
 
     @contextmanager
     def block(self, *, is_root: bool = True) -> Iterator[Scope]:
@@ -451,7 +451,8 @@ class Work:
         if piece := self._piece_of(task):
             return True, piece
         # The caller is a callback, or a task that was made without `create_task`. It has inherited
-        # the context, which alone proves little: it may be a library's, or outlive the term.
+        # the work's context variables, but that does not make it work: it may belong to a library,
+        # or be running after the term has ended.
         is_over = not self.running and (self.is_cancelled or not self._valid())
         is_foreign = task and not is_applications(task.get_coro())
         if is_over or is_foreign or not scope.adopts or asyncio.get_running_loop() is not self.loop:
@@ -492,9 +493,10 @@ class Work:
     def thread_call(self, parent: Piece | None, caller: "asyncio.Task[Any] | None") -> ThreadCall:
         """Track a call that is about to be handed to a thread.
 
-        After the term's end, only a cleanup may start one. A call that was made before the work was
-        cancelled is refused, as when the process wakes from a freeze. Once we are recancelling,
-        every call is refused, because a thread that runs at the Lease's expiry ends the process.
+        After the term's end, the call starts only if it is cleanup, that is, if it was made after
+        the work was cancelled. An earlier call is refused, as when the process wakes from a freeze.
+        Once `start_recancelling` has run, cleanup is refused too, because we have to end the
+        process if a thread still runs when the Lease expires.
         """
 
         def may_start() -> bool:
@@ -521,7 +523,7 @@ class Work:
     def disown(self, scope: Scope) -> None:
         """Stop tracking what `scope` has started, so that it can outlive the term.
 
-        A piece stays work if it asked for that itself, with `lead()` or `uninterrupted()`.
+        Code inside its own `lead()` or `uninterrupted()` block is still tracked.
         """
         scope.adopts = False
         while scope.children:  # Ending a piece makes its children the children of `scope`.

@@ -12,7 +12,8 @@ from aioleader._runtime.work.pieces import Piece, Stage
 POLL_INTERVAL = 0.1
 """How often the waiting pieces are checked. Each check cancels a stubborn task once more."""
 TIME_TO_PASS_ON = 0.01
-"""After a loss or the grace, how long a parent has to cancel its children before we do it."""
+"""Once the term is lost or `shutdown_grace` is over, a task has this many seconds to cancel the
+tasks that it started. Then we cancel them."""
 
 
 class Stopper:
@@ -30,16 +31,18 @@ class Stopper:
         self._timer: asyncio.TimerHandle | None = None
 
     def stop(self, pieces: Iterable[Piece]) -> None:
-        """Interrupt each piece once, when it is due. One that is already stopping is skipped."""
+        """Interrupt each task, thread call or process once, normally after the task that started it
+        has ended. Skip any that is already being stopped."""
         running = [piece for piece in pieces if piece.stage is Stage.RUNNING]
         for piece in running:
             piece.begin_stop(lost=False)
         self._advance(running, Stage.STOPPING)
 
     def finish_stop(self, pieces: list[Piece]) -> None:
-        """The grace is over: send the cancels that `stop` delayed, and kill child processes.
+        """`shutdown_grace` is over: send the cancels that `stop` delayed, and kill child processes.
 
-        A task that a cleanup has started still waits for its parent, so that the cleanup can end.
+        If cleanup code has started a task, we do not cancel that task until the one that started it
+        has ended, because the cleanup may need it.
         """
         for piece in pieces:
             piece.finish_stop()
@@ -49,7 +52,8 @@ class Stopper:
         self._stop_waiting_for_parents([piece for piece in pieces if not piece.is_cleanup])
 
     def cancel(self, pieces: list[Piece]) -> None:
-        """The term is lost: interrupt every piece within moments, even one that is cleaning up."""
+        """The term is lost: promptly interrupt every task, thread call and process, even those that
+        are cleaning up."""
         for piece in pieces:
             piece.begin_stop(lost=True)
             piece.is_cleanup = False
@@ -57,11 +61,12 @@ class Stopper:
         self._stop_waiting_for_parents(pieces)
 
     def start_recancelling(self, pieces: list[Piece]) -> None:
-        """Interrupt every piece now, and again after each `POLL_INTERVAL` until it has ended."""
+        """Interrupt each task, thread call or process every `POLL_INTERVAL` until it has ended."""
         self._advance(pieces, Stage.RECANCELLING)
 
     def add(self, piece: Piece, stage: Stage) -> None:
-        """Stop a piece that has just started, although the work around it is at `stage`."""
+        """Arrange to stop a task, thread call or process that started while its work was already
+        being stopped. `stage` is how far that stop has come."""
         parent = piece.parent
         piece.is_cleanup = bool(parent and (parent.is_cleanup or parent.is_cancelled))
         piece.stage = stage if stage is Stage.RECANCELLING else Stage.STOPPING
@@ -75,7 +80,8 @@ class Stopper:
             self._timer = None
 
     def interrupt_if_due(self, pieces: Iterable[Piece]) -> None:
-        """Call this when a waiting piece may have become due, as when its parent has ended."""
+        """Interrupt those of `pieces` that are to be stopped and whose turn has come. Call this
+        when that may have changed, as when the task that started them has ended."""
         for piece in list(pieces):
             if piece in self._waiting and piece.is_due():
                 if piece.stage is not Stage.RECANCELLING:
@@ -103,7 +109,7 @@ class Stopper:
         self._poll_later()
 
     def _stop_waiting_for_parents(self, pieces: list[Piece]) -> None:
-        """Shortly, interrupt these pieces even if their parents still run.
+        """After `TIME_TO_PASS_ON`, interrupt `pieces` even if the tasks that started them run on.
 
         Each iteration of the event loop cancels one level of the tree. By the next iteration, a
         task group in that level has cancelled its own tasks. They then get no second cancel from

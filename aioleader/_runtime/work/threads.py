@@ -21,7 +21,7 @@ _running = threading.local()
 
 
 def caller_gave_up() -> bool:
-    """In a thread that work has started: whether its result is no longer wanted."""
+    """Whether this thread runs a call from leader work that has since been cancelled."""
     call = current_call()
     return bool(call and call.is_unwanted)
 

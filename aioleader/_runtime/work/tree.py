@@ -1,4 +1,4 @@
-"""Which pieces of some work are running, and who started whom.
+"""Which tasks, thread calls and processes ("pieces") of a `Work` run, and who started whom.
 
 At the top are jobs and blocks, and below each piece are the tasks, thread calls and child processes
 that it started. When a parent ends before its children do:
@@ -54,7 +54,7 @@ class Tree:
 
     def move(self, piece: Piece, parent: Piece | None) -> None:
         former, piece.parent = piece.parent, parent
-        if parent and parent.children is not None:  # A new parent is an ancestor, so it has some.
+        if parent and parent.children is not None:  # As an ancestor, it has children already.
             parent.children[piece] = None
         if former and former.children:
             del former.children[piece]

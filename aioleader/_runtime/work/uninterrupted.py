@@ -1,4 +1,4 @@
-"""`Term.uninterrupted()`: blocks that delay the cancel of a voluntary stop."""
+"""`Term.uninterrupted()`: blocks that delay the cancel of a voluntary stop, such as a shutdown."""
 
 import asyncio
 from collections.abc import AsyncIterator, Callable, Iterable
@@ -37,13 +37,14 @@ class UninterruptedBlocks:
         return any(block in self._open for block in blocks_around.get())
 
     def extend_to(self, piece: Piece) -> None:
-        """Protect a scope that the caller is entering by the blocks that the caller is inside."""
+        """Let the `uninterrupted()` blocks around the caller also protect `piece`, a nested block
+        of work that the caller is entering."""
         for block in self._open.keys() & blocks_around.get():
             block.pieces.append(piece)
             piece.holds += 1
 
     def end(self, among: Iterable[Piece]) -> None:
-        """End the protection of the blocks that these pieces opened. This sends no cancel."""
+        """Close the `uninterrupted()` blocks that these tasks opened, without cancelling them."""
         pieces = set(among)
         for block in [each for each in self._open if each.pieces[0] in pieces]:
             self._close(block)
@@ -51,7 +52,7 @@ class UninterruptedBlocks:
     def ask_to_give_way(self) -> None:
         """During a stop, poll each block's `gives_way`, and cancel the block once that is True.
 
-        A request uses this: it is waited for, unless its response turns out to be a stream.
+        HTTP handlers use this: a stop waits for one, unless its response turns out to be a stream.
         """
         optional = [block for block in self._open if block.gives_way]
         for block in optional:
@@ -86,10 +87,10 @@ class UninterruptedBlocks:
     async def block(
         self, pieces: list[Piece], *, ends_in_cancel: bool, gives_way: Callable[[], bool] | None
     ) -> AsyncIterator[None]:
-        """Keep a voluntary stop from cancelling `pieces` until the body has ended.
+        """Keep a voluntary stop, such as a shutdown, from cancelling `pieces` until the body ends.
 
         Args:
-            pieces: The caller's own piece, followed by its ancestors.
+            pieces: The task or block that the caller runs in, followed by those that started it.
             ends_in_cancel: Raise a delayed cancel on leaving the block. Without this, the cancel
                 arrives at the first await after the block.
             gives_way: Polled during a stop. Once it returns True, the protection ends early.
