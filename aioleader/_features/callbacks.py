@@ -14,11 +14,12 @@ def is_async(function: Callable[..., object]) -> bool:
 
 
 def check_callback(role: str, function: Callable[..., object], *arguments: str) -> None:
-    """Refuse now what would only fail at the first change of leader."""
+    """Raise if `function` cannot be called with `arguments`. Otherwise the mistake would only show
+    at the first call, which may be at the next change of leader."""
     try:
         inspect.signature(function, follow_wrapped=False).bind(*arguments)
     except ValueError:
-        pass  # A built-in that keeps its signature to itself.
+        pass  # Some built-in functions have no signature to inspect.
     except TypeError:
         raise ConfigurationError(
             f"{role} must be a function that can be called as f({', '.join(arguments)}), "
@@ -27,7 +28,7 @@ def check_callback(role: str, function: Callable[..., object], *arguments: str) 
 
 
 def is_blocking(job: Callable[..., object]) -> bool:
-    """Whether it is a plain `def`. A lambda is taken to return something to await."""
+    """Whether `job` is a plain `def`. A lambda is assumed to return something to await."""
     while isinstance(job, partial):
         job = job.func
     inner = inspect.unwrap(job)

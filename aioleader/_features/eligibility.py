@@ -1,6 +1,7 @@
-"""Calls the user's `eligible` check, and gives each answer to the state machine (choice 2).
+"""Calls the user's `eligible` check, and gives each answer to the state machine.
 
-The check runs in tasks of its own, so one that hangs delays no renewal.
+The check runs in tasks of its own, so one that hangs delays no renewal. See rule 'choice 2' in
+docs/protocol.md.
 """
 
 import asyncio

@@ -9,7 +9,7 @@ from aioleader._runtime.terms.state import TermState
 
 
 class EventRecorder(Observer):
-    """`began` and `ended` are what the two Events say that the replica did."""
+    """`began` and `ended` are the texts of the two Kubernetes Events, such as "became leader"."""
 
     def __init__(self, driver: Driver[Any], began: str, ended: str) -> None:
         self._driver, self._began, self._ended = driver, began, ended
@@ -24,7 +24,7 @@ class EventRecorder(Observer):
             driver.store.record_event(*self._held, f"{driver.identity} {self._began}{how}")
 
     def stepped(self) -> None:
-        # The end is recorded only after the release, so that its request delays no handover.
+        # The end is recorded only after the release, so that sending the Event delays no handover.
         campaign = self._driver.machine.campaign
         if self._held and (campaign is None or campaign.holds_nothing):
             self._record_end()

@@ -36,7 +36,8 @@ class FastFailover(Observer):
             self._following[process] = self._proofs.follow(process, on_death)
         if silent := machine.silent_views(now):
             # A holder has stopped renewing, and no proof of its death has come. Our watch of its
-            # pod may have broken without an error, so have that replaced if it is silent too.
+            # pod may have broken without an error, so reconnect the watch if it has been silent
+            # too.
             for following in self._following.values():
                 following.refresh(max(view.duration for view in silent) / 2)
         for view in silent:
@@ -59,7 +60,7 @@ class FastFailover(Observer):
         elif process in self._following:
             cause = self._following[process].why_no_proof()
         elif process in view.awaited_processes(now):
-            return  # A member of some shards watches only a few others. One of those logs this.
+            return  # Each `Shards` replica watches only a few. Those watching this holder log it.
         else:
             cause = "it has died, but the Lease was edited or an earlier holder may still work"
         log.warning(

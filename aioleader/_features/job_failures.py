@@ -1,4 +1,4 @@
-"""Logs the failures of jobs. A job that runs for thousands of units may fail on all at once."""
+"""Logs the failures of jobs. One job may fail on thousands of shards or keys at once."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ class JobFailureLog:
         self._repeats: dict[tuple[Job, type], _Repeats] = {}
 
     def log(self, job: Job, unit: Unit, error: Exception, outcome: str) -> None:
-        """`outcome` ends the line, and says what happens next."""
+        """`outcome` is appended to the message, as in "; it starts again in 2 s"."""
         cause = (job, type(error))
         if repeats := self._repeats.get(cause):
             repeats.count += 1

@@ -1,4 +1,4 @@
-"""The state of one job or schedule on each unit that it runs for, and their summary."""
+"""The state of one job or schedule on each shard or key that it runs for, and their summary."""
 
 from __future__ import annotations
 
@@ -28,14 +28,14 @@ STATES_BY_URGENCY = (
 
 
 class JobReports:
-    """Only the event loop changes it. Any thread may read it."""
+    """One job's reports, by shard or key. Only the event loop writes; any thread may read."""
 
     def __init__(self) -> None:
         self._by_unit: dict[Unit, JobReport] = {}
         self.failing: dict[Unit, JobReport] = {}
-        """The units whose last try failed."""
-        # Each health probe asks for the summary, which takes time for each unit. So it is kept,
-        # with the number of changes that it covers.
+        """The shards or keys whose last try failed. An election's entry is under `None`."""
+        # Each health probe asks for the summary, which takes time for each shard or key. So it is
+        # cached, with the number of changes that it covers.
         self._changes = 0
         self._summed_up = (0, IDLE)
         self.paused_since: datetime | None = None
@@ -60,7 +60,7 @@ class JobReports:
         return was_there
 
     def summary(self) -> JobReport:
-        """One report for all units. It shows the worst of them, so that none can fail unseen."""
+        """One report for all shards or keys. It shows the worst, so that none can fail unseen."""
         changes, (covered, summary) = self._changes, self._summed_up
         if covered != changes:
             reports = list(self._by_unit.values()) or [IDLE]
@@ -73,7 +73,8 @@ class JobReports:
 
 def _sum_up(reports: Collection[JobReport]) -> JobReport:
     worst = max(reports, key=lambda each: (each.failures, each.error is not None))
-    # Many units end a run for the same slot. Show one that did not succeed, or else the slowest.
+    # Many shards or keys have a run for the same due time. Of the latest runs, show one that did
+    # not succeed, or else the slowest.
     ended = max(
         (each for each in reports if each.last_outcome),
         key=lambda each: (each.last_run, each.last_outcome != "succeeded", each.last_duration),

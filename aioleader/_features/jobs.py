@@ -1,4 +1,4 @@
-"""Users' jobs. Each starts in the term of every unit, and may start again if it raises."""
+"""Users' jobs. Each starts in every term of an election, shard or key, and may be restarted."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ FIRST_PAUSE, LONGEST_PAUSE = 0.5, 30.0
 RECOVERED_AFTER = 60.0
 """Once a job has run for this many seconds, its count of failures in a row goes back to 0."""
 ANNOUNCEMENT_PERIOD = 1.0
-"""Summarizing a job's reports takes time for each unit. So for a job with many units, observers
+"""Summarizing a job's reports takes time for each shard or key. So with `Shards`, observers
 hear of changes at most this often."""
 
 
@@ -58,7 +58,7 @@ async def call_job(
 
 
 class Job:
-    """One of the user's functions, through all terms and for all units."""
+    """One of the user's functions, through all terms and for all shards or keys."""
 
     wrap_task: Callable[[Any], Any] | None = None
     """Applied to the coroutine of the job's task, and of each task that it starts."""
@@ -68,7 +68,7 @@ class Job:
         self.reports = JobReports()
 
     def function_for(self, unit: Unit) -> Callable[[Any], Any]:
-        """The job of a shard or a key takes that as its first argument. An election's does not."""
+        """The user's function, with the shard or key, if any, bound as its first argument."""
         return self.function if unit is None else partial(self.function, unit)
 
     def update(self, unit: Unit, **changes: Any) -> None:
@@ -93,7 +93,8 @@ class Job:
 
 
 class Jobs(Observer):
-    """The jobs and schedules of one participant. They run for its units of type `unit_type`."""
+    """The jobs and schedules of one participant. `unit_type` says what they run for: `NoneType` for
+    an election, `int` for each shard, and `str` for each key."""
 
     def __init__(self, participant: Participant[Any], unit_type: type) -> None:
         self.participant, self.unit_type = participant, unit_type
@@ -112,7 +113,7 @@ class Jobs(Observer):
         return {name: job.reports.summary() for name, job in list(self.by_name.items())}
 
     def failing(self) -> dict[Unit, JobReport]:
-        """Each unit on which a job or schedule is failing, with the report of the worst one."""
+        """Each shard or key on which a job or schedule is failing, with the worst report."""
         worst: dict[Unit, JobReport] = {}
         for job in list(self.by_name.values()):
             for unit, report in job.reports.failing.copy().items():
@@ -224,7 +225,7 @@ class Jobs(Observer):
     def note_failure(
         self, job: Job, unit: Unit, error: Exception, state: str, outcome: str
     ) -> None:
-        """Report, count and log a failure. `outcome` ends the log's line."""
+        """Report, count and log a failure. `outcome` is appended to the log message."""
         job.update(unit, state=state, failures=job.reports.of(unit).failures + 1, error=error)
         for observer in self.participant.observers:
             observer.job_failed(job.name)

@@ -1,4 +1,4 @@
-"""Users' listeners. They are called one at a time and in order, outside the driver's step."""
+"""Users' listeners. They are called one at a time and in order, in a task of their own."""
 
 from __future__ import annotations
 

@@ -17,14 +17,14 @@ from aioleader._runtime.terms.state import TermState
 
 
 class LeaseLog(Observer, Generic[M]):
-    """A subclass supplies the nouns below, and adds the lines that only its kind has."""
+    """A subclass supplies the nouns below, and adds the lines specific to elections or shards."""
 
     _group: str
     """What the replica takes part in, such as "the election"."""
     _lease: str
-    """What it calls its Lease, such as "the seat"."""
+    """What the log calls the replica's Lease, such as "the seat"."""
     _position: str
-    """What it has while it holds that, such as "leadership"."""
+    """What the replica has while it holds the Lease, such as "leadership"."""
     _work: str
     _explanations: Mapping[LossReason, str] = EXPLANATIONS
 
@@ -82,7 +82,8 @@ class LeaseLog(Observer, Generic[M]):
             self._say(logging.WARNING, message, self._lease)
 
     def _log_progress(self) -> None:
-        """Called after each step, for the lines that only an election or only shards have."""
+        """Called after each event that the state machine handles, such as a reply or a timer. A
+        subclass logs here what has changed, such as who leads or why no shard can start."""
 
     def _log_failures(self) -> None:
         error, name = self._machine.error, self._driver.options.name

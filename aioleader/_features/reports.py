@@ -15,7 +15,7 @@ class JobReport:
     All replicas of an election report the same about a schedule, except for `state` and `error`.
     For `Shards` it sums up the shards that this replica owns. It has the most urgent `state`, the
     most `failures` with their `error`, the latest run and failure, the earliest `running_since`,
-    and the earliest times of the future.
+    and the earliest `next_run` and `next_retry`.
 
     Attributes:
         state: `"idle"` while this replica does not lead, `"running"`, `"waiting"` for the next
@@ -61,7 +61,7 @@ class JobReport:
 
 @attrs.frozen(kw_only=True)
 class ReplicaReport:
-    """The fields that the report of an election and the report of some shards have in common."""
+    """The fields that the reports of `Election` and `Shards` have in common."""
 
     name: str
     identity: str

@@ -23,7 +23,7 @@ class SlownessLog:
         self._figures = (0.0, 0.0)
 
     def find(self, round_trip: float, loop_delay: float) -> dict[str, str]:
-        """Describe whichever of the two is above half of its limit.
+        """Describe the event loop's delay, or else the round trip, if it is above half its limit.
 
         A term lasts from the send of one renewal to the confirmation of the next. So the limit for
         one round trip is half of `renew_deadline`.

@@ -16,10 +16,11 @@ if TYPE_CHECKING:
 
 
 class Features(Observer):
-    """Adds them to `participant`, and gathers what they contribute to its report.
+    """Adds jobs, the `eligible` check, Kubernetes Events and fast failover to `participant`, and
+    gathers what they contribute to its report.
 
     Args:
-        unit_type: The kind of unit that jobs run for: `NoneType` for an election, `int` for shards,
+        unit_type: What jobs run for: `NoneType` for an election, `int` for shards,
             and `str` for shards with `keys=`.
         events: What the two Kubernetes Events say that the replica did: on acquiring its Lease,
             and on giving it up.
@@ -48,7 +49,8 @@ class Features(Observer):
             driver.observers.append(EventRecorder(driver, *self._events))
         if driver.proofs:
             driver.observers.append(FastFailover(driver, driver.proofs))
-        # Not the driver's options: on the standalone backend, their retry period is endless.
+        # Use the options as the user gave them. In `driver.options` the retry period is endless on
+        # the standalone backend, so the check would never be repeated.
         options, context = self._participant.options, self._participant.context
         if check := options.eligible:
             period = options.timing.retry_period
@@ -56,7 +58,7 @@ class Features(Observer):
             stack.push_async_callback(self.eligibility.aclose)
 
     def common_report(self) -> dict[str, Any]:
-        """The fields of `ReplicaReport`. Any thread may ask."""
+        """The fields of `ReplicaReport`. Any thread may call this."""
         participant, driver = self._participant, self._participant.driver
         eligible = self.eligibility.answer if self.eligibility else None
         return {

@@ -10,9 +10,9 @@ from aioleader._aio import OwnThread
 from aioleader._features.callbacks import is_async
 
 _abandoned: dict[Hashable, "concurrent.futures.Future[object]"] = {}
-"""Sync calls that were still running when their run ended. The next run waits for such a call.
-Otherwise a loop around `leader()`, with a function that hangs, would leave one more thread behind
-each time."""
+"""Sync calls that were still running when the replica left its election. On rejoining, it waits for
+such a call. Otherwise a loop around `leader()`, with a function that hangs, would leave one more
+thread behind each time."""
 
 
 class NoAnswer(TimeoutError):
@@ -25,7 +25,7 @@ class UserCall:
     Args:
         function: An async function, or a plain one, which gets a thread.
         context: The context variables that each call gets a copy of.
-        key: Equal for the same option of the same replica in a later run.
+        key: Identifies the replica and the option, so that after rejoining it finds a hung call.
     """
 
     def __init__(
@@ -65,7 +65,8 @@ class UserCall:
             await asyncio.wait([self._task], timeout=1)
 
     async def _call(self) -> tuple[object, Exception | None]:
-        """It returns an error, since asyncio would log one that comes after the caller gave up."""
+        """Return the function's result and its error. The error is not raised, because asyncio
+        would log it as never retrieved if `make` has already timed out."""
         try:
             result = self._function() if is_async(self._function) else await self._call_in_thread()
             if inspect.isawaitable(result):  # A lambda around an async function returns one too.

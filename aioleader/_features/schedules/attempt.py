@@ -1,4 +1,4 @@
-"""One try of a scheduled run, and the evidence of how it ended (schedule 7).
+"""One try of a scheduled run, and how it ended (rule 'schedule 7' in docs/protocol.md).
 
 A function that returns may not have finished its work: it may have returned early because its term
 was ending. And a function whose term ended may have finished all the same, if it never noticed. So
@@ -22,7 +22,8 @@ from aioleader._runtime.work.tree import descendants, stacks
 
 
 class Try:
-    """`wrappers` make the context managers of `around_runs`. `timeout` covers those too."""
+    """One call of a scheduled function, inside the context managers that `wrappers` make (see
+    `around_runs`). `timeout` covers the wrappers too."""
 
     def __init__(
         self,
@@ -80,7 +81,7 @@ class Try:
                 for wrapper in self._wrappers:
                     await stack.enter_async_context(wrapper(self._run))
                 await self._call_function()
-            if self.error:  # A wrapper has swallowed it, but the run's work is not done.
+            if self.error:  # A wrapper swallowed the error, but the run has still failed.
                 raise self.error
         except BaseException as error:
             self.error = error
@@ -93,7 +94,8 @@ class Try:
 
     async def _call_function(self) -> None:
         """After a timeout or an operator's cancel this raises, even if the function has caught the
-        cancel and returned. The wrappers then see a failure, and what it started is stopped."""
+        cancel and returned. The `around_runs` wrappers then see a failure, and everything that the
+        function started is stopped."""
         try:
             try:
                 with ExitAsResult():
@@ -125,7 +127,7 @@ class Try:
         self._saw_stop = True
 
     def outcome(self) -> Outcome:
-        """Call this from the schedule's task, as soon as `make` has returned."""
+        """How the try ended. Call this from the schedule's task, as soon as `make` has returned."""
         term = self._term
         if not self._started:
             return Outcome.NOT_STARTED

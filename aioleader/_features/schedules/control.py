@@ -27,7 +27,7 @@ class UnknownScheduleError(ConfigurationError, KeyError):
 
 
 class Controls(Mapping[str, C]):
-    """The schedules of an election or of some shards, by name."""
+    """The schedules of an election or of a set of shards, by name."""
 
     def __init__(self, schedules: Schedules, make: Callable[[Schedules, str], C]) -> None:
         self._schedules, self._make = schedules, make
@@ -47,12 +47,13 @@ class Controls(Mapping[str, C]):
 class ScheduleControl:
     """Operates one schedule, from any replica. Get it from `election.schedules[name]`.
 
-    Each call returns once the leader has recorded the request, which then survives a crash. It
-    may be awaited on any event loop, so sync code can pass it to `asyncio.run`.
+    Each method sends a request to the leader, and returns once the leader has recorded it. The
+    request then survives a crash. A call may be awaited on any event loop, so sync code can pass it
+    to `asyncio.run`.
 
     Raises:
         TimeoutError: No leader recorded the request within a lease duration. The message says
-            whether the request still stands.
+            whether the request may still be carried out.
         ConfigurationError: An argument is wrong, or too many requests are waiting.
         BackendError: The backend refused the request, or its Lease was deleted meanwhile.
         AioleaderError: The election is not running.
@@ -62,20 +63,22 @@ class ScheduleControl:
         self._schedules, self._name = schedules, name
 
     async def trigger(self, *, due: datetime | None = None) -> None:
-        """Add one run. It waits for a run in progress, works during a pause, and moves no slot.
+        """Add one extra run, even during a pause. It starts after any run in progress, and does not
+        change when the regular runs are due.
 
         Args:
             due: The `run.due` of a run to make up: a past time with a zone, which is kept to the
-                millisecond. Default: now, and then runs that are still waiting merge into one.
+                millisecond. Default: now. Triggers without `due` that have not started yet merge
+                into one run.
         """
         await self._schedules.send("trigger", self._name, due=due)
 
     async def pause(self) -> None:
-        """Start no slot and no slot's retry until `resume()`. A run in progress finishes."""
+        """Start no regular run, or retry of one, until `resume()`. A run in progress finishes."""
         await self._schedules.send("pause", self._name)
 
     async def resume(self) -> None:
-        """End a pause. `missed=` decides about the slots that have passed."""
+        """End a pause. The schedule's `missed=` decides which missed runs are made up."""
         await self._schedules.send("resume", self._name)
 
     async def cancel(self) -> None:

@@ -1,4 +1,4 @@
-"""A schedule as a job. It keeps one `UnitSchedule` for each unit that it runs for."""
+"""A schedule as a job. It keeps one `UnitSchedule` for the election, or for each shard or key."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ class ScheduledJob(Job):
         self.schedules, self.schedule, self.timeout = schedules, schedule, timeout
         self.by_unit: dict[Unit, UnitSchedule] = {}
         self.running: dict[str, UnitSchedule] = {}
-        """Those that have a task in this replica now, by what requests call their unit."""
+        """The entries of `by_unit` that have a task in this replica now, by their `lease`."""
         self.overrun_log = LogLimiter(period=60)
 
     @property
@@ -65,8 +65,9 @@ class ScheduledJob(Job):
         return what + self.by_unit[unit].describe_try() if unit in self.by_unit else what
 
     def follow(self, driver: Driver[Any]) -> None:
-        """The election is being entered. If it is on the same Lease as last time, what the planner
-        remembers is still true."""
+        """Called when the election starts, or when this schedule is added to one that has started.
+        If it uses the same Lease as last time, keep what the planner remembers, which is still
+        true."""
         known = self.by_unit.get(None)
         last = known.driver if known else None
         if known and last and not last.halted and last.store.location == driver.store.location:
@@ -75,7 +76,7 @@ class ScheduledJob(Job):
             self.by_unit[None] = UnitSchedule(self, None, driver)
 
     def show_pause(self) -> None:
-        """For shards, pass a new pause or resume on to the report, the log and each unit."""
+        """With `Shards`, report and log a pause or resume, and wake each shard's or key's task."""
         since = self.paused_for_all_since
         paused_since = self.schedule.timetable.as_datetime(since) if since else None
         if paused_since != self.reports.paused_since:

@@ -12,7 +12,7 @@ class ScheduledRun:
     """One try at one slot of a schedule, or at a run that was triggered.
 
     Attributes:
-        due: The slot's time, with a fixed offset. Every try of that slot has the same, on any
+        due: The slot's time, with a fixed offset. Every try of that slot has the same value, on any
             replica, so it serves as an idempotency key.
         attempt: Which try this is, from 1, counted across leaders.
         term: The term that it runs in.

@@ -1,7 +1,7 @@
 """All schedules of one election or set of shards, and what they share.
 
-This is their one observer. The driver takes a step for each save, so if each schedule observed it,
-a thousand that fall due at once would cause a million calls.
+One observer serves them all. Observers are called after each save, so with one for each schedule, a
+thousand schedules that fall due at once would cause a million calls.
 """
 
 import asyncio
@@ -43,9 +43,9 @@ class Schedules(Observer):
         self.wrappers: list[Wrapper] = []
         """What the user has given to `around_runs`, from the outermost."""
         self.queue = Queue()
-        """The operators' requests, as this replica last saw them."""
+        """The queued triggers, pauses, resumes and cancels, as this replica last saw them."""
         self.pauses: Mapping[str, Pause] = {}
-        """For shards, by schedule. An election has each pause in the schedule's record."""
+        """With `Shards`, the pauses by schedule name. An election saves each with its schedule."""
         self._last_seen: object = None  # Changes whenever an election's Lease or saved data does.
         self._sender: tuple[Driver[Any], Sender] | None = None
         jobs.participant.observe(self)
@@ -100,7 +100,7 @@ class Schedules(Observer):
         self.wrappers.append(factory)
 
     async def send(self, kind: str, name: str, unit: Unit = None, due: object = None) -> None:
-        """Make a request to the schedule `name`, and wait until it is recorded."""
+        """Trigger, pause, resume or cancel the schedule `name`, and wait until that is recorded."""
         driver = self.jobs.participant.driver
         if not (driver and driver.is_live):
             raise UsageError(
@@ -134,7 +134,8 @@ class Schedules(Observer):
         await self._sender[1].send(kind, name, self.lease_of(driver, unit), due)
 
     def lease_of(self, driver: Driver[Any], unit: Unit) -> str:
-        """What a request calls `unit`: the Lease with its records, or nothing for an election."""
+        """The name of the Lease that stores the schedules of a shard or key, by which an operator's
+        trigger or cancel addresses it. It is empty for an election."""
         return "" if unit is None else str(driver.machine.lease_of(unit))
 
     def run_began(self, driver: Driver[Any], stack: AsyncExitStack) -> None:

@@ -1,4 +1,5 @@
-"""Sends one request to a schedule, for any replica and for the command line.
+"""Sends an operator's request (trigger, pause, resume or cancel) to a schedule, from any replica or
+from the command line.
 
 `_core/schedules/delivery.py` decides what to write. This file reads, writes and waits.
 """
@@ -23,18 +24,18 @@ from aioleader._core.store import Store
 from aioleader._core.timing import backoff
 
 FIRST_POLL, LONGEST_POLL = 0.02, 0.25
-"""The seconds between two looks at whether the request is recorded."""
+"""The seconds between two checks of whether the leader has recorded an operator's request."""
 SLOW_FIRST_LOOK = 0.5
 TIME_TO_REMOVE = 2.0
-"""For how many seconds we try to remove a recorded request from the queue. If that fails, a later
-sender does it."""
+"""For how many seconds we try to remove an operator's request from the queue once it is recorded.
+If that fails, a later sender does it."""
 
 
 class Sender:
-    """Sends requests to the schedules of the election or the shards `name`.
+    """Triggers, pauses, resumes or cancels the schedules of the election or the shards `name`.
 
     Args:
-        shards: The names of the Leases of some shards, or `None` for an election.
+        shards: The Lease names of a set of shards, or `None` for an election.
         patience: For how many seconds to wait until a request is recorded.
         wall: Gives the time of day.
         is_open: Whether `store` may still be used.
@@ -52,11 +53,12 @@ class Sender:
         self._store, self._name, self._shards = store, name, shards
         self._patience, self._wall, self._is_open = patience, wall, is_open
         self._queue_lease = shards.requests if shards else name
-        # Requests that one process makes at once take turns, or most writes would meet a conflict.
+        # Concurrent calls of `send` take turns, or most writes would meet a conflict.
         self._turn = asyncio.Lock()
 
     async def send(self, kind: str, schedule: str, unit: str = "", due: object = None) -> Request:
-        """Return once the request is recorded. `unit` is as in `Request`."""
+        """Queue a trigger, pause, resume or cancel, and return once the leader has recorded it.
+        `unit` names the Lease of the shard or key that it is for, and is otherwise empty."""
         now = self._wall()
         request = Request(
             nonce=secrets.token_hex(6),
@@ -81,7 +83,8 @@ class Sender:
         return self._shards is not None and request.kind in (PAUSE, RESUME)
 
     async def _deliver(self, delivery: Delivery, failures: list[BackendError]) -> None:
-        """Get the request into the queue, and then poll. `failures` collects those in a row."""
+        """Add the operator's request to the queue, and poll until the leader has recorded it.
+        `failures` collects the backend's errors since the last success."""
         asked_at, polls = asyncio.get_running_loop().time(), 0
         while self._is_open():
             try:
@@ -92,7 +95,7 @@ class Sender:
                         await self._look(delivery, asked_at)
                 failures.clear()
             except BackendError as error:
-                # A 403 may pass, since an API server that is starting refuses everyone.
+                # A 403 may be temporary, since an API server that is starting refuses everyone.
                 if error.refused and error.status != 403:
                     raise
                 failures.append(error)
@@ -102,12 +105,12 @@ class Sender:
                 polls += 1
                 pause = backoff(polls, FIRST_POLL, LONGEST_POLL)
                 await asyncio.sleep(max(pause, failures[-1].retry_after if failures else 0))
-            else:  # A holder that saves all the time leaves only short gaps, so do not back off.
+            else:  # The holder may save constantly, so retry soon to find a gap between writes.
                 await asyncio.sleep(FIRST_POLL * (0.5 + random.random()))
         failures.append(BackendError("this replica has stopped"))
 
     async def _look(self, delivery: Delivery, asked_at: float) -> None:
-        """Read the Leases, and add the request to the queue unless it is there."""
+        """Read the Leases, and add the operator's request to the queue unless it is there."""
         request = delivery.request
         if self._shards and self._is_for_all_shards(request):
             listed = (await self._store.list(self._shards.watched, timeout=self._patience)).records
@@ -121,14 +124,14 @@ class Sender:
             if not delivery.is_stored:
                 lease = await self._without_left_overs(delivery, lease)
         elif lease is None:
-            return  # If we created it, a new replica would not see that it had been deleted.
+            return  # Creating the missing Lease would hide its deletion from a new replica.
         if request.kind == TRIGGER and not (request.due or delivery.is_stored):
             self._check_clock()
         is_late = asyncio.get_running_loop().time() > asked_at + SLOW_FIRST_LOOK
         write = delivery.next_write(lease, _records_in(with_records), is_late=is_late)
         if delivery.request.cancels_nothing:
-            # No leader is needed. For a key that was just removed there would never be one, and
-            # such requests would in time fill the queue.
+            # There is no run to cancel, so do not queue the cancel. A key that was just removed has
+            # no owner to record it, and such cancels would in time fill the queue.
             delivery.is_recorded = True
         else:
             await self._write(delivery, write)
@@ -150,8 +153,9 @@ class Sender:
         delivery.may_be_stored, delivery.is_stored = was_unsure, isinstance(written, Record)
 
     async def _without_left_overs(self, delivery: Delivery, lease: Record) -> Record:
-        """Drop requests for other shards or keys that were recorded after their senders had given
-        up. Nobody else would remove those, and in time they would fill the queue."""
+        """Drop operators' triggers and cancels for other shards or keys that were recorded after
+        their senders had given up. Nobody else would remove those, and in time they would fill the
+        queue."""
         old = list(filter(delivery.is_left_over, Queue(lease.requests).requests))
         leases = {unit: await self._read(unit) for unit in {each.unit for each in old} if unit}
         recorded = [each for each in old if is_recorded(each, leases.get(each.unit))]
@@ -169,8 +173,9 @@ class Sender:
                     await asyncio.sleep(FIRST_POLL * random.random())
 
     def _check_clock(self) -> None:
-        """A triggered run's `due` is our time of day. One in the future would become `previous`
-        for all later runs, which would then skip their work."""
+        """Raise if our clock is far from the server's. A triggered run gets our time of day as its
+        `due`. If that were in the future, later runs would get it as `run.previous`, and skip their
+        work."""
         server_time = self._store.server_time()
         if server_time and abs(ahead := self._wall() - server_time) > LONGEST_CLOCK_ERROR:
             raise BackendError(

@@ -1,4 +1,4 @@
-"""What a replica says about one schedule of one unit, in its report and in its log."""
+"""What a replica reports and logs about one schedule of an election, a shard or a key."""
 
 import shlex
 from typing import Any
@@ -61,7 +61,8 @@ class ScheduleStatus:
         self._saved = self._late = None
 
     def look(self, planner: Planner, saved: Saved, now: int, clock: float) -> None:
-        """This is called very often, so it does little while `saved` stays the same."""
+        """Update the report from the schedules' saved progress. This is called very often, so it
+        does little while `saved` stays the same."""
         if saved != self._saved:
             self._saved, stored = saved, saved.values
             position = None if stored is None else planner.position(stored, now, clock)
@@ -71,7 +72,7 @@ class ScheduleStatus:
         self._warn_if_stalled(now)
 
     def _report(self, record: ScheduleRecord | None, before: ScheduleRecord | None) -> None:
-        """Show `record` in the report. It is `None` if it is garbled, and then nothing is known."""
+        """Copy the schedule's saved progress to its `JobReport`. `record` is `None` if garbled."""
         shown = record or ScheduleRecord(rule={}, through=0)
         # During a rollout that changes the timetable, the leader may still use the stored one.
         timetable = (read_timetable(record.rule) or self._schedule.timetable) if record else None
@@ -94,8 +95,9 @@ class ScheduleStatus:
         )
 
     def forget_failures_to_start(self) -> None:
-        """The schedule has loaded and saved its record, so earlier failures to do that are over.
-        They would otherwise show until the next run succeeds, which may be a day away."""
+        """The schedule has loaded and saved its record, so stop counting earlier failures to do
+        that. The report would otherwise show them until the next run succeeds, which may be a day
+        away."""
         recorded = self._position.history.failures if self._position else 0
         if self._job.reports.of(self._unit).failures != recorded:
             self._job.update(self._unit, failures=recorded)
@@ -133,8 +135,9 @@ class ScheduleStatus:
             )
 
     def log_step(self, step: Step, *, is_first: bool) -> None:
-        """Schedule 2: log which slots `step` drops. Call it before the step is saved, so that a
-        crash in between can repeat the line, but can never drop a slot without one."""
+        """Log what `step` does, above all which runs it skips (rule 'schedule 2' in
+        docs/protocol.md). Call this before saving the step. A crash in between can then repeat the
+        log line, but no run is ever skipped without one."""
         is_fresh = step.dropped and step.dropped.reason is DropReason.UNUSED
         if is_first and (renamed := step.record.renamed) and not is_fresh:
             log.warning(

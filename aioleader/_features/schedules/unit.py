@@ -1,4 +1,5 @@
-"""One schedule on one unit. It carries out the steps that `_core/schedules/planner.py` plans."""
+"""Runs one schedule for one unit: an election, a shard or a key. It carries out the steps that
+`_core/schedules/planner.py` plans."""
 
 from __future__ import annotations
 
@@ -34,9 +35,10 @@ if TYPE_CHECKING:
     from aioleader._features.schedules.job import ScheduledJob
 
 LOOK_WHILE_STALLED = 10.0
-"""A schedule whose record lies in the future checks this often whether someone has removed it."""
+"""If a wrong clock has saved a schedule's progress as a time in the future, the schedule checks
+this often whether an operator has removed that record."""
 LOOK_WHILE_PAUSED = 3600.0
-"""A paused schedule sleeps for this long at a time. The request to resume wakes it sooner."""
+"""A paused schedule sleeps for this long at a time. Resuming it wakes it sooner."""
 _FAILURES = (Outcome.FAILED, Outcome.TIMED_OUT)
 
 
@@ -44,13 +46,14 @@ class UnitSchedule:
     def __init__(self, job: ScheduledJob, unit: m.Unit, driver: Driver[DrivenMachine]) -> None:
         self.planner = Planner(job.schedule, job.name, job.schedules.declared)
         self.lease = job.schedules.lease_of(driver, unit)
-        """What requests call this unit."""
+        """The Lease name by which an operator's trigger or cancel addresses this shard or key. It
+        is empty for an election."""
         self._job, self._unit = job, unit
         self._status = ScheduleStatus(job, job.schedule, unit)
         self._trying: tuple[Run, Try] | None = None  # The try that runs, or that has just raised.
         self._sleep: asyncio.Timeout | None = None  # While it waits for the next try to be due.
         self._busy_in: TermState | None = None  # While it waits for a try to end.
-        self._record: ScheduleRecord | None = None  # That of the latest step.
+        self._record: ScheduleRecord | None = None  # The record that we last tried to save.
         self._request_task: asyncio.Task[None] | None = None
         self.begin_run(driver)
 
@@ -59,7 +62,8 @@ class UnitSchedule:
         self.planner.begin_run()
         self.planner.replica = driver.identity
         self._status.look_afresh()
-        # An earlier run in this process may have ended a try that it could not record.
+        # When this process last took part in the election, it may have ended a try without being
+        # able to save the outcome.
         remembered = driver.memory.last_tries.get((self._job.name, self.lease))
         self.planner.last_try = remembered or self.planner.last_try
 
@@ -73,7 +77,7 @@ class UnitSchedule:
             self.wake()  # An operator has removed the record, and the pause with it.
 
     def _look(self, lease: Record | None = None) -> None:
-        """Show the stored records to the planner and to the report."""
+        """Pass the schedules' saved progress to the planner and to this schedule's `JobReport`."""
         saved = self.driver.machine.saved(self._unit, Section.SCHEDULES)
         clock = self.driver.clock.now()
         self.planner.see(lease, saved.values, clock)
@@ -102,7 +106,8 @@ class UnitSchedule:
                     self._status.forget_failures_to_start()
                 await self._wait(term, step)
                 continue
-            # Saving the record uses up a try. So from here on a voluntary stop waits for the run.
+            # Saving that a run starts uses up one of its tries. So from here on, a voluntary stop,
+            # such as a shutdown, waits for the run.
             async with term.uninterrupted():
                 try:
                     self._status.log_step(step, is_first=self._job.name not in stored)
@@ -113,7 +118,7 @@ class UnitSchedule:
                     if is_being_cancelled() and (last := planner.last_step()):
                         await self._save_last(term, last)
                     raise
-            # A try that failed may have left a thread or a task behind, which the next waits for.
+            # A try that failed may have left a thread or a task behind. Wait for its end.
             if step.starts:
                 with self._taking_requests(term):
                     await term.work.wait_for_failed_calls()
@@ -151,8 +156,9 @@ class UnitSchedule:
             self._now(),
         )
         self._trying = run, attempt
-        # On shards, a pause may have come while this try was being recorded. Our seat may already
-        # have confirmed it to the sender, so the slot must not start any more.
+        # With `Shards`, an operator may have paused the schedule while we were saving the start of
+        # this try. This replica may already have confirmed the pause, so only a run that an
+        # operator triggered (`run.request`) may still start.
         if run.request or not job.paused_for_all_since:
             job.update(unit, state="running")
             log.debug("%s: %s starts", self.driver.options.name, job.describe(unit))
@@ -180,7 +186,8 @@ class UnitSchedule:
         elif isinstance(error, Exception) and not is_only_lost_leadership(error):
             job.jobs.note_failure(job, unit, error, "running", " while it was being stopped")
         self._trying = None
-        # If we have been cancelled, `run` makes one last attempt to save, and holds up no release.
+        # If we have been cancelled, `_keep_saving` returns at once. `self.run` then makes one last
+        # attempt to save, so that retries do not delay the release of the Lease.
         if step:
             self._status.log_step(step, is_first=False)
             await self._keep_saving(term, step, "how a run of %s ended")
@@ -197,14 +204,14 @@ class UnitSchedule:
                 *(self._status.command_to_cancel(), stacks),
             )
 
-    # Requests.
+    # Requests: an operator's trigger, pause, resume or cancel.
 
     @property
     def _requests(self) -> Sequence[Request]:
         return self._job.schedules.queue.by_target.get((self.lease, self._job.name), ())
 
     def wake(self) -> None:
-        """There may be a new request, or the schedule was paused or resumed on all shards."""
+        """Called when an operator may have triggered, paused, resumed or cancelled the schedule."""
         if self._sleep and not self._sleep.expired():
             self._sleep.reschedule(0)
         elif self._busy_in and self._requests and not self._request_task:
@@ -212,10 +219,11 @@ class UnitSchedule:
 
     @contextmanager
     def _taking_requests(self, term: TermState) -> Iterator[None]:
-        """While the schedule's own task waits for a try, a second task records requests.
+        """While the schedule's own task waits for a try to end, let a second task record any
+        trigger, pause, resume or cancel from an operator.
 
-        That one is cancelled before the first goes on, so only one of them ever plans at a time.
-        Each step builds on the one before, so it does no harm if its last save is still under way.
+        The second task is cancelled before the first goes on, so only one of them plans at a time.
+        Its last save may still be in flight then. That is harmless, as the next save builds on it.
         """
         self._busy_in = term
         self.wake()
@@ -227,7 +235,7 @@ class UnitSchedule:
             self._busy_in = self._request_task = None
 
     async def _take_requests(self, term: TermState) -> None:
-        with suppress(AioleaderError):  # The term has ended. The requests wait for the next leader.
+        with suppress(AioleaderError):  # The term has ended. The next leader handles the rest.
             while self._record and (step := self.planner.during_try(self._record, self._requests)):
                 self._status.log_step(step, is_first=False)
                 await self._keep_saving(term, step, "a request to %s")
@@ -238,8 +246,8 @@ class UnitSchedule:
     # Saving.
 
     async def _keep_saving(self, term: TermState, step: Step, what: str) -> None:
-        """Retry until the term ends or this task is cancelled. Without the record, another replica
-        would repeat a finished run."""
+        """Save `step`, and retry until the term ends or this task is cancelled. If it is not saved,
+        another replica may repeat a finished run."""
         for failures in itertools.count(1):
             if is_being_cancelled():
                 break
@@ -257,9 +265,10 @@ class UnitSchedule:
     async def _save_last(self, term: TermState, step: Step) -> None:
         """We have been cancelled, and make one attempt to record how far the run has got.
 
-        After the grace, the work of a shard that moves or of a key that was removed is cancelled
-        every 100 ms. That is too soon for the saves of many keys, whose tries would then count. So
-        in those two cases the save gets a retry period, whatever further cancels come.
+        After `shutdown_grace`, the work of a shard that moves or of a key that was removed is
+        cancelled every 100 ms. With many keys the saves take longer than that, and without its save
+        an interrupted try counts against `attempts`. So in those two cases the save ignores further
+        cancels, for up to `retry_period`.
         """
 
         async def save(timeout: float | None) -> None:
@@ -280,7 +289,8 @@ class UnitSchedule:
         self.planner.saved()
         if self._unit is not None:
             self._look()
-            # The record now shows how the last try ended. Keys come and go, and must not pile up.
+            # The outcome of the last try is saved now, so drop it from memory. Otherwise entries
+            # would pile up as keys come and go.
             self.driver.memory.last_tries.pop((self._job.name, self.lease), None)
         if (dropped := step.dropped) and dropped.count:
             abandoned = dropped.reason is DropReason.ABANDONED
@@ -298,8 +308,9 @@ class UnitSchedule:
         return records
 
     def _resigns_over_clock(self) -> bool:
-        """Schedule 4: give up the Lease if this machine's clock is far from the server's. A clock
-        that is ahead would record a slot in the future, and no replica would run until then."""
+        """Give up the Lease if this machine's clock is far from the server's (rule 'schedule 4' in
+        docs/protocol.md). A clock that is ahead would record a future run as done, and no replica
+        would run the schedule until real time had caught up."""
         driver, server_time = self.driver, self.driver.store.server_time()
         ahead = 0.0 if server_time is None else driver.clock.wall.now() - server_time
         if abs(ahead) <= LONGEST_CLOCK_ERROR:
@@ -316,7 +327,7 @@ class UnitSchedule:
         return True
 
     def _now(self) -> int:
-        """The time of day, in the milliseconds that the records use."""
+        """The time of day in milliseconds since the epoch, as schedules store it."""
         return round(self.driver.clock.wall.now() * 1_000_000) // 1000
 
 
