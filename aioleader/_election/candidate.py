@@ -106,7 +106,7 @@ class Candidate(Participant["ElectionMachine"]):
 
         self.refusal = None
         self._listener_calls = ListenerCalls(self.listeners, self.jobs, self._holder)
-        driver.observers.insert(0, self._listener_calls)  # They are called before any job starts.
+        driver.observers.insert(0, self._listener_calls)  # Listeners are called before jobs start.
         driver.observers.append(ElectionLog(driver, self.features.eligibility))
         if self._terminating:
             self.note_terminating()

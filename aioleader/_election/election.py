@@ -38,8 +38,8 @@ class Election:
     """One candidate for the Lease `name`. Making one does no I/O and needs no event loop.
 
     Args:
-        name: The Lease's name. Replicas that give the same name compete. The names of shards'
-            seats and checkpoints, such as `mail.seat-0`, are refused.
+        name: The Lease's name. Replicas that give the same name compete. Names that `Shards` uses
+            for its own Leases, such as `mail.seat-0`, are refused.
         lease_duration: How long others wait for a holder that has gone silent. Whole seconds,
             at least `renew_deadline` + 1. Default 15.
         renew_deadline: How long a term lasts without a confirmed renewal. More than 1.2 times
@@ -52,8 +52,8 @@ class Election:
             in a pod, else local; but a deployed service, such as a container, must name one.
         namespace: The Lease's namespace. Default: the backend's.
         address: A URL of up to 1,024 characters at which others reach this replica while it leads.
-        shutdown_grace: How long the Lease is renewed for work that is cleaning up after a
-            voluntary stop.
+        shutdown_grace: How long the Lease is renewed for work that is cleaning up after a voluntary
+            stop, such as a shutdown or resignation.
         exit_on: When to end the process, with status 1. By default, just before the Lease expires
             if work is still running: a thread, a child process, or a task that blocks the loop
             or has ignored its cancel. `"overrun"` ends it then if any work has not ended, even a
@@ -146,7 +146,8 @@ class Election:
             return term_of(term)
         driver = self._candidate.driver
         if driver and (ending := driver.terms.term) and not ending.valid:
-            # A scheduled run that loops `while election.is_leader:` is about to return half done.
+            # A scheduled run that loops `while election.is_leader:` is about to return half done,
+            # and must not be recorded as finished.
             ending.note_seen_stop(from_any_thread=False)
         return None
 
@@ -157,7 +158,7 @@ class Election:
 
     @property
     def leading(self) -> asyncio.Event:
-        """Set while this process leads. It is a notification, and protects no work."""
+        """Set while this process leads. Code that waits on it is not cancelled at a loss."""
         return self._candidate.leading
 
     def report(self) -> Report:
@@ -226,8 +227,9 @@ class Election:
 
         Each slot is recorded in the Lease before it starts, and one that is recorded as finished
         never runs again. A run that raises or is cut short is tried again, with the same
-        `run.due`. A voluntary stop waits for a run, for at most `shutdown_grace`. No failure ends
-        the term, and neither does `sys.exit()`. A plain `def` runs in a thread of its own.
+        `run.due`. A voluntary stop, such as a shutdown, waits for a run, for at most
+        `shutdown_grace`. No failure ends the term, and neither does `sys.exit()`. A plain `def`
+        runs in a thread of its own.
 
         Args:
             cron: A cron expression, such as `"30 2 * * *"`.
@@ -238,11 +240,11 @@ class Election:
                 for all of them, `"all"` runs each in order, and `"skip"` drops those that are
                 more than two lease durations late, also if a retry is that late.
             attempts: The most tries for one slot. With 1 it runs at most once. With more, a try
-                that a voluntary stop cuts short does not count.
+                that is cut short by a voluntary stop, such as a shutdown, does not count.
             retry_delay: The pause after a run has raised, which doubles with each further failure.
                 By default the first pause is 1% of the time from this slot to the next, and later
                 ones are 10%, each from 0.5 s to one hour. When the next slot falls due, any pause
-                ends, and the open slot gets one last try.
+                ends, and the failed slot gets one last try.
             timeout: Cancel a try that takes longer, and count it as a failure. The next try starts
                 only once it has ended, with all that it started.
 
@@ -368,7 +370,7 @@ class Election:
 
 
 def candidate_of(election: Election) -> Candidate:
-    """The only way in to an election, for components and the command line."""
+    """The internal object behind a public `Election`, for components and the command line."""
     return election._candidate  # noqa: SLF001  This function is the interface.
 
 
@@ -397,9 +399,9 @@ def leader(
 ) -> AbstractAsyncContextManager[Term]:
     """Wait until this process leads, run the block for that one term, and release.
 
-    The block is cancelled if the term ends first. It excludes; it does not run once: each
-    replica gets its turn. Leaving the block cancels the tasks that it left running. The other
-    options are those of `Election`.
+    The block is cancelled if the term ends first. Only one replica runs it at a time, but each gets
+    its turn, so it does not run just once. Leaving the block cancels the tasks that it left
+    running. The other options are those of `Election`.
 
     Args:
         name: The Lease's name. Replicas that give the same name compete.

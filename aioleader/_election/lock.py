@@ -37,11 +37,11 @@ _entered: set[Hashable] = set()
 _queues: dict[Hashable, deque["Contender"]] = {}
 """The calls for one Lease on one event loop, in order of arrival. Only the first campaigns."""
 _histories: dict[Hashable, LockHistory] = {}
-"""By Lease and `identity`, for those that were used last."""
+"""What earlier calls learned, by Lease and `identity`. Only the most recently used are kept."""
 
 
 class Contender(Candidate):
-    """One call of `leader()`. `checked` has its options and listeners, and is never run."""
+    """One call of `leader()`. `checked` only supplies the validated options and the listeners."""
 
     # These are set as the call gets under way.
     _now: Callable[[], float]
@@ -64,7 +64,8 @@ class Contender(Candidate):
 
     def _make_machine(self, options: Options, memory: Memory) -> LockMachine:
         campaign = self._make_campaign(options, memory, note=self._note, deletable=bool(self._note))
-        # A call that was already waiting when an earlier one resigned does not stand back.
+        # After a resignation, this process holds off so that another can take the Lease. That does
+        # not apply to a call that was already waiting at the time.
         campaign.takeover.stand_back_until = min(
             self._stand_back_until, self._history.stand_back_until
         )
@@ -85,13 +86,13 @@ class Contender(Candidate):
     @asynccontextmanager
     async def one_term(self) -> AsyncIterator[Term]:
         options, loop = self.options, asyncio.get_running_loop()
-        self._now = Clock().now  # The driver's time, which on uvloop is not the loop's.
+        self._now = Clock().now  # The clock of terms, which on uvloop is not the loop's.
         # Inside another election's work, leave SIGTERM to that election. It may let the work
         # finish, and stopping this lock would cut that short.
         wanted = options.handle_sigterm and not enclosing_work_answers()
         async with exit_on_sigterm(self.stop, wanted=wanted), AsyncExitStack() as stack:
             provider = provider_of(choose_backend(options.backend).backend)
-            # On the standalone backend each call has a Lease of its own, which nothing outlasts.
+            # On the standalone backend each call has its own Lease, which ends with the call.
             self._is_standalone = bool(provider.sole_holder)
             must_delete = bool(self._note) and not self._is_standalone
             opened = await stack.enter_async_context(
@@ -138,9 +139,9 @@ class Contender(Candidate):
     async def _wait_for_turn(self, key: Hashable, stack: AsyncExitStack) -> None:
         """Wait until this process's earlier calls have left, and other processes had a chance.
 
-        If the timeout passes first and none of those calls leads, go on without waiting. Only the
-        backend can then say whether the Lease is held, or its holder dead, or the backend down.
-        On the standalone backend, nothing but this queue keeps the calls apart.
+        If the timeout passes first and no earlier call holds the Lease, stop queueing and return.
+        Only the backend can then say whether the Lease is held, or its holder dead, or the backend
+        down. On the standalone backend, nothing but this queue keeps the calls apart.
         """
         # A call that is not eligible would hold up those behind it, so such calls do not queue.
         if self.options.eligible is None or self._is_standalone:
@@ -168,7 +169,7 @@ class Contender(Candidate):
         now = self._now()
         if (pause := self._history.start_at(now) - now) > 0:
             await asyncio.sleep(pause)
-        self._raise_if_stopped()  # `open` would forget that.
+        self._raise_if_stopped()  # Check here, because `open` resets the stop flag.
 
     def _raise_if_stopped(self) -> None:
         if self._stop_requested:

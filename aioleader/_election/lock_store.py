@@ -28,8 +28,9 @@ DELETE_AFTER = 5.0
 """A Lease is deleted once it has stayed released for this many seconds. A key that is in demand
 keeps its Lease, so contenders seldom meet a deletion."""
 DELETE_AT_EXIT_AFTER = 0.1
-"""Even at exit a release stays this long. A waiter on a backend that polls has to see it, or it
-would take the deletion for an outside one and wait a whole duration."""
+"""Even at exit, a released Lease is kept for this many seconds. A waiter on a backend that polls
+has to see the release, or it would take the deletion for an outside one and wait a lease
+duration."""
 DELETIONS_AT_ONCE = 32
 
 _refusals = LogLimiter()
@@ -64,7 +65,7 @@ class LockStore:
             await asyncio.sleep(1)
 
     def delete_later(self, name: str, release: Record, *, was_refused: bool = False) -> None:
-        """Delete the Lease `name` in a few seconds, if it is then still at this `release`."""
+        """Delete the Lease `name` in a few seconds, unless it has changed since `release`."""
         self._releases.pop(name, None)
         self._releases[name] = _Release(release, self._now(), was_refused)
         if self._deleter is None or self._deleter.done():
@@ -86,7 +87,7 @@ class LockStore:
                 await wait_uncancellable(self._tasks.spawn(self._delete_the_rest()))
 
     async def _delete_the_rest(self) -> None:
-        """The first failure ends this, so as to delay no exit."""
+        """Delete the remaining Leases. Stop at the first failure, so as not to delay the exit."""
         latest = next(reversed(self._releases.values()))
         await asyncio.sleep(latest.since + DELETE_AT_EXIT_AFTER - self._now())
         while self._releases and await self._delete_some(inf, may_retry=False):
@@ -108,8 +109,8 @@ class LockStore:
         if self._releases.get(name) is not release:
             return True  # A later call has released the Lease again in the meantime.
         del self._releases[name]
-        # An API server that is starting refuses everyone, so one refusal does not show that the
-        # right is missing.
+        # An API server that is starting refuses everyone, so one refusal does not show that we lack
+        # the permission to delete.
         if error and may_retry and not (error.refused and release.was_refused):
             self.delete_later(name, release.record, was_refused=error.refused)
         elif error and error.refused:
@@ -169,7 +170,8 @@ def _loop_cancels_at_exit() -> bool:
     """Whether `asyncio.run`, or another `asyncio.Runner`, runs the loop and is not closing it yet.
 
     It cancels all tasks at the end and waits for them, which is our chance to close the store. A
-    loop that is run by other means may stop for good at any moment, so there the last call closes.
+    loop that is run by other means may stop for good at any moment, so there the last `leader()`
+    call closes the store itself.
     """
     run = asyncio.Runner.run.__code__
     return any(frame.f_code is run for frame, _ in traceback.walk_stack(None))

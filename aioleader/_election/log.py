@@ -129,7 +129,8 @@ class ElectionLog(LeaseLog[ElectionMachine]):
 
     def _log_repeated_resets(self) -> None:
         """After the Lease is deleted or emptied, replicas wait a lease duration for its last
-        holder. Each further deletion starts that wait again. Warn once it has taken two."""
+        holder. Each further deletion starts that wait again. Warn once the wait has lasted two
+        lease durations."""
         view = self._campaign.view
         is_held = view.record and view.record.spec.holder
         if is_held or not view.observations or view.free_at <= (now := self._driver.clock.now()):
