@@ -1,4 +1,4 @@
-"""Publishes in this replica's seat which of its keys or shards fail, for `aioleader status`."""
+"""Lists this replica's failing keys or shards in its own Lease, for `aioleader status`."""
 
 import heapq
 from math import inf
@@ -13,11 +13,12 @@ from aioleader._runtime.terms.state import TermState
 
 UNITS_NAMED = 3
 LONGEST_NAME = 60
-"""Every member receives every renewal of every seat, so a long key is cut short."""
+"""Every replica receives each renewal of every other's Lease, so a long key is cut short."""
 
 
 class FailingPublisher(Observer):
-    """Each change costs an early renewal of the seat, so it publishes one in a retry period."""
+    """Publishes which shards or keys are failing. Each change costs an early renewal of this
+    replica's Lease, so at most one is published in each `retry_period`."""
 
     def __init__(self, jobs: Jobs) -> None:
         self._jobs = jobs

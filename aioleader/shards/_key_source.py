@@ -37,7 +37,7 @@ class KeyOptions:
 
 
 class KeySource:
-    """It lasts for one run, and passes each good list to `on_list`."""
+    """Calls `keys` for as long as the shards run, and passes each valid list to `on_list`."""
 
     def __init__(
         self,
@@ -69,8 +69,8 @@ class KeySource:
         self._is_wanted.set()
 
     async def refresh(self, *, at_once: bool) -> None:
-        """Wait for a call that begins after now, since one in progress may miss the caller's
-        change. All who ask before it begins share that call."""
+        """Wait for a new call of the user's `keys` function, since one in progress may miss a key
+        that was just added. All who ask before the new call begins share it."""
         wanted = self._calls_begun + 1
         self.call_soon()
         if at_once:
@@ -120,7 +120,8 @@ class KeySource:
 
 
 def _read_in_thread(function: Callable[[], object]) -> object:
-    """A generator is used up here too, because it may block on each entry."""
+    """Call a sync `keys` function. If it returns a generator, consume that in this thread too,
+    because it may block on each entry."""
     result = function()
     is_for_the_loop = inspect.isawaitable(result) or isinstance(result, AsyncIterable)
     return _read_on_loop(lambda: result) if is_for_the_loop else checked_keys(result)

@@ -27,11 +27,12 @@ from aioleader.shards._key_source import KeyOptions, KeySource
 
 STARTS_AT_A_TIME = 100
 """How many keys start in one iteration of the event loop. Starting thousands at once would block
-the loop for seconds, and the seat's renewals with it."""
+the loop for seconds, and delay the renewals of this replica's Lease."""
 
 
 class KeyTerms(Observer):
-    """It lasts for one run. `has_list` is set here once the first list has arrived."""
+    """Begins and ends the terms of keys while the shards run. It sets `has_list` once the user's
+    `keys` function has returned its first list."""
 
     def __init__(
         self,
@@ -50,7 +51,7 @@ class KeyTerms(Observer):
         self._to_start: deque[str] = deque()
         self._all_started, self._loop = Notifier(), asyncio.get_running_loop()
         self._ending: set[str] = set()  # They cannot start again until their work has ended.
-        self._last_request = 0  # The id of the latest request to a schedule that we have seen.
+        self._last_request = 0  # The id of the latest operator's request (such as a trigger) seen.
         self.source = KeySource(driver, options, context, self._on_list)
 
     async def wait_for_starts(self, *, refresh: bool, at_once: bool = True) -> None:
@@ -64,7 +65,7 @@ class KeyTerms(Observer):
         await self._all_started.until(lambda: not self._to_start)
 
     def term_for(self, key: str, shard: TermState) -> Term:
-        """Any thread may ask. `shard` is the term of the key's shard."""
+        """The term for `key`, given the term of its shard. Any thread may call this."""
         term = shard.children.get(key)
         return term_of(term) if term and term.leads else _UnlistedKeyTerm(shard, key, self)
 
@@ -90,9 +91,10 @@ class KeyTerms(Observer):
         self._stop(removed)
         self._start(added)
         if not self.has_list.is_set():
-            # Until now this replica took no seat, since it could not have run its shards' keys.
+            # Until now this replica has not joined the others, since without a list it could not
+            # have run the keys of any shard.
             self.has_list.set()
-            if not self._driver.options.eligible:  # Else that check gives the answer from here on.
+            if not self._driver.options.eligible:  # Otherwise the `eligible` check reports this.
                 self._driver.feed_when_ready(m.Checked(eligible=True))
 
     def _start(self, keys: Iterable[str]) -> None:
@@ -128,10 +130,11 @@ class KeyTerms(Observer):
             self._terms.units_stuck(m.UnitsStuck(tuple(stuck)))
 
     def stepped(self) -> None:
-        """Ask for the list if an operator's request names a key of our shards that we do not run.
+        """Call `keys` early if an operator's trigger or cancel is for a key that belongs to one of
+        our shards, but that we do not run.
 
-        That is usually a tenant that was just created and triggered through another replica. Our
-        next call could come later than the sender waits.
+        That is usually a tenant that was just created and triggered through another replica. The
+        operator's call could time out before our next regular call of `keys`.
         """
         requests = self._driver.machine.overview.request_lease.queue.requests
         if not requests or requests[-1].id <= self._last_request:
@@ -184,8 +187,9 @@ class _UnlistedKeyTerm(Term):
 
 
 class ShardTermAboveKeys(Term):
-    """A shard's own term, with `keys=`. Checkpoints by number and by key exclude each other (shard
-    13), so one save by number would make every key's next load raise."""
+    """A shard's own term, with `keys=`. It refuses `save` and `load`. Checkpoints are kept either
+    for shards or for keys, never both (rule 'shard 13' in docs/protocol.md), so one save for a
+    shard would make every key's next load raise."""
 
     async def save(self, key: str, value: object) -> None:
         raise self._no_checkpoints()

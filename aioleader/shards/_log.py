@@ -1,4 +1,5 @@
-"""The log lines that only shards have: the seat, shards that start and stop, and why none can."""
+"""The log lines that only shards have: the replica's own Lease (its seat), shards that start and
+stop, and why none can start."""
 
 import logging
 

@@ -1,5 +1,5 @@
-"""Some shards as the library sees them. Users get a `Shards`, and `replica_of` leads from there to
-here, for the integrations."""
+"""A set of shards as the library sees it. Users get a `Shards`, and `replica_of` leads from there
+to here, for the integrations."""
 
 import secrets
 from collections.abc import Mapping
@@ -98,7 +98,8 @@ class Replica(Participant[Member]):
         return bool(seat and seat.leads)
 
     def owned(self) -> Mapping[int, Term]:
-        """Each request may ask, so all callers share one read-only copy until something changes."""
+        """This replica's shards. It may be called for every HTTP request, so all callers share one
+        read-only mapping until the shards change."""
         if not self.is_member:
             return {}
         changes, copy = self._changes_of_owned, self._copy_of_owned
@@ -115,12 +116,12 @@ class Replica(Participant[Member]):
         shard = self._own_shard_for(key)
         if self._key_options is None:
             return term_of(shard) if shard else None
-        text = _as_text(key)  # Bad input must not be refused only where it is owned.
+        text = _as_text(key)  # Reject a bad key on every replica, not only on its owner.
         return self.keys.term_for(text, shard) if shard and self.keys else None
 
     def seat_for(self, key: str | bytes | int) -> tuple[int, Record] | None:
-        """The other member's seat that owns `key`. It goes by the count that is active, so it
-        also works on a replica that stands by with another count."""
+        """The number and the Lease (seat) of the other replica that owns `key`, if any. It uses the
+        number of shards that is in force, so it also works if we are configured for another."""
         status = self.status()
         return self._other_seat(status, shard_of(key, status.count or 1)) if status else None
 
@@ -146,15 +147,15 @@ class Replica(Participant[Member]):
             return self._this_replica()
         status = self.status()
         if status is None or status.count != self.shard_options.count:
-            return None  # Under another count, this number would mean other keys.
+            return None  # With a different number of shards, `shard` would cover other keys.
         return self._owner_on(self._other_seat(status, shard))
 
     def _this_replica(self) -> Owner:
         return Owner(self.identity, self.options.address)
 
     def _other_seat(self, status: Status, shard: int) -> tuple[int, Record] | None:
-        # Our own seat may claim a shard that is not running here. Naming ourselves as its owner
-        # would make the caller forward a request to itself.
+        # Our own Lease (our seat) may reserve a shard that is not running here. Naming ourselves as
+        # its owner would make the caller forward an HTTP request to itself.
         seat = status.owner(shard)
         is_other = seat and _owner_in(seat.record) != self._this_replica()
         return (seat.number, seat.record) if seat and is_other else None

@@ -29,9 +29,9 @@ class ShardsReport(ReplicaReport):
         name: The name of the shards.
         identity: This replica's identity.
         count: The number of shards that this replica was given.
-        active_count: The number that the replicas work by. While it differs from `count`, this
-            replica stands by.
-        is_member: Whether this replica holds a seat, and is not giving it up.
+        active_count: The number of shards that the replicas are using now. While it differs from
+            `count`, this replica stands by.
+        is_member: Whether this replica holds a seat (its own Lease), and is not giving it up.
         owned: This replica's shards, in order.
         members: How many shards each member has, by identity. Empty if that is unknown.
         unowned: The shards of `active_count` that no member has, in order.

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 
 class ShardScheduleControl:
-    """Operates one schedule of some shards, from any replica. Get it from `shards.schedules[name]`.
+    """Operates one schedule of a `Shards`, from any replica. Get it from `shards.schedules[name]`.
 
     It works as `ScheduleControl` does. A `unit` is a shard's number, or with `keys=` a key.
     """
@@ -24,7 +24,7 @@ class ShardScheduleControl:
         self._replica, self._schedules, self._name = replica, schedules, name
 
     async def trigger(self, unit: int | str, *, due: datetime | None = None) -> None:
-        """Add one run for `unit`. It returns once that unit's owner has recorded the request."""
+        """Add one run for the shard or key `unit`. Returns once its owner has recorded that."""
         self._check_unit(unit)
         await self._schedules.send("trigger", self._name, unit, due)
 
@@ -33,16 +33,16 @@ class ShardScheduleControl:
         await self._schedules.send("pause", self._name)
 
     async def resume(self) -> None:
-        """End a pause for all units. `missed=` decides about the slots that have passed."""
+        """End a pause for all shards or keys. `missed=` decides which missed runs are made up."""
         await self._schedules.send("resume", self._name)
 
     async def cancel(self, unit: int | str) -> None:
-        """Cancel the run in progress for `unit`, or else its pending retry, and give it up."""
+        """Cancel and give up the run in progress, or pending retry, of the shard or key `unit`."""
         self._check_unit(unit)
         await self._schedules.send("cancel", self._name, unit)
 
     def _check_unit(self, unit: object) -> None:
-        """A request for a unit that nobody runs would wait in the queue for ever."""
+        """Raise for a shard or key that nobody runs: its trigger or cancel would wait for ever."""
         replica, count = self._replica, self._replica.shard_options.count
         name, status = replica.options.name, replica.status()
         if replica.jobs.unit_type is str:

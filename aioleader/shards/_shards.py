@@ -38,8 +38,8 @@ class Shards:
     """One replica's part in `count` shards, which are spread evenly over all replicas.
 
     Making one does no I/O and needs no event loop. The options that are not listed here are those
-    of `Election`. They apply to the replica's *seat*: the one Lease that keeps all its shards.
-    The properties, and the methods that do no I/O, work from any thread.
+    of `Election`. They apply to the replica's *seat*: its own Lease, through which it holds all its
+    shards. The properties, and the methods that do no I/O, work from any thread.
 
     Args:
         name: Replicas that give the same name share the shards. Their Leases start with it, so it
@@ -121,7 +121,7 @@ class Shards:
 
     @property
     def identity(self) -> str:
-        """This replica's name in its seat."""
+        """This replica's name, as the holder of its own Lease."""
         return self._replica.identity
 
     @property
@@ -143,8 +143,9 @@ class Shards:
     def owner(self, shard: int) -> Owner | None:
         """Who has `shard`, as far as this replica knows. It does no I/O.
 
-        `None` if nobody does, if that is unknown, or while another count is active. The answer
-        may be out of date, so the replica that gets a request looks at its own `owned`.
+        `None` if nobody does, if that is unknown, or while the other replicas use a different
+        number of shards. The answer may be out of date, so a replica that receives a forwarded HTTP
+        request should check its own `owned`.
 
         Raises:
             ConfigurationError: There is no such shard.
@@ -171,8 +172,9 @@ class Shards:
     def owner_of(self, key: str | bytes | int) -> Owner | None:
         """Who has `key`, listed or not, as far as this replica knows. It does no I/O.
 
-        `None` if nobody does, or if that is unknown. It also works while another count is active.
-        The answer may be out of date, so the replica that gets a request asks its own `term_for`.
+        `None` if nobody does, or if that is unknown. It also works while the other replicas use a
+        different number of shards. The answer may be out of date, so a replica that receives a
+        forwarded HTTP request should check its own `term_for`.
 
         Raises:
             ConfigurationError: `key` is of another type.
@@ -222,7 +224,7 @@ class Shards:
         """Decorate `async def fn(shard, run)` to run for each shard at each slot of a timetable.
 
         With `keys=` it is `fn(key, run)`, and runs for each key. The options and the guarantees
-        are those of `Election.schedule`. Each shard or key has a record of its own, which moves
+        are those of `Election.schedule`. Each shard or key has its own saved progress, which moves
         with it to its next owner. A move waits for a run in progress, for at most `shutdown_grace`.
 
         Raises:
@@ -284,5 +286,5 @@ class Shards:
 
 
 def replica_of(shards: Shards) -> Replica:
-    """The only way in to some shards, for the integrations."""
+    """The internal object behind a public `Shards`, for use by aioleader's integrations."""
     return shards._replica  # noqa: SLF001  This function is the interface.

@@ -8,7 +8,8 @@ from aioleader._core.shards.table import Unreadable
 
 
 def why_waiting(member: Member, now: float) -> str | None:
-    """Returns `None` if it can, and also while it only waits for a few requests, as on joining."""
+    """Why this replica can start no shard. Returns `None` if it can start one, and also while it
+    only waits for a few replies from the backend, as on joining."""
     overview, options = member.overview, member.options
     seats, table = overview.seats, overview.table
     if overview.unreadable is Unreadable.NEWER:
