@@ -19,7 +19,7 @@ class FakeWallClock(WallClock):
     def __init__(self) -> None:
         self._lock = threading.RLock()
         self._loop: asyncio.AbstractEventLoop | None = None
-        self._loop_time = 0.0  # When the clock showed `_shown`.
+        self._loop_time = 0.0  # The loop's time at which the time of day was `_shown`.
         self._shown: float | None = None
         self._sleepers: set[Callable[[], object]] = set()
 

@@ -109,11 +109,11 @@ class FakeCluster(Backend):
         )
 
     def hand_over(self, name: str, to: str = "outsider", *, namespace: str = "default") -> None:
-        """Give the Lease to an outsider, who keeps it until `release`. A term ends at once."""
+        """Give the Lease to the made-up holder `to` until `release`. Any term ends at once."""
         self._overwrite(name, namespace, holder=to, duration=INT32_MAX, handovers=1)
 
     def release(self, name: str, *, namespace: str = "default") -> None:
-        """Have the outsider release the Lease, so that a candidate takes it at once.
+        """Release a Lease that `hand_over` gave away, so that a candidate takes it at once.
 
         Raises:
             ConfigurationError: A candidate holds it. Use that election's `resign()`.
@@ -128,8 +128,8 @@ class FakeCluster(Backend):
 
     @contextmanager
     def as_default(self) -> Iterator["FakeCluster"]:
-        """Stand in for the backend of whatever is given no backend object in this block, such
-        as an election that the application made on import, and starts here.
+        """Make this the backend of everything that starts inside the block and was given no backend
+        object, such as an election that the application created on import.
 
         A component that needs Kubernetes raises `ConfigurationError`, and reaches no cluster.
         """

@@ -10,7 +10,8 @@ from aioleader._aio import Notifier
 
 MOST_CANCELS_HELD = 100
 """An anyio scope cancels at every turn of the loop until its task leaves it, and virtual time
-stands still meanwhile. So a frozen job that is cancelled this often has to take a step."""
+stands still meanwhile. So once a frozen job has been cancelled this many times, we let it take a
+step, or the test would hang."""
 
 
 class FakeProcess:
@@ -51,8 +52,8 @@ class FakeProcess:
                 self._loop.call_soon_threadsafe(call)
 
     def _wake(self) -> None:
-        # The worse of the two orders that a real process may wake in: the jobs take a step before
-        # the election can cancel them.
+        # A real process may wake its jobs or its election first. Simulate the worse case: the jobs
+        # take a step before the election can cancel them.
         self.thawed.notify()
         self._loop.call_soon(self._deliver_held)
 
