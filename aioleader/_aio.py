@@ -31,8 +31,9 @@ _imported: set[str] = set()
 async def off_loop(function: Callable[..., T], *args: object) -> T:
     """Run blocking code in a new daemon thread. A cancel returns at once, and the thread runs on.
 
-    A pool could be full of the application's work, and would hold up the interpreter's exit.
-    If no thread can be started, as at a container's limit of processes, this waits and tries again.
+    A thread pool is not used, because it could be full of the application's work, and would hold up
+    the interpreter's exit. If no thread can be started, as at a container's limit of processes,
+    this waits and tries again.
     """
     result: concurrent.futures.Future[T] = concurrent.futures.Future()
     while not start_thread(lambda: run_into(result, lambda: function(*args)), "aioleader"):

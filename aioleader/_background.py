@@ -23,7 +23,7 @@ POLL_INTERVAL = 0.1
 """How often the thread checks whether to stop. It has to poll for the end of the main thread."""
 
 _enclosing: contextvars.ContextVar["_Run"] = contextvars.ContextVar("aioleader_background")
-"""The run that the caller is part of. Jobs, listeners and their threads inherit it."""
+"""The `_Run` that the caller is part of. Jobs, listeners and their threads inherit it."""
 
 
 class Runnable(Protocol):
@@ -110,7 +110,7 @@ class _Run:
         self._thread.start()
 
     def wait(self) -> None:
-        """Wait for the thread's end, unless it is in another process or waits for the caller."""
+        """Join the thread, unless we are a forked child, or a job or listener that it waits for."""
         if self.pid == os.getpid() and _enclosing.get(None) is not self:
             self._thread.join()
 
@@ -120,7 +120,7 @@ class _Run:
         try:
             asyncio.run(self._campaign(elections))
         except BaseException as error:  # A thread would drop a job's SystemExit silently.
-            self.ended = True  # Set this before `start()` raises, so a retry gets a new run.
+            self.ended = True  # Set before `start()` raises, so a retry starts a new thread.
             if isinstance(error, SystemExit) and error.code == signals.STATUS:
                 signals.exit_main_thread()
             elif self.entered.done():

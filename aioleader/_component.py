@@ -47,7 +47,8 @@ class Component(ABC):
 
 
 def kubernetes_backend(backend: Backend | str | None, user: str) -> KubernetesBackend:
-    """Return the Kubernetes backend that a `backend` option names. `user` is for the error."""
+    """Return the Kubernetes backend that a `backend` option names. `user` is the name of the
+    component, for the error message."""
     chosen = choose_backend(check_backend(backend) or "kubernetes").backend
     if isinstance(chosen, KubernetesBackend):
         return chosen

@@ -13,7 +13,7 @@ import attrs
 class DeathWatch:
     """Watches one pod or lock file for proof that a process has ended. Backends subclass it.
 
-    This class itself never finds any, and serves where the Lease names nothing that can be watched.
+    The base class never finds proof, and is used where the Lease names nothing that can be watched.
     """
 
     def __init__(self, doubt: str = "") -> None:
@@ -29,14 +29,14 @@ class DeathWatch:
                 follower.on_death()
 
     def why_no_proof(self, fingerprint: str) -> str:
-        """What was last seen of that process, as a clause for the log."""
+        """Why there is no proof that the process `fingerprint` died, as a clause for the log."""
         return self.doubt
 
     def refresh(self, silent_for: float) -> None:
         """Replace the watch's connection, unless it sent something in the last `silent_for` s."""
 
     def close(self) -> None:
-        """Stop watching, because the last follower has left."""
+        """Stop watching. Called when no election waits for this pod or lock file any more."""
 
 
 @attrs.frozen(eq=False)

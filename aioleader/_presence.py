@@ -21,7 +21,7 @@ class PresenceLease:
     cached: Record | None = None
     """The Lease as last read or written. With it a renewal is one request, and needs no read."""
     _last_request_failed: bool = False
-    """After a failure the pooled connections may all be dead, so the next request opens one."""
+    """After a failure the pooled connections may all be dead, so open a new one next time."""
 
     async def read(self, store: Store) -> Record | None:
         # Set beforehand, so that a request that is cancelled counts as failed too.

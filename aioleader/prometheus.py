@@ -239,8 +239,9 @@ class _Recorder(Observer):
             gauge.labels(*labels).set(value_of(report))
         for outcome in _OUTCOMES:
             metrics.last_outcome.labels(*labels, outcome).set(outcome == report.last_outcome)
-        # These two keep their last known time, so that a garbled record shows as overdue. But no
-        # slot is due here while the schedule is paused, or once all its shards have moved away.
+        # These two gauges keep their last known time, so that a schedule whose saved progress is
+        # garbled shows as overdue. But `next_run` goes to 0 while the schedule is paused, or once
+        # all of this replica's shards have moved away.
         last_success, next_run = (
             metrics.last_success.labels(*labels),
             metrics.next_run.labels(*labels),
@@ -283,7 +284,8 @@ class _ElectionRecorder(_Recorder):
 
 
 class _ShardsRecorder(_Recorder):
-    """Shards export no leader's status. It would always be 0, and the alert NoLeader would fire."""
+    """The metrics of a `Shards`. They leave out `leader_election_master_status`, which would always
+    be 0 and make the alert NoLeader fire."""
 
     def __init__(self, metrics: _Metrics, replica: Replica) -> None:
         self.replica, self.unowned = replica, replica.shard_options.count
@@ -301,11 +303,12 @@ class _ShardsRecorder(_Recorder):
 
     def job_changed(self, job: Job) -> None:
         super().job_changed(job)
-        self._store_failing()  # Not after each step, because it looks at every key.
+        self._store_failing()  # Here and not in `stepped`, because it looks at every key.
 
     def stepped(self) -> None:
         super().stepped()
-        # A scrape's thread could not count these, as the event loop may be changing the seats.
+        # Count here, on the event loop. A scrape's thread could not do it safely, as the loop may
+        # be updating who owns which shard.
         self.unowned = self.replica.count_unowned()
         self._store()
 
@@ -345,7 +348,7 @@ class _DeadWorkers:
     def sweep(self, *, at_once: bool = False) -> None:
         folder = raw_variable(
             "PROMETHEUS_MULTIPROC_DIR"
-        )  # Not trimmed, as prometheus_client does not.
+        )  # Not stripped, to match prometheus_client.
         if folder and os.name == "posix" and (at_once or time.monotonic() >= self._due):
             self._due = time.monotonic() + 1
             with suppress(OSError):  # Metrics must never stop an election.
