@@ -36,7 +36,7 @@ class Field:
     lowest: int
     highest: int
     words: tuple[str, ...] = ()
-    """The names of its values, such as JANUARY, in order from `lowest`."""
+    """The names of the field's values, such as JANUARY, in order from `lowest`."""
 
     def number(self, text: str) -> int:
         for number, word in enumerate(self.words, self.lowest):

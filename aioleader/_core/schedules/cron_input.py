@@ -46,7 +46,10 @@ def as_typed(text: str) -> str:
 
 
 def checked_cron(given: object) -> tuple[str, str | None]:
-    """Check a user's expression. Returns it as it is stored, and the zone of any `CRON_TZ=`."""
+    """Check a user's expression.
+
+    Returns the expression in the form to store, and the zone of its `CRON_TZ=` prefix, if any.
+    """
     if not isinstance(given, str) or len(given) > LONGEST_CRON:
         raise CronError(f"give a str of at most {LONGEST_CRON} characters, or use every=")
     text, zone = as_typed(given), None
@@ -146,10 +149,10 @@ def _refuse_extension(field: Field, item: str) -> None:
 
 
 def _refuse_unclear_days(fields: list[str]) -> None:
-    """Schedulers differ on when the day and the weekday must both match.
+    """Refuse an expression if schedulers differ on whether its day and weekday must both match.
 
     Debian's cron wants both if either field starts with a star. A CronJob wants both if either
-    field lists a star with no step. Spring, whose expressions have six fields, always does.
+    field lists a star with no step. Spring, whose expressions have six fields, always wants both.
     """
     *time, day, month, weekday = fields
     dates = Dates.parse(*six_fields(" ".join(fields))[3:])

@@ -1,4 +1,4 @@
-"""The names of the schedules that a replica declares, and the stored records that it does not."""
+"""The schedules that a replica declares, and the records in the Lease that match none of them."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -7,7 +7,7 @@ from aioleader._core.schedules.record import ScheduleRecord
 
 
 class Declared:
-    """All planners of a replica share one of these.
+    """The names of a replica's schedules. All its planners share one instance.
 
     Each planner asks about the undeclared records after each save. The answers are worked out once
     for each version of the records, or the cost would grow with the square of their number.
@@ -24,7 +24,10 @@ class Declared:
         self._stored = None
 
     def undeclared(self, stored: Mapping[str, Any]) -> Mapping[str, ScheduleRecord]:
-        """The readable records that have no schedule here. `stored` must never be changed."""
+        """The readable records in `stored` for which this replica declares no schedule.
+
+        The result is cached for that very object, so the caller must never change `stored`.
+        """
         if stored is not self._stored:
             self._stored, self._renames = stored, {}
             self._undeclared = decode_all(stored, stored.keys() - self.names)
@@ -37,7 +40,10 @@ class Declared:
     def linked_to(
         self, stored: Mapping[str, Any], name: str, record: ScheduleRecord
     ) -> dict[str, ScheduleRecord]:
-        """The undeclared records that a chain of renames links to `record`, which is `name`'s."""
+        """The records that the schedule `name` has under its earlier or later names.
+
+        `record` is its own record. Names that this replica also declares are left out.
+        """
         undeclared = self.undeclared(stored)
         names = [*self._renames.get(name, ()), *([record.renamed.source] if record.renamed else [])]
         found: dict[str, ScheduleRecord] = {}

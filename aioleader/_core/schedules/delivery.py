@@ -1,4 +1,7 @@
-"""How any replica, or the command line, sends one request (schedules 10 and 12).
+"""How a replica or the command line sends an operator's trigger, pause, resume or cancel.
+
+Each of these is a *request*, which waits in a queue in a Lease until the leader records its effect
+(rules 'schedule 10' and 'schedule 12' in docs/protocol.md).
 
 The sender reads the Leases, shows them to `Delivery.next_write`, and makes the write that this
 returns, if any. It repeats that until `is_recorded`. Every write is conditional, and changes only
@@ -25,22 +28,26 @@ from aioleader._core.schedules.requests import (
 )
 
 MOST_TRIGGERED = 100
-"""So many triggered runs may wait in one election, shard or key."""
+"""At most this many triggered runs may wait in one election, shard or key."""
 MOST_QUEUED, LARGEST_QUEUE = 128, 24 * 1024
-"""So many requests, and so many bytes of them, may wait for a leader. That is more than
-`MOST_TRIGGERED`, so that there is room for a pause or a cancel after the last trigger."""
+"""At most this many operators' requests, and this many bytes of them, may wait for a leader. The
+number is higher than `MOST_TRIGGERED`, so that there is room for a pause or a cancel after the last
+trigger."""
 
 
 class Delivery:
-    """`name` is that of the election or the shards. `patience` is for how many seconds the sender
-    waits for the request to be recorded."""
+    """The sending of one request: an operator's trigger, pause, resume or cancel.
+
+    `name` is that of the `Election` or `Shards`. `patience` is how many seconds the sender waits
+    for the leader to record the request.
+    """
 
     def __init__(self, request: Request, name: str, patience: float) -> None:
         self.request, self._name, self.patience = request, name, patience
         self.is_stored = False
         """Whether the request has been seen in the queue."""
         self.may_be_stored = False
-        """Whether a write of it failed in a way that leaves open whether it was stored."""
+        """Whether a write of the request failed in a way that leaves open whether it was stored."""
         self.is_recorded = False
         self._first_uid: str | None = None
         self._has_chosen_run = False
@@ -48,11 +55,14 @@ class Delivery:
     def next_write(
         self, lease: Record, records: Mapping[str, Any], *, is_late: bool = False
     ) -> Record | None:
-        """The write that adds the request to the queue in `lease`, or `None` if it is there.
+        """The write that queues the operator's request in `lease`, or `None` if none is needed.
 
-        `records` are the stored records of the election, shard or key. They must not have been read
-        after `lease`: only a request that is still in the queue then is sure to be among those that
-        the record's `request` covers. `is_late` says that the user's call was a while ago.
+        `records` are the stored schedule records of the election, shard or key. They must not have
+        been read after `lease`. A record has only the id of the last request that took effect, and
+        a higher id than ours proves that ours did too only if ours was still queued at the time.
+
+        `is_late` says that the user's call was a while ago, so a cancel must spare any run that has
+        begun since.
         """
         queue, request = self._readable_queue(lease), self.request
         record = ScheduleRecord.decode(records.get(request.schedule))
@@ -73,8 +83,8 @@ class Delivery:
                 f"{self._name}' whether it has taken effect, and else make it again"
             )
         self._first_uid = lease.uid
-        # A cancel is for the run that was in progress at the first look, however long it then takes
-        # to get the request written.
+        # A cancel is for the run that was in progress when we first read the record, however long
+        # it then takes to get the request written.
         # Safety rule (schedule 13): cancel-keeps-its-first-target
         if request.kind == CANCEL and not self._has_chosen_run:
             run = record and run_to_cancel(record)
@@ -82,14 +92,18 @@ class Delivery:
                 run = None
             triggered_by, due = run.key if run else (0, 0)
             request, self._has_chosen_run = attrs.evolve(request, run=triggered_by, due=due), True
-        # The time keeps ids rising even if the queue is deleted before a leader has seen it.
+        # Using the request's time as a minimum keeps ids rising even if the queue is deleted before
+        # a leader has seen it.
         # Safety rule (schedule 10): request-ids-rise
         new_id = max(queue.last_id + 1, last_recorded + 1, request.at)
         self.request = attrs.evolve(request, id=new_id)
         return attrs.evolve(lease, requests=self._with_request(queue, records).text)
 
     def _with_request(self, queue: Queue, records: Mapping[str, Any]) -> Queue:
-        """Add the request, if there is room. Drop those whose senders failed to remove them."""
+        """Return `queue` with the operator's request added, or raise if there is no room.
+
+        Old requests that have taken effect, but that their senders failed to remove, are dropped.
+        """
         request = self.request
         decoded = {name: ScheduleRecord.decode(stored) for name, stored in records.items()}
         recorded = {name: record.request for name, record in decoded.items() if record}
@@ -108,7 +122,7 @@ class Delivery:
         return changed
 
     def is_left_over(self, other: Request) -> bool:
-        """Whether `other` is so old that its sender has stopped waiting for it."""
+        """Whether another operator's request is so old that its sender has stopped waiting."""
         return other.at < self.request.at - 2000 * self.patience
 
     def next_write_for_all_shards(
@@ -116,10 +130,11 @@ class Delivery:
     ) -> Record | None:
         """As `next_write`, for a pause or a resume of a schedule that runs on shards.
 
-        The queue itself then says that the schedule is paused. Each member notes in its seat the
-        last such change that it has seen, and the request counts as recorded once all that claim
-        shards have. A member that claims its first shards later lists the Leases before it starts
-        them. `seats` must come from the same list as `lease`.
+        The queue itself then says that the schedule is paused. Each replica writes the id of the
+        last pause or resume that it has seen into its seat (its own Lease). Ours counts as recorded
+        once every replica that reserves shards has seen it. A replica that reserves its first
+        shards later will see it too, since it lists the Leases before it starts them. `seats` must
+        come from the same list as `lease`.
         """
         lease = lease or Record()
         queue, request = self._readable_queue(lease), self.request
@@ -127,7 +142,8 @@ class Delivery:
         if request.id and pause.id >= request.id and (self.is_stored or self._is_effect(pause)):
             claims = (seat.current_seat_note for seat in seats if seat.is_held)
             seen = [each.seen_pause for each in claims if each and each.shards.mask]
-            # A member of commit 1837843 notes nothing, and runs no schedule on shards.
+            # `None` is from an older aioleader (commit 1837843), which does not say what it has
+            # seen. It runs no schedule on shards, so we need not wait for it.
             self.is_stored = True
             self.is_recorded = all(each is None or each >= request.id for each in seen)
             return None
@@ -151,14 +167,18 @@ class Delivery:
     def _refusal(self, why: str) -> ConfigurationError:
         return ConfigurationError(
             f"cannot {self.describe()}: {why}. Ask again when some are done. 'aioleader state "
-            f"{self._name}' shows them, and '--clear requests' removes those that no leader takes"
+            f"{self._name}' shows them, and 'aioleader state {self._name} --clear requests' "
+            "removes those that no leader takes"
         )
 
     def describe(self) -> str:
         return f"{self.request.kind} the schedule {self.request.schedule!r} of {self._name}"
 
     def timeout_error(self, cause: BackendError | None) -> TimeoutError:
-        """Says whether the request still stands. `cause` is the last failure, if there was one."""
+        """The error for an operator's request that no leader has confirmed in time.
+
+        It says whether the request may still take effect. `cause` is the backend's last failure.
+        """
         what, wait = f"the request to {self.describe()}", f"within {self.patience:g} s"
         why = f" ({cause})" if cause else ""
         if self.is_stored:
@@ -177,8 +197,11 @@ class Delivery:
 
 
 def _began_after(moment: int, run: Run, record: ScheduleRecord) -> bool:
-    """This compares the clocks of two machines, so it is only asked when the first look at the
-    record was held up, as by an outage, and may show a run that the user never meant."""
+    """Whether `run` began after `moment`, the time at which an operator asked to cancel.
+
+    This compares the clocks of two machines. So it is used only if the first read of the schedule's
+    record was delayed, as by an outage, and may show a run that the operator never meant.
+    """
     running = record.history.running
     if running and running.is_of(run) and run.attempt == 1:
         return running.started > moment
@@ -186,14 +209,17 @@ def _began_after(moment: int, run: Run, record: ScheduleRecord) -> bool:
 
 
 def is_recorded(request: Request, lease: Record | None) -> bool:
-    """Whether `request` has taken effect. `lease` is the one with the records of its unit."""
+    """Whether an operator's `request` has taken effect.
+
+    `lease` has the schedule records of the election, shard or key that the request is for.
+    """
     records = (lease and lease.saved[Section.SCHEDULES].values) or {}
     record = ScheduleRecord.decode(records.get(request.schedule))
     return record is not None and record.request >= request.id
 
 
 def without_requests(lease: Record, unwanted: Iterable[Request]) -> Record | None:
-    """The write that removes these requests from the queue, or `None` if none of them is there."""
+    """The write that removes these operators' requests from the queue, or `None` if it has none."""
     queue, nonces = Queue(lease.requests), {each.nonce for each in unwanted}
     kept = [each for each in queue.requests if each.nonce not in nonces]
     if len(kept) == len(queue.requests):

@@ -12,6 +12,10 @@ like this in each term:
             the try once a saved record no longer has its run
             call try_ended(), and save the step that this returns
     when cancelled: save last_step(), if the term is still valid
+
+A *slot* is one time at which the schedule is due. A *run* is the work for one slot or one trigger,
+and takes one or more *tries*. A *request* is an operator's trigger, pause, resume or cancel. The
+schedule's *record* in the Lease says how far it has got.
 """
 
 import json
@@ -30,8 +34,9 @@ from aioleader._core.schedules.requests import Request, take_requests
 from aioleader._core.schedules.schedule import Schedule, Step, Wait, is_ahead_of_clock
 
 ROOM_FOR_RECORDS = 184 * 1024
-"""A Lease's annotations may take 256 KiB. This is what checkpoints, requests and triggered runs
-leave of that. Each schedule has an equal share, and keeps no history that would exceed it."""
+"""A Lease's annotations may take 256 KiB. This many bytes are left for schedules' records after
+checkpoints, operators' requests and triggered runs. Each schedule has an equal share, and keeps no
+history that would exceed it."""
 
 
 class Outcome(Enum):
@@ -46,11 +51,12 @@ class Outcome(Enum):
     CANCELLED = auto()
     """An operator's cancel cut it short."""
     STOPPED = auto()
-    """A voluntary stop, such as a shutdown, cut it short."""
+    """A shutdown, a resignation or another voluntary end of the term cut it short."""
     LOST = auto()
     """The loss of the term cut it short."""
     NOT_STARTED = auto()
-    """It was recorded, but the term ended or a pause began before its first line."""
+    """Its start was recorded, but the term ended or a pause began before the function was
+    called."""
 
 
 _REPORTED_AS = {
@@ -79,20 +85,22 @@ class Planner:
     ) -> None:
         self.schedule, self.name, self._declared, self.replica = schedule, name, declared, replica
         self.last_try: EndedTry | None = None
-        """It outlasts the term, which may end before the outcome is recorded. Without it, this
-        process would run a slot again that it has just finished (schedule 7)."""
+        """How this process's last try ended. It is kept across terms, since a term may end before
+        the outcome is saved. This process would otherwise repeat a slot that it has just
+        finished."""
         self._trying: Run | None = None  # The run that the latest step starts.
         self._unsaved: Step | None = None
         """This term's latest step, until its save is confirmed. A save that failed may be stored
-        all the same, so the step is repeated if the Lease shows either its record or none."""
+        all the same, so the step is repeated if the Lease shows the step's record, or has no record
+        for this schedule."""
         self._missing_since: float | None = None
-        """When this replica first saw that there is no record. It is on the monotonic clock, or a
-        wall clock that was wrong just then could make years of slots due."""
-        self._renewal_when_missed: str | None = None  # The Lease's `renewTime` at that moment.
+        """When this replica first saw that the schedule has no record. It is on the monotonic
+        clock, because a wall clock that was wrong just then could make years of slots due."""
+        self._renewal_when_missed: str | None = None  # `renewTime` at `_missing_since`.
         self._has_had_record = False
         self._last_renewal: str | None = None
         self._held_until = 0  # The time of the last renewal before this term, or 0.
-        self._room = ROOM_FOR_RECORDS  # This schedule's share, in bytes.
+        self._room = ROOM_FOR_RECORDS  # How many bytes this schedule's record may take.
 
     def see(self, lease: Record | None, stored: Mapping[str, Any] | None, clock: float) -> None:
         """Note when the Lease was last renewed, and since when this schedule has had no record.
@@ -110,14 +118,16 @@ class Planner:
             self._missing_since, self._renewal_when_missed = clock, self._last_renewal
 
     def begin_run(self) -> None:
-        """The election is entered again after a break, in which others may have changed the Lease.
-        So forget what was seen of it."""
+        """Call this each time that this process starts to take part in the election.
+
+        It forgets what was seen of the Lease, which others may have changed while we were away.
+        """
         self._missing_since = self._last_renewal = None
 
     def begin_term(self, last_renewal: str | None = None) -> None:
         """Call this before `see` is shown the write that began the term, so that the last renewal
-        is still the previous leader's. The Lease of a shard or a key is never renewed, so for
-        those give the `last_renewal` of the previous owner's seat."""
+        is still the previous leader's. The Lease of a shard or a key is never renewed, so for those
+        give as `last_renewal` the `renewTime` of the previous owner's own Lease (its seat)."""
         self._last_renewal = last_renewal or self._last_renewal
         # `last_try` stays as it is, since its outcome may still have to be recorded.
         # Safety rule (schedule 7): last-try-is-remembered-across-terms
@@ -135,8 +145,8 @@ class Planner:
     ) -> Step | Wait:
         """The next step, while no try runs. The caller has checked that our record is not garbled.
 
-        `requests` are those in the queue for this schedule. `paused` is for shards, whose pause is
-        not in the record.
+        `requests` are the operators' triggers, pauses, resumes and cancels that are queued for this
+        schedule. `paused` is for a schedule on shards, whose pause is not stored in its record.
         """
         record, unsaved = ScheduleRecord.decode(stored.get(self.name)), self._unsaved
         self._room = ROOM_FOR_RECORDS // max(len(stored), len(self._declared.names), 1)
@@ -149,8 +159,9 @@ class Planner:
         if record.renamed and record.renamed.source in self._declared.names:
             # This replica declares both names, so they are two schedules, and it was no rename.
             record = attrs.evolve(record, renamed=None)
-        # The failed save may yet be stored, and a sender may then see its request recorded and
-        # remove it from the queue. The step that replaces that save must not undo the request.
+        # Our last save failed, but may yet be stored. An operator's request in it would then be
+        # seen as recorded, and be removed from the queue. The step that replaces that save must not
+        # undo the request.
         # Safety rule (schedule 10): request-of-failed-save-is-kept
         if unsaved:
             requests = sorted({*unsaved.requests, *requests}, key=lambda request: request.id)
@@ -176,7 +187,10 @@ class Planner:
         self._unsaved = None
 
     def during_try(self, record: ScheduleRecord, requests: Sequence[Request]) -> Step | None:
-        """The step for any new requests while a try runs. `record` is that of the last step."""
+        """The step that applies any new trigger, pause, resume or cancel while a try runs.
+
+        `record` is the schedule's record as of the last step.
+        """
         changed, taken = take_requests(record, requests)
         return self._to_save(Step(changed, requests=taken)) if taken else None
 
@@ -194,8 +208,11 @@ class Planner:
         return self._to_save(step) if step else None
 
     def last_step(self) -> Step | None:
-        """What is left to save when the work is cancelled. A try whose record is still being saved
-        will never start, so it must not count."""
+        """What is left to save when the schedule's task is cancelled.
+
+        A try whose start is still being saved will never run, so it must not count towards
+        `attempts`.
+        """
         step = self._unsaved
         if not (step and step.starts):
             return step
@@ -226,8 +243,8 @@ class Planner:
         """The step that records how this process's last try ended, unless `record` shows that.
 
         The term may have ended first, and other leaders may have changed the record since. A
-        success counts whatever they did. Any other outcome counts only while the run is still at
-        that very try, or it would be charged to another leader's try (schedule 7).
+        success counts whatever they did. Any other outcome counts only if no leader has started a
+        further try of the run, since it would be charged to that try.
         """
         last = self.last_try
         if last is None:
@@ -268,7 +285,10 @@ class Planner:
         return None if changed == record else Step(changed, step.dropped)
 
     def _with_interrupted_try(self, record: ScheduleRecord) -> ScheduleRecord:
-        """No try runs, so one that the record shows as running has ended with its leader's term."""
+        """Return `record` with any try that it shows as running marked as ended.
+
+        This is called only while no try runs here, so such a try has ended with its leader's term.
+        """
         if (running := record.history.running) is None:
             return record
         took = max(self._held_until - running.started, 0)
@@ -288,7 +308,8 @@ class Planner:
         """Make a record for a schedule that has none. It starts from when we first noticed that.
 
         If we have seen a record under this name before, an operator has removed it so that the
-        schedule starts afresh. It must then not be taken for a renamed one (schedules 5 and 8).
+        schedule starts afresh. It must then not be taken for a renamed one (rules 'schedule 5' and
+        'schedule 8' in docs/protocol.md).
         """
         missing_for = 0.0 if self._missing_since is None else clock - self._missing_since
         undeclared = {} if self._has_had_record else self._declared.undeclared(stored)

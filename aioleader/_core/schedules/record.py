@@ -1,9 +1,9 @@
 """What the Lease stores about one schedule. Times are milliseconds since the epoch.
 
-A leader of commit 1837843 knows only the timetable and the keys in `_NUMBERS`. It updates those,
-and carries every other key along unchanged. So a newer key that describes a slot repeats the
+An older aioleader (commit 1837843) knows only the timetable and the keys in `_NUMBERS`. It updates
+those, and carries every other key along unchanged. So a newer key that describes a slot repeats the
 numbers that it was written with. If they no longer match, the key is out of date, and is read as
-absent. So is a garbled one.
+absent. A garbled key is read as absent too.
 """
 
 from typing import Any
@@ -28,8 +28,8 @@ class Retry:
     pauses: int
     """How many delays this run has had, including this one. Later delays are longer."""
     cutoff: int
-    """When the next slot falls due. If a try that starts after that fails too, the slot is
-    abandoned, so that it does not hold up the next. It is 0 for a triggered run."""
+    """When the next slot falls due. If a try that starts then or later fails too, the failing slot
+    is abandoned, so that it does not hold up the next. The cutoff is 0 for a triggered run."""
 
 
 @attrs.frozen(kw_only=True)
@@ -38,15 +38,17 @@ class Run:
 
     due: int
     request: int = 0
-    """The id of the request that triggered it, or 0 for a slot of the timetable."""
+    """The id of the operator's trigger that asked for this run, or 0 for a slot of the
+    timetable."""
     attempt: int = 0
     """How many tries have been started."""
     spared: int = 0
-    """How many of those tries do not count, because a voluntary stop cut them short or they never
-    began."""
+    """How many of the started tries do not count towards `attempts`, because they never began, or a
+    voluntary end of the term, such as a shutdown or a resignation, cut them short."""
     retry: Retry | None = None
     merges: bool = False
-    """Whether it was triggered without `due=`. Until it starts, it absorbs further such runs."""
+    """Whether it was triggered without `due=`. Until it starts, further triggers without `due=`
+    merge into it, and add no run."""
 
     @property
     def key(self) -> tuple[int, int]:
@@ -66,7 +68,7 @@ class Run:
 
 @attrs.frozen(kw_only=True)
 class TryReport:
-    """One try, as operators see it in reports. No promise about runs depends on it."""
+    """One try, as operators see it in reports. It is only for display."""
 
     due: int
     request: int = 0
@@ -110,7 +112,8 @@ class Renamed:
     source: str
     """The name of that other record."""
     through: int
-    """The position that was copied. This schedule has run no slot up to that time."""
+    """The `through` with which the new record began. No slot up to it has run under the new
+    name."""
 
 
 @attrs.frozen(kw_only=True)
@@ -127,7 +130,8 @@ class ScheduleRecord:
 
     rule: dict[str, Any]
     """The timetable that its slots belong to. It keeps its spelling for as long as it means the
-    same as ours, because a leader of commit 1837843 drops a slot when the spelling differs."""
+    same as ours, because an older aioleader (commit 1837843) drops a slot when the spelling
+    differs."""
     through: int
     """No slot up to this time gets a first try. It never moves back, so a leader whose clock is
     behind cannot run a slot a second time."""
@@ -141,15 +145,16 @@ class ScheduleRecord:
     succeeded: int = 0
     """When a slot last succeeded."""
     previous: int = 0
-    """Which slot that was, or 0 if that is unknown."""
+    """The slot that last succeeded, or 0 if that is unknown."""
     renamed: Renamed | None = None
     request: int = 0
-    """The id of the last request that has taken effect. Requests take effect in the order of their
-    ids, so this one number keeps each from taking effect twice."""
+    """The id of the last operator's request (a trigger, pause, resume or cancel) that has taken
+    effect. Requests take effect in the order of their ids, so this one number keeps each from
+    taking effect twice."""
     paused: int = 0
     """When an operator paused the schedule, or 0."""
     triggered: tuple[Run, ...] = ()
-    """The triggered runs that are not over, in the order of their requests."""
+    """The triggered runs that are not over, in the order in which they were triggered."""
     triggered_success: Success | None = None
     """Of the triggered runs that have succeeded, the latest `due` and the latest end."""
     history: History = NO_HISTORY
@@ -228,8 +233,8 @@ class ScheduleRecord:
         """What `ScheduledRun.previous` is for `run`, or 0.
 
         Users cover the time from `previous` to `due`. So a triggered run counts as a success too,
-        or the next slot would cover its time again. A run that makes up a time before the last
-        success gets 0, because the success before that time is no longer known.
+        or the next slot would cover its time again. A triggered run whose `due` is not after that
+        of the last success gets 0, because we no longer know which success came before it.
         """
         triggered = self.triggered_success
         if triggered and not self.previous and self.succeeded > triggered.at:
@@ -259,8 +264,9 @@ class ScheduleRecord:
 
 
 def _decode_history(stored: Any, due: int, attempt: int) -> History:
-    """`due` and `attempt` are the record's. If they have changed since the history was written, a
-    leader of commit 1837843 has run the schedule, and only the last failure is still true."""
+    """`due` and `attempt` are the record's. If they have changed since the history was written, an
+    older aioleader (commit 1837843) has run the schedule without updating the history, and only the
+    last failure is still true."""
     history = from_json(History, stored)
     if history is None:
         return NO_HISTORY

@@ -1,4 +1,6 @@
-"""Renaming a schedule's function costs no slot, and rolling that back repeats none (schedule 8).
+"""Renaming a schedule's function skips no slot, and rolling the rename back repeats none.
+
+This is rule 'schedule 8' in docs/protocol.md.
 
 A schedule is recorded under its name, so a rename shows as a name with no record beside a record
 with no schedule. `others` below are the records for which this replica has no schedule. They are
@@ -22,9 +24,10 @@ def first_step(
 ) -> Step:
     """Make the first record for a name that has none.
 
-    If exactly one of `others` has the same timetable, we take the schedule to be that one under a
-    new name, and go on from its position. Otherwise it starts from `since`, which is when this
-    replica first saw that it has no record. `led_until` is the Lease's last renewal at that time.
+    `others` are the records for which this replica has no schedule. If exactly one of them has the
+    same timetable, we take the schedule to be that one under a new name, and go on from its
+    position. Otherwise it starts from `since`, which is when this replica first saw that it has no
+    record. `led_until` is the last renewal of the Lease that this replica had seen by then.
     """
     rule = schedule.timetable.rule
     equal = {name: record for name, record in others.items() if schedule.has_timetable_of(record)}
@@ -52,7 +55,7 @@ def first_step(
 
 
 def _is_unused(schedule: Schedule, record: ScheduleRecord, led_until: int) -> bool:
-    """Whether a leader has left this record overdue, which shows that it lacked that schedule.
+    """Whether a leader has left this record overdue, and so must have lacked its schedule.
 
     Without this check, a daily schedule that is added today would make up the slots of one that
     was deleted last year. A slot that was late because there was no leader, or because of a long
@@ -99,8 +102,8 @@ def _finished_through(record: ScheduleRecord, *, at_most_once: bool) -> int:
     # Safety rule (schedule 8): single-attempt-holds-across-names
     if at_most_once:
         return record.due
-    # A leader of commit 1837843 records when a run last succeeded, but not its slot. That slot was
-    # no later than that time, and before the slot `due`, which has not succeeded.
+    # An older aioleader (commit 1837843) records when a run last succeeded, but not its slot. That
+    # slot was no later than that time, and before the slot `due`, which has not succeeded.
     return record.previous or min(record.succeeded, record.due - 1)
 
 

@@ -1,4 +1,6 @@
-"""Operators' requests to trigger, pause, resume or cancel a schedule (schedules 10 to 13).
+"""Operators' requests to trigger, pause, resume or cancel a schedule.
+
+The rules are 'schedule 10' to 'schedule 13' in docs/protocol.md.
 
 Only the leader may change a schedule's record. So anyone else adds a request to a queue, which is
 the annotation `aioleader/requests`. The leader then saves the request's id and its effect in one
@@ -23,6 +25,8 @@ TRIGGER, PAUSE, RESUME, CANCEL = KINDS = ("trigger", "pause", "resume", "cancel"
 
 @attrs.frozen(kw_only=True)
 class Request:
+    """An operator's trigger, pause, resume or cancel of one schedule."""
+
     id: int = 0
     """Each request gets a higher id than all before it, when it is added to the queue."""
     nonce: str
@@ -36,11 +40,11 @@ class Request:
     due: int = 0
     """For a trigger, the `due=` that the user gave. For a cancel, the slot to cancel."""
     run: int = 0
-    """For a cancel of a triggered run, the id of the request that triggered it."""
+    """For a cancel of a triggered run, the id of the trigger that asked for that run."""
 
     @property
     def cancels_nothing(self) -> bool:
-        """Whether it is a cancel whose sender found no run."""
+        """Whether this is a cancel whose sender found no run to cancel."""
         return self.kind == CANCEL and not (self.due or self.run)
 
 
@@ -55,7 +59,10 @@ class Pause:
 
 @attrs.frozen
 class Queue:
-    """The annotation `aioleader/requests`. What is garbled in it is ignored."""
+    """The operators' triggers, pauses, resumes and cancels in the annotation `aioleader/requests`.
+
+    Garbled parts of the annotation are ignored.
+    """
 
     text: str | None = None
 
@@ -73,39 +80,42 @@ class Queue:
 
     @property
     def is_newer(self) -> bool:
-        """Whether a later version of aioleader wrote it, in a format that we cannot read."""
+        """Whether a later version of aioleader wrote the queue, in a format that we cannot read."""
         return is_number(version := self._fields.get("v", 0)) and version > FORMAT
 
     @property
     def is_garbled(self) -> bool:
-        """Whether any of it cannot be read."""
+        """Whether any part of the queue cannot be read."""
         listed = self._fields.get("requests")
         is_whole = self._fields.get("v") == FORMAT and isinstance(listed, list)
         return self.text is not None and not (is_whole and len(listed or ()) == len(self.requests))
 
     @cached_property
     def requests(self) -> tuple[Request, ...]:
-        """In the order of their ids."""
+        """The operators' requests that can be read, in the order of their ids."""
         decoded = (from_json(Request, each) for each in self._get("requests", list))
         valid = (each for each in decoded if each and each.id and each.kind in KINDS)
         return tuple(sorted(valid, key=lambda request: request.id))
 
     @cached_property
     def pauses(self) -> dict[str, Pause]:
-        """For shards, by schedule. A pause holds for all shards, so no shard's record has it."""
+        """The latest pause or resume of each schedule that runs on shards, by the schedule's name.
+
+        A pause holds for all shards, so it is kept here and not in each shard's record.
+        """
         stored = self._get("pauses", dict)
         return {name: pause for name in stored if (pause := from_json(Pause, stored[name]))}
 
     @property
     def last_id(self) -> int:
-        """The highest id that was ever given out, even if that request has been removed."""
+        """The highest id ever given to an operator's request, even one that has left the queue."""
         last = last if is_number(last := self._get("last", int)) else 0
         pauses = (each.id for each in self.pauses.values())
         return max([last, *pauses, *(each.id for each in self.requests)])
 
     @cached_property
     def by_target(self) -> dict[tuple[str, str], list[Request]]:
-        """The requests by their `unit` and `schedule`."""
+        """The operators' requests, by `unit` (which shard or key, if any) and by schedule name."""
         found: dict[tuple[str, str], list[Request]] = {}
         for request in self.requests:
             found.setdefault((request.unit, request.schedule), []).append(request)
@@ -114,7 +124,7 @@ class Queue:
     def changed(
         self, requests: Iterable[Request], pauses: Mapping[str, Pause] | None = None
     ) -> "Queue":
-        """The queue with exactly these requests, and with `pauses` added to its own."""
+        """A copy of the queue with exactly these `requests`, and with `pauses` added to its own."""
         requests, pauses = list(requests), self.pauses | dict(pauses or {})
         fields = {
             "v": FORMAT,
@@ -129,7 +139,10 @@ class Queue:
 def take_requests(
     record: ScheduleRecord, requests: Iterable[Request]
 ) -> tuple[ScheduleRecord, tuple[Request, ...]]:
-    """Returns the record with the effect of each request that it lacks, and those requests."""
+    """Apply each operator's trigger, pause, resume or cancel that `record` does not yet reflect.
+
+    Returns the new record, and the requests that were applied.
+    """
     taken = []
     for request in requests:
         # A request stays in the queue until its sender has seen it recorded, and for longer if the
@@ -162,8 +175,11 @@ def _with_effect(record: ScheduleRecord, request: Request) -> ScheduleRecord:
 
 
 def _cancelled(record: ScheduleRecord, run: Run) -> ScheduleRecord:
-    """The run is closed at once, so that no leader of any version tries it again. But a try that is
-    running is still shown as running, until it has really ended."""
+    """Return `record` with `run` cancelled.
+
+    The run is removed at once, so that no leader of any version tries it again. But a try that is
+    running is still shown as running, until it has really ended.
+    """
     history = record.history
     if history.running and history.running.is_of(run):
         history = attrs.evolve(history, running=attrs.evolve(history.running, outcome="cancelled"))

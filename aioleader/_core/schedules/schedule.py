@@ -1,4 +1,6 @@
-"""What a schedule does next, from its record and the time alone (schedules 1 to 6, 11 and 12).
+"""What a schedule does next, from its record in the Lease and the time alone.
+
+The rules are 'schedule 1' to 'schedule 6', 'schedule 11' and 'schedule 12' in docs/protocol.md.
 
 The caller logs the slots that a step drops, saves the step's record, and only then starts its run.
 So whenever the process crashes, the next leader finds a record from which it neither skips a slot
@@ -15,14 +17,17 @@ from aioleader._core.schedules.requests import Request
 from aioleader._core.schedules.timetable import Timetable
 
 LONGEST_CLOCK_ERROR = 60.0
-"""A leader whose clock is more seconds than this from the API server's starts no run (schedule 4).
-It could otherwise record a slot in the future, and hold up all later leaders until then."""
+"""A leader whose clock is more seconds than this from the API server's starts no run (rule
+'schedule 4' in docs/protocol.md). It could otherwise record a slot in the future, and hold up all
+later leaders until then."""
 MISSED = ("latest", "all", "skip")
 SHORTEST_DELAY, LONGEST_DELAY = 500, 3_600_000
-"""The bounds of the default delay between two tries, in milliseconds (schedule 6)."""
+"""The bounds of the default delay between two tries, in milliseconds."""
 
 
 class DropReason(Enum):
+    """Why a schedule gives up one or more slots, which are the times at which it is due."""
+
     MISSED = auto()
     """They were not started in time, and `missed=` says not to make them up."""
     CHANGED = auto()
@@ -34,8 +39,8 @@ class DropReason(Enum):
     LEFT_OPEN = auto()
     """The slot was started under the old name, and a new name takes over no open slot."""
     UNUSED = auto()
-    """They are overdue in a record that has the same timetable but that the last leader did not
-    run, so that record is probably of a schedule that was deleted, and not renamed."""
+    """They are overdue under another name that has the same timetable. The last leader did not run
+    that schedule, so it was probably deleted, and not renamed to this one."""
 
 
 @attrs.frozen
@@ -46,11 +51,12 @@ class Dropped:
     first: int
     last: int
     count: int
-    """How many to count in the metrics. It is 0 where that is unknown, or they may have run."""
+    """How many dropped slots to count in the metrics. It is 0 where that is unknown, or they may
+    have run."""
     other: str = ""
     """For a rename, the schedule that had these slots."""
     is_triggered: bool = False
-    """Whether this is a triggered run, and no slot."""
+    """Whether what was dropped is a run that an operator triggered, rather than a slot."""
 
 
 @attrs.frozen
@@ -61,12 +67,12 @@ class Step:
     starts: Run | None = None
     """The run whose next try is to start once the record is saved."""
     requests: tuple[Request, ...] = ()
-    """The requests that take effect with this record."""
+    """The operators' triggers, pauses, resumes and cancels that take effect with this record."""
 
 
 @attrs.frozen
 class Wait:
-    """No try is due before `until`, unless a request comes."""
+    """No try is due before `until`, unless an operator triggers or resumes the schedule."""
 
     until: int | None
     """It is `None` while the schedule is paused."""
@@ -91,7 +97,8 @@ class Schedule:
     """For `missed="skip"`: how many milliseconds late a slot may be before it is dropped."""
     retry_delay: int | None = None
     grace: int = 0
-    """The shutdown grace. For so long, a leader that is stopping may renew and start no run."""
+    """The shutdown grace in milliseconds. For this long, a leader that is stopping may keep
+    renewing the Lease although it starts no run."""
 
     def plan(
         self, record: ScheduleRecord, now: int, held_until: int = 0, *, paused: bool = False
@@ -190,10 +197,11 @@ class Schedule:
     def after_failure(self, record: ScheduleRecord, run: Run, started: int, now: int) -> Step:
         """The try of `run` that began at `started` has failed. Plan its retry, or abandon it.
 
-        A slot's retries must not hold up the next slot, so they end at a cutoff (schedule 6). That
-        is the first slot after the first failed try began, and not simply the one after `run.due`.
-        While missed slots are made up, that one is due already, and each would get only one try.
-        A triggered run holds up no slot while it waits, so it needs no cutoff.
+        A slot's retries must not hold up the next slot, so they end at a cutoff (rule 'schedule 6'
+        in docs/protocol.md). The cutoff is the first slot after the first failed try began. It is
+        not simply the slot after `run.due`: while missed slots are made up, that slot is due
+        already, so each missed slot would get only one try. A triggered run holds up no slot while
+        it waits, so it needs no cutoff.
         """
         after, last = self.timetable.after, run.retry
         count = last.pauses + 1 if last else 1

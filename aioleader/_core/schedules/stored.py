@@ -1,4 +1,4 @@
-"""Turns the small objects in records and requests into JSON, and back.
+"""Turns the small objects in schedules' records and operators' requests into JSON, and back.
 
 Anyone who may write the Lease may have written them, so each field is checked by its type.
 """
@@ -27,7 +27,7 @@ def to_json(instance: Any) -> dict[str, Any]:
 def from_json(kind: type[T], stored: object) -> T | None:
     """An instance of the attrs class `kind`, or `None` if a field is missing or of the wrong type.
 
-    A field that may be `None` holds another such class, and is `None` if that one is garbled.
+    A field that may be `None` holds a nested attrs instance, and is `None` if that is garbled.
     """
     if not isinstance(stored, dict):
         return None

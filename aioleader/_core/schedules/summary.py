@@ -5,7 +5,10 @@ from aioleader._core.schedules.timetable import Timetable
 
 
 def times_of(record: ScheduleRecord, timetable: Timetable | None) -> dict[str, int]:
-    """By the names of `JobReport`'s fields, in milliseconds since the epoch. Unknown is 0."""
+    """A schedule's times, such as its last and next run, keyed by `JobReport`'s field names.
+
+    Each is in milliseconds since the epoch, or 0 if it is unknown.
+    """
     history, triggered, next_run = record.history, record.triggered_success, 0
     latest, failure = history.running or history.last, history.failure
     if timetable and not record.paused:

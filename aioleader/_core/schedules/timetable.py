@@ -23,7 +23,7 @@ from aioleader._core.schedules.zones import (
 from aioleader._core.timing import Duration, seconds
 
 MOST_COUNTED = 1000
-"""We count at most so many missed cron slots. They can only be counted one by one, and a year of
+"""We count at most this many missed cron slots. They can only be counted one by one, and a year of
 them would block the event loop."""
 
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
@@ -166,7 +166,7 @@ def make_timetable(cron: object, every: Duration | None, tz: object) -> Timetabl
 
 
 def read_timetable(rule: dict[str, Any]) -> Timetable | None:
-    """The timetable of a stored record, or `None` if its rule is garbled or newer."""
+    """The timetable of a stored record, or `None` if its rule is garbled or in a newer format."""
     match rule.get("cron"), rule.get("tz"), rule.get("every"):
         case str(cron), str() | None as tz, None if len(cron) <= LONGEST_CRON:
             return _read(cron, tz, None)
