@@ -1,4 +1,7 @@
-"""The shards that a member claims in its seat, and which of them run (shards 2 to 4, and 9).
+"""The shards that a replica claims, and which of them run.
+
+A member *claims* shards, which reserves them, by writing their numbers into its *seat*, its own
+Lease. The rules are 'shard 2' to 'shard 4', and 'shard 9', in docs/protocol.md.
 
             claim confirmed        listed, and no other claim          told to stop
     wanted -----------------> waiting ----------------------> running ------------> stopping
@@ -19,7 +22,10 @@ from aioleader._core.shards.masks import shards_in
 
 
 class Claims:
-    """Every set of shards here is a mask; see `masks.py`."""
+    """The shards that this replica reserves (claims) in its seat, which is its own Lease.
+
+    Every set of shards here is a bit mask; see `masks.py`.
+    """
 
     def __init__(self, grace: float) -> None:
         self.running = 0
@@ -27,15 +33,15 @@ class Claims:
         self.stuck = 0
         """The shards in `stopping` whose shutdown grace is over."""
         self.version = 0
-        """The version of the last write of the seat that added a shard to the claim."""
+        """The version of our seat's Lease after the last write that reserved a further shard."""
         self._grace = grace
-        self._asked = 0  # What the next write of the seat claims.
-        self._confirmed = 0  # What its last confirmed write claimed.
+        self._asked = 0  # The shards that the next write of our seat reserves.
+        self._confirmed = 0  # The shards that the last confirmed write of our seat reserved.
         # Claimed shards that have not started, by the version of the write that first claimed them.
         self._waiting: dict[int, int] = {}
         # Shards whose work has ended. They run again only under a new claim, with a higher token.
         self._ended = 0
-        self._listed_after = 0  # The version of the last claim after which we have listed.
+        self._listed_after = 0  # The version of our last claim that a list of seats has followed.
         self._graces: deque[tuple[float, int]] = deque()
 
     @property
@@ -51,7 +57,7 @@ class Claims:
         return self._graces[0][0] if self._graces else inf
 
     def on_confirmed(self, mask: int, version: int) -> None:
-        """A write of the seat that claims `mask` was stored at `version`."""
+        """Called when a write of our own Lease, reserving the shards in `mask`, has been stored."""
         if new := mask & ~self._confirmed:
             self._waiting[version], self.version = new, version
         self._confirmed = mask
@@ -70,7 +76,7 @@ class Claims:
         self._graces = deque((at, left) for at, each in self._graces if (left := each & ~ended))
 
     def stop(self, mask: int, now: float) -> int:
-        """Begin the grace of those shards in `mask` that are running, and return them."""
+        """Begin the shutdown grace of the shards in `mask` that are running, and return them."""
         if stopped := mask & self.running:
             self.running &= ~stopped
             self.stopping |= stopped
@@ -89,10 +95,11 @@ class Claims:
         return actions
 
     def start(self, wanted: int, taken: int) -> list[m.BeginUnits]:
-        """Start each wanted shard whose claim is confirmed, and was followed by a list (shard 3).
+        """Start each wanted shard that we have reserved, if we have listed the other seats since.
 
         `taken` has the shards on which another member may be working. A shard that is missing from
-        `_asked` does not start either, since a write in flight may be dropping its claim.
+        `_asked` does not start either, since a write in flight may be giving up our reservation of
+        it.
         """
         actions = []
         for version, waiting in list(self._waiting.items()):
@@ -115,11 +122,11 @@ class Claims:
         return actions
 
     def next_claim(self, wanted: int, unchecked: int, after_reset: bool) -> int | None:
-        """The mask of the shards to claim from now on, or `None` if it stays as it is.
+        """The mask of the shards that our seat is to reserve (claim), or `None` for no change.
 
-        The shards in `unchecked` stay claimed until their checkpoint Leases have been checked
-        (shard 12). After a reset of the seats those claims are gone, so we make them again, in
-        case the write-backs take longer than the other members wait.
+        The shards in `unchecked` stay claimed until their checkpoint Leases have been checked, and
+        any lost values written back. If the seats were deleted or reset, those claims are gone. We
+        then make them again, in case writing back takes longer than the other members wait.
 
         One change is in flight at a time. Else a shard could be dropped and claimed again, and the
         confirmation of the old claim be taken for that of the new one.

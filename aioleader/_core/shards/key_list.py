@@ -9,12 +9,16 @@ from aioleader._core.names import quoted
 from aioleader._core.shards.keys import LONGEST_KEY, MOST_KEYS, shard_of
 
 MOST_ENTRIES = 10 * MOST_KEYS
-"""The limit with duplicates counted. It stops a generator that never ends."""
+"""The most entries that `keys=` may return, counting duplicates. It stops a generator that never
+ends."""
 
 
 def checked_keys(result: object) -> frozenset[str]:
-    """Raises `ConfigurationError` if any entry is wrong: to run only the others would stop the
-    work of keys that are merely spelled wrongly."""
+    """Check what the user's `keys` function returned, and return it as a set.
+
+    One bad entry raises `ConfigurationError` for the whole list. Skipping that entry would stop the
+    work of a key that was merely given in the wrong form.
+    """
     if isinstance(result, str | bytes) or not isinstance(result, Iterable):
         raise ConfigurationError(
             f"keys= returned a value of type {type(result).__name__}: return a list of strings"
@@ -63,6 +67,6 @@ class KeysByShard:
             self._by_shard[shard_of(key, self._count)].add(key)
         for key in removed:
             self._by_shard[shard_of(key, self._count)].remove(key)
-        if added or removed:  # Else keep the old strings, which the terms refer to as well.
+        if added or removed:  # Else keep the old strings, which the running keys' terms share.
             self.keys = keys
         return added, removed

@@ -46,14 +46,18 @@ class Key:
     text: str | None = attrs.field(default=None, eq=False)
     """The key itself. It is unknown if we have only seen a Lease that does not name it."""
     count: ClassVar[int] = 0
-    """A key's data belongs to no count of shards. Rule 13 treats all keys as one further count."""
+    """Always 0, since a key's data does not depend on the number of shards. Rule 'shard 13' in
+    docs/protocol.md, which compares data saved under different numbers, treats keys as one more."""
 
     @classmethod
     def of(cls, text: str) -> "Key":
         return cls(hashlib.sha256(_encoded(text)).hexdigest()[:DIGEST_LENGTH], text)
 
     def number_under(self, count: int) -> int:
-        """The same as `shard_of`, whose 8 bytes are the first 16 digits of the digest."""
+        """The key's shard if there are `count` shards.
+
+        This equals `shard_of`, whose 8 bytes are the first 16 digits of the digest.
+        """
         return int(self.digest[:16], 16) % count
 
     def __str__(self) -> str:

@@ -1,7 +1,7 @@
 """Sets of shards as integers: shard N is in the set if bit N is.
 
-A member compares such sets at every renewal of every seat. As integers, that costs next to nothing
-even for thousands of shards.
+A member compares such sets whenever any member renews its Lease. As integers, that costs next to
+nothing even for thousands of shards.
 """
 
 import re

@@ -1,4 +1,4 @@
-"""One replica's part in some shards, as a pure state machine.
+"""One replica's part in a set of shards, as a pure state machine.
 
 A replica is a member while it holds a *seat*: an ordinary term, on one of the Leases `NAME.seat-K`.
 A shared *table* says which shards each member should own. The member *claims* those shards by
@@ -6,7 +6,8 @@ writing their numbers into its seat, and works on each that no other seat claims
 of its seat keeps all of its shards.
 
 A `Runner` drives it as it does an election, and the term that it sees is the seat's. This file
-passes each event on to the parts below. Comments name the rules of docs/protocol.md.
+passes each event on to the parts below. The last column names each part's rules in
+docs/protocol.md, such as 'shard 1'.
 
     Seating           which seat to campaign for                shard 1
     Claims            what the seat claims, and what runs       shards 2 to 4, and 9
@@ -51,19 +52,19 @@ class ShardOptions:
     names: LeaseNames
     count: int
     settle: float
-    """A member takes shards from other live members only this long after it took its seat."""
+    """A member takes shards from other live members only once it has been a member this long."""
 
 
 @attrs.define
 class SeatTerm:
-    """The state that is dropped when the term on the seat ends."""
+    """The state that is dropped when this replica's term on its seat (its own Lease) ends."""
 
     entry: Entry
-    """What the table should say of this member."""
+    """What the table that assigns shards should say of this member."""
     claims: Claims
     settles_at: float
     note: SeatClaim
-    """What the next write of the seat is to carry."""
+    """What the next write of our seat is to publish, above all the shards that we reserve."""
     grace_ends_at: float = inf
     """When the shutdown grace ends. It is set once the seat is being given up."""
     ended_by: LossReason | None = None
@@ -88,7 +89,8 @@ class Member:
         self.overview = Overview(options.names, timing)
         self.wake_at = -inf
         self.term: SeatTerm | None = None
-        """It is set while this process has a seat: until that is lost, or the work has ended."""
+        """Set from when this process acquires a seat (its own Lease) until it loses the seat, or is
+        giving it up and the work of all shards has ended."""
         self._timing = timing
         self._seating = Seating(
             options.names,
@@ -102,7 +104,9 @@ class Member:
                 route,
                 preference,
                 note=SeatClaim(ShardSet(options.count)),
-                guards_lost_work=False,  # The table shows a newcomer that the seat was held.
+                # If our seat is deleted, the table that assigns shards still names us. That makes
+                # newcomers wait for our work, so the campaign need not.
+                guards_lost_work=False,
             ),
         )
         jitter = seed % 1000 / 1000
@@ -157,7 +161,10 @@ class Member:
         return (self.campaign and self.campaign.error) or self._upkeep.error
 
     def saved(self, unit: m.Unit, section: Section) -> Saved:
-        """What `unit` has saved, once a `Load` has been confirmed. The seat saves nothing."""
+        """What the shard or key `unit` has saved, once a `Load` has been confirmed.
+
+        The replica's own Lease, its seat, holds no saved values.
+        """
         return self._checkpoints.saved(unit, section)
 
     def lease_of(self, unit: int | str) -> str:
@@ -168,8 +175,9 @@ class Member:
     def status(self, now: float) -> Status | None:
         """Who owns which shard, or `None` if this process has no current view of that.
 
-        Each web request may ask, so the answer is kept until the next step, or until a seat expires
-        or a wait ends. Any thread may call this, so it copies what the event loop may be changing.
+        Each web request may ask, so the answer is cached until the next `step`, or until a
+        replica's Lease expires or the wait after a reset ends. Any thread may call this, so it
+        copies what the event loop may be changing.
         """
         steps, (kept_after, kept_until, status) = self._steps, self._last_status
         if kept_after == steps and now < kept_until:
@@ -181,7 +189,8 @@ class Member:
         held = seats.held.copy()
         free_at = {seat: seats.views[seat].free_at for seat in held}
         stale = [seat for seat, at in free_at.items() if now >= at]
-        # During the wait after a reset, nobody has started the shards that were claimed since.
+        # After a seat is deleted or reset, no shard starts for a while. So shards that were
+        # reserved during that wait are not running yet.
         before = seats.masks_before_reset if now < seats.reset_ends_at else dict.fromkeys(held, ALL)
         at_most = {seat: before.get(seat, 0) for seat in held}
         if term and own_seat in at_most:
@@ -192,7 +201,7 @@ class Member:
         return status
 
     def processes_to_follow(self, now: float) -> list[ProcessId]:
-        """The processes to watch for proof of their death: those on the next few seats after ours.
+        """The replicas to watch for proof of their death: the next few after us by seat number.
 
         Each costs a watch on a pod, so no member follows them all. The last seat is followed by
         the first, so that each member has some others that follow it.
@@ -204,7 +213,7 @@ class Member:
         return [] if self._stopped else list(islice(others, MOST_FOLLOWED))
 
     def silent_views(self, now: float) -> list[View]:
-        """The views of the held seats that have not been renewed for half a lease duration."""
+        """The views of replicas' Leases that are held, but unrenewed for half a lease duration."""
         views = (self.overview.seats.views[seat] for seat in self.overview.seats.held)
         return [view for view in views if now >= view.silent_at]
 
@@ -218,8 +227,8 @@ class Member:
 
     def _step(self, event: m.Event, now: Instant) -> list[m.Action]:
         self._now, self._actions = now, []
-        # The seat's deadline may have passed while the process was frozen. That has to end the term
-        # before the event is handled, or a late answer could still start a shard.
+        # The seat's deadline may have passed while the process was frozen. If so, the term has to
+        # end before the event is handled, or a late answer could still start a shard.
         # Safety rule (shard 1): shard-term-lies-within-seat-term
         if self.campaign and now.time >= self.campaign.wake_at:
             self._step_campaign(m.Tick())
@@ -241,7 +250,8 @@ class Member:
                 if self.term:  # Else the seat was just lost, and the runtime fails the call.
                     self._use_checkpoints(self.term, event)
                 if now.time < self.wake_at:
-                    # Thousands of keys may call at once, and that changes nothing about the seat.
+                    # Thousands of keys may call at once, and a save or a load changes nothing about
+                    # our seat, so skip the rest of the step.
                     self._actions += self._checkpoints.send(now.time)
                     self.wake_at = min(self.wake_at, self._checkpoints.wake_at)
                     return self._actions
@@ -260,8 +270,11 @@ class Member:
         return self._actions
 
     def _use_watch_as_list(self, event: m.Watched) -> None:
-        """A claim has to be followed by a list (shard 3). On Kubernetes that fetches every Lease of
-        the namespace, so the watch's event for the claim takes its place where it can."""
+        """Let the watch's event for our write that reserved shards stand in for a list, if it can.
+
+        Before we start those shards, we must list the other replicas' Leases (rule 'shard 3' in
+        docs/protocol.md). On Kubernetes a list is costly: it fetches every Lease of the namespace.
+        """
         claims = self.term.claims if self.term else None
         if (
             claims
@@ -273,7 +286,7 @@ class Member:
             claims.on_listed(claims.version)
 
     def _note(self, event: m.Event) -> None:
-        """Remember an event for the campaigns that follow, since each seat gets a new one."""
+        """Remember `event` for later campaigns: each seat that we try for gets a new `Campaign`."""
         match event:
             case m.Watching(live):
                 self.overview.watch_is_live, self.overview.watch_has_versions = live, False
@@ -289,7 +302,8 @@ class Member:
                 self._checkpoints.on_stopped(self._now.time, round_trip)
 
     def _route(self, event: m.Answered | m.Queued | m.Leaving) -> None:
-        """Pass news of a request to the part that sent it."""
+        """Pass the answer to a backend request, or news of its progress, to the part that sent
+        it."""
         request, route, now = event.request, event.request.route, self._now.time
         if route and isinstance(event, m.Answered) and isinstance(event.result, Record):
             self.overview.see(route.lease, event.result, event.result.version, now)
@@ -316,7 +330,7 @@ class Member:
     # The seat.
 
     def _step_campaign(self, event: m.Event) -> None:
-        """Give `event` to the campaign for the seat, and follow what it does to the seat's term."""
+        """Give `event` to the campaign for our seat (our own Lease), and update `term` to match."""
         if self.campaign is None or self.campaign.finished:
             return
         view, last_version = self.campaign.view, self.campaign.view.version
@@ -331,8 +345,8 @@ class Member:
                     self.term = None
                     self._checkpoints.on_seat_lost(self._now.time)
                 case m.End() if self.term:
-                    # This `End` stops the work of all shards. The campaign keeps the time of their
-                    # grace, so none of them is to count as stuck.
+                    # This `End` stops the work of all shards. The campaign itself times their
+                    # shutdown grace, so none of them is to count as stuck.
                     self.term.claims.stop(ALL, now=inf)
                     self.term.grace_ends_at = self._now.time + self._timing.shutdown_grace
                     self.term.ended_by = action.reason
@@ -361,10 +375,11 @@ class Member:
         )
 
     def _on_work_ended(self) -> None:
-        """Let the campaign release the seat, once the checkpoint Leases have been checked.
+        """Called when all work has ended. Release our seat once the checkpoints are checked.
 
-        The release hands all shards on, and their next owners must not load from a Lease that was
-        deleted (shard 12). The runner repeats `WorkEnded` after each step until we pass it on.
+        Releasing the seat (our own Lease) hands all shards on. So first we restore any checkpoint
+        Lease that was deleted, or the next owner would load nothing. The runner repeats `WorkEnded`
+        after each step until we pass it on.
         """
         if self.term:
             # The runtime sends `UnitsEnded` for the last shards only after this event.
@@ -376,7 +391,7 @@ class Member:
             self._step_campaign(m.WorkEnded())
 
     def _find_seat(self) -> None:
-        """Start a campaign for a free seat if we need one, with what the last campaign knew."""
+        """Campaign for a free Lease `NAME.seat-K` if we need one, and replay remembered events."""
         if self._seating.move_if_needed(self._now.time):
             self._step_campaign(m.OwnProcess(self._process))
             if self._last_check:
@@ -388,7 +403,7 @@ class Member:
     # The shards.
 
     def _wanted(self, term: SeatTerm, seat: int) -> int:
-        """The mask of the shards that the table gives to our current term on `seat`."""
+        """The mask of the shards that `NAME.shards` assigns to our current term on `seat`."""
         table, entry = self.overview.table, self.overview.members.get(seat)
         if term.entry.leaving or self.overview.unreadable is Unreadable.NEWER:
             return 0
@@ -396,7 +411,8 @@ class Member:
         return table.masks[seat] if table and is_named and table.count == self.options.count else 0
 
     def _follow_table(self, term: SeatTerm, seat: int) -> None:
-        """Stop the shards that have moved, start those that are free, and update our claim."""
+        """Stop the shards that are no longer assigned to us, start the assigned ones that are free,
+        and update which shards our seat (our own Lease) reserves."""
         now, count, claims = self._now.time, self.options.count, term.claims
         wanted = self._wanted(term, seat)
         self._actions += claims.stop_unwanted(wanted, now)
@@ -415,17 +431,21 @@ class Member:
             self._step_campaign(m.SetNote(term.note))
 
     def _update_entry(self, term: SeatTerm) -> None:
-        """Update what the table should say of us. `Upkeep` writes it if that has changed."""
+        """Update our entry for the table that assigns shards. `Upkeep` writes it if it changed."""
         entry, table = term.entry, self.overview.table
         settled, stuck = self._now.time >= term.settles_at, bool(term.claims.stuck)
-        # Stuck work calls off a change of count (shard 9). The flag stays set for the whole term,
-        # or work that is always slow to end would stop all shards again each time it had ended.
+        # Work that outlasts its shutdown grace calls off a change in the number of shards (rule
+        # 'shard 9' in docs/protocol.md). `keeps_count` stays set for the whole term. Otherwise work
+        # that is always slow to end would stop all shards again each time it had ended.
         keeps_count = entry.keeps_count or bool(stuck and table and table.count != entry.count)
         if (settled, stuck, keeps_count) != (entry.settled, entry.stuck, entry.keeps_count):
             term.entry = attrs.evolve(entry, settled=settled, stuck=stuck, keeps_count=keeps_count)
 
     def _on_shards_ended(self, ended: m.UnitsEnded) -> None:
-        """News from an earlier term is ignored, since the same shards may be running again."""
+        """Called when the work of shards or keys has ended.
+
+        An event from an earlier term is ignored, since the same shards may be running again.
+        """
         if self.term and self.term.entry.token == ended.lease_token:
             for key in ended.units:
                 if isinstance(key, str):
@@ -437,8 +457,9 @@ class Member:
     def _use_checkpoints(self, term: SeatTerm, call: m.Save | m.Load) -> None:
         unit, shard = self._checkpoints.identify(call.unit)
         grace_is_over = term.claims.stuck >> shard & 1 or self._now.time >= term.grace_ends_at
-        # Work may save during its cleanup, but only until the shutdown grace ends (save 4). A
-        # schedule may save later, to record that its run was cut short. Else that try would count.
+        # Work may save during its cleanup, but only until the shutdown grace ends (rule 'save 4' in
+        # docs/protocol.md). A schedule may save later, to record that its run was cut short. Else
+        # that try would count towards `attempts`.
         if isinstance(call, m.Save) and grace_is_over and call.section is Section.STATE:
             reason = term.ended_by or LossReason.MOVED
             self._actions.append(m.SaveAnswered(call, LeadershipLost(reason)))
@@ -465,9 +486,9 @@ class Member:
                 times.append(start_at)
         # Safety rule (shard 5): table-is-restored-while-lost-work-runs
         elif self.role is Role.LOST or not self._stopped:
-            # While the work of a lost term still runs, this process frees no seat, because that
-            # could be its own. But it does put a deleted table back, since nothing else tells a
-            # newcomer to wait for that work.
+            # While the work of a lost term still runs, this process releases no expired seat,
+            # because the seat could be its own. But if the table that assigns shards was deleted,
+            # it does put that back, since nothing else tells a newcomer to wait for that work.
             # Safety rule (shard 6): no-fencing-while-own-work-runs
             self._actions += self._upkeep.act(None, self._now, self.role is Role.FOLLOWER)
             times.append(self._upkeep.wake_at)

@@ -1,4 +1,4 @@
-"""The names of the Leases that some shards use, and the limits on their number."""
+"""The names of the Leases that a set of shards uses, and the limits on shards and replicas."""
 
 import re
 from enum import Enum, auto
@@ -45,8 +45,10 @@ class LeaseKind(Enum):
 
 
 def split_lease_name(lease: str) -> tuple[str, LeaseKind] | None:
-    """If shards could have a Lease of this name: their name, and what they would use it for. The
-    Lease may still be an election's."""
+    """If a set of shards could use a Lease of this name, return the set's name and that use.
+
+    This goes by the name alone, so the Lease may in fact be an election's.
+    """
     name, _, ending = lease.rpartition(".")
     if not name or len(name) > _LONGEST_NAME:
         return None
@@ -62,13 +64,13 @@ def split_lease_name(lease: str) -> tuple[str, LeaseKind] | None:
 
 
 class Shard(NamedTuple):
-    """Shard `number` of `count`. Each count has checkpoints of its own."""
+    """Shard `number` of `count`. Shard 0 of 8 and shard 0 of 16 have separate checkpoints."""
 
     number: int
     count: int  # type: ignore[assignment]  # It hides `tuple.count`, which nothing needs.
 
     def number_under(self, count: int) -> int | None:
-        """Its number, if it is one of `count` shards."""
+        """This shard's number, or `None` if it belongs to a total other than `count`."""
         return self.number if count == self.count else None
 
     def __str__(self) -> str:
@@ -80,8 +82,8 @@ ShardOrKey = Shard | Key
 
 
 def split_checkpoint_name(lease: str) -> tuple[str, ShardOrKey] | None:
-    """If shards would keep checkpoints in a Lease of exactly this name: the name of those shards,
-    and the shard or key that the Lease is for."""
+    """If a set of shards would keep checkpoints in a Lease of exactly this name, return the set's
+    name, and the shard or key that the Lease is for."""
     name, _, digest = lease.rpartition(_KEY_INFIX)
     if name and re.fullmatch(f"[0-9a-f]{{{DIGEST_LENGTH}}}", digest):
         return name, Key(digest)
@@ -92,11 +94,12 @@ def split_checkpoint_name(lease: str) -> tuple[str, ShardOrKey] | None:
 
 
 def check_own_lease_name(name: str, what: str = "Lease name") -> str:
-    """Check the name of a Lease that is to have a holder, and is not to be mistaken for a shard's.
+    """Check the name of a Lease that is to have a holder. Refuse names that `Shards` uses.
 
-    A holder on a seat keeps every shard from starting, and one on a checkpoint Lease shares that
-    shard's saved values. Only the exact names that shards use are refused. `NAME.shards` is
-    allowed: the table and an election keep different parts of that Lease, so both work.
+    An outside holder of a seat (a replica's own Lease) would keep every shard from starting, and
+    one of a checkpoint Lease would share that shard's saved values. Only the exact names that
+    shards use are refused. `NAME.shards` is allowed: the assignment of shards to replicas and an
+    election use different parts of that Lease, so both work.
     """
     shards, kind = split_lease_name(check_name(name, what)) or ("", None)
     if kind is LeaseKind.SEAT and LeaseNames(shards).seat_number(name) is not None:
@@ -121,7 +124,10 @@ class LeaseNames:
 
     @property
     def requests(self) -> str:
-        """The Lease for operators' requests to schedules. It is made by the first request."""
+        """The Lease that queues operators' triggers, pauses, resumes and cancels of schedules.
+
+        It is created on first use.
+        """
         return f"{self.name}.shard-requests"
 
     def seat(self, number: int) -> str:
@@ -145,16 +151,17 @@ class LeaseNames:
 
     @property
     def checkpoints(self) -> NameFilter:
-        """Covers the checkpoint Leases of all counts and keys, and perhaps some other Leases."""
+        """Matches all checkpoint Leases, for any key or number of shards, and perhaps others."""
         return NameFilter(prefix=f"{self.name}.checkpoint-", label=CHECKPOINT_LABEL)
 
     @property
     def watched(self) -> NameFilter:
-        """Covers the table, the seats and the requests, and perhaps some other Leases."""
+        """Matches `NAME.shards`, `NAME.seat-K` and `NAME.shard-requests`, and perhaps others."""
         return NameFilter(prefix=f"{self.name}.s", skip_label=CHECKPOINT_LABEL)
 
     def seat_number(self, lease: str) -> int | None:
-        """The number of the seat with this name. `None` if it is no seat of these shards."""
+        """The K of a Lease named `NAME.seat-K`, or `None` if it is no seat of this set of
+        shards."""
         name, _, number = lease.rpartition(".seat-")
         if name == self.name and re.fullmatch("0|[1-9][0-9]{0,2}", number):
             return int(number) if int(number) < MOST_SEATS else None

@@ -1,4 +1,7 @@
-"""How members that start together join the table in one write (shards 5 and 7).
+"""How members that start together join the table in one write.
+
+The *table* is the Lease that assigns shards to replicas, and a *seat* is a replica's own Lease. The
+rules are 'shard 5' and 'shard 7' in docs/protocol.md.
 
 If each wrote its own entry at once, most writes would meet a conflict. Each write that succeeded
 would also move shards that had only just started. So while other seats are still being taken, a
@@ -16,8 +19,9 @@ from aioleader._core.timing import Timing
 
 PAUSES_IN_A_PERIOD = 32
 MOST_PAUSES = 16
-"""Newcomers wait until no seat has been taken for 1/32 of a retry period for each of them, and half
-a period at most. The more there are, the busier the server is, and the more a wait saves."""
+"""A new replica waits until no further replica has arrived for a while: 1/32 of a retry period for
+each other newcomer, and half a period at most. The more newcomers there are, the busier the server
+is, and the more a wait saves."""
 
 
 class Newcomers:
@@ -27,33 +31,42 @@ class Newcomers:
         self._waits_until = -inf
 
     def on_seated(self, now: float) -> None:
-        """Only a new member waits for others, so that a crash loop cannot hold up the rest."""
+        """Called when this replica has acquired a seat, its own Lease.
+
+        It waits for other newcomers only during the next half lease duration, so that a replica in
+        a crash loop cannot hold up the rest.
+        """
         self._waits_until = now + self._timing.lease_duration / 2
 
     def join_at(self, own_seat: int, now: float) -> float:
-        """When to add our entry to the table. The newcomer on the lowest seat goes first, and the
-        next ones each give it a little longer, in case it has died."""
+        """When to add this replica to the table that assigns shards.
+
+        The newcomer with the lowest seat number goes first. Each later one waits a little longer,
+        and steps in if those before it have died.
+        """
         others = self._others(own_seat, now)
         ahead = sum(seat < own_seat for seat in others)
         return self._after_last(others, min(len(others), MOST_PAUSES) + 4 * min(ahead, 8))
 
     def start_at(self, own_seat: int, now: float) -> float:
-        """When to start our shards even if the other newcomers are still missing from the table.
+        """When to start our shards even if other new replicas have yet to be assigned theirs.
 
-        Adding them takes most of our shards away, so we give them twice the time that they wait.
+        Adding them takes most of our shards away, so we wait twice as long as they wait to join.
         """
         others = self._seats.seen_taken & self._others(own_seat, now)
         return self._after_last(others, 2 * min(len(others), MOST_PAUSES))
 
     def entries(self, own_seat: int, own: Entry, now: float) -> dict[int, Entry]:
-        """The entries of the other newcomers, by seat.
+        """Entries for the other new replicas in the table that assigns shards, by seat number.
 
         We leave out a seat that was held before we came, since its holder may have died long ago.
-        We also leave out one whose duration is not ours. That may be a typing error in an outside
-        edit, and in the table it would outlast the seat and hold up all shards for that long.
+        We also leave out one whose lease duration differs from ours. That may be a typing error in
+        an outside edit, and in the table it would outlast the seat and hold up all shards for that
+        long.
 
-        A seat does not say whether its holder has settled. Replicas that start together have the
-        same `settle` as a rule, and each corrects its own entry if not.
+        A seat does not say whether its holder's `settle` time has passed, so we copy our own flag.
+        Replicas that start together usually have the same `settle`, and each corrects its own entry
+        if not.
         """
         entries = {}
         for seat in self._seats.seen_taken & self._others(own_seat, now):
@@ -74,7 +87,8 @@ class Newcomers:
         return min(at, self._waits_until) if others else -inf
 
     def _others(self, own_seat: int, now: float) -> set[int]:
-        """The other seats that are renewed, claim nothing yet, and are missing from the table."""
+        """The seat numbers of the other newcomers: replicas that renew their Lease, reserve no
+        shard yet, and are missing from the table that assigns shards."""
         if now >= self._waits_until:
             return set()
         seats, members = self._seats, self._overview.members

@@ -1,4 +1,8 @@
-"""What one process has seen of the table and the seats, and when it has to list them again."""
+"""What one process has seen of the table and the seats, and when it has to list them again.
+
+The *table* is the Lease that assigns shards to replicas. A *seat* is a replica's own Lease, in
+which it *claims* (reserves) its shards.
+"""
 
 from collections.abc import Mapping
 from math import inf
@@ -19,12 +23,14 @@ class Overview:
         self.seats = Seats(timing.lease_duration)
         self.request_lease = RequestLease(names.requests, timing)
         self.table: Table | None = None
-        """The last table that could be read. Work goes on by it if the Lease loses it."""
+        """The last readable assignment of shards to replicas. We keep following it if its Lease is
+        deleted or garbled."""
         self.unreadable: Unreadable | None = None
         """Set if the Lease no longer holds `table`. A deleted table counts as garbled."""
         self.watch_is_live = True
         self.watch_has_versions = False
-        """Whether the last event came with all Leases' versions, so that it can replace a list."""
+        """Whether the watch's last event had all Leases' versions, so that it can replace a
+        list."""
         self.listed_at = -inf
         self._table_view = View(timing.lease_duration)
         self._names, self._timing = names, timing
@@ -35,16 +41,16 @@ class Overview:
 
     @property
     def table_record(self) -> Record:
-        """The table's Lease as we last saw it. Our next write of it is conditional on that."""
+        """The Lease `NAME.shards` as we last saw it. Our next write is conditional on this."""
         return self._table_view.record or Record()
 
     @property
     def table_writable_at(self) -> float:
-        """When we may write the table. That is at once, unless it has a newer format (shard 5).
+        """When we may write the table that assigns shards: at once, unless its format is newer.
 
-        Such a table is replaced once no seat's holder can read it, as after a rollback. But it may
-        be the only trace of a member whose seat was deleted, and who still works. So we also leave
-        it alone for a lease duration after we first saw it.
+        Such a table is replaced once no current member can read it, as after a rollback. But it may
+        be the only trace of a member whose own Lease was deleted, and who still works. So we also
+        leave it alone for a lease duration after we first saw it.
         """
         if self.unreadable is not Unreadable.NEWER:
             return -inf
@@ -56,7 +62,7 @@ class Overview:
 
     @property
     def reset_ends_at(self) -> float:
-        """When the wait ends that began with the last deletion or reset of the table or a seat."""
+        """When the wait ends after `NAME.shards` or a replica's own Lease was deleted or reset."""
         return max(self._table_view.reset_ends_at, self.seats.reset_ends_at)
 
     @property
@@ -109,9 +115,10 @@ class Overview:
                 self.table, self.unreadable = table, None
             else:
                 self.unreadable = Unreadable.GARBLED
-        # A member's token cannot be above the table's own version, unless the table was copied
-        # from another cluster or etcd was restored. We remove such a member here, since its seat
-        # would never reach a version that shows its term to be over.
+        # A member's token is a version of its own Lease from before it was added to the table. So
+        # it cannot be above the table's version, unless the table was copied from another cluster
+        # or etcd was restored. We remove such a member here, since its seat would never reach a
+        # version that shows its term to be over.
         if self.table and version and any(each.token > version for each in self.members.values()):
             members = {seat: each for seat, each in self.members.items() if each.token <= version}
             self.table = replanned(self.table, members)
@@ -119,7 +126,7 @@ class Overview:
         self.seats.see_members(self.members, now)
 
     def see_listing(self, listing: Listing, observations: Mapping[str, int], now: float) -> None:
-        """Take in a list. `observations` is the value that property had when it was sent."""
+        """Take in a list of the Leases. `observations` is `self.observations` as of sending it."""
         known = [self._names.seat(seat) for seat, view in self.seats.views.items() if view.record]
         for name in dict.fromkeys(
             [*listing.records, *known, self._names.table, self._names.requests]
@@ -131,11 +138,10 @@ class Overview:
         self.listed_at, self._must_list = now, False
 
     def see_versions(self, versions: Mapping[str, int], now: float) -> bool:
-        """The watch says which Leases there were at some moment, and their `versions`. Return
-        whether those are just what we know, so that a list would have shown nothing new (shard 3).
+        """Whether the Leases and `versions` that the watch reports are exactly the ones we know.
 
-        If not, we ask for a list. For example, a seat may have been deleted between two of the
-        watch's connections, and no event says so.
+        If so, a list would have shown nothing new. If not, we ask for one. For example, a replica's
+        Lease may have been deleted between two of the watch's connections, and no event says so.
         """
         names = self._names
         views = {names.seat(seat): view for seat, view in self.seats.views.items()}
@@ -159,17 +165,21 @@ class Overview:
         self._must_list = True
 
     def on_own_seat_seen(self, seat: int, version: int) -> None:
-        """The campaign has seen our seat at `version`. If we know of a higher one, etcd may have
-        been restored. We list then, since only a list may lower the versions that we know."""
+        """Called when the campaign sees a new `version` of our seat (our own Lease).
+
+        If we know of a higher version, etcd may have been restored. We list then, since only a list
+        may lower the versions that we know.
+        """
         if version < self.seats.view(seat).version:
             self.list_now()
 
     def schedule_list(self, now: float) -> float:
-        """Return when to list the table and the seats (shard 10).
+        """Return when to list the table (`NAME.shards`) and the seats (the replicas' own Leases).
 
         Usually that is never, since the watch delivers each change. But a watch can die unnoticed.
-        So we list when a seat seems to have stopped renewing, and when the seats' claims have
-        differed from the table for a retry period. This call starts that wait.
+        So we list when a seat seems to have stopped renewing, and when the shards that the seats
+        reserve have differed for a retry period from those that the table assigns. That period runs
+        from the first call that finds a difference.
         """
         if self._must_list:
             return -inf
@@ -189,7 +199,10 @@ class Overview:
         return min(times, default=inf)
 
     def _seats_match_table(self) -> bool:
-        """Whether each seat claims what the table gives it. If not, we may have missed a change."""
+        """Whether each replica reserves exactly the shards assigned to it.
+
+        If not, we may have missed a change.
+        """
         if not self.table or self.unreadable:
             return False
         if self.table.masks == self.seats.masks:
@@ -198,8 +211,8 @@ class Overview:
         return not any(mask for _, mask in self.table.masks.items() ^ self.seats.masks.items())
 
     def address_is_trusted(self, seat: int, record: Record, now: Instant) -> bool:
-        """Whether the member that wrote `record` is still renewing that seat. If not, its address
-        may by now belong to another pod (follower 6)."""
+        """Whether the member that wrote `record` is still renewing that Lease. If not, its address
+        may by now belong to another pod (rule 'follower 6' in docs/protocol.md)."""
         period, polling = self._timing.retry_period, not self.watch_is_live
         renewals = self.seats.views[seat].renewals
         return now.time < renewals.trusted_until(record, now, period, polling)

@@ -1,6 +1,9 @@
-"""How a change of members changes the table: which count is active, and who gets which shard
-(shards 7 and 8). Each write of the table has all the moves, so that members which act at the same
-time cannot move more shards than are needed."""
+"""How many shards there are, and which replica gets which, after a change of members.
+
+The result is the *table*, the Lease that assigns shards to replicas. Each write of it has all the
+moves, so that members which act at the same time cannot move more shards than are needed. The rules
+are 'shard 7' and 'shard 8' in docs/protocol.md.
+"""
 
 import heapq
 from collections import Counter
@@ -15,7 +18,7 @@ def replanned(table: Table, members: Mapping[int, Entry]) -> Table:
     """`table` with these members, and with the fewest moves that split the shards evenly."""
     count = _active_count(table.count, members)
     takers = _takers(members, count)
-    # A member keeps its shards only while its term and the active count stay the same.
+    # A member keeps its shards only while its term and the number of shards stay the same.
     keepers = {
         seat
         for seat, entry in table.members.items()
@@ -36,8 +39,8 @@ def replanned(table: Table, members: Mapping[int, Entry]) -> Table:
 
 
 def follows_the_rules(table: Table) -> bool:
-    """Whether `replanned` could have given this table. Any other is treated as garbled, or an
-    uneven split would last until the members next change."""
+    """Whether `replanned` could have given this table. Any other is treated as garbled, since
+    otherwise an uneven split would last until the members next change."""
     takers = _takers(table.members, table.count)
     loads = {seat: table.owners.count(seat) for seat in takers}
     is_even = not takers or _shares(dict(loads), table.count, takers) == loads
@@ -52,10 +55,11 @@ def _takers(members: Mapping[int, Entry], count: int) -> dict[int, Entry]:
 
 
 def _active_count(present: int, members: Mapping[int, Entry]) -> int:
-    """The count that most members have, and the `present` one on a tie (shard 8).
+    """The number of shards that most members are configured for, or `present` on a tie.
 
-    If some members have stuck work, only they decide. No shard of another count could start while
-    that work runs, so a change would stop all shards.
+    Members with stuck work, which has outlasted its shutdown grace, overrule the others. No shard
+    could start under a new number while that work runs, so a change would stop all shards. See
+    rules 'shard 8' and 'shard 9' in docs/protocol.md.
     """
     stuck = [each.count for each in members.values() if each.stuck or each.keeps_count]
     votes = Counter(stuck or [each.count for each in members.values() if not each.leaving])
@@ -63,7 +67,7 @@ def _active_count(present: int, members: Mapping[int, Entry]) -> int:
 
 
 def _shares(loads: dict[int, int], count: int, takers: Mapping[int, Entry]) -> dict[int, int]:
-    """How many shards each seat is to have, given how many it has now (shard 7)."""
+    """How many shards each member is to have, by seat number. `loads` has how many it has now."""
 
     def load(seat: int) -> tuple[int, int]:
         """On a tie the newest member gets the shard, since in a rollout it stays the longest."""
@@ -75,7 +79,8 @@ def _shares(loads: dict[int, int], count: int, takers: Mapping[int, Entry]) -> d
         seat = lightest[0][1]
         loads[seat] += 1
         heapq.heapreplace(lightest, (load(seat), seat))
-    # Only a settled member takes shards from others, so that one in a crash loop moves nothing.
+    # A member takes shards from others only once its `settle` time has passed, so that one in a
+    # crash loop moves nothing.
     settled = [seat for seat, entry in takers.items() if entry.settled] or list(takers)
     while loads[most := max(loads, key=load)] >= loads[least := min(settled, key=load)] + 2:
         loads[most] -= 1

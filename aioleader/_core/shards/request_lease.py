@@ -1,7 +1,8 @@
-"""A member's view of the Lease `NAME.shard-requests`, which has operators' requests (schedule 12).
+"""A member's view of the Lease `NAME.shard-requests`, in which operators control schedules.
 
-That Lease also says which schedules are paused. Nobody holds it, so a clean-up job may well delete
-it. Each member therefore remembers the pauses, goes by those, and writes them back.
+That Lease queues their triggers and cancels, and says which schedules are paused (rule
+'schedule 12' in docs/protocol.md). Nobody holds it, so a clean-up job may well delete it. Each
+member therefore remembers the pauses, goes by those, and writes them back.
 """
 
 from math import inf
@@ -24,7 +25,8 @@ class RequestLease:
         """The latest pause or resume that we have ever seen of each schedule. A change replaces
         this dictionary, so that the runtime can notice it cheaply."""
         self.seen_pause = 0
-        """The highest id among those. The seat's note repeats it, for the sender to see."""
+        """The highest id in `pauses`. We publish it in our own Lease, so that whoever paused or
+        resumed a schedule can tell that we have seen that."""
         self.write_at = inf
         """When to write the pauses back, if the Lease lacks any."""
         self._route, self._timing = m.Route(name), timing
@@ -52,7 +54,10 @@ class RequestLease:
         return backoff(self._writes, period / 16, 8 * period) if self._writes else 0.0
 
     def write_back(self, now: float) -> list[m.Action]:
-        """The write is conditional, so it can be repeated until `see` shows that it is stored."""
+        """Return the write that restores the pauses which the Lease has lost, if one is due.
+
+        The write is conditional, so it can be repeated until `see` shows that it is stored.
+        """
         if now < self.write_at:
             return []
         self._writes += 1

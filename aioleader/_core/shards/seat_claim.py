@@ -1,4 +1,4 @@
-"""The note that a member's `Campaign` carries in each write of its seat (shard 2)."""
+"""What a replica publishes in each write of its own Lease (rule 'shard 2' in docs/protocol.md)."""
 
 import attrs
 
@@ -7,7 +7,7 @@ from aioleader._core.record import FailingUnits, Record, SeatNote, ShardSet
 
 @attrs.frozen
 class SeatClaim:
-    """The shards that a member claims. It is a `messages.Note`."""
+    """The shards that a replica reserves in its seat, its own Lease. It is a `messages.Note`."""
 
     shards: ShardSet
     seen_pause: int = 0
@@ -15,7 +15,10 @@ class SeatClaim:
     failing: FailingUnits | None = None
 
     def added_to(self, record: Record) -> Record:
-        """Repeat the write's term and time, so that the claim counts for this write alone."""
+        """Return the write `record` with our reserved shards in it.
+
+        They are stored with the write's term and `renewTime`, so they count for this write alone.
+        """
         note = SeatNote(record.term or "", record.spec.renewed, record.version, self.shards)
         note = attrs.evolve(note, seen_pause=self.seen_pause, failing=self.failing)
         return attrs.evolve(record, seat_note=note)

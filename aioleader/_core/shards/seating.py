@@ -1,4 +1,7 @@
-"""Which seat a process campaigns for (shard 1). The campaign itself is an ordinary one."""
+"""Which seat, of the Leases `NAME.seat-K`, a process campaigns for.
+
+The campaign itself is an ordinary one. See rule 'shard 1' in docs/protocol.md.
+"""
 
 import hashlib
 from collections.abc import Callable
@@ -29,8 +32,8 @@ class Seating:
         self._tries = 0  # Seats tried since this process last held one.
 
     def move_if_needed(self, now: float) -> Campaign | None:
-        """If we have no seat, or another process has acquired the one that we tried for, choose a
-        free seat and return a new campaign for it."""
+        """If we have no seat (a Lease `NAME.seat-K` of our own), or another process has acquired
+        the one that we tried for, choose a free seat and return a new campaign for it."""
         overview, seats, campaign = self._overview, self._overview.seats, self.campaign
         if campaign and self.seat is not None:
             if campaign.role is not Role.FOLLOWER:

@@ -1,4 +1,7 @@
-"""What one process has seen of all the seats: who claims what, and who is gone (shards 3 and 6).
+"""What one process has seen of all the seats: who claims what, and who is gone.
+
+A *seat* is a replica's own Lease, in which it *claims* (reserves) its shards. The *table* is the
+Lease that assigns shards to replicas. The rules are 'shard 3' and 'shard 6' in docs/protocol.md.
 
 Each seat is an ordinary Lease. So each has a `View`, which says how long to wait for its holder.
 """
@@ -16,7 +19,7 @@ from aioleader._core.shards.table import Entry
 
 
 class Fate(Enum):
-    """What has become of a member of the table."""
+    """What has become of a replica that the table of shards names, judging by its seat's Lease."""
 
     PRESENT = auto()
     """It still holds its seat, or we have yet to see that seat since it joined."""
@@ -31,19 +34,22 @@ class Seats:
         self.views: dict[int, View] = {}
         self.held: dict[int, Record] = {}
         self.claims: dict[int, ShardSet] = {}
-        """What each held seat claims. A held seat that is missing here does not say."""
+        """The shards that each held seat reserves. A seat that does not say which is left out."""
         self.masks: dict[int, int] = {}
-        """The shards that each held seat claims, whatever its count."""
+        """The mask of the shards that each held seat reserves, whatever total it is configured
+        for."""
         self.free_at: dict[int, float] = {}
         self.silent_at: dict[int, float] = {}
         """`free_at` and `silent_at` are copied from the held seats' views. Each step needs all of
         them, and changes at most a few, so this saves working them out again."""
         self.gone: set[int] = set()
-        """The seats whose member in the table has ended, or was reset."""
+        """The seats of members that the table still names, but whose `Fate` is `ENDED` or
+        `RESET`."""
         self.reset_ends_at = -inf
         """Until when a member whose seat was reset may still be working, on any shard."""
         self.masks_before_reset: dict[int, int] = {}
-        """What each seat claimed when the wait for a reset began. No shard has started since."""
+        """Each seat's reserved shards when the wait until `reset_ends_at` began. No shard starts
+        during that wait."""
         self.worked_until: str | None = None
         """The last `renewTime` of any seat that has given shards up. For a shard that starts now,
         schedules take it as the time until which the previous owner was at work."""
@@ -55,7 +61,7 @@ class Seats:
         self._own_duration = own_duration
         self._members: Mapping[int, Entry] = {}
         self._listed_version = 0
-        self._known_resets: dict[int, str] = {}  # By seat, the term that we have waited for.
+        self._known_resets: dict[int, str] = {}  # By seat, the last term whose reset began a wait.
 
     def view(self, seat: int) -> View:
         if seat not in self.views:
@@ -63,7 +69,7 @@ class Seats:
         return self.views[seat]
 
     def see(self, seat: int, record: Record | None, version: int, now: float) -> None:
-        """Take in a version of a seat. The caller has checked that it is newer than the last."""
+        """Take in a version of a replica's own Lease. The caller has checked that it is new."""
         view = self.view(seat)
         last_duration = view.duration  # An outside edit may have made the last record's too long.
         last = view.see(record, version, now).before
@@ -71,8 +77,9 @@ class Seats:
         # Safety rule (shard 6): older-write-of-seat-starts-wait
         # Safety rule (shard 6): edited-claims-start-wait
         if note and last and note.written_on < last.version and note != last.current_seat_note:
-            # These claims were written before the version that we last saw, and differ from it. So
-            # someone has edited them or put an older write back, and the real ones may still hold.
+            # This list of reserved shards was written before the version that we last saw, yet
+            # differs from that version's. So someone has edited it or put an older write back, and
+            # the holder may still be working on the shards that it really reserved.
             view.on_missed_reset(now, last_duration)
         elif record and last and _is_emptied(record) and not record.spec.is_same_write(last.spec):
             # A member may have claimed shards here, and an outside edit emptied the seat again,
@@ -119,7 +126,8 @@ class Seats:
         self.free_at = {seat: self.views[seat].free_at for seat in self.held}
 
     def _review(self, seat: int, now: float) -> None:
-        """Update what follows from one seat and from its entry in the table."""
+        """Update `gone`, `free_at` and the wait after a reset, for one replica's Lease (its
+        seat)."""
         view, entry = self.view(seat), self._members.get(seat)
         fate = self.fate(seat, entry) if entry else Fate.PRESENT
         if fate is Fate.PRESENT:
@@ -141,9 +149,10 @@ class Seats:
             self.free_at[seat] = view.free_at
 
     def taken(self, own_seat: int, own: Entry, now: float) -> int:
-        """The mask of the shards on which another member may be working (shard 3).
+        """The mask of the shards on which another member may be working.
 
-        A claim counts until its seat is released, however old it is: a renewal could still land.
+        A member's shards stay reserved until its seat (its own Lease) is released, even if that has
+        expired: a late renewal could still land.
         """
         shown = self.held.get(own_seat)
         # Safety rule (shard 6): no-start-soon-after-reset
@@ -174,16 +183,16 @@ class Seats:
         return seat not in self._members or self.removable_at(seat) <= now
 
     def removable_at(self, seat: int) -> float:
-        """When this seat's member may be removed from the table.
+        """When this seat's member may be removed from the table that assigns shards.
 
-        If its seat was reset, the entry stays for a lease duration, since nothing else tells a
-        newcomer to wait for that member's work.
+        If its seat (its own Lease) was deleted or edited, its entry stays for a lease duration,
+        since nothing else tells a newcomer to wait for that member's work.
         """
         # Safety rule (shard 6): entry-stays-during-wait-after-reset
         return self.views[seat].reset_ends_at if seat in self.gone else inf
 
     def fate(self, seat: int, entry: Entry) -> Fate:
-        """Compare a member's entry in the table with what its seat holds now (shard 6).
+        """Compare a member's entry in the table of shards with its seat (its own Lease) as of now.
 
         Its work is over only if that same Lease shows a release or a later term. Anything else in
         place of its term comes from a deletion, an outside edit or a restore.

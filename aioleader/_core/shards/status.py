@@ -1,6 +1,7 @@
 """Who owns which shard, as the table and the seats show it.
 
-The reports, the routes, the metrics and `aioleader status` all go by this one model. It is for
+The reports, the routes, the metrics and `aioleader status` all go by this one model. The *table* is
+the Lease that assigns shards to replicas, and a *seat* is a replica's own Lease. The model is for
 display and for routing: whether a shard may start is decided in `claims.py` and `seats.py`.
 """
 
@@ -19,16 +20,16 @@ from aioleader._core.shards.table import Table
 class MemberState(StrEnum):
     ACTIVE = "active"
     JOINING = "joining"
-    """It holds a seat, and is not in the table yet."""
+    """The replica holds its own Lease, but is not yet in the table that assigns shards."""
     STANDBY = "standby"
-    """It is configured for another count than the active one."""
+    """It is configured for a different number of shards than the one in use."""
     LEAVING = "leaving"
     STUCK = "stuck"
     """The work of a shard that it has to give up has outlasted the shutdown grace."""
     STALE = "stale"
-    """It has not renewed its seat for a lease duration."""
+    """It has not renewed its own Lease for a lease duration."""
     UNKNOWN = "unknown"
-    """Its seat does not say which shards it claims."""
+    """Its own Lease does not say which shards it reserves."""
 
 
 @attrs.frozen
@@ -46,7 +47,7 @@ class SeatStatus:
 @attrs.frozen
 class Status:
     count: int | None
-    """The active count, or `None` if neither a table nor a seat gives one."""
+    """The number of shards in use, or `None` if no Lease says it."""
     seats: tuple[SeatStatus, ...]
     """The seats that are held, in the order of their numbers."""
     unowned: int
@@ -71,11 +72,11 @@ def status_of(
     stale: Collection[int],
     at_most: Mapping[int, int] | None = None,
 ) -> Status:
-    """Work out the owners from the table and the seats that are `held`.
+    """Work out who owns each shard, from the assignment in `table` and the `held` seats.
 
-    The caller judges which seats are `stale`, since a member and the command line have different
-    clocks to go by. `at_most` has a mask for each seat that the caller knows to run fewer shards
-    than it claims.
+    A seat is a replica's own Lease. The caller judges which seats are `stale`, since a member and
+    the command line have different clocks to go by. `at_most` has a mask for each seat that the
+    caller knows to run fewer shards than it reserves.
     """
     notes = {seat: record.current_seat_note for seat, record in held.items() if seat not in stale}
     claims = {
@@ -102,12 +103,13 @@ def status_of(
 def owned_by_seat(table: Table, claims: Mapping[int, ShardSet]) -> dict[int, int]:
     """The mask of the shards that each seat owns.
 
-    A shard that is moving is claimed by two seats. It belongs to the old owner, which is the one
-    that the table no longer gives it to, until that drops its claim.
+    A shard that is moving is reserved by two seats (replicas' own Leases). It belongs to the old
+    owner, to which `table` no longer assigns it, until that owner stops reserving it.
     """
     masks = {seat: each.mask for seat, each in claims.items() if each.count == table.count}
     if any(each.mask for seat, each in claims.items() if seat not in masks):
-        return dict.fromkeys(claims, 0)  # No shard starts until the last count's work has ended.
+        # The number of shards has changed, and none starts until the old shards' work has ended.
+        return dict.fromkeys(claims, 0)
     moving = 0
     for seat, mask in masks.items():
         moving |= mask & ~table.masks.get(seat, 0)

@@ -1,7 +1,8 @@
-"""The table: who the members are, and which of them should own each shard (shard 5).
+"""The table: who the members are, and which of them should own each shard.
 
-It is only a plan. What keeps two owners apart is in `claims.py` and `seats.py`. So a wrong table
-can cause needless moves and delays, but never gives a shard two owners.
+It is stored in the Lease `NAME.shards` (rule 'shard 5' in docs/protocol.md), and is only a plan.
+What keeps two owners apart is in `claims.py` and `seats.py`. So a wrong table can cause needless
+moves and delays, but never gives a shard two owners.
 """
 
 import json
@@ -32,7 +33,10 @@ def _up_to(most: int) -> Any:
 
 @attrs.frozen(kw_only=True)
 class Entry:
-    """What the table says of one member's term on a seat. Only that member changes it."""
+    """What the table that assigns shards says of one member's term on its seat (its own Lease).
+
+    Only that member changes its entry.
+    """
 
     term: str = attrs.field(validator=instance_of(str))
     uid: str = attrs.field(validator=instance_of(str))
@@ -44,9 +48,9 @@ class Entry:
     """Whether its `settle` time has passed, so that it may take shards from live members."""
     leaving: bool = False
     stuck: bool = False
-    """Whether work of a shard that it was to give up has outlasted the grace."""
+    """Whether work of a shard that it was to give up has outlasted the shutdown grace."""
     keeps_count: bool = False
-    """Whether stuck work has held up a change of count at any time in this term."""
+    """Whether its stuck work has held up a change in the number of shards during this term."""
     unknown: Json = attrs.field(factory=dict, eq=False, repr=False)
     """The keys that a later version of aioleader has added, which are written back."""
 

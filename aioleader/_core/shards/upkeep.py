@@ -1,10 +1,13 @@
-"""A member's lists, its writes of the table, and its *fences* (shards 5 and 6).
+"""How a member lists the Leases, writes the table, and *fences* other members.
+
+The *table* is the Lease that assigns shards to replicas, and a *seat* is a replica's own Lease. The
+rules are 'shard 5' and 'shard 6' in docs/protocol.md.
 
 To fence a member that is dead or silent is to release its seat with a conditional write. No late
 renewal of that member can land afterwards, so its shards are free.
 
-One request is in flight at a time. Each is worked out afresh from what we have last seen, and each
-write is conditional, so one that arrives late does no harm.
+One request to the backend is in flight at a time. Each is worked out afresh from what we have last
+seen, and each write is conditional, so one that arrives late does no harm.
 """
 
 from math import inf
@@ -29,8 +32,9 @@ from aioleader._core.store import Listing, Purpose
 from aioleader._core.timing import Instant, Timing, backoff
 
 DELAYS_IN_A_PERIOD = 64
-"""Any member may fence another or repair the table. So that they do not all write at once, each
-waits 1/64 of a retry period, which is a few round trips, for each live member on a lower seat."""
+"""Any member may release a dead member's Lease, or repair the table that assigns shards. So that
+they do not all write at once, each waits 1/64 of a retry period, which is a few round trips, for
+each live member with a lower seat number."""
 
 
 @attrs.frozen
@@ -56,15 +60,15 @@ class Upkeep:
         self._names, self._overview, self._seats = names, overview, overview.seats
         self._newcomers = newcomers
         self._wait_for_event = timing.retry_period / 8
-        self._claim = (0, -inf)  # The version of our last new claim, and when it was confirmed.
+        self._claim = (0, -inf)  # Version and time of our last write that reserved more shards.
         self._settled_since = inf  # Since when our entry has lacked only the flag `settled`.
         self._delay_per_seat = timing.retry_period / DELAYS_IN_A_PERIOD
         self._longest_pause, self._jitter = timing.hedge_delay, jitter
         self._repair_due_since = inf  # Since when a fence or a repair of the table has been due.
-        self._failed_writes = 0  # How many in a row met a conflict or an error.
+        self._failed_writes = 0  # How many writes in a row met a conflict or an error.
         self._pause_until = -inf  # The end of the back-off after a failed write.
         self._failed_write: m.Write | None = None  # See `_list_unless_explained`.
-        self._write_error: BackendError | None = None  # It stays even if a list succeeds.
+        self._write_error: BackendError | None = None  # A successful list does not clear it.
         self._routes: dict[str, m.Route] = {}
 
     def has_sent(self, request: m.Request) -> bool:
@@ -75,10 +79,14 @@ class Upkeep:
         return self.retries.failures.error or self._write_error
 
     def on_answer(self, answer: m.Answered, now: float) -> bool:
-        """Returns whether the answer is a list that shows the table and all the seats."""
+        """Take in the backend's answer to one of our lists or writes.
+
+        Returns whether it is a list in which `NAME.shards` and all replicas' Leases were readable.
+        """
         request, result = answer.request, answer.result
         if isinstance(result, Listing):
-            # A seat that cannot be read may claim any shard, so it must not pass for absent.
+            # A replica's Lease that cannot be read may reserve any shard, so it must not be treated
+            # as absent.
             for name, why in result.unreadable.items():
                 if name == self._names.table or self._names.seat_number(name) is not None:
                     result = BackendError(why, refused=True)
@@ -96,9 +104,10 @@ class Upkeep:
 
     def _on_written(self, write: m.Write, result: object, now: float) -> None:
         self._write_error = result if isinstance(result, BackendError) else None
-        # A write counts as failed if the table is still wrong after it, or we would write again
-        # without a pause. A webhook may change each table, and after an etcd restore our own
-        # token may be too high for the table to be valid.
+        # A write counts as failed if the table that assigns shards is still wrong after it.
+        # Otherwise we would write again without a pause. That can happen: a webhook may alter each
+        # table that we write, and after an etcd restore our own token may be too high for the table
+        # to be valid.
         is_stored = isinstance(result, Record) and result.table == write.record.table
         if is_stored and not (write.record.table and self._overview.unreadable):
             self._failed_writes = 0
@@ -109,7 +118,11 @@ class Upkeep:
         self._pause_until = now + pause * (1 - self._jitter / 2)
 
     def act(self, own: OwnSeat | None, now: Instant, may_fence: bool = True) -> list[m.Action]:
-        """Send the next request, if one is due. A list goes first, then a fence, then the table."""
+        """Send the next request to the backend, if one is due.
+
+        A list goes first. Next comes a fence, which releases the Lease of a dead or silent member,
+        and last a write of the table that assigns shards.
+        """
         overview, retries = self._overview, self.retries
         if self._failed_write and now.time >= self._pause_until:
             self._list_unless_explained(self._failed_write)
@@ -146,8 +159,12 @@ class Upkeep:
         return [m.Write(record=record, route=self._route_to(self._names.table), **common)]
 
     def _schedule_list_after(self, claim_version: int, now: float) -> float:
-        """When to send the list that has to follow a new claim (shard 3). If the watch's event for
-        that claim can take its place, we wait for the event, but briefly: it may never come."""
+        """When to list the Leases after our write that reserved more shards.
+
+        Rule 'shard 3' in docs/protocol.md requires that list before the shards start. If the
+        watch's event for our write can replace the list, we wait for the event, but briefly: it may
+        never come.
+        """
         if self._claim[0] != claim_version:
             self._claim = (claim_version, now)
         return self._claim[1] + self._wait_for_event if self._overview.watch_has_versions else -inf
@@ -165,10 +182,10 @@ class Upkeep:
             self._overview.list_now()
 
     def _schedule_write(self, own: OwnSeat | None, now: float, may_fence: bool) -> float:
-        """Return when to write the table or to fence a member.
+        """Return when to write the table of shards, or to release a dead or silent member's Lease.
 
-        Whatever any member could do waits for those on lower seats, from the first call that finds
-        it due. A change to our own entry does not.
+        If any member could make the write, those with lower seat numbers get a head start, counted
+        from the first call that finds it due. A change to our own entry gives them none.
         """
         seats, overview = self._seats, self._overview
         # Rule (shard 6): silent-member-is-fenced
@@ -189,15 +206,16 @@ class Upkeep:
             return min(first, own_at)
         self._repair_due_since = min(self._repair_due_since, now)
         if any(seats.views[seat].holder_has_died(now) for seat in seats.held):
-            return -inf  # Only a few members get that proof, and lower seats may lack it.
+            return -inf  # Do not wait for lower seats: they may lack the proof of this death.
         ahead = sum(now < at for seat, at in seats.silent_at.items() if not own or seat < own.seat)
         return min(self._repair_due_since + ahead * self._delay_per_seat, own_at)
 
     def _schedule_own_entry(self, seat: int, own: Entry, now: float) -> float:
-        """Return when to add or update our entry in the table.
+        """Return when to add or update our entry in the table that assigns shards.
 
-        Members that started together also settle together. That moves no shard if the split is even
-        already, so they then write one after another, in the order of their seats.
+        Members that started together reach the end of their `settle` time together, and each has to
+        record that. It moves no shard if the split is even already, so they then write one after
+        another, in the order of their seats.
         """
         table, since = self._overview.table, self._settled_since
         self._settled_since = inf
@@ -215,7 +233,7 @@ class Upkeep:
         return -inf
 
     def _changes_own_entry(self, seat: int, own: Entry, now: float) -> bool:
-        """Whether our entry in the table has to be added or updated."""
+        """Whether our entry in the table that assigns shards has to be added or updated."""
         entry = self._overview.members.get(seat)
         # A list may show that our seat is lost before its campaign knows. Writing our entry then
         # would add it to the table and remove it again, over and over.
@@ -227,7 +245,10 @@ class Upkeep:
         return not own.leaving and (entry is None or self._seats.removable_at(seat) <= now)
 
     def _due_fence(self, now: float) -> SeatFenced | None:
-        """The notice for a seat that has expired, or whose holder is proven dead, if any has."""
+        """Find a replica's Lease to release, because it has expired or its holder is proven dead.
+
+        Returns the notice that reports the release, or `None` if there is no such Lease.
+        """
         seats = self._seats
         for seat, record in seats.held.items():
             if seats.free_at[seat] <= now:

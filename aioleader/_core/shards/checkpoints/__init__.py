@@ -1,14 +1,16 @@
-"""The checkpoints and schedule records of shards and of keys (shards 11 to 15).
+"""The checkpoints and schedule records of shards and of keys.
+
+The rules are 'shard 11' to 'shard 15' in docs/protocol.md.
 
 Each shard or key that has any keeps them in a *checkpoint Lease* of its own. Start with
 `manager.py`, which uses the other files:
 
     lease.py          one Lease's loads, saves and write-backs
     metadata.py       the label and the annotations that each such Lease has
-    requests.py       which Leases may send a request now
+    requests.py       which Leases may send a request to the backend now
     copies.py         what each Lease was last seen to hold, and whether to write that back
     lists.py          when to list all the Leases
     first_calls.py    the loads and saves that wait for a list
-    other_counts.py   whether another count has saved later than a shard or a key
-    carry_over.py     where a shard's schedules go on after a change of count
+    other_counts.py   whether later checkpoints were saved under another number of shards
+    carry_over.py     where a shard's schedules go on after the number of shards has changed
 """

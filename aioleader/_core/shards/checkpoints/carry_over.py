@@ -1,10 +1,12 @@
-"""Where a shard's schedules go on after a change of count (shard 14).
+"""Where a shard's schedules go on after the number of shards (the *count*) has changed.
+
+This is rule 'shard 14' in docs/protocol.md.
 
 A new shard has keys from all the old shards. So unlike a checkpoint, whose meaning only the user
-knows, a schedule's record can be worked out from theirs. Mostly they have all finished the same
-slot, and the new shards go on with the next. If the count changed while only some had finished it,
-the slot is left open. The schedule's `attempts` then decides whether it runs again, as after a
-crash.
+knows, a schedule's record can be worked out from the old shards' records. Mostly they have all
+finished the same slot, and the new shards go on with the next. If the count changed while only some
+had finished it, the slot is left open. The schedule's `attempts` then decides whether it runs
+again, as after a crash.
 
 A run that an operator triggered for an old shard is dropped, and reported. No new shard has the
 same keys, and to run it on all of them would give most keys a run that nobody asked for.
@@ -24,7 +26,7 @@ from aioleader._core.shards.names import Shard
 
 @attrs.frozen
 class Progress:
-    """How far one schedule has got on the shards of other counts."""
+    """How far one schedule had got on the old shards, before the number of shards changed."""
 
     furthest: ScheduleRecord
     """The record with the latest slot that any shard has started."""
@@ -38,7 +40,7 @@ class Progress:
 class CarryOver:
     def __init__(self, count: int, copies: Copies) -> None:
         self._count, self._copies = count, copies
-        self._latest: tuple[Recency, int] | None = None  # With the count that saved it.
+        self._latest: tuple[Recency, int] | None = None  # With the number of shards at that save.
         self._progress: dict[str, Progress] | None = None  # Worked out once for all the shards.
 
     def on_listed(self) -> None:
@@ -46,8 +48,8 @@ class CarryOver:
         self._latest, self._progress = max(sources, default=None), None
 
     def records_for(self, shard: Shard, own: Saved) -> tuple[Saved, SchedulesCarriedOver | None]:
-        """The records with which `shard` starts. They are its `own`, unless another count ran
-        schedules after this shard last did."""
+        """The records with which `shard` starts. They are its `own`, unless schedules have run
+        under another number of shards since this shard last ran them."""
         copy = self._copies.get(shard, Section.SCHEDULES)
         if not self._latest or own.values is None or (copy and copy.recency >= self._latest[0]):
             return own, None
@@ -73,7 +75,8 @@ class CarryOver:
                 succeeded=oldest.succeeded,
                 triggered_success=oldest.triggered_success,
                 triggered=(),
-                # A request names one shard's Lease, so other shards' requests say nothing here.
+                # An operator's trigger or cancel is for one shard, so the id of the last one that
+                # took effect is not carried over from other shards.
                 request=own_record.request if own_record else 0,
             )
         saved = own.changed((name, record.encode()) for name, record in records.items())
@@ -81,7 +84,8 @@ class CarryOver:
         return saved, SchedulesCarriedOver(shard, count, tuple(unfinished), dropped)
 
     def _sources(self) -> list[tuple[Shard, Copy]]:
-        """The shards of other counts that have schedule records, each with its copy of them."""
+        """Each shard from another number of shards that has schedule records, with those
+        records."""
         return [
             (unit, copy)
             for unit in self._copies
@@ -90,9 +94,12 @@ class CarryOver:
         ]
 
     def _summarize(self, latest_count: int) -> dict[str, Progress]:
-        """Only the schedules of the latest count are carried over, so that none which was removed
-        comes back. Earlier counts still tell which slots are done, for the case that the latest
-        was rolled back before all of its shards had started."""
+        """How far each schedule has got under other numbers of shards, by the schedule's name.
+
+        Only schedules that ran with `latest_count` shards are carried over, so that none which was
+        removed comes back. Records from earlier numbers still tell which slots are done, in case
+        the change to `latest_count` was rolled back before all of its shards had started.
+        """
         found: dict[str, dict[int, list[ScheduleRecord]]] = defaultdict(lambda: defaultdict(list))
         for shard, copy in self._sources():
             for name, stored in (copy.saved.values or {}).items():
@@ -113,7 +120,7 @@ class CarryOver:
 
 
 def _furthest(records: list[ScheduleRecord]) -> ScheduleRecord:
-    """Among those that started the same slot, take the one that has the most left to do."""
+    """The record that has started the latest slot. On a tie, the one with the most left to do."""
     # Safety rule (shard 14): no-finished-slot-starts-afresh
     return max(records, key=lambda record: (record.due, record.attempt, -record.through))
 

@@ -1,7 +1,8 @@
-"""What one process remembers of the checkpoint Leases, so that it can write them back (shard 12).
+"""What one process remembers of the checkpoint Leases, so that it can write them back.
 
-The copies outlive terms. `kubectl delete lease --all` ends every seat's term together with the
-checkpoints, and the last owners then have the only copies.
+These in-memory *copies* outlive terms. `kubectl delete lease --all` ends every replica's term as it
+deletes the checkpoints, and the last owners then have the only copies. See rule 'shard 12' in
+docs/protocol.md. A *stamp* is the token that a shard's owner writes into a checkpoint Lease.
 """
 
 from collections.abc import Iterator
@@ -17,12 +18,13 @@ Recency = tuple[bool, int, int]
 
 
 def recency(record: Record, section: Section) -> Recency:
-    """Sorts checkpoint Leases in the order in which `section` was saved, also across counts.
+    """A sort key for checkpoint Leases, by when `section` was saved under any number of shards.
 
     The Lease's version cannot do that, since a new label or a write-back raises it too. But each
-    owner's stamp is above the stamps and sequence numbers of all earlier owners, and `aioleader
-    state --set` raises the sequence number to the store's present version. Stamps from another
-    store keep their order among themselves, and come before all of this store's.
+    owner writes its token into the Lease, and this *stamp* is above the stamps and sequence numbers
+    of all earlier owners, and `aioleader state --set` raises the sequence number to the store's
+    present version. Stamps from another store keep their order among themselves, and come before
+    all of this store's.
     """
     stamp, sequence = record.owner_token or 0, record.saved[section].sequence
     # Safety rule (shard 12): stamps-order-checkpoints-first
@@ -32,7 +34,7 @@ def recency(record: Record, section: Section) -> Recency:
 
 @attrs.define
 class Copy:
-    """One section of one Lease, as it was last seen."""
+    """What we remember of one section (checkpoints or schedule records) of a checkpoint Lease."""
 
     saved: Saved
     stamp: int | None
@@ -41,13 +43,14 @@ class Copy:
     has_values: bool
     """Values that cannot be read count too, since a newer aioleader may have saved them."""
     is_own: bool
-    """Whether this process wrote the stamp, and so has seen each save under it. Any other copy
-    comes from a list, and may lack the saves of the last minute."""
+    """Whether this process wrote the owner's token in the Lease, and so has seen each save under
+    that token. Otherwise we know the values only from listing the Leases, and may lack the saves of
+    the last minute."""
     is_missing: bool = False
     """Whether the Lease was last seen without these values."""
 
     def replaces(self, stored: Record, section: Section) -> bool:
-        """Whether this copy should be written over what the Lease holds now.
+        """Whether these remembered values should be written over what the Lease holds now.
 
         Any copy is better than an annotation that is gone. But only the last owner knows that its
         copy is the latest, so only that one replaces values, and only those that are older.
@@ -64,7 +67,7 @@ class Copy:
             # Safety rule (shard 12): copy-spares-own-later-values
             # Safety rule (shard 12): copy-replaces-own-older-values
             return shown.sequence < self.saved.sequence
-        # An etcd restore lowers versions and tokens. Another owner's stamp then says nothing about
+        # An etcd restore lowers versions and tokens. Another owner's token then says nothing about
         # the order, and may well be a later owner's.
         # Safety rule (shard 12): copy-spares-other-owner-after-etcd-restore
         went_back = stored.version < max(self.version, stored.owner_token or 0)
@@ -77,11 +80,14 @@ class Copy:
 
 
 class Copies:
-    """The two sections of a Lease are judged apart, since one may be lost without the other."""
+    """What this process remembers of each checkpoint Lease, by shard or key.
+
+    Checkpoints and schedule records are judged separately, since a Lease may lose only one of them.
+    """
 
     def __init__(self, count: int) -> None:
         self.with_values: set[ShardOrKey] = set()
-        """The shards and keys that have anything to lose."""
+        """The shards and keys that have any saved values."""
         self.keys_with_values = 0
         self._count = count
         self._copies: dict[ShardOrKey, dict[Section, Copy]] = {}
@@ -97,7 +103,10 @@ class Copies:
         return len(self._copies)
 
     def see(self, unit: ShardOrKey, stored: Record | None, own_token: int | None = None) -> None:
-        """Take in what a Lease holds, except where the copy has to be written over that."""
+        """Remember what the checkpoint Lease of a shard or key holds now.
+
+        If it has lost values that we remember, keep those and mark them to be written back.
+        """
         if stored is None and isinstance(unit, Key) and unit not in self.with_values:
             self.forget(unit)  # Keys come and go, so their empty Leases may be deleted for good.
             return
@@ -125,7 +134,7 @@ class Copies:
         (self.with_values.add if has_values else self.with_values.discard)(unit)
 
     def compact(self, unit: ShardOrKey) -> None:
-        """Keep only the text of values that no work reads. Parsed, they take many times that."""
+        """Drop the parsed values of an idle shard or key, and keep their much smaller JSON text."""
         for copy in self._copies.get(unit, {}).values():
             if copy.saved.text is not None:
                 copy.saved = Saved(copy.saved.text)
@@ -138,7 +147,10 @@ class Copies:
         return NOTHING_SAVED | {section: copy.saved for section, copy in sections.items()}
 
     def stamp(self, unit: ShardOrKey) -> int:
-        """The highest stamp that the copies were seen with. One from another store is left out."""
+        """The highest owner's token that we remember from this shard's or key's Lease, or 0.
+
+        A token above the Lease's version came from another store, and is left out.
+        """
         copies = self._copies.get(unit, {}).values()
         return max([0, *(c.stamp for c in copies if c.stamp and c.stamp <= c.version)])
 

@@ -1,4 +1,4 @@
-"""The loads and saves of shards and keys whose Lease is not in use yet, while they wait."""
+"""Holds a shard's or key's first loads and saves until its checkpoint Lease may be used."""
 
 from math import inf
 
@@ -16,13 +16,15 @@ The first of them waits this long for the others, so that one list can answer th
 class Waiting:
     calls: list[Call]
     list_number: int | None
-    """The list that they wait for. It is `None` while they are being gathered."""
+    """The number of the list of Leases that the calls wait for. It is `None` while they wait for
+    other keys' calls, which may share that list."""
 
 
 class FirstCalls:
     def __init__(self, count: int) -> None:
         self.gathered: dict[ShardOrKey, None] = {}
-        """An ordered set of the keys for which it is still open whether to list or to read."""
+        """An ordered set of the keys for which we have yet to choose between a read of each key's
+        Lease and one list of all."""
         self.gather_until = inf
         self._count = count
         self._by_shard: dict[int | None, dict[ShardOrKey, Waiting]] = {}
@@ -31,7 +33,7 @@ class FirstCalls:
         return self._by_shard.setdefault(unit.number_under(self._count), {})
 
     def join(self, unit: ShardOrKey, call: Call) -> bool:
-        """Put `call` behind the unit's earlier calls if any wait, so that they keep their order."""
+        """Put `call` behind any waiting calls of the same shard or key. Return whether any wait."""
         if waiting := self._beside(unit).get(unit):
             waiting.calls.append(call)
         return waiting is not None

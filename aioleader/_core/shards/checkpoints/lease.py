@@ -1,7 +1,8 @@
-"""The requests for one checkpoint Lease: loads, saves and write-backs (shards 11, 12 and 15).
+"""The reads and writes of one checkpoint Lease, for loads, saves and write-backs.
 
-Such a Lease is never held. The owner's first write stamps its token there, and every write is
-conditional. So no save of an earlier owner can land after the next owner has loaded.
+Such a Lease is never held. The owner's first write puts its token there, as the *stamp*, and every
+write is conditional. So no save of an earlier owner can land after the next owner has loaded. The
+rules are 'shard 11', 'shard 12' and 'shard 15' in docs/protocol.md.
 """
 
 from math import inf
@@ -50,16 +51,17 @@ class CheckpointLease:
     def __init__(self, unit: ShardOrKey, token: int | None, shared: Shared) -> None:
         self.unit, self.token = unit, token
         self.shard = unit.number_under(shared.count)
-        """Whose owner uses this Lease. It is `None` for a shard of another count."""
+        """The shard whose owner uses this Lease, or `None` if the Lease is left from a time with
+        another number of shards."""
         self.route = m.Route(shared.names.checkpoint_of(unit))
         self._shared, self._copies = shared, shared.copies
         self._is_stamped = self._is_checking = self._is_absent = False
         self._saves = Saves(shared.timing.retry_period)
         self._retries = RetrySchedule(shared.timing, jitter=(self.shard or 0) % 16 / 16)
-        self._calls: dict[Call, None] = {}  # Those that have no answer yet, in their order.
+        self._calls: dict[Call, None] = {}  # The unanswered loads and saves, in their order.
         self._record: Record | None = None  # What the next write builds on; `None` means read.
         self._write: Record | None = None  # In flight, or of unknown outcome.
-        self._carried_over: SchedulesCarriedOver | None = None  # By the write with the stamp.
+        self._carried_over: SchedulesCarriedOver | None = None  # Reported once our token is stored.
         self._sent_at = self._failing_since = inf
         # The token is itself the version of a write, so any version below it shows a restore too.
         # Safety rule (shard 11): token-counts-as-seen-version
@@ -76,10 +78,10 @@ class CheckpointLease:
         return not self.is_busy and (self.token is None or self._is_absent)
 
     def check(self, listed: Record | None) -> None:
-        """Read the Lease, and write this process's copy back if the Lease lacks it.
+        """Read the Lease, and write back any values that we remember and that it has lost.
 
         `listed` is what a list showed, which saves the read. An owner still reads, since the Lease
-        may have a later owner's stamp.
+        may have a later owner's token.
         """
         if not self.is_busy:  # Else the next request shows what the Lease holds.
             self._record = None
@@ -124,7 +126,7 @@ class CheckpointLease:
         self._actions += answers
 
     def _on_failure(self, request: m.Request, error: BackendError, now: float) -> None:
-        """Try again for a renew deadline, by when an outage would have ended the seat's term.
+        """Try again for a renew deadline, by when an outage would have ended this replica's term.
         After that the server is failing this one Lease, and the callers get the error."""
         self._retries.on_failure(request, error, now, inf)
         self._failing_since = min(self._failing_since, now)
@@ -149,11 +151,11 @@ class CheckpointLease:
 
     def _on_shown(self, record: Record | None, now: float, *, was_written: bool) -> None:
         """Go on from what the Lease holds now: confirm the saves that it shows, and answer the
-        calls that waited for our stamp."""
+        calls that waited for our token to be stored in the Lease."""
         base, copies, unit = record or Record(), self._copies, self.unit
         self._highest_version = max(self._highest_version, base.version)
         if self.shard is not None and self._shows_a_later_owner(base):
-            copies.forget(unit)  # Our copy must not be written over that owner's saves.
+            copies.forget(unit)  # We must not overwrite the later owner's saves.
             self._actions.append(m.EndUnits((self.shard,), LossReason.OVERWRITTEN, lost=True))
             return
         sent, self._write, were_missing = self._write, None, copies.missing(unit)
@@ -186,8 +188,9 @@ class CheckpointLease:
             for call in list(self._calls):
                 self._admit(call)
         elif isinstance(unit, Key) and unit not in copies and not self._is_stamped:
-            # Shard 15: a key gets no Lease until it has a value to store. A load needs no stamp
-            # then, since an earlier owner would have had to create the Lease before it could save.
+            # A key gets no Lease until it has a value to store (rule 'shard 15' in
+            # docs/protocol.md). A load need not write our token then to shut out an earlier owner,
+            # since that owner would have had to create the Lease before it could save.
             self._is_absent = not any(map(stores_a_value, self._calls))
             if self._is_absent:
                 self._answer([m.SaveAnswered(call, None) for call in self._calls])
@@ -208,7 +211,7 @@ class CheckpointLease:
 
     @property
     def request_at(self) -> float:
-        """When to send the next request. Only saves pause, to let other writers through."""
+        """When to send the next read or write. Only saves pause, to let other writers through."""
         is_saving = self._is_stamped and self._record and not (self._write or self._is_checking)
         return max(self._retries.due_at, self._saves.due_at if is_saving else -inf)
 
@@ -227,21 +230,26 @@ class CheckpointLease:
         return m.Write(record=self._write, **common)
 
     def _may_carry_saves(self, record: Record) -> bool:
-        """The write that creates a key's Lease has no new value, also after a deletion. It may
-        arrive after the next owner has found no Lease, and so has written no stamp to stop it."""
+        """Whether a write that builds on `record` may include new values.
+
+        The write that creates a key's Lease may not, also after a deletion. It could arrive after
+        the next owner has found no Lease, and so has written nothing that would make it conflict.
+        """
         # Safety rule (shard 15): creating-write-carries-no-save
         return bool(record.uid) or not isinstance(self.unit, Key)
 
     def _next_write(self, record: Record, now: float) -> Record:
-        # Saves are admitted only once our stamp is confirmed, so the first write has no new value.
+        # Saves are admitted only once the Lease has our token, so the first write has no new value.
         # Safety rule (shard 11): stamping-keeps-saved-values
         saved = self._saves.send(now) if self._may_carry_saves(record) else dict(self._saves.own)
-        # Shard 14. The stamp makes this Lease the latest, so a separate write would be too late.
+        # If the number of shards has changed, the old shards' schedule records go into the same
+        # write as our token. The token makes this Lease the latest, so a later write is too late.
         # Safety rule (shard 14): schedules-are-carried-over
         if self.token and not self._is_stamped and not isinstance(self.unit, Key):
             saved[Section.SCHEDULES], self._carried_over = self._shared.carry_over.records_for(
                 self.unit, saved[Section.SCHEDULES]
             )
-        # A write-back lowers no stamp, so that a later owner's still shuts out the earlier ones.
+        # Writing lost values back never lowers the owner's token in the Lease, so that a later
+        # owner's token still shuts out the earlier owners.
         stamp = self.token or max(stamp_of(record), self._copies.stamp(self.unit))
         return with_metadata(attrs.evolve(record, saved=saved, owner_token=stamp), self.unit)

@@ -1,7 +1,8 @@
-"""When a member lists the checkpoint Leases (shards 12, 13 and 15).
+"""When a member lists the checkpoint Leases.
 
 Members do not watch them, since each would then hear every save of all the others. One list shows
-which of them were deleted, which keys have one, and whether another count has checkpoints.
+which of them were deleted, which keys have one, and whether any were saved under another number of
+shards. The rules are 'shard 12', 'shard 13' and 'shard 15' in docs/protocol.md.
 """
 
 from math import inf
@@ -28,14 +29,15 @@ class CheckpointLists:
         self.done = 0
         """The number of the last list that was answered or given up."""
         self.first_current = 1
-        """No list with a lower number shows what other counts hold now."""
+        """No list with a lower number is recent enough to show what was saved under other numbers
+        of shards."""
         self.seen_since: set[ShardOrKey] = set()
-        """The Leases for which another request was answered after the last list was sent."""
+        """The shards and keys whose Lease we have read or written since the last list was sent."""
         self.sent_at = -inf
         self.round_trip = 0.0
         """How long the last list took. One of thousands of Leases may take seconds."""
         self.often_until = -inf
-        """Until then, one list follows another after a third of a lease duration."""
+        """Until this time, one list follows another after a third of a lease duration."""
         self._retries, self._timing = RetrySchedule(timing, jitter), timing
         self._sent = self._succeeded = 0  # Both are numbers of lists.
         self._asked_for = inf
@@ -91,7 +93,10 @@ class CheckpointLists:
         self._retries.on_queued(queued.request, queued.waits, now)
 
     def is_ended_by(self, answer: m.Answered, now: float) -> bool:
-        """Take in an answer. The list ends when it arrives, or has failed for a renew deadline."""
+        """Take in the backend's answer, and return whether it ends the list that is under way.
+
+        A list ends when it succeeds, or once it has kept failing for a renew deadline.
+        """
         retries, result = self._retries, answer.result
         if answer.request.id != retries.request_id:
             return False

@@ -1,9 +1,9 @@
 """Serves the loads and saves of one member's shards and keys, and guards their Leases against
-deletion (shards 11 to 15).
+deletion. The rules are 'shard 11' to 'shard 15' in docs/protocol.md.
 
 Nobody renews or watches a checkpoint Lease, so nobody would notice that one was deleted. A member
-therefore *checks* them: it reads or lists them, and writes its copy back where that is missing.
-This file decides which Leases to check, and how long a handover waits for that.
+therefore *checks* them: it reads or lists them, and writes back any values that it remembers and
+they have lost. This file decides which Leases to check, and how long a handover waits for that.
 """
 
 from itertools import islice
@@ -41,10 +41,11 @@ class CheckpointManager:
         self._other_counts = OtherCounts(names, self._copies)
         self._leases, self._first_calls = OpenLeases(), FirstCalls(count)
         self._tokens: dict[int, int] = {}  # Of the shards whose work runs.
-        self._new_keys: set[ShardOrKey] = set()  # Those whose first value is on its way.
+        self._new_keys: set[ShardOrKey] = set()  # The keys whose first value is being saved.
         self._reset_ends_at = -inf
-        # A handover or an exit waits for these checks and for this list. It gives up once no check
-        # has succeeded for `_patience`, so that thousands of Leases have the time that they need.
+        # A handover or an exit waits for the checks in `_checks` and for `_awaited_list`. It gives
+        # up once no check has succeeded for `_patience`, so that thousands of Leases have the time
+        # that they need.
         self._checks: dict[int, set[ShardOrKey]] = {}  # By shard, whose work does not run.
         self._checking = self._left_to_the_list = 0  # Masks: the shards in `_checks`, and the rest.
         self._awaited_list = 0
@@ -66,21 +67,22 @@ class CheckpointManager:
 
     @property
     def unchecked(self) -> int:
-        """The shards whose work has ended, and whose Leases have yet to be checked. They stay
-        claimed, since the next owner would otherwise load from a Lease that may be gone."""
+        """The shards whose work has ended, and whose Leases have yet to be checked. We keep them
+        reserved, since the next owner would otherwise load from a Lease that may be gone."""
         return self._checking | self._left_to_the_list
 
     @property
     def is_checking(self) -> bool:
-        """Whether the seat's release, or the exit, has to wait."""
+        """Whether checkpoint Leases must still be checked before this replica leaves or exits."""
         return bool(self.unchecked) or self._lists.done < self._awaited_list
 
     # What happens to the shards and the seat.
 
     def on_started(self, started: m.BeginUnits) -> None:
         if not self._tokens:
-            # Another count can run only while this member has no shard. So one list from now on
-            # shows what the other counts saved, for all the shards that start until it has none.
+            # Replicas with another number of shards can run only while this member has no shard. So
+            # one list sent from now on shows all that they saved, and stays valid until this member
+            # again has no shard.
             # Safety rule (shard 13): new-list-after-having-no-shard
             self._lists.first_current = self._lists.next
         self._tokens |= dict.fromkeys(started.units, started.token)
@@ -100,7 +102,10 @@ class CheckpointManager:
                 self._check(unit, None, now)
 
     def on_key_ended(self, text: str) -> None:
-        """The key's work has ended, and its shard goes on. Only the text of its copy is kept."""
+        """Called when a key's work has ended while its shard goes on.
+
+        Its unanswered calls are dropped, and its values are remembered only as JSON text.
+        """
         key = Key.of(text)
         self._first_calls.drop(key)
         if (lease := self._leases.by_unit.get(key)) and lease.token:
@@ -109,21 +114,32 @@ class CheckpointManager:
         self._copies.compact(key)
 
     def on_seat_lost(self, now: float) -> None:
-        """There is no claim left to keep, so one list checks all the shards."""
+        """Called when this replica has lost its own Lease, and with it all its shards.
+
+        They can no longer be handed on one by one, so one list checks all their checkpoint Leases.
+        """
         self._end((1 << self._count) - 1)
         self._await_list(now)
 
     def on_reset(self, now: float, ends_at: float) -> None:
-        """`ends_at` rises when a seat or the table is deleted. Whatever deleted it may delete the
-        checkpoint Leases too, a little before or after, so list them often until then."""
+        """Called at the end of a member's step, with the end of the wait after the last reset.
+
+        `ends_at` rises when `NAME.shards` or a replica's own Lease is deleted. Whatever deleted it
+        may delete the checkpoint Leases too, a little before or after, so list them often until
+        `ends_at`.
+        """
         if ends_at > self._reset_ends_at and self._copies.with_values:
             self._lists.often_until = ends_at
             self._await_list(now)
         self._reset_ends_at = ends_at
 
     def on_stopped(self, now: float, round_trip: float) -> None:
-        """The copies end with this process. Those of running shards are checked as their work
-        ends, and a list checks the others that this process was the last to use."""
+        """Called when this replica is told to stop.
+
+        The values that it remembers are lost when it exits, so check first that the Leases have
+        them. Running shards are checked as their work ends, and a list checks the other Leases that
+        this process was the last to use.
+        """
         slowest = max(round_trip, self._lists.round_trip)
         self._patience = RELEASE_BOUND + min(2 * slowest, self._timing.renew_deadline)
         idle = (each for each in self._copies if each.number_under(self._count) not in self._tokens)
@@ -131,7 +147,7 @@ class CheckpointManager:
             self._await_list(now)
 
     def _end(self, mask: int) -> list[int]:
-        """Drop the calls of those of these shards that run, and return their numbers."""
+        """Drop the loads and saves of the running shards in `mask`, and return those shards."""
         ended = [each for each in shards_in(mask) if each in self._tokens] if self._tokens else []
         for shard in ended:
             del self._tokens[shard]
@@ -143,7 +159,10 @@ class CheckpointManager:
     # Loads and saves.
 
     def use(self, unit: ShardOrKey, shard: int, call: Call, now: float) -> list[m.Action]:
-        """A call for a shard that does not run gets no answer, since its term has ended."""
+        """Take in a load or a save for the shard or key `unit`.
+
+        A call for a shard that does not run gets no answer, since its term has ended.
+        """
         if (lease := self._leases.by_unit.get(unit)) and lease.token:
             return self._refuse_if_full(unit, call) or self._pass(lease, lease.take(call, now), now)
         if shard not in self._tokens or self._first_calls.join(unit, call):
@@ -154,12 +173,17 @@ class CheckpointManager:
         return self._open_or_hold(unit, [call], now)
 
     def _open_or_hold(self, unit: ShardOrKey, calls: list[Call], now: float) -> list[m.Action]:
-        """Shard 13: the first calls wait until a list shows that no other count saved later."""
+        """Serve the first loads and saves of a shard or key, or make them wait for a list.
+
+        A list must show that no later checkpoints were saved under another number of shards (rule
+        'shard 13' in docs/protocol.md).
+        """
         lists = self._lists
         if not lists.is_current:
             awaited, at = max(lists.first_current, lists.done + 1), -inf
         elif self._other_counts.later_count(unit) is not None:
-            # Only a new list refuses, since an operator may have moved the checkpoints by now.
+            # Refuse the calls only after a new list, since an operator may have moved the
+            # checkpoints by now.
             awaited, at = lists.next, lists.sent_at + self._timing.retry_period
         else:
             return self._open(unit, calls, None, now)
@@ -169,10 +193,10 @@ class CheckpointManager:
         return []
 
     def _end_gathering(self, now: float) -> list[m.Action]:
-        """Shard 15: the keys that have just loaded get a read each, or one list if that is cheaper.
+        """Read the Lease of each key that has just called `load`, or list all if that is cheaper.
 
         That list has to be sent after their calls. An earlier one could lack a Lease that the last
-        owner or an operator has created since, and the key would start without its cursor.
+        owner or an operator has created since, and the key would start without its checkpoints.
         """
         gathered, lists = self._first_calls.take_gathered(), self._lists
         reads = len(gathered) + self._leases.queued
@@ -212,7 +236,7 @@ class CheckpointManager:
         return actions + self._pass(lease, started, now)
 
     def _refuse_if_full(self, unit: ShardOrKey, call: Call) -> list[m.Action]:
-        """Refuse a key's first value if too many keys have one. Else count that key in."""
+        """Refuse a key's first value if too many keys have one. Else count it towards the limit."""
         is_counted = unit in self._copies.with_values or unit in self._new_keys
         if is_counted or not (isinstance(unit, Key) and stores_a_value(call)):
             return []
@@ -247,8 +271,8 @@ class CheckpointManager:
         uncertain: set[ShardOrKey] = set()
         if isinstance(result, Listing):
             listed = checkpoints_among(self._names, result.records)
-            # A Lease that cannot be read must not pass for absent. And the requests for one that
-            # is in use may have shown a later version of it than this list does.
+            # A Lease that cannot be read must not pass for absent. And our reads and writes of one
+            # that is in use may have shown a later version of it than this list does.
             unreadable = checkpoints_among(self._names, dict.fromkeys(result.unreadable, Record()))
             busy = (unit for unit, lease in self._leases.by_unit.items() if lease.is_busy)
             # Rule (shard 12): list-spares-later-copy
@@ -271,7 +295,8 @@ class CheckpointManager:
         self, listed: dict[ShardOrKey, Record], uncertain: set[ShardOrKey], now: float
     ) -> None:
         copies = self._copies
-        # Once no shard waits for another count's checkpoints, their Leases may well be deleted.
+        # Leases from another number of shards are restored only while their checkpoints hold up one
+        # of our shards. After that, an operator is free to delete them.
         keeps_other_counts = self._other_counts.holds_up_a_shard
         for unit in dict.fromkeys([*listed, *copies]):
             if unit in uncertain:
@@ -283,8 +308,8 @@ class CheckpointManager:
                 copies.see(unit, listed.get(unit))
             if unit not in self._leases.by_unit:
                 copies.compact(unit)
-            # Each member has a copy, but only the last owner's is sure to be the latest. The
-            # others keep theirs in case that owner is gone, and the shard comes to them.
+            # Each member remembers the values, but only the last owner's are sure to be the latest.
+            # The others keep theirs in case that owner is gone, and the shard comes to them.
             is_ours = shard is None or shard in self._tokens or self._left_to_the_list >> shard & 1
             if copies.missing(unit) and (is_ours or copies.is_own(unit)):
                 self._check(unit, listed.get(unit, _NO_LEASE), now)
@@ -328,7 +353,7 @@ class CheckpointManager:
                 self._new_keys.discard(unit)
 
     def route(self, event: m.Answered | m.Queued | m.Leaving, now: float) -> list[m.Action]:
-        """Pass on news of a request for a checkpoint Lease, or for their list."""
+        """Pass on the answer to, or progress of, a read, write or list of checkpoint Leases."""
         if lease := self._leases.by_route.get(event.request.route):
             is_answer = isinstance(event, m.Answered)
             if is_answer:
@@ -355,9 +380,8 @@ class CheckpointManager:
         if lease.unit in self._copies.with_values or not lease.is_busy:
             self._new_keys.discard(lease.unit)
         if m.EndUnits in kinds and lease.shard is not None:
-            self._end(
-                1 << lease.shard
-            )  # The shard has a later owner, so none of its keys may save.
+            # The shard has a later owner, so none of its keys may save.
+            self._end(1 << lease.shard)
         elif lease.is_done:
             self._close(lease.unit)
             if lease.token is None and CheckFailed not in kinds:

@@ -1,4 +1,4 @@
-"""What a checkpoint Lease holds besides its values: a label, its owner's stamp, and any key."""
+"""What a checkpoint Lease holds besides its values: a label, its owner's token, and any key."""
 
 import json
 from collections.abc import Mapping
@@ -20,7 +20,7 @@ KEY_ANNOTATION = "aioleader/key"
 def stamp_of(record: Record) -> int:
     """The token of the last owner that used this Lease, or 0.
 
-    A token is the version of an earlier write. So a stamp above the Lease's own version comes from
+    A token is the version of an earlier write. So a token above the Lease's own version comes from
     another store, as when the Lease was copied to a new cluster, and counts as none.
     """
     stamp = record.owner_token or 0
@@ -45,7 +45,7 @@ def with_metadata(record: Record, unit: ShardOrKey) -> Record:
 
 
 def checkpoints_among(names: LeaseNames, records: Mapping[str, Record]) -> dict[ShardOrKey, Record]:
-    """Those of `records` that are checkpoint Leases of these shards, by whose data they hold."""
+    """The checkpoint Leases of this set of shards among `records`, by their shard or key."""
     found: dict[ShardOrKey, Record] = {}
     for lease, record in records.items():
         split = split_checkpoint_name(lease)

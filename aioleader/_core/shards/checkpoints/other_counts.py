@@ -1,8 +1,9 @@
-"""Keeps a change of count from resetting a cursor in silence (shard 13).
+"""Keeps a change in the number of shards (the *count*) from silently losing checkpoints.
 
 Another count gives most keys another shard, so checkpoints by shard number cannot be carried over.
 A shard that went on without them would start from nothing, or from what it saved before the last
-change. The same holds when an application changes from shard numbers to keys, or back.
+change. The same holds when an application changes from shard numbers to keys, or back. See rule
+'shard 13' in docs/protocol.md.
 """
 
 from aioleader._core.errors import ConfigurationError
@@ -17,7 +18,7 @@ class OtherCounts:
         self._names, self._copies = names, copies
         # For each number of shards that has been in use, how recently any of them saved.
         self._latest: dict[int, Recency] = {}
-        self._refused: dict[int, ShardOrKey] = {}  # For each shard, itself or one of its keys.
+        self._refused: dict[int, ShardOrKey] = {}  # By shard, the last shard or key refused.
 
     def on_listed(self) -> None:
         self._latest = {}
@@ -28,11 +29,12 @@ class OtherCounts:
 
     @property
     def holds_up_a_shard(self) -> bool:
-        """Whether a shard or a key that was refused would still be refused."""
+        """Whether a shard or key still cannot load, since another number of shards saved later."""
         return any(self.later_count(unit) is not None for unit in self._refused.values())
 
     def later_count(self, unit: ShardOrKey) -> int | None:
-        """The other count that saved checkpoints last, if that was after `unit` did."""
+        """The other number of shards under which checkpoints were last saved, if that was after the
+        shard or key `unit` last saved. The number 0 stands for checkpoints by key."""
         others = [(at, count) for count, at in self._latest.items() if count != unit.count]
         # Safety rule (shard 13): no-load-if-other-count-saved-later
         if others:
@@ -46,7 +48,7 @@ class OtherCounts:
         return None
 
     def refusal(self, unit: ShardOrKey, shard: int) -> ConfigurationError | None:
-        """The error for a first load or save of `unit`, if it must not go on."""
+        """The error for a shard's or key's first load or save, if its checkpoints are outdated."""
         if (count := self.later_count(unit)) is None:
             return None
         self._refused[shard], name = unit, self._names.name

@@ -1,4 +1,4 @@
-"""The checkpoint Leases that a member is using, and which of them may send a request now."""
+"""The checkpoint Leases that a member is using, and which may be read or written now."""
 
 from collections import OrderedDict
 from math import inf
@@ -8,12 +8,16 @@ from aioleader._core.shards.checkpoints.lease import CheckpointLease
 from aioleader._core.shards.names import ShardOrKey
 
 MOST_AT_ONCE = 64
-"""So many Leases may have a request under way, and the rest wait in a queue. In an outage, the
-retries of thousands would stall the event loop, which also has to renew the seat."""
+"""At most this many Leases may have a read or write under way, and the rest wait in a queue. In an
+outage, the retries of thousands would stall the event loop, which also has to renew the replica's
+own Lease."""
 
 
 class OpenLeases:
-    """No method costs more for having thousands of Leases, since each event calls some of them."""
+    """The checkpoint Leases that a member is using.
+
+    These methods are called on every event, so none may get slower with thousands of Leases.
+    """
 
     def __init__(self) -> None:
         self.by_unit: dict[ShardOrKey, CheckpointLease] = {}
@@ -38,7 +42,7 @@ class OpenLeases:
         self._by_shard.setdefault(lease.shard, {})[lease.unit] = None
 
     def remove(self, lease: CheckpointLease) -> None:
-        """Answers to its requests are ignored from now on."""
+        """Stop using `lease`. Answers to its reads and writes are ignored from now on."""
         del self.by_unit[lease.unit], self.by_route[lease.route]
         del self._by_shard[lease.shard][lease.unit]
         self._active.pop(lease, None)
