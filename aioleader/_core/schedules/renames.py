@@ -103,8 +103,9 @@ def _finished_through(record: ScheduleRecord, *, at_most_once: bool) -> int:
     if at_most_once:
         return record.due
     # An older aioleader (commit 1837843) records when a run last succeeded, but not its slot. That
-    # slot was no later than that time, and before the slot `due`, which has not succeeded.
-    return record.previous or min(record.succeeded, record.due - 1)
+    # slot was no later than that time. It may be the slot `due`, unless that still has tries open.
+    is_closed = not record.attempt and record.succeeded >= record.due
+    return record.previous or (record.due if is_closed else min(record.succeeded, record.due - 1))
 
 
 def _other_names(name: str, records: Mapping[str, ScheduleRecord]) -> list[str]:

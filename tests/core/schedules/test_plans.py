@@ -269,6 +269,12 @@ def test_after_a_rename_is_rolled_back_and_redone_each_name_skips_what_the_other
     assert new.start(14_500) == Wait(15_000)
 
 
+def test_a_slot_that_a_leader_of_1837843_finished_under_the_other_name_is_skipped():
+    old, new = renamed()
+    del new.records["new"]["success"]
+    assert old.run(14_500) == (14_000, 1)
+
+
 def test_a_slot_that_one_name_left_open_is_finished_once():
     old, new = renamed()
     new.run(14_000, Outcome.LOST)
