@@ -36,7 +36,7 @@ ITERATIONS_PER_REQUEST = 6
 
 
 def most_connections() -> int:
-    """The upper limit, which leaves three quarters of the file descriptors to the application."""
+    """The most connections to open. It leaves 3/4 of the file descriptors to the application."""
     files = os.sysconf("SC_OPEN_MAX") if hasattr(os, "sysconf") else -1
     if files < 0:
         return MOST_CONNECTIONS
@@ -46,7 +46,8 @@ def most_connections() -> int:
 class _Sent(NamedTuple):
     at: float
     under_load: bool
-    """Whether so many of our requests were queued and in flight that they may have delayed it."""
+    """Whether so many of our requests were queued and in flight that they may have delayed this
+    one."""
 
 
 class Capacity:
@@ -55,7 +56,8 @@ class Capacity:
         self.wanted = FEWEST_CONNECTIONS
         """How many connections the server's present speed calls for."""
         self.usual_round_trip = 0.0
-        """The moving average of a write's seconds. Reads are left out, as they may be quicker."""
+        """The moving average of how many seconds a write takes. Reads are left out, as they may be
+        quicker."""
         self.silence = 0.0
         """The seconds for which requests have waited in the queue since the server's last answer.
         """
@@ -111,7 +113,7 @@ class Capacity:
         return self.in_flight - overdue < self.wanted
 
     def waited(self, seconds: float) -> None:
-        """Add to `silence`, because requests have waited in the queue for another `seconds`.
+        """Record that requests have been queued for another `seconds` with no answer at all.
 
         We add up the queue's timer periods, since a clock would blame the server for a stall of our
         own event loop. Once the server is known to be silent we do use the clock, because the queue
@@ -134,7 +136,8 @@ class Capacity:
         self._iteration = max(seconds, self._iteration + (seconds - self._iteration) / 8)
 
     def ended(self, request: Hashable, *, answered: bool, is_write: bool) -> None:
-        """Take a request out of flight. If it was answered, compute `wanted` again."""
+        """Stop counting a request as in flight. If it was answered, compute again how many
+        connections to use (`wanted`)."""
         sent, now = self._sent.pop(request), self._now()
         if not answered:
             if not self._sent:
@@ -155,8 +158,9 @@ class Capacity:
             trips.append((now, seconds))
             while trips[0][0] < now - RECENT:
                 trips.popleft()
-            # A write that was sent under load may lower the estimate, but not raise it. Otherwise
-            # the delay that our own requests cause would make us open even more connections.
+            # A write that was sent under load may lower our estimate of the unloaded round trip,
+            # but not raise it. Otherwise the delay that our own requests cause would make us open
+            # even more connections.
             if not sent.under_load or self.quickest_round_trip < self._unloaded_round_trip:
                 self._unloaded_round_trip = self.quickest_round_trip
 

@@ -107,7 +107,8 @@ class Client:
             raise failure(reply, method, path, response.headers.get("Retry-After", ""))
 
         await self.prepare()
-        # The server then gives up when we do, so a write is less likely to take effect after that.
+        # Send our timeout to the server, so that it gives up when we do. A write is then less
+        # likely to take effect after we have stopped waiting for it.
         query = {**(query or {}), "timeout": f"{timeout:.3f}s"}
         ticket = Ticket(need, timeout, is_write=method != "GET") if need else None
         pool = self._lease_pool if ticket else self._other_pool
@@ -196,7 +197,8 @@ class Client:
         await self._opening.acquire()
         try:
             with move_on_after(WATCH_OPEN_TIMEOUT) as bound:
-                # Use a new connection, as the idle ones may have died with the last watch's.
+                # Use a new connection, as the idle ones may have died with the previous watch's
+                # connection.
                 return await self._exchange(
                     self._other_pool, "GET", path, query, headers, None, consume, fresh=True
                 )
@@ -233,7 +235,8 @@ class Client:
                     return await consume(got)
         except self._transport.ERRORS as error:
             explained = self._transport.explain(error, self.target.server)
-        # Raised inside `except`, it would keep aiohttp's error, which may show our credentials.
+        # If raised inside `except`, our error would keep aiohttp's as its context, and aiohttp's
+        # may show our credentials.
         raise explained
 
 

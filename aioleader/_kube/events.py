@@ -16,7 +16,7 @@ from aioleader._kube.client import Client
 from aioleader._log import LogLimiter, log
 
 DELAY = 0.05  # Events wait this long, so that they do not slow the handover that they report.
-FLUSH = 0.5  # On closing, an unsent Event gets until this many seconds after it was queued.
+FLUSH = 0.5  # Closing waits for unsent Events until the newest is this many seconds old.
 BACKLOG = 2000
 ATTEMPTS = 10
 PASSING_403 = 10.0  # An API server that is starting answers 403 to all, for less than this long.
@@ -34,7 +34,9 @@ class Events:
         self._recorded_at = -FLUSH
         self._now = asyncio.get_running_loop().time
         self._forbidden_until: dict[str, float] = {}  # By namespace.
-        self._allowed: set[str] = set()  # The namespaces in which the last Event was recorded.
+        # A namespace is in this set if the server accepted our most recent Event for that
+        # namespace. A 403 there may be temporary, so it is retried.
+        self._allowed: set[str] = set()
         self._failures: defaultdict[str, LogLimiter] = defaultdict(LogLimiter)  # By namespace.
 
     def record(self, namespace: str, name: str, uid: str, message: str) -> None:
@@ -103,7 +105,9 @@ class Events:
                     self._allowed.discard(namespace)
                     level = logging.INFO if self._failures[namespace].allows() else logging.DEBUG
                     log.log(
-                        level, "recording no Events, which the election does not need: %s", error
+                        level,
+                        "recording no Events in Kubernetes (the election works without them): %s",
+                        error,
                     )
                     return
                 asked = min(error.retry_after, LONGEST_RETRY_AFTER)

@@ -28,12 +28,15 @@ from aioleader._log import LogLimiter
 from aioleader._pod import pod_name
 
 POD_WATCH_SECONDS = 150
-"""A pod's watch can last this long, since it is also replaced when the holder stops renewing."""
+"""The seconds after which a watch on the holder's pod is reopened, in case its connection has died.
+That can be rare, since it is also reopened when the holder stops renewing."""
 CHECK_TIMEOUT, CHECK_AGAIN = 10.0, 45.0
 REFUSALS_TO_WARN = 3
-"""Warn only after this many 403s in a row, or 1.5 s. A server that is starting refuses everyone."""
+"""Warn only after this many 403s in a row, which take 1.5 s. A server that is starting refuses
+everyone."""
 NONCE_CHECK_PERIOD = 5.0
-"""How often a process looks whether the application has erased its nonce."""
+"""How often a process looks whether the application has overwritten the nonce that we keep in the
+termination log."""
 _CANNOT_WORK = "fast failover cannot work here, so %s: %s"
 
 
@@ -80,7 +83,9 @@ class PodProofs:
         self._pods = DeathWatches(self._watch_pod)
         self._warnings = LogLimiter()
         self._first_try_over = asyncio.Event()
-        self._message_limit = READ_BY_KUBELET  # Until we know how many containers this pod has.
+        # How many bytes of the termination log reach the pod's status. `_check_own_pod` lowers this
+        # if the pod has many containers.
+        self._message_limit = READ_BY_KUBELET
         tasks.spawn(self._keep_nonce_written())
 
     async def wait_for_nonce(self) -> None:
@@ -130,28 +135,30 @@ class PodProofs:
             self._message_limit = message_limit(pod)
 
     async def _keep_mark(self, termination_log: TerminationLog, nonce: str) -> None:
-        """Write our nonce to the termination log again if the application has displaced it."""
+        """Write our nonce to the termination log again if the application has overwritten it, or
+        appended so much that the kubelet would not publish it."""
         try:
             if await off_loop(termination_log.restore, nonce, self._message_limit):
                 self._warnings.warn(
                     "erased",
-                    "fast failover lost its nonce, because the termination log %s "
-                    "was overwritten or grew by 4 KiB. The nonce is back, "
-                    "but a crash just after such a write will take a lease duration: only append "
-                    "short messages to that file",
+                    "fast failover lost its nonce (the line by which other replicas recognise "
+                    "this container's death), because the termination log %s "
+                    "was overwritten or grew by 4 KiB. The nonce is back, but after a crash that "
+                    "closely follows such a write, a takeover will take a lease duration: "
+                    "only append short messages to that file",
                     termination_log.path,
                 )
         except BackendError as error:
             self._warn_about_self(error)
 
     def _warn_about_self(self, problem: object) -> None:
-        effect = "a crash of this replica will take a lease duration"
+        effect = "a takeover after this replica crashes will take a lease duration"
         self._warnings.warn(str(problem), _CANNOT_WORK, effect, problem)
 
     def _warn_if_forbidden(self, error: BackendError, refusals: int) -> None:
         """Warn of a lasting 403 for pods. The election itself reports all other server failures."""
         if refusals >= REFUSALS_TO_WARN:
-            effect = "takeovers wait for the expiry until this is fixed"
+            effect = "takeovers wait for the Lease to expire until this is fixed"
             self._warnings.warn("forbidden", _CANNOT_WORK, effect, error)
 
     def follow(self, process: ProcessId, on_death: Callable[[], None]) -> Follower:

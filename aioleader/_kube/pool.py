@@ -16,7 +16,7 @@ SURPLUS_SECONDS = 5.0
 """How long a connection may be idle while the pool has more than it wants."""
 
 ENOUGH_IDLE = 16
-"""With this many idle connections, a new one takes the place of the oldest."""
+"""With this many idle connections, opening a new one closes the oldest idle one."""
 
 
 class ConnectionPool:

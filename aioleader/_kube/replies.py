@@ -1,4 +1,4 @@
-"""The API server's replies, and the errors that they become. The core never sees a status."""
+"""The API server's replies, and the errors that they become. The core never sees an HTTP status."""
 
 import json
 import re

@@ -56,7 +56,8 @@ class Ticket:
     waited: bool = False
     sent: bool = False
     wait_reported: bool = False
-    """Whether `need.on_queue(True)` was called. A wait shorter than one check is not reported."""
+    """Whether `need.on_queue(True)` has told the election that this request is still queued. A wait
+    that ends before the queue's next periodic check is usually not reported."""
     report_timer: asyncio.TimerHandle | None = None
 
 
@@ -65,13 +66,15 @@ class RequestQueue:
         self._capacity, self._server = capacity, server
         self._loop = asyncio.get_running_loop()
         self._waiting: set[Ticket] = set()
-        # The four priorities. `_safe` is a heap by deadline. A ticket that has left the queue stays
-        # in the heap until it reaches the top, since removing it earlier would be slow.
+        # One group for each priority, highest first: releases and renewals with time to spare,
+        # renewals with none, writes that acquire a Lease, and the rest. `_safe` is a heap by
+        # deadline. A ticket that has left the queue stays in the heap until it reaches the top,
+        # since removing it earlier would be slow.
         self._safe: list[tuple[float, int, Ticket]] = []
         self._tight: OrderedDict[Ticket, None] = OrderedDict()
         self._acquisitions: OrderedDict[Ticket, None] = OrderedDict()
         self._others: OrderedDict[Ticket, None] = OrderedDict()
-        self._new: list[Ticket] = []  # The tickets that began to wait since the last check.
+        self._new: list[Ticket] = []  # The tickets queued since `_check` last ran.
         self._arrivals = itertools.count()
         # How many acquiring writes or reads may go before the next renewal that has time to spare.
         self._sends_owed = 0.0
@@ -99,8 +102,9 @@ class RequestQueue:
         ticket.waited = True
         self._new.append(ticket)
         if purpose is Purpose.RELEASE:
-            # A stopping election gives up its release after 2 s unless it knows of this wait. The
-            # next check may come too late, as a loop that stops thousands of elections is slow.
+            # A stopping election gives up releasing its Lease after 2 s, unless it knows that the
+            # request is only queued. Tell it now: the periodic `_check` may come too late, as an
+            # event loop that stops thousands of elections is slow.
             self._report_wait(ticket)
         try:
             async with asyncio.timeout(ticket.timeout):
@@ -135,11 +139,11 @@ class RequestQueue:
         ticket.left_queue.set()
 
     def _send(self, ticket: Ticket) -> None:
-        """Let a request go, and keep its election from sending a second copy too early.
+        """Let a request be sent, and keep its election from resending it too early.
 
         Under load a request waits at the server too, behind our other requests. If its election
-        took that for a dead connection and sent a copy, it would double the load. So the request
-        is reported as still queued for as long as no answer can be back.
+        took that for a dead connection and sent the request again, it would double the load. So the
+        request is reported as still queued for as long as no answer can be back.
         """
         no_answer_before = self._capacity.least_round_trip
         if (
@@ -186,8 +190,9 @@ class RequestQueue:
         return safe if safe and not self._others else next(iter(self._others))
 
     def _first_safe(self) -> Ticket | None:
-        """Return the release or safe renewal with the nearest deadline. On the way, move renewals
-        that have no time to spare any more to `_tight`."""
+        """Of the releases, and the renewals that have time to spare, return the one with the
+        nearest deadline. On the way, move renewals that have no time to spare any more to
+        `_tight`."""
         while self._safe:
             ticket = self._safe[0][-1]
             if ticket in self._waiting:
@@ -220,10 +225,10 @@ class RequestQueue:
         return ticket.deadline - self._loop.time() - self._time_needed(ticket)
 
     def _check(self) -> None:
-        """Fail the waiting requests if the server is silent, or else tell their elections that they
-        are still queued."""
-        # If this timer is late, our loop is busy and answers may be waiting to be read. That time
-        # does not count as the server's silence.
+        """Run on a timer while requests are queued. Fail them all if the server has stopped
+        answering, or else tell their elections that they are still queued."""
+        # If this call comes late, our event loop was busy, and answers may be waiting to be read.
+        # So we do not add the period since the last call to how long the server has been silent.
         late = self._loop.time() - self._check_at
         self._timer = None
         self._capacity.waited(CHECK_PERIOD if late < CHECK_PERIOD else 0.0)

@@ -47,7 +47,8 @@ class TerminationLog:
     container: str
 
     def write_nonce(self) -> str:
-        """Return the container's nonce, which is appended if this process is the first."""
+        """Return the random nonce that identifies this container. If the termination log has none
+        yet, append one."""
         if not self._own_nonces():
             self._append(self._new_nonce())
         # Processes that start together may each append a nonce. All of them then use the first.
@@ -56,9 +57,10 @@ class TerminationLog:
         raise BackendError(f"the termination log {self.path} does not keep what is written to it")
 
     def restore(self, nonce: str, limit: int) -> bool:
-        """Append `nonce` again if the pod's status would lack it, and return whether it did.
+        """Append `nonce` again if the kubelet would not publish it. Return whether we appended.
 
-        The status keeps the first `limit` bytes of what the kubelet reads.
+        When the container ends, the kubelet reads the end of this file, and copies the first
+        `limit` bytes of what it read into the pod's status.
         """
         missing = self._would_append(nonce, limit)
         if missing:
@@ -66,7 +68,8 @@ class TerminationLog:
         return missing
 
     def check(self, limit: int = READ_BY_KUBELET) -> None:
-        """Raise `BackendError` if a nonce could not be kept here. This writes nothing."""
+        """Raise `BackendError` if a nonce could not be written to the termination log, or would be
+        cut from the pod's status. This writes nothing."""
         self._would_append(next(iter(self._own_nonces()), self._new_nonce()), limit)
 
     def _would_append(self, nonce: str, limit: int) -> bool:
@@ -119,7 +122,8 @@ def _line(nonce: str) -> bytes:
 
 
 def find_termination_log() -> TerminationLog:
-    """Find the file among the container's mounts, or raise a `BackendError` that says why not."""
+    """Find the termination log among the container's mounts, or raise a `BackendError` that says
+    why there is no usable one."""
     try:
         lines = os.fsdecode(MOUNTS.read_bytes()).split("\n")
     except OSError as error:

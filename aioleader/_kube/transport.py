@@ -74,9 +74,10 @@ def _rest_client(
 
 
 class HttpConnection:
-    """One connection, for one request at a time. It opens with the first, and reopens by itself.
+    """One connection, for one request at a time. It opens, and reopens, when it is needed.
 
-    Each has a session of its own, because a session does not let its user choose a connection.
+    Each connection has an aiohttp session of its own, because a session does not let its user
+    choose a connection.
     """
 
     def __init__(self, rest_client: RESTClientObject, tls: ssl.SSLContext) -> None:
@@ -174,7 +175,8 @@ class _Connector(aiohttp.TCPConnector):
 
 
 def _abort_if_dropped(loop: asyncio.AbstractEventLoop, transport: asyncio.Transport) -> None:
-    """aiohttp is about to keep this connection for reuse, or to close it. Abort it if closed."""
+    """aiohttp is about to keep this connection for reuse, or to close it. If aiohttp closes it,
+    abort it, so that its socket does not wait for a TLS shutdown."""
 
     def abort() -> None:
         with suppress(AttributeError):  # A TLS transport that was closed twice raises this.

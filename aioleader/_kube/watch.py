@@ -74,7 +74,8 @@ class Watch:
         self._now = asyncio.get_running_loop().time
         self._alive_at = self._now()
         self._has_opened = False
-        self._bookmark = 0  # The version up to which the server says that it has sent everything.
+        # The resourceVersion of the last BOOKMARK event: the server has sent every change up to it.
+        self._bookmark = 0
         self._task = tasks.spawn(self._run())
 
     @property

@@ -82,7 +82,8 @@ class Credentials:
     def __init__(self, login: Login, reread: Callable[[], Login] | None = None) -> None:
         self._reread = reread
         self._use(login, login.tls.read())
-        # `_context` is made from `_tls`, which is `_files` plus any certificate from the issuer.
+        # `_files` has the certificates from disk. `_tls` adds any client certificate from an exec
+        # plugin, and `_context` is made from `_tls`.
         self._tls = self._files
         self._context = self._tls.context()
         self._grant = Grant(self._secret.authorization, self._context) if self._secret else None
@@ -103,7 +104,8 @@ class Credentials:
         self._files = files  # The certificate files, as last read without a problem.
         self._secret = login.secret if login.issuer else login.secret or Secret()
         self._expiry, self._renew_at = _NEVER, _PAST
-        self._failure: BackendError | None = None  # Raised if there are no credentials.
+        # Why the last refresh failed. Requests raise it only if no usable credentials are left.
+        self._failure: BackendError | None = None
 
     async def current(self) -> Grant:
         """Return the credentials for the next request, or raise `BackendError`."""
@@ -234,7 +236,7 @@ class Credentials:
             self._renew_at = _Deadline.after(max(lifetime / 2, lifetime - RENEW_AHEAD))
 
     async def _reload_certificates(self, client: tuple[Pem, ...]) -> list[str]:
-        """Load changed certificate files, and the issuer's `client` certificate.
+        """Load changed certificate files, and `client`, a certificate from an exec plugin.
 
         Returns the error messages. If the files are unusable, as in the middle of a rotation, a
         second pass pairs `client` with their last good content.
@@ -253,7 +255,8 @@ class Credentials:
         return problems
 
     async def _ask(self, issuer: Issuer) -> Secret:
-        """Return a new secret, or raise a `BackendError` that names the issuer."""
+        """Get new credentials from `issuer`, such as a token file or an exec plugin, or raise a
+        `BackendError` that names it."""
         reporter = self._tasks.spawn(self._report_delay(issuer))
         try:
             async with asyncio.timeout(ISSUE_TIMEOUT) as timeout:
@@ -272,7 +275,8 @@ class Credentials:
         raise failure
 
     async def _report_delay(self, issuer: Issuer) -> None:
-        """While `issuer` is slow to answer, log that, and fail the requests that wait for it."""
+        """While `issuer`, such as an exec plugin, is slow to give credentials, log a warning, and
+        fail the API requests that wait for them."""
         too_long = _Deadline.after(SILENCE_WAIT)
         while True:
             await asyncio.sleep(PROMPT_WAIT)

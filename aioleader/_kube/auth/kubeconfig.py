@@ -71,13 +71,14 @@ class Context:
     section: Section
     cluster: Section
     user: Section
-    """It has no fields if the context names no user, or one that no file defines."""
+    """The user's entry. It is empty if the context names no user, or one that no file defines."""
     name: str
     user_is_absent: bool
 
 
 def load(contents: Mapping[Path, bytes], name: str | None) -> Context:
-    """Merge the files and pick a context. The first file to define a name, or a default, wins."""
+    """Merge the files and pick a context. If several files define the same name, or set
+    `current-context`, the first one wins."""
     files = [Section("the top level", path, parse(data, path)) for path, data in contents.items()]
     contexts, clusters, users = (_merge(files, kind) for kind in ("context", "cluster", "user"))
     where = ", ".join(map(str, contents))

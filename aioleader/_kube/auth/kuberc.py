@@ -81,7 +81,7 @@ def _listed_name(entry: Section) -> str:
 
 def _is_same_program(listed: str | None, program: str) -> bool:
     """kubectl compares the paths as text, so a link to a listed program is not itself listed.
-    The second check is for a '..' that follows a link, and so leads somewhere else."""
+    We also compare the real paths, because a '..' after a link can lead to another program."""
     if listed is None or os.path.normpath(listed) != os.path.normpath(program):
         return False
     return os.path.realpath(listed) == os.path.realpath(program)

@@ -22,7 +22,8 @@ class DefaultNamespace:
     source: str
     warnings: tuple[str, ...]
     conflict: str | None = None
-    """Set to one of the warnings if it is so serious that an election must refuse to start."""
+    """The first of `warnings`, if replicas with the same kubeconfig could choose different
+    namespaces. An election then refuses to start until it is given a namespace."""
 
 
 def default_namespace(context: Section | None = None) -> DefaultNamespace:

@@ -121,7 +121,7 @@ class Plugin:
         return Issuer(self.name, self._issue, costly=True, stderr=self._stderr)
 
     async def _issue(self) -> Secret:
-        await off_loop(check_plugin_policy, self.argv[0])  # The kuberc may have been edited.
+        await off_loop(check_plugin_policy, self.argv[0])  # The user's policy may have changed.
         secret = self._parse(await self._run())
         if secret.client:  # Load the certificate now, so that a bad one is blamed on the plugin.
             await off_loop(Tls(client=secret.client, verify=False).context)

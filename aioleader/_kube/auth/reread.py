@@ -40,7 +40,7 @@ class KubeconfigRereader:
         self._rereadable = all(path.is_file() for path in contents)
 
     def reread(self) -> Login:
-        """Return the present login: the same object as before, unless it has changed.
+        """Read the kubeconfig again, and return its login: the same object unless it changed.
 
         Raises `ConfigurationError` if the files offer none that is safe to use.
         """
@@ -74,7 +74,8 @@ class KubeconfigRereader:
         if new != old:
             log.warning(
                 "the namespace of %s has changed from %r to %r. Running elections stay where they "
-                "are, but replicas that start later and take it from there would use another Lease",
+                "are, but replicas that start later with this context's namespace would use "
+                "another Lease",
                 context.section,
                 old or "default",
                 new or "default",

@@ -316,7 +316,7 @@ async def test_fast_failover_works_once_a_missing_right_on_pods_is_granted(
     hold()
     account = new_account()
     async with candidate(account.backend(), fast_failover=True).running() as follower:
-        await eventually(lambda: "wait for the expiry until this is fixed" in caplog.text)
+        await eventually(lambda: "Lease to expire until this is fixed" in caplog.text)
         await asyncio.to_thread(cluster.grant, account.user, [POD_RULE], namespace)
         await eventually(lambda: follower.is_leader)
 
