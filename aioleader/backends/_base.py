@@ -26,10 +26,12 @@ class Provider(ABC):
     """
 
     sole_holder: str | None = None
-    """Set only by a backend with no election (standalone): the name under which all lead."""
+    """Set only by a backend with no election (standalone): the holder's name, which every candidate
+    reports as it leads."""
 
     may_exit = True
-    """Whether `exit_on` applies. It does not where no second process could lead."""
+    """Whether the option `exit_on` may end the process. False for a backend on which no second
+    process could take over."""
 
     wall_clock = WallClock()
     """The clock for schedules, and for the timestamps in Leases."""

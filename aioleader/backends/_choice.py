@@ -66,7 +66,8 @@ class ChosenBackend:
 
 @contextmanager
 def default_backend(backend: Backend) -> Iterator[None]:
-    """In this block, give `backend` to every caller, in any thread, that has no backend object."""
+    """Until this `with` block ends, use `backend` wherever the `backend` option is a name or is
+    left out, in any thread."""
     _defaults.append(backend)
     try:
         yield

@@ -107,7 +107,7 @@ def judge(lineage: Sequence[Process], cgroup: str, *, started_by_systemd: bool) 
     return ""
 
 
-@cache  # Or a program could later count as deployed, once the shell that started it exits.
+@cache  # Uncached, a program could count as deployed once the shell that started it exits.
 def _look_around() -> tuple[list[Process], str]:
     lineage: list[Process] = []
     entry, cgroup = "self", ""

@@ -32,7 +32,8 @@ def next_version(last: int) -> int:
 def apply_write(
     stored: Record | None, record: Record, version: int, *, must_exist: bool = False
 ) -> Record | Conflict:
-    """The conditional write, as a Kubernetes API server does it."""
+    """Return `record` at the new `version`, or a conflict if its uid and version are not those of
+    `stored`. A Kubernetes API server checks a write in the same way."""
     base = stored or Record()
     if (base.uid, base.version) != (record.uid, record.version) or (must_exist and not stored):
         return Conflict.CONFLICT

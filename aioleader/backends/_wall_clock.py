@@ -4,7 +4,7 @@ import asyncio
 import time
 
 LONGEST_SLEEP = 10.0
-"""Sleeps use the loop's monotonic clock. Short ones let us notice that the wall clock was set."""
+"""Sleeps use the loop's monotonic clock. We keep them short, to notice if the wall clock jumps."""
 
 
 class WallClock:

@@ -87,7 +87,8 @@ class KubernetesProvider(Provider):
         self._clusters = Shared(self._open_cluster)
 
     def connect(self) -> AbstractAsyncContextManager[OpenCluster]:
-        """Share the open cluster. This reads the configuration, and sends no request."""
+        """Open the cluster, or share it if it is open already. This reads the configuration, and
+        sends no request."""
         return self._clusters.use()
 
     @asynccontextmanager

@@ -66,7 +66,8 @@ async def connect(
     metadata: Json,
     event_host: str | None,
 ) -> AsyncIterator[OpenCluster]:
-    """`metadata` goes on the Leases. Without an `event_host`, no Events are recorded."""
+    """Open the cluster. `metadata` has the labels and owner for its Leases. Without an
+    `event_host`, no Events are recorded."""
     target = await off_loop(
         partial(locate, kubeconfig=kubeconfig, context=context, configuration=configuration)
     )

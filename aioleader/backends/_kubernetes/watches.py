@@ -31,7 +31,8 @@ SHARE_FROM = 5
 is worthwhile only with at least this many Leases to watch."""
 
 FAILURES_TO_WARN = 8
-"""A watch has failed this often in a row after about 10 s, which is more than a passing fault."""
+"""Warn once a watch has failed this often in a row. That takes about 10 s, so it is no brief
+fault."""
 
 
 def selector(names: NameFilter) -> dict[str, str]:
@@ -62,13 +63,14 @@ class LeaseWatches:
     def __init__(self, client: Client, tasks: Tasks, path: str) -> None:
         self._client, self._tasks, self._path = client, tasks, path
         self._watchers: dict[str, list[Watcher]] = {}
-        # Watches by name and the shared watch run together only while we retry a shared watch that
-        # was forbidden.
+        # We use either one watch for each Lease, or one shared watch on the whole namespace. Both
+        # kinds run together only while we retry a shared watch that the Role had forbidden.
         self._by_name: dict[str, Watch] = {}
         self._shared: Watch | None = None
         self._sharing_forbidden = False
         self._retry: asyncio.Task[None] | None = None  # Waits to try the shared watch again.
-        self._warned_about: Watch | None = None  # No more warnings until this watch works.
+        # The failing watch that we last warned of. No other warning is logged until it recovers.
+        self._warned_about: Watch | None = None
 
     def start_own(
         self,
@@ -186,7 +188,8 @@ class LeaseWatches:
                 _report_event(watcher, kind, name, record)
 
     def _on_shared_state(self, error: BackendError | None) -> None:
-        """Switch between the shared watch and those by name, as the Role allows."""
+        """Called when the watch on the whole namespace opens or fails. Switch between that watch
+        and one watch for each Lease, as the Role allows."""
         if error and self._sharing_forbidden:
             self._try_sharing_after(LONGEST_PAUSE)
         elif self._shared and self._shared.forbidden:
@@ -209,17 +212,20 @@ class LeaseWatches:
             self._report(watch, name, [name])
 
     def _report(self, watch: Watch, subject: str, names: list[str]) -> None:
-        """Log the state of `watch`, and notify the watchers of `names` whether to poll."""
+        """Log the state of `watch`, and tell the watchers of the Leases `names` whether it works.
+        They poll while it does not."""
         error, warned = watch.error, self._warned_about
         if warned and not error and (watch is warned or warned.closed):
             self._warned_about = None
-            log.info("%s: watching again", subject)
+            log.info("%s: the watch works again", subject)
         elif not warned and (watch.forbidden or watch.failures >= FAILURES_TO_WARN):
             self._warned_about = watch
             trouble = (
                 "no right to watch, so polling" if watch.forbidden else "cannot watch, so polling"
             )
-            log.warning("%s: %s, which hands over slower: %s", subject, trouble, error)
+            log.warning(
+                "%s: %s, which makes a change of leader slower: %s", subject, trouble, error
+            )
         elif error:
             log.debug("the watch on %s broke: %s", subject, error)
         for name in names:

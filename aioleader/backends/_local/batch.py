@@ -38,7 +38,9 @@ class CallQueue:
 
     @contextmanager
     def waiting(self, need: Need, *, batched: bool) -> Iterator[None]:
-        """Wrap the wait of one request. `batched` says that others wait for the same call."""
+        """Used around one request's wait for the file. If it waits only behind this process's own
+        requests, tell its election so through `need.on_queue`. `batched` says that other requests
+        will share its transaction."""
         key = object()
         if (batched or self.lock.locked()) and not self._locked_out:
             self._queued[key] = need
@@ -53,7 +55,8 @@ class CallQueue:
         """Run `function(seconds)` in a thread. The caller has to hold `lock`.
 
         The first try waits only briefly for the file. If another process has it locked, the queued
-        requests are notified of that, and the second try gets the whole timeout.
+        requests get `on_queue(False)`, so that their elections count them as unanswered, and the
+        second try gets the whole timeout.
         """
         try:
             return await off_loop(function, min(BRIEF_WAIT, timeout))
@@ -87,7 +90,8 @@ class Batcher(Generic[Item, Result]):
         self._function, self._queue, self._busy = function, queue, busy
         self._tasks = Tasks()
         self._waiting: dict[asyncio.Future[Result | Exception], Item] = {}
-        self._next_batch: asyncio.Task[None] | None = None  # It has yet to take `_waiting`.
+        # The task that will take the items in `_waiting` as its batch, once it gets its turn.
+        self._next_batch: asyncio.Task[None] | None = None
 
     async def aclose(self) -> None:
         await self._tasks.close()
@@ -118,7 +122,7 @@ class Batcher(Generic[Item, Result]):
             self._waiting, self._next_batch = {}, None
             if not batch:
                 return
-            # These are the results if the thread hangs, or this task is cancelled.
+            # Each item gets this "busy" error if the thread hangs, or this task is cancelled.
             results: Sequence[Result | Exception] = [self._busy() for _ in batch]
             try:
                 with move_on_after(timeout):

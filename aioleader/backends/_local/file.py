@@ -118,8 +118,8 @@ class LeaseFile:
         A reader's lock keeps every writer out, for good if its process is stopped at that moment.
         Without it we may read a write that is half done, or will be undone. SQLite keeps a journal
         beside the file for as long as a write is under way, so the journal reveals a write that
-        overlaps the start or the end of our read. A write wholly within our read changes the last
-        version.
+        overlaps the start or the end of our read. A write wholly within our read changes the
+        version counter in the table `last_version`.
         """
         if self.is_blank():
             return [{} for _ in queries], 0
@@ -148,7 +148,7 @@ class LeaseFile:
         return Listing(records, version, unreadable)
 
     def words_in_no_lease(self, words: Sequence[str], timeout: float) -> list[str]:
-        """Those of `words` that occur in no row of any namespace."""
+        """Return the `words` that occur in the JSON of no Lease, in any namespace."""
         query = "SELECT 1 FROM leases WHERE instr(lease, ?)"
         with self._reading(timeout) as database:
             return [

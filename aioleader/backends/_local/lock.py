@@ -25,7 +25,8 @@ if TYPE_CHECKING:  # `aioleader run` imports this module, also on a Python witho
     from aioleader.backends._local.file import LeaseFile
 
 SWEEP_AGE = 60.0
-"""A younger file is never removed: its process may be just about to lock it."""
+"""A lock file younger than this many seconds is never removed: its process may be about to lock
+it."""
 
 NO_LOCK_FILE = "it names no valid lock file"
 
@@ -40,7 +41,8 @@ _BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 class ProcessLock:
     path: Path
     descriptor: int
-    """Never closed. A forked child keeps it open, and then there is no proof until that ends."""
+    """Never closed, so the lock lasts until the process ends. A forked child inherits it, and
+    followers then cannot see that we died until the child has ended too."""
     fingerprint: str
     """The random part of the file's name, and a hash of its inode."""
 
@@ -121,7 +123,8 @@ def doubt_of_death(lease_path: Path, fingerprint: str) -> str | None:
 
 
 def sweep(lease_path: Path, leases: "LeaseFile") -> None:
-    """Remove the files of ended processes, except those that a Lease needs as proof."""
+    """Remove the lock files of ended processes. Keep any that a Lease still names, as followers
+    need it to see that the holder is dead."""
     pattern = re.compile(rf"{re.escape(lease_path.name + _INFIX)}({_NAME})")
     with suppress(OSError, BackendError):
         unused = [
@@ -135,7 +138,7 @@ def sweep(lease_path: Path, leases: "LeaseFile") -> None:
 
 
 def pid_namespace() -> str | None:
-    """What process ids are relative to, or `None` if that is unknown."""
+    """The id of this process's PID namespace, or `None` if that is unknown."""
     with suppress(OSError):
         return str(Path("/proc/self/ns/pid").readlink())
     return "darwin" if sys.platform == "darwin" else None

@@ -34,7 +34,10 @@ async def open_local_proofs(shared: "SharedFile") -> AsyncIterator["LocalProofs 
     try:
         lock = await off_loop(lock_own_file, lease_path)
     except BackendError as error:
-        message = "fast failover cannot work here, so a crash will take a lease duration: %s"
+        message = (
+            "fast failover cannot work here, so a takeover after a crash will take a lease "
+            "duration: %s"
+        )
         _warnings.warn(str(error), message, error)
         lock = None
     if lock is None:  # Where our own lock does not work, a holder's free lock proves nothing.
@@ -49,7 +52,7 @@ async def open_local_proofs(shared: "SharedFile") -> AsyncIterator["LocalProofs 
 
 
 class LocalProofs:
-    """The `Proofs` of all elections on one file and one event loop."""
+    """Detects that a holder's process has died, for all elections on one file and event loop."""
 
     def __init__(self, lease_path: Path, lock: ProcessLock, tasks: Tasks) -> None:
         self.lock = lock

@@ -29,7 +29,7 @@ POLL_TIMEOUT = 10.0  # It includes the wait behind this process's own writes.
 
 
 class SharedFile:
-    """What the users of one file on one event loop share."""
+    """The call queue and the poller that all elections on one file and one event loop share."""
 
     def __init__(self, file: LeaseFile) -> None:
         self.file = file
@@ -37,8 +37,8 @@ class SharedFile:
         self._queue = queue = CallQueue()
         self.reads = Batcher[Key, Record | None](file.read, queue, file.busy)
         self.writes = Batcher[Change, Record | Conflict](file.write, queue, file.busy)
-        # A queue of its own, so that a file which is locked does not delay the start of an
-        # election.
+        # The checks at an election's start get their own queue. Otherwise they would wait behind
+        # reads and writes while another process has the file locked.
         self.checks = Batcher(file.check_rows, CallQueue(), file.busy)
         self.poller = Poller(file, self._read_rows)
 

@@ -15,8 +15,9 @@ from aioleader.backends._local.file import LeaseFile, Query, Rows, Snapshot, par
 POLL_PERIOD = 0.01
 PAUSE_AFTER_FAILURE = 0.25
 UNLOCKED_TRIES = 20
-"""After so many reads in a row that a write disturbed, the poller takes the lock. That gets it
-past writers that never pause, and undoes the half-done write of one that was killed."""
+"""The poller normally reads without locking the file. After this many reads in a row have
+overlapped a write, it takes the lock. That gets it past writers that never pause, and undoes the
+half-done write of one that was killed."""
 
 
 @attrs.define(eq=False)
@@ -27,10 +28,12 @@ class Subscription:
     names: NameFilter
     watcher: Watcher
     _rows: Rows = attrs.Factory(dict)  # As last read. Only a row that differs is parsed.
-    _versions: dict[str, int] = attrs.Factory(dict)  # Of the Leases that the watcher knows of.
+    # By name, the version of each Lease as it was last reported to the watcher.
+    _versions: dict[str, int] = attrs.Factory(dict)
 
     def update(self, rows: Rows, file_version: int) -> None:
-        """Report how `rows` differ from the last ones, oldest change first."""
+        """Tell the watcher how `rows` differ from those of the previous call, oldest change
+        first."""
         before, self._rows = self._rows, rows
         # A corrupt row is passed over: it is no deletion, and a read of it says what is wrong.
         changed = [

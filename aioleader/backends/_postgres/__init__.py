@@ -27,7 +27,7 @@ URL_SCHEME = re.compile(r"postgres(ql)?(\+\w+)?://", re.IGNORECASE)
 
 NO_FAST_FAILOVER = (
     "fast failover does nothing on PostgreSQL, because a closed connection does not prove that a "
-    "process has ended, so a crash will take a lease duration"
+    "process has ended, so a takeover after a crash will take a lease duration"
 )
 
 
@@ -63,7 +63,8 @@ class PostgresProvider(Provider):
         self._warnings = LogLimiter()
 
     def connect(self) -> AbstractAsyncContextManager[Database]:
-        """Share the open database. This checks the URL, and opens no connection yet."""
+        """Open the database, or share it if it is open already. This checks the URL, and makes no
+        connection yet."""
         return self._databases.use()
 
     @asynccontextmanager

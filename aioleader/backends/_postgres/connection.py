@@ -72,7 +72,8 @@ class Connection:
                 conninfo = psycopg.conninfo.make_conninfo("", **settings.parameters)
                 connection = psycopg.Connection.connect(conninfo, autocommit=True)
             except (psycopg.Error, OSError, UnicodeError) as error:
-                # If raised here, the error would keep the password in its context.
+                # Return our error. If it were raised here, it would keep psycopg's error as its
+                # context, and that may hold the password.
                 return _explain(settings, str(error))
             opened.set_result(cls(settings, connection))
             return None

@@ -19,7 +19,8 @@ from aioleader.backends._postgres.settings import read_settings
 from aioleader.backends._postgres.watches import Query, Watches
 
 SLOWEST_DATED_REPLY = 10.0
-"""The server's time in a slower reply is ignored, since it may have waited for a blocked loop."""
+"""If a reply takes more seconds than this, we ignore the server's time in it. The reply may have
+waited for a blocked event loop, so that time may be stale."""
 
 PREPARE_TIMEOUT = 0.5
 
@@ -164,7 +165,7 @@ class Database:
     def _too_early(self, wait: float) -> BackendError:
         return BackendError(
             f"{self.settings.place} was promoted or restored, or its tables were replaced. It may "
-            "have lost a term that is still running, so none starts for one lease duration",
+            "have lost a term that is still running, so no new term starts for one lease duration",
             retry_after=wait,
         )
 

@@ -28,8 +28,9 @@ Result = TypeVar("Result")
 
 BATCH_SIZE = 500
 LEAST_PATIENCE = 0.25
-"""A statement is never overdue sooner than this. A connection that has answered within this time
-counts as alive, and so is good enough for a `fresh` request."""
+"""We wait at least this many seconds for a statement before we try another connection. A connection
+that has answered this recently counts as alive, so even a request that asks for a `fresh`
+connection may use it."""
 PAUSE_AFTER_FAILED_CONNECT = 0.2
 
 
@@ -49,7 +50,8 @@ class _Request:
 
 @attrs.define(eq=False)
 class Lane(Generic[Item, Result]):
-    """One kind of request. `run` returns a result or an error for each item, or raises for all."""
+    """The queue for either reads or writes, which are sent in batches. `run` returns a result or an
+    error for each item, or raises for all."""
 
     run: Callable[[Connection, Sequence[Item]], Awaitable[Sequence[Result | BackendError]]]
     waiting: dict[_Request, None] = attrs.Factory(dict)  # An ordered set.
@@ -67,7 +69,8 @@ class Pool:
         self._settings, self._lanes, self._on_shut_out = settings, lanes, on_shut_out
         self._loop = asyncio.get_running_loop()
         self._tasks = Tasks()
-        self._idle: list[tuple[float, Connection]] = []  # With when each last answered, in order.
+        # The idle connections, each with the time of its last answer, oldest first.
+        self._idle: list[tuple[float, Connection]] = []
         self._connecting: asyncio.Task[None] | None = None
         self._overdue: asyncio.Task[Any] | None = None
         self._soon: asyncio.Handle | None = None
@@ -89,7 +92,8 @@ class Pool:
         now = self._loop.time()
         request = _Request(item, fresh, now, now + timeout, self._loop.create_future())
         lane.waiting[request] = None
-        # Not at once, so that the requests of this iteration of the loop share a statement.
+        # Dispatch a moment later, so that the requests of this iteration of the loop share a
+        # statement.
         self._soon = self._soon or self._loop.call_soon(self._dispatch)
         try:
             with move_on_after(timeout):
@@ -106,7 +110,7 @@ class Pool:
         is idle, open one first."""
         self._soon = None
         busy = [lane for lane in self._lanes if lane.waiting and not self._closed]
-        # The oldest request goes first, so that both lanes get turns on a single connection.
+        # The oldest request goes first, so that reads and writes take turns on a single connection.
         for lane in sorted(busy, key=lambda lane: next(iter(lane.waiting)).made_at):
             fresh = next((each for each in lane.waiting if each.fresh), None)
             if lane.statement and not (fresh and self._give_up_if_overdue(lane, lane.statement)):
@@ -130,7 +134,9 @@ class Pool:
             return False
         lane.statement = None
         if self._overdue and not self._overdue.done():
-            statement.cancel()  # The older one is kept, as on a slow server it will finish first.
+            # Only one overdue statement may run on. Keep the older one, as on a slow server it will
+            # finish first.
+            statement.cancel()
         else:
             self._overdue = statement
         return True
@@ -148,7 +154,8 @@ class Pool:
     async def _run(
         self, lane: Lane[Any, Any], connection: Connection, batch: list[_Request]
     ) -> bool:
-        """Answer the requests, and return whether the connection can be used again."""
+        """Run one statement for the requests in `batch`, and give each its result. Return whether
+        the connection can be used again."""
         began = self._loop.time()
         try:
             with move_on_after(max(request.deadline for request in batch) - began):

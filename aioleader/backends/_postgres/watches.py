@@ -64,7 +64,8 @@ class Watches:
         self._problems = LogLimiter()
         # By namespace and name. Those that watch a prefix are under the name `None`.
         self._subscriptions: dict[tuple[str, str | None], set[Subscription]] = {}
-        self._changed: set[tuple[str, str]] = set()  # Leases to read, since they were written.
+        # The namespace and name of each Lease that a notification named and we have yet to read.
+        self._changed: set[tuple[str, str]] = set()
         self._behind: set[Subscription] = set()  # Subscriptions that need all of their Leases read.
         self._has_work = asyncio.Event()
 
@@ -124,7 +125,7 @@ class Watches:
                     finally:
                         self._is_connected = False
             except BackendError as error:  # The watchers' own reads report a lasting failure.
-                log.debug("cannot listen for changes: %s", error)
+                log.debug("cannot LISTEN for changes to Leases in PostgreSQL: %s", error)
                 failures = 1 if now() - began > TIMEOUT else failures + 1
                 await asyncio.sleep(backoff(failures, first=0.1, longest=LONGEST_PAUSE))
             else:
@@ -198,5 +199,6 @@ class Watches:
         key = (subscription.namespace, subscription.names.name)
         if subscription in self._subscriptions.get(key, ()):
             subscription.watcher.saw(name, record, version, deleted)
-            # Or the watcher would conclude from this event that the watch works, and stop polling.
+            # Notifications can stop without an error, so the watcher must keep polling. Without
+            # this call it would conclude from the event that the watch works.
             subscription.watcher.watching(False)
