@@ -26,7 +26,8 @@ class Announcer:
         self._failures.reset()
 
     async def send(self, elected: str | None) -> None:
-        """Make one announcement. A failure is logged and noted in `state`, and never raised."""
+        """Tell this upstream that we are alive, and which upstream is `elected`. A failure is
+        logged and recorded in `state`, and never raised."""
         try:
             with move_on_after(self._timeout) as bound:
                 await self._call_upstream(elected)
@@ -65,5 +66,9 @@ class Announcer:
         )
         verdict = "still connected" if connected else "not connected"
         self._failures.warn(
-            error, "upstream %s failed, and is %s: %s", self._upstream.name, verdict, why
+            error,
+            "an announcement to upstream %s failed, and it is %s: %s",
+            self._upstream.name,
+            verdict,
+            why,
         )

@@ -52,7 +52,7 @@ class ClusterUpstream:
 
     @property
     def name(self) -> str:
-        """What the member calls this hub."""
+        """This hub's name, as it appears in announcements and in `UpstreamSelector.states`."""
         return self._name
 
     async def announce(self, member: str, elected: str | None) -> None:
@@ -64,7 +64,8 @@ class ClusterUpstream:
         """
         check_member(member)
         async with AsyncExitStack() as stack:
-            # Not `Provider.open`, which may insist on a namespace: replicas do not compete here.
+            # `Provider.open` raises if replicas might choose different default namespaces. No
+            # election depends on this Lease, so we use `connect`, which does not check that.
             hub = await stack.enter_async_context(provider_of(self._choose_backend()).connect())
             store = hub.store()
             lease = self._leases.setdefault(

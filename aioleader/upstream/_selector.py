@@ -70,7 +70,9 @@ class UpstreamSelector(Component, Generic[U]):
         self._none_connected = LogLimiter()
         self._jobs: list[Callable[[U], Awaitable[object]]] = []
         self._context = contextvars.Context()
-        self._selection: Selection[U] | None = None  # It stays until all of its work has ended.
+        # The elected upstream and the work that uses it. After a disconnection this stays set until
+        # that work has ended, so that no other upstream is elected before then.
+        self._selection: Selection[U] | None = None
         self._running = False
         self._changed = Notifier()
 
@@ -162,7 +164,8 @@ class UpstreamSelector(Component, Generic[U]):
         self._review()
 
     def _review(self) -> None:
-        """End the selection if its upstream has disconnected, or make one if there is none."""
+        """Cancel the work on the elected upstream if it has disconnected. If none is elected, elect
+        one of those that are connected."""
         states = self.states
         if self._selection:
             if not states[self._selection.upstream.name].connected:
@@ -184,7 +187,7 @@ class UpstreamSelector(Component, Generic[U]):
             )
 
     def _elect(self, name: str) -> None:
-        log.info("upstream %s is elected", name)
+        log.info("upstream %s is elected, so this process now works with it", name)
         self._selection = Selection(self._upstreams[name], self._grace, self._on_work_ended)
         for job in self._jobs:
             self._selection.start_job(job, self._context)

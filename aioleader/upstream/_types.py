@@ -14,10 +14,10 @@ class Upstream(Protocol):
 
     @property
     def name(self) -> str:
-        """What the member calls this hub. No two upstreams of a selector share a name."""
+        """This hub's name in announcements and logs. It must be unique within a selector."""
 
     async def announce(self, member: str, elected: str | None, /) -> object:
-        """Tell the hub that `member` is alive, and raise if that fails.
+        """Tell the hub that `member` is alive, or raise. The selector calls this each `interval`.
 
         Args:
             member: The member's name.

@@ -294,8 +294,9 @@ async def test_each_new_cause_of_failure_is_named(hubs, selector, caplog):
         for hubs[0].fault in (refuse, hang):
             await asyncio.sleep(65)
     assert caplog.messages == [
-        "upstream east failed, and is not connected: ConnectionError",
-        "upstream east failed, and is not connected: the announcement took more than 10 s",
+        "an announcement to upstream east failed, and it is not connected: ConnectionError",
+        "an announcement to upstream east failed, and it is not connected: "
+        "the announcement took more than 10 s",
     ]
 
 
