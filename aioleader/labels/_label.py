@@ -1,4 +1,4 @@
-"""`LeaderLabel`: its options, and the change of reconciler when a term begins or ends."""
+"""`LeaderLabel`: its options, and the switch between a leader's and a follower's duties."""
 
 import asyncio
 import itertools
@@ -112,7 +112,7 @@ class LeaderLabel(Component):
             if self._election.is_leader:  # The term may have ended while `_follow` was closing.
                 with suppress(LeadershipLost):
                     await self._lead(pods)
-            await pause(0)  # This raises if we were cancelled, and the cleanup hid that.
+            await pause(0)  # Raises a cancellation that the cleanup above swallowed.
 
     async def _follow(self, pods: Pods, lease: Store) -> None:
         reconciler = FollowerReconciler(pods, self._election, self._own, lease)
@@ -133,9 +133,9 @@ class LeaderLabel(Component):
                 await wait_uncancellable(asyncio.ensure_future(self._step_down(pods, term)))
 
     async def _step_down(self, pods: Pods, term: Term) -> None:
-        """Remove the label from our pod, but only while the term is valid. After that, another
-        worker in this pod may lead and need the label, so the removal is left to
-        `FollowerReconciler`, which checks for that."""
+        """Remove the label from our pod, but only while the term is valid. Once it has ended,
+        another process in this pod may lead and need the label, so the removal is left to
+        `FollowerReconciler`, which first checks who holds the Lease."""
         failures = LogLimiter()
         with move_on_after(min(STEP_DOWN_BOUND, term.remaining)) as bound:
             for attempt in itertools.count(1):
@@ -144,16 +144,22 @@ class LeaderLabel(Component):
                 await asyncio.sleep(retry_pause(attempt))
         if bound.cancelled_caught:
             log.warning(
-                "gave up removing the leader's label from pod %s before the release", self._pod
+                "gave up removing the leader's label from pod %s, so as not to delay the release "
+                "of the Lease any longer",
+                self._pod,
             )
 
     async def _remove(self, pods: Pods, failures: LogLimiter) -> bool:
         try:
             result = await pods.patch(self._pod, labelled=False, by=self._election.identity)
         except BackendError as error:
-            failures.warn(error, "cannot remove the label from pod %s: %s", self._pod, error)
+            failures.warn(
+                error, "cannot remove the leader's label from pod %s: %s", self._pod, error
+            )
             return False
         except Exception:  # If this propagated, the label would never be set again.
-            log.exception("unexpected error while removing the label from pod %s", self._pod)
+            log.exception(
+                "unexpected error while removing the leader's label from pod %s", self._pod
+            )
             return False
         return result is not Conflict.CONFLICT

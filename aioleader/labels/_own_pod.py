@@ -10,7 +10,8 @@ class OwnPod:
     """Calls `on_terminating` when this process's pod is being deleted, or has been replaced.
 
     A name alone does not say which pod is ours. After a forced deletion, a StatefulSet creates
-    another pod of that name while this process still runs. So ours is the first one that is seen.
+    another pod of that name while this process still runs. So the first pod that we see under that
+    name counts as ours.
     """
 
     def __init__(self, name: str, on_terminating: Callable[[], None]) -> None:

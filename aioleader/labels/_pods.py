@@ -112,7 +112,8 @@ class PodView:
         self.known: dict[str, Pod] = {}
         self.labelled: set[str] = set()
         self._pods, self._query, self._on_change = pods, query, on_change
-        self._version: str | None = None  # Where the watch resumes; without one, it lists first.
+        # The resourceVersion from which the watch resumes. If `None`, the pods are listed first.
+        self._version: str | None = None
         self._failures = LogLimiter()
         self._watch = Watch(
             pods.client,
@@ -161,7 +162,7 @@ class PodView:
             return
         self._version = None
         if error.status != 410:  # 410 is routine: our version is too old, and we list again.
-            message = "cannot follow the label %r on pods: %s"
+            message = "cannot watch which pods have the label %r: %s"
             self._failures.warn(error, message, self._pods.key, error)
 
     def _store(self, name: str, pod: Pod | None) -> None:

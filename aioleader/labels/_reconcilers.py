@@ -63,7 +63,8 @@ class Reconciler(ABC):
         await self._tasks.close()
 
     def review(self) -> None:
-        """Start a correction for each pod that is wrong and has none under way."""
+        """Start a task to patch each pod whose label is wrong, unless it has such a task
+        already."""
         if own := self._view.known.get(self._own.name):
             self._own_pod_missing.reset()
             self._own.see(own)
@@ -127,7 +128,10 @@ class LeaderReconciler(Reconciler):
         if self._own.terminating and not self._was_terminating:
             self._was_terminating = True
             # This happens in every rollout, so it is not a warning.
-            log.info("pod %s leads but is terminating, so it invites a successor", self._own.name)
+            log.info(
+                "pod %s leads but is terminating, so it invites another replica to take over",
+                self._own.name,
+            )
 
     def _without_own_pod(self) -> str:
         return (
@@ -137,7 +141,8 @@ class LeaderReconciler(Reconciler):
         )
 
     def _is_wrong(self, pod: Pod) -> bool:
-        # This reads the clock, so it is true even before our task is cancelled.
+        # Patch nothing once the term is ending. `stopping` reads the clock, so it is true even
+        # before our task is cancelled.
         if self._term.stopping:
             return False
         if pod.name != self._own.name or pod.terminating or self._own.terminating:

@@ -298,7 +298,7 @@ async def test_a_watch_that_fails_after_an_expired_version_is_warned_of(link, ca
     async with replica(link, "a"):
         await asyncio.sleep(10)
     assert caplog.messages[1:] == [
-        "cannot follow the label 'leader' on pods: status 403"
+        "cannot watch which pods have the label 'leader': status 403"
     ]  # The first is about the long wait.
 
 
