@@ -33,7 +33,8 @@ _LONGEST_REQUEST = 10.0
 _REFUSED_BY_ADMISSION = (400, 403, 422)
 _NEEDS_DELETE = "cannot set an ownerRef on a resource you can't delete"
 _OWNER_PAUSE = 30.0
-"""For how many seconds after a refused owner reference the beats leave that reference out."""
+"""If the server refuses to make the Node the Lease's owner, renewals do not try that again for this
+many seconds."""
 
 
 class NodeHeartbeat(Component):
@@ -75,8 +76,8 @@ class NodeHeartbeat(Component):
         self._choose_backend = backend_chooser(backend, "NodeHeartbeat")
         timeout = min(self._duration / 4, _LONGEST_REQUEST)
         self._lease = PresenceLease(self._name, self._duration, timeout)
-        # A beat may have to read the Node first. If that read hangs, it should delay the renewals
-        # by about one interval at most.
+        # A renewal may have to read the Node first. If that read hangs, it should delay the
+        # renewals by about one interval at most.
         self._node = Node(self._name, min(timeout, max(self._interval, 1.0)))
         self._owner_refused_at: float | None = None
         self._failures, self._owner_failures = LogLimiter(), LogLimiter()
@@ -90,7 +91,7 @@ class NodeHeartbeat(Component):
 
     @property
     def healthy(self) -> bool:
-        """Whether the latest beat succeeded, and did so less than `lease_duration` ago."""
+        """Whether the latest renewal succeeded, and did so less than `lease_duration` ago."""
         if self._expiry is None or self._last_error is not None:
             return False
         clock, expiry = self._expiry
@@ -98,12 +99,12 @@ class NodeHeartbeat(Component):
 
     @property
     def last_success(self) -> datetime | None:
-        """When a beat last succeeded, in UTC; `None` if none has."""
+        """When the Lease was last renewed, in UTC; `None` if no renewal has succeeded."""
         return self._last_success
 
     @property
     def last_error(self) -> Exception | None:
-        """Why the latest beat failed; `None` if it did not."""
+        """Why the latest renewal of the Lease failed; `None` if it did not."""
         return self._last_error
 
     async def beat(self) -> None:
@@ -206,7 +207,8 @@ class NodeHeartbeat(Component):
         )
 
     async def _write(self, store: Store) -> None:
-        """Renew the Lease and make the Node its owner. If that is refused, only renew it."""
+        """Renew the Lease and make the Node its owner. If the server refuses the owner, renew the
+        Lease without changing its owners."""
         current = self._lease.metadata.get("ownerReferences") or []
         owners = self._node.owners_for(current)
         if owners != current and self._owner_paused:

@@ -10,7 +10,8 @@ from aioleader._kube.client import Client
 from aioleader._kube.replies import failure
 from aioleader._log import LogLimiter
 
-# An agent often starts to beat just before it registers its Node, which deserves no warning.
+# Warn only after this many reads have found no Node. An agent often starts its heartbeat just
+# before it registers its Node.
 MISSES_BEFORE_WARNING = 3
 
 
@@ -61,7 +62,8 @@ class Node:
         raise failure(reply, "GET", path)
 
     def owners_for(self, current: list[Json]) -> list[Json]:
-        """Return a Lease's `current` owner references with this Node, if its uid is known."""
+        """Return a Lease's `current` owner references, with this Node in place of any other Node.
+        If our uid for the Node is unknown, return them unchanged."""
         others = [owner for owner in current if owner.get("kind") != "Node"]
         # If the last read failed, our uid may be out of date. It must not replace the uid that the
         # Lease has, but it is better than no owner: if it is wrong, the garbage collector deletes
