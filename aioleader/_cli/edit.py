@@ -16,7 +16,7 @@ PAUSE = 0.02
 """The seconds between tries. There is no back-off, because a holder that saves all the time leaves
 only short gaps between its writes, and one of our tries has to fall into such a gap."""
 LEAST_TIME = 10.0
-"""Conflicts are tried again for a lease duration, and for at least this long."""
+"""A write that conflicts is retried for a lease duration, or for these seconds if that is more."""
 WARN_AFTER = 3.0
 
 
@@ -38,7 +38,8 @@ class Edit:
     ) -> Record | None:
         """Store `change(record)` and return it.
 
-        Returns `None` if `change` does, or if the Lease has been deleted.
+        After a conflict, read the Lease again and call `change` on that. Return `None` if `change`
+        returns `None`, or if the Lease has been deleted.
         """
         try:
             return await self._apply(record, change)
@@ -73,7 +74,9 @@ class Edit:
                 )
             if now() > began + WARN_AFTER:
                 limiter.warn(
-                    None, "the Lease keeps changing: waiting up to %g s for a gap", longest
+                    None,
+                    "our write to the Lease keeps conflicting with others: retrying for up to %g s",
+                    longest,
                 )
             await asyncio.sleep(PAUSE)
             latest = await read_lease(self._store, self._name)
@@ -88,5 +91,5 @@ class Edit:
                 self.may_have_arrived |= not error.refused and not 400 <= (error.status or 0) < 500
                 raise
 
-        # A repeat is safe: it is conditional, so it conflicts if the first write was stored.
+        # Retrying is safe: the write is conditional, so it conflicts if an earlier try was stored.
         return await retrying(write)

@@ -39,8 +39,9 @@ class LeaseStatus:
     ) -> "LeaseStatus":
         """The status of a Lease that we have watched for `silence` seconds without a renewal.
 
-        Whether it is stale depends only on `silence`, as for a follower. If we saw the last renewal
-        arrive, the ages are also corrected for the offset of the holder's clock.
+        It is stale if `silence` exceeds its duration, whatever its timestamps say. If we saw the
+        last renewal arrive, `held_for` and `renewed_ago` are corrected for the difference between
+        the holder's clock and ours.
         """
         status = cls.by_clock(record)
         if saw_renewal and status.renewed_ago is not None:

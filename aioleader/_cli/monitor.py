@@ -48,8 +48,8 @@ class _Lease:
     silent_since: float = 0.0
     """When we first saw the Lease's present `renewTime`."""
     silent_until: float = 0.0
-    """When a list last confirmed that `renewTime` had not changed. Only a list counts, since during
-    an outage of our own connection the holder may be renewing without our seeing it."""
+    """When a list request to the backend last confirmed that `renewTime` had not changed. A silent
+    watch proves nothing: if our connection is broken, the holder may be renewing unseen."""
     saw_renewal: bool = False
     """Whether `silent_since` is the time of a write, and not merely of our first read."""
 
@@ -63,10 +63,10 @@ class LeaseMonitor:
 
     def __init__(self, store: Store, names: NameFilter, first: Listing) -> None:
         self.error: BackendError | None = None
-        """Why the Leases cannot be seen at present."""
+        """Why the latest request to list the Leases failed, or `None` if it worked."""
         self._store, self._names = store, names
         self._leases: dict[str, _Lease] = {}
-        self._unreadable: set[str] = set()  # Each gets one warning.
+        self._unreadable: set[str] = set()  # Leases that cannot be parsed. We warn once for each.
         self._pending: deque[list[Update]] = deque()
         self._changed = Notifier()
         self._watch_works = True
@@ -90,7 +90,11 @@ class LeaseMonitor:
         until: Callable[[], bool] = lambda: False,
         timeout: float | None = None,
     ) -> None:
-        """Call `listener` with the initial listing, each change, and all Leases after each list.
+        """Watch the Leases, and call `listener` with updates on them.
+
+        The first call has every Lease, and later ones have the Lease that has changed. When the
+        watch is broken or silent, or a renewal seems overdue, we also list the Leases from the
+        backend, and pass on all of them, changed or not.
 
         This returns once `until()` is true, or `timeout` seconds have passed.
         """
@@ -160,7 +164,8 @@ class LeaseMonitor:
     ) -> None:
         """Merge a listing into what we know, except where the watch has brought something newer.
 
-        `observations` says, for each Lease, how many times we had seen it when the list was sent.
+        `asked_at` is when the list request was sent. `observations` says how many times we had seen
+        each Lease by then, which shows whether the watch has reported it since.
         """
         for name in sorted(listing.unreadable.keys() - self._unreadable):
             log.warning("%s", listing.unreadable[name])
@@ -183,7 +188,8 @@ class LeaseMonitor:
             return False
         if _renewal(record) != _renewal(lease.view.record):
             lease.silent_since = lease.silent_until = self._now()
-            lease.saw_renewal = not self.error  # After an outage, we do not know when it was made.
+            # If the backend was unreachable until now, this renewal may have been made long ago.
+            lease.saw_renewal = not self.error
         lease.view.see(record, version, self._now())
         return True
 

@@ -71,7 +71,8 @@ timing_options = _all_of(
 
 
 def feature_options(command: Command) -> Command:
-    """Add a flag for each feature that needs rights, and pass the given ones as `features`."""
+    """Add a flag, such as `--shards`, for each feature that needs RBAC rights of its own. The
+    command gets the names of the flags that the user gave as `features`."""
 
     options = (click.option(f"--{name}", is_flag=True, help=text) for name, text in FLAGS.items())
 

@@ -13,8 +13,8 @@ T = TypeVar("T")
 TIMEOUT = 10.0
 """The timeout of one request, in seconds."""
 PATIENCE = 10.0
-"""No retry starts later than this after the first try. It is the default renew deadline, so a
-command outlasts the same restarts of the API server as a leader does."""
+"""For how many seconds after the first try a request is retried. This equals the default renew
+deadline, so a command outlasts the same restarts of the API server as a leader does."""
 WARN_AFTER = 1.0
 
 

@@ -53,11 +53,12 @@ class ShardsStatus:
     count: int | None
     members: Sequence[MemberStatus]
     unowned: int | None
-    """The mask of the shards that have no owner."""
+    """A bit mask of the shards that have no owner."""
 
     @classmethod
     def by_clock(cls, name: str, listing: Listing) -> "ShardsStatus | None":
-        """The status of the shards `name` in one listing, or `None` if there are no such shards."""
+        """The status of the set of shards `name`, or `None` if `listing` has no such set. Whether a
+        replica is stale is judged by comparing its last renewal with this machine's clock."""
         _, found = ShardSplitter().split(updates_by_clock(listing))
         return found.get(name)
 
@@ -81,11 +82,11 @@ class ShardsStatus:
 
     @property
     def table_problem(self) -> str | None:
-        table = f"the table, in the Lease {LeaseNames(self.name).table},"
+        table = f"the table that assigns shards, in the Lease {LeaseNames(self.name).table},"
         if self.table is TableState.NEWER:
-            return f"{table} is from a newer aioleader: members of this version own no shard by it"
+            return f"{table} is from a newer aioleader: replicas of this version cannot use it"
         if self.table is not TableState.OK:
-            return f"{table} is {self.table}: a running member puts it back, and no work stops"
+            return f"{table} is {self.table}: a running replica puts it back, and no work stops"
         return None
 
 
@@ -110,7 +111,7 @@ class ShardSplitter:
     """Separates the Leases of shards from the rest, and keeps the latest version of each."""
 
     def __init__(self) -> None:
-        # By the name of the set, then of the Lease.
+        # The latest update of each Lease, by the name of its set of shards and then by its own.
         self._leases: dict[str, dict[str, Update]] = {}
 
     def split(self, updates: Sequence[Update]) -> tuple[list[Update], dict[str, ShardsStatus]]:
@@ -121,8 +122,8 @@ class ShardSplitter:
             if found and found[1] is not LeaseKind.CHECKPOINT:
                 self._leases.setdefault(found[0], {})
         for update in updates:
-            # Once one Lease has shown that these shards exist, the name is enough for the others,
-            # since an outside edit may have removed their annotations.
+            # Once one Lease has shown that a set of shards exists, recognize the set's other Leases
+            # by name alone, since an outside edit may have removed their annotations.
             name, kind = split_lease_name(update.name) or ("", None)
             if name in self._leases and kind is not LeaseKind.CHECKPOINT:
                 self._leases[name][update.name] = update

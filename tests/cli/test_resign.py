@@ -52,7 +52,9 @@ def test_resign_refuses_to_ask_a_client_go_holder(cli, cluster, namespace, kubec
     assert cluster.lease(namespace, "job") == before
 
 
-@pytest.mark.parametrize(("renewed", "why"), [(0, "The request remains"), (7200, "probably gone")])
+@pytest.mark.parametrize(
+    ("renewed", "why"), [(0, "request to resign remains"), (7200, "probably gone")]
+)
 def test_a_holder_that_does_not_answer_keeps_the_lease(
     cli, cluster, namespace, kubeconfig, renewed, why
 ):

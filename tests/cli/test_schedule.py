@@ -145,7 +145,7 @@ async def test_the_schedules_of_shards_are_operated_under_the_printed_role(run, 
         await eventually(lambda: shards.report().jobs["sync"].last_outcome == "cancelled")
         for arguments, remedy in [
             ("trigger mail sync", "with --key KEY or --shard NUMBER"),
-            ("trigger mail sync --shard 2", "its active count is 2"),
+            ("trigger mail sync --shard 2", "shards in use is 2"),
             ("trigger mail sync --key acme", "the key 'acme' has no schedules"),
             ("pause mail snyc", "its schedules are 'sync'"),
             ("pause mail.shards sync", "a Lease of the shards mail"),

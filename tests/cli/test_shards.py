@@ -251,13 +251,13 @@ async def test_resigning_a_seat_drains_that_member(local_or_postgres, join, run)
     assert not a.owned
     last = await run("resign", "mail.seat-1")
     assert last.status == 1
-    assert "b released its seat, but there is no other member" in last.stderr
+    assert "b has resigned, but there is no other replica" in last.stderr
 
 
 def test_a_member_that_does_not_answer_keeps_its_seat(troubled, cli, kubeconfig):
     result = cli("resign", "mail.seat-0", "--timeout=200ms", "--kubeconfig", kubeconfig)
     assert result.status == 1
-    assert "a has not released its seat within 0.2 s" in result.stderr
+    assert "a has not released its seat (its own Lease) within 0.2 s" in result.stderr
     assert cli("resign", "mail.seat-1", "--to=a", "--kubeconfig", kubeconfig).status == 2
 
 

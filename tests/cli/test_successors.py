@@ -125,7 +125,7 @@ def test_an_acceptance_that_is_stored_before_the_withdrawal_takes_effect(
     patch = {"metadata": {"annotations": accepted}}
     before_withdrawal(lambda: cluster.patch_lease(namespace, "job", patch))
     result = cli("resign", "job", "--to=b", "--timeout=100ms", "--kubeconfig", kubeconfig)
-    assert "The request remains" in result.stderr
+    assert "The request to resign remains" in result.stderr
     assert annotations() == parsed(claim("a") | accepted)
 
 

@@ -61,7 +61,7 @@ async def _demo(where: Where, *, shards: bool) -> None:
         expires = f"expires {LEASE_DURATION} s after its last renewal"
         if shards:
             click.echo(f"Four processes share {SHARDS} shards, in {printable(place)}.")
-            click.echo(f"Each holds one seat, which {expires}.")
+            click.echo(f"Each holds a Lease of its own (a seat), which {expires}.")
         else:
             click.echo(f"Four processes compete for {printable(place)}.")
             click.echo(f"It {expires}.")

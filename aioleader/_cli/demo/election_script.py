@@ -52,7 +52,7 @@ class ElectionScript(DemoScript):
         )
 
     async def _hand_over(self, text: str, order: bytes | None) -> float:
-        """End the leader, and return the time for which nobody worked."""
+        """Stop, freeze or kill the leader, and return the seconds for which nobody worked."""
         old = await self._end_leader(text, order)
         await self._until(
             lambda: old in self._work_ended and self._terms[-1].holder != old, "another led"

@@ -66,7 +66,8 @@ async def take_part(
     lease_duration: int,
     **where: str | None,
 ) -> None:
-    """Join a set of `shards` shards, or an election if 0. A `path` selects the local backend."""
+    """Run one replica of the demo. `shards` is the number of shards to share, or 0 to elect a
+    leader. If `path` is given, the Leases are kept in that file, by the local backend."""
     backend: Backend | str
     if path:
         backend = LocalBackend(path)
@@ -115,9 +116,10 @@ def _freeze() -> None:
 
 
 def _watch_stdin(loop: asyncio.AbstractEventLoop) -> None:
-    """Raise SIGTERM or freeze, as the demo asks, and exit when the demo has died.
+    """Read orders from the parent process, `aioleader demo`: to freeze, or to send ourselves
+    SIGTERM. Exit when stdin closes, which means that the parent has died.
 
-    The demo does not send the signal itself, since Windows would kill the process outright.
+    The parent does not send SIGTERM itself, since Windows would kill this process outright.
     """
     while order := os.read(sys.stdin.fileno(), 100):
         if order == b"freeze":
@@ -130,7 +132,7 @@ def _watch_stdin(loop: asyncio.AbstractEventLoop) -> None:
 if __name__ == "__main__":
     logging.getLogger("aioleader").addHandler(_ReportLogs())
     logging.getLogger("aioleader").setLevel(logging.INFO)
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the demo, which then ends us.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # On Ctrl-C, the parent process kills this one.
     try:
         asyncio.run(take_part(**json.loads(variable("AIOLEADER_DEMO"))))
     except AioleaderError as error:

@@ -19,8 +19,8 @@ from aioleader._environment import child_environment
 
 COLOURS = {"alpha": "cyan", "bravo": "magenta", "charlie": "yellow", "delta": "blue"}
 LEASE_DURATION, SHARDS = 4, 12
-WORK_TIME = 0.8  # The pause before each step.
-STEP_TIMEOUT = 60  # Only a broken or starved machine comes near it.
+WORK_TIME = 0.8  # The seconds that replicas get to work before the next is added or ended.
+STEP_TIMEOUT = 60  # In seconds. Only on a broken or starved machine does a step take so long.
 
 ReplicaArguments = dict[str, str | int | None]
 

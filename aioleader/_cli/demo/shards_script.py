@@ -25,7 +25,9 @@ class ShardsScript(DemoScript):
         """For each replica that the demo has not ended, a bit mask of the shards that it runs."""
         self._started: dict[int, float] = {}  # When each shard's work last started.
         self._ended: dict[int, float] = {}  # When each shard's work last ended.
-        self._shows_moves = False  # Shards that move while the first replicas start are not shown.
+        # Whether to print a line when a shard starts or stops. It is off until the first three
+        # replicas have shared the shards evenly.
+        self._shows_moves = False
 
     async def run(self, arguments: ReplicaArguments) -> None:
         alpha, bravo, charlie, delta = COLOURS
@@ -68,7 +70,8 @@ class ShardsScript(DemoScript):
         return time.monotonic()
 
     async def _moves_since(self, began: float) -> list[str]:
-        """Wait for an even split, and say how many shards moved and for how long they paused."""
+        """Wait until the shards are spread evenly over the replicas. Return two table cells: how
+        many shards have moved since the time `began`, and the longest pause in a shard's work."""
 
         def pauses() -> list[float]:
             moved = [shard for shard, at in self._started.items() if at > began]

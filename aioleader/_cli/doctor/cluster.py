@@ -53,7 +53,8 @@ class ClusterDoctor:
         for warning in target.server_warnings:
             yield Finding("cluster", warning, Verdict.WARN)
         yield Finding("namespace", f"{namespace} ({source})")
-        # A heartbeat's Lease is always in kube-node-lease, whichever namespace is the default.
+        # Doubts about the default namespace do not matter if -n was given, or with --heartbeat: a
+        # node's heartbeat Lease is always in kube-node-lease.
         if not (namespace_given or HEARTBEAT in self._features):
             for warning in target.default_namespace.warnings:
                 refused = warning == target.default_namespace.conflict
@@ -110,7 +111,7 @@ class ClusterDoctor:
     async def _ask_if_possible(
         self, method: str, path: str, body: Json | None = None
     ) -> Reply | None:
-        """Make a request that an election does not need, and return `None` if it fails."""
+        """Make an API request that only adds detail to the report. Return `None` if it fails."""
         try:
             return await self._ask(method, path, body, 404)
         except BackendError:

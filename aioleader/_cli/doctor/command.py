@@ -81,7 +81,8 @@ async def _collect(examination: AsyncIterator[Finding], *, show: bool) -> list[F
 async def _examine(
     where: Where, name: str, timing: Timing, features: set[str]
 ) -> AsyncIterator[Finding]:
-    """The findings, up to the first failure that leaves nothing more to check."""
+    """Yield the result of each check. A configuration or backend error ends the checks, and is
+    yielded as a last, failed one."""
     try:
         async for finding in _examine_backend(where, name, timing, features):
             yield finding

@@ -19,7 +19,8 @@ _finding = partial(Finding, "failover")
 
 
 async def examine_pod(cluster: OpenCluster, *, may_read: bool) -> AsyncIterator[Finding]:
-    """The findings up to the first failure. `may_read` is whether the user may read pods."""
+    """Check that fast failover would work in this pod, and yield each result, up to the first
+    failure. `may_read` is whether the user may read pods."""
     try:
         log = find_termination_log()
         log.check()

@@ -54,7 +54,7 @@ def shards_finding(name: str, listing: Listing) -> Finding:
         return Finding("shards", min(listing.unreadable.values()), Verdict.FAIL)
     status = ShardsStatus.by_clock(name, listing)
     if status is None:
-        return Finding("shards", "not there yet; the first member creates their Leases")
+        return Finding("shards", "not there yet; the first replica creates their Leases")
     if problem := status.table_problem:
         return Finding("shards", f"{status.summary}; {problem}", Verdict.WARN)
     return Finding("shards", status.summary)
@@ -63,7 +63,8 @@ def shards_finding(name: str, listing: Listing) -> Finding:
 async def lease_findings(
     store: Store, name: str, timing: Timing, *, shards: bool
 ) -> AsyncIterator[Finding]:
-    """Who holds the Lease or the shards `name`, and how long it takes to find that out."""
+    """Yield two results: who holds the Lease `name` (with `shards`, the status of the set of shards
+    of that name), and how long a read from the backend takes."""
     names = LeaseNames(name).watched if shards else NameFilter(name)
     read = partial(store.list, names, timeout=TIMEOUT)
     listing = await read()
@@ -89,7 +90,7 @@ async def round_trip(read: Callable[[], Awaitable[object]], timing: Timing) -> F
 def speed_finding(
     check: str, detail: str, samples: Sequence[float], timing: Timing, remedy: str
 ) -> Finding:
-    """Judge whether renewals that take as long as `samples` would keep a term."""
+    """Judge whether a leader would keep the Lease if its renewals took `samples` seconds each."""
     # A renewal's reply must arrive within `renew_deadline` of when the previous renewal was sent.
     # If replies are fast, renewals are sent `retry_period` apart, which leaves the difference for
     # one round trip. If they are slow, each renewal waits for the previous reply, so two round

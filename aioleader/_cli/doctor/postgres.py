@@ -53,7 +53,7 @@ async def examine_postgres(
 
 
 async def _examine_server(settings: "Settings") -> list[Finding]:
-    # These import psycopg, which the backend has found to be installed by now.
+    # These modules need psycopg, which is optional. Opening the backend has already checked for it.
     from aioleader.backends._postgres.connection import Connection
     from aioleader.backends._postgres.watches import NO_NOTIFICATIONS, notifications_arrive
 

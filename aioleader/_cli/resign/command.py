@@ -40,7 +40,7 @@ from aioleader._core.store import Store
 def resign_command(name: str, where: Where, to: str | None, timeout: float, output: str) -> None:
     """Ask the holder to stop its work and release.
 
-    The request applies only to the current term of the Lease NAME. It never takes the Lease from a
+    This applies only to the current term of the Lease NAME, and never takes the Lease from a
     holder that does not respond. The exit status is 0 once another candidate leads, or, if NAME is
     a seat (a replica's own Lease in a set of shards), once other replicas have its shards.
     """
@@ -58,14 +58,16 @@ async def _resign(
             listing = await list_shards(store, name)
             if listing and ShardsStatus.by_clock(name, listing):
                 raise click.ClickException(
-                    f"{name} names shards, which have no leader: to drain a member, resign its "
-                    f"seat, which 'aioleader status {name}' shows"
+                    f"{name} is a set of shards, which has no leader: to drain a replica, resign "
+                    f"its seat (its own Lease), which 'aioleader status {name}' shows"
                 )
             raise no_such_lease(store, name)
         _check_holder(name, record)
         shards, kind = shards_and_kind(name, record) or ("", None)
         if kind is LeaseKind.SEAT and to:
-            raise click.UsageError("A seat's shards are spread over all members: leave out --to.")
+            raise click.UsageError(
+                "A resigning replica's shards are spread over all the others: leave out --to."
+            )
         say = (lambda _: None) if as_json else click.echo
         resignation = _Resignation(store, name, record, timeout, say)
         if kind is LeaseKind.SEAT:
@@ -80,7 +82,8 @@ async def _resign(
 
 @attrs.frozen
 class _Resignation:
-    """The ways to end the term of `record`. Each prints the outcome, and returns it as JSON."""
+    """The ways to make the holder of the Lease `_record` step down. Each public method prints the
+    outcome, and returns it as JSON."""
 
     _store: Store
     _name: str
@@ -114,7 +117,7 @@ class _Resignation:
         first = await list_leases(self._store, LeaseNames(shards).watched)
         drain = Drain(self._store, first, shards, await self._ask())
         owners = await drain.wait(self._timeout)
-        text = "It had no shard, and has released its seat"
+        text = "It had no shard, and has released its seat (its own Lease)"
         if drain.mask:
             takers = styled(printable(", ".join(owners)) or "others", "green", bold=True)
             text = f"Its {counted(drain.mask.bit_count(), 'shard')} went to {takers}"
@@ -137,8 +140,8 @@ def _check_holder(name: str, record: Record) -> None:
     shards, kind = shards_and_kind(name, record) or ("", None)
     if not holder and kind in (LeaseKind.TABLE, LeaseKind.CHECKPOINT):
         raise click.ClickException(
-            f"nobody ever holds {name}: to drain a member, resign its seat, which "
-            f"'aioleader status {shards}' shows"
+            f"nobody ever holds {name}: to drain a replica, resign its seat (its own Lease), "
+            f"which 'aioleader status {shards}' shows"
         )
     if not holder:
         raise click.ClickException(f"nobody holds {name}, so there is nobody to ask")
@@ -173,5 +176,6 @@ async def _write_request(store: Store, name: str, record: Record) -> Record:
     if edit.may_have_arrived:  # Our request to resign may be what ended the term.
         return record
     raise click.ClickException(
-        "the term ended before the request arrived, so nobody was asked: see 'aioleader status'"
+        "the term ended before the request to resign was stored, so nobody was asked: see "
+        "'aioleader status'"
     )

@@ -65,7 +65,7 @@ class Drain:
 
     @property
     def _unowned(self) -> int:
-        """The shards of the resigning member that no other member has yet."""
+        """A bit mask of the resigning replica's shards that no other replica has yet."""
         note, status = self._asked.seat_note, self._status
         if note and status and status.count != note.shards.count:
             # The number of shards has changed, so the old shard numbers mean nothing. Wait until
@@ -92,14 +92,12 @@ class Drain:
             return f"cannot see what became of the shards ({self._monitor.error}): see {follow}"
         if not self._has_released:
             return (
-                f"{old} has not released its seat within {timeout:g} s, and may still be cleaning "
-                f"up. The request remains: follow it with {follow}"
+                f"{old} has not released its seat (its own Lease) within {timeout:g} s, and may "
+                f"still be cleaning up. The request to resign remains: follow it with {follow}"
             )
         if self._nobody_is_left:
-            return (
-                f"{old} released its seat, but there is no other member for its shards: start one"
-            )
+            return f"{old} has resigned, but there is no other replica for its shards: start one"
         return (
-            f"{old} released its seat, but no other member has taken the shards "
+            f"{old} has resigned, but no other replica has taken the shards "
             f"{printable(describe(self._unowned))} within {timeout:g} s: see {follow}"
         )

@@ -30,7 +30,8 @@ class Handover:
         self._now = asyncio.get_running_loop().time
         self._began = self._now()
         self._longest_free = max(asked.longest_duration(unknown=0) * FREE_SHARE, LEAST_FREE_TIME)
-        self._give_up_at = inf  # Set once the Lease is seen released.
+        # When to stop waiting for a new holder. It is set once we see the Lease released.
+        self._give_up_at = inf
 
     async def wait(self, timeout: float) -> str:
         """Return the new holder, or raise with the reason why there is none."""
@@ -57,7 +58,7 @@ class Handover:
     def _why_not(self, timeout: float) -> str:
         old, seen = printable(self._asked.spec.holder or ""), self._monitor.status(self._name)
         request_remains = (
-            f"The request remains: follow it with 'aioleader status {self._name} --watch'"
+            f"The request to resign remains: follow it with 'aioleader status {self._name} --watch'"
         )
         if self._successor:
             return f"{old} resigned and leads again, as no other candidate took over: start one"

@@ -25,7 +25,7 @@ WATCH_WAIT = 1.0
 
 
 class SuccessorInvitation:
-    """Invites `to` to follow the holder of `record`."""
+    """Invites the replica or pod `to` to take the Lease `record` over from its holder."""
 
     def __init__(self, store: Store, name: str, record: Record, to: str) -> None:
         self._store, self._name, self._first, self._to = store, name, record, to
@@ -39,7 +39,7 @@ class SuccessorInvitation:
     def is_successor(self, holder: str) -> bool:
         """Whether `holder` is the replica that was invited.
 
-        If a pod was invited, its identity can be anything, and only its acceptance reveals that.
+        If the user named a pod, we learn its replica's identity only when that replica accepts.
         """
         return holder == self._accepted_by if self._accepted_by else is_named(self._to, holder)
 
@@ -95,8 +95,8 @@ class SuccessorInvitation:
     async def _withdraw(self) -> None:
         """Remove the invitation, unless it has been accepted.
 
-        This write and the successor's are both conditional, so only one of them is stored. This is
-        rule 'choice 4' in docs/protocol.md.
+        Our removal and the successor's acceptance are both conditional writes to the Lease, so only
+        one of them is stored (rule 'choice 4' in docs/protocol.md).
         """
 
         def change(latest: Record) -> Record | None:
@@ -135,4 +135,5 @@ class SuccessorInvitation:
             self._changed.notify()
 
     def watching(self, live: bool) -> None:
-        """A broken watch needs no handling, since `_withdraw` reads the Lease anyway."""
+        """Called when the watch on the Lease breaks or works again. That needs no handling, since
+        `_withdraw` reads the Lease anyway when the wait for the successor ends."""

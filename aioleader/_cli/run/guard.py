@@ -67,7 +67,8 @@ def message(*words: object) -> bytes:
 
 
 def signals_to_catch() -> list[signal.Signals]:
-    """The signals to pass on. Under nohup, SIGHUP stays ignored, for the command too."""
+    """The signals that `aioleader run` catches and passes on to its command. Under nohup, SIGHUP is
+    left out, so that it stays ignored, in the command too."""
     nohup = signal.getsignal(signal.SIGHUP) is signal.SIG_IGN
     return [number for number in PASSED_ON if not (nohup and number is signal.SIGHUP)]
 
@@ -79,7 +80,7 @@ def exit_status(wait_status: int) -> int:
 
 
 def signal_group(group: int, number: int) -> bool:
-    """Signal a process group, and return whether it has any member."""
+    """Signal a process group, and return whether it has any process in it."""
     try:
         os.killpg(group, number)
     except ProcessLookupError:
@@ -251,22 +252,22 @@ class Guard:
         self._socket, self._grace, self._lock, self._command = supervisor, grace, lock, command
         self._partial_message = b""
         self._wakeup = _wake_on_signals()
-        # Set when the supervisor has closed the socket. Nobody renews the Lease from then on, so
-        # the command must be killed.
+        # Set when the supervisor, the parent process that renews the Lease, has closed the socket.
+        # Nobody renews the Lease from then on, so the command must be killed.
         self._supervisor_gone = False
 
         # Kept so that its `returncode` can be set: `Popen` would otherwise try to reap it again.
         self._process: subprocess.Popen[bytes] | None = None
         self._pid = 0  # The id of the command and of its process group. 0 until it has started.
-        self._status: int | None = None  # Its exit status. Its children may live on after that.
+        self._status: int | None = None  # The command's exit status. Its children may outlive it.
 
-        # When SIGTERM is due: `inf` until the supervisor's first "times" message, and `-inf` once
-        # the term is over.
+        # When to send the command SIGTERM. It is `inf` until the supervisor first sends a time, and
+        # `-inf` once the term is over.
         self._deadline = inf
         # SIGKILL is due at the earlier of these two. Each renewal moves the first, which lies just
         # before the Lease expires. The second is fixed when the command is first asked to stop.
         self._kill_at = self._grace_ends = inf
-        # The guard itself sends SIGTERM only once, as a second one could cut a cleanup short.
+        # Unless the user sends more, the command gets one SIGTERM: another could cut cleanup short.
         self._sent_sigterm = False
         self._sent_sigkill = False
         self._switches = Switches()
@@ -310,8 +311,8 @@ class Guard:
             return False
         self._pid = self._process.pid
         self._switches.by_group[self._pid] = switch
-        # The guard is never in the foreground, so SIGTTOU would stop it for lending the terminal.
-        # We ignore SIGTTOU only after the fork, so that the command does not inherit `SIG_IGN`.
+        # This process runs in the background, so SIGTTOU would stop it when it hands the terminal
+        # to the command. Ignore it only after the fork, so that the command does not inherit that.
         signal.signal(signal.SIGTTOU, signal.SIG_IGN)
         return True
 
@@ -423,7 +424,7 @@ class Guard:
                 os.environ["AIOLEADER_TOKEN"] = token
             case ["times", deadline, kill_at]:
                 self._kill_at = float(kill_at)
-                if self._deadline > -inf:  # Ignore a renewal that arrives after "end".
+                if self._deadline > -inf:  # After an "end" message, the term stays over.
                     self._deadline = float(deadline)
             case ["signal", number] if self._pid:
                 self._pass_on(int(number))
@@ -444,8 +445,9 @@ class Guard:
 def _wake_on_signals() -> int:
     """Catch signals and do nothing, and return a descriptor that each makes readable.
 
-    SIGCHLD must end a wait. The others must not kill the guard when a service manager sends them
-    to every process. They are caught, not ignored, since the command would inherit `SIG_IGN`.
+    SIGCHLD must wake this process from its `select`. The others must not kill it when a service
+    manager sends them to every process. They are caught, not ignored, since the command that we
+    start would inherit `SIG_IGN`.
     """
     reader, writer = os.pipe()
     os.set_blocking(writer, False)

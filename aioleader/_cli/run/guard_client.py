@@ -20,7 +20,8 @@ from aioleader._runtime.terms.state import TermState
 from aioleader.backends._local.lock import ProcessLock, pid_namespace
 
 KILL_LEAD = 0.2
-"""How long before the expiry SIGKILL is sent, as a share of the time from deadline to expiry."""
+"""How long before the Lease expires the command gets SIGKILL, as a share of the time between the
+renew deadline and that expiry."""
 
 
 class CannotStart(click.ClickException):
@@ -67,7 +68,8 @@ async def start_guard(
 
 @contextmanager
 def _lock_arguments(lock: ProcessLock | None) -> Iterator[tuple[str, str, str]]:
-    """Yield the arguments for `guard.LockFile`. Until the block ends, children inherit the lock."""
+    """Yield the command-line arguments that tell a child process about fast failover's file lock.
+    A process that is started inside the `with` block inherits the lock's descriptor."""
     if lock is None:
         yield "", "", ""
         return
@@ -89,7 +91,7 @@ class GuardClient:
     _term: TermState | None = None
     """The term, while `run` is in progress."""
     _group: int | None = None
-    """The command's process group, which we must kill ourselves if the guard dies."""
+    """The command's process group, which we must kill ourselves if the helper process dies."""
 
     @property
     def running(self) -> bool:
@@ -123,8 +125,8 @@ class GuardClient:
     def send_times(self) -> None:
         """Tell the guard process when to send the command SIGTERM and SIGKILL if renewals stop."""
         if term := self._term:
-            # The guard has another clock. Its clock is read first, so that a pause between the
-            # two readings makes the times too early, which is safe, and never too late.
+            # Convert from the term's clock to the guard's. The guard's is read first, so that a
+            # pause between the two readings makes the signals early, which is safe, never late.
             offset = guard.now() - term.clock.now()
             self._send(
                 "times", term.lease.deadline + offset, term.lease.before_expiry(KILL_LEAD) + offset
@@ -134,7 +136,7 @@ class GuardClient:
         self._send("stop" if number in guard.STOPPING else "signal", int(number))
 
     def _wake_guard(self) -> None:
-        """Resume the guard process in case it got SIGSTOP. Stopped, it cannot kill the command."""
+        """Resume the helper process that kills the command, in case SIGSTOP has suspended it."""
         if self._guard.returncode is None:
             with suppress(ProcessLookupError):
                 os.kill(self._guard.pid, signal.SIGCONT)
@@ -159,12 +161,14 @@ class GuardClient:
                     case ["gone", status]:
                         return Outcome(int(status), cut_short)
         await self._kill_unguarded(term)
-        raise click.ClickException("the command's guard process was killed, so the command was too")
+        raise click.ClickException(
+            "the helper process that guards the command was killed, so the command was too"
+        )
 
     async def _kill_unguarded(self, term: TermState) -> None:
         """Kill the command's process group and wait until it is empty. Called when the guard, the
         helper process that normally does so, has died."""
-        await self._guard.wait()  # By then each `DeadMansSwitch` has killed its process group.
+        await self._guard.wait()  # On Linux, its death makes the kernel kill the group.
         # Give up at the Lease's expiry, since zombies stay in the group if nobody reaps them.
         expiry = term.lease.expiry
         while self._group and guard.signal_group(self._group, signal.SIGKILL):

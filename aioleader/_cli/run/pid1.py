@@ -17,8 +17,8 @@ def fork_off_init() -> None:
 
     Call this before any thread starts.
 
-    The supervisor cannot do the reaping itself: waiting for any child would also collect its
-    credential plugins, whose exit status would then be lost.
+    PID 1 must reap orphans, and the process that holds the Lease cannot do that: waiting for any
+    child would also collect its kubeconfig credential plugins, whose exit status would be lost.
     """
     if sys.platform != "linux" or os.getpid() != 1:
         return

@@ -86,8 +86,8 @@ class _Supervisor(Observer):
                     status = self._status(await self._guard.run(term))
                 finally:
                     if status is not None:
-                        # Stop from inside the block. Once it is left, the candidate is free to
-                        # begin another term, in which no command would run.
+                        # Stop campaigning before we leave `term.work.block()`. After that the
+                        # candidate could begin another term, in which no command would run.
                         candidate.stop()
         return status
 
@@ -98,7 +98,8 @@ class _Supervisor(Observer):
         if self._rejoin:
             return None
         log.warning(
-            "%s: the term ended before the command did; use --rejoin to campaign again",
+            "%s: the term ended before the command did, so exiting. 'aioleader run --rejoin' "
+            "would campaign again instead",
             self._name,
         )
         return LOST

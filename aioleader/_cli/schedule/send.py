@@ -19,7 +19,7 @@ from aioleader._features.schedules.control import UnknownScheduleError
 from aioleader._features.schedules.sender import Sender
 
 DEFAULT_TIMEOUT = 15.0
-"""The default lease duration, for when no Lease is held that would show the real one."""
+"""The seconds to wait without `--timeout`, if no held Lease shows the real lease duration."""
 
 
 async def send(
@@ -75,7 +75,7 @@ def _checked_unit(shards: ShardsStatus, unit: Key | int | None, action: str) -> 
         return unit
     if unit >= (count := shards.count or 0):
         raise click.ClickException(
-            f"{shards.name} has no shard {unit}: its active count is {count}"
+            f"{shards.name} has no shard {unit}: the number of shards in use is {count}"
         )
     return Shard(unit, count)
 

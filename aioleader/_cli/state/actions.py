@@ -37,7 +37,7 @@ async def clear_requests(where: Where, name: str) -> str:
         if not (leases.record or (await leases.members(name)).status):
             raise leases.no_such_lease()
         await leases.remove_requests(*await leases.queue_lease(name, leases.record), cleared)
-    return f"Removed all requests that were waiting for a leader from {name}."
+    return f"Removed all triggers, pauses, resumes and cancels that were queued for {name}."
 
 
 async def back_up(where: Where, name: str) -> str:
@@ -117,8 +117,8 @@ async def _active_shard(where: Where, name: str, number: int) -> Shard:
         raise _no_such_shards(name)
     if number >= status.count:
         raise click.ClickException(
-            f"{name} has no shard {number}, since its active count is {status.count}: for another "
-            f"count, run 'aioleader state {name}.checkpoint-{number}-of-COUNT'"
+            f"{name} has no shard {number}, since the number of shards in use is {status.count}: "
+            f"for another number, run 'aioleader state {name}.checkpoint-{number}-of-COUNT'"
         )
     return Shard(number, status.count)
 
@@ -145,7 +145,10 @@ async def _for_a_shard(leases: StateLeases, change: Change) -> Change:
 
 
 async def clear_group(where: Where, name: str, group: str) -> str:
-    """Remove the checkpoints of one of the `GROUPS` of Leases, and return a sentence for the user.
+    """Remove checkpoints from many Leases of the set of shards `name`. Returns a sentence to print.
+
+    `group` says whose: all keys' ("by-key"), all shards' ("by-number"), or only those saved under a
+    number of shards that is no longer in use ("other-counts").
 
     The schedules' records stay: after the number of shards changes, the new shards' schedules
     continue from the records of the old shards.
@@ -177,7 +180,7 @@ async def _count_to_keep(leases: StateLeases) -> int:
         )
     if members.running_counts - {members.status.count}:
         raise click.ClickException(
-            f"nothing was removed, since the replicas of {name} have different counts: let "
-            "the rollout finish first"
+            f"nothing was removed, since the replicas of {name} have different counts of "
+            "shards: let the rollout finish first"
         )
     return members.status.count

@@ -28,9 +28,9 @@ class Change:
     removed: Mapping[Section, Collection[str]] = attrs.Factory(dict)
     checkpoints: Mapping[str, Any] = attrs.Factory(dict)
     as_of: int | None = None
-    """For a shard's Lease, the store's present version, if the values are to rank as the newest.
-    They then win over what replicas have in memory, and over checkpoints that were saved under a
-    different number of shards."""
+    """For a shard's Lease, set this to the backend's current resource version to mark the change as
+    the newest data. It then wins over what replicas have in memory, and over checkpoints that were
+    saved under a different number of shards."""
     key: Key | None = None
     """For a key's Lease, the key. It is stored in the Lease, whose name has only its hash."""
 
@@ -83,7 +83,7 @@ class Change:
         return attrs.evolve(record, saved=saved)
 
     def _next(self, name: str, section: Section, record: Record) -> Saved:
-        """The new contents of one section of the Lease.
+        """The new contents of the annotation that holds the Lease's checkpoints or schedules.
 
         A running replica takes a missing annotation or a lower sequence number for lost data, and
         writes back the values that it has in memory. To make the change last, we raise the number

@@ -41,7 +41,7 @@ def parse_setting(text: str) -> tuple[str, Any]:
     "--shard",
     type=click.IntRange(min=0),
     metavar="NUMBER",
-    help="Show or change what this shard has saved under the active count.",
+    help="Show or change what this shard has saved under the number of shards in use.",
 )
 @click.option(
     "--set",
@@ -62,9 +62,9 @@ def parse_setting(text: str) -> tuple[str, Any]:
     type=click.Choice([*(section.contents for section in Section), "all", "requests", *GROUPS]),
     multiple=True,
     help="Remove all of these, even if they cannot be read. other-counts are the checkpoints that "
-    "the shards NAME saved under any count but the active one. by-number are those of all shards, "
-    "and by-key those of all keys. "
-    "requests are those to schedules that no leader has recorded.",
+    "the shards NAME saved under a number of shards that is not in use. by-number are those of all "
+    "shards, and by-key those of all keys. "
+    "requests are the triggers, pauses, resumes and cancels that no leader has recorded.",
 )
 @click.option(
     "--backup",

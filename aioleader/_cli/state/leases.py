@@ -105,7 +105,7 @@ class StateLeases:
     async def write_all(self, changes: Sequence[tuple[str, Record | None, Change]]) -> int:
         """Call `write` for each, several at a time. Returns the highest version that was written.
 
-        The first write goes alone, so that a missing right is retried and reported only once.
+        The first write goes alone, so that a 403 Forbidden is retried and reported only once.
         """
         starts, version = range(1, len(changes), WRITES_AT_ONCE), 0
         for batch in [changes[:1], *(changes[n : n + WRITES_AT_ONCE] for n in starts)]:

@@ -42,8 +42,9 @@ def _schedule(name: str, schedule: str, stored: object, queue: Queue) -> Json | 
         record = attrs.evolve(record, paused=pause.since)
     if (timetable := read_timetable(record.rule)) is None:
         log.warning(
-            "the next run of %s is unknown: its rule is garbled or newer, or this machine lacks "
-            "its time zone (pip install --upgrade tzdata)",
+            "the next run of %s is unknown: its stored cron expression or interval is garbled or "
+            "from a newer aioleader, or this machine lacks its time zone "
+            "(pip install --upgrade tzdata)",
             quoted(schedule),
         )
 
@@ -110,7 +111,7 @@ def requests_as_json(queue: Queue, leases: Mapping[str, Record]) -> list[Json]:
 
 
 def pauses_as_json(queue: Queue) -> dict[str, str]:
-    """For shards, since when each paused schedule has been paused."""
+    """For a set of shards, the time at which each paused schedule was paused, by its name."""
     return {name: _in_utc(each.since) for name, each in sorted(queue.pauses.items()) if each.since}
 
 

@@ -14,7 +14,8 @@ from aioleader._log import log
 
 
 class Changes:
-    """Prints the updates that change something. `name` is the command's NAME, if it has one."""
+    """Prints a row for `aioleader status --watch` when a state, a holder or a shard's owner
+    changes. `name` is the Lease or set of shards that the user asked for, or `None` for all."""
 
     def __init__(self, name: str | None, *, as_json: bool) -> None:
         self._name, self._as_json = name, as_json
@@ -25,7 +26,7 @@ class Changes:
         self._member_table = Table(0, len(f"{name}.seat-00"), *widths)
         self._header: Sequence[str] = ()  # The header that was printed last.
         self._ranked = False
-        self._printed: dict[str, object] = {}  # The state and term in each Lease's last row.
+        self._printed: dict[str, object] = {}  # Each Lease's state and term, as last printed.
         self._printed_shards: dict[str, ShardsStatus] = {}
 
     def show(self, updates: Sequence[Update]) -> None:
@@ -83,7 +84,8 @@ def _summary(shards: ShardsStatus) -> str:
 
 
 def _outline(shards: ShardsStatus) -> object:
-    """What has to differ for the shards to be printed again. A renewal alone changes none of it."""
+    """The parts of the status of a set of shards whose change `--watch` prints. A renewal alone
+    changes none of them."""
     return shards.table, shards.count, shards.unowned, [*map(_member_outline, shards.members)]
 
 

@@ -131,7 +131,8 @@ def _first_updates(sources: list[_Source]) -> list[Update]:
 async def _open(where: Where, name: str | None) -> AsyncIterator[list[_Source]]:
     """List the Leases to show: with no `name`, the whole namespace.
 
-    A `name` can mean a Lease, a set of shards or both, so it may give a second source.
+    A `name` can mean a Lease, a set of shards or both. So the result has one listing for the Lease
+    of that name, and may have a second for the Leases of the set.
     """
     names = (
         NameFilter(skip_label=CHECKPOINT_LABEL) if name is None else NameFilter(check_name(name))

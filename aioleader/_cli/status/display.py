@@ -56,7 +56,8 @@ def show_owner(shards: ShardsStatus, key: Key, *, as_json: bool) -> None:
     """Print which shard `key` is in, given the number of shards in use, and who owns that shard."""
     if shards.count is None:
         raise click.ClickException(
-            f"the shards {shards.name} have no member and no table that gives their count"
+            f"cannot tell how many shards {shards.name} has: no replica's Lease says so, and the "
+            "Lease that assigns shards is missing or unreadable"
         )
     shard = key.number_under(shards.count)
     owner = next((each for each in shards.members if each.mask >> shard & 1), None)
@@ -73,7 +74,8 @@ def show_owner(shards: ShardsStatus, key: Key, *, as_json: bool) -> None:
 
 
 def any_ranked(leases: Sequence[Update]) -> bool:
-    """Whether any holder has a rank. Most have none, so the table usually omits that column."""
+    """Whether any holder was given a `rank`, its priority for taking the Lease. If none was, the
+    output has no RANK column."""
     return any(each.record and each.record.holders_rank is not None for each in leases)
 
 
@@ -152,7 +154,8 @@ def all_as_json(leases: Sequence[Update], shards: Sequence[ShardsStatus]) -> Jso
 def one_as_json(name: str, leases: Sequence[Update], shards: Sequence[ShardsStatus]) -> Json:
     """The JSON for one name, which has at most one Lease and one set of shards.
 
-    The keys of a Lease are there even if the name has only shards, so scripts can rely on them.
+    A Lease's JSON fields are there, as null, even if the name is only a set of shards, so that
+    scripts can rely on them.
     """
     no_lease = dict.fromkeys(_lease_fields(name, None, LeaseStatus(LeaseState.DELETED)))
     fields = _lease_fields(*leases[0]) if leases else no_lease | {"name": name}
