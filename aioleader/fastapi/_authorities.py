@@ -34,7 +34,8 @@ class Authorities:
 
 
 def _read_authorities() -> ssl.SSLContext:
-    """OpenSSL would read these two variables by itself, but it ignores a missing file."""
+    """Load the CAs from SSL_CERT_FILE, from SSL_CERT_DIR, or else from the system. OpenSSL would
+    read those variables by itself, but would silently ignore a missing file."""
     try:
         if file := variable("SSL_CERT_FILE"):
             return ssl.create_default_context(cafile=file)

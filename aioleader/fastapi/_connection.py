@@ -68,7 +68,9 @@ class Connection:
     def __init__(self, plain: "Socket", stream: ByteStream) -> None:
         self._plain, self._stream = plain, stream
         self._http = h11.Connection(h11.CLIENT, MAX_HEADERS_SIZE)
-        self._is_sending = False  # It stays set if a send is cancelled, which h11 counts as done.
+        # Stays true if a send is cancelled midway. h11 takes that data as sent, so only this flag
+        # shows that the connection must not be reused.
+        self._is_sending = False
 
     @classmethod
     async def open(cls, address: Address, tls: ssl.SSLContext | None) -> Self:
@@ -143,7 +145,9 @@ class Socket(ByteStream):
         try:
             await asyncio.get_running_loop().sock_sendall(self._socket, item)
         except OSError:
-            self.send_failed = True  # If this raised, a TLS stream would refuse to read as well.
+            # Do not raise: a TLS stream on top of this socket would then refuse to read, and we
+            # would lose a response that the server sent before it closed.
+            self.send_failed = True
 
     def is_readable(self) -> bool:
         try:

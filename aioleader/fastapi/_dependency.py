@@ -1,4 +1,5 @@
-"""Routes that run only on the leader or on a key's owner. Such a request is work of that term."""
+"""Routes that run only on the leader or on a key's owner. A handover waits for their requests, and
+a loss of the Lease cancels them."""
 
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
@@ -32,11 +33,10 @@ _KEYS_DIFFER = (
 def require_leader(election: Election) -> Callable[..., Awaitable[Term]]:
     """A dependency for leader-only routes: `term: Term = Depends(require_leader(election))`.
 
-    A follower answers 503 at once, with `Retry-After` and the holder. On the leader the request
-    is leader work, up to the end of its response and background tasks. A shutdown or resignation
-    lets it finish, within `shutdown_grace`, unless it is a stream or a WebSocket. A loss of
-    leadership cancels it, and it is answered 500. The Lease is not released before the request has
-    ended.
+    A follower answers 503 at once, with `Retry-After` and the leader's identity. On the leader, the
+    Lease is not released before the HTTP request has ended, including its response and background
+    tasks. A shutdown or resignation lets the request finish, within `shutdown_grace`, unless it is
+    a stream or a WebSocket. A loss of leadership cancels it, and it is answered 500.
 
     Raises:
         ConfigurationError: `election` is not an `Election`.
@@ -58,8 +58,10 @@ def require_owner(shards: Shards, parameter: str) -> Callable[..., Awaitable[Ter
     """A dependency for routes that must run on a key's owner, as in
     `term: Term = Depends(require_owner(shards, "tenant"))`.
 
-    The handler gets `shards.term_for(key)`, and the request is work of that term, just as with
-    `require_leader`. Any other replica answers 503 at once, with `Retry-After` and the owner.
+    On the owner, the handler gets `shards.term_for(key)`. A move of the key to another replica
+    waits for the HTTP request to finish, within `shutdown_grace`; a stream or a WebSocket is
+    cancelled instead. If this replica loses the key, the request is cancelled and answered 500.
+    Any other replica answers 503 at once, with `Retry-After` and the owner's identity.
 
     Args:
         shards: The shards that the keys are spread over.
@@ -118,7 +120,8 @@ def _require_term(
     find_holder: Callable[[HTTPConnection], str | None],
     without_term: Refusal,
 ) -> Callable[..., Awaitable[Term]]:
-    """Make a dependency that runs the request as work of its term, or refuses it.
+    """Make a dependency that refuses an HTTP request unless `find_term` returns a term. Otherwise
+    a handover waits for the request, and a loss of that term cancels it.
 
     It takes two generators, because FastAPI closes them at different moments: `around_handler`
     when the handler has returned, and `around_request` after the response and background tasks.
@@ -148,8 +151,8 @@ def _require_term(
                     was_cancelled = True
                     raise
                 finally:
-                    # Tasks that a finished request leaves running are no longer the term's work.
-                    # Those of a cancelled request still are, so the release waits for them.
+                    # If the request finished, the Lease's release does not wait for tasks that it
+                    # left running. If it was cancelled, the release does wait for them.
                     if term.valid and not (was_cancelled or scope.cancels):
                         term.work.disown(scope)
         except LeadershipLost as lost:
@@ -163,7 +166,8 @@ def _require_term(
         yield request.public
         request.handler_returned = True
         if term.is_stopping_for_caller:
-            raise term.error()  # The handler was told to stop, so it may have returned half done.
+            # The term began to end while the handler ran, so it may have returned half done.
+            raise term.error()
 
     async def get_term(term: Annotated[Term, Depends(around_handler, scope="function")]) -> Term:
         return term

@@ -27,7 +27,7 @@ from aioleader.shards._shards import Shards
 
 _NO_ADDRESS = (
     "%s: cannot forward, as the holder %s gave no http or https address: give every replica its "
-    "own address="
+    "own address= in Election() or Shards()"
 )
 _RAISED_LATE = "%s: the application raised an error after it had answered a forwarded request"
 
@@ -53,7 +53,8 @@ class Forwarder(ABC):
         self._app, self._subject, self._participant = app, subject, participant_of(subject)
         self._authorities = Authorities()
         self._peers: dict[Holder, Peer] = {}
-        # One for each peer. They all end when the `Election` or `Shards` stops.
+        # A task for each peer, which closes its connections once that replica is no longer a leader
+        # or owner, or our `Election` or `Shards` stops.
         self._tasks = Tasks()
         self._warnings = LogLimiter()
 
@@ -63,7 +64,7 @@ class Forwarder(ABC):
 
     @abstractmethod
     def _is_replaced(self, holder: Holder) -> bool:
-        """Whether `holder` is known to have lost or given up what it held."""
+        """Whether the replica `holder` is known to have lost or given up its Lease."""
 
     @abstractmethod
     def _has_seen_leases(self) -> bool:
@@ -142,7 +143,8 @@ class Forwarder(ABC):
 def forwardable_path(scope: Scope) -> str | None:
     """The path as the application's routes see it: percent-decoded, and without `root_path`.
 
-    It is `None` for what this replica must answer itself, whatever `paths` says.
+    It is `None` for what is never forwarded: lifespan events, aioleader's status routes, and
+    requests with `Max-Forwards: 0`.
     """
     if scope["type"] == "lifespan" or forwards_left(scope) == 0:
         return None

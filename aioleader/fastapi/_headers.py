@@ -78,8 +78,9 @@ def _forwarded_for(scope: Scope) -> list[bytes]:
     """The addresses that the request came through, ending with the client as seen here.
 
     If our server trusts its proxy, it has taken the client's address from `X-Forwarded-For`, so
-    that is in the list already. The entries after it are dropped. The next server believes the
-    last entry, and a client that sends its own address and then a false one must not choose it.
+    that address is in the header already. We drop the entries after it, because the next server
+    believes the last entry. Otherwise a client could send its own address and then a false one, and
+    be taken for the false one.
     """
     listed = b",".join(_values(scope["headers"], b"x-forwarded-for")).split(b",")
     chain = [entry.strip() for entry in listed if entry.strip()]

@@ -29,8 +29,8 @@ PAUSE_AFTER_EARLY_CLOSE = 60.0
 keep-alive timeout may be 0, and then every reuse would race with its close."""
 
 REPLACED_GRACE = 5.0
-"""The seconds that a peer has to finish its answers after it has been replaced. It may be frozen
-or gone, and its clients would then wait for ever."""
+"""The seconds that a former leader or owner has to answer the requests that we forwarded to it. It
+may be frozen or gone, and without a limit our clients would wait for ever."""
 
 _NOT_RENEWING = (
     "%s: not forwarding to %s, as its renewals are not arriving: it may have died, and another "
@@ -81,9 +81,12 @@ class Peer:
         self._name, self._identity, self._address = name, printable(identity), address
         self._authorities, self._is_renewing = authorities, is_renewing
         self._loop = asyncio.get_running_loop()
-        self._idle: dict[Connection, asyncio.TimerHandle] = {}  # With the timers that close them.
-        self._keep_from = -inf  # Before this time, a connection serves only one request.
-        self._time_limits: set[asyncio.Timeout] = set()  # One for each request in flight.
+        # The open connections that wait to be reused, each with the timer that will close it.
+        self._idle: dict[Connection, asyncio.TimerHandle] = {}
+        # Until this time on the loop's clock, each connection is closed after one request.
+        self._keep_from = -inf
+        # The timeout of each request in flight. It has no deadline until we abandon the request.
+        self._time_limits: set[asyncio.Timeout] = set()
         self._waits_for_body = False
         """Whether a response has shown that the peer has `ForwardToOwner`, which runs no request
         before its body begins. In a rollout, an older replica may have no such middleware."""
@@ -92,7 +95,8 @@ class Peer:
     async def forward(
         self, scope: Scope, receive: Receive, send: Send, *, retryable: bool = False
     ) -> Failure | None:
-        """Send the request once. Return `None` if the client has the response, or has left.
+        """Forward the client's HTTP request to the other replica once. Return `None` if the client
+        has the response or has disconnected, and otherwise what went wrong.
 
         With `retryable`, the body is held back until the peer asks for it, so that after a failure
         we can tell whether the request may have run.
@@ -122,7 +126,9 @@ class Peer:
             self._redirect_loops.reset()
         if relay.finished:
             return None
-        if relay.status:  # Only an exception makes the server show the client a broken response.
+        if relay.status:
+            # The client has only part of the response. Raising makes our server break the
+            # connection, which is the only way to tell the client so.
             raise ConnectionError(self._describe(cause))
         if relay.accepted == b"no":
             return REFUSED
@@ -130,7 +136,8 @@ class Peer:
         return Failure(cause, may_have_run=is_connected and not was_held_back)
 
     def warn(self, failure: Failure) -> None:
-        """Log a failure that the client gets to see. Each cause is logged once until a success."""
+        """Log why forwarding failed, when the client is about to get an error response. The same
+        cause is not logged again until the other replica has answered a request."""
         if failure is NOT_RENEWING:
             self._failures.warn(failure, _NOT_RENEWING, self._name, self._identity)
         else:
@@ -144,7 +151,8 @@ class Peer:
         self._stop_keeping(until=inf)
 
     def abandon_requests(self) -> None:
-        """Give the requests that are in flight a last few seconds."""
+        """Called when the other replica is no longer the leader or owner. The requests that we have
+        forwarded to it fail unless they finish within `REPLACED_GRACE` seconds."""
         for limit in self._time_limits:
             self._end_within(REPLACED_GRACE, limit)
 
@@ -214,7 +222,8 @@ class Peer:
 
 
 def _cause_of(error: Exception) -> str:
-    """Only the system's own error text is used. h11's may quote a header with credentials."""
+    """Describe `error` for the log, by its type and any text from the operating system. Other text
+    is left out, since an error from the HTTP parser may quote a header with credentials."""
     if isinstance(error, OSError) and error.strerror:
         return f"{type(error).__name__}: {printable(error.strerror)}"
     return type(error).__name__

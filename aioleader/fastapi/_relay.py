@@ -19,8 +19,8 @@ class Relay:
         answered_at: When the start of the response arrived, by the event loop's clock.
         finished: Whether the client needs nothing more: it has the whole response, or has left.
         body_began: Whether any of the request's body, or its end, may have been sent.
-        accepted: The response's header `ACCEPTED`, if it has one. If that is "no", the response is
-            not passed on.
+        accepted: The response's header `aioleader-accepted`, if it has one. "no" means that the
+            other replica refused the request without running it, and the client is sent nothing.
         redirect_loops: Whether the answer redirects to https though the client had used https.
     """
 
@@ -43,7 +43,8 @@ class Relay:
         otherwise wait for us, and we for it, once the sockets' buffers were full.
         """
         is_listening = await connection.send(self._head())
-        # To a retryable request the server answers "100 Continue", or else its final response.
+        # A request that may be retried has `Expect: 100-continue`. Hold its body back until the
+        # server answers "100 Continue". The server may send its final response instead.
         response = await connection.receive_response() if self._retryable else None
         upload = None
         if is_listening and not isinstance(response, h11.Response):
@@ -53,7 +54,8 @@ class Relay:
                 response = await connection.receive_response()
             await self._pass_on(response, connection)
             if upload and self.accepted == b"no":
-                # The request may be sent again, and a cancelled `receive` could lose a part of it.
+                # The server refused the request, so it may be sent again. Let the upload finish,
+                # since cancelling it in `receive` could lose a part of the client's body.
                 await self._body_ended.wait()
         finally:
             if upload:
@@ -81,7 +83,8 @@ class Relay:
         scope, address = self._scope, self._address
         headers = _headers.for_request(scope, retryable=self._retryable)
         length = dict(headers).get(b"content-length")
-        # A retryable request must not be complete without its body, or it would run at once.
+        # A request that may be retried must not run before we send its body. With a length of 0 it
+        # would be complete after its headers, so we send it chunked, like one of unknown length.
         if self._has_body and (length is None or (self._retryable and not length.strip(b"0"))):
             headers = [each for each in headers if each[0] != b"content-length"]
             headers.append((b"transfer-encoding", b"chunked"))

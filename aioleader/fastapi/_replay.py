@@ -24,7 +24,7 @@ class Outcome:
 class RecordedRequest:
     """Keeps what has been received of a request's body, up to `MAX_REPLAYED_BODY`.
 
-    It keeps the bytes and not the messages, each of which costs hundreds of bytes however small.
+    It keeps the bytes, not the ASGI messages: even a tiny message takes hundreds of bytes.
     """
 
     def __init__(self, receive: Receive) -> None:
@@ -41,7 +41,7 @@ class RecordedRequest:
 
     async def _record(self) -> Message:
         message = await self._receive()
-        # A server repeats `http.disconnect` itself.
+        # `http.disconnect` needs no recording: the ASGI server returns it again on each later call.
         if self.can_replay and message["type"] == "http.request":
             self._body += message.get("body", b"")
             self._more_body = message.get("more_body", False)

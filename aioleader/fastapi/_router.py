@@ -27,9 +27,9 @@ class JobReport(BaseModel):
 
     state: str = Field(description="Such as idle, running, waiting, paused, restarting or done.")
     failures: int = Field(description="How often in a row it has failed.")
-    last_run: datetime | None = Field(description="The slot of a schedule's last started run.")
+    last_run: datetime | None = Field(description="When a schedule's last started run was due.")
     last_success: datetime | None = Field(description="When a schedule's run last succeeded.")
-    next_run: datetime | None = Field(description="A schedule's first slot that is not started.")
+    next_run: datetime | None = Field(description="When a schedule's next run is due.")
     next_retry: datetime | None = Field(description="When a run that raised is tried again.")
     paused: bool = Field(description="Whether a schedule is paused.")
     paused_since: datetime | None = Field(description="When it was paused.")
@@ -71,14 +71,14 @@ class ShardsReport(ReplicaReport):
     """What this replica knows of its shards. Unknown is null."""
 
     count: int = Field(description="The number of shards that this replica was given.")
-    active_count: int | None = Field(description="The number that the replicas work by.")
-    is_member: bool = Field(description="Whether this replica holds a seat.")
+    active_count: int | None = Field(description="The number of shards that is in use.")
+    is_member: bool = Field(description="Whether this replica holds its own Lease (a seat).")
     owned: list[int] = Field(description="This replica's shards.")
     members: dict[str, int] = Field(description="How many shards each member has, by identity.")
     unowned: list[int] | None = Field(description="The shards that no member has.")
     waiting_reason: str | None = Field(description="Why this replica can start no shard now.")
     failing: int = Field(description="On how many of its keys or shards a job is failing.")
-    keys_listed: int | None = Field(description="How many keys the list in force has.")
+    keys_listed: int | None = Field(description="How many keys the current list of keys has.")
     keys_owned: int | None = Field(description="How many of those this replica works on.")
     keys_error: str | None = Field(description="The type of the error of the last call of `keys`.")
 
@@ -157,11 +157,15 @@ def _public_report(
     warn_if_never_started(subject)
     report = subject.report()
     fields = {name: getattr(report, name) for name in model.model_fields}
-    if report.error:  # Its text names the API server and the account, and may quote a plugin.
+    # The routes are public, so hide the error's text. It names the API server and the account, and
+    # may quote the output of a credential plugin.
+    if report.error:
         fields["error"] = "refused" if report.error.refused else "unavailable"
     if isinstance(report, Report):
         fields["address"] = _public_address(report.address) if show_address else None
-    else:  # Keys are often customers' names, and the text of an error may quote one.
+    else:
+        # Show only a count and an error's type: keys are often customers' names, and the text of
+        # an error may quote one.
         fields["failing"] = len(report.failing)
         fields["keys_error"] = (
             None if report.keys_error is None else type(report.keys_error).__name__

@@ -30,8 +30,8 @@ class ForwardToLeader(Forwarder):
 
     Args:
         app: The application, which serves all other paths, and these too on the leader.
-        election: Whose holder gets the requests.
-        paths: Each covers itself and all below it: `/orders` covers `/orders/7`.
+        election: The election whose leader gets the requests.
+        paths: The paths to forward. Each covers all below it too: `/orders` covers `/orders/7`.
 
     Raises:
         ConfigurationError: `paths` is wrong, or `election` is not an `Election`.

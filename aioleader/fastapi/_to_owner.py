@@ -123,8 +123,9 @@ class ForwardToOwner(Forwarder):
     async def _serve_here(
         self, key: str, scope: Scope, receive: Receive, send: Send
     ) -> Failure | None:
-        """Call the application. The key may move to another replica while it reads the body, and
-        `require_owner` then refuses the request. In that case nothing is sent to the client."""
+        """Run the HTTP request in this replica's application. If the key moves to another replica
+        while the body is being read, `require_owner` refuses the request. We then send the client
+        nothing and return `REFUSED`, so that the caller can try the new owner."""
         outcome, original = Outcome(key=key), dict(scope)
 
         async def send_unless_refused(message: Message) -> None:
@@ -135,7 +136,7 @@ class ForwardToOwner(Forwarder):
         await self._app(scope, receive, send_unless_refused)
         if not outcome.refused:
             return None
-        scope.clear()  # The router has changed it, such as its `root_path` for a mount.
+        scope.clear()  # Undo the router's changes, such as a mount's `root_path`, before a retry.
         scope.update(original)
         return REFUSED
 
@@ -189,7 +190,8 @@ class ForwardToOwner(Forwarder):
         return self._renewals_of(holder)[0]
 
     def _renewals_of(self, holder: Holder | None) -> tuple[bool, bool]:
-        """Whether a recent renewal of `holder` was seen, and whether the next may still come."""
+        """Return whether we recently saw the replica `holder` renew its Lease, and whether its next
+        renewal is not yet overdue."""
         driver, found = self._replica.driver, self._seat_of(holder)
         if driver is None or found is None:
             return False, False
@@ -231,6 +233,9 @@ def _compile(paths: Iterable[str]) -> list[tuple[re.Pattern[str], Convertor[Any]
 
 
 def _and_below(regex: re.Pattern[str]) -> re.Pattern[str]:
-    """Let a slash do in place of the path's end. A further `{name:path}` would not cover all below,
-    since it matches no line break, while a route's `{name}` does."""
+    """Extend a route's regex to match all paths below it, by accepting a slash where it would end.
+
+    Appending `{name:path}` to the route would miss paths with a line break in them, which a route's
+    plain `{name}` does match.
+    """
     return re.compile(re.sub(r"(\$|\\Z)$", r"(?:\1|/)", regex.pattern))
