@@ -98,7 +98,11 @@ def start_thread(function: Callable[[], object], name: str) -> bool:
         if not threading.main_thread().is_alive():
             raise  # The interpreter is shutting down, so waiting would not help.
         if _out_of_threads.allows():
-            log.warning("cannot start a thread, and will try again (%s): check pids.max", error)
+            log.warning(
+                "cannot start a thread, and will try again (%s): check the container's limit on "
+                "processes (pids.max)",
+                error,
+            )
         return False
     _out_of_threads.reset()
     return True

@@ -110,7 +110,8 @@ class _Run:
         self._thread.start()
 
     def wait(self) -> None:
-        """Join the thread, unless we are a forked child, or a job or listener that it waits for."""
+        """Join the thread, unless we are a forked child, or a job or listener that the thread is
+        waiting for."""
         if self.pid == os.getpid() and _enclosing.get(None) is not self:
             self._thread.join()
 

@@ -127,8 +127,9 @@ class _Metrics:
             return gauge(f"aioleader_schedule_{name}", meaning, of_workers, "schedule")
 
         self.recorders: defaultdict[tuple[type, str], WeakSet[Any]] = defaultdict(WeakSet)
-        """By class and name. The references are weak because a registry lives for ever, and must
-        not keep an election alive that the program has dropped."""
+        """The objects that feed these metrics, by their class and election name. The references are
+        weak because a registry lives for ever, and must not keep an election alive that the program
+        has dropped."""
 
         self.latency = Histogram(
             "aioleader_renewal_duration_seconds",

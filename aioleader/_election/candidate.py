@@ -37,10 +37,11 @@ class Candidate(Participant["ElectionMachine"]):
         self.listeners = Listeners()
         self.leading = ReusableEvent()
         self.refusal: BackendError | None = None
-        """Set once the backend has refused this run for a whole renew deadline."""
+        """Set once the backend has refused our requests for a whole `renew_deadline`."""
         self._terminating = False
         self._listener_calls: ListenerCalls | None = None
-        self._invitations: dict[Invite, InviteAnswered | None] = {}  # Of calls of `resign(to=)`.
+        # The offer of each waiting `resign(to=)` call, and its answer once there is one.
+        self._invitations: dict[Invite, InviteAnswered | None] = {}
 
     @property
     def term(self) -> TermState | None:
@@ -67,7 +68,7 @@ class Candidate(Participant["ElectionMachine"]):
         driver = self.driver
         if driver is None or not driver.is_live:
             return None
-        # After a blocked loop, our deadline may have passed before the machine has noticed.
+        # After a blocked loop, our deadline may have passed before the state machine has noticed.
         term, campaign = driver.terms.term, driver.machine.campaign
         return None if term and campaign.holding and not term.valid else campaign.trusted_record
 
@@ -133,7 +134,7 @@ class Candidate(Participant["ElectionMachine"]):
         return term
 
     def note_terminating(self) -> None:
-        """This pod is being deleted, so this run and all later ones should not seek the Lease."""
+        """This pod is being deleted, so do not seek the Lease, now or after rejoining."""
         from aioleader._core.messages import Terminating
 
         self._terminating = True
@@ -182,7 +183,7 @@ class Candidate(Participant["ElectionMachine"]):
         if answer and answer.error:
             raise answer.error
 
-    # The candidate observes its own driver.
+    # `Observer` hooks, through which the candidate hears of its own election.
 
     def noticed(self, notice: object) -> None:
         from aioleader._core.messages import InviteAnswered

@@ -141,7 +141,8 @@ class Election:
 
     @property
     def term(self) -> Term | None:
-        """The current term, or `None` unless this process leads. It reads the clock."""
+        """The current term, or `None` unless this process leads. It checks the term's deadline, so
+        it is right even after the process was frozen."""
         if term := self._candidate.term:
             return term_of(term)
         driver = self._candidate.driver
@@ -153,7 +154,8 @@ class Election:
 
     @property
     def is_leader(self) -> bool:
-        """Whether this process leads. It reads the clock, so it holds even after a freeze."""
+        """Whether this process leads. It checks the term's deadline, so it is right even after the
+        process was frozen."""
         return self.term is not None
 
     @property
@@ -293,7 +295,8 @@ class Election:
         return fn
 
     def on_new_leader(self, fn: _NewLeader) -> _NewLeader:
-        """Decorate `fn(identity)`, sync or async, to hear of each new holder, this one too."""
+        """Decorate `fn(identity)`, sync or async, to be called when the Lease has a new holder,
+        which may be this replica."""
         check_callback("on_new_leader", fn, "identity")
         self._candidate.listeners.new_leader.append(fn)
         return fn
@@ -333,7 +336,8 @@ class Election:
 
     @asynccontextmanager
     async def lead(self) -> AsyncIterator[Term]:
-        """Wait for a term, and scope the block to it. Leaving the block keeps the Lease.
+        """Wait until this replica leads, then run the block, which is cancelled if that term ends.
+        Leaving the block keeps the Lease.
 
         Raises:
             LeadershipLost: The term ended, and the block was cancelled; or the election ended.
@@ -363,8 +367,8 @@ class Election:
         Raises:
             TimeoutError: Nobody accepted within a quarter of `lease_duration`, or 1 s if that is
                 longer, not counting an outage. This replica never stopped, and leads on.
-            BackendError: The invitation could not be withdrawn, so it may yet be accepted.
-            LeadershipLost: The Lease was deleted or overwritten while the invitation stood.
+            BackendError: The offer to `to` could not be withdrawn, so it may yet be accepted.
+            LeadershipLost: The Lease was deleted or overwritten while the offer to `to` was open.
         """
         await self._candidate.resign(None if to is None else check_successor(to))
 
@@ -407,7 +411,7 @@ def leader(
         name: The Lease's name. Replicas that give the same name compete.
         key: Makes this one lock of many under `name`, such as one for each customer. It is any
             string or integer, and 42 is the same key as `"42"`. Its Lease is deleted after use, so
-            the term has no checkpoints. It needs the Role of `aioleader rbac NAME --keys`.
+            the term has no checkpoints. It needs the Role that `aioleader rbac NAME --keys` prints.
         acquire_timeout: How long to wait for the term. It does not bound the block. With 0, make
             one attempt, and give up if the Lease is held. If its holder seems to have crashed,
             the call waits for up to one more `lease_duration`, and then takes over.

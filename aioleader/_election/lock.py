@@ -33,15 +33,18 @@ from aioleader.backends._choice import choose_backend
 LEFTOVERS_NAMED = 10
 
 _entered: set[Hashable] = set()
-"""The task and the Lease of each call that is waiting or leading."""
+"""The task and the Lease of each `leader()` call that is waiting or leading."""
 _queues: dict[Hashable, deque["Contender"]] = {}
-"""The calls for one Lease on one event loop, in order of arrival. Only the first campaigns."""
+"""The `leader()` calls for one Lease on one event loop, in order of arrival. Only the first
+campaigns."""
 _histories: dict[Hashable, LockHistory] = {}
-"""What earlier calls learned, by Lease and `identity`. Only the most recently used are kept."""
+"""What earlier `leader()` calls learned about a Lease, by Lease and `identity`. Only the most
+recently used are kept."""
 
 
 class Contender(Candidate):
-    """One call of `leader()`. `checked` only supplies the validated options and the listeners."""
+    """One call of `leader()`. `checked` is a `Candidate` that never runs, and only supplies the
+    validated options and the listeners."""
 
     # These are set as the call gets under way.
     _now: Callable[[], float]
@@ -81,7 +84,8 @@ class Contender(Candidate):
 
     def stop(self) -> None:
         super().stop()
-        self.changed.notify()  # A call that is still in the queue has no driver to do this.
+        # Wake a `leader()` call that is still queued behind others, as nothing else would.
+        self.changed.notify()
 
     @asynccontextmanager
     async def one_term(self) -> AsyncIterator[Term]:
@@ -137,7 +141,8 @@ class Contender(Candidate):
         stack.callback(_entered.remove, entry)
 
     async def _wait_for_turn(self, key: Hashable, stack: AsyncExitStack) -> None:
-        """Wait until this process's earlier calls have left, and other processes had a chance.
+        """Wait until this process's earlier `leader()` calls for the Lease have ended, and other
+        processes have had a chance to take it.
 
         If the timeout passes first and no earlier call holds the Lease, stop queueing and return.
         Only the backend can then say whether the Lease is held, or its holder dead, or the backend

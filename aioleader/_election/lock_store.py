@@ -23,7 +23,8 @@ from aioleader.backends._base import Provider
 
 KEEP_OPEN = 5.0
 MOST_KEPT_OPEN = 8
-"""A program that makes a new backend object for each call must not run out of connections."""
+"""A program that makes a new backend object for each `leader()` call must not run out of
+connections."""
 DELETE_AFTER = 5.0
 """A Lease is deleted once it has stayed released for this many seconds. A key that is in demand
 keeps its Lease, so contenders seldom meet a deletion."""
@@ -49,10 +50,11 @@ class LockStore:
         self.store = store
         self.calls = 0
         self.lingering: asyncio.Task[None] | None = None
-        """The task that keeps this open after the last call."""
+        """The task that keeps the backend open for a while after the last `leader()` call."""
         self._now = asyncio.get_running_loop().time
         self._used_at = -inf
-        self._releases: dict[str, _Release] = {}  # By the Lease's name, the oldest first.
+        # The released Leases that are yet to be deleted, by name, the oldest first.
+        self._releases: dict[str, _Release] = {}
         self._tasks = Tasks()
         self._deleter: asyncio.Task[None] | None = None
 
@@ -79,7 +81,7 @@ class LockStore:
             await self._delete_some(until, may_retry=True)
 
     async def aclose(self) -> None:
-        """Delete the remaining Leases now, even if the caller is cancelled."""
+        """Delete the released Leases of keyed locks now, even if the caller is cancelled."""
         try:
             await self._tasks.close()
         finally:
@@ -87,7 +89,8 @@ class LockStore:
                 await wait_uncancellable(self._tasks.spawn(self._delete_the_rest()))
 
     async def _delete_the_rest(self) -> None:
-        """Delete the remaining Leases. Stop at the first failure, so as not to delay the exit."""
+        """Delete all released Leases of keyed locks. Stop at the first failure, so as not to delay
+        the exit."""
         latest = next(reversed(self._releases.values()))
         await asyncio.sleep(latest.since + DELETE_AT_EXIT_AFTER - self._now())
         while self._releases and await self._delete_some(inf, may_retry=False):
@@ -107,7 +110,7 @@ class LockStore:
         except BackendError as failure:
             error = failure
         if self._releases.get(name) is not release:
-            return True  # A later call has released the Lease again in the meantime.
+            return True  # A later `leader()` call has released the Lease again in the meantime.
         del self._releases[name]
         # An API server that is starting refuses everyone, so one refusal does not show that we lack
         # the permission to delete.
@@ -117,7 +120,11 @@ class LockStore:
             message = "the Leases of leader(key=...) cannot be deleted, so they pile up: %s"
             _refusals.warn(self.store.location, message, error)
         elif error:
-            log.info("%s stays until its key is next used: %s", self.store.place(name), error)
+            log.info(
+                "could not delete %s, so it stays until leader() is next called with its key: %s",
+                self.store.place(name),
+                error,
+            )
         return error is None
 
 
@@ -138,7 +145,7 @@ _stores = Shared(_open)
 async def open_lock_store(
     provider: Provider, namespace: str | None, *, must_delete: bool
 ) -> AsyncIterator[LockStore]:
-    """Use the running loop's store for one call of `leader()`."""
+    """Open the backend for one call of `leader()`, or reuse it if it is open on this loop."""
     async with _stores.use(provider, namespace) as opened:
         opened.calls += 1
         is_lingering = opened.lingering and not opened.lingering.done()

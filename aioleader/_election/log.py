@@ -49,22 +49,23 @@ class ElectionLog(LeaseLog[ElectionMachine]):
                 now = f"now at {has}" if has else "gone or garbled"
                 if kept:
                     message = (
-                        "the Lease was deleted, replaced or edited: %s was at number %d, and is "
-                        "%s. This replica has a copy, and writes it back unless another does"
+                        "the Lease was deleted, replaced or edited: %s was at save number %d, "
+                        "and is %s. This replica has a copy, and writes it back unless another "
+                        "replica does"
                     )
                 else:
                     message = (
-                        "saved data was lost: %s was at number %d, and is %s. The Lease was "
-                        "deleted or edited, and another term began before the data was back. Work "
-                        "may be repeated, and scheduled runs missed"
+                        "saved data was lost: %s was at save number %d, and is %s. The Lease was "
+                        "deleted or edited, and another term began before the data was back. "
+                        "Work may be repeated, and scheduled runs missed"
                     )
                 self._say(logging.WARNING, message, section.value, had, now)
             case m.SavesRestored(section, sequence, was_holder=True):
-                self._say(logging.INFO, "restored %s at number %d", section.value, sequence)
+                self._say(logging.INFO, "restored %s at save number %d", section.value, sequence)
             case m.SavesRestored(section, sequence):
                 message = (
-                    "restored %s at number %d, which may be out of date: it is the last copy that "
-                    "this follower saw"
+                    "restored %s at save number %d, which may be out of date: it is the last "
+                    "copy that this follower saw"
                 )
                 self._say(logging.WARNING, message, section.value, sequence)
 
@@ -73,7 +74,9 @@ class ElectionLog(LeaseLog[ElectionMachine]):
         self._log_repeated_resets()
         self._log_if_nobody_is_eligible()
         if self._driver.done.done() and self._campaign.has_saves_to_restore:
-            self._say(logging.WARNING, "left before it could restore the Lease's saved data")
+            self._say(
+                logging.WARNING, "this replica left before it could restore the Lease's saved data"
+            )
 
     def _log_wait(self) -> None:
         view = self._campaign.view
@@ -94,8 +97,9 @@ class ElectionLog(LeaseLog[ElectionMachine]):
             self._say(
                 logging.WARNING,
                 "the Lease may keep this replica waiting for %.0f s, far longer than its own "
-                "lease_duration of %d s. If no holder chose that, put leaseDurationSeconds back; "
-                "a restart forgets a long duration that the Lease no longer shows",
+                "lease_duration of %d s. If no holder chose that, put leaseDurationSeconds back. "
+                "If the wait goes on after that, restart this replica, which still remembers the "
+                "long duration",
                 left,
                 self._timing.lease_duration,
             )
@@ -114,7 +118,8 @@ class ElectionLog(LeaseLog[ElectionMachine]):
             self._say(
                 logging.WARNING,
                 "waiting: another process holds the Lease under this replica's identity, %s. "
-                "Unless that was an earlier run, give each replica an identity of its own",
+                "Unless that is this replica from before a restart, give each replica an "
+                "identity of its own",
                 holder,
             )
         elif holder:
@@ -148,7 +153,7 @@ class ElectionLog(LeaseLog[ElectionMachine]):
 
     def _log_if_nobody_is_eligible(self) -> None:
         """An eligible replica of any rank takes a free Lease within two retry periods. If it is
-        still free after that, every replica's check is probably saying no."""
+        still free after that, every replica's `eligible` check is probably saying no."""
         if self._eligibility is None:
             return
         free_for = self._campaign.vacant_for(self._driver.clock.now())

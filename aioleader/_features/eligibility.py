@@ -17,7 +17,7 @@ from aioleader._features.user_call import NoAnswer, UserCall
 from aioleader._log import log
 from aioleader._runtime.driver import Driver
 
-_SAYS_NO = "its check says no"
+_SAYS_NO = "its eligible= check says no"
 
 
 class Eligibility:
@@ -36,7 +36,7 @@ class Eligibility:
         ready: asyncio.Event | None,
     ) -> None:
         self.answer: bool | None = None
-        self.why_not = "its check has not answered yet"
+        self.why_not = "its eligible= check has not answered yet"
         self.period, self._driver = period, driver
         key = (driver.store.location, driver.options.name, driver.options.identity, "eligible")
         self._check = UserCall(check, context, key)
@@ -56,9 +56,11 @@ class Eligibility:
             try:
                 is_eligible = bool(await self._check.make(self.period))
             except NoAnswer:
-                self._on_answer(f"its check took more than {self.period:g} s")
+                self._on_answer(f"its eligible= check took more than {self.period:g} s")
             except Exception as error:
-                self._on_answer(f"its check raised {printable(type(error).__name__)}", error)
+                self._on_answer(
+                    f"its eligible= check raised {printable(type(error).__name__)}", error
+                )
             else:
                 self._on_answer(None if is_eligible else _SAYS_NO)
             await asyncio.sleep(next_at - now())

@@ -24,7 +24,8 @@ class EventRecorder(Observer):
             driver.store.record_event(*self._held, f"{driver.identity} {self._began}{how}")
 
     def stepped(self) -> None:
-        # The end is recorded only after the release, so that sending the Event delays no handover.
+        # The Kubernetes Event for giving up the Lease is sent only after the release, so that it
+        # delays no handover.
         campaign = self._driver.machine.campaign
         if self._held and (campaign is None or campaign.holds_nothing):
             self._record_end()

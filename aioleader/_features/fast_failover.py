@@ -24,8 +24,8 @@ class FastFailover(Observer):
     def stepped(self) -> None:
         driver, machine, now = self._driver, self._driver.machine, self._driver.clock.now()
         if self._proofs.own != self._own:
-            # Each write names our process, so that others can watch it. The machine's first step
-            # only reads, so it learns the name before its first write.
+            # Each write names our process, so that others can watch it. The state machine starts
+            # with a read, so it learns the name before its first write.
             self._own = self._proofs.own
             driver.feed(m.OwnProcess(self._own))
         wanted = [] if driver.done.done() else machine.processes_to_follow(now)
@@ -54,13 +54,18 @@ class FastFailover(Observer):
         if (record.spec.holder, process) == (self._driver.identity, self._own):
             return  # This replica is the holder, and its failing renewals are logged elsewhere.
         if process is None:
-            cause = "it runs without fast failover, or its own log says why that cannot work there"
+            cause = (
+                "it runs without fast failover, or fast failover cannot work where it runs (see "
+                "its log)"
+            )
         elif process == self._own:
             cause = "it ran in this container, and only the end of a whole container is proof"
         elif process in self._following:
             cause = self._following[process].why_no_proof()
         elif process in view.awaited_processes(now):
-            return  # Each `Shards` replica watches only a few. Those watching this holder log it.
+            # Each `Shards` replica watches only a few others. The replicas that watch this holder
+            # log the wait.
+            return
         else:
             cause = "it has died, but the Lease was edited or an earlier holder may still work"
         log.warning(

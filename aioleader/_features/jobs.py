@@ -93,8 +93,8 @@ class Job:
 
 
 class Jobs(Observer):
-    """The jobs and schedules of one participant. `unit_type` says what they run for: `NoneType` for
-    an election, `int` for each shard, and `str` for each key."""
+    """The jobs and schedules of one `Election` or `Shards`. `unit_type` says what they run for:
+    `NoneType` for an election, `int` for each shard, and `str` for each key."""
 
     def __init__(self, participant: Participant[Any], unit_type: type) -> None:
         self.participant, self.unit_type = participant, unit_type

@@ -24,7 +24,7 @@ LISTENER_GRACE = 5.0
 
 
 class Listeners:
-    """The functions that a user has registered."""
+    """The user's `on_started_leading`, `on_stopped_leading` and `on_new_leader` functions."""
 
     def __init__(self) -> None:
         self.started: list[Callable[[Term], object]] = []
@@ -33,7 +33,8 @@ class Listeners:
 
 
 class ListenerCalls(Observer):
-    """Calls `listeners` during one run. `holder` says who holds the Lease, if that is known."""
+    """Calls `listeners` while the election runs. `holder` says who holds the Lease, if that is
+    known."""
 
     def __init__(self, listeners: Listeners, jobs: Jobs, holder: Callable[[], str | None]) -> None:
         self._listeners, self._jobs, self._holder = listeners, jobs, holder
@@ -43,8 +44,8 @@ class ListenerCalls(Observer):
         self._last_holder: str | None = None
 
     async def close(self) -> None:
-        """Wait for the queued calls, but not for ever: a listener may itself be waiting for the
-        election to end."""
+        """Wait for the queued calls of listeners, but not for ever: a listener may itself be
+        waiting for the election to end."""
         calling = self._calling
         if calling is None or calling.done() or calling is asyncio.current_task():
             return
@@ -95,4 +96,8 @@ class ListenerCalls(Observer):
                 is_cancel = isinstance(error, asyncio.CancelledError)
                 if is_cancel and self._calling and self._calling.cancelling():
                     raise  # `close` cancelled us. Any other cancel came from inside the listener.
-                log.exception("%s: a listener raised", self._jobs.participant.options.name)
+                log.exception(
+                    "%s: a listener raised (on_started_leading, on_stopped_leading or "
+                    "on_new_leader)",
+                    self._jobs.participant.options.name,
+                )

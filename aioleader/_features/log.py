@@ -22,7 +22,7 @@ class LeaseLog(Observer, Generic[M]):
     _group: str
     """What the replica takes part in, such as "the election"."""
     _lease: str
-    """What the log calls the replica's Lease, such as "the seat"."""
+    """What the log calls the replica's Lease, such as "the Lease"."""
     _position: str
     """What the replica has while it holds the Lease, such as "leadership"."""
     _work: str
@@ -34,7 +34,8 @@ class LeaseLog(Observer, Generic[M]):
         # The errors that were last logged, so that each is logged only once.
         self._error: BackendError | None = None
         self._interference: BackendError | None = None
-        self._last_record: Record | None = None  # It outlasts a deletion of the Lease.
+        # The Lease as last seen. It is kept after a deletion, to suggest who deleted it.
+        self._last_record: Record | None = None
 
     def _say(self, level: int, message: str, *args: object) -> None:
         log.log(level, f"%s: {message}", self._driver.options.name, *args)
@@ -88,7 +89,7 @@ class LeaseLog(Observer, Generic[M]):
     def _log_failures(self) -> None:
         error, name = self._machine.error, self._driver.options.name
         if error and error is not self._error:
-            self._failures.warn(error, "%s: request failed, retrying: %s", name, error)
+            self._failures.warn(error, "%s: backend request failed, retrying: %s", name, error)
         elif self._error and not error and self._failures.reset():
             self._say(logging.INFO, "the backend answers again")
         interference = self._driver.interference_error

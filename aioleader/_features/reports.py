@@ -21,7 +21,7 @@ class JobReport:
         state: `"idle"` while this replica does not lead, `"running"`, `"waiting"` for the next
             slot, `"paused"`, `"restarting"` after a failure, `"done"` for this term, `"failed"` if
             it raised and does not start again before the next term, or `"stalled"` if a wrong clock
-            has put a schedule's record into the future. Later versions may add states.
+            has put a schedule's progress into the future. Later versions may add states.
         failures: How often in a row it has failed. A job counts on this replica, and starts afresh
             once it has returned or has run for a minute. A schedule counts the tries that raised or
             timed out on any replica, since a run last succeeded.

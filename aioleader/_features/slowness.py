@@ -45,7 +45,7 @@ class SlownessLog:
 
     def warn(self, round_trip: float, loop_delay: float) -> None:
         if (round_trip, loop_delay) == self._figures:
-            return  # This is called after every step, and the figures change only with a request.
+            return  # This is called very often, and the figures change only with a backend request.
         self._figures = round_trip, loop_delay
         known, self._found = self._found, self.find(round_trip, loop_delay)
         for kind, text in self._found.items() - known.items():

@@ -31,9 +31,10 @@ class Features(Observer):
     ) -> None:
         self.jobs = Jobs(participant, unit_type)
         self.eligibility: Eligibility | None = None
-        """`None` before the first run, and without the option `eligible`."""
+        """Calls the `eligible` check. `None` if there is none, or before the replica starts."""
         self.ready: asyncio.Event | None = None
-        """If there is one, the replica's `eligible` check is not called until it is set."""
+        """With `keys=`, set once the first list of keys has come. The `eligible` check waits for
+        that."""
         self.records_events = True
         self._participant, self._events = participant, events
         # The jobs go first, so that whoever wakes up on a new term finds them started.

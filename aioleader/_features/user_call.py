@@ -20,7 +20,7 @@ class NoAnswer(TimeoutError):
 
 
 class UserCall:
-    """At most one call runs at a time, so threads and tasks never pile up behind a hung one.
+    """Calls a user's function, one call at a time, so none pile up behind a hung one.
 
     Args:
         function: An async function, or a plain one, which gets a thread.

@@ -87,16 +87,19 @@ class Driver(Generic[M]):
             options, self.clock, machine.saved, self.feed, self.observers, self.make_work
         )
         self.loop_delay = 0.0
-        """How long the task of the last request had to wait for the event loop to start it."""
+        """How long the task of the last backend request had to wait for the event loop to start
+        it."""
         self.halted = False
-        """Whether the machine gets no more events; see `halt`."""
+        """True after `halt`, as on a crash: the state machine gets no more events."""
         self.crash: AioleaderError | None = None
         """The bug in aioleader that halted this driver, if any."""
         self.done: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._runner = Runner(machine, self, self.terms)
         self._watch: OpenWatch | None = None
-        self._early_events: list[m.Event] | None = []  # `None` once the store is ready.
-        self._events: list[m.Event] = []  # The first is being handled, and the others wait.
+        # Events that wait for the backend to be ready. `None` once it is.
+        self._early_events: list[m.Event] | None = []
+        # The state machine's queue of events. The first is being handled.
+        self._events: list[m.Event] = []
         self._last_purpose: Purpose | None = None
         self._pid = os.getpid()
         self._timer: asyncio.TimerHandle | None = None
@@ -107,7 +110,7 @@ class Driver(Generic[M]):
 
     @property
     def is_live(self) -> bool:
-        """Whether the machine still gets events, so that what it knows is current."""
+        """Whether the state machine still gets events, so that what it knows is current."""
         return not (self.halted or self.done.done())
 
     @property
@@ -152,7 +155,7 @@ class Driver(Generic[M]):
             await self._tasks.close(REPLY_GRACE if released else 0)
 
     def halt(self, reason: LossReason) -> None:
-        """Cancel the work and stop driving the machine. The Lease is left to expire."""
+        """Cancel the work and stop the state machine. The Lease is left to expire."""
         self.halted = True
         with suppress(Exception):  # `end` cancels the work before it calls anything that may raise.
             self.terms.end(m.End(reason, lost=True))
@@ -160,7 +163,7 @@ class Driver(Generic[M]):
         self.feed(m.Tick())
 
     def _on_crash(self, error: BaseException) -> None:
-        """After a bug the machine's state cannot be trusted, so this replica stops leading."""
+        """After a bug the state machine cannot be trusted, so this replica stops leading."""
         message = f"{self.options.name}: aioleader crashed, and this replica takes no further part"
         log.error("%s", message, exc_info=error)
         if not self.crash:
@@ -183,16 +186,16 @@ class Driver(Generic[M]):
         self.feed(m.Watching(live))
 
     def feed_when_ready(self, event: m.Event) -> None:
-        """Like `feed`, but hold the event until the store is ready. The first event starts the
-        machine's timeouts, and a slow start of the store would look like a silent server."""
+        """Like `feed`, but hold the event until the backend is ready. The first event starts the
+        state machine's timeouts, and a slow start of our client would look like a silent server."""
         if self._early_events is None:
             self.feed(event)
         else:
             self._early_events.append(event)
 
     def feed(self, event: m.Event) -> None:
-        """Give the machine an event, and carry out its actions. If this is called while another
-        event is being handled, for example by an observer, the new event waits its turn."""
+        """Give the state machine an event, and carry out its actions. If this is called while
+        another event is being handled, for example by an observer, the new event waits its turn."""
         if os.getpid() != self._pid and not self.done.done():
             # This is a forked child, which must not release the Lease that its parent holds.
             self.done.set_result(None)
@@ -275,7 +278,9 @@ class Driver(Generic[M]):
         except BackendError as error:
             result = error.with_traceback(None)
         except Exception as error:
-            log.exception("%s: a request failed with an unexpected error", self.options.name)
+            log.exception(
+                "%s: a backend request failed with an unexpected error", self.options.name
+            )
             result = BackendError(f"unexpected {type(error).__name__}; see the log")
         known, now = self.interference_error, self.clock.now()
         had_no_effect = isinstance(request, m.Write) and self.interference.on_answered(

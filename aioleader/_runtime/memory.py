@@ -36,7 +36,8 @@ _memories: dict[Hashable, Memory] = {}
 
 
 def recall(key: Hashable) -> Memory:
-    """Returns a copy, since two runs in one process may use the same Lease at once."""
+    """What this process remembers of the Lease `key`. It is a copy, since two elections in one
+    process may use the same Lease at once."""
     known = _memories.get(key) or Memory()
     return Memory(known.copy, dict(known.last_tries))
 

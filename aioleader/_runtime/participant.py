@@ -43,17 +43,18 @@ class Participant(Observer, ABC, Generic[M]):
         """`main_lease` is the election's Lease, or the Lease that assigns shards to replicas."""
         self.options, self._main_lease = options, main_lease
         self.observers: list[Observer] = [self]
-        """The observers of every run. `driver.observers` also has those of the present run only."""
+        """The observers that stay when the replica leaves and rejoins. `driver.observers` has
+        these, and also those that last only until it leaves."""
         self.changed = Notifier()
-        """Notified after each event that the state machine handles, and when a run ends."""
+        """Notified after each event that the state machine handles, and when the replica leaves."""
         self.running = False
-        # These describe the present run, or else the last one.
+        # These are set each time the replica starts to take part, and stay after it has left.
         self.backend: Backend | None = None
-        """`None` before the first run, because the default backend is only chosen then."""
+        """`None` until the replica first starts, as the default backend is only chosen then."""
         self.driver: Driver[M] | None = None
-        """`None` until the backend has opened."""
+        """Runs the state machine. `None` until the backend has opened."""
         self.context = contextvars.Context()
-        """The context variables of the code that began the run. Users' functions get a copy."""
+        """The context variables of the code that called `open`. Users' functions get a copy."""
         self._stop_requested = False
         self._fatal_loss: LossReason | None = None
         self._identity_suffixes: dict[int, str] = {}  # By process id, so a fork gets a new one.
@@ -71,7 +72,7 @@ class Participant(Observer, ABC, Generic[M]):
         process. A subclass waits here for what must finish first, such as the user's listeners."""
 
     def observe(self, observer: Observer) -> None:
-        """Report to `observer` from now on, in this run and in all later ones."""
+        """Report to `observer` from now on, also after the replica leaves and rejoins."""
         self.observers.append(observer)
         if self.driver:
             self.driver.observers.append(observer)
@@ -86,7 +87,7 @@ class Participant(Observer, ABC, Generic[M]):
 
     @property
     def finished(self) -> bool:
-        """Whether no further term will begin in this run."""
+        """Whether the replica is not taking part, so no term begins until it is started again."""
         return not self.running or bool(self.driver and self.driver.done.done())
 
     def why_finished(self) -> Exception:
@@ -102,7 +103,7 @@ class Participant(Observer, ABC, Generic[M]):
 
     @asynccontextmanager
     async def open_until_sigterm(self) -> AsyncIterator[None]:
-        """Like `open`, but SIGTERM stops the run, cancels the body and raises `SystemExit`."""
+        """Like `open`, but SIGTERM stops the work, cancels the body and raises `SystemExit`."""
         async with (
             exit_on_sigterm(self.stop, wanted=self.options.handle_sigterm) as receiver,
             self.open() as driver,
@@ -173,7 +174,7 @@ class Participant(Observer, ABC, Generic[M]):
         driver: Driver[M] = (provider.driver_factory or Driver)(
             options, identity, machine, store, proofs, provider.wall_clock, memory, self.observers
         )
-        if not provider.sole_holder:  # On the standalone backend each run has a new Lease.
+        if not provider.sole_holder:  # On the standalone backend no Lease outlasts its election.
             stack.callback(lambda: remember(key, None if driver.halted else memory))
         return driver
 
@@ -187,7 +188,7 @@ class Participant(Observer, ABC, Generic[M]):
                 end_process("%s: ending the process (exit_on='loss'): %s", self.options.name, why)
 
     def stop(self) -> None:
-        """Begin to end the term and the run. It does not wait for either."""
+        """Begin to stop the work and leave the election. It does not wait for either."""
         self._stop_requested = True
         self.step_down(LossReason.STOPPED)
 
@@ -195,7 +196,7 @@ class Participant(Observer, ABC, Generic[M]):
         if self.driver:
             self.driver.step_down(reason)
 
-    # The participant observes its own driver.
+    # `Observer` hooks, through which the participant hears of its own election.
 
     def lost(self, term: TermState, reason: LossReason) -> None:
         if self.driver and self.driver.options.exit_on == "loss":

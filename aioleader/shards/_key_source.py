@@ -23,11 +23,11 @@ from aioleader._log import LogLimiter, log
 from aioleader._runtime.driver import Driver
 
 LEAST_TIMEOUT = 30.0
-"""A call may take a whole period, and at least this long, before it counts as hung."""
+"""A call of `keys` counts as hung after `keys_every` or this many seconds, whichever is longer."""
 
 LEAST_PAUSE = 1.0
-"""The least seconds between two calls, unless `Shards.refresh()` asks for one. A key that is not
-listed also causes a call, and any web client can name such keys as fast as it likes."""
+"""The least seconds between two calls of `keys`, unless `Shards.refresh()` asks for one. A key that
+is not listed also causes a call, and any web client can name such keys as fast as it likes."""
 
 
 @attrs.frozen
@@ -47,7 +47,7 @@ class KeySource:
         on_list: Callable[[frozenset[str]], None],
     ) -> None:
         self.error: Exception | None = None
-        """Why the latest call gave no list, if it did not."""
+        """Why the latest call of the user's `keys` function failed, or `None` if it did not."""
         self._name, self._period, self._on_list = driver.options.name, options.period, on_list
         read = _read_on_loop if is_async(options.function) else _read_in_thread
         key = (driver.store.location, driver.options.name, driver.options.identity, "keys")

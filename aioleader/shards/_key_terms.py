@@ -45,13 +45,15 @@ class KeyTerms(Observer):
         self.owned_count = 0
         """How many keys have a term that is not being given up."""
         self.stuck: set[str] = set()
-        """Keys that were removed from the list, and whose work has outlasted the grace."""
+        """Keys that were removed from the list, and whose work has outlasted `shutdown_grace`."""
         self._driver, self._terms, self._count = driver, driver.terms, driver.machine.options.count
         self.listed = KeysByShard(self._count)
         self._to_start: deque[str] = deque()
         self._all_started, self._loop = Notifier(), asyncio.get_running_loop()
-        self._ending: set[str] = set()  # They cannot start again until their work has ended.
-        self._last_request = 0  # The id of the latest operator's request (such as a trigger) seen.
+        # Keys whose work is stopping. They cannot start again until it has ended.
+        self._ending: set[str] = set()
+        # The id of the newest trigger or cancel of a schedule that `stepped` has looked at.
+        self._last_request = 0
         self.source = KeySource(driver, options, context, self._on_list)
 
     async def wait_for_starts(self, *, refresh: bool, at_once: bool = True) -> None:
@@ -104,7 +106,8 @@ class KeyTerms(Observer):
             asyncio.get_running_loop().call_soon(self._start_some)
 
     def _start_some(self) -> None:
-        """The list and the shards may have changed since a key was queued, so check again."""
+        """Begin the terms of a batch of queued keys. Skip any key that has left the list since it
+        was queued, or whose shard is no longer ours."""
         by_unit = self._terms.by_unit
         for _ in range(min(STARTS_AT_A_TIME, len(self._to_start))):
             key = self._to_start.popleft()
@@ -161,7 +164,7 @@ class KeyTerms(Observer):
         keys = [unit for unit in units if isinstance(unit, str)]
         self._ending.difference_update(keys)
         self.stuck.difference_update(keys)
-        self._start(keys)  # This starts only those that were listed again during their cleanup.
+        self._start(keys)  # Only keys that were listed again during their cleanup start.
 
 
 class _UnlistedKeyTerm(Term):

@@ -19,7 +19,8 @@ from aioleader.shards._waiting import why_waiting
 
 
 class ShardLog(LeaseLog[Member]):
-    _group, _lease, _position = "the shards", "the seat", "its seat"
+    _group = "the shards"
+    _lease = _position = "its own Lease (seat)"
     _work = "the work of all shards"
     _explanations = EXPLANATIONS | {
         LossReason.STOPPED: "this replica is stopping",
@@ -38,7 +39,11 @@ class ShardLog(LeaseLog[Member]):
         self._say(logging.INFO, "sharing %d shards as %s, in %s", count, driver.identity, place)
 
     def began(self, term: TermState) -> None:
-        self._say(logging.INFO, "joined the members, on seat %d", self._machine.seat)
+        self._say(
+            logging.INFO,
+            "joined the replicas that share the shards, with its own Lease (seat %d)",
+            self._machine.seat,
+        )
 
     def ended(self, term: TermState, reason: LossReason) -> None:
         if reason in VOLUNTARY:
@@ -49,7 +54,9 @@ class ShardLog(LeaseLog[Member]):
             case m.BeginUnits(units, token):
                 self._say(logging.INFO, "starting %s, with token %d", describe_units(units), token)
             case m.EndUnits(units, LossReason.REMOVED):
-                self._say(logging.INFO, "stopping %s, no longer listed", describe_units(units))
+                self._say(
+                    logging.INFO, "stopping %s, which keys= no longer lists", describe_units(units)
+                )
             case m.EndUnits(units, lost=False):
                 self._say(logging.INFO, "giving up %s", describe_units(units))
             case m.EndUnits(units):
@@ -74,7 +81,7 @@ class ShardLog(LeaseLog[Member]):
             case sm.CheckpointsPutBack(unit):
                 message = (
                     "the checkpoint Lease of %s was deleted, and its last owner has not put it "
-                    "back; restored a copy that may be out of date"
+                    "back; restored a copy of its values that may be out of date"
                 )
                 self._warn_once(message, unit)
             case sm.CheckFailed(None, error):
@@ -97,32 +104,36 @@ class ShardLog(LeaseLog[Member]):
 
     def _log_carry_over(self, notice: sm.SchedulesCarriedOver) -> None:
         shard, count = notice.shard, notice.from_count
-        message = "the schedules of %s go on from where they were with count=%d"
+        message = (
+            "the schedules of %s go on from the progress that was saved when there were %d shards"
+        )
         self._say(logging.INFO, message, shard, count)
         if notice.unfinished:
             message = (
-                "the count changed from %d when only some shards had finished the last slot of %s. "
-                "For %s that slot counts as interrupted, so it may run again for keys that have "
-                "had it. Any earlier slot that an old shard had yet to run is skipped"
+                "the number of shards changed from %d when not all of them had finished the last "
+                "slot of %s. For %s that slot counts as interrupted, so it may run "
+                "again for keys that have had it. Any earlier slot that an old shard had yet to "
+                "run is skipped"
             )
             self._warn_once(message, count, ", ".join(map(quoted, notice.unfinished)), shard)
         if notice.dropped_triggers:
             message = (
-                "the count changed from %d before a triggered run of %s had finished. That run is "
-                "dropped, since no shard has the same keys now: trigger it again if it is needed"
+                "the number of shards changed from %d before a triggered run of %s had finished. "
+                "That run is dropped, since no shard has the same keys now: trigger it again if "
+                "it is needed"
             )
             self._warn_once(message, count, ", ".join(map(quoted, notice.dropped_triggers)))
 
     def _warn_once(self, message: str, *arguments: object) -> None:
-        """Within a minute, the same message for further shards or keys is logged only as INFO."""
+        """Log a warning. Repeats within a minute, as for other shards, are logged as INFO."""
         level = logging.WARNING if self._checkpoint_warnings.allows(message) else logging.INFO
         self._say(level, message, *arguments)
 
     def _log_fence(self, fence: sm.SeatFenced) -> None:
         if fence.has_died:
-            message = "there is proof that %s has died; freeing seat %d and its shards"
+            message = "there is proof that %s has died; freeing its Lease (seat %d) and its shards"
         else:
-            message = "%s has stopped renewing; freeing seat %d and its shards"
+            message = "%s has stopped renewing; freeing its Lease (seat %d) and its shards"
         self._say(logging.INFO, message, printable(fence.holder), fence.seat)
         self._fence = fence
 
@@ -130,7 +141,7 @@ class ShardLog(LeaseLog[Member]):
         overview = self._machine.overview
         table_was_reset = bool(overview.table) and overview.unreadable is Unreadable.GARBLED
         if table_was_reset and not self._table_was_reset:
-            message = "the table that assigns the shards was deleted or edited; putting it back"
+            message = "the Lease that assigns the shards was deleted or edited; putting it back"
             self._say(logging.WARNING, message)
         self._table_was_reset = table_was_reset
         waiting = why_waiting(self._machine, self._driver.clock.now())

@@ -40,17 +40,17 @@ class Replica(Participant[Member]):
         self.jobs = self.features.jobs
         self.observe(FailingPublisher(self.jobs))
         self.keys: KeyTerms | None = None
-        """`None` before the first run, and without `keys=`."""
+        """The terms of our keys. `None` until the shards first start, and without `keys=`."""
         if key_options:
             self.features.ready = ReusableEvent()
-        self._owned: dict[int, Term] = {}  # The shards that are not being given up.
+        self._owned: dict[int, Term] = {}  # Our shards, except those being given up.
         self._changes_of_owned = 0
         self._copy_of_owned: tuple[int, Mapping[int, Term]] = (0, {})
 
     def _already_running(self) -> UsageError:
         return UsageError(
             f"the shards {self.options.name!r} are already running: make another Shards for a "
-            "second member"
+            "second replica"
         )
 
     def _make_machine(self, options: Options, memory: Memory) -> Member:

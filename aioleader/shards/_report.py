@@ -33,18 +33,19 @@ class ShardsReport(ReplicaReport):
             `count`, this replica stands by.
         is_member: Whether this replica holds a seat (its own Lease), and is not giving it up.
         owned: This replica's shards, in order.
-        members: How many shards each member has, by identity. Empty if that is unknown.
-        unowned: The shards of `active_count` that no member has, in order.
+        members: How many shards each replica has, by identity. Empty if that is unknown.
+        unowned: The shards of `active_count` that no replica has, in order.
         waiting_reason: Why this replica can start no shard now, or `None` if it can.
         error: The latest failure, for as long as the backend fails.
         healthy: False when a restart would help: a shard's work runs on past `shutdown_grace` or
-            the seat's expiry, or aioleader has crashed. An outage of the backend leaves it true.
+            the expiry of this replica's Lease, or aioleader has crashed. An outage of the backend
+            leaves it true.
         eligible: The last answer of this replica's `eligible` check. True if it has none.
         jobs: Each job and schedule by name, summed up over this replica's shards or keys. It is
             left out of equality.
         failing: Each key or shard of this replica on which a job or schedule is failing, with the
             report of the one that has failed most often in a row. It is left out of equality.
-        keys_listed: How many keys the list in force has. `None` before the first list.
+        keys_listed: How many keys `keys` last returned. `None` before its first valid list.
         keys_owned: How many of them this replica works on. `None` without `keys=`.
         keys_error: Why the latest call of `keys` gave no list: what it raised, a `TimeoutError`,
             or a `ConfigurationError` for a list that was refused. The last list stays in force.

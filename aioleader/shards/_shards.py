@@ -48,8 +48,8 @@ class Shards:
         keys: A function, async or run in a thread, that returns the keys to work on, such as the
             ids of all tenants: up to 100,000 strings of up to 1,024 characters. Jobs and schedules
             then run for each key, on the owner of its shard, and each key has its own checkpoints.
-            A replica takes no shard before its first list. If a later call raises, hangs or
-            returns a bad list, the last list stays in force.
+            A replica takes no shard until `keys` has returned a list. If a later call raises, hangs
+            or returns a bad list, the last list stays in force.
         keys_every: The time between two calls of `keys`.
         settle: How long a new replica waits before it takes shards from running ones, so that a
             rollout or a crash loop moves few. It gets shards that have no owner at once. Default:
@@ -201,10 +201,11 @@ class Shards:
     def job(self, fn: _Job) -> _Job:
         """Decorate `async def fn(shard, term)` to run for each shard that this replica owns.
 
-        With `keys=` it is `fn(key, term)`, and runs for each listed key of those shards. It is
-        cancelled when that term ends. One that returns is done for that term. One that raises is
-        logged and starts again for that shard or key alone, after 0.5 s, doubling to 30 s. A plain
-        `def` gets a thread for each, and should return once `term.stopping` is true.
+        With `keys=` it is `fn(key, term)`, and runs for each listed key of those shards. The job is
+        cancelled when this replica stops owning that shard or key, which ends `term`. One that
+        returns is done for that term. One that raises is logged and starts again for that shard or
+        key alone, after 0.5 s, doubling to 30 s. A plain `def` gets a thread for each, and should
+        return once `term.stopping` is true.
         """
         self._replica.jobs.add_function(fn, restarts=True)
         return fn
@@ -225,7 +226,8 @@ class Shards:
 
         With `keys=` it is `fn(key, run)`, and runs for each key. The options and the guarantees
         are those of `Election.schedule`. Each shard or key has its own saved progress, which moves
-        with it to its next owner. A move waits for a run in progress, for at most `shutdown_grace`.
+        with it to its next owner. Moving a shard waits for a run in progress, for at most
+        `shutdown_grace`.
 
         Raises:
             ConfigurationError: An option is wrong, or the name is taken.
@@ -247,12 +249,13 @@ class Shards:
         return Controls(self._replica.jobs.schedules, partial(ShardScheduleControl, self._replica))
 
     def around_runs(self, factory: _Wrapper) -> _Wrapper:
-        """Run each try inside `async with factory(name, run):`, as `Election.around_runs` does."""
+        """Run each try of each schedule inside `async with factory(name, run):`, as
+        `Election.around_runs` does."""
         self._replica.jobs.schedules.add_wrapper(factory)
         return factory
 
     async def run(self) -> NoReturn:
-        """Take part, and rejoin after each loss, until cancelled.
+        """Share the shards until cancelled. A replica that loses its own Lease joins again.
 
         Raises:
             ConfigurationError: The backend's settings are wrong, such as its kubeconfig.
@@ -263,7 +266,7 @@ class Shards:
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator["Shards"]:
-        """Take part in the background. This enters at once, and no loss cancels its body.
+        """Share the shards in the background. This enters at once, and no loss cancels its body.
 
         Leaving stops the work, and passes each shard on as soon as its cleanup has ended. So does
         SIGTERM, which then cancels the body.

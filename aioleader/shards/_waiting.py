@@ -15,24 +15,28 @@ def why_waiting(member: Member, now: float) -> str | None:
     if overview.unreadable is Unreadable.NEWER:
         return (
             f"the Lease {options.names.table} is from a newer aioleader: upgrade it here, or stop "
-            "the newer replicas, after which this one replaces that table"
+            "the newer replicas, after which this one replaces that Lease"
         )
     if now < seats.reset_ends_at:
         return (
-            "a seat was deleted or emptied, so its last holder may go on working for up to a lease "
-            "duration. If this repeats, look for a tool that prunes or replaces Leases"
+            "a replica's own Lease (seat) was deleted or emptied, so its last holder may go on "
+            "working for up to a lease duration. If this repeats, look for a tool that prunes or "
+            "replaces Leases"
         )
     if unknown := seats.held.keys() - seats.claims.keys():
         return (
-            f"the Lease {options.names.seat(min(unknown))} is held, and does not say for which "
-            "shards: stop whatever else writes to it, or removes its annotations"
+            f"the Lease {options.names.seat(min(unknown))} is held, and does not say which shards "
+            "its holder owns: stop whatever else writes to it, or removes its annotations"
         )
     if member.seat is None and overview.listed_at > -inf and len(seats.held) >= MOST_SEATS:
-        return f"all {MOST_SEATS} seats are taken: run fewer replicas"
+        return f"all {MOST_SEATS} Leases for replicas (seats) are taken: run fewer replicas"
     if table and table.count != options.count and member.seat in table.members:
         until = f"more replicas are configured for {options.count} than for {table.count}"
         if held_up := [at for at, each in table.members.items() if each.keeps_count]:
-            until = f"the member on seat {held_up[0]} has left, whose work would not stop"
+            until = (
+                "the replica whose work would not stop has left (it holds the Lease "
+                f"{options.names.seat(held_up[0])})"
+            )
         return (
             f"the other replicas use {table.count} shards, and this one is configured for "
             f"{options.count}: it stands by until {until}"

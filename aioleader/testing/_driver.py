@@ -24,7 +24,7 @@ class FakeDriver(Driver[M]):
         super().__init__(*arguments)
 
     def kill(self) -> None:
-        """End the work at once, and do nothing more until the test leaves the run."""
+        """End the work at once, and do nothing more until the test leaves `running()`."""
         # This drops the log, the listeners and the Events, since a dead process has none of them.
         self.observers[:] = self._lasting_observers
         self.halt(LossReason.DEADLINE)

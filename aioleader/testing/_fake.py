@@ -154,7 +154,8 @@ class FakeProvider(Provider):
         self.wall_clock = FakeWallClock()
         self.cut_off: set[str] = set()
         self._namespaces: dict[str, MemoryLeases] = {}
-        self._processes: dict[Store, tuple[str, FakeProcess]] = {}  # With their identities.
+        # Each running candidate's identity and process, by its store.
+        self._processes: dict[Store, tuple[str, FakeProcess]] = {}
         self.driver_factory = self._make_driver
         self.deaths = Deaths()
 

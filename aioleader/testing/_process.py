@@ -15,7 +15,7 @@ step, or the test would hang."""
 
 
 class FakeProcess:
-    """One run of one candidate. `kill`, `freeze` and `thaw` work from any thread."""
+    """A running candidate's pretend process. `kill`, `freeze` and `thaw` work from any thread."""
 
     def __init__(self, kill_candidate: Callable[[], None]) -> None:
         self.killed = self.frozen = False

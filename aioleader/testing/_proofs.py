@@ -29,7 +29,7 @@ class Deaths:
 
 
 class FakeProofs:
-    """The `Proofs` of one run of one candidate. While it is cut off, it learns of no death."""
+    """Tells one running candidate which others were killed, unless it is cut off."""
 
     def __init__(self, deaths: Deaths, is_cut_off: Callable[[], bool]) -> None:
         self.own = ProcessId(secrets.token_hex(16))

@@ -83,7 +83,7 @@ async def test_with_nobody_eligible_nobody_leads_and_each_says_why(start, fake, 
     await start("c", eligible=asyncio.Event().wait)
     await asyncio.sleep(120)
     assert fake.holder("work") is None
-    said = "work: nobody leads, and this replica is not eligible: its check "
+    said = "work: nobody leads, and this replica is not eligible: its eligible= check "
     assert sorted(each for each in warnings(caplog) if "nobody leads" in each) == [
         f"{said}raised KeyError",
         f"{said}says no",
@@ -151,7 +151,7 @@ async def test_a_sync_eligible_check_runs_in_a_thread_with_the_callers_context(f
 @virtual
 async def test_a_lambda_around_an_async_eligible_check_is_awaited(fake):
     check = Check(False)
-    with pytest.raises(TimeoutError, match="not eligible: its check says no"):
+    with pytest.raises(TimeoutError, match="not eligible: its eligible= check says no"):
         await leader("work", backend=fake, eligible=lambda: check(), acquire_timeout=0).__aenter__()
 
 
@@ -209,7 +209,7 @@ async def test_a_sync_eligible_check_that_raises_stop_iteration_is_called_again(
         "work", backend=fake, eligible=lambda: next(next(answers, iter([True]))), **timings
     ) as term:
         assert term.valid
-    assert "its check raised RuntimeError" in caplog.text
+    assert "its eligible= check raised RuntimeError" in caplog.text
 
 
 async def test_repeated_leader_calls_start_no_second_thread_for_a_blocked_eligible_check(fake):

@@ -185,7 +185,7 @@ async def test_the_log_says_who_leads_why_we_wait_and_why_a_term_ended(fake, can
         assert [each for each in caplog.messages[1:] if "far longer" not in each] == [
             r"work: waiting: evil\n\x1b[2J leads",
             f"work: leading as a, with token {token}",
-            "work: request failed, retrying: cut off from the fake cluster",
+            "work: backend request failed, retrying: cut off from the fake cluster",
             "work: lost leadership: no renewal was confirmed before the deadline "
             "(cut off from the fake cluster); cancelling the work",
         ]

@@ -78,7 +78,7 @@ async def test_the_leader_overwrites_stale_checkpoints_from_an_outside_edit(fake
             assert values(fake) == {"cursor": 2}
         annotate(fake, stale)
     assert values(fake) == {"cursor": 2}  # The release wrote it.
-    assert "aioleader/state was at number 2, and is now at 1" in caplog.text
+    assert "aioleader/state was at save number 2, and is now at 1" in caplog.text
 
 
 async def test_an_outside_edit_of_checkpoints_with_a_higher_sequence_number_is_kept(fake, lead):
@@ -308,7 +308,7 @@ async def test_a_deleted_lease_is_restored_with_a_warning_and_no_value_is_logged
         await asyncio.sleep(20)
         assert values(fake) == {"cursor": "secret"}
     assert sum("This replica has a copy" in each for each in caplog.messages) == 2
-    assert "work: restored aioleader/state at number 1" in caplog.messages
+    assert "work: restored aioleader/state at save number 1" in caplog.messages
     assert "saved data was lost" not in caplog.text
     assert "secret" not in caplog.text
 

@@ -108,7 +108,7 @@ async def test_a_follower_restores_what_a_dead_leader_saved_and_warns(fake, cand
         lease(fake).delete()
         await b.leading.wait()
         assert await b.term.load("cursor") == 4182
-    assert "restored aioleader/state at number 1, which may be out of date" in caplog.text
+    assert "restored aioleader/state at save number 1, which may be out of date" in caplog.text
 
 
 async def test_a_replica_that_cannot_restore_saved_data_logs_that_as_it_leaves(

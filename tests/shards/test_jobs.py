@@ -174,10 +174,10 @@ async def test_the_log_reports_joins_moves_and_stops_in_terms_of_shards(team, ca
         f"work: {line}"
         for line in [
             "sharing 4 shards as a, in namespace default in memory",
-            "joined the members, on seat 0",
+            "joined the replicas that share the shards, with its own Lease (seat 0)",
             f"starting shards 0-3, with token {tokens[0]}",
             "sharing 4 shards as b, in namespace default in memory",
-            "joined the members, on seat 1",
+            "joined the replicas that share the shards, with its own Lease (seat 1)",
             "giving up shards 2-3",
             f"starting shards 2-3, with token {tokens[1]}",
             "giving up all shards: this replica is stopping",

@@ -116,12 +116,15 @@ async def test_a_replica_past_the_last_seat_waits_for_a_free_one(team, caplog):
         assert (team.fake.holder(f"{NAME}.seat-127"), team.split["last"]) == ("last", 2)
         extra = await team.join("extra")
         assert (extra.report().is_member, extra.owned) == (False, {})
-        assert extra.report().waiting_reason == "all 128 seats are taken: run fewer replicas"
+        assert (
+            extra.report().waiting_reason
+            == "all 128 Leases for replicas (seats) are taken: run fewer replicas"
+        )
         assert extra.owner(3).identity == "last"
         await team.stop(first)
         await asyncio.sleep(0.25)
         assert team.split == {"last": 2, "extra": 2}
-    assert len(logged(caplog, "seats are taken")) == 1
+    assert len(logged(caplog, "(seats) are taken")) == 1
 
 
 def test_the_largest_table_is_even_and_fits_in_a_lease():

@@ -41,7 +41,7 @@ def test_a_move_is_no_loss_and_a_lost_seat_ends_the_process_only_if_asked(spawn,
     crew.wait_until_even([first])
     crew.wait_until_even([first, crew.start()])
     Path(os.environ["AIOLEADER_LOCAL_PATH"]).unlink()
-    first.wait_for("lost its seat")
+    first.wait_for("lost its own Lease")
     if exit_on == "overrun":
         first.wait_for("^cleaned 0")
         first.signal(signal.SIGTERM)

@@ -43,7 +43,7 @@ async def test_each_slot_runs_once_through_changes_of_count_with_gaps_between(te
     for shards in runs.values():
         count = shards[0][1]
         assert sorted(shards) == [(shard, count) for shard in range(count)]
-    assert not [each for each in warnings_in(caplog) if "count changed" in each]
+    assert not [each for each in warnings_in(caplog) if "number of shards changed" in each]
 
 
 @pytest.mark.parametrize(("attempts", "repeats"), [(3, [(0, 3), (1, 3), (2, 3)]), (1, [])])

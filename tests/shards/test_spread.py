@@ -129,8 +129,10 @@ async def test_a_cut_off_member_stops_at_its_deadline_and_is_replaced_at_its_exp
         lost, taken = team.of(shard)[-2:]
         assert (lost.ended, taken.began) == approx((deadline, deadline + 5), abs=0.1)
         assert len(a.owned) == 4
-        assert len(logged(caplog, "b has stopped renewing; freeing seat 1")) == 1
-        assert len(logged(caplog, "request failed")) == len(logged(caplog, "lost its seat")) == 1
+        assert len(logged(caplog, "b has stopped renewing; freeing its Lease (seat 1)")) == 1
+        assert (
+            len(logged(caplog, "request failed")) == len(logged(caplog, "lost its own Lease")) == 1
+        )
         fake.heal(b)
         await asyncio.sleep(10)
         assert team.split == {"a": 2, "b": 2}

@@ -211,7 +211,9 @@ async def test_stuck_work_cancels_a_change_of_the_shard_count(team):
         seen = team.split
         may_end.set()
         assert seen == {"old": 2}
-        assert "seat 0 has left, whose work would not stop" in new.report().waiting_reason
+        reason = new.report().waiting_reason
+        assert "whose work would not stop has left" in reason
+        assert reason.endswith(".seat-0)")
         await team.stop(old)
         await asyncio.sleep(1)
         assert team.split == {"new": 2, "newer": 2}

@@ -69,7 +69,8 @@ class Try:
                 raise
 
     async def _call(self) -> None:
-        """This runs in a task of its own, so that each try starts with no pending cancel."""
+        """Call the scheduled function inside its wrappers. This runs in a task of its own, so that
+        each try starts with no pending cancel."""
         term, timer = self._term, None
         piece = self._piece = term.work.pieces_around_caller()[0]
         self._started, term.on_seen_stop[piece] = True, self._on_stop_seen

@@ -47,9 +47,9 @@ class Controls(Mapping[str, C]):
 class ScheduleControl:
     """Operates one schedule, from any replica. Get it from `election.schedules[name]`.
 
-    Each method sends a request to the leader, and returns once the leader has recorded it. The
-    request then survives a crash. A call may be awaited on any event loop, so sync code can pass it
-    to `asyncio.run`.
+    Each method sends a request (a trigger, pause, resume or cancel) to the leader, and returns once
+    the leader has recorded it. The request then survives a crash. A call may be awaited on any
+    event loop, so sync code can pass it to `asyncio.run`.
 
     Raises:
         TimeoutError: No leader recorded the request within a lease duration. The message says

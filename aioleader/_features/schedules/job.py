@@ -22,8 +22,9 @@ if TYPE_CHECKING:
 
 
 class ScheduledJob(Job):
-    """An election's schedule has its record in the Lease that all replicas watch, so followers
-    keep track of it too. A shard's record is known only to its owner, for as long as it owns it."""
+    """An election's schedule saves its progress in the Lease that all replicas watch, so followers
+    keep track of it too. A shard's progress is known only to its owner, for as long as it owns
+    it."""
 
     def __init__(
         self,
@@ -66,8 +67,8 @@ class ScheduledJob(Job):
 
     def follow(self, driver: Driver[Any]) -> None:
         """Called when the election starts, or when this schedule is added to one that has started.
-        If it uses the same Lease as last time, keep what the planner remembers, which is still
-        true."""
+        If the election uses the same Lease as when it last ran, keep the schedule's planner, since
+        what that remembers is still true."""
         known = self.by_unit.get(None)
         last = known.driver if known else None
         if known and last and not last.halted and last.store.location == driver.store.location:

@@ -45,7 +45,8 @@ class Schedules(Observer):
         self.queue = Queue()
         """The queued triggers, pauses, resumes and cancels, as this replica last saw them."""
         self.pauses: Mapping[str, Pause] = {}
-        """With `Shards`, the pauses by schedule name. An election saves each with its schedule."""
+        """With `Shards`, the pauses by schedule name. An election instead keeps a pause in the
+        schedule's saved progress."""
         self._last_seen: object = None  # Changes whenever an election's Lease or saved data does.
         self._sender: tuple[Driver[Any], Sender] | None = None
         jobs.participant.observe(self)
@@ -116,8 +117,9 @@ class Schedules(Observer):
                 if is_being_cancelled():
                     raise
                 raise TimeoutError(  # The other loop has closed, and nobody cancelled our caller.
-                    f"the request to {kind} the schedule {name!r} may or may not stand, because "
-                    f"this replica stopped: see 'aioleader state {self.name}' before you repeat it"
+                    f"the request to {kind} the schedule {name!r} may or may not take effect, "
+                    f"because this replica stopped: see 'aioleader state {self.name}' before you "
+                    "repeat it"
                 ) from None
             return
         if self._sender is None or self._sender[0] is not driver:
@@ -182,8 +184,9 @@ class Schedules(Observer):
             return
         if queue.is_garbled and not self.queue.is_garbled:
             log.warning(
-                "%s: a request to a schedule is garbled, or from a newer aioleader, and is "
-                "ignored. Remove it with: aioleader state %s --clear requests",
+                "%s: a queued trigger, pause, resume or cancel of a schedule is garbled, or from "
+                "a newer aioleader, and is ignored. Remove it with: aioleader state %s --clear "
+                "requests",
                 *(self.name, self.name),
             )
         self.queue = queue

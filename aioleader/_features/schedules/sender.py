@@ -36,7 +36,7 @@ class Sender:
 
     Args:
         shards: The Lease names of a set of shards, or `None` for an election.
-        patience: For how many seconds to wait until a request is recorded.
+        patience: For how many seconds to wait until the leader has recorded the operation.
         wall: Gives the time of day.
         is_open: Whether `store` may still be used.
     """

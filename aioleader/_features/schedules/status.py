@@ -29,12 +29,14 @@ class ScheduleStatus:
         self._job, self._schedule, self._unit = job, schedule, unit
         self._election = job.jobs.participant.options.name
         self._who = (self._election, printable(job.name) + of_unit(unit))
-        self._saved: Saved | None = None  # The records from which `_position` was worked out.
+        # The schedules' saved progress, from which `_position` (this schedule's) was worked out.
+        self._saved: Saved | None = None
         self._position: ScheduleRecord | None = None
         self._next_try = 0  # When the leader should start a try, or 0 if one may be running.
         self._stalled: BackendError | None = None
         self._late: tuple[str, int] | None = None  # Who leads, and when its try was due.
-        self._warn_at: float | None = None  # On the monotonic clock.
+        # When to warn that the leader is not running this schedule, on the monotonic clock.
+        self._warn_at: float | None = None
 
     def time(self, moment: int) -> str:
         return self._schedule.timetable.as_datetime(moment).isoformat()
@@ -74,7 +76,7 @@ class ScheduleStatus:
     def _report(self, record: ScheduleRecord | None, before: ScheduleRecord | None) -> None:
         """Copy the schedule's saved progress to its `JobReport`. `record` is `None` if garbled."""
         shown = record or ScheduleRecord(rule={}, through=0)
-        # During a rollout that changes the timetable, the leader may still use the stored one.
+        # During a rollout that changes the timetable, the leader may still use the old, saved one.
         timetable = (read_timetable(record.rule) or self._schedule.timetable) if record else None
         history, times = shown.history, times_of(shown, timetable)
         last, failure = history.last, history.failure
@@ -82,7 +84,8 @@ class ScheduleStatus:
         self._next_try = 0 if is_busy or shown.paused else shown.retry_at or times["next_run"]
         as_datetime = self._schedule.timetable.as_datetime
         changes: dict[str, Any] = {key: as_datetime(t) if t else None for key, t in times.items()}
-        # This replica also counts failures that no record shows, such as a save that was refused.
+        # This replica also counts failures that the saved progress does not show, such as a save
+        # that was refused.
         if history.failures != (before.history.failures if before else 0):
             changes["failures"] = history.failures
         self._job.update(
@@ -95,7 +98,7 @@ class ScheduleStatus:
         )
 
     def forget_failures_to_start(self) -> None:
-        """The schedule has loaded and saved its record, so stop counting earlier failures to do
+        """The schedule has loaded and saved its progress, so stop counting earlier failures to do
         that. The report would otherwise show them until the next run succeeds, which may be a day
         away."""
         recorded = self._position.history.failures if self._position else 0
@@ -110,10 +113,10 @@ class ScheduleStatus:
             self._stalled = None
         elif not self._stalled:
             self._stalled = BackendError(
-                f"the schedule {self._who[1]} is recorded up to {self.time(record.through)}, which "
-                "is in the future, and runs no slot before then. Either this machine's clock is "
-                "behind, or a clock was ahead. Once the clocks are right, start it from now with: "
-                f"{self.command_to_remove()}",
+                f"the schedule {self._who[1]} has its progress recorded up to "
+                f"{self.time(record.through)}, which is in the future, and runs no slot before "
+                "then. Either this machine's clock is behind, or a clock was ahead. Once the "
+                f"clocks are right, start it from now with: {self.command_to_remove()}",
                 refused=True,
             )
             log.warning("%s: %s", self._election, self._stalled)
@@ -128,9 +131,9 @@ class ScheduleStatus:
         elif late and self._warn_at is not None and clock >= self._warn_at:
             self._warn_at = None
             log.warning(
-                "%s: the schedule %s is overdue since %s, and the leader %s does not run it. This "
-                "replica makes it up, as missed=%r says, when it leads. If that leader is another "
-                "application, give the two elections different names",
+                "%s: the schedule %s is overdue since %s, and the leader %s does not run it. "
+                "Once this replica leads, missed=%r decides which runs it makes up. If that "
+                "leader is another application, give the two elections different names",
                 *(*self._who, self.time(late[1]), printable(late[0]), self._schedule.missed),
             )
 
@@ -141,13 +144,16 @@ class ScheduleStatus:
         is_fresh = step.dropped and step.dropped.reason is DropReason.UNUSED
         if is_first and (renamed := step.record.renamed) and not is_fresh:
             log.warning(
-                "%s: the schedule %s has no record, and is taken to be %s under a new name, since "
-                "that has the same timetable and is not declared here. It goes on from %s",
+                "%s: the schedule %s has no saved progress, and is taken to be %s "
+                "under a new name, since that has the same timetable and is not declared here. "
+                "It goes on from %s",
                 *(*self._who, printable(renamed.source), self.time(renamed.through)),
             )
-        elif is_first:  # The schedule is new, or its record was removed.
+        elif is_first:  # The schedule is new, or its saved progress was removed.
             since = self.time(step.record.through)
-            log.info("%s: the schedule %s has no record, and starts from %s", *self._who, since)
+            log.info(
+                "%s: the schedule %s has no saved progress, and starts from %s", *self._who, since
+            )
         for request in step.requests:
             self._log_request(request)
         if step.dropped:
@@ -192,14 +198,16 @@ class ScheduleStatus:
                 )
             case DropReason.LEFT_OPEN:
                 log.warning(
-                    "%s: the schedule %s does not take over the run for %s, which %s has begun and "
-                    "not finished. Only a replica with that name will try it again",
+                    "%s: the schedule %s does not take over the run for %s, which the schedule "
+                    "%s has begun and not finished. Only a replica that declares that schedule "
+                    "will try it again",
                     *(*self._who, first, printable(other)),
                 )
             case DropReason.UNUSED:
                 log.warning(
-                    "%s: the schedule %s starts from %s, and makes up no slot of %s after %s. That "
-                    "has the same timetable, but the last leader did not run it",
+                    "%s: the schedule %s starts from %s, and makes up no slot of %s after %s. "
+                    "That other schedule has the same timetable, but the last leader did not run "
+                    "it",
                     *(*self._who, last, printable(other), first),
                 )
             case DropReason.RENAMED:

@@ -51,9 +51,11 @@ class UnitSchedule:
         self._job, self._unit = job, unit
         self._status = ScheduleStatus(job, job.schedule, unit)
         self._trying: tuple[Run, Try] | None = None  # The try that runs, or that has just raised.
-        self._sleep: asyncio.Timeout | None = None  # While it waits for the next try to be due.
-        self._busy_in: TermState | None = None  # While it waits for a try to end.
-        self._record: ScheduleRecord | None = None  # The record that we last tried to save.
+        # Set while the schedule sleeps until its next try.
+        self._sleep: asyncio.Timeout | None = None
+        # The term, while the schedule waits for a try to end.
+        self._busy_in: TermState | None = None
+        self._record: ScheduleRecord | None = None  # The progress that we last tried to save.
         self._request_task: asyncio.Task[None] | None = None
         self.begin_run(driver)
 
@@ -74,7 +76,7 @@ class UnitSchedule:
         leader = lease.spec.holder if lease else None
         self._status.warn_if_leader_lacks_it(leader, self._now(), self.driver.clock.now())
         if self._status.state_is("paused") and not self._status.is_paused:
-            self.wake()  # An operator has removed the record, and the pause with it.
+            self.wake()  # An operator has removed the saved progress, which held the pause.
 
     def _look(self, lease: Record | None = None) -> None:
         """Pass the schedules' saved progress to the planner and to this schedule's `JobReport`."""
@@ -235,10 +237,14 @@ class UnitSchedule:
             self._busy_in = self._request_task = None
 
     async def _take_requests(self, term: TermState) -> None:
-        with suppress(AioleaderError):  # The term has ended. The next leader handles the rest.
+        # The term has ended. The next leader handles the operator's remaining triggers, pauses,
+        # resumes and cancels.
+        with suppress(AioleaderError):
             while self._record and (step := self.planner.during_try(self._record, self._requests)):
                 self._status.log_step(step, is_first=False)
-                await self._keep_saving(term, step, "a request to %s")
+                await self._keep_saving(
+                    term, step, "an operator's trigger, pause, resume or cancel of %s"
+                )
                 if self._trying and not step.record.find(self._trying[0].key):
                     self._trying[1].interrupt(Outcome.CANCELLED)
         self._request_task = None
@@ -301,8 +307,8 @@ class UnitSchedule:
         name, records = self._job.name, term.checkpoints.read(Section.SCHEDULES)
         if name in records and ScheduleRecord.decode(records[name]) is None:
             raise BackendError(
-                f"the record of the schedule {name!r}{of_unit(self._unit)} is garbled. To start it "
-                f"from now, run: {self._status.command_to_remove()}",
+                f"the saved progress of the schedule {name!r}{of_unit(self._unit)} is garbled. To "
+                f"start it from now, run: {self._status.command_to_remove()}",
                 refused=True,
             )
         return records

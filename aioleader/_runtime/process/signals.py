@@ -42,7 +42,7 @@ class Receiver:
     has_cancelled_body: bool = False
 
     def cancel_body_after(self, released: "asyncio.Future[None]") -> None:
-        """On SIGTERM, cancel the task inside the block, but not before `released` is done."""
+        """On SIGTERM, cancel the body of `running()`, but not before `released` is done."""
         self.released = released
         released.add_done_callback(lambda _: self.cancel_bodies_if_released())
         self.cancel_bodies_if_released()
@@ -65,17 +65,19 @@ class Receiver:
             receiver.has_cancelled_body = True
         for task in dict.fromkeys(each.task for each in uncancelled):
             if not (task and task.cancel()):
-                # The task has ended without leaving the block, as a server's start-up hook does.
+                # The task has ended without leaving `running()`, as a server's start-up hook does.
                 # Nothing will pass through `exit_on_sigterm`, so exit from a callback instead.
                 self.loop.call_soon(_exit_from_loop)
 
 
 _receivers: list[Receiver] = []
 _all_left: dict[asyncio.AbstractEventLoop, Notifier] = {}
-"""For each loop, notified when the last of its signalled receivers has left its block."""
+"""For each loop, notified when every `leader()`, `run()` and `running()` on it that got SIGTERM has
+ended."""
 _forking = threading.local()
 _innermost = contextvars.ContextVar[Receiver | None]("aioleader_sigterm", default=None)
-"""The receiver that the caller is inside. Jobs inherit it from the code that ran their election."""
+"""The innermost `leader()`, `run()` or `running()` around the caller that handles SIGTERM. Jobs
+inherit it from the code that ran their election."""
 _exiting_main = threading.Lock()
 """Held once a `BackgroundThread` has asked the main thread to exit. If another one asked too, the
 second `SystemExit` would interrupt the `finally` blocks that the first is running."""
@@ -96,7 +98,7 @@ def _on_sigterm(*_: object) -> None:
         raise SystemExit(STATUS)
     for receiver in list(_receivers):
         receiver.signalled = True
-        with suppress(RuntimeError):  # Its loop was closed without leaving the block.
+        with suppress(RuntimeError):  # Its loop was closed while its election was still running.
             receiver.loop.call_soon_threadsafe(receiver.on_signal)
 
 
@@ -123,7 +125,7 @@ def restore_if_unused() -> None:
 def exit_main_thread() -> None:
     """Raise `SystemExit` in the main thread, after a `BackgroundThread` has stopped for SIGTERM.
 
-    Only a signal handler can do that, so send the signal again. If other receivers are still
+    Only a signal handler can do that, so send the signal again. If other elections are still
     stopping, do nothing: the last of them will exit.
     """
     main = threading.main_thread()
@@ -177,12 +179,13 @@ async def exit_on_sigterm(
 
 
 def _outer_blocks(receiver: Receiver) -> list[Receiver]:
-    """The other blocks that got SIGTERM and that enclose `receiver`'s block in the same task."""
+    """The `leader()`, `run()` or `running()` calls that got SIGTERM, and that `receiver`, which is
+    another such call, is nested inside in the same task."""
     return [other for other in _signalled(receiver.loop) if other.task is receiver.task]
 
 
 async def _exit_after_others(receiver: Receiver, cancels_on_entry: int) -> NoReturn:
-    """Leave a block that has stopped for SIGTERM.
+    """Leave a `leader()`, `run()` or `running()` that has stopped for SIGTERM.
 
     `SystemExit` in a task ends the whole event loop, so it has to wait until the other elections on
     the loop have released. But if one of those is waiting for this very task, that would deadlock.
@@ -200,7 +203,9 @@ async def _exit_after_others(receiver: Receiver, cancels_on_entry: int) -> NoRet
     """
     task, loop, outer_blocks = receiver.task, receiver.loop, _outer_blocks(receiver)
     if task and receiver.has_cancelled_body and not outer_blocks:
-        task.uncancel()  # We sent one cancel for all the task's blocks. The outermost withdraws it.
+        # We sent one cancel for all the task's nested `running()` blocks. The outermost withdraws
+        # it.
+        task.uncancel()
     is_inside_leader = any(other.released is None for other in outer_blocks)
     if any(_signalled(loop)) and not is_inside_leader:
         if task and task.cancelling() > cancels_on_entry:
@@ -234,8 +239,8 @@ def _quiet_exit(loop: asyncio.AbstractEventLoop) -> SystemExit:
 def _remove(receiver: Receiver) -> None:
     if receiver in _receivers:
         _receivers.remove(receiver)
-        # Only the last receiver wakes the tasks that wait to exit. If each did, stopping thousands
-        # of elections would take quadratic time.
+        # Only the last election to stop wakes the tasks that wait to exit. If each did, stopping
+        # thousands of elections would take quadratic time.
         if receiver.signalled and not any(_signalled(receiver.loop)):
             _all_left.pop(receiver.loop, Notifier()).notify()
         receiver.cancel_bodies_if_released()

@@ -67,7 +67,7 @@ class _Watchdog:
                 try:
                     pause = min(pause, check())
                 except Exception:
-                    log.exception("the watchdog failed to check an election")
+                    log.exception("the watchdog thread failed to check an election's deadlines")
 
 
 watchdog = _Watchdog()

@@ -32,7 +32,7 @@ class Checkpoints:
             self._is_loaded = True
 
     def read(self, section: Section) -> dict[str, Any]:
-        """Returns the machine's own dictionary, which the caller must not change."""
+        """Returns the state machine's own dictionary, which the caller must not change."""
         values = self._saved(self._unit, section).values
         if values is None:
             raise BackendError(unreadable_message(section), refused=True)

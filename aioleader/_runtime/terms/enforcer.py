@@ -30,7 +30,8 @@ from aioleader._runtime.stacks import thread_stack
 from aioleader._runtime.terms.held_lease import HeldLease
 from aioleader._runtime.work.scope import Work
 
-# When each step happens, as a share of the margin that is counted back from the expiry.
+# When each step happens, as a share of the time from the term's deadline to the Lease's expiry,
+# counted back from the expiry.
 CANCEL_AGAIN, LAST_CANCELS, EXIT, BACKSTOP = 0.2, 0.175, 0.15, 0.1
 LOOP_SLACK = 0.1
 """How many seconds late the event loop may be before the watchdog calls it blocked."""

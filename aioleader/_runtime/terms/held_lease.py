@@ -8,7 +8,7 @@ from aioleader._runtime.clock import Clock
 
 
 class HeldLease:
-    """It lasts from one acquisition to the release or the loss. Any thread may read it.
+    """A Lease's deadlines, from its acquisition to its release or loss. Any thread may read them.
 
     A renewal changes only this object, so it costs the same for one term as for thousands.
     """

@@ -34,8 +34,8 @@ class TermTable:
     """The runtime's side of the interface `Terms` in `_core/runner.py`.
 
     Args:
-        saved: Returns the saved data of the Lease, a shard or a key, as the machine knows it.
-        feed: Gives the machine an event.
+        saved: Returns the saved data of the Lease, a shard or a key, from the state machine.
+        feed: Gives the state machine an event.
     """
 
     def __init__(
@@ -53,12 +53,13 @@ class TermTable:
         self.busy: dict[m.Unit, Work] = {}
         """The work of each term under which something is running."""
         self.stopped_by_cancel = False
-        """Whether the run is ending because the task that entered it was cancelled."""
+        """Whether the replica is leaving because the task that runs its election was cancelled."""
         self.loop_is_closing: Callable[[], bool] = bool
         self._options, self._clock, self._observers = options, clock, observers
         self._saved, self._feed, self._make_work = saved, feed, make_work
         self._enforcer: Enforcer | None = None
-        self._unreported: list[m.Unit] = []  # Their work has ended, and the machine does not know.
+        # Shards and keys whose work has ended, which the state machine has yet to be told.
+        self._unreported: list[m.Unit] = []
         # Starting the watchdog's thread takes time, so do it now and not during a handover.
         watchdog.add(self._check)
 
@@ -152,8 +153,8 @@ class TermTable:
                 term.work.cancel()
         else:
             self._stop_work(terms)
-        # The machine waits at least `LEAST_GRACE` before it reports `UnitsStuck`. With a shorter
-        # grace, the cancels that were held back have to go out earlier than that.
+        # The state machine waits at least `LEAST_GRACE` before it reports `UnitsStuck`. With a
+        # shorter grace, the cancels that were held back have to go out earlier than that.
         for term in terms if grace < LEAST_GRACE else ():
             self._clock.call_at(self._clock.now() + grace, term.work.finish_stop)
         self._after_end(terms, newly_ended, end)
@@ -228,7 +229,8 @@ class TermTable:
         if self._enforcer and bool(self.busy) != was_busy:
             self._enforcer.on_work_changed()
         if self.term and self.term.reason and not self.busy:
-            self._feed(m.Tick())  # This makes the runner look at `work_runs`, and release.
+            # Let the state machine see that all work has ended, so that it releases the Lease.
+            self._feed(m.Tick())
 
     def _remove_if_finished(self, term: TermState) -> None:
         """Forget a shard's or a key's term once it is ending and all work within it has ended. The

@@ -117,13 +117,13 @@ class Term:
     async def load(self, key: str, default: Any = None) -> Any:
         """The value that this or an earlier leader last saved, else `default`.
 
-        It sends no request, except for the first `load` or `save` of a shard's term.
+        It does not contact the backend, except for the first `load` or `save` of a shard's term.
 
         Raises:
             ConfigurationError: This is a shard's term, and newer checkpoints were saved with a
                 different number of shards.
             BackendError: The stored state is garbled, or from a newer version. Or the server
-                refused a shard's request, or failed it for a whole `renew_deadline`.
+                refused to read a shard's checkpoints, or failed to for a whole `renew_deadline`.
             LeadershipLost: The term is over.
         """
         if not self.valid:

@@ -8,13 +8,13 @@ if TYPE_CHECKING:
     from aioleader._runtime.work.scope import Work
 
 Scopes = tuple[tuple["Work", "Piece"], ...]
-"""For each `Work` that some code is inside, the innermost scope or thread call around it."""
+"""For each `Work` that some code is inside, the innermost job, block or thread call around it."""
 
 enclosing: ContextVar[Scopes] = ContextVar("aioleader_work", default=())
-"""The scopes that the caller runs in, or that started it."""
+"""The jobs and blocks of leader work that the caller runs in, or that started it."""
 adopting: ContextVar[Scopes] = ContextVar("aioleader_adopting", default=())
-"""The scopes that adopt the tasks, threads and processes which the caller starts. It is the same as
-`enclosing`, except that it is empty in a task that a library has started for itself."""
+"""The jobs and blocks that own the tasks, threads and processes which the caller starts. It is the
+same as `enclosing`, except that it is empty in a task that a library has started for itself."""
 in_job: ContextVar[bool] = ContextVar("aioleader_in_job", default=False)
 """True in a job or a scheduled run. In their threads, `sys.exit` ends only that call."""
 blocks_around: ContextVar[tuple[Any, ...]] = ContextVar("aioleader_uninterrupted", default=())

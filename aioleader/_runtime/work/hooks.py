@@ -46,7 +46,7 @@ _installed: dict[Hashable, tuple[int, Callable[[], bool]]] = {}
 
 @contextmanager
 def hooks_installed() -> Iterator[None]:
-    """Hook the running loop and anyio, until the last such block has been left."""
+    """Hook the running loop and anyio, until the last `hooks_installed()` block is left."""
     loop = asyncio.get_running_loop()
     anyio.to_thread.current_default_thread_limiter()  # This makes anyio load its backend.
     with ExitStack() as stack:

@@ -20,9 +20,10 @@ class Stage(IntEnum):
 
     RUNNING = 0
     STOPPING = 1
-    """The piece is interrupted once, normally after its parent has ended."""
+    """It is cancelled or signalled once, normally after the task that started it has ended."""
     OVERDUE = 2
-    """The piece no longer waits for its parent, since the term is lost or the grace is over."""
+    """It is interrupted even if the task that started it still runs, since the term is lost or
+    `shutdown_grace` is over."""
     RECANCELLING = 3
     """A task is cancelled again and again until it has ended, and a child process is killed."""
 
@@ -35,7 +36,8 @@ class Piece:
     """
 
     parent: "Piece | None" = None
-    """The nearest ancestor that still runs, or that has failed and waits for this piece to stop."""
+    """The task or block that started this one, or else the nearest above it that still runs. One
+    that has failed stays the parent until this one has stopped."""
     children: "dict[Piece, None] | None" = None
     ended = False
     stage = Stage.RUNNING
@@ -80,13 +82,13 @@ class Piece:
         a subclass can record its state. `lost` is true if the term was lost, not given up."""
 
     def poll(self) -> None:
-        """Called every 100 ms while the work is stopping, until we interrupt this piece."""
+        """Called every 100 ms while the work is stopping, until this is cancelled or signalled."""
 
     def finish_stop(self) -> None:
         """Called if this still runs `shutdown_grace` seconds after it was asked to stop."""
 
     def is_due(self) -> bool:
-        """During a stop, whether to interrupt this piece now, or to go on waiting."""
+        """During a stop, whether to cancel or signal this now, or to go on waiting."""
         return self.parent is None or self.parent.ended or self.stage >= Stage.OVERDUE
 
     def interrupt(self) -> None:
@@ -127,7 +129,7 @@ class TaskPiece(Piece):
     cancels = 0
     """How often we have called `Task.cancel()`."""
     ignored_cancels = 0
-    """The part of `Task.cancelling()` that is no sign that the task is ending."""
+    """How many of the cancels in `Task.cancelling()` do not mean that the task is ending."""
     _cancels_before_stop = 0
 
     @property

@@ -81,10 +81,12 @@ class Work:
         self._failed_blocks: dict[object, Scope] = {}
         """For each task, its last `repeatable_block()`, while something that it started runs on."""
         self._starting: TaskPiece | None = None
-        """The piece whose task is being created. An eager task takes its first step meanwhile."""
+        """Stands for the task that `create_task` is making right now. An eager task starts to run
+        before that call returns."""
         self._on_task_done: tuple[Callable[[Any], None], contextvars.Context] | None = None
-        """The done callback of all adopted tasks, and its context. They are made on first use, and
-        shared because two more objects for each task would keep the garbage collector busy."""
+        """The done callback of all tasks that the work starts, and its context. They are made on
+        first use, and shared because two more objects for each task would keep the garbage
+        collector busy."""
 
     # What runs.
 
@@ -203,7 +205,8 @@ class Work:
 
     def _stop_leftovers(self, failed: Piece) -> None:
         """A job or a block has failed while things that it started still run. Stop those, and
-        after the grace keep cancelling them, because the next try is waiting for their end."""
+        after `shutdown_grace` keep cancelling them, because the next try is waiting for their
+        end."""
 
         def recancel_if_stuck() -> None:
             if (stuck := descendants(failed)) and not self.is_cancelled:
@@ -350,8 +353,9 @@ class Work:
         return await task
 
     def cancel_call(self, scope: Piece) -> None:
-        """Cancel one try that `call` is running, as for a timeout. If it has not ended after the
-        grace, it may have swallowed the cancel, so keep cancelling it and all that it started."""
+        """Cancel one try that `call` is running, as for a timeout. If it has not ended after
+        `shutdown_grace`, it may have swallowed the cancel, so keep cancelling it and all that it
+        started."""
 
         def recancel_if_stuck() -> None:
             if not (scope.ended or self.is_cancelled):
@@ -440,7 +444,7 @@ class Work:
             call.interrupt()
             self._tree.end(call)
 
-    # The hooks call these when they see a task, a thread call or a process start.
+    # The hooks in `hooks.py` call these when they see a task, a thread call or a process start.
 
     def parent_within(self, scope: Piece) -> tuple[bool, Piece | None]:
         """Whether what the caller is starting is part of this work, and if so its parent.
@@ -526,7 +530,8 @@ class Work:
         Code inside its own `lead()` or `uninterrupted()` block is still tracked.
         """
         scope.adopts = False
-        while scope.children:  # Ending a piece makes its children the children of `scope`.
+        # Dropping a task makes whatever it started a child of `scope`, so repeat.
+        while scope.children:
             for piece in list(scope.children):
                 if not piece.is_adopted or piece.holds:
                     self._tree.move(piece, None)
@@ -540,7 +545,7 @@ class Work:
                 self._tree.end(piece)
 
     def _end_task(self, task: "asyncio.Task[Any]", *, failed: bool = False) -> None:
-        if piece := self._by_task.pop(task, None):  # A disowned task is no longer in there.
+        if piece := self._by_task.pop(task, None):  # It is missing if `disown` has dropped it.
             self._tree.end(piece, failed=failed)
 
 

@@ -10,14 +10,15 @@ from collections.abc import Iterable
 from aioleader._runtime.work.pieces import Piece, Stage
 
 POLL_INTERVAL = 0.1
-"""How often the waiting pieces are checked. Each check cancels a stubborn task once more."""
+"""How often to check the tasks, thread calls and processes that are yet to be stopped. A task that
+keeps ignoring its cancel gets another at each check."""
 TIME_TO_PASS_ON = 0.01
 """Once the term is lost or `shutdown_grace` is over, a task has this many seconds to cancel the
 tasks that it started. Then we cancel them."""
 
 
 class Stopper:
-    """Keeps the pieces that are to be stopped, and interrupts each as soon as it is due.
+    """Interrupts each task, thread call or process ("piece") of stopping work when its turn comes.
 
     `stop`, `finish_stop`, `cancel` and `start_recancelling` are the steps of `Work` that have the
     same names, for a list of pieces in which parents come before their children.
@@ -27,7 +28,7 @@ class Stopper:
 
     def __init__(self) -> None:
         self._waiting: dict[Piece, None] = {}
-        """The pieces that have yet to be interrupted, in the order in which they started."""
+        """The tasks, thread calls and processes yet to be interrupted, oldest first."""
         self._timer: asyncio.TimerHandle | None = None
 
     def stop(self, pieces: Iterable[Piece]) -> None:

@@ -21,7 +21,7 @@ STACKS_SHOWN = 20
 
 
 class Tree:
-    """The pieces of one `Work`.
+    """The tasks, thread calls and processes ("pieces") of one `Work`, by who started whom.
 
     Args:
         on_change: Called when the first piece starts, and when the last one ends.
@@ -34,9 +34,9 @@ class Tree:
         self, on_change: Callable[[], None], on_leftovers: Callable[[Piece], None]
     ) -> None:
         self.running: dict[Piece, None] = {}
-        """In the order of their starts, so parents come before their children."""
+        """Every running task, thread call and process, each after the one that started it."""
         self.stage = Stage.RUNNING
-        """The stage of the work as a whole. A piece that starts during a stop is stopped too."""
+        """How far the stop of the whole work has come. What starts during a stop is stopped too."""
         self.stopper = Stopper()
         self._on_change, self._on_leftovers = on_change, on_leftovers
 
@@ -62,7 +62,8 @@ class Tree:
                 self._remove(former)
 
     def end(self, piece: Piece, *, failed: bool = False) -> None:
-        """Remove `piece`. Its parent inherits its children, unless it failed: then they stop."""
+        """Remove a task, thread call or process that has ended. What it started passes to its
+        parent, or is stopped if `failed`."""
         if piece.ended:
             return
         del self.running[piece]
@@ -103,7 +104,7 @@ async def until_gone(piece: Piece) -> None:
 
 
 def descendants(piece: Piece) -> list[Piece]:
-    """The running pieces below `piece`, with parents before their children."""
+    """All that `piece` started, directly or not, and that still runs. Parents come first."""
     found = list(piece.children or ())
     for each in found:
         found.extend(each.children or ())
@@ -111,7 +112,7 @@ def descendants(piece: Piece) -> list[Piece]:
 
 
 def stacks(pieces: list[Piece]) -> str:
-    """The stack traces of these pieces, for the log. Identical traces are shown once."""
+    """The stack traces of these tasks and threads, for the log. Each distinct one is shown once."""
     shown = list(dict.fromkeys(piece.stack() for piece in pieces[:STACKS_SHOWN]))
     if len(pieces) > STACKS_SHOWN:
         shown.append(f"  (and {len(pieces) - STACKS_SHOWN} more)")

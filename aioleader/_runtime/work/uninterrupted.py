@@ -33,7 +33,7 @@ class UninterruptedBlocks:
 
     @property
     def cover_caller(self) -> bool:
-        """Whether the caller is inside a block that would delay a stop. This is thread-safe."""
+        """Whether the caller is inside an open `uninterrupted()` block. This is thread-safe."""
         return any(block in self._open for block in blocks_around.get())
 
     def extend_to(self, piece: Piece) -> None:
@@ -50,7 +50,7 @@ class UninterruptedBlocks:
             self._close(block)
 
     def ask_to_give_way(self) -> None:
-        """During a stop, poll each block's `gives_way`, and cancel the block once that is True.
+        """During a stop, cancel each `uninterrupted()` block once its `gives_way` returns True.
 
         HTTP handlers use this: a stop waits for one, unless its response turns out to be a stream.
         """
@@ -73,7 +73,8 @@ class UninterruptedBlocks:
                     piece.holds_ended.notify()
 
     async def wait_for_siblings(self, pieces: list[Piece]) -> None:
-        """During a stop, wait for the blocks of other tasks that have one of `pieces` as ancestor.
+        """During a stop, wait for the `uninterrupted()` blocks of all tasks that `pieces` (the
+        caller and the tasks above it) have started.
 
         Two tasks of one task group may each be in a block. If the first to finish raised at once,
         the group would cancel the other in the middle of its block.

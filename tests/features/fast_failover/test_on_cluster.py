@@ -169,7 +169,7 @@ async def test_a_dead_members_shards_are_all_taken_at_once(
         assert not shards.owned
         await asyncio.to_thread(replay.play, MARK)
         await eventually(lambda: len(shards.owned) == 4)
-    assert caplog.text.count("there is proof that h has died; freeing seat 0") == 1
+    assert caplog.text.count("there is proof that h has died; freeing its Lease (seat 0)") == 1
 
 
 async def test_a_member_whose_pod_was_deleted_by_force_keeps_its_shards(

@@ -258,7 +258,7 @@ async def test_a_request_says_that_it_may_stand_if_its_background_thread_stops(f
         assert await asyncio.to_thread(is_writing.wait, 60)
     finally:
         thread.stop()
-    with pytest.raises(TimeoutError, match="may or may not stand"):
+    with pytest.raises(TimeoutError, match="may or may not take effect"):
         await request
 
 
@@ -358,7 +358,7 @@ async def test_a_request_that_was_never_stored_says_so_and_has_no_effect(
 async def test_a_request_whose_write_hangs_says_that_it_may_stand(replica, monkeypatch):
     intercept_writes(monkeypatch, lambda record: asyncio.sleep(DAY if record.requests else 0))
     async with leading(a := replica("a")):
-        with pytest.raises(TimeoutError, match="may or may not stand"):
+        with pytest.raises(TimeoutError, match="may or may not take effect"):
             await a.schedules["bill"].pause()
 
 

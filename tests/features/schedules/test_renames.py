@@ -31,7 +31,7 @@ async def test_a_rename_and_its_rollback_run_each_slot_once(fake, lead, runs, ca
     names = ["old", "new", "new", "old", "old", "new"]
     assert runs == [(name, 100 * slot, 1) for slot, name in enumerate(names, 1)]
     assert runs.previous == [None, None, 200, 300, 400, 500]
-    assert "new has no record, and is taken to be old under a new name" in caplog.text
+    assert "new has no saved progress, and is taken to be old under a new name" in caplog.text
     assert "old skips its slots from 2027-01-01T00:03:20+00:00 to 2027-01-01T00:05" in caplog.text
     assert "drops" not in caplog.text
 

@@ -425,7 +425,7 @@ async def test_a_schedule_whose_record_is_removed_says_from_when_it_starts(fake,
         await until(50)
         annotate(fake, '{"v":1,"seq":9,"values":{}}', Section.SCHEDULES)
         await until(150)
-    assert "bill has no record, and starts from 2027-01-01T00:00:50+00:00" in caplog.text
+    assert "bill has no saved progress, and starts from 2027-01-01T00:00:50+00:00" in caplog.text
 
 
 async def test_a_new_schedule_is_refused_when_the_records_are_full_and_no_run_repeats(
