@@ -28,11 +28,12 @@ LAST_ATTEMPT = 1.0
 """If the timeout passes while the Lease may well be free, the backend gets this many more seconds
 to answer. Otherwise a very short timeout would fail where a timeout of 0 succeeds."""
 TURN_WINDOW = 0.016
-"""Each contender waits for a random part of this many seconds after a release."""
+"""After a lock is released, each waiter delays its attempt by a random time up to this long."""
 NOTICE_TIME = 0.015
 """About how long a waiter needs to hear of a release. The local backend polls every 10 ms."""
 RECENT = 1.0
-"""For this many seconds after a call, we assume that its rivals still want the lock."""
+"""For this many seconds after we release a lock, we assume that other processes which competed for
+it still want it."""
 TERMS_WITH_EVENTS, EVENTS_PERIOD = 10, 60.0
 
 
@@ -59,18 +60,20 @@ class LockHistory:
     """What a process has learned about one Lease in its earlier calls of `leader()`."""
 
     seen: tuple[Record, float] | None = None
-    """The held Lease that the last call gave up on, and when we first saw that very version."""
+    """The held Lease for which the last `leader()` call gave up waiting, and when we first saw that
+    very version."""
     reset_ends_at: float = -inf
     """When the wait after a deletion or reset of the Lease ends. The Lease no longer shows the
     holder who may still be working, and a call that was queued in this process never saw it."""
     stand_back_until: float = -inf
-    """After a resignation, the next call must not take back what the last one gave up."""
+    """After a resignation, the next `leader()` call must not acquire the Lease before this time."""
     released_at: float = -inf
     release_version: int = 0
     round_trip: float = 0.0
     was_contended: bool = False
     """Whether another process held the Lease during, or just before, our last call that led."""
-    _unbroken_since: float = -inf  # Since when our calls have followed one another with no pause.
+    # Since when our `leader()` calls have followed one another with no pause.
+    _unbroken_since: float = -inf
     _events_from: float = -inf
     _terms_since_then: int = 0
 
@@ -185,7 +188,7 @@ class LockMachine(ElectionMachine):
         return []
 
     def _is_far_off(self, time: float, now: Instant) -> bool:
-        """Whether `time` is later than the short random delay of a contender can account for."""
+        """Whether `time` is still ahead, and later than the short random delay after a release."""
         return time > max(now.time, self.campaign.view.changed_at + TURN_WINDOW)
 
     def gives_up_at(self, now: Instant) -> float:

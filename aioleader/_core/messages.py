@@ -27,7 +27,7 @@ class Note(Protocol):
 
 @attrs.frozen(eq=False)
 class Route:
-    """Which Lease a request is for, in a machine that uses several.
+    """Which Lease a read or write is for, in a state machine that uses several.
 
     Routes compare by identity, and each sender makes its own. So a late answer is never given to a
     later sender for the same Lease.
@@ -88,7 +88,7 @@ class ListLeases(List):
 
 @attrs.frozen
 class Rewatch:
-    """The watch missed a change. Replace it, unless it sent data in the last `silent_for` s."""
+    """The watch missed a change. Reconnect it, unless it got data in the last `silent_for` s."""
 
     silent_for: float
 
@@ -186,7 +186,7 @@ class SavesRestored:
     section: Section
     sequence: int
     was_holder: bool
-    """Whether this candidate held the Lease when the data was lost. If not, it may have missed the
+    """Whether this candidate held the Lease when the data was lost. If not, its data may lack the
     latest saves."""
 
 
@@ -245,7 +245,7 @@ class Leaving:
 
 @attrs.frozen
 class Watched:
-    """The watch delivered a record, or a deletion."""
+    """The watch delivered a new version of a Lease, or its deletion (`record` is `None`)."""
 
     record: Record | None
     version: int
@@ -325,7 +325,7 @@ class Load:
 
 @attrs.frozen
 class SetNote:
-    """Add `note` to each further write of this term. If it has changed, renew at once."""
+    """Add the extra data `note` to each further write of this term. Renew at once if it is new."""
 
     note: Note
 
@@ -352,7 +352,7 @@ class UnitsFailing:
 
 @attrs.frozen
 class OwnProcess:
-    """Publish `process` in our writes, so that others can prove its death. `None` stops that."""
+    """Name our own process in our writes, so others can prove its death. `None` stops that."""
 
     process: ProcessId | None
 

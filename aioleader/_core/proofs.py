@@ -59,7 +59,7 @@ class Proofs(Protocol):
 
 
 def hash_of(nonce: str) -> str:
-    """The fingerprint of `nonce`, which is all that goes into the Lease.
+    """The hash of the random `nonce` in a termination log. Only the hash goes into the Lease.
 
     The nonce in a container's termination message proves that the holder has died. If the Lease had
     the nonce itself, a sidecar that logged the Lease as it crashed would give false proof.
@@ -88,7 +88,10 @@ def message_limit(pod: Json) -> int:
 
 
 def fingerprints_of_dead(pod: Json) -> set[str]:
-    """The fingerprints of the containers that `pod`'s status proves to have ended."""
+    """The fingerprints of the containers that `pod`'s status proves to have ended.
+
+    A fingerprint is the hash of the random nonce that a holder wrote to its termination log.
+    """
     if shares_processes(pod):
         return set()
     return {

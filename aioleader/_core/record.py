@@ -16,7 +16,7 @@ format that it reads."""
 
 @attrs.frozen
 class Spec:
-    """The fields that client-go shares with us. Times stay text, as we only compare them."""
+    """The fields of a Lease's spec. Times stay text, as we only compare them."""
 
     holder: str | None = None
     duration: int | None = None
@@ -134,8 +134,8 @@ class SeatNote:
     table_format: int = TABLE_FORMAT
     """The newest format of the table of shard assignments that this replica can read."""
     seen_pause: int | None = None
-    """The id of the last pause or resume of a schedule that the holder has seen, or 0. It is `None`
-    for an older aioleader (commit 1837843), which runs no schedules on shards."""
+    """The id of the last pause or resume of a schedule that the replica has seen, or 0. It is
+    `None` for an older aioleader (commit 1837843), which runs no schedules on shards."""
     failing: FailingUnits | None = None
 
 
@@ -165,7 +165,7 @@ class Record:
     owner_token: int | None = None
     """In a shard's checkpoint Lease, the token of the last owner that used it."""
     source: Mapping[str, Any] = attrs.field(factory=dict, eq=False, repr=False)
-    """The object as it was read. A write carries along all of it that is not ours."""
+    """The Lease's JSON as it was read. A write keeps every field that aioleader does not manage."""
 
     @property
     def is_held(self) -> bool:
@@ -185,7 +185,10 @@ class Record:
 
     @property
     def holders_annotation(self) -> TermAnnotation | None:
-        """The term annotation, unless a client-go holder merely kept its predecessor's."""
+        """The term annotation, if it names the current holder.
+
+        A client-go replica that takes over leaves the previous holder's annotation in the Lease.
+        """
         claim, holder = self.term_annotation, self.spec.holder
         return claim if claim and holder and claim.holder == holder else None
 

@@ -17,7 +17,7 @@ ACCOUNT_USER = "system:serviceaccount:"
 """What the API server puts before a ServiceAccount's NAMESPACE:NAME."""
 
 LEASE = "lease"
-"""The feature that has no flag: an election on one Lease."""
+"""An election on one Lease. It is the only feature with no flag in `aioleader rbac`."""
 HEARTBEAT = "heartbeat"
 FAST_FAILOVER = "fast-failover"
 SHARDS = "shards"
@@ -31,7 +31,7 @@ FLAGS = {
     SHARDS: "For Shards, which need all of the namespace's Leases. NAME is then theirs.",
     KEYS: "For leader(key=...), which may use and delete any of the namespace's Leases.",
 }
-"""Each other feature, with the help text of its flag. The flag is `--` and the feature."""
+"""The help text of each feature's flag in `aioleader rbac`. The flag is `--` and the feature."""
 
 # In `RIGHTS` these stand for what the user gives. No real name or namespace has capitals.
 _NAME, _NAMESPACE = "NAME", "NS"
@@ -71,7 +71,8 @@ RIGHTS = (
 def needed_rights(name: str | None, namespace: str, features: Collection[str]) -> list[Right]:
     """The rights that `features` need, and those for an election on the Lease `name`.
 
-    The latter are left out if a feature makes `name` that of a node, a set of shards or a lock.
+    The election's rights are left out if `features` say that `name` is the name of a node, a set of
+    shards or a keyed lock.
     """
     if name is not None and HEARTBEAT in features:
         check_name(name, "node name")
@@ -99,7 +100,7 @@ def rights_that_allow(
         if row.feature in {LEASE, SHARDS, KEYS} - {user}:
             continue
         right = _filled_in(row, name, namespace)
-        names_its_object = row.name or row.feature == FAST_FAILOVER  # That reads one pod.
+        names_its_object = row.name or row.feature == FAST_FAILOVER  # It reads one pod, by name.
         in_scope = right.namespace == namespace and (name or not names_its_object)
         if verb in right.verbs and resource == right.resource and in_scope:
             yield right

@@ -46,7 +46,7 @@ class Host(Protocol):
     def now(self) -> Instant: ...
 
     def set_timer(self, when: float) -> None:
-        """Deliver a `Tick` at `when`, in place of any that was asked for before."""
+        """Deliver a `Tick` at `when`, in place of any `Tick` that was asked for before."""
 
     def send(self, request: m.Request) -> None: ...
 

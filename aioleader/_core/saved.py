@@ -37,7 +37,7 @@ class Section(StrEnum):
 
 @attrs.frozen
 class Saved:
-    """One section as it is stored. It stays text, so that one we cannot read is carried along."""
+    """One annotation of saved data. It stays text, so writes keep it even if we cannot read it."""
 
     text: str | None = None
 
@@ -51,7 +51,7 @@ class Saved:
             return None
         if not isinstance(fields, dict):
             return None
-        brackets = self.text.count("[") + self.text.count("{")  # With few, it cannot be deep.
+        brackets = self.text.count("[") + self.text.count("{")  # Deep nesting needs many.
         return None if brackets > DEEPEST_READ and _is_deeper(fields, DEEPEST_READ) else fields
 
     @property
@@ -70,7 +70,7 @@ class Saved:
 
     @property
     def order(self) -> tuple[int, int]:
-        """A sort key. A copy that was derived from another one sorts after it."""
+        """A sort key for versions of the saved data. Each sorts after the one it was made from."""
         return self.written_on, self.sequence
 
     @property
@@ -91,7 +91,10 @@ class Saved:
 
     @property
     def size(self) -> int:
-        """The bytes that count towards the limit. `written` is left out, as it grows by itself."""
+        """The bytes that count towards the size limit.
+
+        The bookkeeping key `written` is left out, as it can grow while the values stay the same.
+        """
         counted = {key: value for key, value in (self._fields or {}).items() if key != "written"}
         return len(_compact(counted))
 
@@ -123,10 +126,11 @@ class Saved:
     def changed(
         self, changes: Iterable[tuple[str, object]], least_sequence: int = 0, written_on: int = 0
     ) -> "Saved":
-        """A new copy with these keys set, and a higher sequence number. `None` removes a key.
+        """This data with `changes` applied, and a higher sequence number. `None` removes a key.
 
         `written_on` is the version of the Lease that the write will be conditional on. If it is
-        given, it is recorded, so that this copy can be ordered against others.
+        given, it is recorded, so that replicas can tell which of two copies of the data was saved
+        later.
         """
         # Safety rule (save 1): save-keeps-other-keys
         values = dict(self.values or {})

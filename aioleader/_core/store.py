@@ -92,7 +92,8 @@ class Listing:
 
 
 class Watcher(Protocol):
-    """Whoever follows some Leases. Changes may be late, repeated, out of order or missing."""
+    """Receives the changes to watched Leases. They may be late, repeated, out of order or
+    missing."""
 
     def saw(
         self, name: str, record: Record | None, version: int, deleted: Record | None = None
@@ -120,7 +121,7 @@ class OpenWatch:
     is costly, and only while it is sure that its watch has missed nothing."""
 
     def rewatch(self, silent_for: float) -> None:
-        """Replace the watch's connection, unless it sent something in the last `silent_for` s."""
+        """Replace the watch's connection, unless it delivered data in the last `silent_for` s."""
         if self._restart and self in self._open_watches:
             self._restart(silent_for)
 
@@ -139,7 +140,7 @@ class Store(ABC):
     """
 
     is_in_memory = False
-    """Whether opening the store and watching it cost nothing, so that neither need be put off."""
+    """Whether opening the store and watching it cost nothing, so callers may do both at once."""
 
     def __init__(self, location: Hashable) -> None:
         self.location = location

@@ -141,5 +141,5 @@ def _option_error(*parts: str) -> ConfigurationError:
 
 
 def backoff(failures: int, first: float, longest: float) -> float:
-    """The pause after so many failures in a row: `first`, doubling up to `longest`."""
+    """The pause after `failures` failures in a row: `first`, doubling up to `longest`."""
     return min(first * 2.0 ** min(failures - 1, 32), longest)

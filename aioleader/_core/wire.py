@@ -218,10 +218,10 @@ def _encode_annotations(record: Record, found: Mapping[str, str]) -> dict[str, s
     if record.resign is not None:
         annotations[RESIGN_ANNOTATION] = _annotation({"term": record.resign}, resign)
     elif resign is not None and (record.term_annotation is None or _term(_fields(resign))):
-        del annotations[RESIGN_ANNOTATION]  # One that we cannot read stays until the release.
+        del annotations[RESIGN_ANNOTATION]  # An unreadable one stays until the release.
     invitation = found.get(INVITATION_ANNOTATION)
     if invitation and record.invitation is None and _decode_invitation(_fields(invitation)):
-        del annotations[INVITATION_ANNOTATION]  # One that we cannot read is carried along.
+        del annotations[INVITATION_ANNOTATION]  # An unreadable invitation is kept.
     for key, fields in _notes_of(record):
         annotations[key] = _annotation(fields, found.get(key))
     if record.table is not None:
@@ -239,7 +239,8 @@ def _encode_annotations(record: Record, found: Mapping[str, str]) -> dict[str, s
 def _notes_of(record: Record) -> Iterator[tuple[str, Json]]:
     """The optional annotations that `record` sets, each with its fields.
 
-    Old ones are left in the Lease. Each names its term or write, so readers know that it is old.
+    Annotations from earlier terms or writes are left in the Lease. Each names its term or write, so
+    readers can tell that it is out of date.
     """
     if note := record.process_note:
         write = {"term": note.term, "renewTime": note.renewed}

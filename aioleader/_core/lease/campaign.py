@@ -152,7 +152,7 @@ class Campaign:
         then carries no new saves: if writes with saves hang, it would hang too, and we would miss
         the deadline."""
         self._stopped = False
-        self._stopped_in_lost_term = False  # It was stopped in a term that missed its deadline.
+        self._stopped_in_lost_term = False  # We were stopped, and our term missed its deadline.
         self._departure: Departure | None = None
         # The time of the step in progress, and the actions that it has produced so far.
         self._now = Instant(-inf, 0.0)
@@ -198,8 +198,9 @@ class Campaign:
     def trusted_record(self) -> Record | None:
         """The Lease as last seen, or `None` if it would name the wrong leader in a report.
 
-        That is so if the Lease still shows our write after our term has ended. It may also be so if
-        we are a follower whose requests fail, because what we last saw can then be out of date.
+        It names the wrong leader if it still shows our write after our term has ended. It may also
+        do so if we are a follower whose requests fail, because what we last saw can then be out of
+        date.
         """
         doubtful = not self.holding and (self._writes.current or self.error)
         return None if doubtful else self.view.record
@@ -286,8 +287,9 @@ class Campaign:
                 elif isinstance(event.request, m.Write):
                     self._writes.on_leaving(event.request.record, now.time)
                 if now.time < self.wake_at and not self._stopped:
-                    # An overloaded process gets three of these events for each request. They can
-                    # only move the time of the next retry, so skip `_act` to save CPU.
+                    # An overloaded process gets three `Queued` or `Leaving` events for each
+                    # request. They can only move the time of the next retry, so skip `_act` to save
+                    # CPU.
                     self.wake_at = min(self.wake_at, self._request_at())
                     return self._actions
             case m.WatchOpened():
@@ -347,7 +349,7 @@ class Campaign:
         """The write in flight failed or hangs, so send it again without its saves.
 
         The saves may be the cause, as when a webhook rejects their content, and they must not cost
-        us the term. Returns whether any of them has now failed for good.
+        us the term. Returns whether any of the saves has now failed for good.
         """
         pending = self._writes.pending
         if not (pending and self._saves.carries_saves(pending.record)):
@@ -568,9 +570,10 @@ class Campaign:
     def _drop_outdated_write(self) -> None:
         """Stop repeating a follower's write that is no longer wanted.
 
-        Only two kinds can be dropped, since neither makes us the holder if it lands late. A request
-        that the holder resign is dropped once we could not succeed it. A write that restores saved
-        data is dropped when another write is due, so that its failures cannot delay a takeover.
+        Only two kinds of write can be dropped, since neither makes us the holder if it lands late.
+        A request that the holder resign is dropped once we could not succeed it. A write that
+        restores saved data is dropped when another write is due, so that its failures cannot delay
+        a takeover.
         """
         pending, now = self._writes.pending, self._now.time
         match pending and pending.purpose:
@@ -594,7 +597,8 @@ class Campaign:
         """Whether a stopped candidate may finish.
 
         It may once it has released the Lease and restored any lost data. It gives up on both when
-        the time limit of `Departure` has passed, or when the store has kept refusing it.
+        the time limit for a release (`Departure`) has passed, or when the store has kept refusing
+        its requests.
         """
         now, retries = self._now.time, self._retries
         if self._departure is None:
@@ -628,7 +632,10 @@ class Campaign:
         return self._succession.ask_at(self._now.time) if is_idle else inf
 
     def _restore_at(self) -> float:
-        """When to write back saved data that the Lease has lost. A holder's renewals carry it."""
+        """When to write back saved data that the Lease has lost.
+
+        A holder never needs a separate write for that, since each of its renewals carries the data.
+        """
         work_runs = self.role is Role.LOST and self._guards_lost_work
         # Safety rule (save 7): lost-data-is-restored
         return inf if self.holding else self._restorer.due_at(self._now.time, work_runs=work_runs)
@@ -713,5 +720,5 @@ class Campaign:
             return Purpose.RELEASE, inf
         if pending.purpose is Purpose.ACQUIRE:
             return Purpose.ACQUIRE, self._latest_start(pending)
-        # Once the term is over its renewal is useless, which a time in the past expresses.
+        # Once the term is over its renewal is useless, so we then return a time in the past.
         return Purpose.RENEW, self._term.deadline if self.holding else pending.sent

@@ -20,8 +20,9 @@ from aioleader._core.wire import TERM_ANNOTATION, encode
 MANY_CONFLICTS = 5
 """If one write conflicts this often, over at least a retry period, we report it as an error."""
 DURATIONS_REMEMBERED = 3
-"""An error is forgotten after this many lease durations. A follower does not write while another
-replica leads, so it would never find out that the cause has been fixed."""
+"""An error about interference with our writes is forgotten after this many lease durations. A
+follower does not write while another replica leads, so it would otherwise never find out that the
+cause has been fixed."""
 
 _OWN_MANAGER = "aioleader"
 _TRACKING_LABELS = ("app.kubernetes.io/instance", "argocd.argoproj.io/instance")
@@ -34,7 +35,8 @@ class Interference:
         self._timing = timing
         self._error: BackendError | None = None
         self._error_ends_at = -inf
-        # The fields and annotations that the server altered, until it stores them unchanged.
+        # The fields and annotations that the server has altered in our writes. Each stays in this
+        # set until the server stores it unchanged.
         self._altered: set[str] = set()
         self._last_acquisition = Spec()
         self._conflicting_write: object = None
@@ -60,7 +62,11 @@ class Interference:
             self._last_acquisition = write.record.spec
 
     def on_answered(self, write: m.Write, result: object, now: float) -> bool:
-        """Returns whether `write` acquired the Lease, but was too altered to start a term."""
+        """Take in the backend's answer to `write`.
+
+        Returns whether the write acquired the Lease, but the server altered its spec or its term
+        annotation, so that no term can start.
+        """
         if isinstance(result, Record):
             return self._on_stored(write, result, now)
         holds_lease = write.record.term_annotation and write.purpose in (

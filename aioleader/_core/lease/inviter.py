@@ -28,9 +28,11 @@ class Inviter:
         """The id of our term, while we lead and are not stepping down."""
         self._view, self._writes, self._wait = view, writes, timing.invitation_wait
         self._patience = timing.renew_deadline
-        self._call_ends_at = inf  # When the invitee of `call` has run out of time to accept.
+        # When the replica named in `resign(to=)` runs out of time to accept.
+        self._call_ends_at = inf
         self._latest_end = inf  # The limit to which an outage can postpone `_call_ends_at`.
-        self._shown: Invitation | None = None  # The invitation for our term that the Lease shows.
+        # The invitation to succeed us in this term, as the Lease shows it.
+        self._shown: Invitation | None = None
         self._shown_ends_at = inf
 
     def on_invite(self, call: m.Invite, now: float) -> list[m.InviteAnswered]:
@@ -39,7 +41,11 @@ class Inviter:
         return [] if self.term else self._answer(None)
 
     def on_store_failing(self, now: float) -> None:
-        """Nobody can accept during an outage, so restart the invited successor's time limit."""
+        """Called on each event while requests to the backend are failing.
+
+        The successor named in `resign(to=)` cannot accept during an outage, so its time limit
+        starts again.
+        """
         if self.call:
             self._call_ends_at = min(now + self._wait, self._latest_end)
 
@@ -71,7 +77,10 @@ class Inviter:
         return answers
 
     def wanted(self, now: float) -> Invitation | None:
-        """The invitation for our next renewal. While stepping down, we leave it unchanged."""
+        """The invitation to a successor that our next renewal should carry, if any.
+
+        While we are stepping down, it is whichever invitation the Lease has already.
+        """
         record, term = self._view.record or Record(), self.term
         if term is None:
             return record.invitation
@@ -85,7 +94,7 @@ class Inviter:
         return Invitation(term, transitions) if self.open_to_anyone else None
 
     def needs_write(self, now: float) -> bool:
-        """Whether to renew early in order to add or withdraw an invitation.
+        """Whether to renew early in order to add or withdraw an invitation to a successor.
 
         We do not if our last write already had the invitation that we want. Otherwise a webhook
         that removes the annotation would make us renew in a tight loop.
@@ -105,7 +114,10 @@ class Inviter:
         return ends_at if now < ends_at else ends_at + self._patience
 
     def on_term_ending(self, reason: LossReason) -> list[m.InviteAnswered]:
-        """A waiting `resign(to=)` succeeds if we end the term, and fails if we lose it."""
+        """Called when our term starts to end, or is lost.
+
+        A waiting `resign(to=)` succeeds if we end the term ourselves, and fails if we lose it.
+        """
         self.term = None
         if self.call is None:
             return []

@@ -35,8 +35,8 @@ class _Write:
     """In seconds since the epoch, by the holder's wall clock."""
     seen_at: float
     made_at: float | None
-    """About when the holder made it, by our clock. `None` if it was in the Lease when we first
-    looked, since the holder may then have died any time ago."""
+    """About when the holder made this write, by our clock. `None` if the write was in the Lease
+    when we first looked, since the holder may then have died any time ago."""
 
     def lifetime(self, own_period: float, polling: bool) -> float:
         """For how long after this write we assume that the holder is still at its address.
@@ -54,12 +54,15 @@ class _Write:
 
 
 class Renewals:
-    """Any thread may read this while the event loop calls `see`."""
+    """Tracks the holder's renewals, to tell for how long its address can be trusted.
+
+    Any thread may read this while the event loop calls `see`.
+    """
 
     def __init__(self) -> None:
         self._last: _Write | None = None
         self._looked_at: float | None = None  # When we last saw the Lease, whatever it showed.
-        self._count_from = -inf  # The time by our clock of the last write's `renewTime`.
+        self._count_from = -inf  # The holder's last `renewTime`, converted to our own clock.
 
     def see(self, record: Record | None, now: float) -> None:
         looked_at, self._looked_at = self._looked_at, now

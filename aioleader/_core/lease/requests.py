@@ -22,9 +22,9 @@ class Failures:
         self.error: BackendError | None = None
         """The latest failure, until a request succeeds."""
         self.lasting_refusal_at = inf
-        """When the refusals will have gone on for long enough to report them, or to give up a
-        release. An API server that is starting refuses everyone for a moment, so a single refusal
-        is not enough."""
+        """When the store will have refused our requests for long enough that we report it, or give
+        up trying to release the Lease. An API server that is starting refuses everyone for a
+        moment, so a single refusal is not enough."""
         self._report_after = report_after
         self.reported = False
 
@@ -51,7 +51,7 @@ class OwnQueue:
 
     def __init__(self) -> None:
         self.request: m.Request | None = None
-        """The request that is waiting in that queue now, if any."""
+        """Our request that is waiting in the process's own queue now, if any."""
         self._since = 0.0
         self._total = 0.0
 
@@ -66,8 +66,8 @@ class RetrySchedule:
     """Decides when to send the current request again.
 
     A candidate has one request at a time, a read or one particular write, and repeats it until any
-    attempt (a *copy*) is answered. If an attempt gets no answer, the next follows after the *hedge
-    delay*, on a new connection. If it fails, the next follows after a back-off.
+    attempt is answered. If an attempt gets no answer, the next follows after the *hedge delay*, on
+    a new connection. If it fails, the next follows after a back-off.
     """
 
     def __init__(self, timing: Timing, jitter: float) -> None:
@@ -81,8 +81,8 @@ class RetrySchedule:
         # Each candidate's pauses differ a little, so those that failed together retry apart.
         self._shortening = 1 - jitter / 4
         self._due_at = -inf
-        self._unanswered = 0  # How many copies of the current request are in flight.
-        self._silent_since = inf  # When the first unanswered copy left this process.
+        self._unanswered = 0  # How many attempts at the current request are in flight.
+        self._silent_since = inf  # When the first unanswered attempt left this process.
         self._setbacks = 0  # Failures and conflicts in a row, for the back-off.
 
     @property
@@ -198,5 +198,8 @@ class WatchHealth:
             self.rewatch_at = min(self.rewatch_at, now + self._retry_period)
 
     def reset(self, *, live: bool = True) -> None:
-        """Stop expecting an event: the watch delivered one, was replaced, or is known broken."""
+        """Cancel any planned replacement of the watch.
+
+        Called when the watch delivers an event, is replaced, breaks (`live=False`) or works again.
+        """
         self._live, self.rewatch_at = live, inf

@@ -23,14 +23,15 @@ RECREATE_AFTER = 1.0
 read finds nothing, and only then creates it again. If we were quicker, kubectl would fail
 with AlreadyExists, or wait in vain."""
 FOLLOWERS_DELAY = 0.25
-"""Followers wait this many seconds before they restore, so that the last holder does it first. Only
-the last holder's data is sure to be the latest."""
+"""Followers wait this many seconds before they write lost saved data back, so that the last holder
+does it first. Only the last holder's data is sure to be the latest."""
 
 
 class Restorer:
     def __init__(self, view: View, retry_period: float) -> None:
         self.missing: dict[Section, Saved] = {}
-        """This candidate's copies of the sections that the Lease lacks, or has an older copy of."""
+        """The saved data that we remember, for each section (checkpoints or schedule records) that
+        the Lease has lost or shows an older version of."""
         self._view, self._retry_period = view, retry_period
         self._was_holder = False  # Whether we held the Lease when the data went missing.
         self._missing_since = self._deleted_at = self._retry_at = -inf
@@ -44,7 +45,10 @@ class Restorer:
         *,
         was_holder: bool,
     ) -> None:
-        """Work out what the Lease lacks. Call this before `own` is updated from the Lease."""
+        """Work out which of the saved data that we remember (`own`) the Lease has lost.
+
+        Call this for each new version of the Lease, before `own` is updated from it.
+        """
         record = observation.record or Record()
         if observation.before and not observation.record:
             self._deleted_at = now
@@ -59,7 +63,7 @@ class Restorer:
             self._tries = 0
 
     def due_at(self, now: float, *, work_runs: bool) -> float:
-        """When to write, or `inf` if there is nothing to restore.
+        """When to write lost saved data back to the Lease, or `inf` if there is none.
 
         `work_runs` says that the work of a term which we lost has not ended yet. A blank Lease is
         then made to look held even if no data is missing, so that no newcomer starts beside that
@@ -97,7 +101,10 @@ class Restorer:
         return attrs.evolve(record, saved={**record.saved, **self.missing})
 
     def restored_by(self, written: Record, shown: Record) -> list[m.SavesRestored]:
-        """A notice for each section that our write `written` restored, if `shown` has it too."""
+        """A notice for each section of lost saved data that our write `written` has put back.
+
+        `shown` is the Lease as we now see it, which must have that data too.
+        """
         return [
             m.SavesRestored(section, copy.sequence, self._was_holder)
             for section, copy in self.missing.items()

@@ -34,16 +34,17 @@ class Saves:
         self._last_shown = dict(self.own)
         self._waiting: list[m.Save] = []
         self._sent: list[m.Save] = []
-        self._sent_as: dict[Section, Saved] = {}  # The data once `_sent` has been stored.
+        self._sent_as: dict[Section, Saved] = {}  # The saved data with the saves in flight applied.
         self._tallies: dict[Section, tuple[Saved, SizeTally]] = {}
         """For each section: the value of `own` when its size was counted, and that size with all of
         `_sent` and `_waiting` applied. Clear this whenever a save leaves those two lists."""
         self._failing_since: dict[m.Save, float] = {}  # When each save's write first failed.
         self._retry_at = -inf
         self._period = retry_period
-        self._busy_since = -inf  # Since when saves have followed one another without a gap.
-        self._gap_ends = -inf  # When a gap after the last of them would be over.
-        self._gap_is_due = False  # Saves have run for a whole period, so the next must wait.
+        self._busy_since = -inf  # Since when we have saved without pausing for other writers.
+        self._gap_ends = -inf  # When such a pause would end, if it began after the last save.
+        # Whether we have saved non-stop for a retry period, and must pause.
+        self._gap_is_due = False
 
     @property
     def due_at(self) -> float:
@@ -143,8 +144,8 @@ class Saves:
         """
         if not self._sent_as:
             return []
-        # `_sent` is empty if its saves failed for good. The write still counts as a busy one, so
-        # that a stream of refused saves also leaves a gap for other writers.
+        # `_sent` is empty if its saves failed for good. The write still counts as time spent
+        # saving, so that a stream of refused saves also pauses for other writers.
         sent, shown = self._sent, confirmed_by and self._shows_sent(confirmed_by)
         self._sent, self._sent_as = [], {}
         self._tallies.clear()

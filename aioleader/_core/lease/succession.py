@@ -19,10 +19,11 @@ from aioleader._core.record import Invitation, Record
 from aioleader._core.timing import Timing
 
 LAST_RANK = 8
-"""Ranks above this number wait no longer than it does, so a free Lease is taken within a retry
-period."""
+"""Every rank above this one waits for a free Lease only as long as this rank does. So a free Lease
+is taken within a retry period."""
 HEAD_START = 2
-"""Once an invitation is accepted, every other follower waits as if this many ranks worse."""
+"""Once a follower has accepted the leader's invitation to succeed it, every other follower waits
+for the free Lease as if its rank were this much worse."""
 FAILED_CHECKS_TO_STEP_DOWN = 3
 
 
@@ -38,7 +39,8 @@ class Succession:
         self._identity, self._preference = identity, preference
         self._longest_handover = timing.shutdown_grace + timing.lease_duration
         self._own_acceptance: Invitation | None = None
-        self._stale: Invitation | None = None  # An invitation that a later holder carried along.
+        # An invitation from an earlier term, which the current holder left in the Lease.
+        self._stale: Invitation | None = None
         self._eligible_since = inf if preference.has_check else -inf
         self._failed_checks = 0  # How often in a row the `eligible` check has said no.
         self._term_seen_at = self._invitation_seen_at = self._asked_at = -inf
@@ -63,7 +65,10 @@ class Succession:
         self._failed_checks = 0 if eligible else self._failed_checks + 1
 
     def see(self, observation: Observation, now: float) -> None:
-        """Note when the holder, the term and the invitation changed. Our delays count from then."""
+        """Note when the Lease's holder, its term and its invitation to a successor last changed.
+
+        Our delays before acquiring, preempting and accepting count from those times.
+        """
         record, before = observation.record, observation.before
         if record and record.spec.holder:
             # A Go replica that takes over leaves the last term's invitation in the Lease. Remember
@@ -104,14 +109,14 @@ class Succession:
 
     @property
     def _acceptance(self) -> Invitation | None:
-        """The accepted invitation of the current term, or of the term that was just released."""
+        """The invitation to succeed the current or just-released holder, if someone accepted it."""
         invitation = self._view.record.current_invitation if self._view.record else None
         counts = invitation and invitation.accepted_by and invitation != self._stale
         return invitation if counts else None
 
     @property
     def _is_successor(self) -> bool:
-        """Whether this very process accepted the invitation.
+        """Whether this very process accepted the holder's invitation to succeed it.
 
         Comparing identities would not do. Another process with the same identity would then skip
         its delay too, and could get the Lease first each time that we preempt.
@@ -119,7 +124,7 @@ class Succession:
         return self._acceptance is not None and self._acceptance == self._own_acceptance
 
     def awaits_handover(self, now: float) -> bool:
-        """Whether we accepted an invitation, and can still expect the holder to release.
+        """Whether we agreed to succeed the holder, and can still expect it to release the Lease.
 
         There is a time limit, because a Go replica under the holder's identity would ignore us.
         """
@@ -146,7 +151,7 @@ class Succession:
         return max(due, self._asked_at + self._step / 2)
 
     def _accept_at(self, record: Record) -> float:
-        """When to accept the invitation in `record`, or `inf` if it has none for us."""
+        """When to accept the holder's invitation to succeed it, or `inf` if none is for us."""
         invitation = record.current_invitation
         if invitation is None:
             return inf

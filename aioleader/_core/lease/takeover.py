@@ -26,7 +26,8 @@ class Takeover:
         self.by_proof = False
         """Whether our latest attempt relied on proof that the holder died. Only reports use it."""
         self.turn_window: float | None = None
-        """Set for a contender for a lock: the longest random delay after a release."""
+        """For `leader()`, the longest random delay between seeing a release and trying to acquire.
+        It is `None` in an election."""
         self.has_rivals = False
         """Whether another process is known to want the Lease."""
         self._view = view
@@ -41,7 +42,8 @@ class Takeover:
         self._back_off_until = -inf  # Set after a failed job, a wrong clock, or slow replies.
         self._failed_terms = 0  # How many terms in a row ended because a job raised.
         self._late_starts = 0  # How many acquisitions in a row were confirmed too late to use.
-        self._races_lost = 0  # How often another took a released Lease first, since we last led.
+        # How often another candidate beat us to a released Lease, since we last led.
+        self._races_lost = 0
 
     def due_at(self, *, shows_own_write: bool) -> float:
         """When to try to acquire.
@@ -61,8 +63,9 @@ class Takeover:
     def stagger(self) -> float:
         """A random delay between seeing a release and trying to acquire.
 
-        Lost races show that there are many candidates. If all wrote at once, their conflicts
-        would slow down the winner's write, so the delay grows fourfold with each loss.
+        If others keep acquiring before us, there are many candidates. If all wrote at once, their
+        conflicts would slow down the winner's write, so the delay grows fourfold with each race
+        that we lose.
 
         For a lock, a growing delay would make the same contenders lose again and again. So they all
         draw their delay from one range, and neither past losses nor a fast connection decide who
@@ -89,8 +92,9 @@ class Takeover:
     def on_late_start(self, now: float) -> None:
         """Our acquiring write was confirmed too near its deadline to begin a term.
 
-        The first time, we simply write again. After that our connection is evidently too slow to
-        lead on, so we back off. Otherwise our writes would keep everyone else waiting for ever.
+        The first time, we simply write again. If it happens again, our connection is evidently too
+        slow to lead on, so we back off. Otherwise our writes would keep everyone else waiting for
+        ever.
         """
         self._late_starts += 1
         if self._late_starts > 1:

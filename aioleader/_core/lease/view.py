@@ -27,7 +27,7 @@ REMEMBERED = 32
 class Waits:
     """The times until which some holder may still be working.
 
-    There are four kinds, which are kept apart because different events end them early.
+    There are four kinds of wait, which are kept apart because different events end them early.
     """
 
     def __init__(self) -> None:
@@ -40,8 +40,9 @@ class Waits:
         """The processes that are proven dead. We remember them, since a write that one sent before
         it died may reach us after the proof."""
         self.for_reset = -inf
-        """The wait for a holder whose write was hidden by a reset. A release does not end it: a
-        newcomer that never saw that holder may acquire and release while the holder still works."""
+        """When the wait ends for a holder whose write was hidden by a deletion or reset of the
+        Lease. A release does not end this wait: a newcomer that never saw that holder may acquire
+        and release while the holder still works."""
         self.for_deleted: dict[str, float] = {}
         """By uid, the wait for a keyed lock's Lease that we last saw held, and that is now gone. It
         is like the wait after a reset, but ends if the deletion's event shows a release."""
@@ -123,7 +124,8 @@ class View:
         self.first_seen_at = inf
         self.changed_at = -inf
         self.unchanged_since = -inf
-        """Like `changed_at`, but earlier if `seen_earlier` shows that the Lease was the same."""
+        """Since when the Lease has not changed. Unlike `changed_at`, it may be from an earlier
+        campaign of this process that saw the same version."""
         self.duration = own_duration
         """The last holder's lease duration, or our own if we never saw a holder. We keep it here
         because after a reset the Lease no longer says how long that holder may work."""
@@ -133,7 +135,7 @@ class View:
         self._own_duration = own_duration
         self._waits = Waits()
         self._past_terms: list[str] = []
-        self._last_existing: Record | None = None  # Unlike `record`, it outlasts a deletion.
+        self._last_existing: Record | None = None  # The Lease as last seen, kept after a deletion.
 
     @property
     def free_at(self) -> float:
@@ -174,7 +176,7 @@ class View:
             self.renewals.on_death()
 
     def awaited_processes(self, now: float) -> list[ProcessId]:
-        """The processes whose death would end one of our waits. The latest holder is first."""
+        """The holders' processes that we wait for and do not know to be dead, the latest first."""
         return [each for each in self._waits.awaited(now) if each not in self._waits.dead]
 
     def holder_has_died(self, now: float) -> bool:
@@ -248,8 +250,9 @@ class View:
         """The Lease is gone, so wait for any holder that it may have had.
 
         Only a keyed lock's Lease is deleted in the ordinary course of things, and that needs no
-        wait if we `last` saw it released. If an event shows it as it was `deleted`,
-        `on_deletion_event` goes on to judge that. An etcd restore is never an ordinary deletion.
+        wait if it was released in `last`, the version that we saw before. `deleted` is the Lease as
+        it was at its deletion, if the watch says; `on_deletion_event` judges that afterwards. An
+        etcd restore is never an ordinary deletion.
         """
         # With no `last`, a read has already found the Lease gone, and now the watch does too.
         gone = last if last or deleted else self._last_existing
@@ -287,7 +290,7 @@ class View:
             self._waits.end_by_release()
 
     def _wait_as_needed(self, record: Record, last: Record | None, now: float) -> None:
-        """Start or end waits for the change from `last` to `record`.
+        """Update how long we must wait before acquiring, now that `last` has become `record`.
 
         `last` is what we saw of the same Lease before, or `None` if this one is new to us.
         """

@@ -96,7 +96,10 @@ class Writer:
         return term is not None and term.startswith(f"{self._nonce}-")
 
     def acquire(self, base: Record | None, own: OwnWrite | None, now: Instant) -> OwnWrite:
-        """Start a term on `base`. `own` is the write of ours that `base` still shows, if any."""
+        """Build the write that acquires the Lease `base` and starts a term.
+
+        `own` is the earlier write of ours that `base` still shows, if any.
+        """
         self._terms += 1
         self.note = self._first_note
         wall = _renew_time(own, now)
@@ -183,7 +186,7 @@ class OwnWrites:
         other until the Lease shows a new version. Otherwise a late renewal could beat our release,
         and hold the Lease for a process that has exited (rule 'holder 6' in docs/protocol.md)."""
         self.copies = 0
-        """How many requests have carried `pending`."""
+        """How many times the write in flight, `pending`, has been sent."""
         self.needs_read = False
         """Whether `pending` met a conflict. That may be with an earlier attempt at the same write,
         so only a read can show what became of it."""
@@ -208,8 +211,8 @@ class OwnWrites:
     def on_leaving(self, record: Record, now: float) -> None:
         """A write is leaving this process's request queue, so count its deadline from now.
 
-        That is safe if this is the first attempt to send it, since nobody can have seen it. If time
-        in the queue counted, an overloaded process could keep only half as many terms.
+        That is safe on the first attempt to send the write, since nobody can have seen it yet. If
+        time in the queue counted, an overloaded process could keep only half as many terms.
         """
         pending, current = self.pending, self.current
         if not (

@@ -91,7 +91,7 @@ FIELDS = (SECOND, MINUTE, HOUR, MONTH_DAY, MONTH, WEEKDAY)
 
 @attrs.frozen
 class Dates:
-    """The dates that the last three fields match."""
+    """The dates that a cron expression's day, month and weekday fields match."""
 
     days: tuple[int, ...]
     last_days: frozenset[str]
@@ -164,7 +164,7 @@ class Expression:
     dates: Dates
     is_fixed_time: bool
     """Whether it names times of day, as `30 2 * * *` does, or an interval, as `*/5 * * * *` does.
-    The two differ when the clocks change."""
+    The two kinds behave differently when daylight saving time starts or ends."""
 
     @classmethod
     def parse(cls, text: str) -> "Expression":

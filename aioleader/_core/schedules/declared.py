@@ -15,9 +15,11 @@ class Declared:
 
     def __init__(self, names: Iterable[str] = ()) -> None:
         self.names = set(names)
-        self._stored: Mapping[str, Any] | None = None  # What the two fields below describe.
+        # The stored records from which the two caches below were built.
+        self._stored: Mapping[str, Any] | None = None
         self._undeclared: dict[str, ScheduleRecord] = {}
-        self._renames: dict[str, set[str]] = {}  # The old and the new names of each name.
+        # For each schedule name, the names that it was renamed from or to.
+        self._renames: dict[str, set[str]] = {}
 
     def add(self, name: str) -> None:
         self.names.add(name)

@@ -45,9 +45,9 @@ class Delivery:
     def __init__(self, request: Request, name: str, patience: float) -> None:
         self.request, self._name, self.patience = request, name, patience
         self.is_stored = False
-        """Whether the request has been seen in the queue."""
+        """Whether we have seen the operator's request in the Lease's queue."""
         self.may_be_stored = False
-        """Whether a write of the request failed in a way that leaves open whether it was stored."""
+        """Whether a write of the operator's request failed, but may have been stored anyway."""
         self.is_recorded = False
         self._first_uid: str | None = None
         self._has_chosen_run = False
@@ -58,8 +58,9 @@ class Delivery:
         """The write that queues the operator's request in `lease`, or `None` if none is needed.
 
         `records` are the stored schedule records of the election, shard or key. They must not have
-        been read after `lease`. A record has only the id of the last request that took effect, and
-        a higher id than ours proves that ours did too only if ours was still queued at the time.
+        been read after `lease`. A record has only the id of the last request that took effect. An
+        id above ours proves that our request took effect too, but only if ours was still queued
+        when the record was read.
 
         `is_late` says that the user's call was a while ago, so a cancel must spare any run that has
         begun since.

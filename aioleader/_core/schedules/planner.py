@@ -55,8 +55,8 @@ class Outcome(Enum):
     LOST = auto()
     """The loss of the term cut it short."""
     NOT_STARTED = auto()
-    """Its start was recorded, but the term ended or a pause began before the function was
-    called."""
+    """The try's start was recorded, but the term ended or the schedule was paused before the
+    function was called."""
 
 
 _REPORTED_AS = {
@@ -88,11 +88,11 @@ class Planner:
         """How this process's last try ended. It is kept across terms, since a term may end before
         the outcome is saved. This process would otherwise repeat a slot that it has just
         finished."""
-        self._trying: Run | None = None  # The run that the latest step starts.
+        self._trying: Run | None = None  # The run of which our latest `Step` starts a try.
         self._unsaved: Step | None = None
-        """This term's latest step, until its save is confirmed. A save that failed may be stored
-        all the same, so the step is repeated if the Lease shows the step's record, or has no record
-        for this schedule."""
+        """This term's latest change to the schedule's record, until its save is confirmed. A save
+        that failed may be stored all the same, so the step is repeated if the Lease shows the
+        step's record, or has no record for this schedule."""
         self._missing_since: float | None = None
         """When this replica first saw that the schedule has no record. It is on the monotonic
         clock, because a wall clock that was wrong just then could make years of slots due."""
@@ -143,7 +143,9 @@ class Planner:
         *,
         paused: bool = False,
     ) -> Step | Wait:
-        """The next step, while no try runs. The caller has checked that our record is not garbled.
+        """What the schedule does next: save a changed record and perhaps start a try, or wait.
+
+        Call this only while no try runs, and only if the schedule's stored record is not garbled.
 
         `requests` are the operators' triggers, pauses, resumes and cancels that are queued for this
         schedule. `paused` is for a schedule on shards, whose pause is not stored in its record.
@@ -197,9 +199,10 @@ class Planner:
     def try_ended(
         self, record: ScheduleRecord, outcome: Outcome, started: int, now: int, error: str = ""
     ) -> Step | None:
-        """Returns the step that records the outcome, if there is one to save in this term.
+        """Called when a try has ended. Returns the step that saves its outcome, if any.
 
-        `record` is that of the last step, whether or not its save was confirmed.
+        `record` is the schedule's record as of the last step, whether or not its save was
+        confirmed.
         """
         if self._trying is None:
             raise RuntimeError("a try has ended that the planner did not start")
@@ -221,7 +224,10 @@ class Planner:
         return attrs.evolve(step, record=record, starts=None)
 
     def position(self, stored: Mapping[str, Any], now: int, clock: float) -> ScheduleRecord | None:
-        """For reports: the record that this replica would go on from. `None` if it is garbled."""
+        """For reports: the schedule's record as this replica would use it if it led now.
+
+        Returns `None` if the stored record is garbled.
+        """
         if self.name not in stored:
             return self._first_step(stored, now, clock).record
         if (record := ScheduleRecord.decode(stored[self.name])) is None:
@@ -243,8 +249,8 @@ class Planner:
         """The step that records how this process's last try ended, unless `record` shows that.
 
         The term may have ended first, and other leaders may have changed the record since. A
-        success counts whatever they did. Any other outcome counts only if no leader has started a
-        further try of the run, since it would be charged to that try.
+        success is recorded whatever they did. Any other outcome is recorded only if no leader has
+        started a further try of the run, or it would be taken for the outcome of that later try.
         """
         last = self.last_try
         if last is None:
@@ -305,7 +311,7 @@ class Planner:
         )
 
     def _first_step(self, stored: Mapping[str, Any], now: int, clock: float) -> Step:
-        """Make a record for a schedule that has none. It starts from when we first noticed that.
+        """Make the first record of a schedule. Its slots count from when we saw it had none.
 
         If we have seen a record under this name before, an operator has removed it so that the
         schedule starts afresh. It must then not be taken for a renamed one (rules 'schedule 5' and

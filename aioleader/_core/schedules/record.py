@@ -107,13 +107,12 @@ NO_HISTORY = History()
 
 @attrs.frozen(kw_only=True)
 class Renamed:
-    """Notes that a new record was started from the position of a record with another name."""
+    """Says that a schedule was renamed, and went on from where its old name had left off."""
 
     source: str
-    """The name of that other record."""
+    """The schedule's old name."""
     through: int
-    """The `through` with which the new record began. No slot up to it has run under the new
-    name."""
+    """The time from which the schedule went on. No slot up to it has run under the new name."""
 
 
 @attrs.frozen(kw_only=True)
@@ -129,17 +128,17 @@ class ScheduleRecord:
     """How far one schedule has got, and what operators have asked of it."""
 
     rule: dict[str, Any]
-    """The timetable that its slots belong to. It keeps its spelling for as long as it means the
-    same as ours, because an older aioleader (commit 1837843) drops a slot when the spelling
-    differs."""
+    """The schedule's timetable, as stored. We keep the stored spelling for as long as it means the
+    same as this replica's timetable, because an older aioleader (commit 1837843) drops a slot when
+    the spelling differs."""
     through: int
     """No slot up to this time gets a first try. It never moves back, so a leader whose clock is
     behind cannot run a slot a second time."""
     due: int = 0
     """The last slot that was started."""
     attempt: int = 0
-    """How many tries that slot has had, or 0 once it has succeeded or was given up. While this is
-    above 0 the slot is *open*, and `open_slot` gives it with `spared` and `retry` as a `Run`."""
+    """How many tries the slot `due` has had, or 0 once it has succeeded or was given up. While this
+    is above 0 the slot is *open*, and `open_slot` gives it with `spared` and `retry` as a `Run`."""
     spared: int = 0
     retry: Retry | None = None
     succeeded: int = 0
@@ -264,9 +263,12 @@ class ScheduleRecord:
 
 
 def _decode_history(stored: Any, due: int, attempt: int) -> History:
-    """`due` and `attempt` are the record's. If they have changed since the history was written, an
-    older aioleader (commit 1837843) has run the schedule without updating the history, and only the
-    last failure is still true."""
+    """Read a schedule's stored history of tries.
+
+    `due` and `attempt` come from the schedule's record. If they have changed since the history was
+    written, an older aioleader (commit 1837843) has run the schedule without updating the history,
+    and only the last failure is still true.
+    """
     history = from_json(History, stored)
     if history is None:
         return NO_HISTORY

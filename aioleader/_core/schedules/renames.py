@@ -22,7 +22,7 @@ def first_step(
     since: int,
     led_until: int,
 ) -> Step:
-    """Make the first record for a name that has none.
+    """Make the first record for a schedule whose name has none in the Lease.
 
     `others` are the records for which this replica has no schedule. If exactly one of them has the
     same timetable, we take the schedule to be that one under a new name, and go on from its
@@ -55,7 +55,7 @@ def first_step(
 
 
 def _is_unused(schedule: Schedule, record: ScheduleRecord, led_until: int) -> bool:
-    """Whether a leader has left this record overdue, and so must have lacked its schedule.
+    """Whether a leader left this record's slot overdue, and so cannot have had that schedule.
 
     Without this check, a daily schedule that is added today would make up the slots of one that
     was deleted last year. A slot that was late because there was no leader, or because of a long
@@ -97,8 +97,11 @@ def skip_step(
 
 
 def _finished_through(record: ScheduleRecord, *, at_most_once: bool) -> int:
-    """The last slot that another name need not run: the last that succeeded under this record, or
-    with `attempts=1` the last that was started."""
+    """The last slot that a renamed schedule need not run again under any other name.
+
+    That is the last slot that succeeded in `record`, or with `attempts=1` the last that was
+    started.
+    """
     # Safety rule (schedule 8): single-attempt-holds-across-names
     if at_most_once:
         return record.due

@@ -30,13 +30,13 @@ class Request:
     id: int = 0
     """Each request gets a higher id than all before it, when it is added to the queue."""
     nonce: str
-    """A random text, by which its sender finds it after a write whose reply was lost."""
+    """A random text, by which the sender finds this request in the queue if a reply is lost."""
     kind: str
     schedule: str
     unit: str = ""
     """For shards, the name of the Lease that has the record of the shard or key in question."""
     at: int
-    """When it was made, by the sender's clock."""
+    """When the operator asked, in milliseconds since the epoch by the sender's clock."""
     due: int = 0
     """For a trigger, the `due=` that the user gave. For a cancel, the slot to cancel."""
     run: int = 0
@@ -190,7 +190,10 @@ def _cancelled(record: ScheduleRecord, run: Run) -> ScheduleRecord:
 
 
 def run_to_cancel(record: ScheduleRecord) -> Run | None:
-    """The run in progress, or else the one whose retry comes first, or else the next triggered.
+    """The run that an operator's cancel applies to, if any.
+
+    That is the run in progress, or else the one whose retry comes first, or else the next triggered
+    run.
 
     If the run in progress is already cancelled and slow to end, a second cancel must not hit
     another run in its place.

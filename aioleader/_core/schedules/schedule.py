@@ -37,7 +37,7 @@ class DropReason(Enum):
     RENAMED = auto()
     """The schedule has already run them under another name."""
     LEFT_OPEN = auto()
-    """The slot was started under the old name, and a new name takes over no open slot."""
+    """The slot was started but not finished before a rename. The new name does not retry it."""
     UNUSED = auto()
     """They are overdue under another name that has the same timetable. The last leader did not run
     that schedule, so it was probably deleted, and not renamed to this one."""
@@ -103,7 +103,9 @@ class Schedule:
     def plan(
         self, record: ScheduleRecord, now: int, held_until: int = 0, *, paused: bool = False
     ) -> Step | Wait:
-        """The next step, while no try of this schedule runs.
+        """What the schedule does next: save a changed record and perhaps start a try, or wait.
+
+        Call this only while no try of this schedule runs.
 
         `held_until` is the time of the last renewal before this term, up to which an interrupted
         try may have been running. `paused` adds a pause that is not in the record.

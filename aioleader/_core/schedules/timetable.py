@@ -46,7 +46,7 @@ class Timetable(ABC):
         """The number of slots from the slot `first` to `last`; for cron, up to `MOST_COUNTED`."""
 
     def latest(self, first: int, until: int) -> int:
-        """The last slot from the slot `first` to `until`, found by bisection."""
+        """The last slot (due time) that is not after `until`. `first` is a slot to search from."""
         found, bound = first, until
         while (following := self.after(found)) <= bound:
             middle = (following + bound) // 2
@@ -96,7 +96,7 @@ class Grid(Timetable):
 
 
 class Cron(Timetable):
-    """When the clocks change, this does as Debian's cron does.
+    """The slots of a cron expression. Daylight saving time works as in Debian's cron.
 
     An interval fires whenever the wall clock shows a time that matches: never in the skipped hour,
     and in both passes of the repeated one. A fixed time fires once on both days: as soon as the
@@ -176,7 +176,8 @@ def read_timetable(rule: dict[str, Any]) -> Timetable | None:
 
 
 # A record may spell our timetable differently, as `MON-FRI` for `1-5`, and keeps that spelling. The
-# two are then parsed and compared before each run, which this cache and the next make cheap.
+# two spellings are then parsed and compared before each run, which this cache and the next make
+# cheap.
 @functools.lru_cache(maxsize=1024)
 def _read(cron: str | None, tz: str | None, every: float | None) -> Timetable | None:
     with suppress(ConfigurationError, CronError):

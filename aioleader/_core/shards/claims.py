@@ -33,15 +33,18 @@ class Claims:
         self.stuck = 0
         """The shards in `stopping` whose shutdown grace is over."""
         self.version = 0
-        """The version of our seat's Lease after the last write that reserved a further shard."""
+        """The version of our own Lease after the last write that reserved a further shard."""
         self._grace = grace
-        self._asked = 0  # The shards that the next write of our seat reserves.
-        self._confirmed = 0  # The shards that the last confirmed write of our seat reserved.
-        # Claimed shards that have not started, by the version of the write that first claimed them.
+        self._asked = 0  # The shards that the next write of our own Lease reserves.
+        self._confirmed = 0  # The shards that our own Lease reserves, as last confirmed.
+        # Reserved shards that have not started, by the version of the write that reserved them.
         self._waiting: dict[int, int] = {}
-        # Shards whose work has ended. They run again only under a new claim, with a higher token.
+        # Shards whose work has ended. They run again only once we have given them up and reserved
+        # them anew, which gives them a higher fencing token.
         self._ended = 0
-        self._listed_after = 0  # The version of our last claim that a list of seats has followed.
+        # The version of our last write that reserved shards and after which we have listed the
+        # other replicas' Leases.
+        self._listed_after = 0
         self._graces: deque[tuple[float, int]] = deque()
 
     @property
@@ -95,7 +98,8 @@ class Claims:
         return actions
 
     def start(self, wanted: int, taken: int) -> list[m.BeginUnits]:
-        """Start each wanted shard that we have reserved, if we have listed the other seats since.
+        """Start each wanted shard that we reserved, if we have since listed all replicas'
+        Leases.
 
         `taken` has the shards on which another member may be working. A shard that is missing from
         `_asked` does not start either, since a write in flight may be giving up our reservation of
@@ -122,11 +126,12 @@ class Claims:
         return actions
 
     def next_claim(self, wanted: int, unchecked: int, after_reset: bool) -> int | None:
-        """The mask of the shards that our seat is to reserve (claim), or `None` for no change.
+        """The mask of the shards that our own Lease is to reserve (claim), or `None` for no change.
 
         The shards in `unchecked` stay claimed until their checkpoint Leases have been checked, and
-        any lost values written back. If the seats were deleted or reset, those claims are gone. We
-        then make them again, in case writing back takes longer than the other members wait.
+        any lost values written back. If the replicas' Leases were deleted or reset, those claims
+        are gone. We then make them again, in case writing back takes longer than the other members
+        wait.
 
         One change is in flight at a time. Else a shard could be dropped and claimed again, and the
         confirmation of the old claim be taken for that of the new one.

@@ -61,7 +61,7 @@ class KeysByShard:
         return sorted(self._by_shard.get(shard, ()))
 
     def replace(self, keys: frozenset[str]) -> tuple[list[str], list[str]]:
-        """Returns the keys that were added and those that were removed. Only they are hashed."""
+        """Switch to the list `keys`. Returns the keys that were added, and those removed."""
         added, removed = sorted(keys - self.keys), sorted(self.keys - keys)
         for key in added:
             self._by_shard[shard_of(key, self._count)].add(key)

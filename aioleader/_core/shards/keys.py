@@ -46,8 +46,9 @@ class Key:
     text: str | None = attrs.field(default=None, eq=False)
     """The key itself. It is unknown if we have only seen a Lease that does not name it."""
     count: ClassVar[int] = 0
-    """Always 0, since a key's data does not depend on the number of shards. Rule 'shard 13' in
-    docs/protocol.md, which compares data saved under different numbers, treats keys as one more."""
+    """Always 0, since a key's data does not depend on the number of shards. Where data saved under
+    different numbers of shards is compared (rule 'shard 13' in docs/protocol.md), data saved by key
+    is treated as if saved with 0 shards."""
 
     @classmethod
     def of(cls, text: str) -> "Key":

@@ -64,11 +64,11 @@ class SeatTerm:
     claims: Claims
     settles_at: float
     note: SeatClaim
-    """What the next write of our seat is to publish, above all the shards that we reserve."""
+    """What the next write of our own Lease is to publish, above all the shards that we reserve."""
     grace_ends_at: float = inf
-    """When the shutdown grace ends. It is set once the seat is being given up."""
+    """When the shutdown grace ends. It is set once we start to give up our own Lease."""
     ended_by: LossReason | None = None
-    """Why the seat is being given up."""
+    """Why we are giving up our own Lease, and with it all our shards."""
 
 
 class Member:
@@ -118,7 +118,7 @@ class Member:
         self._back_off_until = -inf
         self._stopped = False
         self._steps = 0
-        # The last status, with the number of steps before it and the time until which it holds.
+        # The cache of `status`: `_steps` when it was computed, when it expires, and the result.
         self._last_status: tuple[int, float, Status | None] = (-1, -inf, None)
         # The time of the current step, and the actions that it has collected so far.
         self._now = Instant(-inf, 0.0)
@@ -128,7 +128,7 @@ class Member:
 
     @property
     def seat(self) -> int | None:
-        """The number of the seat that this process holds, or is trying to acquire."""
+        """The K of the Lease `NAME.seat-K` that this process holds, or is trying to acquire."""
         return self._seating.seat
 
     @property
@@ -227,8 +227,9 @@ class Member:
 
     def _step(self, event: m.Event, now: Instant) -> list[m.Action]:
         self._now, self._actions = now, []
-        # The seat's deadline may have passed while the process was frozen. If so, the term has to
-        # end before the event is handled, or a late answer could still start a shard.
+        # The renew deadline of our own Lease may have passed while the process was frozen. If so,
+        # the term has to end before the event is handled, or a late answer could still start a
+        # shard.
         # Safety rule (shard 1): shard-term-lies-within-seat-term
         if self.campaign and now.time >= self.campaign.wake_at:
             self._step_campaign(m.Tick())
@@ -247,11 +248,11 @@ class Member:
             case m.WorkEnded():
                 self._on_work_ended()
             case m.Save() | m.Load():
-                if self.term:  # Else the seat was just lost, and the runtime fails the call.
+                if self.term:  # Else we just lost our own Lease, and the runtime fails the call.
                     self._use_checkpoints(self.term, event)
                 if now.time < self.wake_at:
                     # Thousands of keys may call at once, and a save or a load changes nothing about
-                    # our seat, so skip the rest of the step.
+                    # our own Lease, so skip the rest of the step.
                     self._actions += self._checkpoints.send(now.time)
                     self.wake_at = min(self.wake_at, self._checkpoints.wake_at)
                     return self._actions
@@ -286,7 +287,7 @@ class Member:
             claims.on_listed(claims.version)
 
     def _note(self, event: m.Event) -> None:
-        """Remember `event` for later campaigns: each seat that we try for gets a new `Campaign`."""
+        """Remember `event`, since each Lease `NAME.seat-K` that we try for gets a new campaign."""
         match event:
             case m.Watching(live):
                 self.overview.watch_is_live, self.overview.watch_has_versions = live, False
@@ -323,7 +324,7 @@ class Member:
     def _take_from_checkpoints(self, actions: list[m.Action]) -> None:
         self._actions += actions
         for action in actions:
-            if isinstance(action, m.EndUnits) and self.term:  # A Lease has shown a later owner.
+            if isinstance(action, m.EndUnits) and self.term:  # The shard has a later owner.
                 shards = (unit for unit in action.units if isinstance(unit, int))
                 self.term.claims.stop(mask_of(shards), self._now.time)
 
@@ -423,7 +424,8 @@ class Member:
                 self._checkpoints.on_started(action)
         after_reset = now < self.overview.seats.reset_ends_at
         mask = claims.next_claim(wanted, self._checkpoints.unchecked, after_reset)
-        # Whoever pauses a schedule waits until each member's seat says that it has seen the pause.
+        # Whoever pauses a schedule waits until each replica's own Lease says that it has seen the
+        # pause.
         seen_pause = self.overview.request_lease.seen_pause
         if mask is not None or seen_pause != term.note.seen_pause:
             shards = term.note.shards if mask is None else ShardSet(count, mask)
@@ -435,8 +437,9 @@ class Member:
         entry, table = term.entry, self.overview.table
         settled, stuck = self._now.time >= term.settles_at, bool(term.claims.stuck)
         # Work that outlasts its shutdown grace calls off a change in the number of shards (rule
-        # 'shard 9' in docs/protocol.md). `keeps_count` stays set for the whole term. Otherwise work
-        # that is always slow to end would stop all shards again each time it had ended.
+        # 'shard 9' in docs/protocol.md). `keeps_count` stays set for the whole term. Otherwise the
+        # change would be tried again, and stop all shards again, each time that slow work had
+        # ended.
         keeps_count = entry.keeps_count or bool(stuck and table and table.count != entry.count)
         if (settled, stuck, keeps_count) != (entry.settled, entry.stuck, entry.keeps_count):
             term.entry = attrs.evolve(entry, settled=settled, stuck=stuck, keeps_count=keeps_count)

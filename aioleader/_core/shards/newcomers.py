@@ -51,7 +51,8 @@ class Newcomers:
     def start_at(self, own_seat: int, now: float) -> float:
         """When to start our shards even if other new replicas have yet to be assigned theirs.
 
-        Adding them takes most of our shards away, so we wait twice as long as they wait to join.
+        Those replicas will take most of our shards when they join, so we wait for twice as long as
+        they delay their joining.
         """
         others = self._seats.seen_taken & self._others(own_seat, now)
         return self._after_last(others, 2 * min(len(others), MOST_PAUSES))

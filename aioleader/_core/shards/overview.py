@@ -26,17 +26,19 @@ class Overview:
         """The last readable assignment of shards to replicas. We keep following it if its Lease is
         deleted or garbled."""
         self.unreadable: Unreadable | None = None
-        """Set if the Lease no longer holds `table`. A deleted table counts as garbled."""
+        """Why `NAME.shards` has no usable assignment of shards, or `None` if it has one. A deleted
+        Lease counts as garbled."""
         self.watch_is_live = True
         self.watch_has_versions = False
-        """Whether the watch's last event had all Leases' versions, so that it can replace a
-        list."""
+        """Whether the watch's last event came with the version of every watched Lease. Such an
+        event can save us a list request."""
         self.listed_at = -inf
         self._table_view = View(timing.lease_duration)
         self._names, self._timing = names, timing
         self._must_list = True  # The watch may have missed a change.
-        self._disagree_since = inf  # Since when the seats and the table have disagreed.
-        self._newer_format = 0  # The format of the stored table, if we are too old to read it.
+        # Since when the shards that replicas reserve have differed from those assigned to them.
+        self._disagree_since = inf
+        self._newer_format = 0  # The format of `NAME.shards`, if it is too new for us to read.
         self._newer_since = inf
 
     @property
@@ -161,7 +163,7 @@ class Overview:
         return True
 
     def list_now(self) -> None:
-        """Ask for a list, because the watch may have missed a change."""
+        """Have the watched Leases listed again, because the watch may have missed a change."""
         self._must_list = True
 
     def on_own_seat_seen(self, seat: int, version: int) -> None:

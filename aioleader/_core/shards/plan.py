@@ -48,7 +48,7 @@ def follows_the_rules(table: Table) -> bool:
 
 
 def _takers(members: Mapping[int, Entry], count: int) -> dict[int, Entry]:
-    """The members that may be given shards."""
+    """The replicas that may be given shards: configured for `count` shards, and not leaving."""
     return {
         seat: entry for seat, entry in members.items() if entry.count == count and not entry.leaving
     }

@@ -29,7 +29,7 @@ class Seating:
         self.route: m.Route | None = None
         self._names, self._overview = names, overview
         self._seed, self._new_campaign = seed, new_campaign
-        self._tries = 0  # Seats tried since this process last held one.
+        self._tries = 0  # How many Leases `NAME.seat-K` we have tried for since we last held one.
 
     def move_if_needed(self, now: float) -> Campaign | None:
         """If we have no seat (a Lease `NAME.seat-K` of our own), or another process has acquired

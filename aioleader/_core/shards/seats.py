@@ -34,19 +34,20 @@ class Seats:
         self.views: dict[int, View] = {}
         self.held: dict[int, Record] = {}
         self.claims: dict[int, ShardSet] = {}
-        """The shards that each held seat reserves. A seat that does not say which is left out."""
+        """The shards that each replica reserves in its own Lease (its seat), by seat number. A
+        Lease that does not name its shards is left out."""
         self.masks: dict[int, int] = {}
-        """The mask of the shards that each held seat reserves, whatever total it is configured
-        for."""
+        """The mask of the shards that each held seat reserves, whatever number of shards its holder
+        is configured for."""
         self.free_at: dict[int, float] = {}
         self.silent_at: dict[int, float] = {}
         """`free_at` and `silent_at` are copied from the held seats' views. Each step needs all of
         them, and changes at most a few, so this saves working them out again."""
         self.gone: set[int] = set()
-        """The seats of members that the table still names, but whose `Fate` is `ENDED` or
-        `RESET`."""
+        """The seat numbers of replicas that are still in the table that assigns shards, although
+        their own Lease was released, taken over, deleted or edited."""
         self.reset_ends_at = -inf
-        """Until when a member whose seat was reset may still be working, on any shard."""
+        """Until when a replica whose Lease was deleted or reset may still work, on any shard."""
         self.masks_before_reset: dict[int, int] = {}
         """Each seat's reserved shards when the wait until `reset_ends_at` began. No shard starts
         during that wait."""
@@ -56,12 +57,14 @@ class Seats:
         self.last_taken_at = -inf
         """When we last saw a seat held that was not held before."""
         self.seen_taken: set[int] = set()
-        """The seats that were taken after our first list."""
+        """The seats that were acquired after we first listed the Leases."""
         self._has_listed = False
         self._own_duration = own_duration
         self._members: Mapping[int, Entry] = {}
         self._listed_version = 0
-        self._known_resets: dict[int, str] = {}  # By seat, the last term whose reset began a wait.
+        # By seat number, the last term for which we began to wait because its Lease was deleted or
+        # reset. We wait only once for each.
+        self._known_resets: dict[int, str] = {}
 
     def view(self, seat: int) -> View:
         if seat not in self.views:
@@ -173,7 +176,7 @@ class Seats:
         return taken
 
     def free(self, now: float) -> Iterator[int]:
-        """The seats that can be acquired now, the lowest first."""
+        """The numbers K of the Leases `NAME.seat-K` that can be acquired now, the lowest first."""
         return (seat for seat in range(MOST_SEATS) if self.is_free(seat, now))
 
     def is_free(self, seat: int, now: float) -> bool:

@@ -38,8 +38,8 @@ class SeatStatus:
     record: Record
     state: MemberState
     count: int | None = None
-    """The number of shards that its holder is configured for. It is `None` if the seat is stale
-    or does not say."""
+    """The number of shards that the replica is configured for. It is `None` if the replica's Lease
+    has expired or does not say."""
     mask: int = 0
     """The shards that it owns."""
 
@@ -49,9 +49,9 @@ class Status:
     count: int | None
     """The number of shards in use, or `None` if no Lease says it."""
     seats: tuple[SeatStatus, ...]
-    """The seats that are held, in the order of their numbers."""
+    """The replicas' own Leases (seats) that are held, in the order of their numbers."""
     unowned: int
-    """The mask of the shards that no seat is known to own."""
+    """The mask of the shards that no replica is known to own."""
 
     def owner(self, shard: int) -> SeatStatus | None:
         return next((seat for seat in self.seats if seat.mask >> shard & 1), None)
@@ -101,10 +101,11 @@ def status_of(
 
 
 def owned_by_seat(table: Table, claims: Mapping[int, ShardSet]) -> dict[int, int]:
-    """The mask of the shards that each seat owns.
+    """The mask of the shards that each replica owns, by the number of its seat (its own Lease).
 
-    A shard that is moving is reserved by two seats (replicas' own Leases). It belongs to the old
-    owner, to which `table` no longer assigns it, until that owner stops reserving it.
+    `table` says where each shard should go, and `claims` which shards each replica reserves. A
+    shard that is moving is reserved by both its old and its new owner. It counts as the old owner's
+    until that replica stops reserving it.
     """
     masks = {seat: each.mask for seat, each in claims.items() if each.count == table.count}
     if any(each.mask for seat, each in claims.items() if seat not in masks):

@@ -40,7 +40,8 @@ class Entry:
 
     term: str = attrs.field(validator=instance_of(str))
     uid: str = attrs.field(validator=instance_of(str))
-    """The uid of the seat's Lease. If that is gone or replaced, a newcomer waits for `duration`."""
+    """The uid of the seat's Lease. If that Lease is gone or replaced, a new replica waits
+    `duration` seconds before it starts any shard."""
     token: int = attrs.field(validator=instance_of(int))
     duration: int = attrs.field(validator=_up_to(INT32_MAX))
     count: int = attrs.field(validator=_up_to(MOST_SHARDS))
@@ -60,7 +61,7 @@ class Table:
     members: Mapping[int, Entry]
     """The entries, by the number of their seat."""
     owners: bytes
-    """For each shard its owner's seat, or `NOBODY`."""
+    """For each shard, the K of its assigned owner's Lease `NAME.seat-K`, or `NOBODY`."""
     unknown: Json = attrs.field(factory=dict, eq=False, repr=False)
 
     @classmethod

@@ -61,14 +61,18 @@ class Upkeep:
         self._newcomers = newcomers
         self._wait_for_event = timing.retry_period / 8
         self._claim = (0, -inf)  # Version and time of our last write that reserved more shards.
-        self._settled_since = inf  # Since when our entry has lacked only the flag `settled`.
+        # Since when our entry in `NAME.shards` has been up to date except for its flag `settled`.
+        self._settled_since = inf
         self._delay_per_seat = timing.retry_period / DELAYS_IN_A_PERIOD
         self._longest_pause, self._jitter = timing.hedge_delay, jitter
-        self._repair_due_since = inf  # Since when a fence or a repair of the table has been due.
+        # Since when a repair of `NAME.shards`, or the release of a dead replica's Lease, has been
+        # due.
+        self._repair_due_since = inf
         self._failed_writes = 0  # How many writes in a row met a conflict or an error.
         self._pause_until = -inf  # The end of the back-off after a failed write.
         self._failed_write: m.Write | None = None  # See `_list_unless_explained`.
-        self._write_error: BackendError | None = None  # A successful list does not clear it.
+        # Our last write's error. It is kept even if a list request then succeeds.
+        self._write_error: BackendError | None = None
         self._routes: dict[str, m.Route] = {}
 
     def has_sent(self, request: m.Request) -> bool:

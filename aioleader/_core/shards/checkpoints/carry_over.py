@@ -31,16 +31,18 @@ class Progress:
     furthest: ScheduleRecord
     """The record with the latest slot that any shard has started."""
     done_by_all: int
-    """Every key is done with the slots up to this time."""
+    """All the old shards have finished the slots up to this time."""
     last_to_succeed: ScheduleRecord
-    """The record whose last success is the oldest. `run.previous` has to cover its keys too."""
+    """The record of the old shard whose last success is the oldest. The new shards take
+    `run.previous` from it, so that their next run covers all that this shard has not done."""
     has_triggered_runs: bool
 
 
 class CarryOver:
     def __init__(self, count: int, copies: Copies) -> None:
         self._count, self._copies = count, copies
-        self._latest: tuple[Recency, int] | None = None  # With the number of shards at that save.
+        # The latest save of schedule records under another number of shards, and that number.
+        self._latest: tuple[Recency, int] | None = None
         self._progress: dict[str, Progress] | None = None  # Worked out once for all the shards.
 
     def on_listed(self) -> None:
@@ -48,8 +50,8 @@ class CarryOver:
         self._latest, self._progress = max(sources, default=None), None
 
     def records_for(self, shard: Shard, own: Saved) -> tuple[Saved, SchedulesCarriedOver | None]:
-        """The records with which `shard` starts. They are its `own`, unless schedules have run
-        under another number of shards since this shard last ran them."""
+        """The schedule records with which `shard` starts. They are its `own`, unless schedules have
+        run under another number of shards since this shard last ran them."""
         copy = self._copies.get(shard, Section.SCHEDULES)
         if not self._latest or own.values is None or (copy and copy.recency >= self._latest[0]):
             return own, None

@@ -52,8 +52,9 @@ class Copy:
     def replaces(self, stored: Record, section: Section) -> bool:
         """Whether these remembered values should be written over what the Lease holds now.
 
-        Any copy is better than an annotation that is gone. But only the last owner knows that its
-        copy is the latest, so only that one replaces values, and only those that are older.
+        If the Lease has no values at all, any replica writes back what it remembers. If it has
+        other values, only the shard's last owner overwrites them, and only if they are older than
+        its own. No other replica can be sure that it remembers the latest.
         """
         shown = stored.saved[section]
         if self.saved.text is None or shown == self.saved:
@@ -161,7 +162,7 @@ class Copies:
         return any(copy.is_own for copy in self._copies.get(unit, {}).values())
 
     def saved_in_shard(self, shard: int) -> list[ShardOrKey]:
-        """The shard itself and its keys, as far as anything was ever saved for them."""
+        """Of the shard itself and its keys, those for which anything was ever saved."""
         # Safety rule (shard 15): keys-are-checked-with-their-shard
         units = self._by_shard.get(shard, {})
         return [
@@ -178,7 +179,7 @@ def _copy_of(stored: Record, section: Section, last: Copy | None, own_token: int
         last.stamp if last and last.is_own else None,
     )
     if last and (last.saved, last.stamp, last.version) == (saved, stamp, stored.version):
-        # Most Leases are the same from one list to the next, and need not be parsed again.
+        # Most Leases have not changed since we last listed them, and need not be parsed again.
         last.is_own, last.is_missing = is_own, False
         return last
     return Copy(saved, stamp, stored.version, recency(stored, section), saved.values != {}, is_own)

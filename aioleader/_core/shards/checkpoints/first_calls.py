@@ -9,15 +9,17 @@ from aioleader._core.shards.names import ShardOrKey
 
 GATHER_FOR = 0.005
 """When a shard starts, thousands of its keys may load in the same iteration of the event loop.
-The first of them waits this long for the others, so that one list can answer them all."""
+The first of them waits this long for the others, so that one request that lists all checkpoint
+Leases can answer them all."""
 
 
 @attrs.define
 class Waiting:
     calls: list[Call]
     list_number: int | None
-    """The number of the list of Leases that the calls wait for. It is `None` while they wait for
-    other keys' calls, which may share that list."""
+    """Our requests to list the checkpoint Leases are numbered, and this is the one that these loads
+    and saves wait for. It is `None` while they wait for other keys' calls, with which they may
+    share such a request."""
 
 
 class FirstCalls:
@@ -51,7 +53,10 @@ class FirstCalls:
         return [(unit, self._beside(unit).pop(unit).calls) for unit in units]
 
     def take_listed(self, done: int) -> list[tuple[ShardOrKey, list[Call]]]:
-        """Remove and return the calls that waited for a list up to the number `done`."""
+        """Remove and return the loads and saves whose list of checkpoint Leases has ended.
+
+        Those list requests are numbered, and `done` is the number of the last one that has ended.
+        """
         due = []
         for waiting in self._by_shard.values():
             for unit, each in list(waiting.items()):

@@ -30,7 +30,7 @@ Call = m.Save | m.Load
 
 
 def stores_a_value(call: Call) -> bool:
-    """Any other call is a load or a removal, for which a Lease need not be created."""
+    """Whether `call` saves a value. A load or a removal needs no Lease to be created."""
     return isinstance(call, m.Save) and call.value is not None
 
 
@@ -46,7 +46,10 @@ class Shared:
 
 
 class CheckpointLease:
-    """One Lease, as the owner with `token` uses it. With no token it can only `check`."""
+    """The checkpoint Lease of one shard or key, as the owner with the fencing `token` uses it.
+
+    With no token it serves no loads or saves, and can only write back lost values (`check`).
+    """
 
     def __init__(self, unit: ShardOrKey, token: int | None, shared: Shared) -> None:
         self.unit, self.token = unit, token
@@ -61,9 +64,11 @@ class CheckpointLease:
         self._calls: dict[Call, None] = {}  # The unanswered loads and saves, in their order.
         self._record: Record | None = None  # What the next write builds on; `None` means read.
         self._write: Record | None = None  # In flight, or of unknown outcome.
-        self._carried_over: SchedulesCarriedOver | None = None  # Reported once our token is stored.
+        # The notice that schedules were carried over from another number of shards. It is sent once
+        # our token is stored in the Lease.
+        self._carried_over: SchedulesCarriedOver | None = None
         self._sent_at = self._failing_since = inf
-        # The token is itself the version of a write, so any version below it shows a restore too.
+        # The token is itself the version of a write, so a lower version reveals an etcd restore.
         # Safety rule (shard 11): token-counts-as-seen-version
         self._highest_version = token or 0
         self._actions: list[m.Action] = []
@@ -74,14 +79,17 @@ class CheckpointLease:
 
     @property
     def is_done(self) -> bool:
-        """Whether this object can be dropped. An owner's is kept, to save without a read."""
+        """Whether this object can be dropped.
+
+        The shard's owner keeps it while the Lease exists, so that the next save needs no read.
+        """
         return not self.is_busy and (self.token is None or self._is_absent)
 
     def check(self, listed: Record | None) -> None:
         """Read the Lease, and write back any values that we remember and that it has lost.
 
-        `listed` is what a list showed, which saves the read. An owner still reads, since the Lease
-        may have a later owner's token.
+        `listed` is this Lease as a list request has just shown it, which makes the read
+        unnecessary. The shard's owner reads anyway, since the Lease may have a later owner's token.
         """
         if not self.is_busy:  # Else the next request shows what the Lease holds.
             self._record = None
@@ -145,7 +153,7 @@ class CheckpointLease:
         self._retries.on_success(now)
         self._failing_since = inf
         if isinstance(request, m.Write) and record is None:
-            self._record = None  # Read it, since an earlier copy of that write may have landed.
+            self._record = None  # Read it, since an earlier attempt at this write may have landed.
         else:
             self._on_shown(record, now, was_written=isinstance(request, m.Write))
 
@@ -164,7 +172,8 @@ class CheckpointLease:
         if sent and were_missing and not is_missing:
             is_latest = all(copy.is_own for copy in were_missing)
             self._actions.append(CheckpointsPutBack(unit, is_latest))
-        # No list shows a Lease that has lost its label, so the next owner of a key would miss it.
+        # Checkpoint Leases are listed by their label, so a key's next owner would miss one that has
+        # lost it.
         needs_write = (
             is_missing
             # Safety rule (shard 15): lost-label-is-put-back

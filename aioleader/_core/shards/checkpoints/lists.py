@@ -20,26 +20,30 @@ LIST_PERIOD = 60.0
 
 
 class CheckpointLists:
-    """One list is under way at a time, and they are numbered. Whoever needs a list that is sent
-    from now on notes `next`, asks for a list, and waits until `done` reaches that number."""
+    """Sends the requests that list all checkpoint Leases, one at a time, and numbers them.
+
+    A caller that needs a list which is sent after this moment remembers `next`, calls `ask`, and
+    waits until `done` reaches the remembered number.
+    """
 
     def __init__(self, names: LeaseNames, timing: Timing, jitter: float) -> None:
         self.route = m.Route(names.checkpoints.prefix)
         self._names = names.checkpoints
         self.done = 0
-        """The number of the last list that was answered or given up."""
+        """The number of the last list request that was answered or given up."""
         self.first_current = 1
-        """No list with a lower number is recent enough to show what was saved under other numbers
-        of shards."""
+        """The number of the first list request that is recent enough to show all that was saved
+        under other numbers of shards."""
         self.seen_since: set[ShardOrKey] = set()
         """The shards and keys whose Lease we have read or written since the last list was sent."""
         self.sent_at = -inf
         self.round_trip = 0.0
-        """How long the last list took. One of thousands of Leases may take seconds."""
+        """How long the last list request took. With thousands of Leases that may be seconds."""
         self.often_until = -inf
-        """Until this time, one list follows another after a third of a lease duration."""
+        """Until this time, we list the checkpoint Leases three times in each lease duration."""
         self._retries, self._timing = RetrySchedule(timing, jitter), timing
-        self._sent = self._succeeded = 0  # Both are numbers of lists.
+        # The numbers of the last list request that was sent, and of the last that succeeded.
+        self._sent = self._succeeded = 0
         self._asked_for = inf
         self._failing_since = inf
         self._repeat_at = -inf
@@ -60,8 +64,10 @@ class CheckpointLists:
         self._asked_for = min(self._asked_for, at)
 
     def ask_soon(self) -> None:
-        """Ask for a list a third of a lease duration after the last one. While Leases are being
-        deleted one by one, a list after each deletion would be too many."""
+        """List the checkpoint Leases again a third of a lease duration after the last time.
+
+        While Leases are being deleted one by one, a list after each deletion would be too many.
+        """
         self.ask(self.sent_at + self._timing.lease_duration / 3)
 
     def request_at(self, has_values: bool) -> float:

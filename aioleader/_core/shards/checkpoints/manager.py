@@ -40,14 +40,16 @@ class CheckpointManager:
         self._shared = Shared(names, count, timing, self._copies, CarryOver(count, self._copies))
         self._other_counts = OtherCounts(names, self._copies)
         self._leases, self._first_calls = OpenLeases(), FirstCalls(count)
-        self._tokens: dict[int, int] = {}  # Of the shards whose work runs.
+        self._tokens: dict[int, int] = {}  # The fencing token of each shard whose work runs.
         self._new_keys: set[ShardOrKey] = set()  # The keys whose first value is being saved.
         self._reset_ends_at = -inf
-        # A handover or an exit waits for the checks in `_checks` and for `_awaited_list`. It gives
-        # up once no check has succeeded for `_patience`, so that thousands of Leases have the time
-        # that they need.
-        self._checks: dict[int, set[ShardOrKey]] = {}  # By shard, whose work does not run.
-        self._checking = self._left_to_the_list = 0  # Masks: the shards in `_checks`, and the rest.
+        # Before we hand a shard over or exit, we check that its checkpoint Leases still have their
+        # values: one by one (`_checks`), or by listing them all (`_awaited_list`). We give up only
+        # once no check has succeeded for `_patience` seconds, so that thousands of Leases have the
+        # time that they need.
+        self._checks: dict[int, set[ShardOrKey]] = {}  # The Leases being checked, by stopped shard.
+        # Bit masks of the shards in `_checks`, and of those that a list request will check.
+        self._checking = self._left_to_the_list = 0
         self._awaited_list = 0
         self._progress_at = -inf
         self._patience = timing.renew_deadline
@@ -67,8 +69,9 @@ class CheckpointManager:
 
     @property
     def unchecked(self) -> int:
-        """The shards whose work has ended, and whose Leases have yet to be checked. We keep them
-        reserved, since the next owner would otherwise load from a Lease that may be gone."""
+        """The shards whose work has ended, and whose checkpoint Leases have yet to be checked for
+        lost values. We keep them reserved, since the next owner would otherwise load from a Lease
+        that may be gone."""
         return self._checking | self._left_to_the_list
 
     @property
@@ -88,7 +91,11 @@ class CheckpointManager:
         self._tokens |= dict.fromkeys(started.units, started.token)
 
     def on_ended(self, mask: int, now: float) -> None:
-        """The work of these shards has ended. Check their Leases before anyone else loads."""
+        """Called when the work of the shards in `mask` has ended.
+
+        Checks that their checkpoint Leases still have the saved values, before the next owner loads
+        them.
+        """
         ended = {shard: self._copies.saved_in_shard(shard) for shard in self._end(mask)}
         reads = sum(map(len, [*ended.values(), *islice(self._checks.values(), MOST_AT_ONCE)]))
         if reads > MOST_AT_ONCE and self._copies.with_values:
@@ -116,7 +123,8 @@ class CheckpointManager:
     def on_seat_lost(self, now: float) -> None:
         """Called when this replica has lost its own Lease, and with it all its shards.
 
-        They can no longer be handed on one by one, so one list checks all their checkpoint Leases.
+        The shards can no longer be handed on one by one, so we list all checkpoint Leases at once
+        to check that none has lost its values.
         """
         self._end((1 << self._count) - 1)
         self._await_list(now)
@@ -175,8 +183,8 @@ class CheckpointManager:
     def _open_or_hold(self, unit: ShardOrKey, calls: list[Call], now: float) -> list[m.Action]:
         """Serve the first loads and saves of a shard or key, or make them wait for a list.
 
-        A list must show that no later checkpoints were saved under another number of shards (rule
-        'shard 13' in docs/protocol.md).
+        A list of all checkpoint Leases must first show that no later checkpoints were saved under
+        another number of shards (rule 'shard 13' in docs/protocol.md).
         """
         lists = self._lists
         if not lists.is_current:
@@ -264,7 +272,10 @@ class CheckpointManager:
             self._progress_at = now
 
     def _on_list_ended(self, result: object, now: float) -> list[m.Action]:
-        """Take in a list or its failure, and then serve or refuse the calls that waited for it."""
+        """Called when a request to list the checkpoint Leases has succeeded or was given up.
+
+        Serves or refuses the loads and saves that waited for it.
+        """
         failure = result if isinstance(result, BackendError) else None
         actions: list[m.Action] = [CheckFailed(None, failure)] if failure else []
         listed: dict[ShardOrKey, Record] = {}
@@ -327,12 +338,16 @@ class CheckpointManager:
         self._leases.update(lease, first=True)  # Other Leases may never stop saving.
 
     def _end_a_long_wait(self, now: float) -> None:
-        """Let a handover go ahead if no check has succeeded for long. The checks go on."""
+        """Stop delaying a handover or an exit if the checks of checkpoint Leases make no progress.
+
+        The checks themselves, which write back any lost values, go on.
+        """
         if not self.is_checking or now < self._progress_at + self._patience:
             return
         by_shard = map(self._copies.saved_in_shard, shards_in(self.unchecked))
         if any(self._copies.missing(unit) for units in by_shard for unit in units):
-            # A known loss is worth waiting out a restart of the API server, also at an exit.
+            # We know that a Lease has lost values. So wait long enough to outlast a restart of the
+            # API server, even if this process is exiting.
             self._patience = max(self._patience, self._timing.renew_deadline)
         if now >= self._progress_at + self._patience:
             self._checks = {}
@@ -376,7 +391,7 @@ class CheckpointManager:
         """Act on what has just happened to `lease`, and return its `actions`."""
         kinds = set(map(type, actions))
         if kinds & {CheckpointsPutBack, CheckFailed}:
-            self._lists.ask_soon()  # A clean-up seldom deletes just one Lease.
+            self._lists.ask_soon()  # Whatever deleted this Lease has probably deleted others too.
         if lease.unit in self._copies.with_values or not lease.is_busy:
             self._new_keys.discard(lease.unit)
         if m.EndUnits in kinds and lease.shard is not None:

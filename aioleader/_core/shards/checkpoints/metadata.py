@@ -32,7 +32,7 @@ def has_label(record: Record) -> bool:
 
 
 def with_metadata(record: Record, unit: ShardOrKey) -> Record:
-    """Add the label that lists select by, and the key that `aioleader state` shows.
+    """Add the label by which checkpoint Leases are listed, and the key for `aioleader state`.
 
     Every write does this, since a Lease that was replaced from a manifest may lack them.
     """

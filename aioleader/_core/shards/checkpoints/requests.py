@@ -49,8 +49,11 @@ class OpenLeases:
         self._queue.pop(lease, None)
 
     def update(self, lease: CheckpointLease, *, requeue: bool = False, first: bool = False) -> None:
-        """Call this after each change to `lease`. With `requeue` it makes way for those that wait,
-        and with `first` it goes ahead of them."""
+        """Call this after each change to `lease`.
+
+        With `requeue` it goes behind the other Leases that wait to send a request, and with `first`
+        it goes ahead of them.
+        """
         if requeue or not lease.is_busy:
             self._active.pop(lease, None)
         if lease in self._active:
