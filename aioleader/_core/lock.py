@@ -218,7 +218,7 @@ class LockMachine(ElectionMachine):
                 return f"{quoted(view.record.spec.holder)} leads"
             return "it was deleted or emptied without a release, so its last holder may still work"
         if campaign.takeover.resumes_at > now.time:
-            return "this process stands back after a resignation"
+            return "this process has just resigned, and is leaving the Lease to others for a while"
         return "this replica's rank made it wait longer"
 
     def _holder_looks_dead(self, now: Instant) -> bool:

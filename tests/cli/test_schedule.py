@@ -76,7 +76,7 @@ async def test_with_no_leader_a_request_stands_until_it_is_cleared(run, election
     async with election.running():
         await is_recorded(election, "invoice")
     result = await run("schedule", "trigger", "billing", "invoice", "--timeout", "1s")
-    assert (result.status, "It still stands" in result.stderr) == (1, True)
+    assert (result.status, "It is still queued" in result.stderr) == (1, True)
     assert lines(await run("state", "billing"))[-1].startswith("invoice trigger 20")
     lines(await run("state", "billing", "--clear", "requests"))
     async with election.running():

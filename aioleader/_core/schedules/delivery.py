@@ -159,8 +159,9 @@ class Delivery:
     def _readable_queue(self, lease: Record) -> Queue:
         if (queue := Queue(lease.requests)).is_newer:
             raise BackendError(
-                f"cannot {self.describe()}, because a newer aioleader has written its requests: "
-                f"upgrade aioleader here, or run 'aioleader state {self._name} --clear requests'",
+                f"cannot {self.describe()}, because the queue of operators' requests is in the "
+                "format of a newer aioleader: upgrade aioleader here, or run "
+                f"'aioleader state {self._name} --clear requests'",
                 refused=True,
             )
         return queue
@@ -184,17 +185,17 @@ class Delivery:
         why = f" ({cause})" if cause else ""
         if self.is_stored:
             return TimeoutError(
-                f"{what} was not confirmed {wait}{why}. It still stands, and takes effect once a "
-                "replica that has this schedule and this version of aioleader is in charge of it, "
-                "so do not repeat it"
+                f"{what} was not confirmed {wait}{why}. It is still queued, and takes effect once "
+                "a replica that has this schedule and this version of aioleader is in charge of "
+                "it, so do not repeat it"
             )
         if self.may_be_stored:
             return TimeoutError(
-                f"{what} may or may not stand, because the backend did not confirm it {wait}{why}: "
-                f"see 'aioleader state {self._name}' before you repeat it"
+                f"{what} may or may not take effect, because the backend did not confirm it "
+                f"{wait}{why}: see 'aioleader state {self._name}' before you repeat it"
             )
         why = why or " (the Lease does not exist, or changes too fast)"
-        return TimeoutError(f"{what} could not be stored {wait}{why}. It does not stand: ask again")
+        return TimeoutError(f"{what} could not be stored {wait}{why}. It was not queued: ask again")
 
 
 def _began_after(moment: int, run: Run, record: ScheduleRecord) -> bool:

@@ -221,7 +221,7 @@ def test_a_sender_is_done_only_once_the_record_has_its_id():
     leader, sender = Leader(), delivery("pause")
     lease = sender.next_write(LEASE, leader.records)
     assert (sender.next_write(lease, leader.records), sender.is_recorded) == (None, False)
-    assert "It still stands" in str(sender.timeout_error(None))
+    assert "It is still queued" in str(sender.timeout_error(None))
     leader.queue = Queue(lease.requests).requests
     leader.start(10_600)
     assert (sender.next_write(lease, leader.records), sender.is_recorded) == (None, True)

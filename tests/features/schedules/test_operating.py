@@ -333,7 +333,7 @@ async def test_a_request_that_no_leader_records_says_that_it_stands_and_does(
     candidate, replica, runs
 ):
     async with leading(a := candidate("a"), b := replica("b")):
-        with pytest.raises(TimeoutError, match=r"within 15 s\. It still stands"):
+        with pytest.raises(TimeoutError, match=r"within 15 s\. It is still queued"):
             await b.schedules["bill"].trigger()
         await a.resign()
         await until(99)
@@ -349,7 +349,7 @@ async def test_a_request_that_was_never_stored_says_so_and_has_no_effect(
 
     intercept_writes(monkeypatch, refuse)
     async with leading(a := replica("a")):
-        with pytest.raises(TimeoutError, match=r"\(forbidden\). It does not stand"):
+        with pytest.raises(TimeoutError, match=r"\(forbidden\). It was not queued"):
             await a.schedules["bill"].trigger()
         await until(99)
     assert runs == []
