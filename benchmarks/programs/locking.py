@@ -42,7 +42,7 @@ async def uncontended():
     async with api.session:
         metadata = await api.put({"name": f"{name}-bare", "resourceVersion": "1"}, "")
         await call()
-        for _ in range(15):
+        for _ in range(30):
             say("plain", await mean_time(call))
             say("keyed", await mean_time(lambda: call(key=7)))
             say("floor", await mean_time(two_writes))
@@ -77,7 +77,8 @@ async def memory():
     async def allocated_after(calls):
         for number in calls:
             await call(key=number if number % 2 else None)
-        await asyncio.sleep(0.5)
+        async with leader(name, backend=backend):  # The backend stays open, and deletes the keys.
+            await asyncio.sleep(7)
         gc.collect()
         # Each open connection has a buffer of 256 KiB, and their number goes up and down.
         no_buffers = tracemalloc.Filter(False, "*/asyncio/sslproto.py")
