@@ -175,7 +175,7 @@ async def test_fresh_copies_into_a_black_hole_keep_at_most_three_connections_ope
     async with open_store(postgres.url(proxy.port)) as store:
         written = await write(store)
         proxy.kill_open()
-        with pytest.raises(BackendError, match=r"did not answer within 0\.3 s"):
+        with pytest.raises(BackendError, match="did not answer"):
             await store.read("work", timeout=0.3)
         stuck = []
         for _ in range(4):

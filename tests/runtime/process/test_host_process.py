@@ -74,7 +74,7 @@ async def test_exit_on_goes_on_while_no_thread_can_start(fake, monkeypatch, capl
         shortage.setattr(faulthandler, "dump_traceback_later", no_thread)
         async with election.running(), election.lead():
             await renewal()
-            assert "exit_on cannot end a process" in caplog.text
+            assert "cannot start the timer with which exit_on" in caplog.text
             assert (armed, watchdogs() - before) == ([], set())
             shortage.undo()
             await renewal()
