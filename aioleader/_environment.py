@@ -42,6 +42,6 @@ def temporary_directory() -> str | None:
 
 
 def child_environment() -> dict[str, str]:
-    """The environment for a program that we start. Only PATH is stripped, so that the program
-    finds the same commands as `find_program`. All other values are passed on unchanged."""
+    """The environment for a program that we start. White space around PATH is trimmed, so that the
+    program finds the same commands as `find_program`. All other values are passed on unchanged."""
     return {name: variable(name) if name == "PATH" else value for name, value in os.environ.items()}

@@ -177,7 +177,11 @@ class Succession:
         return max(self._eligible_since, self._term_seen_at) + after + self._rank_steps * self._step
 
     def request(self, record: Record, now: float) -> Record:
-        """Return `record` with a request that its holder resign, and with us as the successor."""
+        """Return `record` with a request that its holder resign, and an invitation that we accept.
+
+        If the holder has invited a successor and we may accept that, its `to` is kept. Otherwise we
+        invite ourselves. The invitation's last field names us as the one who accepted.
+        """
         self._takeover.on_asked_to_follow()
         self._asked_at, term = now, record.term or ""
         invitation = record.current_invitation

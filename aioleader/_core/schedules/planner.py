@@ -332,8 +332,11 @@ def _not_in_future(records: Mapping[str, ScheduleRecord], now: int) -> dict[str,
 
 
 def _lacks_success(record: ScheduleRecord, last: EndedTry) -> bool:
-    """Whether the run of `last` was abandoned or cancelled by a leader that did not know that it
-    had succeeded, and no later run has succeeded since."""
+    """Whether `record` is past the run of `last`, and shows no success as recent as that one.
+
+    The caller knows that `last` succeeded and that its run is no longer open. So another leader,
+    which did not hear of the success, has abandoned or cancelled that run.
+    """
     run, success = last.run, record.triggered_success
     if run.request:
         is_latest = success is None or (success.at < last.ended and success.due < run.due)
