@@ -2,6 +2,7 @@
 
 import asyncio
 from contextlib import AsyncExitStack
+from datetime import UTC, datetime
 
 import pytest
 
@@ -12,7 +13,10 @@ from aioleader.testing import FakeCluster
 
 @pytest.fixture
 def fake():
-    return FakeCluster()
+    """Its clock starts at a fixed time, so that no test depends on when the next slot falls."""
+    cluster = FakeCluster()
+    cluster.set_time(datetime(2027, 1, 1, 0, 0, 10, tzinfo=UTC))
+    return cluster
 
 
 @pytest.fixture

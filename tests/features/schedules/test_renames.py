@@ -61,7 +61,8 @@ async def test_with_a_single_attempt_a_rollback_begins_no_slot_again(lead, runs)
 async def test_an_unfinished_slot_stays_with_the_schedules_old_name(lead, runs, caplog):
     await lead("old", 0, 110, fails=always, retry_delay=50)
     await lead("new", 120, 250)
-    assert "does not take over the run for 2027-01-01T00:01:40+00:00, which old" in caplog.text
+    message = "does not take over the run for 2027-01-01T00:01:40+00:00, which the schedule old"
+    assert message in caplog.text
     await lead("old", 260, 350)
     assert runs == [("old", 100, 1), ("new", 200, 1), ("old", 100, 2), ("old", 300, 1)]
 
