@@ -11,7 +11,7 @@ BY_RULE = {mutant.rule: mutant for mutant in MUTANTS}
 # The check that each trips, and a seed that shows it. They only save time: after a change of the
 # histories, `python -m tests.simulation.shards.mutants` finds new ones.
 CAUGHT = {
-    "shard-term-lies-within-seat-term": ("within the seat", 903),
+    "shard-term-lies-within-seat-term": ("within the seat", 3337),
     "failed-table-writes-back-off": ("no spinning", 1827),
     "silent-member-is-fenced": ("even split", 0),
     "no-list-at-rest": ("rest", 0),
