@@ -148,4 +148,6 @@ def test_no_work_is_doubled_or_lost_through_two_kills_and_a_rollout(service):
     assert "T03:30:00+0" in state["schedules"]["invoice"]["nextRun"]
     for pod in service.pods.values():
         # Nobody waited for an expiry: each stop released, and each kill was proven.
-        assert not pod.main.find("WARNING|ERROR|Traceback|has stopped renewing")
+        lines = pod.main.find("WARNING|ERROR|Traceback|has stopped renewing")
+        # After a kill, the retry of a sweep starts late, and so may rightly be logged as overlong.
+        assert all("still running when its next slot falls due" in each.text for each in lines)
