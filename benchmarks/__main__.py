@@ -89,7 +89,7 @@ PARTS = {
 )
 @click.option("--publish", is_flag=True, help="Rewrite the figures and the chart in docs/.")
 def main(parts, trials, folder, publish):
-    """Measure PARTS, or everything. A whole run takes about 35 minutes, and 12 GB of memory."""
+    """Measure PARTS, or everything. A whole run takes about an hour, and 12 GB of memory."""
     files = {name: folder / f"{name}.json" for name in PARTS} if folder else {}
     results = {name: json.loads(file.read_text()) for name, file in files.items() if file.exists()}
     parts = parts or [name for name in PARTS if name not in results]
