@@ -2,13 +2,16 @@
 
 import asyncio
 import json
+import resource
 import shlex
 from contextlib import asynccontextmanager
 
+import click
 import pytest
 import yaml
 
 from aioleader import ConfigurationError, Election
+from aioleader._cli.state.actions import save_file
 from aioleader.backends import KubernetesBackend
 from aioleader.shards import Shards
 from tests.cli.test_state import INVOICE, section, store, stored  # noqa: F401  One is a fixture.
@@ -137,6 +140,24 @@ def test_a_backup_that_fails_leaves_the_last_one_as_it_was(cli, store, tmp_path)
     assert last.read_text() == "the last backup"
     cli("state", "job", "--clear=all")
     assert "No such file" in cli("state", "job", "--backup", tmp_path / "no" / "folder").stderr
+
+
+def test_a_backup_replaces_the_last_one_only_once_it_is_written_whole(tmp_path):
+    (folder := tmp_path / "backups").mkdir()
+    (last := folder / "last").write_text("the last backup")
+    last.chmod(0o600)
+    (link := tmp_path / "link").symlink_to(last)
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (2**20, limits[1]))  # As if the disk were full.
+    try:
+        with pytest.raises(click.FileError, match="too large"):
+            save_file(str(link), "x" * 2**21)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert last.read_text()[:100] == "the last backup"
+    save_file(str(link), "the next backup")
+    assert (last.read_text(), last.stat().st_mode & 0o777) == ("the next backup", 0o600)
+    assert list(folder.iterdir()) == [last]
 
 
 async def test_nothing_is_restored_under_running_jobs(local, run, tmp_path):

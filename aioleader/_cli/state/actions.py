@@ -1,5 +1,7 @@
 """What `aioleader state` does, and which Lease each of its flags changes."""
 
+import shutil
+import tempfile
 from pathlib import Path
 from typing import IO
 
@@ -48,10 +50,22 @@ async def back_up(where: Where, name: str) -> str:
 def save_file(path: str, text: str) -> None:
     """Write a backup. An existing file is replaced atomically, so a failure leaves it intact."""
     try:
-        with click.open_file(path, "w", atomic=Path(path).is_file()) as file:
-            file.write(text)
+        if path != "-" and Path(path).is_file():
+            _replace_file(Path(path).resolve(), text)
+        else:
+            with click.open_file(path, "w") as file:
+                file.write(text)
     except OSError as error:
         raise click.FileError(path, error.strerror) from None
+
+
+def _replace_file(path: Path, text: str) -> None:
+    # Not click's `atomic=True`, which puts the new file in place even if writing it has failed.
+    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+        new = Path(folder, path.name)
+        new.write_text(text)
+        shutil.copymode(path, new)
+        new.replace(path)
 
 
 async def restore_file(where: Where, name: str, file: IO[bytes]) -> str:
