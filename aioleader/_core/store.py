@@ -170,15 +170,7 @@ class Store(ABC):
         """Store `record` if the Lease has its uid and version; with neither, if it is absent."""
 
     @abstractmethod
-    async def delete(
-        self,
-        name: str,
-        record: Record,
-        *,
-        timeout: float,
-        fresh: bool = False,
-        need: Need = ORDINARY,
-    ) -> Conflict | None:
+    async def delete(self, name: str, record: Record, *, timeout: float) -> Conflict | None:
         """Delete the Lease if it has the uid and version of `record`. An absent one conflicts."""
 
     @abstractmethod

@@ -125,15 +125,7 @@ class MemoryStore(Store):
     ) -> Record | Conflict:
         return self._reach().write(name, record)
 
-    async def delete(
-        self,
-        name: str,
-        record: Record,
-        *,
-        timeout: float,
-        fresh: bool = False,
-        need: Need = ORDINARY,
-    ) -> Conflict | None:
+    async def delete(self, name: str, record: Record, *, timeout: float) -> Conflict | None:
         return self._reach().delete(name, record)
 
     async def list(self, names: NameFilter, *, timeout: float) -> Listing:

@@ -97,17 +97,9 @@ class LeaseStore(Store):
         reply = await self._request("PUT", name, lease, (409,), timeout, fresh, need)
         return Conflict.CONFLICT if reply.status == 409 else decode(reply.body)
 
-    async def delete(
-        self,
-        name: str,
-        record: Record,
-        *,
-        timeout: float,
-        fresh: bool = False,
-        need: Need = ORDINARY,
-    ) -> Conflict | None:
+    async def delete(self, name: str, record: Record, *, timeout: float) -> Conflict | None:
         options = {"preconditions": {"uid": record.uid, "resourceVersion": str(record.version)}}
-        reply = await self._request("DELETE", name, options, (404, 409), timeout, fresh, need)
+        reply = await self._request("DELETE", name, options, (404, 409), timeout)
         return Conflict.CONFLICT if reply.status in (404, 409) else None
 
     async def _request(
@@ -117,8 +109,8 @@ class LeaseStore(Store):
         body: Json | None,
         expect: tuple[int, ...],
         timeout: float,
-        fresh: bool,
-        need: Need,
+        fresh: bool = False,
+        need: Need = ORDINARY,
     ) -> Reply:
         now = asyncio.get_running_loop().time
         path, sent = self.path(name), now()

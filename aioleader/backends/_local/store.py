@@ -88,17 +88,9 @@ class LocalStore(Store):
         change = Change((self._namespace, name), record)
         return await self._shared.writes.submit(change, timeout, need)
 
-    async def delete(
-        self,
-        name: str,
-        record: Record,
-        *,
-        timeout: float,
-        fresh: bool = False,
-        need: Need = ORDINARY,
-    ) -> Conflict | None:
+    async def delete(self, name: str, record: Record, *, timeout: float) -> Conflict | None:
         change = Change((self._namespace, name), record, deletes=True)
-        result = await self._shared.writes.submit(change, timeout, need)
+        result = await self._shared.writes.submit(change, timeout)
         return result if result is Conflict.CONFLICT else None
 
     async def list(self, names: NameFilter, *, timeout: float) -> Listing:

@@ -51,16 +51,8 @@ class PostgresStore(Store):
     ) -> Record | Conflict:
         return await self._database.write(self._namespace, name, record, timeout, fresh)
 
-    async def delete(
-        self,
-        name: str,
-        record: Record,
-        *,
-        timeout: float,
-        fresh: bool = False,
-        need: Need = ORDINARY,
-    ) -> Conflict | None:
-        return await self._database.delete(self._namespace, name, record, timeout, fresh)
+    async def delete(self, name: str, record: Record, *, timeout: float) -> Conflict | None:
+        return await self._database.delete(self._namespace, name, record, timeout, fresh=False)
 
     async def list(self, names: NameFilter, *, timeout: float, fresh: bool = False) -> Listing:
         (listing,) = await self._database.read([(self._namespace, names)], timeout, fresh)
