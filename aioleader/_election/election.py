@@ -254,14 +254,7 @@ class Election:
             ConfigurationError: An option is wrong, or the name is taken.
         """
         return self._candidate.jobs.schedules.decorator(
-            cron,
-            every=every,
-            tz=tz,
-            name=name,
-            missed=missed,
-            attempts=attempts,
-            retry_delay=retry_delay,
-            timeout=timeout,
+            cron, every, tz, name, missed, attempts, retry_delay, timeout
         )
 
     @property

@@ -7,6 +7,7 @@ import asyncio
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Hashable
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from functools import lru_cache
 from math import inf
 
 import attrs
@@ -37,9 +38,6 @@ _entered: set[Hashable] = set()
 _queues: dict[Hashable, deque["Contender"]] = {}
 """The `leader()` calls for one Lease on one event loop, in order of arrival. Only the first
 campaigns."""
-_histories: dict[Hashable, LockHistory] = {}
-"""What earlier `leader()` calls learned about a Lease, by Lease and `identity`. Only the most
-recently used are kept."""
 
 
 class Contender(Candidate):
@@ -213,11 +211,11 @@ class Contender(Candidate):
         return f"did not get {self._subject} within {self._timeout:g} s: {why}"
 
 
+@lru_cache(maxsize=MOST_LEASES)
 def _history_of(key: Hashable) -> LockHistory:
-    history = _histories[key] = _histories.pop(key, LockHistory())
-    for oldest in list(_histories)[:-MOST_LEASES]:
-        _histories.pop(oldest, None)  # A call in another thread may have removed it already.
-    return history
+    """What earlier `leader()` calls learned about a Lease, by Lease and `identity`. The cache keeps
+    that from one call to the next, for the most recently used Leases."""
+    return LockHistory()
 
 
 def _warn_of_leftovers(name: str, scope: Scope) -> None:

@@ -7,7 +7,7 @@ calls on one event loop share an open store, which stays open for some seconds a
 import asyncio
 import traceback
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import aclosing, asynccontextmanager, suppress
 from itertools import islice, takewhile
 from math import inf
 
@@ -130,12 +130,8 @@ class LockStore:
 
 @asynccontextmanager
 async def _open(provider: Provider, namespace: str | None) -> AsyncIterator[LockStore]:
-    async with provider.open(namespace) as store:
-        opened = LockStore(store)
-        try:
-            yield opened
-        finally:
-            await opened.aclose()
+    async with provider.open(namespace) as store, aclosing(LockStore(store)) as opened:
+        yield opened
 
 
 _stores = Shared(_open)

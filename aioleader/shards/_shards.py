@@ -233,14 +233,7 @@ class Shards:
             ConfigurationError: An option is wrong, or the name is taken.
         """
         return self._replica.jobs.schedules.decorator(
-            cron,
-            every=every,
-            tz=tz,
-            name=name,
-            missed=missed,
-            attempts=attempts,
-            retry_delay=retry_delay,
-            timeout=timeout,
+            cron, every, tz, name, missed, attempts, retry_delay, timeout
         )
 
     @property

@@ -54,7 +54,6 @@ class Schedules(Observer):
     def decorator(
         self,
         cron: str | None,
-        *,
         every: Duration | None,
         tz: str | ZoneInfo | None,
         name: str | None,

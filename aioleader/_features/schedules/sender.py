@@ -76,7 +76,7 @@ class Sender:
         if not delivery.is_recorded:
             raise delivery.timeout_error(failures[-1] if failures else None)
         if not self._is_for_all_shards(request):
-            await self._remove([delivery.request])
+            await self._remove(delivery.request)
         return delivery.request
 
     def _is_for_all_shards(self, request: Request) -> bool:
@@ -161,11 +161,11 @@ class Sender:
         recorded = [each for each in old if is_recorded(each, leases.get(each.unit))]
         return without_requests(lease, recorded) or lease
 
-    async def _remove(self, requests: list[Request]) -> None:
+    async def _remove(self, request: Request) -> None:
         with suppress(BackendError, TimeoutError):
             async with asyncio.timeout(TIME_TO_REMOVE), self._turn:
                 while self._is_open() and (lease := await self._read(self._queue_lease)):
-                    if (write := without_requests(lease, requests)) is None:
+                    if (write := without_requests(lease, [request])) is None:
                         return
                     name, timeout = self._queue_lease, TIME_TO_REMOVE
                     if isinstance(await self._store.write(name, write, timeout=timeout), Record):

@@ -12,6 +12,7 @@ threads.py        the pieces that are calls in a thread or a pool
 processes.py      the pieces that are child processes
 stopping.py       the order and the timing in which pieces are stopped
 uninterrupted.py  blocks that delay a voluntary stop, such as a shutdown
+sys_exit.py       what `sys.exit()` does in a scheduled run, or in a thread of a job
 hooks.py          how we learn that work has started a task, a thread or a process
 callers.py        whether the application started it, or a library did so for itself
 """
