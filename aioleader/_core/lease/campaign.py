@@ -58,12 +58,13 @@ from aioleader._core.errors import VOLUNTARY, BackendError, LeadershipLost, Loss
 from aioleader._core.lease.departure import Departure
 from aioleader._core.lease.interference import removed_saves
 from aioleader._core.lease.inviter import Inviter
-from aioleader._core.lease.requests import RetrySchedule, WatchHealth
 from aioleader._core.lease.restorer import Restorer
+from aioleader._core.lease.retries import RetrySchedule
 from aioleader._core.lease.saves import Saves
 from aioleader._core.lease.succession import Succession
 from aioleader._core.lease.takeover import Takeover
 from aioleader._core.lease.view import View
+from aioleader._core.lease.watch_health import WatchHealth
 from aioleader._core.lease.writes import OwnWrite, OwnWrites, Writer
 from aioleader._core.preference import NO_PREFERENCE, Preference
 from aioleader._core.record import ProcessId, Record

@@ -7,7 +7,7 @@ from math import inf
 
 import attrs
 
-from aioleader._core.lease.requests import OwnQueue
+from aioleader._core.lease.retries import OwnQueue
 from aioleader._core.timing import RELEASE_BOUND, Timing
 
 RELEASE_BOUND_AFTER_DEADLINE = 0.2

@@ -32,9 +32,8 @@ from aioleader._core.record import ProcessId, Record, ShardSet
 from aioleader._core.saved import Saved, Section
 from aioleader._core.shards.checkpoints.manager import CheckpointManager
 from aioleader._core.shards.claims import Claims
-from aioleader._core.shards.keys import Key
 from aioleader._core.shards.masks import ALL, mask_of
-from aioleader._core.shards.names import MOST_SEATS, LeaseNames, Shard
+from aioleader._core.shards.names import MOST_SEATS, LeaseNames
 from aioleader._core.shards.newcomers import Newcomers
 from aioleader._core.shards.overview import Overview
 from aioleader._core.shards.seat_claim import SeatClaim
@@ -169,7 +168,7 @@ class Member:
 
     def lease_of(self, unit: int | str) -> str:
         """The name of the Lease in which a shard or a key saves its data."""
-        whose = Key.of(unit) if isinstance(unit, str) else Shard(unit, self.options.count)
+        whose, _ = self._checkpoints.identify(unit)
         return self.options.names.checkpoint_of(whose)
 
     def status(self, now: float) -> Status | None:

@@ -11,13 +11,12 @@ seen, and each write is conditional, so one that arrives late does no harm.
 """
 
 from math import inf
-from typing import Any
 
 import attrs
 
 from aioleader._core import messages as m
 from aioleader._core.errors import BackendError
-from aioleader._core.lease.requests import RetrySchedule
+from aioleader._core.lease.retries import RetrySchedule
 from aioleader._core.lease.writes import released
 from aioleader._core.record import Record
 from aioleader._core.shards.claims import Claims
@@ -143,12 +142,7 @@ class Upkeep:
         self.wake_at = min(due_at, self._pause_until if self._failed_write else inf)
         if now.time < due_at:
             return []
-        common: dict[str, Any] = {
-            "id": retries.request_id,
-            "fresh": retries.send(now.time),
-            "purpose": Purpose.ACQUIRE,
-            "useful_for": inf,
-        }
+        common = retries.attempt(now.time, Purpose.ACQUIRE)
         self.wake_at = retries.due_at
         if now.time >= list_at:
             after_claim = own.claims.version if own else 0

@@ -6,14 +6,13 @@ rules are 'shard 11', 'shard 12' and 'shard 15' in docs/protocol.md.
 """
 
 from math import inf
-from typing import Any
 
 import attrs
 
 from aioleader._core import messages as m
 from aioleader._core.errors import BackendError, ContentRejectedError, LossReason
 from aioleader._core.lease.interference import removed_saves
-from aioleader._core.lease.requests import RetrySchedule
+from aioleader._core.lease.retries import RetrySchedule
 from aioleader._core.lease.saves import Saves
 from aioleader._core.record import Record
 from aioleader._core.saved import Section
@@ -225,13 +224,8 @@ class CheckpointLease:
         return max(self._retries.due_at, self._saves.due_at if is_saving else -inf)
 
     def send(self, now: float) -> m.Request:
-        common: dict[str, Any] = {
-            "id": self._retries.request_id,
-            "fresh": self._retries.send(now),
-            "purpose": Purpose.READ,  # The lowest priority, so that no renewal waits for a save.
-            "useful_for": inf,
-            "route": self.route,
-        }
+        # A read has the lowest priority, so that no renewal waits for a save.
+        common = self._retries.attempt(now, Purpose.READ) | {"route": self.route}
         if self._record is None:
             return m.Read(observations=0, **common)
         if self._write is None:

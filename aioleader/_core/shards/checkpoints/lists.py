@@ -9,7 +9,7 @@ from math import inf
 
 from aioleader._core import messages as m
 from aioleader._core.errors import BackendError
-from aioleader._core.lease.requests import RetrySchedule
+from aioleader._core.lease.retries import RetrySchedule
 from aioleader._core.shards.messages import ListCheckpoints
 from aioleader._core.shards.names import LeaseNames, ShardOrKey
 from aioleader._core.store import Purpose
@@ -86,14 +86,8 @@ class CheckpointLists:
         # A list of thousands of Leases may take longer than other requests wait for an answer. To
         # repeat it that soon would only add to the load that makes it slow.
         self._repeat_at = now + max(2 * self.round_trip, now - self.sent_at)
-        return ListCheckpoints(
-            id=self._retries.request_id,
-            fresh=self._retries.send(now),
-            purpose=Purpose.READ,
-            useful_for=inf,
-            route=self.route,
-            names=self._names,
-        )
+        common = self._retries.attempt(now, Purpose.READ)
+        return ListCheckpoints(route=self.route, names=self._names, **common)
 
     def on_queued(self, queued: m.Queued, now: float) -> None:
         self._retries.on_queued(queued.request, queued.waits, now)
