@@ -9,6 +9,7 @@ from typing import Any
 import attrs
 
 from aioleader._core.errors import ConfigurationError
+from aioleader._core.json_text import compact, fields_of
 
 FORMAT = 1
 DEEPEST_NESTING = 32
@@ -42,17 +43,12 @@ class Saved:
     text: str | None = None
 
     @cached_property
-    def _fields(self) -> dict[str, Any] | None:
+    def _fields(self) -> dict[str, Any]:
         if self.text is None:
             return {"v": FORMAT, "seq": 0, "values": {}}
-        try:
-            fields = json.loads(self.text)
-        except (ValueError, RecursionError):
-            return None
-        if not isinstance(fields, dict):
-            return None
+        fields = fields_of(self.text)
         brackets = self.text.count("[") + self.text.count("{")  # Deep nesting needs many.
-        return None if brackets > DEEPEST_READ and _is_deeper(fields, DEEPEST_READ) else fields
+        return {} if brackets > DEEPEST_READ and _is_deeper(fields, DEEPEST_READ) else fields
 
     @property
     def sequence(self) -> int:
@@ -66,7 +62,7 @@ class Saved:
         Sequence numbers cannot tell which of two copies was saved later, because a newcomer that
         found no data starts again from 1. The store's versions can, and need no clock.
         """
-        return _number(self._fields and self._fields.get("written"), "on")
+        return _number(self._fields.get("written"), "on")
 
     @property
     def order(self) -> tuple[int, int]:
@@ -80,13 +76,12 @@ class Saved:
         An older aioleader (commit 1837843) and `aioleader state` raise the sequence number but
         leave `written_on` as it is, so their changes may be of any age.
         """
-        return 0 < self.sequence == _number(self._fields and self._fields.get("written"), "seq")
+        return 0 < self.sequence == _number(self._fields.get("written"), "seq")
 
     @property
     def values(self) -> dict[str, Any] | None:
         """The saved values, or `None` if garbled or in a newer format. Do not change the dict."""
-        fields = self._fields
-        values = fields.get("values") if fields and fields.get("v") == FORMAT else None
+        values = self._fields.get("values") if self._fields.get("v") == FORMAT else None
         return values if isinstance(values, dict) else None
 
     @property
@@ -95,8 +90,8 @@ class Saved:
 
         The bookkeeping key `written` is left out, as it can grow while the values stay the same.
         """
-        counted = {key: value for key, value in (self._fields or {}).items() if key != "written"}
-        return len(_compact(counted))
+        counted = {key: value for key, value in self._fields.items() if key != "written"}
+        return len(compact(counted))
 
     def supersedes(self, own: "Saved") -> bool:
         """Whether this data, found in the Lease, should replace the holder's data `own`.
@@ -106,7 +101,7 @@ class Saved:
         """
         if own.values is None or self.values is None:
             return own.values is None
-        if "written" not in (self._fields or {}):
+        if "written" not in self._fields:
             return self.sequence > own.sequence
         # Safety rule (save 3): stale-copy-is-not-adopted
         return self.order > own.order
@@ -118,10 +113,9 @@ class Saved:
         Otherwise it would look like an operator's edit, and a newcomer would adopt it in place of
         its own saves.
         """
-        fields = self._fields or {}
-        if self.values is None or "written" in fields:
+        if self.values is None or "written" in self._fields:
             return self
-        return Saved(_compact(fields | {"written": {}}))
+        return Saved(compact(self._fields | {"written": {}}))
 
     def changed(
         self, changes: Iterable[tuple[str, object]], least_sequence: int = 0, written_on: int = 0
@@ -139,7 +133,7 @@ class Saved:
                 values.pop(key, None)
             else:
                 values[key] = value
-        known = (self._fields or {}) if self.values is not None else {}
+        known = self._fields if self.values is not None else {}
         # Safety rule (save 3): each-save-raises-sequence
         sequence = max(self.sequence + 1, least_sequence)
         fields = known | {"v": FORMAT, "seq": sequence, "values": values}
@@ -147,7 +141,7 @@ class Saved:
             # Never lower `on`. Data that was copied from another cluster may have a higher version
             # than this cluster's, and would then look later than all of our saves.
             fields["written"] = {"on": max(written_on, self.written_on), "seq": sequence}
-        return Saved(_compact(fields))
+        return Saved(compact(fields))
 
 
 class SizeTally:
@@ -163,7 +157,7 @@ class SizeTally:
         self._values = dict(saved.values or {})
         counted = {key: self._counted(value) for key, value in self._values.items()}
         # This counts a comma after each entry, also after the last one, which has none.
-        self._size = saved.size - len(_compact(self._values)) + len(_compact(counted))
+        self._size = saved.size - len(compact(self._values)) + len(compact(counted))
         self._size += bool(counted)
 
     def has_room_for(self, key: str, value: object) -> bool:
@@ -182,15 +176,12 @@ class SizeTally:
         return (0 if value is None else self._entry_size(key, value)) - old
 
     def _entry_size(self, key: str, value: object) -> int:
-        return len(_compact({key: self._counted(value)})) - len("{}") + len(",")
+        return len(compact({key: self._counted(value)})) - len("{}") + len(",")
 
     def _counted(self, value: object) -> object:
         if self._section is Section.SCHEDULES and isinstance(value, dict):
             return {name: each for name, each in value.items() if name != "history"}
         return value
-
-
-_compact = json.JSONEncoder(separators=(",", ":")).encode
 
 
 def _number(fields: object, key: str) -> int:

@@ -9,13 +9,13 @@ record. `delivery.py` has the side of whoever sends a request.
 An election keeps the queue in its own Lease, and shards keep it in `NAME.shard-requests`.
 """
 
-import json
 from collections.abc import Iterable, Mapping
 from functools import cached_property
 from typing import Any
 
 import attrs
 
+from aioleader._core.json_text import compact, fields_of
 from aioleader._core.schedules.record import Run, ScheduleRecord
 from aioleader._core.schedules.stored import from_json, is_number, to_json
 
@@ -68,11 +68,7 @@ class Queue:
 
     @cached_property
     def _fields(self) -> dict[str, Any]:
-        try:
-            fields = json.loads(self.text or "{}")
-        except (ValueError, RecursionError):
-            return {}
-        return fields if isinstance(fields, dict) else {}
+        return fields_of(self.text or "{}")
 
     def _get(self, key: str, kind: type) -> Any:
         value = self._fields.get(key) if self._fields.get("v") == FORMAT else None
@@ -133,7 +129,7 @@ class Queue:
         }
         if pauses:
             fields["pauses"] = {name: to_json(pause) for name, pause in pauses.items()}
-        return Queue(json.dumps(fields, separators=(",", ":")))
+        return Queue(compact(fields))
 
 
 def take_requests(
