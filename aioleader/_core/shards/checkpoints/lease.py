@@ -225,12 +225,12 @@ class CheckpointLease:
 
     def send(self, now: float) -> m.Request:
         # A read has the lowest priority, so that no renewal waits for a save.
-        common = self._retries.attempt(now, Purpose.READ) | {"route": self.route}
+        common = self._retries.attempt(now, Purpose.READ)
         if self._record is None:
-            return m.Read(observations=0, **common)
+            return m.Read(observations=0, route=self.route, **common)
         if self._write is None:
             self._write, self._sent_at = self._next_write(self._record, now), now
-        return m.Write(record=self._write, **common)
+        return m.Write(record=self._write, route=self.route, **common)
 
     def _may_carry_saves(self, record: Record) -> bool:
         """Whether a write that builds on `record` may include new values.
