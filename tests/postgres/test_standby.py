@@ -117,7 +117,7 @@ async def test_a_statement_timeout_confirms_no_write_that_the_standby_lacks(
     )
     standby.stop()
     async with open_store(database.url()) as store:
-        with pytest.raises(BackendError, match="did not answer"):
+        with pytest.raises(BackendError, match="did not answer within 3 s"):
             await write(store, timeout=3)
 
 

@@ -103,7 +103,12 @@ class Pool:
                 return result
         finally:
             lane.waiting.pop(request, None)  # If it timed out while waiting, it is never sent.
-        raise BackendError(f"{self._settings.place} did not answer within {timeout:g} s")
+        raise self._no_answer(request)
+
+    def _no_answer(self, request: _Request) -> BackendError:
+        """The error for a request that timed out, or whose statement we have given up."""
+        waited = min(self._loop.time(), request.deadline) - request.made_at
+        return BackendError(f"{self._settings.place} did not answer within {round(waited, 2):g} s")
 
     def _dispatch(self) -> None:
         """Start a statement for the waiting reads, and one for the waiting writes. If no connection
@@ -184,7 +189,7 @@ class Pool:
             # After any error the next try connects anew, as the URL may now lead to another server.
             connection.close()
             for request in batch:
-                request.finish(BackendError(f"{self._settings.place} did not answer"))
+                request.finish(self._no_answer(request))
         self._dispatch()
 
     async def _connect(self) -> None:

@@ -175,7 +175,7 @@ async def test_fresh_copies_into_a_black_hole_keep_at_most_three_connections_ope
     async with open_store(postgres.url(proxy.port)) as store:
         written = await write(store)
         proxy.kill_open()
-        with pytest.raises(BackendError, match="did not answer"):
+        with pytest.raises(BackendError, match=r"did not answer within 0\.3 s"):
             await store.read("work", timeout=0.3)
         stuck = []
         for _ in range(4):
@@ -189,6 +189,17 @@ async def test_fresh_copies_into_a_black_hole_keep_at_most_three_connections_ope
         for each in await asyncio.gather(*stuck, return_exceptions=True)
     )
     await eventually(lambda: proxy.open_connections == 0)
+
+
+async def test_a_request_gets_the_same_error_if_its_statement_is_ended_first(postgres, proxy):
+    async with open_store(postgres.url(proxy.port)) as store:
+        await write(store)
+        proxy.kill_open()
+        reading = asyncio.create_task(store.read("work", timeout=600))
+        await asyncio.sleep(0.01)
+        await asyncio.sleep(0.01)
+    with pytest.raises(BackendError, match=r"did not answer within \d\d?(\.\d+)? s"):
+        await reading
 
 
 async def test_a_connection_whose_caller_left_while_it_was_opening_is_closed(postgres):
