@@ -79,9 +79,10 @@ class Database:
         metadata = lease["metadata"]
         for key in ("uid", "resourceVersion"):  # They have columns of their own.
             metadata.pop(key, None)
-        wait = record.spec.duration if _may_start_work(record) else None
         change = _condition(namespace, name, record)
-        change |= {"new_uid": uid, "lease": json.dumps(lease), "wait": wait}
+        change |= {"new_uid": uid, "lease": json.dumps(lease)}
+        if record.spec.holder:
+            change |= {"duration": record.spec.duration, "starts_work": _may_start_work(record)}
         version = await self._pool.submit(self._writes, change, timeout, fresh=fresh)
         return version if version is Conflict.CONFLICT else _decode(lease, uid, version)
 
@@ -165,7 +166,8 @@ class Database:
     def _too_early(self, wait: float) -> BackendError:
         return BackendError(
             f"{self.settings.place} was promoted or restored, or its tables were replaced. It may "
-            "have lost a term that is still running, so no new term starts for one lease duration",
+            "have lost a term that is still running, so no new term starts for the longest lease "
+            "duration that the table aioleader.durations has for this name",
             retry_after=wait,
         )
 
@@ -189,9 +191,7 @@ def _parse(row: Row) -> Record | None:
 
 
 def _may_start_work(record: Record) -> bool:
-    """Whether this write begins a term, or reserves a further shard in a replica's own Lease."""
-    if not record.spec.holder:
-        return False
+    """Whether a holder's write begins a term, or reserves a further shard in its own Lease."""
     before = decode(record.source) if record.uid and record.source else Record()
     if (record.spec.holder, record.term) != (before.spec.holder, before.term):
         return True

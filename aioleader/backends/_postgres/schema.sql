@@ -18,6 +18,16 @@ CREATE TABLE IF NOT EXISTS aioleader.deleted (
     UNIQUE (version)                 -- That of the deletion.
 );
 
+-- The longest lease duration that each election, set of shards or keyed lock has used lately. If
+-- writes are lost, a term that they began may last that long, whatever the next writer's duration.
+CREATE TABLE IF NOT EXISTS aioleader.durations (
+    namespace text COLLATE "C",
+    name text COLLATE "C",
+    seconds integer NOT NULL,
+    used_at timestamptz NOT NULL,    -- To within an hour, so that few renewals have to write it.
+    PRIMARY KEY (namespace, name)
+);
+
 -- One row. Every write locks it until the commit, so versions rise in the order of the commits.
 CREATE TABLE IF NOT EXISTS aioleader.meta (
     one_row boolean PRIMARY KEY DEFAULT true CHECK (one_row),
@@ -96,6 +106,30 @@ BEGIN
     END LOOP;
 END $$;
 
+-- Records that a write of the Lease `lease` has this duration, and returns the longest one in use.
+-- A shorter duration replaces one that has not been used for a week, but not during a wait for it.
+CREATE OR REPLACE FUNCTION aioleader.note_duration(
+    namespace text, lease text, duration integer, history_changed_at timestamptz
+) RETURNS integer LANGUAGE plpgsql AS $$
+#variable_conflict use_variable
+DECLARE
+    -- Any seat may own a given shard, and the Lease of a lock's key does not last.
+    name text := regexp_replace(lease, '[.](seat-[0-9]+|lock-[0-9a-f]+)$', '');
+    longest record;
+BEGIN
+    SELECT d.seconds, d.used_at INTO longest FROM aioleader.durations AS d
+    WHERE d.namespace = namespace AND d.name = name;
+    IF (duration = longest.seconds AND longest.used_at > now() - interval '1 hour')
+        OR (duration < longest.seconds AND (longest.used_at > now() - interval '1 week'
+            OR history_changed_at > now() - longest.seconds * interval '1 second'))
+    THEN
+        RETURN longest.seconds;
+    END IF;
+    DELETE FROM aioleader.durations AS d WHERE d.namespace = namespace AND d.name = name;
+    INSERT INTO aioleader.durations VALUES (namespace, name, duration, now());
+    RETURN duration;
+END $$;
+
 -- Makes conditional writes and deletions, in order. A change applies only if its Lease has the
 -- given uid and version, or is absent and the uid is empty. One with no `lease` is a deletion.
 -- `answer` has the server's time, and for each change {"version": N}, {"wait": SECONDS} or {},
@@ -108,6 +142,7 @@ DECLARE
     stored record;
     present_history text;
     moment timestamptz;
+    longest integer;
     wait double precision;
     results json[] := '{}';
 BEGIN
@@ -133,8 +168,14 @@ BEGIN
     END IF;
 
     FOR change IN SELECT * FROM json_to_recordset(changes) AS c (
-        namespace text, name text, uid text, version bigint, new_uid text, lease text, wait integer
+        namespace text, name text, uid text, version bigint, new_uid text, lease text,
+        duration integer, starts_work boolean
     ) LOOP
+        -- This comes first, so that a replica that only ever loses races is known too.
+        longest := CASE WHEN change.duration IS NOT NULL THEN aioleader.note_duration(
+            change.namespace, change.name, change.duration, state.history_changed_at
+        ) END;
+
         SELECT uid, version, lease INTO stored FROM aioleader.leases
         WHERE namespace = change.namespace AND name = change.name FOR UPDATE;
         IF (coalesce(stored.uid, ''), coalesce(stored.version, 0)) <> (change.uid, change.version)
@@ -144,9 +185,9 @@ BEGIN
         END IF;
 
         -- If writes were lost, one of them may have started a term that is still running. So a
-        -- write that starts a term asks to be refused for a lease duration after such a loss.
-        wait := change.wait - extract(epoch FROM moment - state.history_changed_at);
-        IF wait > 0 THEN
+        -- write that starts a term is refused for the longest duration after such a loss.
+        wait := longest - extract(epoch FROM moment - state.history_changed_at);
+        IF change.starts_work AND wait > 0 THEN
             results := results || json_build_object('wait', wait);
             CONTINUE;
         END IF;

@@ -9,6 +9,7 @@ import attrs
 import pytest
 
 from aioleader import BackendError, Election, leader
+from aioleader._core.lock_names import lock_lease_name
 from aioleader._core.record import Record, SeatNote, ShardSet, Spec, TermAnnotation
 from aioleader._core.store import NameFilter
 from tests.backends.conftest import Watcher
@@ -134,6 +135,45 @@ async def test_after_lost_writes_only_what_starts_work_has_to_wait(postgres):
         for mask in (0b11, 0b01):
             held = await store.write("seat", seat(held, "t1", mask), timeout=30)
         assert (await write(store, "", held, name="seat")).spec.holder == ""
+
+
+async def wait_after_a_loss(postgres, store, name):
+    """For how long a writer with a duration of 15 s is refused, once all Leases are lost."""
+    postgres.sql("TRUNCATE aioleader.leases")
+    with pytest.raises(BackendError, match="promoted or restored") as refusal:
+        await write(store, "b", name=name)
+    return refusal.value.retry_after
+
+
+@pytest.mark.parametrize(
+    ("earlier", "later", "wait"),
+    [
+        ("work", "work", 600),
+        ("work.seat-0", "work.seat-12", 600),
+        (lock_lease_name("work", "a"), lock_lease_name("work", "b"), 600),
+        ("work.other", "work", 15),
+    ],
+    ids=["election", "shards", "keyed lock", "unrelated"],
+)
+async def test_after_lost_writes_a_term_waits_for_the_longest_duration_among_its_rivals(
+    postgres, earlier, later, wait
+):
+    async with open_store(None) as store:
+        held = await write(store, name=earlier, duration=600)
+        await write(store, "b", held, name=earlier)
+        assert await wait_after_a_loss(postgres, store, later) == wait
+
+
+@pytest.mark.parametrize(("durations", "wait"), [([], 600), ([600, 15], 600), ([15], 15)])
+async def test_a_duration_stops_counting_once_only_shorter_ones_were_used_for_a_week(
+    postgres, durations, wait
+):
+    async with open_store(None) as store:
+        held = await write(store, duration=600)
+        postgres.sql("UPDATE aioleader.durations SET used_at = used_at - interval '8 days'")
+        for duration in durations:
+            held = await write(store, base=held, duration=duration)
+        assert await wait_after_a_loss(postgres, store, "work") == wait
 
 
 async def test_a_process_that_recreates_a_dropped_schema_makes_newcomers_wait(postgres):
