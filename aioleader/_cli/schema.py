@@ -25,4 +25,5 @@ def schema_command(roles: tuple[str, ...], fence_only: bool) -> None:
                 f"--role takes the name of a role, of 1 to {LONGEST_ROLE} bytes."
             )
     script = setup_script(fence_only=fence_only)
-    click.echo(f"BEGIN;\n\n{script}{''.join(map(grants, roles))}\nCOMMIT;")
+    script += "".join(grants(role, fence_only=fence_only) for role in roles)
+    click.echo(f"BEGIN;\n\n{script}\nCOMMIT;")

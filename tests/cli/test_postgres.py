@@ -71,6 +71,22 @@ def test_the_fence_can_be_installed_alone_and_again(postgres, cli, may_create):
     assert postgres.sql("SELECT to_regclass('aioleader.leases')") == [(None,)]
 
 
+def test_the_rights_to_the_fence_alone_do_not_reach_the_leases(postgres, cli):
+    role = postgres.new_role()
+    postgres.sql(cli("schema").stdout)
+    postgres.sql(cli("schema", "--fence-only", "--role", role).stdout)
+    granted = "SELECT DISTINCT table_name FROM information_schema.table_privileges WHERE grantee=%s"
+    assert postgres.sql(granted, [role]) == [("fences",)]
+
+
+@pytest.mark.parametrize("table", ["deleted", "durations", "fences"])
+def test_doctor_checks_the_rights_to_the_fence_and_to_every_other_table(postgres, cli, table):
+    role = postgres.new_role()
+    postgres.sql(cli("schema", "--role", role).stdout)
+    postgres.sql(f"REVOKE INSERT ON aioleader.{table} FROM {role}")
+    assert doctor(cli, postgres.url(user=role))["rights"].startswith("fail")
+
+
 def test_a_role_with_an_odd_name_is_quoted_and_one_that_is_too_long_is_refused(postgres, cli):
     role = f'{postgres.name}"; DROP'
     postgres.sql(f'CREATE ROLE "{postgres.name}""; DROP"')

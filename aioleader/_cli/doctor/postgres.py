@@ -27,13 +27,14 @@ SELECT current_setting('server_version'), pg_is_in_recovery(),
 
 # This reads only the catalog, so it works for a role that has no rights on the schema.
 _RIGHTS = """
-SELECT current_user, count(c.oid) = 2, bool_and(has_schema_privilege(n.oid, 'USAGE')
+SELECT current_user, count(*) FILTER (WHERE c.relname IN ('leases', 'meta')) = 2,
+    bool_and(has_schema_privilege(n.oid, 'USAGE')
         AND has_table_privilege(c.oid, 'SELECT') AND has_table_privilege(c.oid, 'INSERT')
         AND has_table_privilege(c.oid, 'UPDATE') AND has_table_privilege(c.oid, 'DELETE')),
     coalesce(bool_and(has_schema_privilege(n.oid, 'CREATE')),
         has_database_privilege(current_database(), 'CREATE'))
 FROM pg_namespace n
-LEFT JOIN pg_class c ON c.relnamespace = n.oid AND c.relname IN ('leases', 'meta')
+LEFT JOIN pg_class c ON c.relnamespace = n.oid AND c.relkind = 'r'
 WHERE n.nspname = 'aioleader'
 """
 

@@ -7,7 +7,7 @@ FORMAT = 1
 
 _GRANTS = """
 GRANT USAGE ON SCHEMA aioleader TO {role};
-GRANT SELECT, INSERT, UPDATE, DELETE ON ALL TABLES IN SCHEMA aioleader TO {role};
+GRANT SELECT, INSERT, UPDATE, DELETE ON {tables} TO {role};
 GRANT EXECUTE ON ALL ROUTINES IN SCHEMA aioleader TO {role};
 """
 
@@ -18,6 +18,7 @@ def setup_script(*, fence_only: bool = False) -> str:
     return "\n".join(files(__package__).joinpath(name).read_text("utf-8") for name in names)
 
 
-def grants(role: str) -> str:
+def grants(role: str, *, fence_only: bool = False) -> str:
     """The statements that let `role` use what `setup_script` creates."""
-    return _GRANTS.format(role='"' + role.replace('"', '""') + '"')
+    tables = "aioleader.fences" if fence_only else "ALL TABLES IN SCHEMA aioleader"
+    return _GRANTS.format(tables=tables, role='"' + role.replace('"', '""') + '"')
