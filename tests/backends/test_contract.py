@@ -2,10 +2,12 @@
 
 import asyncio
 import gc
+import json
 import weakref
 
 import attrs
 import pytest
+from kubernetes_asyncio.client import Configuration
 
 from aioleader import BackendError
 from aioleader._core.record import Record, Spec, TermAnnotation, format_time
@@ -265,3 +267,18 @@ async def test_an_identity_that_is_cut_off_from_the_fake_cannot_list_or_watch():
         await asyncio.sleep(0.01)
         assert list(watcher.records) == ["missed", "seen"]
         assert list((await store.list(NameFilter(), timeout=1)).records) == ["missed", "seen"]
+
+
+async def test_clusters_behind_one_address_do_not_share_what_a_process_remembers(tmp_path):
+    """One cluster's checkpoints would be written back to the other, as if it had lost them."""
+    url, kubeconfig = "https://gateway.test", tmp_path / "config"
+    # Some gateways choose the cluster by the user's certificate, so only the contexts differ.
+    contexts = [{"name": each, "context": {"cluster": "gateway"}} for each in ("eu", "us")]
+    clusters = [{"name": "gateway", "cluster": {"server": url}}]
+    kubeconfig.write_text(json.dumps({"clusters": clusters, "contexts": contexts}))
+    backends = [KubernetesBackend(kubeconfig=kubeconfig, context=each) for each in ("eu", "us")]
+    for name in ("eu", "us"):
+        proxied, named = Configuration(url), Configuration(url)
+        proxied.proxy, named.tls_server_name = f"http://{name}.test:3128", f"{name}.test"
+        backends += [KubernetesBackend(configuration=each) for each in (proxied, named)]
+    assert len({await location(each, "shop") for each in backends}) == 6  # This sends no request.

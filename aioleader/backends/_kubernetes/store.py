@@ -45,9 +45,13 @@ class LeaseStore(Store):
         events: Events | None,
         metadata: Json,
     ) -> None:
-        url = urlsplit(client.target.server)  # One server's address has several spellings.
+        target = client.target
+        url = urlsplit(target.server)  # One server's address has several spellings.
         port = url.port or (443 if url.scheme == "https" else 80)
-        super().__init__((url.hostname, port, url.path.rstrip("/"), namespace))
+        # One address may lead to several clusters: by the proxy, by the name in TLS, or by the user
+        # of a kubeconfig's context. One cluster's saved data must never be restored in another.
+        route = target.proxy, target.tls_server_name, target.source
+        super().__init__((url.hostname, port, url.path.rstrip("/"), route, namespace))
         self._namespace, self._client, self._watches = namespace, client, watches
         self._events, self._metadata = events, metadata
         self._date = ("", 0.0)  # The last `Date` header, and the loop's time when it arrived.
