@@ -6,7 +6,6 @@ when to give up, when a watch is worth opening, how contenders take turns, and w
 deleted.
 """
 
-import json
 from math import inf
 
 import attrs
@@ -21,8 +20,8 @@ from aioleader._core.record import Record
 from aioleader._core.saved import Saved, Section
 from aioleader._core.store import NameFilter
 from aioleader._core.timing import Instant
+from aioleader._core.wire import with_key
 
-KEY_ANNOTATION = "aioleader/key"
 LONGEST_STORED_KEY = 1024
 LAST_ATTEMPT = 1.0
 """If the timeout passes while the Lease may well be free, the backend gets this many more seconds
@@ -45,14 +44,7 @@ class KeyNote:
     key: str
 
     def added_to(self, record: Record) -> Record:
-        fields = {"v": 1, "name": self.name, "key": self.key[:LONGEST_STORED_KEY]}
-        metadata = record.source.get("metadata", {})
-        annotations = {
-            **(metadata.get("annotations") or {}),
-            KEY_ANNOTATION: json.dumps(fields, separators=(",", ":")),
-        }
-        source = {**record.source, "metadata": {**metadata, "annotations": annotations}}
-        return attrs.evolve(record, source=source)
+        return with_key(record, self.key[:LONGEST_STORED_KEY], self.name)
 
 
 @attrs.define

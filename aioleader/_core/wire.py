@@ -33,6 +33,7 @@ SEAT_ANNOTATION = "aioleader/seat"
 TABLE_ANNOTATION = "aioleader/shards"
 REQUESTS_ANNOTATION = "aioleader/requests"
 OWNER_ANNOTATION = "aioleader/owner"
+KEY_ANNOTATION = "aioleader/key"
 FORMAT = 1
 
 
@@ -262,6 +263,20 @@ def _notes_of(record: Record) -> Iterator[tuple[str, Json]]:
         yield SEAT_ANNOTATION, origin | shards | knows | {"failing": count, "firstFailing": first}
     if record.owner_token is not None:
         yield OWNER_ANNOTATION, {"token": record.owner_token}
+
+
+def stored_key(record: Record) -> str | None:
+    """The key of the lock or the checkpoints in this Lease, whose own name has only a hash."""
+    annotations = record.source.get("metadata", {}).get("annotations") or {}
+    return _text(_fields(_text(annotations.get(KEY_ANNOTATION)) or "").get("key"))
+
+
+def with_key(record: Record, key: str, lock_name: str | None = None) -> Record:
+    """Return `record` with the annotation that `stored_key` reads."""
+    metadata = dict(record.source.get("metadata", {}))
+    annotation = _annotation({"name": lock_name, "key": key}, None)
+    metadata["annotations"] = (metadata.get("annotations") or {}) | {KEY_ANNOTATION: annotation}
+    return attrs.evolve(record, source={**record.source, "metadata": metadata})
 
 
 def _annotation(fields: Json, found: str | None) -> str:

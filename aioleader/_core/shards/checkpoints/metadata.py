@@ -1,6 +1,5 @@
 """What a checkpoint Lease holds besides its values: a label, its owner's token, and any key."""
 
-import json
 from collections.abc import Mapping
 
 import attrs
@@ -13,8 +12,7 @@ from aioleader._core.shards.names import (
     ShardOrKey,
     split_checkpoint_name,
 )
-
-KEY_ANNOTATION = "aioleader/key"
+from aioleader._core.wire import stored_key, with_key
 
 
 def stamp_of(record: Record) -> int:
@@ -36,11 +34,10 @@ def with_metadata(record: Record, unit: ShardOrKey) -> Record:
 
     Every write does this, since a Lease that was replaced from a manifest may lack them.
     """
+    if isinstance(unit, Key) and unit.text is not None and stored_key(record) != unit.text:
+        record = with_key(record, unit.text)
     metadata = dict(record.source.get("metadata", {}))
     metadata["labels"] = (metadata.get("labels") or {}) | {CHECKPOINT_LABEL: "true"}
-    if isinstance(unit, Key) and unit.text is not None and _stored_key(record) != unit.text:
-        annotation = json.dumps({"v": 1, "key": unit.text}, separators=(",", ":"))
-        metadata["annotations"] = (metadata.get("annotations") or {}) | {KEY_ANNOTATION: annotation}
     return attrs.evolve(record, source={**record.source, "metadata": metadata})
 
 
@@ -52,16 +49,7 @@ def checkpoints_among(names: LeaseNames, records: Mapping[str, Record]) -> dict[
         if split and split[0] == names.name:
             unit = split[1]
             # An annotation that someone has edited must not make this Lease pass for another key's.
-            if (text := _stored_key(record)) is not None and (key := Key.of(text)) == unit:
+            if (text := stored_key(record)) is not None and (key := Key.of(text)) == unit:
                 unit = key
             found[unit] = record
     return found
-
-
-def _stored_key(record: Record) -> str | None:
-    annotations = record.source.get("metadata", {}).get("annotations") or {}
-    try:
-        key = json.loads(annotations[KEY_ANNOTATION])["key"]
-    except (KeyError, TypeError, ValueError, RecursionError):
-        return None
-    return key if isinstance(key, str) else None
