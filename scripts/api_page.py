@@ -17,8 +17,8 @@ INTRODUCTION = """\
 
 <!-- Do not edit. `nox -s api` writes this page from the docstrings. -->
 
-Whatever is not listed here is private. A `Duration` is seconds or a `timedelta`. A `BackendName` is
-one of the [backends' names](backends.md). A `Runnable` is anything that has `running()`."""
+Whatever is not listed here is private. A `Duration` is seconds or a `timedelta`. A `Runnable` is
+anything that has `running()`."""
 
 
 def page() -> str:

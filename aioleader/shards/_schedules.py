@@ -23,7 +23,7 @@ class ShardScheduleControl:
     def __init__(self, replica: Replica, schedules: Schedules, name: str) -> None:
         self._replica, self._schedules, self._name = replica, schedules, name
 
-    async def trigger(self, unit: int | str, *, due: datetime | None = None) -> None:
+    async def trigger(self, unit: int | str, /, *, due: datetime | None = None) -> None:
         """Add one run for the shard or key `unit`. Returns once its owner has recorded that."""
         self._check_unit(unit)
         await self._schedules.send("trigger", self._name, unit, due)
@@ -36,7 +36,7 @@ class ShardScheduleControl:
         """End a pause for all shards or keys. `missed=` decides which missed runs are made up."""
         await self._schedules.send("resume", self._name)
 
-    async def cancel(self, unit: int | str) -> None:
+    async def cancel(self, unit: int | str, /) -> None:
         """Cancel and give up the run in progress, or pending retry, of the shard or key `unit`."""
         self._check_unit(unit)
         await self._schedules.send("cancel", self._name, unit)
