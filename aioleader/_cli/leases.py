@@ -4,6 +4,7 @@ from contextlib import AbstractAsyncContextManager
 
 import click
 
+from aioleader._cli.options import Where
 from aioleader._cli.retries import TIMEOUT, probing, retrying
 from aioleader._core.errors import BackendError, ConfigurationError, Option, OptionMessage
 from aioleader._core.names import check_name
@@ -15,11 +16,11 @@ from aioleader._core.shards.names import (
     split_lease_name,
 )
 from aioleader._core.store import Listing, NameFilter, Store
-from aioleader.backends._base import Backend, provider_of
+from aioleader.backends._base import provider_of
 
 
-def open_store(backend: Backend, namespace: str | None) -> AbstractAsyncContextManager[Store]:
-    provider = provider_of(backend)
+def open_store(where: Where) -> AbstractAsyncContextManager[Store]:
+    provider = provider_of(where.choose().backend)
     if provider.sole_holder:
         flag = Option("backend")
         raise ConfigurationError(
@@ -28,7 +29,7 @@ def open_store(backend: Backend, namespace: str | None) -> AbstractAsyncContextM
                 *(flag, " local or ", flag, " kubernetes"),
             )
         )
-    return provider.open(namespace)
+    return provider.open(where.namespace)
 
 
 async def list_leases(store: Store, names: NameFilter) -> Listing:

@@ -7,7 +7,8 @@ holder is stale depends on when its renewals arrive here, so no two clocks are c
 import asyncio
 from collections import deque
 from collections.abc import Callable, Sequence
-from contextlib import closing, suppress
+from contextlib import closing
+from math import inf
 from typing import NamedTuple
 
 import attrs
@@ -88,7 +89,7 @@ class LeaseMonitor:
         self,
         listener: Callable[[Sequence[Update]], None],
         until: Callable[[], bool] = lambda: False,
-        timeout: float | None = None,
+        timeout: float = inf,
     ) -> None:
         """Watch the Leases, and call `listener` with updates on them.
 
@@ -98,14 +99,7 @@ class LeaseMonitor:
 
         This returns once `until()` is true, or `timeout` seconds have passed.
         """
-        with suppress(TimeoutError):
-            async with asyncio.timeout(timeout):
-                await self._follow(listener, until)
-
-    async def _follow(
-        self, listener: Callable[[Sequence[Update]], None], until: Callable[[], bool]
-    ) -> None:
-        with closing(self._store.watch(self._names, self)) as watch:
+        with move_on_after(timeout), closing(self._store.watch(self._names, self)) as watch:
             while not until():
                 if self._pending:
                     listener(self._pending.popleft())

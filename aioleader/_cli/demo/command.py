@@ -4,7 +4,7 @@ import asyncio
 import secrets
 import signal
 import tempfile
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator
 from contextlib import aclosing, asynccontextmanager, suppress
 from functools import partial
 from pathlib import Path
@@ -21,11 +21,11 @@ from aioleader._cli.options import Where, where_options
 from aioleader._cli.retries import TIMEOUT, retrying
 from aioleader._core.errors import BackendError
 from aioleader._core.names import printable
+from aioleader._core.record import Record
 from aioleader._core.shards.names import LeaseNames
-from aioleader._core.store import NameFilter, Store
+from aioleader._core.store import Conflict, NameFilter, Store
 from aioleader._environment import temporary_directory
 from aioleader._log import log
-from aioleader.backends._base import provider_of
 
 
 @click.command()
@@ -50,12 +50,10 @@ async def _demo(where: Where, *, shards: bool) -> None:
     if task := asyncio.current_task():
         with suppress(NotImplementedError):  # On Windows, where nobody can send SIGTERM.
             asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, task.cancel)
-    if where.kubernetes_flag:
-        leases = _in_cluster(where, shards=shards)
-    elif where.backend in (None, "local"):
+    if where.backend in (None, "local") and not where.kubernetes_flag:
         leases = _in_temporary_file(shards=shards)
     else:
-        leases = _in_postgres(where, shards=shards)
+        leases = _on_server(where, shards=shards)
     new_script = ShardsScript if shards else ElectionScript
     async with leases as (place, location), aclosing(new_script()) as script:
         expires = f"expires {LEASE_DURATION} s after its last renewal"
@@ -83,75 +81,45 @@ async def _in_temporary_file(*, shards: bool) -> AsyncIterator[tuple[str, Replic
 
 
 @asynccontextmanager
-async def _in_postgres(
-    where: Where, *, shards: bool
-) -> AsyncIterator[tuple[str, ReplicaArguments]]:
+async def _on_server(where: Where, *, shards: bool) -> AsyncIterator[tuple[str, ReplicaArguments]]:
+    """Choose a name for Leases on Kubernetes or PostgreSQL, and remove them however the demo
+    ends."""
     name = f"aioleader-demo-{secrets.token_hex(3)}"
-    async with open_store(where.choose().backend, where.namespace) as store:
-
-        async def remove_all() -> None:
-            while records := (await list_leases(store, NameFilter(prefix=name))).records:
-                for lease, record in records.items():
-                    await retrying(partial(store.delete, lease, record, timeout=TIMEOUT))
-
-        await remove_all()  # If the database cannot be reached, say so before starting anything.
-        what = f"the Leases {name}.*" if shards else f"the Lease {name}"
-        async with _removing(what, store, remove_all) as place:
-            yield (
-                place,
-                {
-                    "name": name,
-                    "path": None,
-                    "postgres": where.backend,
-                    "namespace": where.namespace,
-                },
-            )
-
-
-@asynccontextmanager
-async def _in_cluster(where: Where, *, shards: bool) -> AsyncIterator[tuple[str, ReplicaArguments]]:
-    name, backend = f"aioleader-demo-{secrets.token_hex(3)}", where.kubernetes()
-    async with provider_of(backend).connect() as connection:
-        store, request = connection.store(), connection.client.request
-
-        async def delete(lease: str) -> None:
-            await retrying(
-                partial(request, "DELETE", store.path(lease), timeout=TIMEOUT, expect=(404,))
-            )
-
-        async def remove_all() -> None:
-            await delete(name)
-            if shards:
-                for each in (await list_leases(store, LeaseNames(name).watched)).records:
-                    await delete(each)
-
+    names = LeaseNames(name).watched if shards else NameFilter(name)
+    what = f"the Leases {name}.*" if shards else f"the Lease {name}"
+    async with open_store(where) as store:
+        # Check that we can reach the server and may remove Leases, before creating any.
         try:
-            await remove_all()  # Check that we may delete Leases before creating any.
+            await retrying(partial(store.delete, name, Record(), timeout=TIMEOUT))
+            if shards:
+                await list_leases(store, names)
         except BackendError as error:
             if error.status != 403:
                 raise
             raise click.ClickException(
                 f"the demo may not {'list and delete' if shards else 'delete'} Leases in "
-                f"{connection.namespace}, so it would leave its own behind: name a namespace in "
-                f"which you may, with -n ({error})"
+                f"{store.place()}, so it would leave its own behind: name a namespace in which "
+                f"you may, with -n ({error})"
             ) from None
-        what = f"the Leases {name}.*" if shards else f"the Lease {name}"
-        async with _removing(what, store, remove_all) as place:
-            yield place, {"name": name, "path": None, **attrs.asdict(where)}
-
-
-@asynccontextmanager
-async def _removing(
-    what: str, store: Store, remove_all: Callable[[], Awaitable[None]]
-) -> AsyncIterator[str]:
-    """Yield "<what> in <place>" for messages, and call `remove_all` however the demo ends."""
-    place = f"{what} in {store.place()}"
-    try:
-        yield place
-    finally:
+        place = f"{what} in {store.place()}"
         try:
-            await wait_uncancellable(asyncio.ensure_future(remove_all()))
-        except BackendError as error:  # Raising would hide why the demo ended.
-            log.warning("could not remove %s: %s", place, error)
-        else:
-            click.echo(f"Removed {what}.")
+            yield place, {"name": name, "path": None, **attrs.asdict(where)}
+        finally:
+            try:
+                await wait_uncancellable(asyncio.ensure_future(_remove(store, names)))
+            except BackendError as error:  # Raising would hide why the demo ended.
+                log.warning("could not remove %s: %s", place, error)
+            else:
+                click.echo(f"Removed {what}.")
+
+
+async def _remove(store: Store, names: NameFilter) -> None:
+    """Delete the Leases. Go round again after a conflict, which means that a killed replica's last
+    write arrived after the list."""
+    while True:
+        results = [
+            await retrying(partial(store.delete, lease, record, timeout=TIMEOUT))
+            for lease, record in (await list_leases(store, names)).records.items()
+        ]
+        if Conflict.CONFLICT not in results:
+            return

@@ -6,12 +6,7 @@ import time
 import attrs
 import click
 
-from aioleader._cli.demo.script import (
-    COLOURS,
-    WORK_TIME,
-    DemoScript,
-    ReplicaArguments,
-)
+from aioleader._cli.demo.script import COLOURS, WORK_TIME, DemoScript, ReplicaArguments
 from aioleader._cli.output import Table, format_seconds, styled
 from aioleader._core.names import printable
 

@@ -68,11 +68,11 @@ async def take_part(
 ) -> None:
     """Run one replica of the demo. `shards` is the number of shards to share, or 0 to elect a
     leader. If `path` is given, the Leases are kept in that file, by the local backend."""
-    backend: Backend | str
+    backend: Backend | str | None = where.get("backend")
     if path:
         backend = LocalBackend(path)
-    else:
-        backend = where.get("postgres") or KubernetesBackend(
+    elif backend in (None, "kubernetes"):
+        backend = KubernetesBackend(
             kubeconfig=where["kubeconfig"], context=where["context"], events=False
         )
     options: dict[str, Any] = {

@@ -5,13 +5,7 @@ import time
 
 import click
 
-from aioleader._cli.demo.script import (
-    COLOURS,
-    SHARDS,
-    WORK_TIME,
-    DemoScript,
-    ReplicaArguments,
-)
+from aioleader._cli.demo.script import COLOURS, SHARDS, WORK_TIME, DemoScript, ReplicaArguments
 from aioleader._cli.output import Table, format_seconds, styled
 from aioleader._core.shards.masks import describe, mask_of, shards_in
 

@@ -7,13 +7,7 @@ import attrs
 
 from aioleader._cli.doctor.dry_run import check_write
 from aioleader._cli.doctor.failover import examine_pod
-from aioleader._cli.doctor.findings import (
-    Finding,
-    Verdict,
-    lease_finding,
-    round_trip,
-    shards_finding,
-)
+from aioleader._cli.doctor.findings import Finding, Verdict, lease_findings
 from aioleader._cli.retries import TIMEOUT, probing
 from aioleader._core.errors import BackendError
 from aioleader._core.record import Json
@@ -89,17 +83,11 @@ class ClusterDoctor:
         denied_on_lease = set(denied.get(on_lease, ()))
         if denied_on_lease & {"get", "list"}:
             return
-        names = LeaseNames(self._name) if on_lease.feature == SHARDS else None
-        lease = names.seat(0) if names else self._name
-        store = self._cluster.store(on_lease.namespace)
-        read = partial(store.read, lease, timeout=TIMEOUT)
-        if names:
-            listing = await probing(partial(store.list, names.watched, timeout=TIMEOUT))
-            yield shards_finding(names.name, listing)
-        else:
-            yield lease_finding(await probing(read))
-        yield await round_trip(read, self._timing)
+        store, shards = self._cluster.store(on_lease.namespace), on_lease.feature == SHARDS
+        async for finding in lease_findings(store, self._name, self._timing, shards=shards):
+            yield finding
         if not (no_namespace or denied_on_lease & {"create", "update"}):
+            lease = LeaseNames(self._name).seat(0) if shards else self._name
             yield await check_write(self._cluster.client, store, lease, self._timing)
 
     async def _ask(self, method: str, path: str, body: Json | None, *expect: int) -> Reply:

@@ -15,7 +15,7 @@ from aioleader._cli.shard_status import ShardsStatus
 from aioleader._core.names import printable
 from aioleader._core.record import Record
 from aioleader._core.shards.names import LeaseNames
-from aioleader._core.store import Listing, NameFilter, Store
+from aioleader._core.store import Listing, Store
 from aioleader._core.timing import Timing
 
 SAMPLES = 5
@@ -35,7 +35,7 @@ class Finding:
     remedy: str | None = None
 
 
-def lease_finding(record: Record | None) -> Finding:
+def _lease_finding(record: Record | None) -> Finding:
     status = LeaseStatus.by_clock(record)
     if record is None:
         return Finding(
@@ -49,7 +49,7 @@ def lease_finding(record: Record | None) -> Finding:
     return Finding("lease", f"{looks} {holder}, renewed {renewed}")
 
 
-def shards_finding(name: str, listing: Listing) -> Finding:
+def _shards_finding(name: str, listing: Listing) -> Finding:
     if listing.unreadable:
         return Finding("shards", min(listing.unreadable.values()), Verdict.FAIL)
     status = ShardsStatus.by_clock(name, listing)
@@ -65,14 +65,16 @@ async def lease_findings(
 ) -> AsyncIterator[Finding]:
     """Yield two results: who holds the Lease `name` (with `shards`, the status of the set of shards
     of that name), and how long a read from the backend takes."""
-    names = LeaseNames(name).watched if shards else NameFilter(name)
-    read = partial(store.list, names, timeout=TIMEOUT)
-    listing = await read()
-    yield shards_finding(name, listing) if shards else lease_finding(listing.records.get(name))
-    yield await round_trip(read, timing)
+    read = partial(store.read, name, timeout=TIMEOUT)
+    if shards:
+        listing = await probing(partial(store.list, LeaseNames(name).watched, timeout=TIMEOUT))
+        yield _shards_finding(name, listing)
+    else:
+        yield _lease_finding(await probing(read))
+    yield await _round_trip(read, timing)
 
 
-async def round_trip(read: Callable[[], Awaitable[object]], timing: Timing) -> Finding:
+async def _round_trip(read: Callable[[], Awaitable[object]], timing: Timing) -> Finding:
     """Time a few reads, which show what the network and the backend cost any request."""
 
     async def time_one() -> float:

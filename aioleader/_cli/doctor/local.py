@@ -4,11 +4,7 @@ import os
 from collections.abc import AsyncIterator
 from pathlib import Path
 
-from aioleader._cli.doctor.findings import (
-    Finding,
-    Verdict,
-    lease_findings,
-)
+from aioleader._cli.doctor.findings import Finding, Verdict, lease_findings
 from aioleader._core.errors import BackendError
 from aioleader._core.timing import Timing
 from aioleader.backends import LocalBackend

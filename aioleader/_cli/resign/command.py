@@ -7,13 +7,7 @@ import attrs
 import click
 
 from aioleader._cli.edit import Edit
-from aioleader._cli.leases import (
-    list_leases,
-    list_shards,
-    no_such_lease,
-    open_store,
-    read_lease,
-)
+from aioleader._cli.leases import list_leases, list_shards, no_such_lease, open_store, read_lease
 from aioleader._cli.options import Where, duration_option, output_option, where_options
 from aioleader._cli.output import counted, format_seconds, show_json, styled
 from aioleader._cli.resign.drain import Drain
@@ -52,7 +46,7 @@ async def _resign(
     where: Where, name: str, timeout: float, *, as_json: bool, to: str | None = None
 ) -> None:
     check_name(name)
-    async with open_store(where.choose().backend, where.namespace) as store:
+    async with open_store(where) as store:
         record = await read_lease(store, name)
         if record is None:
             listing = await list_shards(store, name)

@@ -27,10 +27,8 @@ class Drain:
         self.mask = asked.seat_note.shards.mask if asked.seat_note else 0
         """A bit mask of the shards that the resigning replica had."""
         self._name, self._asked = name, asked
-        self._monitor, self._splitter = (
-            LeaseMonitor(store, LeaseNames(name).watched, first),
-            ShardSplitter(),
-        )
+        self._monitor = LeaseMonitor(store, LeaseNames(name).watched, first)
+        self._splitter = ShardSplitter()
         self._status: ShardsStatus | None = None
         self._now = asyncio.get_running_loop().time
         self._began = self._now()
@@ -84,10 +82,8 @@ class Drain:
         return self._has_released and (not self._unowned or self._nobody_is_left)
 
     def _why_not(self, timeout: float) -> str:
-        old, follow = (
-            printable(self._asked.spec.holder or ""),
-            f"'aioleader status {self._name} --watch'",
-        )
+        old = printable(self._asked.spec.holder or "")
+        follow = f"'aioleader status {self._name} --watch'"
         if self._monitor.error:
             return f"cannot see what became of the shards ({self._monitor.error}): see {follow}"
         if not self._has_released:

@@ -33,7 +33,7 @@ async def send(
 ) -> str:
     """Send a schedule a trigger, pause, resume or cancel, and wait until that is recorded. Returns
     the sentence to print."""
-    async with open_store(where.choose().backend, where.namespace) as store:
+    async with open_store(where) as store:
         lease = await read_lease(store, name)
         if part := shards_and_kind(name, lease):
             raise click.ClickException(f"{name} is a Lease of the shards {part[0]}: give that name")
@@ -47,10 +47,8 @@ async def send(
                 unit_lease, known = "", await _schedules_of_all(store, names)
             else:
                 whose = _checked_unit(shards, unit, action)
-                unit_lease, known = (
-                    names.checkpoint_of(whose),
-                    await _schedules_of(store, names, whose),
-                )
+                unit_lease = names.checkpoint_of(whose)
+                known = await _schedules_of(store, names, whose)
         elif lease:
             raise click.UsageError(f"{name} is an election: leave out --key and --shard.")
         else:

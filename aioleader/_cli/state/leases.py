@@ -129,5 +129,5 @@ class StateLeases:
 @asynccontextmanager
 async def open_state(where: Where, name: str) -> AsyncIterator[StateLeases]:
     check_name(name)
-    async with open_store(where.choose().backend, where.namespace) as store:
+    async with open_store(where) as store:
         yield StateLeases(name, await read_lease(store, name), store)

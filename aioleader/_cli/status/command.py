@@ -137,7 +137,7 @@ async def _open(where: Where, name: str | None) -> AsyncIterator[list[_Source]]:
     names = (
         NameFilter(skip_label=CHECKPOINT_LABEL) if name is None else NameFilter(check_name(name))
     )
-    async with open_store(where.choose().backend, where.namespace) as store:
+    async with open_store(where) as store:
         first = await (list_leases(store, names) if name else _list_all(store, names))
         sources = [_Source(store, names, first)]
         if name and may_name_shards(name):
