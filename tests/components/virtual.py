@@ -115,7 +115,9 @@ class Link(KubernetesBackend):
         deaf: The resources whose open watches deliver nothing.
     """
 
-    target = types.SimpleNamespace(server="memory")
+    target = types.SimpleNamespace(
+        server="memory", source="a test", proxy=None, tls_server_name=None
+    )
 
     def __init__(self, server):
         self._kubernetes = LinkProvider(self)

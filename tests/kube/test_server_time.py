@@ -49,7 +49,9 @@ async def test_a_leader_runs_schedules_only_if_its_clock_is_within_a_minute_of_t
 class Server:
     date: str
     delay: float = 0
-    target = types.SimpleNamespace(server="memory")
+    target = types.SimpleNamespace(
+        server="memory", source="a test", proxy=None, tls_server_name=None
+    )
 
     async def request(self, *args, **options):
         await asyncio.sleep(self.delay)

@@ -103,7 +103,8 @@ class _Client(Client):
             return types.SimpleNamespace(tls=None, authorization=None)
 
         credentials = types.SimpleNamespace(current=current)
-        super().__init__(types.SimpleNamespace(server="", credentials=credentials))
+        route = {"source": "a test", "proxy": None, "tls_server_name": None}
+        super().__init__(types.SimpleNamespace(server="", credentials=credentials, **route))
         self._network, self._transport = network, transport
 
     async def prepare(self):
