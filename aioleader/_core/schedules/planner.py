@@ -167,12 +167,13 @@ class Planner:
         # Safety rule (schedule 10): request-of-failed-save-is-kept
         if unsaved:
             requests = sorted({*unsaved.requests, *requests}, key=lambda request: request.id)
-        if ended := self._step_for_last_try(record):
+        linked = self._declared.linked_to(stored, self.name, record)
+        current = renames.with_latest_pause(record, linked)
+        if ended := self._step_for_last_try(current):
             changed, taken = take_requests(ended.record, requests)
             return self._to_save(Step(changed, ended.dropped, requests=taken))
-        changed, taken = take_requests(self._with_interrupted_try(record), requests)
-        other_names = _not_in_future(self._declared.linked_to(stored, self.name, record), now)
-        skip = renames.skip_step(self.schedule, self.name, changed, other_names)
+        changed, taken = take_requests(self._with_interrupted_try(current), requests)
+        skip = renames.skip_step(self.schedule, self.name, changed, _not_in_future(linked, now))
         step = skip or self.schedule.plan(changed, now, self._held_until, paused=paused)
         if isinstance(step, Wait):
             if changed == record:
@@ -232,10 +233,16 @@ class Planner:
             return self._first_step(stored, now, clock).record
         if (record := ScheduleRecord.decode(stored[self.name])) is None:
             return None
-        others = _not_in_future(self._declared.linked_to(stored, self.name, record), now)
+        linked = self._declared.linked_to(stored, self.name, record)
+        record, others = renames.with_latest_pause(record, linked), _not_in_future(linked, now)
         while step := renames.skip_step(self.schedule, self.name, record, others):
             record = step.record
         return record
+
+    def other_names(self, stored: Mapping[str, Any]) -> set[str]:
+        """The names that the schedule had before a rename, or before the rollback of one."""
+        record = ScheduleRecord.decode(stored.get(self.name))
+        return set(self._declared.linked_to(stored, self.name, record) if record else ())
 
     def _to_save(self, step: Step) -> Step:
         """Remember `step` until it is saved. Leave its history out if the Lease has no room."""

@@ -51,7 +51,8 @@ def first_step(
     elif source.attempt:
         dropped = Dropped(DropReason.LEFT_OPEN, source.due, source.due, count=0, other=name)
     renamed = Renamed(source=name, through=through)
-    return Step(ScheduleRecord(rule=rule, through=through, renamed=renamed), dropped)
+    record = ScheduleRecord(rule=rule, through=through, renamed=renamed, paused=source.paused)
+    return Step(record, dropped)
 
 
 def _is_unused(schedule: Schedule, record: ScheduleRecord, led_until: int) -> bool:
@@ -94,6 +95,18 @@ def skip_step(
         moved = attrs.evolve(closed, through=max(record.through, last), previous=previous)
         return Step(moved, Dropped(DropReason.RENAMED, skipped, last, count=0, other=other_name))
     return None
+
+
+def with_latest_pause(
+    record: ScheduleRecord, others: Mapping[str, ScheduleRecord]
+) -> ScheduleRecord:
+    """Return `record` paused or resumed like the name to which an operator last sent a request.
+
+    `others` are the records of the schedule's other names. The id of that request is not copied, or
+    earlier requests that are still queued for this name would pass for recorded.
+    """
+    latest = max([record, *others.values()], key=lambda each: each.request)
+    return record if latest is record else attrs.evolve(record, paused=latest.paused)
 
 
 def _finished_through(record: ScheduleRecord, *, at_most_once: bool) -> int:

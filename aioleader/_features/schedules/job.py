@@ -41,12 +41,20 @@ class ScheduledJob(Job):
         self.running: dict[str, UnitSchedule] = {}
         """The entries of `by_unit` that have a task in this replica now, by their `lease`."""
         self.overrun_log = LogLimiter(period=60)
+        self._names = {name}  # With `Shards`, also those that it had before a rename or a rollback.
 
     @property
     def paused_for_all_since(self) -> int:
         """When the schedule was paused on all shards, or 0."""
-        pause = self.schedules.pauses.get(self.name)
-        return pause.since if pause else 0
+        pauses = filter(None, map(self.schedules.pauses.get, self._names))
+        latest = max(pauses, key=lambda pause: pause.id, default=None)
+        return latest.since if latest else 0
+
+    def note_other_names(self, names: set[str]) -> None:
+        """With `Shards`, a pause is stored by name, and has to hold under these names too."""
+        if not names <= self._names:
+            self._names |= names
+            self.show_pause()
 
     async def run(self, term: TermState) -> None:
         driver, unit = self.jobs.participant.driver, term.unit

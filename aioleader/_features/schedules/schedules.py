@@ -173,10 +173,9 @@ class Schedules(Observer):
 
     def _see_pauses(self, pauses: Mapping[str, Pause]) -> None:
         if pauses is not self.pauses:
-            before, self.pauses = self.pauses, pauses
-            for name, job in self.by_name.items():
-                if pauses.get(name) != before.get(name):
-                    job.show_pause()
+            self.pauses = pauses
+            for job in self.by_name.values():
+                job.show_pause()
 
     def _see_queue(self, queue: Queue) -> None:
         if queue is self.queue or queue == self.queue:

@@ -154,6 +154,12 @@ class ScheduleStatus:
             log.info(
                 "%s: the schedule %s has no saved progress, and starts from %s", *self._who, since
             )
+        if is_first and step.record.paused:
+            log.warning(
+                "%s: the schedule %s starts paused, because it was paused under what seems to be "
+                "its old name. To let it run: %s",
+                *(*self._who, self._command("schedule", "resume", self._election, self._job.name)),
+            )
         for request in step.requests:
             self._log_request(request)
         if step.dropped:

@@ -99,6 +99,8 @@ class UnitSchedule:
             if self._unit is not None:  # For an election, `follow_lease` has done this.
                 self._look()
             stored, planner = self._read_records(term), self.planner
+            if self._unit is not None:
+                self._job.note_other_names(planner.other_names(stored))
             is_paused = bool(self._job.paused_for_all_since)
             now, clock = self._now(), term.clock.now()
             step = planner.plan(stored, now, clock, self._requests, paused=is_paused)

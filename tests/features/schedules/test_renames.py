@@ -3,6 +3,7 @@
 import pytest
 
 from aioleader._core.saved import Section
+from aioleader.shards import Shards
 from tests.features.schedules.helpers import always, midnight, replica, runs, seconds, until
 from tests.support.fake_lease import annotate, text, values
 
@@ -198,4 +199,46 @@ async def test_a_record_that_is_removed_while_no_replica_runs_repeats_no_slot(fa
     stored = text(fake, Section.SCHEDULES)
     annotate(fake, stored[: stored.index(',"new"')] + "}}", Section.SCHEDULES)
     await lead("new", 360, 450)
+    assert [slot for _, slot, _ in runs] == [100, 200, 300, 400]
+
+
+async def test_a_pause_and_a_resume_hold_across_a_rename_and_its_rollback(replica, runs):
+    async def lead(name, end, then=None):
+        async with replica(name, name=name).running() as election:
+            await until(end)
+            was_paused.append(election.report().jobs[name].paused)
+            if then:
+                await getattr(election.schedules[name], then)()
+
+    was_paused = []
+    await lead("old", 150, "pause")
+    await lead("new", 250, "resume")
+    await lead("old", 350)
+    await lead("new", 450, "pause")
+    await lead("old", 550)
+    assert was_paused == [False, True, False, False, True]
+    assert [slot for _, slot, _ in runs] == [100, 200, 300, 400]
+
+
+async def test_a_pause_of_shards_holds_across_a_rename_and_its_rollback(fake, runs):
+    async def lead(name, end, then=None):
+        shards = Shards("mail", 1, backend=fake, settle=0)
+
+        @shards.schedule(every=100, name=name)
+        async def sync(shard, run):
+            runs.note(name, run)
+
+        async with shards.running():
+            await until(end)
+            was_paused.append(shards.report().jobs[name].paused)
+            if then:
+                await getattr(shards.schedules[name], then)()
+
+    was_paused = []
+    await lead("old", 150, "pause")
+    await lead("new", 250, "resume")
+    await lead("old", 350)
+    await lead("new", 450, "pause")
+    await lead("old", 550)
+    assert was_paused == [False, True, False, False, True]
     assert [slot for _, slot, _ in runs] == [100, 200, 300, 400]
