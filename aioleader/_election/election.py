@@ -127,7 +127,7 @@ class Election:
             self.on_new_leader(on_new_leader)
 
     def __repr__(self) -> str:
-        return f"Election({self.name!r}, is_leader={self.is_leader})"
+        return f"Election({self.name!r}, is_leader={self._candidate.term is not None})"
 
     @property
     def name(self) -> str:
@@ -146,7 +146,7 @@ class Election:
         if term := self._candidate.term:
             return term_of(term)
         driver = self._candidate.driver
-        if driver and (ending := driver.terms.term) and not ending.valid:
+        if driver and (ending := driver.terms.term):
             # A scheduled run that loops `while election.is_leader:` is about to return half done,
             # and must not be recorded as finished.
             ending.note_seen_stop(from_any_thread=False)

@@ -19,7 +19,7 @@ from aioleader._runtime.driver import Driver
 from aioleader._runtime.memory import Memory
 from aioleader._runtime.options import Options
 from aioleader._runtime.participant import Participant
-from aioleader._runtime.terms.state import TermState
+from aioleader._runtime.terms.state import TermState, term_of_run
 from aioleader._runtime.terms.term import Term, term_of
 from aioleader.shards._failing import FailingPublisher
 from aioleader.shards._key_source import KeyOptions
@@ -106,6 +106,12 @@ class Replica(Participant[Member]):
         if copy[0] != changes:
             copy = self._copy_of_owned = (changes, MappingProxyType(dict(self._owned)))
         return copy[1]
+
+    def note_look_at_ownership(self) -> None:
+        """A scheduled run that finds its own shard or key missing may return half done, and must
+        then not be recorded as finished."""
+        if (term := term_of_run.get()) and not term.leads:
+            term.note_seen_stop(from_any_thread=False)
 
     def _own_shard_for(self, key: str | bytes | int) -> TermState | None:
         number = shard_of(key, self.shard_options.count)

@@ -127,6 +127,7 @@ class Shards:
     @property
     def owned(self) -> Mapping[int, Term]:
         """This replica's shards now, each with its term. One that is being given up is left out."""
+        self._replica.note_look_at_ownership()
         return self._replica.owned()
 
     def shard_for(self, key: str | bytes | int) -> int:
@@ -167,6 +168,7 @@ class Shards:
         Raises:
             ConfigurationError: `key` is of another type, or with `keys=` is bytes but not UTF-8.
         """
+        self._replica.note_look_at_ownership()
         return self._replica.term_for(key)
 
     def owner_of(self, key: str | bytes | int) -> Owner | None:

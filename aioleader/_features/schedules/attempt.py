@@ -14,7 +14,7 @@ from aioleader._core.errors import VOLUNTARY, LeadershipLost
 from aioleader._core.schedules.planner import Outcome
 from aioleader._features.jobs import call_job
 from aioleader._features.schedules.run import ScheduledRun
-from aioleader._runtime.terms.state import TermState
+from aioleader._runtime.terms.state import TermState, term_of_run
 from aioleader._runtime.terms.term import term_of
 from aioleader._runtime.work.pieces import Piece
 from aioleader._runtime.work.sys_exit import ExitAsResult
@@ -38,6 +38,7 @@ class Try:
         self._term, self._function, self._run = term, function, run
         self._wrappers, self._timeout = wrappers, timeout
         self._started = self._was_cancelled = self._saw_stop = self._thread_returned = False
+        self._schedules_task = asyncio.current_task()
         self._piece: Piece | None = None  # The try's own task, while that runs.
         self._interrupted_as: Outcome | None = None
 
@@ -74,6 +75,7 @@ class Try:
         term, timer = self._term, None
         piece = self._piece = term.work.pieces_around_caller()[0]
         self._started, term.on_seen_stop[piece] = True, self._on_stop_seen
+        term_of_run.set(term)
         if self._timeout is not None:
             timeout_at = term.clock.now() + self._timeout
             timer = term.clock.call_at(timeout_at, lambda: self.interrupt(Outcome.TIMED_OUT))
@@ -89,7 +91,8 @@ class Try:
             raise
         finally:
             del term.on_seen_stop[piece]
-            self._piece, self._was_cancelled = None, is_being_cancelled()
+            self._piece = None
+            self._was_cancelled = is_being_cancelled() and self._is_schedule_cancelled
             if timer:
                 timer.cancel()
 
@@ -124,8 +127,15 @@ class Try:
         self._thread_returned = not inspect.isawaitable(result)
         return result
 
+    @property
+    def _is_schedule_cancelled(self) -> bool:
+        """A stop cancels a try through the schedule's task. Any other cancel is the run's own
+        affair, such as that of a thread call it gave up on, or of a `TaskGroup` that failed."""
+        return bool(self._schedules_task and self._schedules_task.cancelling())
+
     def _on_stop_seen(self) -> None:
-        self._saw_stop = True
+        if not self._term.leads or self._is_schedule_cancelled:
+            self._saw_stop = True
 
     def outcome(self) -> Outcome:
         """How the try ended. Call this from the schedule's task, as soon as `make` has returned."""

@@ -1,6 +1,7 @@
 """A term as the library sees it. Users get a `Term`, through which they can change nothing."""
 
 import asyncio
+import contextvars
 import threading
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
@@ -13,6 +14,9 @@ from aioleader._runtime.terms.held_lease import HeldLease
 from aioleader._runtime.work.pieces import Piece
 from aioleader._runtime.work.scope import Work
 from aioleader._runtime.work.threads import caller_gave_up
+
+term_of_run = contextvars.ContextVar["TermState | None"]("aioleader_term_of_run", default=None)
+"""In a scheduled run, the term that it runs under."""
 
 
 class TermState:

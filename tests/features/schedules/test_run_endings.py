@@ -408,3 +408,67 @@ async def test_a_runs_error_is_reported_as_it_was_raised(candidate):
         await until(150)
         report = a.report().jobs["bill"]
     assert (report.error, seconds(report.last_run)) == (Declined(7), 100)
+
+
+async def catch_a_task_groups_failure(term):
+    async def fail():
+        raise KeyError
+
+    with suppress(ExceptionGroup):
+        async with asyncio.TaskGroup() as group:
+            group.create_task(fail())
+
+
+async def give_up_on_a_thread(term):
+    call = asyncio.create_task(term.to_thread(waits_in, "its own thread", term, threading.Event()))
+    await asyncio.sleep(0)
+    call.cancel()
+    await asyncio.wait([call])
+
+
+@pytest.mark.parametrize("earlier", [catch_a_task_groups_failure, give_up_on_a_thread])
+async def test_a_run_that_a_shutdown_waits_for_has_finished_despite_a_cancel_of_its_own(
+    fake, candidate, earlier
+):
+    a, is_under_way = candidate("a"), asyncio.Event()
+
+    @a.schedule(every=0.01)
+    async def bill(run):
+        await earlier(run.term)
+        is_under_way.set()
+        await eventually(lambda: not a.leading.is_set())
+
+    async with a.running():
+        await is_under_way.wait()
+    assert a.report().jobs["bill"].last_outcome == "succeeded"
+
+
+SEES_A_SHUTDOWN = {
+    "is_leader": lambda election, term: not election.is_leader,
+    "term": lambda election, term: election.term is None,
+    "owned": lambda shards, term: 0 not in shards.owned,
+    "term_for": lambda shards, term: shards.term_for("acme") is None,
+}
+
+
+@virtual
+@pytest.mark.parametrize("look", SEES_A_SHUTDOWN)
+async def test_a_run_that_returns_because_it_sees_a_shutdown_is_tried_again(
+    fake, candidate, runs, look
+):
+    is_sharded = look in ("owned", "term_for")
+    a = Shards("mail", 1, backend=fake, settle=0) if is_sharded else candidate("a")
+
+    @a.schedule(every=100)
+    async def bill(*arguments):
+        run = arguments[-1]
+        runs.note("a", run)
+        for _ in range(10):
+            if SEES_A_SHUTDOWN[look](a, run.term):
+                return
+            await asyncio.sleep(1)
+
+    for end in (105, 150):
+        async with a.running():
+            await until(end)
+    assert runs == [("a", 100, 1), ("a", 100, 2)]
