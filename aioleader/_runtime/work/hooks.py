@@ -297,9 +297,22 @@ def _start_subprocess(original: Function) -> Function:
         if transport.get_returncode() is None:
             owners = _owners(_frame(1))  # Look again: the work may have ended during the await.
             watcher.children = [work.add_process(transport, parent) for work, parent in owners]
-        return transport, watcher.protocol
+        return _SignalWatcher(transport, watcher.children), watcher.protocol
 
     return start_subprocess
+
+
+class _SignalWatcher:
+    """Wraps a subprocess's transport, so that we learn when the application signals the process."""
+
+    def __init__(self, transport: asyncio.SubprocessTransport, children: list[ChildProcess]):
+        self._transport, self._children = transport, children
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("kill", "terminate", "send_signal", "close"):
+            for child in self._children:
+                child.find_descendants()
+        return getattr(self._transport, name)
 
 
 class _ExitWatcher:

@@ -60,7 +60,9 @@ class ChildProcess(Piece):
         )
         return ids if has_exited else [self._pid, *ids]
 
-    def _find_descendants(self) -> None:
+    def find_descendants(self) -> None:
+        """Call this before anyone signals the child. Once that has died, as a shell does at any
+        signal, its descendants get a new parent and can no longer be found."""
         unvisited = self._running_ids()
         while unvisited:
             for pid in _children_of(unvisited.pop()):
@@ -69,9 +71,7 @@ class ChildProcess(Piece):
                     unvisited.append(pid)
 
     def begin_stop(self, *, lost: bool) -> None:
-        # Find the descendants now. If the application's cleanup kills the child, such as a shell,
-        # its descendants get a new parent and can no longer be found.
-        self._find_descendants()
+        self.find_descendants()  # The application's cleanup may signal the child by its id.
 
     def finish_stop(self) -> None:
         self.stage = Stage.RECANCELLING
@@ -87,7 +87,7 @@ class ChildProcess(Piece):
 
     def send(self, number: int) -> None:
         if os.getpid() == self._owner:  # A fork of this process must not kill our children.
-            self._find_descendants()
+            self.find_descendants()
             for pid in self._running_ids():
                 with suppress(OSError):  # It has just exited, or now runs as another user.
                     os.kill(pid, number)

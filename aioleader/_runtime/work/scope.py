@@ -370,6 +370,9 @@ class Work:
 
         grace = max(self.grace, LEAST_GRACE)
         scope.interrupt()
+        # Signal its child processes now, as the try's cleanup may be waiting for them.
+        children = [each for each in descendants(scope) if isinstance(each, ChildProcess)]
+        self._stopper.cancel([child for child in children if not _is_under_shield(child)])
         self.loop.call_later(grace, recancel_if_stuck)
 
     async def wait_for_failed_calls(self) -> None:
@@ -547,6 +550,10 @@ class Work:
     def _end_task(self, task: "asyncio.Task[Any]", *, failed: bool = False) -> None:
         if piece := self._by_task.pop(task, None):  # It is missing if `disown` has dropped it.
             self._tree.end(piece, failed=failed)
+
+
+def _is_under_shield(piece: Piece) -> bool:
+    return any(isinstance(each, TaskPiece) and each.is_shielded for each in piece.ancestry())
 
 
 def _failure_of(task: "asyncio.Task[None]", *, cancelled_by_us: bool) -> BaseException | None:

@@ -129,3 +129,42 @@ async def test_a_child_that_has_ended_is_forgotten_and_other_codes_child_is_left
     assert (outside.returncode, caplog.messages) == (None, [])
     outside.kill()
     await outside.communicate()
+
+
+@pytest.mark.parametrize("way", ["kill", "terminate", "send_signal"])
+async def test_the_pipeline_of_a_shell_that_its_job_killed_ends_before_the_next_try(candidate, way):
+    async def job(term):
+        if pipeline:
+            still_running.append([each for each in pipeline if is_running(each)])
+            return
+        child = await asyncio.create_subprocess_shell("sleep 60 | sleep 60")
+        await eventually(lambda: len(psutil.Process(child.pid).children()) == 2)
+        pipeline.extend(psutil.Process(child.pid).children())
+        getattr(child, way)(*[signal.SIGHUP] if way == "send_signal" else [])
+        await child.wait()
+        raise TimeoutError
+
+    a, pipeline, still_running = candidate("a"), [], []
+    a.job(job, on_error="restart")
+    async with a.running():
+        await eventually(lambda: still_running)
+    assert still_running == [[]]
+
+
+async def test_the_child_of_a_cancelled_run_gets_sigterm_though_its_cleanup_waits_for_it(candidate):
+    a, children = candidate("a", shutdown_grace=5), []
+
+    @a.schedule("@yearly")
+    async def dump(run):
+        children.append(await shell("echo ready; exec sleep 600"))
+        try:
+            await asyncio.create_task(children[0].wait())
+        finally:
+            await children[0].wait()
+
+    async with a.running():
+        await a.schedules["dump"].trigger()
+        await eventually(lambda: children)
+        await a.schedules["dump"].cancel()
+        await children[0].communicate()
+    assert children[0].returncode == -signal.SIGTERM
