@@ -42,7 +42,9 @@ def _futures_in(callback: object) -> Iterator["asyncio.Future[Any]"]:
 
 def shows_no_cancel(task: "asyncio.Task[Any]") -> bool:
     """Whether none of the task's coroutines is in a `finally` or an `except` for a cancel."""
-    awaited: object = getattr(task.get_coro(), "__wrapped__", task.get_coro())
+    awaited: object = task.get_coro()
+    while hasattr(awaited, "__wrapped__"):
+        awaited = awaited.__wrapped__
     if not inspect.iscoroutine(awaited):
         return False
     while inspect.iscoroutine(awaited):

@@ -63,7 +63,7 @@ class _Coroutine(Coroutine[Any, Any, Any], Generator[Any, Any, Any]):
     """
 
     def __init__(self, coroutine: Coroutine[Any, Any, Any]) -> None:
-        self._coroutine = coroutine
+        self.__wrapped__ = self._coroutine = coroutine
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._coroutine, name)

@@ -161,17 +161,26 @@ async def test_a_child_that_is_inside_its_own_timeout_at_the_stop_is_still_cance
     assert diary.at["child is cancelled"].expected < 1.61
 
 
+@pytest.mark.parametrize("is_scheduled", [False, True])
 async def test_a_child_that_once_caught_a_task_groups_failure_is_cancelled_promptly(
-    candidate, diary
+    candidate, diary, is_scheduled
 ):
     async def reconnecting(term):
         with contextlib.suppress(ExceptionGroup):
             await in_task_group(fail_after(0.5))
         await diary.job("child")(term)
 
-    async with candidate("a", on_started_leading=lambda term: bare(reconnecting(term))).running():
-        await asyncio.sleep(1)
-    assert diary.at["child is cancelled"].expected < 1.11
+    async def leave_it_running(run):
+        start(reconnecting(run.term))
+
+    a = candidate("a")
+    if is_scheduled:
+        a.schedule(every=60)(leave_it_running)
+    else:
+        a.job(lambda term: bare(reconnecting(term)))
+    async with a.running():
+        await asyncio.sleep(60)
+    assert diary.at["child is cancelled"].expected < 60.11
 
 
 @pytest.mark.parametrize("way", [lambda child: child, waited_for, gathered, in_task_group])
