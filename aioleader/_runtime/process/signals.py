@@ -126,11 +126,15 @@ def exit_main_thread() -> None:
     """Raise `SystemExit` in the main thread, after a `BackgroundThread` has stopped for SIGTERM.
 
     Only a signal handler can do that, so send the signal again. If other elections are still
-    stopping, do nothing: the last of them will exit.
+    stopping, do nothing: the last of them will exit. If some have started since the first signal,
+    this one stops them, and they exit.
     """
     main = threading.main_thread()
     is_handled = main.is_alive() and signal.getsignal(signal.SIGTERM) is _on_sigterm
-    if not _receivers and is_handled and _exiting_main.acquire(blocking=False):
+    others = list(_receivers)
+    if not is_handled or any(each.signalled for each in others):
+        return
+    if others or _exiting_main.acquire(blocking=False):
         signal.pthread_kill(main.ident or 0, signal.SIGTERM)
 
 

@@ -224,6 +224,32 @@ async def test_sigterm_lets_a_scheduled_run_finish_though_it_is_inside_a_leader_
     await assert_released("a", "b")
 
 
+def test_sigterm_reaches_a_lock_that_was_taken_while_a_background_thread_stopped(program):
+    process = program("""
+        import threading
+        a, stopping, locked = Election("a", backend="local"), threading.Event(), threading.Event()
+        @a.job
+        def job(term):
+            print("a works")
+            while not term.stopping:
+                time.sleep(0.01)
+            stopping.set()
+            locked.wait()
+        BackgroundThread(a).start()
+        print("started")
+        while not stopping.is_set():
+            await asyncio.sleep(0.01)
+        async with leader("b"):
+            locked.set()
+            await work("b")
+        """)
+    for line in ("a works", "started"):
+        process.wait_for(line)
+    process.signal(signal.SIGTERM)
+    assert process.wait() == 143
+    assert process.find("b cleaned up")
+
+
 def test_two_background_threads_raise_one_exit_in_the_main_thread(program):
     process = program("""
         import contextlib
