@@ -187,7 +187,8 @@ class Delivery:
             return TimeoutError(
                 f"{what} was not confirmed {wait}{why}. It is still queued, and takes effect once "
                 "a replica that has this schedule and this version of aioleader is in charge of "
-                "it, so do not repeat it"
+                f"it, however late, so do not repeat it. 'aioleader state {self._name}' shows what "
+                "is queued, and with '--clear requests' withdraws all of that"
             )
         if self.may_be_stored:
             return TimeoutError(
