@@ -35,6 +35,21 @@ def test_a_huge_option_is_refused_with_a_short_message(case):
     assert len(str(refusal.value)) < 1000
 
 
+@pytest.mark.parametrize("option", ["name", "lease_duration", "rank", "identity"])
+def test_an_integer_that_python_refuses_to_print_is_refused_like_any_other(option):
+    with pytest.raises(ConfigurationError, match="a huge int"):
+        Election(**{"name": "work", option: 10**5000})
+
+
+@pytest.mark.parametrize(
+    ("make", "option"),
+    [(partial(Election, "work"), "handle_sigterm"), (KubernetesBackend, "events")],
+)
+def test_the_text_false_is_not_taken_for_true(make, option):
+    with pytest.raises(ConfigurationError, match=f"{option}='false' is no bool"):
+        make(**{option: "false"})
+
+
 def test_an_address_may_have_1024_characters_and_no_more():
     Election("work", address=URL[:1024])
     with pytest.raises(ConfigurationError, match=r"1,025 characters.*at most 1024"):

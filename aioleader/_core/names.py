@@ -25,9 +25,8 @@ def check_namespace(namespace: str) -> str:
 def _check(name: object, what: str, pattern: str, longest: int, alphabet: str) -> str:
     if isinstance(name, str) and len(name) <= longest and re.fullmatch(pattern, name):
         return name
-    suggestion = re.sub(r"[^a-z0-9]+", "-", str(name)[:LONGEST_TEXT].lower())[:longest].strip("-")
-    if not (suggestion and isinstance(name, str)):
-        suggestion = "billing"
+    text = name[:LONGEST_TEXT] if isinstance(name, str) else ""
+    suggestion = re.sub(r"[^a-z0-9]+", "-", text.lower())[:longest].strip("-") or "billing"
     raise ConfigurationError(
         f"{quoted(name)} is not a valid {what}: use 1 to {longest} {alphabet}, with a letter or "
         f"digit at each end, such as {suggestion!r}"
@@ -96,9 +95,18 @@ def check_address(address: str) -> str:
     )
 
 
+def check_bool(option: str, value: bool) -> bool:
+    if not isinstance(value, bool):  # The string "false" would otherwise count as true.
+        raise ConfigurationError(f"{option}={quoted(value)} is no bool: give True or False")
+    return value
+
+
 def quoted(value: object) -> str:
     """`repr(value)`, cut short so that a huge value does not bury the rest of a message."""
-    return printable(repr(value))
+    try:
+        return printable(repr(value))
+    except ValueError:  # Python refuses to print an integer of over 4,300 digits.
+        return f"<a huge {type(value).__name__}>"
 
 
 def printable(text: str, longest: int = 300) -> str:

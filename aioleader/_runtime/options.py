@@ -5,7 +5,14 @@ from collections.abc import Callable
 import attrs
 
 from aioleader._core.errors import ConfigurationError
-from aioleader._core.names import check_address, check_identity, check_name, check_namespace, quoted
+from aioleader._core.names import (
+    check_address,
+    check_bool,
+    check_identity,
+    check_name,
+    check_namespace,
+    quoted,
+)
 from aioleader._core.preference import NO_PREFERENCE, Preference
 from aioleader._core.timing import Timing
 from aioleader.backends import Backend
@@ -21,10 +28,8 @@ def _check_exit_on(exit_on: str | None) -> str | None:
     return exit_on
 
 
-def _check_fast_failover(value: bool) -> bool:
-    if not isinstance(value, bool):  # The string "false" would otherwise count as true.
-        raise ConfigurationError(f"fast_failover={quoted(value)} is no bool: give True or False")
-    return value
+def _is_bool(_: object, field: "attrs.Attribute[bool]", value: bool) -> None:
+    check_bool(field.name, value)
 
 
 @attrs.frozen(kw_only=True)
@@ -37,8 +42,8 @@ class Options:
     namespace: str | None = attrs.field(converter=attrs.converters.optional(check_namespace))
     address: str | None = attrs.field(converter=attrs.converters.optional(check_address))
     exit_on: str | None = attrs.field(converter=_check_exit_on)
-    handle_sigterm: bool
-    fast_failover: bool = attrs.field(converter=_check_fast_failover)
+    handle_sigterm: bool = attrs.field(validator=_is_bool)
+    fast_failover: bool = attrs.field(validator=_is_bool)
     preference: Preference = NO_PREFERENCE
     eligible: Callable[[], object] | None = None
     log_stuck_work: bool = True

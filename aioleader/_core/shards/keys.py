@@ -24,7 +24,12 @@ def shard_of(key: str | bytes | int, count: int) -> int:
     if isinstance(key, str):
         key = _encoded(key)
     elif isinstance(key, int) and not isinstance(key, bool):
-        key = b"%d" % key
+        try:
+            key = b"%d" % key
+        except ValueError:
+            raise ConfigurationError(
+                "the key is an integer too long to print: pass bytes"
+            ) from None
     elif not isinstance(key, bytes):
         raise ConfigurationError(
             f"a shard's key is a str, bytes or an int, not a {type(key).__name__}: "

@@ -11,7 +11,7 @@ import attrs
 
 from aioleader._aio import Shared, import_off_loop
 from aioleader._core.errors import ConfigurationError
-from aioleader._core.names import check_label, check_namespace, is_short_text, quoted
+from aioleader._core.names import check_bool, check_label, check_namespace, is_short_text, quoted
 from aioleader._pod import pod_name
 from aioleader.backends._base import Backend, Provider
 
@@ -64,7 +64,7 @@ class KubernetesBackend(Backend):
             kubeconfig=kubeconfig,
             context=context,
             configuration=configuration,
-            events=events,
+            events=check_bool("events", events),
             metadata=_labels(labels) | _owner(owner_reference),
         )
 
