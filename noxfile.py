@@ -120,7 +120,7 @@ def released(session: nox.Session) -> None:
 @nox.session
 def pods(session: nox.Session) -> None:
     """Run real pods under a kubelet, with no Docker. Arguments after -- go to pytest."""
-    install_wheel(session, *group("test"))
+    install_wheel(session, *PSYCOPG, "psycopg-pool", *group("test"))
     with session.chdir(stage(session)):
         session.run("pytest", "tests/pods", *session.posargs)
 

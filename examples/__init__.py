@@ -1,0 +1,1 @@
+"""Complete services to copy. The wheel does not include them."""

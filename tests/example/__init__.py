@@ -1,0 +1,1 @@
+"""examples/tenants in real processes, under its manifest. Its own tests are beside it."""
