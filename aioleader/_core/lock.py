@@ -14,9 +14,8 @@ from aioleader._core import messages as m
 from aioleader._core.election import ElectionMachine
 from aioleader._core.errors import UsageError
 from aioleader._core.lease.campaign import Campaign, Role
-from aioleader._core.lease.renewals import timestamp
 from aioleader._core.names import quoted
-from aioleader._core.record import Record
+from aioleader._core.record import Record, parse_time
 from aioleader._core.saved import Saved, Section
 from aioleader._core.store import NameFilter
 from aioleader._core.timing import Instant
@@ -224,7 +223,7 @@ class LockMachine(ElectionMachine):
         record = view.record
         if not (record and record.is_held) or view.changed_at > view.first_seen_at:
             return False
-        renewed = timestamp(record.spec.renewed)
+        renewed = parse_time(record.spec.renewed)
         return renewed is None or abs(now.wall - renewed) > record.longest_duration(view.duration)
 
     def update_history(self, now: float) -> None:

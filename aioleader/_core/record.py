@@ -1,6 +1,7 @@
 """A Lease as the protocol sees it. `wire.py` reads and writes its stored form."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any
 
@@ -257,3 +258,10 @@ class Record:
 def format_time(wall: float) -> str:
     """Format `wall` as a Kubernetes MicroTime, which must have exactly six fraction digits."""
     return datetime.fromtimestamp(wall, UTC).isoformat(timespec="microseconds")[:-6] + "Z"
+
+
+def parse_time(text: str | None) -> float | None:
+    """A Lease's timestamp in seconds since the epoch, or `None` if it is missing or garbled."""
+    with suppress(ValueError):
+        return datetime.fromisoformat(text or "").timestamp()
+    return None

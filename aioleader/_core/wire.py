@@ -1,6 +1,5 @@
 """Converts between a `Record` and a Lease in JSON. A write keeps any fields we do not know."""
 
-import json
 import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 import attrs
 
 from aioleader._core.errors import BackendError
+from aioleader._core.json_text import compact, fields_of
 from aioleader._core.record import (
     FailingUnits,
     Invitation,
@@ -53,7 +53,7 @@ def _decode(lease: Any) -> Record:
     spec = lease.get("spec") or {}
     annotation, resign = annotations.get(TERM_ANNOTATION), annotations.get(RESIGN_ANNOTATION)
     notes = {
-        field: read(_fields(annotations[key]))
+        field: read(fields_of(annotations[key]))
         for key, (field, read) in _OPTIONAL_NOTES.items()
         if key in annotations
     }
@@ -67,8 +67,8 @@ def _decode(lease: Any) -> Record:
         ),
         term_annotation=None
         if annotation is None
-        else _decode_term_annotation(_fields(annotation)),
-        resign=None if resign is None else _term(_fields(resign)),
+        else _decode_term_annotation(fields_of(annotation)),
+        resign=None if resign is None else _term(fields_of(resign)),
         saved=_decode_saved(annotations),
         uid=str(metadata["uid"]),
         version=int(str(metadata["resourceVersion"])),
@@ -151,14 +151,6 @@ _OPTIONAL_NOTES: dict[str, tuple[str, Callable[[Json], Any]]] = {
 """Each annotation's field in `Record`, and its decoder, which gives `None` for what is garbled."""
 
 
-def _fields(annotation: str) -> Json:
-    try:
-        fields = json.loads(annotation)
-    except (ValueError, RecursionError):
-        return {}
-    return fields if isinstance(fields, dict) else {}
-
-
 def _term(fields: Json) -> str | None:
     return _text(fields.get("term")) if fields.get("v") == FORMAT else None
 
@@ -218,10 +210,10 @@ def _encode_annotations(record: Record, found: Mapping[str, str]) -> dict[str, s
     resign = found.get(RESIGN_ANNOTATION)
     if record.resign is not None:
         annotations[RESIGN_ANNOTATION] = _annotation({"term": record.resign}, resign)
-    elif resign is not None and (record.term_annotation is None or _term(_fields(resign))):
+    elif resign is not None and (record.term_annotation is None or _term(fields_of(resign))):
         del annotations[RESIGN_ANNOTATION]  # An unreadable one stays until the release.
     invitation = found.get(INVITATION_ANNOTATION)
-    if invitation and record.invitation is None and _decode_invitation(_fields(invitation)):
+    if invitation and record.invitation is None and _decode_invitation(fields_of(invitation)):
         del annotations[INVITATION_ANNOTATION]  # An unreadable invitation is kept.
     for key, fields in _notes_of(record):
         annotations[key] = _annotation(fields, found.get(key))
@@ -268,7 +260,7 @@ def _notes_of(record: Record) -> Iterator[tuple[str, Json]]:
 def stored_key(record: Record) -> str | None:
     """The key of the lock or the checkpoints in this Lease, whose own name has only a hash."""
     annotations = record.source.get("metadata", {}).get("annotations") or {}
-    return _text(_fields(_text(annotations.get(KEY_ANNOTATION)) or "").get("key"))
+    return _text(fields_of(_text(annotations.get(KEY_ANNOTATION)) or "").get("key"))
 
 
 def with_key(record: Record, key: str, lock_name: str | None = None) -> Record:
@@ -281,9 +273,9 @@ def with_key(record: Record, key: str, lock_name: str | None = None) -> Record:
 
 def _annotation(fields: Json, found: str | None) -> str:
     """`fields` as text, with the keys that a later version put into `found` for the same term."""
-    old = _fields(found) if found else {}
+    old = fields_of(found) if found else {}
     is_same_term = (old.get("v"), old.get("term")) == (FORMAT, fields.get("term"))
     merged = {"v": FORMAT} | (old if is_same_term else {}) | fields
     absent = {key for key, value in fields.items() if value is None}
     kept = {key: value for key, value in merged.items() if key not in absent}
-    return json.dumps(kept, separators=(",", ":"))
+    return compact(kept)

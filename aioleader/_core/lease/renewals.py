@@ -6,13 +6,11 @@ which is too long. So an address counts only for a short time after each of the 
 This is rule 'follower 6' in docs/protocol.md.
 """
 
-from contextlib import suppress
-from datetime import datetime
 from math import inf
 
 import attrs
 
-from aioleader._core.record import Record, TermAnnotation
+from aioleader._core.record import Record, TermAnnotation, parse_time
 from aioleader._core.timing import Instant, default_retry_period
 
 LEAST_SLACK = 1.0
@@ -76,7 +74,7 @@ class Renewals:
             last.annotation.write,
         ):
             return
-        if (renew_time := timestamp(record.spec.renewed)) is None:
+        if (renew_time := parse_time(record.spec.renewed)) is None:
             return
         made_at = looked_at
         if last:
@@ -125,10 +123,3 @@ class Renewals:
         """By when we will have seen another write, if the holder is alive."""
         last = self._last
         return last.seen_at + last.lifetime(own_period, polling) if last else -inf
-
-
-def timestamp(text: str | None) -> float | None:
-    """A Lease's timestamp in seconds since the epoch, or `None` if it is missing or garbled."""
-    with suppress(ValueError):
-        return datetime.fromisoformat(text or "").timestamp()
-    return None

@@ -18,15 +18,14 @@ and takes one or more *tries*. A *request* is an operator's trigger, pause, resu
 schedule's *record* in the Lease says how far it has got.
 """
 
-import json
 from collections.abc import Mapping, Sequence
 from enum import Enum, auto
 from typing import Any
 
 import attrs
 
-from aioleader._core.lease.renewals import timestamp
-from aioleader._core.record import Record
+from aioleader._core.json_text import compact
+from aioleader._core.record import Record, parse_time
 from aioleader._core.schedules import renames
 from aioleader._core.schedules.declared import Declared, decode_all
 from aioleader._core.schedules.record import NO_HISTORY, Run, ScheduleRecord, TryReport
@@ -247,7 +246,7 @@ class Planner:
     def _to_save(self, step: Step) -> Step:
         """Remember `step` until it is saved. Leave its history out if the Lease has no room."""
         fields = {self.name: step.record.encode() | {"triggered": 0}}
-        if len(json.dumps(fields, separators=(",", ":"))) > self._room:
+        if len(compact(fields)) > self._room:
             step = attrs.evolve(step, record=attrs.evolve(step.record, history=NO_HISTORY))
         self._unsaved = step
         return step
@@ -357,4 +356,4 @@ def _spare(record: ScheduleRecord, run: Run) -> ScheduleRecord:
 
 
 def _milliseconds(renew_time: str | None) -> int:
-    return round((timestamp(renew_time) or 0) * 1000)
+    return round((parse_time(renew_time) or 0) * 1000)

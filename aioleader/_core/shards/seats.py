@@ -10,9 +10,8 @@ from collections.abc import Iterator, Mapping
 from enum import Enum, auto
 from math import inf
 
-from aioleader._core.lease.renewals import timestamp
 from aioleader._core.lease.view import View
-from aioleader._core.record import ProcessId, Record, ShardSet
+from aioleader._core.record import ProcessId, Record, ShardSet, parse_time
 from aioleader._core.shards.masks import ALL
 from aioleader._core.shards.names import MOST_SEATS
 from aioleader._core.shards.table import Entry
@@ -112,7 +111,7 @@ class Seats:
 
     def _note_end_of_work(self, seat: Record) -> None:
         times = (self.worked_until, seat.spec.renewed)
-        self.worked_until = max(times, key=lambda text: timestamp(text) or 0)
+        self.worked_until = max(times, key=lambda text: parse_time(text) or 0)
 
     def see_members(self, members: Mapping[int, Entry], now: float) -> None:
         self._members, self.gone = members, set()
