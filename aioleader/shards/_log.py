@@ -15,7 +15,7 @@ from aioleader._log import LogLimiter
 from aioleader._runtime.driver import Driver
 from aioleader._runtime.terms.enforcer import stacks_of
 from aioleader._runtime.terms.state import TermState
-from aioleader.shards._waiting import why_waiting
+from aioleader.shards._waiting import UNTIL_MAJORITY, why_waiting
 
 
 class ShardLog(LeaseLog[Member]):
@@ -146,5 +146,7 @@ class ShardLog(LeaseLog[Member]):
         self._table_was_reset = table_was_reset
         waiting = why_waiting(self._machine, self._driver.clock.now())
         if waiting and waiting != self._waiting:
-            self._say(logging.WARNING, "starting no shard: %s", waiting)
+            # Standing by for a majority is part of every rollout that changes the count.
+            level = logging.INFO if UNTIL_MAJORITY in waiting else logging.WARNING
+            self._say(level, "starting no shard: %s", waiting)
         self._waiting = waiting

@@ -6,6 +6,8 @@ from aioleader._core.shards.member import Member
 from aioleader._core.shards.names import MOST_SEATS
 from aioleader._core.shards.table import Unreadable
 
+UNTIL_MAJORITY = "more replicas are configured for"
+
 
 def why_waiting(member: Member, now: float) -> str | None:
     """Why this replica can start no shard. Returns `None` if it can start one, and also while it
@@ -31,7 +33,7 @@ def why_waiting(member: Member, now: float) -> str | None:
     if member.seat is None and overview.listed_at > -inf and len(seats.held) >= MOST_SEATS:
         return f"all {MOST_SEATS} Leases for replicas (seats) are taken: run fewer replicas"
     if table and table.count != options.count and member.seat in table.members:
-        until = f"more replicas are configured for {options.count} than for {table.count}"
+        until = f"{UNTIL_MAJORITY} {options.count} than for {table.count}"
         if held_up := [at for at, each in table.members.items() if each.keeps_count]:
             until = (
                 "the replica whose work would not stop has left (it holds the Lease "

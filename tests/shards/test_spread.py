@@ -186,6 +186,7 @@ async def test_replicas_with_another_shard_count_wait_until_they_are_the_majorit
         finally:
             await asyncio.sleep(3 + shard)
 
+    caplog.set_level("INFO")
     async with team:
         old = await team.join("old", 4, slow_to_stop)
         new = await team.join("new", 6)
@@ -193,7 +194,7 @@ async def test_replicas_with_another_shard_count_wait_until_they_are_the_majorit
         report = new.report()
         assert (team.split, new.owner(0), report.active_count) == ({"old": 4}, None, 4)
         assert "use 4 shards" in report.waiting_reason
-        assert len(logged(caplog, "stands by")) == 1
+        assert [each.levelname for each in logged(caplog, "stands by")] == ["INFO"]
         switched = now()
         await team.join("newer", 6)
         await asyncio.sleep(10)
