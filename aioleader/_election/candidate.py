@@ -38,6 +38,7 @@ class Candidate(Participant["ElectionMachine"]):
         self.leading = ReusableEvent()
         self.refusal: BackendError | None = None
         """Set once the backend has refused our requests for a whole `renew_deadline`."""
+        self._quiet = False  # Whether the log's routine lines are at DEBUG.
         self._terminating = False
         self._listener_calls: ListenerCalls | None = None
         # The offer of each waiting `resign(to=)` call, and its answer once there is one.
@@ -108,7 +109,7 @@ class Candidate(Participant["ElectionMachine"]):
         self.refusal = None
         self._listener_calls = ListenerCalls(self.listeners, self.jobs, self._holder)
         driver.observers.insert(0, self._listener_calls)  # Listeners are called before jobs start.
-        driver.observers.append(ElectionLog(driver, self.features.eligibility))
+        driver.observers.append(ElectionLog(driver, self.features.eligibility, quiet=self._quiet))
         if self._terminating:
             self.note_terminating()
 

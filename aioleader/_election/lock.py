@@ -61,6 +61,7 @@ class Contender(Candidate):
             self._subject = f"the lock {name!r} for the key {quoted(self._note.key)}"
         super().__init__(options)
         self.listeners = checked.listeners
+        self._quiet = bool(self._note)  # A service may take such a lock for every request.
         self._timeout, self._deadline = timeout, inf
 
     def _make_machine(self, options: Options, memory: Memory) -> LockMachine:

@@ -21,8 +21,12 @@ FAR_LONGER = 4
 class ElectionLog(LeaseLog[ElectionMachine]):
     _group, _lease, _position, _work = "the election", "the Lease", "leadership", "the work"
 
-    def __init__(self, driver: Driver[ElectionMachine], eligibility: Eligibility | None) -> None:
+    def __init__(
+        self, driver: Driver[ElectionMachine], eligibility: Eligibility | None, *, quiet: bool
+    ) -> None:
+        """With `quiet`, what would be logged at INFO is logged at DEBUG."""
         super().__init__(driver)
+        self._quiet = quiet
         self._identity, self._timing = driver.identity, driver.options.timing
         self._campaign, self._eligibility = driver.machine.campaign, eligibility
         # What was last logged, so that only changes are.
@@ -31,6 +35,10 @@ class ElectionLog(LeaseLog[ElectionMachine]):
         self._warned_of_ineligibility = False
         place = driver.store.place(driver.options.name)
         self._say(logging.INFO, "campaigning as %s for %s", driver.identity, place)
+
+    def _say(self, level: int, message: str, *args: object) -> None:
+        is_routine = self._quiet and level == logging.INFO
+        super()._say(logging.DEBUG if is_routine else level, message, *args)
 
     def began(self, term: TermState) -> None:
         self._say(logging.INFO, "leading as %s, with token %d", self._identity, term.token)

@@ -83,6 +83,14 @@ async def test_the_lease_of_a_key_has_a_fixed_name_and_shows_the_key(fake, take)
     assert json.loads(annotation) == {"v": 1, "name": "export", "key": "ACME"}
 
 
+async def test_a_lock_with_a_key_logs_nothing_at_info_when_all_goes_well(take, caplog):
+    caplog.set_level("INFO")
+    await asyncio.gather(take(1, key=1), take(1, key=1, identity="other"))
+    assert not caplog.messages
+    await take()
+    assert "leading as" in caplog.text
+
+
 async def test_a_keyed_term_has_no_checkpoints(fake):
     async with leader("work", key=1, backend=fake) as term:
         for call in (term.save("cursor", 1), term.load("cursor")):
