@@ -55,7 +55,9 @@ class LeaseStatus:
     @property
     def clocks_may_differ(self) -> bool:
         """Whether the Lease looks stale or renewed in the future, which clock skew can cause."""
-        from_the_future = self.state is LeaseState.HELD and (self.renewed_ago or 0) <= -1
+        if self.renewed_ago is None:  # No clock was compared, as just after a deletion.
+            return False
+        from_the_future = self.state is LeaseState.HELD and self.renewed_ago <= -1
         return from_the_future or self.state is LeaseState.STALE
 
 

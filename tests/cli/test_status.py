@@ -42,6 +42,14 @@ def test_status_shows_whether_a_lease_is_held_released_or_stale(
     assert len({line.rindex(" ") for line in result.stdout.splitlines()}) == 1
 
 
+def test_clocks_are_not_blamed_for_a_lease_that_has_no_renewal_time(
+    cli, cluster, namespace, kubeconfig
+):
+    cluster.create_lease(namespace, "job", {"holderIdentity": "go_1"})
+    result = cli("status", "--kubeconfig", kubeconfig)
+    assert (rows(result.stdout)[1][1], result.stderr) == ("stale", "")
+
+
 def test_json_gives_one_object_for_a_name_and_items_for_all(cli, cluster, namespace, kubeconfig):
     lease = spec("go_1", transitions=2)
     cluster.create_lease(namespace, "job", lease)
