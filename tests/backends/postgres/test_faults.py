@@ -133,6 +133,7 @@ async def test_a_newcomer_waits_after_the_database_was_replaced_by_an_earlier_co
     name, sql = postgres.name, postgres.server.sql
     async with open_store(None) as store:
         await write(store, name="other")
+    await eventually(lambda: postgres.count_sessions() == 0)
     sql(f"CREATE DATABASE {name}_copy TEMPLATE {name} OWNER {name}")
     sql(f"DROP DATABASE {name}")
     sql(f"ALTER DATABASE {name}_copy RENAME TO {name}")

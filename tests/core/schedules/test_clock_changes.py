@@ -1,7 +1,7 @@
 """A sample of the walk in `walk.py`, which `nox -s soak` runs for every zone."""
 
 import random
-from datetime import datetime
+from datetime import UTC, datetime
 
 import pytest
 
@@ -20,7 +20,9 @@ UNUSUAL_ZONES = {
 
 @pytest.mark.parametrize("zone", UNUSUAL_ZONES)
 def test_the_slots_are_right_where_the_clocks_change_in_an_unusual_way(zone):
-    assert sum(check(zone, hour, UNUSUAL_ZONES[zone]) for hour in changes(zone, years=1)) > 0
+    # A year that is past, because a later edition of tzdata may abolish a change that is to come.
+    hours = changes(zone, int(datetime(2024, 1, 1, tzinfo=UTC).timestamp()), years=1)
+    assert sum(check(zone, hour, UNUSUAL_ZONES[zone]) for hour in hours) > 0
 
 
 @pytest.mark.parametrize("seed", range(8))

@@ -231,7 +231,8 @@ def assert_names_the_file_and_keeps_the_secret(error, path):
         (f'{{"token": "{SECRET}'.encode(), "valid YAML"),
         (SECRET.encode(), "not a kubeconfig"),
         (SECRET.encode() + b"\xff", "not text"),
-        (b"[" * 5000, "nested too deeply"),
+        (b"[" * 900, "nested too deeply"),
+        (b"[" * 5000, "nested too deeply|valid YAML"),  # Newer parsers have a limit of their own.
         (b"", "no context is chosen"),
         (f"users: {SECRET}".encode(), "users .* must be a list"),
         (f"users: [{SECRET}]".encode(), "must be a mapping"),

@@ -3,8 +3,8 @@
 import signal
 import sys
 import textwrap
+from pathlib import Path
 
-import psutil
 import pytest
 
 from aioleader import leader
@@ -275,7 +275,7 @@ def test_two_background_threads_raise_one_exit_in_the_main_thread(program):
     for line in ("a works", "b works", "started"):
         process.wait_for(line)
     # Python misses a signal that comes after `time.sleep` is called and before the thread sleeps.
-    wait_until(lambda: psutil.Process(process.pid).status() == psutil.STATUS_SLEEPING)
+    wait_until(lambda: "nanosleep" in Path(f"/proc/{process.pid}/wchan").read_text())
     process.signal(signal.SIGTERM)
     assert process.wait() == 143
     assert process.find("the main thread cleaned up")
