@@ -2,19 +2,23 @@
 
 import asyncio
 import json
+import re
 import resource
 import shlex
 from contextlib import asynccontextmanager
 
+import attrs
 import click
 import pytest
 import yaml
 
 from aioleader import ConfigurationError, Election
 from aioleader._cli.state.actions import save_file
+from aioleader._core.saved import Saved, Section
+from aioleader._core.shards.checkpoints import lists, manager
 from aioleader.backends import KubernetesBackend
 from aioleader.shards import Shards
-from tests.cli.test_state import INVOICE, section, store, stored  # noqa: F401  One is a fixture.
+from tests.cli.test_state import INVOICE, in_local_store, section, store, stored  # noqa: F401
 from tests.support.manual import examples
 from tests.support.replicas import AMPLE
 from tests.support.waiting import eventually
@@ -204,6 +208,60 @@ async def test_each_remedy_for_a_change_of_count_works(
         assert await loads(terms) == [3, None, None]
     async with sharded(2) as terms:
         assert await loads(terms) == ["refused"] * 2
+
+
+@pytest.mark.parametrize(
+    ("text", "command"),
+    [
+        ("garbled", "mail --clear=other-counts"),
+        (section({"cursor": 2}), "mail.checkpoint-0-of-1 --clear=checkpoints"),
+        (section({"cursor": 2, "a": 1}, seq=None), "mail.checkpoint-0-of-1 --remove=a"),
+    ],
+)
+async def test_a_rollback_is_still_refused_after_the_old_counts_checkpoints_were_tidied(
+    local, run, text, command
+):
+    async def edit_old_lease(leases):
+        record = await leases.read(name := "mail.checkpoint-0-of-1", timeout=30)
+        saved = record.saved | {Section.STATE: Saved(text)}
+        await leases.write(name, attrs.evolve(record, saved=saved), timeout=30)
+
+    async with sharded(1) as terms:
+        await terms[0].save("cursor", 2)
+    async with sharded(2) as terms:
+        await run("state", "mail", "--shard=0", "--set=cursor=2")
+        await terms[0].save("cursor", 3)
+        await in_local_store(edit_old_lease)
+        assert (await run("state", *command.split())).status == 0
+    async with sharded(1) as terms:
+        assert await loads(terms) == ["refused"]
+
+
+async def test_the_remedy_for_too_many_keys_frees_the_place_of_a_removed_key(
+    local, run, monkeypatch
+):
+    async def try_to_save(key):
+        try:
+            await shards.term_for(key).save("cursor", 1)
+        except ConfigurationError as error:
+            return str(error)
+        return None
+
+    monkeypatch.setattr(manager, "MOST_KEYS_WITH_DATA", 1)
+    monkeypatch.setattr(lists, "LIST_PERIOD", 0.05)
+    keys = ["gone"]
+    async with Shards("mail", 1, keys=lambda: keys, **AMPLE).running() as shards:
+        await eventually(lambda: shards.owned)
+        assert await try_to_save("gone") is None
+        keys = ["new"]
+        refusal = await try_to_save("new")
+        assert "those that keys= no longer lists count too" in refusal
+        find, clear = re.findall("'aioleader (state .*?)'", refusal)
+        assert "gone" in (await run(*find.split())).stdout
+        assert (await run(*clear.replace("KEY", "gone").split())).status == 0
+        async with asyncio.timeout(30):
+            while await try_to_save("new"):
+                await asyncio.sleep(0.05)
 
 
 async def test_other_counts_are_cleared_only_when_the_active_count_is_known(local_or_postgres, run):

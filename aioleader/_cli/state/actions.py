@@ -149,12 +149,16 @@ async def _for_a_shard(leases: StateLeases, change: Change) -> Change:
     active = members.status and members.status.count
     if not (leases.record or members.status or change.checkpoints):
         raise leases.no_such_lease()
-    by_number = isinstance(shard, Shard) and change.checkpoints
-    if shard and by_number and active in members.running_counts - {shard.count, None}:
-        raise click.ClickException(
-            f"nothing was set, since the shards {name} still run with count={active}, and save "
-            f"later checkpoints: roll out count={shard.count} first, or stop all replicas"
-        )
+    if isinstance(shard, Shard) and active and active != shard.count:
+        if not change.checkpoints:
+            # This only tidies up. If it made the Lease the latest, a rollback to its number of
+            # shards would start from nothing without an error.
+            return change
+        if active in members.running_counts:
+            raise click.ClickException(
+                f"nothing was set, since the shards {name} still run with count={active}, and save "
+                f"later checkpoints: roll out count={shard.count} first, or stop all replicas"
+            )
     return attrs.evolve(change, as_of=members.version)
 
 

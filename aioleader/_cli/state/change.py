@@ -103,11 +103,18 @@ class Change:
                 )
         values = self._values(section, saved) or {}
         changes = [*((key, None) for key in saved.values or {} if key not in values)]
-        # If the annotation has no sequence number, we cannot know which one the replicas remember.
-        # The Lease's resource version is higher than any sequence number that they could have, so
-        # start from there.
-        outranks = self.as_of is not None or not saved.sequence
-        least = max(record.version, self.as_of or 0) if outranks else 0
+        if self.as_of is not None:
+            least = max(record.version, self.as_of)
+        elif saved.sequence:
+            least = 0
+        elif split_checkpoint_name(name):
+            # A number above the owner's token would make this Lease pass for the latest, and a
+            # rollback to its number of shards would go on from it without an error.
+            least = stamp_of(record)
+        else:
+            # With no sequence number we cannot know which one the replicas remember. The Lease's
+            # resource version is higher than any that they could have, so start from there.
+            least = record.version
         return saved.changed([*changes, *values.items()], least_sequence=least)
 
     def _values(self, section: Section, saved: Saved) -> dict[str, Any] | None:

@@ -254,8 +254,9 @@ class CheckpointManager:
         name = self._names.name
         error = ConfigurationError(
             f"cannot save for {unit}: at most {MOST_KEYS_WITH_DATA:,} keys of the shards {name} "
-            f"may have checkpoints or schedules. 'aioleader state {name}' lists them, and "
-            f"'aioleader state {name} --key KEY --clear all' removes those of a key that is gone"
+            "may have checkpoints or schedules, and those that keys= no longer lists count too. "
+            f"Find them with 'aioleader state {name}', and clear each with 'aioleader state {name} "
+            "--key KEY --clear all'. Saves work again within a minute of that"
         )
         return [m.SaveAnswered(call, error)]
 
