@@ -20,7 +20,7 @@ from aioleader._runtime.terms.term import Term, state_of, term_of
 from aioleader._runtime.work.callers import note_application_function
 from aioleader.fastapi._checks import check_election, check_shards, warn_if_never_started
 from aioleader.fastapi._refusal import Refusal
-from aioleader.fastapi._replay import OUTCOME
+from aioleader.fastapi._replay import OUTCOME, Outcome
 from aioleader.shards._shards import Shards
 
 _KEYS_DIFFER = (
@@ -87,7 +87,7 @@ def require_owner(shards: Shards, parameter: str) -> Callable[..., Awaitable[Ter
         return str(connection.path_params[parameter])
 
     def find_term(connection: HTTPConnection) -> Term | None:
-        key, outcome = find_key(connection), connection.scope.get(OUTCOME)
+        key, outcome = find_key(connection), _outcome_of(connection)
         if outcome and outcome.key not in (key, None):
             limiter.warn(None, _KEYS_DIFFER, shards.name, quoted(outcome.key), quoted(key))
         return shards.term_for(key)
@@ -98,6 +98,11 @@ def require_owner(shards: Shards, parameter: str) -> Callable[..., Awaitable[Ter
         return owner.identity if owner else None
 
     return _require_term(find_term, find_holder, Refusal.NOT_OWNER)
+
+
+def _outcome_of(connection: HTTPConnection) -> Outcome | None:
+    outcome: Outcome | None = connection.scope.get(OUTCOME)
+    return outcome if outcome and outcome.belongs_to(connection.scope, connection) else None
 
 
 @attrs.define
@@ -135,7 +140,7 @@ def _require_term(
     async def around_request(connection: HTTPConnection) -> AsyncIterator[_Request]:
         public = find_term(connection)
         if public is None or (term := state_of(public)).is_stopping_for_caller:
-            if without_term is Refusal.NOT_OWNER and (outcome := connection.scope.get(OUTCOME)):
+            if without_term is Refusal.NOT_OWNER and (outcome := _outcome_of(connection)):
                 outcome.refused = True
             raise error(connection, without_term)
         note_application_function(connection.scope.get("endpoint"))

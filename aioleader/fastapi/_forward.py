@@ -152,7 +152,8 @@ def forwardable_path(scope: Scope) -> str | None:
     if f"{path}/".startswith(f"{(root := scope.get('root_path', ''))}/"):
         path = path.removeprefix(root)
     is_status_route = path == REPORT or path.endswith((HEALTHZ, ACTIVE))
-    return None if is_status_route else path
+    # The status routes may have any prefix, but they only read. A write is the application's.
+    return None if is_status_route and scope.get("method") in ("GET", "HEAD") else path
 
 
 def listed_paths(paths: object) -> list[str]:

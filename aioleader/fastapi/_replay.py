@@ -1,7 +1,7 @@
 """What `ForwardToOwner` needs in order to send a request again, without ever running it twice."""
 
-import attrs
-from starlette.types import Message, Receive
+from starlette.requests import HTTPConnection
+from starlette.types import Message, Receive, Scope
 
 MAX_REPLAYED_BODY = 2**20
 
@@ -9,16 +9,29 @@ OUTCOME = "aioleader.outcome"
 """The key of an `Outcome` in a request's ASGI scope."""
 
 
-@attrs.define
 class Outcome:
     """How `require_owner` tells `ForwardToOwner` that it has refused a request.
 
     The response does not show that: a 503 may also come from a handler that has done its work.
     """
 
-    refused: bool = False
-    key: str | None = None
-    """The key by which the middleware routed the request, if its `paths` cover it."""
+    def __init__(self, scope: Scope, key: str | None = None) -> None:
+        self.refused = False
+        self.key = key
+        """The key by which the middleware routed the request, if its `paths` cover it."""
+        self._target = scope.get("method"), scope["path"]
+        self._connection: HTTPConnection | None = None
+
+    def belongs_to(self, scope: Scope, connection: HTTPConnection | None = None) -> bool:
+        """Whether this is the request that was routed, and not a sub-request.
+
+        A handler may call the application again with a copy of its scope, as a batch endpoint does.
+        The refusal of such a sub-request must not count, since the handler has run. It differs in
+        its method or path, or else in FastAPI's `connection`, of which we remember the first.
+        """
+        self._connection = self._connection or connection
+        is_same_target = (scope.get("method"), scope["path"]) == self._target
+        return is_same_target and connection is self._connection
 
 
 class RecordedRequest:

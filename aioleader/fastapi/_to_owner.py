@@ -126,7 +126,7 @@ class ForwardToOwner(Forwarder):
         """Run the HTTP request in this replica's application. If the key moves to another replica
         while the body is being read, `require_owner` refuses the request. We then send the client
         nothing and return `REFUSED`, so that the caller can try the new owner."""
-        outcome, original = Outcome(key=key), dict(scope)
+        outcome, original = Outcome(scope, key), dict(scope)
 
         async def send_unless_refused(message: Message) -> None:
             if not outcome.refused:
@@ -147,14 +147,18 @@ class ForwardToOwner(Forwarder):
         # An application with two sets of shards has two `ForwardToOwner` middlewares. Only the
         # outer one adds the `ACCEPTED` header.
         if forwarded_as(scope) == RETRYABLE and OUTCOME not in scope:
-            scope[OUTCOME] = Outcome()
+            scope[OUTCOME] = Outcome(scope)
             send = _saying_if_accepted(send, scope[OUTCOME])
-        outcome = scope.get(OUTCOME) or Outcome()
+        outcome = scope.get(OUTCOME)
+        # If the outcome has a key, the request has been let in already, and its handler may have
+        # run. This is then a sub-request, whose refusal must not get that request sent again.
+        if outcome is None or outcome.key is not None or not outcome.belongs_to(scope):
+            outcome = Outcome(scope)
         if key is not None and not self._owns(key):
             outcome.refused = True
             await self._refusing(Refusal.NOT_OWNER, self._owner(key), scope)(scope, receive, send)
             return
-        outcome.key = outcome.key if key is None else key
+        outcome.key = key
         if forwarded_as(scope) == RETRYABLE:
             # Until the body begins, the sender may give up and send the request elsewhere.
             first = await receive()

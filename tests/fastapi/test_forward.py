@@ -74,6 +74,11 @@ async def test_the_status_routes_are_never_forwarded(follower):
         assert (await call(app, path)).json()["identity"] == "b"
 
 
+async def test_a_write_is_forwarded_though_its_path_ends_like_a_status_route(follower):
+    for path in ["/leader", "/teams/7/leader/active"]:
+        assert (await call(app_of(follower, ["/"]), path, "PUT")).json() == "forwarded"
+
+
 async def test_the_request_and_the_response_pass_unchanged(follower, upstream):
     cookies = [("Set-Cookie", "a=1"), ("Set-Cookie", "b=2")]
     packed = gzip.compress(b"made")

@@ -9,7 +9,7 @@ from urllib.parse import quote
 import attrs
 import httpx
 import pytest
-from fastapi import Depends, FastAPI, Request, Response
+from fastapi import Depends, FastAPI, HTTPException, Request, Response
 
 from aioleader import ConfigurationError, Election, Term
 from aioleader.fastapi import ForwardToLeader, ForwardToOwner, require_owner, router
@@ -287,6 +287,42 @@ async def test_a_503_from_a_handler_is_passed_on_and_the_request_is_not_sent_aga
         response = await replica.post(a.a_key(), params={"status": 503})
         assert (response.status_code, response.text) == (503, "a")
     assert len(runs) == 2
+
+
+@pytest.mark.parametrize("entry", ["the owner", "another replica"])
+@pytest.mark.parametrize("through", ["the application", "the router"])
+@pytest.mark.parametrize("target", ["another key", "its own path", "its own guarded path"])
+async def test_a_request_is_not_sent_again_because_its_handlers_sub_request_was_refused(
+    start, entry, through, target
+):
+    may_own, batches = True, []
+
+    async def eligible():
+        return may_own
+
+    async def batch(tenant, request: Request):
+        nonlocal may_own
+        if "is_sub_request" in request.scope:
+            return "not refused"
+        batches.append(tenant)
+        path = f"/tenants/{b.a_key()}/sync"
+        if target != "another key":
+            path, may_own = request.url.path, False
+            await eventually(lambda: not a.shards.term_for(tenant))
+        incoming = asyncio.Queue()
+        incoming.put_nowait({"type": "http.request"})
+        inner = a.app if through == "the application" else a.app.router
+        with contextlib.suppress(HTTPException):
+            scope = {**request.scope, "path": path, "is_sub_request": True}
+            await inner(scope, incoming.get, asyncio.Queue().put)
+        return "done"
+
+    a, b = await start("a", eligible=eligible), await start("b")
+    guards = [Depends(require_owner(a.shards, "tenant"))] if "guarded" in target else []
+    a.app.post("/tenants/{tenant}/batch", dependencies=guards)(batch)
+    first, key = a if entry == "the owner" else b, a.a_key()
+    response = await call(first.app, f"/tenants/{key}/batch", "POST")
+    assert (response.json(), batches) == ("done", [key])
 
 
 async def test_a_move_waits_for_a_request_that_has_begun(start, runs):
