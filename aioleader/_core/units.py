@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from itertools import groupby
 from typing import TYPE_CHECKING
 from urllib.parse import quote
@@ -35,15 +35,25 @@ def of_unit(unit: Unit) -> str:
     return "" if unit is None else f" of {describe_unit(unit)}"
 
 
-def describe_units(units: Collection[Unit]) -> str:
-    """Such as "shards 0-3, 7", or "keys 'a', 'b', 'c', 'd', 'e' and 12 more"."""
-    if keys := sorted(unit for unit in units if isinstance(unit, str)):
-        named = ", ".join(map(quoted, keys[:KEYS_NAMED]))
-        more = f" and {len(keys) - KEYS_NAMED} more" if len(keys) > KEYS_NAMED else ""
-        return f"{'key' if len(keys) == 1 else 'keys'} {named}{more}"
-    shards, spans = sorted(unit for unit in units if isinstance(unit, int)), []
+def describe_units(units: Collection[Unit], total: int = 0) -> str:
+    """Such as "shards 0-3, 7", or "keys 'a', 'b', 'c', 'd', 'e' and 12 more".
+
+    Give the `total` if `units` has only some of them.
+    """
+    if keys := sorted(unit for unit in units if isinstance(unit, str))[:KEYS_NAMED]:
+        kind, named, shown = "key", ", ".join(map(quoted, keys)), len(keys)
+    else:
+        shards = sorted(unit for unit in units if isinstance(unit, int))
+        kind, named, shown = "shard", as_spans(shards), len(shards)
+    more = max(total, len(units)) - shown
+    return f"{kind}{'' if shown == 1 else 's'} {named}{f' and {more} more' if more else ''}"
+
+
+def as_spans(numbers: Iterable[int]) -> str:
+    """Rising numbers as text, such as "0-3, 7"."""
+    spans = []
     # Within a span of consecutive numbers, each number is the same distance from its index.
-    for _, group in groupby(enumerate(shards), lambda each: each[1] - each[0]):
-        first, *rest = (shard for _, shard in group)
+    for _, group in groupby(enumerate(numbers), lambda each: each[1] - each[0]):
+        first, *rest = (number for _, number in group)
         spans.append(f"{first}-{rest[-1]}" if rest else str(first))
-    return f"{'shard' if len(shards) == 1 else 'shards'} {', '.join(spans)}"
+    return ", ".join(spans)

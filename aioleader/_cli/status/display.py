@@ -108,8 +108,7 @@ def show_failing(members: Iterable[MemberStatus]) -> None:
     """Print lines such as "web-1 has 5 failing: keys 'acme', 'globex', 'initech' and 2 more"."""
     for member in members:
         if failing := member.failing:
-            more = failing.count - len(failing.first)
-            named = describe_units(failing.first) + (f" and {more} more" if more > 0 else "")
+            named = describe_units(failing.first, failing.count)
             holder = printable(member.record.spec.holder or "", LONGEST_CELL)
             click.echo(styled(f"{holder} has {failing.count} failing: {printable(named)}", "red"))
 

@@ -7,6 +7,8 @@ nothing even for thousands of shards.
 import re
 from collections.abc import Iterable
 
+from aioleader._core.units import as_spans
+
 ALL = -1
 
 
@@ -21,6 +23,4 @@ def shards_in(mask: int) -> tuple[int, ...]:
 
 def describe(mask: int) -> str:
     """The shards in `mask` as text, such as "0-3, 7"."""
-    firsts, lasts = shards_in(mask & ~(mask << 1)), shards_in(mask & ~(mask >> 1))
-    runs = zip(firsts, lasts, strict=True)
-    return ", ".join(str(first) if first == last else f"{first}-{last}" for first, last in runs)
+    return as_spans(shards_in(mask))
