@@ -5,7 +5,6 @@ import enum
 import itertools
 import threading
 from collections import Counter
-from contextlib import suppress
 from datetime import UTC, datetime
 
 import pytest
@@ -68,7 +67,7 @@ async def test_each_key_runs_on_the_owner_of_its_shard(team, tenants):
         assert set(tenants.owners) == set(TENANTS)
         for key, who in tenants.owners.items():
             owner, other = (a, b) if who == "a" else (b, a)
-            assert owner.shard_for(key) in owner.owned
+            assert tenants.terms[key].token == owner.owned[owner.shard_for(key)].token
             assert (owner.term_for(key), other.term_for(key)) == (tenants.terms[key], None)
             assert a.owner_of(key) == b.owner_of(key) == Owner(who, f"http://{who}")
         reports = a.report(), b.report()
@@ -156,18 +155,42 @@ async def test_a_key_that_returns_during_its_cleanup_starts_only_after_that(team
         a = await tenants.join("a", work=work)
         for tenants.listed in [], TENANTS:
             await a.refresh()
+        assert a.term_for("tenant-0") is not tenants.terms["tenant-0"], "that term is ending"
         await asyncio.sleep(4.9)
         assert set(tenants.starts.values()) == {1}
         await asyncio.sleep(0.2)
         assert set(tenants.starts.values()) == {2}
 
 
+async def test_a_shard_that_is_being_given_up_starts_no_key_and_gives_out_no_term(team, tenants):
+    async def work(key, term):
+        try:
+            await forever()
+        finally:
+            await asyncio.sleep(5)
+
+    async with team:
+        a = await tenants.join("a", 2, work)
+        new = next(key for key in map(str, range(99)) if a.shard_for(key) == 1)
+        b = await tenants.join("b", 2)
+        assert (list(a.owned), list(b.owned)) == ([0], [])
+        tenants.listed = [*TENANTS, new]
+        await asyncio.gather(a.refresh(), b.refresh())
+        await asyncio.sleep(1)
+        assert (a.term_for(new), tenants.starts[new]) == (None, 0)
+        await asyncio.sleep(5)
+        assert tenants.owners[new] == "b"
+
+
 async def test_a_shard_moves_only_once_the_work_of_a_removed_key_has_ended(team, tenants, caplog):
     async def work(key, term):
         while key == "stuck" and now() < 90:
-            with suppress(asyncio.CancelledError):
+            try:
                 await asyncio.sleep(1)
+            except asyncio.CancelledError:
+                cancels.append(now())
 
+    cancels = []
     async with team:
         tenants.listed = ["stuck"]
         a = await tenants.join("a", 2, work)
@@ -177,6 +200,7 @@ async def test_a_shard_moves_only_once_the_work_of_a_removed_key_has_ended(team,
         await asyncio.sleep(21)
         assert not a.report().healthy
         assert logged(caplog, "key 'stuck' cannot stop")
+        assert cancels[-1] >= 20, "it is cancelled again after the grace"
         b = await tenants.join("b", 2, keys=lambda: ["stuck"])
         await asyncio.sleep(60)
         assert not b.owned
@@ -277,7 +301,7 @@ async def test_a_replica_takes_no_shard_until_it_has_a_list(team, tenants, optio
         await tenants.join("a")
         b = await tenants.join("b", keys=broken, **options)
         await asyncio.sleep(59)
-        assert set(tenants.owners.values()) == {"a"}
+        assert (tenants.owners, b.owned) == (dict.fromkeys(TENANTS, "a"), {})
         assert b.report().waiting_reason == "keys= has not returned a list yet"
         assert b.owner_of("tenant-0") == Owner("a")
         await asyncio.sleep(5)
