@@ -287,7 +287,7 @@ async def test_state_works_on_a_shards_lease_and_points_to_it_for_other_names(
 async def test_the_printed_role_is_enough_for_shards_with_checkpoints_and_for_the_commands(
     account, join, run, cluster, namespace
 ):
-    config = account("mail", "--shards")()
+    config = account("mail", "--shards", "--events")()
     doctor = await run("doctor", "mail", "--shards", "--kubeconfig", config)
     assert (doctor.status, "not there yet" in doctor.stdout) == (0, True)
     assert cluster.lease(namespace, "mail.seat-0") is None
@@ -306,7 +306,9 @@ async def test_the_printed_role_is_enough_for_shards_with_checkpoints_and_for_th
     assert json.loads(drained.stdout)["owners"] == ["a"]
     user = account_user(namespace, "app")
     await eventually(lambda: cluster.requests(user, verb="watch", status=200))
+    await eventually(lambda: cluster.requests(user, status=201, resource="events"))
     assert cluster.requests(user, status=403, resource="leases") == []
+    assert cluster.requests(user, status=403, resource="events") == []
 
 
 async def test_each_403_that_shards_can_get_names_the_role_that_fixes_it(
