@@ -28,6 +28,8 @@ HOUR = timedelta(hours=1)
 class Replica:
     """A copy of main.py of its own, as each process has, served on a free port."""
 
+    seconds_between_events = 0.05
+
     def __init__(self, monkeypatch):
         listener = socket.create_server(("127.0.0.1", 0))
         self.url = f"http://127.0.0.1:{listener.getsockname()[1]}"
@@ -35,7 +37,7 @@ class Replica:
         spec = importlib.util.find_spec("main")
         self.main = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(self.main)
-        self.main.fetch_event = fetch_event_quickly
+        self.main.fetch_event = self.fetch_event
         self.server = uvicorn.Server(uvicorn.Config(self.main.app, log_config=None, ws="none"))
         self.server.capture_signals = contextlib.nullcontext  # Leave Ctrl-C to pytest.
         self.serving = asyncio.create_task(self.server.serve([listener]))
@@ -44,10 +46,9 @@ class Replica:
         self.server.should_exit = True
         await self.serving
 
-
-async def fetch_event_quickly(tenant, after):
-    await asyncio.sleep(0.05)
-    return after + 1
+    async def fetch_event(self, tenant, after):
+        await asyncio.sleep(self.seconds_between_events)
+        return after + 1
 
 
 async def until(condition):
@@ -112,6 +113,7 @@ def logged(caplog):
 async def first(start, client):
     """One replica, which runs the feeds of all tenants."""
     replica = await start()
+    await until(lambda: len(replica.main.shards.owned) == 64)
     for tenant in TENANTS:
         (await client.put(f"{replica.url}/tenants/{tenant}")).raise_for_status()
     await until(lambda: all(replica.main.latest_event.get(tenant) for tenant in TENANTS))
@@ -145,7 +147,11 @@ async def test_each_tenants_price_is_synced(logged, first, cluster, database):
     assert dict(prices) == dict.fromkeys(TENANTS, 2)
 
 
-async def test_billing_runs_once_a_night_through_restarts(logged, start, cluster, database):
+async def test_billing_runs_once_a_night_through_restarts(
+    logged, start, cluster, database, monkeypatch
+):
+    monkeypatch.setattr(Replica, "seconds_between_events", 3600)  # This test adds them itself.
+
     async def restart(replica, at):
         await replica.stop()
         cluster.set_time(at)
