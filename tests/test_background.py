@@ -241,7 +241,7 @@ def test_keys_run_plain_jobs_in_the_background_and_sync_code_can_refresh_them(fa
         wait_until(lambda: working == {"acme"})
         tenants[:] = ["globex", "initech"]
         asyncio.run(shards.refresh())
-        assert shards.term_for("globex").name == "work/key/globex"
+        assert shards.term_for("globex").name == "default/work/key/globex"
         wait_until(lambda: working == set(tenants))
     finally:
         thread.stop()

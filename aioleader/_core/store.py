@@ -142,8 +142,10 @@ class Store(ABC):
     is_in_memory = False
     """Whether opening the store and watching it cost nothing, so callers may do both at once."""
 
-    def __init__(self, location: Hashable) -> None:
-        self.location = location
+    def __init__(self, home: Hashable, namespace: str) -> None:
+        """`home` identifies the cluster, database or file that has the namespace."""
+        self.namespace = namespace
+        self.location: Hashable = (home, namespace)
         """Equal for two stores of one namespace, even if they come from two backend objects."""
         self._open_watches: set[OpenWatch] = set()
 

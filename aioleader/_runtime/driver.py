@@ -83,8 +83,9 @@ class Driver(Generic[M]):
         self.clock = Clock(wall_clock)
         self.observers = list(observers)
         self.interference = Interference(options.timing)
+        name = f"{store.namespace}/{options.name}"
         self.terms = TermTable(
-            options, self.clock, machine.saved, self.feed, self.observers, self.make_work
+            name, options, self.clock, machine.saved, self.feed, self.observers, self.make_work
         )
         self.loop_delay = 0.0
         """How long the task of the last backend request had to wait for the event loop to start

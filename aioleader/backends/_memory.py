@@ -103,11 +103,11 @@ class MemoryStore(Store):
     def __init__(
         self, leases: MemoryLeases, namespace: str, is_cut_off: Callable[[], bool] = lambda: False
     ) -> None:
-        super().__init__(leases)
-        self._leases, self._namespace, self._is_cut_off = leases, namespace, is_cut_off
+        super().__init__(leases, namespace)
+        self._leases, self._is_cut_off = leases, is_cut_off
 
     def place(self, name: str | None = None) -> str:
-        return "a Lease in memory" if name else f"namespace {self._namespace} in memory"
+        return "a Lease in memory" if name else f"namespace {self.namespace} in memory"
 
     async def read(
         self, name: str, *, timeout: float, fresh: bool = False, need: Need = ORDINARY

@@ -74,7 +74,7 @@ def test_the_postgres_fence_admits_the_successor_of_a_frozen_leader_and_then_ref
     old.signal(signal.SIGCONT)
     assert old.wait() == 1
     assert old.find("^cut off")
-    assert old.find('the term of "billing" with token .* is over')
+    assert old.find('the term of "default/billing" with token .* is over')
     assert database.execute("SELECT * FROM invoices").fetchall() == [("acme",)]
 
 
@@ -159,12 +159,12 @@ def test_the_changelogs_statement_carries_the_tokens_of_the_old_recipe_over(data
     changelog = (CHECKOUT / "CHANGELOG.md").read_text()
     database.execute(re.search(r"INSERT INTO aioleader\.fences[^;]*", changelog)[0])
     with pytest.raises(psycopg.DatabaseError, match="is over"):
-        database.execute(FENCE, ["billing", 2**62 - 1])
-    database.execute(FENCE, ["billing", 2**62])
+        database.execute(FENCE, ["default/billing", 2**62 - 1])
+    database.execute(FENCE, ["default/billing", 2**62])
 
 
 def test_the_manuals_reset_lets_lower_tokens_pass_for_that_election_alone(database, folder):
-    names = ["billing", "billing/shard/3", "billing-eu"]
+    names = ["default/billing", "default/billing/shard/3", "default/billing-eu"]
     for name in names:
         database.execute(FENCE, [name, 9])
     database.execute((folder / "reset_fence.sql").read_text())

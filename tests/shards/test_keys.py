@@ -91,10 +91,10 @@ async def test_a_term_is_named_after_what_it_covers(team, tenants, candidate):
     tenants.listed = ["a/b c\0", "7"]
     async with team, candidate("e").running() as election:
         a = await tenants.join("a")
-        assert election.term.name == election.name
-        assert a.owned[3].name == f"{NAME}/shard/3"
-        assert a.term_for("a/b c\0").name == f"{NAME}/key/a%2Fb%20c%00"
-        assert a.term_for("unlisted").name == f"{NAME}/key/unlisted"
+        assert election.term.name == f"default/{election.name}"
+        assert a.owned[3].name == f"default/{NAME}/shard/3"
+        assert a.term_for("a/b c\0").name == f"default/{NAME}/key/a%2Fb%20c%00"
+        assert a.term_for("unlisted").name == f"default/{NAME}/key/unlisted"
         assert a.term_for(7) is a.term_for(b"7") is tenants.terms["7"]
 
 
@@ -415,7 +415,9 @@ async def test_a_schedule_runs_each_slot_once_for_each_key_through_a_change_of_c
         await join(16)
         await team.stop(old)
         await asyncio.sleep(70)
-    expected = [(key, minute, f"{NAME}/key/{key}") for key in TENANTS for minute in (1, 2, 3)]
+    expected = [
+        (key, minute, f"default/{NAME}/key/{key}") for key in TENANTS for minute in (1, 2, 3)
+    ]
     assert sorted(runs) == sorted(expected)
 
 

@@ -15,7 +15,7 @@ class HeldLease:
 
     def __init__(self, name: str, begin: m.Begin, clock: Clock) -> None:
         self.name = name
-        """The name of the `Election` or the `Shards`."""
+        """`NAMESPACE/NAME` of the `Election` or the `Shards`."""
         self.clock, self.by_proof = clock, begin.by_proof
         self.deadline = begin.deadline
         """When the terms stop being valid, on `clock`."""

@@ -34,12 +34,14 @@ class TermTable:
     """The runtime's side of the interface `Terms` in `_core/runner.py`.
 
     Args:
+        name: `NAMESPACE/NAME`, with which the name of each term begins.
         saved: Returns the saved data of the Lease, a shard or a key, from the state machine.
         feed: Gives the state machine an event.
     """
 
     def __init__(
         self,
+        name: str,
         options: Options,
         clock: Clock,
         saved: Callable[[m.Unit, Section], Saved],
@@ -55,7 +57,7 @@ class TermTable:
         self.stopped_by_cancel = False
         """Whether the replica is leaving because the task that runs its election was cancelled."""
         self.loop_is_closing: Callable[[], bool] = bool
-        self._options, self._clock, self._observers = options, clock, observers
+        self._name, self._options, self._clock, self._observers = name, options, clock, observers
         self._saved, self._feed, self._make_work = saved, feed, make_work
         self._enforcer: Enforcer | None = None
         # Shards and keys whose work has ended, which the state machine has yet to be told.
@@ -88,7 +90,7 @@ class TermTable:
     # The term of the Lease.
 
     def begin(self, begin: m.Begin) -> None:
-        lease = HeldLease(self._options.name, begin, self._clock)
+        lease = HeldLease(self._name, begin, self._clock)
         term = self.term = self._add(None, begin.token, lease, parent=None)
         self._enforcer = Enforcer(lease, self.busy, self._options, self._on_overrun)
         for observer in self._observers:

@@ -33,8 +33,8 @@ class Term:
     def name(self) -> str:
         """The name to pair with `token` when fencing writes. It is the same on every replica.
 
-        It is `NAME` for an election, `NAME/shard/3` for a shard, and `NAME/key/acme` for a key,
-        which is percent-encoded.
+        It is `NAMESPACE/NAME` for an election. A shard adds `/shard/3`, and a key `/key/acme`, in
+        which the key is percent-encoded.
         """
         return term_name(self._state.lease.name, self._state.unit)
 

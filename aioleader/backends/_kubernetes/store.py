@@ -51,17 +51,17 @@ class LeaseStore(Store):
         # One address may lead to several clusters: by the proxy, by the name in TLS, or by the user
         # of a kubeconfig's context. One cluster's saved data must never be restored in another.
         route = target.proxy, target.tls_server_name, target.source
-        super().__init__((url.hostname, port, url.path.rstrip("/"), route, namespace))
-        self._namespace, self._client, self._watches = namespace, client, watches
+        super().__init__((url.hostname, port, url.path.rstrip("/"), route), namespace)
+        self._client, self._watches = client, watches
         self._events, self._metadata = events, metadata
         self._date = ("", 0.0)  # The last `Date` header, and the loop's time when it arrived.
 
     def place(self, name: str | None = None) -> str:
-        what = f"Lease {self._namespace}/{name}" if name else f"namespace {self._namespace}"
+        what = f"Lease {self.namespace}/{name}" if name else f"namespace {self.namespace}"
         return f"{what} at {self._client.target.server}"
 
     def path(self, name: str) -> str:
-        return f"{leases_path(self._namespace)}/{name}"
+        return f"{leases_path(self.namespace)}/{name}"
 
     def server_time(self) -> float | None:
         text, arrived = self._date
@@ -133,7 +133,7 @@ class LeaseStore(Store):
             return Listing({names.name: record}, record.version) if record else Listing({}, 0)
         # The server cannot select by a prefix, so it sends other Leases too, and we drop those.
         items, version = await self._client.list(
-            leases_path(self._namespace),
+            leases_path(self.namespace),
             timeout=timeout,
             query=selector(names),
             large=bool(names.label),
@@ -158,4 +158,4 @@ class LeaseStore(Store):
 
     def record_event(self, name: str, record: Record, message: str) -> None:
         if self._events:
-            self._events.record(self._namespace, name, record.uid, message)
+            self._events.record(self.namespace, name, record.uid, message)

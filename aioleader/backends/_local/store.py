@@ -61,20 +61,20 @@ class SharedFile:
 
 class LocalStore(Store):
     def __init__(self, shared: SharedFile, namespace: str) -> None:
-        super().__init__((shared.real_path, namespace))
-        self._shared, self._namespace = shared, namespace
+        super().__init__(shared.real_path, namespace)
+        self._shared = shared
 
     def place(self, name: str | None = None) -> str:
-        what = f"Lease {self._namespace}/{name} in" if name else f"namespace {self._namespace} of"
+        what = f"Lease {self.namespace}/{name} in" if name else f"namespace {self.namespace} of"
         return f"{what} {self._shared.file.path}"
 
     async def check(self, name: str) -> None:
-        await self._shared.checks.submit((self._namespace, name), timeout=inf)
+        await self._shared.checks.submit((self.namespace, name), timeout=inf)
 
     async def read(
         self, name: str, *, timeout: float, fresh: bool = False, need: Need = ORDINARY
     ) -> Record | None:
-        return await self._shared.reads.submit((self._namespace, name), timeout, need)
+        return await self._shared.reads.submit((self.namespace, name), timeout, need)
 
     async def write(
         self,
@@ -85,19 +85,19 @@ class LocalStore(Store):
         fresh: bool = False,
         need: Need = ORDINARY,
     ) -> Record | Conflict:
-        change = Change((self._namespace, name), record)
+        change = Change((self.namespace, name), record)
         return await self._shared.writes.submit(change, timeout, need)
 
     async def delete(self, name: str, record: Record, *, timeout: float) -> Conflict | None:
-        change = Change((self._namespace, name), record, deletes=True)
+        change = Change((self.namespace, name), record, deletes=True)
         result = await self._shared.writes.submit(change, timeout)
         return result if result is Conflict.CONFLICT else None
 
     async def list(self, names: NameFilter, *, timeout: float) -> Listing:
-        read = partial(self._shared.file.read_listing, self._namespace, names)
+        read = partial(self._shared.file.read_listing, self.namespace, names)
         return await self._shared.call(read, timeout)
 
     def watch(self, names: NameFilter, watcher: Watcher, *, checked: bool = False) -> OpenWatch:
-        subscription = Subscription(self._namespace, names, watcher)
+        subscription = Subscription(self.namespace, names, watcher)
         self._shared.poller.add(subscription)
         return self._opened(partial(self._shared.poller.remove, subscription))

@@ -367,6 +367,17 @@ async def test_the_postgresql_backend_installs_the_fence(postgres):
             await session.execute(FENCE, [old.name, old.token])
 
 
+async def test_leaders_of_one_name_in_two_namespaces_do_not_fence_each_other(connect):
+    session = await connect()
+    async with (
+        leader("billing", backend="postgres", namespace="eu") as earlier,
+        leader("billing", backend="postgres", namespace="us") as later,
+    ):
+        for term in (later, earlier):
+            await session.execute(FENCE, [term.name, term.token])
+        assert (earlier.name, later.name) == ("eu/billing", "us/billing")
+
+
 async def test_a_random_history_keeps_the_commits_in_order_and_harms_nobody_else(postgres):
     install(postgres)
     history = History(postgres.url(), seed=0)

@@ -126,10 +126,11 @@ def test_the_options_do_not_show_the_url_to_a_tool_that_reports_local_variables(
 
 async def test_services_and_the_tenants_of_one_pooler_do_not_share_what_a_process_remembers():
     locations = set()
-    for dsn in ("service=a", "service=b", "user=app.a dbname=shop", "user=app.b dbname=shop"):
+    forms = ["service={}", "user=app.{} dbname=shop", "host=db service={}", "options=endpoint={}"]
+    for dsn in (form.format(n) for form in [*forms, "host=db hostaddr=127.0.0.{}"] for n in (1, 2)):
         async with open_store(dsn) as store:  # This opens no connection.
             locations.add(store.location)
-    assert len(locations) == 4
+    assert len(locations) == 10
 
 
 @pytest.mark.parametrize("dsn", ["", " \n", b"postgresql://", 5])
