@@ -12,7 +12,8 @@ LONGEST_KEY = 1024
 MOST_KEYS = 100_000
 MOST_KEYS_WITH_DATA = 5000
 """Each key with a checkpoint or a schedule's record has a Lease, and every member lists them all
-once a minute."""
+once a minute. A member learns of the others' new keys only from those lists, so members that add
+keys at the same time can pass this limit together."""
 DIGEST_LENGTH = 32
 
 

@@ -13,4 +13,10 @@ Each shard or key that has any keeps them in a *checkpoint Lease* of its own. St
     first_calls.py    the loads and saves that wait for a list
     other_counts.py   whether later checkpoints were saved under another number of shards
     carry_over.py     where a shard's schedules go on after the number of shards has changed
+
+One Lease for all the keys of a shard would make a handover faster, but not a save. For 1,000 keys
+in 64 shards, on two heavily loaded cores, the requests of a handover took 0.3 s instead of 7.6 s,
+and one save of each key took 6.2 s instead of 5.6 s. But a Lease holds 256 KiB of annotations,
+which is less than 16 full keys, and a new number of shards would have to move values between
+Leases. So each key has its own.
 """
