@@ -9,6 +9,7 @@ from collections.abc import AsyncIterator, Callable, Hashable
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from functools import lru_cache
 from math import inf
+from weakref import WeakValueDictionary
 
 import attrs
 
@@ -38,6 +39,8 @@ _entered: set[Hashable] = set()
 _queues: dict[Hashable, deque["Contender"]] = {}
 """The `leader()` calls for one Lease on one event loop, in order of arrival. Only the first
 campaigns."""
+_histories: WeakValueDictionary[Hashable, LockHistory] = WeakValueDictionary()
+"""Each history that the cache of `_history_of`, a call or a wait after a reset still needs."""
 
 
 class Contender(Candidate):
@@ -112,6 +115,9 @@ class Contender(Candidate):
             def after_release() -> None:
                 if self.driver and not self.driver.halted:
                     self._machine.update_history(self.driver.clock.now())
+                    if (wait := self._history.reset_ends_at - self._now()) > 0:
+                        # This timer only keeps the history, however many other keys are used.
+                        loop.call_later(wait, lambda history: None, self._history)
                     if must_delete and (release := self._machine.release_to_delete):
                         opened.delete_later(options.name, release)
 
@@ -216,7 +222,7 @@ class Contender(Candidate):
 def _history_of(key: Hashable) -> LockHistory:
     """What earlier `leader()` calls learned about a Lease, by Lease and `identity`. The cache keeps
     that from one call to the next, for the most recently used Leases."""
-    return LockHistory()
+    return _histories.setdefault(key, LockHistory())
 
 
 def _warn_of_leftovers(name: str, scope: Scope) -> None:

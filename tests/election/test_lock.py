@@ -2,6 +2,7 @@
 
 import asyncio
 import enum
+import gc
 import json
 import uuid
 from collections import Counter
@@ -11,6 +12,7 @@ import pytest
 from aioleader import BackendError, ConfigurationError, LeadershipLost, leader
 from aioleader._core.lock_names import lock_lease_name
 from aioleader._election import lock, lock_store
+from aioleader._runtime.memory import MOST_LEASES
 from aioleader._runtime.process import signals
 from aioleader.backends._base import provider_of
 from aioleader.backends._memory import MemoryStore
@@ -161,6 +163,34 @@ async def test_the_wait_after_a_deletion_outlasts_the_call_that_saw_it(fake, tak
         await first
     await second
     assert now() == pytest.approx(15.3, abs=0.1)
+    await asyncio.gather(holder, return_exceptions=True)
+
+
+@pytest.mark.parametrize("is_queued", [True, False], ids=["queued", "later"])
+async def test_calls_for_many_other_keys_do_not_end_the_wait_after_a_deletion(
+    fake, take, is_queued
+):
+    async def use_other_keys():
+        for key in range(MOST_LEASES):
+            await take(key=key)
+
+    holder = await started(take(60, key="x", identity="a"))
+    first = await started(take(key="x", acquire_timeout=2))
+    if is_queued:
+        await use_other_keys()
+        second = await started(take(key="x"))
+    fake.cut_off("a")
+    name = lock_lease_name("work", "x")
+    provider_of(fake).leases().delete(name, leases(fake)[name])
+    with pytest.raises(TimeoutError, match="its last holder may still work"):
+        await first
+    if not is_queued:
+        del first  # Its traceback refers to what the call has learned.
+        await use_other_keys()
+        gc.collect()
+        second = take(key="x")
+    await second
+    assert now() > 15
     await asyncio.gather(holder, return_exceptions=True)
 
 
