@@ -1,4 +1,4 @@
-"""Calls the user's `keys` function: at the start, in each period, and on `Shards.refresh()`."""
+"""Calls the user's `keys` function: at the start, in each period, and early when asked to."""
 
 import asyncio
 import contextvars

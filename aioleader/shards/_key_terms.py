@@ -152,6 +152,9 @@ class KeyTerms(Observer):
     def unit_began(self, term: TermState) -> None:
         if isinstance(term.unit, int):
             self._start(self.listed.of_shard(term.unit))
+            # The shard's last owner may have had a newer list. Without an early call, the work of
+            # a tenant that was just added would stand still until our next regular one.
+            self.source.call_soon()
         elif isinstance(term.unit, str):
             self.owned_count += 1
 

@@ -134,6 +134,7 @@ async def test_the_seat_shows_failing_keys_only_while_they_fail(team, tenants):
 async def test_a_new_key_starts_and_a_removed_one_stops_at_the_next_call(team, tenants):
     async with team:
         await tenants.join("a", keys_every=60)
+        await asyncio.sleep(1)  # Until after the early call that follows the taking of shards.
         tenants.listed = [*TENANTS[1:], "new", "new"]
         await asyncio.sleep(59)
         assert set(tenants.owners) == set(TENANTS)
@@ -142,6 +143,20 @@ async def test_a_new_key_starts_and_a_removed_one_stops_at_the_next_call(team, t
         assert tenants.terms["tenant-0"].reason is LossReason.REMOVED
         assert not tenants.terms["tenant-0"].valid
         assert set(tenants.starts.values()) == {1}
+
+
+async def test_a_new_owner_catches_up_with_the_list_within_a_second(team, tenants):
+    added = [f"new-{number}" for number in range(24)]
+    async with team:
+        a, _ = await tenants.join("a"), await tenants.join("b")
+        await asyncio.sleep(5)
+        tenants.listed = [*TENANTS[12:], *added]
+        await a.refresh()
+        calls = tenants.calls
+        await team.stop(a)
+        await asyncio.sleep(1.1)
+        assert tenants.owners == dict.fromkeys(tenants.listed, "b")
+        assert tenants.calls - calls <= 2  # Not one for each shard.
 
 
 async def test_a_key_that_returns_during_its_cleanup_starts_only_after_that(team, tenants):
