@@ -75,6 +75,8 @@ class Term:
     @property
     def reason(self) -> LossReason | None:
         """The first reason for which the term is ending or has ended, or `None`."""
+        if self._state.reason:
+            self._state.note_seen_stop(from_any_thread=False)
         return self._state.reason if self.valid else self._state.reason or LossReason.DEADLINE
 
     def check(self) -> None:

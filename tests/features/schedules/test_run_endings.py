@@ -446,6 +446,7 @@ async def test_a_run_that_a_shutdown_waits_for_has_finished_despite_a_cancel_of_
 SEES_A_SHUTDOWN = {
     "is_leader": lambda election, term: not election.is_leader,
     "term": lambda election, term: election.term is None,
+    "reason": lambda election, term: term.reason,
     "owned": lambda shards, term: 0 not in shards.owned,
     "term_for": lambda shards, term: shards.term_for("acme") is None,
 }
