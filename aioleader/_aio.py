@@ -130,7 +130,9 @@ def move_on_after(seconds: float) -> "Iterator[anyio.CancelScope]":
         raise asyncio.CancelledError
 
 
-async def wait_uncancellable(future: "asyncio.Future[T]") -> T:
+async def wait_uncancellable(
+    future: "asyncio.Future[T]", on_cancel: Callable[[], None] = lambda: None
+) -> T:
     """Wait for `future` even if the caller is cancelled. That cancel is raised afterwards."""
     cancellation = None
     with anyio.CancelScope(shield=True):
@@ -139,6 +141,7 @@ async def wait_uncancellable(future: "asyncio.Future[T]") -> T:
                 await asyncio.wait([future])
             except asyncio.CancelledError as error:
                 cancellation = error
+                on_cancel()
     if cancellation is None:
         return future.result()
     raise cancellation from (None if future.cancelled() else future.exception())

@@ -29,6 +29,7 @@ from aioleader._runtime.memory import Memory
 from aioleader._runtime.observers import Observer
 from aioleader._runtime.options import Options
 from aioleader._runtime.terms.table import TermTable
+from aioleader._runtime.work.context import caller_is_out_of_time
 from aioleader._runtime.work.scope import Work
 from aioleader.backends._wall_clock import WallClock
 
@@ -148,12 +149,18 @@ class Driver(Generic[M]):
         self.terms.stopped_by_cancel = bool(closer and closer.cancelling())
         self.step_down(LossReason.STOPPED)
         try:
-            await wait_uncancellable(self.done)
+            await wait_uncancellable(self.done, on_cancel=self._halt_if_out_of_time)
         finally:
             self.terms.close()
             campaign = self.machine.campaign
             released = self._last_purpose is Purpose.RELEASE and campaign and campaign.holds_nothing
             await self._tasks.close(REPLY_GRACE if released else 0)
+
+    def _halt_if_out_of_time(self) -> None:
+        """A `leader()` block may be inside the work of another term that is lost. Waiting for our
+        release during an outage would keep that work running, and get the process ended."""
+        if self.is_live and caller_is_out_of_time():
+            self.halt(LossReason.STOPPED)
 
     def halt(self, reason: LossReason) -> None:
         """Cancel the work and stop the state machine. The Lease is left to expire."""

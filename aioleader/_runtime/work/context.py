@@ -24,3 +24,8 @@ blocks_around: ContextVar[tuple[Any, ...]] = ContextVar("aioleader_uninterrupted
 def caller_is_work() -> bool:
     """Whether the caller is inside some term's job or block, or a task started by one."""
     return any(work.encloses_caller for work, _ in enclosing.get())
+
+
+def caller_is_out_of_time() -> bool:
+    """Whether the caller is work whose time for a cleanup is over."""
+    return any(work.is_recancelling and work.encloses_caller for work, _ in enclosing.get())

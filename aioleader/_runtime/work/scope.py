@@ -104,6 +104,10 @@ class Work:
         return self._tree.stage is not Stage.RUNNING
 
     @property
+    def is_recancelling(self) -> bool:
+        return self._tree.stage is Stage.RECANCELLING
+
+    @property
     def runs_off_loop(self) -> bool:
         """Whether this work has a thread or a child process running. This is thread-safe."""
         return any(piece.runs_off_loop for piece in list(self._tree.running))
@@ -507,7 +511,7 @@ class Work:
         """
 
         def may_start() -> bool:
-            return self._valid() or (is_cleanup and self._tree.stage is not Stage.RECANCELLING)
+            return self._valid() or (is_cleanup and not self.is_recancelling)
 
         is_cleanup = self.is_cancelled
         call = ThreadCall(self._error, may_start, caller)

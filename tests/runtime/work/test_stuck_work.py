@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 
 import pytest
 
-from aioleader import LeadershipLost
+from aioleader import LeadershipLost, leader
 from aioleader._runtime import participant
 from aioleader._runtime.terms import enforcer
 from aioleader.backends._base import provider_of
@@ -149,3 +149,22 @@ async def test_a_wait_for_in_a_cleanup_is_not_cut_short(fake, candidate, diary):
         fake.cut_off(a)
         await asyncio.sleep(20)
     assert diary.at["flushed"] == 13
+
+
+async def test_the_release_of_a_lock_in_an_outage_does_not_keep_a_lost_job_running(
+    fake, candidate, diary
+):
+    """The process would be ended for that job, 14.25 s after the last renewal."""
+
+    async def job(term):
+        try:
+            async with leader("row", backend=fake, identity="a", lease_duration=60):
+                await diary.job("block", cleanup=3)(term)
+        finally:
+            diary("job ends")
+
+    async with candidate("a", on_started_leading=job).running():
+        await asyncio.sleep(1)
+        fake.cut_off("a")
+        await asyncio.sleep(20)
+    assert (diary.at["block ends"], diary.at["job ends"]) == (13, 14)
