@@ -31,7 +31,7 @@ ALLOWED = {
     "_kube/auth/tls.py": {"load_default_certs"},  # It then loads the trimmed paths too.
     "backends/_postgres/settings.py": {"envvar", "raw_variable"},  # It trims libpq's variables.
     "backends/_local/__init__.py": {"expanduser", "raw_variable"},  # For an older version's file.
-    "prometheus.py": {"raw_variable"},  # It must look where prometheus_client writes.
+    "prometheus/_dead_workers.py": {"raw_variable"},  # It looks where prometheus_client writes.
 }
 
 

@@ -1,4 +1,5 @@
-"""Finds the workers of a server that have ended, from the files that they left in a shared folder.
+"""In multiprocess mode, a worker's gauges count until someone calls `mark_process_dead`. uvicorn
+has no hook for that, so the living workers do it.
 
 Each worker locks a file that is named after its process id, and the kernel frees that lock when
 the worker ends. It is a POSIX record lock, which a forked child does not inherit.
@@ -7,9 +8,15 @@ the worker ends. It is a POSIX record lock, which a forked child does not inheri
 import os
 import re
 import sys
+import time
 from collections.abc import Callable
 from contextlib import suppress
+from math import inf
 from pathlib import Path
+
+from prometheus_client.multiprocess import mark_process_dead
+
+from aioleader._environment import raw_variable
 
 if sys.platform != "win32":
     import fcntl
@@ -18,7 +25,25 @@ _LOCK_NAME = re.compile(r"aioleader_([1-9][0-9]{0,8})\.lock")
 _locked: set[Path] = set()
 
 
-def announce_this_worker(folder: Path) -> None:
+class _DeadWorkers:
+    def __init__(self) -> None:
+        self._due = -inf
+
+    def sweep(self, *, at_once: bool = False) -> None:
+        """Forget the workers that have ended. Without `at_once`, look at most once a second."""
+        # The value is not stripped, to match prometheus_client.
+        folder = raw_variable("PROMETHEUS_MULTIPROC_DIR")
+        if folder and os.name == "posix" and (at_once or time.monotonic() >= self._due):
+            self._due = time.monotonic() + 1
+            with suppress(OSError):  # Metrics must never stop an election.
+                _announce_this_worker(Path(folder))
+                forget_dead_workers(Path(folder), mark_process_dead)
+
+
+dead_workers = _DeadWorkers()
+
+
+def _announce_this_worker(folder: Path) -> None:
     """Lock this process's file, for as long as the process lives. Raises `OSError`."""
     path = folder / f"aioleader_{os.getpid()}.lock"
     if path not in _locked:

@@ -8,7 +8,7 @@ from functools import partial
 from prometheus_client import CollectorRegistry
 from prometheus_client.multiprocess import MultiProcessCollector
 
-from aioleader._runtime.process.dead_workers import forget_dead_workers
+from aioleader.prometheus._dead_workers import forget_dead_workers
 from tests.support.paths import IMPORT_ROOT
 from tests.support.waiting import wait_until
 
