@@ -110,7 +110,7 @@ class PodProofs:
             await asyncio.sleep(0 if self.own else CHECK_AGAIN)
         self._tasks.spawn(self._check_own_pod(termination_log.pod_uid))
         while self.own:
-            await self._keep_mark(termination_log, nonce)
+            await self._restore_nonce(termination_log, nonce)
             await asyncio.sleep(NONCE_CHECK_PERIOD)
 
     async def _check_own_pod(self, uid: str) -> None:
@@ -134,7 +134,7 @@ class PodProofs:
         elif pod:
             self._message_limit = message_limit(pod)
 
-    async def _keep_mark(self, termination_log: TerminationLog, nonce: str) -> None:
+    async def _restore_nonce(self, termination_log: TerminationLog, nonce: str) -> None:
         """Write our nonce to the termination log again if the application has overwritten it, or
         appended so much that the kubelet would not publish it."""
         try:

@@ -8,12 +8,7 @@ from typing import Literal
 import anyio
 
 from aioleader._aio import Tasks
-from aioleader._component import (
-    Component,
-    backend_chooser,
-    check_count,
-    every,
-)
+from aioleader._component import Component, backend_chooser, check_count, every
 from aioleader._core.errors import BackendError, ConfigurationError
 from aioleader._core.names import check_name
 from aioleader._core.record import Json
@@ -229,8 +224,7 @@ class NodeHeartbeat(Component):
         if await self._lease.renew(store, metadata) is Conflict.CONFLICT:
             raise BackendError(
                 f"another writer changed the {store.place(self._name)}: if that goes on, "
-                "look for a second "
-                "agent with this Node's name",
+                "look for a second agent with this Node's name",
                 status=409,
             )
 

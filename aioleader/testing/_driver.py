@@ -11,7 +11,7 @@ from aioleader._runtime.driver import Driver, M
 from aioleader._runtime.observers import Observer
 from aioleader._runtime.work.pieces import Scope
 from aioleader._runtime.work.scope import Work
-from aioleader.testing._process import FakeProcess
+from aioleader.testing._process import FakeProcess, Freezable
 
 
 class FakeDriver(Driver[M]):
@@ -58,6 +58,6 @@ class _FreezableWork(Work):
         wrap: Callable[[Any], Any] | None = None,
     ) -> None:
         def wrap_both(coroutine: Any) -> Any:
-            return self._process.freezable(wrap(coroutine) if wrap else coroutine)
+            return Freezable(wrap(coroutine) if wrap else coroutine, self._process)
 
         super().spawn(job, on_end, context, wrap_both)

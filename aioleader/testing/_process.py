@@ -24,9 +24,6 @@ class FakeProcess:
         self._loop = asyncio.get_running_loop()
         self._held: deque[Callable[[], None]] = deque()
 
-    def freezable(self, coroutine: Coroutine[Any, Any, None]) -> "_Freezable":
-        return _Freezable(coroutine, self)
-
     def kill(self) -> None:
         if not self.killed:
             self.killed = True
@@ -69,7 +66,7 @@ class FakeProcess:
             call()
 
 
-class _Freezable(Coroutine[Any, Any, Any], Generator[Any, Any, Any]):
+class Freezable(Coroutine[Any, Any, Any], Generator[Any, Any, Any]):
     """Stands between a job's coroutine and its task, and passes on no wake-up during a freeze."""
 
     def __init__(self, job: Coroutine[Any, Any, None], process: FakeProcess) -> None:

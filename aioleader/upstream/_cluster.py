@@ -63,10 +63,9 @@ class ClusterUpstream:
             ConfigurationError: `member` cannot name a Lease, or the backend's settings are wrong.
         """
         check_member(member)
-        async with AsyncExitStack() as stack:
-            # `Provider.open` raises if replicas might choose different default namespaces. No
-            # election depends on this Lease, so we use `connect`, which does not check that.
-            hub = await stack.enter_async_context(provider_of(self._choose_backend()).connect())
+        # `Provider.open` raises if replicas might choose different default namespaces. No election
+        # depends on this Lease, so we use `connect`, which does not check that.
+        async with provider_of(self._choose_backend()).connect() as hub:
             store = hub.store()
             lease = self._leases.setdefault(
                 member, PresenceLease(member, self._duration, timeout=self._duration)

@@ -14,7 +14,7 @@ from subprocess import DEVNULL
 import anyio
 import attrs
 
-from aioleader._aio import off_loop, wait_uncancellable
+from aioleader._aio import Notifier, move_on_after, off_loop, wait_uncancellable
 from aioleader._core.errors import BackendError, ConfigurationError
 from aioleader._environment import child_environment
 from aioleader._kube.auth.kuberc import check_plugin_policy
@@ -39,7 +39,7 @@ class _Process(asyncio.SubprocessProtocol):
         self.stderr_was_cut = False
         self.exited: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self.open_pipes = {1, 2}
-        self._changed = asyncio.Event()
+        self._changed = Notifier()
 
     def pipe_data_received(self, fd: int, data: bytes) -> None:
         if fd == 1:
@@ -48,15 +48,15 @@ class _Process(asyncio.SubprocessProtocol):
             self.stderr += data
             self.stderr_was_cut |= len(self.stderr) > MAX_STDERR
             del self.stderr[:-MAX_STDERR]
-        self._changed.set()
+        self._changed.notify()
 
     def pipe_connection_lost(self, fd: int, exc: Exception | None) -> None:
         self.open_pipes.discard(fd)
-        self._changed.set()
+        self._changed.notify()
 
     def process_exited(self) -> None:
         self.exited.set_result(None)
-        self._changed.set()
+        self._changed.notify()
 
     @property
     def printed_too_much(self) -> bool:
@@ -70,9 +70,7 @@ class _Process(asyncio.SubprocessProtocol):
         return False
 
     async def until(self, condition: Callable[[], object]) -> None:
-        while not (self.printed_too_much or condition()):
-            self._changed.clear()
-            await self._changed.wait()
+        await self._changed.until(lambda: self.printed_too_much or condition())
 
 
 async def _end(
@@ -162,9 +160,8 @@ class Plugin:
                 await process.until(lambda: process.printed_json or 1 not in process.open_pipes)
                 succeeded = not process.printed_too_much
             if not (succeeded and process.printed_json):
-                with suppress(TimeoutError):  # Its error message may still be in the pipe.
-                    async with asyncio.timeout(LAST_OUTPUT_WAIT):
-                        await process.until(lambda: 2 not in process.open_pipes)
+                with move_on_after(LAST_OUTPUT_WAIT):  # Its error message may still be in the pipe.
+                    await process.until(lambda: 2 not in process.open_pipes)
         finally:
             await _end(transport, process, succeeded=succeeded)
         if process.printed_too_much:

@@ -11,6 +11,7 @@ from aioleader._aio import Tasks, off_loop
 from aioleader._core.errors import ConfigurationError
 from aioleader._core.names import check_namespace
 from aioleader._core.record import Json
+from aioleader._kube.auth.namespace import DefaultNamespace
 from aioleader._kube.auth.target import locate, warn_once
 from aioleader._kube.client import Client
 from aioleader._kube.events import Events
@@ -26,17 +27,16 @@ class OpenCluster:
     _tasks: Tasks
     _events: Events | None
     _metadata: Json
-    _warnings: tuple[str, ...] = ()
-    """Warnings about the default `namespace`, which are logged only if someone uses it."""
-    _conflict: str | None = None
-    """Why replicas with the same settings might not all arrive at `namespace`."""
+    _default: DefaultNamespace | None = None
+    """How `namespace` was chosen, if the backend was given none. Its warnings are logged only if
+    someone uses that namespace."""
     _watches: dict[str, LeaseWatches] = attrs.Factory(dict)
     _proofs: dict[str, PodProofs] = attrs.Factory(dict)
 
     def check_replicas_agree(self, namespace: str | None) -> None:
         """Raise if no namespace was given, and replicas might arrive at different defaults."""
-        if self._conflict and not namespace:
-            raise ConfigurationError(self._conflict)
+        if self._default and self._default.conflict and not namespace:
+            raise ConfigurationError(self._default.conflict)
 
     def proofs(self, namespace: str) -> PodProofs:
         if namespace not in self._proofs:
@@ -45,8 +45,9 @@ class OpenCluster:
 
     def store(self, namespace: str | None = None) -> LeaseStore:
         """The Leases of `namespace`. A caller that watches any has to close the store."""
-        for warning in () if namespace else self._warnings:
-            warn_once(warning)
+        if self._default and not namespace:
+            for warning in self._default.warnings:
+                warn_once(warning)
         namespace = namespace or self.namespace
         if namespace not in self._watches:
             self._watches[namespace] = LeaseWatches(
@@ -73,8 +74,7 @@ async def connect(
     )
     for warning in target.server_warnings:
         warn_once(warning)
-    warnings = () if namespace else target.default_namespace.warnings
-    conflict = None if namespace else target.default_namespace.conflict
+    default = None if namespace else target.default_namespace
     namespace = check_namespace(namespace or target.namespace)
     client, tasks = Client(target), Tasks()
     events = Events(client, event_host) if event_host else None
@@ -84,4 +84,4 @@ async def connect(
         stack.push_async_callback(tasks.close)
         if events:
             stack.push_async_callback(events.aclose)
-        yield OpenCluster(client, namespace, tasks, events, metadata, warnings, conflict)
+        yield OpenCluster(client, namespace, tasks, events, metadata, default)
