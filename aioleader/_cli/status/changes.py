@@ -8,6 +8,7 @@ from aioleader._cli.monitor import Update
 from aioleader._cli.output import Table, bold, show_json, styled
 from aioleader._cli.shard_status import MemberStatus, ShardsStatus
 from aioleader._cli.status import display
+from aioleader._cli.status.as_json import one_as_json
 from aioleader._cli.status.selection import Selection
 from aioleader._core.record import Json, Record, format_time
 from aioleader._log import log
@@ -34,7 +35,7 @@ class Changes:
         changed = [lease for lease in leases if self._is_change(*lease)]
         if self._as_json:
             for lease in changed:
-                _show_line(display.one_as_json(lease.name, [lease], []))
+                _show_line(one_as_json(lease.name, [lease], []))
         else:
             self._ranked |= display.any_ranked(changed)
             self._show_rows([display.lease_row(lease, ranked=self._ranked) for lease in changed])
@@ -52,7 +53,7 @@ class Changes:
 
     def _show_shards(self, shards: ShardsStatus, last: ShardsStatus | None) -> None:
         if self._as_json:
-            _show_line(display.one_as_json(shards.name, [], [shards]))
+            _show_line(one_as_json(shards.name, [], [shards]))
         elif self._name:
             self._show_rows(_member_rows(shards, last), of_members=True)
             known = {each.seat: each.failing for each in last.members} if last else {}

@@ -19,6 +19,7 @@ from aioleader._cli.options import Where, output_option, parse_key, where_option
 from aioleader._cli.output import show_json
 from aioleader._cli.shard_status import shards_and_kind
 from aioleader._cli.status import display
+from aioleader._cli.status.as_json import all_as_json, one_as_json
 from aioleader._cli.status.changes import Changes
 from aioleader._cli.status.selection import Selection
 from aioleader._core.errors import BackendError
@@ -90,11 +91,7 @@ async def _show(where: Where, name: str | None, *, as_json: bool) -> None:
     if name and not (leases or shards):
         raise no_such_lease(sources[0].store, name)
     if as_json:
-        show_json(
-            display.one_as_json(name, leases, shards)
-            if name
-            else display.all_as_json(leases, shards)
-        )
+        show_json(one_as_json(name, leases, shards) if name else all_as_json(leases, shards))
         return
     display.show_tables(leases, shards, with_members=bool(name))
     if not (leases or shards or unreadable):

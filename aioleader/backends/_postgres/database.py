@@ -63,7 +63,7 @@ class Database:
         if not self._is_prepared:
             self._is_prepared = True
             with suppress(BackendError):  # The first real request reports a lasting failure.
-                await self.delete("", "", Record(), timeout=PREPARE_TIMEOUT, fresh=False)
+                await self.delete("", "", Record(), timeout=PREPARE_TIMEOUT)
 
     async def read(
         self, queries: Sequence[Query], timeout: float, fresh: bool = False
@@ -87,10 +87,10 @@ class Database:
         return version if version is Conflict.CONFLICT else _decode(lease, uid, version)
 
     async def delete(
-        self, namespace: str, name: str, record: Record, timeout: float, fresh: bool
+        self, namespace: str, name: str, record: Record, timeout: float
     ) -> Conflict | None:
         change = _condition(namespace, name, record)
-        version = await self._pool.submit(self._writes, change, timeout, fresh=fresh)
+        version = await self._pool.submit(self._writes, change, timeout)
         return version if version is Conflict.CONFLICT else None
 
     def _listing(self, snapshot: _Snapshot, namespace: str, names: NameFilter) -> Listing:

@@ -54,7 +54,7 @@ class PostgresStore(Store):
         return await self._database.write(self.namespace, name, record, timeout, fresh)
 
     async def delete(self, name: str, record: Record, *, timeout: float) -> Conflict | None:
-        return await self._database.delete(self.namespace, name, record, timeout, fresh=False)
+        return await self._database.delete(self.namespace, name, record, timeout)
 
     async def list(self, names: NameFilter, *, timeout: float, fresh: bool = False) -> Listing:
         (listing,) = await self._database.read([(self.namespace, names)], timeout, fresh)
