@@ -126,11 +126,12 @@ async def test_a_wait_for_over_a_backlog_stops_in_a_child_task_too(fake, candida
 
     finished = asyncio.Event()
     loop, outside = asyncio.get_running_loop(), asyncio.create_task(bystander())
+    factory = loop.get_task_factory()
     async with candidate("a", lease_duration=2, retry_period=0.1).running() as a:
         with pytest.raises(LeadershipLost):
             async with a.lead(), asyncio.TaskGroup() as group:
                 group.create_task(consume())
-    assert loop.get_task_factory() is None
+    assert loop.get_task_factory() is factory
     assert not outside.done()
     finished.set()
     await outside
