@@ -46,7 +46,10 @@ class LeaseLog(Observer, Generic[M]):
 
     @property
     def _round_trip(self) -> float:
-        return self._machine.campaign.round_trip if self._machine.campaign else 0.0
+        """How long the last write took. One that was sent again after an error does not count,
+        or each outage would end with a warning that the backend is slow."""
+        campaign = self._machine.campaign
+        return campaign.round_trip if campaign and not campaign.round_trip_had_failure else 0.0
 
     def renewed(self, latency: float) -> None:
         self._say(logging.DEBUG, "renewed in %.0f ms", latency * 1000)

@@ -38,6 +38,21 @@ async def test_writes_well_within_their_limit_get_no_warning(candidate, monkeypa
     assert not [each for each in caplog.records if each.levelname == "WARNING"]
 
 
+async def test_an_outage_is_not_taken_for_a_slow_backend(fake, candidate, monkeypatch, caplog):
+    async with candidate("a", lease_duration=120).running() as election:
+        await asyncio.sleep(1)
+        fake.cut_off(election)
+        await asyncio.sleep(60)
+        fake.heal(election)
+        await asyncio.sleep(30)
+        assert "backend request failed" in caplog.text
+        assert "is slow" not in caplog.text
+
+        delay_writes(monkeypatch, 21)
+        await asyncio.sleep(60)
+        assert "the backend is slow: a write took 21.0 s" in caplog.text
+
+
 async def test_a_slow_event_loop_is_logged_once_for_all_its_elections(candidate, suspend, caplog):
     async with candidate("a").running(), candidate("b").running():
         for _ in range(30):

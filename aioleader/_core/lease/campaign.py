@@ -190,6 +190,10 @@ class Campaign:
         return self._writes.round_trip
 
     @property
+    def round_trip_had_failure(self) -> bool:
+        return self._writes.round_trip_had_failure
+
+    @property
     def shows_own_term(self) -> bool:
         """Whether the Lease's term annotation was written by this campaign."""
         record = self.view.record
@@ -344,6 +348,7 @@ class Campaign:
         if isinstance(request, m.Write) and request.purpose is Purpose.RENEW:
             self._actions.append(m.RenewalFailed(error))
         if request.id == self._retries.request_id:
+            self._writes.pending_has_failed = True
             self._retries.on_failure(request, error, self._now.time, self._term.deadline)
 
     def _take_out_saves(self, error: BackendError) -> bool:

@@ -198,7 +198,11 @@ class OwnWrites:
         comparing `acquireTime` shows whether we were that holder, or a Go replica was (rule
         'follower 4' in docs/protocol.md)."""
         self.round_trip = 0.0
-        """How long the last confirmed write took."""
+        """How long the last confirmed write took, from when it was first sent."""
+        self.pending_has_failed = False
+        """Whether a request has failed since `pending` was first sent."""
+        self.round_trip_had_failure = False
+        """Whether `round_trip` includes a failed request, and so may be the length of an outage."""
 
     @property
     def note_changed(self) -> bool:
@@ -207,6 +211,7 @@ class OwnWrites:
 
     def send(self, write: OwnWrite) -> None:
         self.pending, self.needs_read, self.copies = write, False, 0
+        self.pending_has_failed = False
 
     def on_leaving(self, record: Record, now: float) -> None:
         """A write is leaving this process's request queue, so count its deadline from now.
@@ -245,6 +250,7 @@ class OwnWrites:
         pending, record = self.pending, None if observation.replaced else observation.record
         if pending and record and pending.is_shown_by(record):
             self.pending, self.current, self.round_trip = None, pending, now - pending.sent
+            self.round_trip_had_failure = self.pending_has_failed
             if pending.purpose is Purpose.ACQUIRE:
                 self.last_acquisition = pending
             return pending
