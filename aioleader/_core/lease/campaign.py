@@ -692,7 +692,7 @@ class Campaign:
     def _send(self) -> None:
         """Send the pending write. Read instead if there is none, or if it has met a conflict."""
         now = self._now.time
-        if joins_unanswered := self._retries.send(now):
+        if joins_unanswered := self._retries.send(now, self._term.deadline):
             # Safety rule (save 5): unanswered-save-costs-no-term
             self._take_out_saves(
                 BackendError("the backend gave no answer to writes with this save")

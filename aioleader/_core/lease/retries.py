@@ -8,6 +8,9 @@ from aioleader._core.errors import BackendError
 from aioleader._core.store import Purpose
 from aioleader._core.timing import Timing, backoff
 
+LEAST_PATIENCE = 2.0
+"""A near deadline shortens the wait for an answer to no less than this, the default hedge delay."""
+
 
 class Failures:
     """Tracks whether this candidate's requests are failing, and for how long they were refused."""
@@ -75,6 +78,7 @@ class RetrySchedule:
         # Each candidate's pauses differ a little, so those that failed together retry apart.
         self._shortening = 1 - jitter / 4
         self._due_at = -inf
+        self._deadline = inf  # That of our term at the last attempt, if we held one.
         self._unanswered = 0  # How many attempts at the current request are in flight.
         self._silent_since = inf  # When the first unanswered attempt left this process.
         self._setbacks = 0  # Failures and conflicts in a row, for the back-off.
@@ -89,7 +93,7 @@ class RetrySchedule:
         self._due_at, self._unanswered = -inf, 0
         self.queue.set(None, now)
 
-    def send(self, now: float) -> bool:
+    def send(self, now: float, deadline: float = inf) -> bool:
         """Count one more attempt at the request. Returns whether an earlier one is unanswered."""
         joins, silence = self._unanswered > 0, now - self._silent_since
         if not joins:
@@ -97,8 +101,17 @@ class RetrySchedule:
         elif not self.failures.error and silence >= self._timing.renew_deadline / 2:
             self.failures.note(BackendError(f"no answer for {silence:.1f} s"), now)
         self._unanswered += 1
-        self._due_at = now + self._hedge_delay
+        self._deadline = deadline
+        self._due_at = now + self._patience(now)
         return joins
+
+    def _patience(self, now: float) -> float:
+        """How long to wait for an answer. A holder waits less as its deadline nears.
+
+        With a lease of 120 s the hedge delay is 16 s. At that pace, a holder would lose its term to
+        a silence that had ended 15 s before the deadline.
+        """
+        return min(self._hedge_delay, max((self._deadline - now) / 3, LEAST_PATIENCE))
 
     def attempt(self, now: float, purpose: Purpose) -> dict[str, Any]:
         """Like `send`, but return the fields of an `m.Request` whose answer is never too late."""
@@ -110,7 +123,7 @@ class RetrySchedule:
             self.queue.set(request, now)
         elif request is self.queue.request:
             self.queue.set(None, now)
-            self._due_at = now + self._hedge_delay
+            self._due_at = now + self._patience(now)
             if not request.fresh:
                 self._silent_since = now
 

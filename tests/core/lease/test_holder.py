@@ -264,6 +264,24 @@ def test_failures_are_retried_with_back_off_and_within_the_deadline():
     assert a.endings == []
 
 
+@pytest.mark.parametrize("fault", ["silence", "errors", "silence, then errors"])
+def test_a_term_of_a_long_lease_survives_a_minute_without_the_server(fault):
+    world = ScriptedWorld()
+    a = world.join("a", 120, 80, 16)
+    world.until(15.9)  # The first renewal is about to leave, so the term has 64 s left.
+    if "silence" in fault:
+        a.link.cut()
+        world.wait(1)
+    if "errors" in fault:
+        a.link.heal()
+        a.link.error = BackendError("502", status=502)
+    world.until(15.9 + 60)
+    assert len(a.times(m.Write, since=1)) <= 15
+    a.link.heal()
+    world.until(120)
+    assert a.endings == []
+
+
 def test_a_renewal_that_waits_in_its_own_queue_is_not_sent_twice():
     world, a, _ = pair()
     a.back_up(9)
