@@ -8,6 +8,7 @@ import json
 import os
 import tempfile
 import time
+import traceback
 from pathlib import Path
 
 import click
@@ -20,6 +21,8 @@ from benchmarks import (
     jobs,
     load,
     locks,
+    options,
+    outage,
     overlap,
     postgres,
     report,
@@ -53,8 +56,9 @@ PARTS = {
         sizes.large_calls,
         sizes.large_commands,
         failover.crash_pods,
+        outage.outage,
         failover.crash_local,
-        failover.fast_at_rest,
+        options.options,
         shards.shards_at_rest,
         shards.shards_moves,
         shards.shards_crash,
@@ -89,29 +93,41 @@ PARTS = {
 )
 @click.option("--publish", is_flag=True, help="Rewrite the figures and the chart in docs/.")
 def main(parts, trials, folder, publish):
-    """Measure PARTS, or everything. A whole run takes about an hour, and 12 GB of memory."""
-    files = {name: folder / f"{name}.json" for name in PARTS} if folder else {}
+    """Measure PARTS, or everything. A whole run takes about an hour, and 12 GB of memory.
+
+    A part that fails does not stop the others, and nothing is published until it has run.
+    """
+    folder = folder or Path(tempfile.mkdtemp(prefix="aioleader-samples-"))
+    folder.mkdir(parents=True, exist_ok=True)
+    files = {name: folder / f"{name}.json" for name in PARTS}
     results = {name: json.loads(file.read_text()) for name, file in files.items() if file.exists()}
     parts = parts or [name for name in PARTS if name not in results]
     missing = [name for name in PARTS if name not in results and name not in parts]
     if publish and missing:
         raise click.UsageError(f"only a whole set is published, and {missing} would be missing")
-    if folder:
-        folder.mkdir(parents=True, exist_ok=True)
+    click.echo(f"The samples are kept in {folder}.", err=True)
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # An installed package has its bytecode.
+    failed = []
     for name in parts:
-        results[name] = run(name, trials)
-        if folder:
+        try:
+            results[name] = run(name, trials)
+        except Exception:
+            traceback.print_exc()
+            failed.append(name)
+        else:
             files[name].write_text(json.dumps(results[name]))
 
     samples = {key: each for result in results.values() for key, each in result["samples"].items()}
-    if missing:
+    if missing or failed:
         click.echo(f"{report.listing(samples)}\n\n{report.targets_table(samples)}")
-        return
-    tables = report.tables(samples, results["handover"]["kubernetes"])
-    click.echo(f"{tables}\n\n{report.targets_table(samples)}")
-    if publish:
-        report.publish(tables, samples)
+    else:
+        tables = report.tables(samples, results["handover"]["kubernetes"])
+        click.echo(f"{tables}\n\n{report.targets_table(samples)}")
+        if publish:
+            report.publish(tables, samples)
+    if failed:
+        again = " ".join(failed)
+        raise click.ClickException(f"Some parts failed. Run again with: --samples {folder} {again}")
 
 
 def run(name, trials):

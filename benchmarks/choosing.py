@@ -28,27 +28,39 @@ def start_candidate(arena, stack, lease, role, identity, options):
     return process
 
 
-def successor(arena, trials, idle=IDLE):
+def start_pair(arena, stack, lease, both_options):
+    return [
+        start_candidate(arena, stack, lease, role, role, options)
+        for role, options in zip(ROLES, both_options, strict=True)
+    ]
+
+
+def requests_at_rest(arena, lease, prefix):
+    """Let the pair on `lease` idle, and count each one's requests a minute."""
+    time.sleep(3)
+    since, samples = time.time(), {}
+    time.sleep(IDLE + 1)
+    for role in ROLES:
+        sent = arena.cluster.requests(arena.user(OURS, role), since=since, name=lease)
+        count = sum(one.time < since + IDLE for one in sent)
+        samples[f"{prefix}/requests/{role}"] = [count * 60 / IDLE]
+    return samples
+
+
+def requests_with_ranks(arena, trials):
+    with contextlib.ExitStack() as stack:
+        start_pair(arena, stack, lease := arena.new_lease(), PAIRS["rank 0"])
+        return requests_at_rest(arena, lease, "successor")
+
+
+def successor(arena, trials):
     """The same processes swap again and again, and the pairs take turns."""
-    samples, leases = defaultdict(list), {kind: arena.new_lease() for kind in PAIRS}
+    samples = defaultdict(list)
     with contextlib.ExitStack() as stack:
         pairs = {
-            kind: [
-                start_candidate(arena, stack, leases[kind], role, role, options)
-                for role, options in zip(ROLES, both, strict=True)
-            ]
-            for kind, both in PAIRS.items()
+            kind: start_pair(arena, stack, arena.new_lease(), both) for kind, both in PAIRS.items()
         }
         time.sleep(3)
-        since = time.time()
-        time.sleep(idle + 1)
-        for role in ROLES:
-            sent = arena.cluster.requests(
-                arena.user(OURS, role), since=since, name=leases["rank 0"]
-            )
-            count = sum(one.time < since + idle for one in sent)
-            samples[f"successor/requests/{role}"].append(count * 60 / idle)
-
         for _ in range(trials):
             for kind, pair in pairs.items():
                 time.sleep(random.uniform(0.2, 0.6))

@@ -1,39 +1,41 @@
-"""Fast failover: how soon a crash is followed, and what the option costs while nothing crashes."""
+"""Fast failover: how soon a crash is followed."""
 
 import contextlib
 import random
 import signal
-import sys
 import time
 from collections import defaultdict
 
 import click
 
-from benchmarks.arena import DURATION, OURS, RETRY, Arena, Candidate, program
-from benchmarks.handover import handover
+from benchmarks.arena import DURATION, RETRY, Candidate, program
+from tests.pods import namespaces, programs
 from tests.pods.fleet import PodFleet
 from tests.pods.node import Node
-from tests.pods.recordings import Replay
-from tests.pods.stand_in import StandInPod
 from tests.support.binaries import UnavailableError
-from tests.support.paths import CHECKOUT
-from tests.support.processes import Process
 from tests.support.replicas import timings
 
-FAST = "fast"
 TIMINGS = timings(DURATION, 10, RETRY)
-_POD_RULE = {"apiGroups": [""], "resources": ["pods"], "verbs": ["get", "watch"]}
+POD_RULE = {"apiGroups": [""], "resources": ["pods"], "verbs": ["get", "watch"]}
+
+
+def can_run_pods():
+    """A machine that cannot run a kubelet says why, and leaves out the parts that need one."""
+    try:
+        namespaces.require()
+        programs.fetch()
+    except UnavailableError as error:
+        click.echo(f"not measured. {error} ", nl=False, err=True)
+        return False
+    return True
 
 
 def crash_pods(arena, trials):
     """On a node with a cluster of its own. Each killed pod is replaced by a new one, since the
     kubelet delays the restart of a container that keeps ending."""
-    with contextlib.ExitStack() as stack:
-        try:
-            node = stack.enter_context(Node())
-        except UnavailableError as error:
-            click.echo(f"not measured. {error} ", nl=False, err=True)
-            return {}
+    if not can_run_pods():
+        return {}
+    with Node() as node:
         samples = defaultdict(list)
         fleet = PodFleet(node, node.namespace(), fast_failover=True)
         (leader,) = fleet.elect(TIMINGS, 1)
@@ -78,30 +80,3 @@ def crash_local(arena, trials):
             gaps.append(follower.wait_until_leading() - killed)
             leader = follower
     return {"crash/local": gaps}
-
-
-def fast_at_rest(arena, trials):
-    """The `handover` part, for pairs with fast failover beside plain ones."""
-    samples = handover(_ArenaWithPods(arena.cluster, arena.folder), trials, (OURS, FAST))
-    if not arena.cluster.requests(verb="watch", resource="pods"):
-        raise RuntimeError("no follower watched a pod, so fast failover was not at work")
-    return {f"fast/{key}": values for key, values in samples.items()}
-
-
-class _ArenaWithPods(Arena):
-    """Gives each candidate a pod. A leader outside a pod names none, and its followers would have
-    nothing to watch."""
-
-    def __init__(self, cluster, folder):
-        super().__init__(cluster, folder)
-        for role in ("leader", "follower"):
-            cluster.grant(self.user(FAST, role), [_POD_RULE], self.namespace)
-
-    def launch(self, elector, kubeconfig, lease, identity):
-        if elector != FAST:
-            return super().launch(elector, kubeconfig, lease, identity)
-        replay = Replay(self.cluster, self.namespace, "killed", f"{lease}.{identity}")
-        launcher = StandInPod(replay, self.folder).launcher
-        arguments = ["benchmarks/programs/fast.py", "kubernetes", kubeconfig, lease, identity]
-        command = [sys.executable, "-P", *launcher, *arguments]
-        return Process(command, cwd=CHECKOUT, env={"PYTHONPATH": CHECKOUT})

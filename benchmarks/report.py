@@ -6,7 +6,7 @@ import re
 from importlib.metadata import version
 from statistics import median
 
-from benchmarks import targets
+from benchmarks import outage, targets
 from benchmarks.arena import ELECTORS, FLOOR, GO, OURS, PYTHON_PEERS
 from benchmarks.figures import figure
 from benchmarks.overlap import FAULTS
@@ -65,8 +65,37 @@ def tables(samples, kubernetes):
             _table(["Fault", *ELECTORS], overlaps),
             "### Shards on three replicas, beside an election for each",
             _table(["", f"{COUNTS[SHARDS]} shards", f"{COUNTS[ELECTIONS]} elections"], sharding),
+            "### An outage of the API server",
+            _outage_table(samples),
         ]
     )
+
+
+def _outage_table(samples):
+    def row(title, key, unit="s"):
+        return [title, *(figure(samples.get(f"outage/{key}/{of}"), unit) for of in outage.COUNTS)]
+
+    names = {
+        outage.DEFAULT: "Default timings",
+        outage.LONG: "Long lease",
+        outage.POSTGRES: "PostgreSQL",
+    }
+    rows = [
+        row(f"{name}: {title}", f"{key}/{setting}", unit)
+        for setting, name in names.items()
+        for title, key, unit in [
+            ("terms lost", "lost", ""),
+            ("longest gap in the work", "gap", "s"),
+        ]
+    ]
+    rows += [
+        row("Long lease: pause after a kill before the outage", "kill before"),
+        row("Long lease: pause after a kill during it, past the server's return", "kill during"),
+        row("Long lease: pause after a kill after it", "kill after"),
+        row("PostgreSQL: pause after a kill during it", "kill on postgres"),
+    ]
+    length = figure(samples.get("outage/length"), "s")
+    return _table([f"Outage: {length}", "An election", f"{outage.COUNTS['shards']} shards"], rows)
 
 
 def publish(text, samples):

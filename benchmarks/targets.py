@@ -1,13 +1,16 @@
 """What the figures should be. Each row: the measure, the result, the target, whether it is met."""
 
+import itertools
 from contextlib import suppress
 from statistics import median
 
 from benchmarks.arena import DURATION, FLOOR, GO, OURS, WITH_SCHEDULES, WITH_STATE
-from benchmarks.failover import FAST
 from benchmarks.figures import UNITS, figure
 from benchmarks.jobs import RUNS_AT_ONCE
 from benchmarks.load import SLOW_CASES, STOP_COUNT
+from benchmarks.options import FAST
+from benchmarks.outage import COUNTS as KINDS_OF_WORK
+from benchmarks.outage import LONG, POSTGRES
 from benchmarks.postgres import GRELMICRO
 from benchmarks.scale import FEW_SHARDS, LOOKUPS, MANY_SHARDS, TOGETHER, UNRELATED
 from benchmarks.shards import (
@@ -24,6 +27,7 @@ from benchmarks.sizes import KEYS_IN_A_BACKUP, KEYS_IN_A_REPORT, SAVES_AT_ONCE
 from benchmarks.web import BODIES, LOOPS, ROLLOUTS
 
 REQUESTS_AT_REST = {"leader": 30, "follower": 0.99}  # In a minute, which has 30 renewals.
+CURES = {LONG: "a long lease", POSTGRES: "PostgreSQL"}
 
 
 class NotMeasuredError(Exception):
@@ -51,6 +55,11 @@ class Samples:
         met = self.mid(key) * UNITS[unit] <= limit
         return title, figure(self[key], unit), f"at most {limit} {unit}".strip(), met
 
+    def within_a_second(self, title, key):
+        """The kubelet looks at its containers once a second, so some trials take a little more."""
+        met = self.mid(key) < 1 and max(self[key]) < 1.5
+        return title, figure(self[key], "s"), "under 1 s, and 1.5 s at worst", met
+
 
 def rows(samples):
     """The rows of each group, as far as the parts that it needs have run."""
@@ -72,8 +81,9 @@ def rows(samples):
         large_calls,
         large_commands,
         crash_pods,
+        outage,
         crash_local,
-        fast_at_rest,
+        options,
         shards_at_rest,
         shards_moves,
         shards_crash,
@@ -180,20 +190,12 @@ def tasks(s):
 
 def jobs(s):
     yield s.ratio("A save, against one bare write", "jobs/save", "jobs/bare write", "ms", 1.5)
-    title = "Handover with 16 KiB of state, against none"
-    yield s.ratio(title, f"jobs/sigterm/{WITH_STATE}", f"jobs/sigterm/{OURS}", "ms", 2)
-    for role, most in REQUESTS_AT_REST.items():
-        title = f"With that and 100 idle schedules: {role}'s requests a minute"
-        yield s.under(title, f"jobs/requests/{role}/{WITH_SCHEDULES}", "", most)
     yield s.under("A slot's start after its due time", "jobs/slot", "ms", 50)
 
 
 def triggers(s):
     title = "From a follower's trigger to the run, against a handover"
     yield s.ratio(title, "triggers/trigger", "triggers/handover", "ms", 3)
-    for role, most in REQUESTS_AT_REST.items():
-        title = f"After triggers, and with a pause: {role}'s requests a minute"
-        yield s.under(title, f"triggers/requests/{role}", "", most)
 
 
 def runs_at_once(s):
@@ -224,8 +226,7 @@ def large_commands(s):
 
 def crash_pods(s):
     title, gaps = "Fast failover on pods", s["crash/pods"]
-    met = median(gaps) < 1 and max(gaps) < 1.5
-    yield f"{title}: after SIGKILL", figure(gaps, "s"), "under 1 s, and 1.5 s at worst", met
+    yield s.within_a_second(f"{title}: after SIGKILL", "crash/pods")
     yield s.under(f"{title}: after the kubelet's report", "crash/report", "ms", 50)
     theirs = s[f"sigkill/gap/{GO}"]
     faster = median(theirs) / median(gaps)
@@ -233,16 +234,33 @@ def crash_pods(s):
     yield f"{title}, against client-go", result, "20 x", faster >= 20
 
 
+def outage(s):
+    for cure, kind in itertools.product((LONG, POSTGRES), KINDS_OF_WORK):
+        title = f"Outage of the API server, {kind} with {CURES[cure]}: terms lost"
+        yield s.under(title, f"outage/lost/{cure}/{kind}", "", 0)
+    for kind, when in itertools.product(KINDS_OF_WORK, ("before", "after")):
+        title = f"A container is killed {when} that outage, {kind} with {CURES[LONG]}: pause"
+        yield s.within_a_second(title, f"outage/kill {when}/{kind}")
+
+
 def crash_local(s):
     yield s.under("Fast failover on the local backend: after SIGKILL", "crash/local", "ms", 100)
 
 
-def fast_at_rest(s):
-    for role, most in (REQUESTS_AT_REST | {"follower": 1.99}).items():
-        title = f"With fast failover: {role}'s requests a minute"
-        yield s.under(title, f"fast/requests/{role}/{FAST}", "", most)
+def options(s):
+    plain = f"options/sigterm/{OURS}"
+    title = "Handover with 16 KiB of state, against none"
+    yield s.ratio(title, f"options/sigterm/{WITH_STATE}", plain, "ms", 2)
     title = "Handover with fast failover, against without"
-    yield s.ratio(title, f"fast/sigterm/{FAST}", f"fast/sigterm/{OURS}", "ms", 1.2)
+    yield s.ratio(title, f"options/sigterm/{FAST}", plain, "ms", 1.2)
+    for case, key, further_limits in [
+        ("With state and 100 idle schedules", f"options/requests/{{}}/{WITH_SCHEDULES}", {}),
+        ("With fast failover", f"options/requests/{{}}/{FAST}", {"follower": 1.99}),
+        ("After triggers, and with a pause", "triggers/requests/{}", {}),
+        ("With ranks, preemption and a check", "successor/requests/{}", {}),
+    ]:
+        for role, most in (REQUESTS_AT_REST | further_limits).items():
+            yield s.under(f"{case}: {role}'s requests a minute", key.format(role), "", most)
 
 
 def shards_at_rest(s):
@@ -334,9 +352,6 @@ def successor(s):
     plain = "successor/plain"
     yield s.ratio("Handover to a named successor, against any", "successor/named", plain, "ms", 2)
     yield s.ratio("Handover to rank 0, against no rank", "successor/rank 0", plain, "ms", 1.2)
-    for role, most in REQUESTS_AT_REST.items():
-        title = f"With ranks, preemption and a check: {role}'s requests a minute"
-        yield s.under(title, f"successor/requests/{role}", "", most)
 
 
 def terminating(s):

@@ -42,12 +42,12 @@ _CONFIG = {
 }
 
 
-def build(path, busybox):
+def build(path, busybox, extras):
     """Write the image to `path`, in the format of `docker save`."""
     with tempfile.NamedTemporaryFile() as layer:
         with tarfile.open(layer.name, "w", dereference=True) as files:
             _add_busybox(files, busybox)
-            _add_python(files)
+            _add_python(files, extras)
             _add_application(files)
         digest = hashlib.file_digest(layer, "sha256").hexdigest()
         config = {
@@ -71,13 +71,13 @@ def _add_busybox(files, busybox):
     files.addfile(_entry("tmp", type=tarfile.DIRTYPE, mode=0o1777))
 
 
-def _add_python(files):
+def _add_python(files, extras):
     library = Path(sysconfig.get_path("stdlib"))
     _add(files, sys.executable, "usr/local/bin/python")
     for entry in library.iterdir():
         if not re.fullmatch(r"site-packages|test|idlelib|ensurepip|config-.*", entry.name):
             _add(files, entry, f"usr/local/lib/{library.name}/{entry.name}")
-    packaged = _packaged_files()
+    packaged = _packaged_files(["fastapi", *extras])
     for name, path in packaged.items():
         _add(files, path, f"packages/{name}")
     extensions = [*library.glob("lib-dynload/*.so"), *packaged.values()]
@@ -92,10 +92,11 @@ def _add_shared_libraries(files, extensions):
         _add(files, loader, loader)
 
 
-def _packaged_files():
-    """Return this environment's files for `pip install "aioleader[fastapi]" uvicorn`, by name."""
+def _packaged_files(our_extras):
+    """Return this environment's files for `pip install "aioleader[EXTRAS]" uvicorn`, by name."""
     project = tomllib.loads((CHECKOUT / "pyproject.toml").read_text())["project"]
-    direct = [*project["dependencies"], *project["optional-dependencies"]["fastapi"], "uvicorn"]
+    optional = [text for extra in our_extras for text in project["optional-dependencies"][extra]]
+    direct = [*project["dependencies"], *optional, "uvicorn"]
     wanted, seen, files = [Requirement(text) for text in direct], set(), {}
     while wanted:
         requirement = wanted.pop()

@@ -29,17 +29,22 @@ _START_TIMEOUT = 300
 class Node:
     """Up for the length of a `with` block. Raises `UnavailableError` where it cannot run.
 
+    Its image has aioleader's extra `fastapi`, and any further `extras`.
+
     Attributes:
         cluster: Its `Cluster`, with a scheduler and the controllers that a Deployment needs.
         logs: The output of all containers.
     """
 
+    def __init__(self, extras=()):
+        self._extras = extras
+
     def __enter__(self):
         namespaces.require()
         with contextlib.ExitStack() as self._cleanup:
             directory = tempfile.TemporaryDirectory(prefix="aioleader-node-")
-            folder = Path(self._cleanup.enter_context(directory))
-            _install(folder)
+            folder = self._folder = Path(self._cleanup.enter_context(directory))
+            _install(folder, self._extras)
             self.cluster = self._cleanup.enter_context(Cluster(mount_tokens=True))
             self.cluster.start_pod_controllers()
             settings.write(folder, self.cluster)
@@ -101,13 +106,18 @@ class Node:
         """Return the end of the kubelet's and containerd's output, for a failure report."""
         return self._process.describe(last=30)
 
-    def _boot(self, folder):
-        env = {"PATH": f"{folder}/bin:{os.defpath}", "LD_LIBRARY_PATH": folder / "bin"}
-        listen = f"UNIX-LISTEN:{folder}/api.sock,fork,mode=666,backlog=128"
-        relay = [folder / "bin" / "socat", listen, f"TCP:{HOST}:{self.cluster.port},nodelay"]
-        self._cleanup.enter_context(Process(relay, env=env))
+    def relay(self, name, port):
+        """Return a socket file that leads from the node to one of our servers on loopback."""
+        socket = self._folder / f"{name}.sock"
+        listen = f"UNIX-LISTEN:{socket},fork,mode=666,backlog=128"
+        relay = [self._folder / "bin" / "socat", listen, f"TCP:{HOST}:{port},nodelay"]
+        self._cleanup.enter_context(Process(relay, env=_environment(self._folder)))
+        wait_until(socket.exists)
+        return socket
 
-        boot = ["sh", folder / "boot.sh", folder, SERVICE_ADDRESS]
+    def _boot(self, folder):
+        self.relay("api", self.cluster.port)
+        boot, env = ["sh", folder / "boot.sh", folder, SERVICE_ADDRESS], _environment(folder)
         self._process = self._cleanup.enter_context(namespaces.start(boot, folder, env))
         self._process.wait_for("Successfully registered node", _START_TIMEOUT)
         (self._init,) = psutil.Process(self._process.pid).children()
@@ -131,13 +141,17 @@ def container(name, *command, **fields):
     return {"name": name, "image": image.NAME, "command": command, **fields}
 
 
-def _install(folder):
+def _environment(folder):
+    return {"PATH": f"{folder}/bin:{os.defpath}", "LD_LIBRARY_PATH": folder / "bin"}
+
+
+def _install(folder, extras):
     # Copies, because the node's root may not be able to read the cache or the checkout.
     (folder / "bin").mkdir()
     for program in programs.fetch():
         shutil.copy(program, folder / "bin")
     shutil.copy(Path(__file__).with_name("boot.sh"), folder)
-    image.build(folder / "image.tar", folder / "bin" / "busybox")
+    image.build(folder / "image.tar", folder / "bin" / "busybox", extras)
 
 
 def _pods(namespace):

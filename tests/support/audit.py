@@ -8,9 +8,11 @@ import attrs
 
 @attrs.frozen
 class Request:
-    """A request. `time` is `time.time()` at its arrival; `user` is None after a 401."""
+    """A request. `time` is `time.time()` at its arrival, and `answered` at the server's reply.
+    `user` is None after a 401."""
 
     time: float
+    answered: float
     user: str | None
     verb: str
     resource: str | None
@@ -72,6 +74,7 @@ def _request(event):
     target = event.get("objectRef", {})
     return Request(
         time=datetime.datetime.fromisoformat(event["requestReceivedTimestamp"]).timestamp(),
+        answered=datetime.datetime.fromisoformat(event["stageTimestamp"]).timestamp(),
         user=event["user"].get("username"),
         verb=event["verb"],
         resource=target.get("resource"),
