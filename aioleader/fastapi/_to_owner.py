@@ -26,6 +26,7 @@ from aioleader._core.errors import ConfigurationError
 from aioleader._core.names import quoted
 from aioleader._core.record import Record
 from aioleader._core.timing import backoff
+from aioleader._runtime.process.signals import beside_servers_handler
 from aioleader.fastapi._checks import check_shards
 from aioleader.fastapi._forward import Forwarder, Holder, forwardable_path, listed_paths
 from aioleader.fastapi._headers import ACCEPTED, RETRYABLE, forwarded_as
@@ -48,6 +49,9 @@ class ForwardToOwner(Forwarder):
     to a `retry_period`, and is then answered 503. It is sent again only if it has not run. The
     answer is 502 if the owner stops answering once it has the request.
 
+    When the server gets SIGTERM, this also makes the shards move to the other replicas at once,
+    unless they have `handle_sigterm=False`.
+
     Args:
         app: The application, which serves all other paths, and these too on the key's owner.
         shards: The shards that the keys are spread over.
@@ -66,7 +70,12 @@ class ForwardToOwner(Forwarder):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         key = self._key_in(scope)
-        if scope["type"] == "http" and forwarded_as(scope):
+        if scope["type"] == "lifespan" and self._replica.options.handle_sigterm:
+            # A server stops listening at SIGTERM, but ends the lifespan only after its slowest
+            # request. If the shards waited for that, nobody could serve their keys meanwhile.
+            with beside_servers_handler(self._replica.hand_over_early):
+                await self._app(scope, receive, send)
+        elif scope["type"] == "http" and forwarded_as(scope):
             await self._receive_forwarded(key, scope, receive, send)
         elif key is None or (scope["type"] == "websocket" and self._owns(key)):
             await self._app(scope, receive, send)

@@ -8,6 +8,7 @@ from types import MappingProxyType
 
 from aioleader._aio import ReusableEvent
 from aioleader._core.errors import ConfigurationError, LossReason, UsageError
+from aioleader._core.messages import Checked
 from aioleader._core.names import quoted
 from aioleader._core.record import Record
 from aioleader._core.shards.keys import shard_of
@@ -15,6 +16,7 @@ from aioleader._core.shards.masks import shards_in
 from aioleader._core.shards.member import Member, ShardOptions
 from aioleader._core.shards.status import Status
 from aioleader._features.standard import Features
+from aioleader._log import log
 from aioleader._runtime.driver import Driver
 from aioleader._runtime.memory import Memory
 from aioleader._runtime.options import Options
@@ -64,6 +66,18 @@ class Replica(Participant[Member]):
             self.keys = KeyTerms(driver, self._key_options, self.context, has_list)
             driver.observers.append(self.keys)
             stack.push_async_callback(self.keys.source.aclose)
+
+    def hand_over_early(self) -> None:
+        """Give up all shards and take no more, but keep following who owns them, so that requests
+        can still be forwarded. With no other replica to take them, keep them."""
+        driver, status = self.driver, self.status()
+        if not (driver and status and status.members.keys() - {self.identity}):
+            return
+        log.info("%s: the web server got SIGTERM, so the shards move now", self.options.name)
+        if self.features.eligibility:
+            self.features.eligibility.is_overruled = True
+        driver.feed(Checked(eligible=False))
+        driver.step_down(LossReason.INELIGIBLE)
 
     async def refresh(self) -> None:
         name = self.options.name

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import itertools
+import signal
 from typing import Annotated
 from urllib.parse import quote
 
@@ -435,3 +436,59 @@ async def test_a_body_that_arrives_byte_by_byte_is_kept_in_one_piece():
     for _ in range(1000):
         await recording()
     assert await request.from_start()() == {**await receive(), "body": b"x" * 1000}
+
+
+@contextlib.asynccontextmanager
+async def lifespan_of(app):
+    """Start and stop `app` as a server does."""
+    incoming, sent = asyncio.Queue(), asyncio.Queue()
+    task = asyncio.create_task(app({"type": "lifespan"}, incoming.get, sent.put))
+    incoming.put_nowait({"type": "lifespan.startup"})
+    await sent.get()
+    try:
+        yield
+    finally:
+        incoming.put_nowait({"type": "lifespan.shutdown"})
+        await task
+
+
+@pytest.fixture
+def server_signals():
+    """The signals that reach the web server's own handler of SIGTERM."""
+    received = []
+    before = signal.signal(signal.SIGTERM, lambda number, _: received.append(number))
+    yield received
+    signal.signal(signal.SIGTERM, before)
+
+
+@pytest.mark.parametrize("options", [{}, {"keys": lambda: KEYS}, {"eligible": lambda: True}])
+async def test_keys_move_at_sigterm_while_the_server_finishes_a_slow_request(
+    server_signals, start, network, options
+):
+    a, b = await start("a", **options), await start("b", **options)
+    handler, busy = signal.getsignal(signal.SIGTERM), a.a_key()
+    others = [key for key in KEYS if a.shards.shard_for(key) != a.shards.shard_for(busy)]
+    async with lifespan_of(a.app):
+        slow = asyncio.create_task(a.post(busy, params={"takes": 10}))
+        await asyncio.sleep(1)
+        signal.raise_signal(signal.SIGTERM)
+        del network.hosts["a.test"]  # uvicorn stops listening at once.
+        for replica, key in itertools.product([b, a], others):
+            assert (await replica.post(key)).text == "b"
+        assert (await slow).text == "a"
+        await asyncio.sleep(60)
+        assert (len(b.shards.owned), (await a.post(busy)).text) == (4, "b")
+    assert (server_signals, signal.getsignal(signal.SIGTERM)) == ([signal.SIGTERM], handler)
+
+
+@pytest.mark.parametrize("is_alone", [True, False], ids=["alone", "handle_sigterm=False"])
+async def test_keys_stay_at_sigterm_with_no_other_replica_or_if_asked(
+    server_signals, start, is_alone
+):
+    a = await start("a", handle_sigterm=is_alone)
+    if not is_alone:
+        await start("b")
+    async with lifespan_of(a.app):
+        signal.raise_signal(signal.SIGTERM)
+        await asyncio.sleep(5)
+        assert (bool(a.shards.owned), server_signals) == (True, [signal.SIGTERM])

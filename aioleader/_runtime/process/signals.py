@@ -12,7 +12,8 @@ import os
 import signal
 import threading
 from collections.abc import AsyncIterator, Callable, Iterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager, contextmanager, suppress
+from types import FrameType
 from typing import Any, NoReturn
 
 import attrs
@@ -136,6 +137,30 @@ def exit_main_thread() -> None:
         return
     if others or _exiting_main.acquire(blocking=False):
         signal.pthread_kill(main.ident or 0, signal.SIGTERM)
+
+
+@contextmanager
+def beside_servers_handler(callback: Callable[[], None]) -> Iterator[None]:
+    """Call `callback` on this loop whenever the web server's own handler gets SIGTERM.
+
+    This does nothing if the server has no handler in Python, or runs on another thread.
+    """
+    servers, loop = signal.getsignal(signal.SIGTERM), asyncio.get_running_loop()
+    if not (callable(servers) and servers is not _on_sigterm and _is_main_thread()):
+        yield
+        return
+
+    def both(number: int, frame: FrameType | None) -> None:
+        with suppress(RuntimeError):  # The loop is closed.
+            loop.call_soon_threadsafe(callback)
+        servers(number, frame)
+
+    signal.signal(signal.SIGTERM, both)
+    try:
+        yield
+    finally:
+        if signal.getsignal(signal.SIGTERM) is both:
+            signal.signal(signal.SIGTERM, servers)
 
 
 def enclosing_work_answers() -> bool:
