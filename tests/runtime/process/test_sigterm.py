@@ -11,11 +11,12 @@ from aioleader import leader
 from tests.support.waiting import wait_until
 
 PRELUDE = """
-import asyncio, functools, multiprocessing, signal, time
+import asyncio, functools, multiprocessing, os, signal, time
 from aioleader import BackgroundThread, Election, leader
 from aioleader.shards import Shards
 leader = functools.partial(leader, backend="local", lease_duration=600)
-print = functools.partial(print, flush=True)
+def print(*words):  # One write for each line, so that the lines of two threads cannot mix.
+    os.write(1, " ".join(map(str, words)).encode() + os.linesep.encode())
 
 async def work(name, cleanup=0.1):
     try:
