@@ -13,8 +13,10 @@ mount --make-rshared /
 busybox hostname node
 busybox ip link set lo up
 busybox ip address add "$address/32" dev lo
-# The only way out of this network: to the test's own API server, through a socket file.
+# The only ways out of this network: to the test's own API server and, if a test provides one, to
+# its PostgreSQL server. Both go through socket files.
 socat "TCP-LISTEN:443,bind=$address,fork,nodelay,backlog=128" "UNIX-CONNECT:$folder/api.sock" &
+socat "TCP-LISTEN:5432,bind=$address,fork,nodelay" "UNIX-CONNECT:$folder/database.sock" &
 
 containerd --config "$folder/containerd.toml" &
 until [ -S /run/containerd/containerd.sock ]; do

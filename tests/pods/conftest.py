@@ -21,7 +21,7 @@ def node():
     except UnavailableError as error:
         # Whoever names these tests wants them run, and all of them skipped would pass for green.
         pytest.exit(str(error), returncode=1)
-    with Node() as node:
+    with Node(["postgres"]) as node:
         yield node
 
 

@@ -1,7 +1,7 @@
 """The node's one image: this Python, aioleader with what it needs, and busybox.
 
 Nothing is downloaded. aioleader is the one that the tests import, which under nox is the installed
-wheel. /app holds the guide's app.py, service.py and tests/support/worker.py.
+wheel. /app holds the guide's app.py, the example's main.py, service.py and tests/support/worker.py.
 """
 
 import hashlib
@@ -97,6 +97,7 @@ def _packaged_files(our_extras):
     project = tomllib.loads((CHECKOUT / "pyproject.toml").read_text())["project"]
     optional = [text for extra in our_extras for text in project["optional-dependencies"][extra]]
     direct = [*project["dependencies"], *optional, "uvicorn"]
+    direct += ["psycopg-pool"] if "postgres" in our_extras else []  # The example uses it.
     wanted, seen, files = [Requirement(text) for text in direct], set(), {}
     while wanted:
         requirement = wanted.pop()
@@ -127,6 +128,7 @@ def _add_application(files):
         _add_text(files, f"usr/local/bin/{name}", f'#!/bin/sh\nexec python -m {name} "$@"\n')
     _add(files, CHECKOUT / "tests" / "support" / "worker.py", "app/worker.py")
     _add(files, Path(__file__).with_name("service.py"), "app/service.py")
+    _add(files, CHECKOUT / "examples" / "tenants" / "main.py", "app/main.py")
     _add_text(files, "app/app.py", deployed_application())
 
 
