@@ -4,7 +4,7 @@ site_description: Leader election for asyncio on Kubernetes Leases
 theme:
   font: false
   features: [content.code.copy, navigation.sections]
-markdown_extensions: [pymdownx.highlight, pymdownx.superfences, tables, { toc: { permalink: true } }]
+markdown_extensions: [pymdownx.highlight, pymdownx.superfences, sane_lists, tables, { toc: { permalink: true } }]
 validation:
   invalid_links: true
   invalid_link_anchors: true
