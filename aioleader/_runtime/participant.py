@@ -6,9 +6,9 @@ import asyncio
 import contextvars
 import os
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Coroutine
 from contextlib import AsyncExitStack, asynccontextmanager
-from typing import TYPE_CHECKING, Generic, NoReturn, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, NoReturn, TypeVar
 
 import attrs
 
@@ -55,6 +55,7 @@ class Participant(Observer, ABC, Generic[M]):
         """Runs the state machine. `None` until the backend has opened."""
         self.context = contextvars.Context()
         """The context variables of the code that called `open`. Users' functions get a copy."""
+        self._loop: asyncio.AbstractEventLoop | None = None
         self._stop_requested = False
         self._fatal_loss: LossReason | None = None
         self._identity_suffixes: dict[int, str] = {}  # By process id, so a fork gets a new one.
@@ -93,6 +94,20 @@ class Participant(Observer, ABC, Generic[M]):
     def why_finished(self) -> Exception:
         return (self.driver and self.driver.crash) or LeadershipLost(LossReason.STOPPED)
 
+    async def on_own_loop(self, call: Coroutine[Any, Any, None], if_closed: Exception) -> None:
+        """Await `call` on the loop that this replica runs on. Sync code in another thread has a
+        loop of its own, from `asyncio.run`, and gets `if_closed` if ours closes during the call."""
+        loop, caller = self._loop if self.running else None, asyncio.current_task()
+        if loop is None or loop is asyncio.get_running_loop():
+            await call
+            return
+        try:
+            await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(call, loop))
+        except asyncio.CancelledError:
+            if caller and caller.cancelling():
+                raise
+            raise if_closed from None
+
     async def run(self) -> NoReturn:
         async with (
             exit_on_sigterm(self.stop, wanted=self.options.handle_sigterm),
@@ -119,6 +134,7 @@ class Participant(Observer, ABC, Generic[M]):
             raise self._already_running()
         choice = choose_backend(self.options.backend)
         self.backend, self.driver, self.context = choice.backend, None, contextvars.copy_context()
+        self._loop = asyncio.get_running_loop()
         self.running, self._stop_requested, self._fatal_loss = True, False, None
         try:
             async with AsyncExitStack() as stack:

@@ -5,7 +5,7 @@ from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, NoReturn, TypeVar
 
-from aioleader._core.errors import ConfigurationError
+from aioleader._core.errors import ConfigurationError, LeadershipLost, LossReason
 from aioleader._core.names import quoted
 from aioleader._core.preference import Preference
 from aioleader._core.shards.keys import shard_of
@@ -194,7 +194,7 @@ class Shards:
                 if its list was refused. The last list stays in force.
             RuntimeError: There is no `keys=`, or the shards are not running.
         """
-        await self._replica.refresh()
+        await self._replica.on_own_loop(self._replica.refresh(), LeadershipLost(LossReason.STOPPED))
 
     def report(self) -> ShardsReport:
         """What this replica knows now. It does no I/O."""

@@ -4,7 +4,6 @@ One observer serves them all. Observers are called after each save, so with one 
 thousand schedules that fall due at once would cause a million calls.
 """
 
-import asyncio
 from collections.abc import Callable, Mapping
 from contextlib import AbstractAsyncContextManager, AsyncExitStack
 from types import NoneType
@@ -22,7 +21,6 @@ from aioleader._core.schedules.timetable import make_timetable
 from aioleader._core.timing import Duration, seconds
 from aioleader._features.callbacks import check_callback
 from aioleader._features.jobs import Jobs, name_of
-from aioleader._features.schedules.attempt import is_being_cancelled
 from aioleader._features.schedules.job import ScheduledJob
 from aioleader._features.schedules.run import ScheduledRun
 from aioleader._features.schedules.sender import Sender
@@ -101,26 +99,19 @@ class Schedules(Observer):
 
     async def send(self, kind: str, name: str, unit: Unit = None, due: object = None) -> None:
         """Trigger, pause, resume or cancel the schedule `name`, and wait until that is recorded."""
+        unsure = TimeoutError(
+            f"the request to {kind} the schedule {name!r} may or may not take effect, because this "
+            f"replica stopped: see 'aioleader state {self.name}' before you repeat it"
+        )
+        await self.jobs.participant.on_own_loop(self._send(kind, name, unit, due), unsure)
+
+    async def _send(self, kind: str, name: str, unit: Unit, due: object) -> None:
         driver = self.jobs.participant.driver
         if not (driver and driver.is_live):
             raise UsageError(
                 f"cannot {kind} the schedule {name!r}, since {self.name!r} is not running: call it "
                 "inside running(), or use the command 'aioleader schedule'"
             )
-        if (loop := driver.done.get_loop()) is not asyncio.get_running_loop():
-            # Sync code beside a `BackgroundThread` makes this call through `asyncio.run`.
-            call = asyncio.run_coroutine_threadsafe(self.send(kind, name, unit, due), loop)
-            try:
-                await asyncio.wrap_future(call)
-            except asyncio.CancelledError:
-                if is_being_cancelled():
-                    raise
-                raise TimeoutError(  # The other loop has closed, and nobody cancelled our caller.
-                    f"the request to {kind} the schedule {name!r} may or may not take effect, "
-                    f"because this replica stopped: see 'aioleader state {self.name}' before you "
-                    "repeat it"
-                ) from None
-            return
         if self._sender is None or self._sender[0] is not driver:
             machine, timing = driver.machine, self.jobs.participant.options.timing
             sender = Sender(
