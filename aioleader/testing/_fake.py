@@ -29,7 +29,9 @@ class FakeCluster(Backend):
     """A backend in memory, on which the real election runs. Pass it as `backend=`.
 
     It works on virtual time, and its methods may be called from any thread. The faults work on
-    `Shards` as on an election. `exit_on` is ignored, as it would end the test runner.
+    `Shards` as on an election. `exit_on` is ignored, as it would end the test runner. Give each
+    `leader()` call that plays a replica its own `identity`, or the calls queue as in one process.
+    The other backends wait on real files and sockets, so do not use virtual time with those.
     """
 
     def __init__(self) -> None:
@@ -78,6 +80,9 @@ class FakeCluster(Backend):
         cluster, and another leads after the expiry, or 10 ms later if both have `fast_failover`.
         To start it again, leave its `running()` block or cancel its `run()`, and enter anew.
 
+        Unlike in a real crash, `finally` clauses run up to their first `await`, threads run on, and
+        a `leader()` or `lead()` block raises `LeadershipLost`. No listener is called.
+
         Raises:
             ConfigurationError: No such candidate is running on this cluster.
         """
@@ -87,6 +92,9 @@ class FakeCluster(Backend):
     def freeze(self, candidate: Election | Shards | str) -> None:
         """Pause an election, or an identity, until `thaw` or until it is stopped. It neither renews
         nor notices anything, and its jobs and scheduled runs are paused, while its clock runs on.
+
+        Threads, child processes, and `leader()` and `lead()` blocks run on, though their saves wait
+        for the thaw or raise. A job also moves when an anyio scope in it times out.
 
         Raises:
             ConfigurationError: No such candidate is running on this cluster.

@@ -199,3 +199,24 @@ async def test_neither_an_anyio_scope_nor_a_stop_hangs_on_a_freeze(fake, candida
 async def test_only_a_running_candidate_can_be_killed_or_frozen(fake, strike, who, message):
     with pytest.raises(ConfigurationError, match=message):
         getattr(fake, strike)(who)
+
+
+@pytest.mark.parametrize("fault", ["kill", "freeze"])
+async def test_the_next_leader_repeats_only_the_item_that_was_not_saved(fake, candidate, fault):
+    a, b, sent = candidate("a"), candidate("b"), []
+
+    async def relay(term):
+        for item in range(await term.load("next", default=0), 4):
+            sent.append(item)
+            await asyncio.sleep(1)
+            await term.save("next", item + 1)
+
+    a.job(relay)
+    b.job(relay)
+    async with a.running():
+        await a.leading.wait()
+        async with b.running():
+            await asyncio.sleep(1.5)
+            getattr(fake, fault)(a)
+            await asyncio.sleep(60)
+    assert sent == [0, 1, 1, 2, 3]
