@@ -2,6 +2,8 @@
 
 A watch brings the changes. While it is broken or silent, we poll with lists instead. Whether a
 holder is stale depends on when its renewals arrive here, so no two clocks are compared.
+A holder that was dead when we began therefore counts as held for its first lease duration, and
+while we poll we can miss a brief state.
 """
 
 import asyncio

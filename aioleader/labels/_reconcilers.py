@@ -114,7 +114,11 @@ class Reconciler(ABC):
 
 
 class LeaderReconciler(Reconciler):
-    """Takes the label off every other pod that matches, and then puts it on its own."""
+    """Takes the label off every other pod that matches, and then puts it on its own.
+
+    It sees only the pods that match, so deleting its own pod causes no handover if that no longer
+    does.
+    """
 
     def __init__(
         self, pods: Pods, election: Election, own: OwnPod, selector: str, term: Term
@@ -151,7 +155,11 @@ class LeaderReconciler(Reconciler):
 
 
 class FollowerReconciler(Reconciler):
-    """Takes a leftover label off its own pod, unless another worker in that pod holds the Lease."""
+    """Takes a leftover label off its own pod, unless another worker in that pod holds the Lease.
+
+    A restarted container's predecessor looks like such a worker, so the label stays for as long as
+    the Lease names it.
+    """
 
     def __init__(self, pods: Pods, election: Election, own: OwnPod, lease: Store) -> None:
         super().__init__(pods, election, own, {"fieldSelector": f"metadata.name={own.name}"})

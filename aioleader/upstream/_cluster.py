@@ -71,6 +71,8 @@ class ClusterUpstream:
                 member, PresenceLease(member, self._duration, timeout=self._duration)
             )
             try:
+                # After a failure this takes a new connection, a read and a write, all of which the
+                # selector's `timeout` has to cover.
                 for _ in range(WRITES):
                     if not lease.cached:
                         await lease.read(store)

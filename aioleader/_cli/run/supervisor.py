@@ -77,6 +77,8 @@ class _Supervisor(Observer):
         lock = proofs.lock if isinstance(proofs, LocalProofs) else None
         async with start_guard(self._command, candidate.identity, timing, lock) as self._guard:
             try:
+                # A refusal that lasts a whole renew deadline ends the command line with status 1.
+                # With --rejoin we keep trying instead, as a service would.
                 term = await candidate.next_term(give_up_if_refused=not self._rejoin)
             except LeadershipLost:
                 return 128 + (self._stopped_by or signal.SIGTERM)

@@ -88,6 +88,9 @@ class Change:
         A running replica takes a missing annotation or a lower sequence number for lost data, and
         writes back the values that it has in memory. To make the change last, we raise the number
         each time, and leave an empty annotation in place of removing it.
+
+        If someone has just applied an old export of the Lease, our change builds on that, and is
+        lost when the leader undoes the export.
         """
         saved, keys = record.saved[section], self.removed.get(section, ())
         sets = section is Section.STATE and bool(self.checkpoints)

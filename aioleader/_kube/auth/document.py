@@ -28,6 +28,9 @@ class _Loader(_Parser, Composer):  # type: ignore[misc]
 
     libyaml is far faster, and accepts tabs where kubectl does. But deep nesting crashes the C code
     that builds the nodes, where the Python code raises `RecursionError`.
+
+    Some rare YAML that kubectl takes is refused: an anchor that is defined twice, a custom tag on a
+    list or a mapping, `!!binary` in a field that we use, and an unquoted `0b_`.
     """
 
     check_node, get_node = Composer.check_node, Composer.get_node

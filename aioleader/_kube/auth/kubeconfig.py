@@ -78,7 +78,8 @@ class Context:
 
 def load(contents: Mapping[Path, bytes], name: str | None) -> Context:
     """Merge the files and pick a context. If several files define the same name, or set
-    `current-context`, the first one wins."""
+    `current-context`, the first one wins. Unlike in kubectl, the fields of an entry that the
+    context does not use are never checked."""
     files = [Section("the top level", path, parse(data, path)) for path, data in contents.items()]
     contexts, clusters, users = (_merge(files, kind) for kind in ("context", "cluster", "user"))
     where = ", ".join(map(str, contents))

@@ -39,6 +39,7 @@ def check_plugin_policy(program: str) -> None:
 
 
 def _kuberc_path() -> Path | None:
+    """The file to obey, if any. As in kubectl, either of two variables can turn it off."""
     named = variable("KUBERC")
     if named == "off" or variable("KUBECTL_KUBERC").lower() == "false":
         return None

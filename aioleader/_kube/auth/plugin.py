@@ -191,6 +191,7 @@ class Plugin:
         return f", saying {stderr!r}" if (stderr := self._stderr()) else ""
 
     def _parse(self, output: bytearray) -> Secret:
+        """Read the plugin's stdout. No error quotes it, since it may hold the credential."""
         origin = f"the output of {self.name}"
         with suppress(AttributeError, LookupError, RecursionError, TypeError, ValueError):
             status = json.loads(output)["status"]

@@ -21,6 +21,7 @@ def login_of(context: Context) -> Login:
     """Return how the context's user logs in. This blocks on files.
 
     As in kubectl, an exec plugin is used only if there is no token, password or certificate.
+    kubectl refuses a user with both a token and a username, but here the token wins.
     """
     cluster, user = context.cluster, context.user
     _refuse_unsupported(user)

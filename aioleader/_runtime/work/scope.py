@@ -334,7 +334,8 @@ class Work:
     async def call(self, function: Callable[[], Awaitable[T]]) -> T:
         """From a job, await one try of `function` in a task and a scope of its own.
 
-        It starts only once all that the job's earlier, failed tries left behind has stopped.
+        It starts only once all that the job's earlier, failed tries left behind has stopped. It
+        gets a copy of the job's context variables, so no try sees what an earlier one has set.
         """
 
         async def run() -> T:

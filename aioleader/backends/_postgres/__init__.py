@@ -4,6 +4,8 @@
 reads and writes go. `database.py` calls those, `pool.py` gathers the calls into batches on a few
 connections, and `watches.py` listens for changes. psycopg is imported only when a backend opens.
 `fence.sql` is installed with the tables, but only applications call it.
+
+No transaction stays open between statements, so a frozen process holds no lock in the database.
 """
 
 from __future__ import annotations
