@@ -56,7 +56,7 @@ def selector(hubs):
 
 
 async def elected(selector):
-    async with selector.use() as upstream:
+    async with asyncio.timeout(600), selector.use() as upstream:
         return upstream
 
 
