@@ -234,3 +234,12 @@ def test_a_local_file_is_checked_and_left_as_it_is(cli, start, local):
     ok, found = checks(cli)
     assert not ok
     assert "corrupt" in found["settings"]["detail"]
+
+
+def test_doctor_describes_no_lease_for_keyed_locks(cli, start, local, account):
+    assert start("run", "other", "--", "true").wait() == 0
+    on_cluster = ["--backend", "kubernetes", "--kubeconfig", account("job", "--keys")()]
+    for flags in ([], on_cluster):
+        ok, found = checks(cli, "--keys", *flags)
+        assert (ok, "lease" in found, "round trip" in found) == (True, False, True)
+    assert found["write"]["detail"].startswith("a dry run passed")

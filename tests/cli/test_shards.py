@@ -280,8 +280,9 @@ async def test_state_works_on_a_shards_lease_and_points_to_it_for_other_names(
         result = await run("resign", name)
         assert (result.status, "resign its seat" in result.stderr) == (1, True)
     assert term.valid
-    doctor = await run("doctor", "mail", "--shards")
-    assert (doctor.status, "6 shards, 1 member, none without" in doctor.stdout) == (0, True)
+    for flags in (["--shards"], []):
+        doctor = await run("doctor", "mail", *flags)
+        assert (doctor.status, "6 shards, 1 member, none without" in doctor.stdout) == (0, True)
 
 
 async def test_the_printed_role_is_enough_for_shards_with_checkpoints_and_for_the_commands(
@@ -309,6 +310,21 @@ async def test_the_printed_role_is_enough_for_shards_with_checkpoints_and_for_th
     await eventually(lambda: cluster.requests(user, status=201, resource="events"))
     assert cluster.requests(user, status=403, resource="leases") == []
     assert cluster.requests(user, status=403, resource="events") == []
+
+
+def test_doctor_checks_the_rights_of_shards_if_the_name_is_theirs_alone(
+    cli, write, cluster, namespace, tmp_path
+):
+    token = cluster.service_account(
+        namespace, "app", [lease_rule("get", "watch", "create", "update")]
+    )
+    config = cluster.kubeconfig(tmp_path / "config", namespace=namespace, token=token)
+    write.table("any table")
+    doctor = cli("doctor", "mail", "--kubeconfig", config)
+    assert (doctor.status, "may not list leases" in doctor.stdout) == (1, True)
+    cluster.create_lease(namespace, "mail", spec("leader"))
+    doctor = cli("doctor", "mail", "--kubeconfig", config)
+    assert (doctor.status, "held by leader" in doctor.stdout) == (0, True)
 
 
 async def test_each_403_that_shards_can_get_names_the_role_that_fixes_it(

@@ -7,7 +7,13 @@ import attrs
 
 from aioleader._cli.doctor.dry_run import check_write
 from aioleader._cli.doctor.failover import examine_pod
-from aioleader._cli.doctor.findings import Finding, Verdict, lease_findings
+from aioleader._cli.doctor.findings import (
+    Finding,
+    Verdict,
+    lease_findings,
+    sample_lease,
+    with_detected_shards,
+)
 from aioleader._cli.retries import TIMEOUT, probing
 from aioleader._core.errors import BackendError
 from aioleader._core.record import Json
@@ -22,7 +28,6 @@ from aioleader._core.rights import (
     rbac_command_line,
     service_account,
 )
-from aioleader._core.shards.names import LeaseNames
 from aioleader._core.timing import Timing
 from aioleader._kube.replies import Reply
 from aioleader.backends._kubernetes.cluster import OpenCluster
@@ -63,7 +68,9 @@ class ClusterDoctor:
             remedy = f"kubectl create namespace {namespace}"
             yield Finding("namespace", f"{namespace} does not exist", Verdict.FAIL, remedy)
 
-        needed = needed_rights(self._name, namespace, self._features)
+        store = self._cluster.store(namespace)
+        features = await with_detected_shards(store, self._name, self._features)
+        needed = needed_rights(self._name, namespace, features)
         denied: dict[Right, list[str]] = {}
         try:
             for right in needed:
@@ -83,11 +90,11 @@ class ClusterDoctor:
         denied_on_lease = set(denied.get(on_lease, ()))
         if denied_on_lease & {"get", "list"}:
             return
-        store, shards = self._cluster.store(on_lease.namespace), on_lease.feature == SHARDS
-        async for finding in lease_findings(store, self._name, self._timing, shards=shards):
+        store, features = self._cluster.store(on_lease.namespace), {on_lease.feature}
+        async for finding in lease_findings(store, self._name, self._timing, features):
             yield finding
         if not (no_namespace or denied_on_lease & {"create", "update"}):
-            lease = LeaseNames(self._name).seat(0) if shards else self._name
+            lease = sample_lease(self._name, features)
             yield await check_write(self._cluster.client, store, lease, self._timing)
 
     async def _ask(self, method: str, path: str, body: Json | None, *expect: int) -> Reply:

@@ -50,6 +50,8 @@ def doctor_command(
 
     It checks the backend, the server, each right on the Lease NAME, the round trip and a dry run
     of a write. It joins no election and stores nothing. The exit status is 1 if a check fails.
+
+    If it finds that NAME is a set of shards and not an election, it checks as with --shards.
     """
     timing = Timing.checked(lease_duration, renew_deadline, retry_period)
     log.setLevel(logging.ERROR)  # The library's warnings would only repeat the findings.
@@ -106,11 +108,10 @@ async def _examine_backend(
             async for finding in doctor.examine(namespace_given=bool(where.namespace)):
                 yield finding
         return
-    shards = SHARDS in features
     if isinstance(choice.backend, PostgresBackend):
         yield Finding("backend", f"postgres ({choice.why})")
         async for finding in examine_postgres(
-            choice.backend, where.namespace, name, timing, shards=shards
+            choice.backend, where.namespace, name, timing, features
         ):
             yield finding
         if FAST_FAILOVER in features:
@@ -118,9 +119,7 @@ async def _examine_backend(
             yield Finding("failover", NO_FAST_FAILOVER, Verdict.FAIL, remedy)
     elif isinstance(choice.backend, LocalBackend):
         yield Finding("backend", f"local, for the processes that use its file ({choice.why})")
-        async for finding in examine_local(
-            choice.backend, where.namespace, name, timing, shards=shards
-        ):
+        async for finding in examine_local(choice.backend, where.namespace, name, timing, features):
             yield finding
         if FAST_FAILOVER in features:
             yield lock_finding(provider_of(choice.backend).path)

@@ -3,6 +3,7 @@
 import statistics
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import suppress
 from enum import StrEnum
 from functools import partial
 
@@ -12,9 +13,12 @@ from aioleader._cli.lease_status import LeaseState, LeaseStatus
 from aioleader._cli.output import format_age, format_seconds
 from aioleader._cli.retries import TIMEOUT, probing
 from aioleader._cli.shard_status import ShardsStatus
+from aioleader._core.errors import BackendError
+from aioleader._core.lock_names import lock_lease_name
 from aioleader._core.names import printable
 from aioleader._core.record import Record
-from aioleader._core.shards.names import LeaseNames
+from aioleader._core.rights import HEARTBEAT, KEYS, SHARDS
+from aioleader._core.shards.names import LeaseNames, split_lease_name
 from aioleader._core.store import Listing, Store
 from aioleader._core.timing import Timing
 
@@ -60,16 +64,36 @@ def _shards_finding(name: str, listing: Listing) -> Finding:
     return Finding("shards", status.summary)
 
 
+async def with_detected_shards(store: Store, name: str, features: set[str]) -> set[str]:
+    """Add `--shards` to `features` if a set of shards has the name `name`, and no election does."""
+    table = LeaseNames(name).table
+    if features & {HEARTBEAT, KEYS, SHARDS} or not split_lease_name(table):
+        return features
+    read = partial(store.read, timeout=TIMEOUT)
+    with suppress(BackendError):  # An election's Role may read only its own Lease.
+        found = None if await probing(partial(read, name)) else await probing(partial(read, table))
+        if found and found.table is not None:
+            return features | {SHARDS}
+    return features
+
+
+def sample_lease(name: str, features: set[str]) -> str:
+    """The name of a Lease that the program would write."""
+    if SHARDS in features:
+        return LeaseNames(name).seat(0)
+    return lock_lease_name(name, "doctor") if KEYS in features else name
+
+
 async def lease_findings(
-    store: Store, name: str, timing: Timing, *, shards: bool
+    store: Store, name: str, timing: Timing, features: set[str]
 ) -> AsyncIterator[Finding]:
-    """Yield two results: who holds the Lease `name` (with `shards`, the status of the set of shards
-    of that name), and how long a read from the backend takes."""
+    """Yield who holds the Lease `name`, or the status of the shards of that name, and then how long
+    a read from the backend takes. Keyed locks have no lasting Lease to describe."""
     read = partial(store.read, name, timeout=TIMEOUT)
-    if shards:
+    if SHARDS in features:
         listing = await probing(partial(store.list, LeaseNames(name).watched, timeout=TIMEOUT))
         yield _shards_finding(name, listing)
-    else:
+    elif KEYS not in features:
         yield _lease_finding(await probing(read))
     yield await _round_trip(read, timing)
 

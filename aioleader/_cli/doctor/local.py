@@ -4,7 +4,7 @@ import os
 from collections.abc import AsyncIterator
 from pathlib import Path
 
-from aioleader._cli.doctor.findings import Finding, Verdict, lease_findings
+from aioleader._cli.doctor.findings import Finding, Verdict, lease_findings, with_detected_shards
 from aioleader._core.errors import BackendError
 from aioleader._core.timing import Timing
 from aioleader.backends import LocalBackend
@@ -14,7 +14,7 @@ from aioleader.backends._local.lock import create_lock
 
 
 async def examine_local(
-    backend: LocalBackend, namespace: str | None, name: str, timing: Timing, *, shards: bool
+    backend: LocalBackend, namespace: str | None, name: str, timing: Timing, features: set[str]
 ) -> AsyncIterator[Finding]:
     yield Finding("namespace", f"{namespace} (--namespace)" if namespace else "default")
     path = provider_of(backend).path
@@ -24,7 +24,8 @@ async def examine_local(
     LeaseFile(path).check()
     yield Finding("file", f"{path} is writable")
     async with provider_of(backend).open(namespace) as store:
-        async for finding in lease_findings(store, name, timing, shards=shards):
+        features = await with_detected_shards(store, name, features)
+        async for finding in lease_findings(store, name, timing, features):
             yield finding
 
 

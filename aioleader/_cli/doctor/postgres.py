@@ -7,7 +7,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from aioleader._aio import move_on_after
-from aioleader._cli.doctor.findings import Finding, Verdict, lease_findings
+from aioleader._cli.doctor.findings import Finding, Verdict, lease_findings, with_detected_shards
 from aioleader._cli.retries import TIMEOUT, retrying
 from aioleader._core.errors import BackendError
 from aioleader._core.timing import Timing
@@ -40,7 +40,7 @@ WHERE n.nspname = 'aioleader'
 
 
 async def examine_postgres(
-    backend: PostgresBackend, namespace: str | None, name: str, timing: Timing, *, shards: bool
+    backend: PostgresBackend, namespace: str | None, name: str, timing: Timing, features: set[str]
 ) -> AsyncIterator[Finding]:
     yield Finding("namespace", f"{namespace} (--namespace)" if namespace else "default")
     provider = provider_of(backend)
@@ -49,7 +49,8 @@ async def examine_postgres(
         for finding in findings:
             yield finding
         if all(finding.verdict is not Verdict.FAIL for finding in findings):
-            async for finding in lease_findings(store, name, timing, shards=shards):
+            features = await with_detected_shards(store, name, features)
+            async for finding in lease_findings(store, name, timing, features):
                 yield finding
 
 
