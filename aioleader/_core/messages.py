@@ -315,6 +315,15 @@ class Terminating:
     """This candidate's pod is being deleted."""
 
 
+@attrs.frozen
+class Draining:
+    """The web server takes no more connections, and is finishing its requests. So hand over, as for
+    `Terminating`, but keep following the Leases. The term ends with the reason `STOPPED`."""
+
+    has_successor: bool
+    """If true, end the term now and never acquire again. Otherwise wait for a replica to accept."""
+
+
 @attrs.frozen(eq=False)
 class Load:
     """The work of the shard or key `unit` wants its saved data. `SaveAnswered` says when it can be
@@ -384,6 +393,7 @@ Event = (
     | Invite
     | Checked
     | Terminating
+    | Draining
     | SetNote
     | UnitsEnded
     | UnitsFailing

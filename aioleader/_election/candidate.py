@@ -142,6 +142,14 @@ class Candidate(Participant["ElectionMachine"]):
         if self.driver:
             self.driver.feed_when_ready(Terminating())
 
+    async def hand_over(self) -> None:
+        from aioleader._core.messages import Draining
+
+        await self.changed.until(lambda: self.driver and not self.finished)
+        if self.driver:
+            # Followers write nothing, so only an invitation can show whether there is one.
+            self.driver.feed_when_ready(Draining(has_successor=False))
+
     async def resign(self, to: str | None = None) -> None:
         driver = self.driver
         if driver is None or (term := driver.terms.term) is None:

@@ -37,8 +37,6 @@ class Eligibility:
     ) -> None:
         self.answer: bool | None = None
         self.why_not = "its eligible= check has not answered yet"
-        self.is_overruled = False
-        """Set once the replica must never be eligible again, whatever the check says."""
         self.period, self._driver = period, driver
         key = (driver.store.location, driver.options.name, driver.options.identity, "eligible")
         self._check = UserCall(check, context, key)
@@ -69,8 +67,6 @@ class Eligibility:
 
     def _on_answer(self, why_not: str | None, error: Exception | None = None) -> None:
         """`why_not` is `None` if the replica is eligible."""
-        if self.is_overruled:
-            return
         name = self._driver.options.name
         if why_not is None and not self.answer:
             log.info("%s: this replica is eligible", name)

@@ -68,6 +68,11 @@ class Participant(Observer, ABC, Generic[M]):
     @abstractmethod
     def _already_running(self) -> UsageError: ...
 
+    @abstractmethod
+    async def hand_over(self) -> None:
+        """Have the work move to another replica as soon as there is one, because our web server is
+        shutting down. Keep following the Leases, so that requests can still be forwarded."""
+
     async def _after_run(self) -> None:
         """Called once this replica has left the election, and before `exit_on="loss"` ends the
         process. A subclass waits here for what must finish first, such as the user's listeners."""

@@ -1,7 +1,9 @@
 """What `ForwardToLeader` and `ForwardToOwner` share."""
 
+import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
+from contextlib import suppress
 from functools import partial
 from typing import NamedTuple, Self
 
@@ -12,10 +14,12 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from starlette.websockets import WebSocketClose
 
 from aioleader._aio import Tasks
+from aioleader._core.errors import LeadershipLost, LossReason
 from aioleader._core.names import printable
 from aioleader._core.record import Record
 from aioleader._election.election import Election
 from aioleader._log import LogLimiter, log
+from aioleader._runtime.process.signals import beside_servers_handler
 from aioleader.fastapi._authorities import Authorities
 from aioleader.fastapi._checks import participant_of, warn_if_never_started
 from aioleader.fastapi._connection import Address
@@ -29,6 +33,7 @@ _NO_ADDRESS = (
     "%s: cannot forward, as the holder %s gave no http or https address: give every replica its "
     "own address= in Election() or Shards()"
 )
+_SIGTERM = "%s: the web server got SIGTERM, so any work here moves once another replica can take it"
 _RAISED_LATE = "%s: the application raised an error after it had answered a forwarded request"
 
 
@@ -70,6 +75,29 @@ class Forwarder(ABC):
     def _has_seen_leases(self) -> bool:
         """Whether the backend has answered a read or list since the `Election` or `Shards`
         started."""
+
+    async def _serve_lifespan(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """Run the application's lifespan, and hand over when the server gets SIGTERM.
+
+        A server stops listening at SIGTERM, but ends the lifespan only after its slowest request.
+        If the handover waited for that, all requests that are forwarded here would fail meanwhile.
+        """
+        participant, signalled = self._participant, asyncio.Event()
+
+        async def hand_over_at_sigterm() -> None:
+            await signalled.wait()
+            if participant.options.handle_sigterm:
+                log.info(_SIGTERM, self._subject.name)
+                with suppress(LeadershipLost):
+                    stopped = LeadershipLost(LossReason.STOPPED)
+                    await participant.on_own_loop(participant.hand_over(), if_closed=stopped)
+
+        waiting = self._tasks.spawn(hand_over_at_sigterm())
+        try:
+            with beside_servers_handler(signalled.set):
+                await self._app(scope, receive, send)
+        finally:
+            waiting.cancel()
 
     async def _wait_while_starting(self) -> None:
         """Hold an HTTP request until the backend has first answered. The server takes requests at

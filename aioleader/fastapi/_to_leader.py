@@ -28,6 +28,10 @@ class ForwardToLeader(Forwarder):
     answer is 503 when no leader is known or its renewals have stopped, and 502 when it cannot be
     reached.
 
+    When the server gets SIGTERM, this also makes the leader hand over as soon as another replica
+    accepts, unless the election has `handle_sigterm=False`. Leader-only requests in flight then
+    have `shutdown_grace` to finish. A lone replica leads until its last request has finished.
+
     Args:
         app: The application, which serves all other paths, and these too on the leader.
         election: The election whose leader gets the requests.
@@ -50,6 +54,9 @@ class ForwardToLeader(Forwarder):
         self._prefixes = tuple(f"{path.rstrip('/')}/" for path in listed)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "lifespan":
+            await self._serve_lifespan(scope, receive, send)
+            return
         path = forwardable_path(scope)
         is_covered = path is not None and f"{path}/".startswith(self._prefixes)
         if is_covered:

@@ -26,7 +26,6 @@ from aioleader._core.errors import ConfigurationError
 from aioleader._core.names import quoted
 from aioleader._core.record import Record
 from aioleader._core.timing import backoff
-from aioleader._runtime.process.signals import beside_servers_handler
 from aioleader.fastapi._checks import check_shards
 from aioleader.fastapi._forward import Forwarder, Holder, forwardable_path, listed_paths
 from aioleader.fastapi._headers import ACCEPTED, RETRYABLE, forwarded_as
@@ -70,11 +69,8 @@ class ForwardToOwner(Forwarder):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         key = self._key_in(scope)
-        if scope["type"] == "lifespan" and self._replica.options.handle_sigterm:
-            # A server stops listening at SIGTERM, but ends the lifespan only after its slowest
-            # request. If the shards waited for that, nobody could serve their keys meanwhile.
-            with beside_servers_handler(self._replica.hand_over_early):
-                await self._app(scope, receive, send)
+        if scope["type"] == "lifespan":
+            await self._serve_lifespan(scope, receive, send)
         elif scope["type"] == "http" and forwarded_as(scope):
             await self._receive_forwarded(key, scope, receive, send)
         elif key is None or (scope["type"] == "websocket" and self._owns(key)):

@@ -8,15 +8,14 @@ from types import MappingProxyType
 
 from aioleader._aio import ReusableEvent
 from aioleader._core.errors import ConfigurationError, LossReason, UsageError
-from aioleader._core.messages import Checked
+from aioleader._core.messages import Draining
 from aioleader._core.names import quoted
 from aioleader._core.record import Record
 from aioleader._core.shards.keys import shard_of
 from aioleader._core.shards.masks import shards_in
 from aioleader._core.shards.member import Member, ShardOptions
-from aioleader._core.shards.status import Status
+from aioleader._core.shards.status import MemberState, Status
 from aioleader._features.standard import Features
-from aioleader._log import log
 from aioleader._runtime.driver import Driver
 from aioleader._runtime.memory import Memory
 from aioleader._runtime.options import Options
@@ -67,17 +66,20 @@ class Replica(Participant[Member]):
             driver.observers.append(self.keys)
             stack.push_async_callback(self.keys.source.aclose)
 
-    def hand_over_early(self) -> None:
-        """Give up all shards and take no more, but keep following who owns them, so that requests
-        can still be forwarded. With no other replica to take them, keep them."""
-        driver, status = self.driver, self.status()
-        if not (driver and status and status.members.keys() - {self.identity}):
-            return
-        log.info("%s: the web server got SIGTERM, so the shards move now", self.options.name)
-        if self.features.eligibility:
-            self.features.eligibility.is_overruled = True
-        driver.feed(Checked(eligible=False))
-        driver.step_down(LossReason.INELIGIBLE)
+    async def hand_over(self) -> None:
+        await self.changed.until(self._has_successor)
+        if self.driver:
+            self.driver.feed(Draining(has_successor=True))
+
+    def _has_successor(self) -> bool:
+        """Whether another replica could take our shards."""
+        status = self.status()
+        return any(
+            seat.count
+            and seat.state is not MemberState.LEAVING
+            and seat.record.spec.holder != self.identity
+            for seat in (status.seats if status else ())
+        )
 
     async def refresh(self) -> None:
         name = self.options.name

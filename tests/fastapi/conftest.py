@@ -1,4 +1,5 @@
 import asyncio
+import signal
 
 import pytest
 
@@ -26,3 +27,12 @@ def slow_start(monkeypatch):
         monkeypatch.setattr(Driver, "_start", start_slowly)
 
     return slow_start
+
+
+@pytest.fixture
+def server_signals():
+    """The signals that reach the web server's own handler of SIGTERM."""
+    received = []
+    before = signal.signal(signal.SIGTERM, lambda number, _: received.append(number))
+    yield received
+    signal.signal(signal.SIGTERM, before)

@@ -64,3 +64,17 @@ class Server(uvicorn.Server):
 
 def web_client(url):
     return httpx.AsyncClient(base_url=url, trust_env=False, verify=False, timeout=30)
+
+
+@contextlib.asynccontextmanager
+async def lifespan_of(app):
+    """Start and stop `app` as a server does."""
+    incoming, sent = asyncio.Queue(), asyncio.Queue()
+    task = asyncio.create_task(app({"type": "lifespan"}, incoming.get, sent.put))
+    incoming.put_nowait({"type": "lifespan.startup"})
+    await sent.get()
+    try:
+        yield
+    finally:
+        incoming.put_nowait({"type": "lifespan.shutdown"})
+        await task

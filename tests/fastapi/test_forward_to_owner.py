@@ -12,11 +12,11 @@ import httpx
 import pytest
 from fastapi import Depends, FastAPI, HTTPException, Request, Response
 
-from aioleader import ConfigurationError, Election, Term
+from aioleader import ConfigurationError, Election, LossReason, Term
 from aioleader.fastapi import ForwardToLeader, ForwardToOwner, require_owner, router
 from aioleader.fastapi._replay import RecordedRequest
 from aioleader.shards import Shards
-from tests.fastapi.serving import call, refusal, websocket
+from tests.fastapi.serving import call, lifespan_of, refusal, websocket
 from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.looptime
@@ -438,29 +438,6 @@ async def test_a_body_that_arrives_byte_by_byte_is_kept_in_one_piece():
     assert await request.from_start()() == {**await receive(), "body": b"x" * 1000}
 
 
-@contextlib.asynccontextmanager
-async def lifespan_of(app):
-    """Start and stop `app` as a server does."""
-    incoming, sent = asyncio.Queue(), asyncio.Queue()
-    task = asyncio.create_task(app({"type": "lifespan"}, incoming.get, sent.put))
-    incoming.put_nowait({"type": "lifespan.startup"})
-    await sent.get()
-    try:
-        yield
-    finally:
-        incoming.put_nowait({"type": "lifespan.shutdown"})
-        await task
-
-
-@pytest.fixture
-def server_signals():
-    """The signals that reach the web server's own handler of SIGTERM."""
-    received = []
-    before = signal.signal(signal.SIGTERM, lambda number, _: received.append(number))
-    yield received
-    signal.signal(signal.SIGTERM, before)
-
-
 @pytest.mark.parametrize("options", [{}, {"keys": lambda: KEYS}, {"eligible": lambda: True}])
 async def test_keys_move_at_sigterm_while_the_server_finishes_a_slow_request(
     server_signals, start, network, options
@@ -492,3 +469,45 @@ async def test_keys_stay_at_sigterm_with_no_other_replica_or_if_asked(
         signal.raise_signal(signal.SIGTERM)
         await asyncio.sleep(5)
         assert (bool(a.shards.owned), server_signals) == (True, [signal.SIGTERM])
+
+
+@pytest.mark.parametrize("options", [{}, {"keys": lambda: KEYS}, {"eligible": lambda: True}])
+async def test_a_replica_that_gets_sigterm_while_it_starts_keeps_no_shard(
+    server_signals, start, slow_start, options
+):
+    b = await start("b", **options)
+    slow_start(3)
+    a = await start("a", wait=0, **options)
+    async with lifespan_of(a.app):
+        signal.raise_signal(signal.SIGTERM)
+        await asyncio.sleep(60)
+        assert (len(b.shards.owned), a.shards.report().is_member) == (4, False)
+
+
+async def test_a_lone_replica_that_got_sigterm_stops_its_shards_once_another_joins(
+    server_signals, start, caplog
+):
+    caplog.set_level("INFO", "aioleader")
+    a = await start("a")
+    terms = list(a.shards.owned.values())
+    async with lifespan_of(a.app):
+        signal.raise_signal(signal.SIGTERM)
+        await asyncio.sleep(5)
+        b = await start("b")
+        assert len(b.shards.owned) == 4
+    assert {term.reason for term in terms} == {LossReason.STOPPED}
+    assert "giving up all shards: this replica is stopping" in caplog.text
+
+
+async def test_keys_stay_at_sigterm_if_the_only_other_replica_is_leaving(server_signals, start):
+    a, b = await start("a"), await start("b")
+    slow = asyncio.create_task(b.post(b.a_key(), params={"takes": 10}))
+    async with lifespan_of(b.app):
+        await asyncio.sleep(1)
+        signal.raise_signal(signal.SIGTERM)
+        await asyncio.sleep(1)
+        async with lifespan_of(a.app):
+            signal.raise_signal(signal.SIGTERM)
+            await slow
+            await asyncio.sleep(5)
+            assert len(a.shards.owned) == 4

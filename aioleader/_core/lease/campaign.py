@@ -152,7 +152,7 @@ class Campaign:
         """True if the last write met a conflict when a renewal was already due. The next renewal
         then carries no new saves: if writes with saves hang, it would hang too, and we would miss
         the deadline."""
-        self._stopped = False
+        self._stopped = self._draining = False
         self._stopped_in_lost_term = False  # We were stopped, and our term missed its deadline.
         self._departure: Departure | None = None
         # The time of the step in progress, and the actions that it has produced so far.
@@ -315,6 +315,11 @@ class Campaign:
                     self._on_step_down(LossReason.INELIGIBLE)
             case m.Terminating():
                 self._succession.terminating = self._inviter.open_to_anyone = True
+            case m.Draining(has_successor):
+                self._draining = self._succession.terminating = self._inviter.open_to_anyone = True
+                if has_successor:
+                    self._succession.has_withdrawn = True
+                    self._on_step_down(LossReason.RESIGNED)
             case m.SetNote(note):
                 self._writes.writer.note = note
             case m.OwnProcess(process):
@@ -441,7 +446,8 @@ class Campaign:
             # Safety rule (holder 5): no-release-during-cleanup
             self._term.role, self._term.ended_by = Role.STEPPING_DOWN, reason
             self._term.renew_until = self._now.time + self._timing.shutdown_grace
-            self._actions.append(m.End(reason, lost=False))
+            is_shutdown = self._draining and reason is LossReason.RESIGNED
+            self._actions.append(m.End(LossReason.STOPPED if is_shutdown else reason, lost=False))
             self._actions += self._inviter.on_term_ending(reason)
 
     def _see(self, record: Record | None, version: int, deleted: Record | None = None) -> None:

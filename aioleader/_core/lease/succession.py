@@ -33,6 +33,8 @@ class Succession:
     ) -> None:
         self.terminating = False
         """Whether this replica's pod is being deleted."""
+        self.has_withdrawn = False
+        """Once set, this replica is never eligible again, whatever its check says."""
         self.freed_at = -inf
         """When we last saw something that may have made the Lease free, such as a release."""
         self._view, self._takeover, self._step = view, takeover, timing.rank_step
@@ -47,7 +49,7 @@ class Succession:
 
     @property
     def eligible(self) -> bool:
-        return self._eligible_since < inf
+        return self._eligible_since < inf and not self.has_withdrawn
 
     @property
     def vacant_at(self) -> float:

@@ -114,6 +114,7 @@ class Member:
         self._checkpoints = CheckpointManager(options.names, options.count, timing, jitter)
         self._process: ProcessId | None = None
         self._last_check: m.Checked | None = None
+        self._draining: m.Draining | None = None
         self._back_off_until = -inf
         self._stopped = False
         self._steps = 0
@@ -294,6 +295,8 @@ class Member:
                 self._process = process
             case m.Checked():
                 self._last_check = event
+            case m.Draining():
+                self._draining = event
             case m.BackOff(seconds):
                 self._back_off_until = self._now.time + seconds
             case m.StepDown(LossReason.STOPPED):
@@ -394,6 +397,8 @@ class Member:
         """Campaign for a free Lease `NAME.seat-K` if we need one, and replay remembered events."""
         if self._seating.move_if_needed(self._now.time):
             self._step_campaign(m.OwnProcess(self._process))
+            if self._draining:
+                self._step_campaign(self._draining)
             if self._last_check:
                 self._step_campaign(self._last_check)
             if self._now.time < self._back_off_until:
