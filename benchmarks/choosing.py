@@ -54,7 +54,11 @@ def requests_with_ranks(arena, trials):
 
 
 def successor(arena, trials):
-    """The same processes swap again and again, and the pairs take turns."""
+    """The same processes swap again and again, and the pairs take turns.
+
+    Three pairs swap: with no ranks and with rank 0 by `resign()`, and with ranks 3 and 4 by
+    `resign(to=)`.
+    """
     samples = defaultdict(list)
     with contextlib.ExitStack() as stack:
         pairs = {

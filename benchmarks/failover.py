@@ -32,7 +32,10 @@ def can_run_pods():
 
 def crash_pods(arena, trials):
     """On a node with a cluster of its own. Each killed pod is replaced by a new one, since the
-    kubelet delays the restart of a container that keeps ending."""
+    kubelet delays the restart of a container that keeps ending.
+
+    The time of the kubelet's report is the arrival of its status write, from the audit log.
+    """
     if not can_run_pods():
         return {}
     with Node() as node:

@@ -15,7 +15,11 @@ _OPERATED = [{"operated": True}] * 2
 
 
 def jobs(arena, trials):
-    """One process times saves beside bare writes, and then the starts of a schedule's slots."""
+    """One process times saves beside bare writes, and then the starts of a schedule's slots.
+
+    Saves and bare writes to another Lease alternate, 30 ms apart and 20 times for each trial. Each
+    trial times two slots.
+    """
     leases = arena.new_lease(), arena.new_lease()
     with program("saves", arena.kubeconfig(OURS, "saves"), *leases, trials) as process:
         samples = json.loads(process.wait_for("^{", 60 + 10 * trials).text)
@@ -50,6 +54,7 @@ def _trigger(pair, trials):
 
 
 def runs_at_once(arena, trials):
+    """The clock of a `FakeCluster` is moved on by a day, so that all schedules fall due at once."""
     samples = {}
     for kind, counts in RUNS_AT_ONCE.items():
         for count in counts:

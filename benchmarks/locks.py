@@ -25,6 +25,9 @@ def _results(process):
 
 
 def lock_cost(arena, trials):
+    """One process alternates between 20 calls in a row, the same with `key=`, and 20 pairs of bare
+    writes. Each sample is the mean of such a run.
+    """
     with _start(arena, "uncontended", "cost") as process:
         return {f"lock/{kind}": times for kind, times in _results(process).items()}
 
@@ -46,5 +49,8 @@ def lock_turns(arena, trials):
 
 
 def lock_memory(arena, trials):
+    """Python's traced memory, after 1,000 calls that fill the caches, and without the connections'
+    TLS buffers.
+    """
     with _start(arena, "memory", "memory") as process:
         return {"lock/bytes a call": _results(process)["bytes"]}

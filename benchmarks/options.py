@@ -26,7 +26,11 @@ def options(arena, trials):
 
 
 def _handovers(arena, trials):
-    """The `handover` part, for pairs with each option beside plain ones."""
+    """The `handover` part, for pairs with each option beside plain ones.
+
+    With fast failover, each process has a pod with no kubelet behind it. The target allows a fifth
+    more than a plain handover, for the noise between two medians.
+    """
     samples = handover(arena, trials, (OURS, WITH_STATE, WITH_SCHEDULES, FAST))
     if not arena.cluster.requests(verb="watch", resource="pods"):
         raise RuntimeError("no follower watched a pod, so fast failover was not at work")

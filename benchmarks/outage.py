@@ -132,7 +132,11 @@ class Service:
 
 def outage(arena, trials):
     """All services go through the same outage. Each cure has one service that is left alone
-    meanwhile, and another whose leader is killed."""
+    meanwhile, and another whose leader is killed.
+
+    The outage lasts until the new server has accepted a replica's write. The first kill after the
+    outage comes 82 s after its start, and the successor is a replica that went through it.
+    """
     if not can_run_pods():
         return {}
     samples = defaultdict(list)

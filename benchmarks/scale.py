@@ -46,7 +46,11 @@ def unrelated_leases(arena, trials):
 
 
 def unrelated_writes(arena, trials):
-    """Each case runs in a busy namespace and in a quiet one at the same time."""
+    """Each case runs in a busy namespace and in a quiet one at the same time.
+
+    The server cannot leave the unrelated Leases out of a member's watch, since older seats have no
+    label. A script that only receives them and parses nothing takes about half of the member's CPU.
+    """
     samples = {}
     cases = [("idle_member", 16, ()), ("idle_elections", 5, (CHECKPOINT_LABEL,))]
     for measure, number, label in cases:

@@ -65,7 +65,10 @@ def _cpu(replicas):
 
 
 def routing(arena, trials):
-    """Clients post without a pause and never retry, while the replicas are replaced one by one."""
+    """Clients post without a pause and never retry, while the replicas are replaced one by one.
+
+    A replica gets requests as soon as it listens, and until half a second before its SIGTERM.
+    """
     samples = defaultdict(list)
     kubeconfig = arena.kubeconfig(OURS, "routed")
     arena.cluster.grant(arena.user(OURS, "routed"), [lease_rule("list")], arena.namespace)
