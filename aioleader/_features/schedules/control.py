@@ -82,7 +82,7 @@ class ScheduleControl:
         await self._schedules.send("resume", self._name)
 
     async def cancel(self) -> None:
-        """Cancel the run in progress, or else a pending retry, and give that run up.
+        """Cancel the run in progress, or else a pending retry or triggered run, and give it up.
 
         It does not wait for the run's cleanup. If there is no such run, it returns at once.
         """
