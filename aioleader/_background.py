@@ -38,11 +38,8 @@ class BackgroundThread:
     releases, and raises `SystemExit(143)` in the main thread.
 
     Args:
-        *elections: Anything that has `running()`, such as an `Election` or `Shards`. They are
-            entered in this order, and left in the reverse.
-
-    Raises:
-        ConfigurationError: There is none, or one has no `running()`.
+        *elections: One or more, such as an `Election` and a `Shards`. They are entered in this
+            order, and left in the reverse.
     """
 
     def __init__(self, *elections: Runnable) -> None:
@@ -57,12 +54,11 @@ class BackgroundThread:
         self._run: _Run | None = None
 
     def start(self) -> None:
-        """Begin to campaign, without waiting to lead. If it runs already, this does nothing.
+        """Join the elections, without waiting to lead. If it runs already, this does nothing.
 
         It runs until `stop()`, or else until the main thread ends, and may be started again.
 
         Raises:
-            ConfigurationError: The backend's settings are wrong, such as its kubeconfig.
             RuntimeError: This is gunicorn's master, or a child that was forked while it ran.
         """
         if _is_preloading_in_gunicorn():
@@ -88,7 +84,8 @@ class BackgroundThread:
     def stop(self) -> None:
         """Stop the work, wait for its cleanup and release. If it does not run, this does nothing.
 
-        Called from a job or a listener, it returns at once, since the release waits for those.
+        Called from a job or a listener, it returns at once, because it would otherwise wait for its
+        own caller.
         """
         if run := self._run:
             run.stopping = True

@@ -5,11 +5,15 @@ from typing import Self
 
 
 class AioleaderError(Exception):
-    """The root of every error that aioleader raises."""
+    """The base class of aioleader's own errors."""
 
 
 class ConfigurationError(AioleaderError, ValueError):
-    """An option, a name or a file is wrong. The message says how to fix it."""
+    """An option, a name or a file is wrong. The message says how to fix it.
+
+    Wrong arguments raise it at the call. Wrong settings of a backend, such as its kubeconfig, raise
+    it when an election or a component starts. Each function lists only its other causes.
+    """
 
 
 class Option(str):

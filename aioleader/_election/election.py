@@ -48,37 +48,32 @@ class Election:
         identity: This replica's name in the Lease. Default: the pod or host name, `_` and a
             random suffix that differs in each process.
         backend: Where the Lease is kept: a backend, a `postgresql://` URL, or `"kubernetes"`,
-            `"postgres"`, `"local"` or `"standalone"`. Default: `AIOLEADER_BACKEND`, else Kubernetes
-            in a pod, else local; but a deployed service, such as a container, must name one.
+            `"postgres"`, `"local"` or `"standalone"`. By default it is
+            [chosen from the environment](backends.md#the-default).
         namespace: The Lease's namespace. Default: the backend's.
         address: A URL of up to 1,024 characters at which others reach this replica while it leads.
         shutdown_grace: How long the Lease is renewed for work that is cleaning up after a voluntary
             stop, such as a shutdown or resignation.
-        exit_on: When to end the process, with status 1. By default, just before the Lease expires
-            if work is still running: a thread, a child process, or a task that blocks the loop
-            or has ignored its cancel. `"overrun"` ends it then if any work has not ended, even a
-            sleeping job, and even while C code holds the GIL. `"loss"` also ends it after any
-            involuntary loss, once the work has stopped. `"never"` lets stuck work run beside the
-            next leader. That is the default if nobody chose a backend and the local one is used.
+        exit_on: When to end the process, with status 1. By default, it ends just before the Lease
+            expires if a thread or a child process of the work still runs, or a task blocks the loop
+            or has ignored its cancel. With `"overrun"`, it ends at that moment if any work is left,
+            even a sleeping job, and even while C code holds the GIL. `"loss"` adds an exit after
+            every loss, once the work has stopped. `"never"` lets stuck work run beside the next
+            leader, and is the default when aioleader falls back to the local backend.
         handle_sigterm: Whether `run()`, `running()` and `leader()` answer SIGTERM by stopping the
             work, releasing and raising `SystemExit(143)`. They do so only on the main thread or
             in a `BackgroundThread`, and only where the signal has no handler yet.
-        fast_failover: Take over as soon as there is proof that the holder's process has ended,
-            and leave others such proof. In a pod it needs the rights to get and watch pods, and
-            adds a line to the termination log. Without proof, a replica waits as usual.
+        fast_failover: Take over as soon as there is proof that the holder's process has ended, and
+            let the others prove the same of this process.
         rank: Who takes a free Lease first. 0 is the first choice, as is a replica with no rank.
             Each further rank, up to 8, waits an eighth of `retry_period` longer.
         preempt_after: Ask a holder of a worse rank to resign, once this replica has been running
-            and eligible for so long during that holder's term. It needs `rank`. Default: never.
+            and eligible for this long during that holder's term. It needs `rank`. Default: never.
         eligible: A function, async or run in a thread, that says whether this replica may lead.
             It is asked each `retry_period`. An error, or no answer within that time, is a no. A
             replica acquires only after a yes, and a leader steps down after three noes in a row.
-        on_started_leading: See the method of this name.
-        on_stopped_leading: See the method of this name.
-        on_new_leader: See the method of this name.
-
-    Raises:
-        ConfigurationError: An option is wrong.
+        on_started_leading: A listener, as for the method of this name. So are `on_stopped_leading`
+            and `on_new_leader`.
     """
 
     def __init__(
@@ -141,8 +136,9 @@ class Election:
 
     @property
     def term(self) -> Term | None:
-        """The current term, or `None` unless this process leads. It checks the term's deadline, so
-        it is right even after the process was frozen."""
+        """The current term, or `None` unless this process leads. It is right even after the process
+        was frozen.
+        """
         if term := self._candidate.term:
             return term_of(term)
         driver = self._candidate.driver
@@ -154,8 +150,7 @@ class Election:
 
     @property
     def is_leader(self) -> bool:
-        """Whether this process leads. It checks the term's deadline, so it is right even after the
-        process was frozen."""
+        """Whether `term` is not `None`."""
         return self.term is not None
 
     @property
@@ -192,15 +187,14 @@ class Election:
     ) -> _Job | Callable[[_Job], _Job]:
         """Decorate `async def fn(term)` to run in every term, and be cancelled when it ends.
 
-        The tasks, threads and child processes that it starts are work too. A job that returns is
-        done for that term. One that raises is logged, and all that it started is stopped. A plain
-        `def` runs in a thread of its own, and should return once `term.stopping` is true.
+        A plain `def` runs in a thread of its own, and should return once `term.stopping` is true.
 
         Args:
             fn: The job. Leave it out to pass options: `@election.job(on_error="restart")`.
-            on_error: With `"resign"`, a failure ends the term: the process releases, stands back
-                so that another replica can lead, and then rejoins. With `"restart"`, the job
-                alone starts again, after 0.5 s, doubling to 30 s while it keeps failing.
+            on_error: What follows when the job raises. `"resign"` ends the term, and this replica
+                stays out of the election for a third of a lease duration, doubling to four
+                durations while the failures go on. `"restart"` starts only this job again, after
+                0.5 s, doubling to 30 s.
         """
         if on_error not in ("resign", "restart"):
             raise ConfigurationError(
@@ -227,20 +221,17 @@ class Election:
     ) -> Callable[[_Scheduled], _Scheduled]:
         """Decorate `async def fn(run)` to run on the leader at each slot of a timetable.
 
-        Each slot is recorded in the Lease before it starts, and one that is recorded as finished
-        never runs again. A run that raises or is cut short is tried again, with the same
-        `run.due`. A voluntary stop, such as a shutdown, waits for a run, for at most
-        `shutdown_grace`. No failure ends the term, and neither does `sys.exit()`. A plain `def`
-        runs in a thread of its own.
+        A plain `def` runs in a thread of its own.
 
         Args:
             cron: A cron expression, such as `"30 2 * * *"`.
             every: In place of `cron`, the time between slots, counted from the epoch.
             tz: The time zone of `cron`, such as `"Europe/Berlin"`. Default: UTC.
-            name: What the schedule is recorded under. Default: the function's name.
-            missed: For slots that passed with no leader, or during a run: `"latest"` runs once
-                for all of them, `"all"` runs each in order, and `"skip"` drops those that are
-                more than two lease durations late, also if a retry is that late.
+            name: The unique name under which the schedule is recorded. Default: the function's
+                name.
+            missed: For slots that passed with no leader, or during a run: `"latest"` runs once for
+                all of them, `"all"` runs each in order, and `"skip"` drops those that are more than
+                two lease durations late, and any retry that is as late.
             attempts: The most tries for one slot. With 1 it runs at most once. With more, a try
                 that is cut short by a voluntary stop, such as a shutdown, does not count.
             retry_delay: The pause after a run has raised, which doubles with each further failure.
@@ -249,9 +240,6 @@ class Election:
                 ends, and the failed slot gets one last try.
             timeout: Cancel a try that takes longer, and count it as a failure. The next try starts
                 only once it has ended, with all that it started.
-
-        Raises:
-            ConfigurationError: An option is wrong, or the name is taken.
         """
         return self._candidate.jobs.schedules.decorator(
             cron, every, tz, name, missed, attempts, retry_delay, timeout
@@ -295,10 +283,9 @@ class Election:
         return fn
 
     async def run(self) -> NoReturn:
-        """Campaign, and rejoin after each loss, until cancelled.
+        """Take part in the election, and rejoin after each loss, until cancelled.
 
         Raises:
-            ConfigurationError: The backend's settings are wrong, such as its kubeconfig.
             SystemExit: SIGTERM came; see `handle_sigterm`.
             AioleaderError: The election crashed, and its work has stopped.
         """
@@ -306,14 +293,10 @@ class Election:
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator["Election"]:
-        """Campaign in the background. This enters at once, and no loss cancels its body.
+        """Take part in the background. This enters at once, and no loss cancels its body.
 
-        Leaving stops the work, waits for its cleanup and releases the Lease. So does SIGTERM,
-        which then cancels the body.
-
-        Raises:
-            ConfigurationError: The backend's settings are wrong, such as its kubeconfig.
-            SystemExit: SIGTERM came; see `handle_sigterm`.
+        Leaving stops the work, waits for its cleanup and releases the Lease. So does SIGTERM, which
+        then cancels the body and raises `SystemExit`.
         """
         async with self._candidate.open_until_sigterm():
             yield self
@@ -347,15 +330,17 @@ class Election:
             yield term_of(term)
 
     async def resign(self, *, to: str | None = None) -> None:
-        """Stop the work, release, and stand back until another leads or a lease duration passes.
+        """Stop the work, release, and stay out of the election until another leads or a lease
+        duration passes.
 
-        It returns once the Lease is released, or the attempt has failed for 2 s. Called from
-        leader work, it returns at once. On a replica that holds no term it does nothing.
+        It returns once the Lease is released, or after trying for 2 s. Called from leader work, it
+        returns at once. On a replica that holds no term it does nothing.
 
         Args:
-            to: The identity or the pod's name of a successor. This replica then works on until
-                that one accepts, and from leader work the call returns only then. Standing back
-                then takes two retry periods at most. If `to` names this replica, nothing happens.
+            to: The identity or the pod's name of a successor. This replica then works on until that
+                one accepts, and from leader work the call returns only then. With a successor, it
+                stays out for two retry periods at most. If `to` names this replica, nothing
+                happens.
 
         Raises:
             TimeoutError: Nobody accepted within a quarter of `lease_duration`, or 1 s if that is
@@ -396,25 +381,21 @@ def leader(
 ) -> AbstractAsyncContextManager[Term]:
     """Wait until this process leads, run the block for that one term, and release.
 
-    The block is cancelled if the term ends first. Only one replica runs it at a time, but each gets
-    its turn, so it does not run just once. Leaving the block cancels the tasks that it left
-    running. The other options are those of `Election`.
+    The block is cancelled if the term ends first. The options that are not listed here are those of
+    `Election`.
 
     Args:
-        name: The Lease's name. Replicas that give the same name compete.
-        key: Makes this one lock of many under `name`, such as one for each customer. It is any
-            string or integer, and 42 is the same key as `"42"`. Its Lease is deleted after use, so
-            the term has no checkpoints. It needs the Role that `aioleader rbac NAME --keys` prints.
-        acquire_timeout: How long to wait for the term. It does not bound the block. With 0, make
-            one attempt, and give up if the Lease is held. If its holder seems to have crashed,
-            the call waits for up to one more `lease_duration`, and then takes over.
+        key: Gives each string or integer a lock of its own under `name`. 42 is the same key as
+            `"42"`. Its Lease is deleted after use, so the term has no checkpoints.
+        acquire_timeout: How long to wait for the term. With 0, make one attempt, and give up if the
+            Lease is held. If the holder seems to have crashed, the call waits for up to one more
+            `lease_duration`, and then takes over.
 
     Raises:
         LeadershipLost: The term ended before the block did.
         TimeoutError: `acquire_timeout` passed, and the Lease was not free for this call.
         BackendError: `acquire_timeout` passed while the backend could not be asked, or the backend
             refused this process for a whole `renew_deadline`.
-        ConfigurationError: An option is wrong.
         RuntimeError: This task is already inside `leader()` for the same Lease.
     """
     options = dict(locals())  # The signature lists them, so that editors can offer them.

@@ -10,12 +10,13 @@ from aioleader._core.errors import BackendError
 
 @attrs.frozen(kw_only=True)
 class JobReport:
-    """One job or schedule, as this replica knows it. Unknown is `None`.
+    """One job or schedule, as this replica knows it. What it does not know is `None`.
 
-    All replicas of an election report the same about a schedule, except for `state` and `error`.
-    For `Shards` it sums up the shards that this replica owns. It has the most urgent `state`, the
-    most `failures` with their `error`, the latest run and failure, the earliest `running_since`,
-    and the earliest `next_run` and `next_retry`.
+    The attributes from `last_run` on are only for schedules. All replicas of an election report the
+    same about a schedule, except for `state` and `error`. For `Shards`, one report combines the
+    shards or keys that this replica owns: it has the most urgent `state`, the most `failures` with
+    their `error`, the latest run and failure, the earliest `running_since`, and the earliest
+    `next_run` and `next_retry`.
 
     Attributes:
         state: `"idle"` while this replica does not lead, `"running"`, `"waiting"` for the next
@@ -25,13 +26,13 @@ class JobReport:
         failures: How often in a row it has failed. A job counts on this replica, and starts afresh
             once it has returned or has run for a minute. A schedule counts the tries that raised or
             timed out on any replica, since a run last succeeded.
-        error: What it last raised on this replica. For a stalled schedule, on every replica, the
-            cause and the remedy.
-        last_run: For a schedule, the `due` of the last run that any replica started.
-        last_success: For a schedule, when a run on any replica last finished without an error.
-        next_run: For a schedule that is not paused, the first slot that is not started yet, or the
-            time of a retry if that is later. If it is long past, the schedule is overdue.
-        next_retry: For a schedule whose run has failed, when that is to be tried again.
+        error: What it last raised on this replica. For a stalled schedule, every replica has an
+            error here that names the cause and the remedy.
+        last_run: The `due` of the last run that any replica started.
+        last_success: When a run on any replica last finished without an error.
+        next_run: Unless the schedule is paused, the first slot that is not started yet, or the time
+            of a retry if that is later. If it is long past, the schedule is overdue.
+        next_retry: When a run that has failed is to be tried again.
         paused: Whether the schedule is paused.
         paused_since: When it was paused.
         running_since: When the try in progress started. After a crash of its replica, this stays
@@ -73,7 +74,7 @@ class ReplicaReport:
 
 @attrs.frozen(kw_only=True)
 class Report(ReplicaReport):
-    """What this replica knows of its election at one moment. Unknown is `None`.
+    """What this replica knows of its election at one moment. What it does not know is `None`.
 
     Attributes:
         name: The Lease's name.
@@ -87,8 +88,8 @@ class Report(ReplicaReport):
         error: The latest failure, for as long as the backend fails.
         healthy: False when a restart would help: work runs on past the Lease's expiry, or the
             election has crashed. An outage of the backend leaves it true.
-        jobs: Each job and schedule, by name. It is left out of equality, so a change in it alone
-            is no change for `Election.changes()`.
+        jobs: Each job and schedule, by name. Comparing two reports ignores it, so
+            `Election.changes()` does not yield for a change in it alone.
     """
 
     is_leader: bool = False

@@ -55,7 +55,7 @@ class Provider(ABC):
 
 
 class Backend(ABC):
-    """The type of all backends, for annotations. Its protocol is private, so do not subclass it.
+    """The type of all backends, for annotations. Its methods are private, so do not subclass it.
 
     One backend serves many elections and components. It opens with its first user, closes with
     its last, and can open again.

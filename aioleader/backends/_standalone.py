@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 
 class StandaloneBackend(Backend):
-    """Election switched off: every candidate leads at once, as the holder `standalone`.
+    """Switches the election off: every candidate leads at once, as the holder `standalone`.
 
     Its terms never run out, and it excludes nobody. Its tokens come from the wall clock, so they
     rise across restarts. It ignores `exit_on`, `rank` and `preempt_after`.

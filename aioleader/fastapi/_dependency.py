@@ -34,12 +34,9 @@ def require_leader(election: Election) -> Callable[..., Awaitable[Term]]:
     """A dependency for leader-only routes: `term: Term = Depends(require_leader(election))`.
 
     A follower answers 503 at once, with `Retry-After` and the leader's identity. On the leader, the
-    Lease is not released before the HTTP request has ended, including its response and background
-    tasks. A shutdown or resignation lets the request finish, within `shutdown_grace`, unless it is
-    a stream or a WebSocket. A loss of leadership cancels it, and it is answered 500.
-
-    Raises:
-        ConfigurationError: `election` is not an `Election`.
+    request is part of the term's work, including its response and background tasks. So a shutdown
+    or resignation lets it finish, within `shutdown_grace`, unless it is a stream or a WebSocket. A
+    loss cancels it, and it is answered 500.
     """
     check_election(election, "require_leader")
 
@@ -55,20 +52,11 @@ def require_leader(election: Election) -> Callable[..., Awaitable[Term]]:
 
 
 def require_owner(shards: Shards, parameter: str) -> Callable[..., Awaitable[Term]]:
-    """A dependency for routes that must run on a key's owner, as in
-    `term: Term = Depends(require_owner(shards, "tenant"))`.
+    """Like `require_leader`, for routes that must run on a key's owner.
 
-    On the owner, the handler gets `shards.term_for(key)`. A move of the key to another replica
-    waits for the HTTP request to finish, within `shutdown_grace`; a stream or a WebSocket is
-    cancelled instead. If this replica loses the key, the request is cancelled and answered 500.
-    Any other replica answers 503 at once, with `Retry-After` and the owner's identity.
-
-    Args:
-        shards: The shards that the keys are spread over.
-        parameter: The name of the route's path parameter that holds the key.
-
-    Raises:
-        ConfigurationError: An argument is wrong; or, in a request, the route has no `parameter`.
+    `parameter` names the route's path parameter that holds the key, and the handler gets
+    `shards.term_for(key)`. A move of the key waits for the request, as a shutdown does. A request
+    to a route without that parameter raises `ConfigurationError`.
     """
     check_shards(shards, "require_owner")
     if not (isinstance(parameter, str) and parameter.isidentifier()):

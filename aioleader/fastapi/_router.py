@@ -86,17 +86,13 @@ class ShardsReport(ReplicaReport):
 def router(election: Election | Shards, *, show_address: bool = False) -> APIRouter:
     """The status routes of `election`, for `app.include_router()`.
 
-    Each answers with the report as JSON. `GET /leader` is always 200, `/leader/healthz` is 503
-    when a restart would help, and `/leader/active` is 503 on every replica but the leader. For
-    `Shards` it is 503 on a replica that owns none.
+    Each answers with the report as JSON. `GET /leader` is always 200, `/leader/healthz` is 503 when
+    a restart would help, and `/leader/active` is 503 on every replica but the leader. For `Shards`,
+    `/leader/active` is 503 on a replica that owns no shard.
 
     Args:
-        election: What to report on.
         show_address: Whether to show the leader's `address`. The routes ask for no credentials,
             so by default it is null. The report of `Shards` has no addresses.
-
-    Raises:
-        ConfigurationError: `show_address` is not a bool.
     """
     if not isinstance(show_address, bool):  # The string "false" would count as true.
         raise ConfigurationError(f"show_address={quoted(show_address)} must be True or False")

@@ -23,22 +23,13 @@ _MISDIRECTED = (
 class ForwardToLeader(Forwarder):
     """ASGI middleware with which a follower passes requests on to the holder's `address`.
 
-    Add it with `app.add_middleware(ForwardToLeader, election=election, paths=["/orders"])`.
-    Bodies are streamed both ways. A request makes one hop at most and is never sent twice. The
-    answer is 503 when no leader is known or its renewals have stopped, and 502 when it cannot be
-    reached.
+    Bodies are streamed both ways. A request makes one hop at most and is never sent twice.
 
-    When the server gets SIGTERM, this also makes the leader hand over as soon as another replica
-    accepts, unless the election has `handle_sigterm=False`. Leader-only requests in flight then
-    have `shutdown_grace` to finish. A lone replica leads until its last request has finished.
+    It also makes the leader
+    [hand over as soon as the server gets SIGTERM](fastapi.md#handing-over-at-sigterm).
 
     Args:
-        app: The application, which serves all other paths, and these too on the leader.
-        election: The election whose leader gets the requests.
         paths: The paths to forward. Each covers all below it too: `/orders` covers `/orders/7`.
-
-    Raises:
-        ConfigurationError: `paths` is wrong, or `election` is not an `Election`.
     """
 
     def __init__(self, app: ASGIApp, *, election: Election, paths: Iterable[str]) -> None:

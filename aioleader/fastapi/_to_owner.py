@@ -43,22 +43,15 @@ _NO_OWNER = Failure("the key has no owner")
 class ForwardToOwner(Forwarder):
     """ASGI middleware that passes each request on to the `address` of the owner of its key.
 
-    Add it with `app.add_middleware(ForwardToOwner, shards=shards, paths=["/tenants/{key}"])`.
-    While the key has no owner that takes the request, as during a move, the request waits for up
-    to a `retry_period`, and is then answered 503. It is sent again only if it has not run. The
-    answer is 502 if the owner stops answering once it has the request.
-
-    When the server gets SIGTERM, this also makes the shards move to the other replicas at once,
-    unless they have `handle_sigterm=False`.
+    While the key has no owner that takes the request, as during a move, the request waits for up to
+    a `retry_period`, and is then answered 503. This middleware also makes the shards
+    [move as soon as the server gets SIGTERM](fastapi.md#handing-over-at-sigterm).
 
     Args:
-        app: The application, which serves all other paths, and these too on the key's owner.
-        shards: The shards that the keys are spread over.
-        paths: Patterns as for a route, each with the parameter `{key}`. Each covers itself and all
-            below it. A converter, as in `{key:int}` or `{key:path}`, must be that of the route.
-
-    Raises:
-        ConfigurationError: `paths` is wrong, or `shards` is not a `Shards`.
+        paths: Patterns as for a route, each with the parameter `{key}`. Each covers all below it
+            too, and if several cover a request, the longest gives the key. Give `{key}` the route's
+            converter, as in `{key:int}`, so that `007` and `7` are one key. An annotation such as
+            `customer: int` is not a converter.
     """
 
     def __init__(self, app: ASGIApp, *, shards: Shards, paths: Iterable[str]) -> None:

@@ -35,8 +35,8 @@ many seconds."""
 class NodeHeartbeat(Component):
     """Renews the Lease of one Node in `kube-node-lease`.
 
-    `async with` beats in the background, at once and then each `interval`. No failure ends
-    that loop. Leaving the block stops the beats, and lets the Lease expire.
+    Inside `async with`, it sends a *beat*, which is one renewal, at once and then each `interval`,
+    whatever fails. Leaving the block stops the beats, and lets the Lease expire.
 
     Args:
         node: The Node's name.
@@ -44,9 +44,6 @@ class NodeHeartbeat(Component):
         interval: The time between beats. Default: a quarter of `lease_duration`.
         update_attempts: How many updates a beat sends before it fails.
         backend: The cluster. Default: the one that `backend="kubernetes"` gives an election.
-
-    Raises:
-        ConfigurationError: An option is wrong, or, on entry, the backend's settings are.
     """
 
     def __init__(
@@ -107,7 +104,6 @@ class NodeHeartbeat(Component):
 
         Raises:
             BackendError: Every attempt failed, or the Node has been deleted.
-            ConfigurationError: The backend's settings are wrong, such as its kubeconfig.
         """
         async with self._lock:
             try:

@@ -32,10 +32,9 @@ _USER = "The election of a LeaderLabel"
 class LeaderLabel(Component):
     """Keeps the label `key=true` on the leader's pod, and off the others that match `selector`.
 
-    Enter it with `async with` on every replica, beside `election.running()`. It enters at once
-    and works in the background. A leader that steps down, or leaves the block, removes its label
-    before the Lease is released. One whose pod is being deleted hands over to any replica that
-    accepts, without waiting for SIGTERM, and works on if none does.
+    Enter it with `async with` on every replica, beside `election.running()`. It enters at once and
+    works in the background. A leader that steps down, or leaves the block, removes its label before
+    the Lease is released.
 
     Args:
         election: The election to follow. Its backend must be Kubernetes.
@@ -43,9 +42,6 @@ class LeaderLabel(Component):
         key: The label's key. Give each election its own.
         pod: This process's pod. Default: `POD_NAME`, else the host name.
         namespace: The pods' namespace. Default: the Lease's.
-
-    Raises:
-        ConfigurationError: An option is wrong, or the election's backend is not Kubernetes.
     """
 
     def __init__(

@@ -23,14 +23,10 @@ _registered: WeakKeyDictionary[CollectorRegistry, Metrics] = WeakKeyDictionary()
 
 
 def instrument(election: Election | Shards, registry: CollectorRegistry = REGISTRY) -> None:
-    """Export the metrics of `election`, with its Lease's name as the label `name`.
+    """Export the metrics of `election` from now on, with its name as the label `name`.
 
-    A registry takes any number of elections. Those of one name share their series, and a second
-    call for the same election changes nothing. The registry keeps no election alive.
-
-    Args:
-        election: What to measure, from now on. For `Shards`, the label is their name.
-        registry: Where the metrics go. Default: prometheus_client's own.
+    A registry takes any number of elections, and keeps none of them alive. Those of one name share
+    their series, and a second call for the same election changes nothing.
     """
     with lock:
         if registry not in _registered:

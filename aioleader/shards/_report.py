@@ -13,8 +13,7 @@ class Owner:
 
     Attributes:
         identity: Its identity.
-        address: Its `address`, if it gave one and its renewals are arriving. A dead pod's address
-            passes to another pod, so look it up for each use.
+        address: Its `address`, on the same conditions as `Report.address`.
     """
 
     identity: str
@@ -23,14 +22,14 @@ class Owner:
 
 @attrs.frozen(kw_only=True)
 class ShardsReport(ReplicaReport):
-    """What this replica knows of its shards at one moment. Unknown is `None`.
+    """What this replica knows of its shards at one moment. What it does not know is `None`.
 
     Attributes:
         name: The name of the shards.
         identity: This replica's identity.
         count: The number of shards that this replica was given.
         active_count: The number of shards that the replicas are using now. While it differs from
-            `count`, this replica stands by.
+            `count`, this replica gets no shards.
         is_member: Whether this replica holds a seat (its own Lease), and is not giving it up.
         owned: This replica's shards, in order.
         members: How many shards each replica has, by identity. Empty if that is unknown.
@@ -41,14 +40,14 @@ class ShardsReport(ReplicaReport):
             the expiry of this replica's Lease, or aioleader has crashed. An outage of the backend
             leaves it true.
         eligible: The last answer of this replica's `eligible` check. True if it has none.
-        jobs: Each job and schedule by name, summed up over this replica's shards or keys. It is
-            left out of equality.
+        jobs: Each job and schedule by name, for all of this replica's shards or keys together.
+            Comparing two reports ignores it, and `failing` too.
         failing: Each key or shard of this replica on which a job or schedule is failing, with the
-            report of the one that has failed most often in a row. It is left out of equality.
+            report of the one that has failed most often in a row.
         keys_listed: How many keys `keys` last returned. `None` before its first valid list.
         keys_owned: How many of them this replica works on. `None` without `keys=`.
-        keys_error: Why the latest call of `keys` gave no list: what it raised, a `TimeoutError`,
-            or a `ConfigurationError` for a list that was refused. The last list stays in force.
+        keys_error: Why the latest call of `keys` gave no list: the error that `refresh()` would
+            raise.
     """
 
     count: int

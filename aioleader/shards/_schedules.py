@@ -24,7 +24,7 @@ class ShardScheduleControl:
         self._replica, self._schedules, self._name = replica, schedules, name
 
     async def trigger(self, unit: int | str, /, *, due: datetime | None = None) -> None:
-        """Add one run for the shard or key `unit`. Returns once its owner has recorded that."""
+        """Add one run for the shard or key `unit`."""
         self._check_unit(unit)
         await self._schedules.send("trigger", self._name, unit, due)
 
@@ -33,11 +33,11 @@ class ShardScheduleControl:
         await self._schedules.send("pause", self._name)
 
     async def resume(self) -> None:
-        """End a pause for all shards or keys. `missed=` decides which missed runs are made up."""
+        """End a pause for all shards or keys."""
         await self._schedules.send("resume", self._name)
 
     async def cancel(self, unit: int | str, /) -> None:
-        """Cancel and give up the run in progress, or pending retry, of the shard or key `unit`."""
+        """Cancel the run of the shard or key `unit`."""
         self._check_unit(unit)
         await self._schedules.send("cancel", self._name, unit)
 

@@ -37,9 +37,9 @@ _Keys = Iterable[str] | AsyncIterable[str]
 class Shards:
     """One replica's part in `count` shards, which are spread evenly over all replicas.
 
-    Making one does no I/O and needs no event loop. The options that are not listed here are those
-    of `Election`. They apply to the replica's *seat*: its own Lease, through which it holds all its
-    shards. The properties, and the methods that do no I/O, work from any thread.
+    The options that are not listed here are those of `Election`. They apply to the replica's
+    *seat*: its own Lease, through which it holds all its shards. Making one does no I/O. Nor do its
+    properties, its lookups and `report`, which work from any thread.
 
     Args:
         name: Replicas that give the same name share the shards. Their Leases start with it, so it
@@ -47,16 +47,11 @@ class Shards:
         count: The number of shards, from 1 to 4,096. They are numbered from 0.
         keys: A function, async or run in a thread, that returns the keys to work on, such as the
             ids of all tenants: up to 100,000 strings of up to 1,024 characters. Jobs and schedules
-            then run for each key, on the owner of its shard, and each key has its own checkpoints.
-            A replica takes no shard until `keys` has returned a list. If a later call raises, hangs
-            or returns a bad list, the last list stays in force.
+            then run for each key instead of each shard.
         keys_every: The time between two calls of `keys`.
         settle: How long a new replica waits before it takes shards from running ones, so that a
             rollout or a crash loop moves few. It gets shards that have no owner at once. Default:
             `lease_duration`.
-
-    Raises:
-        ConfigurationError: An option is wrong.
     """
 
     def __init__(
@@ -135,21 +130,12 @@ class Shards:
 
         It is the first 8 bytes of the key's SHA-256, as a big-endian number, modulo `count`. A
         `str` is hashed as UTF-8, and an `int` as its decimal text, so `7` and `"7"` go together.
-
-        Raises:
-            ConfigurationError: `key` is of another type.
         """
         return shard_of(key, self.count)
 
     def owner(self, shard: int) -> Owner | None:
-        """Who has `shard`, as far as this replica knows. It does no I/O.
-
-        `None` if nobody does, if that is unknown, or while the other replicas use a different
-        number of shards. The answer may be out of date, so a replica that receives a forwarded HTTP
-        request should check its own `owned`.
-
-        Raises:
-            ConfigurationError: There is no such shard.
+        """Like `owner_of`, for a shard's number. But it is `None` while the other replicas use a
+        different number of shards.
         """
         if type(shard) is not int or not 0 <= shard < self.count:
             raise ConfigurationError(
@@ -159,55 +145,47 @@ class Shards:
         return self._replica.owner(shard)
 
     def term_for(self, key: str | bytes | int) -> Term | None:
-        """The term under which this replica owns `key`, or `None` if it does not. It does no I/O.
+        """The term under which this replica owns `key`, or `None` if it does not.
 
         Without `keys=` it is the term of the key's shard. With `keys=` it is the key's own, also
         for a key that is not listed. A `load` or `save` for such a key first refreshes the list,
         and raises `ConfigurationError` if the key is still missing.
 
-        Raises:
-            ConfigurationError: `key` is of another type, or with `keys=` is bytes but not UTF-8.
+        With `keys=`, a key in bytes must be UTF-8.
         """
         self._replica.note_look_at_ownership()
         return self._replica.term_for(key)
 
     def owner_of(self, key: str | bytes | int) -> Owner | None:
-        """Who has `key`, listed or not, as far as this replica knows. It does no I/O.
+        """Who has `key`, listed or not, as far as this replica knows.
 
-        `None` if nobody does, or if that is unknown. It also works while the other replicas use a
-        different number of shards. The answer may be out of date, so a replica that receives a
-        forwarded HTTP request should check its own `term_for`.
-
-        Raises:
-            ConfigurationError: `key` is of another type.
+        `None` if nobody does, or if that is unknown. The answer may be out of date, so a replica
+        that receives a forwarded HTTP request should check its own `term_for`.
         """
         return self._replica.owner_of(key)
 
     async def refresh(self) -> None:
         """Call `keys` now, and return once this replica has started the new keys that it owns.
 
-        Other replicas see a change at their own next call, within `keys_every`. It may be awaited
-        on any event loop, so sync code can pass it to `asyncio.run`.
+        It may be awaited on any event loop, so sync code can pass it to `asyncio.run`.
 
         Raises:
-            Exception: Whatever `keys` raised; `TimeoutError` if it hung; or `ConfigurationError`
-                if its list was refused. The last list stays in force.
+            Exception: Whatever `keys` raised; `TimeoutError` if it hung; or `ConfigurationError` if
+                its list was refused.
             RuntimeError: There is no `keys=`, or the shards are not running.
         """
         await self._replica.on_own_loop(self._replica.refresh(), LeadershipLost(LossReason.STOPPED))
 
     def report(self) -> ShardsReport:
-        """What this replica knows now. It does no I/O."""
+        """What this replica knows now."""
         return self._replica.report()
 
     def job(self, fn: _Job) -> _Job:
         """Decorate `async def fn(shard, term)` to run for each shard that this replica owns.
 
-        With `keys=` it is `fn(key, term)`, and runs for each listed key of those shards. The job is
-        cancelled when this replica stops owning that shard or key, which ends `term`. One that
-        returns is done for that term. One that raises is logged and starts again for that shard or
-        key alone, after 0.5 s, doubling to 30 s. A plain `def` gets a thread for each, and should
-        return once `term.stopping` is true.
+        With `keys=` it is `fn(key, term)`, and runs for each listed key of those shards. It is
+        cancelled when this replica stops owning that shard or key. Otherwise it is like
+        `Election.job` with `on_error="restart"`, for each shard or key alone.
         """
         self._replica.jobs.add_function(fn, restarts=True)
         return fn
@@ -226,13 +204,8 @@ class Shards:
     ) -> Callable[[_Scheduled], _Scheduled]:
         """Decorate `async def fn(shard, run)` to run for each shard at each slot of a timetable.
 
-        With `keys=` it is `fn(key, run)`, and runs for each key. The options and the guarantees
-        are those of `Election.schedule`. Each shard or key has its own saved progress, which moves
-        with it to its next owner. Moving a shard waits for a run in progress, for at most
-        `shutdown_grace`.
-
-        Raises:
-            ConfigurationError: An option is wrong, or the name is taken.
+        With `keys=` it is `fn(key, run)`, and runs for each key. Each shard or key has its own
+        saved progress, which moves with it. Otherwise it is like `Election.schedule`.
         """
         return self._replica.jobs.schedules.decorator(
             cron, every, tz, name, missed, attempts, retry_delay, timeout
@@ -244,41 +217,23 @@ class Shards:
         return Controls(self._replica.jobs.schedules, partial(ShardScheduleControl, self._replica))
 
     def around_runs(self, factory: _Wrapper) -> _Wrapper:
-        """Run each try of each schedule inside `async with factory(name, run):`, as
-        `Election.around_runs` does."""
+        """Wrap each try of each schedule, as `Election.around_runs` does."""
         self._replica.jobs.schedules.add_wrapper(factory)
         return factory
 
     async def run(self) -> NoReturn:
-        """Share the shards until cancelled. A replica that loses its own Lease joins again.
-
-        Raises:
-            ConfigurationError: The backend's settings are wrong, such as its kubeconfig.
-            SystemExit: SIGTERM came; see `handle_sigterm`.
-            AioleaderError: aioleader crashed, and the work has stopped.
-        """
+        """Share the shards until cancelled. It rejoins and raises as `Election.run` does."""
         await self._replica.run()
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator["Shards"]:
-        """Share the shards in the background. This enters at once, and no loss cancels its body.
-
-        Leaving stops the work, and passes each shard on as soon as its cleanup has ended. So does
-        SIGTERM, which then cancels the body.
-
-        Raises:
-            ConfigurationError: The backend's settings are wrong, such as its kubeconfig.
-            SystemExit: SIGTERM came; see `handle_sigterm`.
-        """
+        """Share the shards in the background, like `Election.running`."""
         async with self._replica.open_until_sigterm():
             yield self
 
     @asynccontextmanager
     async def lifespan(self, app: object = None) -> AsyncIterator[None]:
-        """`running()` as an ASGI lifespan: `FastAPI(lifespan=shards.lifespan)`.
-
-        It leaves SIGTERM to the server.
-        """
+        """`running()` as an ASGI lifespan, like `Election.lifespan`."""
         async with self._replica.open():
             yield
 

@@ -26,12 +26,12 @@ from aioleader.testing._proofs import Deaths, FakeProofs
 
 
 class FakeCluster(Backend):
-    """A backend in memory, on which the real election runs. Pass it as `backend=`.
+    """A backend in memory, for tests.
 
-    It works on virtual time, and its methods may be called from any thread. The faults work on
-    `Shards` as on an election. `exit_on` is ignored, as it would end the test runner. Give each
-    `leader()` call that plays a replica its own `identity`, or the calls queue as in one process.
-    The other backends wait on real files and sockets, so do not use virtual time with those.
+    Its methods may be called from any thread. The faults work on `Shards` as on an election.
+    `exit_on` is ignored, as it would end the test runner. Give each `leader()` call that plays a
+    replica its own `identity`, or the calls queue as in one process. Only this backend works on
+    virtual time, since the others wait on real files and sockets.
     """
 
     def __init__(self) -> None:
@@ -49,10 +49,8 @@ class FakeCluster(Backend):
         return datetime.fromtimestamp(self._fake.wall_clock.now(), UTC)
 
     def set_time(self, moment: datetime) -> None:
-        """Set the time of day that schedules go by. No time passes for terms or for sleeps.
-
-        Raises:
-            ConfigurationError: `moment` has no time zone.
+        """Set the time of day that schedules go by. `moment` needs a time zone. No time passes for
+        terms or for sleeps.
         """
         if not isinstance(moment, datetime) or moment.utcoffset() is None:
             raise ConfigurationError(
@@ -66,8 +64,7 @@ class FakeCluster(Backend):
         return (record.spec.holder or None) if record else None
 
     def cut_off(self, candidate: Election | Shards | str) -> None:
-        """Cut an election, or an identity, off from the cluster. A leader finds out as it would
-        in production: its term ends at the deadline, and another begins after the expiry."""
+        """Cut an election, or an identity, off from the cluster, as a network fault would."""
         self._fake.cut_off.add(_identity(candidate))
 
     def heal(self, candidate: Election | Shards | str) -> None:
@@ -76,28 +73,24 @@ class FakeCluster(Backend):
         self._fake.deaths.notify_all()
 
     def kill(self, candidate: Election | Shards | str) -> None:
-        """Crash an election, or an identity. Its work is cancelled, nothing more of it reaches the
-        cluster, and another leads after the expiry, or 10 ms later if both have `fast_failover`.
-        To start it again, leave its `running()` block or cancel its `run()`, and enter anew.
+        """Crash a running election, or identity. Its work is cancelled, nothing more of it reaches
+        the cluster, and another leads after the expiry, or 10 ms later if both have
+        `fast_failover`. To start it again, leave its `running()` block or cancel its `run()`, and
+        enter anew.
 
         Unlike in a real crash, `finally` clauses run up to their first `await`, threads run on, and
         a `leader()` or `lead()` block raises `LeadershipLost`. No listener is called.
-
-        Raises:
-            ConfigurationError: No such candidate is running on this cluster.
         """
         for process in self._running(candidate):
             process.kill()
 
     def freeze(self, candidate: Election | Shards | str) -> None:
-        """Pause an election, or an identity, until `thaw` or until it is stopped. It neither renews
-        nor notices anything, and its jobs and scheduled runs are paused, while its clock runs on.
+        """Pause a running election, or identity, until `thaw` or until it is stopped. It neither
+        renews nor notices anything, and its jobs and scheduled runs are paused, while its clock
+        runs on.
 
         Threads, child processes, and `leader()` and `lead()` blocks run on, though their saves wait
-        for the thaw or raise. A job also moves when an anyio scope in it times out.
-
-        Raises:
-            ConfigurationError: No such candidate is running on this cluster.
+        for the thaw or raise. A paused job also runs on when an anyio cancel scope in it times out.
         """
         for process in self._running(candidate):
             process.freeze()
@@ -137,7 +130,7 @@ class FakeCluster(Backend):
     @contextmanager
     def as_default(self) -> Iterator["FakeCluster"]:
         """Make this the backend of everything that starts inside the block and was given no backend
-        object, such as an election that the application created on import.
+        object. It replaces a backend's name or URL too.
 
         A component that needs Kubernetes raises `ConfigurationError`, and reaches no cluster.
         """

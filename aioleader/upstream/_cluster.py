@@ -30,9 +30,6 @@ class ClusterUpstream:
         backend: The hub, with the credentials for it and the Lease's namespace. Default: the
             one that `backend="kubernetes"` gives an election.
         lease_duration: How long the hub should believe an announcement, in whole seconds.
-
-    Raises:
-        ConfigurationError: An option is wrong.
     """
 
     def __init__(
@@ -60,7 +57,6 @@ class ClusterUpstream:
 
         Raises:
             BackendError: The hub cannot be reached, or refuses.
-            ConfigurationError: `member` cannot name a Lease, or the backend's settings are wrong.
         """
         check_member(member)
         # `Provider.open` raises if replicas might choose different default namespaces. No election

@@ -39,9 +39,6 @@ class UpstreamSelector(Component, Generic[U]):
         timeout: How long an announcement may take before it has failed. Default: `interval`.
         failure_threshold: How many failures in a row disconnect an upstream.
         cleanup_grace: How long cancelled work may clean up before it is cancelled again.
-
-    Raises:
-        ConfigurationError: An option is wrong, or, on entry, the settings of a hub's backend are.
     """
 
     def __init__(

@@ -10,18 +10,18 @@ from aioleader._core.names import LONGEST_TEXT, is_short_text, quoted
 
 
 class Upstream(Protocol):
-    """A hub that a member reports to. Any object with `name` and `announce` is one."""
+    """A hub to which a member, such as an edge cluster, announces that it is alive. Any object with
+    `name` and `announce` is one.
+    """
 
     @property
     def name(self) -> str:
         """This hub's name in announcements and logs. It must be unique within a selector."""
 
     async def announce(self, member: str, elected: str | None, /) -> object:
-        """Tell the hub that `member` is alive, or raise. The selector calls this each `interval`.
+        """Tell the hub that `member` is alive, or raise.
 
-        Args:
-            member: The member's name.
-            elected: The name of the upstream that the member uses, or `None` if it has none.
+        `elected` is the name of the upstream that the member uses, or `None` if it has none.
         """
 
 

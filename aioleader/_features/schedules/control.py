@@ -47,14 +47,14 @@ class Controls(Mapping[str, C]):
 class ScheduleControl:
     """Operates one schedule, from any replica. Get it from `election.schedules[name]`.
 
-    Each method sends a request (a trigger, pause, resume or cancel) to the leader, and returns once
-    the leader has recorded it. The request then survives a crash. A call may be awaited on any
-    event loop, so sync code can pass it to `asyncio.run`.
+    Each method sends a request to the leader, and returns once the leader has recorded it. The
+    request then survives a crash. A call may be awaited on any event loop, so sync code can pass it
+    to `asyncio.run`.
 
     Raises:
         TimeoutError: No leader recorded the request within a lease duration. The message says
             whether the request may still be carried out.
-        ConfigurationError: An argument is wrong, or too many requests are waiting.
+        ConfigurationError: Too many requests are waiting.
         BackendError: The backend refused the request, or its Lease was deleted meanwhile.
         AioleaderError: The election is not running.
     """
@@ -82,8 +82,9 @@ class ScheduleControl:
         await self._schedules.send("resume", self._name)
 
     async def cancel(self) -> None:
-        """Cancel the run in progress, or else a pending retry or triggered run, and give it up.
+        """Cancel the run in progress and give it up, without waiting for its cleanup.
 
-        It does not wait for the run's cleanup. If there is no such run, it returns at once.
+        With no run in progress, it gives up the next pending retry, or else the next triggered run.
+        If there is none of these, it returns at once. A cancel does not count as a failure.
         """
         await self._schedules.send("cancel", self._name)

@@ -12,14 +12,12 @@ class ScheduledRun:
     """One try at one slot of a schedule, or at a run that was triggered.
 
     Attributes:
-        due: The slot's time, with a fixed offset. Every try of that slot has the same value, on any
-            replica, so it serves as an idempotency key.
+        due: The slot's time, with a fixed offset. It is the same in every try, on any replica.
         attempt: Which try this is, from 1, counted across leaders.
         term: The term that it runs in.
         previous: The `due` of the last run that succeeded, on any replica, or `None` if none is
-            recorded. A run that covers the time from then to `due` also covers the slots that were
-            missed or abandoned in between. Triggered runs count too, but it is never later than
-            `due`. A run that is triggered for a time before the last success gets `None`.
+            recorded. Triggered runs count too, but it is never later than `due`. A run that is
+            triggered for a time before the last success gets `None`.
         triggered: Whether `trigger()` has asked for this run.
     """
 

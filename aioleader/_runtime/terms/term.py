@@ -61,12 +61,11 @@ class Term:
 
     @property
     def stopping(self) -> bool:
-        """Whether the work should wind down, for sync code, which no cancellation reaches.
+        """Whether the work should wind down. It is for sync code, which no cancellation reaches.
 
-        It becomes true when a voluntary stop, such as a shutdown or resignation, begins, although
-        the term is still valid then. It is also true after a loss. In a thread of the work it is
-        also true once that call has been cancelled. Inside `uninterrupted()` it stays false for as
-        long as that holds the stop back.
+        It becomes true after a loss, and when a voluntary stop such as a shutdown begins, although
+        the term is still valid then. In a thread, it also becomes true when the task that awaits
+        the thread is cancelled. It stays false while `uninterrupted()` holds the stop back.
         """
         if stopping := self._state.is_stopping_for_caller:
             self._state.note_seen_stop()
@@ -86,10 +85,10 @@ class Term:
     def uninterrupted(self) -> AbstractAsyncContextManager[None]:
         """A block that a voluntary stop, such as a shutdown or resignation, waits for.
 
-        The stop waits for at most `shutdown_grace`, and a loss does not wait at all. The block
-        holds back the cancel of the job or block that it is in, also from a child task. That cancel
-        arrives as the outermost such block exits. It cannot hold back anyone else's cancel. A task
-        that tries to enter during a stop first waits for the blocks of its sibling tasks.
+        The stop waits for at most `shutdown_grace`, and a loss does not wait at all. The stop
+        cancels the surrounding job, or `leader()` or `lead()` block, when the outermost
+        `uninterrupted()` exits. That also works from a child task of the job. A cancel that does
+        not come from aioleader is not held back.
 
         Raises:
             LeadershipLost: The term is ending, and no such block is open around this one.
@@ -99,14 +98,13 @@ class Term:
     async def save(self, key: str, value: object) -> None:
         """Store a JSON value in the Lease, where the next leader is sure to find it.
 
-        Only the present leader can save, also while it cleans up after a voluntary stop, such as a
-        shutdown. `None` removes the key. All of a Lease's values share 16 KiB. A save that raises
-        `LeadershipLost` or `BackendError`, or is cancelled, may still have been stored.
+        `None` removes the key. A save that raises `LeadershipLost` or `BackendError`, or is
+        cancelled, may still have been stored.
 
         Raises:
-            ConfigurationError: The value is not JSON, or does not fit. Or this is a shard's term,
-                and newer checkpoints were saved with a different number of shards. Nothing was
-                written.
+            ConfigurationError: The value is not JSON, or exceeds
+                [a limit](elections.md#checkpoints). Or the number of shards has changed, as for
+                `load`. Nothing was written.
             BackendError: The server refused the value, or failed the save for a whole
                 `renew_deadline`. Or the stored state cannot be read.
             LeadershipLost: The term is over, or so is its `shutdown_grace`.

@@ -36,11 +36,12 @@ NO_FAST_FAILOVER = (
 class PostgresBackend(Backend):
     """Keeps Leases in a PostgreSQL database, over connections of its own.
 
-    It needs the extra `[postgres]`, and creates its tables at first use.
+    It needs the extra `[postgres]`.
 
     Args:
         dsn: A URL such as `postgresql://app@db/shop`, also as SQLAlchemy spells it, or libpq's
-            `key=value` form. What it leaves out comes from `PGHOST` and libpq's other variables.
+            `key=value` form. What it leaves out comes from libpq's files and variables, such as
+            `PGHOST`.
     """
 
     def __init__(self, dsn: str | None = None) -> None:

@@ -7,6 +7,6 @@ def fence_sql() -> str:
     """The SQL that installs `aioleader_fence` in a PostgreSQL database, for your own migration.
 
     It has several statements, so run it without parameters, and in one transaction. It is safe to
-    run again. The fence works with every backend, and this function needs no extra.
+    run again. This function does not need the extra `[postgres]`.
     """
     return setup_script(fence_only=True)
