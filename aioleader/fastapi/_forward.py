@@ -128,16 +128,24 @@ class Forwarder(ABC):
         return self._peers[holder]
 
     async def _close_when_replaced(self, holder: Holder, peer: Peer) -> None:
-        participant = self._participant
+        participant, now = self._participant, asyncio.get_running_loop().time
+        seen_alive_at = now()
+
+        def is_over() -> bool:
+            nonlocal seen_alive_at
+            if self._is_renewing(holder):
+                seen_alive_at = now()
+            return participant.finished or self._is_replaced(holder)
+
         try:
-            await participant.changed.until(
-                lambda: participant.finished or self._is_replaced(holder)
-            )
+            await participant.changed.until(is_over)
         finally:
             del self._peers[holder]
             peer.close()
         if not participant.finished:
-            peer.abandon_requests()
+            # A replica that has handed over is still finishing its requests. One that fell silent
+            # has used up most of this time, while we waited for its Lease to expire.
+            peer.abandon_requests(seen_alive_at + participant.options.timing.shutdown_grace - now())
 
     async def _serve_forwarded(self, scope: Scope, receive: Receive, send: Send) -> None:
         """Serve a request that another replica has forwarded to this one.

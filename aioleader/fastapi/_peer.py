@@ -29,8 +29,8 @@ PAUSE_AFTER_EARLY_CLOSE = 60.0
 keep-alive timeout may be 0, and then every reuse would race with its close."""
 
 REPLACED_GRACE = 5.0
-"""The seconds that a former leader or owner has to answer the requests that we forwarded to it. It
-may be frozen or gone, and without a limit our clients would wait for ever."""
+"""The least time that a former leader or owner has to answer the requests that we forwarded to it.
+It may be frozen or gone, and without a limit our clients would wait for ever."""
 
 _NOT_RENEWING = (
     "%s: not forwarding to %s, as its renewals are not arriving: it may have died, and another "
@@ -150,11 +150,11 @@ class Peer:
         """Close the idle connections now, and each of the others when its request has ended."""
         self._stop_keeping(until=inf)
 
-    def abandon_requests(self) -> None:
+    def abandon_requests(self, seconds: float) -> None:
         """Called when the other replica is no longer the leader or owner. The requests that we have
-        forwarded to it fail unless they finish within `REPLACED_GRACE` seconds."""
+        forwarded to it fail unless they finish within `seconds`, or `REPLACED_GRACE` if longer."""
         for limit in self._time_limits:
-            self._end_within(REPLACED_GRACE, limit)
+            self._end_within(max(seconds, REPLACED_GRACE), limit)
 
     def _end_within(self, seconds: float, limit: asyncio.Timeout) -> None:
         if not limit.expired():

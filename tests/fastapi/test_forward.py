@@ -274,6 +274,21 @@ async def test_a_silent_leader_is_waited_for_until_it_has_been_replaced(join, up
     fake.heal("a")
 
 
+async def test_a_leader_that_hands_over_may_still_answer_a_slow_request(join, upstream):
+    async def answer_late(request):
+        await asyncio.sleep(115)
+        return httpx.Response(200, json="late")
+
+    upstream.side_effect = answer_late
+    a = await join("a", address=LEADER)
+    b = await join("b")
+    request = asyncio.create_task(call(app_of(b), "/orders"))
+    await asyncio.sleep(100)
+    await a.resign()
+    await b.leading.wait()
+    assert (await request).json() == "late"
+
+
 async def test_with_no_leader_the_answer_is_503(fake, upstream):
     response = await call(app_of(Election("web", backend=fake)), "/orders")
     assert refusal(response) == (503, "no_leader", None)
