@@ -62,7 +62,8 @@ class Chooser(Replica):
 
     def _terminate(self):
         self.terminating = True
-        self._step(m.Terminating())
+        # The web server's SIGTERM leads to the same handover as the deletion of the pod.
+        self._step(m.Draining(has_successor=False) if self.name[0] in "bd" else m.Terminating())
 
     def _check(self):
         answer = next(self.answers) and self.world.now >= self.says_no_until

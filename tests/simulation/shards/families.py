@@ -72,6 +72,7 @@ FAMILIES = [
     _scenario("keys and a clean-up", scenarios.a_clean_up_and_a_rollout, strict=True, jobs=KeyJobs),
     _scenario("late saves of keys", scenarios.saves_that_arrive_late, jobs=KeyJobs),
     Family("schedules under several counts", COUNTS, strict=True, jobs=ScheduledJobs),
+    Family("web servers that shut down", [faults.drain], strict=True, saving=0.5),
 ]
 
 

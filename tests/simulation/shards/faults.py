@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import attrs
 
 from aioleader._cli.state.change import Change
+from aioleader._core import messages as m
 from aioleader._core.record import Record, ShardSet
 from aioleader._core.saved import Saved, Section
 from aioleader._core.shards.keys import Key
@@ -60,6 +61,14 @@ def leave(fleet, replica, _):
     if any(other is not replica and other.is_eager for other in fleet.alive):
         replica.on_exit = lambda: None
         replica.stop()
+
+
+def drain(_, replica, seconds):
+    """Its web server gets SIGTERM, so it gives its shards up, and stops after its last request."""
+    replica.was_asked_to_go = True
+    replica.run(replica.tell, m.Draining(has_successor=True))
+    replica.world.disturb(seconds)
+    replica.world.after(seconds, replica.stop)
 
 
 def stuck_work(fleet, replica, seconds):
