@@ -162,11 +162,11 @@ def slow(s):
     for count, late in SLOW_CASES:
         title = f"{count:,} elections, replies {late:g} s late: terms lost"
         yield s.under(title, f"slow/lost/{count}/{late:g}", "", 0)
-    yield s.under("Polite stop of 100, replies 1 s late: not released", "slow/held/100/1", "", 0)
+    yield s.under("Graceful stop of 100, replies 1 s late: not released", "slow/held/100/1", "", 0)
 
 
 def overload(s):
-    title = f"Polite stop of {STOP_COUNT:,}: not released"
+    title = f"Graceful stop of {STOP_COUNT:,}: not released"
     yield s.under(title, f"overload/held/{STOP_COUNT}", "", 0)
     count, kept, best = (s.mid(f"overload/{key}") for key in ("count", "kept", "best"))
     result = f"{kept:,}: {kept / best:.0%} of {best:,}"
@@ -276,8 +276,8 @@ def shards_moves(s):
     moves, fewest = s[f"shards/join/{SHARDS}"], COUNT // (REPLICAS + 1)
     yield "A join: shards that move", figure(moves), f"{fewest}", set(moves) == {fewest}
     others = s[f"shards/needless moves/{SHARDS}"]
-    yield "A polite stop: others' shards that move", figure(others), "0", not any(others)
-    title = "A polite stop: a shard's pause, against a handover"
+    yield "A graceful stop: others' shards that move", figure(others), "0", not any(others)
+    title = "A graceful stop: a shard's pause, against a handover"
     yield s.ratio(title, f"shards/pause/{SHARDS}", "shards/handover", "ms", 5)
 
 
@@ -297,7 +297,7 @@ def shards_footprint(s):
 
 
 def keys_handover(s):
-    title = "A polite stop with 1,000 keys that have cursors, against the bare requests"
+    title = "A graceful stop with 1,000 keys that have cursors, against the bare requests"
     yield s.ratio(title, "keys/polite stop", "keys/bare handover/by key", "s", 3)
 
 
