@@ -216,11 +216,19 @@ class Notifier:
 
 
 class ReusableEvent(asyncio.Event):
-    """An event for one loop after another. A plain one is bound to the first that waits on it."""
+    """An event for one loop after another. A plain one is bound to the first that waits on it.
 
-    def __init__(self) -> None:
+    `on_seen_clear` is called whenever someone finds that the event is not set.
+    """
+
+    def __init__(self, on_seen_clear: Callable[[], None] = lambda: None) -> None:
         super().__init__()
-        self._was_set = Notifier()
+        self._was_set, self._on_seen_clear = Notifier(), on_seen_clear
+
+    def is_set(self) -> bool:
+        if not (is_set := super().is_set()):
+            self._on_seen_clear()
+        return is_set
 
     def __bool__(self) -> NoReturn:
         # A plain event is always truthy, so `if election.leading:` would let followers work.

@@ -35,7 +35,7 @@ class Candidate(Participant["ElectionMachine"]):
         self.features = Features(self, NoneType, events=("became leader", "stopped leading"))
         self.jobs = self.features.jobs
         self.listeners = Listeners()
-        self.leading = ReusableEvent()
+        self.leading = ReusableEvent(on_seen_clear=self.note_seen_stop)
         self.refusal: BackendError | None = None
         """Set once the backend has refused our requests for a whole `renew_deadline`."""
         self._quiet = False  # Whether the log's routine lines are at DEBUG.
@@ -49,6 +49,12 @@ class Candidate(Participant["ElectionMachine"]):
         """The term, while this candidate leads."""
         term = self.driver.terms.term if self.driver else None
         return term if term and term.leads else None
+
+    def note_seen_stop(self) -> None:
+        """The user's code has just found that we do not lead. A scheduled run that loops `while
+        election.is_leader:` is about to return half done, and must not be recorded as finished."""
+        if self.driver and (ending := self.driver.terms.term):
+            ending.note_seen_stop(from_any_thread=False)
 
     def report(self) -> Report:
         common, driver, record = self.features.common_report(), self.driver, self._trusted_record()

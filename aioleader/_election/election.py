@@ -141,11 +141,7 @@ class Election:
         """
         if term := self._candidate.term:
             return term_of(term)
-        driver = self._candidate.driver
-        if driver and (ending := driver.terms.term):
-            # A scheduled run that loops `while election.is_leader:` is about to return half done,
-            # and must not be recorded as finished.
-            ending.note_seen_stop(from_any_thread=False)
+        self._candidate.note_seen_stop()
         return None
 
     @property

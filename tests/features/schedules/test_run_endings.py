@@ -430,13 +430,14 @@ async def give_up_on_a_thread(term):
 async def test_a_run_that_a_shutdown_waits_for_has_finished_despite_a_cancel_of_its_own(
     fake, candidate, earlier
 ):
-    a, is_under_way = candidate("a"), asyncio.Event()
+    a, is_under_way, is_stopping = candidate("a"), asyncio.Event(), asyncio.Event()
+    a.on_stopped_leading(is_stopping.set)
 
     @a.schedule(every=0.01)
     async def bill(run):
         await earlier(run.term)
         is_under_way.set()
-        await eventually(lambda: not a.leading.is_set())
+        await is_stopping.wait()
 
     async with a.running():
         await is_under_way.wait()
@@ -446,6 +447,7 @@ async def test_a_run_that_a_shutdown_waits_for_has_finished_despite_a_cancel_of_
 SEES_A_SHUTDOWN = {
     "is_leader": lambda election, term: not election.is_leader,
     "term": lambda election, term: election.term is None,
+    "leading": lambda election, term: not election.leading.is_set(),
     "reason": lambda election, term: term.reason,
     "owned": lambda shards, term: 0 not in shards.owned,
     "term_for": lambda shards, term: shards.term_for("acme") is None,
