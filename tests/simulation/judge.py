@@ -55,6 +55,8 @@ class Judge(Excuses):
             self.stamped_by[record.spec.renewed] = by
         if last.true_term and last.true_term is not commit.true_term:
             last.true_term.displaced = True
+            is_old_copy = last.true_term.rewound and last.sent < last.true_term.last_sent
+            last.true_term.copy_taken_by_go |= is_old_copy and is_go(by)
             self._check_takeover(last.true_term, commit.true_term)
         if is_go(by):
             self._note_damage(commit, by)
@@ -136,10 +138,14 @@ class Judge(Excuses):
         at_work = victim in self._working and victim.expiry > self._now
         if not at_work or not successor or not (successor.term or victim.term):
             return
+        if successor.term:
+            is_misled_by_copy = victim.rewound and successor.term not in self.hasty
+        else:
+            is_misled_by_copy = victim.copy_taken_by_go
         # If the two then work at once, that is judged as an overlap.
         if self.has_restored:
             self.skip(Limit.RESTORE, "sound claim")
-        elif victim.rewound and successor.term and successor.term not in self.hasty:
+        elif is_misled_by_copy:
             self.skip(Limit.RENEWALS_UNDONE, "sound claim")
         elif victim.blanked and not successor.term:
             self.skip(Limit.GO_TOOK, "sound claim")
@@ -229,6 +235,8 @@ class Judge(Excuses):
         if victim.overrun_blindly:
             return Limit.VERSION_REUSED
         if is_go(successor.owner):
+            if victim.copy_taken_by_go and not victim.blanked:
+                return Limit.RENEWALS_UNDONE
             return Limit.GO_TOOK if victim.blanked else victim.undone and Limit.RESTORE
         knows = successor.owner.monitor.knowledge.knows.get(victim)
         if knows is Knows.CLAIM and victim in successor.unseen_at_start:

@@ -27,6 +27,7 @@ class TrueTerm:
     erased: bool = False  # Neither the spec nor the annotation makes anyone wait for it.
     undone: bool = False  # A restore took back one of its writes.
     rewound: bool = False  # An outside edit put one of its writes back over a later one.
+    copy_taken_by_go: bool = False  # A Go replica took over from such an old write.
     # A write that was meant for a version from before an etcd restore replaced it.
     overrun_blindly: bool = False
     released_by: object = None  # Who else made the Lease look released.

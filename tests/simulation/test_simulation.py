@@ -43,6 +43,12 @@ def test_the_judge_excuses_only_by_limits_that_the_manual_states():
     assert [limit.name for limit in Limit if f"**{limit.heading}.**" not in manual] == []
 
 
+def test_an_exported_copy_misleads_a_go_follower_as_it_does_one_of_ours():
+    summary = search([3063417])  # If the histories change, a soak finds another such seed.
+    assert not summary.failure
+    assert ("sound claim", Limit.RENEWALS_UNDONE) in summary.skipped
+
+
 def test_an_overrun_that_the_default_exit_prevents_is_not_excused():
     no_exit = Mutant("overrun-ends-process", removed)
     (lenient,) = (family for family in FAMILIES if family.name == "everything at once")
