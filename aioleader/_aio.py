@@ -93,7 +93,9 @@ _out_of_threads = LogLimiter()
 def start_thread(function: Callable[[], object], name: str) -> bool:
     """Start a daemon thread, and return False if the system cannot start one now."""
     try:
-        threading.Thread(target=function, name=name, daemon=True).start()
+        # On free-threaded Python a thread inherits its starter's context, and the watchdog's thread
+        # would keep the first election alive.
+        contextvars.Context().run(threading.Thread(target=function, name=name, daemon=True).start)
     except RuntimeError as error:
         if not threading.main_thread().is_alive():
             raise  # The interpreter is shutting down, so waiting would not help.
