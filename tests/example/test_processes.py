@@ -12,7 +12,7 @@ import pytest
 import yaml
 from click.testing import CliRunner
 
-from aioleader._cli import cli
+from aioleader._cli.rbac import rbac_command
 from tests.example import tenants
 from tests.example.tenants import TENANTS
 from tests.support.cluster import account_user
@@ -106,8 +106,8 @@ def manifests_kubeconfig(cluster, namespace, tmp_path):
 
 
 def test_the_manifests_roles_are_what_its_rbac_command_prints():
-    before, command, roles = re.split(r"(?m)^# aioleader (rbac .*)\n", tenants.MANIFEST)
-    assert roles == CliRunner().invoke(cli, command).output
+    before, command, roles = re.split(r"(?m)^# aioleader rbac (.*)\n", tenants.MANIFEST)
+    assert roles == CliRunner().invoke(rbac_command, command).output
     assert "Role" not in {each["kind"] for each in yaml.safe_load_all(before)}
 
 
