@@ -6,6 +6,9 @@ import sys
 
 import uvloop
 
+# On Python 3.13, uvloop 0.24 passes asyncio's eager task factory an argument that it does not take.
+UVLOOP_CAN_BE_EAGER = sys.version_info[:2] == (3, 12) or sys.version_info >= (3, 14)
+
 
 def with_eager_tasks(new_loop):
     loop = new_loop()
@@ -20,5 +23,6 @@ def pytest_asyncio_loop_factories(item):
         loops["uvloop"] = uvloop.new_event_loop
     if sys.version_info >= (3, 12):
         for name, new_loop in list(loops.items()):
-            loops[f"eager {name}"] = functools.partial(with_eager_tasks, new_loop)
+            if name == "asyncio" or UVLOOP_CAN_BE_EAGER:
+                loops[f"eager {name}"] = functools.partial(with_eager_tasks, new_loop)
     return loops

@@ -42,6 +42,7 @@ async def holdings():
     await asyncio.sleep(0.3)  # Lets connections finish closing.
     empty_bounded_caches()
     gc.collect()
+    gc.collect()  # Free-threaded Python frees the tables of collected dicts only at the next pass.
     return {
         "tasks": len(asyncio.all_tasks()),
         "threads": threading.active_count(),

@@ -10,6 +10,7 @@ import psutil
 import pytest
 
 from tests.runtime.work.test_child_processes import is_running
+from tests.support.loops import UVLOOP_CAN_BE_EAGER
 from tests.support.waiting import wait_until
 
 PROGRAM = """
@@ -35,7 +36,7 @@ async def job(*_):
 {job}
 
 async def main():
-    options = dict(lease_duration=3, renew_deadline=1.5, retry_period=0.3, **{options})
+    options = dict(lease_duration=3, renew_deadline=1.5, retry_period=0.3) | {options}
     candidate = {candidate}
     candidate.job(job)
     async with candidate.running():
@@ -115,7 +116,8 @@ def test_work_that_still_runs_at_the_expiry_ends_the_process_and_its_children(pr
         program(BLOCKS_IN_A_CHILD_TASK, forever, SHARDS): "work is blocking the event loop",
         program(thread, forever): "ending the process",
         program(thread, "await asyncio.sleep(0.5)\ntime.sleep(600)", SHARDS): "a thread or a child",
-        program(ASLEEP, "time.sleep(600)", exit_on="overrun"): "work still runs",
+        # With a shorter lease on a busy machine, faulthandler's silent exit may come first.
+        program(ASLEEP, "time.sleep(600)", exit_on="overrun", lease_duration=8): "work still runs",
         parent: "a thread or a child process",
     }
     child = psutil.Process(int(parent.wait_for("child").text.split()[1]))
@@ -130,7 +132,7 @@ def test_work_that_blocks_the_loop_ends_the_process_on_uvloop_and_with_eager_tas
     if sys.version_info >= (3, 12):
         cases += [
             (BLOCKS_IN_A_CHILD_TASK, "asyncio", True),
-            (BLOCKS_IN_AN_ANYIO_TASK, "uvloop", True),
+            (BLOCKS_IN_AN_ANYIO_TASK, "uvloop" if UVLOOP_CAN_BE_EAGER else "asyncio", True),
         ]
     processes = [
         program(job, "await asyncio.sleep(600)", loop=loop, eager=eager)
