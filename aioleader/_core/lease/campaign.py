@@ -639,8 +639,13 @@ class Campaign:
         return inf if self.role is Role.LOST or self._stopped else self.acquire_at
 
     def _ask_at(self) -> float:
-        """When a follower asks the holder to resign in its favour."""
-        is_idle = self.role is Role.FOLLOWER and not (self._stopped or self._writes.current)
+        """When a follower asks the holder to resign in its favour.
+
+        Lost saved data is written back first, as that could not be done while the request is in
+        flight.
+        """
+        is_busy = self._stopped or self._writes.current or self.has_saves_to_restore
+        is_idle = self.role is Role.FOLLOWER and not is_busy
         return self._succession.ask_at(self._now.time) if is_idle else inf
 
     def _restore_at(self) -> float:

@@ -10,7 +10,9 @@ from aioleader._core.errors import BackendError, LeadershipLost, LossReason
 from aioleader._core.lease.campaign import Campaign
 from aioleader._core.preference import Preference
 from aioleader._core.record import Invitation, ProcessId
+from aioleader._core.saved import NOTHING_SAVED, Section
 from aioleader._core.timing import Instant, Timing
+from tests.core.lease.test_saves import save, values
 from tests.simulation.choices.scripted import ScriptedWorld, led_by_a
 from tests.simulation.link import LOST
 
@@ -211,6 +213,21 @@ def test_an_acceptance_is_no_acquisition_even_under_the_holders_identity():
     assert world.store.record.invitation.accepted_by == "a"
     assert (twin.tokens, len(twin.times(m.Write))) == ([], 1)
     assert world.time_until_led_by(twin) == about(1)
+
+
+def test_a_follower_restores_lost_data_before_it_accepts():
+    world, a = led_by_a()
+    b = world.join("b")
+    save(a, "x", 1)
+    world.wait()
+    b.link.events = 0.05
+    a.invite("b")
+    world.wait(0.02)
+    a.exit()
+    world.store.edit(saved=dict(NOTHING_SAVED))
+    world.wait(0.5)
+    accepted = [each.record for each in world.store.log if each.record and each.record.resign]
+    assert values(accepted[0].saved[Section.STATE]) == {"x": 1}
 
 
 def test_an_acceptance_whose_reply_was_lost_is_no_acquisition_when_it_is_read_back():
