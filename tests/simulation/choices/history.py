@@ -82,6 +82,17 @@ class ChoiceHistory(History):
                 return f"{holder} is terminating, and {other} could follow"
         return None
 
+    def _awaits_handover(self, replica):
+        """Whether it has asked for the Lease so lately that it may still be polling for a release.
+
+        A Go replica that took over under the last holder's identity ignores such a request.
+        """
+        longest = (replica.timing.lease_duration + replica.timing.shutdown_grace) / replica.rate
+        return any(
+            time > self.world.now - longest and getattr(action, "purpose", None) is Purpose.ASK
+            for time, action in replica.actions
+        )
+
     def _check_rest(self):
         """The holder renews and saves, those with no watch poll, and that is all.
 
@@ -95,11 +106,13 @@ class ChoiceHistory(History):
         all_know = all(
             each and commit_of(each).true_term is world.store.head.true_term for each in shown
         )
+        is_asked_in_vain = is_go(holder) and any(map(self._awaits_handover, self.fleet.choosers))
         period = holder.timing.retry_period / holder.rate
         world.run(3 * period)
         was_refusing = start < world.store.refuses_until + holder.timing.lease_duration
         was_restarted = len(self.fleet.everyone) > started
-        if was_restarted or not all_know or (world.store.refusal and was_refusing):
+        is_refusing = world.store.refusal and was_refusing
+        if was_restarted or not all_know or is_refusing or is_asked_in_vain:
             return False
         world.requests.count["rests"] += 1
         # A follower also reads when the holder has been silent for half its duration.

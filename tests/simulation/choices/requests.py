@@ -50,6 +50,8 @@ class Requests:
     def _check_landing(self, base, by):
         if not by.is_invited_by(base):
             self._check_preemption(base.term, by)
+            # A preemption writes an invitation to its sender, which an edit may put back later.
+            self.invited(base.term, by.identity, by)
             return
         to = base.invitation.to
         self.count["acceptances" if to else "open acceptances"] += 1
