@@ -140,7 +140,7 @@ async def test_the_pipeline_of_a_shell_that_its_job_killed_ends_before_the_next_
         child = await asyncio.create_subprocess_shell("sleep 60 | sleep 60")
         await eventually(lambda: len(psutil.Process(child.pid).children()) == 2)
         pipeline.extend(psutil.Process(child.pid).children())
-        getattr(child, way)(*[signal.SIGHUP] if way == "send_signal" else [])
+        getattr(child, way)(*[signal.SIGUSR1] if way == "send_signal" else [])
         await child.wait()
         raise TimeoutError
 
