@@ -177,6 +177,42 @@ async def test_a_key_that_returns_during_its_cleanup_starts_only_after_that(team
         assert set(tenants.starts.values()) == {2}
 
 
+@pytest.mark.parametrize("iterations", range(8))
+async def test_a_key_that_returns_just_as_its_cleanup_ends_can_save_at_once(
+    team, tenants, iterations
+):
+    """In one of these cases, the cleanup ends in the very iteration of the loop that would start
+    the key again. The end of the old term must not drop the first save of the new one."""
+
+    async def work(key, term):
+        try:
+            await forever()
+        finally:
+            await is_listed_again.wait()
+            for _ in range(iterations):
+                await asyncio.sleep(0)
+
+    async def list_again():
+        is_listed_again.set()
+        asyncio.get_running_loop().call_later(0, may_save.set)  # The saver runs last from now on.
+        return ["acme"]
+
+    async def save_in_next_term():
+        await may_save.wait()
+        while not a.report().keys_owned:
+            await asyncio.sleep(0)
+        await a.term_for("acme").save("cursor", 7)
+
+    is_listed_again, may_save, tenants.listed = asyncio.Event(), asyncio.Event(), ["acme"]
+    async with team:
+        a = await tenants.join("a", work=work)
+        saver = asyncio.create_task(save_in_next_term())
+        for tenants.listed in [], list_again:
+            await a.refresh()
+        await asyncio.wait_for(saver, 5)
+        assert await a.term_for("acme").load("cursor") == 7
+
+
 async def test_a_shard_that_is_being_given_up_starts_no_key_and_gives_out_no_term(team, tenants):
     async def work(key, term):
         try:
