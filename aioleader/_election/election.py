@@ -156,7 +156,10 @@ class Election:
 
     def report(self) -> Report:
         """What this replica knows now. It does no I/O."""
-        return self._candidate.report()
+        report = self._candidate.report()
+        if not report.is_leader:
+            self._candidate.note_seen_stop()
+        return report
 
     async def changes(self) -> AsyncIterator[Report]:
         """Yield the current report, then the latest after each change, until the election ends."""

@@ -130,9 +130,16 @@ class Replica(Participant[Member]):
             term.note_seen_stop(from_any_thread=False)
 
     def _own_shard_for(self, key: str | bytes | int) -> TermState | None:
-        number = shard_of(key, self.shard_options.count)
+        return self._own_shard(shard_of(key, self.shard_options.count))
+
+    def _own_shard(self, number: int) -> TermState | None:
+        """The term of a shard that runs here and is not being given up."""
         shard = self.driver.terms.by_unit.get(number) if self.driver else None
-        return shard if shard and shard.leads else None
+        if shard is None or shard.leads:
+            return shard
+        if (term := term_of_run.get()) and shard in (term, term.parent):
+            self.note_look_at_ownership()
+        return None
 
     def term_for(self, key: str | bytes | int) -> Term | None:
         shard = self._own_shard_for(key)
@@ -163,9 +170,7 @@ class Replica(Participant[Member]):
         return status.unowned.bit_count() if status else self.shard_options.count
 
     def owner(self, shard: int) -> Owner | None:
-        if self.driver is None:
-            return None
-        if (term := self.driver.terms.by_unit.get(shard)) and term.leads:
+        if self._own_shard(shard):
             return self._this_replica()
         status = self.status()
         if status is None or status.count != self.shard_options.count:

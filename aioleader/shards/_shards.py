@@ -178,6 +178,7 @@ class Shards:
 
     def report(self) -> ShardsReport:
         """What this replica knows now."""
+        self._replica.note_look_at_ownership()
         return self._replica.report()
 
     def job(self, fn: _Job) -> _Job:

@@ -15,7 +15,7 @@ import pytest
 
 from aioleader import Election, LeadershipLost
 from aioleader._core.saved import Section
-from aioleader.shards import Shards
+from aioleader.shards import Owner, Shards
 from aioleader.upstream import UpstreamSelector
 from tests.features.schedules.helpers import midnight, replica, runs, seconds, until
 from tests.support.fake_lease import intercept_writes, values
@@ -448,18 +448,24 @@ SEES_A_SHUTDOWN = {
     "is_leader": lambda election, term: not election.is_leader,
     "term": lambda election, term: election.term is None,
     "leading": lambda election, term: not election.leading.is_set(),
+    "report": lambda election, term: not election.report().is_leader,
     "reason": lambda election, term: term.reason,
+}
+SEES_A_SHUTDOWN_OF_SHARDS = {
     "owned": lambda shards, term: 0 not in shards.owned,
     "term_for": lambda shards, term: shards.term_for("acme") is None,
+    "owner": lambda shards, term: shards.owner(0) != Owner(shards.identity),
+    "owner_of": lambda shards, term: shards.owner_of("acme") != Owner(shards.identity),
+    "report of shards": lambda shards, term: 0 not in shards.report().owned,
 }
 
 
 @virtual
-@pytest.mark.parametrize("look", SEES_A_SHUTDOWN)
+@pytest.mark.parametrize("look", SEES_A_SHUTDOWN | SEES_A_SHUTDOWN_OF_SHARDS)
 async def test_a_run_that_returns_because_it_sees_a_shutdown_is_tried_again(
     fake, candidate, runs, look
 ):
-    is_sharded = look in ("owned", "term_for")
+    is_sharded = look in SEES_A_SHUTDOWN_OF_SHARDS
     a = Shards("mail", 1, backend=fake, settle=0) if is_sharded else candidate("a")
 
     @a.schedule(every=100)
@@ -467,7 +473,7 @@ async def test_a_run_that_returns_because_it_sees_a_shutdown_is_tried_again(
         run = arguments[-1]
         runs.note("a", run)
         for _ in range(10):
-            if SEES_A_SHUTDOWN[look](a, run.term):
+            if (SEES_A_SHUTDOWN | SEES_A_SHUTDOWN_OF_SHARDS)[look](a, run.term):
                 return
             await asyncio.sleep(1)
 
@@ -475,3 +481,21 @@ async def test_a_run_that_returns_because_it_sees_a_shutdown_is_tried_again(
         async with a.running():
             await until(end)
     assert runs == [("a", 100, 1), ("a", 100, 2)]
+
+
+@virtual
+async def test_a_run_that_asks_for_another_shards_owner_during_a_shutdown_is_not_repeated(
+    fake, runs
+):
+    shards = Shards("mail", 2, backend=fake, settle=0)
+
+    @shards.schedule(every=100)
+    async def bill(shard, run):
+        runs.note(shard, run)
+        await asyncio.sleep(10)
+        shards.owner(1 - shard)
+
+    for end in (105, 150):
+        async with shards.running():
+            await until(end)
+    assert sorted(runs) == [(0, 100, 1), (1, 100, 1)]
