@@ -28,6 +28,15 @@ def targets_table(samples):
     return _table(["Measure", "Result", "Target", ""], rows)
 
 
+def _results_table(samples):
+    """Like `targets_table`, but it names only the targets that were missed."""
+    rows = [
+        [title, result if met else f"{result}. **Target: {target}**"]
+        for title, result, target, met in targets.rows(samples)
+    ]
+    return _table(["Measure", "Result"], rows)
+
+
 def tables(samples, kubernetes):
     def across(title, key, unit):
         return [title, *(figure(samples.get(f"{key}/{elector}"), unit) for elector in ELECTORS)]
@@ -57,8 +66,8 @@ def tables(samples, kubernetes):
             f"Python {platform.python_version()}, Kubernetes and client-go {kubernetes}, "
             f"{versions}. Each cell is the median (lowest to highest) of "
             f"{len(samples[f'sigterm/{OURS}'])} trials, or of "
-            f"{len(samples[f'sigkill/{OURS}'])} for a fault.",
-            _table(["Measure", "Result"], [row[:2] for row in targets.rows(samples)]),
+            f"{len(samples[f'sigkill/{OURS}'])} for a fault. A target is shown where it is missed.",
+            _results_table(samples),
             "### Beside other electors",
             _table(["", *ELECTORS], peers),
             "### Seconds with two leaders",
