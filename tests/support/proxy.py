@@ -7,6 +7,7 @@ TCP stream has a gap: such a connection stays silent after `heal()`, until the c
 
 import asyncio
 import collections
+import contextlib
 import socket
 import struct
 import threading
@@ -129,6 +130,10 @@ class Proxy:
 
     def _refuse(self):
         self._loop.remove_reader(self._listener)
+        # A child that another thread is starting has a copy of the socket until its exec. After
+        # close() alone, that copy would go on listening, and the bind below would fail.
+        with contextlib.suppress(OSError):  # It was not listening.
+            self._listener.shutdown(socket.SHUT_RDWR)
         self._listener.close()
         self._listener = self._bind()  # Keeps the port ours; with no listen() it refuses.
         self._listening = False

@@ -124,6 +124,13 @@ def test_a_refusing_proxy_resets_open_connections_and_refuses_new_ones_until_hea
     connect()
 
 
+def test_a_proxy_refuses_while_a_starting_child_has_a_copy_of_its_socket(link, connect):
+    with link._listener.dup():
+        link.refuse()
+        with pytest.raises(ConnectionRefusedError):
+            connect()
+
+
 def test_a_black_hole_proxy_never_delivers_what_it_swallowed(echo, link, connect):
     old = connect()
     link.black_hole()
