@@ -59,11 +59,12 @@ class Database:
 
     async def prepare(self) -> None:
         """Send one deletion that is sure to conflict. A session's first write takes milliseconds
-        longer, to compile the procedure, which a follower would otherwise pay in a handover."""
+        longer, to compile the routines, which a follower would otherwise pay in a handover."""
         if not self._is_prepared:
             self._is_prepared = True
+            change = _condition("", "", Record()) | {"duration": 0}  # To reach `note_duration`.
             with suppress(BackendError):  # The first real request reports a lasting failure.
-                await self.delete("", "", Record(), timeout=PREPARE_TIMEOUT)
+                await self._pool.submit(self._writes, change, PREPARE_TIMEOUT)
 
     async def read(
         self, queries: Sequence[Query], timeout: float, fresh: bool = False

@@ -119,7 +119,8 @@ DECLARE
 BEGIN
     SELECT d.seconds, d.used_at INTO longest FROM aioleader.durations AS d
     WHERE d.namespace = namespace AND d.name = name;
-    IF (duration = longest.seconds AND longest.used_at > now() - interval '1 hour')
+    IF duration = 0  -- A client sends this only to have the function compiled.
+        OR (duration = longest.seconds AND longest.used_at > now() - interval '1 hour')
         OR (duration < longest.seconds AND (longest.used_at > now() - interval '1 week'
             OR history_changed_at > now() - longest.seconds * interval '1 second'))
     THEN

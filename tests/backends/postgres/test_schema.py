@@ -23,6 +23,13 @@ async def test_reading_creates_nothing(postgres):
     assert postgres.sql("SELECT to_regnamespace('aioleader')") == [(None,)]
 
 
+async def test_the_write_that_warms_a_session_up_stores_nothing(postgres):
+    async with open_store(None) as store:
+        await store.prepare()
+    for table in ("leases", "deleted", "durations"):
+        assert postgres.sql(f"SELECT count(*) FROM aioleader.{table}") == [(0,)]
+
+
 @pytest.mark.parametrize("isolation", ["read committed", "serializable"])
 async def test_many_replicas_that_start_at_once_all_write_with_distinct_versions(
     postgres, isolation
