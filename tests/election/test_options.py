@@ -116,15 +116,14 @@ def test_an_election_runs_again_on_another_loop():
 
 
 def test_importing_and_making_an_election_loads_no_client_no_extra_and_no_state_machine():
-    heavy = {"kubernetes_asyncio", "aiohttp", "yaml", "sqlite3", "click"}
+    heavy = {"kubernetes_asyncio", "aiohttp", "yaml", "sqlite3", "click", "importlib.resources"}
     heavy |= {"fastapi", "starlette", "httpx", "prometheus_client"}
-    heavy |= {
-        "aioleader._core.record",
-        "aioleader._core.messages",
-    }  # Their classes are slow to make.
+    # The classes of these two are slow to make.
+    heavy |= {"aioleader._core.record", "aioleader._core.messages"}
     program = (
-        "import sys, aioleader; aioleader.Election('work', backend='kubernetes');"
-        f"print(sorted({heavy} & set(sys.modules)))"
+        "import sys; before = set(sys.modules); import aioleader;"
+        "aioleader.Election('work', backend='kubernetes');"
+        f"print(sorted({heavy} & set(sys.modules) - before))"
     )
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "[]\n"
 
