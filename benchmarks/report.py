@@ -30,9 +30,11 @@ def targets_table(samples):
 
 def _results_table(samples):
     """Like `targets_table`, but it names only the targets that were missed."""
+    in_outage_table = {row[0] for row in targets.outage(targets.Samples(samples))}
     rows = [
         [title, result if met else f"{result}. **Target: {target}**"]
         for title, result, target, met in targets.rows(samples)
+        if not (met and title in in_outage_table)
     ]
     return _table(["Measure", "Result"], rows)
 
