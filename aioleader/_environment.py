@@ -7,6 +7,7 @@ reads HOME, PATH and TMPDIR as they are, which is why the functions that need th
 """
 
 import os
+from itertools import count, takewhile
 from pathlib import Path
 
 
@@ -19,6 +20,16 @@ def raw_variable(name: str) -> str:
     """The value with its white space. Use this only to find a file whose path other code has built
     from the same variable, such as prometheus_client or an earlier version of aioleader."""
     return os.environ.get(name, "")
+
+
+def inherited_variables() -> dict[bytes, bytes]:
+    """What a child process inherits on Linux. `os.environ` lacks what `os.putenv` or C code set."""
+    import ctypes  # Few programs need it, and some builds of Python lack it.
+
+    entries = ctypes.POINTER(ctypes.c_char_p).in_dll(ctypes.pythonapi, "environ")
+    until_null = takewhile(bool, (entries[index] for index in count()))
+    pairs = (entry.partition(b"=") for entry in until_null)
+    return {name: value for name, _, value in pairs if name}
 
 
 def expand_home(path: str | os.PathLike[str]) -> Path:

@@ -10,6 +10,8 @@ pieces.py         the base class of pieces, the pieces that are tasks, and when 
 introspection.py  facts about a task that asyncio has no public API for
 threads.py        the pieces that are calls in a thread or a pool
 processes.py      the pieces that are child processes
+orphans.py        how we find a child's descendants after their parent has exited
+procfs.py         what /proc says about other processes
 stopping.py       the order and the timing in which pieces are stopped
 uninterrupted.py  blocks that delay a voluntary stop, such as a shutdown
 sys_exit.py       what `sys.exit()` does in a scheduled run, or in a thread of a job

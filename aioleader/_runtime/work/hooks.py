@@ -31,6 +31,7 @@ import anyio.to_thread
 from aioleader._aio import wait_uncancellable
 from aioleader._runtime.work.callers import Caller, caller_of, is_applications
 from aioleader._runtime.work.context import adopting
+from aioleader._runtime.work.orphans import Orphans
 from aioleader._runtime.work.pieces import Piece
 from aioleader._runtime.work.processes import ChildProcess
 from aioleader._runtime.work.scope import Work
@@ -292,11 +293,14 @@ def _start_subprocess(original: Function) -> Function:
     async def start_subprocess(protocol_factory: Function, *args: Any, **options: Any) -> Any:
         if not _owners(_frame(1)):
             return await original(protocol_factory, *args, **options)
-        watcher = _ExitWatcher(protocol_factory)
+        watcher, orphans = _ExitWatcher(protocol_factory), Orphans()
+        options["env"] = orphans.mark(options.get("env"))
         transport, _ = await original(watcher.make_protocol, *args, **options)
-        if transport.get_returncode() is None:
-            owners = _owners(_frame(1))  # Look again: the work may have ended during the await.
-            watcher.children = [work.add_process(transport, parent) for work, parent in owners]
+        owners = _owners(_frame(1))  # Look again: the work may have ended during the await.
+        watcher.children = [work.add_process(transport, orphans, parent) for work, parent in owners]
+        if transport.get_returncode() is not None:
+            for child in watcher.children:
+                child.on_exit()
         return _SignalWatcher(transport, watcher.children), watcher.protocol
 
     return start_subprocess

@@ -10,8 +10,9 @@ import os
 import signal
 from collections.abc import Callable
 from contextlib import suppress
-from pathlib import Path
 
+from aioleader._runtime.work import procfs
+from aioleader._runtime.work.orphans import Orphans, search
 from aioleader._runtime.work.pieces import Piece, Stage
 
 POLL_INTERVAL = 0.02
@@ -31,17 +32,27 @@ def kill_all() -> None:
 class ChildProcess(Piece):
     """A child process. `on_end` is called when it has exited, with every descendant we know of."""
 
-    def __init__(self, transport: asyncio.SubprocessTransport, on_end: Callable[[], None]) -> None:
-        self._transport, self._on_end = transport, on_end
-        self._pid, self._owner = transport.get_pid(), os.getpid()
-        self._descendants: dict[int, str] = {}
-        """Each descendant's start time, by pid. It tells them from new processes with that pid."""
+    def __init__(
+        self, transport: asyncio.SubprocessTransport, orphans: Orphans, on_end: Callable[[], None]
+    ) -> None:
+        self._transport, self._orphans, self._on_end = transport, orphans, on_end
+        self.pid, self._owner = transport.get_pid(), os.getpid()
+        self._descendants: dict[int, bytes] = {}
+        """Each descendant's start time, by pid."""
+        self._last_signal: int | None = None
+        self._signalled: set[int] = set()
         _alive.add(self)
 
     def on_exit(self) -> None:
-        if self.runs_off_loop:
+        """The child itself has exited. Poll until all of its descendants have too."""
+        if self not in _alive:
+            return
+        # Ask again after the search, since another thread's search may have been first.
+        if self._running_ids() or not _search_for_orphans() or self._running_ids():
+            if self._last_signal:  # An orphan that was found only now has missed it.
+                self._signal(set(self._running_ids()) - self._signalled, self._last_signal)
             asyncio.get_running_loop().call_later(POLL_INTERVAL, self.on_exit)
-        elif self in _alive:
+        else:
             self.forget()
             self._on_end()
 
@@ -50,23 +61,28 @@ class ChildProcess(Piece):
 
     @property
     def runs_off_loop(self) -> bool:
+        if self._running_ids():
+            return True
+        _search_for_orphans()  # While the loop is blocked, `on_exit` does not run.
         return bool(self._running_ids())
 
     def _running_ids(self) -> list[int]:
-        ids = [pid for pid, began in list(self._descendants.items()) if _start_time(pid) == began]
+        known = list(self._descendants.items())
+        ids = {pid for pid, began in known if procfs.start_time(pid) == began}
+        ids.update(self._orphans.running(self.pid))
         # While the loop is blocked the transport learns of no exit, but /proc shows it.
         has_exited = self._transport.get_returncode() is not None or (
-            _start_time(self._owner) and not _start_time(self._pid)
+            procfs.start_time(self._owner) and not procfs.start_time(self.pid)
         )
-        return ids if has_exited else [self._pid, *ids]
+        return list(ids) if has_exited else [self.pid, *ids]
 
     def find_descendants(self) -> None:
         """Call this before anyone signals the child. Once that has died, as a shell does at any
-        signal, its descendants get a new parent and can no longer be found."""
+        signal, those that have changed their session or environment can no longer be found."""
         unvisited = self._running_ids()
         while unvisited:
-            for pid in _children_of(unvisited.pop()):
-                if (began := _start_time(pid)) and self._descendants.get(pid) != began:
+            for pid in procfs.children(unvisited.pop()):
+                if (began := procfs.start_time(pid)) and self._descendants.get(pid) != began:
                     self._descendants[pid] = began
                     unvisited.append(pid)
 
@@ -87,31 +103,25 @@ class ChildProcess(Piece):
 
     def send(self, number: int) -> None:
         if os.getpid() == self._owner:  # A fork of this process must not kill our children.
+            _search_for_orphans()
             self.find_descendants()
-            for pid in self._running_ids():
-                with suppress(OSError):  # It has just exited, or now runs as another user.
-                    os.kill(pid, number)
+            self._signal(set(self._running_ids()), number)
 
-    def describe_if_busy(self) -> str:
-        return f"the child process {self._pid}"
+    def _signal(self, pids: set[int], number: int) -> None:
+        self._last_signal = number
+        self._signalled |= pids
+        # The child goes first, so that it cannot answer a descendant's end by starting another.
+        for pid in sorted(pids, key=lambda pid: pid != self.pid):
+            with suppress(OSError):  # It has just exited, or now runs as another user.
+                os.kill(pid, number)
+
+    def describe_if_busy(self) -> str | None:
+        running = self._running_ids()
+        return f"the child process {running[0]}" if running else None
 
     def stack(self) -> str:
-        return f"  ({self.describe_if_busy()})"
+        return f"  ({self.describe_if_busy() or 'a child process that has just exited'})"
 
 
-def _start_time(pid: int) -> str | None:
-    """When a process started, from /proc. `None` if it has exited or is a zombie."""
-    try:
-        state, *fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
-    except (OSError, ValueError):
-        return None
-    return None if state in (b"Z", b"X") else fields[18].decode()
-
-
-def _children_of(pid: int) -> list[int]:
-    children: list[int] = []
-    with suppress(OSError):
-        for thread in Path(f"/proc/{pid}/task").iterdir():
-            with suppress(OSError):
-                children += map(int, (thread / "children").read_bytes().split())
-    return children
+def _search_for_orphans() -> bool:
+    return search({child.pid for child in list(_alive)})

@@ -13,6 +13,7 @@ from aioleader._core.units import LEAST_GRACE
 from aioleader._log import log
 from aioleader._runtime.work.callers import is_applications
 from aioleader._runtime.work.context import Scopes, adopting, blocks_around, enclosing, in_job
+from aioleader._runtime.work.orphans import Orphans
 from aioleader._runtime.work.pieces import Piece, Scope, Stage, TaskPiece
 from aioleader._runtime.work.processes import ChildProcess
 from aioleader._runtime.work.threads import PoolCall, ThreadCall, current_call
@@ -525,9 +526,9 @@ class Work:
         call.when_done(partial(self._tree.end, call))
 
     def add_process(
-        self, transport: asyncio.SubprocessTransport, parent: Piece | None
+        self, transport: asyncio.SubprocessTransport, orphans: Orphans, parent: Piece | None
     ) -> ChildProcess:
-        child = ChildProcess(transport, lambda: self._tree.end(child))
+        child = ChildProcess(transport, orphans, lambda: self._tree.end(child))
         self._tree.add(child, parent)
         self._stopper.interrupt_if_due([child])
         return child

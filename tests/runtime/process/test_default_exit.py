@@ -79,6 +79,10 @@ child = await asyncio.create_subprocess_exec("sleep", "600")
 print("child", child.pid)
 await child.wait()
 """
+CRASHES_DURING_THE_BLOCK = """
+command = "sleep 600 & echo child $!; sleep 1; kill -9 $$"
+await (await asyncio.create_subprocess_shell(command)).wait()
+"""
 SHARDS = 'Shards("work", 1, **options)'
 
 
@@ -110,6 +114,7 @@ def program(spawn, tmp_path_factory):
 def test_work_that_still_runs_at_the_expiry_ends_the_process_and_its_children(program):
     thread, forever = "oust()\nawait asyncio.to_thread(time.sleep, 600)", "await asyncio.sleep(600)"
     parent = program(CHILD_PROCESS, "await asyncio.sleep(0.5)\ntime.sleep(600)")
+    grandparent = program(CRASHES_DURING_THE_BLOCK, "await asyncio.sleep(0.5)\ntime.sleep(600)")
     reasons = {
         program(IGNORES_CANCELS, forever): "has not stopped though it was cancelled",
         program(BLOCKS_IN_A_CHILD_TASK, forever): "work is blocking the event loop",
@@ -119,12 +124,13 @@ def test_work_that_still_runs_at_the_expiry_ends_the_process_and_its_children(pr
         # With a shorter lease on a busy machine, faulthandler's silent exit may come first.
         program(ASLEEP, "time.sleep(600)", exit_on="overrun", lease_duration=8): "work still runs",
         parent: "a thread or a child process",
+        grandparent: "a thread or a child process",
     }
-    child = psutil.Process(int(parent.wait_for("child").text.split()[1]))
+    children = [int(each.wait_for("child").text.split()[1]) for each in (parent, grandparent)]
     for process, reason in reasons.items():
         assert process.wait() == 1
         assert reason in process.stderr
-    wait_until(lambda: not is_running(child))
+    wait_until(lambda: not any(is_running(p) for p in psutil.process_iter() if p.pid in children))
 
 
 def test_work_that_blocks_the_loop_ends_the_process_on_uvloop_and_with_eager_tasks(program):
