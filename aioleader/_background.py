@@ -79,7 +79,7 @@ class BackgroundThread:
                 self._run = _Run(self._elections)
             run = self._run
         run.entered.result()
-        signals.install_if_wanted()
+        signals.install_for_background_thread()
 
     def stop(self) -> None:
         """Stop the work, wait for its cleanup and release. If it does not run, this does nothing.
@@ -136,6 +136,7 @@ class _Run:
             self.entered.set_result(None)
             while not self.stopping and threading.main_thread().is_alive():
                 await asyncio.sleep(POLL_INTERVAL)
+                signals.resend_if_missed()
 
 
 class _ThreadPerCall(ThreadPoolExecutor):

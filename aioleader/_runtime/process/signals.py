@@ -21,6 +21,7 @@ import attrs
 from aioleader._aio import Notifier
 from aioleader._core.errors import LeadershipLost, LossReason
 from aioleader._log import log
+from aioleader._runtime.process import wakeup
 from aioleader._runtime.work.context import caller_is_work
 
 STATUS = 128 + signal.SIGTERM
@@ -93,6 +94,7 @@ def _exit_from_loop() -> None:
 
 
 def _on_sigterm(*_: object) -> None:
+    wakeup.take_sigterm()  # It has not been missed, so it must not be sent again.
     if not _receivers:
         # A `BackgroundThread` has stopped, and could not remove this handler, as only the main
         # thread can. Or it has sent the signal itself, from `exit_main_thread`.
@@ -118,9 +120,35 @@ def install_if_wanted() -> None:
         _exiting_main.release()  # The program caught an earlier `SystemExit`, and is starting anew.
 
 
+def install_for_background_thread() -> None:
+    """As `install_if_wanted`, for a main thread that has no loop whose timers would wake it."""
+    install_if_wanted()
+    if _is_main_thread() and _is_installed():
+        wakeup.install()
+
+
+def resend_if_missed() -> None:
+    """Interrupt the main thread, if a SIGTERM has arrived and the handler has not run for it."""
+    has_arrived, receivers = wakeup.take_sigterm(), list(_receivers)
+    # With no receiver the handler raises `SystemExit`, which must not happen twice.
+    if has_arrived and receivers and not any(each.signalled for each in receivers):
+        _signal_main_thread()
+
+
 def restore_if_unused() -> None:
-    if not _receivers and _is_main_thread() and signal.getsignal(signal.SIGTERM) is _on_sigterm:
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    if not _receivers and _is_main_thread():
+        wakeup.remove()
+        if _is_installed():
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+
+def _is_installed() -> bool:
+    return signal.getsignal(signal.SIGTERM) is _on_sigterm
+
+
+def _signal_main_thread() -> None:
+    if (main := threading.main_thread()).is_alive() and _is_installed():
+        signal.pthread_kill(main.ident or 0, signal.SIGTERM)
 
 
 def exit_main_thread() -> None:
@@ -130,13 +158,11 @@ def exit_main_thread() -> None:
     stopping, do nothing: the last of them will exit. If some have started since the first signal,
     this one stops them, and they exit.
     """
-    main = threading.main_thread()
-    is_handled = main.is_alive() and signal.getsignal(signal.SIGTERM) is _on_sigterm
     others = list(_receivers)
-    if not is_handled or any(each.signalled for each in others):
+    if any(each.signalled for each in others):
         return
     if others or _exiting_main.acquire(blocking=False):
-        signal.pthread_kill(main.ident or 0, signal.SIGTERM)
+        _signal_main_thread()
 
 
 @contextmanager
@@ -293,6 +319,7 @@ def _after_fork() -> None:
 
 def _after_fork_in_child() -> None:
     _receivers.clear()
+    wakeup.forget_after_fork()
     restore_if_unused()
     _after_fork()
 

@@ -3,12 +3,10 @@
 import signal
 import sys
 import textwrap
-from pathlib import Path
 
 import pytest
 
 from aioleader import leader
-from tests.support.waiting import wait_until
 
 PRELUDE = """
 import asyncio, functools, multiprocessing, os, signal, time
@@ -275,11 +273,55 @@ def test_two_background_threads_raise_one_exit_in_the_main_thread(program):
         """)
     for line in ("a works", "b works", "started"):
         process.wait_for(line)
-    # Python misses a signal that comes after `time.sleep` is called and before the thread sleeps.
-    wait_until(lambda: "nanosleep" in Path(f"/proc/{process.pid}/wchan").read_text())
     process.signal(signal.SIGTERM)
     assert process.wait() == 143
     assert process.find("the main thread cleaned up")
+
+
+async def test_a_background_thread_answers_a_sigterm_that_does_not_wake_the_main_thread(program):
+    process = program("""
+        import threading
+        BackgroundThread(b := election("b")).start()
+        def receive():  # The kernel may give a signal for the process to any of its threads.
+            while not b.is_leader:
+                time.sleep(0.01)
+            time.sleep(0.5)
+            signal.pthread_kill(threading.get_ident(), signal.SIGTERM)
+        threading.Thread(target=receive).start()
+        time.sleep(600)
+        """)
+    assert process.wait() == 143
+    assert process.find("b cleaned up")
+    await assert_released("b")
+
+
+def test_a_background_thread_ignores_the_sigterm_of_a_forked_child(program):
+    process = program("""
+        background = BackgroundThread(election("b"))
+        background.start()
+        def child():
+            signal.signal(signal.SIGTERM, lambda *_: None)
+            signal.raise_signal(signal.SIGTERM)
+        multiprocessing.get_context("fork").Process(target=child).start()
+        time.sleep(1.5)
+        background.stop()
+        """)
+    assert process.wait() == 0
+
+
+def test_a_background_thread_leaves_the_wake_up_descriptor_as_it_was(program):
+    process = program("""
+        background, own = BackgroundThread(election("b")), os.pipe2(os.O_NONBLOCK)[1]
+        background.start(), background.stop()
+        assert signal.set_wakeup_fd(own) == -1
+        background.start()
+        assert signal.set_wakeup_fd(own) == own
+        background.stop()
+        assert signal.set_wakeup_fd(-1) == own
+        background.start(), signal.set_wakeup_fd(own), background.stop()
+        assert signal.set_wakeup_fd(-1) == own
+        """)
+    assert process.wait() == 0
 
 
 def test_the_system_exit_after_sigterm_can_be_caught_around_each_block(program):
