@@ -20,7 +20,7 @@ import pytest
 from tests.pods import recordings
 from tests.support.cluster import ApiError, account_user, lease_rule
 from tests.support.paths import IMPORT_ROOT
-from tests.support.ports import HOST
+from tests.support.ports import HOST, free_port
 from tests.support.proxy import Proxy
 from tests.support.waiting import eventually, wait_until
 
@@ -287,3 +287,13 @@ def test_a_replay_shows_a_watcher_what_the_kubelet_reported(cluster, namespace, 
     assert seen[-1]["type"] == played[-1]["type"]
     main_reported_dead = fate not in ("deleted_by_force", "sidecar_killed")
     assert (("main", "ours") in recordings.reported_deaths(seen)) == main_reported_dead
+
+
+def test_two_processes_are_never_given_the_same_port(spawn):
+    code = "from tests.support.ports import free_port; print(*(free_port() for _ in range(600)))"
+    ours = {free_port() for _ in range(600)}
+    other = spawn([sys.executable, "-c", code], cwd=IMPORT_ROOT)
+    assert other.wait() == 0
+    theirs = set(map(int, other.stdout.split()))
+    assert theirs
+    assert not ours & theirs
