@@ -2,7 +2,9 @@
 
 import asyncio
 import sys
+import threading
 
+import psycopg
 import pytest
 
 from aioleader import BackendError, leader
@@ -203,9 +205,16 @@ async def test_a_request_gets_the_same_error_if_its_statement_is_ended_first(pos
         await reading
 
 
-async def test_a_connection_whose_caller_left_while_it_was_opening_is_closed(postgres):
+async def test_a_connection_whose_caller_left_while_it_was_opening_is_closed(postgres, monkeypatch):
+    def connect_later(*args, **options):
+        task_waits.wait(30)  # Or a quick thread could be done before the task has to wait for it.
+        return connect(*args, **options)
+
+    task_waits, connect = threading.Event(), psycopg.Connection.connect
+    monkeypatch.setattr(psycopg.Connection, "connect", connect_later)
     opening = asyncio.create_task(Connection.open(read_settings("")))
     await asyncio.sleep(0)
+    task_waits.set()
     wait_until(postgres.count_sessions)  # This blocks the loop, so the task cannot finish.
     opening.cancel()
     with pytest.raises(asyncio.CancelledError) as cancel:
