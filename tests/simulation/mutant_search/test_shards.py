@@ -11,7 +11,7 @@ BY_RULE = {mutant.rule: mutant for mutant in MUTANTS}
 # The check that each trips, and a seed that shows it. They only save time: after a change of the
 # histories, `python -m tests.simulation.shards.mutants` finds new ones.
 CAUGHT = {
-    "shard-term-lies-within-seat-term": ("within the seat", 3337),
+    "shard-term-lies-within-seat-term": ("within the seat", 2382),
     "failed-table-writes-back-off": ("no spinning", 1827),
     "silent-member-is-fenced": ("even split", 0),
     "no-list-at-rest": ("rest", 0),
@@ -24,7 +24,7 @@ CAUGHT = {
     "no-start-on-claim-being-dropped": ("own claim", 911),
     "shard-token-is-version-of-claim": ("rising tokens", 93),
     "claim-stays-until-work-ends": ("release after work", 0),
-    "one-change-of-claims-in-flight": ("own claim", 727),
+    "one-change-of-claims-in-flight": ("own claim", 3038),
     "no-fencing-before-expiry": ("sound fence", 0),
     "no-start-soon-after-reset": ("one owner", 13),
     "table-reveals-unseen-deletion": ("one owner", 12),
