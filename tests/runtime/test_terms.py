@@ -198,8 +198,9 @@ def exits(monkeypatch, fake):
     def set_backstop(owner, seconds):
         exits.backstop = seconds and asyncio.get_running_loop().time() + seconds
 
-    def end_process(message, *args):
-        exits.logs.put(message % args)
+    def end_process(message, *args, stacks, within):
+        exits.within = within
+        exits.logs.put(message % args + stacks())
         raise RuntimeError("the process would have ended")
 
     monkeypatch.setattr(enforcer.backstop, "set", set_backstop)
@@ -228,6 +229,7 @@ async def test_the_watchdog_ends_a_blocked_process_and_says_where_it_is(fake, ex
             suspend(14.3)
             last_words = exits.logs.get(timeout=30)  # the blocking line
     assert "# the blocking line" in last_words
+    assert 14.3 + exits.within < 15  # The wait for the log ends before the Lease expires.
 
 
 async def test_a_forked_child_that_unwinds_releases_nothing(fake, candidate, monkeypatch):

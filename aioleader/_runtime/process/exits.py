@@ -4,6 +4,7 @@ import faulthandler
 import os
 import sys
 import threading
+from collections.abc import Callable
 from contextlib import suppress
 from typing import NoReturn
 
@@ -12,13 +13,26 @@ from aioleader._log import LogLimiter, log
 from aioleader._runtime.clock import time_awake
 from aioleader._runtime.work import processes
 
-TIME_TO_LOG = 0.2
-"""How long the exit waits for its log message to be written."""
+LEAST_TIME_TO_LOG, MOST_TIME_TO_LOG = 0.05, 0.2
+"""How long the exit waits for its log messages to be written. Even a late exit should say why."""
 
 
-def end_process(message: str, *args: object) -> NoReturn:
-    """Log `message` and exit with status 1, from any thread. Nothing can catch this."""
+def end_process(
+    message: str,
+    *args: object,
+    stacks: Callable[[], str] | None = None,
+    within: float = MOST_TIME_TO_LOG,
+) -> NoReturn:
+    """Log `message` and exit with status 1, from any thread. Nothing can catch this.
+
+    Args:
+        message: The format of the log message.
+        *args: Its arguments.
+        stacks: Makes a second message, which is slow, and is dropped if it is not ready in time.
+        within: The seconds that are left for logging. The stuck work runs on meanwhile.
+    """
     logged = threading.Event()
+    exit_at = time_awake() + min(within, MOST_TIME_TO_LOG)
 
     def say_why() -> None:
         with suppress(Exception):
@@ -26,6 +40,9 @@ def end_process(message: str, *args: object) -> NoReturn:
         for stream in (sys.stdout, sys.stderr):
             with suppress(Exception):
                 stream.flush()
+        if stacks:
+            with suppress(Exception):
+                log.critical("%s", stacks())
         logged.set()
 
     try:
@@ -33,7 +50,7 @@ def end_process(message: str, *args: object) -> NoReturn:
         # Log from another thread, and wait only briefly. The stuck work may hold the log's lock, or
         # may have filled the pipe that the log goes to, and that must not prevent the exit.
         if start_thread(say_why, "aioleader exit"):
-            logged.wait(TIME_TO_LOG)
+            logged.wait(max(exit_at - time_awake(), LEAST_TIME_TO_LOG))
         else:
             say_why()
         _kill_children()  # Work that saw its child die may have started another.

@@ -24,6 +24,7 @@ class _Watchdog:
         self._dismissed = threading.Event()
         self._started = False
         self._shown: dict[int, float] = {}
+        self._unlogged: list[Callable[[], None]] = []
 
     def add(self, check: Check) -> None:
         with self._lock:
@@ -56,6 +57,11 @@ class _Watchdog:
         self._shown[thread] = time_awake()
         return thread_stack(thread)
 
+    def log_later(self, write: Callable[[], None]) -> None:
+        """Call `write` in another thread, after this round of checks. A check must not log by
+        itself: the loop may be blocked in the log, and then nothing would end the process."""
+        self._unlogged.append(write)
+
     def _run(self, dismissed: threading.Event) -> None:
         # Every term lasts longer than `longest`, so a new term need not wake this thread early.
         pause = longest = 0.5
@@ -66,8 +72,17 @@ class _Watchdog:
             for check in checks:
                 try:
                     pause = min(pause, check())
-                except Exception:
-                    log.exception("the watchdog thread failed to check an election's deadlines")
+                except Exception as error:
+                    message = "the watchdog thread failed to check an election's deadlines"
+                    self.log_later(partial(log.error, message, exc_info=error))
+            if self._unlogged:
+                writes, self._unlogged = self._unlogged, []
+                start_thread(partial(_call_each, writes), "aioleader log")
+
+
+def _call_each(writes: list[Callable[[], None]]) -> None:
+    for write in writes:
+        write()
 
 
 watchdog = _Watchdog()

@@ -33,6 +33,8 @@ from aioleader._runtime.work.scope import Work
 # When each step happens, as a share of the time from the term's deadline to the Lease's expiry,
 # counted back from the expiry.
 CANCEL_AGAIN, LAST_CANCELS, EXIT, BACKSTOP = 0.2, 0.175, 0.15, 0.1
+LOG_UNTIL = 0.075
+"""The exit stops waiting for its log messages at this share."""
 LOOP_SLACK = 0.1
 """How many seconds late the event loop may be before the watchdog calls it blocked."""
 TIME_TO_UNWIND = 0.5
@@ -199,10 +201,16 @@ class Enforcer:
         return min(LOOP_SLACK / 2, left if left > 0 else inf)
 
     def _exit(self, why: str) -> NoReturn:
+        name = self._options.name
         end_process(
             "%s: ending the process, because %s, and another replica is about to take over "
-            "(see the option exit_on)\n%s\nThe event loop is at:\n%s",
-            *(self._options.name, why, stacks_of(self._busy), thread_stack(self._loop_thread)),
+            "(see the option exit_on)",
+            *(name, why),
+            stacks=lambda: (
+                f"{name}: the work is at:\n{stacks_of(self._busy)}\n"
+                f"The event loop is at:\n{thread_stack(self._loop_thread)}"
+            ),
+            within=self._lease.before_expiry(LOG_UNTIL) - self._lease.clock.now(),
         )
 
     def _log_if_loop_is_late(self) -> float:
@@ -214,14 +222,20 @@ class Enforcer:
             if now < lease.deadline:
                 return lease.deadline - now
             self._logged_blocked = True
-            if stack := watchdog.stack_of(self._loop_thread):
-                log.warning(
-                    "%s: the term ran out while the event loop was blocked or the process frozen."
-                    "\nThe loop is at:\n%s",
-                    *(self._options.name, stack),
-                )
+            watchdog.log_later(self._log_blocked)
         if now < lease.expiry:
             return lease.expiry - now
-        if self._busy:
-            self._log_overrun(lambda: watchdog.stack_of(self._loop_thread) or "  (as above)")
+        if self._busy and self._options.log_stuck_work and not self._logged_overrun:
+            watchdog.log_later(lambda: self._log_overrun(self._loop_stack))
         return inf
+
+    def _log_blocked(self) -> None:
+        if stack := watchdog.stack_of(self._loop_thread):
+            log.warning(
+                "%s: the term ran out while the event loop was blocked or the process frozen."
+                "\nThe loop is at:\n%s",
+                *(self._options.name, stack),
+            )
+
+    def _loop_stack(self) -> str:
+        return watchdog.stack_of(self._loop_thread) or "  (as above)"

@@ -113,8 +113,10 @@ def program(spawn, tmp_path_factory):
 
 def test_work_that_still_runs_at_the_expiry_ends_the_process_and_its_children(program):
     thread, forever = "oust()\nawait asyncio.to_thread(time.sleep, 600)", "await asyncio.sleep(600)"
-    parent = program(CHILD_PROCESS, "await asyncio.sleep(0.5)\ntime.sleep(600)")
-    grandparent = program(CRASHES_DURING_THE_BLOCK, "await asyncio.sleep(0.5)\ntime.sleep(600)")
+    # These two must keep their term until they block, even on a busy machine.
+    blocks, ample = "await asyncio.sleep(0.5)\ntime.sleep(600)", {"lease_duration": 8}
+    parent = program(CHILD_PROCESS, blocks, renew_deadline=5, **ample)
+    grandparent = program(CRASHES_DURING_THE_BLOCK, blocks, renew_deadline=5, **ample)
     reasons = {
         program(IGNORES_CANCELS, forever): "has not stopped though it was cancelled",
         program(BLOCKS_IN_A_CHILD_TASK, forever): "work is blocking the event loop",
@@ -131,6 +133,31 @@ def test_work_that_still_runs_at_the_expiry_ends_the_process_and_its_children(pr
         assert process.wait() == 1
         assert reason in process.stderr
     wait_until(lambda: not any(is_running(p) for p in psutil.process_iter() if p.pid in children))
+
+
+def test_neither_a_blocked_log_nor_a_slow_stack_dump_prevents_the_exit(program):
+    thread = "oust()\nawait asyncio.to_thread(time.sleep, 600)"
+    blocks_in_the_log = program(
+        "await asyncio.to_thread(time.sleep, 600)",
+        "import logging\n"
+        "logging.lastResort.emit = lambda record: time.sleep(600)\n"
+        "logging.getLogger('app').warning('the pipe is full')",
+    )
+    slow_stacks = program(
+        "import traceback\ntraceback.format_stack = lambda frame: time.sleep(600)\n" + thread,
+        "await asyncio.sleep(600)",
+    )
+    assert (blocks_in_the_log.wait(), slow_stacks.wait()) == (1, 1)
+    assert "ending the process" in slow_stacks.stderr
+
+
+def test_the_exit_waits_for_the_log_no_longer_than_it_is_told(spawn):
+    source = (
+        "import time; from aioleader._runtime.process import exits; exits.MOST_TIME_TO_LOG = 600\n"
+        "exits.end_process('goodbye', stacks=lambda: time.sleep(600), within=1)"
+    )
+    process = spawn([sys.executable, "-c", source])
+    assert (process.wait(), process.stderr.strip()) == (1, "goodbye")
 
 
 def test_work_that_blocks_the_loop_ends_the_process_on_uvloop_and_with_eager_tasks(program):
