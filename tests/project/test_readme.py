@@ -23,6 +23,7 @@ async def work(term):
     await (await asyncio.create_subprocess_exec("pg_dump", "shop")).wait()
 """
 CHANGES = {
+    'Election("billing")': 'Election("billing", lease_duration=6)',  # Else a cut-off takes 15 s.
     '"30 2 * * *", tz="Europe/Berlin"': "every=1",
     'print("billing", run.due.date())': "await bill(run)",
     "asyncio.sleep(5)": "asyncio.Event().wait()",
