@@ -3,6 +3,7 @@
 import os
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 
 from aioleader._aio import start_thread
@@ -77,7 +78,8 @@ class _Watchdog:
                     self.log_later(partial(log.error, message, exc_info=error))
             if self._unlogged:
                 writes, self._unlogged = self._unlogged, []
-                start_thread(partial(_call_each, writes), "aioleader log")
+                with suppress(RuntimeError):  # Python is shutting down, but the checks must go on.
+                    start_thread(partial(_call_each, writes), "aioleader log")
 
 
 def _call_each(writes: list[Callable[[], None]]) -> None:

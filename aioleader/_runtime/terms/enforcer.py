@@ -31,10 +31,8 @@ from aioleader._runtime.terms.held_lease import HeldLease
 from aioleader._runtime.work.scope import Work
 
 # When each step happens, as a share of the time from the term's deadline to the Lease's expiry,
-# counted back from the expiry.
-CANCEL_AGAIN, LAST_CANCELS, EXIT, BACKSTOP = 0.2, 0.175, 0.15, 0.1
-LOG_UNTIL = 0.075
-"""The exit stops waiting for its log messages at this share."""
+# counted back from the expiry. The exit waits for its log messages only until `LOG_UNTIL`.
+CANCEL_AGAIN, LAST_CANCELS, EXIT, BACKSTOP, LOG_UNTIL = 0.2, 0.175, 0.15, 0.1, 0.075
 LOOP_SLACK = 0.1
 """How many seconds late the event loop may be before the watchdog calls it blocked."""
 TIME_TO_UNWIND = 0.5

@@ -151,6 +151,19 @@ def test_neither_a_blocked_log_nor_a_slow_stack_dump_prevents_the_exit(program):
     assert "ending the process" in slow_stacks.stderr
 
 
+def test_the_watchdog_still_ends_the_process_if_it_cannot_start_a_thread_to_log(program):
+    process = program(
+        "await asyncio.to_thread(time.sleep, 600)",
+        "def refuse(*_):\n"
+        "    raise RuntimeError('cannot create new thread at interpreter shutdown')\n"
+        "from aioleader._runtime.process import watchdog\n"
+        "watchdog.start_thread = refuse\n"
+        "time.sleep(600)",
+    )
+    assert process.wait() == 1
+    assert "ending the process" in process.stderr
+
+
 def test_the_exit_waits_for_the_log_no_longer_than_it_is_told(spawn):
     source = (
         "import time; from aioleader._runtime.process import exits; exits.MOST_TIME_TO_LOG = 600\n"
